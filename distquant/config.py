@@ -1,0 +1,118 @@
+"""Every option of every command. A field here is both a flag and a key of a YAML config."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from distquant.options import choice, integer, one_of, option, path, switch
+from distquant.quant.plan import RECIPES, Number, Smoothing
+from distquant.writers import TARGETS
+
+GroupT = TypeVar("GroupT")
+
+_DATA_HELP = "cnn_dailymail, pileval, wikitext, a hub data set, or a file"
+_MILLION = 1_000_000
+
+
+def _alpha(text: str) -> float | str:
+    if text.lower() == "auto":
+        return "auto"
+    if not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
+        raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
+    return float(text)
+
+
+def _target(text: str) -> str:
+    target, colon, recipe = (part.strip() for part in text.partition(":"))
+    return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """data"""
+
+    data: str = option("cnn_dailymail", path, "NAME|FILE", _DATA_HELP)
+    split: str | None = option(None, str, "NAME", "split of a hub data set")
+    data_config: str | None = option(None, str, "NAME", "configuration of a hub data set")
+    column: str | None = option(None, str, "NAME", "column that holds the text")
+    samples: int = option(512, integer(1, _MILLION), "N", "non-blank rows to calibrate on")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a sample, at most")
+    batch_size: int | None = option(
+        None, integer(1, _MILLION), "N", "samples in a micro-batch (default: 2048 tokens' worth)"
+    )
+    seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
+    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberOptions:
+    """numbers"""
+
+    recipe: str | None = choice(None, RECIPES, "number formats (default: the target's own)")
+    smooth: Smoothing | None = choice(
+        None, ("all", "norms", "none"), "sites that SmoothQuant treats (default: the recipe's)"
+    )
+    alpha: float | Literal["auto"] = option(
+        "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
+    )
+    kv_cache: Number | Literal["none"] = choice(
+        "none", ("fp8", "int8", "none"), "add calibrated K and V scales"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    """workers"""
+
+    workers: int | None = option(
+        None, integer(1, 4096), "N", "default: one per GPU, or one without GPUs"
+    )
+    device: str = choice("auto", ("auto", "cpu", "cuda"), "what the workers compute on")
+    ray: str | None = option(None, str, "ADDRESS", "use this Ray cluster, not a private one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """layout"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
+    """Calibrate a model, quantize it and export it."""
+
+    model: str = option(MISSING, path, "MODEL", "a hub id or a folder", positional=True)
+    out: str = option(MISSING, path, "RUN", "the run folder")
+    export: tuple[str, ...] = option(
+        ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
+    )
+    dtype: str = choice(
+        "auto",
+        ("auto", "float32", "bfloat16", "float16"),
+        "type to compute in and to keep float tensors in; auto is the checkpoint's",
+    )
+    overwrite: bool = switch("replace work that distquant made there with other settings")
+    trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """run"""
+
+    run: str = option(MISSING, path, "RUN", "a run folder", positional=True)
+    model: str | None = option(None, path, "MODEL", "where the source model is now, if it moved")
+    trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(RunOptions, DataOptions, WorkerOptions):
+    """Score a run's quantized model against the float one."""
+
+    recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
+    data: str = option("wikitext", path, "NAME|FILE", _DATA_HELP)
+    samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
+    json: bool = switch("print one JSON object")
+
+
+def group(config: Any, kind: type[GroupT]) -> GroupT:
+    """One group of a command's options, on its own."""
+    return kind(**{f.name: getattr(config, f.name) for f in fields(kind)})  # type: ignore[arg-type]

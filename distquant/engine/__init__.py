@@ -1,0 +1,1 @@
+"""The ring of workers, and the stages that run on it."""

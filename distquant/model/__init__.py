@@ -1,0 +1,1 @@
+"""Reading a checkpoint, and running its parts one at a time."""

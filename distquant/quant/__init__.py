@@ -1,0 +1,1 @@
+"""Plans, number formats, statistics and smoothing: pure functions of tensors."""

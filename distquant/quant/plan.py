@@ -1,0 +1,137 @@
+"""Recipes, and the plan that a recipe and a target resolve into: a format for each layer.
+
+Imports no torch, so that the command line can list recipes at once.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+Number = Literal["fp8", "int8", "int4"]
+Smoothing = Literal["all", "norms", "none"]
+
+ATTENTION_ROLES = ("q", "k", "v", "o")
+# Servers run each of these groups as one matrix product.
+FUSED_GROUPS = (("q", "k", "v"), ("gate", "up"))
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Symmetric rounding of an [out, in] matrix, with one scale `per`:
+
+    - `tensor`: the whole matrix, by the rule of torch's `quantize_dynamic`
+    - `fused`: all the matrices of a fused group
+    - `channel`: each row
+    - `group`: each run of `group_size` values in a row
+    """
+
+    number: Number
+    per: Literal["tensor", "fused", "channel", "group"]
+    group_size: int | None = None
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """Rounding of a layer's input, with a scale that is calibrated (`static`) or found at run
+    time for each `token` or each `call`."""
+
+    number: Number
+    per: Literal["static", "token", "call"]
+    headroom: float = 1.0  # a static scale covers this multiple of the calibrated range
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    """None means float."""
+
+    weight: WeightFormat | None = None
+    input: InputFormat | None = None
+
+
+FLOAT = LayerFormat()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layer: LayerFormat
+    smooth: Smoothing = "none"
+
+
+INT8_ROWS = WeightFormat("int8", "channel")
+
+RECIPES = {
+    "fp8": Recipe(LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))),
+    "fp8-dynamic": Recipe(LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))),
+    "int8": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "token")), "all"),
+    # Smoothing lifts many channels to the edge of the range, and new text then overshoots it.
+    "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
+    "w8": Recipe(LayerFormat(INT8_ROWS)),
+    "float": Recipe(FLOAT),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """All that a result depends on, besides the model and its statistics."""
+
+    recipe: str
+    attention: LayerFormat
+    feed_forward: LayerFormat
+    embedding: WeightFormat | None = None
+    head: LayerFormat = FLOAT
+    float_blocks: tuple[int, ...] = ()
+    smooth: Smoothing = "none"
+    alpha: float | None = None  # None: chosen per site
+    explicit_smoothers: bool = False  # the target can divide an input by a vector
+    rounded_by_target: bool = False  # the target rounds by itself, so units keep float weights
+    kv_cache: Number | None = None
+
+    def layer(self, block: int, role: str) -> LayerFormat:
+        if block in self.float_blocks:
+            return FLOAT
+        return self.attention if role in ATTENTION_ROLES else self.feed_forward
+
+    @property
+    def needs_statistics(self) -> bool:
+        inputs = (self.attention.input, self.feed_forward.input)
+        static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
+        return static or self.smooth != "none" or self.kv_cache is not None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"float_blocks": list(self.float_blocks)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+        def weight(fields: dict[str, Any] | None) -> WeightFormat | None:
+            return WeightFormat(**fields) if fields else None
+
+        def layer(fields: dict[str, Any]) -> LayerFormat:
+            inputs = InputFormat(**fields["input"]) if fields["input"] else None
+            return LayerFormat(weight(fields["weight"]), inputs)
+
+        return replace(
+            cls(**stored),
+            attention=layer(stored["attention"]),
+            feed_forward=layer(stored["feed_forward"]),
+            head=layer(stored["head"]),
+            embedding=weight(stored["embedding"]),
+            float_blocks=tuple(stored["float_blocks"]),
+        )
+
+
+def recipe_plan(
+    name: str,
+    smooth: Smoothing | None = None,
+    alpha: float | None = None,
+    kv_cache: Number | None = None,
+) -> Plan:
+    """The plan that a recipe asks for, before a target has had its say."""
+    recipe = RECIPES[name]
+    smooth = smooth or recipe.smooth
+    return Plan(
+        recipe=name,
+        attention=recipe.layer,
+        feed_forward=recipe.layer,
+        smooth=smooth,
+        alpha=None if smooth == "none" else alpha,
+        kv_cache=kv_cache,
+    )

@@ -1,0 +1,166 @@
+"""Rows of a local file, streamed by `datasets`.
+
+Its JSON and CSV builders guess types ("NA" turns null, "2024-01-01" a timestamp) and take a row's
+extra cells for an index, so those formats are parsed here from the stream that it opens.
+"""
+
+import io
+import logging
+import shutil
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from distquant.config import DataOptions
+from distquant.data.columns import Row
+from distquant.data.csv_rows import csv_rows
+from distquant.data.json_rows import json_rows
+from distquant.data.library import quiet_datasets
+from distquant.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
+
+FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".txt": "txt",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+}
+COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+MAX_LINE = 200_000_000  # characters
+
+
+def format_of(file: str) -> str:
+    """The format of a file, by its name. A missing file is an error."""
+    path = Path(file)
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise UserError(f"Can't open {file}: {error.strerror}. Check --data.") from None
+    if is_folder:
+        raise UserError(f"{file} is a folder. Pass --data one file from it.")
+    if not exists:
+        raise UserError(
+            f"There is no file {file}. Check the path: --data takes one local file, "
+            "or a hub data set as OWNER/NAME."
+        )
+    suffix = (Path(path.stem) if _compression(file) else path).suffix.lower()
+    if suffix not in FORMATS:
+        raise UserError(
+            f"Can't tell the format of {file} from its name. Save or rename it as one of "
+            f"{', '.join(FORMATS)}, followed by .gz, .bz2, .xz or .zst if it is compressed."
+        )
+    return FORMATS[suffix]
+
+
+def rows(options: DataOptions) -> Generator[Row, None, None]:
+    kind = format_of(options.data)
+    with _opened(options) as (datasets, link):
+        if kind == "parquet":
+            yield from _parquet_rows(datasets, link)
+            return
+        with _text_stream(datasets, link) as stream:
+            lines = _lines(stream, options.data)
+            if kind == "json":
+                yield from json_rows(lines, options.data)
+            elif kind == "csv":
+                yield from csv_rows(lines, options.column, options.data)
+            else:
+                yield from ({"text": line.removesuffix("\n")} for line in lines)
+
+
+def characters(options: DataOptions) -> Generator[str, None, None]:
+    """A text file as it is, in pieces, however long its lines are."""
+    with _opened(options) as (datasets, link), _text_stream(datasets, link) as stream:
+        while piece := stream.read(4096):
+            yield _checked(piece)
+
+
+def _compression(file: str) -> str:
+    suffix = Path(file).suffix.lower()
+    return suffix if suffix in COMPRESSIONS else ""
+
+
+@contextmanager
+def _opened(options: DataOptions) -> Iterator[tuple[Any, Path]]:
+    """`datasets` and a link to the file. Whatever goes wrong in reading it becomes a message.
+
+    The link has a plain name, as `datasets` takes a path for a glob pattern and a chain of URLs.
+    """
+    file, kind = options.data, format_of(options.data)
+    unused = {"--split": options.split, "--data-config": options.data_config}
+    for flag, value in (unused | ({"--column": options.column} if kind == "txt" else {})).items():
+        if value:
+            logger.warning(f"{flag} has no effect on the file {file}.")
+    with quiet_datasets() as datasets, tempfile.TemporaryDirectory(prefix="distquant-") as folder:
+        link = Path(folder, f"rows.{kind}{_compression(file)}")
+        link.symlink_to(Path(file).absolute())
+        try:
+            yield datasets, link
+        except UserError:
+            raise
+        except UnicodeError:
+            raise UserError(
+                f"{file} is not UTF-8 text. Save it as UTF-8 or, if it is compressed, "
+                "end its name with .gz, .bz2, .xz or .zst."
+            ) from None
+        except PermissionError:
+            raise UserError(f"No permission to read {file}. Check its owner and mode.") from None
+        except Exception as error:  # Each decompressor and Arrow has error types of its own.
+            cause = first_line(error).replace(str(link), file)
+            raise UserError(
+                f"Can't read {file}: {cause.rstrip('.')}. It is damaged, or is not what its name "
+                "says. Save or download it again."
+            ) from error
+
+
+def _byte_stream(datasets: Any, link: Path) -> IO[bytes]:
+    from datasets.utils.file_utils import xopen
+
+    return xopen(datasets.StreamingDownloadManager().extract(str(link)), "rb")
+
+
+def _text_stream(datasets: Any, link: Path) -> IO[str]:
+    return io.TextIOWrapper(_byte_stream(datasets, link), encoding="utf-8-sig")
+
+
+def _lines(stream: IO[str], file: str) -> Iterator[str]:
+    while line := stream.readline(MAX_LINE + 1):
+        if len(line) > MAX_LINE:
+            raise UserError(
+                f"{file} has a line of over {MAX_LINE:,} characters. Save it with one row a line."
+            )
+        yield _checked(line)
+
+
+def _checked(text: str) -> str:
+    # UTF-16 without a byte order mark is valid UTF-8, with a NUL beside each letter.
+    if text.count("\0") > max(1, len(text) // 4):
+        raise UnicodeError
+    return text
+
+
+def _parquet_rows(datasets: Any, link: Path) -> Iterator[Row]:
+    from pyarrow.dataset import ParquetFragmentScanOptions
+
+    file = link.with_name("rows.parquet")
+    if file != link:
+        # Parquet's index is at its end, and a compressed stream can't seek there and back.
+        with _byte_stream(datasets, link) as packed, file.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+    table = datasets.load_dataset_builder(
+        "parquet",
+        data_files=str(file),
+        cache_dir=str(link.with_name("cache")),
+        # By default a whole row group is read at once, and that can be the whole file.
+        batch_size=64,
+        fragment_scan_options=ParquetFragmentScanOptions(
+            pre_buffer=False, use_buffered_stream=True, buffer_size=1 << 16
+        ),
+    )
+    yield from table.as_streaming_dataset("train").decode(False)

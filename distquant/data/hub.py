@@ -1,0 +1,115 @@
+"""Rows of a data set on the Hugging Face Hub, streamed."""
+
+from collections.abc import Generator
+from typing import Any
+
+from distquant.config import DataOptions
+from distquant.data.columns import Row
+from distquant.data.library import quiet_datasets
+from distquant.errors import UserError, first_line
+
+PREFIX = "hf://datasets/"
+NAMED = {
+    "cnn_dailymail": "abisee/cnn_dailymail",
+    "pileval": "mit-han-lab/pile-val-backup",
+    "wikitext": "Salesforce/wikitext",
+}
+_DEFAULT_CONFIGS = {NAMED["cnn_dailymail"]: "3.0.0", NAMED["wikitext"]: "wikitext-2-raw-v1"}
+_TIMEOUT = 10  # seconds for the hub's first answer
+_USE_A_FILE = (
+    "pass a local file with --data FILE (.jsonl, .json, .txt, .csv or .parquet; "
+    'for example, lines of {"text": "..."} in a .jsonl)'
+)
+
+
+def short_name(data: str) -> str | None:
+    """The repository that a short name stands for."""
+    return NAMED.get(data.lower().replace("-", "_"))
+
+
+def rows(options: DataOptions, *, evaluating: bool) -> Generator[Row, None, None]:
+    repo = short_name(options.data) or options.data.removeprefix(PREFIX)
+    with quiet_datasets() as datasets:
+        _check_reachable(repo)
+        try:
+            config = options.data_config or _DEFAULT_CONFIGS.get(repo)
+            splits = _builder(datasets, repo, config, options.cache_dir).as_streaming_dataset()
+            split = _split(list(splits), options.split, evaluating, repo)
+            # Pictures and sound beside the text would need more packages to decode.
+            yield from splits[split].decode(False)
+        except UserError:
+            raise
+        except Exception as error:  # The network, the card and every file format have their own.
+            raise _explained(error, repo) from error
+
+
+def _check_reachable(repo: str) -> None:
+    """One request that is not retried, since `datasets` takes minutes to give up."""
+    from huggingface_hub import HfApi, constants, errors
+
+    try:
+        HfApi().dataset_info(repo, timeout=_TIMEOUT, expand=["sha"])
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise _explained(error, repo) from error
+    except Exception as error:
+        raise UserError(
+            f"Can't reach the data set {repo} at {constants.ENDPOINT} ({first_line(error)}). "
+            f"Without the hub, {_USE_A_FILE}."
+        ) from error
+
+
+def _builder(datasets: Any, repo: str, config: str | None, cache_dir: str | None) -> Any:
+    # With the prefix, a local folder or a packaged builder of the same name can't stand in.
+    try:
+        return datasets.load_dataset_builder(PREFIX + repo, config, cache_dir=cache_dir)
+    except ValueError:
+        names = datasets.get_dataset_config_names(PREFIX + repo)
+        if config in names or (config is None and len(names) < 2):
+            raise
+    problem = f"no configuration `{config}`" if config else "several configurations"
+    raise UserError(f"{repo} has {problem}. Pass --data-config with one of: {_listed(names)}.")
+
+
+def _split(names: list[str], wanted: str | None, evaluating: bool, repo: str) -> str:
+    preferred = [wanted] if wanted else ["test", "validation"] if evaluating else ["train"]
+    by_spelling = {name.lower(): name for name in names} | {name: name for name in names}
+    for name in preferred:
+        if found := by_spelling.get(name) or by_spelling.get(name.lower()):
+            return str(found)
+    if len(names) == 1 and not wanted and not evaluating:
+        return str(names[0])
+    raise UserError(
+        f"{repo} has no split {' or '.join(f'`{name}`' for name in preferred)}. "
+        f"Pass --split with one of: {_listed(names)}."
+    )
+
+
+def _listed(names: list[str], limit: int = 30) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(str, names[:limit])) + more
+
+
+def _explained(error: BaseException, repo: str) -> UserError:
+    from datasets.data_files import EmptyDatasetError
+    from datasets.exceptions import DataFilesNotFoundError
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError) or isinstance(
+        error.__cause__, errors.GatedRepoError
+    ):
+        return UserError(
+            f"The data set {repo} is gated. Ask for access on its hub page, then run "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return UserError(
+            f"{repo} is neither a file nor a data set that the hub shows you. Check the spelling "
+            f"({', '.join(NAMED)} or OWNER/NAME), run `hf auth login` if it is private, "
+            f"or {_USE_A_FILE}."
+        )
+    if isinstance(error, EmptyDatasetError | DataFilesNotFoundError):
+        return UserError(f"The data set {repo} has no data files. Name another, or {_USE_A_FILE}.")
+    return UserError(
+        f"Can't read the data set {repo} ({first_line(error)}). Try again if the connection "
+        f"broke; otherwise name another, or {_USE_A_FILE}."
+    )

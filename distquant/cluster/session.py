@@ -1,0 +1,292 @@
+"""Start a private Ray, or join an existing one. Importing this module does not import Ray.
+
+Ray has no public switch for much of this, so some of its internals are patched while it starts.
+A patch fails if its target is gone, so a changed Ray stops the run before anything listens.
+"""
+
+import functools
+import logging
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from distquant.cluster import janitor
+from distquant.errors import UserError, first_line
+
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
+# Despite its name this works on Linux. Ray then listens on loopback, and doesn't look for its
+# own address by opening a socket to a public DNS server.
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# The user's other RAY_ variables describe some other cluster: its address, token, Redis or job.
+KEPT_SETTINGS = ("RAY_memory_", "RAY_worker_register_timeout_seconds")
+# Ray's sockets lie up to 63 bytes below its folder, and a socket's path may have 103.
+MAX_FOLDER_BYTES = 40
+CONNECT_SECONDS = 5
+
+
+@contextmanager
+def private_ray(cpus: int, gpus: int) -> Iterator[None]:
+    """Run a Ray of our own that stays on this machine and leaves nothing behind."""
+    settings = {
+        **NO_USAGE_STATS,
+        **LOOPBACK_ONLY,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("RAY_") or name.startswith(KEPT_SETTINGS)
+    }
+    with _ray_settings(inherited | settings), _swept_up() as (folder, spills, mark), _connection():
+        with _environment(os.environ | mark), _without_side_services():
+            _init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=False,
+                object_spilling_directory=spills,
+                _temp_dir=folder,
+            )
+        yield
+
+
+@contextmanager
+def existing_ray(address: str) -> Iterator[None]:
+    """Join the cluster whose head is at `address`, HOST:PORT or `auto`, and leave it running."""
+    settings = {
+        **NO_USAGE_STATS,
+        # One short attempt to connect, in place of minutes of retries.
+        "RAY_gcs_server_port_wait_time_s": "1",
+        "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
+        "RAY_BACKEND_LOG_LEVEL": "fatal",
+    }
+    with _ray_settings(os.environ | settings), _connection():
+        address = _head_address(address.strip())
+        _check_reachable(address)
+        _check_token_file()
+        _join(address)
+        yield
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Not patch.dict, which empties the environment for a moment, under Ray's running threads."""
+
+    def become(target: dict[str, str]) -> None:
+        for name in os.environ.keys() - target.keys():
+            del os.environ[name]
+        os.environ.update(target.items() - os.environ.items())
+
+    before = dict(os.environ)
+    become(variables)
+    try:
+        yield
+    finally:
+        become(before)
+
+
+@contextmanager
+def _ray_settings(variables: dict[str, str]) -> Iterator[None]:
+    """Make Ray follow this environment, whether or not it is imported yet."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise UserError(
+            "This process is already connected to a Ray cluster, and distquant makes its own "
+            "connection. Call ray.shutdown() first, or run distquant in another process."
+        )
+    try:
+        with (
+            _environment(variables),
+            # Ray reads these when it is imported. The first only decides what "this machine"
+            # resolves to: a driver that joins a cluster takes its address from its node.
+            # Under `uv run`, the second would copy the working folder and install packages.
+            patch.multiple(
+                "ray._private.ray_constants",
+                ENABLE_RAY_CLUSTER=False,
+                RAY_ENABLE_UV_RUN_RUNTIME_ENV=False,
+            ),
+        ):
+            _reload_settings()
+            yield
+    finally:
+        _reload_settings()
+
+
+def _reload_settings() -> None:
+    """Ray's C++ half caches its settings and the token for the life of the process."""
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
+    """Give Ray's folder, a folder for spilled objects, and variables that mark Ray's processes.
+
+    The janitor ends those processes and removes the folders, however this process ends.
+    """
+    folder = spills = tempfile.mkdtemp(prefix="dq-ray-")
+    if len(os.fsencode(folder)) > MAX_FOLDER_BYTES:
+        # Spills can be large, so they stay where TMPDIR says.
+        folder = tempfile.mkdtemp(prefix="dq-ray-", dir="/tmp")
+    name = "DISTQUANT_PRIVATE_RAY"
+    command = [sys.executable, "-I", "-S", janitor.__file__, f"{name}={folder}", folder, spills]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        # Without SPT_NOENV, a worker writes its process title over the mark.
+        yield folder, spills, {name: folder, "SPT_NOENV": "1"}
+    finally:
+        process.communicate(b"\n")
+
+
+@contextmanager
+def _without_side_services() -> Iterator[None]:
+    """Start only what tasks and actors need, which is also much faster."""
+    with (
+        patch.multiple(
+            "ray._private.node.Node",
+            # The dashboard starts even when it is not included, and queries cloud metadata.
+            start_api_server=lambda *_, **__: None,
+            start_monitor=lambda _: None,
+            start_log_monitor=lambda _: None,
+        ),
+        # The node's agent then runs as in a minimal install: no metrics, no HTTP server.
+        patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+        # On a machine with TPUs, Ray would ask Google's metadata server about them.
+        patch(
+            "ray._private.accelerators.TPUAcceleratorManager.get_current_node_num_accelerators",
+            lambda: 0,
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Ray replaces the handler when it connects, and resets it when it disconnects."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _connection() -> Iterator[None]:
+    """Keep the connection that is made inside quiet, and close it afterwards."""
+    import ray
+
+    def log_notice(notice: dict[str, Any], **_: Any) -> None:
+        logging.getLogger(__name__).debug("Ray: %s", "\n".join(notice["lines"]))
+
+    # Ray prints notices, such as a worker's death, on standard output, where our results go.
+    with patch("ray._private.worker.print_to_stdstream", log_notice):
+        try:
+            yield
+        finally:
+            with _keeping_sigterm_handler():
+                ray.shutdown(wait_for_processes=True)
+
+
+def _init(address: str, **options: Any) -> None:
+    import ray
+
+    with _keeping_sigterm_handler():
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+
+
+def _head_address(address: str) -> str:
+    if address != "auto":
+        return address
+    from ray._private.services import get_ray_address_from_environment
+
+    try:
+        return get_ray_address_from_environment(address, None)
+    except ConnectionError:
+        raise UserError(
+            "--ray auto found no Ray cluster on this machine. Start one, or leave out --ray to "
+            "use a private one."
+        ) from None
+
+
+def _check_reachable(address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            f"{address} is the URL of a Ray dashboard or client server. On a node of the cluster, "
+            "give --ray the head's HOST:PORT (usually port 6379). From another machine, use "
+            "`distquant submit ray` with the dashboard's URL."
+        )
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise UserError(
+            f"{address!r} is not a Ray address. Give --ray the head's HOST:PORT (usually port "
+            "6379), or `auto` for the cluster that runs on this machine."
+        )
+    try:
+        socket.create_connection((host, port), CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"Nothing answers at {address} ({first_line(error)}). Check the address and that the "
+            "Ray cluster is running, or leave out --ray to use a private one."
+        ) from None
+
+
+def _check_token_file() -> None:
+    """Ray would abort the whole process over this."""
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    with suppress(OSError):
+        if not path or Path(path).read_bytes().strip():
+            return
+    raise UserError(
+        f"RAY_AUTH_TOKEN_PATH names {path}, which can't be read or holds no token. Point it to "
+        "a copy of the cluster's token."
+    )
+
+
+def _join(address: str) -> None:
+    from ray._private import services
+    from ray.exceptions import AuthenticationError
+
+    find_node = functools.partial(
+        services.get_node_to_connect_for_driver, timeout_seconds=CONNECT_SECONDS
+    )
+    try:
+        with patch.object(services, "get_node_to_connect_for_driver", find_node):
+            _init(address)
+    except AuthenticationError:
+        raise UserError(
+            f"The token for the Ray cluster at {address} is missing or wrong. Run "
+            "`ray get-auth-token` on its head, save the token in a file and name that file in "
+            "RAY_AUTH_TOKEN_PATH. For a cluster without tokens, set RAY_AUTH_MODE=disabled."
+        ) from None
+    except ConnectionError as error:
+        if "No node info found" in str(error.__cause__):
+            raise UserError(
+                f"This machine is not a node of the Ray cluster at {address}. Run distquant on "
+                "one of its nodes, or send the command there with `distquant submit ray`."
+            ) from None
+        raise UserError(
+            f"What answers at {address} is not the head of a Ray cluster. Give --ray the head's "
+            "own port (usually 6379), not the dashboard's."
+        ) from None
+    except RuntimeError as error:
+        if "Version mismatch" not in str(error):
+            raise
+        raise UserError(f"{error}Install distquant with the cluster's Ray and Python.") from None

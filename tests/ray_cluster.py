@@ -5,6 +5,7 @@ import secrets
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 from distquant.cluster import session
@@ -38,7 +39,7 @@ def serve(cpus, gpus):
     with (
         session._swept_up() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
-        patch.dict(os.environ, mark, RAY_TMPDIR=folder),
+        patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
         session._without_side_services(),
     ):
         cluster = Cluster(shutdown_at_exit=False)

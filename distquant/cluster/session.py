@@ -5,24 +5,23 @@ A patch fails if its target is gone, so a changed Ray stops the run before anyth
 """
 
 import functools
+import importlib
 import logging
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
-from urllib.parse import urlsplit
 
 from distquant.cluster import janitor
-from distquant.errors import UserError, first_line
+from distquant.cluster.head import CONNECT_SECONDS, SHORT_TIMEOUTS, find_head
+from distquant.errors import UserError
 
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
 # Despite its name this works on Linux. Ray then listens on loopback, and doesn't look for its
@@ -30,9 +29,8 @@ NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # The user's other RAY_ variables describe some other cluster: its address, token, Redis or job.
 KEPT_SETTINGS = ("RAY_memory_", "RAY_worker_register_timeout_seconds")
-# Ray's sockets lie up to 63 bytes below its folder, and a socket's path may have 103.
-MAX_FOLDER_BYTES = 40
-CONNECT_SECONDS = 5
+# Ray's sockets lie up to 67 bytes below our folder, and a socket's path may have 103.
+MAX_FOLDER_BYTES = 36
 
 
 @contextmanager
@@ -65,18 +63,8 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
 @contextmanager
 def existing_ray(address: str) -> Iterator[None]:
     """Join the cluster whose head is at `address`, HOST:PORT or `auto`, and leave it running."""
-    settings = {
-        **NO_USAGE_STATS,
-        # One short attempt to connect, in place of minutes of retries.
-        "RAY_gcs_server_port_wait_time_s": "1",
-        "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
-        "RAY_BACKEND_LOG_LEVEL": "fatal",
-    }
-    with _ray_settings(os.environ | settings), _connection():
-        address = _head_address(address.strip())
-        _check_reachable(address)
-        _check_token_file()
-        _join(address)
+    with _ray_settings(os.environ | NO_USAGE_STATS | SHORT_TIMEOUTS), _connection():
+        _join(find_head(address))
         yield
 
 
@@ -125,10 +113,9 @@ def _ray_settings(variables: dict[str, str]) -> Iterator[None]:
 
 def _reload_settings() -> None:
     """Ray's C++ half caches its settings and the token for the life of the process."""
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    native = importlib.import_module("ray._raylet")
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
@@ -145,8 +132,9 @@ def _swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
     command = [sys.executable, "-I", "-S", janitor.__file__, f"{name}={folder}", folder, spills]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
+        # Ray makes its own folder world-writable, so that one lies inside ours.
         # Without SPT_NOENV, a worker writes its process title over the mark.
-        yield folder, spills, {name: folder, "SPT_NOENV": "1"}
+        yield f"{folder}/ray", spills, {name: folder, "SPT_NOENV": "1"}
     finally:
         process.communicate(b"\n")
 
@@ -208,61 +196,8 @@ def _init(address: str, **options: Any) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
-def _head_address(address: str) -> str:
-    if address != "auto":
-        return address
-    from ray._private.services import get_ray_address_from_environment
-
-    try:
-        return get_ray_address_from_environment(address, None)
-    except ConnectionError:
-        raise UserError(
-            "--ray auto found no Ray cluster on this machine. Start one, or leave out --ray to "
-            "use a private one."
-        ) from None
-
-
-def _check_reachable(address: str) -> None:
-    if "://" in address:
-        raise UserError(
-            f"{address} is the URL of a Ray dashboard or client server. On a node of the cluster, "
-            "give --ray the head's HOST:PORT (usually port 6379). From another machine, use "
-            "`distquant submit ray` with the dashboard's URL."
-        )
-    try:
-        parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not host or not port:
-        raise UserError(
-            f"{address!r} is not a Ray address. Give --ray the head's HOST:PORT (usually port "
-            "6379), or `auto` for the cluster that runs on this machine."
-        )
-    try:
-        socket.create_connection((host, port), CONNECT_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"Nothing answers at {address} ({first_line(error)}). Check the address and that the "
-            "Ray cluster is running, or leave out --ray to use a private one."
-        ) from None
-
-
-def _check_token_file() -> None:
-    """Ray would abort the whole process over this."""
-    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
-    with suppress(OSError):
-        if not path or Path(path).read_bytes().strip():
-            return
-    raise UserError(
-        f"RAY_AUTH_TOKEN_PATH names {path}, which can't be read or holds no token. Point it to "
-        "a copy of the cluster's token."
-    )
-
-
 def _join(address: str) -> None:
     from ray._private import services
-    from ray.exceptions import AuthenticationError
 
     find_node = functools.partial(
         services.get_node_to_connect_for_driver, timeout_seconds=CONNECT_SECONDS
@@ -270,21 +205,12 @@ def _join(address: str) -> None:
     try:
         with patch.object(services, "get_node_to_connect_for_driver", find_node):
             _init(address)
-    except AuthenticationError:
-        raise UserError(
-            f"The token for the Ray cluster at {address} is missing or wrong. Run "
-            "`ray get-auth-token` on its head, save the token in a file and name that file in "
-            "RAY_AUTH_TOKEN_PATH. For a cluster without tokens, set RAY_AUTH_MODE=disabled."
-        ) from None
     except ConnectionError as error:
-        if "No node info found" in str(error.__cause__):
-            raise UserError(
-                f"This machine is not a node of the Ray cluster at {address}. Run distquant on "
-                "one of its nodes, or send the command there with `distquant submit ray`."
-            ) from None
+        if "No node info found" not in str(error.__cause__):
+            raise
         raise UserError(
-            f"What answers at {address} is not the head of a Ray cluster. Give --ray the head's "
-            "own port (usually 6379), not the dashboard's."
+            f"This machine is not a node of the Ray cluster at {address}. Run distquant on one "
+            "of its nodes, or send the command there with `distquant submit ray`."
         ) from None
     except RuntimeError as error:
         if "Version mismatch" not in str(error):

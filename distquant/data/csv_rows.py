@@ -21,7 +21,7 @@ class _Header:
     separator: str
     names: list[str]
     line: int  # where it ends
-    widths: set[int]  # cells that a row may have
+    width: int  # in cells, with any unnamed ones at the end
 
 
 def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Row]:
@@ -31,13 +31,18 @@ def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Ro
         return
     header = _find_header(head, column, file)
     names = header.names
-    reader = csv.reader(chain(head[header.line :], lines), delimiter=header.separator, strict=True)
+    reader = csv.reader(
+        chain(head[header.line :], lines),
+        delimiter=header.separator,
+        skipinitialspace=f"{header.separator} " in head[header.line - 1],
+        strict=True,
+    )
     line = header.line + 1
     try:
         for cells in reader:
             # An empty line or a run of separators is not a row; "" in a single column is.
             if _filled(cells) or (len(names) == 1 and cells == [""]):
-                if len(cells) not in header.widths or _filled(cells[len(names) :]):
+                if not len(names) <= len(cells) <= header.width or _filled(cells[len(names) :]):
                     raise UserError(
                         f"{file}: line {line} has {len(cells)} cells, but the header in line "
                         f"{header.line} names {len(names)}. Give each row one cell a column, with "
@@ -64,10 +69,8 @@ def _find_header(head: list[str], column: str | None, file: str) -> _Header:
             "text column `text`, pass --column, or rename it .txt to take each line as a row."
         )
     header = max(candidates, key=lambda candidate: candidate[0])[1]
-    for name in {plain_name(column)} if column else TEXT_COLUMNS:
-        if sum(each == name for each in map(plain_name, header.names)) > len(
-            {each for each in header.names if plain_name(each) == name}
-        ):
+    for name in filter(None, header.names):
+        if header.names.count(name) > 1 and (not column or plain_name(column) == plain_name(name)):
             raise UserError(f"{file} has two columns named `{name}`. Rename one of them.")
     return header
 
@@ -87,14 +90,12 @@ def _candidates(
         if not (names_text or one_word_each or like_names):
             continue
         below = [len(row) for _, row in rows[index + 1 :]]
-        # A separator after each row's last cell is harmless; after some, it may be cut text.
-        widths = {len(cells), *(below[:1] if len(set(below[:-1] or below)) == 1 else [])}
         names = [cell.strip() for cell in cells]
         while not names[-1]:
             names.pop()
-        widths = {width for width in widths if width >= len(names)}
-        is_table = len(filled) > 1 and 2 * sum(width in widths for width in below) > len(below)
-        header = _Header(separator if len(cells) > 1 else _NO_SEPARATOR, names, line, widths)
+        fitting = sum(len(names) <= width <= len(cells) for width in below)
+        is_table = len(filled) > 1 and 2 * fitting > len(below)
+        header = _Header(separator if len(cells) > 1 else _NO_SEPARATOR, names, line, len(cells))
         yield (names_text, is_table, -line, len(cells)), header
-        if is_table and one_word_each and not column:
+        if is_table and one_word_each and all(names[1:]) and not column:
             return  # What follows is data, even where a cell says "text".

@@ -1,7 +1,7 @@
-"""Rows of a local file, streamed by `datasets`.
+"""Rows of a local file, from the stream that `datasets` opens.
 
 Its JSON and CSV builders guess types ("NA" turns null, "2024-01-01" a timestamp) and take a row's
-extra cells for an index, so those formats are parsed here from the stream that it opens.
+extra cells for an index, so those formats are parsed here.
 """
 
 import io
@@ -18,6 +18,7 @@ from distquant.data.columns import Row
 from distquant.data.csv_rows import csv_rows
 from distquant.data.json_rows import json_rows
 from distquant.data.library import quiet_datasets
+from distquant.data.parquet_rows import parquet_rows
 from distquant.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -121,7 +122,11 @@ def _opened(options: DataOptions) -> Iterator[tuple[Any, Path]]:
 
 def _byte_stream(datasets: Any, link: Path) -> IO[bytes]:
     from datasets.utils.file_utils import xopen
+    from pyarrow import input_stream
 
+    if link.suffix in (".zst", ".zstd"):
+        # The zstandard package, which `datasets` would use, ends quietly on a truncated file.
+        return input_stream(link, compression="zstd")
     return xopen(datasets.StreamingDownloadManager().extract(str(link)), "rb")
 
 
@@ -146,21 +151,11 @@ def _checked(text: str) -> str:
 
 
 def _parquet_rows(datasets: Any, link: Path) -> Iterator[Row]:
-    from pyarrow.dataset import ParquetFragmentScanOptions
-
-    file = link.with_name("rows.parquet")
-    if file != link:
+    with _byte_stream(datasets, link) as stream:
+        if not _compression(link.name):
+            yield from parquet_rows(stream)
+            return
         # Parquet's index is at its end, and a compressed stream can't seek there and back.
-        with _byte_stream(datasets, link) as packed, file.open("wb") as unpacked:
-            shutil.copyfileobj(packed, unpacked)
-    table = datasets.load_dataset_builder(
-        "parquet",
-        data_files=str(file),
-        cache_dir=str(link.with_name("cache")),
-        # By default a whole row group is read at once, and that can be the whole file.
-        batch_size=64,
-        fragment_scan_options=ParquetFragmentScanOptions(
-            pre_buffer=False, use_buffered_stream=True, buffer_size=1 << 16
-        ),
-    )
-    yield from table.as_streaming_dataset("train").decode(False)
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(stream, unpacked)
+            yield from parquet_rows(unpacked)

@@ -1,11 +1,12 @@
 """Rows of a data set on the Hugging Face Hub, streamed."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from distquant.config import DataOptions
 from distquant.data.columns import Row
 from distquant.data.library import quiet_datasets
+from distquant.data.parquet_rows import parquet_rows
 from distquant.errors import UserError, first_line
 
 PREFIX = "hf://datasets/"
@@ -29,14 +30,14 @@ def short_name(data: str) -> str | None:
 
 def rows(options: DataOptions, *, evaluating: bool) -> Generator[Row, None, None]:
     repo = short_name(options.data) or options.data.removeprefix(PREFIX)
-    with quiet_datasets() as datasets:
+    with quiet_datasets(options.cache_dir) as datasets:
         _check_reachable(repo)
         try:
             config = options.data_config or _DEFAULT_CONFIGS.get(repo)
-            splits = _builder(datasets, repo, config, options.cache_dir).as_streaming_dataset()
-            split = _split(list(splits), options.split, evaluating, repo)
-            # Pictures and sound beside the text would need more packages to decode.
-            yield from splits[split].decode(False)
+            builder = _builder(datasets, repo, config, options.cache_dir)
+            names = [str(name) for name in builder.config.data_files]
+            split = _split(names, options.split, evaluating, repo)
+            yield from _split_rows(datasets, builder, split)
         except UserError:
             raise
         except Exception as error:  # The network, the card and every file format have their own.
@@ -70,14 +71,32 @@ def _builder(datasets: Any, repo: str, config: str | None, cache_dir: str | None
     raise UserError(f"{repo} has {problem}. Pass --data-config with one of: {_listed(names)}.")
 
 
+def _split_rows(datasets: Any, builder: Any, split: str) -> Iterator[Row]:
+    from huggingface_hub import HfFileSystem
+
+    urls = builder.config.data_files[split]
+    parquet = builder.name == "parquet" and not builder.config.filters
+    if parquet and all(url.startswith(PREFIX) for url in urls):
+        for url in urls:
+            # Arrow buffers each column itself; one more buffer for them all would thrash.
+            with HfFileSystem().open(url, "rb", cache_type="none") as stream:
+                yield from parquet_rows(stream)
+        return
+    table = builder.as_streaming_dataset(split)
+    # Pictures and sound need more packages to decode, but undecoded JSON would pass for text.
+    if table.features and not any(isinstance(f, datasets.Json) for f in table.features.values()):
+        table = table.decode(False)
+    yield from table
+
+
 def _split(names: list[str], wanted: str | None, evaluating: bool, repo: str) -> str:
     preferred = [wanted] if wanted else ["test", "validation"] if evaluating else ["train"]
     by_spelling = {name.lower(): name for name in names} | {name: name for name in names}
     for name in preferred:
         if found := by_spelling.get(name) or by_spelling.get(name.lower()):
-            return str(found)
+            return found
     if len(names) == 1 and not wanted and not evaluating:
-        return str(names[0])
+        return names[0]
     raise UserError(
         f"{repo} has no split {' or '.join(f'`{name}`' for name in preferred)}. "
         f"Pass --split with one of: {_listed(names)}."
@@ -86,17 +105,16 @@ def _split(names: list[str], wanted: str | None, evaluating: bool, repo: str) ->
 
 def _listed(names: list[str], limit: int = 30) -> str:
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(str, names[:limit])) + more
+    return ", ".join(names[:limit]) + more
 
 
 def _explained(error: BaseException, repo: str) -> UserError:
     from datasets.data_files import EmptyDatasetError
-    from datasets.exceptions import DataFilesNotFoundError
+    from datasets.exceptions import DataFilesNotFoundError, DatasetNotFoundError
     from huggingface_hub import errors
 
-    if isinstance(error, errors.GatedRepoError) or isinstance(
-        error.__cause__, errors.GatedRepoError
-    ):
+    gated = isinstance(error, DatasetNotFoundError) and "is a gated dataset" in str(error)
+    if gated or isinstance(error, errors.GatedRepoError):
         return UserError(
             f"The data set {repo} is gated. Ask for access on its hub page, then run "
             "`hf auth login` or set HF_TOKEN."

@@ -71,6 +71,7 @@ def _unwrapped(document: Any) -> list[Any]:
     tables = [rows for rows in lists.values() if rows and isinstance(rows[0], dict)]
     if len(tables) == 1 and "role" not in tables[0][0]:  # with a role, it is one conversation
         return tables[0]
-    if not tables and len(set(map(len, lists.values()))) == 1:
+    has_words = any(isinstance(value, str) for values in lists.values() for value in values)
+    if has_words and not tables and len(set(map(len, lists.values()))) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return [document]

@@ -17,14 +17,18 @@ _SETTINGS = {
 
 
 @contextmanager
-def quiet_datasets() -> Iterator[Any]:
+def quiet_datasets(cache_dir: str | None = None) -> Iterator[Any]:
     """The module, without progress bars, logs or side requests. Its settings are put back."""
     import datasets
+    from huggingface_hub import constants
 
     with ExitStack() as undo:
         for name, value in _SETTINGS.items():
             undo.callback(setattr, datasets.config, name, getattr(datasets.config, name))
             setattr(datasets.config, name, value)
+        if cache_dir:  # A data set's card is fetched without regard to the `cache_dir` argument.
+            undo.callback(setattr, constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
+            constants.HF_HUB_CACHE = cache_dir
         for logger in map(logging.getLogger, ("datasets", "huggingface_hub")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)

@@ -1,0 +1,237 @@
+"""Local files, as people save them."""
+
+import bz2
+import gzip
+import json
+import lzma
+import socket
+
+import datasets
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from hub_standin import made_up, parquet
+
+from distquant.config import DataOptions
+from distquant.data import calibration_rows, evaluation_windows, files, is_local, json_rows
+from distquant.errors import UserError
+
+TEXTS = ["Hello, café", "NA", "007", "2024-01-02", "null"]
+CSV = '1,"Hello, café"\n2,NA\n3,007\n4,2024-01-02\n5,null\n'
+RECORDS = [{"id": f"row{n}", "text": text} for n, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+CLEAN = {
+    "jsonl": JSONL.encode(),
+    "json": json.dumps(RECORDS, indent=2).encode(),
+    "txt": "\n".join(TEXTS).encode(),
+    "csv": f"id,text\n{CSV}".encode(),
+    "parquet": parquet(text=TEXTS),
+}
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: zstandard.compress(data[:9]) + zstandard.compress(data[9:]),
+}
+
+
+def letters(text, **_):
+    return {"input_ids": list(text.encode())}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        file = tmp_path / name
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        rows = calibration_rows(DataOptions(data=str(file), seq_len=10**6, **options), letters)
+        return [bytes(row).decode() for row in rows]
+
+    return read
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+@pytest.mark.parametrize("kind", CLEAN)
+def test_every_format_and_compression(read, kind, packing, tmp_path, monkeypatch, capfd):
+    hosts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: hosts.append(host))
+    name = f".my [1] *?::rows.v2.{kind}{packing}".upper()
+    assert read(name, PACKERS[packing](CLEAN[kind]), samples=5) == TEXTS
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert not hosts
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("packing", ["", ".gz"])
+@pytest.mark.parametrize("kind", ["jsonl", "json", "txt", "csv"])
+def test_saved_on_windows(read, kind, packing):
+    content = b"\xef\xbb\xbf" + CLEAN[kind].replace(b"\n", b"\r\n\r\n")
+    assert read(f"a.{kind}{packing}", PACKERS[packing](content)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id;text\n1;Hello, café\n2;NA\n3;007\n4;2024-01-02\n5;null",
+        "id\tText \n1\tHello, café\n2\tNA\n\t\n3\t007\n4\t2024-01-02\n5\tnull\n",
+        'id, text\n1, "Hello, café"\n2, NA\n3, 007\n4, 2024-01-02\n5, null\n',
+        f"sep=,\nid,text\n{CSV}",
+        f"Calibration rows\nExported by me, 2024\n\nid,text\n{CSV},\n",
+        f"Content,\n,\nid,text\n{CSV}",
+        f"My reviews\nid,Review\n{CSV}",
+        f",text\n{CSV}",
+        "Details,,Values\nid,text,n\n" + CSV.replace("\n", ",1\n"),
+        "id,text,\n" + CSV.replace("\n", ",\n"),
+        "text\n" + "\n".join(TEXTS),
+        'My reviews\n\nreview\n"Hello, café"\n' + "\n".join(TEXTS[1:]),
+    ],
+)
+def test_csv_layouts(read, content):
+    assert read("a.csv", content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", JSONL),
+        ("a.jsonl", json.dumps(RECORDS)),
+        ("a.json", json.dumps(TEXTS)),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS}, indent=1)),
+        ("a.json", json.dumps({"id": [1, 2, 3, 4, 5], "text": TEXTS})),
+        ("a.jsonl", "\n".join(map(json.dumps, TEXTS))),
+        ("a.jsonl", '{"text": null}\n{"text": NaN}\n{}\n\ufeff' + JSONL),
+        ("a.jsonl", JSONL.replace('"text"', '"review"')),
+    ],
+)
+def test_json_layouts(read, name, content):
+    assert read(name, content) == TEXTS
+
+
+def test_values_are_kept_whole(read):
+    long = "word " * 40_000
+    assert read("a.csv", f'text,n\n"a ""b""\nc",1\n{long},2\n') == ['a "b"\nc', long]
+    assert read("a.csv", "id,text\n1,12\n2,1.50\n") == ["12", "1.50"]
+    assert read("a.jsonl", '{"text": "a"}\n{"text": 1.50}\n{"text": 7}') == ["a", "1.50", "7"]
+    assert read("a.txt", "a\u2028b\x0cc\n d \n") == ["a\u2028b\x0cc", " d "]
+
+
+def test_choosing_the_column(read):
+    assert read("a.csv", "Title, Summary \na,b\n", column=" summary") == ["b"]
+    assert read("a.jsonl", '{"title": "a", "Article": "b"}') == ["b"]
+    assert (
+        read("a.csv", "review,kind\nso good,text\nso bad,text\n", column="review")[0] == "so good"
+    )
+    with pytest.raises(UserError, match=r"which column.*`review`, `kind`"):
+        read("a.csv", "review,kind\nso good,text\nso bad,video\n")
+
+
+def test_what_is_passed_over_gets_a_warning(read, caplog):
+    assert read("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', split="test") == ["a"]
+    assert "row 2 has no `text`" in caplog.text
+    assert "--split has no effect" in caplog.text
+
+
+CHAT = '{"source": "a forum", "messages": [{"role": "user", "content": "Hi"}]}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        *((f"a.{kind}", "", None, "has no text") for kind in ("jsonl", "json", "txt", "csv")),
+        ("a.json", "[]", None, "has no text"),
+        ("a.csv", "id,text\n", None, "has no text"),
+        ("a.txt", " \n\n", None, "has no text"),
+        ("a.parquet", parquet(text=pa.array([], pa.string())), None, "has no text"),
+        ("a.jsonl", JSONL, "body", "no column `body`.*--column.*`id`, `text`"),
+        ("a.csv", CLEAN["csv"], "body", "no column `body`.*--column.*`id`, `text`"),
+        ("a.csv", "prompt,answer\na b,c d\n", None, "which column.*`prompt`, `answer`"),
+        ("a.csv", "text,text\na,b\n", None, "two columns named `text`"),
+        ("a.csv", "It rained all day.\nThen it stopped.\n", None, r"no header row.*\.txt"),
+        ("a.csv", "id,text\n1,Hello, world\n2,Bye, now\n", None, "line 2 has 3 cells.*quotes"),
+        ("a.csv", "id,text,\n1,Hello, world\n", None, "line 2 has 3 cells.*quotes"),
+        ("a.csv", "text,tag\nHi,a\nHello, world,\n", None, "line 3 has 3 cells.*quotes"),
+        ("a.csv", "text,tag\nHello, world,\nHi,a\n", None, "line 2 has 3 cells.*quotes"),
+        ("a.csv", "text,tag\nHello, world,\n", None, "line 2 has 3 cells.*quotes"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', None, "quoted cell in the row at line 3"),
+        ("a.jsonl", JSONL + '\n{"text": "cut', None, "not valid JSON at line 7"),
+        ("a.json", '\n[\n{"text": "a"},\n{text}]', None, "not valid JSON at line 4"),
+        ("a.jsonl", CHAT, None, "`messages` holds lists; chat messages"),
+        ("a.jsonl", CHAT * 2, "messages", "row 1 holds chat messages, not text"),
+        ("a.jsonl", '{"input_ids": [1, 2]}\n', None, "holds token ids, not text"),
+        ("a.parquet", parquet(input_ids=[[1, 2]]), None, "holds token ids, not text"),
+        ("a.parquet", parquet(text=[1, 2]), None, "holds a number, not text"),
+        ("a.jsonl", '{"text": "\\ud83d"}', None, "row 1 holds half of a Unicode"),
+        ("a.txt", "café".encode("cp1252"), None, "not UTF-8.*Save it as UTF-8"),
+        ("a.csv", "text\nabc".encode("utf-16"), None, "not UTF-8"),
+        ("a.txt", "abc".encode("utf-16-le"), None, "not UTF-8"),
+        ("a.jsonl", gzip.compress(CLEAN["jsonl"]), None, r"if it is compressed.*\.gz"),
+        ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"])[:-30], None, r"a\.jsonl\.gz.*damaged"),
+        ("a.txt.zst", zstandard.compress(CLEAN["txt"] * 99)[:-9], None, "damaged"),
+        ("a.txt.zst", "not compressed", None, "damaged"),
+        ("a.parquet", CLEAN["parquet"][:-20], None, "damaged"),
+        ("a.xlsx", "PK", None, r"format of .*a\.xlsx.*\.jsonl"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_bad_files(read, name, content, column, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content, column=column)
+
+
+def test_limits(read, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT", 100)
+    with pytest.raises(UserError, match=r"too large.*one object a line"):
+        read("a.json", CLEAN["json"])
+    monkeypatch.setattr(files, "MAX_LINE", 100)
+    with pytest.raises(UserError, match="a line of over 100 characters"):
+        read("a.txt", "a" * 101)
+
+
+def test_files_are_told_from_hub_sets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder").mkdir()
+    for data in ("pileval", "CNN-DailyMail", "allenai/c4", "a/b-v1.5", "hf://datasets/a/b.json"):
+        assert not is_local(data)
+    for data in ("foo/cal.jsonl", "cal.CSV", "cal.txt.gz", "./cal", "a/b/c", "my rows"):
+        assert is_local(data)
+        with pytest.raises(UserError, match=r"no file .* Check the path"):
+            calibration_rows(DataOptions(data=data), letters)
+    with pytest.raises(UserError, match="is a folder"):
+        evaluation_windows(DataOptions(data="folder"), letters)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
+def test_only_the_start_of_a_huge_file_is_read(tmp_path, kind):
+    rows = made_up("row", 1000)
+    file = tmp_path / f"a.{kind}"
+    with file.open("w") as stream:
+        stream.write("text\n" if kind == "csv" else "")
+        stream.writelines(f"{json.dumps(row) if kind == 'jsonl' else row}\n" for row in rows)
+        stream.truncate(8 << 30)  # A hole of NULs, which is an error to read.
+    options = DataOptions(data=str(file), samples=4, seq_len=5)
+    assert calibration_rows(options, letters) == [list(f"row {n}".encode()) for n in range(4)]
+    assert evaluation_windows(options, letters)[0] == list(b"row 0")
+
+
+def test_only_the_start_of_a_parquet_row_group_is_read(tmp_path):
+    file = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": made_up("row", 40_000, 400)}), file)
+    assert pq.read_metadata(file).num_row_groups == 1
+    options = DataOptions(data=str(file), samples=4, seq_len=5)
+    calibration_rows(options, letters)  # so that imports are not counted
+    process = psutil.Process()
+    before = process.io_counters().read_chars
+    assert calibration_rows(options, letters)[3] == list(b"row 3")
+    assert process.io_counters().read_chars - before < file.stat().st_size / 4
+
+
+def test_the_library_is_left_as_it_was(read):
+    def settings():
+        return datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+
+    before = settings()
+    read("a.parquet", CLEAN["parquet"], samples=1)
+    assert settings() == before

@@ -103,6 +103,15 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportConfig(RunOptions, NumberOptions, WorkerOptions, Layout):
+    """Add a target or a recipe to a run, from its stored statistics."""
+
+    to: str = option(MISSING, _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    out: str | None = option(None, path, "DIR", "default: RUN/exports/TARGET-RECIPE")
+    overwrite: bool = switch("replace an export that was made with other settings")
+
+
+@dataclass(frozen=True, kw_only=True)
 class EvalConfig(RunOptions, DataOptions, WorkerOptions):
     """Score a run's quantized model against the float one."""
 

@@ -96,6 +96,16 @@ class Plan:
         static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
         return static or self.smooth != "none" or self.kv_cache is not None
 
+    def describe(self) -> str:
+        parts = [self.recipe]
+        if self.smooth != "none":
+            parts.append(
+                f"smooth {self.smooth}, alpha {'auto' if self.alpha is None else self.alpha}"
+            )
+        if self.kv_cache:
+            parts.append(f"{self.kv_cache} KV cache")
+        return ", ".join(parts)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"float_blocks": list(self.float_blocks)}
 

@@ -1,0 +1,5 @@
+import sys
+
+from distquant.cli import main
+
+sys.exit(main())

@@ -1,0 +1,118 @@
+"""A run's calibration: choosing its text, and keeping its tokens and `act_scales.pt`."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from distquant import data
+from distquant.config import DataOptions
+from distquant.engine.calibration import HEAD_SITE
+from distquant.errors import UserError
+from distquant.files import atomic, checksum
+from distquant.model.source import Source
+from distquant.quant.batches import Batch, digest, make_batches
+from distquant.run import ACT_SCALES, TOKENS, CalibrationRecord, Run, statistics_file
+
+log = logging.getLogger(__name__)
+
+Rows = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    record: CalibrationRecord
+    rows: Rows
+
+    def batches(self) -> list[Batch]:
+        return make_batches(self.rows, self.record.settings["batch_size"])
+
+
+def choose_calibration(
+    run: Run,
+    options: DataOptions,
+    source: Source,
+    trust_remote_code: bool,
+    texts: Iterable[str] | None = None,
+) -> Calibration:
+    """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
+    local = texts is None and data.is_local(options.data)
+    settings = asdict(options) | {
+        "data": str(Path(options.data).resolve()) if local else options.data
+    }
+    del settings["cache_dir"]
+    same_hub_data = run.calibration and run.calibration.settings == settings and not local
+    same_model = run.model and run.model.fingerprint == source.fingerprint
+    if same_hub_data and same_model and texts is None and not run.lacks([TOKENS]):
+        return stored_calibration(run)
+    options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
+    if texts is None:
+        rows = data.calibration_rows(options, tokenizer)
+    else:
+        rows = data.tokenize_rows(texts, options, tokenizer)
+    check_tokens(rows, source)
+    batches = make_batches(rows, options.batch_size)
+    return Calibration(
+        CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows))), rows
+    )
+
+
+def stored_calibration(run: Run) -> Calibration:
+    if run.calibration is None or run.lacks([TOKENS]):
+        raise UserError(
+            f"This recipe needs statistics, and {run.folder} has none that are intact. Run "
+            "`distquant quantize` with it and --data, into the same folder."
+        )
+    stored = load_file(run.folder / TOKENS)
+    rows = [row.tolist() for row in stored["tokens"].split(stored["lengths"].tolist())]
+    return Calibration(run.calibration, rows)
+
+
+def within_positions(options: DataOptions, source: Source) -> DataOptions:
+    limit = source.arch.max_positions
+    if options.seq_len <= limit:
+        return options
+    log.warning("The model has %d positions, so --seq-len is lowered to that.", limit)
+    return replace(options, seq_len=limit)
+
+
+def check_tokens(rows: Rows, source: Source) -> None:
+    if (largest := max(map(max, rows))) >= source.arch.vocab:
+        raise UserError(
+            f"The tokenizer gave token {largest}, but the model has {source.arch.vocab} "
+            "embeddings. Use the tokenizer that belongs to these weights."
+        )
+
+
+def save_tokens(run: Run, calibration: Calibration) -> None:
+    tensors = {
+        "tokens": torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32),
+        "lengths": torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32),
+    }
+    with atomic(run.folder / TOKENS) as path:
+        save_file(tensors, path)
+    run.calibration, run.files[TOKENS] = calibration.record, checksum(run.folder / TOKENS)
+
+
+def save_act_scales(run: Run, source: Source) -> None:
+    """SmoothQuant's own layout: each linear module's path -> its input channels' maxima."""
+    family, scales = source.arch.family, {}
+    for index in range(source.arch.blocks):
+        for site in family.sites:
+            for role in site.consumers:
+                module = f"{family.blocks}.{index}.{family.module_of(role)}"
+                scales[module] = _peak(run, index, site.name)
+    scales[family.outer["head"]] = _peak(run, source.arch.blocks, HEAD_SITE)
+    # Through a file object, torch records no file name in the archive.
+    with atomic(run.folder / ACT_SCALES) as path, path.open("wb") as file:
+        torch.save(scales, file)
+    run.files[ACT_SCALES] = checksum(run.folder / ACT_SCALES)
+
+
+def _peak(run: Run, position: int, site: str) -> torch.Tensor:
+    with safe_open(run.folder / statistics_file(position), "pt") as file:
+        return torch.maximum(*(file.get_tensor(f"{site}.{n}") for n in ("absmax", "first_absmax")))

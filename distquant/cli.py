@@ -1,0 +1,112 @@
+"""The command line. It imports torch only once there is work, so that --help is quick."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import MISSING, Field, asdict, fields
+from typing import Any
+
+from distquant import __version__
+from distquant.config import EvalConfig, ExportConfig, QuantizeConfig
+from distquant.errors import UserError
+from distquant.options import build_config, spelling
+
+
+def _quantize(config: QuantizeConfig) -> str:
+    from distquant import pipeline, summary
+
+    return summary.describe_report(pipeline.quantize(config))
+
+
+def _export(config: ExportConfig) -> str:
+    from distquant import pipeline, summary
+
+    return summary.describe_report(pipeline.export(config))
+
+
+def _eval(config: EvalConfig) -> str:
+    from distquant import evaluate, summary
+
+    scores = evaluate.evaluate(config)
+    return json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
+
+
+COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
+    "quantize": (QuantizeConfig, _quantize),
+    "export": (ExportConfig, _export),
+    "eval": (EvalConfig, _eval),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    flags = vars(_parser().parse_args(argv))
+    kind, command = COMMANDS[flags.pop("command")]
+    config_file = flags.pop("config", None)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    _log_to_stderr()
+    try:
+        print(command(build_config(kind, flags, config_file)))
+    except UserError as error:
+        print(f"distquant: error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:  # a full disk, a lost mount
+        print(f"distquant: error: {error}. Mend that, and run the command again.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("distquant: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "distquant", description="Post-training quantization for LLMs at cluster scale."
+    )
+    parser.add_argument("--version", action="version", version=f"distquant {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (kind, _) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=kind.__doc__,
+            description=kind.__doc__,
+            argument_default=argparse.SUPPRESS,  # an absent flag leaves the config file's value
+            allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
+        )
+        command.add_argument("--config", metavar="FILE", help="YAML of these options; flags win")
+        sections: dict[str, Any] = {}
+        for base in kind.__bases__:
+            section = command.add_argument_group(base.__doc__)
+            sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
+        for spec in fields(kind):
+            _add_option(sections.get(spec.name, command), spec)
+    return parser
+
+
+def _add_option(section: Any, spec: Field[Any]) -> None:
+    about = spec.metadata
+    default = ", ".join(spec.default) if isinstance(spec.default, tuple) else spec.default
+    text = about["help"] + (f" (default: {default})" if default and default is not MISSING else "")
+    if about.get("positional"):
+        section.add_argument(spec.name, nargs="?", metavar=about["metavar"], help=text)
+    elif about.get("switch"):
+        section.add_argument(spelling(spec), action="store_const", const="true", help=text)
+    else:
+        action = "append" if about.get("repeated") else "store"
+        section.add_argument(spelling(spec), action=action, metavar=about["metavar"], help=text)
+
+
+class _StderrHandler(logging.Handler):
+    """Looks standard error up each time, since a live progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("distquant")
+    logger.handlers = [_StderrHandler()]
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,75 @@
+"""What the ring runs. A job is a row of stages, and hidden states flow through them in order.
+
+Stage `EMBEDDING` comes first, stage i is block i, and the stage after the last block is the head.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from distquant.model.architecture import Tensors
+from distquant.model.runner import Runner, input_roles
+from distquant.model.source import Source
+from distquant.quant.batches import Batch
+
+EMBEDDING = -1
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a worker lends to a stage."""
+
+    source: Source
+    runner: Runner
+    folder: Path  # the run folder, or a local stand-in whose files travel through the driver
+
+
+@dataclass(frozen=True)
+class Outcome:
+    files: tuple[str, ...] = ()  # written under `Context.folder`
+    report: Any = None
+
+
+class Stage(Protocol):
+    def step(self, batch: Batch, hidden: Any) -> Tensor | None:
+        """Take a micro-batch's hidden states from the stage before, and return the next's."""
+
+    def finish(self) -> Outcome: ...
+
+
+class Job(Protocol):
+    @property
+    def batches(self) -> list[Batch]: ...
+
+    def inputs(self, position: int) -> list[str]:
+        """The files of the run folder that a stage reads."""
+
+    def read(self, source: Source, position: int) -> Tensors:
+        """The source's tensors that a stage needs. Called ahead of time, in another thread."""
+
+    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage: ...
+
+
+def read_stage(source: Source, position: int, head_roles: tuple[str, ...]) -> Tensors:
+    if 0 <= position < source.arch.blocks:
+        return source.block(position)
+    roles = input_roles(source.arch) if position == EMBEDDING else head_roles
+    names = [f"{role}.{kind}" for role in roles for kind in ("weight", "bias")]
+    return {name: tensor for name in names if (tensor := source.outer(name)) is not None}
+
+
+class EmbeddingStage:
+    def __init__(self, context: Context, tensors: Tensors) -> None:
+        self._runner = runner = context.runner
+        self._modules = {
+            role: runner.outer(role, tensors, context.source.dtype)
+            for role in input_roles(runner.arch)
+        }
+
+    def step(self, batch: Batch, hidden: None) -> Tensor:
+        return self._runner.embed(self._modules, batch.tokens_on(self._runner.device))
+
+    def finish(self) -> Outcome:
+        return Outcome()

@@ -1,0 +1,122 @@
+"""The main job: calibrate each block if need be, then smooth, check, round and save it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from distquant.engine.calibration import BlockCalibration, HeadCalibration
+from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
+from distquant.engine.simulation import SimulatedBlock
+from distquant.errors import UserError
+from distquant.files import atomic
+from distquant.model.architecture import Tensors
+from distquant.model.source import Source
+from distquant.quant.batches import Batch
+from distquant.quant.plan import Plan
+from distquant.quant.smoothing import Smoothed, smooth_block
+from distquant.quant.statistics import Statistics
+from distquant.quant.unit import Block, quantize_block
+from distquant.run import result_file, statistics_file
+from distquant.tensorfile import write_safetensors
+
+# Of what a block adds to its input. Float32 rounding gives about 1e-6, a wrong fold about 1.
+SMOOTHING_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class QuantizationJob:
+    plans: dict[int, dict[str, Plan]]  # block -> the results that lack it, by name
+    batches: list[Batch]  # empty if the statistics are stored, or not needed
+
+    def inputs(self, position: int) -> list[str]:
+        needed = any(plan.needs_statistics for plan in self.plans.get(position, {}).values())
+        return [statistics_file(position)] if needed and not self.batches else []
+
+    def read(self, source: Source, position: int) -> Tensors:
+        return read_stage(source, position, ("final_norm",))
+
+    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+        if position == EMBEDDING:
+            return EmbeddingStage(context, tensors)
+        return _QuantizationStage(self, context, position, tensors)
+
+
+class _QuantizationStage:
+    def __init__(
+        self, job: QuantizationJob, context: Context, position: int, tensors: Tensors
+    ) -> None:
+        self._job, self._context, self._position, self._tensors = job, context, position, tensors
+        self._calibration: BlockCalibration | HeadCalibration | None = None
+        if position == context.source.arch.blocks:
+            self._calibration = HeadCalibration(context, tensors, job.batches)
+        elif job.batches:
+            self._calibration = BlockCalibration(context, position, tensors, job.batches)
+
+    def step(self, batch: Batch, hidden: Tensor) -> Tensor | None:
+        assert self._calibration is not None
+        return self._calibration.step(batch, hidden)
+
+    def finish(self) -> Outcome:
+        index, source = self._position, self._context.source
+        files, notes, statistics = [], {}, None
+        _check_weights(self._tensors, index)
+        if self._calibration is not None:
+            statistics = self._calibration.statistics()
+            files.append(self._save(statistics_file(index), statistics.to_tensors()))
+        elif self._job.inputs(index):
+            path = self._context.folder / statistics_file(index)
+            statistics = Statistics.from_tensors(load_file(path, str(self._context.runner.device)))
+        for name, plan in self._job.plans.get(index, {}).items():
+            smoothed, notes[name] = self._smooth(plan, statistics)
+            stored = quantize_block(smoothed, statistics, source.arch, plan, index, source.dtype)
+            files.append(self._save(result_file(name, index), stored))
+        return Outcome(tuple(files), notes)
+
+    def _smooth(self, plan: Plan, statistics: Statistics | None) -> tuple[Smoothed, dict[str, Any]]:
+        if plan.smooth == "none":
+            return Smoothed(self._tensors), {}
+        assert statistics is not None and statistics.probe is not None
+        arch = self._context.source.arch
+        smoothed = smooth_block(self._tensors, statistics, arch, plan, self._position)
+        drift = self._drift(smoothed, statistics.probe.float())
+        if not drift <= SMOOTHING_TOLERANCE:
+            raise UserError(
+                f"Smoothing changed what block {self._position} computes, by {drift:.2g} of its "
+                f"output, so this model is not a plain `{arch.model_type}`. Use --smooth none."
+            )
+        return smoothed, {"alphas": smoothed.alphas, "drift": drift}
+
+    def _drift(self, smoothed: Smoothed, probe: Tensor) -> float:
+        """The worst token's change on the probe. In float32, where rounding can't hide a fault."""
+        runner = self._context.runner
+        before, after = (
+            SimulatedBlock(
+                runner,
+                self._position,
+                Block.from_tensors(tensors, runner.arch),
+                None,
+                torch.float32,
+            )(probe)
+            for tensors in (self._tensors, smoothed.tensors)
+        )
+        # A huge residual brings rounding errors of its own, so it counts a little too.
+        size = (before - probe).norm(dim=-1) + 0.01 * before.norm(dim=-1)
+        return float(((after - before).norm(dim=-1) / size.clamp(min=1e-30)).max())
+
+    def _save(self, name: str, tensors: Tensors) -> str:
+        entries = sorted(tensors.items())
+        with atomic(self._context.folder / name) as path:
+            write_safetensors(path, entries, entries)
+        return name
+
+
+def _check_weights(tensors: Tensors, index: int) -> None:
+    for name, tensor in tensors.items():
+        if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
+            raise UserError(
+                f"Block {index} has a non-finite value in {name}. Check the checkpoint, or use a "
+                "wider --dtype."
+            )

@@ -1,0 +1,90 @@
+"""Finding a model's files: in a folder, or on the hub."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from distquant.errors import UserError, first_line
+from distquant.model.checkpoint import WEIGHT_FILES, shard_names
+
+# What travels with the weights into an export, besides config.json.
+COMPANION_FILES = (
+    "generation_config.json",
+    "tokeniz*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # a hub id, or an absolute path
+    folder: Path
+    revision: str | None = None  # the hub commit; None for a folder
+    cache_dir: str | None = None
+
+
+def locate(model: str, cache_dir: str | None = None, revision: str | None = None) -> Location:
+    """Find a model and its small files. Weights come later, once the job is known to be sound."""
+    if Path(model).is_dir():
+        folder = Path(model).resolve()
+        return Location(str(folder), folder)
+    if Path(model).exists():
+        raise UserError(f"{model} is a file. Pass the folder with config.json and the weights.")
+    location = Location(model, Path(), revision, cache_dir)
+    patterns = ["config.json", "hf_quant_config.json", "*.index.json", *COMPANION_FILES]
+    folder = _download(location, patterns)
+    return replace(location, folder=folder, revision=folder.name)
+
+
+def fetch_weights(location: Location) -> None:
+    """Download one kind of weight file, though a repository may hold several."""
+    if location.revision is None:
+        return
+    for name in WEIGHT_FILES:
+        path = location.folder / name
+        if not path.exists() and path.suffix != ".json":
+            _download(location, [name], required=False)
+        if path.exists():
+            missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
+            if missing:
+                _download(location, missing)
+            return
+
+
+def _download(location: Location, patterns: list[str], required: bool = True) -> Path:
+    name = location.name
+    try:
+        return Path(
+            hub.snapshot_download(
+                name,
+                revision=location.revision,
+                cache_dir=location.cache_dir,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+            )
+        )
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms on the hub, then set HF_TOKEN or run "
+            "`hf auth login`."
+        ) from None
+    except errors.HFValidationError:
+        raise UserError(f"No such model: there is no folder {name}. Check the path.") from None
+    except (errors.HfHubHTTPError, OSError) as error:
+        if not required and isinstance(error, errors.LocalEntryNotFoundError):
+            return location.folder  # offline: another kind of weight file may be in the cache
+        raise UserError(
+            f"No such model: {name} is not a folder, and the hub did not supply it "
+            f"({first_line(error)}). Check the spelling, set HF_TOKEN for a private model, or "
+            "pass a folder."
+        ) from None

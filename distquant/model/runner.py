@@ -1,0 +1,119 @@
+"""Running one part of a model alone, with transformers' own modules."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import set_module_tensor_to_device
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from distquant.model.architecture import Architecture, Tensors
+from distquant.model.linear import linear
+from distquant.model.skeleton import build_skeleton
+
+CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class _Recorded(Exception):
+    """Ends a pass over the skeleton, once it has shown what we came for."""
+
+
+class _CacheTap(DynamicCache):
+    """Shows keys and values to a hook as attention would cache them, and keeps nothing."""
+
+    hook: CacheHook | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self.hook(keys, values) if self.hook else (keys, values)
+
+
+class Runner:
+    """Builds weighted copies of the skeleton's modules, and calls blocks as the model would.
+
+    A pass over the skeleton with a recorder for each block gives that block's own arguments:
+    masks, rotary tables, ALiBi. Without an attention mask they depend only on the input's shape.
+    """
+
+    def __init__(self, config_json: dict[str, Any], arch: Architecture, device: torch.device):
+        self.arch, self.device = arch, device
+        self._skeleton = build_skeleton(config_json)
+        for name, _ in self._skeleton.named_buffers():
+            set_module_tensor_to_device(self._skeleton, name, device, clear_cache=False)
+        self._tap = _CacheTap(config=self._skeleton.config)
+        self._recorded_for: object = None
+        self._calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def block(self, index: int, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
+        """Block `index`, holding `tensors`, which are named by role."""
+        family = self.arch.family
+        block = self._filled(f"{family.blocks}.{index}", self.arch.by_module(tensors), dtype)
+        for name in family.linears:
+            layer: Any = block.get_submodule(name)
+            weight = layer.weight.t().contiguous() if family.transposed else layer.weight
+            layer.forward = partial(linear, weight=weight, bias=layer.bias)
+        return block
+
+    def outer(self, role: str, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
+        """A module outside the blocks, holding those of `tensors` that are named for its role."""
+        own = {n.split(".")[1]: t for n, t in tensors.items() if n.startswith(f"{role}.")}
+        return self._filled(self.arch.family.outer[role], own, dtype)
+
+    def embed(self, modules: dict[str, nn.Module], tokens: Tensor) -> Tensor:
+        """The first block's input. `modules` are the embeddings, by role."""
+        return self._record(tokens, modules)[0][0][0]
+
+    def run(
+        self, block: nn.Module, index: int, hidden: Tensor, cache_hook: CacheHook | None = None
+    ) -> Tensor:
+        if self._recorded_for != (hidden.shape, hidden.dtype):
+            # Only the shape and type of what the embeddings return matter here.
+            zeros = hidden.new_zeros(()).expand_as(hidden)
+            stand_ins = {role: lambda _: zeros for role in input_roles(self.arch)}
+            self._calls = self._record(hidden.new_zeros(hidden.shape[:2]).long(), stand_ins)
+            self._recorded_for = (hidden.shape, hidden.dtype)
+        args, kwargs = self._calls[index]
+        self._tap.hook = cache_hook
+        try:
+            output = block(hidden, *args[1:], **kwargs)
+        finally:
+            self._tap.hook = None
+        return output[0] if isinstance(output, tuple) else output
+
+    def _filled(self, name: str, state: Tensors, dtype: torch.dtype) -> nn.Module:
+        module = copy.deepcopy(self._skeleton.get_submodule(name)).requires_grad_(False)
+        for key, tensor in state.items():
+            set_module_tensor_to_device(module, key, self.device, tensor, dtype, clear_cache=False)
+        return module
+
+    def _record(
+        self, tokens: Tensor, embeddings: dict[str, Any]
+    ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+        family, calls = self.arch.family, []
+
+        def recorder(*args: Any, **kwargs: Any) -> Any:
+            calls.append((args, kwargs))
+            if len(calls) == self.arch.blocks:
+                raise _Recorded
+            # Some families index a block's result, others pass it on. It is never computed with.
+            return calls[0][0][0]
+
+        forwards = {family.outer[role]: module for role, module in embeddings.items()}
+        forwards |= {f"{family.blocks}.{index}": recorder for index in range(self.arch.blocks)}
+        for name, forward in forwards.items():
+            self._skeleton.get_submodule(name).__dict__["forward"] = forward
+        try:
+            with suppress(_Recorded):
+                self._skeleton.base_model(tokens, cache=self._tap, use_cache=True)
+        finally:
+            for name in forwards:
+                del self._skeleton.get_submodule(name).__dict__["forward"]
+        return calls
+
+
+def input_roles(arch: Architecture) -> list[str]:
+    """The modules that run before the first block."""
+    return [role for role in arch.family.outer if role not in ("final_norm", "head")]

@@ -1,0 +1,184 @@
+"""The float model that a job starts from. Tensors are read on demand, by role."""
+
+import hashlib
+import json
+import socket
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from distquant.errors import UserError, first_line
+from distquant.model.architecture import Architecture, Tensors, describe
+from distquant.model.checkpoint import Checkpoint, Stored, open_checkpoint
+from distquant.model.hub import COMPANION_FILES, Location, fetch_weights, locate
+from distquant.model.skeleton import (
+    FLOAT_TYPES,
+    build_skeleton,
+    check_tensors,
+    read_config,
+    rename_to_model,
+)
+from distquant.tensorfile import as_bytes
+
+ALL_ROWS = slice(None)
+_SAMPLED_VALUES = 4096
+
+
+@dataclass(frozen=True)
+class Source:
+    location: Location
+    config_json: dict[str, Any]  # as on disk
+    config: Any  # as transformers understands it, defaults included
+    arch: Architecture
+    checkpoint: Checkpoint  # by the model's own names; a tied head is listed too
+    dtype: torch.dtype  # what float tensors are computed and exported in
+    tied: bool
+    shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        stored = self.checkpoint[name]
+        if self.shapes_only:
+            return torch.empty(stored.shape, dtype=self.dtype, device="meta")[rows]
+        return stored.read(rows).to(self.dtype)
+
+    def block_names(self, index: int) -> dict[str, str]:
+        """Name within the block -> name within the model."""
+        prefix = f"{self.arch.family.blocks}.{index}."
+        return {n.removeprefix(prefix): n for n in self.checkpoint if n.startswith(prefix)}
+
+    def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
+        """A tensor outside the blocks, such as `final_norm.bias`; None if the model has none."""
+        role, kind = name.split(".")
+        own_name = f"{self.arch.family.outer.get(role)}.{kind}"
+        return self.read(own_name, rows) if own_name in self.checkpoint else None
+
+    def block(self, index: int) -> Tensors:
+        """A block's tensors by role: `q.weight`, `attn_norm.bias` and so on."""
+        return self.arch.by_role({k: self.read(n) for k, n in self.block_names(index).items()})
+
+    def companions(self) -> list[Path]:
+        """The tokenizer's files, the generation settings and the licence."""
+        found = {path for glob in COMPANION_FILES for path in self.location.folder.glob(glob)}
+        return sorted(path for path in found if path.is_file())
+
+    @property
+    def class_name(self) -> str:
+        return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.arch.model_type])
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def float_bytes(self) -> int:
+        """The model's size in `dtype`, counting a tied head once."""
+        head = self.arch.family.outer["head"] + ".weight"
+        shapes = [s.shape for n, s in self.checkpoint.items() if not (self.tied and n == head)]
+        return sum(torch.Size(shape).numel() for shape in shapes) * self.dtype.itemsize
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The config and a sample of every tensor: it tells a fine-tune from its base, and
+        survives a move or resharding, without reading 800 GB."""
+        config = {k: v for k, v in self.config_json.items() if k not in _INCIDENTAL_KEYS}
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for name, stored in sorted(self.checkpoint.items()):
+            digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
+            digest.update(as_bytes(_sample(stored)))
+        return digest.hexdigest()
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Any:
+        name = self.location.name
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.location.folder, config=self.config, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:  # each tokenizer class fails in its own way
+            if "trust_remote_code" in str(error):
+                raise UserError(
+                    f"The tokenizer of {name} is code in its repository. If you trust that code, "
+                    "pass --trust-remote-code."
+                ) from None
+            raise UserError(
+                f"Can't load the tokenizer of {name} ({first_line(error)}). Put its tokenizer.json "
+                "beside the weights."
+            ) from None
+        # With no files, transformers may build a tokenizer that knows only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"{name} has no tokenizer. Put its tokenizer.json beside the weights.")
+        return tokenizer
+
+
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
+
+
+def open_source(location: Location, dtype: str = "auto") -> Source:
+    config_json = read_config(location.folder, location.name)
+    skeleton = build_skeleton(config_json)
+    arch = describe(skeleton)
+    fetch_weights(location)
+    checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
+    tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
+    checkpoint = check_tensors(checkpoint, skeleton, location.name)
+    # A linear layer speaks for the checkpoint: norms are sometimes kept wider.
+    own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
+    own = own if own in FLOAT_TYPES else torch.float32
+    resolved = own if dtype == "auto" else getattr(torch, dtype)
+    source = Source(location, config_json, skeleton.config, arch, checkpoint, resolved, tied)
+    _check_family(source)
+    return source
+
+
+def source_on_this_node(source: Source) -> Source:
+    """A worker uses the driver's files where it sees them, and else downloads its own."""
+    location = source.location
+    if (location.folder / "config.json").exists():
+        return source
+    if location.revision is None:
+        raise UserError(
+            f"The node {socket.gethostname()} has no {location.folder}. Put the model on a disk "
+            "that all nodes share, or pass a hub id."
+        )
+    return open_source(locate(location.name, revision=location.revision), source.dtype_name)
+
+
+def shapes_of(source: Source) -> Source:
+    return replace(source, shapes_only=True)
+
+
+def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:
+    """List one tensor under both names. Like transformers, keep two that differ apart."""
+    names = [f"{arch.family.outer[role]}.weight" for role in ("embedding", "head")]
+    found = [checkpoint[name] for name in names if name in checkpoint]
+    if len(found) == 2 and not _equal(*found):
+        return False
+    checkpoint.update({name: found[0] for name in names if found})
+    return True
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    chunks = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
+    return all(torch.equal(first.read(rows), second.read(rows)) for rows in chunks)
+
+
+def _check_family(source: Source) -> None:
+    """A tensor that the family's table doesn't name would silently vanish from the exports."""
+    known = source.arch.by_module(shapes_of(source).block(0))
+    if unknown := sorted(source.block_names(0).keys() - known.keys()):
+        raise UserError(
+            f"{source.location.name} is a variant of `{source.arch.model_type}` that distquant "
+            f"doesn't know: its blocks hold {unknown[0]}. Use a plain decoder of that family."
+        )
+
+
+def _sample(stored: Stored) -> Tensor:
+    """The start of three rows, far apart; all of a vector."""
+    if len(stored.shape) < 2:
+        return stored.read(ALL_ROWS)
+    return stored.read(slice(None, None, max(1, (stored.shape[0] - 1) // 2)))[:, :_SAMPLED_VALUES]

@@ -1,0 +1,110 @@
+"""SmoothQuant's scales for one site, and the choice of alpha by estimated output error."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, WeightFormat
+from distquant.quant.rounding import absmax, round_input, round_weight, static_input_scale
+from distquant.quant.statistics import SiteStatistics
+
+ALPHAS = tuple(step / 20 for step in range(4, 21))
+_WEIGHT_ROWS = 128  # of each matrix, in the estimate
+_FLOOR = 1e-5  # the paper's, for weight ranges and for scales
+# Smoothing a float model prepares it for INT8 later.
+_STAND_IN = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
+
+
+@dataclass(frozen=True)
+class SiteProblem:
+    statistics: SiteStatistics
+    consumers: list[Tensor]  # float32 [out, channels]
+    producer: Tensor | None  # the matrix whose rows the scales will divide
+    fmt: LayerFormat
+    # Channels viewed as [KV heads, queries per KV head, head size] share scales along the middle.
+    sharing: tuple[int, int, int] | None = None
+
+    def shared(self, ranges: Tensor) -> Tensor:
+        if self.sharing is None:
+            return ranges
+        return ranges.view(self.sharing).amax(1, keepdim=True).expand(self.sharing).flatten()
+
+
+def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, float | None]:
+    """Return the vector that divides the input, and its alpha: None if no smoothing is best."""
+    columns = [absmax(weight, 0) for weight in problem.consumers]
+    inputs = problem.shared(problem.statistics.peak)
+    weights = problem.shared(torch.stack(columns).amax(0))
+    if alpha is not None:
+        return smoothing_scales(inputs, weights, alpha), alpha
+    candidates = [torch.ones_like(inputs)]
+    for value in ALPHAS:
+        scales = smoothing_scales(inputs, weights, value)
+        # A common factor changes no error; without it, 16-bit norms and activations stay in range.
+        candidates.append(scales / scales.median())
+    best = int(_estimated_errors(problem, columns, candidates).argmin())
+    return candidates[best], (None, *ALPHAS)[best]
+
+
+def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) -> Tensor:
+    scales = input_range.pow(alpha) / weight_range.clamp(min=_FLOOR).pow(1 - alpha)
+    # A channel that was silent in calibration may speak later, so it gets an ordinary scale.
+    alive = input_range > 0
+    typical = torch.where(alive, scales, torch.nan).nanmedian().nan_to_num(1.0)
+    return torch.where(alive, scales, typical).clamp(min=_FLOOR)
+
+
+def _estimated_errors(
+    problem: SiteProblem, columns: list[Tensor], candidates: list[Tensor]
+) -> Tensor:
+    """The mean squared output error per token under each candidate.
+
+    Samples of the inputs and of the weights' rows are really rounded. Errors in different
+    channels are taken as independent, which spares every matrix product.
+    """
+    statistics = problem.statistics
+    fmt = problem.fmt if problem.fmt.weight or problem.fmt.input else _STAND_IN
+    rows, peak = statistics.rows.float(), statistics.peak
+    gain = sum(weight.square().sum(0) for weight in problem.consumers)  # per input channel
+    samples = [weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone() for weight in problem.consumers]
+    errors = []
+    for scales in candidates:
+        error = torch.zeros_like(scales)
+        if fmt.input is not None and len(rows):
+            error += gain * _input_noise(rows, peak, scales, fmt.input)
+        if fmt.weight is not None:
+            for weight, sample, column in zip(problem.consumers, samples, columns, strict=True):
+                smoothed = sample * scales
+                rounded = round_weight(smoothed, fmt.weight, (column * scales).max())
+                noise = rounded.sub_(smoothed).square_().mean(0) * len(weight)
+                error += noise * statistics.mean_square / scales.square()
+            error += gain * statistics.mean_square * _producer_noise(problem, scales, fmt.weight)
+        errors.append(error.sum())
+    return torch.stack(errors).nan_to_num(torch.inf)
+
+
+def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -> Tensor:
+    """Each channel's mean squared rounding error, in the unsmoothed input's units."""
+    smoothed = rows / scales
+    if fmt.per == "call":  # every prompt has a first token, so its scale is close to a static one
+        fmt = InputFormat(fmt.number, "static")
+    rounded = round_input(smoothed, fmt, static_input_scale((peak / scales).max(), fmt))
+    return rounded.sub_(smoothed).square_().mean(0) * scales.square()
+
+
+def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> Tensor | float:
+    """Noise over signal in each channel, from rounding the producer once its rows are divided.
+
+    Only an integer scale for the whole matrix feels that: it starves the rows that shrink.
+    """
+    if problem.producer is None or fmt.per != "tensor":
+        return 0.0
+    peaks, power = absmax(problem.producer, 1), problem.producer.square().mean(1)
+    if problem.sharing is not None:
+        heads, queries, size = problem.sharing
+        peaks, power = (
+            v.view(heads, 1, size).expand(-1, queries, -1).flatten() for v in (peaks, power)
+        )
+    step = (peaks / scales).max() / 127.5
+    return ((step * scales).square() / 12 / power).nan_to_num(0.0).clamp(max=1.0)

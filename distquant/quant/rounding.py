@@ -1,0 +1,82 @@
+"""The number formats. All are symmetric, and a real value is always `code * scale`.
+
+Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
+"""
+
+import torch
+from torch import Tensor
+
+from distquant.quant.plan import InputFormat, Number, WeightFormat
+
+LARGEST_CODE = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
+CODE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int8}
+
+
+def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
+    """In float32. Two reductions are faster than `abs`, which makes a copy. NaN carries over."""
+    return torch.maximum(tensor.amax(dim, keepdim), -tensor.amin(dim, keepdim)).float()
+
+
+def scale_for(peak: Tensor, number: Number) -> Tensor:
+    """The scale that maps `peak` to the largest code; 1 where all values are zero."""
+    scale = (peak / LARGEST_CODE[number]).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.where(peak == 0, 1.0, scale)
+
+
+def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
+    """`peak` is the largest magnitude under a scale that covers more than `weight` alone."""
+    if fmt.per == "channel":
+        return scale_for(absmax(weight, 1, keepdim=True), fmt.number)
+    if fmt.per == "group":
+        return scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.number)
+    peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
+    if fmt.per == "tensor":
+        return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    return scale_for(peak, fmt.number)
+
+
+def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
+    grouped = weight.unflatten(1, (scale.shape[1], -1))
+    if fmt.per == "tensor":  # torch multiplies by the reciprocal, which rounds some ties apart
+        codes = (grouped * (1 / scale[..., None])).round_().clamp_(-128, 127)
+        return codes.flatten(1).to(torch.int8)
+    return _to_codes(grouped / scale[..., None], fmt.number).flatten(1).to(CODE_TYPES[fmt.number])
+
+
+def decode(codes: Tensor, scale: Tensor) -> Tensor:
+    return (codes.float().unflatten(1, (scale.shape[1], -1)) * scale[..., None]).flatten(1)
+
+
+def round_weight(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
+    """The float32 values that the codes stand for."""
+    scale = weight_scale(weight, fmt, peak)
+    return decode(encode(weight, scale, fmt), scale)
+
+
+def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
+    """The nearest values that `number` can hold at this scale, in the type of `values`."""
+    codes = _to_codes(values.float() / scale, number)
+    if number == "fp8":
+        codes = codes.to(CODE_TYPES[number]).float()
+    return codes.mul_(scale).to(values.dtype)
+
+
+def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -> Tensor:
+    """Round [..., tokens, channels] as a server would before the matrix product."""
+    if fmt.per == "token":
+        return round_to(inputs, scale_for(absmax(inputs, -1, True), fmt.number), fmt.number)
+    if fmt.per == "call":  # AMD's rule: one sequence a call, and 128 steps to its peak
+        step = (absmax(inputs, (-2, -1), True) / 128).clamp(min=torch.finfo(torch.float32).tiny)
+        return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
+    assert static_scale is not None
+    return round_to(inputs, static_scale, fmt.number)
+
+
+def static_input_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
+    return scale_for(peak * fmt.headroom, fmt.number).reshape(1)
+
+
+def _to_codes(scaled: Tensor, number: Number) -> Tensor:
+    """In place. FP8 is only clamped here: the cast rounds it, but would overflow to NaN."""
+    limit = LARGEST_CODE[number]
+    return (scaled if number == "fp8" else scaled.round_()).clamp_(-limit, limit)

@@ -1,0 +1,104 @@
+"""What one float pass records about a block. Everything stays on the device until it is saved."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
+from distquant.quant.rounding import absmax
+
+
+@dataclass(frozen=True)
+class SiteStatistics:
+    """Per channel. First tokens are kept apart: their activations are far the largest."""
+
+    absmax: Tensor  # [channels] float32, over later tokens
+    mean_square: Tensor  # [channels] float32, over later tokens
+    rows: Tensor  # [n, channels], a fixed sample of later tokens
+    first_absmax: Tensor  # [channels] float32
+    first_rows: Tensor  # [n, channels], the first token of the first few sequences
+
+    @property
+    def peak(self) -> Tensor:
+        return torch.maximum(self.absmax, self.first_absmax)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    sites: dict[str, SiteStatistics]
+    k_absmax: Tensor | None = None  # [KV heads, head size] float32, after rotary
+    v_absmax: Tensor | None = None
+    probe: Tensor | None = None  # [1, tokens, width]: a short input to the block
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        tensors = {n: t for n, t in vars(self).items() if isinstance(t, Tensor)}
+        for site, statistics in self.sites.items():
+            tensors |= {f"{site}.{name}": tensor for name, tensor in vars(statistics).items()}
+        return tensors
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Statistics":
+        names = [field.name for field in fields(SiteStatistics)]
+        sites = {
+            site: SiteStatistics(*(tensors[f"{site}.{name}"] for name in names))
+            for site in sorted({key.split(".")[0] for key in tensors if "." in key})
+        }
+        return cls(sites, *(tensors.get(name) for name in ("k_absmax", "v_absmax", "probe")))
+
+
+@dataclass(frozen=True)
+class Positions:
+    """A batch's padding and sampled tokens, on the device, so that observing never waits."""
+
+    padding: Tensor | None  # [sequences, positions] bool
+    sampled: Tensor  # as `Batch.sampled`
+
+    @classmethod
+    def of(cls, batch: Batch, device: torch.device) -> "Positions":
+        padding = torch.arange(batch.tokens.shape[1]) >= torch.tensor(batch.lengths)[:, None]
+        sampled = torch.tensor(batch.sampled).to(device, non_blocking=True)
+        return cls(padding.to(device, non_blocking=True) if batch.padded else None, sampled)
+
+
+class SiteObserver:
+    """Accumulates one site's statistics over all of `batches`."""
+
+    def __init__(self, batches: list[Batch], channels: int, like: Tensor) -> None:
+        sequences = sum(len(batch.lengths) for batch in batches)
+        self._later_tokens = sum(int(batch.lengths.sum()) for batch in batches) - sequences
+        self._first_slots = min(sequences, SAMPLED_FIRST_TOKENS)
+        self._rows = like.new_zeros(sum(batch.sampled.shape[1] for batch in batches), channels)
+        self._absmax = like.new_zeros(channels, dtype=torch.float32)
+        self._first_absmax = torch.zeros_like(self._absmax)
+        self._square_sum = torch.zeros_like(self._absmax, dtype=torch.float64)
+
+    def observe(self, inputs: Tensor, positions: Positions) -> None:
+        """`inputs` is [sequences, positions, channels]."""
+        slots, sequences, places = positions.sampled
+        self._rows[slots] = inputs[sequences, places]
+        self._first_absmax = torch.maximum(self._first_absmax, absmax(inputs[:, 0], 0))
+        # One float32 copy serves both reductions.
+        magnitudes = inputs.abs().float()
+        magnitudes[:, 0] = 0
+        if positions.padding is not None:
+            magnitudes.masked_fill_(positions.padding[..., None], 0)
+        magnitudes = magnitudes.flatten(0, 1)
+        self._absmax = torch.maximum(self._absmax, magnitudes.amax(0))
+        self._square_sum += magnitudes.square_().sum(0)
+
+    def result(self) -> SiteStatistics:
+        return SiteStatistics(
+            absmax=self._absmax,
+            mean_square=(self._square_sum / max(self._later_tokens, 1)).float(),
+            rows=self._rows[self._first_slots :].clone(),
+            first_absmax=self._first_absmax,
+            first_rows=self._rows[: self._first_slots].clone(),
+        )
+
+
+def cache_absmax(states: Tensor, positions: Positions) -> Tensor:
+    """Keys or values [sequences, heads, positions, head size] -> [heads, head size]."""
+    if positions.padding is not None:
+        states = states.masked_fill(positions.padding[:, None, :, None], 0)
+    return absmax(states, 2).amax(0)

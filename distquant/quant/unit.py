@@ -1,0 +1,135 @@
+"""A quantized block, in a form that no target owns."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from distquant.model.architecture import Architecture, Tensors
+from distquant.quant.plan import FUSED_GROUPS, Plan
+from distquant.quant.rounding import (
+    absmax,
+    decode,
+    encode,
+    scale_for,
+    static_input_scale,
+    weight_scale,
+)
+from distquant.quant.smoothing import Smoothed
+from distquant.quant.statistics import Statistics
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One [out, in] linear layer, or a chunk of its rows."""
+
+    values: Tensor  # codes (INT4 unpacked, in int8), or floats if there is no scale
+    scale: Tensor | None = None  # float32 grid: [1, 1], [out, 1] or [out, groups]
+    bias: Tensor | None = None
+    input_scale: Tensor | None = None  # float32 [1], for static inputs
+    smoother: Tensor | None = None  # float32 [in]: divides the input before it is rounded
+
+    def floats(self) -> Tensor:
+        return self.values if self.scale is None else decode(self.values, self.scale)
+
+
+@dataclass(frozen=True)
+class Block:
+    weights: dict[str, Weight]  # by role
+    norms: Tensors  # `attn_norm.weight` and so on
+    k_scale: Tensor | None = None  # float32 [1]
+    v_scale: Tensor | None = None
+
+    @classmethod
+    def from_tensors(cls, tensors: Tensors, arch: Architecture) -> "Block":
+        """Codes take the place of a float weight of the same role."""
+        weights = {
+            role: Weight(
+                tensors[f"{role}.codes" if f"{role}.codes" in tensors else f"{role}.weight"],
+                *(tensors.get(f"{role}.{n}") for n in ("scale", "bias", "input_scale", "smoother")),
+            )
+            for role in arch.family.roles
+        }
+        norms = {n: t for n, t in tensors.items() if n.split(".")[0] in arch.family.norms}
+        return cls(weights, norms, tensors.get("k_scale"), tensors.get("v_scale"))
+
+    def floats(self) -> Tensors:
+        """The tensors of a float block that computes with these codes, by role."""
+        tensors = dict(self.norms)
+        for role, weight in self.weights.items():
+            tensors[f"{role}.weight"] = weight.floats()
+            if weight.bias is not None:
+                tensors[f"{role}.bias"] = weight.bias
+        return tensors
+
+    def rounded(self, plan: Plan, index: int) -> "Block":
+        """What a target that rounds by itself will make of these float weights."""
+        codes = _round_weights({r: w.values for r, w in self.weights.items()}, plan, index)
+        weights = {
+            role: replace(weight, values=codes[f"{role}.codes"], scale=codes[f"{role}.scale"])
+            for role, weight in self.weights.items()
+            if f"{role}.codes" in codes
+        }
+        return replace(self, weights=self.weights | weights)
+
+
+def quantize_block(
+    smoothed: Smoothed,
+    statistics: Statistics | None,
+    arch: Architecture,
+    plan: Plan,
+    index: int,
+    dtype: torch.dtype,
+) -> Tensors:
+    """The tensors to store. What is absent from them is the source's, unchanged."""
+    tensors, stored = smoothed.tensors, {}
+    if not plan.rounded_by_target:
+        weights = {role: tensors[f"{role}.weight"] for role in arch.family.roles}
+        stored = _round_weights(weights, plan, index)
+    for name in sorted(smoothed.changed):
+        role, kind = name.split(".")
+        if kind == "smoother":
+            stored[name] = tensors[name]
+        elif not (kind == "weight" and f"{role}.codes" in stored):
+            stored[name] = tensors[name].to(dtype)
+    if statistics is not None:
+        stored |= _calibrated_scales(smoothed, statistics, arch, plan, index)
+    return stored
+
+
+def _round_weights(weights: Tensors, plan: Plan, index: int) -> Tensors:
+    stored = {}
+    peaks = {
+        role: absmax(weight)
+        for role, weight in weights.items()
+        if (fmt := plan.layer(index, role).weight) and fmt.per == "fused"
+    }
+    for role, weight in weights.items():
+        if (fmt := plan.layer(index, role).weight) is None:
+            continue
+        peak = None
+        if fmt.per == "fused":
+            group = next((roles for roles in FUSED_GROUPS if role in roles), (role,))
+            peak = torch.stack([peaks[member] for member in group if member in peaks]).max()
+        stored[f"{role}.scale"] = scale = weight_scale(weight, fmt, peak)
+        stored[f"{role}.codes"] = encode(weight, scale, fmt)
+    return stored
+
+
+def _calibrated_scales(
+    smoothed: Smoothed, statistics: Statistics, arch: Architecture, plan: Plan, index: int
+) -> Tensors:
+    """Smoothing kept the block's function, so the new ranges are the old ones over the scales."""
+    stored = {}
+    for site in arch.family.sites:
+        peak = (statistics.sites[site.name].peak / smoothed.scales.get(site.name, 1.0)).max()
+        for role in site.consumers:
+            if (fmt := plan.layer(index, role).input) and fmt.per == "static":
+                stored[f"{role}.input_scale"] = static_input_scale(peak, fmt)
+    if plan.kv_cache:
+        assert statistics.k_absmax is not None and statistics.v_absmax is not None
+        values = statistics.v_absmax.flatten()
+        values = values if smoothed.v_scales is None else values / smoothed.v_scales
+        stored["k_scale"] = scale_for(statistics.k_absmax.max(), plan.kv_cache).reshape(1)
+        stored["v_scale"] = scale_for(values.max(), plan.kv_cache).reshape(1)
+    return stored

@@ -1,0 +1,200 @@
+"""The run folder and its manifest, `run.json`. A file counts only once the manifest lists it."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from distquant.errors import UserError
+from distquant.files import PARTIAL, damaged, read_json, write_json
+from distquant.quant.plan import Plan
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+CONFIG = "config.yaml"
+CALIBRATION = "calibration"
+TOKENS = f"{CALIBRATION}/tokens.safetensors"
+ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
+EXPORTS = "exports"
+_LOCK = ".lock"
+
+
+def block_file(index: int) -> str:
+    return f"block-{index:04}.safetensors"
+
+
+def statistics_file(position: int) -> str:
+    """The position after the last block holds the statistics of the head's input."""
+    return f"{CALIBRATION}/{block_file(position)}"
+
+
+def result_folder(name: str) -> str:
+    return f"results/{name}"
+
+
+def result_file(name: str, index: int) -> str:
+    return f"{result_folder(name)}/{block_file(index)}"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    revision: str | None
+    cache_dir: str | None
+    fingerprint: str
+    dtype: str
+    blocks: int
+
+
+@dataclass(frozen=True)
+class CalibrationRecord:
+    settings: dict[str, Any]  # the data options
+    digest: str  # of the micro-batches
+    samples: int
+    tokens: int
+
+
+@dataclass
+class ResultRecord:
+    plan: Plan
+    targets: list[str] = field(default_factory=list)  # that it was made for
+    notes: dict[str, Any] = field(default_factory=dict)  # block -> its alphas and its check
+
+
+@dataclass
+class Run:
+    folder: Path
+    model: ModelRecord | None = None
+    calibration: CalibrationRecord | None = None
+    results: dict[str, ResultRecord] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # path in the folder -> SHA-256
+
+    def commit(self) -> None:
+        assert self.model is not None
+        results = {
+            name: {"plan": record.plan.to_json(), "targets": record.targets, "notes": record.notes}
+            for name, record in self.results.items()
+        }
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "model": asdict(self.model),
+            "calibration": asdict(self.calibration) if self.calibration else None,
+            "results": results,
+            "files": dict(sorted(self.files.items())),
+        }
+        write_json(self.folder / MANIFEST, manifest)
+
+    def add_result(self, plan: Plan, target: str) -> str:
+        """The name of the result with this plan, which is made up if there is none yet."""
+        name = next((name for name, record in self.results.items() if record.plan == plan), None)
+        if name is None:
+            key = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()
+            name = f"{plan.recipe}-{key[:8]}"
+            self.results[name] = ResultRecord(plan)
+        self.results[name].targets = sorted({*self.results[name].targets, target})
+        return name
+
+    def lacks(self, names: list[str]) -> list[str]:
+        """Those of these files that were never finished, or have changed since."""
+        listed = {name: self.files[name] for name in names if name in self.files}
+        bad = set(damaged(self.folder, listed))
+        return [name for name in names if name in bad or name not in listed]
+
+    def finished_results(self) -> list[str]:
+        blocks = range(self.model.blocks if self.model else 0)
+        return [n for n in self.results if all(result_file(n, i) in self.files for i in blocks)]
+
+    def discard(self, calibration_only: bool) -> None:
+        """Forget the statistics and what was made from them, or else everything."""
+        gone = [
+            name
+            for name, record in self.results.items()
+            if record.plan.needs_statistics or not calibration_only
+        ]
+        folders = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
+        files = [name for name in self.files if name.startswith(folders)]
+        self.calibration = None
+        self.results = {name: record for name, record in self.results.items() if name not in gone}
+        self.files = {name: digest for name, digest in self.files.items() if name not in files}
+        self.commit()
+        for name in files:
+            (self.folder / name).unlink(missing_ok=True)
+        for name in folders:
+            with suppress(OSError):  # it stays if the user keeps something in it
+                (self.folder / name).rmdir()
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} is not a run folder. Pass the --out of `distquant quantize`.")
+    manifest = read_json(folder / MANIFEST)
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
+    try:
+        calibration = manifest["calibration"]
+        return Run(
+            folder.resolve(),
+            ModelRecord(**manifest["model"]),
+            CalibrationRecord(**calibration) if calibration else None,
+            {
+                name: ResultRecord(
+                    Plan.from_json(record["plan"]), record["targets"], record["notes"]
+                )
+                for name, record in manifest["results"].items()
+            },
+            manifest["files"],
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(
+            f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder."
+        ) from None
+
+
+@contextmanager
+def writing_run(folder: Path) -> Iterator[Run]:
+    """Hold a run folder, new or existing. One that gets no manifest is removed again."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _refuse_foreign(folder)
+        # The system drops this lock with its process, so a killed job never blocks the next.
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another job is writing {folder}. Wait, or use another --out.") from None
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
+    try:
+        with lock:
+            _remove_leftovers(folder)
+            yield read_run(folder) if (folder / MANIFEST).exists() else Run(folder.resolve())
+    finally:
+        if not (folder / MANIFEST).exists():
+            (folder / _LOCK).unlink(missing_ok=True)
+            for path in created:
+                with suppress(OSError):
+                    path.rmdir()
+
+
+def _refuse_foreign(folder: Path) -> None:
+    if (folder / MANIFEST).exists():
+        return
+    names = [p.name for p in folder.iterdir() if p.name != _LOCK and not p.name.endswith(PARTIAL)]
+    if names:
+        raise UserError(
+            f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
+            "or empty folder."
+        )
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """What a killed job was in the middle of writing."""
+    if (folder / MANIFEST).exists():
+        for path in list(folder.rglob(f".*{PARTIAL}")):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

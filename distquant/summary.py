@@ -1,0 +1,74 @@
+"""What a command prints when it is done."""
+
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+from rich.filesize import decimal
+
+from distquant.evaluate import Scores
+from distquant.pipeline import Report, Written
+from distquant.quant.smoothing import smooths
+from distquant.run import CALIBRATION, Run
+from distquant.writers import writer_for
+
+
+def describe_report(report: Report) -> str:
+    run, source = report.run, report.source
+    size = f"{decimal(source.float_bytes)} in {source.dtype_name}"
+    lines = [
+        f"Model: {source.location.name} ({source.arch.model_type}, {source.arch.blocks} blocks, {size})",
+        f"Run: {shown(run.folder)}",
+    ]
+    if run.calibration and any(item.export.plan.needs_statistics for item in report.written):
+        counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
+        lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
+    for item in report.written:
+        lines += ["", *describe_export(item, _smoothing(run, item))]
+    return "\n".join(lines)
+
+
+def describe_export(item: Written, details: list[str]) -> list[str]:
+    export, folder = item.export, shown(item.folder)
+    size = sum(path.stat().st_size for path in item.folder.rglob("*") if path.is_file())
+    steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
+    verb = "Kept" if item.reused else "Wrote"
+    headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"
+    return [headline, *(f"  {line}" for line in (*details, *steps))]
+
+
+def describe_scores(scores: Scores) -> str:
+    change = scores.perplexity / scores.float_perplexity - 1
+    return "\n".join(
+        [
+            f"{scores.recipe}, on {scores.windows} windows of {scores.seq_len} tokens",
+            f"  Perplexity, float      {scores.float_perplexity:.3f}",
+            f"  Perplexity, quantized  {scores.perplexity:.3f} ({change:+.2%})",
+            f"  KL from float          {scores.kl:.4f}",
+            f"  Top-1 agreement        {scores.top1_agreement:.1%}",
+        ]
+    )
+
+
+def shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _smoothing(run: Run, item: Written) -> list[str]:
+    plan, sites = item.export.plan, item.result.arch.family.sites
+    if plan.smooth == "none":
+        return []
+    notes = run.results[item.result_name].notes.values()
+    chosen = [(site, alpha) for note in notes for site, alpha in note["alphas"].items()]
+    lines = []
+    if alphas := [alpha for _, alpha in chosen if alpha is not None]:
+        lines.append(
+            f"Smoothed {len(alphas)} sites, alpha {min(alphas):g} to {max(alphas):g} (median "
+            f"{median(alphas):g}); no block's output moved by more than "
+            f"{max(note['drift'] for note in notes):.0e}."
+        )
+    reason = "--smooth norms" if plan.smooth == "norms" else "nothing to fold a scale into"
+    skipped = [f"{site.name} ({reason})" for site in sites if not smooths(site, plan)]
+    declined = Counter(site for site, alpha in chosen if alpha is None)
+    skipped += [f"{site} in {n} of {len(notes)} blocks (no gain)" for site, n in declined.items()]
+    return lines + ([f"Not smoothed: {', '.join(skipped)}."] if skipped else [])

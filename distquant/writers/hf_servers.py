@@ -1,0 +1,70 @@
+"""Which servers take an hf export, as read from their loaders' source (see docs/targets/hf.md)."""
+
+import shlex
+from pathlib import Path
+
+from distquant.quant.plan import Plan
+
+_TENSORRT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def describe_servers(plan: Plan, model_type: str, dtype: str, folder: Path) -> list[str]:
+    path = shlex.quote(str(folder))
+    servers = {
+        "vLLM": (f"vllm serve {path}", _vllm(plan)),
+        "SGLang": (
+            f"python -m sglang.launch_server --model-path {path}",
+            _sglang(plan, model_type),
+        ),
+        "TensorRT-LLM": (
+            f"trtllm-serve {path} --backend pytorch",
+            _tensorrt(plan, model_type, dtype),
+        ),
+    }
+    lines = [f"transformers: {_transformers(plan, model_type, folder)}"]
+    for server, (command, (takes, remark)) in servers.items():
+        text = (f"{command}  # {remark}" if remark else command) if takes else remark
+        lines.append(f"{server}: {text}")
+    return lines
+
+
+def _transformers(plan: Plan, model_type: str, folder: Path) -> str:
+    call = f"AutoModelForCausalLM.from_pretrained({str(folder)!r})"
+    if plan.kv_cache and model_type in ("gptj", "falcon"):
+        return f"{call}  # needs compressed-tensors; may ignore the KV scales"
+    return f"{call}  # needs compressed-tensors" if plan.attention.weight or plan.kv_cache else call
+
+
+def _vllm(plan: Plan) -> tuple[bool, str]:
+    if plan.kv_cache == "int8":
+        return False, "refuses an INT8 KV cache; use --kv-cache fp8"
+    return True, ""
+
+
+def _sglang(plan: Plan, model_type: str) -> tuple[bool, str]:
+    if model_type == "falcon":
+        return False, "has no Falcon"
+    if plan.recipe == "int8-static":
+        return False, "fails to load static INT8; use --recipe int8"
+    if plan.kv_cache == "int8":
+        return True, "ignores the INT8 KV cache"
+    if plan.kv_cache and model_type in ("qwen2", "qwen3"):
+        return True, "drops Qwen's KV scales, and runs the cache at scale 1"
+    return True, ""
+
+
+def _tensorrt(plan: Plan, model_type: str, dtype: str) -> tuple[bool, str]:
+    if model_type not in _TENSORRT_FAMILIES:
+        return False, "its PyTorch backend lacks this family"
+    if plan.recipe == "int8":
+        return False, "DO NOT USE: it would misread these INT8 weights as FP8"
+    if plan.recipe in ("int8-static", "w8") or (plan.recipe == "float" and plan.kv_cache):
+        return False, "refuses these labels; use --recipe fp8"
+    remarks = []
+    if plan.recipe == "fp8-dynamic":
+        remarks.append("releases up to 1.2 may reject the scales' shape")
+    if plan.kv_cache:
+        remarks.append("ignores the KV scales")
+    if dtype == "float32":
+        remarks.append("wants a 16-bit --dtype")
+    return True, "; ".join(remarks)

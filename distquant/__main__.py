@@ -1,5 +1,3 @@
-import sys
+from distquant.cli import run_process
 
-from distquant.cli import main
-
-sys.exit(main())
+run_process()

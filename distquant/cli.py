@@ -1,6 +1,7 @@
 """The command line. It imports torch only once there is work, so that --help is quick."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -39,6 +40,15 @@ COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
     "export": (ExportConfig, _export),
     "eval": (EvalConfig, _eval),
 }
+
+
+def run_process() -> None:
+    """The `distquant` command. torch and transformers make millions of lasting objects, and
+    scanning those for garbage at import and at exit would take seconds."""
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from distquant.writers import TARGETS
 GroupT = TypeVar("GroupT")
 
 _DATA_HELP = "cnn_dailymail, pileval, wikitext, a hub data set, or a file"
+_BITS_HELP = "mediapipe and mediapipe-bins: bits of"
 _MILLION = 1_000_000
 
 
@@ -19,6 +20,10 @@ def _alpha(text: str) -> float | str:
     if not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
         raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
     return float(text)
+
+
+def _bits(text: str) -> int:
+    return int(one_of(text, ("4", "8")))
 
 
 def _target(text: str) -> str:
@@ -54,6 +59,7 @@ class NumberOptions:
     alpha: float | Literal["auto"] = option(
         "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
     )
+    group_size: int = option(64, integer(16, 4096), "N", "w4: weights that share a scale")
     kv_cache: Number | Literal["none"] = choice(
         "none", ("fp8", "int8", "none"), "add calibrated K and V scales"
     )
@@ -73,6 +79,23 @@ class WorkerOptions:
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """layout"""
+
+    tp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: tensor-parallel ranks")
+    pp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: pipeline stages")
+    pth: bool = switch("npz: also write the whole-model .pth that AMD's runtime loads")
+    shards: int = option(1, integer(1, 100), "N", "meta: model-parallel shards")
+    meta_layout: str = choice(
+        "auto", ("auto", "llama2", "llama3"), "meta: which of Meta's code bases will load it"
+    )
+    chunk_size: int = option(5, integer(1, 1024), "N", "meta-chunks: layers in a file")
+    context_length: int | None = option(
+        None, integer(16, _MILLION), "N", "mediapipe: tokens in the KV cache"
+    )
+    attention_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} attention weights")
+    feed_forward_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} feed-forward weights")
+    embedding_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} the embedding and head")
+    backend: str = choice("cpu", ("cpu", "gpu"), "mediapipe-bins: the device that will run it")
+    asymmetric: bool = switch("mediapipe-bins: round with zero points")
 
 
 @dataclass(frozen=True, kw_only=True)

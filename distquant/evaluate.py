@@ -78,8 +78,9 @@ def choose_result(run: Run, wanted: str | None) -> str:
     if len(matches) == 1:
         return matches[0]
     listing = "".join(
-        f"\n  {name}: {run.results[name].plan.describe()}, for {', '.join(run.results[name].targets)}"
-        for name in matches or finished
+        f"\n  {name}: {record.plan.describe()}, for {', '.join(record.targets)}"
+        for name, record in run.results.items()
+        if name in (matches or finished)
     )
     problem = "holds several results" if matches else f"has no result `{wanted}`"
     raise UserError(f"{run.folder} {problem}. Choose one with --recipe:{listing}")

@@ -4,12 +4,14 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from math import gcd
 from pathlib import Path
 from typing import Any
 
 from distquant.config import Layout, NumberOptions
 from distquant.errors import UserError
 from distquant.files import PARTIAL, checksum, damaged, read_json, write_json
+from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.progress import progress
 from distquant.quant.plan import Plan, recipe_plan
@@ -62,8 +64,27 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
         numbers.smooth,
         None if numbers.alpha == "auto" else numbers.alpha,
         None if numbers.kv_cache == "none" else numbers.kv_cache,
+        numbers.group_size,
     )
-    return Export(target, writer_for(target).resolve(plan, source, layout), layout)
+    plan = writer_for(target).resolve(plan, source, layout)
+    _check_groups(plan, source.arch)
+    return Export(target, plan, layout)
+
+
+def _check_groups(plan: Plan, arch: Architecture) -> None:
+    inputs = {"o": arch.heads * arch.head_size, "down": arch.ffn_width}
+    formats = [(plan.embedding, arch.width), (plan.head.weight, arch.width)]
+    formats += [
+        (plan.layer(block, role).weight, inputs.get(role, arch.width))
+        for block in range(arch.blocks)
+        for role in arch.family.roles
+    ]
+    for fmt, width in formats:
+        if fmt and fmt.group_size and width % fmt.group_size:
+            raise UserError(
+                f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
+                f"Use a divisor of {gcd(arch.width, *inputs.values())}."
+            )
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from distquant.writers import writer_for
 
 def describe_report(report: Report) -> str:
     run, source = report.run, report.source
-    size = f"{decimal(source.float_bytes)} in {source.dtype_name}"
+    size = f"{source.arch.blocks} blocks, {decimal(source.float_bytes)} in {source.dtype_name}"
     lines = [
-        f"Model: {source.location.name} ({source.arch.model_type}, {source.arch.blocks} blocks, {size})",
+        f"Model: {source.location.name} ({source.arch.model_type}, {size})",
         f"Run: {shown(run.folder)}",
     ]
     if run.calibration and any(item.export.plan.needs_statistics for item in report.written):

@@ -8,7 +8,7 @@ from torch import Tensor
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
 from distquant.engine.simulation import SimulatedBlock
 from distquant.model.architecture import Tensors
-from distquant.model.linear import linear
+from distquant.model.kernels import linear
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.plan import Plan

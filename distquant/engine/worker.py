@@ -18,6 +18,7 @@ from distquant.engine.job import Context, Job, Stage
 from distquant.errors import UserError
 from distquant.files import checksum
 from distquant.model.architecture import Tensors
+from distquant.model.kernels import reuse_freed_memory
 from distquant.model.runner import Runner
 from distquant.model.source import Source, source_on_this_node
 from distquant.tensorfile import as_bytes
@@ -64,6 +65,7 @@ class Worker:
             torch.set_num_threads(threads)
         self._device = torch.device("cuda:0" if use_gpu and torch.cuda.is_available() else "cpu")
         self._alone = alone
+        reuse_freed_memory()
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Tensors]] = {}
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None

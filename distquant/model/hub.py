@@ -1,10 +1,13 @@
 """Finding a model's files: in a folder, or on the hub."""
 
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import disable_progress_bars
 
 from distquant.errors import UserError, first_line
 from distquant.model.checkpoint import WEIGHT_FILES, shard_names
@@ -42,7 +45,8 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         raise UserError(f"{model} is a file. Pass the folder with config.json and the weights.")
     location = Location(model, Path(), revision, cache_dir)
     patterns = ["config.json", "hf_quant_config.json", "*.index.json", *COMPANION_FILES]
-    folder = _download(location, patterns)
+    with disable_progress_bars():
+        folder = _download(location, patterns)
     return replace(location, folder=folder, revision=folder.name)
 
 
@@ -53,12 +57,18 @@ def fetch_weights(location: Location) -> None:
     for name in WEIGHT_FILES:
         path = location.folder / name
         if not path.exists() and path.suffix != ".json":
-            _download(location, [name], required=False)
+            _download_weights(location, [name], required=False)
         if path.exists():
             missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
             if missing:
-                _download(location, missing)
+                _download_weights(location, missing)
             return
+
+
+def _download_weights(location: Location, names: list[str], required: bool = True) -> None:
+    # The hub's bars would fill a log file with carriage returns.
+    with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+        _download(location, names, required)
 
 
 def _download(location: Location, patterns: list[str], required: bool = True) -> Path:

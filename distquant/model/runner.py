@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from distquant.model.architecture import Architecture, Tensors
-from distquant.model.linear import linear
+from distquant.model.kernels import linear
 from distquant.model.skeleton import build_skeleton
 
 CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -14,6 +14,7 @@ from distquant.errors import UserError, first_line
 from distquant.files import read_json
 from distquant.model.checkpoint import Checkpoint
 from distquant.model.families import FAMILIES
+from distquant.model.kernels import ATTENTION
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,9 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     try:
         config = AutoConfig.for_model(**fields)
         with init_empty_weights():
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            return AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation=ATTENTION
+            ).eval()
     except Exception as error:  # each family validates its config with errors of its own
         detail = " ".join(str(error).split()) or first_line(error)
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None

@@ -17,6 +17,7 @@ from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture, Tensors, describe
 from distquant.model.checkpoint import Checkpoint, Stored, open_checkpoint
 from distquant.model.hub import COMPANION_FILES, Location, fetch_weights, locate
+from distquant.model.meta_source import is_meta_folder, open_meta_folder
 from distquant.model.skeleton import (
     FLOAT_TYPES,
     build_skeleton,
@@ -119,11 +120,15 @@ _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 
 def open_source(location: Location, dtype: str = "auto") -> Source:
-    config_json = read_config(location.folder, location.name)
-    skeleton = build_skeleton(config_json)
+    if is_meta_folder(location.folder):
+        config_json, checkpoint = open_meta_folder(location.folder)
+        skeleton = build_skeleton(config_json)
+    else:
+        config_json = read_config(location.folder, location.name)
+        skeleton = build_skeleton(config_json)
+        fetch_weights(location)
+        checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
     arch = describe(skeleton)
-    fetch_weights(location)
-    checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
     tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
     checkpoint = check_tensors(checkpoint, skeleton, location.name)
     # A linear layer speaks for the checkpoint: norms are sometimes kept wider.
@@ -138,7 +143,7 @@ def open_source(location: Location, dtype: str = "auto") -> Source:
 def source_on_this_node(source: Source) -> Source:
     """A worker uses the driver's files where it sees them, and else downloads its own."""
     location = source.location
-    if (location.folder / "config.json").exists():
+    if (location.folder / "config.json").exists() or is_meta_folder(location.folder):
         return source
     if location.revision is None:
         raise UserError(

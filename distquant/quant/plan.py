@@ -64,7 +64,11 @@ RECIPES = {
     "int8": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "token")), "all"),
     # Smoothing lifts many channels to the edge of the range, and new text then overshoots it.
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
+    "int8-npu": Recipe(
+        LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call")), "all"
+    ),
     "w8": Recipe(LayerFormat(INT8_ROWS)),
+    "w4": Recipe(LayerFormat(WeightFormat("int4", "group", 64)), "all"),
     "float": Recipe(FLOAT),
 }
 
@@ -133,14 +137,17 @@ def recipe_plan(
     smooth: Smoothing | None = None,
     alpha: float | None = None,
     kv_cache: Number | None = None,
+    group_size: int = 64,
 ) -> Plan:
     """The plan that a recipe asks for, before a target has had its say."""
     recipe = RECIPES[name]
-    smooth = smooth or recipe.smooth
+    smooth, layer = smooth or recipe.smooth, recipe.layer
+    if layer.weight and layer.weight.per == "group":
+        layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
     return Plan(
         recipe=name,
-        attention=recipe.layer,
-        feed_forward=recipe.layer,
+        attention=layer,
+        feed_forward=layer,
         smooth=smooth,
         alpha=None if smooth == "none" else alpha,
         kv_cache=kv_cache,

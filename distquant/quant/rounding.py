@@ -28,7 +28,9 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
     if fmt.per == "channel":
         return scale_for(absmax(weight, 1, keepdim=True), fmt.number)
     if fmt.per == "group":
-        return scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.number)
+        scale = scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.number)
+        # 4-bit kernels keep their many scales in float16.
+        return scale.clamp(min=2**-24).half().float() if fmt.number == "int4" else scale
     peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
     if fmt.per == "tensor":
         return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)

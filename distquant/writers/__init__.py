@@ -1,9 +1,9 @@
-"""The export targets. Each is one module that satisfies `Writer`, imported when first used."""
+"""The export targets. Each is a module or package that satisfies `Writer`, imported when used."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -12,24 +12,55 @@ if TYPE_CHECKING:
     from distquant.model.source import Source
     from distquant.quant.plan import Plan
     from distquant.result import Result
+    from distquant.tensorfile import NamedTensors
+    from distquant.writers.listing import Entry
 
 # Target -> its default recipe.
-TARGETS = {"hf": "fp8"}
+TARGETS = {
+    "hf": "fp8",
+    "tensorrt-llm": "fp8",
+    "npz": "int8-npu",
+    "meta": "float",
+    "meta-chunks": "float",
+    "mediapipe": "int8",
+    "mediapipe-bins": "w8",
+}
 
-# Path inside the export -> the function that writes that file. The files are independent.
+# Path inside the export -> the function that writes that file. The files are independent: any
+# process may write any of them, in any order.
 Files = dict[str, Callable[[Path], object]]
 
 
 class Writer(Protocol):
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
+    PROOF: str  # `run`: the real consumer runs it in the tests. `matched`: it equals a reference
+    TOLERANCE: float  # relative, of `read_back` against the run: above 0 if the target casts
 
     def resolve(self, plan: Plan, source: Source, layout: Layout) -> Plan:
-        """Adapt a recipe's plan to the target, or raise a UserError that says what would work."""
+        """Adapt a recipe's plan to the target, or raise a UserError that says what would work.
 
-    def files(self, result: Result, layout: Layout) -> Files: ...
+        Called before calibration. It reads no weights: there may be none yet.
+        """
+
+    def files(self, result: Result, layout: Layout) -> Files:
+        """Cheap: the work is in the functions."""
 
     def next_steps(self, result: Result, layout: Layout, folder: Path) -> list[str]:
         """Lines for the user: what takes this export, how, and what would misread it."""
+
+    def contents(self, folder: Path) -> Iterable[Entry]:
+        """The export's tensors, from its own files alone and without reading the large ones."""
+
+    def read_back(
+        self, folder: Path, shapes: Result, layout: Layout, block: int | None
+    ) -> NamedTensors:
+        """One block's real values, with the target's splits, orders and packing undone.
+
+        Names are by role: `q.weight` (dequantized, [out, in]), `q.bias`, `attn_norm.weight`, and
+        where the target keeps them `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`. For
+        block None: `embedding.weight`, `head.weight` (a tied one too), `final_norm.weight` and so
+        on, in chunks of rows if need be. `shapes` holds meta tensors only.
+        """
 
 
 def writer_for(target: str) -> Writer:

@@ -1,0 +1,101 @@
+"""Tiny random models of every family, saved as users' models are, and text for them."""
+
+import functools
+from pydoc_data.topics import topics
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 320
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 8}
+_LLAMA = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 160}
+_FALCON = _SIZES | {"model_type": "falcon"}
+
+CONFIGS = {
+    "llama": _LLAMA | {"model_type": "llama"},
+    "llama-biased-tied": _LLAMA
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 16},
+    "qwen2": _LLAMA
+    | {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 16,
+        "max_window_layers": 1,
+    },
+    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 16},
+    "gpt2": _SIZES | {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+    "gptj": _SIZES | {"model_type": "gptj", "rotary_dim": 4},
+    "falcon-rw": _FALCON
+    | {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
+    "falcon-7b": _FALCON,
+    "falcon-40b": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon-11b": _FALCON
+    | {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+}
+
+_PARAGRAPHS = [" ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")]
+TEXTS = [paragraph for paragraph in _PARAGRAPHS if len(paragraph) > 20][:200]
+
+
+@functools.cache
+def tokenizer():
+    """Byte-level BPE with no pad token."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        initial_alphabet=alphabet,
+        special_tokens=["<|endoftext|>"],
+        show_progress=False,
+    )
+    bpe.train_from_iterator(TEXTS, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>")
+
+
+def random_model(name, **overrides):
+    """Norms and biases are random too, with a few outlier channels: ones and zeros hide faults."""
+    common = {
+        "vocab_size": VOCAB,
+        "max_position_embeddings": 256,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    config = AutoConfig.for_model(**(common | CONFIGS[name] | overrides))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for key, parameter in model.named_parameters():
+        if key.endswith("bias"):
+            parameter.normal_(0, 0.1)
+        elif parameter.dim() == 1:
+            parameter.uniform_(0.5, 1.5)[3::29] *= 6
+        else:
+            parameter.normal_(0, 0.5 * config.hidden_size**-0.5)
+    return model
+
+
+def save_model(name, folder, dtype=torch.float32, **overrides):
+    random_model(name, **overrides).to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder, dtype=torch.float32):
+    """By transformers, failing on any missing, unexpected or mismatched tensor."""
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model.requires_grad_(False)
+
+
+def some_tokens(length=48):
+    return torch.tensor([tokenizer()(" ".join(TEXTS[100:]))["input_ids"][:length]])

@@ -11,7 +11,7 @@ from distquant.model.architecture import Architecture, Tensors
 from distquant.model.checkpoint import open_file
 from distquant.model.source import ALL_ROWS, Source, shapes_of
 from distquant.quant.plan import Plan
-from distquant.quant.rounding import absmax, encode, weight_scale
+from distquant.quant.rounding import absmax, quantize
 from distquant.quant.unit import Block, Weight
 from distquant.run import block_file
 from distquant.tensorfile import NamedTensors, write_safetensors
@@ -61,8 +61,8 @@ class Result:
             peak = torch.stack([absmax(chunk.values) for chunk in self._chunks(role, None)]).max()
         for chunk in self._chunks(role, rows):
             if fmt is not None:
-                scale = weight_scale(chunk.values, fmt, peak)
-                chunk = replace(chunk, values=encode(chunk.values, scale, fmt), scale=scale)
+                codes, scale, zero_point = quantize(chunk.values, fmt, peak)
+                chunk = replace(chunk, values=codes, scale=scale, zero_point=zero_point)
             yield chunk
 
     def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:

@@ -16,17 +16,21 @@ FUSED_GROUPS = (("q", "k", "v"), ("gate", "up"))
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Symmetric rounding of an [out, in] matrix, with one scale `per`:
+    """Rounding of an [out, in] matrix, with one scale `per`:
 
     - `tensor`: the whole matrix, by the rule of torch's `quantize_dynamic`
     - `fused`: all the matrices of a fused group
     - `channel`: each row
     - `group`: each run of `group_size` values in a row
+
+    An `asymmetric` integer format spreads all its codes from the least value under a scale to the
+    greatest, so each scale has a zero point. It is for `channel` and `group` only.
     """
 
     number: Number
     per: Literal["tensor", "fused", "channel", "group"]
     group_size: int | None = None
+    asymmetric: bool = False
 
 
 @dataclass(frozen=True)

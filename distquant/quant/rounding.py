@@ -1,6 +1,7 @@
-"""The number formats. All are symmetric, and a real value is always `code * scale`.
+"""The number formats. A real value is `code * scale`, less `zero_point * scale` if there is one.
 
 Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
+Zero points form the same grid. They are float32 too, and not whole numbers.
 """
 
 import torch
@@ -45,14 +46,26 @@ def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
     return _to_codes(grouped / scale[..., None], fmt.number).flatten(1).to(CODE_TYPES[fmt.number])
 
 
-def decode(codes: Tensor, scale: Tensor) -> Tensor:
-    return (codes.float().unflatten(1, (scale.shape[1], -1)) * scale[..., None]).flatten(1)
+def quantize(
+    weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, scales and zero points. `weight_scale` and `encode` know only symmetric formats."""
+    if fmt.asymmetric:
+        return _quantize_asymmetric(weight, fmt)
+    scale = weight_scale(weight, fmt, peak)
+    return encode(weight, scale, fmt), scale, None
+
+
+def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    values = codes.float().unflatten(1, (scale.shape[1], -1)) * scale[..., None]
+    if zero_point is not None:
+        values -= (zero_point * scale)[..., None]
+    return values.flatten(1)
 
 
 def round_weight(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
     """The float32 values that the codes stand for."""
-    scale = weight_scale(weight, fmt, peak)
-    return decode(encode(weight, scale, fmt), scale)
+    return decode(*quantize(weight, fmt, peak))
 
 
 def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
@@ -76,6 +89,19 @@ def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -
 
 def static_input_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
     return scale_for(peak * fmt.headroom, fmt.number).reshape(1)
+
+
+def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:
+    """The operations and their order are those of MediaPipe's converter."""
+    grouped = weight.unflatten(1, (-1, fmt.group_size or weight.shape[1]))
+    least, greatest = grouped.amin(2).float(), grouped.amax(2).float()
+    highest = LARGEST_CODE[fmt.number]
+    lowest = -highest - 1
+    scale = (greatest - least) / (highest - lowest)
+    scale = torch.where(scale < torch.finfo(torch.float32).tiny, 1.0, scale)
+    zero_point = lowest - least / scale
+    codes = (grouped / scale[..., None]).add_(zero_point[..., None]).round_()
+    return codes.clamp_(lowest, highest).flatten(1).to(torch.int8), scale, zero_point
 
 
 def _to_codes(scaled: Tensor, number: Number) -> Tensor:

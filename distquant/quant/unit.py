@@ -7,14 +7,7 @@ from torch import Tensor
 
 from distquant.model.architecture import Architecture, Tensors
 from distquant.quant.plan import FUSED_GROUPS, Plan
-from distquant.quant.rounding import (
-    absmax,
-    decode,
-    encode,
-    scale_for,
-    static_input_scale,
-    weight_scale,
-)
+from distquant.quant.rounding import absmax, decode, quantize, scale_for, static_input_scale
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
 
@@ -28,9 +21,12 @@ class Weight:
     bias: Tensor | None = None
     input_scale: Tensor | None = None  # float32 [1], for static inputs
     smoother: Tensor | None = None  # float32 [in]: divides the input before it is rounded
+    zero_point: Tensor | None = None  # float32, on the grid of `scale`, for asymmetric formats
 
     def floats(self) -> Tensor:
-        return self.values if self.scale is None else decode(self.values, self.scale)
+        if self.scale is None:
+            return self.values
+        return decode(self.values, self.scale, self.zero_point)
 
 
 @dataclass(frozen=True)
@@ -43,10 +39,11 @@ class Block:
     @classmethod
     def from_tensors(cls, tensors: Tensors, arch: Architecture) -> "Block":
         """Codes take the place of a float weight of the same role."""
+        extras = ("scale", "bias", "input_scale", "smoother", "zero_point")
         weights = {
             role: Weight(
                 tensors[f"{role}.codes" if f"{role}.codes" in tensors else f"{role}.weight"],
-                *(tensors.get(f"{role}.{n}") for n in ("scale", "bias", "input_scale", "smoother")),
+                **{name: tensors.get(f"{role}.{name}") for name in extras},
             )
             for role in arch.family.roles
         }
@@ -66,7 +63,12 @@ class Block:
         """What a target that rounds by itself will make of these float weights."""
         codes = _round_weights({r: w.values for r, w in self.weights.items()}, plan, index)
         weights = {
-            role: replace(weight, values=codes[f"{role}.codes"], scale=codes[f"{role}.scale"])
+            role: replace(
+                weight,
+                values=codes[f"{role}.codes"],
+                scale=codes[f"{role}.scale"],
+                zero_point=codes.get(f"{role}.zero_point"),
+            )
             for role, weight in self.weights.items()
             if f"{role}.codes" in codes
         }
@@ -111,8 +113,10 @@ def _round_weights(weights: Tensors, plan: Plan, index: int) -> Tensors:
         if fmt.per == "fused":
             group = next((roles for roles in FUSED_GROUPS if role in roles), (role,))
             peak = torch.stack([peaks[member] for member in group if member in peaks]).max()
-        stored[f"{role}.scale"] = scale = weight_scale(weight, fmt, peak)
-        stored[f"{role}.codes"] = encode(weight, scale, fmt)
+        codes, scale, zero_point = quantize(weight, fmt, peak)
+        stored |= {f"{role}.scale": scale, f"{role}.codes": codes}
+        if zero_point is not None:
+            stored[f"{role}.zero_point"] = zero_point
     return stored
 
 

@@ -8,10 +8,18 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import MISSING, Field, asdict, fields
+from pathlib import Path
 from typing import Any
 
 from distquant import __version__
-from distquant.config import EvalConfig, ExportConfig, QuantizeConfig
+from distquant.config import (
+    ConvertConfig,
+    EvalConfig,
+    ExportConfig,
+    InspectConfig,
+    QuantizeConfig,
+    VerifyConfig,
+)
 from distquant.errors import UserError
 from distquant.options import build_config, spelling
 
@@ -35,10 +43,32 @@ def _eval(config: EvalConfig) -> str:
     return json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
 
 
+def _convert(config: ConvertConfig) -> str:
+    from distquant import pipeline, summary
+
+    return "\n".join(summary.describe_export(pipeline.convert(config), []))
+
+
+def _inspect(config: InspectConfig) -> str:
+    from distquant import inspection
+
+    listing = inspection.inspect(Path(config.path))
+    return json.dumps(listing.to_json()) if config.json else listing.to_text()
+
+
+def _verify(config: VerifyConfig) -> str:
+    from distquant import inspection
+
+    return inspection.verify(config)
+
+
 COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
     "quantize": (QuantizeConfig, _quantize),
     "export": (ExportConfig, _export),
     "eval": (EvalConfig, _eval),
+    "convert": (ConvertConfig, _convert),
+    "inspect": (InspectConfig, _inspect),
+    "verify": (VerifyConfig, _verify),
 }
 
 

@@ -11,6 +11,7 @@ GroupT = TypeVar("GroupT")
 
 _DATA_HELP = "cnn_dailymail, pileval, wikitext, a hub data set, or a file"
 _BITS_HELP = "mediapipe and mediapipe-bins: bits of"
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 
 
@@ -107,9 +108,12 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
     export: tuple[str, ...] = option(
         ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
     )
+    act_scales: str | None = option(
+        None, path, "FILE", "SmoothQuant's .pt statistics, in place of calibration"
+    )
     dtype: str = choice(
         "auto",
-        ("auto", "float32", "bfloat16", "float16"),
+        _DTYPES,
         "type to compute in and to keep float tensors in; auto is the checkpoint's",
     )
     overwrite: bool = switch("replace work that distquant made there with other settings")
@@ -143,6 +147,37 @@ class EvalConfig(RunOptions, DataOptions, WorkerOptions):
     samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
     seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
     json: bool = switch("print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Layout):
+    """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
+
+    source: str = option(MISSING, path, "SOURCE", "a hub id or a folder", positional=True)
+    to: str = choice(MISSING, ("hf", "meta", "meta-chunks"), "the format to write")
+    out: str = option(MISSING, path, "DIR", "the folder to write")
+    dtype: str = choice("auto", _DTYPES, "auto is the source's")
+    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+    overwrite: bool = switch("replace an export that was made with other settings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig:
+    """List an output's tensors, with their types, scales and sizes."""
+
+    path: str = option(MISSING, path, "PATH", "an export, a run or a tensor file", positional=True)
+    json: bool = switch("print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyConfig:
+    """Read an export back, and check it against its checksums and its run."""
+
+    run: str | None = option(None, path, "RUN", "the export's run, if it lies elsewhere")
+    model: str | None = option(None, path, "MODEL", "a conversion's source, or a model that moved")
+    path: str = option(
+        MISSING, path, "PATH", "an export, or a run with its exports", positional=True
+    )
 
 
 def group(config: Any, kind: type[GroupT]) -> GroupT:

@@ -16,6 +16,7 @@ from distquant.model.source import Source
 from distquant.progress import progress
 from distquant.quant.plan import Plan, recipe_plan
 from distquant.result import Result
+from distquant.verification import check_units
 from distquant.writers import TARGETS, writer_for
 
 FORMAT_VERSION = 1
@@ -134,6 +135,9 @@ def write_export(export: Export, result: Result, folder: Path, identity: dict[st
                 sums[name] = pool.submit(checksum, building / name)
                 advance()
         checksums = {name: sums[name].result() for name in sorted(sums)}
+        # The cheap part of `distquant verify`: every file opens, and one block reads back right.
+        list(writer_for(export.target).contents(building))
+        check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
         write_json(
             building / RECORD, {"format_version": FORMAT_VERSION, **identity, "files": checksums}
         )

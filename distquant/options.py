@@ -27,7 +27,7 @@ def option(default: Any, parse: Parser, metavar: str, help: str, **extra: Any) -
     )
 
 
-def choice(default: str | None, choices: Iterable[str], help: str) -> Any:
+def choice(default: Any, choices: Iterable[str], help: str) -> Any:
     names = tuple(choices)
     return option(default, lambda text: one_of(text, names), "|".join(names), help)
 

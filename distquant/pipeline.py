@@ -9,7 +9,15 @@ import yaml
 
 from distquant import calibration_store as store
 from distquant.calibration_store import Calibration
-from distquant.config import DataOptions, ExportConfig, Layout, QuantizeConfig, group
+from distquant.config import (
+    ConvertConfig,
+    DataOptions,
+    ExportConfig,
+    Layout,
+    NumberOptions,
+    QuantizeConfig,
+    group,
+)
 from distquant.engine.job import EMBEDDING
 from distquant.engine.pool import LazyPool, lazy_pool
 from distquant.engine.quantization import QuantizationJob
@@ -42,7 +50,6 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Written:
     export: Export
-    result_name: str
     result: Result
     folder: Path
     reused: bool
@@ -91,6 +98,18 @@ def export(config: ExportConfig) -> Report:
         finished = _finished_exports({folder: wanted}, source, calibration, config.overwrite)
         with lazy_pool(config, source.arch.blocks) as pool:
             return _complete(run, source, calibration, {folder: wanted}, finished, pool)
+
+
+def convert(config: ConvertConfig) -> Written:
+    source = open_source(locate(config.source, config.cache_dir), config.dtype)
+    wanted = plan_export(f"{config.to}:float", NumberOptions(), group(config, Layout), source)
+    folder, result = Path(config.out).resolve(), Result(source, wanted.plan)
+    if folder == source.location.folder:
+        raise UserError("--out is the source itself. Convert into another folder.")
+    identity = wanted.identity(source, None)
+    if not (finished := is_finished(folder, identity, config.overwrite)):
+        write_export(wanted, result, folder, identity)
+    return Written(wanted, result, folder, finished)
 
 
 def source_of(run: Run, moved_to: str | None) -> Source:
@@ -192,7 +211,7 @@ def _complete(
         if folder not in finished:
             identity = wanted.identity(source, calibration.record.digest if calibration else None)
             write_export(wanted, result, folder, identity)
-        written.append(Written(wanted, names[folder], result, folder, folder in finished))
+        written.append(Written(wanted, result, folder, folder in finished))
     return Report(run, source, written)
 
 

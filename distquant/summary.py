@@ -58,7 +58,7 @@ def _smoothing(run: Run, item: Written) -> list[str]:
     plan, sites = item.export.plan, item.result.arch.family.sites
     if plan.smooth == "none":
         return []
-    notes = run.results[item.result_name].notes.values()
+    notes = next(record for record in run.results.values() if record.plan == plan).notes.values()
     chosen = [(site, alpha) for note in notes for site, alpha in note["alphas"].items()]
     lines = []
     if alphas := [alpha for _, alpha in chosen if alpha is not None]:

@@ -1,0 +1,50 @@
+"""A Hugging Face folder with compressed-tensors labels, for transformers, vLLM and SGLang.
+
+For FP8 it also holds `hf_quant_config.json`, which TensorRT-LLM reads in place of those labels.
+"""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.files import write_json
+from distquant.model.source import Source
+from distquant.quant.plan import Plan
+from distquant.result import Result
+from distquant.writers import Files
+from distquant.writers.hf.labels import model_config, tensorrt_labels
+from distquant.writers.hf.reader import contents as contents
+from distquant.writers.hf.reader import read_back as read_back
+from distquant.writers.hf.servers import describe_servers
+from distquant.writers.hf.weights import weight_files
+
+LAYOUT: tuple[str, ...] = ()
+PROOF = "run"
+TOLERANCE = 0.0
+_RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "float")
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    if plan.recipe not in _RECIPES:
+        raise UserError(f"The hf target has no `{plan.recipe}`. Use one of {', '.join(_RECIPES)}.")
+    if source.arch.family.transposed and (plan.attention.weight or plan.kv_cache):
+        raise UserError(
+            "A quantized GPT-2 can't be exported as hf: transformers misreads quantized Conv1D "
+            "layers. Use --recipe float with no --kv-cache, or --export tensorrt-llm."
+        )
+    return plan
+
+
+def files(result: Result, layout: Layout) -> Files:
+    written: Files = {"config.json": partial(write_json, content=model_config(result))}
+    if labels := tensorrt_labels(result.plan):
+        written["hf_quant_config.json"] = partial(write_json, content=labels)
+    for path in result.source.companions():
+        written[path.name] = partial(shutil.copyfile, path)
+    return written | weight_files(result)
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    return describe_servers(result.plan, result.arch.model_type, result.source.dtype_name, folder)

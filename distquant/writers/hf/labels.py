@@ -1,0 +1,80 @@
+"""The config files that tell a loader what the tensors are."""
+
+from typing import Any
+
+from distquant import __version__
+from distquant.quant.plan import Plan
+from distquant.result import Result
+
+_TENSORRT_ALGORITHMS = {"fp8": "FP8", "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}
+
+
+def model_config(result: Result) -> dict[str, Any]:
+    """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
+    source = result.source
+    config = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
+    config |= {"dtype": source.dtype_name, "torch_dtype": source.dtype_name}
+    config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
+    # transformers 4, which TensorRT-LLM pins, ignores `rope_parameters` and assumes theta 10000.
+    if rope := config.get("rope_parameters"):
+        rope = dict(source.config.rope_parameters)
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if result.plan.attention.weight or result.plan.kv_cache:
+        config["quantization_config"] = _labels(result.plan, result.arch.family.outer["head"])
+    return config
+
+
+def _labels(plan: Plan, head: str) -> dict[str, Any]:
+    weight, inputs = plan.attention.weight, plan.attention.input
+    groups, storage = {}, "dense"
+    if weight is not None:
+        storage = "pack-quantized" if packs(plan) else f"{_type(weight.number)}-quantized"
+        per_token = inputs is not None and inputs.per == "token"
+        groups["group_0"] = {
+            "targets": ["Linear"],
+            "format": storage,
+            "weights": _scheme(weight.number, "channel" if weight.per == "channel" else "tensor"),
+            "input_activations": inputs
+            and _scheme(inputs.number, "token" if per_token else "tensor"),
+        }
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": storage,
+        "config_groups": groups,
+        "ignore": [head],
+        "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
+    }
+
+
+def _scheme(number: str, strategy: str) -> dict[str, Any]:
+    return {
+        "num_bits": 8,
+        "type": _type(number),
+        "symmetric": True,
+        "strategy": strategy,
+        "dynamic": strategy == "token",
+    }
+
+
+def _type(number: str) -> str:
+    return "float" if number == "fp8" else "int"
+
+
+def packs(plan: Plan) -> bool:
+    """vLLM and SGLang take weight-only integers only in the packed form."""
+    return plan.attention.input is None
+
+
+def tensorrt_labels(plan: Plan) -> dict[str, Any] | None:
+    if (algorithm := _TENSORRT_ALGORITHMS.get(plan.recipe)) is None:
+        return None
+    return {
+        "producer": {"name": "distquant", "version": __version__},
+        "quantization": {
+            "quant_algo": algorithm,
+            "kv_cache_quant_algo": "FP8" if plan.kv_cache == "fp8" else None,
+            "exclude_modules": ["lm_head"],
+        },
+    }

@@ -1,0 +1,61 @@
+"""Reading an hf export back."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from distquant.config import Layout
+from distquant.model.checkpoint import Checkpoint, open_checkpoint
+from distquant.model.source import ALL_ROWS
+from distquant.quant.rounding import decode
+from distquant.result import CHUNK_VALUES, Result
+from distquant.tensorfile import NamedTensors
+from distquant.writers.listing import Entry, list_tensor_files
+
+
+def contents(folder: Path) -> Iterable[Entry]:
+    return list_tensor_files(folder.glob("*.safetensors"))
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    checkpoint, arch = open_checkpoint(folder), shapes.arch
+    if block is None:
+        yield from _outer(checkpoint, shapes)
+        return
+    prefix = f"{arch.family.blocks}.{block}."
+    state = {
+        n.removeprefix(prefix): s.read(ALL_ROWS)
+        for n, s in checkpoint.items()
+        if n.startswith(prefix)
+    }
+    for module, roles in arch.family.linears.items():
+        if f"{module}.weight_scale" in state:
+            yield from arch.by_role({f"{module}.weight": _dequantized(state, module)}).items()
+        if f"{module}.input_scale" in state:
+            yield from ((f"{role}.input_scale", state[f"{module}.input_scale"]) for role in roles)
+    yield from arch.by_role(state).items()
+    for name in ("k_scale", "v_scale"):
+        if f"{arch.family.attention}.{name}" in state:
+            yield name, state[f"{arch.family.attention}.{name}"]
+
+
+def _dequantized(state: dict[str, Tensor], module: str) -> Tensor:
+    codes = state.pop(f"{module}.weight", None)
+    if codes is None:
+        columns = int(state[f"{module}.weight_shape"][1])
+        codes = (state[f"{module}.weight_packed"].view(torch.uint8)[:, :columns] ^ 0x80).view(
+            torch.int8
+        )
+    return decode(codes, state[f"{module}.weight_scale"].view(-1, 1))
+
+
+def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
+    modules, step = shapes.arch.family.outer, max(1, CHUNK_VALUES // shapes.arch.width)
+    for role, module in modules.items():
+        for kind in ("weight", "bias"):
+            tied = shapes.source.tied and (role, kind) == ("head", "weight")
+            if stored := checkpoint.get(f"{modules['embedding'] if tied else module}.{kind}"):
+                for start in range(0, stored.shape[0], step):
+                    yield f"{role}.{kind}", stored.read(slice(start, start + step))

@@ -1,0 +1,69 @@
+"""Tenstorrent's layer chunks: Meta's tensors, unsharded, a few layers to a file."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.meta_files import chunk_name, open_ranks
+from distquant.model.source import Source
+from distquant.pthfile import write_pth
+from distquant.quant.plan import Plan
+from distquant.result import Result
+from distquant.tensorfile import NamedTensors
+from distquant.writers import Files
+from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.meta_common import (
+    block_tensors,
+    check_model,
+    outer_tensors,
+    read_joined,
+    small_files,
+)
+
+LAYOUT = ("chunk_size",)
+PROOF = "matched"
+TOLERANCE = 0.0
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    check_model("meta-chunks", plan, source)
+    if plan.recipe != "float":
+        raise UserError(
+            f"The meta-chunks target has no `{plan.recipe}`: Tenstorrent's loader takes floats. "
+            "Use meta-chunks:float, with --smooth all for smoothed weights."
+        )
+    return plan
+
+
+def files(result: Result, layout: Layout) -> Files:
+    blocks, size = range(result.arch.blocks), layout.chunk_size
+    chunks = [blocks[start : start + size] for start in blocks[::size]]
+    written: Files = {chunk_name(chunk): partial(_write_chunk, result, chunk) for chunk in chunks}
+    return written | small_files(result.source)
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    return [
+        "Give this folder to tt-metal's Llama demos as the repacked checkpoint. Add no other "
+        ".pth file to it: their loader takes them all."
+    ]
+
+
+def contents(folder: Path) -> Iterable[Entry]:
+    return list_tensor_files(folder.glob("*.pth"))
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    return read_joined(open_ranks(folder, shapes.arch.blocks), shapes.arch, block)
+
+
+def _write_chunk(result: Result, blocks: range, path: Path) -> None:
+    write_pth(path, _chunk(result.shapes(), blocks), _chunk(result, blocks))
+
+
+def _chunk(result: Result, blocks: range) -> NamedTensors:
+    if blocks.start == 0:
+        yield from outer_tensors(result)
+    yield from block_tensors(result, blocks)

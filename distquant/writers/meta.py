@@ -17,7 +17,7 @@ from distquant.model.meta_tensors import BLOCK
 from distquant.model.meta_tokenizer import LLAMA3_VOCAB, TOKENIZER, is_sentencepiece
 from distquant.model.source import ALL_ROWS, Source
 from distquant.pthfile import write_pth
-from distquant.quant.plan import FLOAT, RECIPES, Plan
+from distquant.quant.plan import FLOAT, RECIPES, InputFormat, Plan
 from distquant.quant.rounding import decode
 from distquant.result import Result
 from distquant.tensorfile import NamedTensors
@@ -42,6 +42,7 @@ LAST = (CHECKLIST,)
 
 _FP8 = "fp8-dynamic"
 _FP8_ROLES = ("gate", "down", "up")
+_INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
 
 
 def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
@@ -79,7 +80,7 @@ def _fp8_plan(plan: Plan, blocks: int) -> Plan:
         )
     if plan.recipe != _FP8:
         log.warning("Meta's FP8 layout has no static scales, so the meta target uses %s.", _FP8)
-    layer = RECIPES[_FP8].layer
+    layer = replace(RECIPES[_FP8].layer, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
     return replace(
         plan, recipe=_FP8, attention=FLOAT, feed_forward=layer, float_blocks=(0, blocks - 1)
     )

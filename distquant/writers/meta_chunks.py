@@ -1,5 +1,6 @@
 """Tenstorrent's layer chunks: Meta's tensors, unsharded, a few layers to a file."""
 
+import shlex
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -46,8 +47,8 @@ def files(result: Result, layout: Layout) -> Files:
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     return [
-        "Give this folder to tt-metal's Llama demos as the repacked checkpoint. Add no other "
-        ".pth file to it: their loader takes them all."
+        f"For tt-metal's 70B demo: export LLAMA_CKPT_DIR={shlex.quote(str(folder))}",
+        "Add no other .pth file to this folder: Tenstorrent's loader takes them all.",
     ]
 
 

@@ -64,10 +64,10 @@ def _inexpressible(source: Source) -> Iterator[str]:
     rope = {"partial_rotary_factor": 1.0} | config.rope_parameters
     if rope["partial_rotary_factor"] != 1:
         yield "partial rotary embedding"
-    scaled = scaled_rope(arch.width, arch.blocks).items()
-    if rope["rope_type"] != "default" and (odd := [(k, v) for k, v in scaled if rope.get(k) != v]):
-        key, value = odd[0]
-        yield f"rope scaling with {key} {rope.get(key)}, only {value}"
+    for key, value in scaled_rope(arch.width, arch.blocks).items():
+        allowed = (value, META_ROPE_FACTOR) if key == "factor" else (value,)
+        if rope["rope_type"] != "default" and rope.get(key) not in allowed:
+            yield f"rope scaling with {key} {rope.get(key)}, only {allowed[-1]}"
 
 
 def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from distquant.errors import UserError
 from distquant.model.architecture import Architecture, Tensors
 from distquant.model.checkpoint import open_file
 from distquant.model.source import ALL_ROWS, Source, shapes_of
@@ -65,6 +66,16 @@ class Result:
                 chunk = replace(chunk, values=codes, scale=scale, zero_point=zero_point)
             yield chunk
 
+    def outer(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor | None:
+        """The source's tensor, if it is finite. Blocks are checked as they are quantized."""
+        tensor = self.source.outer(name, rows)
+        if tensor is None or tensor.is_meta or absmax(tensor).isfinite():
+            return tensor
+        raise UserError(
+            f"The model has a non-finite value in {name}. Check the checkpoint, or use a wider "
+            "--dtype."
+        )
+
     def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
         """Stream `tensors(self)` into a file. It is first called on `self.shapes()`."""
         write_safetensors(path, tensors(self.shapes()), tensors(self))
@@ -74,6 +85,6 @@ class Result:
         step = max(1, CHUNK_VALUES // self.arch.width)
         for start in range(rows.start, rows.stop, step):
             chunk = slice(start, min(start + step, rows.stop))
-            values = self.source.outer(f"{role}.weight", chunk)
+            values = self.outer(f"{role}.weight", chunk)
             assert values is not None
-            yield Weight(values, bias=self.source.outer(f"{role}.bias", chunk))
+            yield Weight(values, bias=self.outer(f"{role}.bias", chunk))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, WeightFormat
-from distquant.quant.rounding import absmax, round_input, round_weight, static_input_scale
+from distquant.quant.rounding import absmax, round_input, round_weight, scale_for
 from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
@@ -19,6 +19,7 @@ _STAND_IN = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
 @dataclass(frozen=True)
 class SiteProblem:
     statistics: SiteStatistics
+    input_range: Tensor  # per channel
     consumers: list[Tensor]  # float32 [out, channels]
     producer: Tensor | None  # the matrix whose rows the scales will divide
     fmt: LayerFormat
@@ -34,7 +35,7 @@ class SiteProblem:
 def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, float | None]:
     """Return the vector that divides the input, and its alpha: None if no smoothing is best."""
     columns = [absmax(weight, 0) for weight in problem.consumers]
-    inputs = problem.shared(problem.statistics.peak)
+    inputs = problem.shared(problem.input_range)
     weights = problem.shared(torch.stack(columns).amax(0))
     if alpha is not None:
         return smoothing_scales(inputs, weights, alpha), alpha
@@ -65,7 +66,7 @@ def _estimated_errors(
     """
     statistics = problem.statistics
     fmt = problem.fmt if problem.fmt.weight or problem.fmt.input else _STAND_IN
-    rows, peak = statistics.rows.float(), statistics.peak
+    rows, peak = statistics.rows.float(), problem.input_range
     gain = sum(weight.square().sum(0) for weight in problem.consumers)  # per input channel
     samples = [weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone() for weight in problem.consumers]
     errors = []
@@ -89,7 +90,7 @@ def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -
     smoothed = rows / scales
     if fmt.per == "call":  # every prompt has a first token, so its scale is close to a static one
         fmt = InputFormat(fmt.number, "static")
-    rounded = round_input(smoothed, fmt, static_input_scale((peak / scales).max(), fmt))
+    rounded = round_input(smoothed, fmt, scale_for((peak / scales).max(), fmt.number))
     return rounded.sub_(smoothed).square_().mean(0) * scales.square()
 
 
@@ -98,7 +99,7 @@ def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> 
 
     Only an integer scale for the whole matrix feels that: it starves the rows that shrink.
     """
-    if problem.producer is None or fmt.per != "tensor":
+    if problem.producer is None or not fmt.torch_rule:
         return 0.0
     peaks, power = absmax(problem.producer, 1), problem.producer.square().mean(1)
     if problem.sharing is not None:

@@ -18,7 +18,7 @@ FUSED_GROUPS = (("q", "k", "v"), ("gate", "up"))
 class WeightFormat:
     """Rounding of an [out, in] matrix, with one scale `per`:
 
-    - `tensor`: the whole matrix, by the rule of torch's `quantize_dynamic`
+    - `tensor`: the whole matrix
     - `fused`: all the matrices of a fused group
     - `channel`: each row
     - `group`: each run of `group_size` values in a row
@@ -32,6 +32,11 @@ class WeightFormat:
     group_size: int | None = None
     asymmetric: bool = False
 
+    @property
+    def torch_rule(self) -> bool:
+        """One INT8 scale for whole matrices is found and applied as by `quantize_dynamic`."""
+        return self.number == "int8" and self.per in ("tensor", "fused")
+
 
 @dataclass(frozen=True)
 class InputFormat:
@@ -40,7 +45,8 @@ class InputFormat:
 
     number: Number
     per: Literal["static", "token", "call"]
-    headroom: float = 1.0  # a static scale covers this multiple of the calibrated range
+    headroom: float = 1.0  # a static scale covers this multiple of the seen range; see ranges.py
+    ceiling: float | None = None  # a token's scale covers at most this, and the rest saturates
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,6 @@ RECIPES = {
     "fp8": Recipe(LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))),
     "fp8-dynamic": Recipe(LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))),
     "int8": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "token")), "all"),
-    # Smoothing lifts many channels to the edge of the range, and new text then overshoots it.
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
     "int8-npu": Recipe(
         LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call")), "all"
@@ -92,6 +97,7 @@ class Plan:
     explicit_smoothers: bool = False  # the target can divide an input by a vector
     rounded_by_target: bool = False  # the target rounds by itself, so units keep float weights
     kv_cache: Number | None = None
+    shared_kv_scale: bool = False  # the target has one scale for both K and V
 
     def layer(self, block: int, role: str) -> LayerFormat:
         if block in self.float_blocks:

@@ -33,14 +33,14 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
         # 4-bit kernels keep their many scales in float16.
         return scale.clamp(min=2**-24).half().float() if fmt.number == "int4" else scale
     peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
-    if fmt.per == "tensor":
+    if fmt.torch_rule:
         return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)
     return scale_for(peak, fmt.number)
 
 
 def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
     grouped = weight.unflatten(1, (scale.shape[1], -1))
-    if fmt.per == "tensor":  # torch multiplies by the reciprocal, which rounds some ties apart
+    if fmt.torch_rule:  # torch multiplies by the reciprocal, which rounds some ties apart
         codes = (grouped * (1 / scale[..., None])).round_().clamp_(-128, 127)
         return codes.flatten(1).to(torch.int8)
     return _to_codes(grouped / scale[..., None], fmt.number).flatten(1).to(CODE_TYPES[fmt.number])
@@ -79,16 +79,13 @@ def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
 def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -> Tensor:
     """Round [..., tokens, channels] as a server would before the matrix product."""
     if fmt.per == "token":
-        return round_to(inputs, scale_for(absmax(inputs, -1, True), fmt.number), fmt.number)
+        peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
+        return round_to(inputs, scale_for(peak, fmt.number), fmt.number)
     if fmt.per == "call":  # AMD's rule: one sequence a call, and 128 steps to its peak
         step = (absmax(inputs, (-2, -1), True) / 128).clamp(min=torch.finfo(torch.float32).tiny)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
     assert static_scale is not None
     return round_to(inputs, static_scale, fmt.number)
-
-
-def static_input_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
-    return scale_for(peak * fmt.headroom, fmt.number).reshape(1)
 
 
 def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from distquant.model.architecture import Architecture, Tensors
 from distquant.quant.plan import FUSED_GROUPS, Plan
-from distquant.quant.rounding import absmax, decode, quantize, scale_for, static_input_scale
+from distquant.quant.ranges import input_range
+from distquant.quant.rounding import absmax, decode, quantize, scale_for
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
 
@@ -126,14 +127,17 @@ def _calibrated_scales(
     """Smoothing kept the block's function, so the new ranges are the old ones over the scales."""
     stored = {}
     for site in arch.family.sites:
-        peak = (statistics.sites[site.name].peak / smoothed.scales.get(site.name, 1.0)).max()
         for role in site.consumers:
             if (fmt := plan.layer(index, role).input) and fmt.per == "static":
-                stored[f"{role}.input_scale"] = static_input_scale(peak, fmt)
+                ranges = input_range(statistics.sites[site.name], fmt, plan)
+                peak = (ranges / smoothed.scales.get(site.name, 1.0)).max()
+                stored[f"{role}.input_scale"] = scale_for(peak, fmt.number).reshape(1)
     if plan.kv_cache:
         assert statistics.k_absmax is not None and statistics.v_absmax is not None
         values = statistics.v_absmax.flatten()
         values = values if smoothed.v_scales is None else values / smoothed.v_scales
-        stored["k_scale"] = scale_for(statistics.k_absmax.max(), plan.kv_cache).reshape(1)
-        stored["v_scale"] = scale_for(values.max(), plan.kv_cache).reshape(1)
+        peaks = {"k_scale": statistics.k_absmax.max(), "v_scale": values.max()}
+        for name, peak in peaks.items():
+            peak = torch.maximum(*peaks.values()) if plan.shared_kv_scale else peak
+            stored[name] = scale_for(peak, plan.kv_cache).reshape(1)
     return stored

@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from distquant import data
+from distquant import act_scales, data
 from distquant.config import DataOptions
-from distquant.engine.calibration import HEAD_SITE
 from distquant.errors import UserError
 from distquant.files import atomic, checksum
+from distquant.model.architecture import Tensors
 from distquant.model.source import Source
 from distquant.quant.batches import Batch, digest, make_batches
+from distquant.quant.plan import Plan
 from distquant.run import ACT_SCALES, TOKENS, CalibrationRecord, Run, statistics_file
+from distquant.tensorfile import save_tensors
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ Rows = list[list[int]]
 class Calibration:
     record: CalibrationRecord
     rows: Rows
+    maxima: Tensors | None = None  # from --act-scales, in place of rows
 
     def batches(self) -> list[Batch]:
         return make_batches(self.rows, self.record.settings["batch_size"])
@@ -48,7 +50,7 @@ def choose_calibration(
     same_hub_data = run.calibration and run.calibration.settings == settings and not local
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if same_hub_data and same_model and texts is None and not run.lacks([TOKENS]):
-        return stored_calibration(run)
+        return stored_calibration(run, source, [])
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
     if texts is None:
         rows = data.calibration_rows(options, tokenizer)
@@ -61,7 +63,16 @@ def choose_calibration(
     )
 
 
-def stored_calibration(run: Run) -> Calibration:
+def imported_calibration(file: Path, source: Source, plans: list[Plan]) -> Calibration:
+    maxima = act_scales.read_act_scales(file, source.arch, plans)
+    record = CalibrationRecord({"act_scales": str(file.resolve())}, checksum(file), 0, 0)
+    return Calibration(record, [], maxima)
+
+
+def stored_calibration(run: Run, source: Source, plans: list[Plan]) -> Calibration:
+    if run.calibration and run.calibration.imported and not run.lacks([ACT_SCALES]):
+        maxima = act_scales.read_act_scales(run.folder / ACT_SCALES, source.arch, plans)
+        return Calibration(run.calibration, [], maxima)
     if run.calibration is None or run.lacks([TOKENS]):
         raise UserError(
             f"This recipe needs statistics, and {run.folder} has none that are intact. Run "
@@ -88,31 +99,28 @@ def check_tokens(rows: Rows, source: Source) -> None:
         )
 
 
-def save_tokens(run: Run, calibration: Calibration) -> None:
-    tensors = {
-        "tokens": torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32),
-        "lengths": torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32),
-    }
-    with atomic(run.folder / TOKENS) as path:
-        save_file(tensors, path)
-    run.calibration, run.files[TOKENS] = calibration.record, checksum(run.folder / TOKENS)
+def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
+    """Keep the tokens, or else turn a file of maxima into the run's statistics."""
+    run.calibration = calibration.record
+    if calibration.maxima is None:
+        tokens = torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32)
+        lengths = torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32)
+        files = {TOKENS: {"tokens": tokens, "lengths": lengths}}
+    else:
+        files = {
+            statistics_file(i): act_scales.to_statistics(
+                calibration.maxima, source.arch, i
+            ).to_tensors()
+            for i in range(source.arch.blocks + 1)
+        }
+    for name, tensors in files.items():
+        save_tensors(run.folder / name, tensors)
+        run.files[name] = checksum(run.folder / name)
 
 
-def save_act_scales(run: Run, source: Source) -> None:
-    """SmoothQuant's own layout: each linear module's path -> its input channels' maxima."""
-    family, scales = source.arch.family, {}
-    for index in range(source.arch.blocks):
-        for site in family.sites:
-            for role in site.consumers:
-                module = f"{family.blocks}.{index}.{family.module_of(role)}"
-                scales[module] = _peak(run, index, site.name)
-    scales[family.outer["head"]] = _peak(run, source.arch.blocks, HEAD_SITE)
+def save_act_scales(run: Run, calibration: Calibration, source: Source) -> None:
+    scales = calibration.maxima or act_scales.from_statistics(run.folder, source.arch)
     # Through a file object, torch records no file name in the archive.
     with atomic(run.folder / ACT_SCALES) as path, path.open("wb") as file:
         torch.save(scales, file)
     run.files[ACT_SCALES] = checksum(run.folder / ACT_SCALES)
-
-
-def _peak(run: Run, position: int, site: str) -> torch.Tensor:
-    with safe_open(run.folder / statistics_file(position), "pt") as file:
-        return torch.maximum(*(file.get_tensor(f"{site}.{n}") for n in ("absmax", "first_absmax")))

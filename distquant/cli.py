@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import json
 import logging
 import os
@@ -72,6 +73,16 @@ COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
 }
 
 
+# These stand for, or wrap, one of the commands above. Each module has its own `main(argv)`.
+WRAPPERS = {
+    "submit": ("distquant.cluster.submit", "Run a command as a Slurm job or a Ray job."),
+    "compat": (
+        "distquant.compat",
+        "Take the flags of NVIDIA's, AMD's, Meta's or Tenstorrent's script.",
+    ),
+}
+
+
 def run_process() -> None:
     """The `distquant` command. torch and transformers make millions of lasting objects, and
     scanning those for garbage at import and at exit would take seconds."""
@@ -81,17 +92,28 @@ def run_process() -> None:
     sys.exit(status)
 
 
-def main(argv: list[str] | None = None) -> int:
+def parse_command(argv: list[str]) -> tuple[str, Any]:
+    """The name and the validated config of one of `COMMANDS`."""
     flags = vars(_parser().parse_args(argv))
-    kind, command = COMMANDS[flags.pop("command")]
-    config_file = flags.pop("config", None)
+    name, config_file = flags.pop("command"), flags.pop("config", None)
+    return name, build_config(COMMANDS[name][0], flags, config_file)
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     _log_to_stderr()
     try:
-        print(command(build_config(kind, flags, config_file)))
+        if argv and argv[0] in WRAPPERS:
+            return int(importlib.import_module(WRAPPERS[argv[0]][0]).main(argv[1:]))
+        name, config = parse_command(argv)
+        print(COMMANDS[name][1](config))
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # `distquant inspect ... | head`
+        sys.stdout = None
+        return 0
     except OSError as error:  # a full disk, a lost mount
         print(f"distquant: error: {error}. Mend that, and run the command again.", file=sys.stderr)
         return 2
@@ -122,6 +144,8 @@ def _parser() -> argparse.ArgumentParser:
             sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
         for spec in fields(kind):
             _add_option(sections.get(spec.name, command), spec)
+    for name, (_, description) in WRAPPERS.items():
+        commands.add_parser(name, help=description)
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -10,12 +10,14 @@ from distquant import data
 from distquant.calibration_store import Rows, check_tokens, stored_calibration, within_positions
 from distquant.config import DataOptions, EvalConfig, group
 from distquant.engine.job import EMBEDDING
-from distquant.engine.pool import lazy_pool
+from distquant.engine.pool import Pool, lazy_pool
 from distquant.engine.ring import run_ring
 from distquant.engine.scoring import ScoringJob
 from distquant.errors import UserError
+from distquant.model.source import Source
 from distquant.pipeline import source_of
 from distquant.quant.batches import make_batches
+from distquant.quant.plan import LayerFormat, Plan
 from distquant.run import TOKENS, Run, read_run, result_file
 
 log = logging.getLogger(__name__)
@@ -24,15 +26,20 @@ _SHARED_TOKENS = 24  # a run this long is no coincidence
 
 
 @dataclass(frozen=True)
-class Scores:
-    result: str
-    recipe: str
-    windows: int
-    seq_len: int
+class Figures:
     float_perplexity: float
     perplexity: float
     kl: float
     top1_agreement: float
+
+
+@dataclass(frozen=True)
+class Scores(Figures):
+    result: str
+    recipe: str
+    windows: int
+    seq_len: int
+    decode: Figures | None  # with one input scale a call, the figures above are for prefill
 
 
 def evaluate(config: EvalConfig) -> Scores:
@@ -45,23 +52,40 @@ def evaluate(config: EvalConfig) -> Scores:
     windows = data.evaluation_windows(options, source.tokenizer(config.trust_remote_code))
     check_tokens(windows, source)
     calibrated = plan.needs_statistics and not run.lacks([TOKENS])
-    if calibrated and _overlap(stored_calibration(run).rows, windows):
+    if calibrated and _overlap(stored_calibration(run, source, []).rows, windows):
         log.warning("This is the calibration text, so the scores flatter. Use other --data.")
-    job = ScoringJob(name, plan, make_batches(windows, config.batch_size))
-    positions = list(range(EMBEDDING, source.arch.blocks + 1))
+    job, decode = ScoringJob(name, plan, make_batches(windows, config.batch_size)), None
     with lazy_pool(config, source.arch.blocks) as pool:
-        *_, head = run_ring(pool(), job, source, run.folder, positions, "Scoring")
-    float_loss, loss, kl, agreement = (
-        fmean(getattr(window, figure) for window in head.report)
-        for figure in ("float_loss", "loss", "kl", "agreement")
-    )
+        figures = _score(pool(), job, source, run.folder)
+        if _decoding(plan) != plan:
+            decode = _score(pool(), replace(job, plan=_decoding(plan)), source, run.folder)
+    return Scores(*astuple(figures), name, plan.recipe, len(windows), options.seq_len, decode)
+
+
+def _score(pool: Pool, job: ScoringJob, source: Source, folder: Path) -> Figures:
+    positions = list(range(EMBEDDING, source.arch.blocks + 1))
+    *_, head = run_ring(pool, job, source, folder, positions, "Scoring")
+    float_loss, loss, kl, agreement = map(fmean, zip(*map(astuple, head.report), strict=True))
     if not math.isfinite(float_loss + loss + kl):
         raise UserError(
             f"The logits are non-finite on this text in {source.dtype_name}. Quantize again with "
             "a wider --dtype."
         )
-    perplexities = math.exp(float_loss), math.exp(loss)
-    return Scores(name, plan.recipe, len(windows), options.seq_len, *perplexities, kl, agreement)
+    return Figures(math.exp(float_loss), math.exp(loss), kl, agreement)
+
+
+def _decoding(plan: Plan) -> Plan:
+    """While it generates, each call is one token."""
+
+    def per_token(layer: LayerFormat) -> LayerFormat:
+        if layer.input is None or layer.input.per != "call":
+            return layer
+        return replace(layer, input=replace(layer.input, per="token"))
+
+    layers = {
+        name: per_token(getattr(plan, name)) for name in ("attention", "feed_forward", "head")
+    }
+    return replace(plan, **layers)  # type: ignore[arg-type]
 
 
 def choose_result(run: Run, wanted: str | None) -> str:

@@ -1,9 +1,10 @@
 """An export's folder: what is asked of it, what it already holds, and replacing it safely."""
 
+import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import gcd
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from distquant.errors import UserError
 from distquant.files import PARTIAL, checksum, damaged, read_json, write_json
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
+from distquant.options import spelling
 from distquant.progress import progress
 from distquant.quant.plan import Plan, recipe_plan
 from distquant.result import Result
 from distquant.verification import check_units
 from distquant.writers import TARGETS, writer_for
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD = "distquant.json"
@@ -72,11 +76,19 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
     return Export(target, plan, layout)
 
 
+def warn_of_unused_layout(exports: list[Export]) -> None:
+    used = {name for export in exports for name in export.layout_used}
+    for spec in fields(Layout):
+        if getattr(exports[0].layout, spec.name) != spec.default and spec.name not in used:
+            log.warning(
+                "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
+            )
+
+
 def _check_groups(plan: Plan, arch: Architecture) -> None:
-    inputs = {"o": arch.heads * arch.head_size, "down": arch.ffn_width}
     formats = [(plan.embedding, arch.width), (plan.head.weight, arch.width)]
     formats += [
-        (plan.layer(block, role).weight, inputs.get(role, arch.width))
+        (plan.layer(block, role).weight, arch.input_width(role))
         for block in range(arch.blocks)
         for role in arch.family.roles
     ]
@@ -84,7 +96,7 @@ def _check_groups(plan: Plan, arch: Architecture) -> None:
         if fmt and fmt.group_size and width % fmt.group_size:
             raise UserError(
                 f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
-                f"Use a divisor of {gcd(arch.width, *inputs.values())}."
+                f"Use a divisor of {gcd(*map(arch.input_width, arch.family.roles))}."
             )
 
 

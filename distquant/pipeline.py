@@ -23,7 +23,7 @@ from distquant.engine.pool import LazyPool, lazy_pool
 from distquant.engine.quantization import QuantizationJob
 from distquant.engine.ring import run_ring
 from distquant.errors import UserError
-from distquant.exports import Export, is_finished, plan_export, write_export
+from distquant.exports import Export, is_finished, plan_export, warn_of_unused_layout, write_export
 from distquant.files import atomic
 from distquant.model.hub import locate
 from distquant.model.source import Source, open_source
@@ -66,12 +66,11 @@ def quantize(config: QuantizeConfig, texts: Iterable[str] | None = None) -> Repo
     """`texts` take the place of `config.data`."""
     with writing_run(Path(config.out)) as run:
         source = open_source(locate(config.model, config.cache_dir), config.dtype)
-        layout = group(config, Layout)
-        exports = [plan_export(request, config, layout, source) for request in config.export]
-        if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
-            log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
-        calibration = None
-        if any(export.plan.needs_statistics for export in exports):
+        exports = _plan_exports(config.export, config, source, imported=bool(config.act_scales))
+        plans, calibration = [e.plan for e in exports if e.plan.needs_statistics], None
+        if plans and config.act_scales:
+            calibration = store.imported_calibration(Path(config.act_scales), source, plans)
+        elif plans:
             options = group(config, DataOptions)
             calibration = store.choose_calibration(
                 run, options, source, config.trust_remote_code, texts
@@ -92,8 +91,11 @@ def export(config: ExportConfig) -> Report:
     read_run(Path(config.run))  # so that a mistyped path is refused, not made
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
-        wanted = plan_export(config.to, config, group(config, Layout), source)
-        calibration = store.stored_calibration(run) if wanted.plan.needs_statistics else None
+        imported = run.calibration is not None and run.calibration.imported
+        (wanted,) = _plan_exports([config.to], config, source, imported)
+        calibration = None
+        if wanted.plan.needs_statistics:
+            calibration = store.stored_calibration(run, source, [wanted.plan])
         folder = Path(config.out).resolve() if config.out else run.folder / EXPORTS / wanted.name
         finished = _finished_exports({folder: wanted}, source, calibration, config.overwrite)
         with lazy_pool(config, source.arch.blocks) as pool:
@@ -128,6 +130,18 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     return source
 
 
+def _plan_exports(
+    requests: Iterable[str], config: QuantizeConfig | ExportConfig, source: Source, imported: bool
+) -> list[Export]:
+    # Imported maxima don't allow a search, so they get the paper's alpha.
+    numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
+    exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
+    if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
+        log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
+    warn_of_unused_layout(exports)
+    return exports
+
+
 def _model_record(source: Source) -> ModelRecord:
     where = source.location
     cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
@@ -153,7 +167,9 @@ def _stale_work(
         )
     elif stored and calibration and stored.digest != calibration.record.digest:
         asked = calibration.record.settings
-        changes = [f"{k} {v}, not {asked[k]}" for k, v in stored.settings.items() if v != asked[k]]
+        changes = [
+            f"{k} {v}, not {asked.get(k)}" for k, v in stored.settings.items() if v != asked.get(k)
+        ]
         stale, held = (
             "calibration",
             f"another calibration ({'; '.join(changes) or 'the text has changed'})",
@@ -230,7 +246,7 @@ def _fill_results(
     }
     positions, batches, label = [index for index in lacking if lacking[index]], [], "Quantizing"
     if calibration is not None:
-        store.save_tokens(run, calibration)
+        store.save_inputs(run, calibration, source)
         if run.lacks([statistics_file(position) for position in range(blocks + 1)]):
             positions, batches = list(range(EMBEDDING, blocks + 1)), calibration.batches()
             label = "Calibrating"
@@ -245,5 +261,5 @@ def _fill_results(
                 run.results[name].notes[str(stage.position)] = notes
             run.commit()
     if calibration is not None and (batches or run.lacks([ACT_SCALES])):
-        store.save_act_scales(run, source)
+        store.save_act_scales(run, calibration, source)
         run.commit()

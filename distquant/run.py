@@ -59,6 +59,10 @@ class CalibrationRecord:
     samples: int
     tokens: int
 
+    @property
+    def imported(self) -> bool:
+        return "act_scales" in self.settings
+
 
 @dataclass
 class ResultRecord:

@@ -6,7 +6,7 @@ from statistics import median
 
 from rich.filesize import decimal
 
-from distquant.evaluate import Scores
+from distquant.evaluate import Figures, Scores
 from distquant.pipeline import Report, Written
 from distquant.quant.smoothing import smooths
 from distquant.run import CALIBRATION, Run
@@ -22,6 +22,7 @@ def describe_report(report: Report) -> str:
     ]
     if run.calibration and any(item.export.plan.needs_statistics for item in report.written):
         counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
+        counts = "from --act-scales" if run.calibration.imported else counts
         lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
     for item in report.written:
         lines += ["", *describe_export(item, _smoothing(run, item))]
@@ -38,16 +39,20 @@ def describe_export(item: Written, details: list[str]) -> list[str]:
 
 
 def describe_scores(scores: Scores) -> str:
-    change = scores.perplexity / scores.float_perplexity - 1
-    return "\n".join(
-        [
-            f"{scores.recipe}, on {scores.windows} windows of {scores.seq_len} tokens",
-            f"  Perplexity, float      {scores.float_perplexity:.3f}",
-            f"  Perplexity, quantized  {scores.perplexity:.3f} ({change:+.2%})",
-            f"  KL from float          {scores.kl:.4f}",
-            f"  Top-1 agreement        {scores.top1_agreement:.1%}",
+    def lines(figures: Figures) -> list[str]:
+        change = figures.perplexity / figures.float_perplexity - 1
+        return [
+            f"  Perplexity, float      {figures.float_perplexity:.3f}",
+            f"  Perplexity, quantized  {figures.perplexity:.3f} ({change:+.2%})",
+            f"  KL from float          {figures.kl:.4f}",
+            f"  Top-1 agreement        {figures.top1_agreement:.1%}",
         ]
-    )
+
+    title = f"{scores.recipe}, on {scores.windows} windows of {scores.seq_len} tokens"
+    if scores.decode is None:
+        return "\n".join([title, *lines(scores)])
+    prefill = ["Prefill, with one input scale for a whole window:", *lines(scores)]
+    return "\n".join([title, *prefill, "Decode, with one for each token:", *lines(scores.decode)])
 
 
 def shown(path: Path) -> Path:

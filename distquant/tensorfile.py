@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distquant.files import atomic
+
 # A name that comes several times in a row is one tensor, in chunks of rows.
 NamedTensors = Iterable[tuple[str, Tensor]]
 
@@ -39,6 +41,13 @@ def whole_shapes(chunks: NamedTensors) -> dict[str, Tensor]:
         shape = (len(whole[name]) + len(chunk), *chunk.shape[1:]) if name in whole else chunk.shape
         whole[name] = torch.empty(shape, dtype=chunk.dtype, device="meta")
     return whole
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Tensors that are all in hand, as a file that appears whole or not at all."""
+    entries = sorted(tensors.items())
+    with atomic(path) as temporary:
+        write_safetensors(temporary, entries, entries)
 
 
 def write_safetensors(path: Path, shapes: NamedTensors, tensors: NamedTensors) -> None:

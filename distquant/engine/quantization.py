@@ -11,7 +11,6 @@ from distquant.engine.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
 from distquant.engine.simulation import SimulatedBlock
 from distquant.errors import UserError
-from distquant.files import atomic
 from distquant.model.architecture import Tensors
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
@@ -20,7 +19,7 @@ from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.quant.unit import Block, quantize_block
 from distquant.run import result_file, statistics_file
-from distquant.tensorfile import write_safetensors
+from distquant.tensorfile import save_tensors
 
 # Of what a block adds to its input. Float32 rounding gives about 1e-6, a wrong fold about 1.
 SMOOTHING_TOLERANCE = 1e-3
@@ -107,9 +106,7 @@ class _QuantizationStage:
         return float(((after - before).norm(dim=-1) / size.clamp(min=1e-30)).max())
 
     def _save(self, name: str, tensors: Tensors) -> str:
-        entries = sorted(tensors.items())
-        with atomic(self._context.folder / name) as path:
-            write_safetensors(path, entries, entries)
+        save_tensors(self._context.folder / name, tensors)
         return name
 
 

@@ -25,6 +25,9 @@ class Architecture:
     vocab: int
     max_positions: int
 
+    def input_width(self, role: str) -> int:
+        return {"o": self.heads * self.head_size, "down": self.ffn_width}.get(role, self.width)
+
     def fuse(self, parts: list[Tensor]) -> Tensor:
         """Join the q, k and v rows of weights, biases or scales, in the family's order."""
         if len(parts) == 1:

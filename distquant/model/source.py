@@ -18,6 +18,7 @@ from distquant.model.architecture import Architecture, Tensors, describe
 from distquant.model.checkpoint import Checkpoint, Stored, open_checkpoint
 from distquant.model.hub import COMPANION_FILES, Location, fetch_weights, locate
 from distquant.model.meta_source import is_meta_folder, open_meta_folder
+from distquant.model.meta_tokenizer import companion_folder
 from distquant.model.skeleton import (
     FLOAT_TYPES,
     build_skeleton,
@@ -63,9 +64,13 @@ class Source:
         """A block's tensors by role: `q.weight`, `attn_norm.bias` and so on."""
         return self.arch.by_role({k: self.read(n) for k, n in self.block_names(index).items()})
 
+    @property
+    def _small_files(self) -> Path:
+        return companion_folder(self.location.folder, self.arch.vocab)
+
     def companions(self) -> list[Path]:
         """The tokenizer's files, the generation settings and the licence."""
-        found = {path for glob in COMPANION_FILES for path in self.location.folder.glob(glob)}
+        found = {path for glob in COMPANION_FILES for path in self._small_files.glob(glob)}
         return sorted(path for path in found if path.is_file())
 
     @property
@@ -98,7 +103,7 @@ class Source:
         name = self.location.name
         try:
             tokenizer = AutoTokenizer.from_pretrained(
-                self.location.folder, config=self.config, trust_remote_code=trust_remote_code
+                self._small_files, config=self.config, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # each tokenizer class fails in its own way
             if "trust_remote_code" in str(error):

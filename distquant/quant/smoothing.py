@@ -9,6 +9,7 @@ from distquant.model.architecture import Architecture, Tensors
 from distquant.model.families import Site
 from distquant.quant.alpha import SiteProblem, choose_scales
 from distquant.quant.plan import Plan
+from distquant.quant.ranges import input_range
 from distquant.quant.statistics import Statistics
 
 
@@ -36,12 +37,15 @@ def smooth_block(
         if not smooths(site, plan):
             continue
         sharing = (arch.kv_heads, arch.heads // arch.kv_heads, arch.head_size)
+        seen, fmt = statistics.sites[site.name], plan.layer(block, site.consumers[0])
         problem = SiteProblem(
-            statistics.sites[site.name],
+            seen,
+            # A fixed alpha is the paper's formula, on the maxima as they were seen.
+            input_range=seen.peak if plan.alpha is not None else input_range(seen, fmt.input, plan),
             # Every site sees the original weights, so their order doesn't matter.
             consumers=[tensors[f"{role}.weight"].float() for role in site.consumers],
             producer=tensors[f"{site.producer}.weight"].float() if site.producer else None,
-            fmt=plan.layer(block, site.consumers[0]),
+            fmt=fmt,
             sharing=sharing if site.producer == "v" else None,
         )
         scales, alpha = choose_scales(problem, plan.alpha)

@@ -18,6 +18,7 @@ class SiteStatistics:
     rows: Tensor  # [n, channels], a fixed sample of later tokens
     first_absmax: Tensor  # [channels] float32
     first_rows: Tensor  # [n, channels], the first token of the first few sequences
+    tokens: Tensor  # the number of later tokens
 
     @property
     def peak(self) -> Tensor:
@@ -94,6 +95,7 @@ class SiteObserver:
             rows=self._rows[self._first_slots :].clone(),
             first_absmax=self._first_absmax,
             first_rows=self._rows[: self._first_slots].clone(),
+            tokens=torch.tensor(self._later_tokens),
         )
 
 

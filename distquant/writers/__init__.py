@@ -27,7 +27,8 @@ TARGETS = {
 }
 
 # Path inside the export -> the function that writes that file. The files are independent: any
-# process may write any of them, in any order.
+# process may write any of them, in any order. Only those that a writer names in a tuple `LAST`
+# are written after all the others, and may read them.
 Files = dict[str, Callable[[Path], object]]
 
 

@@ -1,0 +1,45 @@
+"""The range that a static input scale must cover, channel by channel.
+
+Smoothing fits the scale closely to every channel. Text that calibration never saw then
+overshoots, and that clipping costs more than all the rounding.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distquant.quant.plan import InputFormat, Plan
+from distquant.quant.statistics import SiteStatistics
+
+# How much more often new text passes a channel's maximum than more of the same text would.
+_NOVELTY = 4
+_LEAST_MARGIN, _MOST_MARGIN = 1.05, 4.0
+
+
+def input_range(statistics: SiteStatistics, fmt: InputFormat | None, plan: Plan) -> Tensor:
+    """Where smoothing is searched, a forecast. Otherwise what was seen, times the headroom."""
+    if fmt is None or fmt.per != "static":
+        return statistics.peak
+    if plan.smooth == "none" or plan.alpha is not None:
+        return statistics.peak * fmt.headroom
+    # A channel that stayed quiet may yet fire as the typical one did.
+    later = torch.maximum(statistics.absmax, statistics.absmax.median())
+    return torch.maximum(later * _margin(statistics), statistics.first_absmax * _LEAST_MARGIN)
+
+
+def _margin(statistics: SiteStatistics) -> float:
+    """The factor over the seen maximum at which clipping and INT8 rounding together cost least.
+
+    With a tail P(x > t) ~ t^-k, a limit of h maxima clips 2 h^(2-k) / ((k-1)(k-2)) squared maxima
+    in N tokens, while rounding costs (h / 127)^2 / 12 a token.
+    """
+    tokens = int(statistics.tokens)
+    if tokens < 16:
+        return _MOST_MARGIN
+    # A maximum grows as the k-th root of the token count, so two maxima give k.
+    sample = statistics.rows[:: math.ceil(8 * len(statistics.rows) / tokens)]
+    growth = (statistics.absmax / sample.abs().amax(0)).log().nanmedian().nan_to_num(0.0)
+    k = float((math.log(tokens / len(sample)) / growth).clamp(2.5, 20))
+    best = (_NOVELTY * 12 * 127**2 / ((k - 1) * tokens)) ** (1 / k)
+    return min(max(best, _LEAST_MARGIN), _MOST_MARGIN)

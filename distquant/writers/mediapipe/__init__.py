@@ -1,0 +1,89 @@
+"""A TFLite graph with prefill and decode signatures, bundled for Google's LiteRT-LM.
+
+Most of this package needs the `mediapipe` extra, so those modules are imported when used.
+"""
+
+import shlex
+from collections.abc import Iterable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.source import Source
+from distquant.quant.plan import Plan
+from distquant.result import Result
+from distquant.tensorfile import NamedTensors
+from distquant.writers import Files
+from distquant.writers.bits import BITS_OPTIONS
+from distquant.writers.listing import Entry
+from distquant.writers.mediapipe.limits import check_model, context_length, runtime_plan
+
+LAYOUT: tuple[str, ...] = ("context_length", *BITS_OPTIONS)
+PROOF = "run"
+TOLERANCE = 0.0
+LITERTLM, TASK = "model.litertlm", "model.task"
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    check_model(source, layout)
+    plan = runtime_plan(plan, source.arch, layout)
+    _require_extra()
+    from distquant.writers.mediapipe.text import read_text_format
+
+    read_text_format(source)  # it refuses a tokenizer that can't be bundled
+    return plan
+
+
+def files(result: Result, layout: Layout) -> Files:
+    from distquant.writers.mediapipe.bundles import write_litertlm, write_task
+    from distquant.writers.mediapipe.text import sentencepiece_model
+
+    context = context_length(result.arch, layout)
+    written: Files = {LITERTLM: partial(write_litertlm, result, context)}
+    if sentencepiece_model(result.source) is not None:
+        written[TASK] = partial(write_task, result, context)
+    return written
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    plan, context = result.plan, context_length(result.arch, layout)
+    lines = [
+        f"Run it with LiteRT-LM: litert-lm run {shlex.quote(str(folder / LITERTLM))}",
+        f"It holds {context} tokens of context. Such files are tested on a CPU only: never on a "
+        "phone, a GPU or MediaPipe's own engines.",
+    ]
+    if (folder / TASK).exists():
+        lines.append(
+            f"{TASK} is the same graph for MediaPipe. Set its maximum tokens to {context}."
+        )
+    if any(fmt.weight and not fmt.input for fmt in (plan.attention, plan.feed_forward, plan.head)):
+        lines.append(
+            "The runtime expands weight-only INT8 to float32, so it saves disk but no memory. "
+            "The int8 recipe saves both."
+        )
+    return lines
+
+
+def contents(folder: Path) -> Iterable[Entry]:
+    _require_extra()
+    from distquant.writers.mediapipe.reader import entries
+
+    tasks = [folder / TASK] if (folder / TASK).exists() else []
+    return [entry for path in (folder / LITERTLM, *tasks) for entry in entries(path)]
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    _require_extra()
+    from distquant.writers.mediapipe.reader import real_values
+
+    return real_values(folder / LITERTLM, block)
+
+
+def _require_extra() -> None:
+    if not all(map(find_spec, ("ai_edge_litert", "flatbuffers", "litert_lm_builder"))):
+        raise UserError(
+            "The mediapipe target needs Google's schema packages. Install them with "
+            "`pip install 'distquant[mediapipe]'`."
+        )

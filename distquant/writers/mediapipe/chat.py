@@ -1,0 +1,112 @@
+"""A chat template reduced to the fixed text around each turn.
+
+The runtime can't run most Hugging Face templates: it passes each message as a list of parts.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+
+from distquant.errors import UserError, first_line
+
+_MARK = "DISTQUANTMESSAGE"
+# For templates that print today's date, which a file can't know. Llama 3 falls back on this one.
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
+
+
+@dataclass(frozen=True)
+class Chat:
+    opening: str  # before a first message of the user's: it holds any default system prompt
+    user_prefix: str
+    user_suffix: str
+    model_prefix: str  # before an earlier answer
+    model_suffix: str
+    answer_prefix: str  # before the answer to come
+    system_prefix: str
+    system_to_user: str  # between a system message and the user's first
+
+    def jinja(self) -> str:
+        """A template for the runtime's conversations, where a reply's role has two spellings."""
+        text = {name: json.dumps(value, ensure_ascii=False) for name, value in vars(self).items()}
+        return "".join(line.strip() for line in _TEMPLATE.splitlines()) % text
+
+
+_TEMPLATE = """
+{%% for message in messages %%}
+    {%% if message.role == "system" %%}{{ %(system_prefix)s }}
+    {%% elif message.role != "user" %%}{{ %(model_prefix)s }}
+    {%% elif loop.first %%}{{ %(opening)s }}
+    {%% elif messages[loop.index0 - 1].role == "system" %%}{{ %(system_to_user)s }}
+    {%% else %%}{{ %(user_prefix)s }}
+    {%% endif %%}
+    {%% if message.content is string %%}{{ message.content }}
+    {%% else %%}{%% for part in message.content %%}{{ part.text }}{%% endfor %%}
+    {%% endif %%}
+    {%% if message.role == "user" %%}{{ %(user_suffix)s }}
+    {%% elif message.role != "system" %%}{{ %(model_suffix)s }}
+    {%% endif %%}
+{%% endfor %%}
+{%% if add_generation_prompt %%}{{ %(answer_prefix)s }}{%% endif %%}
+"""
+
+
+def derive_chat(tokenizer: Any, start: str) -> Chat:
+    """`start` is the token that the runtime puts first by itself, or empty."""
+    try:
+        opening, to_answer = _around(tokenizer, "user", answer=True)
+        _, after_user = _around(tokenizer, "user")
+        *_, after_model = _around(tokenizer, "user", "assistant")
+        _, to_model, to_user, _ = _around(tokenizer, "user", "assistant", "user", answer=True)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The chat template can't be reduced to text around each turn ({first_line(error)}). "
+            "Put a plain one in chat_template.jinja beside the weights."
+        ) from None
+    try:
+        system_prefix, system_to_user, _ = _around(tokenizer, "system", "user", answer=True)
+    except (TemplateError, TypeError, ValueError):  # no such role: it leads the first message
+        system_prefix, system_to_user = opening, "\n\n"
+    user_suffix = _common_start(after_user, to_model, to_answer)
+    model_suffix = _up_to_special(_common_start(after_model, to_user), tokenizer)
+    return Chat(
+        opening=opening.removeprefix(start),
+        user_prefix=to_user.removeprefix(model_suffix),
+        user_suffix=user_suffix,
+        model_prefix=to_model.removeprefix(user_suffix),
+        model_suffix=model_suffix,
+        answer_prefix=to_answer.removeprefix(user_suffix),
+        system_prefix=system_prefix.removeprefix(start),
+        system_to_user=system_to_user,
+    )
+
+
+def special_tokens(tokenizer: Any) -> dict[str, int]:
+    return {t.content: n for n, t in tokenizer.added_tokens_decoder.items() if t.special}
+
+
+def _around(tokenizer: Any, *roles: str, answer: bool = False) -> list[str]:
+    """The text before, between and after messages of these roles."""
+    messages = [{"role": role, "content": _MARK} for role in roles]
+    template = _FIXED_DATE + tokenizer.get_chat_template()
+    text = tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=answer
+    )
+    if text.count(_MARK) != len(roles):
+        raise ValueError("it drops, repeats or rewrites a message")
+    return list(text.split(_MARK))
+
+
+def _common_start(*texts: str) -> str:
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))
+    return "".join(column[0] for column in columns)
+
+
+def _up_to_special(suffix: str, tokenizer: Any) -> str:
+    """The runtime takes an answer's suffix for generated, and generating ends at a stop token.
+    So what follows that token must open the next turn, or the model would never see it."""
+    found = re.search("|".join(map(re.escape, special_tokens(tokenizer))), suffix)
+    return suffix[: found.end()] if found else ""

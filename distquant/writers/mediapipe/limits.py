@@ -1,0 +1,89 @@
+"""What the graph and its runtime can express, and the formats that they really compute in."""
+
+from dataclasses import replace
+from math import gcd, isqrt
+
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.architecture import Architecture
+from distquant.model.source import Source
+from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, Plan, WeightFormat
+from distquant.writers.bits import with_bits
+
+DEFAULT_CONTEXT = 2048
+GROUP_STEP = 32  # XNNPACK's 4-bit kernels take only groups that are multiples of this
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_RECIPES = ("int8", "w8", "w4", "float")
+# `dynamic` changes its frequencies only past the model's last position, which is out of reach.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+
+
+def context_length(arch: Architecture, layout: Layout) -> int:
+    return layout.context_length or min(DEFAULT_CONTEXT, arch.max_positions)
+
+
+def check_model(source: Source, layout: Layout) -> None:
+    arch, config = source.arch, source.config
+    if arch.model_type not in _FAMILIES:
+        other = " For Falcon-RW, use mediapipe-bins." if arch.model_type == "falcon" else ""
+        raise UserError(
+            f"The mediapipe target has no graph for `{arch.model_type}`. Use a model of one of "
+            f"these families: {', '.join(_FAMILIES)}.{other}"
+        )
+    if config.hidden_act not in ("silu", "swish"):
+        raise UserError(
+            f"The mediapipe graph's activation is SiLU, and this model's is {config.hidden_act}. "
+            "Use the hf target."
+        )
+    if (rope := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+        raise UserError(
+            f"The mediapipe graph can't express the rope scaling `{rope}`, only "
+            f"{', '.join(_ROPE_TYPES)}. Use the hf target."
+        )
+    context = context_length(arch, layout)
+    if context > arch.max_positions:
+        raise UserError(
+            f"--context-length {context} is more than this model's {arch.max_positions} "
+            f"positions. Use {arch.max_positions} or less."
+        )
+    if all(context % divisor for divisor in range(2, isqrt(context) + 1)):
+        raise UserError(
+            f"LiteRT-LM takes a prime context length, such as {context}, for a placeholder and "
+            f"rewrites the graph. Use --context-length {context - 1}."
+        )
+
+
+def runtime_plan(plan: Plan, arch: Architecture, layout: Layout) -> Plan:
+    if plan.recipe not in _RECIPES:
+        raise UserError(
+            f"The mediapipe target has no `{plan.recipe}`. Use one of {', '.join(_RECIPES)}."
+        )
+    if plan.kv_cache:
+        raise UserError("The mediapipe graph keeps its KV cache in float32. Drop --kv-cache.")
+    own = plan.attention.weight
+    int4 = own if own and own.number == "int4" else WeightFormat("int4", "group", GROUP_STEP)
+    table = INT8_ROWS if own else None
+    plan = with_bits(replace(plan, embedding=table, head=LayerFormat(table)), layout, int4)
+    if int4 in (plan.attention.weight, plan.feed_forward.weight, plan.embedding):
+        _check_groups(int4, arch)
+
+    def computed(fmt: LayerFormat) -> LayerFormat:
+        """The runtime's integer kernels round their input, and 4 bits have no other kernel."""
+        integer = plan.recipe in ("int8", "w4") or fmt.weight == int4
+        return replace(fmt, input=InputFormat("int8", "token") if integer else None)
+
+    return replace(
+        plan,
+        attention=computed(plan.attention),
+        feed_forward=computed(plan.feed_forward),
+        head=computed(plan.head),
+    )
+
+
+def _check_groups(int4: WeightFormat, arch: Architecture) -> None:
+    rule = f"LiteRT's 4-bit kernels take groups of a multiple of {GROUP_STEP} weights"
+    if gcd(arch.width, arch.ffn_width, arch.heads * arch.head_size) % GROUP_STEP:
+        raise UserError(f"{rule}, and that doesn't divide this model's widths. Use 8 bits.")
+    if int4.group_size and int4.group_size % GROUP_STEP:
+        raise UserError(f"{rule}, not {int4.group_size}. Use --group-size {GROUP_STEP}.")

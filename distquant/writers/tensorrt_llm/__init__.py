@@ -1,0 +1,92 @@
+"""TensorRT-LLM's engine-build checkpoint: `config.json` and one safetensors file for each rank."""
+
+import shlex
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import yaml
+
+from distquant.config import Layout
+from distquant.files import write_json
+from distquant.model.source import Source
+from distquant.quant.plan import Plan
+from distquant.result import Result
+from distquant.writers import Files
+from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.tensorrt_llm.model_config import attention_windows, model_config
+from distquant.writers.tensorrt_llm.names import ALGORITHMS, rank_file
+from distquant.writers.tensorrt_llm.ranks import rank_tensors
+from distquant.writers.tensorrt_llm.reader import read_back
+from distquant.writers.tensorrt_llm.support import check_support
+
+__all__ = ["contents", "files", "next_steps", "read_back", "resolve"]
+
+LAYOUT = ("tp", "pp")
+PROOF = "matched"
+TOLERANCE = 2**-8  # int8-static keeps a smoother's reciprocal in the model's type
+
+_TOKENIZER = "tokenizer"
+_SERVE_OPTIONS = "serve.yaml"
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    check_support(plan, source, layout)
+    return replace(
+        plan,
+        explicit_smoothers=ALGORITHMS[plan.recipe].smooths,
+        # The loader takes INT8 weights of W8A16 to be in its kernels' private order already.
+        rounded_by_target=plan.recipe == "w8",
+        shared_kv_scale=plan.kv_cache is not None,
+    )
+
+
+def files(result: Result, layout: Layout) -> Files:
+    source = result.source
+    config = model_config(source, result.plan, layout)
+    written: Files = {"config.json": partial(write_json, content=config)}
+    for stage in range(layout.pp):
+        for part in range(layout.tp):
+            tensors = partial(rank_tensors, layout=layout, stage=stage, part=part)
+            write = partial(result.write_safetensors, tensors=tensors)
+            written[rank_file(layout, stage, part)] = write
+    if windows := attention_windows(source):
+        options = yaml.safe_dump({"kv_cache_config": {"max_attention_window": windows}})
+        written[_SERVE_OPTIONS] = partial(Path.write_text, data=options)
+    # In a folder apart: transformers reads `config.json` to choose a tokenizer's class.
+    own = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
+    written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=own)
+    for path in source.companions():
+        written[f"{_TOKENIZER}/{path.name}"] = partial(shutil.copyfile, path)
+    return written
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    source, plan = result.source, result.plan
+    engine = f"{folder.name}-engine"
+    build = ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", engine]
+    build += ["--max_seq_len", str(source.arch.max_positions)]
+    if plan.recipe == "fp8" and getattr(source.config, "mlp_bias", False):
+        build += ["--use_fused_mlp", "disable"]  # fusing FP8 layers loses their biases
+    serve = ["trtllm-serve", engine, "--backend", "tensorrt"]
+    serve += ["--tokenizer", str(folder / _TOKENIZER)]
+    serve += ["--tp_size", str(layout.tp), "--pp_size", str(layout.pp)]
+    if attention_windows(source):
+        serve += ["--extra_llm_api_options", str(folder / _SERVE_OPTIONS)]
+    lines = [
+        f"Build: {shlex.join(build)}",
+        f"Serve: {shlex.join(serve)}",
+        "For TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: use the hf target, "
+        "which its PyTorch backend loads in FP8.",
+    ]
+    if attention_windows(source):
+        lines.append(f"An engine has no sliding window of its own: {_SERVE_OPTIONS} sets it.")
+    if source.dtype_name == "float32" and plan.attention.weight:
+        lines.append("Its quantized kernels want 16 bits: run again with --dtype float16.")
+    return lines
+
+
+def contents(folder: Path) -> Iterable[Entry]:
+    return list_tensor_files(folder.glob("rank*.safetensors"))

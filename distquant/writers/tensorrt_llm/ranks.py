@@ -1,0 +1,102 @@
+"""The tensors of one rank's file. Layers are rounded whole and then cut, so ranks share scales."""
+
+import torch
+from torch import Tensor
+
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.architecture import Tensors
+from distquant.model.source import ALL_ROWS
+from distquant.quant.unit import Weight
+from distquant.result import Result
+from distquant.tensorfile import NamedTensors
+from distquant.writers.tensorrt_llm import names
+from distquant.writers.tensorrt_llm.model_config import has_parallel_blocks
+
+
+def rank_tensors(result: Result, layout: Layout, stage: int, part: int) -> NamedTensors:
+    """`stage` counts along the pipeline, and `part` within a stage."""
+    depth = result.arch.blocks // layout.pp
+    if stage == 0:
+        yield from _table(result, "embedding", layout.tp, part)
+        yield from _table(result, "positions", layout.tp, part)
+    for index in range(stage * depth, (stage + 1) * depth):
+        prefix = names.layer_prefix(result.arch, layout, index)
+        yield from ((prefix + n, t) for n, t in _block(result, index, layout.tp, part))
+    if stage == layout.pp - 1:
+        for kind in ("weight", "bias"):
+            if (tensor := result.source.outer(f"final_norm.{kind}")) is not None:
+                yield f"{names.OUTER['final_norm']}.{kind}", tensor
+        # A tied head is written too: the last stage has no embedding to take it from.
+        yield from _table(result, "head", layout.tp, part)
+
+
+def _table(result: Result, role: str, tp: int, part: int) -> NamedTensors:
+    rows, padding = names.table_rows(result.arch, role, tp, part)
+    for kind in ("weight", "bias"):
+        name = f"{names.OUTER[role]}.{kind}"
+        tensor = result.source.outer(f"{role}.{kind}", slice(0))
+        if tensor is None:
+            continue
+        if kind == "weight" and role in ("embedding", "head"):
+            chunks = result.table("head" if role == "head" else "embedding", rows)
+            yield from ((name, chunk.values) for chunk in chunks)
+        else:
+            whole = result.source.outer(f"{role}.{kind}")
+            assert whole is not None
+            yield name, whole[rows.start : rows.stop]
+        if padding:
+            yield name, tensor.new_zeros(padding, *tensor.shape[1:])
+
+
+def _block(result: Result, index: int, tp: int, part: int) -> NamedTensors:
+    block, family = result.block(index), result.arch.family
+    for role, module in names.norms(family).items():
+        for kind in ("weight", "bias"):
+            if f"{role}.{kind}" in block.norms:
+                yield f"{module}.{kind}", block.norms[f"{role}.{kind}"]
+        if result.plan.recipe == "int8":  # required, though each token finds its own scale
+            yield f"{module}.scale_to_int", torch.ones(1)
+    for module, roles in names.linears(family).items():
+        cuts = [(block.weights[r], names.share(result.arch, r, tp, part)) for r in roles]
+        tensors = _linear(result, cuts, roles[0] in names.ROW_ROLES, part)
+        yield from ((f"{module}.{kind}", tensor) for kind, tensor in tensors.items())
+    if block.k_scale is not None:
+        yield names.KV_SCALE, block.k_scale
+
+
+def _linear(result: Result, cuts: list[tuple[Weight, slice]], row: bool, part: int) -> Tensors:
+    """One module from each role's share. Fused roles have one input, and so its scales."""
+    recipe, (first, first_share) = result.plan.recipe, cuts[0]
+    columns = first_share if row else ALL_ROWS
+
+    def joined(field: str) -> Tensor:
+        pieces = [getattr(weight, field)[ALL_ROWS if row else share] for weight, share in cuts]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    tensors = {"weight": joined("values")[:, columns]}
+    if first.bias is not None:
+        # In a parallel block every rank adds its bias before the ranks' outputs are summed.
+        counted = row and part > 0 and has_parallel_blocks(result.source)
+        tensors["bias"] = torch.zeros_like(first.bias) if counted else joined("bias")
+    if first.scale is not None and (name := names.ALGORITHMS[recipe].scale):
+        scales = (first.scale if recipe == "fp8" else joined("scale")).flatten()
+        tensors[name] = scales[None] if recipe == "int8" else scales
+    if first.input_scale is not None:
+        tensors[names.INPUT_SCALE] = first.input_scale
+    smoother = torch.ones(first.values.shape[1]) if first.smoother is None else first.smoother
+    if recipe == "int8-static":
+        tensors[names.MULTIPLIER] = _reciprocal(smoother[columns], result.source.dtype)
+    elif recipe == "int8" and row:
+        tensors[names.DIVISOR] = smoother[None, columns]
+    return tensors
+
+
+def _reciprocal(smoother: Tensor, dtype: torch.dtype) -> Tensor:
+    reciprocal = smoother.reciprocal().to(dtype)
+    if not reciprocal.is_meta and not reciprocal.isfinite().all():
+        raise UserError(
+            "A smoothing scale is too small for float16, in which TensorRT-LLM would keep its "
+            "reciprocal. Use a lower --alpha, or --dtype bfloat16."
+        )
+    return reciprocal

@@ -1,0 +1,209 @@
+"""Runs an engine-build checkpoint rank by rank, as TensorRT-LLM's model classes describe it.
+
+It imports nothing of distquant. Every tensor must have the name, shape and type that TensorRT-LLM
+declares for it, and none may be left over.
+"""
+
+import json
+
+import torch
+import yaml
+from safetensors.torch import load_file
+from torch.nn import functional
+from transformers import LlamaConfig
+from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+FP8, INT8, F32 = torch.float8_e4m3fn, torch.int8, torch.float32
+LARGEST = {FP8: 448, INT8: 127}
+PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
+# quant_algo -> the type of its codes
+CODES = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, PLUGIN: INT8, "W8A8_SQ_PER_CHANNEL": INT8}
+
+
+def rounded(values, scale, dtype):
+    codes = (values / scale).clamp(-LARGEST[dtype], LARGEST[dtype])
+    return (codes.to(FP8).float() if dtype == FP8 else codes.round()) * scale
+
+
+class Engine:
+    """TensorRT-LLM finds the scales of tokens and of W8A16 rows on each rank alone, and those of
+    W8A16 with 128 steps. `as_eval` finds them over all ranks and with 127, as `eval` does."""
+
+    def __init__(self, folder, as_eval):
+        self.config = config = json.loads((folder / "config.json").read_text())
+        self.as_eval, self.dtype = as_eval, getattr(torch, config["dtype"])
+        self.algorithm = config["quantization"]["quant_algo"]
+        self.tp, self.pp = config["mapping"]["tp_size"], config["mapping"]["pp_size"]
+        assert config["mapping"]["world_size"] == self.tp * self.pp
+        self.files = [load_file(folder / f"rank{n}.safetensors") for n in range(self.tp * self.pp)]
+        self.width, self.head_size = config["hidden_size"], config["head_size"]
+        self.heads = config["num_attention_heads"] // self.tp
+        self.kv_heads = -(-config["num_key_value_heads"] // self.tp)
+        self.family = config["architecture"].removesuffix("ForCausalLM")
+        self.gated = self.family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+        self.parallel = self.family == "GPTJ" or config.get("parallel_attention", False)
+        self.windows = [config["max_position_embeddings"]]
+        if (folder / "serve.yaml").exists():
+            options = yaml.safe_load((folder / "serve.yaml").read_text())
+            self.windows = options["kv_cache_config"]["max_attention_window"]
+
+    def logits(self, tokens):
+        config, depth = self.config, self.config["num_hidden_layers"] // self.pp
+        self.ranks = self.files[: self.tp]
+        hidden = self.embed("transformer.vocab_embedding", config["vocab_size"], tokens)
+        if config["position_embedding_type"] == "learned_absolute":
+            positions = torch.arange(tokens.shape[1])
+            size = config["max_position_embeddings"]
+            hidden = hidden + self.embed("transformer.position_embedding", size, positions)
+        for stage in range(self.pp):
+            self.ranks = self.files[stage * self.tp : (stage + 1) * self.tp]
+            for local in range(depth):
+                window = self.windows[(stage * depth + local) % len(self.windows)]
+                hidden = self.layer(f"transformer.layers.{local}", hidden, window)
+        rows = -(-config["vocab_size"] // self.tp)
+        hidden = self.norm("transformer.ln_f", [hidden] * self.tp)
+        weights = self.take("lm_head.weight", (rows, self.width))
+        biases = self.take("lm_head.bias", (rows,)) if self.family == "GPTJ" else [None] * self.tp
+        logits = torch.cat(list(map(functional.linear, hidden, weights, biases)), -1)
+        assert not any(self.files), "tensors that TensorRT-LLM would not ask for"
+        return logits[..., : config["vocab_size"]]
+
+    def take(self, name, shape, dtype=None):
+        """A tensor from each rank of the current stage."""
+        tensors = [rank.pop(name) for rank in self.ranks]
+        assert {(t.shape, t.dtype) for t in tensors} == {(shape, dtype or self.dtype)}, name
+        return [tensor.float() for tensor in tensors]
+
+    def embed(self, name, size, ids):
+        assert self.config["use_parallel_embedding"] and self.config["embedding_sharding_dim"] == 0
+        return torch.cat(self.take(f"{name}.weight", (-(-size // self.tp), self.width)))[ids]
+
+    def norm(self, name, inputs):
+        shape, eps = inputs[0].shape[-1:], self.config["norm_epsilon"]
+        weights = self.take(f"{name}.weight", shape)
+        if self.algorithm == PLUGIN and "ln_f" not in name:
+            assert self.take(f"{name}.scale_to_int", (1,), F32) == [1] * self.tp
+        if self.gated:
+            return [
+                functional.rms_norm(x, shape, w, eps) for x, w in zip(inputs, weights, strict=True)
+            ]
+        parts = zip(inputs, weights, self.take(f"{name}.bias", shape), strict=True)
+        return [functional.layer_norm(x, shape, w, b, eps) for x, w, b in parts]
+
+    def layer(self, name, hidden, window):
+        config, copies = self.config, [hidden] * self.tp
+        normed = self.norm(f"{name}.input_layernorm", copies)
+        hidden = hidden + self.attention(f"{name}.attention", normed, window)
+        if not self.parallel:
+            normed = self.norm(f"{name}.post_layernorm", [hidden] * self.tp)
+        elif config.get("new_decoder_architecture") and config["num_ln_in_parallel_attn"] == 2:
+            normed = self.norm(f"{name}.mlp_layernorm", copies)
+        bias = config["mlp_bias"] if self.gated else self.family == "GPTJ" or config["bias"]
+        size, activation = config["intermediate_size"] // self.tp, ACT2FN[config["hidden_act"]]
+        inner = [activation(x) for x in self.column(f"{name}.mlp.fc", normed, size, bias)]
+        if self.gated:
+            inner = list(map(torch.mul, inner, self.column(f"{name}.mlp.gate", normed, size, bias)))
+        return hidden + self.row(f"{name}.mlp.proj", inner, bias)
+
+    def attention(self, name, inputs, window):
+        config, counts = self.config, (self.heads, self.kv_heads, self.kv_heads)
+        bias = config["attn_bias"] if self.gated else self.family != "GPTJ" and config["bias"]
+        fused = self.column(f"{name}.qkv", inputs, sum(counts) * self.head_size, bias)
+        heads = [x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in fused]
+        q, k, v = zip(*(x.split(counts, 1) for x in heads), strict=True)
+        if config.get("qwen_type") == "qwen3":
+            q, k = self.norm(f"{name}.q_layernorm", q), self.norm(f"{name}.k_layernorm", k)
+        q, k = map(self.rotate, q), map(self.rotate, k)
+        if cache := config["quantization"]["kv_cache_quant_algo"]:
+            scales = self.take(f"{name}.kv_cache_scaling_factor", (1,), F32)
+            types = [{"FP8": FP8, "INT8": INT8}[cache]] * self.tp
+            k, v = map(rounded, k, scales, types), map(rounded, v, scales, types)
+        masks = (self.mask(inputs[0].shape[1], window, rank) for rank in range(self.tp))
+        contexts = [
+            functional.scaled_dot_product_attention(*own, enable_gqa=True)
+            .transpose(1, 2)
+            .flatten(2)
+            for own in zip(q, k, v, masks, strict=True)
+        ]
+        return self.row(f"{name}.dense", contexts, bias and "qwen_type" not in config)
+
+    def mask(self, length, window, rank):
+        positions = torch.arange(length)
+        behind = positions[:, None] - positions
+        mask = torch.where((behind >= 0) & (behind < window), 0.0, -torch.inf)
+        if self.config["position_embedding_type"] != "alibi_with_scale":
+            return mask
+        heads = torch.arange(self.heads) + rank * self.heads + 1
+        slopes = 2 ** (-8 * heads / (self.heads * self.tp))  # for a power of two of heads
+        return mask + slopes[:, None, None] * positions / self.head_size**0.5
+
+    def rotate(self, x):
+        config, kind = self.config, self.config["position_embedding_type"]
+        if not kind.startswith("rope"):
+            return x
+        size, scaling = config.get("rotary_dim", self.head_size), config.get("rotary_scaling") or {}
+        rope = scaling | {
+            "rope_type": scaling.get("type", "default"),
+            "rope_theta": config.get("rotary_base", 10000.0),
+        }
+        length = config["max_position_embeddings"]
+        table = LlamaConfig(head_dim=size, max_position_embeddings=length, rope_parameters=rope)
+        angles = LlamaRotaryEmbedding(table)(x, torch.arange(x.shape[2])[None])
+        cos, sin = (values[0, :, : size // 2] for values in angles)
+        first, second = slice(0, size // 2), slice(size // 2, size)
+        if kind == "rope_gptj":
+            first, second = slice(0, size, 2), slice(1, size, 2)
+        turned = x.clone()
+        turned[..., first] = x[..., first] * cos - x[..., second] * sin
+        turned[..., second] = x[..., second] * cos + x[..., first] * sin
+        return turned
+
+    def column(self, name, inputs, size, bias):
+        outputs = self.products(name, inputs, size, row=False)
+        return (
+            list(map(torch.add, outputs, self.take(f"{name}.bias", (size,)))) if bias else outputs
+        )
+
+    def row(self, name, inputs, bias):
+        total = sum(self.products(name, inputs, self.width, row=True))
+        if not bias:
+            return total
+        biases = self.take(f"{name}.bias", (self.width,))
+        if self.parallel:  # each rank adds its own before the sum; the loader clears GPT-J's
+            return total + (biases[0] if self.family == "GPTJ" else sum(biases))
+        assert all(torch.equal(other, biases[0]) for other in biases)
+        return total + biases[0]
+
+    def products(self, name, inputs, size, row):
+        algorithm, width = self.algorithm, inputs[0].shape[-1]
+        codes = CODES.get(algorithm)
+        weights = self.take(f"{name}.weight", (size, width), codes)
+        if algorithm == "W8A16":
+            steps = 127 if self.as_eval else 128
+            scales = [peak / steps for peak in self.peaks(weights, row)]
+            weights = map(rounded, weights, scales, [INT8] * self.tp)
+        if not codes:
+            return list(map(functional.linear, inputs, weights))
+        if algorithm == "W8A8_SQ_PER_CHANNEL":
+            inputs = map(torch.mul, inputs, self.take(f"{name}.prequant_scaling_factor", (width,)))
+        if algorithm == PLUGIN and row:
+            inputs = list(map(torch.div, inputs, self.take(f"{name}.smoother", (1, width), F32)))
+        if "PER_TOKEN" in algorithm:
+            shape = (1, size) if algorithm == PLUGIN else (size,)
+            scales = self.take(f"{name}.per_channel_scale", shape, F32)
+            steps = [peak / LARGEST[codes] for peak in self.peaks(inputs, row)]
+        else:
+            shape = (1,) if algorithm == "FP8" else (size,)
+            scales = self.take(f"{name}.weights_scaling_factor", shape, F32)
+            steps = self.take(f"{name}.activation_scaling_factor", (1,), F32)
+        weights = [w * scale.view(-1, 1) for w, scale in zip(weights, scales, strict=True)]
+        return list(map(functional.linear, map(rounded, inputs, steps, [codes] * self.tp), weights))
+
+    def peaks(self, tensors, row):
+        peaks = [tensor.abs().amax(-1, keepdim=True) for tensor in tensors]
+        return [torch.stack(peaks).amax(0)] * self.tp if row and self.as_eval else peaks
+
+
+def engine_logits(folder, tokens, as_eval=True):
+    return Engine(folder, as_eval).logits(tokens)

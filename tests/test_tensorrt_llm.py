@@ -1,0 +1,223 @@
+"""The rank files, run by a reader of our own that follows TensorRT-LLM's model classes."""
+
+import json
+import shlex
+
+import models
+import pytest
+import torch
+from helpers import distquant, refusal, relative_error, simulated_logits, stored_result
+from safetensors.torch import load_file
+from tensorrt_llm_runner import engine_logits
+
+from distquant.config import Layout
+from distquant.quant.plan import Plan
+from distquant.run import read_run
+from distquant.tensorfile import whole_shapes
+from distquant.writers import tensorrt_llm
+
+RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "float")
+STATIC = ("fp8", "int8-static", "w8", "float")
+# Wide enough for w8 on two ranks, with a vocabulary that they can't share evenly.
+WIDE = {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 301}
+GQA = WIDE | {"num_key_value_heads": 4, "intermediate_size": 384}
+PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
+NO_W8 = tuple(recipe for recipe in RECIPES if recipe != "w8")
+
+# Model, changes to it, TP, PP, KV cache, recipes.
+CASES = [
+    ("llama", GQA, 2, 2, "int8", RECIPES),
+    ("llama-biased-tied", {"vocab_size": 301}, 4, 3, "fp8", NO_W8),
+    ("mistral", {}, 8, 1, "none", ("fp8", "int8")),
+    ("qwen2", {}, 4, 1, "int8", ("fp8", "int8", "int8-static")),
+    ("qwen3", GQA | {"head_dim": 32}, 2, 2, "fp8", STATIC),
+    ("gpt2", WIDE | PLAIN_GPT2 | {"max_position_embeddings": 99}, 2, 2, "int8", RECIPES),
+    ("gptj", WIDE, 2, 1, "fp8", RECIPES),
+    ("falcon-rw", WIDE, 2, 2, "int8", STATIC),
+    ("falcon-7b", {}, 4, 1, "fp8", NO_W8),
+    ("falcon-40b", WIDE | {"num_kv_heads": 4, "bias": True}, 2, 2, "none", RECIPES),
+    ("falcon-11b", {}, 1, 3, "int8", NO_W8),
+]
+
+
+def export(model, run, recipes, *flags):
+    """Each recipe's folder and result."""
+    exports = [flag for recipe in recipes for flag in ("--export", f"tensorrt-llm:{recipe}")]
+    distquant("quantize", model, "--out", run, *exports, *flags)
+    names = {stored.plan: name for name, stored in read_run(run).results.items()}
+    for folder in sorted((run / "exports").iterdir()):
+        plan = Plan.from_json(json.loads((folder / "distquant.json").read_text())["plan"])
+        yield folder, stored_result(run, names[plan])
+
+
+def sequences():
+    return models.some_tokens(6 * 24).view(6, 24)
+
+
+def check_logits(folder, result, exact):
+    tokens, recipe = sequences(), result.plan.recipe
+    simulated, got = simulated_logits(result, tokens), engine_logits(folder, tokens)
+    # A code that flips on a tie disturbs one sequence, but a fault in the files disturbs all.
+    assert min(map(relative_error, got, simulated)) < 2e-5, recipe
+    error = relative_error(simulated, exact)
+    assert relative_error(got, simulated) < 0.5 * error + 2e-5, recipe
+    if recipe in ("fp8-dynamic", "int8", "w8"):
+        on_device = engine_logits(folder, tokens, as_eval=False)
+        assert relative_error(on_device, exact) < 1.2 * error, recipe
+
+
+def check_read_back(folder, result, layout, tolerance):
+    def check(block, expected):
+        chunks = list(tensorrt_llm.read_back(folder, result.shapes(), layout, block))
+        got = {n: torch.cat([t for m, t in chunks if m == n]) for n in whole_shapes(chunks)}
+        expected = {name: tensor for name, tensor in expected.items() if tensor is not None}
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=0)
+
+    names = [f"{role}.{kind}" for role in result.arch.family.outer for kind in ("weight", "bias")]
+    check(None, {name: result.source.outer(name) for name in names})
+    for index in range(result.arch.blocks):
+        block = result.block(index)
+        expected = block.floats() | {"k_scale": block.k_scale, "v_scale": block.v_scale}
+        for role, weight in block.weights.items():
+            expected[f"{role}.input_scale"] = weight.input_scale
+            expected[f"{role}.smoother"] = weight.smoother
+        check(index, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "tp", "pp", "cache", "recipes"),
+    [
+        pytest.param(*case, id=case[0], marks=() if case[0] == "llama" else pytest.mark.slow)
+        for case in CASES
+    ],
+)
+def test_ranks_compute_what_eval_simulates(
+    name, changes, tp, pp, cache, recipes, tiny, data, tmp_path
+):
+    model = tiny(name, **changes)
+    exact = models.load(model)(sequences()).logits
+    flags = (*data, "--tp", tp, "--pp", pp, "--kv-cache", cache)
+    exports = list(export(model, tmp_path, recipes, *flags))
+    assert len(exports) == len(recipes)
+    for folder, result in exports:
+        check_logits(folder, result, exact)
+        check_read_back(folder, result, Layout(tp=tp, pp=pp), 1e-6)
+    distquant("verify", folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
+    model = tiny("gptj", dtype=dtype)
+    exact = models.load(model)(sequences()).logits
+    flags = (*data, "--tp", 2, "--alpha", 0.5)
+    for folder, result in export(model, tmp_path, ("int8", "int8-static"), *flags):
+        assert result.block(0).weights["down"].smoother.std() > 0.1
+        check_read_back(folder, result, Layout(tp=2), tensorrt_llm.TOLERANCE)
+        error = relative_error(simulated_logits(result, sequences()), exact)
+        assert relative_error(engine_logits(folder, sequences()), exact) < 1.2 * error
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_is_carried_over(rope, tmp_path):
+    model = models.save_model("llama", tmp_path / "m", rope_parameters=rope | {"rope_theta": 500.0})
+    ((folder, _),) = export(model, tmp_path / "run", ["float"])
+    exact = models.load(model)(sequences()).logits
+    assert relative_error(engine_logits(folder, sequences()), exact) < 2e-5
+    config = json.loads((folder / "config.json").read_text())
+    kind = rope["rope_type"]
+    scaling = {key: value for key, value in rope.items() if key != "rope_type"} | {"type": kind}
+    assert config["rotary_scaling"] == (None if kind == "default" else scaling)
+
+
+def test_printed_commands_name_the_files(tiny, tmp_path):
+    run = tmp_path / "it's a run"
+    flags = ("--export", "tensorrt-llm:float", "--tp", 2, "--pp", 3)
+    lines = distquant("quantize", tiny("mistral"), "--out", run, *flags).out.splitlines()
+    build, serve = (shlex.split(line)[1:] for line in lines if " trtllm-" in line[:20])
+    folder = run / "exports/tensorrt-llm-float-tp2-pp3"
+    assert build[:5] == ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", serve[1]]
+    options = dict(zip(serve[2::2], serve[3::2], strict=True))
+    assert (options["--tp_size"], options["--pp_size"]) == ("2", "3")
+    assert options["--extra_llm_api_options"] == str(folder / "serve.yaml")
+    tokenizer = type(models.tokenizer()).from_pretrained(options["--tokenizer"])
+    assert tokenizer.get_vocab() == models.tokenizer().get_vocab()
+
+    entries = list(tensorrt_llm.contents(folder))
+    stored = {(p.name, n): t for p in folder.glob("*.safetensors") for n, t in load_file(p).items()}
+    assert len({file for file, _ in stored}) == 6
+    assert {(e.file, e.name): e.size for e in entries} == {k: t.nbytes for k, t in stored.items()}
+
+
+def test_fp8_biases_are_kept_from_the_fused_mlp(tiny, data, tmp_path):
+    flags = ("--out", tmp_path, "--export", "tensorrt-llm", *data)
+    assert "--use_fused_mlp disable" in distquant("quantize", tiny("llama-biased-tied"), *flags).out
+
+
+def test_a_smoother_that_overflows_float16_leaves_no_export(data, tmp_path):
+    model = models.random_model("gptj", num_hidden_layers=1)
+    model.transformer.h[0].mlp.fc_in.weight[0] = 0
+    model.transformer.h[0].mlp.fc_in.bias[0] = 1e-5
+    model.half().save_pretrained(tmp_path / "m")
+    models.tokenizer().save_pretrained(tmp_path / "m")
+    flags = ("--export", "tensorrt-llm:int8-static", "--alpha", 1, *data)
+    output = distquant("quantize", tmp_path / "m", "--out", tmp_path / "run", *flags, status=2)
+    assert "--dtype bfloat16" in output.err
+    assert not list((tmp_path / "run").glob("exports/*"))
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "request_", "message"),
+    [
+        ("llama", {}, "w4", "Use one of fp8, fp8-dynamic, int8, int8-static, w8, float."),
+        ("llama", {}, "fp8 --tp 3", "Use one of 1, 2, 4, 8."),
+        ("llama", {"intermediate_size": 162}, "fp8 --tp 4", "Use one of 1, 2."),
+        (
+            "llama",
+            {"hidden_size": 48, "num_attention_heads": 6, "intermediate_size": 96},
+            "fp8 --tp 3",
+            "Use one of 1, 2, 6.",
+        ),
+        ("llama", {}, "fp8 --pp 2", "Use one of 1, 3."),
+        ("llama", {}, "w8", "multiples of 64 at --tp 1, and one is 160"),
+        ("llama", GQA, "w8 --tp 4", "multiples of 256"),
+        ("llama", {"hidden_act": "mish"}, "fp8", "activation `mish`"),
+        ("llama", {"rope_parameters": LONGROPE}, "fp8", "rope scaling `longrope`"),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 2.0}}, "fp8", "attention_factor"),
+        ("qwen2", {}, "fp8 --pp 3", "sliding window"),
+        ("qwen2", {}, "fp8-dynamic", "Use one of fp8, int8, int8-static, float."),
+        ("qwen3", {}, "int8", "norms of queries and keys. Use one of fp8, int8-static, float."),
+        ("qwen3", {}, "fp8-dynamic", "norms of queries and keys"),
+        ("qwen3", {"attention_bias": True}, "fp8", "bias on the attention output"),
+        ("gpt2", {}, "fp8", "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", PLAIN_GPT2 | {"scale_attn_weights": False}, "fp8", "scale_attn_weights"),
+        ("gptj", {}, "fp8 --pp 3", "no pipeline stages"),
+        ("gptj", {"n_inner": 128}, "fp8", "n_inner"),
+        ("falcon-rw", {}, "int8", "ALiBi"),
+        ("falcon-7b", {"layer_norm_epsilon": 1e-6}, "fp8", "layer_norm_epsilon"),
+        ("falcon-7b", {"rope_parameters": YARN}, "fp8", "rope scaling `yarn` for `falcon`"),
+    ],
+)
+def test_refusals_say_what_would_work(name, changes, request_, message, data, tmp_path):
+    model = models.save_model(name, tmp_path / "m", **changes)
+    flags = f"--export tensorrt-llm:{request_}".split()
+    assert message in refusal("quantize", model, "--out", tmp_path / "run", *data, *flags)
+    assert not (tmp_path / "run/exports").exists()

@@ -12,23 +12,32 @@ from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
 from typing import Any
 
-from distquant import __version__
+from distquant import __version__, early_warning
 from distquant.config import (
+    SECTIONS,
     ConvertConfig,
     EvalConfig,
     ExportConfig,
     InspectConfig,
+    PrepareConfig,
     QuantizeConfig,
     VerifyConfig,
 )
-from distquant.errors import UserError
+from distquant.errors import Stopped, UserError
 from distquant.options import build_config, spelling
 
 
 def _quantize(config: QuantizeConfig) -> str:
-    from distquant import pipeline, summary
+    from distquant import pipeline, preflight, summary
 
-    return summary.describe_report(pipeline.quantize(config))
+    if config.dry_run:
+        report, possible = preflight.dry_run(config)
+        if not possible:
+            print(report)
+            raise UserError("An export is impossible, for the reason above.")
+        return report
+    job = pipeline.prepare if isinstance(config, PrepareConfig) else pipeline.quantize
+    return summary.describe_report(job(config))
 
 
 def _export(config: ExportConfig) -> str:
@@ -65,6 +74,7 @@ def _verify(config: VerifyConfig) -> str:
 
 COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
     "quantize": (QuantizeConfig, _quantize),
+    "prepare": (PrepareConfig, _quantize),
     "export": (ExportConfig, _export),
     "eval": (EvalConfig, _eval),
     "convert": (ConvertConfig, _convert),
@@ -86,6 +96,7 @@ WRAPPERS = {
 def run_process() -> None:
     """The `distquant` command. torch and transformers make millions of lasting objects, and
     scanning those for garbage at import and at exit would take seconds."""
+    early_warning.listen()
     gc.set_threshold(200_000)
     status = main()
     gc.freeze()
@@ -111,6 +122,9 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2
+    except Stopped:
+        print("distquant: stopped as asked. The same command again goes on.", file=sys.stderr)
+        return early_warning.EXIT_STATUS
     except BrokenPipeError:  # `distquant inspect ... | head`
         sys.stdout = None
         return 0
@@ -139,8 +153,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--config", metavar="FILE", help="YAML of these options; flags win")
         sections: dict[str, Any] = {}
-        for base in kind.__bases__:
-            section = command.add_argument_group(base.__doc__)
+        for base in (base for base in kind.__mro__ if base in SECTIONS):
+            section = command.add_argument_group(SECTIONS[base])
             sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
         for spec in fields(kind):
             _add_option(sections.get(spec.name, command), spec)

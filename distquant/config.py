@@ -23,6 +23,12 @@ def _alpha(text: str) -> float | str:
     return float(text)
 
 
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise ValueError("give a number of seconds")
+    return float(text)
+
+
 def _bits(text: str) -> int:
     return int(one_of(text, ("4", "8")))
 
@@ -34,8 +40,6 @@ def _target(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    """data"""
-
     data: str = option("cnn_dailymail", path, "NAME|FILE", _DATA_HELP)
     split: str | None = option(None, str, "NAME", "split of a hub data set")
     data_config: str | None = option(None, str, "NAME", "configuration of a hub data set")
@@ -51,8 +55,6 @@ class DataOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NumberOptions:
-    """numbers"""
-
     recipe: str | None = choice(None, RECIPES, "number formats (default: the target's own)")
     smooth: Smoothing | None = choice(
         None, ("all", "norms", "none"), "sites that SmoothQuant treats (default: the recipe's)"
@@ -68,19 +70,20 @@ class NumberOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    """workers"""
-
     workers: int | None = option(
         None, integer(1, 4096), "N", "default: one per GPU, or one without GPUs"
     )
     device: str = choice("auto", ("auto", "cpu", "cuda"), "what the workers compute on")
     ray: str | None = option(None, str, "ADDRESS", "use this Ray cluster, not a private one")
+    gpus_per_worker: int = option(1, integer(1, 64), "N", "for a block that one GPU can't hold")
+    resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
+    checkpoint_every: float | None = option(
+        None, _seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """layout"""
-
     tp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: tensor-parallel ranks")
     pp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: pipeline stages")
     pth: bool = switch("npz: also write the whole-model .pth that AMD's runtime loads")
@@ -97,6 +100,14 @@ class Layout:
     embedding_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} the embedding and head")
     backend: str = choice("cpu", ("cpu", "gpu"), "mediapipe-bins: the device that will run it")
     asymmetric: bool = switch("mediapipe-bins: round with zero points")
+
+
+SECTIONS = {
+    DataOptions: "data",
+    NumberOptions: "numbers",
+    WorkerOptions: "workers",
+    Layout: "layout",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,14 +127,17 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
         _DTYPES,
         "type to compute in and to keep float tensors in; auto is the checkpoint's",
     )
+    dry_run: bool = switch("print what the job needs, and whether each export is possible")
     overwrite: bool = switch("replace work that distquant made there with other settings")
     trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
 
 
+class PrepareConfig(QuantizeConfig):
+    """Fetch the model and the data, so that the same `quantize` then needs no network."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """run"""
-
     run: str = option(MISSING, path, "RUN", "a run folder", positional=True)
     model: str | None = option(None, path, "MODEL", "where the source model is now, if it moved")
     trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")

@@ -5,3 +5,15 @@ class UserError(Exception):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class Stopped(Exception):
+    """The job was asked to stop, and has saved its place. The same command again goes on."""
+
+
+class WorkerLost(Exception):
+    """A worker or its node died. The work since the last snapshot can be done again."""
+
+    def __init__(self, cause: str, during: str = "start-up") -> None:
+        super().__init__(cause, during)
+        self.cause, self.during = cause, during

@@ -3,19 +3,20 @@
 import logging
 import math
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from distquant import data
 from distquant.calibration_store import Rows, check_tokens, stored_calibration, within_positions
+from distquant.claim import source_of
 from distquant.config import DataOptions, EvalConfig, group
 from distquant.engine.job import EMBEDDING
-from distquant.engine.pool import Pool, lazy_pool
+from distquant.engine.pool import Pool, Workers
 from distquant.engine.ring import run_ring
 from distquant.engine.scoring import ScoringJob
 from distquant.errors import UserError
 from distquant.model.source import Source
-from distquant.pipeline import source_of
 from distquant.quant.batches import make_batches
 from distquant.quant.plan import LayerFormat, Plan
 from distquant.run import TOKENS, Run, read_run, result_file
@@ -55,14 +56,16 @@ def evaluate(config: EvalConfig) -> Scores:
     if calibrated and _overlap(stored_calibration(run, source, []).rows, windows):
         log.warning("This is the calibration text, so the scores flatter. Use other --data.")
     job, decode = ScoringJob(name, plan, make_batches(windows, config.batch_size)), None
-    with lazy_pool(config, source.arch.blocks) as pool:
-        figures = _score(pool(), job, source, run.folder)
+    with Workers(config, source.arch.blocks) as workers:
+        figures = workers.attempt(partial(_score, job, source, run.folder))
         if _decoding(plan) != plan:
-            decode = _score(pool(), replace(job, plan=_decoding(plan)), source, run.folder)
+            decode = workers.attempt(
+                partial(_score, replace(job, plan=_decoding(plan)), source, run.folder)
+            )
     return Scores(*astuple(figures), name, plan.recipe, len(windows), options.seq_len, decode)
 
 
-def _score(pool: Pool, job: ScoringJob, source: Source, folder: Path) -> Figures:
+def _score(job: ScoringJob, source: Source, folder: Path, pool: Pool) -> Figures:
     positions = list(range(EMBEDDING, source.arch.blocks + 1))
     *_, head = run_ring(pool, job, source, folder, positions, "Scoring")
     float_loss, loss, kl, agreement = map(fmean, zip(*map(astuple, head.report), strict=True))

@@ -1,30 +1,20 @@
-"""An export's folder: what is asked of it, what it already holds, and replacing it safely."""
+"""What is asked of a target: a recipe and a layout, resolved into a plan."""
 
 import logging
-import os
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from math import gcd
-from pathlib import Path
 from typing import Any
 
-from distquant.config import Layout, NumberOptions
+from distquant.config import ExportConfig, Layout, NumberOptions, QuantizeConfig, group
 from distquant.errors import UserError
-from distquant.files import PARTIAL, checksum, damaged, read_json, write_json
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.options import spelling
-from distquant.progress import progress
 from distquant.quant.plan import Plan, recipe_plan
-from distquant.result import Result
-from distquant.verification import check_units
 from distquant.writers import TARGETS, writer_for
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-RECORD = "distquant.json"
 
 
 @dataclass(frozen=True)
@@ -76,10 +66,27 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
     return Export(target, plan, layout)
 
 
-def warn_of_unused_layout(exports: list[Export]) -> None:
+def plan_exports(
+    requests: Iterable[str],
+    config: QuantizeConfig | ExportConfig,
+    source: Source,
+    imported: bool,
+    quiet: bool = False,
+) -> list[Export]:
+    """`imported` maxima don't allow a search, so they get the paper's alpha."""
+    numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
+    exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
+    if not quiet:
+        _warn_of_unused_options(config, exports)
+    return exports
+
+
+def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list[Export]) -> None:
+    if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
+        log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
     used = {name for export in exports for name in export.layout_used}
     for spec in fields(Layout):
-        if getattr(exports[0].layout, spec.name) != spec.default and spec.name not in used:
+        if getattr(config, spec.name) != spec.default and spec.name not in used:
             log.warning(
                 "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
             )
@@ -98,70 +105,3 @@ def _check_groups(plan: Plan, arch: Architecture) -> None:
                 f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
                 f"Use a divisor of {gcd(*map(arch.input_width, arch.family.roles))}."
             )
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    record = read_json(folder / RECORD)
-    if record.get("format_version") != FORMAT_VERSION or "files" not in record:
-        raise UserError(f"{folder / RECORD} is damaged or from a later distquant. Upgrade it.")
-    return record
-
-
-def is_finished(folder: Path, identity: dict[str, Any], overwrite: bool) -> bool:
-    """Whether `folder` already holds this export, intact. If not, it must be ours to replace."""
-    _check_writable(folder)
-    present = {str(p.relative_to(folder)) for p in folder.rglob("*") if not p.is_dir()}
-    record = read_record(folder) if RECORD in present else {"files": {}}
-    changed = [key for key, value in identity.items() if record.get(key) != value]
-    if not changed and not damaged(folder, record["files"]):
-        return True
-    if foreign := present - record["files"].keys() - {RECORD}:
-        raise UserError(
-            f"{folder} holds files that distquant didn't write, such as {min(foreign)}. Move "
-            "them, or use another folder."
-        )
-    if changed and present and not overwrite:
-        raise UserError(
-            f"{folder} holds an export with another {' and '.join(changed)}. Pass --overwrite "
-            "to replace it, or use another --out."
-        )
-    return False
-
-
-def write_export(export: Export, result: Result, folder: Path, identity: dict[str, Any]) -> None:
-    """Build it under a temporary name, so that nothing unfinished looks finished."""
-    files = writer_for(export.target).files(result, export.layout)
-    building, old = (folder.with_name(f".{folder.name}.{n}{PARTIAL}") for n in ("new", "old"))
-    for path in (building, old):
-        shutil.rmtree(path, ignore_errors=True)
-    try:
-        # One file's checksum is computed while the next is written.
-        with (
-            progress(f"Writing {export.name}", len(files)) as advance,
-            ThreadPoolExecutor(1) as pool,
-        ):
-            sums = {}
-            for name, write in files.items():
-                (building / name).parent.mkdir(parents=True, exist_ok=True)
-                write(building / name)
-                sums[name] = pool.submit(checksum, building / name)
-                advance()
-        checksums = {name: sums[name].result() for name in sorted(sums)}
-        # The cheap part of `distquant verify`: every file opens, and one block reads back right.
-        list(writer_for(export.target).contents(building))
-        check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
-        write_json(
-            building / RECORD, {"format_version": FORMAT_VERSION, **identity, "files": checksums}
-        )
-        if folder.exists():
-            folder.rename(old)
-        building.rename(folder)
-    finally:
-        for path in (building, old):
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def _check_writable(folder: Path) -> None:
-    parent = next(path for path in folder.parents if path.exists())
-    if folder.is_file() or not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise UserError(f"Can't make the folder {folder}. Use another --out.")

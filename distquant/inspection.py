@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.claim import source_of
 from distquant.config import Layout, VerifyConfig
 from distquant.errors import UserError
-from distquant.exports import RECORD, read_record
+from distquant.export_folder import RECORD, read_record
 from distquant.files import damaged
 from distquant.model.hub import locate
 from distquant.model.source import open_source
-from distquant.pipeline import source_of
 from distquant.quant.plan import Plan, recipe_plan
 from distquant.result import Result
 from distquant.run import EXPORTS, MANIFEST, read_run, result_file, result_folder

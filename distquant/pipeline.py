@@ -1,14 +1,14 @@
 """The job, top to bottom: check everything, run the ring for what is missing, then export."""
 
-import logging
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import yaml
-
 from distquant import calibration_store as store
+from distquant import early_warning, preflight
 from distquant.calibration_store import Calibration
+from distquant.claim import check_claim, claim, source_for, source_of
 from distquant.config import (
     ConvertConfig,
     DataOptions,
@@ -18,33 +18,16 @@ from distquant.config import (
     QuantizeConfig,
     group,
 )
-from distquant.engine.job import EMBEDDING
-from distquant.engine.pool import LazyPool, lazy_pool
-from distquant.engine.quantization import QuantizationJob
-from distquant.engine.ring import run_ring
+from distquant.engine.pool import Workers
 from distquant.errors import UserError
-from distquant.exports import Export, is_finished, plan_export, warn_of_unused_layout, write_export
-from distquant.files import atomic
+from distquant.estimate import Workload, export_bytes, needs_of, result_bytes
+from distquant.export_folder import Destination
+from distquant.exports import Export, plan_export, plan_exports
 from distquant.model.hub import locate
 from distquant.model.source import Source, open_source
-from distquant.options import CONFIG_VERSION
-from distquant.quant.plan import Plan
+from distquant.passes import Passes
 from distquant.result import Result
-from distquant.run import (
-    ACT_SCALES,
-    CONFIG,
-    EXPORTS,
-    TOKENS,
-    ModelRecord,
-    Run,
-    read_run,
-    result_file,
-    result_folder,
-    statistics_file,
-    writing_run,
-)
-
-log = logging.getLogger(__name__)
+from distquant.run import EXPORTS, Run, read_run, result_folder, writing_run
 
 
 @dataclass(frozen=True)
@@ -65,26 +48,23 @@ class Report:
 def quantize(config: QuantizeConfig, texts: Iterable[str] | None = None) -> Report:
     """`texts` take the place of `config.data`."""
     with writing_run(Path(config.out)) as run:
-        source = open_source(locate(config.model, config.cache_dir), config.dtype)
-        exports = _plan_exports(config.export, config, source, imported=bool(config.act_scales))
-        plans, calibration = [e.plan for e in exports if e.plan.needs_statistics], None
-        if plans and config.act_scales:
-            calibration = store.imported_calibration(Path(config.act_scales), source, plans)
-        elif plans:
-            options = group(config, DataOptions)
-            calibration = store.choose_calibration(
-                run, options, source, config.trust_remote_code, texts
+        source, calibration, destinations = _check(run, config, texts)
+        with Workers(config, source.arch.blocks) as workers:
+            claim(run, source, calibration.record if calibration else None, config)
+            return _complete(
+                run, source, calibration, destinations, workers, config.checkpoint_every
             )
-        stale = _stale_work(run, source, calibration, config.overwrite)
-        folders = {run.folder / EXPORTS / export.name: export for export in exports}
-        finished = _finished_exports(folders, source, calibration, config.overwrite)
-        with lazy_pool(config, source.arch.blocks) as pool:
-            run.model = _model_record(source)
-            if stale:
-                run.discard(calibration_only=stale == "calibration")
+
+
+def prepare(config: QuantizeConfig) -> Report:
+    """All of `quantize` that needs the network: the model is cached, and the tokens are kept."""
+    with writing_run(Path(config.out)) as run:
+        source, calibration, _ = _check(run, config, None)
+        claim(run, source, calibration.record if calibration else None, config)
+        if calibration is not None:
+            store.save_inputs(run, calibration, source)
             run.commit()
-            _save_config(run, config, source, calibration)
-            return _complete(run, source, calibration, folders, finished, pool)
+        return Report(run, source, [])
 
 
 def export(config: ExportConfig) -> Report:
@@ -92,14 +72,17 @@ def export(config: ExportConfig) -> Report:
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
         imported = run.calibration is not None and run.calibration.imported
-        (wanted,) = _plan_exports([config.to], config, source, imported)
+        (wanted,) = plan_exports([config.to], config, source, imported)
         calibration = None
         if wanted.plan.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
-        folder = Path(config.out).resolve() if config.out else run.folder / EXPORTS / wanted.name
-        finished = _finished_exports({folder: wanted}, source, calibration, config.overwrite)
-        with lazy_pool(config, source.arch.blocks) as pool:
-            return _complete(run, source, calibration, {folder: wanted}, finished, pool)
+        destinations = _destinations(
+            run, [wanted], source, calibration, config.overwrite, config.out
+        )
+        with Workers(config, source.arch.blocks) as workers:
+            return _complete(
+                run, source, calibration, destinations, workers, config.checkpoint_every
+            )
 
 
 def convert(config: ConvertConfig) -> Written:
@@ -108,158 +91,78 @@ def convert(config: ConvertConfig) -> Written:
     folder, result = Path(config.out).resolve(), Result(source, wanted.plan)
     if folder == source.location.folder:
         raise UserError("--out is the source itself. Convert into another folder.")
-    identity = wanted.identity(source, None)
-    if not (finished := is_finished(folder, identity, config.overwrite)):
-        write_export(wanted, result, folder, identity)
-    return Written(wanted, result, folder, finished)
+    destination = Destination.check(wanted, folder, wanted.identity(source, None), config.overwrite)
+    if not destination.finished:
+        preflight.check_disk(folder, export_bytes(source, wanted.plan))
+        destination.write(result, None)
+    return Written(wanted, result, folder, destination.finished)
 
 
-def source_of(run: Run, moved_to: str | None) -> Source:
-    """The model that a run was made from."""
-    record = run.model
-    assert record is not None
-    if moved_to is None and record.revision is None and not Path(record.name).is_dir():
-        raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
-    revision = record.revision if moved_to in (None, record.name) else None
-    source = open_source(locate(moved_to or record.name, record.cache_dir, revision), record.dtype)
-    if source.fingerprint != record.fingerprint:
-        raise UserError(
-            f"{source.location.name} is not the model that {run.folder} was made from: its "
-            "config or weights differ. Pass the original as --model."
+def _check(
+    run: Run, config: QuantizeConfig, texts: Iterable[str] | None
+) -> tuple[Source, Calibration | None, list[Destination]]:
+    """Everything that can be refused before the long work. It changes nothing in the folder."""
+    source = source_for(run, config)
+    exports = plan_exports(config.export, config, source, imported=bool(config.act_scales))
+    plans, calibration = [e.plan for e in exports if e.plan.needs_statistics], None
+    if plans and config.act_scales:
+        calibration = store.imported_calibration(Path(config.act_scales), source, plans)
+    elif plans:
+        options = group(config, DataOptions)
+        calibration = store.choose_calibration(
+            run, options, source, config.trust_remote_code, texts
         )
-    return source
+    check_claim(run, source, calibration.record if calibration else None, config.overwrite)
+    return source, calibration, _destinations(run, exports, source, calibration, config.overwrite)
 
 
-def _plan_exports(
-    requests: Iterable[str], config: QuantizeConfig | ExportConfig, source: Source, imported: bool
-) -> list[Export]:
-    # Imported maxima don't allow a search, so they get the paper's alpha.
-    numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
-    exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
-    if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
-        log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
-    warn_of_unused_layout(exports)
-    return exports
-
-
-def _model_record(source: Source) -> ModelRecord:
-    where = source.location
-    cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
-    return ModelRecord(
-        where.name,
-        where.revision,
-        cache_dir,
-        source.fingerprint,
-        source.dtype_name,
-        source.arch.blocks,
-    )
-
-
-def _stale_work(
-    run: Run, source: Source, calibration: Calibration | None, overwrite: bool
-) -> str | None:
-    """What in the folder belongs to another job: `everything`, the `calibration`, or nothing."""
-    old, stored = run.model, run.calibration
-    if old and (old.fingerprint, old.dtype) != (source.fingerprint, source.dtype_name):
-        stale, held = (
-            "everything",
-            f"work on other weights or another dtype ({old.name}, {old.dtype})",
-        )
-    elif stored and calibration and stored.digest != calibration.record.digest:
-        asked = calibration.record.settings
-        changes = [
-            f"{k} {v}, not {asked.get(k)}" for k, v in stored.settings.items() if v != asked.get(k)
-        ]
-        stale, held = (
-            "calibration",
-            f"another calibration ({'; '.join(changes) or 'the text has changed'})",
-        )
-    else:
-        return None
-    if not overwrite and run.files.keys() - {TOKENS}:
-        raise UserError(
-            f"{run.folder} holds {held}. To build on it, repeat its settings, which are in "
-            f"{CONFIG} there, or use `distquant export`. Otherwise use another --out, or pass "
-            "--overwrite to discard it."
-        )
-    return stale
-
-
-def _finished_exports(
-    folders: dict[Path, Export], source: Source, calibration: Calibration | None, overwrite: bool
-) -> set[Path]:
-    digest = calibration.record.digest if calibration else None
-    return {f for f, e in folders.items() if is_finished(f, e.identity(source, digest), overwrite)}
-
-
-def _save_config(
-    run: Run, config: QuantizeConfig, source: Source, calibration: Calibration | None
-) -> None:
-    """The same job again, from any working folder, by `distquant quantize --config`."""
-    resolved = replace(
-        config,
-        model=source.location.name,
-        out=str(run.folder),
-        dtype=source.dtype_name,
-        overwrite=False,
-        trust_remote_code=False,
-        **(run.calibration.settings if run.calibration and not calibration else {}),
-        **(calibration.record.settings if calibration else {}),
-    )
-    content = {"version": CONFIG_VERSION, **asdict(resolved), "export": list(config.export)}
-    with atomic(run.folder / CONFIG) as path:
-        path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
+def _destinations(
+    run: Run,
+    exports: list[Export],
+    source: Source,
+    calibration: Calibration | None,
+    overwrite: bool,
+    out: str | None = None,
+) -> list[Destination]:
+    digest, destinations = calibration.record.digest if calibration else None, []
+    for wanted in dict.fromkeys(exports):
+        folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
+        known = None if out else run.exports.get(wanted.name)
+        identity = wanted.identity(source, digest)
+        destinations.append(Destination.check(wanted, folder, identity, overwrite, known))
+    unwritten = [d for d in destinations if not d.finished]
+    new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
+    results = sum(result_bytes(source, plan) for plan in new_plans)
+    written = sum(export_bytes(source, d.export.plan) for d in unwritten)
+    preflight.check_disk(run.folder, results + (0 if out else written))
+    preflight.check_disk(destinations[0].folder, written)
+    return destinations
 
 
 def _complete(
     run: Run,
     source: Source,
     calibration: Calibration | None,
-    folders: dict[Path, Export],
-    finished: set[Path],
-    pool: LazyPool,
+    destinations: list[Destination],
+    workers: Workers,
+    checkpoint_every: float | None,
 ) -> Report:
-    names = {folder: run.add_result(e.plan, e.target) for folder, e in folders.items()}
-    _fill_results(run, source, calibration, {n: run.results[n].plan for n in names.values()}, pool)
+    names = [run.add_result(d.export.plan, d.export.target) for d in destinations]
+    plans = {name: run.results[name].plan for name in names}
+    sizes = [batch.tokens.size for batch in calibration.batches()] if calibration else []
+    needs = needs_of(source, list(plans.values()), Workload(sum(sizes), max(sizes, default=0)))
+    check = partial(preflight.check_memory, needs)
+    Passes(run, source, calibration, checkpoint_every, check).complete(plans, workers)
     written = []
-    for folder, wanted in folders.items():
-        result = Result(source, wanted.plan, run.folder / result_folder(names[folder]))
-        if folder not in finished:
-            identity = wanted.identity(source, calibration.record.digest if calibration else None)
-            write_export(wanted, result, folder, identity)
-        written.append(Written(wanted, result, folder, folder in finished))
+    for name, destination in zip(names, destinations, strict=True):
+        wanted, folder = destination.export, destination.folder
+        result = Result(source, wanted.plan, run.folder / result_folder(name))
+        if not destination.finished:
+            early_warning.stop_if_received()
+            write = partial(destination.write, result)
+            record = write(None) if workers.in_process else workers.attempt(write)
+            if folder.parent == run.folder / EXPORTS:
+                run.exports[folder.name] = record
+                run.commit()
+        written.append(Written(wanted, result, folder, destination.finished))
     return Report(run, source, written)
-
-
-def _fill_results(
-    run: Run,
-    source: Source,
-    calibration: Calibration | None,
-    plans: dict[str, Plan],
-    pool: LazyPool,
-) -> None:
-    """Make whatever statistics and blocks the folder lacks, in one pass."""
-    blocks = source.arch.blocks
-    lacking = {
-        index: {name: plan for name, plan in plans.items() if run.lacks([result_file(name, index)])}
-        for index in range(blocks)
-    }
-    positions, batches, label = [index for index in lacking if lacking[index]], [], "Quantizing"
-    if calibration is not None:
-        store.save_inputs(run, calibration, source)
-        if run.lacks([statistics_file(position) for position in range(blocks + 1)]):
-            positions, batches = list(range(EMBEDDING, blocks + 1)), calibration.batches()
-            label = "Calibrating"
-        else:
-            log.info("Reusing the run's statistics")
-    run.commit()
-    if positions:
-        job = QuantizationJob(lacking, batches)
-        for stage in run_ring(pool(), job, source, run.folder, positions, label):
-            run.files |= stage.checksums
-            for name, notes in (stage.report or {}).items():
-                run.results[name].notes[str(stage.position)] = notes
-            run.commit()
-    if calibration is not None and (batches or run.lacks([ACT_SCALES])):
-        store.save_act_scales(run, calibration, source)
-        run.commit()

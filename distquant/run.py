@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from distquant.errors import UserError
 from distquant.files import PARTIAL, damaged, read_json, write_json
 from distquant.quant.plan import Plan
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
@@ -22,6 +25,8 @@ CALIBRATION = "calibration"
 TOKENS = f"{CALIBRATION}/tokens.safetensors"
 ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
 EXPORTS = "exports"
+SNAPSHOTS = "snapshots"
+_SPARE = ".run.json.spare"
 _LOCK = ".lock"
 
 
@@ -32,6 +37,10 @@ def block_file(index: int) -> str:
 def statistics_file(position: int) -> str:
     """The position after the last block holds the statistics of the head's input."""
     return f"{CALIBRATION}/{block_file(position)}"
+
+
+def snapshot_file(position: int, number: int) -> str:
+    return f"{SNAPSHOTS}/after-{position:04}/batch-{number:06}.safetensors"
 
 
 def result_folder(name: str) -> str:
@@ -78,6 +87,9 @@ class Run:
     calibration: CalibrationRecord | None = None
     results: dict[str, ResultRecord] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # path in the folder -> SHA-256
+    exports: dict[str, Any] = field(default_factory=dict)  # a copy of each one's record
+    snapshot: int | None = None  # the stage whose outputs are saved
+    device: str | None = None
 
     def commit(self) -> None:
         assert self.model is not None
@@ -91,15 +103,20 @@ class Run:
             "calibration": asdict(self.calibration) if self.calibration else None,
             "results": results,
             "files": dict(sorted(self.files.items())),
+            "exports": self.exports,
+            "snapshot": self.snapshot,
+            "device": self.device,
         }
-        write_json(self.folder / MANIFEST, manifest)
+        manifest["checksum"] = _digest(manifest)
+        # Every other file can be rebuilt from the manifest, so the manifest has a spare.
+        for name in (MANIFEST, _SPARE):
+            write_json(self.folder / name, manifest)
 
     def add_result(self, plan: Plan, target: str) -> str:
         """The name of the result with this plan, which is made up if there is none yet."""
         name = next((name for name, record in self.results.items() if record.plan == plan), None)
         if name is None:
-            key = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()
-            name = f"{plan.recipe}-{key[:8]}"
+            name = f"{plan.recipe}-{_digest(plan.to_json())[:8]}"
             self.results[name] = ResultRecord(plan)
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
@@ -109,6 +126,30 @@ class Run:
         listed = {name: self.files[name] for name in names if name in self.files}
         bad = set(damaged(self.folder, listed))
         return [name for name in names if name in bad or name not in listed]
+
+    def forget_damaged(self, names: list[str]) -> None:
+        for name in self.lacks(names):
+            if self.files.pop(name, None):
+                log.warning("%s is missing or altered, and will be made again.", name)
+
+    def keep_snapshot(self, position: int | None) -> None:
+        """Make this the snapshot to resume from, and delete those before it; or delete all."""
+        folders = sorted((self.folder / SNAPSHOTS).glob("after-*"))
+        kept = None if position is None else Path(snapshot_file(position, 0)).parent
+        self.snapshot = position
+        self.files = {
+            name: digest
+            for name, digest in self.files.items()
+            if not name.startswith(f"{SNAPSHOTS}/") or Path(name).parent == kept
+        }
+        self.commit()
+        for folder in folders:
+            # A later one may be in the writing.
+            if kept is None or folder.name < kept.name:
+                shutil.rmtree(folder, ignore_errors=True)
+        if kept is None:
+            with suppress(OSError):
+                (self.folder / SNAPSHOTS).rmdir()
 
     def finished_results(self) -> list[str]:
         blocks = range(self.model.blocks if self.model else 0)
@@ -123,10 +164,10 @@ class Run:
         ]
         folders = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
         files = [name for name in self.files if name.startswith(folders)]
-        self.calibration = None
+        self.calibration = self.device = None
         self.results = {name: record for name, record in self.results.items() if name not in gone}
         self.files = {name: digest for name, digest in self.files.items() if name not in files}
-        self.commit()
+        self.keep_snapshot(None)
         for name in files:
             (self.folder / name).unlink(missing_ok=True)
         for name in folders:
@@ -135,30 +176,44 @@ class Run:
 
 
 def read_run(folder: Path) -> Run:
-    if not (folder / MANIFEST).is_file():
+    if not is_run(folder):
         raise UserError(f"{folder} is not a run folder. Pass the --out of `distquant quantize`.")
-    manifest = read_json(folder / MANIFEST)
-    version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
-    try:
-        calibration = manifest["calibration"]
-        return Run(
-            folder.resolve(),
-            ModelRecord(**manifest["model"]),
-            CalibrationRecord(**calibration) if calibration else None,
-            {
-                name: ResultRecord(
-                    Plan.from_json(record["plan"]), record["targets"], record["notes"]
-                )
-                for name, record in manifest["results"].items()
-            },
-            manifest["files"],
-        )
-    except (KeyError, TypeError, AttributeError):
-        raise UserError(
-            f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder."
-        ) from None
+    manifest = _read_manifest(folder)
+    calibration = manifest["calibration"]
+    return Run(
+        folder.resolve(),
+        ModelRecord(**manifest["model"]),
+        CalibrationRecord(**calibration) if calibration else None,
+        {
+            name: ResultRecord(Plan.from_json(record["plan"]), record["targets"], record["notes"])
+            for name, record in manifest["results"].items()
+        },
+        *(manifest[key] for key in ("files", "exports", "snapshot", "device")),
+    )
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / _SPARE).is_file()
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    for name in (MANIFEST, _SPARE):
+        try:
+            manifest = read_json(folder / name)
+        except UserError:
+            continue
+        version = manifest.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
+        if manifest.pop("checksum", None) == _digest(manifest):
+            if name == _SPARE:
+                log.warning("%s is damaged, so its spare is used.", folder / MANIFEST)
+            return manifest
+    raise UserError(f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder.")
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 @contextmanager
@@ -177,9 +232,9 @@ def writing_run(folder: Path) -> Iterator[Run]:
     try:
         with lock:
             _remove_leftovers(folder)
-            yield read_run(folder) if (folder / MANIFEST).exists() else Run(folder.resolve())
+            yield read_run(folder) if is_run(folder) else Run(folder.resolve())
     finally:
-        if not (folder / MANIFEST).exists():
+        if not is_run(folder):
             (folder / _LOCK).unlink(missing_ok=True)
             for path in created:
                 with suppress(OSError):
@@ -187,7 +242,7 @@ def writing_run(folder: Path) -> Iterator[Run]:
 
 
 def _refuse_foreign(folder: Path) -> None:
-    if (folder / MANIFEST).exists():
+    if is_run(folder):
         return
     names = [p.name for p in folder.iterdir() if p.name != _LOCK and not p.name.endswith(PARTIAL)]
     if names:
@@ -199,6 +254,6 @@ def _refuse_foreign(folder: Path) -> None:
 
 def _remove_leftovers(folder: Path) -> None:
     """What a killed job was in the middle of writing."""
-    if (folder / MANIFEST).exists():
+    if is_run(folder):
         for path in list(folder.rglob(f".*{PARTIAL}")):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

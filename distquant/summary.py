@@ -14,12 +14,10 @@ from distquant.writers import writer_for
 
 
 def describe_report(report: Report) -> str:
-    run, source = report.run, report.source
-    size = f"{source.arch.blocks} blocks, {decimal(source.float_bytes)} in {source.dtype_name}"
-    lines = [
-        f"Model: {source.location.name} ({source.arch.model_type}, {size})",
-        f"Run: {shown(run.folder)}",
-    ]
+    run = report.run
+    lines = [f"Model: {report.source.describe()}", f"Run: {shown(run.folder)}"]
+    if not report.written:
+        return "\n".join([*lines, "Prepared. The same arguments now run `quantize` offline."])
     if run.calibration and any(item.export.plan.needs_statistics for item in report.written):
         counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
         counts = "from --act-scales" if run.calibration.imported else counts

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from distquant import cli
+from distquant.claim import source_of
 from distquant.engine.job import EMBEDDING, Context
 from distquant.engine.scoring import ScoringJob
 from distquant.model.runner import Runner
-from distquant.pipeline import source_of
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
 from distquant.result import Result

@@ -27,7 +27,7 @@ class BlockCalibration:
         self._hooked = {}
         for site in family.sites:
             weight = tensors[f"{site.consumers[0]}.weight"]
-            self._sites[site.name] = SiteObserver(batches, weight.shape[1], weight)
+            self._sites[site.name] = SiteObserver(batches, weight.shape[1], _like(context))
             self._hooked[site.name] = self._module.get_submodule(
                 family.module_of(site.consumers[0])
             )
@@ -66,7 +66,7 @@ class HeadCalibration:
     def __init__(self, context: Context, tensors: Tensors, batches: list[Batch]) -> None:
         self._dtype = context.source.dtype
         self._norm = context.runner.outer("final_norm", tensors, self._dtype)
-        self._site = SiteObserver(batches, context.source.arch.width, tensors["final_norm.weight"])
+        self._site = SiteObserver(batches, context.source.arch.width, _like(context))
 
     def step(self, batch: Batch, hidden: Tensor) -> None:
         self._site.observe(self._norm(hidden), Positions.of(batch, hidden.device))
@@ -74,6 +74,10 @@ class HeadCalibration:
     def statistics(self) -> Statistics:
         statistics = Statistics({HEAD_SITE: self._site.result()})
         return _checked(statistics, "The last block's output", self._dtype)
+
+
+def _like(context: Context) -> Tensor:
+    return torch.empty(0, dtype=context.source.dtype, device=context.runner.device)
 
 
 def _observe(site: SiteObserver, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:

@@ -41,6 +41,10 @@ class Stage(Protocol):
 
 class Job(Protocol):
     @property
+    def streams(self) -> int:
+        """How many versions of the hidden states travel together."""
+
+    @property
     def batches(self) -> list[Batch]: ...
 
     def inputs(self, position: int) -> list[str]:
@@ -50,6 +54,14 @@ class Job(Protocol):
         """The source's tensors that a stage needs. Called ahead of time, in another thread."""
 
     def stage(self, context: Context, position: int, tensors: Tensors) -> Stage: ...
+
+
+class Tasks(Protocol):
+    """Pieces of work that need no hidden states, and no order."""
+
+    def possible_here(self) -> bool: ...
+
+    def run(self, name: str) -> Any: ...
 
 
 def read_stage(source: Source, position: int, head_roles: tuple[str, ...]) -> Tensors:

@@ -1,24 +1,28 @@
-"""Where workers live: one in this process, or Ray actors."""
+"""Where workers live, in this process or as Ray actors, and replacing those that die."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from math import ceil
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
 from distquant.config import WorkerOptions
-from distquant.engine.worker import Worker
-from distquant.errors import UserError
+from distquant.engine.memory import REMEDY
+from distquant.engine.worker import Worker, WorkerInfo
+from distquant.errors import UserError, WorkerLost
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+TRIES = 3  # at one place in the job
+
 
 class Pool(Protocol):
-    size: int
+    workers: list[WorkerInfo]
     window: int  # stages that may be submitted beyond the last finished one
 
     def call(self, worker: int, method: str, *args: Any) -> Any:
@@ -29,12 +33,16 @@ class Pool(Protocol):
 
     def get(self, handle: Any) -> Any: ...
 
+    def close(self) -> None: ...
+
 
 class LocalPool:
-    size, window = 1, 0
+    window = 0
 
-    def __init__(self, use_gpu: bool) -> None:
-        self._worker = Worker(use_gpu, threads=None, alone=True)
+    def __init__(self, gpus: int) -> None:
+        self._worker = Worker(gpus, threads=None, in_process=True)
+        self.workers = [self._worker.info()]
+        log.info("1 worker, in this process, on %s", self.workers[0].device)
 
     def call(self, worker: int, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)
@@ -45,50 +53,99 @@ class LocalPool:
     def get(self, handle: Any) -> Any:
         return handle
 
-
-LazyPool = Callable[[], Pool]
-
-
-@contextmanager
-def lazy_pool(options: WorkerOptions, blocks: int) -> Iterator[LazyPool]:
-    """Check the options now, but start workers only if there turns out to be work."""
-    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
-    count = 0 if options.ray else worker_count(options, gpus, blocks)
-    with ExitStack() as stack:
-        yield cache(lambda: stack.enter_context(_open_pool(options, blocks, count, gpus)))
+    def close(self) -> None:
+        self._worker.end()
 
 
-@contextmanager
-def _open_pool(options: WorkerOptions, blocks: int, count: int, gpus: int) -> Iterator[Pool]:
-    if count == 1:
-        log.info("1 worker, in this process, on %s", "cuda" if gpus else "cpu")
-        yield LocalPool(use_gpu=gpus > 0)
-        return
-    # Imported here, so that a single worker runs where Ray is not installed.
-    from distquant.cluster.session import existing_ray, private_ray
+class Workers:
+    """Checks the options at once, but starts workers only if there turns out to be work."""
 
-    with existing_ray(options.ray) if options.ray else private_ray(max(cores(), count), gpus):
+    def __init__(self, options: WorkerOptions, blocks: int) -> None:
+        self._options, self._blocks = options, blocks
+        self._address = cluster_address(options)
+        self._gpus = local_gpus(options)
+        self._count = None if self._address else worker_count(options, self._gpus, blocks)
+        self._pool: Pool | None = None
+        self._first: list[WorkerInfo] = []
+        self._session: ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        if self._session is not None:
+            self._session.close()
+
+    @property
+    def in_process(self) -> bool:
+        return self._count == 1
+
+    def attempt(self, work: Callable[[Pool], T]) -> T:
+        """Do `work`, and after a lost worker do it again with a new pool. It must take up from
+        whatever it had saved. Every worker is replaced, since the others hold half a block."""
+        losses: Counter[str] = Counter()
+        while True:
+            try:
+                self._pool = self._pool or self._start()
+                self._first = self._first or self._pool.workers
+                return work(self._pool)
+            except WorkerLost as lost:
+                losses[lost.during] += 1
+                if losses[lost.during] == TRIES:
+                    raise UserError(
+                        f"A worker died {TRIES} times during {lost.during} ({lost.cause}), most "
+                        f"likely out of memory. {REMEDY}"
+                    ) from None
+                log.warning("Lost a worker during %s (%s). Restarting.", lost.during, lost.cause)
+                if self._pool is not None:
+                    self._pool.close()
+                self._pool = None
+
+    def _start(self) -> Pool:
+        if self.in_process:
+            return LocalPool(self._options.gpus_per_worker if self._gpus else 0)
+        # Imported here, so that a single worker runs where Ray is not installed.
+        from distquant.cluster.session import existing_ray, private_ray
+
+        if self._session is None:
+            self._session = ExitStack()
+            cpus = max(cores(), self._count or 1)
+            self._session.enter_context(
+                existing_ray(self._address) if self._address else private_ray(cpus, self._gpus)
+            )
         from distquant.engine.ray_pool import RayPool
 
-        pool = RayPool(options, blocks)
-        try:
-            yield pool
-        finally:
-            pool.close()
+        return RayPool(self._options, self._blocks, self._first)
+
+
+def cluster_address(options: WorkerOptions) -> str | None:
+    """A job's launcher names its cluster in the environment."""
+    return options.ray or os.environ.get("DISTQUANT_RAY")
+
+
+def local_gpus(options: WorkerOptions) -> int:
+    return 0 if options.device == "cpu" else torch.cuda.device_count()
 
 
 def worker_count(options: WorkerOptions, gpus: int, blocks: int, cpu_default: int = 1) -> int:
     if options.device == "cuda" and not gpus:
         raise UserError("--device cuda found no GPU. Check the driver, or use --device cpu.")
-    if options.workers is None:
-        # A worker that saves no lap of the ring would only add a hop.
-        return ceil(blocks / ceil(blocks / (gpus or cpu_default)))
-    if gpus and options.workers > gpus:
+    each = options.gpus_per_worker
+    if (gpus or each > 1) and (options.workers or 1) * each > gpus:
         raise UserError(
-            f"--workers {options.workers} needs a GPU each, and there are {gpus}. Lower it, or "
-            "use --device cpu."
+            f"The workers need {(options.workers or 1) * each} GPUs, and there are {gpus}. Lower "
+            "--workers or --gpus-per-worker."
         )
-    return min(options.workers, blocks)
+    if options.workers is not None:
+        return min(options.workers, blocks)
+    return fewest_workers(gpus // each or cpu_default, blocks)
+
+
+def fewest_workers(available: int, blocks: int) -> int:
+    """A worker that saves no lap of the ring would only add a hop."""
+    return ceil(blocks / ceil(blocks / available))
 
 
 def cores() -> int:

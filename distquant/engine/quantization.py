@@ -10,6 +10,7 @@ from torch import Tensor
 from distquant.engine.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
 from distquant.engine.simulation import SimulatedBlock
+from distquant.engine.snapshots import RestoreStage
 from distquant.errors import UserError
 from distquant.model.architecture import Tensors
 from distquant.model.source import Source
@@ -18,7 +19,7 @@ from distquant.quant.plan import Plan
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.quant.unit import Block, quantize_block
-from distquant.run import result_file, statistics_file
+from distquant.run import result_file, snapshot_file, statistics_file
 from distquant.tensorfile import save_tensors
 
 # Of what a block adds to its input. Float32 rounding gives about 1e-6, a wrong fold about 1.
@@ -29,15 +30,21 @@ SMOOTHING_TOLERANCE = 1e-3
 class QuantizationJob:
     plans: dict[int, dict[str, Plan]]  # block -> the results that lack it, by name
     batches: list[Batch]  # empty if the statistics are stored, or not needed
+    restored: int | None = None  # the stage whose outputs come from the snapshot
+    streams = 1
 
     def inputs(self, position: int) -> list[str]:
+        if position == self.restored:
+            return [snapshot_file(position, number) for number in range(len(self.batches))]
         needed = any(plan.needs_statistics for plan in self.plans.get(position, {}).values())
         return [statistics_file(position)] if needed and not self.batches else []
 
     def read(self, source: Source, position: int) -> Tensors:
-        return read_stage(source, position, ("final_norm",))
+        return {} if position == self.restored else read_stage(source, position, ("final_norm",))
 
     def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+        if position == self.restored:
+            return RestoreStage(context, position)
         if position == EMBEDDING:
             return EmbeddingStage(context, tensors)
         return _QuantizationStage(self, context, position, tensors)
@@ -60,14 +67,16 @@ class _QuantizationStage:
 
     def finish(self) -> Outcome:
         index, source = self._position, self._context.source
-        files, notes, statistics = [], {}, None
+        files, notes, observed, statistics = [], {}, {}, None
         _check_weights(self._tensors, index)
         if self._calibration is not None:
-            statistics = self._calibration.statistics()
-            files.append(self._save(statistics_file(index), statistics.to_tensors()))
+            observed = self._calibration.statistics().to_tensors()
+            files.append(self._save(statistics_file(index), observed))
         elif self._job.inputs(index):
-            path = self._context.folder / statistics_file(index)
-            statistics = Statistics.from_tensors(load_file(path, str(self._context.runner.device)))
+            observed = load_file(self._context.folder / statistics_file(index))
+        if observed:
+            device = next(iter(self._tensors.values())).device
+            statistics = Statistics.from_tensors({n: t.to(device) for n, t in observed.items()})
         for name, plan in self._job.plans.get(index, {}).items():
             smoothed, notes[name] = self._smooth(plan, statistics)
             stored = quantize_block(smoothed, statistics, source.arch, plan, index, source.dtype)
@@ -80,7 +89,7 @@ class _QuantizationStage:
         assert statistics is not None and statistics.probe is not None
         arch = self._context.source.arch
         smoothed = smooth_block(self._tensors, statistics, arch, plan, self._position)
-        drift = self._drift(smoothed, statistics.probe.float())
+        drift = self._drift(smoothed, statistics.probe.to(self._context.runner.device).float())
         if not drift <= SMOOTHING_TOLERANCE:
             raise UserError(
                 f"Smoothing changed what block {self._position} computes, by {drift:.2g} of its "

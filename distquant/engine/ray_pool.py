@@ -2,36 +2,47 @@
 
 import logging
 import os
+import time
+from dataclasses import replace
 from typing import Any
 
 import ray
 
+from distquant import early_warning
+from distquant.cluster.capacity import scalable_gpus
 from distquant.config import WorkerOptions
-from distquant.engine.pool import worker_count
+from distquant.engine.pool import cluster_address, worker_count
 from distquant.engine.worker import Worker, WorkerInfo
-from distquant.errors import UserError, first_line
+from distquant.errors import UserError, WorkerLost, first_line
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 600
+Resources = dict[str, float]
+_REPORT_SECONDS = 30
 
 
 class RayPool:
-    def __init__(self, options: WorkerOptions, blocks: int) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = 0 if options.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
-        usable = [node for node in nodes if node.get("GPU" if gpus else "CPU")]
-        self.size = worker_count(options, gpus, blocks, cpu_default=max(1, len(usable)))
-        self.window = self.size + 2
-        threads = _threads(usable, self.size, gpus > 0)
+    def __init__(self, options: WorkerOptions, blocks: int, earlier: list[WorkerInfo]) -> None:
+        """`earlier` are the job's first workers, if this pool replaces them."""
+        nodes = _live_nodes()
+        size, gpus = _size(options, blocks, list(nodes.values()), earlier)
+        usable = [node for node in nodes.values() if node.get("GPU" if gpus else "CPU")]
+        threads = earlier[0].threads if earlier else _threads(usable, size, gpus)
         # A GPU places its worker. Without one, workers beyond the cores share them.
-        cpus = 0 if gpus else min(threads, _cpu_share(usable, self.size))
+        cpus = 0 if gpus else min(threads, _cpu_share(usable, size)) if usable else 1
         # Ray's restarts and retries stay off: they would go on silently with an empty worker.
         actor = ray.remote(Worker).options(
-            num_cpus=cpus, num_gpus=1 if gpus else 0, scheduling_strategy="SPREAD"
+            num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD"
         )
-        self._actors = [actor.remote(gpus > 0, threads, self.size == 1) for _ in range(self.size)]
-        self._announce(self._wait_for_workers(), gpus > 0, options.device)
+        self._actors = [actor.remote(gpus, threads, False) for _ in range(size)]
+        self.window = size + 2
+        try:
+            need = f"{gpus} GPU" if gpus else f"{cpus} CPU"
+            self.workers = self._wait_for_workers(need, options.resource_timeout, set(nodes))
+            _announce(self.workers, gpus > 0, options.device)
+        except BaseException:
+            self.close()
+            raise
 
     def call(self, worker: int, method: str, *args: Any) -> Any:
         return getattr(self._actors[worker], method).remote(*args)
@@ -40,57 +51,92 @@ class RayPool:
         return ray.put(value)
 
     def get(self, handle: Any) -> Any:
+        errors = ray.exceptions
+        deaths = (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError)
         try:
             return ray.get(handle)
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, UserError | OSError):
-                raise error.cause from None
+        except errors.RayError as error:
+            cause = error.cause if isinstance(error, errors.RayTaskError) else error
+            if isinstance(cause, UserError | OSError | WorkerLost):
+                raise cause from None
+            if isinstance(cause, deaths) and not getattr(cause, "actor_init_failed", False):
+                raise WorkerLost(first_line(cause).rstrip(".")) from None
             raise
-        except ray.exceptions.RayActorError as error:
-            raise UserError(
-                f"A worker died ({first_line(error)}). If its machine ran out of memory, lower "
-                "--batch-size or --workers, and run the command again."
-            ) from None
 
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _wait_for_workers(self) -> list[WorkerInfo]:
+    def _wait_for_workers(self, need: str, timeout: int, nodes: set[str]) -> list[WorkerInfo]:
         handles = [actor.info.remote() for actor in self._actors]
-        _, waiting = ray.wait(handles, num_returns=self.size, timeout=START_SECONDS)
-        if waiting:
-            raise UserError(
-                f"{len(waiting)} of {self.size} workers found no room on the cluster in "
-                f"{START_SECONDS} s. Lower --workers, or wait for other jobs to end."
+        started = reported = time.monotonic()
+        while waiting := ray.wait(handles, num_returns=len(handles), timeout=1)[1]:
+            early_warning.stop_if_received()
+            # Ray notices a dead node only after some seconds, and we may have counted on it.
+            if nodes - _live_nodes().keys():
+                raise WorkerLost("its node has gone")
+            free, now = ray.available_resources(), time.monotonic()
+            state = (
+                f"{len(waiting)} of {len(handles)} workers, which need {need} each; the cluster "
+                f"has {free.get('GPU', 0):g} GPU and {free.get('CPU', 0):g} CPU free"
             )
+            if now - started > timeout:
+                raise UserError(
+                    f"Waited {timeout} s for {state}. Lower --workers, add nodes, or raise "
+                    "--resource-timeout."
+                )
+            if now - reported > _REPORT_SECONDS:
+                log.info("Waiting for %s", state)
+                reported = now
         return [self.get(handle) for handle in handles]
 
-    def _announce(self, workers: list[WorkerInfo], gpus: bool, device: str) -> None:
-        for number, worker in enumerate(workers):
-            gpu = f", GPU {worker.gpu_ids}" if gpus else ""
-            place = f"{worker.host}, pid {worker.pid}{gpu}"
-            log.info(
-                "Worker %d: %s, on %s, threads: %d", number, place, worker.device, worker.threads
-            )
-        if gpus and (blind := [worker.host for worker in workers if worker.device != "cuda"]):
-            problem = f"Ray offers a GPU on {blind[0]}, but torch there can't use it"
-            if device == "cuda":
-                raise UserError(f"{problem}. Install a CUDA build of torch, or use --device cpu.")
-            log.warning("%s, so that worker computes on the CPU.", problem)
+
+def _live_nodes() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def _threads(nodes: list[dict[str, float]], workers: int, gpus: bool) -> int:
+def _size(
+    options: WorkerOptions, blocks: int, nodes: list[Resources], earlier: list[WorkerInfo]
+) -> tuple[int, int]:
+    """The number of workers, and the GPUs of each."""
+    each = options.gpus_per_worker
+    present = sum(int(node.get("GPU", 0)) // each * each for node in nodes)
+    on_gpus = options.device == "cuda" or each > 1 or any(worker.gpu_ids for worker in earlier)
+    # Only a cluster that was there before this job can have an autoscaler.
+    could_grow = not earlier and cluster_address(options) is not None
+    if options.device == "cpu" or not (on_gpus or present or (could_grow and scalable_gpus())):
+        cpu_nodes = sum(1 for node in nodes if node.get("CPU"))
+        return worker_count(replace(options, device="cpu"), 0, blocks, max(1, cpu_nodes)), 0
+    if earlier:
+        return max(1, min(len(earlier), present // each)), each
+    # GPUs that aren't there yet are asked for, and waited for: the cluster may grow.
+    if options.workers is not None:
+        return min(options.workers, blocks), each
+    return worker_count(options, present or each, blocks), each
+
+
+def _announce(workers: list[WorkerInfo], gpus: bool, device: str) -> None:
+    for number, worker in enumerate(workers):
+        place = f"{worker.host}, pid {worker.pid}" + (f", GPU {worker.gpu_ids}" if gpus else "")
+        log.info("Worker %d: %s, on %s, threads: %d", number, place, worker.device, worker.threads)
+    if gpus and (blind := [worker.host for worker in workers if worker.device != "cuda"]):
+        problem = f"Ray offers a GPU on {blind[0]}, but torch there can't use it"
+        if device == "cuda":
+            raise UserError(f"{problem}. Install a CUDA build of torch, or use --device cpu.")
+        log.warning("%s, so that worker computes on the CPU.", problem)
+
+
+def _threads(nodes: list[Resources], workers: int, gpus: int) -> int:
     """The same for every worker, since a sum's rounding depends on the number of threads."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked):
         return int(asked)
     if gpus:
-        return max(1, min(int(node.get("CPU", 0) // node["GPU"]) for node in nodes))
+        return max(1, min((int(n.get("CPU", 0) * gpus // n["GPU"]) for n in nodes), default=1))
     return max(1, _cpu_share(nodes, workers))
 
 
-def _cpu_share(nodes: list[dict[str, float]], workers: int) -> int:
+def _cpu_share(nodes: list[Resources], workers: int) -> int:
     """The most whole cores that each worker can have; 0 if there are too few for one each."""
     counts = [int(node["CPU"]) for node in nodes]
     shares = range(1, max(counts, default=0) + 1)

@@ -3,63 +3,104 @@
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from distquant.engine.job import Job
+from distquant import early_warning
+from distquant.engine.job import Job, Tasks
 from distquant.engine.pool import Pool
+from distquant.engine.snapshots import Schedule
 from distquant.engine.worker import Finished
+from distquant.errors import Stopped, WorkerLost
 from distquant.files import PARTIAL, atomic
 from distquant.model.source import Source
 from distquant.progress import progress
 
 
 def run_ring(
-    pool: Pool, job: Job, source: Source, folder: Path, positions: list[int], label: str
+    pool: Pool,
+    job: Job,
+    source: Source,
+    folder: Path,
+    positions: list[int],
+    label: str,
+    snapshots: Schedule | None = None,
 ) -> Iterator[Finished]:
     """Yield each stage in order, once its files are in the run folder."""
-    with _witness(folder) as witness:
-        shared = [pool.share(value) for value in (job, source)]
-        begun = [pool.call(w, "begin", *shared, folder, witness) for w in range(pool.size)]
-        sees_folder = [pool.get(handle) for handle in begun]
+    size, sees_folder = len(pool.workers), _begin(pool, job, source, folder)
     hidden: list[Any] = [None] * len(job.batches)
-    pending: deque[Any] = deque()
+    pending: deque[tuple[int, Any]] = deque()
     with progress(label, len(positions)) as advance:
         for turn, position in enumerate(positions):
-            worker, later = turn % pool.size, turn + pool.size
-            upcoming = positions[later] if later < len(positions) else None
+            worker, last = turn % size, turn + 1 == len(positions)
+            stopping = early_warning.received.is_set() and not last
+            # The first stage's outputs are cheap to make again, and the last has none.
+            snapshot = (
+                snapshots is not None and turn > 0 and not last and (stopping or snapshots.due())
+            )
+            upcoming = positions[turn + size] if turn + size < len(positions) else None
             inputs = [] if sees_folder[worker] else job.inputs(position)
             contents = {n: (folder / n).read_bytes() for n in inputs if (folder / n).exists()}
-            pool.call(worker, "start", position, upcoming, contents)
+            pool.call(worker, "start", position, upcoming, contents, snapshot)
             for number in range(len(hidden)):
                 # Replacing the handle frees the states once the next stage has used them.
                 hidden[number] = pool.call(worker, "step", number, hidden[number])
-            pending.append(pool.call(worker, "finish"))
+            pending.append((position, pool.call(worker, "finish")))
             # Without a window, finished hidden states would pile up and spill to disk.
-            while len(pending) > (pool.window if turn + 1 < len(positions) else 0):
-                finished = pool.get(pending.popleft())
-                _save_for_worker(folder, finished)
+            while len(pending) > (0 if last or stopping else pool.window):
+                finished = _collect(pool, *pending.popleft(), folder, source.arch.blocks)
                 advance()
                 yield finished
+            if stopping:
+                raise Stopped
+    for worker in range(size):
+        pool.call(worker, "end")
 
 
-def _save_for_worker(folder: Path, finished: Finished) -> None:
+def run_tasks(pool: Pool, tasks: Tasks, names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Deal independent tasks out to the workers that can do them. If none can, do them here."""
+    shared = pool.share(tasks)
+    offers = [pool.call(worker, "take_tasks", shared) for worker in range(len(pool.workers))]
+    able = [worker for worker, offer in enumerate(offers) if pool.get(offer)]
+    if not able:
+        yield from ((name, tasks.run(name)) for name in names)
+        return
+    handles = [pool.call(able[n % len(able)], "run_task", name) for n, name in enumerate(names)]
+    for name, handle in zip(names, handles, strict=True):
+        with _during(f"the writing of {name}"):
+            outcome = pool.get(handle)
+        yield name, outcome
+
+
+def _begin(pool: Pool, job: Job, source: Source, folder: Path) -> list[bool]:
+    # Another node may have a folder of the same path, but not this file in it.
+    witness = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+    with suppress(OSError):  # a read-only run can still be scored, through the driver
+        witness.touch()
+    try:
+        shared = [pool.share(value) for value in (job, source)]
+        begun = [
+            pool.call(w, "begin", *shared, folder, witness.name) for w in range(len(pool.workers))
+        ]
+        return [pool.get(handle) for handle in begun]
+    finally:
+        with suppress(OSError):
+            witness.unlink()
+
+
+def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) -> Finished:
+    with _during(f"block {min(max(position, 0), blocks - 1)}"):
+        finished: Finished = pool.get(handle)
     for name, content in finished.contents.items():
         with atomic(folder / name) as path:
             path.write_bytes(content)
+    return finished
 
 
 @contextmanager
-def _witness(folder: Path) -> Iterator[str]:
-    """A file that only this folder can hold: another node may have a folder of the same path."""
-    path = folder / f".{uuid.uuid4().hex}{PARTIAL}"
+def _during(what: str) -> Iterator[None]:
     try:
-        path.touch()
-    except OSError:  # a read-only run can still be scored, through the driver
-        yield path.name
-        return
-    try:
-        yield path.name
-    finally:
-        path.unlink()
+        yield
+    except WorkerLost as lost:
+        raise WorkerLost(lost.cause, what) from None

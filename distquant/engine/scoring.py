@@ -34,6 +34,7 @@ class ScoringJob:
     name: str
     plan: Plan
     batches: list[Batch]  # of whole windows, with no padding
+    streams = 2
 
     def inputs(self, position: int) -> list[str]:
         return [result_file(self.name, position)]
@@ -83,6 +84,7 @@ class _Blocks:
 class _Heads:
     def __init__(self, context: Context, result: Result, tensors: Tensors) -> None:
         self._norm = context.runner.outer("final_norm", tensors, context.source.dtype)
+        tensors = {name: tensor.to(context.runner.device) for name, tensor in tensors.items()}
         self._float = self._quantized = tensors["head.weight"]
         self._bias = tensors.get("head.bias")
         self._input = result.plan.head.input

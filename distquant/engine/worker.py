@@ -6,39 +6,23 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from distquant.engine.job import Context, Job, Stage
-from distquant.errors import UserError
-from distquant.files import checksum
+from distquant.engine import memory
+from distquant.engine.hidden import Parcel
+from distquant.engine.job import Context, Job, Stage, Tasks
+from distquant.engine.snapshots import SnapshotWriter
+from distquant.errors import UserError, WorkerLost
+from distquant.files import PARTIAL, checksum
 from distquant.model.architecture import Tensors
 from distquant.model.kernels import reuse_freed_memory
 from distquant.model.runner import Runner
 from distquant.model.source import Source, source_on_this_node
-from distquant.tensorfile import as_bytes
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """A tensor between workers. Ray shares numpy's bytes, but would pickle and copy a tensor."""
-
-    data: np.ndarray
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Parcel":
-        return cls(as_bytes(tensor), tensor.dtype, tuple(tensor.shape))
-
-    def open(self, device: torch.device) -> Tensor:
-        # A copy, since the object store's memory is read-only.
-        return torch.tensor(self.data, device=device).view(self.dtype).view(self.shape)
 
 
 @dataclass(frozen=True)
@@ -48,6 +32,7 @@ class WorkerInfo:
     device: str
     gpu_ids: str
     threads: int
+    capacity: memory.Capacity
 
 
 @dataclass(frozen=True)
@@ -59,48 +44,67 @@ class Finished:
 
 
 class Worker:
-    def __init__(self, use_gpu: bool, threads: int | None, alone: bool) -> None:
-        """A worker that is `alone` hands tensors to itself, so they can stay on its device."""
+    def __init__(self, gpus: int, threads: int | None, in_process: bool) -> None:
         if threads is not None:
             torch.set_num_threads(threads)
-        self._device = torch.device("cuda:0" if use_gpu and torch.cuda.is_available() else "cpu")
-        self._alone = alone
         reuse_freed_memory()
+        names = [f"cuda:{n}" for n in range(gpus)] if torch.cuda.is_available() else []
+        self._devices = [torch.device(name) for name in names or ["cpu"]]
+        self._gpus, self._in_process = gpus, in_process
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Tensors]] = {}
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
+        self._spills: tempfile.TemporaryDirectory[str] | None = None
         self._stage: Stage | None = None
+        self._snapshot: SnapshotWriter | None = None
         self._failure: Exception | None = None
         self._seen: list[int] = []
 
     def info(self) -> WorkerInfo:
-        gpu_ids = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        threads = torch.get_num_threads()
-        return WorkerInfo(socket.gethostname(), os.getpid(), self._device.type, gpu_ids, threads)
+        return WorkerInfo(
+            socket.gethostname(),
+            os.getpid(),
+            self._devices[0].type,
+            os.environ.get("CUDA_VISIBLE_DEVICES", "?") if self._gpus else "",
+            torch.get_num_threads(),
+            memory.capacity(self._devices),
+        )
 
     def begin(self, job: Job, source: Source, folder: Path, witness: str) -> bool:
         """Take a job, and say whether the run folder, which holds `witness`, is visible here."""
-        self._job, self._failure, self._stage, self._ahead = job, None, None, {}
-        visible = (folder / witness).exists()
-        self._stand_in = None if visible else tempfile.TemporaryDirectory(prefix="distquant-")
-        folder = Path(self._stand_in.name) if self._stand_in else folder
+        self.end()
+        self._job, visible = job, (folder / witness).exists()
+        if not visible:
+            self._stand_in = tempfile.TemporaryDirectory(prefix="distquant-")
+            folder = Path(self._stand_in.name)
         source = source_on_this_node(source)
-        runner = Runner(source.config_json, source.arch, self._device)
+        runner = Runner(source.config_json, source.arch, *self._devices)
         self._context = Context(source, runner, folder)
+        # Between Ray actors the object store holds hidden states, and spills them by itself.
+        size = job.streams * memory.hidden_bytes(source, sum(b.tokens.size for b in job.batches))
+        self._home = memory.home_for(size, self._devices) if self._in_process else "host"
+        if self._home == "disk":
+            self._spills = tempfile.TemporaryDirectory(PARTIAL, ".spill-", folder)
         return visible
 
-    def start(self, position: int, upcoming: int | None, inputs: dict[str, bytes]) -> None:
+    def start(
+        self, position: int, upcoming: int | None, inputs: dict[str, bytes], snapshot: bool
+    ) -> None:
         self._position, self._seen = position, []
         if self._failure:
             return
         with self._failure_kept():
+            folder = self._context.folder
             for name, content in inputs.items():
-                (self._context.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._context.folder / name).write_bytes(content)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
             ahead = self._ahead.pop(position, None)
             tensors = ahead.result() if ahead else self._read(position)
-            tensors = {n: t.to(self._device, non_blocking=True) for n, t in tensors.items()}
+            # A block that needs several GPUs is smoothed and rounded on the host.
+            if len(self._devices) == 1:
+                tensors = {n: t.to(self._devices[0], non_blocking=True) for n, t in tensors.items()}
             self._stage = self._job.stage(self._context, position, tensors)
+            self._snapshot = SnapshotWriter(folder, position) if snapshot else None
             if upcoming is not None:
                 self._ahead[upcoming] = self._reader.submit(self._read, upcoming)
 
@@ -108,10 +112,14 @@ class Worker:
         if self._failure or self._stage is None:
             return None
         with self._failure_kept():
-            hidden = hidden.open(self._device) if isinstance(hidden, Parcel) else hidden
+            hidden = hidden.open(self._devices[0]) if isinstance(hidden, Parcel) else hidden
             output = self._stage.step(self._job.batches[number], hidden)
             self._seen.append(number)
-            return output if self._alone or output is None else Parcel.of(output)
+            if output is not None and self._snapshot is not None:
+                self._snapshot.add(number, output)
+            if output is None or self._home == "device":
+                return output
+            return Parcel.of(output, Path(self._spills.name, str(number)) if self._spills else None)
         return None
 
     def finish(self) -> Finished:
@@ -120,30 +128,42 @@ class Worker:
             with self._failure_kept():
                 # Calls that a lost neighbour never made would otherwise pass for a calibration.
                 if stage is None or self._seen != list(range(len(self._job.batches))):
-                    raise RuntimeError(f"Stage {self._position} did not see each micro-batch once")
+                    raise WorkerLost("micro-batches went missing")
                 outcome = stage.finish()
-                return self._hand_over(outcome.files, outcome.report)
+                checksums = {n: checksum(self._context.folder / n) for n in outcome.files}
+                checksums |= self._snapshot.finish() if self._snapshot else {}
+                return Finished(self._position, outcome.report, checksums, self._unsaved(checksums))
         assert self._failure is not None
         raise self._failure
 
-    def _hand_over(self, files: tuple[str, ...], report: Any) -> Finished:
-        folder = self._context.folder
-        checksums = {name: checksum(folder / name) for name in files}
+    def end(self) -> None:
+        """Drop all that a job left here."""
+        for folder in (self._stand_in, self._spills):
+            if folder is not None:
+                folder.cleanup()
+        self._stand_in = self._spills = self._stage = self._snapshot = self._failure = None
+        self._ahead = {}
+
+    def take_tasks(self, tasks: Tasks) -> bool:
+        self._tasks = tasks
+        return tasks.possible_here()
+
+    def run_task(self, name: str) -> Any:
+        return self._tasks.run(name)
+
+    def _unsaved(self, checksums: dict[str, str]) -> dict[str, bytes]:
         if self._stand_in is None:
-            return Finished(self._position, report, checksums)
-        contents = {name: (folder / name).read_bytes() for name in files}
-        for name in (*files, *self._job.inputs(self._position)):
+            return {}
+        folder = self._context.folder
+        contents = {name: (folder / name).read_bytes() for name in checksums}
+        for name in (*checksums, *self._job.inputs(self._position)):
             (folder / name).unlink(missing_ok=True)
-        return Finished(self._position, report, checksums, contents)
+        return contents
 
     def _read(self, position: int) -> Tensors:
-        """The copy is what reads a mapped file. Pinned memory then reaches a GPU with no wait."""
-        pinned = self._device.type == "cuda"
-        tensors = self._job.read(self._context.source, position)
-        for name, tensor in tensors.items():
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=pinned)
-            tensors[name] = copy.copy_(tensor)
-        return tensors
+        """Pinned memory reaches a GPU without holding up its work."""
+        into: Any = "pinned" if self._devices[0].type == "cuda" else "host"
+        return self._job.read(replace(self._context.source, copy_into=into), position)
 
     @contextmanager
     def _failure_kept(self) -> Iterator[None]:
@@ -151,9 +171,9 @@ class Worker:
         try:
             with torch.no_grad():
                 yield
-        except torch.OutOfMemoryError:
-            self._failure = UserError(
-                f"Block {self._position} ran out of GPU memory. Lower --batch-size or --seq-len."
-            )
         except Exception as error:
             self._failure = error
+            if memory.ran_out(error):
+                self._failure = UserError(
+                    f"Block {self._position} ran out of memory. {memory.REMEDY}"
+                )

@@ -5,8 +5,9 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -36,6 +37,18 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None: a packed type that torch lacks
     read: Callable[[slice], Tensor]
+
+
+@dataclass(frozen=True)
+class FileRead:
+    """A `Stored.read` that can be pointed at another copy of its file."""
+
+    path: Path
+    function: Callable[[Path, Any, slice], Tensor]
+    key: Any
+
+    def __call__(self, rows: slice) -> Tensor:
+        return self.function(self.path, self.key, rows)
 
 
 Checkpoint = dict[str, Stored]
@@ -82,7 +95,7 @@ def _list_safetensors(path: Path) -> Checkpoint:
             name: Stored(
                 tuple(header.get_shape()),
                 _DTYPES.get(header.get_dtype()),
-                partial(_read_safetensors, path, name),
+                FileRead(path, _read_safetensors, name),
             )
             for name, header in headers.items()
         }
@@ -96,12 +109,14 @@ def _read_safetensors(path: Path, name: str, rows: slice) -> Tensor:
 def _list_pickle(path: Path) -> Checkpoint:
     if zipfile.is_zipfile(path):
         tensors = torch.load(path, "meta", weights_only=True)
-        read = partial(_read_record, path)
+        read = _read_record
     else:
         tensors = _load_old_pickle(path, path.stat().st_mtime_ns)
-        read = partial(_read_old_pickle, path)
+        read = _read_old_pickle
     return {
-        name: Stored(tuple(tensor.shape), tensor.dtype, partial(read, _Record.of(name, tensor)))
+        name: Stored(
+            tuple(tensor.shape), tensor.dtype, FileRead(path, read, _Record.of(name, tensor))
+        )
         for name, tensor in tensors.items()
         if isinstance(tensor, Tensor)
     }

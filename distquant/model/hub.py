@@ -8,9 +8,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
+from torch import Tensor
 
 from distquant.errors import UserError, first_line
-from distquant.model.checkpoint import WEIGHT_FILES, shard_names
+from distquant.model.checkpoint import WEIGHT_FILES, FileRead, shard_names
 
 # What travels with the weights into an export, besides config.json.
 COMPANION_FILES = (
@@ -45,16 +46,37 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         raise UserError(f"{model} is a file. Pass the folder with config.json and the weights.")
     location = Location(model, Path(), revision, cache_dir)
     patterns = ["config.json", "hf_quant_config.json", "*.index.json", *COMPANION_FILES]
-    with disable_progress_bars():
-        folder = _download(location, patterns)
+    folder = _cached(location)
+    if folder is None:
+        with disable_progress_bars():
+            folder = _download(location, patterns)
     return replace(location, folder=folder, revision=folder.name)
+
+
+def _cached(location: Location) -> Path | None:
+    """A commit never changes, so its cached files need no word from the hub."""
+    if location.revision is None:
+        return None
+    config = hub.try_to_load_from_cache(
+        location.name, "config.json", location.cache_dir, location.revision
+    )
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def read_downloading(location: Location, name: str, read: FileRead, rows: slice) -> Tensor:
+    """Read from this machine's copy of the shard `name`, which is fetched on first use."""
+    if not (location.folder / name).exists():
+        _download_weights(location, [name])
+    return replace(read, path=location.folder / name)(rows)
 
 
 def fetch_weights(location: Location) -> None:
     """Download one kind of weight file, though a repository may hold several."""
     if location.revision is None:
         return
-    for name in WEIGHT_FILES:
+    # One that is already here comes first, so that a prepared run asks the hub nothing.
+    whole = [name for name in WEIGHT_FILES if _is_here(location.folder / name)]
+    for name in whole or WEIGHT_FILES:
         path = location.folder / name
         if not path.exists() and path.suffix != ".json":
             _download_weights(location, [name], required=False)
@@ -63,6 +85,16 @@ def fetch_weights(location: Location) -> None:
             if missing:
                 _download_weights(location, missing)
             return
+
+
+def _is_here(weight_file: Path) -> bool:
+    return weight_file.exists() and all(
+        (weight_file.parent / n).exists() for n in shard_names(weight_file)
+    )
+
+
+def has_weights(location: Location) -> bool:
+    return any(_is_here(location.folder / name) for name in WEIGHT_FILES)
 
 
 def _download_weights(location: Location, names: list[str], required: bool = True) -> None:

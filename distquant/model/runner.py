@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 from transformers import DynamicCache
@@ -38,8 +39,15 @@ class Runner:
     masks, rotary tables, ALiBi. Without an attention mask they depend only on the input's shape.
     """
 
-    def __init__(self, config_json: dict[str, Any], arch: Architecture, device: torch.device):
-        self.arch, self.device = arch, device
+    def __init__(
+        self,
+        config_json: dict[str, Any],
+        arch: Architecture,
+        device: torch.device,
+        *more: torch.device,
+    ) -> None:
+        """Hidden states live on `device`. Linear layers are spread over it and `more`."""
+        self.arch, self.device, self._devices = arch, device, (device, *more)
         self._skeleton = build_skeleton(config_json)
         for name, _ in self._skeleton.named_buffers():
             set_module_tensor_to_device(self._skeleton, name, device, clear_cache=False)
@@ -49,18 +57,21 @@ class Runner:
 
     def block(self, index: int, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
         """Block `index`, holding `tensors`, which are named by role."""
-        family = self.arch.family
-        block = self._filled(f"{family.blocks}.{index}", self.arch.by_module(tensors), dtype)
-        for name in family.linears:
+        family, state = self.arch.family, self.arch.by_module(tensors)
+        places = spread({n: state[f"{n}.weight"].numel() for n in family.linears}, self._devices)
+        block = self._filled(f"{family.blocks}.{index}", state, dtype, places)
+        for name, device in places.items():
             layer: Any = block.get_submodule(name)
             weight = layer.weight.t().contiguous() if family.transposed else layer.weight
             layer.forward = partial(linear, weight=weight, bias=layer.bias)
+            if device != self.device:
+                add_hook_to_module(layer, AlignDevicesHook(device, io_same_device=True))
         return block
 
     def outer(self, role: str, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
         """A module outside the blocks, holding those of `tensors` that are named for its role."""
         own = {n.split(".")[1]: t for n, t in tensors.items() if n.startswith(f"{role}.")}
-        return self._filled(self.arch.family.outer[role], own, dtype)
+        return self._filled(self.arch.family.outer[role], own, dtype, {})
 
     def embed(self, modules: dict[str, nn.Module], tokens: Tensor) -> Tensor:
         """The first block's input. `modules` are the embeddings, by role."""
@@ -83,10 +94,13 @@ class Runner:
             self._tap.hook = None
         return output[0] if isinstance(output, tuple) else output
 
-    def _filled(self, name: str, state: Tensors, dtype: torch.dtype) -> nn.Module:
+    def _filled(
+        self, name: str, state: Tensors, dtype: torch.dtype, places: dict[str, torch.device]
+    ) -> nn.Module:
         module = copy.deepcopy(self._skeleton.get_submodule(name)).requires_grad_(False)
         for key, tensor in state.items():
-            set_module_tensor_to_device(module, key, self.device, tensor, dtype, clear_cache=False)
+            device = places.get(key.rpartition(".")[0], self.device)
+            set_module_tensor_to_device(module, key, device, tensor, dtype, clear_cache=False)
         return module
 
     def _record(
@@ -117,3 +131,12 @@ class Runner:
 def input_roles(arch: Architecture) -> list[str]:
     """The modules that run before the first block."""
     return [role for role in arch.family.outer if role not in ("final_norm", "head")]
+
+
+def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:
+    """Largest first, each onto the emptiest device. Ties go last: the first holds activations."""
+    loads, places = dict.fromkeys(reversed(devices), 0), {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        places[name] = device = min(loads, key=lambda device: loads[device])
+        loads[device] += sizes[name]
+    return places

@@ -4,19 +4,27 @@ import hashlib
 import json
 import socket
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 from transformers import AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture, Tensors, describe
-from distquant.model.checkpoint import Checkpoint, Stored, open_checkpoint
-from distquant.model.hub import COMPANION_FILES, Location, fetch_weights, locate
+from distquant.model.checkpoint import Checkpoint, FileRead, Stored, open_checkpoint
+from distquant.model.hub import (
+    COMPANION_FILES,
+    Location,
+    fetch_weights,
+    has_weights,
+    locate,
+    read_downloading,
+)
 from distquant.model.meta_source import is_meta_folder, open_meta_folder
 from distquant.model.meta_tokenizer import companion_folder
 from distquant.model.skeleton import (
@@ -30,6 +38,7 @@ from distquant.tensorfile import as_bytes
 
 ALL_ROWS = slice(None)
 _SAMPLED_VALUES = 4096
+_COPIED_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -42,12 +51,20 @@ class Source:
     dtype: torch.dtype  # what float tensors are computed and exported in
     tied: bool
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
+    copy_into: Literal["host", "pinned"] | None = None  # read now, where a mapping would read later
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         stored = self.checkpoint[name]
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=self.dtype, device="meta")[rows]
-        return stored.read(rows).to(self.dtype)
+        if self.copy_into is None or rows != ALL_ROWS:
+            return stored.read(rows).to(self.dtype)
+        copy = torch.empty(stored.shape, dtype=self.dtype, pin_memory=self.copy_into == "pinned")
+        # In pieces, since mapped pages count as memory until their tensor is dropped.
+        step = max(1, _COPIED_VALUES // copy[0].numel())
+        for start in range(0, len(copy), step):
+            copy[start : start + step] = stored.read(slice(start, start + step))
+        return copy
 
     def block_names(self, index: int) -> dict[str, str]:
         """Name within the block -> name within the model."""
@@ -67,6 +84,10 @@ class Source:
     @property
     def _small_files(self) -> Path:
         return companion_folder(self.location.folder, self.arch.vocab)
+
+    def describe(self) -> str:
+        size = f"{decimal(self.float_bytes)} in {self.dtype_name}"
+        return f"{self.location.name} ({self.arch.model_type}, {self.arch.blocks} blocks, {size})"
 
     def companions(self) -> list[Path]:
         """The tokenizer's files, the generation settings and the licence."""
@@ -124,15 +145,19 @@ class Source:
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 
-def open_source(location: Location, dtype: str = "auto") -> Source:
+def open_source(location: Location, dtype: str = "auto", weights: bool = True) -> Source:
+    """Without `weights` none are fetched, and absent ones are taken to match the config."""
     if is_meta_folder(location.folder):
         config_json, checkpoint = open_meta_folder(location.folder)
         skeleton = build_skeleton(config_json)
     else:
         config_json = read_config(location.folder, location.name)
         skeleton = build_skeleton(config_json)
-        fetch_weights(location)
-        checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
+        if weights or has_weights(location):
+            fetch_weights(location)
+            checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
+        else:
+            checkpoint = _assumed_checkpoint(skeleton, config_json)
     arch = describe(skeleton)
     tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
     checkpoint = check_tensors(checkpoint, skeleton, location.name)
@@ -146,20 +171,33 @@ def open_source(location: Location, dtype: str = "auto") -> Source:
 
 
 def source_on_this_node(source: Source) -> Source:
-    """A worker uses the driver's files where it sees them, and else downloads its own."""
+    """A worker uses the driver's files where it sees them, and else fetches the shards it reads."""
     location = source.location
-    if (location.folder / "config.json").exists() or is_meta_folder(location.folder):
+    if has_weights(location) or is_meta_folder(location.folder):
         return source
     if location.revision is None:
         raise UserError(
-            f"The node {socket.gethostname()} has no {location.folder}. Put the model on a disk "
-            "that all nodes share, or pass a hub id."
+            f"The node {socket.gethostname()} can't see the model in {location.folder}. Put it on "
+            "a disk that all nodes share, or pass a hub id."
         )
-    return open_source(locate(location.name, revision=location.revision), source.dtype_name)
+    here, checkpoint = locate(location.name, revision=location.revision), {}
+    for name, stored in source.checkpoint.items():
+        assert isinstance(stored.read, FileRead)
+        shard = str(stored.read.path.relative_to(location.folder))
+        checkpoint[name] = replace(stored, read=partial(read_downloading, here, shard, stored.read))
+    return replace(source, location=here, checkpoint=checkpoint)
 
 
 def shapes_of(source: Source) -> Source:
     return replace(source, shapes_only=True)
+
+
+def _assumed_checkpoint(skeleton: Any, config_json: dict[str, Any]) -> Checkpoint:
+    dtype = getattr(torch, config_json.get("dtype") or config_json.get("torch_dtype") or "float32")
+    state = skeleton.state_dict()
+    if skeleton.config.tie_word_embeddings:
+        del state[describe(skeleton).family.outer["head"] + ".weight"]
+    return {name: Stored(tuple(t.shape), dtype, t.__getitem__) for name, t in state.items()}
 
 
 def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:

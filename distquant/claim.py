@@ -1,0 +1,101 @@
+"""Taking a run folder for a job, without trampling another job's work."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import yaml
+
+from distquant.config import QuantizeConfig
+from distquant.errors import UserError
+from distquant.files import atomic
+from distquant.model.hub import locate
+from distquant.model.source import Source, open_source
+from distquant.options import CONFIG_VERSION
+from distquant.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
+
+
+def source_for(run: Run, config: QuantizeConfig) -> Source:
+    """A run stays with the hub commit that it began on, which also spares it the network."""
+    same = run.model and run.model.name == config.model and not config.overwrite
+    revision = run.model.revision if run.model and same else None
+    return open_source(locate(config.model, config.cache_dir, revision), config.dtype)
+
+
+def source_of(run: Run, moved_to: str | None) -> Source:
+    """The model that a run was made from."""
+    record = run.model
+    assert record is not None
+    if moved_to is None and record.revision is None and not Path(record.name).is_dir():
+        raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
+    revision = record.revision if moved_to in (None, record.name) else None
+    source = open_source(locate(moved_to or record.name, record.cache_dir, revision), record.dtype)
+    if source.fingerprint != record.fingerprint:
+        raise UserError(
+            f"{source.location.name} is not the model that {run.folder} was made from: its "
+            "config or weights differ. Pass the original as --model."
+        )
+    return source
+
+
+def check_claim(
+    run: Run, source: Source, wanted: CalibrationRecord | None, overwrite: bool
+) -> None:
+    if overwrite or not run.files.keys() - {TOKENS}:
+        return
+    if _other_model(run, source):
+        assert run.model is not None
+        held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
+    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
+        stored, asked = run.calibration.settings, wanted.settings
+        changes = [f"{k} {v}, not {asked.get(k)}" for k, v in stored.items() if v != asked.get(k)]
+        held = f"another calibration ({'; '.join(changes) or 'the text has changed'})"
+    else:
+        return
+    raise UserError(
+        f"{run.folder} holds {held}. To build on it, repeat its settings, which are in {CONFIG} "
+        "there, or use `distquant export`. Otherwise use another --out, or pass --overwrite to "
+        "discard it."
+    )
+
+
+def claim(
+    run: Run, source: Source, wanted: CalibrationRecord | None, config: QuantizeConfig
+) -> None:
+    """Call this after every check, since it discards what `check_claim` allowed to go."""
+    if _other_model(run, source):
+        run.discard(calibration_only=False)
+    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
+        run.discard(calibration_only=True)
+    where, blocks = source.location, source.arch.blocks
+    cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
+    run.model = ModelRecord(
+        where.name, where.revision, cache_dir, source.fingerprint, source.dtype_name, blocks
+    )
+    run.commit()
+    _save_config(run, config, wanted or run.calibration)
+
+
+def _other_model(run: Run, source: Source) -> bool:
+    old = run.model
+    return old is not None and (old.fingerprint, old.dtype) != (
+        source.fingerprint,
+        source.dtype_name,
+    )
+
+
+def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:
+    """The same job again, from any working folder, by `distquant quantize --config`."""
+    assert run.model is not None
+    resolved = replace(
+        config,
+        model=run.model.name,
+        out=str(run.folder),
+        dtype=run.model.dtype,
+        cache_dir=run.model.cache_dir,
+        overwrite=False,
+        trust_remote_code=False,
+        **(calibration.settings if calibration else {}),
+    )
+    content = {"version": CONFIG_VERSION, **asdict(resolved), "export": list(config.export)}
+    with atomic(run.folder / CONFIG) as path:
+        path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -1,0 +1,73 @@
+"""A snapshot is every micro-batch's hidden states after one stage. The ring can restart there."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from distquant.engine.job import Context, Outcome
+from distquant.files import checksum
+from distquant.quant.batches import Batch
+from distquant.run import snapshot_file
+from distquant.tensorfile import save_tensors
+
+_SLOW_DISK = 200e6  # bytes a second
+_SHORTEST_INTERVAL = 30.0
+
+
+class Schedule:
+    """Says when a snapshot is due. By default, even a slow disk is busy for 4% of the time."""
+
+    def __init__(self, every: float | None, snapshot_bytes: int) -> None:
+        default = max(_SHORTEST_INTERVAL, 25 * snapshot_bytes / _SLOW_DISK)
+        self._every, self._last = default if every is None else every, time.monotonic()
+
+    def due(self) -> bool:
+        if time.monotonic() - self._last < self._every:
+            return False
+        self._last = time.monotonic()
+        return True
+
+
+class SnapshotWriter:
+    """Writes from a thread, so that the device goes on computing."""
+
+    def __init__(self, folder: Path, position: int) -> None:
+        self._folder, self._position = folder, position
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+        self._checksums: dict[str, str] = {}
+
+    def add(self, number: int, hidden: Tensor) -> None:
+        self._pending.append(self._thread.submit(self._write, number, hidden))
+        if len(self._pending) > 8:  # or a slow disk would keep every micro-batch in memory
+            self._pending.popleft().result()
+
+    def finish(self) -> dict[str, str]:
+        self._thread.shutdown()
+        for write in self._pending:
+            write.result()
+        return self._checksums
+
+    def _write(self, number: int, hidden: Tensor) -> None:
+        name = snapshot_file(self._position, number)
+        save_tensors(self._folder / name, {"hidden": hidden})
+        self._checksums[name] = checksum(self._folder / name)
+
+
+class RestoreStage:
+    """Stands in for the stage whose outputs a snapshot holds."""
+
+    def __init__(self, context: Context, position: int) -> None:
+        self._context, self._position, self._next = context, position, 0
+
+    def step(self, batch: Batch, hidden: None) -> Tensor:
+        path = self._context.folder / snapshot_file(self._position, self._next)
+        self._next += 1
+        return load_file(path)["hidden"].to(self._context.runner.device, copy=True)
+
+    def finish(self) -> Outcome:
+        return Outcome()

@@ -1,0 +1,115 @@
+"""Making whatever statistics and blocks a run lacks. Starting, resuming, repairing a lost worker
+and rebuilding a damaged file are all this one thing."""
+
+import logging
+from collections.abc import Callable
+
+from distquant import calibration_store as store
+from distquant.calibration_store import Calibration
+from distquant.engine import memory
+from distquant.engine.job import EMBEDDING
+from distquant.engine.pool import Pool, Workers
+from distquant.engine.quantization import QuantizationJob
+from distquant.engine.ring import run_ring
+from distquant.engine.snapshots import Schedule
+from distquant.engine.worker import WorkerInfo
+from distquant.model.source import Source
+from distquant.quant.plan import Plan
+from distquant.run import ACT_SCALES, Run, result_file, snapshot_file, statistics_file
+
+log = logging.getLogger(__name__)
+
+
+class Passes:
+    def __init__(
+        self,
+        run: Run,
+        source: Source,
+        calibration: Calibration | None,
+        checkpoint_every: float | None,
+        check_workers: Callable[[list[WorkerInfo]], None],
+    ) -> None:
+        self._run, self._source, self._calibration = run, source, calibration
+        self._checkpoint_every, self._check_workers = checkpoint_every, check_workers
+        self._statistics = [statistics_file(p) for p in range(source.arch.blocks + 1)]
+
+    def complete(self, plans: dict[str, Plan], workers: Workers) -> None:
+        run, blocks = self._run, range(self._source.arch.blocks)
+        # From here on, the manifest alone says what is done.
+        run.forget_damaged([result_file(name, index) for name in plans for index in blocks])
+        if self._calibration is not None:
+            store.save_inputs(run, self._calibration, self._source)
+            run.forget_damaged([*self._statistics, ACT_SCALES])
+            run.commit()
+            if not run.files.keys() >= set(self._statistics):
+                workers.attempt(lambda pool: self._calibrate(pool, plans))
+            elif not self._calibration.record.imported:
+                log.info("Reusing the run's statistics")
+            run.keep_snapshot(None)
+            if ACT_SCALES not in run.files:
+                store.save_act_scales(run, self._calibration, self._source)
+        run.commit()
+        if self._lacking(plans):
+            workers.attempt(lambda pool: self._quantize(pool, plans))
+
+    def _calibrate(self, pool: Pool, plans: dict[str, Plan]) -> None:
+        assert self._calibration is not None
+        batches, source = self._calibration.batches(), self._source
+        restored = self._usable_snapshot(len(batches))
+        if restored is not None:
+            log.info("Resuming at block %d", restored + 1)
+        positions = range(EMBEDDING if restored is None else restored, source.arch.blocks + 1)
+        size = memory.hidden_bytes(source, sum(batch.tokens.size for batch in batches))
+        job = QuantizationJob(self._lacking(plans), batches, restored)
+        self._ring(
+            pool, job, list(positions), "Calibrating", Schedule(self._checkpoint_every, size)
+        )
+
+    def _quantize(self, pool: Pool, plans: dict[str, Plan]) -> None:
+        lacking = self._lacking(plans)
+        self._ring(pool, QuantizationJob(lacking, []), list(lacking), "Quantizing", None)
+
+    def _ring(
+        self,
+        pool: Pool,
+        job: QuantizationJob,
+        positions: list[int],
+        label: str,
+        snapshots: Schedule | None,
+    ) -> None:
+        run, device = self._run, pool.workers[0].device
+        self._check_workers(pool.workers)
+        if run.device not in (None, device):
+            log.warning(
+                "This run began on %s. On %s, its last digits may differ.", run.device, device
+            )
+        run.device = device
+        for stage in run_ring(pool, job, self._source, run.folder, positions, label, snapshots):
+            run.files |= stage.checksums
+            for name, notes in (stage.report or {}).items():
+                run.results[name].notes[str(stage.position)] = notes
+            # Stages finish in order, so every block before a new snapshot is saved.
+            if snapshot_file(stage.position, 0) in stage.checksums:
+                run.keep_snapshot(stage.position)
+            run.commit()
+
+    def _lacking(self, plans: dict[str, Plan]) -> dict[int, dict[str, Plan]]:
+        """Block -> the results that don't have it."""
+        lacking: dict[int, dict[str, Plan]] = {}
+        for index in range(self._source.arch.blocks):
+            for name, plan in plans.items():
+                if result_file(name, index) not in self._run.files:
+                    lacking.setdefault(index, {})[name] = plan
+        return lacking
+
+    def _usable_snapshot(self, batches: int) -> int | None:
+        run = self._run
+        if run.snapshot is None:
+            return None
+        damaged = run.lacks([snapshot_file(run.snapshot, number) for number in range(batches)])
+        if damaged or not run.files.keys() >= set(self._statistics[: run.snapshot + 1]):
+            log.warning(
+                "The snapshot or what came before it is damaged, so calibration starts over."
+            )
+            run.keep_snapshot(None)
+        return run.snapshot

@@ -81,8 +81,7 @@ def _launcher_config() -> AutoscalerConfig | None:
 
 
 def _kuberay_config() -> AutoscalerConfig | None:
-    name, namespace = os.environ.get("RAY_CLUSTER_NAME"), os.environ.get("RAY_CLUSTER_NAMESPACE")
-    if not (name and namespace):
+    if not (name := os.environ.get("RAY_CLUSTER_NAME")):  # which KubeRay sets in every pod
         return None
     import requests
     from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
@@ -90,6 +89,7 @@ def _kuberay_config() -> AutoscalerConfig | None:
     # KubeRay lets the head read its RayCluster when it autoscales. Otherwise the head may have
     # no permission, or no credentials at all.
     try:
+        namespace = Path(node_provider.IN_CLUSTER_TOKEN_PATH).with_name("namespace").read_text()
         cluster = node_provider.KubernetesHttpApiClient(namespace).get(f"rayclusters/{name}")
     except FileNotFoundError:
         return None

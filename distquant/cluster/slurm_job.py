@@ -1,0 +1,160 @@
+"""`distquant submit slurm`: write a job script that starts the launcher, and submit it."""
+
+import argparse
+import logging
+import math
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from distquant.cluster import slurm_launcher
+from distquant.cluster.slurm_queue import duration_seconds, slurm, wait_for_end
+from distquant.errors import UserError
+
+log = logging.getLogger(__name__)
+
+WARNING_SECONDS = 300
+_SBATCH_FLAGS = {
+    "nodes": "N",
+    "gpus-per-node": "[TYPE:]N",
+    "cpus-per-task": "N",
+    "mem": "SIZE",
+    "time": "LIMIT",
+    "partition": "NAME",
+    "account": "NAME",
+    "qos": "NAME",
+    "constraint": "FEATURES",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("as for sbatch; the job has one task on each node")
+    for name, metavar in _SBATCH_FLAGS.items():
+        group.add_argument(f"--{name}", dest=name, metavar=metavar)
+    parser.add_argument(
+        "--sbatch-arg",
+        action="append",
+        default=[],
+        type=slurm_launcher.slurm_option,
+        metavar="OPTION",
+        help="repeatable: any other option of sbatch, as in --sbatch-arg=--exclusive",
+    )
+    slurm_launcher.add_arguments(parser)
+    parser.add_argument(
+        "--setup",
+        action="append",
+        default=[],
+        metavar="LINE",
+        help="repeatable: a line of bash to run first, such as 'module load cuda'",
+    )
+    parser.add_argument("--log", metavar="FILE", help="default: distquant-JOB.log")
+    ending = parser.add_mutually_exclusive_group()
+    ending.add_argument("--wait", action="store_true", help="wait, and exit with the job's code")
+    ending.add_argument("--print", action="store_true", help="print the script; submit nothing")
+
+
+def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
+    slurm_launcher.check_command(config)
+    directives = _directives(options, command)
+    script = _script(directives, options, command)
+    if options.print:
+        sys.stdout.write(script)
+        return 0
+    _check_log(_log_file(options.log, "JOB"))
+    # Given again as flags, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
+    answer = slurm("sbatch", "--parsable", *directives, stdin=os.fsencode(script)).split()
+    if not answer:  # --test-only
+        return 0
+    job = answer[-1]
+    number = job.partition(";")[0]
+    print(number, flush=True)
+    where = f"Its log is {_log_file(options.log, number)}."
+    if any(option.startswith(("--output", "-o")) for option in options.sbatch_arg):
+        where = f"`scontrol show job {number}` names its log."
+    log.info("Submitted job %s. %s", number, where)
+    if not options.wait:
+        return 0
+    try:
+        state, code = wait_for_end(job)
+    except KeyboardInterrupt:
+        log.info("Job %s goes on. `scancel %s` ends it.", number, number)
+        raise
+    log.info("Job %s ended: %s, exit code %d. %s", number, state, code, where)
+    return code
+
+
+def _directives(options: argparse.Namespace, command: list[str]) -> list[str]:
+    """The user's come last, so that they win."""
+    given = {name: value for name in _SBATCH_FLAGS if (value := getattr(options, name))}
+    if given.get("gpus-per-node") == "0":
+        del given["gpus-per-node"]
+    limit = duration_seconds(given.get("time", "")) or math.inf  # to Slurm, 0 is no limit
+    directives = [
+        f"--job-name=distquant-{command[0]}",
+        f"--output={_log_pattern(options.log)}",
+        "--open-mode=append",
+        "--requeue",
+        f"--signal=B:USR1@{math.ceil(min(WARNING_SECONDS, limit / 4))}",
+        "--ntasks-per-node=1",
+        *(f"--{name}={value}" for name, value in given.items()),
+        *options.sbatch_arg,
+    ]
+    for directive in directives:
+        if "\n" in directive or "\r" in directive:
+            remedy = "Choose another --log." if directive.startswith("--output") else "Drop it."
+            raise UserError(f"An #SBATCH line can't hold the line break in {directive!r}. {remedy}")
+    return directives
+
+
+def _log_file(given: str | None, job: str) -> Path:
+    """Where a path has a backslash, Slurm can't put the job's id into it."""
+    default = "distquant.log" if "\\" in str(Path.cwd()) else f"distquant-{job}.log"
+    return Path(given or default).expanduser().absolute()
+
+
+def _log_pattern(given: str | None) -> str:
+    """Slurm expands % in the whole path, working folder included, unless it has a backslash."""
+    path = _log_file(given, "%j")
+    if "\\" in str(path):
+        return str(path).replace("\\", "\\\\")
+    name = path.name.replace("%", "%%") if given else path.name
+    folder = str(path.parent)
+    if "\n" in folder and "%" not in folder and path.parent == Path.cwd():
+        return name  # which an #SBATCH line can hold
+    return str(Path(folder.replace("%", "%%"), name))
+
+
+def _check_log(path: Path) -> None:
+    """Slurm would fail the job without a word, once it has waited its turn."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UserError(
+            f"Can't write the job's log at {path}. Give --log a file in a folder that exists and "
+            "that the nodes can write to."
+        )
+
+
+def _script(directives: list[str], options: argparse.Namespace, command: list[str]) -> str:
+    launcher = [sys.executable, "-m", slurm_launcher.__name__]
+    launcher += [f"--interface={options.interface}"] if options.interface else []
+    launcher += [f"--srun-arg={option}" for option in options.srun_arg]
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_quote_directive(directive)}" for directive in directives),
+        "",
+        "set -e",
+        "trap '' USR1  # the early warning is for the launcher",
+        f"cd {shlex.quote(str(Path.cwd()))}",
+        *options.setup,
+        f"exec {shlex.join([*launcher, '--', *command])}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _quote_directive(text: str) -> str:
+    """sbatch parses these lines itself: unlike a shell, it obeys a backslash in any quotes."""
+    if shlex.quote(text) == text:
+        return text
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'

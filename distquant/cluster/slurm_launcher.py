@@ -1,0 +1,180 @@
+"""A Slurm job's main process: `exec python -m distquant.cluster.slurm_launcher -- COMMAND ...`
+
+It starts Ray on every node, runs the command against it, and requeues the job if the command was
+cut short. It replaces the batch shell, which is what Slurm sends the early warning to.
+"""
+
+import argparse
+import logging
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from distquant import cli
+from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
+from distquant.cluster.slurm_step import RayStep, Signalled, ray_step
+from distquant.errors import UserError
+from distquant.files import PARTIAL
+
+log = logging.getLogger("distquant.slurm")
+
+STOPPED = os.EX_TEMPFAIL  # also the command's own code once it has drained
+TERMINATED = 128 + signal.SIGTERM
+# Before the time limit, for stopping Ray and requeueing.
+RESERVE_SECONDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--srun-arg",
+        action="append",
+        default=[],
+        type=slurm_option,
+        metavar="OPTION",
+        help="repeatable: an option of the srun that starts Ray, as in --srun-arg=--mpi=none",
+    )
+    parser.add_argument("--interface", metavar="NAME", help="network interface, such as ib0")
+
+
+def slurm_option(text: str) -> str:
+    """One word, from any of `--exclude=n1`, `--exclude n1`, `exclude=n1` and `-x n1`."""
+    match = re.fullmatch(r"(-{0,2})(\w[\w-]*)(?:(=|\s+)(.*))?", text.strip(), re.DOTALL)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an option such as --exclude=n1")
+    dashes, name, separator, value = match.groups("")
+    if dashes == "-":
+        return f"-{name}{separator.strip()}{value}"
+    return f"--{name}={value}" if separator else f"--{name}"
+
+
+def check_command(config: Any) -> None:
+    if getattr(config, "ray", None) not in (None, os.environ.get("DISTQUANT_RAY")):
+        raise UserError("A Slurm job starts its own Ray. Leave out --ray, or `ray` in the config.")
+
+
+def main(argv: list[str]) -> int:
+    signals: set[int] = set()
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.add(number))
+    cli._log_to_stderr()
+    parser = argparse.ArgumentParser(
+        "python -m distquant.cluster.slurm_launcher", allow_abbrev=False
+    )
+    add_arguments(parser)
+    parser.add_argument("command", nargs="+", help="after --: distquant's arguments")
+    options = parser.parse_args(argv)
+    try:
+        return _launch(options, signals)
+    except UserError as error:
+        print(f"distquant: error: {error}", file=sys.stderr)
+        return 2
+
+
+def _launch(options: argparse.Namespace, signals: set[int]) -> int:
+    if "SLURMD_NODENAME" not in os.environ:
+        raise UserError("The launcher runs in an sbatch script. See `distquant submit slurm`.")
+    job = os.environ["SLURM_JOB_ID"]
+    command = options.command[1:] if options.command[0] == "distquant" else options.command
+    _, config = cli.parse_command(command)
+    check_command(config)
+    log.info("Job %s, start %d", job, int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1)
+    before = saved_files(config)
+    try:
+        with ExitStack() as stack:
+            step = None
+            if hasattr(config, "ray"):  # the other commands have no workers
+                step = stack.enter_context(ray_step(options.srun_arg, options.interface, signals))
+            status = _run(command, step, job, signals)
+    except Signalled:
+        status = STOPPED
+    if status == 0:
+        return 0
+    if signal.SIGTERM in signals:  # scancel, or a preemption that Slurm requeues by itself
+        return TERMINATED
+    return _requeue_or_end(job, status, progressed=bool(saved_files(config) - before))
+
+
+def _run(command: list[str], step: RayStep | None, job: str, signals: set[int]) -> int:
+    """The command's exit code, which is STOPPED if it was cut short and could go on."""
+    environment = step.environment if step else None
+    process = subprocess.Popen([sys.executable, "-m", "distquant", *command], env=environment)
+    deadline, warned = math.inf, False
+    try:
+        while process.poll() is None:
+            if signal.SIGTERM in signals or time.monotonic() > deadline:
+                return STOPPED
+            if step and step.ended:
+                log.warning("Ray has stopped under the command.")
+                return STOPPED
+            if signal.SIGUSR1 in signals and not warned:
+                warned = True
+                log.info("Early warning from Slurm: the job is about to end")
+                if step:  # a command without workers has no snapshot, so it may as well go on
+                    process.send_signal(signal.SIGUSR1)
+                deadline = time.monotonic() + _seconds_left(job) - RESERVE_SECONDS
+            time.sleep(0.1)
+    finally:
+        process.kill()  # which loses only the work since the last snapshot
+        process.wait()
+    if process.returncode == -signal.SIGUSR1:  # it had nothing to drain yet
+        return STOPPED
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+
+def _seconds_left(job: str) -> float:
+    with suppress(UserError):  # a busy controller must not cost the snapshot
+        return duration_seconds(_own_fields(job, "TimeLeft")[0])
+    return math.inf
+
+
+def _own_fields(job: str, *names: str) -> list[str]:
+    """One task of an array has the array's own id, for which squeue lists them all."""
+    rows = job_fields(job, "JobID", *names)
+    return next(row[1:] for row in rows if row[0] == job)
+
+
+def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
+    try:
+        state, preempted_at = _own_fields(job, "State", "PreemptTime")
+        if state != "RUNNING":  # never bring back a cancelled job
+            return status
+        # With a GraceTime, preemption ends Ray's step and leaves the job running for a while.
+        if preempted_at[0].isdecimal() or (status == STOPPED and progressed):
+            log.info("Requeueing job %s", job)
+            slurm("scontrol", "requeue", _own_name(job))
+        elif status == STOPPED:
+            log.warning(
+                "The job saved nothing new since it started, so it is not requeued. Submit it "
+                "again, with a longer --time if it ran out of time."
+            )
+    except UserError as error:
+        log.warning("Can't requeue the job. Submit it again to go on. %s", error)
+    return status
+
+
+def _own_name(job: str) -> str:
+    """A bare id may stand for a whole array."""
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else job
+
+
+def saved_files(config: Any) -> set[Path]:
+    """Finished work. Its names are finite, so a job that must add one to go on has an end."""
+    folders = [Path(f) for name in ("run", "out") if (f := getattr(config, name, None))]
+    return {
+        path
+        for folder in folders
+        for path in folder.rglob("*")
+        if path.is_file() and not any(p.endswith(PARTIAL) for p in path.relative_to(folder).parts)
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

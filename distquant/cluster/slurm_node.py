@@ -1,0 +1,185 @@
+"""One node's part of a Slurm job's Ray: `slurm_node HEAD_NODE_NAME [INTERFACE]`.
+
+It starts Ray's daemons itself. `ray start` would add the dashboard, which queries cloud metadata
+and reports usage. See `slurm_step` for what is said on standard input and output.
+"""
+
+import ipaddress
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distquant import cli
+from distquant.cluster import session
+from distquant.cluster.slurm_step import REPORT, ray_environment
+from distquant.errors import UserError, first_line
+
+log = logging.getLogger("distquant.slurm")
+
+# Ray gives its agents a fixed 15 s to start, which a cold shared file system can exceed.
+ATTEMPTS = 3
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """This job's share of the node. Left alone, Ray would size itself for the whole machine."""
+
+    cpus: int
+    gpus: int
+    memory: int  # bytes
+
+
+def allocation(variables: Mapping[str, str]) -> Allocation:
+    cpus = int(variables["SLURM_CPUS_ON_NODE"])
+    devices = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("HIP_VISIBLE_DEVICES", "")
+    gpus = len(set(devices.split(",")) - {"", "-1", "NoDevFiles"})
+    counts = {"NODE": 1, "GPU": gpus, "CPU": cpus}
+    sizes = (int(variables.get(f"SLURM_MEM_PER_{unit}", 0)) * n for unit, n in counts.items())
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # --mem=0 asks for all of it.
+    return Allocation(cpus, gpus, min(machine, next(filter(None, sizes), machine) * MIB))
+
+
+def interface_address(interface: str) -> str:
+    import ray  # noqa: F401  (it brings its own psutil)
+
+    # isort: split
+    import psutil
+
+    addresses = {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if entry.family == socket.AF_INET
+    }
+    if interface not in addresses:
+        raise UserError(
+            f"No interface {interface!r} has an IPv4 address here. Give --interface one of "
+            f"{', '.join(addresses)}."
+        )
+    return addresses[interface]
+
+
+def _address_towards(host: str) -> str:
+    """Connecting a UDP socket picks a route, and sends nothing."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        return str(probe.getsockname()[0])
+
+
+def _start_daemons(ip: str, head: str | None, share: Allocation, folder: str, spills: str) -> Any:
+    """Every port is the system's choice, so that jobs can share a node."""
+    from ray._private import node, parameter, ray_constants, utils
+
+    store = min(
+        utils.resolve_object_store_memory(share.memory), utils.get_shared_memory_bytes() * 0.9
+    )
+    store = int(max(store, ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES))
+    settings = parameter.RayParams(
+        node_ip_address=ip,
+        node_name=os.environ["SLURMD_NODENAME"],
+        gcs_address=head,
+        num_cpus=share.cpus,
+        num_gpus=share.gpus,
+        memory=max(share.memory - store, MIB),
+        object_store_memory=store,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+        include_dashboard=False,
+        temp_dir=folder,
+        object_spilling_directory=spills,
+    )
+    return node.Node(settings, head=head is None, shutdown_at_exit=False)
+
+
+@contextmanager
+def _ray_node(ip: str, head: str | None, share: Allocation) -> Iterator[Any]:
+    for attempt in range(1, ATTEMPTS + 1):
+        with ExitStack() as stack:
+            folder, spills, mark = stack.enter_context(session._swept_up())
+            try:
+                with session._environment(os.environ | mark), session._without_side_services():
+                    node = _start_daemons(ip, head, share, folder, spills)
+            except Exception as error:
+                _warn(f"Ray did not start, try {attempt}: {first_line(error)}", folder)
+                continue
+            yield node
+            return
+    raise UserError("Ray did not start. If the nodes have several networks, set --interface.")
+
+
+def _warn(problem: str, folder: str) -> None:
+    """With the ends of Ray's own logs, which are about to be removed."""
+    lines = [f"{os.environ['SLURMD_NODENAME']}: {problem}"]
+    logs = Path(folder, "session_latest", "logs")
+    for file in sorted([*logs.glob("*.err"), *logs.glob("raylet.out"), *logs.glob("gcs*.out")]):
+        tail = file.read_text(errors="replace").splitlines()[-5:]
+        lines += [f"  {file.name}: {line}" for line in tail]
+    log.warning("%s", "\n".join(lines))
+
+
+def _hear() -> str:
+    """Unbuffered, so that no line hides from select."""
+    with open(0, "rb", buffering=0, closefd=False) as stdin:
+        return stdin.readline().decode().strip() or sys.exit(0)
+
+
+def _watch(node: Any) -> int:
+    """Until the launcher closes our input. Only the head's loss ends the other nodes' tasks."""
+    while not (select.select([0], [], [], 1)[0] and not os.read(0, 4096)):
+        if dead := node.dead_processes():
+            _warn(f"Ray's {dead[0][0]} died", node.get_temp_dir_path())
+            return int(node.head)
+    return 0
+
+
+def serve(head_name: str, interface: str | None = None) -> int:
+    name = os.environ["SLURMD_NODENAME"]
+    is_head = name == head_name
+    if not is_head:
+        # The host's own name often resolves to loopback, so the head can't tell this itself.
+        print(REPORT, "sees", os.environ["SLURM_LAUNCH_NODE_IPADDR"], flush=True)
+    token, head_ip = _hear().split()
+    variables = ray_environment(os.environ) | {"RAY_AUTH_TOKEN": token}
+    if not interface and ipaddress.ip_address(head_ip).is_loopback:  # the job has one machine
+        variables |= session.LOOPBACK_ONLY
+    share = allocation(variables)
+    with session._ray_settings(variables):
+        ip = head_ip if is_head else _address_towards(head_ip)
+        ip = interface_address(interface) if interface else ip
+        with _ray_node(ip, None if is_head else _hear(), share) as node:
+            sizes = f"{share.cpus} CPU(s), {share.gpus} GPU(s), {share.memory // MIB} MiB"
+            log.info("Node %s: Ray at %s, with %s", name, ip, sizes)
+            if share.cpus < share.gpus:
+                log.warning("%s has fewer CPUs than GPUs. Raise --cpus-per-task.", name)
+            print(REPORT, "ready", node.gcs_address, flush=True)
+            return _watch(node)
+
+
+def main(argv: list[str]) -> int:
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # so that a second one doesn't cut the clean-up
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, leave)
+    cli._log_to_stderr()
+    try:
+        return serve(*argv)
+    except UserError as error:
+        print(f"distquant: error: {os.environ['SLURMD_NODENAME']}: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

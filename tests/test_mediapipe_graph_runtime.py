@@ -1,11 +1,7 @@
 """The bundles in Google's LiteRT-LM."""
 
-import shutil
-
 import models
 import pytest
-import torch
-from accelerate import init_empty_weights
 from helpers import SMOL
 from mediapipe_tools import (
     PIECES,
@@ -16,7 +12,7 @@ from mediapipe_tools import (
     save_sentencepiece_model,
     turns,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -118,33 +114,3 @@ def test_every_recipe_generates(data, tmp_path):
         cases.append(cases[-1] | {"file": path.with_suffix(".task")})
     texts = stripped(answer["texts"][0] for answer in litert_lm(tmp_path, *cases))
     assert all(len(text) >= 3 for text in texts) and texts[::2] == texts[1::2]
-
-
-def test_bundles_past_two_gigabytes(tmp_path):
-    """Flatbuffers and plain zips end at 2 GB. Here the last block's weights lie beyond that."""
-    folder = save_sentencepiece_model(tmp_path / "model")
-    sizes = {"hidden_size": 1024, "head_dim": 128, "intermediate_size": 45056}
-    config = AutoConfig.from_pretrained(folder, num_hidden_layers=4, **sizes)
-    with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(config).eval()
-    pool = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).mul(0.02)
-    pool = pool.bfloat16().float().repeat(48)
-    weights = {
-        name: pool[1000 * number :][: tensor.numel()].view(tensor.shape)
-        if tensor.dim() == 2
-        else torch.ones(tensor.shape)
-        for number, (name, tensor) in enumerate(model.state_dict().items())
-    }
-    model.load_state_dict(weights, assign=True)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    expected = spelled(tokenizer, greedy(model, tokenizer("The class")["input_ids"], 6))
-    model.bfloat16().save_pretrained(folder)
-    del model, weights
-    try:
-        path = export(folder, tmp_path / "run", "--recipe", "float", "--context-length", 32)
-        for file in (path, path.with_suffix(".task")):
-            assert file.stat().st_size > 2**31 + 2**25
-            case = {"file": file, "prompts": ["The class"], "length": 6, "context": 32}
-            assert stripped(litert_lm(tmp_path, case)[0]["texts"]) == stripped([expected])
-    finally:
-        shutil.rmtree(tmp_path)

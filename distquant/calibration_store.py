@@ -31,7 +31,7 @@ class Calibration:
     maxima: Tensors | None = None  # from --act-scales, in place of rows
 
     def batches(self) -> list[Batch]:
-        return make_batches(self.rows, self.record.settings["batch_size"])
+        return make_batches(self.rows, self.record.settings["batch_size"]) if self.rows else []
 
 
 def choose_calibration(

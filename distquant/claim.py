@@ -96,6 +96,6 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         trust_remote_code=False,
         **(calibration.settings if calibration else {}),
     )
-    content = {"version": CONFIG_VERSION, **asdict(resolved), "export": list(config.export)}
+    content = {"version": CONFIG_VERSION, **asdict(resolved)}
     with atomic(run.folder / CONFIG) as path:
         path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

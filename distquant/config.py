@@ -4,7 +4,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from distquant.options import choice, integer, one_of, option, path, switch
-from distquant.quant.plan import RECIPES, Number, Smoothing
+from distquant.quant.plan import RECIPES, Number, Rounding, Smoothing
 from distquant.writers import TARGETS
 
 GroupT = TypeVar("GroupT")
@@ -61,6 +61,18 @@ class NumberOptions:
     )
     alpha: float | Literal["auto"] = option(
         "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
+    )
+    rounding: Rounding | None = choice(
+        None,
+        ("nearest", "gptq"),
+        "gptq needs a calibration pass of its own (default: the recipe's)",
+    )
+    keep_float: tuple[str, ...] = option(
+        (),
+        str,
+        "PATTERN|auto:N",
+        "repeatable: layers to spare, or the N most harmed",
+        repeated=True,
     )
     group_size: int = option(64, integer(16, 4096), "N", "w4: weights that share a scale")
     kv_cache: Number | Literal["none"] = choice(
@@ -119,6 +131,7 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
     export: tuple[str, ...] = option(
         ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
     )
+    rotate: bool = switch("fold a rotation into the residual stream first; unties the head")
     act_scales: str | None = option(
         None, path, "FILE", "SmoothQuant's .pt statistics, in place of calibration"
     )

@@ -60,6 +60,7 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
         None if numbers.alpha == "auto" else numbers.alpha,
         None if numbers.kv_cache == "none" else numbers.kv_cache,
         numbers.group_size,
+        numbers.rounding,
     )
     plan = writer_for(target).resolve(plan, source, layout)
     _check_groups(plan, source.arch)

@@ -12,6 +12,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from distquant.errors import UserError, first_line
 from distquant.files import read_json
+from distquant.model.architecture import describe
 from distquant.model.checkpoint import Checkpoint
 from distquant.model.families import FAMILIES
 from distquant.model.kernels import ATTENTION
@@ -36,6 +37,10 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
         raise UserError(
             f"{name} is of the unknown family `{config.get('model_type')}`. "
             f"Use a model of one of these: {', '.join(FAMILIES)}."
+        )
+    if "AutoModelForCausalLM" in config.get("auto_map", ()):
+        log.warning(
+            "%s has its own model code, but is read as a plain `%s`.", name, config["model_type"]
         )
     return config
 
@@ -82,6 +87,12 @@ def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoin
                 f"{list(parameter.shape)}. Use the config.json that belongs to these weights."
             )
     if extra := [key for key in checkpoint if key not in expected and not key.endswith(_OBSOLETE)]:
+        arch = describe(skeleton)
+        if any(key.startswith(f"{arch.family.blocks}.") for key in extra):
+            raise UserError(
+                f"{name} holds {extra[0]}, though its config.json has {arch.blocks} blocks with no "
+                "such tensor. Use the config.json that belongs to these weights."
+            )
         log.warning(
             "Leaving out %d tensors that the model has no use for: %s", len(extra), extra[0]
         )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 Number = Literal["fp8", "int8", "int4"]
+Rounding = Literal["nearest", "gptq"]
 Smoothing = Literal["all", "norms", "none"]
 
 ATTENTION_ROLES = ("q", "k", "v", "o")
@@ -64,6 +65,7 @@ FLOAT = LayerFormat()
 class Recipe:
     layer: LayerFormat
     smooth: Smoothing = "none"
+    rounding: Rounding = "nearest"
 
 
 INT8_ROWS = WeightFormat("int8", "channel")
@@ -92,6 +94,8 @@ class Plan:
     embedding: WeightFormat | None = None
     head: LayerFormat = FLOAT
     float_blocks: tuple[int, ...] = ()
+    float_layers: tuple[str, ...] = ()  # such as `11.down`; always whole fused groups
+    rounding: Rounding = "nearest"
     smooth: Smoothing = "none"
     alpha: float | None = None  # None: chosen per site
     explicit_smoothers: bool = False  # the target can divide an input by a vector
@@ -100,7 +104,7 @@ class Plan:
     shared_kv_scale: bool = False  # the target has one scale for both K and V
 
     def layer(self, block: int, role: str) -> LayerFormat:
-        if block in self.float_blocks:
+        if block in self.float_blocks or f"{block}.{role}" in self.float_layers:
             return FLOAT
         return self.attention if role in ATTENTION_ROLES else self.feed_forward
 
@@ -108,7 +112,8 @@ class Plan:
     def needs_statistics(self) -> bool:
         inputs = (self.attention.input, self.feed_forward.input)
         static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
-        return static or self.smooth != "none" or self.kv_cache is not None
+        searched = self.smooth != "none" or self.rounding == "gptq"
+        return static or searched or self.kv_cache is not None
 
     def describe(self) -> str:
         parts = [self.recipe]
@@ -116,12 +121,16 @@ class Plan:
             parts.append(
                 f"smooth {self.smooth}, alpha {'auto' if self.alpha is None else self.alpha}"
             )
+        if self.rounding == "gptq":
+            parts.append("GPTQ")
+        if self.float_layers:
+            parts.append(f"{len(self.float_layers)} layers in float")
         if self.kv_cache:
             parts.append(f"{self.kv_cache} KV cache")
         return ", ".join(parts)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"float_blocks": list(self.float_blocks)}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
@@ -139,6 +148,7 @@ class Plan:
             head=layer(stored["head"]),
             embedding=weight(stored["embedding"]),
             float_blocks=tuple(stored["float_blocks"]),
+            float_layers=tuple(stored["float_layers"]),
         )
 
 
@@ -148,6 +158,7 @@ def recipe_plan(
     alpha: float | None = None,
     kv_cache: Number | None = None,
     group_size: int = 64,
+    rounding: Rounding | None = None,
 ) -> Plan:
     """The plan that a recipe asks for, before a target has had its say."""
     recipe = RECIPES[name]
@@ -158,6 +169,7 @@ def recipe_plan(
         recipe=name,
         attention=layer,
         feed_forward=layer,
+        rounding=(rounding or recipe.rounding) if layer.weight else "nearest",
         smooth=smooth,
         alpha=None if smooth == "none" else alpha,
         kv_cache=kv_cache,

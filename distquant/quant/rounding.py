@@ -31,7 +31,7 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
     if fmt.per == "group":
         scale = scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.number)
         # 4-bit kernels keep their many scales in float16.
-        return scale.clamp(min=2**-24).half().float() if fmt.number == "int4" else scale
+        return _up_to_float16(scale) if fmt.number == "int4" else scale
     peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
     if fmt.torch_rule:
         return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)
@@ -99,6 +99,12 @@ def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Ten
     zero_point = lowest - least / scale
     codes = (grouped / scale[..., None]).add_(zero_point[..., None]).round_()
     return codes.clamp_(lowest, highest).flatten(1).to(torch.int8), scale, zero_point
+
+
+def _up_to_float16(scale: Tensor) -> Tensor:
+    """Rounding down would clip the largest weight."""
+    near = scale.half()
+    return torch.where(near < scale, near.nextafter(torch.full_like(near, torch.inf)), near).float()
 
 
 def _to_codes(scaled: Tensor, number: Number) -> Tensor:

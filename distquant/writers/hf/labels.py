@@ -20,16 +20,19 @@ def model_config(result: Result) -> dict[str, Any]:
         rope = dict(source.config.rope_parameters)
         config["rope_theta"] = rope.pop("rope_theta")
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if result.plan.kv_cache and source.arch.model_type == "gptj":
+        config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
     if result.plan.attention.weight or result.plan.kv_cache:
-        config["quantization_config"] = _labels(result.plan, result.arch.family.outer["head"])
+        config["quantization_config"] = _labels(result)
     return config
 
 
-def _labels(plan: Plan, head: str) -> dict[str, Any]:
+def _labels(result: Result) -> dict[str, Any]:
+    plan = result.plan
     weight, inputs = plan.attention.weight, plan.attention.input
     groups, storage = {}, "dense"
     if weight is not None:
-        storage = "pack-quantized" if packs(plan) else f"{_type(weight.number)}-quantized"
+        storage = "pack-quantized" if packs(result) else f"{_type(weight.number)}-quantized"
         per_token = inputs is not None and inputs.per == "token"
         groups["group_0"] = {
             "targets": ["Linear"],
@@ -43,7 +46,7 @@ def _labels(plan: Plan, head: str) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": storage,
         "config_groups": groups,
-        "ignore": [head],
+        "ignore": [result.arch.family.outer["head"]],
         "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
     }
 
@@ -62,9 +65,9 @@ def _type(number: str) -> str:
     return "float" if number == "fp8" else "int"
 
 
-def packs(plan: Plan) -> bool:
-    """vLLM and SGLang take weight-only integers only in the packed form."""
-    return plan.attention.input is None
+def packs(result: Result) -> bool:
+    """vLLM and SGLang take weight-only integers only packed; transformers' Falcon, only not."""
+    return result.plan.attention.input is None and result.arch.model_type != "falcon"
 
 
 def tensorrt_labels(plan: Plan) -> dict[str, Any] | None:

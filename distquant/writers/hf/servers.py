@@ -11,7 +11,7 @@ _TENSORRT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 def describe_servers(plan: Plan, model_type: str, dtype: str, folder: Path) -> list[str]:
     path = shlex.quote(str(folder))
     servers = {
-        "vLLM": (f"vllm serve {path}", _vllm(plan)),
+        "vLLM": (f"vllm serve {path}", _vllm(plan, model_type)),
         "SGLang": (
             f"python -m sglang.launch_server --model-path {path}",
             _sglang(plan, model_type),
@@ -30,12 +30,14 @@ def describe_servers(plan: Plan, model_type: str, dtype: str, folder: Path) -> l
 
 def _transformers(plan: Plan, model_type: str, folder: Path) -> str:
     call = f"AutoModelForCausalLM.from_pretrained({str(folder)!r})"
-    if plan.kv_cache and model_type in ("gptj", "falcon"):
-        return f"{call}  # needs compressed-tensors; may ignore the KV scales"
+    if plan.kv_cache and model_type == "falcon":
+        return f"{call}  # needs compressed-tensors; ignores Falcon's KV scales"
     return f"{call}  # needs compressed-tensors" if plan.attention.weight or plan.kv_cache else call
 
 
-def _vllm(plan: Plan) -> tuple[bool, str]:
+def _vllm(plan: Plan, model_type: str) -> tuple[bool, str]:
+    if model_type == "falcon" and plan.attention.weight and not plan.attention.input:
+        return False, "refuses Falcon's unpacked weights; use --recipe int8"
     if plan.kv_cache == "int8":
         return False, "refuses an INT8 KV cache; use --kv-cache fp8"
     return True, ""

@@ -86,7 +86,7 @@ def _quantized(result: Result, parts: list[Weight]) -> dict[str, Tensor]:
     tensors = {"weight_scale": fuse(scales) if fmt and fmt.per == "channel" else scales[0].view(1)}
     if parts[0].input_scale is not None:
         tensors["input_scale"] = parts[0].input_scale
-    if not packs(result.plan):
+    if not packs(result):
         return tensors | {"weight": codes}
     # Each code plus 128, four to an int32, the first in the lowest byte.
     unsigned = torch.nn.functional.pad(codes.view(torch.uint8) ^ 0x80, (0, -codes.shape[1] % 4))

@@ -1,0 +1,150 @@
+"""The hf export's files, labels and advice."""
+
+import json
+
+import models
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationConfig
+from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, DynamicCache
+
+from distquant.writers.hf import weights
+
+
+def export(model, out, recipe, *flags):
+    output = distquant("quantize", model, "--out", out, "--recipe", recipe, *flags)
+    return out / f"exports/hf-{recipe}", output.out
+
+
+def read(folder, name):
+    return json.loads((folder / name).read_text())
+
+
+def test_fp8_scales_are_maxima_over_448_and_shared_by_fused_groups(tiny, data, tmp_path):
+    folder, _ = export(tiny(), tmp_path, "fp8", *data)
+    got, source = (load_file(f / "model.safetensors") for f in (folder, tiny()))
+    maxima = torch.load(tmp_path / "calibration/act_scales.pt")
+    groups = [
+        [f"self_attn.{r}_proj" for r in "qkv"],
+        ["mlp.gate_proj", "mlp.up_proj"],
+        ["mlp.down_proj"],
+    ]
+    for group in groups:
+        names = [f"model.layers.1.{module}" for module in group]
+        scale = max(source[f"{name}.weight"].abs().max() for name in names).reshape(1) / 448
+        for name in names:
+            assert torch.equal(got[f"{name}.weight_scale"], scale)
+            assert torch.equal(got[f"{name}.input_scale"], maxima[name].max().reshape(1) / 448)
+            codes = (source[f"{name}.weight"] / scale).to(torch.float8_e4m3fn)
+            assert torch.equal(got[f"{name}.weight"].float(), codes.float())
+    assert read(folder, "hf_quant_config.json")["quantization"] == {
+        "quant_algo": "FP8",
+        "kv_cache_quant_algo": None,
+        "exclude_modules": ["lm_head"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("recipe", "storage", "weight", "inputs"),
+    [
+        ("fp8", "float-quantized", ("float", "tensor"), ("float", "tensor", False)),
+        ("fp8-dynamic", "float-quantized", ("float", "channel"), ("float", "token", True)),
+        ("int8", "int-quantized", ("int", "channel"), ("int", "token", True)),
+        ("int8-static", "int-quantized", ("int", "channel"), ("int", "tensor", False)),
+        ("w8", "pack-quantized", ("int", "channel"), None),
+    ],
+)
+def test_labels_as_compressed_tensors_reads_them(
+    recipe, storage, weight, inputs, tiny, data, tmp_path
+):
+    folder, _ = export(tiny(), tmp_path, recipe, *data)
+    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
+    (scheme,) = labels.config_groups.values()
+    found = scheme.input_activations
+    assert (labels.format, labels.ignore) == (storage, ["lm_head"])
+    assert (scheme.weights.type, scheme.weights.strategy) == weight
+    assert (found and (found.type, found.strategy, found.dynamic)) == inputs
+    assert (folder / "hf_quant_config.json").exists() == ("fp8" in recipe)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b"])
+@pytest.mark.parametrize(("number", "largest"), [("fp8", 448), ("int8", 127)])
+def test_kv_scales_are_the_smoothed_models_own_ranges(name, number, largest, tiny, data, tmp_path):
+    flags = (*data, "--smooth", "all", "--alpha", "0.5")
+    plain, _ = export(tiny(name), tmp_path / "plain", "float", *flags)
+    folder, _ = export(tiny(name), tmp_path / "kv", "float", *flags, "--kv-cache", number)
+    model, caches = models.load(plain), [DynamicCache() for _ in range(12)]
+    for text, cache in zip(models.TEXTS, caches, strict=False):
+        model(
+            torch.tensor([AutoTokenizer.from_pretrained(plain)(text)["input_ids"][:64]]),
+            cache=cache,
+        )
+    result, tensors = stored_result(tmp_path / "kv"), load_file(folder / "model.safetensors")
+    for scale, kind in (("k_scale", "keys"), ("v_scale", "values")):
+        peak = max(getattr(cache.layers[2], kind).abs().max() for cache in caches)
+        key = f"{result.arch.family.blocks}.2.{result.arch.family.attention}.{scale}"
+        torch.testing.assert_close(tensors[key], peak.reshape(1) / largest, rtol=1e-4, atol=0)
+
+    if name == "falcon-40b":  # transformers ignores its KV scales, as the summary says
+        return
+    tokens = models.some_tokens()
+    simulated, exact = simulated_logits(result, tokens), model(tokens).logits
+    loaded = models.load(folder)(tokens).logits
+    assert relative_error(loaded, simulated) < 0.3 * relative_error(simulated, exact)
+
+
+def test_rope_is_written_for_old_and_new_loaders(tiny, tmp_path):
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    }
+    model = models.save_model(
+        "llama", tmp_path / "m", rope_parameters=scaling | {"rope_theta": 5e5}
+    )
+    folder, _ = export(model, tmp_path / "run", "float")
+    config = read(folder, "config.json")
+    assert (config["rope_theta"], config["rope_scaling"]) == (5e5, scaling)
+    tokens = models.some_tokens()
+    assert torch.equal(models.load(folder)(tokens).logits, models.load(model)(tokens).logits)
+
+
+def test_a_tied_head_is_left_out_and_the_tokenizer_is_unchanged(tiny, tmp_path):
+    model = tiny("llama-biased-tied")
+    folder, _ = export(model, tmp_path, "w8")
+    assert "lm_head.weight" not in load_file(folder / "model.safetensors")
+    assert read(folder, "config.json")["tie_word_embeddings"] is True
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        assert digests(folder)[name] == digests(model)[name]
+
+
+def test_shards_load_like_one_file(tiny, tmp_path, monkeypatch):
+    whole, _ = export(tiny(), tmp_path / "whole", "fp8-dynamic")
+    monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
+    sharded, _ = export(tiny(), tmp_path / "sharded", "fp8-dynamic")
+    assert len(list(sharded.glob("model-*-of-00003.safetensors"))) == 3
+    tokens = models.some_tokens()
+    assert torch.equal(models.load(sharded)(tokens).logits, models.load(whole)(tokens).logits)
+
+
+def test_packing_takes_a_width_that_four_does_not_divide(tiny, tmp_path):
+    folder, _ = export(tiny(intermediate_size=70), tmp_path, "w8")
+    tokens = models.some_tokens()
+    simulated = simulated_logits(stored_result(tmp_path), tokens)
+    assert relative_error(models.load(folder)(tokens).logits, simulated) < 1e-5
+
+
+def test_the_summary_names_servers_and_quotes_the_path(tiny, data, tmp_path):
+    folder, summary = export(tiny(), tmp_path / "a b $(c)", "fp8", *data)
+    assert f"vllm serve '{folder}'" in summary and f"trtllm-serve '{folder}'" in summary
+    _, summary = export(tiny(), tmp_path / "int8", "int8", *data)
+    assert "misread" in summary and "trtllm-serve" not in summary
+
+
+def test_quantized_gpt2_is_refused(tiny, data, tmp_path):
+    assert "Conv1D" in refusal("quantize", tiny("gpt2"), "--out", tmp_path / "run", *data)
+    assert not (tmp_path / "run").exists()

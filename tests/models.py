@@ -76,7 +76,8 @@ def random_model(name, **overrides):
         if key.endswith("bias"):
             parameter.normal_(0, 0.1)
         elif parameter.dim() == 1:
-            parameter.uniform_(0.5, 1.5)[3::29] *= 6
+            # Outliers in both a query and a key norm would make attention chaotic.
+            parameter.uniform_(0.5, 1.5)[3::29] *= 6 if len(parameter) == config.hidden_size else 1
         else:
             parameter.normal_(0, 0.5 * config.hidden_size**-0.5)
     return model

@@ -96,7 +96,7 @@ def test_transformers_computes_what_eval_simulates(name, tiny, data, tmp_path):
         loaded = models.load(tmp_path / f"exports/hf-{result.plan.recipe}")(tokens).logits
         simulated = simulated_logits(result, tokens)
         error = relative_error(simulated, exact)
-        assert 0 < error < (0.3 if "fp8" in stored.name or name == "qwen3" else 0.1), stored.name
+        assert 0 < error < (0.3 if "fp8" in stored.name else 0.1), stored.name
         # Rounded inputs flip a code now and then, and transformers' INT8 step is a little finer.
         allowed = {"w8": 1e-2, "int8": 1.5}.get(result.plan.recipe, 0.7)
         assert relative_error(loaded, simulated) < allowed * error, stored.name

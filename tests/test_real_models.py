@@ -1,0 +1,79 @@
+"""SmolLM2-135M and GPT-2, from the hub."""
+
+import json
+import subprocess
+import sys
+
+import models
+import pytest
+import torch
+from helpers import (
+    SHARED,
+    SMOL,
+    digests,
+    distquant,
+    distquant_process,
+    needs_shared,
+    relative_error,
+)
+from transformers import AutoTokenizer
+
+pytestmark = pytest.mark.slow
+
+CNN = ("--data", SHARED / "data/cnn_dailymail.jsonl", "--samples", 32, "--dtype", "float32")
+WIKITEXT = ("--data", SHARED / "data/wikitext2-test.txt", "--samples", 8)
+KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029}
+
+
+@pytest.fixture(scope="module")
+def smol_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("smol")
+    exports = [flag for recipe in KL_LIMITS for flag in ("--export", f"hf:{recipe}")]
+    distquant("quantize", SMOL, "--out", run, *CNN, *exports)
+    return run
+
+
+@needs_shared
+@pytest.mark.parametrize("recipe", KL_LIMITS)
+def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
+    command = [sys.executable, SHARED / "tools/score.py", SMOL, smol_run / f"exports/hf-{recipe}"]
+    outside = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert outside["kl"] <= KL_LIMITS[recipe]
+    if recipe == "int8":
+        ours = json.loads(distquant("eval", smol_run, "--recipe", recipe, *WIKITEXT, "--json").out)
+        assert ours["float_perplexity"] == pytest.approx(outside["float_perplexity"], rel=1e-4)
+        assert ours["perplexity"] == pytest.approx(outside["perplexity"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_path):
+    flags = ("--recipe", "float", "--smooth", "all", "--alpha", 0.8, "--dtype", "float32")
+    distquant("quantize", name, "--out", tmp_path, *data, *flags)
+    got = torch.load(tmp_path / "calibration/act_scales.pt")
+    model, tokenizer, seen = models.load(name), AutoTokenizer.from_pretrained(name), {}
+    for module in got:
+        rows = seen.setdefault(module, [])
+        hook = lambda _, args, rows=rows: rows.append(args[0][0].abs().amax(0))  # noqa: E731
+        model.get_submodule(module).register_forward_pre_hook(hook)
+    for text in models.TEXTS[:12]:
+        tokens = torch.tensor([tokenizer(text)["input_ids"][:64]])
+        logits = model(tokens).logits
+    assert max(relative_error(got[m], torch.stack(rows).amax(0)) for m, rows in seen.items()) < 1e-3
+    smoothed = models.load(tmp_path / "exports/hf-float")
+    assert relative_error(smoothed(tokens).logits, logits) < 1e-4
+
+
+def test_the_same_bytes_for_one_and_three_workers(data, tmp_path):
+    for workers in (1, 3):
+        flags = (
+            "--recipe",
+            "int8-static",
+            "--kv-cache",
+            "fp8",
+            "--batch-size",
+            3,
+            "--workers",
+            workers,
+        )
+        distquant_process("quantize", SMOL, "--out", tmp_path / str(workers), *data, *flags)
+    assert digests(tmp_path / "3/exports") == digests(tmp_path / "1/exports")

@@ -95,15 +95,16 @@ class Matrix:
 
     def _codes(self, result: Result) -> Tensor:
         chunks = [c.values.t() if self.transposed else c.values for c in self._chunks(result)]
-        codes = torch.cat([chunk.contiguous() for chunk in chunks], int(self.transposed))
-        return pack_nibbles(codes.add_(self.offset)) if self.packed else codes
+        chunks = [chunk.contiguous() for chunk in chunks]
+        codes = chunks[0] if len(chunks) == 1 else torch.cat(chunks, int(self.transposed))
+        return pack_nibbles(codes + self.offset) if self.packed else codes
 
     def _scales(self, result: Result) -> Tensor:
         return torch.cat([c.scale for c in self._chunks(result) if c.scale is not None])
 
     def _scaled_zero_points(self, result: Result) -> Tensor:
-        chunks = self._chunks(result)
-        return torch.cat([c.zero_point * c.scale for c in chunks if c.zero_point is not None])
+        pairs = ((chunk.zero_point, chunk.scale) for chunk in self._chunks(result))
+        return torch.cat([z * s for z, s in pairs if z is not None and s is not None])
 
     def _offset(self, _: Result) -> Tensor:
         return torch.tensor(self.offset, dtype=torch.int32)
@@ -122,7 +123,7 @@ def unpack_nibbles(packed: Tensor, signed: bool) -> Tensor:
 
 
 def bins_of(shapes: Result, backend: str) -> list[Bin]:
-    bins = []
+    bins: list[Bin] = []
     for block in (None, *range(shapes.arch.blocks)):
         for matrix in matrices(shapes, backend, block):
             bins += matrix.bins()

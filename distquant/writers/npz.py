@@ -114,8 +114,11 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
 def _write_layer(result: Result, layer: Layer, path: Path) -> None:
     weight = layer.read(result)
     assert weight.scale is not None
-    # AMD saves the scale as a Python float, which makes it float64.
-    arrays = {"weight_q": weight.values.numpy(), "weight_scale": np.float64(weight.scale.item())}
+    # AMD saves the scale as a Python float, which makes it a float64 scalar.
+    arrays = {
+        "weight_q": weight.values.numpy(),
+        "weight_scale": weight.scale.double().numpy().reshape(()),
+    }
     if weight.bias is not None:
         arrays["bias"] = weight.bias.numpy()
     np.savez(path, allow_pickle=False, **arrays)

@@ -1,5 +1,6 @@
 """A model as AMD's flow divides it: INT8 linear layers by module path, and a float remainder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ class Layer:
 
     def read(self, result: Result) -> Weight:
         """The module's [out, in] codes, its one scale and its float32 bias."""
+        join: Callable[[list[torch.Tensor]], torch.Tensor]
         if self.block is None:
             parts, join = list(result.table("head")), torch.cat
         else:

@@ -1,9 +1,11 @@
 """Taking a run folder for a job, without trampling another job's work."""
 
+import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import yaml
+from rich.filesize import decimal
 
 from distquant.config import QuantizeConfig
 from distquant.errors import UserError
@@ -13,12 +15,33 @@ from distquant.model.source import Source, open_source
 from distquant.options import CONFIG_VERSION
 from distquant.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
 
+log = logging.getLogger(__name__)
+
 
 def source_for(run: Run, config: QuantizeConfig) -> Source:
     """A run stays with the hub commit that it began on, which also spares it the network."""
     same = run.model and run.model.name == config.model and not config.overwrite
     revision = run.model.revision if run.model and same else None
-    return open_source(locate(config.model, config.cache_dir, revision), config.dtype)
+    return open_model(config, revision)
+
+
+def open_model(config: QuantizeConfig, revision: str | None = None, weights: bool = True) -> Source:
+    if config.rotate and config.act_scales:
+        raise UserError(
+            "--rotate changes the activations, so the maxima in --act-scales no longer hold. "
+            "Calibrate with --data, or leave out --rotate."
+        )
+    location = locate(config.model, config.cache_dir, revision)
+    source = open_source(location, config.dtype, weights, config.rotate)
+    if untied := source.float_bytes - source.original.float_bytes:
+        log.info(
+            "Rotation unties the head from the embedding, which adds %s in %s (%.0f%% of the "
+            "float model).",
+            decimal(untied),
+            source.dtype_name,
+            100 * untied / source.original.float_bytes,
+        )
+    return source
 
 
 def source_of(run: Run, moved_to: str | None) -> Source:
@@ -28,7 +51,8 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     if moved_to is None and record.revision is None and not Path(record.name).is_dir():
         raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
     revision = record.revision if moved_to in (None, record.name) else None
-    source = open_source(locate(moved_to or record.name, record.cache_dir, revision), record.dtype)
+    location = locate(moved_to or record.name, record.cache_dir, revision)
+    source = open_source(location, record.dtype, rotate=record.rotated)
     if source.fingerprint != record.fingerprint:
         raise UserError(
             f"{source.location.name} is not the model that {run.folder} was made from: its "
@@ -45,6 +69,8 @@ def check_claim(
     if _other_model(run, source):
         assert run.model is not None
         held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
+        if run.model.rotated != source.rotated:
+            held = f"work that was made {'with' if run.model.rotated else 'without'} --rotate"
     elif run.calibration and wanted and run.calibration.digest != wanted.digest:
         stored, asked = run.calibration.settings, wanted.settings
         changes = [f"{k} {v}, not {asked.get(k)}" for k, v in stored.items() if v != asked.get(k)]
@@ -69,18 +95,21 @@ def claim(
     where, blocks = source.location, source.arch.blocks
     cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
     run.model = ModelRecord(
-        where.name, where.revision, cache_dir, source.fingerprint, source.dtype_name, blocks
+        where.name,
+        where.revision,
+        cache_dir,
+        source.fingerprint,
+        source.dtype_name,
+        blocks,
+        source.rotated,
     )
     run.commit()
     _save_config(run, config, wanted or run.calibration)
 
 
 def _other_model(run: Run, source: Source) -> bool:
-    old = run.model
-    return old is not None and (old.fingerprint, old.dtype) != (
-        source.fingerprint,
-        source.dtype_name,
-    )
+    old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
+    return old is not None and (old.fingerprint, old.dtype, old.rotated) != new
 
 
 def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:

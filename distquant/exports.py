@@ -47,6 +47,7 @@ class Export:
             "layout": self.layout_used,
             "model": source.fingerprint,
             "dtype": source.dtype_name,
+            "rotation": source.rotated,
             "calibration": calibration if self.plan.needs_statistics else None,
         }
 
@@ -54,17 +55,32 @@ class Export:
 def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: Source) -> Export:
     """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
     target, _, recipe = request.partition(":")
-    plan = recipe_plan(
-        recipe or numbers.recipe or TARGETS[target],
+    plan = _asked_plan(recipe or numbers.recipe or TARGETS[target], numbers)
+    plan = writer_for(target).resolve(plan, source, layout)
+    _check_groups(plan, source.arch)
+    return Export(target, plan, layout)
+
+
+def plan_trial(config: QuantizeConfig, source: Source) -> Plan:
+    """The plan of the config's first export; with none, the recipe's own."""
+    if config.export:
+        return plan_exports(config.export[:1], config, source, bool(config.act_scales), True)[
+            0
+        ].plan
+    plan = _asked_plan(config.recipe or TARGETS["hf"], config)
+    _check_groups(plan, source.arch)
+    return plan
+
+
+def _asked_plan(recipe: str, numbers: NumberOptions) -> Plan:
+    return recipe_plan(
+        recipe,
         numbers.smooth,
         None if numbers.alpha == "auto" else numbers.alpha,
         None if numbers.kv_cache == "none" else numbers.kv_cache,
         numbers.group_size,
         numbers.rounding,
     )
-    plan = writer_for(target).resolve(plan, source, layout)
-    _check_groups(plan, source.arch)
-    return Export(target, plan, layout)
 
 
 def plan_exports(

@@ -1,6 +1,6 @@
 """The job, top to bottom: check everything, run the ring for what is missing, then export."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,10 +22,11 @@ from distquant.engine.pool import Workers
 from distquant.errors import UserError
 from distquant.estimate import Workload, export_bytes, needs_of, result_bytes
 from distquant.export_folder import Destination
-from distquant.exports import Export, plan_export, plan_exports
+from distquant.exports import Export, plan_export, plan_exports, plan_trial
 from distquant.model.hub import locate
 from distquant.model.source import Source, open_source
 from distquant.passes import Passes
+from distquant.quant.plan import Plan
 from distquant.result import Result
 from distquant.run import EXPORTS, Run, read_run, result_folder, writing_run
 
@@ -96,6 +97,34 @@ def convert(config: ConvertConfig) -> Written:
         preflight.check_disk(folder, export_bytes(source, wanted.plan))
         destination.write(result, None)
     return Written(wanted, result, folder, destination.finished)
+
+
+def plan_trials(
+    run: Run,
+    configs: list[QuantizeConfig],
+    workers_for: Callable[[int], Workers],
+    texts: Iterable[str] | None = None,
+) -> tuple[Source, list[Plan | UserError]]:
+    """Calibrate once for configs that share a model and data. Only GPTQ's results are stored."""
+    shared = configs[0]
+    source = source_for(run, shared)
+    trials: list[Plan | UserError] = []
+    for config in configs:
+        try:
+            trials.append(plan_trial(config, source))
+        except UserError as error:
+            trials.append(error)
+    plans = [plan for plan in trials if isinstance(plan, Plan)]
+    calibration = store.choose_calibration(
+        run, group(shared, DataOptions), source, shared.trust_remote_code, texts
+    )
+    check_claim(run, source, calibration.record, shared.overwrite)
+    claim(run, source, calibration.record, shared)
+    stored = {run.add_result(p, "sweep"): p for p in plans if p.rounding == "gptq"}
+    Passes(run, source, calibration, shared.checkpoint_every, lambda _: None).complete(
+        stored, workers_for(source.arch.blocks)
+    )
+    return source, trials
 
 
 def _check(

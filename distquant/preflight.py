@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from rich.filesize import decimal
 
+from distquant.claim import open_model
 from distquant.config import QuantizeConfig
 from distquant.engine import memory
 from distquant.engine.pool import fewest_workers, local_gpus
@@ -15,8 +16,7 @@ from distquant.engine.worker import WorkerInfo
 from distquant.errors import UserError
 from distquant.estimate import Needs, Workload, export_bytes, needs_of, result_bytes
 from distquant.exports import Export, plan_exports
-from distquant.model.hub import locate
-from distquant.model.source import Source, open_source
+from distquant.model.source import Source
 from distquant.quant.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def check_disk(folder: Path, need: int) -> None:
 
 def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
     """The report, and whether every export is possible. Loads no weights and no data."""
-    source = open_source(locate(config.model, config.cache_dir), config.dtype, weights=False)
+    source = open_model(config, weights=False)
     exports, verdicts = [], []
     for request in config.export:
         try:

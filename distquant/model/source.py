@@ -1,5 +1,6 @@
 """The float model that a job starts from. Tensors are read on demand, by role."""
 
+import copy
 import hashlib
 import json
 import socket
@@ -27,6 +28,7 @@ from distquant.model.hub import (
 )
 from distquant.model.meta_source import is_meta_folder, open_meta_folder
 from distquant.model.meta_tokenizer import companion_folder
+from distquant.model.rotation import check_rotatable, read_rotated
 from distquant.model.skeleton import (
     FLOAT_TYPES,
     build_skeleton,
@@ -47,24 +49,43 @@ class Source:
     config_json: dict[str, Any]  # as on disk
     config: Any  # as transformers understands it, defaults included
     arch: Architecture
-    checkpoint: Checkpoint  # by the model's own names; a tied head is listed too
+    checkpoint: Checkpoint  # by the model's own names, never rotated; a tied head is listed too
     dtype: torch.dtype  # what float tensors are computed and exported in
     tied: bool
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read now, where a mapping would read later
+    rotated_from: "Source | None" = None
+
+    @property
+    def rotated(self) -> bool:
+        return self.rotated_from is not None
+
+    @property
+    def original(self) -> "Source":
+        """The model before rotation, read from the same files in the same way."""
+        if (old := self.rotated_from) is None:
+            return self
+        return replace(
+            self, config_json=old.config_json, config=old.config, tied=old.tied, rotated_from=None
+        )
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         stored = self.checkpoint[name]
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=self.dtype, device="meta")[rows]
+        read, pinned = stored.read, self.copy_into == "pinned"
+        if self.rotated:
+            read = partial(read_rotated, self.checkpoint, self.arch, name, dtype=self.dtype)
         if self.copy_into is None or rows != ALL_ROWS:
-            return stored.read(rows).to(self.dtype)
-        copy = torch.empty(stored.shape, dtype=self.dtype, pin_memory=self.copy_into == "pinned")
+            return read(rows).to(self.dtype)
+        if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # its rows may mix
+            return read(rows).pin_memory() if pinned else read(rows)
+        whole = torch.empty(stored.shape, dtype=self.dtype, pin_memory=pinned)
         # In pieces, since mapped pages count as memory until their tensor is dropped.
-        step = max(1, _COPIED_VALUES // copy[0].numel())
-        for start in range(0, len(copy), step):
-            copy[start : start + step] = stored.read(slice(start, start + step))
-        return copy
+        step = max(1, _COPIED_VALUES // whole[0].numel())
+        for start in range(0, len(whole), step):
+            whole[start : start + step] = read(slice(start, start + step))
+        return whole
 
     def block_names(self, index: int) -> dict[str, str]:
         """Name within the block -> name within the model."""
@@ -86,7 +107,7 @@ class Source:
         return companion_folder(self.location.folder, self.arch.vocab)
 
     def describe(self) -> str:
-        size = f"{decimal(self.float_bytes)} in {self.dtype_name}"
+        size = f"{decimal(self.float_bytes)} in {self.dtype_name}{', rotated' * self.rotated}"
         return f"{self.location.name} ({self.arch.model_type}, {self.arch.blocks} blocks, {size})"
 
     def companions(self) -> list[Path]:
@@ -112,8 +133,8 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """The config and a sample of every tensor: it tells a fine-tune from its base, and
-        survives a move or resharding, without reading 800 GB."""
-        config = {k: v for k, v in self.config_json.items() if k not in _INCIDENTAL_KEYS}
+        survives a move or resharding, without reading 800 GB. Rotation doesn't change it."""
+        config = {k: v for k, v in self.original.config_json.items() if k not in _INCIDENTAL_KEYS}
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for name, stored in sorted(self.checkpoint.items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
@@ -145,7 +166,9 @@ class Source:
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 
-def open_source(location: Location, dtype: str = "auto", weights: bool = True) -> Source:
+def open_source(
+    location: Location, dtype: str = "auto", weights: bool = True, rotate: bool = False
+) -> Source:
     """Without `weights` none are fetched, and absent ones are taken to match the config."""
     if is_meta_folder(location.folder):
         config_json, checkpoint = open_meta_folder(location.folder)
@@ -153,6 +176,8 @@ def open_source(location: Location, dtype: str = "auto", weights: bool = True) -
     else:
         config_json = read_config(location.folder, location.name)
         skeleton = build_skeleton(config_json)
+        if rotate:  # before any download; Meta's folders always hold a Llama
+            check_rotatable(skeleton, describe(skeleton))
         if weights or has_weights(location):
             fetch_weights(location)
             checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
@@ -167,7 +192,7 @@ def open_source(location: Location, dtype: str = "auto", weights: bool = True) -
     resolved = own if dtype == "auto" else getattr(torch, dtype)
     source = Source(location, config_json, skeleton.config, arch, checkpoint, resolved, tied)
     _check_family(source)
-    return source
+    return _rotated(source) if rotate else source
 
 
 def source_on_this_node(source: Source) -> Source:
@@ -190,6 +215,14 @@ def source_on_this_node(source: Source) -> Source:
 
 def shapes_of(source: Source) -> Source:
     return replace(source, shapes_only=True)
+
+
+def _rotated(source: Source) -> Source:
+    """The head takes in the final norm's weight and the embedding doesn't, so they come apart."""
+    config = copy.deepcopy(source.config)
+    config.tie_word_embeddings = False
+    config_json = source.config_json | {"tie_word_embeddings": False}
+    return replace(source, config_json=config_json, config=config, tied=False, rotated_from=source)
 
 
 def _assumed_checkpoint(skeleton: Any, config_json: dict[str, Any]) -> Checkpoint:

@@ -1,0 +1,43 @@
+"""docs/support.md, against the code and the tests that it speaks for."""
+
+import models
+import pytest
+from helpers import ROOT
+
+from distquant import support_table
+from distquant.model.families import FAMILIES, LLAMA
+from distquant.quant.plan import RECIPES
+from distquant.support_table import EVIDENCE, VARIANTS
+from distquant.writers import TARGETS, writer_for
+
+
+def test_the_page_is_up_to_date():
+    remedy = "run `python -m distquant.support_table > docs/support.md`"
+    assert (ROOT / "docs/support.md").read_text() == support_table.page(), remedy
+
+
+@pytest.mark.parametrize("evidence", EVIDENCE, ids=lambda evidence: evidence.test)
+def test_evidence_names_a_test_that_exists(evidence):
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    assert f"\ndef {evidence.test}(" in sources
+    assert set(evidence.recipes) <= RECIPES.keys()
+    assert set(evidence.rows or ()) <= models.CONFIGS.keys()
+
+
+def test_every_family_has_the_test_model_that_its_claims_rest_on():
+    rows = {row for family in FAMILIES for row in VARIANTS.get(family, [family]) if "," not in row}
+    assert rows <= models.CONFIGS.keys()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_has_a_proof(target):
+    assert writer_for(target).PROOF in ("run", "matched")
+    assert any(evidence.target == target and evidence.level is None for evidence in EVIDENCE)
+
+
+def test_a_new_family_gets_a_row_that_claims_no_proof_of_llamas(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "ernie4_5", LLAMA)
+    monkeypatch.setattr(support_table, "FAMILIES", ["ernie4_5"])
+    monkeypatch.setattr(support_table, "TARGETS", ["meta-chunks"])
+    monkeypatch.setitem(VARIANTS, "ernie4_5", {"ernie4_5": {"head_dim": 64}})
+    assert "| ernie4_5 | written |" in support_table.page()

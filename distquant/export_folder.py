@@ -2,6 +2,7 @@
 finished. `distquant.json` in it says what it was made from, and lists its files' checksums."""
 
 import glob
+import logging
 import os
 import shutil
 import uuid
@@ -22,6 +23,8 @@ from distquant.progress import progress
 from distquant.result import Result
 from distquant.verification import check_units
 from distquant.writers import Files, writer_for
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD = "distquant.json"
@@ -73,6 +76,8 @@ class Destination:
                 f"{folder} holds an export with another {' and '.join(changed)}. Pass --overwrite "
                 "to replace it, or use another --out."
             )
+        if present and not changed:
+            log.warning("%s is incomplete or altered, and will be written again.", folder)
         return cls(export, folder, identity, finished=False)
 
     def write(self, result: Result, pool: Pool | None) -> Record:

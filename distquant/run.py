@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ EXPORTS = "exports"
 SNAPSHOTS = "snapshots"
 _SPARE = ".run.json.spare"
 _LOCK = ".lock"
+_TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
 
 
 def block_file(index: int) -> str:
@@ -59,6 +61,7 @@ class ModelRecord:
     fingerprint: str
     dtype: str
     blocks: int
+    rotated: bool = False
 
 
 @dataclass(frozen=True)
@@ -232,7 +235,11 @@ def writing_run(folder: Path) -> Iterator[Run]:
     try:
         with lock:
             _remove_leftovers(folder)
-            yield read_run(folder) if is_run(folder) else Run(folder.resolve())
+            try:
+                yield read_run(folder) if is_run(folder) else Run(folder.resolve())
+            finally:
+                with suppress(OSError):  # the job's own error says more
+                    _remove_leftovers(folder)
     finally:
         if not is_run(folder):
             (folder / _LOCK).unlink(missing_ok=True)
@@ -244,7 +251,9 @@ def writing_run(folder: Path) -> Iterator[Run]:
 def _refuse_foreign(folder: Path) -> None:
     if is_run(folder):
         return
-    names = [p.name for p in folder.iterdir() if p.name != _LOCK and not p.name.endswith(PARTIAL)]
+    names = [
+        p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
+    ]
     if names:
         raise UserError(
             f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
@@ -253,7 +262,7 @@ def _refuse_foreign(folder: Path) -> None:
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """What a killed job was in the middle of writing."""
-    if is_run(folder):
-        for path in list(folder.rglob(f".*{PARTIAL}")):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    """What a killed job or worker was in the middle of writing."""
+    for path in [path for path in folder.rglob(f".*{PARTIAL}") if _TEMPORARY.fullmatch(path.name)]:
+        # Workers may outlive their job by a moment, and still be at work in there.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

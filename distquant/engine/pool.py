@@ -85,15 +85,18 @@ class Workers:
     def attempt(self, work: Callable[[Pool], T]) -> T:
         """Do `work`, and after a lost worker do it again with a new pool. It must take up from
         whatever it had saved. Every worker is replaced, since the others hold half a block."""
-        losses: Counter[str] = Counter()
+        losses: Counter[str | None] = Counter()  # by place in the job; None is before any pool
         while True:
             try:
                 self._pool = self._pool or self._start()
                 self._first = self._first or self._pool.workers
+                # Each lost node may spoil one start, which is no sign of a fault that repeats.
+                losses[None] = 0
                 return work(self._pool)
             except WorkerLost as lost:
-                losses[lost.during] += 1
-                if losses[lost.during] == TRIES:
+                place = lost.during if self._pool else None
+                losses[place] += 1
+                if losses[place] == TRIES:
                     raise UserError(
                         f"A worker died {TRIES} times during {lost.during} ({lost.cause}), most "
                         f"likely out of memory. {REMEDY}"

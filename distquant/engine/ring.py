@@ -53,9 +53,9 @@ def run_ring(
                 advance()
                 yield finished
             if stopping:
+                _end(pool)
                 raise Stopped
-    for worker in range(size):
-        pool.call(worker, "end")
+    _end(pool)
 
 
 def run_tasks(pool: Pool, tasks: Tasks, names: list[str]) -> Iterator[tuple[str, Any]]:
@@ -87,6 +87,13 @@ def _begin(pool: Pool, job: Job, source: Source, folder: Path) -> list[bool]:
     finally:
         with suppress(OSError):
             witness.unlink()
+
+
+def _end(pool: Pool) -> None:
+    """Wait, or the workers could be killed before they have removed their temporary folders."""
+    for handle in [pool.call(worker, "end") for worker in range(len(pool.workers))]:
+        with suppress(WorkerLost):  # its work is saved
+            pool.get(handle)
 
 
 def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) -> Finished:

@@ -46,21 +46,10 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         raise UserError(f"{model} is a file. Pass the folder with config.json and the weights.")
     location = Location(model, Path(), revision, cache_dir)
     patterns = ["config.json", "hf_quant_config.json", "*.index.json", *COMPANION_FILES]
-    folder = _cached(location)
-    if folder is None:
-        with disable_progress_bars():
-            folder = _download(location, patterns)
+    # For a commit whose listing and files are cached, the library asks the hub nothing.
+    with disable_progress_bars():
+        folder = _download(location, patterns)
     return replace(location, folder=folder, revision=folder.name)
-
-
-def _cached(location: Location) -> Path | None:
-    """A commit never changes, so its cached files need no word from the hub."""
-    if location.revision is None:
-        return None
-    config = hub.try_to_load_from_cache(
-        location.name, "config.json", location.cache_dir, location.revision
-    )
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def read_downloading(location: Location, name: str, read: FileRead, rows: slice) -> Tensor:
@@ -79,7 +68,8 @@ def fetch_weights(location: Location) -> None:
     for name in whole or WEIGHT_FILES:
         path = location.folder / name
         if not path.exists() and path.suffix != ".json":
-            _download_weights(location, [name], required=False)
+            # With the config, since the library warns when no file matches.
+            _download_weights(location, [name, "config.json"], required=False)
         if path.exists():
             missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
             if missing:

@@ -18,7 +18,8 @@ from distquant.run import statistics_file
 
 
 def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
-    family, scales = arch.family, {}
+    family = arch.family
+    scales: Tensors = {}
     for index in range(arch.blocks):
         for site in family.sites:
             peak = _stored_peak(run_folder, index, site.name)
@@ -33,6 +34,11 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
     if any(plan.kv_cache for plan in plans):
         raise UserError(
             "--act-scales holds no K and V ranges. For --kv-cache, calibrate on --data."
+        )
+    if any(plan.rounding == "gptq" for plan in plans):
+        raise UserError(
+            "--act-scales holds only maxima, and GPTQ needs text. Calibrate on --data, or use "
+            "--rounding nearest."
         )
     scales = {
         name: stored.read(ALL_ROWS).float().clone() for name, stored in open_file(path).items()

@@ -15,6 +15,7 @@ from distquant.engine.snapshots import Schedule
 from distquant.engine.worker import WorkerInfo
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
+from distquant.quant.unit import gptq_sites
 from distquant.run import ACT_SCALES, Run, result_file, snapshot_file, statistics_file
 
 log = logging.getLogger(__name__)
@@ -41,26 +42,38 @@ class Passes:
             store.save_inputs(run, self._calibration, self._source)
             run.forget_damaged([*self._statistics, ACT_SCALES])
             run.commit()
-            if not run.files.keys() >= set(self._statistics):
-                workers.attempt(lambda pool: self._calibrate(pool, plans))
-            elif not self._calibration.record.imported:
-                log.info("Reusing the run's statistics")
-            run.keep_snapshot(None)
-            if ACT_SCALES not in run.files:
+            self._pass_text(plans, workers)
+            # A rotated model's maxima would be wrong for anyone who imported them.
+            if ACT_SCALES not in run.files and not self._source.rotated:
                 store.save_act_scales(run, self._calibration, self._source)
         run.commit()
         if self._lacking(plans):
             workers.attempt(lambda pool: self._quantize(pool, plans))
 
+    def _pass_text(self, plans: dict[str, Plan], workers: Workers) -> None:
+        assert self._calibration is not None
+        run, needed = self._run, self._needing_text(plans)
+        if not self._needing_text({}) and not self._calibration.record.imported:
+            own_pass = ". GPTQ needs another pass over the run's tokens" if needed else ""
+            log.info("Reusing the run's statistics%s", own_pass)
+        if needed:
+            workers.attempt(lambda pool: self._calibrate(pool, plans))
+        # A GPTQ pass that was interrupted keeps its snapshot while other recipes are made.
+        if needed or not self._needing_text({n: r.plan for n, r in run.results.items()}):
+            run.keep_snapshot(None)
+
     def _calibrate(self, pool: Pool, plans: dict[str, Plan]) -> None:
         assert self._calibration is not None
         batches, source = self._calibration.batches(), self._source
-        restored = self._usable_snapshot(len(batches))
+        if not (needed := self._needing_text(plans)):  # a worker was lost at the very end
+            return
+        restored = self._usable_snapshot(len(batches), min(needed))
         if restored is not None:
             log.info("Resuming at block %d", restored + 1)
-        positions = range(EMBEDDING if restored is None else restored, source.arch.blocks + 1)
+        positions = range(EMBEDDING if restored is None else restored, max(needed) + 1)
         size = memory.hidden_bytes(source, sum(batch.tokens.size for batch in batches))
-        job = QuantizationJob(self._lacking(plans), batches, restored)
+        stored = frozenset(p for p, name in enumerate(self._statistics) if name in self._run.files)
+        job = QuantizationJob(self._lacking(plans), batches, restored, stored)
         self._ring(
             pool, job, list(positions), "Calibrating", Schedule(self._checkpoint_every, size)
         )
@@ -102,14 +115,22 @@ class Passes:
                     lacking.setdefault(index, {})[name] = plan
         return lacking
 
-    def _usable_snapshot(self, batches: int) -> int | None:
+    def _needing_text(self, plans: dict[str, Plan]) -> set[int]:
+        """The stages that lack statistics, or a result that takes Hessians."""
+        needed = {p for p, name in enumerate(self._statistics) if name not in self._run.files}
+        for index, lacking in self._lacking(plans).items():
+            if any(gptq_sites(self._source.arch, plan, index) for plan in lacking.values()):
+                needed.add(index)
+        return needed
+
+    def _usable_snapshot(self, batches: int, first_needed: int) -> int | None:
         run = self._run
         if run.snapshot is None:
             return None
-        damaged = run.lacks([snapshot_file(run.snapshot, number) for number in range(batches)])
-        if damaged or not run.files.keys() >= set(self._statistics[: run.snapshot + 1]):
-            log.warning(
-                "The snapshot or what came before it is damaged, so calibration starts over."
-            )
+        if run.lacks([snapshot_file(run.snapshot, number) for number in range(batches)]):
+            log.warning("The snapshot is damaged, so calibration starts over.")
+            run.keep_snapshot(None)
+        elif first_needed <= run.snapshot:
+            log.info("Block %d is needed, before the snapshot: starting over", first_needed)
             run.keep_snapshot(None)
         return run.snapshot

@@ -1,22 +1,40 @@
-"""Quantize with llm-compressor: static FP8, or SmoothQuant and per-token INT8."""
+"""Quantize with llm-compressor: static FP8, SmoothQuant and per-token INT8, or 4-bit weights."""
 
 from common import load, parse_job
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from datasets import Dataset
 from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+
+def preset(scheme: str) -> QuantizationModifier:
+    return QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+
+
+def w4(modifier: type) -> object:
+    """The W4A16 preset, but in groups of 64."""
+    weights = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=64)
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    return modifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
+
+
+RECIPES = {
+    "fp8": lambda: [preset("FP8")],
+    "int8": lambda: [SmoothQuantModifier(smoothing_strength=0.5), preset("W8A8")],
+    "w4-gptq": lambda: [w4(GPTQModifier)],
+    "w4-awq": lambda: [AWQModifier(), w4(QuantizationModifier)],
+}
 
 job = parse_job()
 model, tokenizer, rows = load(job)
-scheme = {"fp8": "FP8", "int8": "W8A8"}[job.recipe]
-recipe = [QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])]
-if job.recipe == "int8":
-    recipe.insert(0, SmoothQuantModifier(smoothing_strength=0.5))
 oneshot(
     model=model,
     processor=tokenizer,
     dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(r) for r in rows]}),
-    recipe=recipe,
+    recipe=RECIPES[job.recipe](),
     num_calibration_samples=job.samples,
     max_seq_length=job.seq_len,
     shuffle_calibration_samples=False,

@@ -1,5 +1,6 @@
 """Observing a block, or the final norm, while the calibration text passes through it."""
 
+from collections.abc import Container
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from distquant.engine.job import Context
 from distquant.errors import UserError
 from distquant.model.architecture import Tensors
 from distquant.quant.batches import Batch
+from distquant.quant.gptq import Hessian
 from distquant.quant.statistics import Positions, SiteObserver, Statistics, cache_absmax
 
 PROBE_TOKENS = 32
@@ -17,17 +19,28 @@ HEAD_SITE = "head_in"
 
 class BlockCalibration:
     def __init__(
-        self, context: Context, index: int, tensors: Tensors, batches: list[Batch]
+        self,
+        context: Context,
+        index: int,
+        tensors: Tensors,
+        batches: list[Batch],
+        observing: bool = True,
+        hessian_sites: Container[str] = (),
     ) -> None:
+        """A block that is not `observing` records no statistics, and at most Hessians."""
         self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
         self._module = context.runner.block(index, tensors, self._dtype)
         self._sites: dict[str, SiteObserver] = {}
+        self._hessians: dict[str, Hessian] = {}
         self._observed: Tensors = {}
         family = context.source.arch.family
         self._hooked = {}
         for site in family.sites:
-            weight = tensors[f"{site.consumers[0]}.weight"]
-            self._sites[site.name] = SiteObserver(batches, weight.shape[1], _like(context))
+            channels = tensors[f"{site.consumers[0]}.weight"].shape[1]
+            if observing:
+                self._sites[site.name] = SiteObserver(batches, channels, _like(context))
+            if site.name in hessian_sites:
+                self._hessians[site.name] = Hessian(channels, context.runner.device)
             self._hooked[site.name] = self._module.get_submodule(
                 family.module_of(site.consumers[0])
             )
@@ -37,12 +50,11 @@ class BlockCalibration:
         if "probe" not in self._observed:
             self._observed["probe"] = hidden[:1, :PROBE_TOKENS].clone()
         hooks = [
-            layer.register_forward_pre_hook(partial(_observe, self._sites[site], positions))
+            layer.register_forward_pre_hook(partial(self._observe, site, positions))
             for site, layer in self._hooked.items()
         ]
-        output = self._runner.run(
-            self._module, self._index, hidden, partial(self._observe_cache, positions)
-        )
+        cache_hook = partial(self._observe_cache, positions) if self._sites else None
+        output = self._runner.run(self._module, self._index, hidden, cache_hook)
         for hook in hooks:
             hook.remove()
         return output
@@ -50,6 +62,15 @@ class BlockCalibration:
     def statistics(self) -> Statistics:
         sites = {name: observer.result() for name, observer in self._sites.items()}
         return _checked(Statistics(sites, **self._observed), f"Block {self._index}", self._dtype)
+
+    def hessians(self) -> Tensors:
+        return {name: hessian.result() for name, hessian in self._hessians.items()}
+
+    def _observe(self, site: str, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:
+        if site in self._sites:
+            self._sites[site].observe(args[0], positions)
+        if site in self._hessians:
+            self._hessians[site].observe(args[0], positions.padding)
 
     def _observe_cache(
         self, positions: Positions, keys: Tensor, values: Tensor
@@ -78,10 +99,6 @@ class HeadCalibration:
 
 def _like(context: Context) -> Tensor:
     return torch.empty(0, dtype=context.source.dtype, device=context.runner.device)
-
-
-def _observe(site: SiteObserver, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:
-    site.observe(args[0], positions)
 
 
 def _checked(statistics: Statistics, where: str, dtype: torch.dtype) -> Statistics:

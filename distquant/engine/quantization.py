@@ -18,7 +18,7 @@ from distquant.quant.batches import Batch
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
-from distquant.quant.unit import Block, quantize_block
+from distquant.quant.unit import Block, gptq_sites, quantize_block
 from distquant.run import result_file, snapshot_file, statistics_file
 from distquant.tensorfile import save_tensors
 
@@ -29,15 +29,19 @@ SMOOTHING_TOLERANCE = 1e-3
 @dataclass(frozen=True)
 class QuantizationJob:
     plans: dict[int, dict[str, Plan]]  # block -> the results that lack it, by name
-    batches: list[Batch]  # empty if the statistics are stored, or not needed
+    batches: list[Batch]  # empty if neither statistics nor Hessians are to be gathered
     restored: int | None = None  # the stage whose outputs come from the snapshot
+    stored: frozenset[int] = frozenset()  # stages whose statistics are read, though text passes
     streams = 1
+
+    def observes(self, position: int) -> bool:
+        return bool(self.batches) and position not in self.stored
 
     def inputs(self, position: int) -> list[str]:
         if position == self.restored:
             return [snapshot_file(position, number) for number in range(len(self.batches))]
         needed = any(plan.needs_statistics for plan in self.plans.get(position, {}).values())
-        return [statistics_file(position)] if needed and not self.batches else []
+        return [statistics_file(position)] if needed and not self.observes(position) else []
 
     def read(self, source: Source, position: int) -> Tensors:
         return {} if position == self.restored else read_stage(source, position, ("final_norm",))
@@ -59,7 +63,14 @@ class _QuantizationStage:
         if position == context.source.arch.blocks:
             self._calibration = HeadCalibration(context, tensors, job.batches)
         elif job.batches:
-            self._calibration = BlockCalibration(context, position, tensors, job.batches)
+            sites = {
+                site.name
+                for plan in job.plans.get(position, {}).values()
+                for site in gptq_sites(context.source.arch, plan, position)
+            }
+            self._calibration = BlockCalibration(
+                context, position, tensors, job.batches, job.observes(position), sites
+            )
 
     def step(self, batch: Batch, hidden: Tensor) -> Tensor | None:
         assert self._calibration is not None
@@ -69,17 +80,22 @@ class _QuantizationStage:
         index, source = self._position, self._context.source
         files, notes, observed, statistics = [], {}, {}, None
         _check_weights(self._tensors, index)
-        if self._calibration is not None:
+        if self._calibration is not None and self._job.observes(index):
             observed = self._calibration.statistics().to_tensors()
             files.append(self._save(statistics_file(index), observed))
         elif self._job.inputs(index):
             observed = load_file(self._context.folder / statistics_file(index))
+        device, hessians = next(iter(self._tensors.values())).device, {}
+        if isinstance(self._calibration, BlockCalibration):
+            hessians = {site: h.to(device) for site, h in self._calibration.hessians().items()}
+        self._calibration = None  # it may hold a copy of the block
         if observed:
-            device = next(iter(self._tensors.values())).device
             statistics = Statistics.from_tensors({n: t.to(device) for n, t in observed.items()})
         for name, plan in self._job.plans.get(index, {}).items():
             smoothed, notes[name] = self._smooth(plan, statistics)
-            stored = quantize_block(smoothed, statistics, source.arch, plan, index, source.dtype)
+            stored = quantize_block(
+                smoothed, statistics, source.arch, plan, index, source.dtype, hessians
+            )
             files.append(self._save(result_file(name, index), stored))
         return Outcome(tuple(files), notes)
 

@@ -38,6 +38,11 @@ class WeightFormat:
         """One INT8 scale for whole matrices is found and applied as by `quantize_dynamic`."""
         return self.number == "int8" and self.per in ("tensor", "fused")
 
+    @property
+    def searched(self) -> bool:
+        """In blocks, the scales of symmetric 4-bit groups are searched; see clipping.py."""
+        return self.number == "int4" and self.per == "group" and not self.asymmetric
+
 
 @dataclass(frozen=True)
 class InputFormat:

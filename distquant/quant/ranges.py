@@ -28,6 +28,12 @@ def input_range(statistics: SiteStatistics, fmt: InputFormat | None, plan: Plan)
     return torch.maximum(later * _margin(statistics), statistics.first_absmax * _LEAST_MARGIN)
 
 
+def input_power(statistics: SiteStatistics) -> Tensor:
+    """Each channel's mean square. One that was silent in calibration may speak later."""
+    power = statistics.mean_square
+    return power + 0.01 * torch.where(power > 0, power, torch.nan).nanmedian().nan_to_num(1.0)
+
+
 def _margin(statistics: SiteStatistics) -> float:
     """The factor over the seen maximum at which clipping and INT8 rounding together cost least.
 

@@ -38,12 +38,25 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
     return scale_for(peak, fmt.number)
 
 
+def code_range(fmt: WeightFormat) -> tuple[float, float]:
+    highest = LARGEST_CODE[fmt.number]
+    whole = fmt.torch_rule or fmt.asymmetric or fmt.searched
+    return -highest - whole, highest
+
+
+def nearest_codes(scaled: Tensor, fmt: WeightFormat) -> Tensor:
+    """In place, and still as floats."""
+    scaled.clamp_(*code_range(fmt))
+    return scaled.copy_(scaled.to(CODE_TYPES["fp8"])) if fmt.number == "fp8" else scaled.round_()
+
+
 def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
     grouped = weight.unflatten(1, (scale.shape[1], -1))
-    if fmt.torch_rule:  # torch multiplies by the reciprocal, which rounds some ties apart
-        codes = (grouped * (1 / scale[..., None])).round_().clamp_(-128, 127)
-        return codes.flatten(1).to(torch.int8)
-    return _to_codes(grouped / scale[..., None], fmt.number).flatten(1).to(CODE_TYPES[fmt.number])
+    # torch multiplies by the reciprocal, which rounds some ties apart.
+    scaled = grouped * (1 / scale[..., None]) if fmt.torch_rule else grouped / scale[..., None]
+    if fmt.number != "fp8":  # which the cast rounds
+        scaled.round_()
+    return scaled.clamp_(*code_range(fmt)).flatten(1).to(CODE_TYPES[fmt.number])
 
 
 def quantize(
@@ -92,8 +105,7 @@ def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Ten
     """The operations and their order are those of MediaPipe's converter."""
     grouped = weight.unflatten(1, (-1, fmt.group_size or weight.shape[1]))
     least, greatest = grouped.amin(2).float(), grouped.amax(2).float()
-    highest = LARGEST_CODE[fmt.number]
-    lowest = -highest - 1
+    lowest, highest = code_range(fmt)
     scale = (greatest - least) / (highest - lowest)
     scale = torch.where(scale < torch.finfo(torch.float32).tiny, 1.0, scale)
     zero_point = lowest - least / scale

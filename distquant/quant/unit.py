@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture, Tensors
+from distquant.model.families import Site
+from distquant.quant.clipping import searched_scale
+from distquant.quant.gptq import Feedback, gptq_codes
 from distquant.quant.plan import FUSED_GROUPS, Plan
-from distquant.quant.ranges import input_range
-from distquant.quant.rounding import absmax, decode, quantize, scale_for
+from distquant.quant.ranges import input_power, input_range
+from distquant.quant.rounding import absmax, decode, encode, quantize, scale_for
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
 
@@ -76,6 +79,13 @@ class Block:
         return replace(self, weights=self.weights | weights)
 
 
+def gptq_sites(arch: Architecture, plan: Plan, index: int) -> list[Site]:
+    """The sites of a block whose Hessians this plan needs."""
+    if plan.rounding != "gptq" or plan.rounded_by_target:
+        return []
+    return [s for s in arch.family.sites if any(plan.layer(index, r).weight for r in s.consumers)]
+
+
 def quantize_block(
     smoothed: Smoothed,
     statistics: Statistics | None,
@@ -83,12 +93,22 @@ def quantize_block(
     plan: Plan,
     index: int,
     dtype: torch.dtype,
+    hessians: Tensors | None = None,
 ) -> Tensors:
-    """The tensors to store. What is absent from them is the source's, unchanged."""
+    """The tensors to store. What is absent from them is the source's, unchanged.
+
+    GPTQ needs `hessians`: those of the unsmoothed inputs, for each of `gptq_sites`.
+    """
+    # Those that are at hand for another plan's sake must not change this one's result.
+    statistics = statistics if plan.needs_statistics else None
     tensors, stored = smoothed.tensors, {}
     if not plan.rounded_by_target:
         weights = {role: tensors[f"{role}.weight"] for role in arch.family.roles}
-        stored = _round_weights(weights, plan, index)
+        powers = _input_powers(smoothed, statistics, arch) if statistics else None
+        stored = _round_weights(weights, plan, index, powers)
+    for site in gptq_sites(arch, plan, index):
+        assert hessians is not None, "GPTQ runs only within a pass over the calibration text"
+        stored |= _gptq_site(site, smoothed, stored, hessians[site.name], plan, index)
     for name in sorted(smoothed.changed):
         role, kind = name.split(".")
         if kind == "smoother":
@@ -100,8 +120,11 @@ def quantize_block(
     return stored
 
 
-def _round_weights(weights: Tensors, plan: Plan, index: int) -> Tensors:
-    stored = {}
+def _round_weights(
+    weights: Tensors, plan: Plan, index: int, powers: Tensors | None = None
+) -> Tensors:
+    """To nearest. `powers` holds, by role, the mean square of each input channel."""
+    stored: Tensors = {}
     peaks = {
         role: absmax(weight)
         for role, weight in weights.items()
@@ -114,10 +137,41 @@ def _round_weights(weights: Tensors, plan: Plan, index: int) -> Tensors:
         if fmt.per == "fused":
             group = next((roles for roles in FUSED_GROUPS if role in roles), (role,))
             peak = torch.stack([peaks[member] for member in group if member in peaks]).max()
-        codes, scale, zero_point = quantize(weight, fmt, peak)
+        if fmt.searched:
+            scale, zero_point = searched_scale(weight, fmt, (powers or {}).get(role)), None
+            codes = encode(weight, scale, fmt)
+        else:
+            codes, scale, zero_point = quantize(weight, fmt, peak)
         stored |= {f"{role}.scale": scale, f"{role}.codes": codes}
         if zero_point is not None:
             stored[f"{role}.zero_point"] = zero_point
+    return stored
+
+
+def _input_powers(smoothed: Smoothed, statistics: Statistics, arch: Architecture) -> Tensors:
+    return {
+        role: input_power(seen) / smoothed.scales.get(site.name, 1.0) ** 2
+        for site in arch.family.sites
+        if (seen := statistics.sites.get(site.name)) and seen.tokens  # imported maxima have none
+        for role in site.consumers
+    }
+
+
+def _gptq_site(
+    site: Site, smoothed: Smoothed, nearest: Tensors, hessian: Tensor, plan: Plan, index: int
+) -> Tensors:
+    """Better codes for the scales in `nearest`. Layers of one format are rounded as one matrix."""
+    formats = {role: plan.layer(index, role).weight for role in site.consumers}
+    feedback = Feedback.of(hessian, smoothed.scales.get(site.name))
+    stored: Tensors = {}
+    for fmt in dict.fromkeys(filter(None, formats.values())):
+        weights = {r: smoothed.tensors[f"{r}.weight"] for r in formats if formats[r] == fmt}
+        scale = torch.cat([nearest[f"{r}.scale"].expand(len(w), -1) for r, w in weights.items()])
+        zero_point = None
+        if fmt.asymmetric:
+            zero_point = torch.cat([nearest[f"{role}.zero_point"] for role in weights])
+        codes = gptq_codes(list(weights.values()), scale, zero_point, fmt, feedback)
+        stored |= {f"{role}.codes": part for role, part in zip(weights, codes, strict=True)}
     return stored
 
 

@@ -1,0 +1,105 @@
+"""GPTQ: each column of a matrix is rounded so as to cancel the output error of those before it.
+
+Scales are fixed beforehand, so the order of the columns leaves no trace in the result.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distquant.model.kernels import linear
+from distquant.quant.plan import WeightFormat
+from distquant.quant.rounding import CODE_TYPES, nearest_codes
+
+# Added to the diagonal of the inputs' correlations. The later ones rescue a failed factorization.
+_DAMPINGS = (0.05, 1.0)
+_QUIET = 0.01  # of the median channel's power: what a silent channel is taken to carry
+_STRIPS = 6
+_COLUMNS = 128  # rounded one by one, between two matrix products
+
+
+class Hessian:
+    """Accumulates the sum of x x^T over one site's inputs. Only the lower triangle is computed."""
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        self._sum = torch.zeros(channels, channels, device=device)
+
+    def observe(self, inputs: Tensor, padding: Tensor | None) -> None:
+        """`inputs` is [sequences, positions, channels]."""
+        if padding is not None:
+            inputs = inputs.masked_fill(padding[..., None], 0)
+        channels = inputs.flatten(0, 1).t().contiguous().float()
+        height = -(-len(channels) // _STRIPS)
+        for start in range(0, len(channels), height):
+            end = start + height
+            self._sum[start:end, :end] += linear(channels[start:end], channels[:end])
+
+    def result(self) -> Tensor:
+        lower = self._sum.tril_()
+        return lower.add_(lower.tril(-1).t())
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """How a site's columns make up for each other's errors."""
+
+    order: Tensor  # the columns, weakest input first. They are rounded from the last to the first.
+    shares: Tensor  # [i, j], for j > i in that order: how much of j's error is added to i
+
+    @classmethod
+    def of(cls, hessian: Tensor, smoothing: Tensor | None = None) -> "Feedback":
+        """`smoothing` divides the inputs that `hessian` saw.
+
+        With H = R^T R, the output error of a row's errors e is |R e|^2. R is upper triangular, so
+        column i can zero term i once all later columns are rounded.
+        """
+        power = hessian.diagonal()
+        typical = torch.where(power > 0, power, torch.nan).nanmedian().nan_to_num(1.0)
+        size = (power + _QUIET * typical).sqrt()
+        smoothed = size if smoothing is None else size / smoothing
+        order = smoothed.argsort(stable=True)
+        size, smoothed = size[order], smoothed[order]
+        # As correlations, a few huge channels neither set the damping nor exhaust float32. A dead
+        # channel correlates with nothing, so it keeps its weights, rounded to nearest.
+        correlations = hessian[order[:, None], order].div_(size).div_(size[:, None])
+        for damping in _DAMPINGS:
+            correlations.diagonal().fill_(1 + damping)
+            factor, failed = torch.linalg.cholesky_ex(correlations, upper=True)
+            if not failed and factor.diagonal().isfinite().all():
+                factor *= smoothed
+                return cls(order, factor.div_(factor.diagonal().clone()[:, None]))
+        return cls(order, correlations.zero_())  # the inputs' squares overflowed: nearest rounding
+
+
+def gptq_codes(
+    weights: list[Tensor],
+    scale: Tensor,
+    zero_point: Tensor | None,
+    fmt: WeightFormat,
+    feedback: Feedback,
+) -> list[Tensor]:
+    """The codes of [out, in] matrices. Scales and zero points are [all their rows, groups]."""
+    order, width = feedback.order, len(feedback.order)
+    groups = (order // (width // scale.shape[1])).tolist()
+    steps = scale.t().contiguous().unbind()
+    zeros = None if zero_point is None else zero_point.t().contiguous().unbind()
+    # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
+    columns = torch.cat([weight.t().contiguous()[order] for weight in weights], 1).float()
+    codes = torch.empty_like(columns, dtype=CODE_TYPES[fmt.number])
+    for end in range(width, 0, -_COLUMNS):
+        start = max(end - _COLUMNS, 0)
+        shares, errors = feedback.shares[start:end], columns[start:end]
+        targets = errors.clone()
+        if end < width:
+            targets += linear(shares[:, end:].contiguous(), columns[end:].t())
+        for i in reversed(range(end - start)):
+            target, group = targets[i], groups[start + i]
+            target.addmv_(errors[i + 1 :].t(), shares[i, start + i + 1 : end]).div_(steps[group])
+            nearest_codes(target if zeros is None else target.add_(zeros[group]), fmt)
+            errors[i].addcmul_(
+                target if zeros is None else target - zeros[group], steps[group], value=-1
+            )
+        codes[start:end] = targets
+    parts = codes[order.argsort()].split([len(weight) for weight in weights], 1)
+    return [part.t().contiguous() for part in parts]

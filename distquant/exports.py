@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from math import gcd
 from typing import Any
 
+from distquant import keep_float
 from distquant.config import ExportConfig, Layout, NumberOptions, QuantizeConfig, group
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.options import spelling
-from distquant.quant.plan import Plan, recipe_plan
+from distquant.quant.plan import FLOAT, Plan, recipe_plan
 from distquant.writers import TARGETS, writer_for
 
 log = logging.getLogger(__name__)
@@ -19,9 +20,28 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Export:
-    target: str
+    target: str  # empty in a trial that leaves the recipe's plan as it is
     plan: Plan
     layout: Layout
+    asked: Plan | None = field(default=None, compare=False)  # before the target had its say
+    to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self.plan.needs_statistics or self.to_spare > 0
+
+    def sparing(self, layers: Iterable[str], source: Source) -> "Export":
+        """Resolved anew, with these layers in float too."""
+        assert self.asked is not None
+        arch = source.arch
+        spared = keep_float.whole_groups([*self.asked.float_layers, *layers], arch)
+        if len(spared) == arch.blocks * len(arch.family.roles):
+            raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
+        plan = asked = replace(self.asked, float_layers=spared)
+        if self.target:
+            plan = writer_for(self.target).resolve(asked, source, self.layout)
+        _check_groups(plan, arch)
+        return Export(self.target, plan, self.layout, asked)
 
     @property
     def layout_used(self) -> dict[str, Any]:
@@ -55,32 +75,22 @@ class Export:
 def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: Source) -> Export:
     """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
     target, _, recipe = request.partition(":")
-    plan = _asked_plan(recipe or numbers.recipe or TARGETS[target], numbers)
-    plan = writer_for(target).resolve(plan, source, layout)
-    _check_groups(plan, source.arch)
-    return Export(target, plan, layout)
-
-
-def plan_trial(config: QuantizeConfig, source: Source) -> Plan:
-    """The plan of the config's first export; with none, the recipe's own."""
-    if config.export:
-        return plan_exports(config.export[:1], config, source, bool(config.act_scales), True)[
-            0
-        ].plan
-    plan = _asked_plan(config.recipe or TARGETS["hf"], config)
-    _check_groups(plan, source.arch)
-    return plan
-
-
-def _asked_plan(recipe: str, numbers: NumberOptions) -> Plan:
-    return recipe_plan(
-        recipe,
+    asked = recipe_plan(
+        recipe or numbers.recipe or TARGETS[target or "hf"],
         numbers.smooth,
         None if numbers.alpha == "auto" else numbers.alpha,
         None if numbers.kv_cache == "none" else numbers.kv_cache,
         numbers.group_size,
         numbers.rounding,
     )
+    named = keep_float.named_layers(numbers.keep_float, source.arch)
+    count = keep_float.auto_count(numbers.keep_float)
+    if asked.attention == asked.feed_forward == FLOAT:
+        named, count = (), 0
+    export = Export(target, asked, layout, asked).sparing(named, source)
+    if count:
+        export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
+    return replace(export, to_spare=count)
 
 
 def plan_exports(
@@ -93,7 +103,13 @@ def plan_exports(
     """`imported` maxima don't allow a search, so they get the paper's alpha."""
     numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
     exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
+    if imported and any(export.to_spare for export in exports):
+        raise UserError(
+            "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "
+            "Calibrate with --data, or name the layers."
+        )
     if not quiet:
+        keep_float.log_widening(config.keep_float, source.arch)
         _warn_of_unused_options(config, exports)
     return exports
 
@@ -101,6 +117,8 @@ def plan_exports(
 def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list[Export]) -> None:
     if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
         log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
+    if config.keep_float and not any(e.to_spare or e.plan.float_layers for e in exports):
+        log.warning("--keep-float has no effect: those layers are float already.")
     used = {name for export in exports for name in export.layout_used}
     for spec in fields(Layout):
         if getattr(config, spec.name) != spec.default and spec.name not in used:

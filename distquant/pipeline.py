@@ -1,7 +1,7 @@
 """The job, top to bottom: check everything, run the ring for what is missing, then export."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,15 +20,16 @@ from distquant.config import (
 )
 from distquant.engine.pool import Workers
 from distquant.errors import UserError
-from distquant.estimate import Workload, export_bytes, needs_of, result_bytes
-from distquant.export_folder import Destination
-from distquant.exports import Export, plan_export, plan_exports, plan_trial
+from distquant.estimate import export_bytes, result_bytes
+from distquant.export_folder import RECORD, Destination, Record, read_record
+from distquant.exports import Export, plan_export, plan_exports
+from distquant.keep_float import groups_of
 from distquant.model.hub import locate
 from distquant.model.source import Source, open_source
-from distquant.passes import Passes
 from distquant.quant.plan import Plan
 from distquant.result import Result
 from distquant.run import EXPORTS, Run, read_run, result_folder, writing_run
+from distquant.work import Work
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ def quantize(config: QuantizeConfig, texts: Iterable[str] | None = None) -> Repo
         source, calibration, destinations = _check(run, config, texts)
         with Workers(config, source.arch.blocks) as workers:
             claim(run, source, calibration.record if calibration else None, config)
-            return _complete(
-                run, source, calibration, destinations, workers, config.checkpoint_every
-            )
+            work = Work(run, source, calibration, workers, config.checkpoint_every)
+            return _complete(work, destinations, config.overwrite)
 
 
 def prepare(config: QuantizeConfig) -> Report:
@@ -75,15 +75,14 @@ def export(config: ExportConfig) -> Report:
         imported = run.calibration is not None and run.calibration.imported
         (wanted,) = plan_exports([config.to], config, source, imported)
         calibration = None
-        if wanted.plan.needs_statistics:
+        if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
         destinations = _destinations(
             run, [wanted], source, calibration, config.overwrite, config.out
         )
         with Workers(config, source.arch.blocks) as workers:
-            return _complete(
-                run, source, calibration, destinations, workers, config.checkpoint_every
-            )
+            work = Work(run, source, calibration, workers, config.checkpoint_every)
+            return _complete(work, destinations, config.overwrite, config.out)
 
 
 def convert(config: ConvertConfig) -> Written:
@@ -105,26 +104,41 @@ def plan_trials(
     workers_for: Callable[[int], Workers],
     texts: Iterable[str] | None = None,
 ) -> tuple[Source, list[Plan | UserError]]:
-    """Calibrate once for configs that share a model and data. Only GPTQ's results are stored."""
+    """Calibrate once for configs that share a model and data, and store only GPTQ's results.
+
+    A config's plan is that of its first export; with none, the recipe's own.
+    """
     shared = configs[0]
-    source = source_for(run, shared)
-    trials: list[Plan | UserError] = []
+    source, trials = source_for(run, shared), list[Export | UserError]()
     for config in configs:
         try:
-            trials.append(plan_trial(config, source))
+            requests, imported = config.export[:1] or [""], bool(shared.act_scales)
+            (wanted,) = plan_exports(requests, config, source, imported, quiet=True)
+            if imported and wanted.needs_statistics:  # it refuses what maxima can't serve
+                _calibration(run, shared, source, [wanted.plan], texts)
+            trials.append(wanted)
         except UserError as error:
             trials.append(error)
-    plans = [plan for plan in trials if isinstance(plan, Plan)]
-    calibration = store.choose_calibration(
-        run, group(shared, DataOptions), source, shared.trust_remote_code, texts
-    )
+    calibration = _calibration(run, shared, source, [], texts)
     check_claim(run, source, calibration.record, shared.overwrite)
+    workers = workers_for(source.arch.blocks)
     claim(run, source, calibration.record, shared)
-    stored = {run.add_result(p, "sweep"): p for p in plans if p.rounding == "gptq"}
-    Passes(run, source, calibration, shared.checkpoint_every, lambda _: None).complete(
-        stored, workers_for(source.arch.blocks)
-    )
-    return source, trials
+    work = Work(run, source, calibration, workers, shared.checkpoint_every)
+
+    def gptq(trials: list[Export | UserError]) -> list[Export]:
+        return [t for t in trials if isinstance(t, Export) and t.plan.rounding == "gptq"]
+
+    work.store_results([trial for trial in gptq(trials) if not trial.to_spare])
+    if undecided := [t for t in trials if isinstance(t, Export) and t.to_spare]:
+        work.score(undecided)
+        for number, trial in enumerate(trials):
+            try:
+                trials[number] = work.decided(trial) if isinstance(trial, Export) else trial
+            except UserError as error:
+                trials[number] = error
+        if any(trial.plan.rounding == "gptq" for trial in undecided):
+            work.store_results(gptq(trials))
+    return source, [trial.plan if isinstance(trial, Export) else trial for trial in trials]
 
 
 def _check(
@@ -133,16 +147,19 @@ def _check(
     """Everything that can be refused before the long work. It changes nothing in the folder."""
     source = source_for(run, config)
     exports = plan_exports(config.export, config, source, imported=bool(config.act_scales))
-    plans, calibration = [e.plan for e in exports if e.plan.needs_statistics], None
-    if plans and config.act_scales:
-        calibration = store.imported_calibration(Path(config.act_scales), source, plans)
-    elif plans:
-        options = group(config, DataOptions)
-        calibration = store.choose_calibration(
-            run, options, source, config.trust_remote_code, texts
-        )
+    plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
+    calibration = _calibration(run, config, source, plans, texts) if plans else None
     check_claim(run, source, calibration.record if calibration else None, config.overwrite)
     return source, calibration, _destinations(run, exports, source, calibration, config.overwrite)
+
+
+def _calibration(
+    run: Run, config: QuantizeConfig, source: Source, plans: list[Plan], texts: Iterable[str] | None
+) -> Calibration:
+    if config.act_scales:
+        return store.imported_calibration(Path(config.act_scales), source, plans)
+    options = group(config, DataOptions)
+    return store.choose_calibration(run, options, source, config.trust_remote_code, texts)
 
 
 def _destinations(
@@ -157,7 +174,7 @@ def _destinations(
     for wanted in dict.fromkeys(exports):
         folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
         known = None if out else run.exports.get(wanted.name)
-        identity = wanted.identity(source, digest)
+        identity = _forecast(wanted, source, folder, known).identity(source, digest)
         destinations.append(Destination.check(wanted, folder, identity, overwrite, known))
     unwritten = [d for d in destinations if not d.finished]
     new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
@@ -168,30 +185,38 @@ def _destinations(
     return destinations
 
 
+def _forecast(wanted: Export, source: Source, folder: Path, known: Record | None) -> Export:
+    """Before `auto:N` has chosen, only an export with as many layers spared can be this one."""
+    if not wanted.to_spare:
+        return wanted
+    record = known or (read_record(folder) if (folder / RECORD).is_file() else None)
+    held = Plan.from_json(record["plan"]).float_layers if record else ()
+    before, after = (len(groups_of(ls, source.arch)) for ls in (wanted.plan.float_layers, held))
+    layers = held if after == before + wanted.to_spare else ("undecided",)
+    return replace(wanted, plan=replace(wanted.plan, float_layers=layers))
+
+
 def _complete(
-    run: Run,
-    source: Source,
-    calibration: Calibration | None,
-    destinations: list[Destination],
-    workers: Workers,
-    checkpoint_every: float | None,
+    work: Work, destinations: list[Destination], overwrite: bool, out: str | None = None
 ) -> Report:
-    names = [run.add_result(d.export.plan, d.export.target) for d in destinations]
-    plans = {name: run.results[name].plan for name in names}
-    sizes = [batch.tokens.size for batch in calibration.batches()] if calibration else []
-    needs = needs_of(source, list(plans.values()), Workload(sum(sizes), max(sizes, default=0)))
-    check = partial(preflight.check_memory, needs)
-    Passes(run, source, calibration, checkpoint_every, check).complete(plans, workers)
-    written = []
+    run, source, workers = work.run, work.source, work.workers
+    exports = [destination.export for destination in destinations]
+    if undecided := [wanted for wanted in exports if wanted.to_spare]:
+        work.store_results([wanted for wanted in exports if not wanted.to_spare])
+        work.score(undecided)
+        exports = [work.decided(wanted) for wanted in exports]
+        destinations = _destinations(run, exports, source, work.calibration, overwrite, out)
+    names, written = work.store_results([d.export for d in destinations]), []
     for name, destination in zip(names, destinations, strict=True):
         wanted, folder = destination.export, destination.folder
         result = Result(source, wanted.plan, run.folder / result_folder(name))
         if not destination.finished:
             early_warning.stop_if_received()
             write = partial(destination.write, result)
-            record = write(None) if workers.in_process else workers.attempt(write)
-            if folder.parent == run.folder / EXPORTS:
-                run.exports[folder.name] = record
-                run.commit()
+            write(None) if workers.in_process else workers.attempt(write)
+        # A finished one too: its job may have died before it could list it.
+        if folder.parent == run.folder / EXPORTS:
+            run.exports[folder.name] = read_record(folder)
+            run.commit()
         written.append(Written(wanted, result, folder, destination.finished))
     return Report(run, source, written)

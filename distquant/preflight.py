@@ -60,6 +60,8 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
             continue
         exports.append(export)
         size = decimal(export_bytes(source, export.plan))
+        if export.to_spare:
+            size += f", and more for the layers that auto:{export.to_spare} will spare"
         verdicts.append((f"Export {export.name}", f"possible, about {size}"))
     rows = [*_resources(config, source, exports), *verdicts]
     width = max(len(label) for label, _ in rows)
@@ -71,7 +73,7 @@ def _resources(
     config: QuantizeConfig, source: Source, exports: list[Export]
 ) -> list[tuple[str, str]]:
     arch, plans = source.arch, list({export.plan: None for export in exports})
-    calibrates = any(plan.needs_statistics for plan in plans) and not config.act_scales
+    calibrates = any(export.needs_statistics for export in exports) and not config.act_scales
     work = Workload.at_most(config, arch.max_positions) if calibrates else Workload()
     needs, gpus, each = needs_of(source, plans, work), local_gpus(config), config.gpus_per_worker
     count = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)

@@ -24,7 +24,8 @@ from distquant.options import path, spelling
 
 log = logging.getLogger(__name__)
 
-SHIPPED_CONFIG = "config.yaml"
+PACKAGE = "distquant"
+SHIPPED_CONFIG = f"{PACKAGE}/job.yaml"
 POLL_SECONDS = 1
 REQUEST_SECONDS = (10, 120)  # to connect, and to answer
 OUTAGE_SECONDS = 300
@@ -48,7 +49,7 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
         # The id is ours, so that even a job whose submission was interrupted can be stopped.
         job = Job(_connect(url), f"distquant-{secrets.token_hex(6)}")
         try:
-            job.start(line, folder)
+            job.start(line, Path(folder, PACKAGE))
             if options.no_wait:
                 print(job.id)
                 return 0
@@ -102,8 +103,8 @@ def _is_on_the_hub(option: str, name: str) -> bool:
 
 def pack(command: list[str], folder: Path) -> list[str]:
     """Put this very distquant and the config file in `folder`. Returns the command to run there."""
-    package = Path(distquant.__file__).parent
-    shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    ours = Path(distquant.__file__).parent
+    shutil.copytree(ours, folder / PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
     found, (name, *rest) = parser.parse_known_args(command)
@@ -124,7 +125,9 @@ def entrypoint(python: str, command: list[str]) -> str:
         f"export OMP_NUM_THREADS={shlex.quote(threads)}" if threads else "unset OMP_NUM_THREADS"
     )
     run = shlex.join([python, "-m", "distquant", *command])
-    return f'{setting}; export DISTQUANT_RAY="$RAY_ADDRESS"; exec {run}'
+    # Ray has put the folder that we sent first on PYTHONPATH.
+    enter = 'cd "${PYTHONPATH%%:*}" && export DISTQUANT_RAY="$RAY_ADDRESS"'
+    return f"{enter} && {setting} && exec {run}"
 
 
 def _connect(url: str) -> Any:
@@ -137,7 +140,8 @@ def _connect(url: str) -> Any:
         def _do_request(self, *args: Any, **options: Any) -> Any:  # Ray's own has no timeout
             return super()._do_request(*args, timeout=REQUEST_SECONDS, **options)
 
-    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+    for chatty in "ray", "ray.dashboard.modules.dashboard_sdk":
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     try:
         # Ray prefers this variable, and then RAY_ADDRESS, to the address that it is given.
         with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=url):
@@ -167,10 +171,12 @@ class Job:
     id: str
     shown: int = 0  # characters of the log
 
-    def start(self, line: str, folder: str) -> None:
+    def start(self, line: str, package: Path) -> None:
         try:
+            # Not as a working_dir: where two nodes share Ray's temporary folder, the second
+            # deletes that and unpacks it again, under the running job.
             self.client.submit_job(
-                entrypoint=line, submission_id=self.id, runtime_env={"working_dir": folder}
+                entrypoint=line, submission_id=self.id, runtime_env={"py_modules": [str(package)]}
             )
         except (OSError, RuntimeError) as error:
             raise UserError(

@@ -5,12 +5,13 @@ import json
 import models
 import pytest
 import torch
+from compressed_tensors.compressors import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
 from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
-from distquant.writers.hf import weights
+from distquant.writers.hf import packing, weights
 
 
 def export(model, out, recipe, *flags):
@@ -136,6 +137,67 @@ def test_packing_takes_a_width_that_four_does_not_divide(tiny, tmp_path):
     tokens = models.some_tokens()
     simulated = simulated_logits(stored_result(tmp_path), tokens)
     assert relative_error(models.load(folder)(tokens).logits, simulated) < 1e-5
+
+
+def check_logits(folder, result, model):
+    tokens = models.some_tokens(6 * 24).view(6, 24)
+    simulated, got = simulated_logits(result, tokens), models.load(folder)(tokens).logits
+    # A code that flips on a tie disturbs one sequence, but a fault in the files disturbs all.
+    assert min(map(relative_error, got, simulated)) < 2e-5
+    assert relative_error(simulated, models.load(model)(tokens).logits) > 1e-3
+    distquant("verify", folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "patterns", "spared"),
+    [
+        ("llama", "int8-static", ["1.mlp.down_proj"], ["1.mlp.down_proj"]),
+        ("qwen3", "fp8", ["0.self_attn.k_proj"], [f"0.self_attn.{r}_proj" for r in "qkv"]),
+        ("llama-biased-tied", "w4", ["2.mlp.up_proj"], ["2.mlp.gate_proj", "2.mlp.up_proj"]),
+        (
+            "gptj",
+            "fp8-dynamic",
+            ["1.mlp.fc_in", "2.*.out_proj"],
+            ["1.mlp.fc_in", "2.attn.out_proj"],
+        ),
+        ("falcon-40b", "w8", ["1.*.query_key_value"], ["1.self_attention.query_key_value"]),
+    ],
+)
+def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, data, tmp_path):
+    flags = [part for pattern in patterns for part in ("--keep-float", pattern)]
+    folder, _ = export(tiny(name), tmp_path, recipe, *data, *flags, "--group-size", 32)
+    result = stored_result(tmp_path)
+    modules = ["lm_head", *(f"{result.arch.family.blocks}.{module}" for module in spared)]
+    assert read(folder, "config.json")["quantization_config"]["ignore"] == modules
+    if recipe == "fp8":
+        assert read(folder, "hf_quant_config.json")["quantization"]["exclude_modules"] == modules
+    check_logits(folder, result, tiny(name))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gptj", "falcon-rw", "falcon-40b"])
+def test_transformers_runs_four_bits(name, tiny, data, tmp_path):
+    folder, _ = export(tiny(name), tmp_path, "w4", *data, "--group-size", 32)
+    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
+    found = labels.config_groups["group_0"].weights
+    assert (found.num_bits, found.strategy, found.group_size) == (4, "group", 32)
+    assert labels.format == ("int-quantized" if "falcon" in name else "pack-quantized")
+    check_logits(folder, stored_result(tmp_path), tiny(name))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("columns", [17, 34, 64])
+def test_every_code_packs_as_in_compressed_tensors(bits, columns):
+    codes = (torch.arange(16 * columns) % 2**bits - 2 ** (bits - 1)).to(torch.int8).view(16, -1)
+    packed = packing.pack(codes, f"int{bits}")
+    assert torch.equal(packed, pack_to_int32(codes, bits))
+    assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+
+
+def test_the_summary_knows_the_servers_group_sizes(tiny, tmp_path):
+    _, summary = export(tiny(), tmp_path / "a", "w4", "--smooth", "none", "--group-size", 16)
+    assert summary.count("no kernel for groups of 16") == 2 and "export to tensorrt-llm" in summary
+    _, summary = export(tiny(), tmp_path / "b", "w4", "--smooth", "none", "--group-size", 32)
+    assert "vllm serve" in summary and "launch_server" in summary
 
 
 def test_the_summary_names_servers_and_quotes_the_path(tiny, data, tmp_path):

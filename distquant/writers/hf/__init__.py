@@ -23,7 +23,7 @@ from distquant.writers.hf.weights import weight_files
 LAYOUT: tuple[str, ...] = ()
 PROOF = "run"
 TOLERANCE = 0.0
-_RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "float")
+_RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
 
 
 def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
@@ -39,7 +39,7 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
 
 def files(result: Result, layout: Layout) -> Files:
     written: Files = {"config.json": partial(write_json, content=model_config(result))}
-    if labels := tensorrt_labels(result.plan):
+    if labels := tensorrt_labels(result):
         written["hf_quant_config.json"] = partial(write_json, content=labels)
     for path in result.source.companions():
         written[path.name] = partial(shutil.copyfile, path)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distquant import __version__
-from distquant.quant.plan import Plan
+from distquant.quant.plan import WeightFormat
 from distquant.result import Result
 
 _TENSORRT_ALGORITHMS = {"fp8": "FP8", "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}
@@ -37,7 +37,7 @@ def _labels(result: Result) -> dict[str, Any]:
         groups["group_0"] = {
             "targets": ["Linear"],
             "format": storage,
-            "weights": _scheme(weight.number, "channel" if weight.per == "channel" else "tensor"),
+            "weights": _weight_scheme(weight),
             "input_activations": inputs
             and _scheme(inputs.number, "token" if per_token else "tensor"),
         }
@@ -46,14 +46,31 @@ def _labels(result: Result) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": storage,
         "config_groups": groups,
-        "ignore": [result.arch.family.outer["head"]],
+        "ignore": _float_modules(result),
         "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
     }
 
 
+def _float_modules(result: Result) -> list[str]:
+    """By the checkpoint's names. Each server looks up a module that it fuses by its parts."""
+    family = result.arch.family
+    spared = [
+        f"{family.blocks}.{block}.{module}"
+        for block in range(result.arch.blocks)
+        for module, roles in family.linears.items()
+        if f"{block}.{roles[0]}" in result.plan.float_layers
+    ]
+    return [family.outer["head"], *spared]
+
+
+def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
+    scheme = _scheme(fmt.number, "tensor" if fmt.per == "fused" else fmt.per)
+    return scheme | {"group_size": fmt.group_size} if fmt.group_size else scheme
+
+
 def _scheme(number: str, strategy: str) -> dict[str, Any]:
     return {
-        "num_bits": 8,
+        "num_bits": 4 if number == "int4" else 8,
         "type": _type(number),
         "symmetric": True,
         "strategy": strategy,
@@ -70,7 +87,8 @@ def packs(result: Result) -> bool:
     return result.plan.attention.input is None and result.arch.model_type != "falcon"
 
 
-def tensorrt_labels(plan: Plan) -> dict[str, Any] | None:
+def tensorrt_labels(result: Result) -> dict[str, Any] | None:
+    plan = result.plan
     if (algorithm := _TENSORRT_ALGORITHMS.get(plan.recipe)) is None:
         return None
     return {
@@ -78,6 +96,6 @@ def tensorrt_labels(plan: Plan) -> dict[str, Any] | None:
         "quantization": {
             "quant_algo": algorithm,
             "kv_cache_quant_algo": "FP8" if plan.kv_cache == "fp8" else None,
-            "exclude_modules": ["lm_head"],
+            "exclude_modules": _float_modules(result),
         },
     }

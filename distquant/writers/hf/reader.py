@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from distquant.config import Layout
 from distquant.model.checkpoint import Checkpoint, open_checkpoint
 from distquant.model.source import ALL_ROWS
+from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.result import CHUNK_VALUES, Result
 from distquant.tensorfile import NamedTensors
+from distquant.writers.hf.packing import unpack
 from distquant.writers.listing import Entry, list_tensor_files
 
 
@@ -31,8 +32,8 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
         if n.startswith(prefix)
     }
     for module, roles in arch.family.linears.items():
-        if f"{module}.weight_scale" in state:
-            yield from arch.by_role({f"{module}.weight": _dequantized(state, module)}).items()
+        if fmt := shapes.plan.layer(block, roles[0]).weight:
+            yield from arch.by_role({f"{module}.weight": _dequantized(state, module, fmt)}).items()
         if f"{module}.input_scale" in state:
             yield from ((f"{role}.input_scale", state[f"{module}.input_scale"]) for role in roles)
     yield from arch.by_role(state).items()
@@ -41,14 +42,13 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
             yield name, state[f"{arch.family.attention}.{name}"]
 
 
-def _dequantized(state: dict[str, Tensor], module: str) -> Tensor:
+def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
     codes = state.pop(f"{module}.weight", None)
     if codes is None:
         columns = int(state[f"{module}.weight_shape"][1])
-        codes = (state[f"{module}.weight_packed"].view(torch.uint8)[:, :columns] ^ 0x80).view(
-            torch.int8
-        )
-    return decode(codes, state[f"{module}.weight_scale"].view(-1, 1))
+        codes = unpack(state[f"{module}.weight_packed"], fmt.number, columns)
+    scale = state[f"{module}.weight_scale"].float()
+    return decode(codes, scale.view(len(scale), -1))
 
 
 def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:

@@ -6,6 +6,10 @@ from pathlib import Path
 from distquant.quant.plan import Plan
 
 _TENSORRT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# Of their CUDA kernels.
+_VLLM_GROUPS = (32, 64, 128, 256)
+_SGLANG_GROUPS = (32, 64, 128)
+_ENGINE = "for trtllm-build, export to tensorrt-llm"
 
 
 def describe_servers(plan: Plan, model_type: str, dtype: str, folder: Path) -> list[str]:
@@ -40,7 +44,7 @@ def _vllm(plan: Plan, model_type: str) -> tuple[bool, str]:
         return False, "refuses Falcon's unpacked weights; use --recipe int8"
     if plan.kv_cache == "int8":
         return False, "refuses an INT8 KV cache; use --kv-cache fp8"
-    return True, ""
+    return _groups(plan, _VLLM_GROUPS)
 
 
 def _sglang(plan: Plan, model_type: str) -> tuple[bool, str]:
@@ -48,6 +52,8 @@ def _sglang(plan: Plan, model_type: str) -> tuple[bool, str]:
         return False, "has no Falcon"
     if plan.recipe == "int8-static":
         return False, "fails to load static INT8; use --recipe int8"
+    if not (groups := _groups(plan, _SGLANG_GROUPS))[0]:
+        return groups
     if plan.kv_cache == "int8":
         return True, "ignores the INT8 KV cache"
     if plan.kv_cache and model_type in ("qwen2", "qwen3"):
@@ -55,13 +61,20 @@ def _sglang(plan: Plan, model_type: str) -> tuple[bool, str]:
     return True, ""
 
 
+def _groups(plan: Plan, sizes: tuple[int, ...]) -> tuple[bool, str]:
+    size = plan.attention.weight and plan.attention.weight.group_size
+    if size and size not in sizes:
+        return False, f"has no kernel for groups of {size}; use --group-size 32, 64 or 128"
+    return True, ""
+
+
 def _tensorrt(plan: Plan, model_type: str, dtype: str) -> tuple[bool, str]:
     if model_type not in _TENSORRT_FAMILIES:
-        return False, "its PyTorch backend lacks this family"
+        return False, f"its PyTorch backend lacks this family; {_ENGINE}"
     if plan.recipe == "int8":
-        return False, "DO NOT USE: it would misread these INT8 weights as FP8"
-    if plan.recipe in ("int8-static", "w8") or (plan.recipe == "float" and plan.kv_cache):
-        return False, "refuses these labels; use --recipe fp8"
+        return False, f"DO NOT USE: it would misread these INT8 weights as FP8; {_ENGINE}"
+    if plan.recipe in ("int8-static", "w8", "w4") or (plan.recipe == "float" and plan.kv_cache):
+        return False, f"refuses these labels; use --recipe fp8 or, {_ENGINE}"
     remarks = []
     if plan.recipe == "fp8-dynamic":
         remarks.append("releases up to 1.2 may reject the scales' shape")

@@ -13,6 +13,7 @@ from distquant.result import Result
 from distquant.tensorfile import NamedTensors, whole_shapes
 from distquant.writers import Files
 from distquant.writers.hf.labels import packs
+from distquant.writers.hf.packing import pack
 
 SHARD_BYTES = 5 * 10**9
 
@@ -81,14 +82,14 @@ def _block(result: Result, index: int) -> NamedTensors:
 def _quantized(result: Result, parts: list[Weight]) -> dict[str, Tensor]:
     """One module's tensors. Fused parts share their input, and any scale for a whole matrix."""
     fmt, fuse = result.plan.attention.weight, result.arch.fuse
+    assert fmt is not None
     codes = fuse([part.values for part in parts])
     scales = [part.scale for part in parts if part.scale is not None]
-    tensors = {"weight_scale": fuse(scales) if fmt and fmt.per == "channel" else scales[0].view(1)}
+    scale = fuse(scales) if fmt.per in ("channel", "group") else scales[0].view(1)
+    tensors = {"weight_scale": scale.half() if fmt.number == "int4" else scale}  # which is exact
     if parts[0].input_scale is not None:
         tensors["input_scale"] = parts[0].input_scale
     if not packs(result):
         return tensors | {"weight": codes}
-    # Each code plus 128, four to an int32, the first in the lowest byte.
-    unsigned = torch.nn.functional.pad(codes.view(torch.uint8) ^ 0x80, (0, -codes.shape[1] % 4))
-    packed = unsigned.contiguous().view(torch.int32)
+    packed = pack(codes, fmt.number)
     return tensors | {"weight_packed": packed, "weight_shape": torch.tensor(codes.shape)}

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import signal
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -133,6 +135,13 @@ def test_half_written_files_are_not_progress(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert slurm_launcher.saved_files(config) == {tmp_path / "a/done"}
+
+
+def test_a_command_still_busy_at_the_time_limit_is_stopped(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "endless.yaml")
+    monkeypatch.setattr(slurm_launcher, "_seconds_left", lambda _: slurm_launcher.RESERVE_SECONDS)
+    command = ["convert", "--config", str(tmp_path / "endless.yaml")]
+    assert slurm_launcher._run(command, None, "1", {signal.SIGUSR1}) == 75
 
 
 @pytest.mark.parametrize("failures", [2, 3])

@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from distquant import cli
+from distquant import cli, early_warning
 from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
 from distquant.cluster.slurm_step import RayStep, Signalled, ray_step
 from distquant.errors import UserError
@@ -25,7 +25,7 @@ from distquant.files import PARTIAL
 
 log = logging.getLogger("distquant.slurm")
 
-STOPPED = os.EX_TEMPFAIL  # also the command's own code once it has drained
+STOPPED = early_warning.EXIT_STATUS
 TERMINATED = 128 + signal.SIGTERM
 # Before the time limit, for stopping Ray and requeueing.
 RESERVE_SECONDS = 10
@@ -123,7 +123,7 @@ def _run(command: list[str], step: RayStep | None, job: str, signals: set[int]) 
     finally:
         process.kill()  # which loses only the work since the last snapshot
         process.wait()
-    if process.returncode == -signal.SIGUSR1:  # it had nothing to drain yet
+    if process.returncode == -signal.SIGUSR1:  # it was not listening yet
         return STOPPED
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 

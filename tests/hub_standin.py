@@ -21,8 +21,10 @@ import yaml
 import zstandard
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
-_API = re.compile(r"/api/datasets/([^/]+(?:/[^/]+)?)(?:/(tree|paths-info|revision)/\w+/?(.*))?")
-_FILE = re.compile(r"/datasets/(.+?)/resolve/\w+/(.+)")
+_API = re.compile(
+    r"/api/(?:datasets|models)/([^/]+(?:/[^/]+)?)(?:/(tree|paths-info|revision)/\w+/?(.*))?"
+)
+_FILE = re.compile(r"(?:/datasets)?/(.+?)/resolve/\w+/(.+)")
 
 
 def made_up(label, count, size=40):
@@ -86,12 +88,17 @@ def named_repositories(large=False):
     }
 
 
+def model_repository(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self, repositories):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = repositories  # {id: {path: bytes}}
         self.gated = set()  # ids of which only the card may be read
         self.sent = Counter()  # bytes of files, by id
+        self.downloads = []  # (the client's token, path)
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def environment(self, folder):
@@ -162,6 +169,8 @@ class _Handler(BaseHTTPRequestHandler):
             status = 206
         if self.command == "GET":
             self.server.sent[repo] += len(content)
+            token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+            self.server.downloads.append((token, path))
         self._send(status, content, headers)
 
     def _refuse(self, status, code):

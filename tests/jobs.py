@@ -20,6 +20,7 @@ from pathlib import Path
 DEADLINE_SECONDS = 600
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "socket.connect")
 _IMPORTS = (
+    "datasets",
     "distquant.summary",
     "distquant.writers.hf",
     "distquant.writers.tensorrt_llm",

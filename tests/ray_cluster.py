@@ -1,5 +1,6 @@
-"""A real two-node Ray cluster on loopback, run by a child process so that pytest imports no Ray."""
+"""A real Ray cluster on loopback, run by a child process so that pytest imports no Ray."""
 
+import json
 import os
 import secrets
 import subprocess
@@ -11,9 +12,28 @@ from unittest.mock import patch
 from distquant.cluster import session
 
 
+class Cluster:
+    def __init__(self, child, variables):
+        self._child = child
+        self.variables = variables  # to add to a process that joins
+        self.address = self.folder = None  # known once there is a node
+
+    def add_node(self, cpus=1, gpus=0, prefix=(), **variables):
+        """The first is the head. `prefix` goes before the command of the node's raylet."""
+        self.address, self.folder = self._ask("add", cpus, gpus, prefix, variables)
+
+    def kill_last_node(self):
+        self._ask("kill")
+
+    def _ask(self, *request):
+        print(json.dumps(request), file=self._child.stdin, flush=True)
+        answer = next((line for line in self._child.stdout if line.startswith("done ")), None)
+        assert answer, "the Ray cluster failed"
+        return json.loads(answer.removeprefix("done "))
+
+
 @contextmanager
-def two_node_cluster(tmp, cpus_per_node=1, gpus_per_node=0):
-    """Give the cluster's address, and the variables to add to a process that joins it."""
+def empty_cluster(tmp):
     token = tmp / "ray-token"
     token.write_text(secrets.token_hex(32))
     variables = {
@@ -23,18 +43,25 @@ def two_node_cluster(tmp, cpus_per_node=1, gpus_per_node=0):
         "RAY_AUTH_TOKEN_PATH": str(token),
     }
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    command = [sys.executable, __file__, str(cpus_per_node), str(gpus_per_node)]
+    # Ray lowers its workers' priority, and on a busy machine they would then take minutes to start.
+    inherited["RAY_worker_niceness"] = "0"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Leaving this block closes the child's input, at which it stops the cluster.
-    with subprocess.Popen(
-        command, env=inherited | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as child:
-        address = next((line.split()[1] for line in child.stdout if line.startswith("head ")), None)
-        assert address, "the Ray cluster did not start"
-        yield address, variables
+    with subprocess.Popen([sys.executable, __file__], env=inherited | variables, **pipes) as child:
+        yield Cluster(child, variables)
 
 
-def serve(cpus, gpus):
-    from ray.cluster_utils import Cluster
+@contextmanager
+def two_node_cluster(tmp, cpus_per_node=1, gpus_per_node=0):
+    """Give the cluster's address, and the variables to add to a process that joins it."""
+    with empty_cluster(tmp) as cluster:
+        for _ in range(2):
+            cluster.add_node(cpus_per_node, gpus_per_node)
+        yield cluster.address, cluster.variables
+
+
+def _serve():
+    from ray import cluster_utils
 
     with (
         session._swept_up() as (folder, _, mark),
@@ -42,13 +69,32 @@ def serve(cpus, gpus):
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
         session._without_side_services(),
     ):
-        cluster = Cluster(shutdown_at_exit=False)
-        for _ in range(2):
-            cluster.add_node(num_cpus=cpus, num_gpus=gpus, include_dashboard=False, temp_dir=folder)
-        print("head", cluster.address, flush=True)
-        sys.stdin.read()
+        cluster, nodes = cluster_utils.Cluster(shutdown_at_exit=False), []
+        for action, *details in map(json.loads, sys.stdin):
+            if action == "add":
+                nodes.append(_add_node(cluster, folder, *details))
+            else:
+                cluster.remove_node(nodes.pop(), allow_graceful=False)
+            print("done", json.dumps([cluster.address, folder]), flush=True)
+
+
+def _add_node(cluster, folder, cpus, gpus, prefix, variables):
+    from ray._private import services
+
+    start = services.start_ray_process
+
+    def start_with_prefix(command, kind, *args, **options):
+        return start([*prefix, *command] if kind == "raylet" else command, kind, *args, **options)
+
+    with (
+        patch.object(services, "start_ray_process", start_with_prefix),
+        session._environment(os.environ | variables),
+    ):
+        return cluster.add_node(
+            num_cpus=cpus, num_gpus=gpus, include_dashboard=False, temp_dir=folder
+        )
 
 
 if __name__ == "__main__":
-    serve(*map(int, sys.argv[1:]))
+    _serve()
     os._exit(0)  # Ray's exit hooks would wait on the cluster that has just gone.

@@ -1,6 +1,33 @@
 """Post-training quantization for LLMs at cluster scale.
 
-The command line and its config keys are the public interface; the modules are internal.
+The command line, its config keys and the names below are public. The modules are internal.
 """
 
 __version__ = "0.1.0"
+
+from distquant.api import (
+    Output,
+    evaluate,
+    export,
+    quantize,
+    register_family,
+    register_recipe,
+    sweep,
+)
+from distquant.errors import UserError
+from distquant.model.families import Site
+from distquant.quant.plan import InputFormat, WeightFormat
+
+__all__ = [
+    "InputFormat",
+    "Output",
+    "Site",
+    "UserError",
+    "WeightFormat",
+    "evaluate",
+    "export",
+    "quantize",
+    "register_family",
+    "register_recipe",
+    "sweep",
+]

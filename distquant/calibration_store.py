@@ -48,6 +48,7 @@ def choose_calibration(
     }
     del settings["cache_dir"]
     same_hub_data = run.calibration and run.calibration.settings == settings and not local
+    same_hub_data = same_hub_data and not isinstance(options.data, data.Texts)
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if same_hub_data and same_model and texts is None and not run.lacks([TOKENS]):
         return stored_calibration(run, source, [])

@@ -8,11 +8,11 @@ import yaml
 from rich.filesize import decimal
 
 from distquant.config import QuantizeConfig
+from distquant.config_file import CONFIG_VERSION
 from distquant.errors import UserError
 from distquant.files import atomic
 from distquant.model.hub import locate
 from distquant.model.source import Source, open_source
-from distquant.options import CONFIG_VERSION
 from distquant.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
 
 log = logging.getLogger(__name__)

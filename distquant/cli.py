@@ -21,10 +21,13 @@ from distquant.config import (
     InspectConfig,
     PrepareConfig,
     QuantizeConfig,
+    ReportConfig,
+    SweepConfig,
     VerifyConfig,
 )
+from distquant.config_file import read_config_file
 from distquant.errors import Stopped, UserError
-from distquant.options import build_config, spelling
+from distquant.options import parse_options, spelling
 
 
 def _quantize(config: QuantizeConfig) -> str:
@@ -41,16 +44,34 @@ def _quantize(config: QuantizeConfig) -> str:
 
 
 def _export(config: ExportConfig) -> str:
-    from distquant import pipeline, summary
+    from distquant import pipeline, summary, sweeps
 
-    return summary.describe_report(pipeline.export(config))
+    return summary.describe_report(pipeline.export(sweeps.export_config(config)))
 
 
 def _eval(config: EvalConfig) -> str:
-    from distquant import evaluate, summary
+    from distquant import evaluation, summary
 
-    scores = evaluate.evaluate(config)
+    scores = evaluation.evaluate(config)
     return json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
+
+
+def _sweep(config: SweepConfig) -> str:
+    from distquant import report, sweeps
+
+    if config.dry_run:
+        return sweeps.outline(config)
+    trials = sweeps.sweep(config)
+    table = report.terminal_table(trials)
+    if not any(trial.figures for trial in trials):
+        raise UserError(f"Every trial failed.\n{table}")
+    return f"{table}\n\nWrote results.csv, results.json and report.html in {config.out}"
+
+
+def _report(config: ReportConfig) -> str:
+    from distquant import evaluation
+
+    return f"Wrote {evaluation.report(config)}"
 
 
 def _convert(config: ConvertConfig) -> str:
@@ -77,6 +98,8 @@ COMMANDS: dict[str, tuple[type, Callable[[Any], str]]] = {
     "prepare": (PrepareConfig, _quantize),
     "export": (ExportConfig, _export),
     "eval": (EvalConfig, _eval),
+    "sweep": (SweepConfig, _sweep),
+    "report": (ReportConfig, _report),
     "convert": (ConvertConfig, _convert),
     "inspect": (InspectConfig, _inspect),
     "verify": (VerifyConfig, _verify),
@@ -107,7 +130,9 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
     """The name and the validated config of one of `COMMANDS`."""
     flags = vars(_parser().parse_args(argv))
     name, config_file = flags.pop("command"), flags.pop("config", None)
-    return name, build_config(COMMANDS[name][0], flags, config_file)
+    return name, parse_options(
+        COMMANDS[name][0], read_config_file(config_file) if config_file else {}, flags
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -151,13 +176,18 @@ def _parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,  # an absent flag leaves the config file's value
             allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
         )
+        if kind is SweepConfig:
+            command.add_argument(
+                "config", nargs="?", metavar="CONFIG", help="YAML with `grid` and `eval`"
+            )
         command.add_argument("--config", metavar="FILE", help="YAML of these options; flags win")
         sections: dict[str, Any] = {}
         for base in (base for base in kind.__mro__ if base in SECTIONS):
             section = command.add_argument_group(SECTIONS[base])
             sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
         for spec in fields(kind):
-            _add_option(sections.get(spec.name, command), spec)
+            if not spec.metadata.get("section"):
+                _add_option(sections.get(spec.name, command), spec)
     for name, (_, description) in WRAPPERS.items():
         commands.add_parser(name, help=description)
     return parser

@@ -278,7 +278,7 @@ def _convert(config: ConvertConfig, source: Source) -> str:
 def _merge(staging: Path, folder: Path, theirs: list[str]) -> list[str]:
     """Move an export in among the user's files. Returns those that were kept in place of ours."""
     from distquant.export_folder import RECORD, read_record
-    from distquant.writers.meta import CHECKLIST, _write_checklist
+    from distquant.writers.meta import CHECKLIST, write_checklist
 
     record = read_record(staging)
     record["kept"] = theirs
@@ -287,7 +287,7 @@ def _merge(staging: Path, folder: Path, theirs: list[str]) -> list[str]:
         (staging / name).rename(folder / name)
     if CHECKLIST in record["files"] and clashes:
         listed = [line.split()[1] for line in (folder / CHECKLIST).read_text().splitlines()]
-        _write_checklist(listed, folder / CHECKLIST)
+        write_checklist(listed, folder / CHECKLIST)
         record["files"][CHECKLIST] = checksum(folder / CHECKLIST)
     write_json(folder / RECORD, record)
     shutil.rmtree(staging)

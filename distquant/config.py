@@ -1,9 +1,23 @@
 """Every option of every command. A field here is both a flag and a key of a YAML config."""
 
+import math
+import re
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from distquant.options import choice, integer, one_of, option, path, switch
+from distquant.errors import UserError
+from distquant.options import (
+    check_keys,
+    choice,
+    integer,
+    one_of,
+    option,
+    parse_options,
+    parse_value,
+    path,
+    section,
+    switch,
+)
 from distquant.quant.plan import RECIPES, Number, Rounding, Smoothing
 from distquant.writers import TARGETS
 
@@ -13,6 +27,7 @@ _DATA_HELP = "cnn_dailymail, pileval, wikitext, a hub data set, or a file"
 _BITS_HELP = "mediapipe and mediapipe-bins: bits of"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
+MAX_TRIALS = 10_000
 
 
 def _alpha(text: str) -> float | str:
@@ -27,6 +42,13 @@ def _seconds(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal():
         raise ValueError("give a number of seconds")
     return float(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b?)", text.lower())
+    if not match:
+        raise ValueError("give a size such as 800MB or 4.5GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def _bits(text: str) -> int:
@@ -160,19 +182,69 @@ class RunOptions:
 class ExportConfig(RunOptions, NumberOptions, WorkerOptions, Layout):
     """Add a target or a recipe to a run, from its stored statistics."""
 
-    to: str = option(MISSING, _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
+    max_size: int | None = option(None, _size, "SIZE", "for --trial best, such as 4.5GB")
     out: str | None = option(None, path, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(RunOptions, DataOptions, WorkerOptions):
-    """Score a run's quantized model against the float one."""
-
-    recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
+class EvalText(DataOptions):
     data: str = option("wikitext", path, "NAME|FILE", _DATA_HELP)
     samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
     seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
+
+
+def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    fixed = {"out", "dry_run", "overwrite", *(spec.name for spec in fields(WorkerOptions))}
+    specs = {spec.name: spec for spec in fields(QuantizeConfig)}
+    check_keys(given, specs)
+    grid = {}
+    for name, values in given.items():
+        if name in fixed:
+            raise UserError(f"`{name}` changes no result, so it can't be in the grid. Move it out.")
+        if values in ([], None) or (
+            name == "model" and isinstance(values, list) and None in values
+        ):
+            raise UserError(f"`{name}` lacks a value in the grid. Give a list, such as [a, b].")
+        spec, values = specs[name], values if isinstance(values, list) else [values]
+        grid[str(name)] = tuple(spec.default if v is None else parse_value(spec, v) for v in values)
+    if (trials := math.prod(map(len, grid.values()))) > MAX_TRIALS:
+        raise UserError(
+            f"The grid has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Split it."
+        )
+    return grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig(QuantizeConfig):
+    """Score a grid of settings, from one calibration wherever they can share it."""
+
+    model: str = option("", path, "MODEL", "a hub id or a folder")
+    export: tuple[str, ...] = option(
+        (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
+    )
+    grid: dict[str, tuple[Any, ...]] = section({}, _grid)
+    eval: EvalText = section(EvalText(), lambda given: parse_options(EvalText, given, {}))
+
+    def __post_init__(self) -> None:
+        if not self.model and "model" not in self.grid:
+            raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
+        if any(len(targets) > 1 for targets in (self.export, *self.grid.get("export", ()))):
+            raise UserError("A trial has one target. To compare several, list them in the grid.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(RunOptions, WorkerOptions):
+    """Write report.html for a run or a sweep."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(RunOptions, EvalText, WorkerOptions):
+    """Score a run's quantized model against the float one."""
+
+    recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
     json: bool = switch("print one JSON object")
 
 

@@ -6,8 +6,8 @@ from math import ceil
 from distquant.config import DataOptions
 from distquant.engine.memory import hidden_bytes
 from distquant.model.source import Source, shapes_of
-from distquant.quant.batches import BATCH_TOKENS, SAMPLED_FIRST_TOKENS, SAMPLED_ROWS
-from distquant.quant.plan import Plan, WeightFormat
+from distquant.quant.batches import BATCH_TOKENS, SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, Batch
+from distquant.quant.plan import Plan, WeightFormat, recipe_plan
 
 # Python, torch and transformers, before any tensor; and CUDA's context on a GPU.
 PROCESS_BYTES = 500 * 10**6
@@ -20,6 +20,11 @@ class Workload:
 
     tokens: int = 0
     batch_tokens: int = 0
+
+    @classmethod
+    def of(cls, batches: list[Batch]) -> "Workload":
+        sizes = [batch.tokens.size for batch in batches]
+        return cls(sum(sizes), max(sizes, default=0))
 
     @classmethod
     def at_most(cls, options: DataOptions, max_positions: int) -> "Workload":
@@ -61,6 +66,15 @@ def needs_of(source: Source, plans: list[Plan], work: Workload) -> Needs:
     )
 
 
+def variants_that_fit(source: Source, work: Workload, memory: int) -> int:
+    """How many quantized models can be scored at once: each has a block and hidden states."""
+    block = sum(tensor.nbytes for tensor in shapes_of(source).block(0).values())
+    each = block + hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
+    fixed = needs_of(source, [recipe_plan("int8")], work).on_cpu + each
+    # Half, since workers may share a machine.
+    return max(1, (memory // 2 - fixed) // each)
+
+
 def result_bytes(source: Source, plan: Plan) -> int:
     """Stored blocks hold a byte a code, and no float weight that is still the source's."""
     total, block = 0, shapes_of(source).block(0)
@@ -75,7 +89,10 @@ def result_bytes(source: Source, plan: Plan) -> int:
 
 def export_bytes(source: Source, plan: Plan) -> int:
     def saved(values: int, fmt: WeightFormat | None) -> float:
-        return 0 if fmt is None else values * (size - (0.5 if fmt.number == "int4" else 1))
+        if fmt is None:
+            return 0
+        scales = 2 / fmt.group_size if fmt.group_size else 0
+        return values * (size - (0.5 if fmt.number == "int4" else 1) - scales)
 
     size, arch, block = source.dtype.itemsize, source.arch, shapes_of(source).block(0)
     savings = [saved(arch.vocab * arch.width, plan.embedding)]

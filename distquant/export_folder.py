@@ -99,6 +99,8 @@ class Destination:
                 folder.rename(old)
             building.rename(folder)
         finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
             self._remove_temporaries()
         return record
 

@@ -12,7 +12,7 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.options import spelling
-from distquant.quant.plan import FLOAT, Plan, recipe_plan
+from distquant.quant.plan import BUILT_IN, FLOAT, Plan, recipe_plan
 from distquant.writers import TARGETS, writer_for
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Export:
             raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
         plan = asked = replace(self.asked, float_layers=spared)
         if self.target:
+            _check_known(self.target, asked, arch)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
         _check_groups(plan, arch)
         return Export(self.target, plan, self.layout, asked)
@@ -57,7 +58,7 @@ class Export:
             value if isinstance(value, str) else name if value is True else f"{name}{value}"
             for name, value in options.items()
         ]
-        return "-".join([self.target, self.plan.recipe, *suffixes])
+        return "-".join([self.target, self.plan.name, *suffixes])
 
     def identity(self, source: Source, calibration: str | None) -> dict[str, Any]:
         """All that its bytes depend on. It holds no path, time or worker count."""
@@ -125,6 +126,14 @@ def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list
             log.warning(
                 "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
             )
+
+
+def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
+    """A writer can't tell what it would get wrong of a recipe or family that a program added."""
+    if plan.recipe not in BUILT_IN:
+        raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
+    if arch.family.added and target != "hf":
+        raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
 
 
 def _check_groups(plan: Plan, arch: Architecture) -> None:

@@ -20,10 +20,10 @@ from distquant.model.source import open_source
 from distquant.quant.plan import Plan, recipe_plan
 from distquant.result import Result
 from distquant.run import (
-    _SPARE,
     CALIBRATION,
     EXPORTS,
     MANIFEST,
+    SPARE,
     Run,
     is_run,
     read_run,
@@ -137,7 +137,7 @@ def verify(config: VerifyConfig) -> str:
 def _check_run(run: Run, path: Path) -> None:
     again = "Run the same command again."
     manifest, spare = (
-        p.read_bytes() if p.is_file() else None for p in (path / MANIFEST, path / _SPARE)
+        p.read_bytes() if p.is_file() else None for p in (path / MANIFEST, path / SPARE)
     )
     if spare is not None and manifest != spare:
         raise UserError(f"{path}: {MANIFEST} is missing, or differs from its spare. {again}")

@@ -1,17 +1,12 @@
 """How an option is declared once, and then read from a flag or from a YAML file alike."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
 from distquant.errors import UserError
-
-CONFIG_VERSION = 1
-MAX_CONFIG_BYTES = 100_000
 
 Parser = Callable[[str], Any]
 ConfigT = TypeVar("ConfigT")
@@ -27,9 +22,9 @@ def option(default: Any, parse: Parser, metavar: str, help: str, **extra: Any) -
     )
 
 
-def choice(default: Any, choices: Iterable[str], help: str) -> Any:
-    names = tuple(choices)
-    return option(default, lambda text: one_of(text, names), "|".join(names), help)
+def choice(default: Any, choices: Collection[str], help: str) -> Any:
+    """`choices` is consulted when parsing, so a table may grow after this."""
+    return option(default, lambda text: one_of(text, choices), "|".join(choices), help)
 
 
 def switch(help: str) -> Any:
@@ -68,65 +63,49 @@ def spelling(spec: Field[Any]) -> str:
     return "--" + spec.name.replace("_", "-")
 
 
-def build_config(kind: type[ConfigT], flags: dict[str, Any], file: str | None = None) -> ConfigT:
-    """Validate flags over a config file's keys. Both hold text, or lists of text."""
+def section(default: Any, parse: Callable[[dict[str, Any]], Any]) -> Any:
+    """A config key that holds keys of its own. It has no flag."""
+    return field(default_factory=lambda: default, metadata={"parse": parse, "section": True})
+
+
+def parse_options(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
+    """Validate flags over a config file's keys. Their values are text, or lists of text."""
     specs = {spec.name: spec for spec in fields(kind)}  # type: ignore[arg-type]
-    given = (_read_yaml(file, specs) if file else {}) | flags
+    check_keys([*file, *flags], specs)
+    if isinstance(file.get("grid"), dict):  # a flag wins over the grid too
+        file = file | {"grid": {k: v for k, v in file["grid"].items() if k not in flags}}
+    given = {name: value for name, value in (file | flags).items() if value is not None}
     for name, spec in specs.items():
-        if spec.default is MISSING and name not in given:
-            raise UserError(f"{spelling(spec)} is missing. Pass it, or set `{name}` in --config.")
-    return kind(**{name: _parse(specs[name], value) for name, value in given.items()})
+        if spec.default is MISSING and spec.default_factory is MISSING and name not in given:
+            raise UserError(f"{spelling(spec)} is missing. Pass it, or set `{name}` in the config.")
+    return kind(**{str(name): parse_value(specs[name], value) for name, value in given.items()})
 
 
-def _parse(spec: Field[Any], value: str | list[str]) -> Any:
+def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"Keys: {', '.join(known)}."
+            raise UserError(f"{getattr(key, 'where', '')}unknown key `{key}`. {hint}")
+
+
+def parse_value(spec: Field[Any], value: Any) -> Any:
+    if spec.metadata.get("section"):
+        if not isinstance(value, dict):
+            raise UserError(f"`{spec.name}` takes indented `key: value` lines.")
+        return spec.metadata["parse"](value)
     repeated = spec.metadata.get("repeated")
     if isinstance(value, list) and not repeated:
         raise UserError(f"`{spec.name}` takes one value, not a list.")
     parsed = []
     for text in value if isinstance(value, list) else [value]:
+        if not isinstance(text, str):
+            raise UserError(f"`{spec.name}` takes plain values, with no nested keys.")
         try:
             if not text.strip():
                 raise ValueError("it is empty")
-            parsed.append(spec.metadata["parse"](text.strip()))
+            # Only plain text is typed text: a subclass stands for data that is in hand.
+            parsed.append(spec.metadata["parse"](text.strip()) if type(text) is str else text)
         except ValueError as error:
             raise UserError(f"{spelling(spec)} can't be {text!r}: {error}.") from None
     return tuple(parsed) if repeated else parsed[0]
-
-
-def _read_yaml(file: str, known: Iterable[str]) -> dict[str, str | list[str]]:
-    """Values stay as typed, so that YAML can't turn `3.10` or `no` into something else."""
-    values: dict[str, str | list[str]] = {}
-    for key, node in _yaml_entries(file):
-        where = f"{file}, line {key.start_mark.line + 1}"
-        name = str(key.value).strip().lower().removeprefix("--").replace("-", "_")
-        if name not in (*known, "version"):
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"Keys: {', '.join(known)}."
-            raise UserError(f"{where}: unknown key `{key.value}`. {hint}")
-        if name in values:
-            raise UserError(f"{where}: `{name}` is set twice. Keep one.")
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UserError(f"{where}: `{name}` takes plain values, with no nested keys.")
-        if not node.tag.endswith(":null"):
-            texts = [item.value for item in items]
-            values[name] = texts if isinstance(node, yaml.SequenceNode) else texts[0]
-    if values.pop("version", str(CONFIG_VERSION)) != str(CONFIG_VERSION):
-        raise UserError(f"{file} is not a version {CONFIG_VERSION} config. Upgrade distquant.")
-    return values
-
-
-def _yaml_entries(file: str) -> list[tuple[yaml.Node, yaml.Node]]:
-    try:
-        with Path(file).open("rb") as stream:
-            content = stream.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise UserError(f"{file} is over {MAX_CONFIG_BYTES:,} bytes. Is it the config file?")
-        root = yaml.compose(content, yaml.SafeLoader)
-    except OSError as error:
-        raise UserError(f"Can't read the config {file}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{file} is not valid YAML: {error}") from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{file} must hold `key: value` lines, such as `recipe: int8`.")
-    return [] if root is None else root.value

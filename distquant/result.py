@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from safetensors.torch import load_file
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture, Tensors
-from distquant.model.checkpoint import open_file
 from distquant.model.source import ALL_ROWS, Source, shapes_of
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax, quantize
@@ -37,12 +37,9 @@ class Result:
     def block(self, index: int) -> Block:
         stored: Tensors = {}
         if self.folder is not None:
-            for name, entry in open_file(self.folder / block_file(index)).items():
-                stored[name] = (
-                    torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-                    if self.source.shapes_only
-                    else entry.read(ALL_ROWS)
-                )
+            stored = load_file(self.folder / block_file(index))  # mapped, not read
+        if self.source.shapes_only:
+            stored = {name: tensor.to("meta") for name, tensor in stored.items()}
         # A float weight that has codes is never read.
         family, names = self.arch.family, self.source.block_names(index)
         for module, roles in family.linears.items():

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -27,7 +27,7 @@ TOKENS = f"{CALIBRATION}/tokens.safetensors"
 ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
 EXPORTS = "exports"
 SNAPSHOTS = "snapshots"
-_SPARE = ".run.json.spare"
+SPARE = ".run.json.spare"
 _LOCK = ".lock"
 _TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
 
@@ -110,16 +110,16 @@ class Run:
             "snapshot": self.snapshot,
             "device": self.device,
         }
-        manifest["checksum"] = _digest(manifest)
+        manifest["checksum"] = content_digest(manifest)
         # Every other file can be rebuilt from the manifest, so the manifest has a spare.
-        for name in (MANIFEST, _SPARE):
+        for name in (MANIFEST, SPARE):
             write_json(self.folder / name, manifest)
 
     def add_result(self, plan: Plan, target: str) -> str:
         """The name of the result with this plan, which is made up if there is none yet."""
         name = next((name for name, record in self.results.items() if record.plan == plan), None)
         if name is None:
-            name = f"{plan.recipe}-{_digest(plan.to_json())[:8]}"
+            name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
             self.results[name] = ResultRecord(plan)
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
@@ -196,11 +196,11 @@ def read_run(folder: Path) -> Run:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / _SPARE).is_file()
+    return (folder / MANIFEST).is_file() or (folder / SPARE).is_file()
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    for name in (MANIFEST, _SPARE):
+    for name in (MANIFEST, SPARE):
         try:
             manifest = read_json(folder / name)
         except UserError:
@@ -208,24 +208,31 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         version = manifest.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
-        if manifest.pop("checksum", None) == _digest(manifest):
-            if name == _SPARE:
+        if manifest.pop("checksum", None) == content_digest(manifest):
+            if name == SPARE:
                 log.warning("%s is damaged, so its spare is used.", folder / MANIFEST)
             return manifest
     raise UserError(f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder.")
 
 
-def _digest(content: Any) -> str:
+def content_digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 @contextmanager
 def writing_run(folder: Path) -> Iterator[Run]:
-    """Hold a run folder, new or existing. One that gets no manifest is removed again."""
+    with locked_folder(folder, is_run):
+        yield read_run(folder) if is_run(folder) else Run(folder.resolve())
+
+
+@contextmanager
+def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[None]:
+    """Hold a folder that is ours or empty. One that doesn't become ours is removed again."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _refuse_foreign(folder)
+        if not is_ours(folder):
+            _refuse_foreign(folder)
         # The system drops this lock with its process, so a killed job never blocks the next.
         lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
@@ -236,12 +243,12 @@ def writing_run(folder: Path) -> Iterator[Run]:
         with lock:
             _remove_leftovers(folder)
             try:
-                yield read_run(folder) if is_run(folder) else Run(folder.resolve())
+                yield
             finally:
                 with suppress(OSError):  # the job's own error says more
                     _remove_leftovers(folder)
     finally:
-        if not is_run(folder):
+        if not is_ours(folder):
             (folder / _LOCK).unlink(missing_ok=True)
             for path in created:
                 with suppress(OSError):
@@ -249,8 +256,6 @@ def writing_run(folder: Path) -> Iterator[Run]:
 
 
 def _refuse_foreign(folder: Path) -> None:
-    if is_run(folder):
-        return
     names = [
         p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
     ]

@@ -6,10 +6,11 @@ from statistics import median
 
 from rich.filesize import decimal
 
-from distquant.evaluate import Figures, Scores
+from distquant.evaluation import Scores
 from distquant.pipeline import Report, Written
 from distquant.quant.smoothing import smooths
 from distquant.run import CALIBRATION, Run
+from distquant.scores import Figures
 from distquant.writers import writer_for
 
 

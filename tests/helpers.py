@@ -15,7 +15,7 @@ import torch
 from distquant import cli
 from distquant.claim import source_of
 from distquant.engine.job import EMBEDDING, Context
-from distquant.engine.scoring import ScoringJob
+from distquant.engine.scoring import ScoringJob, Variant
 from distquant.model.runner import Runner
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
@@ -81,7 +81,7 @@ def simulated_logits(result, tokens):
     source, plan = result.source, result.plan
     runner = Runner(source.config_json, source.arch, torch.device("cpu"))
     (batch,) = make_batches(tokens.tolist(), len(tokens))
-    job = ScoringJob(result.folder.name, plan, [batch])
+    job = ScoringJob((Variant(plan, result.folder.name),), [batch])
     context, hidden = Context(source, runner, result.folder.parent.parent), None
     for position in range(EMBEDDING, source.arch.blocks):
         hidden = job.stage(context, position, job.read(source, position)).step(batch, hidden)

@@ -32,6 +32,7 @@ class Family:
     sites: tuple[Site, ...]
     fused_by_kv_head: bool = False  # rows run q.., k, v for each KV head; else all q, all k, all v
     transposed: bool = False  # weights are stored [in, out]
+    added: bool = False  # by a program, through `register_family`
 
     def module_of(self, role: str) -> str:
         return next(module for module, roles in self.linears.items() if role in roles)

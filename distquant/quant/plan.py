@@ -87,13 +87,15 @@ RECIPES = {
     "w4": Recipe(LayerFormat(WeightFormat("int4", "group", 64)), "all"),
     "float": Recipe(FLOAT),
 }
+BUILT_IN = tuple(RECIPES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """All that a result depends on, besides the model and its statistics."""
 
-    recipe: str
+    recipe: str  # a built-in one, wherever the stored form is the same
+    alias: str | None = None  # the name of the added recipe that then stands behind it
     attention: LayerFormat
     feed_forward: LayerFormat
     embedding: WeightFormat | None = None
@@ -108,6 +110,10 @@ class Plan:
     kv_cache: Number | None = None
     shared_kv_scale: bool = False  # the target has one scale for both K and V
 
+    @property
+    def name(self) -> str:
+        return self.alias or self.recipe
+
     def layer(self, block: int, role: str) -> LayerFormat:
         if block in self.float_blocks or f"{block}.{role}" in self.float_layers:
             return FLOAT
@@ -121,7 +127,7 @@ class Plan:
         return static or searched or self.kv_cache is not None
 
     def describe(self) -> str:
-        parts = [self.recipe]
+        parts = [self.name]
         if self.smooth != "none":
             parts.append(
                 f"smooth {self.smooth}, alpha {'auto' if self.alpha is None else self.alpha}"
@@ -168,10 +174,12 @@ def recipe_plan(
     """The plan that a recipe asks for, before a target has had its say."""
     recipe = RECIPES[name]
     smooth, layer = smooth or recipe.smooth, recipe.layer
-    if layer.weight and layer.weight.per == "group":
+    if name in BUILT_IN and layer.weight and layer.weight.per == "group":
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
+    known = next((n for n in BUILT_IN if _stored_form(RECIPES[n]) == _stored_form(recipe)), name)
     return Plan(
-        recipe=name,
+        recipe=known,
+        alias=None if known == name else name,
         attention=layer,
         feed_forward=layer,
         rounding=(rounding or recipe.rounding) if layer.weight else "nearest",
@@ -179,3 +187,9 @@ def recipe_plan(
         alpha=None if smooth == "none" else alpha,
         kv_cache=kv_cache,
     )
+
+
+def _stored_form(recipe: Recipe) -> tuple[WeightFormat | None, InputFormat | None]:
+    """What a consumer must understand: all but the group size and the headroom."""
+    weight, inputs = recipe.layer.weight, recipe.layer.input
+    return weight and replace(weight, group_size=None), inputs and replace(inputs, headroom=1.0)

@@ -1,0 +1,1 @@
+"""distquant beside its peers. `python -m benchmarks --help` lists the parts."""

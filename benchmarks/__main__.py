@@ -1,0 +1,47 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import against_peers, ring, writers
+from benchmarks.harness import HERE, Bench
+
+ON_CPU = [
+    against_peers.speed,
+    against_peers.memory,
+    against_peers.sweep,
+    ring.workers,
+    ring.samples,
+    ring.resume,
+    ring.estimate,
+    ring.parts,
+    writers.writers,
+]
+PARTS = {part.__name__: part for part in (*ON_CPU, against_peers.gpu)}
+DATA = HERE.parent.parent / "shared/data"
+
+parser = argparse.ArgumentParser("python -m benchmarks", description="Prints Markdown tables.")
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but gpu)")
+parser.add_argument(
+    "--data", type=Path, default=DATA / "cnn_dailymail.jsonl", help="jsonl with an `article` column"
+)
+parser.add_argument(
+    "--test-text", type=Path, default=DATA / "wikitext2-test.txt", help="plain text to score on"
+)
+parser.add_argument("--rounds", type=int, default=2, help="of the timed comparisons")
+parser.add_argument("--work", type=Path, help="keep the random models here (25 GB), for later runs")
+options = parser.parse_args()
+if unknown := set(options.parts) - PARTS.keys():
+    parser.error(f"no such part: {min(unknown)}")
+for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
+    if not path.is_file() and (flag == "--data" or "sweep" in options.parts or not options.parts):
+        parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
+with tempfile.TemporaryDirectory() as scratch:
+    work = (options.work or Path(scratch)).resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    bench = Bench(work, options.data.resolve(), options.test_text.resolve(), options.rounds)
+    for part in [PARTS[name] for name in options.parts] or ON_CPU:
+        print(f"\n## {part.__name__}\n\n{part.__doc__}", flush=True)
+        part(bench)

@@ -1,0 +1,65 @@
+"""Write a model with random bfloat16 weights and SmolLM2's tokenizer, one tensor at a time.
+
+python -m benchmarks.random_model FOLDER SHAPE BLOCKS
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+from distquant.model.hub import locate
+from distquant.model.skeleton import build_skeleton
+from distquant.tensorfile import write_safetensors
+
+
+def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:
+    return {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": ffn_width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": 49152,
+    }
+
+
+SHAPES = {
+    "1b": _llama(2048, 5632, 32, 4),
+    "8b": _llama(4096, 14336, 32, 8),
+    "70b": _llama(8192, 28672, 64, 8),
+    "falcon-rw-1b": {
+        "model_type": "falcon",
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "vocab_size": 50304,
+        "alibi": True,
+        "bias": True,
+        "multi_query": False,
+        "parallel_attn": False,
+    },
+}
+
+
+def write_model(folder: Path, shape: str, blocks: int) -> None:
+    config = SHAPES[shape] | {"num_hidden_layers": blocks, "max_position_embeddings": 2048}
+    config |= {"dtype": "bfloat16", "tie_word_embeddings": False}
+    skeleton = build_skeleton(config)
+    config["architectures"] = [type(skeleton).__name__]
+    shapes = [(name, tensor.bfloat16()) for name, tensor in skeleton.state_dict().items()]
+    torch.manual_seed(0)
+    tensors = (
+        (name, torch.randn(t.shape).mul_(0.02).add_(t.dim() == 1 and "bias" not in name).bfloat16())
+        for name, t in shapes
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    write_safetensors(folder / "model.safetensors", shapes, tensors)
+    for path in locate("HuggingFaceTB/SmolLM2-135M").folder.glob("tokenizer*.json"):
+        shutil.copyfile(path, folder / path.name)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+if __name__ == "__main__":
+    write_model(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,28 @@
+"""Score an exported folder as transformers runs it, with no distquant code: any tool's will do.
+
+python benchmarks/score.py FLOAT_MODEL FOLDER TEXT
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOWS, LENGTH = 8, 512
+
+original, exported, text = sys.argv[1:]
+torch.set_grad_enabled(False)
+tokens = AutoTokenizer.from_pretrained(original)(Path(text).read_text("utf-8")).input_ids
+pair = [AutoModelForCausalLM.from_pretrained(m, dtype=torch.float32) for m in (original, exported)]
+figures = []
+for window in torch.tensor(tokens[: WINDOWS * LENGTH]).split(LENGTH):
+    before, after = (model(window[None], labels=window[None]) for model in pair)
+    p, q = (output.logits[0].log_softmax(-1) for output in (before, after))
+    kl = torch.nn.functional.kl_div(q, p, reduction="batchmean", log_target=True)
+    figures.append(torch.stack([before.loss, after.loss, kl]))
+float_loss, loss, kl = torch.stack(figures).mean(0)
+print(
+    json.dumps({"float": float_loss.exp().item(), "perplexity": loss.exp().item(), "kl": kl.item()})
+)

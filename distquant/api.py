@@ -1,0 +1,144 @@
+"""The Python interface. Each function is one command: it takes that command's YAML config, or a
+mapping of the same keys, and keyword arguments that win over either."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from distquant import config as configs
+from distquant.config_file import key_name, read_config_file
+from distquant.errors import UserError
+from distquant.model.families import FAMILIES, Family
+from distquant.options import parse_options
+from distquant.quant.plan import (
+    BUILT_IN,
+    RECIPES,
+    InputFormat,
+    LayerFormat,
+    Recipe,
+    Rounding,
+    Smoothing,
+    WeightFormat,
+)
+
+if TYPE_CHECKING:
+    from distquant.evaluation import Scores
+    from distquant.pipeline import Report
+
+PathLike = str | os.PathLike[str]
+Config = PathLike | Mapping[str, Any] | None
+# A name or a file as on the command line; or strings, or a `datasets.Dataset`.
+Data = PathLike | Iterable[str] | Iterable[Mapping[str, Any]] | None
+ConfigT = TypeVar("ConfigT")
+
+
+@dataclass(frozen=True)
+class Output:
+    run: Path
+    exports: list[Path]
+    summary: str  # what the command prints
+
+
+def quantize(
+    model: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
+) -> Output:
+    """Calibrate, quantize and export, as `distquant quantize` does."""
+    job = _build(configs.QuantizeConfig, config, options | {"model": model, "data": data})
+    from distquant import pipeline, preflight
+
+    if job.dry_run:
+        return Output(Path(job.out), [], preflight.dry_run(job)[0])
+    return _output(pipeline.quantize(job))
+
+
+def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
+    """Add a target to a run, or export a sweep's `trial`, as `distquant export` does."""
+    job = _build(configs.ExportConfig, config, options | {"run": run})
+    from distquant import pipeline, sweeps
+
+    return _output(pipeline.export(sweeps.export_config(job)))
+
+
+def evaluate(
+    run: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
+) -> Scores:
+    """Score a run's result, as `distquant eval` does."""
+    job = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
+    from distquant import evaluation
+
+    return evaluation.evaluate(job)
+
+
+def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
+    """Run a grid of trials, as `distquant sweep` does. Returns the rows of results.json."""
+    job = _build(configs.SweepConfig, config, options | {"data": data})
+    from distquant import sweeps
+
+    return [trial.row() for trial in sweeps.sweep(job)]
+
+
+def register_recipe(
+    name: str,
+    *,
+    weights: WeightFormat | None,
+    inputs: InputFormat | None = None,
+    smooth: Smoothing = "none",
+    rounding: Rounding = "nearest",
+) -> None:
+    """Add a recipe, for this process. A sweep can score any; targets take those that are stored
+    as a built-in recipe is."""
+    if name in BUILT_IN or not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+        raise UserError(f"{name!r} must be a new name, of lower-case letters, digits and dashes.")
+    recipe = Recipe(LayerFormat(weights, inputs), smooth, rounding)
+    for part in filter(None, (recipe, weights, inputs)):
+        for key, hint in get_type_hints(type(part)).items():
+            if get_origin(hint) is Literal and getattr(part, key) not in get_args(hint):
+                raise UserError(f"`{key}` must be one of {', '.join(get_args(hint))}.")
+    if weights and (weights.per == "group") != bool(weights.group_size):
+        raise UserError('`group_size` and per="group" go together. Give both, or neither.')
+    RECIPES[name] = recipe
+
+
+def register_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
+    """Add a family for this process: a known one's table, with some fields changed."""
+    base = FAMILIES.get(like)
+    if not isinstance(base, Family):
+        known = [name for name, family in FAMILIES.items() if isinstance(family, Family)]
+        raise UserError(f"`like` can't be {like!r}: choose one of {', '.join(known)}.")
+    FAMILIES[model_type] = replace(base, **changes, added=True)
+
+
+def _output(report: Report) -> Output:
+    from distquant.summary import describe_report
+
+    return Output(report.run.folder, [w.folder for w in report.written], describe_report(report))
+
+
+def _build(kind: type[ConfigT], config: Config, options: dict[str, Any]) -> ConfigT:
+    given = _as_text(config) if isinstance(config, Mapping) else {}
+    if isinstance(config, str | os.PathLike):
+        given = read_config_file(os.fspath(config))
+    overrides = {key: value for key, value in _as_text(options).items() if value is not None}
+    return parse_options(kind, given, overrides)
+
+
+def _as_text(value: Any, key: str = "", in_grid: bool = False) -> Any:
+    """Values as a user would type them, so that both ways in are checked by the same code."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if key == "data" and not in_grid:
+        from distquant.data import Texts
+
+        return Texts.of(value)
+    if isinstance(value, Mapping):
+        return {key_name(k): _as_text(v, key_name(k), key == "grid") for k, v in value.items()}
+    if isinstance(value, Iterable):
+        return [_as_text(item, key) for item in value]
+    return str(value)

@@ -1,0 +1,105 @@
+import json
+import re
+
+import datasets
+import models
+import pytest
+from helpers import ROOT, digests, relative_error
+from helpers import distquant as command
+
+import distquant
+from distquant.model.families import FAMILIES
+from distquant.quant.plan import RECIPES
+
+SMALL = {"samples": 12, "seq_len": 64}
+SCORED = {"data": models.TEXTS[100:], "samples": 2, "seq_len": 48}
+
+
+@pytest.fixture(autouse=True)
+def registered_for_one_test():
+    before = dict(RECIPES), dict(FAMILIES)
+    yield
+    for table, entries in zip((RECIPES, FAMILIES), before, strict=True):
+        table.clear()
+        table.update(entries)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        list,
+        iter,
+        lambda texts: datasets.Dataset.from_dict({"id": range(len(texts)), "Body": texts}),
+    ],
+    ids=["list", "iterator", "Dataset"],
+)
+def test_rows_in_hand_give_what_the_file_gives(rows, tiny, data, tmp_path):
+    command(
+        "quantize", tiny(), "--out", tmp_path / "cli", *data, "--recipe", "int8", "--alpha", 0.5
+    )
+    config = SMALL | {"recipe": "fp8", "alpha": 0.5}
+    output = distquant.quantize(
+        tiny(), config=config, data=rows(models.TEXTS), out=tmp_path / "api", recipe="int8"
+    )
+    assert digests(output.exports[0]) == digests(tmp_path / "cli/exports/hf-int8")
+
+
+def test_export_evaluate_and_sweep_agree(tiny, tmp_path):
+    run = distquant.quantize(tiny(), data=models.TEXTS, out=tmp_path / "run", **SMALL).run
+    assert distquant.export(run, to="hf:int8").exports == [run / "exports/hf-int8"]
+    scores = distquant.evaluate(run, recipe="int8", **SCORED)
+    config = SMALL | {"model": tiny(), "grid": {"recipe": ["int8", "w8"]}, "eval": SCORED}
+    rows = distquant.sweep(config, data=models.TEXTS, out=tmp_path / "sweep")
+    assert rows[0]["kl"] == scores.kl > rows[1]["kl"] > 0
+    assert rows == json.loads((tmp_path / "sweep/results.json").read_text())
+
+
+def test_mistakes_raise_user_error(tiny, tmp_path):
+    with pytest.raises(distquant.UserError, match="Did you mean `samples`"):
+        distquant.quantize(tiny(), out=tmp_path, sample=3)
+    distquant.quantize(tiny(), out=tmp_path, data=models.TEXTS, samples=150, seq_len=8)
+    with pytest.raises(distquant.UserError, match="another calibration"):
+        distquant.quantize(tiny(), out=tmp_path, data=models.TEXTS[:120], samples=150, seq_len=8)
+    with pytest.raises(distquant.UserError, match="`per` must be one of"):
+        distquant.register_recipe("mine", weights=distquant.WeightFormat("int8", "row"))
+
+
+def documented(marker):
+    """The example on the API's page that holds `marker`."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if marker in block)
+
+
+def test_added_recipes_are_scored_and_exported_where_a_target_can(tiny, tmp_path):
+    exec(documented("register_recipe"), {"distquant": distquant})
+    job = SMALL | {"model": tiny(), "data": models.TEXTS}
+    grid = {"recipe": ["int8-roomy", "w4a8", "int8-static"], "alpha": [0.5]}
+    roomy, w4a8, plain = distquant.sweep(
+        job | {"grid": grid, "eval": SCORED}, out=tmp_path / "sweep"
+    )
+    assert roomy["recipe"] == "int8-roomy" and plain["kl"] != roomy["kl"] < w4a8["kl"]
+    (export,) = distquant.quantize(config=job, out=tmp_path / "run", recipe="int8-roomy").exports
+    tokens = models.some_tokens()
+    assert export.name == "hf-int8-roomy"
+    assert (
+        relative_error(models.load(export)(tokens).logits, models.load(tiny())(tokens).logits) < 0.2
+    )
+    with pytest.raises(distquant.UserError, match="No target"):
+        distquant.export(tmp_path / "run", to="hf:w4a8")
+
+
+def test_an_added_family_keeps_its_logits(tmp_path):
+    model = models.save_model(
+        "llama", tmp_path / "model", model_type="granite", residual_multiplier=0.5
+    )
+    job = SMALL | {"model": model, "data": models.TEXTS, "recipe": "float", "smooth": "all"}
+    with pytest.raises(distquant.UserError, match="unknown family"):
+        distquant.quantize(config=job, out=tmp_path / "run")
+    exec(documented("register_family").replace("smollm3", "granite"), {"distquant": distquant})
+    (export,) = distquant.quantize(config=job, out=tmp_path / "run").exports
+    tokens = models.some_tokens()
+    assert (
+        relative_error(models.load(export)(tokens).logits, models.load(model)(tokens).logits) < 2e-5
+    )
+    with pytest.raises(distquant.UserError):
+        distquant.export(tmp_path / "run", to="meta")

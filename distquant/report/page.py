@@ -18,7 +18,8 @@ from distquant.trial import Trial
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _ACCURACY = (
     "KL is the divergence from the float model's predictions, so lower is better. A bar is one "
-    "standard error over the scored windows, each way. Point at a dot to see its trial."
+    "standard error over the scored windows, each way. Every chart has its own scale. Point at a "
+    "dot to see its trial."
 )
 _SITES = (
     "A site is an input that linear layers share. Its error is that of those layers' outputs on "

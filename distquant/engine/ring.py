@@ -62,7 +62,8 @@ def run_tasks(pool: Pool, tasks: Tasks, names: list[str]) -> Iterator[tuple[str,
     """Deal independent tasks out to the workers that can do them. If none can, do them here."""
     shared = pool.share(tasks)
     offers = [pool.call(worker, "take_tasks", shared) for worker in range(len(pool.workers))]
-    able = [worker for worker, offer in enumerate(offers) if pool.get(offer)]
+    with _during(f"the writing of {names[0]}"):
+        able = [worker for worker, offer in enumerate(offers) if pool.get(offer)]
     if not able:
         yield from ((name, tasks.run(name)) for name in names)
         return

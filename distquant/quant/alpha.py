@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, WeightFormat
+from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, round_input, round_weight, scale_for
 from distquant.quant.statistics import SiteStatistics
 
@@ -39,13 +40,30 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
     weights = problem.shared(torch.stack(columns).amax(0))
     if alpha is not None:
         return smoothing_scales(inputs, weights, alpha), alpha
-    candidates = [torch.ones_like(inputs)]
-    for value in ALPHAS:
-        scales = smoothing_scales(inputs, weights, value)
-        # A common factor changes no error; without it, 16-bit norms and activations stay in range.
-        candidates.append(scales / scales.median())
-    best = int(_estimated_errors(problem, columns, candidates).argmin())
-    return candidates[best], (None, *ALPHAS)[best]
+    gain = torch.stack([weight.square().sum(0) for weight in problem.consumers]).sum(0)
+    on_peaks, on_rms = _alphas_for(problem.fmt)
+    tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
+    if on_rms:
+        inputs = problem.shared(input_power(problem.statistics)).sqrt()
+        weights = problem.shared(gain / sum(map(len, problem.consumers))).sqrt()
+        tried += [(smoothing_scales(inputs, weights, value), value) for value in on_rms]
+    # A common factor changes no error; without it, 16-bit norms and activations stay in range.
+    candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
+    best = int(_estimated_errors(problem, columns, gain, candidates).argmin())
+    return candidates[best], tried[best - 1][1] if best else None
+
+
+def _alphas_for(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The alphas to try on the channels' maxima, as in the paper, and on their root mean squares.
+
+    Maxima set a scale that serves all tokens. A token's own scale, and the harm that a weight's
+    error does, depend more on what is typical.
+    """
+    if fmt.weight and not fmt.input:
+        return (), ALPHAS[:11]
+    if fmt.input and fmt.input.per == "token":
+        return ALPHAS[4::2], ALPHAS[2:11]
+    return ALPHAS, ()
 
 
 def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) -> Tensor:
@@ -57,9 +75,10 @@ def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) ->
 
 
 def _estimated_errors(
-    problem: SiteProblem, columns: list[Tensor], candidates: list[Tensor]
+    problem: SiteProblem, columns: list[Tensor], gain: Tensor, candidates: list[Tensor]
 ) -> Tensor:
-    """The mean squared output error per token under each candidate.
+    """The mean squared output error per token under each candidate. `gain` is the sum of the
+    squared weights that each channel meets.
 
     Samples of the inputs and of the weights' rows are really rounded. Errors in different
     channels are taken as independent, which spares every matrix product.
@@ -67,7 +86,6 @@ def _estimated_errors(
     statistics = problem.statistics
     fmt = problem.fmt if problem.fmt.weight or problem.fmt.input else _STAND_IN
     rows, peak = statistics.rows.float(), problem.input_range
-    gain = sum(weight.square().sum(0) for weight in problem.consumers)  # per input channel
     samples = [weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone() for weight in problem.consumers]
     errors = []
     for scales in candidates:

@@ -8,7 +8,7 @@ from torch import Tensor
 from distquant.model.architecture import Architecture, Tensors
 from distquant.model.families import Site
 from distquant.quant.alpha import SiteProblem, choose_scales
-from distquant.quant.plan import Plan
+from distquant.quant.plan import FLOAT, Plan
 from distquant.quant.ranges import input_range
 from distquant.quant.statistics import Statistics
 
@@ -37,7 +37,13 @@ def smooth_block(
         if not smooths(site, plan):
             continue
         sharing = (arch.kv_heads, arch.heads // arch.kv_heads, arch.head_size)
-        seen, fmt = statistics.sites[site.name], plan.layer(block, site.consumers[0])
+        formats = [plan.layer(block, role) for role in site.consumers]
+        seen, fmt = statistics.sites[site.name], next((f for f in formats if f != FLOAT), FLOAT)
+        spared = all(f"{block}.{role}" in plan.float_layers for role in site.consumers)
+        # Spared layers gain nothing, and no target applies a vector to a float layer's input.
+        if spared or (fmt == FLOAT and not (site.norm or site.producer)):
+            smoothed.alphas[site.name] = None
+            continue
         problem = SiteProblem(
             seen,
             # A fixed alpha is the paper's formula, on the maxima as they were seen.

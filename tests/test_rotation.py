@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from dataclasses import replace
 
 import models
@@ -10,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distquant.claim import source_of
-from distquant.model import rotation
+from distquant.model import hub, rotation
 from distquant.model import source as source_module
 from distquant.model.hub import locate
-from distquant.model.source import open_source
+from distquant.model.source import open_source, source_on_this_node
 from distquant.run import read_run
 
 TIED = "llama-biased-tied"
@@ -65,6 +66,27 @@ def test_every_way_of_reading_gives_the_same_bits_rounded_once(tiny, monkeypatch
         assert torch.equal(source.read(name, slice(3, 12)), tensor[3:12]), name
 
 
+def test_a_worker_that_fetches_its_own_shards_rotates_them(tiny, tmp_path, monkeypatch):
+    remote, driver, node = (tmp_path / name for name in ("remote", "driver", "node"))
+    models.load(tiny()).save_pretrained(remote, max_shard_size="50KB")
+    shutil.copytree(remote, driver)
+    source = open_source(hub.Location("org/tiny", driver, "commit"), rotate=True)
+    expected, plain = source.block(1), source.original.block(1)
+    shutil.rmtree(driver)
+
+    def download(location, patterns, required=True):
+        node.mkdir(exist_ok=True)
+        for path in (path for pattern in patterns for path in remote.glob(pattern)):
+            shutil.copy(path, node)
+        return node
+
+    monkeypatch.setattr(hub, "_download", download)
+    there = source_on_this_node(pickle.loads(pickle.dumps(source)))
+    torch.testing.assert_close(there.block(1), expected, rtol=0, atol=0)
+    torch.testing.assert_close(there.original.block(1), plain, rtol=0, atol=0)
+    assert len(list(node.glob("*.safetensors"))) < len(list(remote.glob("*.safetensors")))
+
+
 def test_the_original_is_the_model_on_disk(tiny):
     source, plain = rotated(tiny(TIED)), open_source(locate(str(tiny(TIED))))
     assert plain.original is plain
@@ -90,6 +112,15 @@ def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
     distquant(*command, lone, "--recipe", "int8", "--overwrite")
     distquant(*command, tmp_path / "plain", "--recipe", "int8")
     assert digests(lone / "exports") == digests(tmp_path / "plain/exports")
+
+
+@pytest.mark.parametrize("target", ["tensorrt-llm", "npz", "meta", "meta-chunks", "mediapipe"])
+def test_every_target_gets_a_head_of_its_own(target, tiny, data, tmp_path):
+    model = tiny(tie_word_embeddings=True)
+    distquant("quantize", model, "--out", tmp_path, *data, "--rotate", "--export", target)
+    distquant("verify", tmp_path)  # it reads the head back, and compares it with the run's
+    for path in tmp_path.glob("exports/*/*.json"):
+        assert '"tie_word_embeddings": true' not in path.read_text(), path
 
 
 def test_a_dry_run_counts_the_untied_head(tiny, tmp_path):

@@ -138,7 +138,7 @@ class Source:
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
         for name, stored in sorted(self.checkpoint.items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
-            digest.update(as_bytes(_sample(stored)))
+            digest.update(as_bytes(_sample(stored)).data)
         return digest.hexdigest()
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:

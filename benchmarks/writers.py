@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, header, measure, row
 
-# Runs a command once the interpreter is warm, and prints its time and the memory that it began with.
+# Runs a command in a warm interpreter, and prints its time and the memory that it began with.
 _TIMED = """
 import gc, json, resource, sys, time
 gc.set_threshold(200_000)

@@ -138,7 +138,7 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    _log_to_stderr()
+    log_to_stderr()
     try:
         if argv and argv[0] in WRAPPERS:
             return int(importlib.import_module(WRAPPERS[argv[0]][0]).main(argv[1:]))
@@ -214,7 +214,7 @@ class _StderrHandler(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def _log_to_stderr() -> None:
+def log_to_stderr() -> None:
     logger = logging.getLogger("distquant")
     logger.handlers = [_StderrHandler()]
     logger.setLevel(logging.INFO)

@@ -181,6 +181,15 @@ def beside_a_held_job(finished_run):
     }
 
 
+def sweep(model, text):
+    sizes = {"data": text, "samples": 2, "seq_len": 16}
+    config = {"model": model, **sizes, "grid": {"recipe": ["fp8", "w8"]}, "eval": sizes}
+    Path("sweep.yaml").write_text(json.dumps(config))
+    return submit(
+        "--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", log="distquant-{}.log"
+    ).end()
+
+
 def processes_beyond(known):
     def left():
         others = (p for p in psutil.process_iter(["cmdline"]) if p.pid not in known)
@@ -224,6 +233,7 @@ def main(folder, model, *flags):
     troubled.says("Early warning")
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=60")
     troubled.driver().resume()
+    seen["sweep"] = sweep(model, text=flags[1])
     seen["troubled"] = troubled.end()
     print(json.dumps(seen | {"processes_left": processes_beyond(daemons)}))
 

@@ -111,6 +111,12 @@ def test_a_job_that_saves_nothing_is_not_requeued(seen):
     assert "longer --time" in job["log"]
 
 
+def test_a_sweep_runs_as_a_job(seen, folder):
+    assert seen["sweep"]["exit"] == 0, seen["sweep"]["log"]
+    fp8, w8 = json.loads((folder / "work/sweep/results.json").read_text())
+    assert fp8["kl"] > w8["kl"] > 0 and "Worker 1:" in seen["sweep"]["log"]
+
+
 def test_wait_gives_the_commands_exit_code(seen):
     assert seen["mistake"]["exit"] == 2
     assert "no-such-run is not a run folder" in seen["mistake"]["log"]

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +22,7 @@ def parse_job() -> argparse.Namespace:
 def load(job: argparse.Namespace) -> tuple:
     """Return the model, its tokenizer and the calibration rows as token ids."""
     tokenizer = AutoTokenizer.from_pretrained(job.model)
-    with open(job.data, encoding="utf-8") as lines:
+    with Path(job.data).open(encoding="utf-8") as lines:
         texts = [json.loads(line)["article"] for line in itertools.islice(lines, job.samples)]
     rows = tokenizer(texts, truncation=True, max_length=job.seq_len)["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=getattr(torch, job.dtype))

@@ -22,7 +22,7 @@ def find_head(address: str) -> str:
     """The HOST:PORT of the head that `address` names, once it has accepted our token."""
     address = _resolve_auto(address.strip())
     _check_reachable(address)
-    _check_token_file()
+    check_token_file()
     _shake_hands(address)
     return address
 
@@ -67,7 +67,7 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
-def _check_token_file() -> None:
+def check_token_file() -> None:
     """Ray would abort the whole process over this."""
     path = os.environ.get("RAY_AUTH_TOKEN_PATH")
     with suppress(OSError):

@@ -131,7 +131,7 @@ def entrypoint(python: str, command: list[str]) -> str:
 
 
 def _connect(url: str) -> Any:
-    head._check_token_file()
+    head.check_token_file()
     import ray
     from ray.exceptions import AuthenticationError
     from ray.job_submission import JobSubmissionClient

@@ -47,8 +47,8 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
         for name, value in os.environ.items()
         if not name.startswith("RAY_") or name.startswith(KEPT_SETTINGS)
     }
-    with _ray_settings(inherited | settings), _swept_up() as (folder, spills, mark), _connection():
-        with _environment(os.environ | mark), _without_side_services():
+    with ray_settings(inherited | settings), swept_up() as (folder, spills, mark), _connection():
+        with environment(os.environ | mark), without_side_services():
             _init(
                 "local",
                 num_cpus=cpus,
@@ -63,13 +63,13 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
 @contextmanager
 def existing_ray(address: str) -> Iterator[None]:
     """Join the cluster whose head is at `address`, HOST:PORT or `auto`, and leave it running."""
-    with _ray_settings(os.environ | NO_USAGE_STATS | SHORT_TIMEOUTS), _connection():
+    with ray_settings(os.environ | NO_USAGE_STATS | SHORT_TIMEOUTS), _connection():
         _join(find_head(address))
         yield
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     """Not patch.dict, which empties the environment for a moment, under Ray's running threads."""
 
     def become(target: dict[str, str]) -> None:
@@ -86,7 +86,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _ray_settings(variables: dict[str, str]) -> Iterator[None]:
+def ray_settings(variables: dict[str, str]) -> Iterator[None]:
     """Make Ray follow this environment, whether or not it is imported yet."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise UserError(
@@ -95,7 +95,7 @@ def _ray_settings(variables: dict[str, str]) -> Iterator[None]:
         )
     try:
         with (
-            _environment(variables),
+            environment(variables),
             # Ray reads these when it is imported. The first only decides what "this machine"
             # resolves to: a driver that joins a cluster takes its address from its node.
             # Under `uv run`, the second would copy the working folder and install packages.
@@ -119,7 +119,7 @@ def _reload_settings() -> None:
 
 
 @contextmanager
-def _swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
+def swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
     """Give Ray's folder, a folder for spilled objects, and variables that mark Ray's processes.
 
     The janitor ends those processes and removes the folders, however this process ends.
@@ -140,7 +140,7 @@ def _swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
 
 
 @contextmanager
-def _without_side_services() -> Iterator[None]:
+def without_side_services() -> Iterator[None]:
     """Start only what tasks and actors need, which is also much faster."""
     with (
         patch.multiple(

@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
     signals: set[int] = set()
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.add(number))
-    cli._log_to_stderr()
+    cli.log_to_stderr()
     parser = argparse.ArgumentParser(
         "python -m distquant.cluster.slurm_launcher", allow_abbrev=False
     )

@@ -107,9 +107,9 @@ def _start_daemons(ip: str, head: str | None, share: Allocation, folder: str, sp
 def _ray_node(ip: str, head: str | None, share: Allocation) -> Iterator[Any]:
     for attempt in range(1, ATTEMPTS + 1):
         with ExitStack() as stack:
-            folder, spills, mark = stack.enter_context(session._swept_up())
+            folder, spills, mark = stack.enter_context(session.swept_up())
             try:
-                with session._environment(os.environ | mark), session._without_side_services():
+                with session.environment(os.environ | mark), session.without_side_services():
                     node = _start_daemons(ip, head, share, folder, spills)
             except Exception as error:
                 _warn(f"Ray did not start, try {attempt}: {first_line(error)}", folder)
@@ -155,7 +155,7 @@ def serve(head_name: str, interface: str | None = None) -> int:
     if not interface and ipaddress.ip_address(head_ip).is_loopback:  # the job has one machine
         variables |= session.LOOPBACK_ONLY
     share = allocation(variables)
-    with session._ray_settings(variables):
+    with session.ray_settings(variables):
         ip = head_ip if is_head else _address_towards(head_ip)
         ip = interface_address(interface) if interface else ip
         with _ray_node(ip, None if is_head else _hear(), share) as node:
@@ -173,7 +173,7 @@ def main(argv: list[str]) -> int:
         sys.exit(0)
 
     signal.signal(signal.SIGTERM, leave)
-    cli._log_to_stderr()
+    cli.log_to_stderr()
     try:
         return serve(*argv)
     except UserError as error:

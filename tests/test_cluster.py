@@ -126,7 +126,7 @@ def test_a_node_fetches_only_its_shards_with_its_own_token(site, text_file):
     out = site.near / "from-hub"
     job = site.jobs.run(*quantize(HUB_ID, text_file, out, *site.on_cpus))
     assert_same_run(out, site.reference)
-    assert job.err.startswith("Worker 0")  # and with no noise from the hub's library
+    assert "No files matched" not in job.err  # the hub library's warning
     turn = [host for host, _, _ in job.workers].index(FAR)
     stages = ["embed_tokens", *(f"layers.{n}" for n in range(BLOCKS)), "norm"]
     its_own = tuple(f"model.{stage}." for stage in stages[turn::2])

@@ -27,7 +27,7 @@ from distquant.model.source import Source, open_source
 from distquant.pipeline import plan_trials
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.quant.plan import Plan
-from distquant.run import EXPORTS, Run, content_digest, writing_run
+from distquant.run import EXPORTS, Run, content_digest, read_run, writing_run
 from distquant.scores import score
 from distquant.sweep_folder import (
     CALIBRATIONS,
@@ -97,7 +97,7 @@ def grid_points(config: SweepConfig) -> list[_Point]:
 
 
 def _calibration_key(config: QuantizeConfig) -> str:
-    settings = asdict(group(config, DataOptions)) | {"cache_dir": None}
+    settings: dict[str, Any] = asdict(group(config, DataOptions)) | {"cache_dir": None}
     settings |= {name: getattr(config, name) for name in ("model", "dtype", "rotate", "act_scales")}
     for name in ("model", "act_scales", *["data"] * data.is_local(config.data)):
         if settings[name] and Path(settings[name]).exists():
@@ -118,7 +118,8 @@ def _run_group(
         workers_for = cache(lambda blocks: stack.enter_context(Workers(config, blocks)))
         source, plans = plan_trials(run, [point.config for point in points], workers_for)
         warn_if_calibrated_on(run, source, windows)
-        batches, trials, unscored = make_batches(windows, text.batch_size), {}, {}
+        batches, trials = make_batches(windows, text.batch_size), {}
+        unscored: dict[str, Trial] = {}
         for point, plan in zip(points, plans, strict=True):
             if isinstance(plan, UserError):
                 trials[point.number] = point.failed(plan)
@@ -185,8 +186,13 @@ def export_config(config: ExportConfig) -> ExportConfig:
     trial = choose_trial(folder, config.trial, config.max_size, config.model)
     if ":" in config.to or group(config, NumberOptions) != NumberOptions():
         raise UserError("A trial fixes the recipe and its options. Leave those out.")
+    assert trial.plan is not None
+    if trial_name(read_run(folder / trial.run), trial.plan) != trial.name:
+        raise UserError(f"The statistics of {trial.name} have been replaced. Sweep again.")
     log.info("Exporting trial %s", trial.name)
-    settings = {k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()}
+    settings: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()
+    }
     given = {k: v for k, v in asdict(group(config, Layout)).items() if v != getattr(Layout, k)}
     name = "-".join([config.to, trial.name, *(f"{k}{v}" for k, v in given.items())])
     out = config.out or str(folder / EXPORTS / name)

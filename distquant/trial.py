@@ -78,7 +78,7 @@ def read_trial(folder: Path, name: str) -> Trial | None:
     content = stored.get("trial")
     if not isinstance(content, dict) or stored.get("checksum") != content_digest(content):
         return None
-    parts = {
+    parts: dict[str, Any] = {
         "plan": content["plan"] and Plan.from_json(content["plan"]),
         "figures": content["figures"] and Figures(**content["figures"]),
         "blocks": [

@@ -45,7 +45,7 @@ class Architecture:
 
     def by_role(self, state: Tensors) -> Tensors:
         """A block's own tensors, renamed to `q.weight`, `attn_norm.bias` and so on."""
-        tensors = {}
+        tensors: Tensors = {}
         for module, roles, kind in self._parameters():
             if (tensor := state.get(f"{module}.{kind}")) is not None:
                 parts = self.unfuse(self._turned(tensor), roles)

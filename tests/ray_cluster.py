@@ -64,10 +64,10 @@ def _serve():
     from ray import cluster_utils
 
     with (
-        session._swept_up() as (folder, _, mark),
+        session.swept_up() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
-        session._without_side_services(),
+        session.without_side_services(),
     ):
         cluster, nodes = cluster_utils.Cluster(shutdown_at_exit=False), []
         for action, *details in map(json.loads, sys.stdin):
@@ -88,7 +88,7 @@ def _add_node(cluster, folder, cpus, gpus, prefix, variables):
 
     with (
         patch.object(services, "start_ray_process", start_with_prefix),
-        session._environment(os.environ | variables),
+        session.environment(os.environ | variables),
     ):
         return cluster.add_node(
             num_cpus=cpus, num_gpus=gpus, include_dashboard=False, temp_dir=folder

@@ -27,6 +27,8 @@ NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": 
 # Despite its name this works on Linux. Ray then listens on loopback, and doesn't look for its
 # own address by opening a socket to a public DNS server.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray lowers its workers' priority, and beside any other load they then starve.
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 # The user's other RAY_ variables describe some other cluster: its address, token, Redis or job.
 KEPT_SETTINGS = ("RAY_memory_", "RAY_worker_register_timeout_seconds")
 # Ray's sockets lie up to 67 bytes below our folder, and a socket's path may have 103.
@@ -39,6 +41,7 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
     settings = {
         **NO_USAGE_STATS,
         **LOOPBACK_ONLY,
+        **NORMAL_PRIORITY,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }

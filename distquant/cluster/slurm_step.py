@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from distquant.cluster.session import KEPT_SETTINGS, LOOPBACK_ONLY, NO_USAGE_STATS
+from distquant.cluster.session import KEPT_SETTINGS, LOOPBACK_ONLY, NO_USAGE_STATS, NORMAL_PRIORITY
 from distquant.errors import UserError
 
 REPORT = "distquant-node:"  # sets a task's reports apart from what a site's prolog prints
@@ -43,7 +43,7 @@ def ray_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     # Slurm names AMD GPUs in a variable that Ray refuses.
     if amd := variables.pop("ROCR_VISIBLE_DEVICES", None):
         variables.setdefault("HIP_VISIBLE_DEVICES", amd)
-    return variables | NO_USAGE_STATS | {"RAY_AUTH_MODE": "token"}
+    return variables | NO_USAGE_STATS | NORMAL_PRIORITY | {"RAY_AUTH_MODE": "token"}
 
 
 class RayStep:

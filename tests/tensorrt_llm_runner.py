@@ -5,6 +5,7 @@ declares for it, and none may be left over.
 """
 
 import json
+from fnmatch import fnmatchcase
 
 import torch
 import yaml
@@ -17,6 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 FP8, INT8, F32 = torch.float8_e4m3fn, torch.int8, torch.float32
 LARGEST = {FP8: 448, INT8: 127}
 PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
+AWQ = "W4A16_AWQ"
 # quant_algo -> the type of its codes
 CODES = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, PLUGIN: INT8, "W8A8_SQ_PER_CHANNEL": INT8}
 
@@ -34,6 +36,11 @@ class Engine:
         self.config = config = json.loads((folder / "config.json").read_text())
         self.as_eval, self.dtype = as_eval, getattr(torch, config["dtype"])
         self.algorithm = config["quantization"]["quant_algo"]
+        self.excluded = config["quantization"]["exclude_modules"]
+        if self.excluded is not None:  # a list replaces the default, and not all algorithms read it
+            assert "PER_TOKEN" not in self.algorithm
+            tables = ("lm_head", "transformer.vocab_embedding", "transformer.position_embedding")
+            assert all(map(self.spares, tables))
         self.tp, self.pp = config["mapping"]["tp_size"], config["mapping"]["pp_size"]
         assert config["mapping"]["world_size"] == self.tp * self.pp
         self.files = [load_file(folder / f"rank{n}.safetensors") for n in range(self.tp * self.pp)]
@@ -68,6 +75,9 @@ class Engine:
         logits = torch.cat(list(map(functional.linear, hidden, weights, biases)), -1)
         assert not any(self.files), "tensors that TensorRT-LLM would not ask for"
         return logits[..., : config["vocab_size"]]
+
+    def spares(self, name):
+        return any(fnmatchcase(name, pattern) for pattern in self.excluded or ())
 
     def take(self, name, shape, dtype=None):
         """A tensor from each rank of the current stage."""
@@ -170,13 +180,21 @@ class Engine:
         if not bias:
             return total
         biases = self.take(f"{name}.bias", (self.width,))
+        if self.algorithm == AWQ:  # the loader clears them on all ranks but the first
+            biases[1:] = map(torch.zeros_like, biases[1:])
+        if self.algorithm == AWQ and not self.spares(name):  # the kernel adds its own
+            return total + sum(biases)
         if self.parallel:  # each rank adds its own before the sum; the loader clears GPT-J's
             return total + (biases[0] if self.family == "GPTJ" else sum(biases))
         assert all(torch.equal(other, biases[0]) for other in biases)
         return total + biases[0]
 
     def products(self, name, inputs, size, row):
-        algorithm, width = self.algorithm, inputs[0].shape[-1]
+        algorithm, width = None if self.spares(name) else self.algorithm, inputs[0].shape[-1]
+        if self.algorithm == "W8A16":  # the loader must round the layers that were swapped
+            assert self.spares(f"{name}.weight") == self.spares(name)
+        if algorithm == AWQ:
+            return self.awq_products(name, inputs, size, row)
         codes = CODES.get(algorithm)
         weights = self.take(f"{name}.weight", (size, width), codes)
         if algorithm == "W8A16":
@@ -199,6 +217,23 @@ class Engine:
             steps = self.take(f"{name}.activation_scaling_factor", (1,), F32)
         weights = [w * scale.view(-1, 1) for w, scale in zip(weights, scales, strict=True)]
         return list(map(functional.linear, map(rounded, inputs, steps, [codes] * self.tp), weights))
+
+    def awq_products(self, name, inputs, size, row):
+        settings, width = self.config["quantization"], inputs[0].shape[-1]
+        group = settings["group_size"]
+        assert group in (64, 128) and settings["pre_quant_scale"] and not settings["has_zero_point"]
+        whole = (width * self.tp, size) if row else (width, size * self.tp)
+        assert not any(n % (group * self.tp) for n in whole), "the layer would be padded"
+        packed = self.take(f"{name}.weight", (size // 2, width), INT8)
+        scales = self.take(f"{name}.weights_scaling_factor", (size, width // group), F32)
+        vectors = self.take(f"{name}.prequant_scaling_factor", (width,))
+        outputs = []
+        for x, pairs, scale, vector in zip(inputs, packed, scales, vectors, strict=True):
+            codes = torch.empty(size, width)
+            codes[0::2], codes[1::2] = (pairs + 8) % 16 - 8, pairs // 16
+            weight = codes * scale.to(self.dtype).float().repeat_interleave(group, 1)
+            outputs.append(functional.linear(x * vector, weight))
+        return outputs
 
     def peaks(self, tensors, row):
         peaks = [tensor.abs().amax(-1, keepdim=True) for tensor in tensors]

@@ -16,13 +16,13 @@ from distquant.run import read_run
 from distquant.tensorfile import whole_shapes
 from distquant.writers import tensorrt_llm
 
-RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "float")
-STATIC = ("fp8", "int8-static", "w8", "float")
-# Wide enough for w8 on two ranks, with a vocabulary that they can't share evenly.
+RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
+STATIC = ("fp8", "int8-static", "w8", "w4", "float")
+# Wide enough for w8 and w4 on two ranks, with a vocabulary that they can't share evenly.
 WIDE = {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 301}
 GQA = WIDE | {"num_key_value_heads": 4, "intermediate_size": 384}
 PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
-NO_W8 = tuple(recipe for recipe in RECIPES if recipe != "w8")
+NO_W8 = tuple(recipe for recipe in RECIPES if recipe not in ("w8", "w4"))
 
 # Model, changes to it, TP, PP, KV cache, recipes.
 CASES = [
@@ -105,12 +105,52 @@ def test_ranks_compute_what_eval_simulates(
     distquant("verify", folder)
 
 
+SPARING = ("fp8", "int8-static", "w8", "w4")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags", "spared"),
+    [
+        (
+            "llama",
+            GQA | {"num_hidden_layers": 4},
+            "--tp 2 --pp 2 --keep-float 3.mlp.up_proj --keep-float 0.self_attn.o_proj",
+            "0.o 1.gate 1.up 2.o 3.gate 3.up",
+        ),
+        (
+            "gptj",
+            WIDE,
+            "--tp 2 --alpha 0.5 --keep-float 1.mlp.fc_out --keep-float 0.attn.v_proj",
+            "0.q 0.k 0.v 1.down",
+        ),
+    ],
+    ids=["stages", "explicit-smoothers"],
+)
+def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp_path):
+    model = tiny(name, **changes)
+    exact = models.load(model)(sequences()).logits
+    exports = list(export(model, tmp_path, SPARING, *data, *flags.split()))
+    assert len(exports) == len(SPARING)
+    for folder, result in exports:
+        assert result.plan.float_layers == tuple(spared.split())
+        check_logits(folder, result, exact)
+        distquant("verify", folder)
+        steps = tensorrt_llm.next_steps(result, Layout(), folder)
+        assert ("fmha disable" in steps[0]) == (result.plan.recipe == "fp8" and "0.o" in spared)
+
+
+def test_groups_of_128(tiny, tmp_path):
+    model = tiny("llama", **GQA)
+    ((folder, result),) = export(model, tmp_path, ["w4"], "--group-size", 128, "--smooth", "none")
+    check_logits(folder, result, models.load(model)(sequences()).logits)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
-    model = tiny("gptj", dtype=dtype)
+    model = tiny("gptj", dtype=dtype, **WIDE)
     exact = models.load(model)(sequences()).logits
     flags = (*data, "--tp", 2, "--alpha", 0.5)
-    for folder, result in export(model, tmp_path, ("int8", "int8-static"), *flags):
+    for folder, result in export(model, tmp_path, ("int8", "int8-static", "w4"), *flags):
         assert result.block(0).weights["down"].smoother.std() > 0.1
         check_read_back(folder, result, Layout(tp=2), tensorrt_llm.TOLERANCE)
         error = relative_error(simulated_logits(result, sequences()), exact)
@@ -187,7 +227,13 @@ LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_fac
 @pytest.mark.parametrize(
     ("name", "changes", "request_", "message"),
     [
-        ("llama", {}, "w4", "Use one of fp8, fp8-dynamic, int8, int8-static, w8, float."),
+        ("llama", {}, "int8-npu", "Use one of fp8, fp8-dynamic, int8, int8-static, w8, w4, float."),
+        ("llama", {}, "w4", "multiples of 64 at --tp 1, and one is 160"),
+        ("llama", GQA, "w4 --group-size 32", "Use --group-size 64 or 128."),
+        ("llama", GQA, "w4 --group-size 128 --tp 2", "Use --group-size 64."),
+        ("llama", GQA, "int8 --keep-float down_proj", "Use one of fp8, int8-static, w8, w4,"),
+        ("llama", GQA, "fp8-dynamic --keep-float auto:1", "can't follow --keep-float"),
+        ("falcon-rw", WIDE, "w4 --tp 2 --keep-float dense", "bias of a float `o` layer"),
         ("llama", {}, "fp8 --tp 3", "Use one of 1, 2, 4, 8."),
         ("llama", {"intermediate_size": 162}, "fp8 --tp 4", "Use one of 1, 2."),
         (

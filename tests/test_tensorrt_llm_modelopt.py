@@ -9,8 +9,11 @@ import models
 import pytest
 import torch
 from environments import python_of
-from helpers import ROOT, distquant
+from helpers import ROOT, distquant, relative_error, stored_result
 from safetensors.torch import load_file
+
+from distquant.config import Layout
+from distquant.writers.tensorrt_llm import read_back
 
 pytestmark = pytest.mark.slow
 
@@ -36,13 +39,22 @@ WHOLE = [
 ]
 INT8 = Job("llama", "int8-static")
 SMOOTHED = Job("gptj", "int8-smoothed")
+AWQ = Job("llama", "w4")
 HF = Job("llama", tp=1, target="hf", kv_cache=True)
 
 
 @pytest.fixture(scope="module")
 def model_of(tiny):
     changes = {"gpt2": {"scale_attn_by_inverse_layer_idx": False}}
-    return lambda job: tiny(job.name, vocab_size=301, **changes.get(job.name, {}))
+    # Wide enough for groups of 128 on two ranks.
+    wide = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
+
+    def folder(job):
+        if job == AWQ:
+            return tiny(job.name, num_hidden_layers=1, **wide)
+        return tiny(job.name, vocab_size=301, **changes.get(job.name, {}))
+
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +64,7 @@ def modelopt(model_of, tmp_path_factory):
     rows = [models.tokenizer()(text)["input_ids"][:64] for text in models.TEXTS[:12]]
     jobs = [
         asdict(job) | {"model": str(model_of(job)), "out": str(out / str(job))}
-        for job in (*WHOLE, INT8, SMOOTHED, HF)
+        for job in (*WHOLE, INT8, SMOOTHED, AWQ, HF)
     ]
     (out / "jobs.json").write_text(json.dumps({"rows": rows, "jobs": jobs}))
     command = [python_of("modelopt"), ROOT / "tests/oracles/modelopt_export.py", out / "jobs.json"]
@@ -139,6 +151,24 @@ def test_the_explicit_smoother_equals_modelopts(ours, modelopt):
                 torch.testing.assert_close(got[key], want[key].float(), rtol=rtol, atol=0)
             key = rank, f"{module}.weight"
             assert (got[key] != want[key]).float().mean() < 1e-3
+
+
+def test_awq_has_modelopts_layout(ours, modelopt):
+    """Its search is another, so the codes differ. Our reader, which undoes our packing exactly,
+    must find the model's weights in its files."""
+    folders = ours(AWQ, "--group-size", 128, "--dtype", "float16"), modelopt / str(AWQ)
+    got, want = ({k: (t.shape, t.dtype) for k, t in tensors(f).items()} for f in folders)
+    assert got == want
+    got, want = (json.loads((f / "config.json").read_text())["quantization"] for f in folders)
+    for key in ("quant_algo", "group_size", "has_zero_point", "pre_quant_scale"):
+        assert got[key] == want[key]
+
+    result = stored_result(folders[0].parent.parent)
+    theirs = dict(read_back(folders[1], result.shapes(), Layout(tp=2), 0))
+    for role in ("q", "k", "v", "o", "gate", "up", "down"):
+        weight = theirs[f"{role}.weight"] / theirs.get(f"{role}.smoother", 1)
+        # Rounding to 4 bits costs about 0.12, and any other order of codes about 1.4.
+        assert relative_error(weight, result.source.block(0)[f"{role}.weight"]) < 0.2, role
 
 
 def test_hf_fp8_equals_modelopts(ours, modelopt):

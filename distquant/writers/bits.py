@@ -1,6 +1,9 @@
-"""`--attention-bits`, `--feed-forward-bits` and `--embedding-bits`, applied to a plan."""
+"""The `--*-bits` options applied to a plan, and 4-bit codes two to a byte."""
 
 from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from distquant.config import Layout
 from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
@@ -25,3 +28,14 @@ def with_bits(plan: Plan, layout: Layout, int4: WeightFormat) -> Plan:
         embedding=weight(plan.embedding, layout.embedding_bits),
         head=layer(plan.head, layout.embedding_bits),
     )
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Two's complement, the first of each pair in the low half of a byte."""
+    pairs = codes.contiguous().view(torch.int16)
+    return (pairs & 0x0F | pairs >> 4 & 0xF0).to(torch.uint8)
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    signed = packed.view(torch.int8)
+    return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)

@@ -16,6 +16,7 @@ RECIPES = {
     "fp8": mtq.FP8_DEFAULT_CFG,
     "fp8-dynamic": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
     "int8-static": mtq.INT8_DEFAULT_CFG,
+    "w4": mtq.INT4_AWQ_CFG,
     "int8-smoothed": mtq.INT8_SMOOTHQUANT_CFG
     | {"algorithm": {"method": "smoothquant", "alpha": 0.5}},
 }

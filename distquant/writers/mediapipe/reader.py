@@ -17,9 +17,10 @@ from distquant.errors import UserError, first_line
 from distquant.quant.rounding import decode
 from distquant.result import CHUNK_VALUES
 from distquant.tensorfile import NamedTensors
+from distquant.writers.bits import unpack_int4
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.bundles import graph_span
-from distquant.writers.mediapipe.weights import SCALES, unpack_int4
+from distquant.writers.mediapipe.weights import SCALES
 
 _TYPES = {
     getattr(schema.TensorType, name.upper()): name

@@ -18,6 +18,7 @@ from distquant.quant.rounding import weight_scale
 from distquant.quant.unit import Weight
 from distquant.result import Result
 from distquant.tensorfile import NamedTensors
+from distquant.writers.bits import pack_int4
 
 SCALES = ".scales"  # suffix of the float16 tensor that holds a 4-bit weight's scales
 _BITS = {TensorType.FLOAT32: 32, TensorType.FLOAT16: 16, TensorType.INT8: 8, TensorType.INT4: 4}
@@ -56,17 +57,6 @@ def stored_values(result: Result) -> NamedTensors:
         yield from _stored(f"{role}.weight", result.plan.embedding, result.table(role))
     for name, fmt, weight in _others(result):
         yield from _stored(name, fmt, [weight])
-
-
-def pack_int4(codes: Tensor) -> Tensor:
-    """Two's complement, the first of each pair in the low half of a byte."""
-    pairs = codes.contiguous().view(torch.int16)
-    return (pairs & 0x0F | pairs >> 4 & 0xF0).to(torch.uint8)
-
-
-def unpack_int4(packed: Tensor) -> Tensor:
-    signed = packed.view(torch.int8)
-    return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)
 
 
 def _tables(result: Result) -> tuple[Literal["embedding", "head"], ...]:

@@ -16,6 +16,7 @@ from distquant.quant.plan import Plan
 from distquant.result import Result
 from distquant.writers import Files
 from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.tensorrt_llm.float_layers import in_every_stage
 from distquant.writers.tensorrt_llm.model_config import attention_windows, model_config
 from distquant.writers.tensorrt_llm.names import ALGORITHMS, rank_file
 from distquant.writers.tensorrt_llm.ranks import rank_tensors
@@ -26,7 +27,7 @@ __all__ = ["contents", "files", "next_steps", "read_back", "resolve"]
 
 LAYOUT = ("tp", "pp")
 PROOF = "matched"
-TOLERANCE = 2**-8  # int8-static keeps a smoother's reciprocal in the model's type
+TOLERANCE = 2**-8  # int8-static and w4 keep a smoother's reciprocal in the model's type
 
 _TOKENIZER = "tokenizer"
 _SERVE_OPTIONS = "serve.yaml"
@@ -35,7 +36,7 @@ _SERVE_OPTIONS = "serve.yaml"
 def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
     check_support(plan, source, layout)
     return replace(
-        plan,
+        in_every_stage(plan, source.arch, layout.pp),
         explicit_smoothers=ALGORITHMS[plan.recipe].smooths,
         # The loader takes INT8 weights of W8A16 to be in its kernels' private order already.
         rounded_by_target=plan.recipe == "w8",
@@ -70,6 +71,8 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     build += ["--max_seq_len", str(source.arch.max_positions)]
     if plan.recipe == "fp8" and getattr(source.config, "mlp_bias", False):
         build += ["--use_fused_mlp", "disable"]  # fusing FP8 layers loses their biases
+    if plan.recipe == "fp8" and any(layer.endswith(".o") for layer in plan.float_layers):
+        build += ["--use_fp8_context_fmha", "disable"]  # it is made for an FP8 layer after it
     serve = ["trtllm-serve", engine, "--backend", "tensorrt"]
     serve += ["--tokenizer", str(folder / _TOKENIZER)]
     serve += ["--tp_size", str(layout.tp), "--pp_size", str(layout.pp)]
@@ -83,6 +86,11 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     ]
     if attention_windows(source):
         lines.append(f"An engine has no sliding window of its own: {_SERVE_OPTIONS} sets it.")
+    if plan.float_layers and layout.pp > 1:
+        lines.append(
+            "Stages share one list of float layers, so each spares the same places: "
+            f"{len(plan.float_layers)} layers in all."
+        )
     if source.dtype_name == "float32" and plan.attention.weight:
         lines.append("Its quantized kernels want 16 bits: run again with --dtype float16.")
     return lines

@@ -7,11 +7,15 @@ from distquant.config import Layout
 from distquant.model.families import FALCON_40B
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
+from distquant.writers.tensorrt_llm.float_layers import exclude_modules
 from distquant.writers.tensorrt_llm.names import ALGORITHMS
 
 
 def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
-    arch = source.arch
+    arch, weight = source.arch, plan.attention.weight
+    groups = {}
+    if weight and weight.group_size:
+        groups = {"group_size": weight.group_size, "has_zero_point": False, "pre_quant_scale": True}
     return {
         "producer": {"name": "distquant", "version": __version__},
         "dtype": source.dtype_name,
@@ -35,7 +39,8 @@ def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
         "quantization": {
             "quant_algo": ALGORITHMS[plan.recipe].name,
             "kv_cache_quant_algo": plan.kv_cache and plan.kv_cache.upper(),
-            "exclude_modules": None,  # the default spares the head and the embeddings
+            "exclude_modules": exclude_modules(plan, arch, layout),
+            **groups,
         },
     }
 

@@ -27,11 +27,12 @@ ALGORITHMS = {
     # The one static algorithm that takes input and weight scales as they are.
     "int8-static": Algorithm("W8A8_SQ_PER_CHANNEL", "weights_scaling_factor", smooths=True),
     "w8": Algorithm("W8A16"),
+    "w4": Algorithm("W4A16_AWQ", "weights_scaling_factor", smooths=True),
     "float": Algorithm(None),
 }
 
 INPUT_SCALE = "activation_scaling_factor"
-MULTIPLIER = "prequant_scaling_factor"  # int8-static multiplies every layer's input by this
+MULTIPLIER = "prequant_scaling_factor"  # int8-static and w4 multiply every layer's input by this
 DIVISOR = "smoother"  # int8 divides a row layer's input by this
 KV_SCALE = "attention.kv_cache_scaling_factor"
 

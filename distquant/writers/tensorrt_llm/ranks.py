@@ -10,6 +10,7 @@ from distquant.model.source import ALL_ROWS
 from distquant.quant.unit import Weight
 from distquant.result import Result
 from distquant.tensorfile import NamedTensors
+from distquant.writers.bits import pack_int4
 from distquant.writers.tensorrt_llm import names
 from distquant.writers.tensorrt_llm.model_config import has_parallel_blocks
 
@@ -79,13 +80,20 @@ def _linear(result: Result, cuts: list[tuple[Weight, slice]], row: bool, part: i
         # In a parallel block every rank adds its bias before the ranks' outputs are summed.
         counted = row and part > 0 and has_parallel_blocks(result.source)
         tensors["bias"] = torch.zeros_like(first.bias) if counted else joined("bias")
-    if first.scale is not None and (name := names.ALGORITHMS[recipe].scale):
+    if first.scale is None or (name := names.ALGORITHMS[recipe].scale) is None:
+        return tensors
+    if recipe == "w4":
+        tensors["weight"] = pack_int4(tensors["weight"].T).T.contiguous().view(torch.int8)
+        size = first.values.shape[1] // first.scale.shape[1]
+        groups = slice(columns.start // size, columns.stop // size) if row else ALL_ROWS
+        tensors[name] = joined("scale")[:, groups]
+    else:
         scales = (first.scale if recipe == "fp8" else joined("scale")).flatten()
         tensors[name] = scales[None] if recipe == "int8" else scales
     if first.input_scale is not None:
         tensors[names.INPUT_SCALE] = first.input_scale
     smoother = torch.ones(first.values.shape[1]) if first.smoother is None else first.smoother
-    if recipe == "int8-static":
+    if recipe in ("int8-static", "w4"):
         tensors[names.MULTIPLIER] = _reciprocal(smoother[columns], result.source.dtype)
     elif recipe == "int8" and row:
         tensors[names.DIVISOR] = smoother[None, columns]

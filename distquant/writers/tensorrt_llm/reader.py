@@ -8,8 +8,10 @@ from torch import Tensor
 from distquant.config import Layout
 from distquant.model.checkpoint import Checkpoint, open_file
 from distquant.model.source import ALL_ROWS
+from distquant.quant.rounding import decode
 from distquant.result import CHUNK_VALUES, Result
 from distquant.tensorfile import NamedTensors
+from distquant.writers.bits import unpack_int4
 from distquant.writers.tensorrt_llm import names
 
 
@@ -91,9 +93,12 @@ def _column_layer(
 
 
 def _real(module: dict[str, Tensor], shapes: Result) -> Tensor:
-    if scale := names.ALGORITHMS[shapes.plan.recipe].scale:
-        return module["weight"].float().mul_(module[scale].reshape(-1, 1))
-    return module["weight"]
+    name = names.ALGORITHMS[shapes.plan.recipe].scale
+    if name is None or name not in module:
+        return module["weight"]
+    if shapes.plan.recipe == "w4":
+        return decode(unpack_int4(module["weight"].T).T, module[name])
+    return module["weight"].float().mul_(module[name].reshape(-1, 1))
 
 
 def _input_scales(role: str, parts: list[dict[str, Tensor]]) -> NamedTensors:

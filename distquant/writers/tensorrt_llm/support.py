@@ -7,8 +7,13 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.writers.tensorrt_llm.model_config import FAMILY_KEYS, attention_windows, family_keys
-from distquant.writers.tensorrt_llm.names import ALGORITHMS
+from distquant.writers.tensorrt_llm.model_config import (
+    FAMILY_KEYS,
+    attention_windows,
+    family_keys,
+    has_parallel_blocks,
+)
+from distquant.writers.tensorrt_llm.names import ALGORITHMS, ROW_ROLES
 
 _ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 # Kind of rope scaling -> the settings that TensorRT-LLM reads as transformers does.
@@ -22,7 +27,8 @@ _ROPE_SETTINGS = {
 _ROPE_BASICS = ("rope_type", "type", "rope_theta", "original_max_position_embeddings")
 _ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "truncate": True}
 _FIXED_EPSILON = 1e-5
-_W8_MULTIPLE = 64
+_WEIGHT_ONLY_MULTIPLE = 64
+_GROUP_SIZES = (64, 128)
 
 
 def check_support(plan: Plan, source: Source, layout: Layout) -> None:
@@ -34,11 +40,15 @@ def check_support(plan: Plan, source: Source, layout: Layout) -> None:
         raise UserError(f"TensorRT-LLM's engines have no {lacking}. Use the hf target.")
     _check_tp(source.arch, layout.tp)
     _check_pp(source, layout.pp)
-    if problem := _recipe_problem(plan.recipe, source, layout.tp):
-        others = [name for name in ALGORITHMS if not _recipe_problem(name, source, layout.tp)]
-        raise UserError(
-            f"TensorRT-LLM's `{plan.recipe}` {problem}. Use one of {', '.join(others)}."
-        )
+    _check_groups(plan, source.arch, layout.tp)
+    problems = {
+        name: _recipe_problem(name, source, layout.tp)
+        or _sparing_problem(name, plan.float_layers, source, layout.tp)
+        for name in ALGORITHMS
+    }
+    if problem := problems[plan.recipe]:
+        others = ", ".join(name for name, found in problems.items() if not found)
+        raise UserError(f"TensorRT-LLM's `{plan.recipe}` {problem}. Use one of {others}.")
 
 
 def _lacking(source: Source) -> Iterator[str]:
@@ -114,9 +124,37 @@ def _recipe_problem(recipe: str, source: Source, tp: int) -> str | None:
         return "lacks Falcon's scaled ALiBi"
     if recipe == "fp8-dynamic" and arch.model_type == "qwen2":
         return "has an attention module that its Qwen can't call"
+    multiple = _WEIGHT_ONLY_MULTIPLE * tp
+    if recipe in ("w8", "w4") and (odd := _odd_width(arch, tp, multiple)):
+        return f"needs widths that are multiples of {multiple} at --tp {tp}, and one is {odd}"
+    return None
+
+
+def _odd_width(arch: Architecture, tp: int, multiple: int) -> int | None:
+    """Weight-only layers pad such a width, and then expect padded tensors."""
     queries, keys = arch.heads * arch.head_size, max(arch.kv_heads, tp) * arch.head_size
-    multiple = _W8_MULTIPLE * tp
-    odd = [w for w in (arch.width, arch.ffn_width, queries, queries + 2 * keys) if w % multiple]
-    if recipe == "w8" and odd:
-        return f"needs widths that are multiples of {multiple} at --tp {tp}, and one is {odd[0]}"
+    widths = (arch.width, arch.ffn_width, queries, queries + 2 * keys)
+    return next((width for width in widths if width % multiple), None)
+
+
+def _check_groups(plan: Plan, arch: Architecture, tp: int) -> None:
+    size = plan.attention.weight and plan.attention.weight.group_size
+    fitting = [n for n in _GROUP_SIZES if not _odd_width(arch, tp, n * tp)]
+    if size and fitting and size not in fitting:  # if none fits, the recipe is refused
+        raise UserError(
+            "TensorRT-LLM's `w4` takes groups of 64 or 128, and widths that are multiples of the "
+            f"group size times --tp. Use --group-size {' or '.join(map(str, fitting))}."
+        )
+
+
+def _sparing_problem(recipe: str, layers: tuple[str, ...], source: Source, tp: int) -> str | None:
+    if layers and ALGORITHMS[recipe].own_attention:
+        return "converts whole modules with their norms, so it can't follow --keep-float"
+    if recipe != "w4" or tp == 1 or has_parallel_blocks(source):
+        return None
+    # Its loader clears these biases on all ranks but one, and a float layer needs them on each.
+    for role in ROW_ROLES:
+        biased = f"{source.arch.family.module_of(role)}.bias" in source.block_names(0)
+        if biased and any(layer.endswith(f".{role}") for layer in layers):
+            return f"would lose the bias of a float `{role}` layer, unless --tp is 1"
     return None

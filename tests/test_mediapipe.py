@@ -8,7 +8,7 @@ import zipfile
 import jinja2
 import pytest
 import torch
-from helpers import digests, refusal, stored_result
+from helpers import digests, distquant, refusal, stored_result
 from litert_lm_builder import peek_litertlm_file
 from mediapipe_tools import PIECES, TEMPLATES, export, save_sentencepiece_model, turns
 from transformers import AutoTokenizer
@@ -96,6 +96,16 @@ def test_widths_that_no_group_divides_are_refused(tiny, tmp_path):
     model = tiny("llama", intermediate_size=48)
     command = ("quantize", model, "--out", tmp_path, "--export", "mediapipe")
     assert "Use 8 bits" in refusal(*command, "--feed-forward-bits", 4)
+
+
+def test_float_layers_and_fixed_groups(tiny, tmp_path):
+    flags = ("--export", "mediapipe:w8", "--feed-forward-bits", 4, "--keep-float", "1.mlp.up_proj")
+    output = distquant("quantize", tiny(), "--out", tmp_path, *flags)
+    assert "groups of 32, whatever --group-size says" in output.out
+    (folder,) = (tmp_path / "exports").iterdir()
+    types = {entry.name: entry.dtype for entry in mediapipe.contents(folder)}
+    found = [types[f"blocks.1.{role}.weight"] for role in ("o", "gate", "up", "down")]
+    assert found == ["int8", "float32", "float32", "int4"]
 
 
 def test_a_missing_extra_is_named(tiny, tmp_path, monkeypatch):

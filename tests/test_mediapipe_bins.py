@@ -150,6 +150,7 @@ def test_asymmetric_codes_span_each_range(number, limit, per, group_size):
         ("falcon-rw", {}, ("--kv-cache", "int8"), "Leave out --kv-cache"),
         ("falcon-rw", {}, ("--asymmetric", "--embedding-bits", 4), "--backend gpu"),
         ("falcon-rw", {}, ("--asymmetric", "--recipe", "w4"), "--backend gpu"),
+        ("falcon-rw", {}, ("--keep-float", "dense"), "In place of --keep-float"),
     ],
 )
 def test_what_the_files_cannot_hold_is_refused(name, overrides, flags, message, tiny, tmp_path):

@@ -97,6 +97,7 @@ QUANTIZED = [(name, recipe) for name in FAMILIES for recipe in ("int8", "w8", "w
     ("llama-biased-tied", "w8 --embedding-bits 4"),
     ("llama-biased-tied", "float --attention-bits 8 --feed-forward-bits 4"),
     ("qwen3", "w4 --feed-forward-bits 8 --group-size 64"),
+    ("llama", "w4 --keep-float 1.mlp.down_proj --keep-float 0.self_attn"),
 ]
 
 

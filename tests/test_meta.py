@@ -138,6 +138,8 @@ def test_fp8_means_the_dynamic_recipe(tiny, tmp_path):
         ("llama", {}, "meta:int8", "meta:float"),
         ("llama", {}, "meta-chunks:fp8", "meta-chunks:float"),
         ("llama", {}, "meta --kv-cache fp8", "Leave out --kv-cache"),
+        ("llama", {}, "meta:fp8 --keep-float 1.mlp.down_proj", "use hf:fp8-dynamic"),
+        ("llama", {}, "meta:fp8 --keep-float auto:1", "use hf:fp8-dynamic"),
     ],
 )
 def test_refusals(name, settings, flags, message, tiny, tmp_path):

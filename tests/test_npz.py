@@ -213,7 +213,11 @@ def test_non_finite_weights_are_refused(tensor, value, tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "remedy"),
-    [(("--recipe", "w8"), "npz:int8-npu"), (("--kv-cache", "int8"), "Leave out")],
+    [
+        (("--recipe", "w8"), "npz:int8-npu"),
+        (("--kv-cache", "int8"), "Leave out"),
+        (("--keep-float", "down_proj"), "Leave out --keep-float"),
+    ],
 )
 def test_what_the_files_cannot_hold_is_refused(flags, remedy, tiny, data, tmp_path):
     assert remedy in refusal(

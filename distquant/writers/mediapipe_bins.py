@@ -54,6 +54,11 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
         raise UserError(f"The mediapipe-bins target has no `{plan.recipe}`. Use w8 or w4.")
     if plan.kv_cache:
         raise UserError("MediaPipe's weight files hold no KV cache scales. Leave out --kv-cache.")
+    if plan.float_layers:
+        raise UserError(
+            "Google's converter quantizes every linear layer. In place of --keep-float, use w8, "
+            "or set --attention-bits and --feed-forward-bits apart."
+        )
     # The files have one scale per output channel, so `w4` loses its groups.
     layer = LayerFormat(_INT4_ROWS if plan.recipe == "w4" else INT8_ROWS)
     plan = replace(plan, attention=layer, feed_forward=layer)
@@ -86,6 +91,8 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
             "sentencepiece in an environment of their own:",
             *(f"  {line}" for line in combining_script(folder, layout.backend)),
         ]
+    if result.plan.recipe == "w4":
+        lines.append("The files have one scale for each row, whatever --group-size says.")
     if layout.asymmetric and layout.backend == "cpu":
         lines.append(
             "MediaPipe's CPU engine reads no zero points, so it would misread these weights. For "

@@ -81,9 +81,14 @@ def _fp8_plan(plan: Plan, blocks: int) -> Plan:
     if plan.recipe != _FP8:
         log.warning("Meta's FP8 layout has no static scales, so the meta target uses %s.", _FP8)
     layer = replace(RECIPES[_FP8].layer, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
-    return replace(
-        plan, recipe=_FP8, attention=FLOAT, feed_forward=layer, float_blocks=(0, blocks - 1)
-    )
+    middle = {f"{block}.{role}" for block in range(1, blocks - 1) for role in _FP8_ROLES}
+    if middle.intersection(plan.float_layers):
+        raise UserError(
+            "Meta's loader takes the feed-forward of every block but the first and last as FP8. "
+            "Leave out --keep-float, or use hf:fp8-dynamic."
+        )
+    plan = replace(plan, recipe=_FP8, attention=FLOAT, feed_forward=layer)
+    return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # any are float already
 
 
 def _llama2_lacks(plan: Plan, source: Source) -> str | None:
@@ -113,7 +118,7 @@ def files(result: Result, layout: Layout) -> Files:
             weights[_scales_name(rank)] = partial(_write_scales, result, rank, shards)
     small = small_files(result.source, shards, llama2)
     listed = sorted([*weights, *(name for name in (PARAMS, TOKENIZER) if name in small)])
-    return weights | small | {CHECKLIST: partial(_write_checklist, listed)}
+    return weights | small | {CHECKLIST: partial(write_checklist, listed)}
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
@@ -192,7 +197,7 @@ def _scales(result: Result, rank: int, shards: int) -> NamedTensors:
             yield _scale_key(index, role, rank), scale[rows, 0]
 
 
-def _write_checklist(names: list[str], path: Path) -> None:
+def write_checklist(names: list[str], path: Path) -> None:
     """For `md5sum -c`, as Meta's download script runs it."""
     with ThreadPoolExecutor() as pool:
         sums = list(pool.map(_md5, (path.with_name(name) for name in names)))

@@ -44,6 +44,11 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
         )
     if plan.kv_cache:
         raise UserError("AMD's npz files hold no KV cache scales. Leave out --kv-cache.")
+    if plan.float_layers:
+        raise UserError(
+            "AMD's flow takes every linear layer in INT8. Leave out --keep-float, or use the hf "
+            "target."
+        )
     plan = replace(plan, head=plan.feed_forward)
     if any(len(roles) > 1 for roles in source.arch.family.linears.values()):
         # Q, K and V in one module are one file, with one scale.

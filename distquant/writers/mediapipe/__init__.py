@@ -18,7 +18,7 @@ from distquant.tensorfile import NamedTensors
 from distquant.writers import Files
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.listing import Entry
-from distquant.writers.mediapipe.limits import check_model, context_length, runtime_plan
+from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
 LAYOUT: tuple[str, ...] = ("context_length", *BITS_OPTIONS)
 PROOF = "run"
@@ -57,6 +57,11 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     if (folder / TASK).exists():
         lines.append(
             f"{TASK} is the same graph for MediaPipe. Set its maximum tokens to {context}."
+        )
+    if plan.recipe != "w4" and 4 in (getattr(layout, option) for option in BITS_OPTIONS):
+        lines.append(
+            f"Its 4-bit layers are in groups of {GROUP_STEP}, whatever --group-size says. For "
+            "another size, use the w4 recipe and set the other layers to 8 bits."
         )
     if any(fmt.weight and not fmt.input for fmt in (plan.attention, plan.feed_forward, plan.head)):
         lines.append(

@@ -74,7 +74,7 @@ def _tensorrt(plan: Plan, model_type: str, dtype: str) -> tuple[bool, str]:
     if plan.recipe == "int8":
         return False, f"DO NOT USE: it would misread these INT8 weights as FP8; {_ENGINE}"
     if plan.recipe in ("int8-static", "w8", "w4") or (plan.recipe == "float" and plan.kv_cache):
-        return False, f"refuses these labels; use --recipe fp8 or, {_ENGINE}"
+        return False, f"refuses these labels; {_ENGINE}"
     remarks = []
     if plan.recipe == "fp8-dynamic":
         remarks.append("releases up to 1.2 may reject the scales' shape")

@@ -86,9 +86,10 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
     )
     named = keep_float.named_layers(numbers.keep_float, source.arch)
     count = keep_float.auto_count(numbers.keep_float)
-    if asked.attention == asked.feed_forward == FLOAT:
-        named, count = (), 0
-    export = Export(target, asked, layout, asked).sparing(named, source)
+    export = Export(target, asked, layout, asked).sparing((), source)
+    if export.plan.attention == export.plan.feed_forward == FLOAT:
+        return export
+    export = export.sparing(named, source) if named else export
     if count:
         export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
     return replace(export, to_spare=count)

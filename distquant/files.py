@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from distquant.errors import UserError
 
 PARTIAL = ".partial"
@@ -45,8 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def checksum(path: Path) -> str:
+    """XXH128, which finds damage at 15 times the speed of SHA-256."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:

@@ -89,7 +89,7 @@ class Run:
     model: ModelRecord | None = None
     calibration: CalibrationRecord | None = None
     results: dict[str, ResultRecord] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # path in the folder -> SHA-256
+    files: dict[str, str] = field(default_factory=dict)  # path in the folder -> checksum
     exports: dict[str, Any] = field(default_factory=dict)  # a copy of each one's record
     snapshot: int | None = None  # the stage whose outputs are saved
     device: str | None = None

@@ -62,6 +62,13 @@ EVIDENCE = (
         "transformers gives the original's logits from a float export",
     ),
     Evidence(
+        "hf",
+        ("llama", "qwen2", "gptj", "falcon-rw", "falcon-40b"),
+        ("w4",),
+        "test_transformers_runs_four_bits",
+        "the same for `w4`",
+    ),
+    Evidence(
         "tensorrt-llm",
         None,
         ("fp8",),

@@ -24,7 +24,8 @@ def weight_files(result: Result) -> Files:
     """Whole units to a shard. One shard is `model.safetensors`; more get an index."""
     units: list[Unit] = [partial(_block, index=index) for index in range(result.arch.blocks)]
     shards: list[list[Unit]] = [[]]
-    shard_of, filled, total = {}, 0, 0
+    shard_of: dict[str, int] = {}
+    filled = total = 0
     for unit in (_outer, *units):
         shapes = whole_shapes(unit(result.shapes()))
         size = sum(tensor.nbytes for tensor in shapes.values())

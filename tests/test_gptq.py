@@ -104,12 +104,24 @@ def test_a_singular_hessian_moves_no_weight_far(layer, tokens):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_hessian_leaves_out_padding(layer, dtype):
     inputs = layer[1].to(dtype).view(6, 100, WIDTH)
+    inputs[4:, 50:] = 1e3
     padding = torch.arange(100) >= torch.tensor([80, 3, 1])[:, None]
     hessian = Hessian(WIDTH, inputs.device)
     hessian.observe(inputs[:3], None)
     hessian.observe(inputs[3:], padding)
     real = torch.cat([inputs[:3].flatten(0, 1), inputs[3:][~padding]]).double()
     assert relative_error(hessian.result(), real.T @ real) < 1e-6
+
+
+def test_a_huge_first_token_does_not_spoil_the_rest(layer):
+    weight, inputs = layer
+    inputs[0] = torch.randn(WIDTH) * 1e5
+    hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
+    hessian.observe(inputs[None], None)
+    nearest, scale, _ = quantize(weight, fmt)
+    (better,) = gptq_codes([weight], scale, None, fmt, Feedback.of(hessian.result()))
+    errors = [(inputs[1:] @ (decode(c, scale) - weight).T).norm() for c in (better, nearest)]
+    assert errors[0] < 0.6 * errors[1]
 
 
 @pytest.mark.parametrize(

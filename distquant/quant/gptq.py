@@ -13,10 +13,11 @@ from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import CODE_TYPES, nearest_codes
 
 # Added to the diagonal of the inputs' correlations. The later ones rescue a failed factorization.
-_DAMPINGS = (0.05, 1.0)
+_DAMPINGS = (0.1, 1.0)
 _QUIET = 0.01  # of the median channel's power: what a silent channel is taken to carry
+_LOUDEST = 4.0  # a token counts as at most this many times the median one in its micro-batch
 _STRIPS = 6
-_COLUMNS = 128  # rounded one by one, between two matrix products
+_COLUMNS = 64  # rounded one by one, between two matrix products
 
 
 class Hessian:
@@ -27,9 +28,13 @@ class Hessian:
 
     def observe(self, inputs: Tensor, padding: Tensor | None) -> None:
         """`inputs` is [sequences, positions, channels]."""
+        sizes = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
         if padding is not None:
-            inputs = inputs.masked_fill(padding[..., None], 0)
-        channels = inputs.flatten(0, 1).t().contiguous().float()
+            sizes.masked_fill_(padding[..., None], torch.nan)
+        # A few tokens, mostly first ones, are thousands of times the rest in some layers. At full
+        # weight, every other token's accuracy would be traded for theirs.
+        weights = (_LOUDEST * sizes.nanmedian() / sizes).clamp_(max=1).nan_to_num_(0.0)
+        channels = (inputs * weights).flatten(0, 1).t().contiguous()
         height = -(-len(channels) // _STRIPS)
         for start in range(0, len(channels), height):
             end = start + height
@@ -62,7 +67,8 @@ class Feedback:
         size, smoothed = size[order], smoothed[order]
         # As correlations, a few huge channels neither set the damping nor exhaust float32. A dead
         # channel correlates with nothing, so it keeps its weights, rounded to nearest.
-        correlations = hessian[order[:, None], order].div_(size).div_(size[:, None])
+        correlations = hessian.index_select(0, order).gather(1, order.expand_as(hessian))
+        correlations.div_(size).div_(size[:, None])
         for damping in _DAMPINGS:
             correlations.diagonal().fill_(1 + damping)
             factor, failed = torch.linalg.cholesky_ex(correlations, upper=True)
@@ -85,7 +91,7 @@ def gptq_codes(
     steps = scale.t().contiguous().unbind()
     zeros = None if zero_point is None else zero_point.t().contiguous().unbind()
     # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
-    columns = torch.cat([weight.t().contiguous()[order] for weight in weights], 1).float()
+    columns = torch.cat([w.t().contiguous() for w in weights], 1).index_select(0, order).float()
     codes = torch.empty_like(columns, dtype=CODE_TYPES[fmt.number])
     for end in range(width, 0, -_COLUMNS):
         start = max(end - _COLUMNS, 0)
@@ -101,5 +107,5 @@ def gptq_codes(
                 target if zeros is None else target - zeros[group], steps[group], value=-1
             )
         codes[start:end] = targets
-    parts = codes[order.argsort()].split([len(weight) for weight in weights], 1)
+    parts = codes.index_select(0, order.argsort()).split([len(weight) for weight in weights], 1)
     return [part.t().contiguous() for part in parts]

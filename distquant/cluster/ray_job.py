@@ -10,14 +10,16 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import distquant
+from distquant import cli
 from distquant.cluster import head
 from distquant.errors import UserError, first_line
 from distquant.options import path, spelling
@@ -75,15 +77,27 @@ def dashboard_url(address: str) -> str:
 
 def check_paths(config: Any) -> None:
     """A job starts in a temporary folder on the head, which holds only what `pack` put there."""
-    for spec in fields(config):
-        given = getattr(config, spec.name) if spec.metadata["parse"] is path else None
-        if not given or Path(given).is_absolute() or _is_on_the_hub(spec.name, given):
+    for name, label, given in _paths(config):
+        if not given or Path(given).is_absolute() or _is_on_the_hub(name, given):
             continue
-        fate = "would vanish with" if spec.name in ("out", "cache_dir") else "won't be in"
+        fate = "would vanish with" if name in ("out", "cache_dir") else "won't be in"
         raise UserError(
-            f"{spelling(spec)} is the relative path {given}, which {fate} the job's temporary "
-            "folder. Give an absolute path, as the cluster's head sees it."
+            f"{label} is the relative path {given}, which {fate} the job's temporary folder. Give "
+            "an absolute path, as the cluster's head sees it."
         )
+
+
+def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | None]]:
+    """The option, how the user wrote it, and its value. A sweep has more in its sections."""
+    grid = getattr(config, "grid", {})
+    for spec in fields(config):
+        name, value = spec.name, getattr(config, spec.name)
+        if is_dataclass(value):
+            yield from _paths(value, name)
+        elif spec.metadata["parse"] is path and name in grid:
+            yield from ((name, f"`{name}` in `grid`", each) for each in grid[name])
+        elif spec.metadata["parse"] is path:
+            yield name, f"`{name}` in `{section}`" if section else spelling(spec), value
 
 
 def _is_on_the_hub(option: str, name: str) -> bool:
@@ -105,15 +119,13 @@ def pack(command: list[str], folder: Path) -> list[str]:
     """Put this very distquant and the config file in `folder`. Returns the command to run there."""
     ours = Path(distquant.__file__).parent
     shutil.copytree(ours, folder / PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
-    found, (name, *rest) = parser.parse_known_args(command)
-    if not found.config:
+    if not (file := getattr(cli._parser().parse_args(command), "config", None)):
         return command
-    if not Path(found.config).is_file():
-        raise UserError(f"--config {found.config} is a pipe, and can't be sent. Save it in a file.")
-    shutil.copyfile(found.config, folder / SHIPPED_CONFIG)
-    return [name, "--config", SHIPPED_CONFIG, *rest]
+    if not Path(file).is_file():
+        raise UserError(f"The config {file} is a pipe, and can't be sent. Save it in a file.")
+    shutil.copyfile(file, folder / SHIPPED_CONFIG)
+    end = command.index("--") if "--" in command else len(command)
+    return [*command[:end], "--config", SHIPPED_CONFIG, *command[end:]]  # the last one counts
 
 
 def entrypoint(python: str, command: list[str]) -> str:

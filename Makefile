@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --durations=15
 
 quick: .venv/.dev
 	$(BIN)/python -m pytest -m 'not slow and not gpu'

@@ -39,7 +39,7 @@ def sweep(bench: Bench) -> None:
     config = bench.work / "sweep.yaml"
     text = (HERE.parent / "configs/sweep.yaml").read_text()
     config.write_text(text.replace("data: wikitext", f"data: {json.dumps(str(bench.test_text))}"))
-    ours = bench.distquant("sweep", config, "--data", bench.data, "--out", bench.fresh())
+    ours = bench.distquant("sweep", config, "--data", bench.data, "--out", bench.fresh("sweep"))
     one = bench.peer("llm-compressor", *bench.job(SMOL, "int8")).seconds
     one += measure(
         sys.executable, HERE / "score.py", SMOL, bench.work / "out", bench.test_text

@@ -1,7 +1,6 @@
 """A run's calibration: choosing its text, and keeping its tokens and `act_scales.pt`."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -39,24 +38,20 @@ def choose_calibration(
     options: DataOptions,
     source: Source,
     trust_remote_code: bool,
-    texts: Iterable[str] | None = None,
 ) -> Calibration:
     """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
-    local = texts is None and data.is_local(options.data)
+    local = data.is_local(options.data)
     settings = asdict(options) | {
         "data": str(Path(options.data).resolve()) if local else options.data
     }
     del settings["cache_dir"]
-    same_hub_data = run.calibration and run.calibration.settings == settings and not local
-    same_hub_data = same_hub_data and not isinstance(options.data, data.Texts)
+    on_the_hub = not local and not isinstance(options.data, data.Texts)
+    same_data = run.calibration and run.calibration.settings == settings
     same_model = run.model and run.model.fingerprint == source.fingerprint
-    if same_hub_data and same_model and texts is None and not run.lacks([TOKENS]):
+    if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
         return stored_calibration(run, source, [])
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
-    if texts is None:
-        rows = data.calibration_rows(options, tokenizer)
-    else:
-        rows = data.tokenize_rows(texts, options, tokenizer)
+    rows = data.calibration_rows(options, tokenizer)
     check_tokens(rows, source)
     batches = make_batches(rows, options.batch_size)
     return Calibration(

@@ -1,6 +1,6 @@
 """The job, top to bottom: check everything, run the ring for what is missing, then export."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -47,10 +47,9 @@ class Report:
     written: list[Written]
 
 
-def quantize(config: QuantizeConfig, texts: Iterable[str] | None = None) -> Report:
-    """`texts` take the place of `config.data`."""
+def quantize(config: QuantizeConfig) -> Report:
     with writing_run(Path(config.out)) as run:
-        source, calibration, destinations = _check(run, config, texts)
+        source, calibration, destinations = _check(run, config)
         with Workers(config, source.arch.blocks) as workers:
             claim(run, source, calibration.record if calibration else None, config)
             work = Work(run, source, calibration, workers, config.checkpoint_every)
@@ -60,7 +59,7 @@ def quantize(config: QuantizeConfig, texts: Iterable[str] | None = None) -> Repo
 def prepare(config: QuantizeConfig) -> Report:
     """All of `quantize` that needs the network: the model is cached, and the tokens are kept."""
     with writing_run(Path(config.out)) as run:
-        source, calibration, _ = _check(run, config, None)
+        source, calibration, _ = _check(run, config)
         claim(run, source, calibration.record if calibration else None, config)
         if calibration is not None:
             store.save_inputs(run, calibration, source)
@@ -102,7 +101,6 @@ def plan_trials(
     run: Run,
     configs: list[QuantizeConfig],
     workers_for: Callable[[int], Workers],
-    texts: Iterable[str] | None = None,
 ) -> tuple[Source, list[Plan | UserError]]:
     """Calibrate once for configs that share a model and data, and store only GPTQ's results.
 
@@ -115,11 +113,11 @@ def plan_trials(
             requests, imported = config.export[:1] or [""], bool(shared.act_scales)
             (wanted,) = plan_exports(requests, config, source, imported, quiet=True)
             if imported and wanted.needs_statistics:  # it refuses what maxima can't serve
-                _calibration(run, shared, source, [wanted.plan], texts)
+                _calibration(run, shared, source, [wanted.plan])
             trials.append(wanted)
         except UserError as error:
             trials.append(error)
-    calibration = _calibration(run, shared, source, [], texts)
+    calibration = _calibration(run, shared, source, [])
     check_claim(run, source, calibration.record, shared.overwrite)
     workers = workers_for(source.arch.blocks)
     claim(run, source, calibration.record, shared)
@@ -142,24 +140,24 @@ def plan_trials(
 
 
 def _check(
-    run: Run, config: QuantizeConfig, texts: Iterable[str] | None
+    run: Run, config: QuantizeConfig
 ) -> tuple[Source, Calibration | None, list[Destination]]:
     """Everything that can be refused before the long work. It changes nothing in the folder."""
     source = source_for(run, config)
     exports = plan_exports(config.export, config, source, imported=bool(config.act_scales))
     plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
-    calibration = _calibration(run, config, source, plans, texts) if plans else None
+    calibration = _calibration(run, config, source, plans) if plans else None
     check_claim(run, source, calibration.record if calibration else None, config.overwrite)
     return source, calibration, _destinations(run, exports, source, calibration, config.overwrite)
 
 
 def _calibration(
-    run: Run, config: QuantizeConfig, source: Source, plans: list[Plan], texts: Iterable[str] | None
+    run: Run, config: QuantizeConfig, source: Source, plans: list[Plan]
 ) -> Calibration:
     if config.act_scales:
         return store.imported_calibration(Path(config.act_scales), source, plans)
     options = group(config, DataOptions)
-    return store.choose_calibration(run, options, source, config.trust_remote_code, texts)
+    return store.choose_calibration(run, options, source, config.trust_remote_code)
 
 
 def _destinations(

@@ -28,8 +28,8 @@ class Work:
         run, source, calibration = self.run, self.source, self.calibration
         names = [run.add_result(export.plan, export.target or "sweep") for export in exports]
         plans = {name: run.results[name].plan for name in names}
-        sizes = [batch.tokens.size for batch in calibration.batches()] if calibration else []
-        needs = needs_of(source, list(plans.values()), Workload(sum(sizes), max(sizes, default=0)))
+        batches = calibration.batches() if calibration else []
+        needs = needs_of(source, list(plans.values()), Workload.of(batches))
         check = partial(preflight.check_memory, needs)
         Passes(run, source, calibration, self.checkpoint_every, check).complete(plans, self.workers)
         return names

@@ -103,9 +103,8 @@ def test_a_long_seq_len_is_lowered_to_the_models(tiny, data, tmp_path):
 def test_one_worker_needs_no_ray_datasets_or_pydantic(tiny, tmp_path):
     program = (
         "import sys\nsys.modules.update(ray=None, datasets=None, pydantic=None)\n"
-        "from distquant import config, pipeline\n"
-        "job = config.QuantizeConfig(model=sys.argv[1], out=sys.argv[2], recipe='int8')\n"
-        "pipeline.quantize(job, ['Some words to calibrate on.'])"
+        "import distquant\n"
+        "distquant.quantize(sys.argv[1], out=sys.argv[2], recipe='int8', data=['Some words.'])"
     )
     subprocess.run([sys.executable, "-c", program, tiny(), tmp_path], check=True)
     assert (tmp_path / "exports/hf-int8/model.safetensors").exists()

@@ -133,8 +133,10 @@ def test_auto_is_refused_with_imported_maxima(tiny, tmp_path):
     assert "only maxima" in refusal("quantize", tiny(), "--out", tmp_path / "run", *flags)
 
 
-def test_trials_share_statistics_and_store_only_gptq(fragile, tmp_path):
-    base = QuantizeConfig(model=str(fragile), out=str(tmp_path), samples=8, seq_len=64, export=())
+def test_trials_share_statistics_and_store_only_gptq(fragile, text_file, tmp_path):
+    base = QuantizeConfig(
+        model=str(fragile), out=str(tmp_path), data=str(text_file), samples=8, seq_len=64, export=()
+    )
     configs = [
         replace(base, recipe="w8"),
         replace(base, recipe="w8", keep_float=("nothing",)),
@@ -144,7 +146,7 @@ def test_trials_share_statistics_and_store_only_gptq(fragile, tmp_path):
         replace(base, export=("npz",)),
     ]
     with writing_run(tmp_path) as run, Workers(base, 3) as workers:
-        _, plans = pipeline.plan_trials(run, configs, lambda _: workers, models.TEXTS)
+        _, plans = pipeline.plan_trials(run, configs, lambda _: workers)
     plain, failed, gptq, auto, auto_gptq, npz = plans
     assert isinstance(failed, UserError)
     assert auto.float_layers == auto_gptq.float_layers == ("0.gate", "0.up", "1.down")

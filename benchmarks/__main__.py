@@ -3,10 +3,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import against_peers, ring, writers
+from benchmarks import accuracy, against_peers, ring, writers
 from benchmarks.harness import HERE, Bench
 
 ON_CPU = [
+    accuracy.accuracy,
     against_peers.speed,
     against_peers.memory,
     against_peers.sweep,
@@ -34,7 +35,9 @@ options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"no such part: {min(unknown)}")
 for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
-    if not path.is_file() and (flag == "--data" or "sweep" in options.parts or not options.parts):
+    if not path.is_file() and (
+        flag == "--data" or {"sweep", "accuracy"} & set(options.parts or PARTS)
+    ):
         parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"

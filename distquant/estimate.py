@@ -53,10 +53,13 @@ def needs_of(source: Source, plans: list[Plan], work: Workload) -> Needs:
     # Smoothing makes a float32 block, and its check runs another if the original isn't one.
     smoothing = any(plan.smooth != "none" for plan in plans) * block * (4 if size == 4 else 8)
     finishing = smoothing + block + 8 * largest
+    widths = [arch.input_width(site.consumers[0]) for site in arch.family.sites]
+    if any(plan.rounding == "gptq" for plan in plans):  # the Hessians, and factorizing one
+        running += 4 * sum(width**2 for width in widths)
+        finishing += 4 * sum(width**2 for width in widths) + 12 * max(widths) ** 2
     busy = max(block * size + max(running, finishing), table * size if work.tokens else 0)
     ahead = block * size  # the next block, read meanwhile
-    channels = sum(arch.input_width(site.consumers[0]) for site in arch.family.sites)
-    statistics = arch.blocks * channels * (SAMPLED_ROWS + SAMPLED_FIRST_TOKENS + 6) * size
+    statistics = arch.blocks * sum(widths) * (SAMPLED_ROWS + SAMPLED_FIRST_TOKENS + 6) * size
     return Needs(
         on_cpu=PROCESS_BYTES + busy + ahead,
         gpu=CUDA_BYTES + busy,

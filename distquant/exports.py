@@ -41,6 +41,11 @@ class Export:
         if self.target:
             _check_known(self.target, asked, arch)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
+        if plan.rounding == "gptq" and plan.rounded_by_target:
+            raise UserError(
+                f"{self.target} rounds `{plan.recipe}` by itself, so GPTQ would be lost. Use "
+                "--rounding nearest."
+            )
         _check_groups(plan, arch)
         return Export(self.target, plan, self.layout, asked)
 

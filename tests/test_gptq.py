@@ -198,3 +198,9 @@ def test_a_damaged_block_is_made_again(command, finished, tmp_path):
 def test_imported_maxima_are_refused(tiny, calibrated, tmp_path):
     flags = ("--recipe", "int8", "--act-scales", calibrated / "calibration/act_scales.pt")
     assert "GPTQ needs text" in refusal("quantize", tiny(), "--out", tmp_path, *flags, *GPTQ)
+
+
+def test_a_target_that_rounds_by_itself_refuses_gptq(tiny, data, tmp_path):
+    flags = ("--export", "tensorrt-llm:w8", "--rounding", "gptq")
+    model = tiny(intermediate_size=128, head_dim=32)
+    assert "GPTQ would be lost" in refusal("quantize", model, "--out", tmp_path, *data, *flags)

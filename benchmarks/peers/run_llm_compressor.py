@@ -1,5 +1,6 @@
 """Quantize with llm-compressor: static FP8, SmoothQuant and per-token INT8, or 4-bit weights."""
 
+import torch
 from common import load, parse_job
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from datasets import Dataset
@@ -29,6 +30,8 @@ RECIPES = {
 }
 
 job = parse_job()
+if job.recipe == "w4-awq" and not torch.cuda.is_available():
+    torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which needs a GPU
 model, tokenizer, rows = load(job)
 oneshot(
     model=model,

@@ -134,7 +134,7 @@ def test_amds_smoothing_takes_the_published_statistics(amd_model, tmp_path, monk
             names, peak = [f"{owner}.{role}_proj" for role in roles], torch.rand(64) * 9 + 1
             scales |= {f"model.layers.{index}.{name}": peak for name in names}
             weights = [block.get_submodule(name).weight for name in names]
-            scale = (peak / torch.cat(weights).abs().amax(0)).sqrt()
+            scale = peak.pow(0.5) / torch.cat(weights).abs().amax(0).pow(0.5)
             block.get_submodule(norm).weight.div_(scale)
             for weight in weights:
                 weight.mul_(scale)

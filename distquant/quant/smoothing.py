@@ -90,4 +90,5 @@ def representable_scales(norm: Tensor, scales: Tensor) -> Tensor:
     folded = (norm / scales).to(norm.dtype).float()
     usable = folded.isfinite() & (folded != 0)
     # A zero weight stays zero under any scale. One that would overflow or vanish is left alone.
-    return torch.where(usable, norm / folded, torch.where(norm == 0, scales, 1.0))
+    exact = scales if norm.dtype == torch.float32 else norm / folded
+    return torch.where(usable, exact, torch.where(norm == 0, scales, 1.0))

@@ -1,6 +1,6 @@
 """SmoothQuant's scales for one site, and the choice of alpha by estimated output error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
 _WEIGHT_ROWS = 128  # of each matrix, in the estimate
+_FIRST_TOKEN_SHARE = 1 / 512  # of all tokens, in a typical prompt
 _FLOOR = 1e-5  # the paper's, for weight ranges and for scales
 # Smoothing a float model prepares it for INT8 later.
 _STAND_IN = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
@@ -40,6 +41,8 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
     weights = problem.shared(torch.stack(columns).amax(0))
     if alpha is not None:
         return smoothing_scales(inputs, weights, alpha), alpha
+    if problem.fmt.input and problem.fmt.input.per == "token":
+        problem = replace(problem, statistics=_with_first_tokens(problem.statistics))
     gain = torch.stack([weight.square().sum(0) for weight in problem.consumers]).sum(0)
     on_peaks, on_rms = _alphas_for(problem.fmt)
     tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
@@ -51,6 +54,13 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
     candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
     best = int(_estimated_errors(problem, columns, gain, candidates).argmin())
     return candidates[best], tried[best - 1][1] if best else None
+
+
+def _with_first_tokens(seen: SiteStatistics) -> SiteStatistics:
+    """A first token drives a few channels thousands of times harder than the rest do, and the last
+    blocks cancel that again. Unless their weights stay precise, its prediction is lost."""
+    first = seen.first_rows.float().square().mean(0)
+    return replace(seen, mean_square=seen.mean_square + _FIRST_TOKEN_SHARE * first)
 
 
 def _alphas_for(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -128,7 +128,7 @@ def run_process() -> None:
 
 def parse_command(argv: list[str]) -> tuple[str, Any]:
     """The name and the validated config of one of `COMMANDS`."""
-    flags = vars(_parser().parse_args(argv))
+    flags = vars(build_parser().parse_args(argv))
     name, config_file = flags.pop("command"), flags.pop("config", None)
     return name, parse_options(
         COMMANDS[name][0], read_config_file(config_file) if config_file else {}, flags
@@ -162,7 +162,7 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "distquant", description="Post-training quantization for LLMs at cluster scale."
     )

@@ -119,7 +119,7 @@ def pack(command: list[str], folder: Path) -> list[str]:
     """Put this very distquant and the config file in `folder`. Returns the command to run there."""
     ours = Path(distquant.__file__).parent
     shutil.copytree(ours, folder / PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
-    if not (file := getattr(cli._parser().parse_args(command), "config", None)):
+    if not (file := getattr(cli.build_parser().parse_args(command), "config", None)):
         return command
     if not Path(file).is_file():
         raise UserError(f"The config {file} is a pipe, and can't be sent. Save it in a file.")

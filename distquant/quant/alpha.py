@@ -12,7 +12,7 @@ from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
 _WEIGHT_ROWS = 128  # of each matrix, in the estimate
-_FIRST_TOKEN_SHARE = 1 / 512  # of all tokens, in a typical prompt
+_FIRST_TOKEN_SHARE = 1 / 32  # above its share of a prompt, since every later token attends to it
 _FLOOR = 1e-5  # the paper's, for weight ranges and for scales
 # Smoothing a float model prepares it for INT8 later.
 _STAND_IN = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))

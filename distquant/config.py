@@ -150,6 +150,7 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
 
     model: str = option(MISSING, path, "MODEL", "a hub id or a folder", positional=True)
     out: str = option(MISSING, path, "RUN", "the run folder")
+    revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     export: tuple[str, ...] = option(
         ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
     )
@@ -255,6 +256,7 @@ class ConvertConfig(Layout):
     source: str = option(MISSING, path, "SOURCE", "a hub id or a folder", positional=True)
     to: str = choice(MISSING, ("hf", "meta", "meta-chunks"), "the format to write")
     out: str = option(MISSING, path, "DIR", "the folder to write")
+    revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     dtype: str = choice("auto", _DTYPES, "auto is the source's")
     cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
     overwrite: bool = switch("replace an export that was made with other settings")

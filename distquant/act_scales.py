@@ -23,7 +23,8 @@ def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
     for index in range(arch.blocks):
         for site in family.sites:
             peak = _stored_peak(run_folder, index, site.name)
-            scales |= {_module(arch, index, role): peak for role in site.consumers}
+            modules = [family.watched_at(site), *map(family.module_of, site.consumers)]
+            scales |= {_path(arch, index, module): peak for module in modules}
     return scales | {family.outer["head"]: _stored_peak(run_folder, arch.blocks, HEAD_SITE)}
 
 
@@ -46,7 +47,8 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
     for index in range(arch.blocks):
         for site in arch.family.sites:
             role = site.consumers[0]
-            module, inputs = _module(arch, index, role), [p.layer(index, role).input for p in plans]
+            module = _path(arch, index, arch.family.watched_at(site))
+            inputs = [plan.layer(index, role).input for plan in plans]
             needed = any(smooths(site, plan) for plan in plans)
             if module in scales:
                 _check_vector(scales[module], arch.input_width(role), f"{path}: {module}")
@@ -59,7 +61,7 @@ def to_statistics(scales: Tensors, arch: Architecture, index: int) -> Statistics
     """Maxima alone, which serve a fixed alpha. Any input will do to check a fold."""
     sites = {}
     for site in arch.family.sites:
-        if (peak := scales.get(_module(arch, index, site.consumers[0]))) is not None:
+        if (peak := scales.get(_path(arch, index, arch.family.watched_at(site)))) is not None:
             zeros, no_rows = torch.zeros_like(peak), torch.empty(0, len(peak))
             sites[site.name] = SiteStatistics(peak, zeros, no_rows, zeros, no_rows, torch.tensor(0))
     generator = torch.Generator().manual_seed(index)
@@ -77,8 +79,8 @@ def _check_vector(vector: Tensor, width: int, where: str) -> None:
         )
 
 
-def _module(arch: Architecture, index: int, role: str) -> str:
-    return f"{arch.family.blocks}.{index}.{arch.family.module_of(role)}"
+def _path(arch: Architecture, index: int, module: str) -> str:
+    return arch.family.stored_name(f"{arch.family.blocks}.{index}.{module}")
 
 
 def _stored_peak(run_folder: Path, position: int, site: str) -> Tensor:

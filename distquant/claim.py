@@ -19,19 +19,24 @@ log = logging.getLogger(__name__)
 
 
 def source_for(run: Run, config: QuantizeConfig) -> Source:
+    return open_model(config, commit_of(run, config))
+
+
+def commit_of(run: Run, config: QuantizeConfig) -> str | None:
     """A run stays with the hub commit that it began on, which also spares it the network."""
-    same = run.model and run.model.name == config.model and not config.overwrite
-    revision = run.model.revision if run.model and same else None
-    return open_model(config, revision)
+    held = run.model
+    if held is None or held.name != config.model or config.overwrite:
+        return None
+    return held.revision if config.revision in (held.asked_revision, held.revision) else None
 
 
-def open_model(config: QuantizeConfig, revision: str | None = None, weights: bool = True) -> Source:
+def open_model(config: QuantizeConfig, commit: str | None = None, weights: bool = True) -> Source:
     if config.rotate and config.act_scales:
         raise UserError(
             "--rotate changes the activations, so the maxima in --act-scales no longer hold. "
             "Calibrate with --data, or leave out --rotate."
         )
-    location = locate(config.model, config.cache_dir, revision)
+    location = locate(config.model, config.cache_dir, commit or config.revision)
     source = open_source(location, config.dtype, weights, config.rotate)
     if untied := source.float_bytes - source.original.float_bytes:
         log.info(
@@ -88,6 +93,7 @@ def claim(
     run: Run, source: Source, wanted: CalibrationRecord | None, config: QuantizeConfig
 ) -> None:
     """Call this after every check, since it discards what `check_claim` allowed to go."""
+    asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
     if _other_model(run, source):
         run.discard(calibration_only=False)
     elif run.calibration and wanted and run.calibration.digest != wanted.digest:
@@ -102,6 +108,7 @@ def claim(
         source.dtype_name,
         blocks,
         source.rotated,
+        asked,
     )
     run.commit()
     _save_config(run, config, wanted or run.calibration)
@@ -118,6 +125,7 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
     resolved = replace(
         config,
         model=run.model.name,
+        revision=run.model.revision,
         out=str(run.folder),
         dtype=run.model.dtype,
         cache_dir=run.model.cache_dir,

@@ -143,7 +143,7 @@ def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
 
 
 def _check_groups(plan: Plan, arch: Architecture) -> None:
-    formats = [(plan.embedding, arch.width), (plan.head.weight, arch.width)]
+    formats = [(plan.embedding, arch.table_width), (plan.head.weight, arch.table_width)]
     formats += [
         (plan.layer(block, role).weight, arch.input_width(role))
         for block in range(arch.blocks)

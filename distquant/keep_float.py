@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.quant.plan import FLOAT, FUSED_GROUPS, Plan
+from distquant.quant.plan import FLOAT, Plan, fused_with
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,12 @@ def groups_of(layers: Iterable[str], arch: Architecture) -> list[Group]:
 
 
 def block_groups(arch: Architecture, block: int) -> list[Group]:
-    roles = arch.family.roles
-    fused = (next((group for group in FUSED_GROUPS if role in group), (role,)) for role in roles)
-    return [tuple(f"{block}.{r}" for r in group if r in roles) for group in dict.fromkeys(fused)]
+    """Servers run all of a block's experts as one layer."""
+    groups: dict[object, list[str]] = {}
+    for role in arch.family.roles:
+        key = "experts" if role.startswith("expert") else fused_with(role)
+        groups.setdefault(key, []).append(f"{block}.{role}")
+    return [tuple(group) for group in groups.values()]
 
 
 def quantized_groups(plan: Plan, arch: Architecture, blocks: Iterable[int]) -> list[Group]:
@@ -85,7 +88,8 @@ def most_harmful(plan: Plan, arch: Architecture, harm: dict[str, float], count: 
     """`harm` goes by each group's first layer. Groups that are float already don't count."""
     groups = quantized_groups(plan, arch, range(arch.blocks))
     chosen = sorted(groups, key=lambda group: -harm[group[0]])[:count]
-    names = (" + ".join(dict.fromkeys(module_name(n, arch) for n in group)) for group in chosen)
+    modules = (list(dict.fromkeys(module_name(n, arch) for n in group)) for group in chosen)
+    names = (" + ".join(m if len(m) <= 3 else [m[0], f"{len(m) - 1} more"]) for m in modules)
     log.info("%s keeps in float, most harmful first: %s", plan.recipe, ", ".join(names))
     return [layer for group in chosen for layer in group]
 
@@ -96,7 +100,7 @@ def role_of(layer: str) -> str:
 
 def module_name(layer: str, arch: Architecture) -> str:
     block, _, role = layer.partition(".")
-    return f"{arch.family.blocks}.{block}.{arch.family.module_of(role)}"
+    return arch.family.stored_name(f"{arch.family.blocks}.{block}.{arch.family.module_of(role)}")
 
 
 def _matches(pattern: str, arch: Architecture) -> list[str]:

@@ -85,7 +85,7 @@ def export(config: ExportConfig) -> Report:
 
 
 def convert(config: ConvertConfig) -> Written:
-    source = open_source(locate(config.source, config.cache_dir), config.dtype)
+    source = open_source(locate(config.source, config.cache_dir, config.revision), config.dtype)
     wanted = plan_export(f"{config.to}:float", NumberOptions(), group(config, Layout), source)
     folder, result = Path(config.out).resolve(), Result(source, wanted.plan)
     if folder == source.location.folder:

@@ -56,12 +56,13 @@ def result_file(name: str, index: int) -> str:
 @dataclass(frozen=True)
 class ModelRecord:
     name: str
-    revision: str | None
+    revision: str | None  # the hub commit
     cache_dir: str | None
     fingerprint: str
     dtype: str
     blocks: int
     rotated: bool = False
+    asked_revision: str | None = None  # the branch or tag that led to it
 
 
 @dataclass(frozen=True)

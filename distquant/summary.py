@@ -3,11 +3,13 @@
 from collections import Counter
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from rich.filesize import decimal
 
 from distquant.evaluation import Scores
 from distquant.pipeline import Report, Written
+from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.smoothing import smooths
 from distquant.run import CALIBRATION, Run
 from distquant.scores import Figures
@@ -24,7 +26,7 @@ def describe_report(report: Report) -> str:
         counts = "from --act-scales" if run.calibration.imported else counts
         lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
     for item in report.written:
-        lines += ["", *describe_export(item, _smoothing(run, item))]
+        lines += ["", *describe_export(item, _details(run, item))]
     return "\n".join(lines)
 
 
@@ -58,12 +60,18 @@ def shown(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _smoothing(run: Run, item: Written) -> list[str]:
+def _details(run: Run, item: Written) -> list[str]:
+    plan = item.export.plan
+    notes = next(record for record in run.results.values() if record.plan == plan).notes
+    idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
+    smoothing = [] if plan.smooth == "none" else _smoothing(item, list(notes.values()))
+    return smoothing + describe_idle_experts(idle)
+
+
+def _smoothing(item: Written, notes: list[dict[str, Any]]) -> list[str]:
     plan, sites = item.export.plan, item.result.arch.family.sites
-    if plan.smooth == "none":
-        return []
-    notes = next(record for record in run.results.values() if record.plan == plan).notes.values()
-    chosen = [(site, alpha) for note in notes for site, alpha in note["alphas"].items()]
+    kinds = {site.name: site.kind for site in sites}
+    chosen = [(kinds[site], alpha) for note in notes for site, alpha in note["alphas"].items()]
     lines = []
     if alphas := [alpha for _, alpha in chosen if alpha is not None]:
         lines.append(
@@ -72,7 +80,8 @@ def _smoothing(run: Run, item: Written) -> list[str]:
             f"{max(note['drift'] for note in notes):.0e}."
         )
     reason = "--smooth norms" if plan.smooth == "norms" else "nothing to fold a scale into"
-    skipped = [f"{site.name} ({reason})" for site in sites if not smooths(site, plan)]
-    declined = Counter(site for site, alpha in chosen if alpha is None)
-    skipped += [f"{site} in {n} of {len(notes)} blocks (no gain)" for site, n in declined.items()]
+    skipped = list({f"{s.kind} ({reason})": None for s in sites if not smooths(s, plan)})
+    tried = Counter(kind for kind, _ in chosen)
+    declined = Counter(kind for kind, alpha in chosen if alpha is None)
+    skipped += [f"{kind} in {n} of {tried[kind]} places (no gain)" for kind, n in declined.items()]
     return lines + ([f"Not smoothed: {', '.join(skipped)}."] if skipped else [])

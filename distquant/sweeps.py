@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distquant import data
+from distquant.claim import commit_of
 from distquant.config import (
     DataOptions,
     ExportConfig,
@@ -98,7 +99,10 @@ def grid_points(config: SweepConfig) -> list[_Point]:
 
 def _calibration_key(config: QuantizeConfig) -> str:
     settings: dict[str, Any] = asdict(group(config, DataOptions)) | {"cache_dir": None}
-    settings |= {name: getattr(config, name) for name in ("model", "dtype", "rotate", "act_scales")}
+    settings |= {
+        name: getattr(config, name)
+        for name in ("model", "revision", "dtype", "rotate", "act_scales")
+    }
     for name in ("model", "act_scales", *["data"] * data.is_local(config.data)):
         if settings[name] and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).resolve())
@@ -111,7 +115,7 @@ def _run_group(
     first = points[0].config
     with writing_run(folder / place) as run, ExitStack() as stack:
         # The text to score on is checked before the long work, from the model's small files.
-        revision = run.model.revision if run.model else None
+        revision = commit_of(run, first) or first.revision
         outline = open_source(locate(first.model, first.cache_dir, revision), weights=False)
         text = replace(config.eval, cache_dir=config.eval.cache_dir or config.cache_dir)
         windows = windows_for(text, outline, config.trust_remote_code)

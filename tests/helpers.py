@@ -85,13 +85,15 @@ def simulated_logits(result, tokens):
     context, hidden = Context(source, runner, result.folder.parent.parent), None
     for position in range(EMBEDDING, source.arch.blocks):
         hidden = job.stage(context, position, job.read(source, position)).step(batch, hidden)
-    hidden = runner.outer("final_norm", job.read(source, source.arch.blocks), source.dtype)(
-        hidden[1]
-    )
+    hidden = runner.finale(job.read(source, source.arch.blocks), source.dtype)(hidden[1])
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, None)
     head = torch.cat([chunk.floats() for chunk in result.table("head")]).to(hidden.dtype)
-    return torch.nn.functional.linear(hidden, head, source.outer("head.bias"))
+    logits, cap = (
+        torch.nn.functional.linear(hidden, head, source.outer("head.bias")),
+        source.arch.logit_cap,
+    )
+    return (logits / cap).tanh() * cap if cap else logits
 
 
 def relative_error(got, want):

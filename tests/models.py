@@ -11,6 +11,15 @@ VOCAB = 320
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 8}
 _LLAMA = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 160}
 _FALCON = _SIZES | {"model_type": "falcon"}
+_GEMMA = _LLAMA | {"head_dim": 16, "pad_token_id": None}
+_WINDOWS = _GEMMA | {"sliding_window": 16, "query_pre_attn_scalar": 24}
+_GEMMA3 = _WINDOWS | {
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_OPT = _SIZES | {"model_type": "opt", "ffn_dim": 160}
+_VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
 
 CONFIGS = {
     "llama": _LLAMA | {"model_type": "llama"},
@@ -38,6 +47,19 @@ CONFIGS = {
     "falcon-40b": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
     "falcon-11b": _FALCON
     | {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    "gemma": _GEMMA | {"model_type": "gemma"},
+    "gemma2": _WINDOWS
+    | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA3 | {"model_type": "gemma3_text"},
+    "gemma3": _GEMMA3 | {"model_type": "gemma3"},
+    "phi3": _LLAMA | {"model_type": "phi3", "pad_token_id": None},
+    "opt": _OPT,
+    "opt-350m": _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32},
+    "bloom": _SIZES | {"model_type": "bloom"},
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen3_moe": _LLAMA
+    | {"model_type": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 96}
+    | {"num_experts": 4, "num_experts_per_tok": 2},
 }
 
 _PARAGRAPHS = [" ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")]
@@ -69,7 +91,15 @@ def random_model(name, **overrides):
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
-    config = AutoConfig.for_model(**(common | CONFIGS[name] | overrides))
+    fields = common | CONFIGS[name] | overrides
+    if name == "gemma3":  # vision and language
+        text = fields | {"model_type": "gemma3_text"}
+        fields = {"model_type": name, "text_config": text, "vision_config": _VISION}
+        fields |= {"mm_tokens_per_image": 4, "image_token_index": VOCAB - 1}
+    if name == "bloom":
+        del fields["max_position_embeddings"]
+    config = AutoConfig.for_model(**fields)
+    width = config.get_text_config().hidden_size
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for key, parameter in model.named_parameters():
@@ -77,9 +107,10 @@ def random_model(name, **overrides):
             parameter.normal_(0, 0.1)
         elif parameter.dim() == 1:
             # Outliers in both a query and a key norm would make attention chaotic.
-            parameter.uniform_(0.5, 1.5)[3::29] *= 6 if len(parameter) == config.hidden_size else 1
+            parameter.uniform_(0.5, 1.5)[3::29] *= 6 if len(parameter) == width else 1
+            parameter -= float(name.startswith("gemma"))  # its norms add 1
         else:
-            parameter.normal_(0, 0.5 * config.hidden_size**-0.5)
+            parameter.normal_(0, 0.5 * width**-0.5)
     return model
 
 

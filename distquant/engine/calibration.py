@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,18 @@ from torch import Tensor, nn
 from distquant.engine.job import Context
 from distquant.errors import UserError
 from distquant.model.architecture import Tensors
+from distquant.model.experts import Expert
+from distquant.model.families import Site
 from distquant.quant.batches import Batch
 from distquant.quant.gptq import Hessian
-from distquant.quant.statistics import Positions, SiteObserver, Statistics, cache_absmax
+from distquant.quant.statistics import (
+    FEW_TOKENS,
+    ExpertObserver,
+    Positions,
+    SiteObserver,
+    Statistics,
+    cache_absmax,
+)
 
 PROBE_TOKENS = 32
 HEAD_SITE = "head_in"
@@ -31,27 +41,28 @@ class BlockCalibration:
         self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
         self._module = context.runner.block(index, tensors, self._dtype)
         self._sites: dict[str, SiteObserver] = {}
+        self._expert_sites: dict[str, ExpertObserver] = {}
         self._hessians: dict[str, Hessian] = {}
         self._observed: Tensors = {}
-        family = context.source.arch.family
-        self._hooked = {}
-        for site in family.sites:
-            channels = tensors[f"{site.consumers[0]}.weight"].shape[1]
-            if observing:
-                self._sites[site.name] = SiteObserver(batches, channels, _like(context))
+        self._family, like = context.source.arch.family, _like(context)
+        for site in self._family.sites:
+            channels = context.source.arch.input_width(site.consumers[0])
+            if observing and site.expert is None:
+                self._sites[site.name] = SiteObserver(batches, channels, like)
+            elif observing:
+                self._expert_sites[site.name] = ExpertObserver(batches, channels, like)
             if site.name in hessian_sites:
                 self._hessians[site.name] = Hessian(channels, context.runner.device)
-            self._hooked[site.name] = self._module.get_submodule(
-                family.module_of(site.consumers[0])
-            )
 
     def step(self, batch: Batch, hidden: Tensor) -> Tensor:
         positions = Positions.of(batch, hidden.device)
         if "probe" not in self._observed:
             self._observed["probe"] = hidden[:1, :PROBE_TOKENS].clone()
         hooks = [
-            layer.register_forward_pre_hook(partial(self._observe, site, positions))
-            for site, layer in self._hooked.items()
+            self._module.get_submodule(self._family.watched_at(site)).register_forward_pre_hook(
+                partial(self._observe, site, positions)
+            )
+            for site in self._family.sites
         ]
         cache_hook = partial(self._observe_cache, positions) if self._sites else None
         output = self._runner.run(self._module, self._index, hidden, cache_hook)
@@ -60,17 +71,37 @@ class BlockCalibration:
         return output
 
     def statistics(self) -> Statistics:
-        sites = {name: observer.result() for name, observer in self._sites.items()}
+        sites = {name: seen.result() for name, seen in (self._sites | self._expert_sites).items()}
+        for site in self._family.sites:
+            if site.expert is not None and sites[site.name].tokens < FEW_TOKENS:
+                fed = sites["mlp_in"]
+                stand_ins = self._expert(site).inner(fed.rows if len(fed.rows) else fed.first_rows)
+                sites[site.name] = sites[site.name].topped_up(stand_ins)
         return _checked(Statistics(sites, **self._observed), f"Block {self._index}", self._dtype)
 
     def hessians(self) -> Tensors:
         return {name: hessian.result() for name, hessian in self._hessians.items()}
 
-    def _observe(self, site: str, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:
-        if site in self._sites:
-            self._sites[site].observe(args[0], positions)
-        if site in self._hessians:
-            self._hessians[site].observe(args[0], positions.padding)
+    def _expert(self, site: Site) -> Expert:
+        name = self._family.watched_at(site).rpartition(".")[0]
+        return cast(Expert, self._module.get_submodule(name))
+
+    def _observe(self, site: Site, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:
+        (inputs,), padding = args, positions.padding
+        if site.expert is None:  # some families flatten the sequences
+            inputs = inputs.reshape(-1, positions.length, inputs.shape[-1])
+            if site.name in self._sites:
+                self._sites[site.name].observe(inputs, positions)
+        else:
+            tokens = self._expert(site).tokens
+            if site.name in self._expert_sites:
+                self._expert_sites[site.name].observe(inputs, tokens, positions)
+            inputs, padding = (
+                inputs[None],
+                None if padding is None else padding.view(1, -1)[:, tokens],
+            )
+        if site.name in self._hessians:
+            self._hessians[site.name].observe(inputs, padding)
 
     def _observe_cache(
         self, positions: Positions, keys: Tensor, values: Tensor
@@ -86,11 +117,11 @@ class HeadCalibration:
 
     def __init__(self, context: Context, tensors: Tensors, batches: list[Batch]) -> None:
         self._dtype = context.source.dtype
-        self._norm = context.runner.outer("final_norm", tensors, self._dtype)
-        self._site = SiteObserver(batches, context.source.arch.width, _like(context))
+        self._finale = context.runner.finale(tensors, self._dtype)
+        self._site = SiteObserver(batches, context.source.arch.table_width, _like(context))
 
     def step(self, batch: Batch, hidden: Tensor) -> None:
-        self._site.observe(self._norm(hidden), Positions.of(batch, hidden.device))
+        self._site.observe(self._finale(hidden), Positions.of(batch, hidden.device))
 
     def statistics(self) -> Statistics:
         statistics = Statistics({HEAD_SITE: self._site.result()})

@@ -13,6 +13,7 @@ from distquant.engine.simulation import SimulatedBlock
 from distquant.engine.snapshots import RestoreStage
 from distquant.errors import UserError
 from distquant.model.architecture import Tensors
+from distquant.model.runner import FINALE
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.plan import Plan
@@ -44,7 +45,7 @@ class QuantizationJob:
         return [statistics_file(position)] if needed and not self.observes(position) else []
 
     def read(self, source: Source, position: int) -> Tensors:
-        return {} if position == self.restored else read_stage(source, position, ("final_norm",))
+        return {} if position == self.restored else read_stage(source, position, FINALE)
 
     def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
         if position == self.restored:
@@ -93,6 +94,8 @@ class _QuantizationStage:
             statistics = Statistics.from_tensors({n: t.to(device) for n, t in observed.items()})
         for name, plan in self._job.plans.get(index, {}).items():
             smoothed, notes[name] = self._smooth(plan, statistics)
+            if statistics and plan.needs_statistics and source.arch.family.experts:
+                notes[name]["idle_experts"] = statistics.idle_experts(source.arch.family.sites)
             stored = quantize_block(
                 smoothed, statistics, source.arch, plan, index, source.dtype, hessians
             )
@@ -128,7 +131,10 @@ class _QuantizationStage:
         )
         # A huge residual brings rounding errors of its own, so it counts a little too.
         size = (before - probe).norm(dim=-1) + 0.01 * before.norm(dim=-1)
-        return float(((after - before).norm(dim=-1) / size.clamp(min=1e-30)).max())
+        drifts = ((after - before).norm(dim=-1) / size.clamp(min=1e-30)).flatten().sort().values
+        # Rounding alone can tip a router's near tie, and so change one token outright.
+        tipped = runner.arch.family.experts and len(drifts) > 1
+        return float(drifts[-2 if tipped else -1])
 
     def _save(self, name: str, tensors: Tensors) -> str:
         save_tensors(self._context.folder / name, tensors)

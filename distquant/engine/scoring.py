@@ -15,6 +15,7 @@ from distquant.engine.simulation import SimulatedBlock
 from distquant.errors import first_line
 from distquant.model.architecture import Tensors
 from distquant.model.kernels import linear
+from distquant.model.runner import FINALE
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
@@ -74,10 +75,10 @@ class ScoringJob:
         return names + [statistics_file(position)] * self.reads_statistics
 
     def read(self, source: Source, position: int) -> Tensors:
-        tensors = read_stage(source, position, ("final_norm", "head"))
+        tensors = read_stage(source, position, (*FINALE, "head"))
         if source.original is not source:
             original = replace(source.original, copy_into=source.copy_into)
-            own = read_stage(original, position, ("final_norm", "head"))
+            own = read_stage(original, position, (*FINALE, "head"))
             tensors |= {_ORIGINAL + name: tensor for name, tensor in own.items()}
         return tensors
 
@@ -175,11 +176,15 @@ class _Blocks:
 class _Head:
     def __init__(self, context: Context, tensors: Tensors) -> None:
         tensors = {name: tensor.to(context.runner.device) for name, tensor in tensors.items()}
-        self.norm = context.runner.outer("final_norm", tensors, context.source.dtype)
+        self.finale = context.runner.finale(tensors, context.source.dtype)
+        self._cap = context.source.arch.logit_cap
         self._weight, self._bias = tensors["head.weight"], tensors.get("head.bias")
 
     def log_probabilities(self, rows: Tensor) -> Tensor:
-        return linear(rows, self._weight, self._bias).float().log_softmax(-1)
+        logits = linear(rows, self._weight, self._bias).float()
+        return (
+            logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+        ).log_softmax(-1)
 
 
 class _Heads:
@@ -194,9 +199,10 @@ class _Heads:
         self._windows: list[Tensor] = []
 
     def step(self, batch: Batch, hidden: Tensor) -> None:
-        streams = [self._float.norm(hidden[0])]
+        streams = [self._float.finale(hidden[0])]
         for (head, fmt), states in zip(self._heads, hidden[1:], strict=True):
-            streams.append(round_input(head.norm(states), fmt, None) if fmt else head.norm(states))
+            inputs = head.finale(states)
+            streams.append(round_input(inputs, fmt, None) if fmt else inputs)
         for window, tokens in enumerate(batch.tokens_on(hidden.device)):
             chunks = (
                 part.split(LOGIT_ROWS) for part in (tokens.roll(-1), *(s[window] for s in streams))

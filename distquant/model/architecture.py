@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distquant.model.families import FAMILIES, Family
+from distquant.model.families import Family, family_of
 
 Tensors = dict[str, Tensor]
+
+_NO_LIMIT = 1 << 30  # of positions, where ALiBi takes the place of a table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,18 +20,21 @@ class Architecture:
     family: Family
     blocks: int
     width: int
-    ffn_width: int
+    ffn_width: int  # of one expert, where there are experts
+    table_width: int  # of the embedding and the head
     heads: int
     kv_heads: int
     head_size: int
     vocab: int
     max_positions: int
+    logit_cap: float | None = None
 
     def input_width(self, role: str) -> int:
-        return {"o": self.heads * self.head_size, "down": self.ffn_width}.get(role, self.width)
+        widths = {"o": self.heads * self.head_size, "down": self.ffn_width}
+        return widths.get(role.rpartition("_")[2], self.width)
 
     def fuse(self, parts: list[Tensor]) -> Tensor:
-        """Join the q, k and v rows of weights, biases or scales, in the family's order."""
+        """Join a fused module's rows of weights, biases or scales, in the family's order."""
         if len(parts) == 1:
             return parts[0]
         groups = self.kv_heads if self.family.fused_by_kv_head else 1
@@ -38,6 +43,8 @@ class Architecture:
     def unfuse(self, fused: Tensor, roles: tuple[str, ...]) -> list[Tensor]:
         if len(roles) == 1:
             return [fused]
+        if "q" not in roles:
+            return list(fused.chunk(len(roles)))
         groups = self.kv_heads if self.family.fused_by_kv_head else 1
         heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
         rows = [heads[role] * self.head_size // groups for role in roles]
@@ -73,8 +80,7 @@ class Architecture:
 def describe(skeleton: Any) -> Architecture:
     """Sizes come from the built modules: each family's config spells them its own way."""
     config = skeleton.config
-    entry = FAMILIES[config.model_type]
-    family = entry if isinstance(entry, Family) else entry(config)
+    family = family_of(config)
     blocks = skeleton.get_submodule(family.blocks)
 
     def shape(module: str) -> torch.Size:
@@ -90,10 +96,12 @@ def describe(skeleton: Any) -> Architecture:
         family=family,
         blocks=len(blocks),
         width=width,
-        ffn_width=shape(family.module_of("down"))[1],
+        ffn_width=shape(family.module_of("expert0_down" if family.experts else "down"))[1],
+        table_width=skeleton.get_submodule(family.outer["head"]).in_features,
         heads=heads,
         kv_heads=(qkv_width - attention_width) // (2 * head_size),
         head_size=head_size,
         vocab=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        max_positions=getattr(config, "max_position_embeddings", _NO_LIMIT),
+        logit_cap=getattr(config, "final_logit_softcapping", None),
     )

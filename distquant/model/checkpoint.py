@@ -4,7 +4,7 @@ import logging
 import pickle
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+ALL_ROWS = slice(None)
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
@@ -51,7 +53,27 @@ class FileRead:
         return self.function(self.path, self.key, rows)
 
 
+@dataclass(frozen=True)
+class DerivedRead:
+    """A `Stored.read` that is computed as `function(*parts, rows)`."""
+
+    function: Callable[..., Tensor]
+    parts: tuple[Stored, ...]
+
+    def __call__(self, rows: slice) -> Tensor:
+        return self.function(*self.parts, rows)
+
+
 Checkpoint = dict[str, Stored]
+
+
+def redirected(stored: Stored, to: Callable[[FileRead], Callable[[slice], Tensor]]) -> Stored:
+    """With each read of a file replaced."""
+    if isinstance(read := stored.read, DerivedRead):
+        parts = tuple(redirected(part, to) for part in read.parts)
+        return replace(stored, read=replace(read, parts=parts))
+    assert isinstance(read, FileRead)
+    return replace(stored, read=to(read))
 
 
 def shard_names(weight_file: Path) -> list[str]:
@@ -83,8 +105,11 @@ def open_file(path: Path) -> Checkpoint:
             "Download it again, or save the model as safetensors."
         ) from None
     except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        # The hub's cache would link to the same bad copy again.
+        first = f"Delete {path.resolve()}, then download" if path.is_symlink() else "Download"
         raise UserError(
-            f"{path} is missing, cut short or damaged ({first_line(error)}). Download it again."
+            f"{path} is missing, cut short or damaged ({first_line(error)}). {first} it again; "
+            "in a git clone, with `git lfs pull`."
         ) from None
 
 

@@ -1,12 +1,15 @@
 """Model families as data: exact module names, and how each site can be smoothed.
 
 Inside distquant a block's linear layers go by role (q, k, v, o, gate, up, down), whatever the
-family calls them and whether or not it fuses them.
+family calls them and whether or not it fuses them. An expert's are `expert3_gate` and so on.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+from distquant.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,12 @@ class Site:
     consumers: tuple[str, ...]
     norm: str | None = None
     producer: str | None = None
+    router: str | None = None  # sees all of this input, where each consumer sees its own tokens
+    expert: int | None = None  # the one that this site lies in
+
+    @property
+    def kind(self) -> str:
+        return self.name if self.expert is None else "expert_out"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,18 +37,34 @@ class Family:
     # From a block's root.
     attention: str
     linears: dict[str, tuple[str, ...]]  # module -> the roles fused in it
-    norms: dict[str, str]  # role -> module
+    norms: dict[str, str]  # role -> module. A router is here too, since it also stays in float
     sites: tuple[Site, ...]
     fused_by_kv_head: bool = False  # rows run q.., k, v for each KV head; else all q, all k, all v
     transposed: bool = False  # weights are stored [in, out]
+    norm_offset: float = 0.0  # norms multiply by this plus their weight
+    experts: int = 0
+    stored_as: dict[str, str] = field(default_factory=dict)  # parts of names that differ on disk
     added: bool = False  # by a program, through `register_family`
 
     def module_of(self, role: str) -> str:
-        return next(module for module, roles in self.linears.items() if role in roles)
+        return self._modules[role]
+
+    def watched_at(self, site: Site) -> str:
+        """A module that is given all of the site's input."""
+        return self.norms[site.router] if site.router else self.module_of(site.consumers[0])
+
+    def stored_name(self, name: str) -> str:
+        for own, stored in self.stored_as.items():
+            name = name.replace(own, stored)
+        return name
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return tuple(role for roles in self.linears.values() for role in roles)
+        return tuple(self._modules)
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        return {role: module for module, roles in self.linears.items() for role in roles}
 
 
 QKV = ("q", "k", "v")
@@ -65,8 +90,45 @@ LLAMA = Family(
     ),
 )
 
-QWEN3 = replace(
-    LLAMA, norms=LLAMA.norms | {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+_QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+QWEN3 = replace(LLAMA, norms=LLAMA.norms | _QK_NORMS)
+
+GEMMA = replace(LLAMA, norm_offset=1.0)
+GEMMA2 = replace(
+    GEMMA,
+    norms={
+        "attn_norm": "input_layernorm",
+        "attn_out_norm": "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm",
+        "mlp_out_norm": "post_feedforward_layernorm",
+    },
+)
+GEMMA3 = replace(GEMMA2, norms=GEMMA2.norms | _QK_NORMS)
+
+PHI3 = replace(
+    LLAMA,
+    linears={
+        "self_attn.qkv_proj": QKV,
+        "self_attn.o_proj": ("o",),
+        "mlp.gate_up_proj": ("gate", "up"),
+        "mlp.down_proj": ("down",),
+    },
+)
+
+OPT = Family(
+    outer={
+        "embedding": "model.decoder.embed_tokens",
+        "positions": "model.decoder.embed_positions",
+        "final_norm": "model.decoder.final_layer_norm",
+        "head": "lm_head",
+    },
+    blocks="model.decoder.layers",
+    attention="self_attn",
+    linears={f"self_attn.{role}_proj": (role,) for role in QKV}
+    | {"self_attn.out_proj": ("o",), "fc1": ("up",), "fc2": ("down",)},
+    norms={"attn_norm": "self_attn_layer_norm", "mlp_norm": "final_layer_norm"},
+    # A positive scale passes through ReLU.
+    sites=(*_GELU_SITES[:3], Site("mlp_out", ("down",), producer="up")),
 )
 
 GPTJ = Family(
@@ -111,6 +173,10 @@ FALCON_RW = Family(
 FALCON_7B = replace(FALCON_RW, norms={"attn_norm": "input_layernorm"}, sites=_ONE_NORM_SITES)
 FALCON_40B = replace(FALCON_RW, norms={"attn_norm": "ln_attn", "mlp_norm": "ln_mlp"})
 
+BLOOM = replace(
+    FALCON_RW, outer=FALCON_RW.outer | {"embedding_norm": "transformer.word_embeddings_layernorm"}
+)
+
 
 def _falcon(config: Any) -> Family:
     if not config.parallel_attn:
@@ -119,13 +185,79 @@ def _falcon(config: Any) -> Family:
     return FALCON_40B if two_norms else FALCON_7B
 
 
+def _opt(config: Any) -> Family:
+    family, outer = OPT, dict(OPT.outer)
+    if config.activation_function != "relu":
+        family = replace(family, sites=_GELU_SITES)
+    if config.word_embed_proj_dim != config.hidden_size:
+        outer |= {role: f"model.decoder.{role}" for role in ("project_in", "project_out")}
+    if not config.do_layer_norm_before or config._remove_final_layer_norm:
+        del outer["final_norm"]
+    foldable = config.do_layer_norm_before and config.layer_norm_elementwise_affine
+    return replace(family if foldable else _without_norm_folds(family), outer=outer)
+
+
+def _bloom(config: Any) -> Family:
+    if config.slow_but_exact and config.pretraining_tp > 1:
+        raise UserError("`slow_but_exact` bypasses the linear layers. Turn it off in config.json.")
+    return _without_norm_folds(BLOOM) if config.apply_residual_connection_post_layernorm else BLOOM
+
+
+def _without_norm_folds(family: Family) -> Family:
+    """For norms that have no weight, or whose output is the residual stream too."""
+    return replace(family, sites=tuple(replace(site, norm=None) for site in family.sites))
+
+
+def _mixtral(config: Any) -> Family:
+    family = _with_experts(LLAMA, config.num_local_experts, gate="w1", up="w3", down="w2")
+    return replace(family, stored_as={".mlp.": ".block_sparse_moe."})
+
+
+def _qwen3_moe(config: Any) -> Family:
+    if config.mlp_only_layers or config.decoder_sparse_step != 1:
+        raise UserError(
+            "This model mixes dense blocks with blocks of experts (`mlp_only_layers`, "
+            "`decoder_sparse_step`). Use one whose blocks are all alike."
+        )
+    names = {role: f"{role}_proj" for role in ("gate", "up", "down")}
+    return _with_experts(QWEN3, config.num_experts, **names)
+
+
+def _with_experts(dense: Family, count: int, **names: str) -> Family:
+    """`names` are those of one expert's layers, by role."""
+    linears = {module: roles for module, roles in dense.linears.items() if "mlp." not in module}
+    for n in range(count):
+        linears |= {f"mlp.experts.{n}.{name}": (f"expert{n}_{r}",) for r, name in names.items()}
+    fed = tuple(f"expert{n}_{role}" for n in range(count) for role in ("gate", "up"))
+    inner = [
+        Site(f"expert{n}_out", (f"expert{n}_down",), producer=f"expert{n}_up", expert=n)
+        for n in range(count)
+    ]
+    sites = (_ATTN_IN, _ATTN_OUT, Site("mlp_in", fed, norm="mlp_norm", router="router"), *inner)
+    norms = dense.norms | {"router": "mlp.gate"}
+    return replace(dense, linears=linears, norms=norms, sites=sites, experts=count)
+
+
 # By the config's `model_type`. A function picks among layouts by the config.
 FAMILIES: dict[str, Family | Callable[[Any], Family]] = {
     "llama": LLAMA,
     "mistral": LLAMA,
     "qwen2": LLAMA,
     "qwen3": QWEN3,
+    "qwen3_moe": _qwen3_moe,
+    "mixtral": _mixtral,
+    "gemma": GEMMA,
+    "gemma2": GEMMA2,
+    "gemma3_text": GEMMA3,
+    "phi3": PHI3,
+    "opt": _opt,
+    "bloom": _bloom,
     "gpt2": GPT2,
     "gptj": GPTJ,
     "falcon": _falcon,
 }
+
+
+def family_of(config: Any) -> Family:
+    entry = FAMILIES[config.model_type]
+    return entry if isinstance(entry, Family) else entry(config)

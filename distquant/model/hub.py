@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distquant.errors import UserError, first_line
 from distquant.model.checkpoint import WEIGHT_FILES, FileRead, shard_names
+from distquant.model.other_formats import ADAPTER_CONFIG, file_error
 
 # What travels with the weights into an export, besides config.json.
 COMPANION_FILES = (
@@ -20,6 +21,8 @@ COMPANION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
     "vocab.*",
     "merges.txt",
     "*.model",
@@ -40,12 +43,20 @@ class Location:
 def locate(model: str, cache_dir: str | None = None, revision: str | None = None) -> Location:
     """Find a model and its small files. Weights come later, once the job is known to be sound."""
     if Path(model).is_dir():
+        if revision:
+            raise UserError(f"{model} is a folder, so it has no revisions. Leave out --revision.")
         folder = Path(model).resolve()
         return Location(str(folder), folder)
-    if Path(model).exists():
-        raise UserError(f"{model} is a file. Pass the folder with config.json and the weights.")
+    if Path(model).exists() or model.lower().endswith(".gguf"):
+        raise file_error(Path(model))
     location = Location(model, Path(), revision, cache_dir)
-    patterns = ["config.json", "hf_quant_config.json", "*.index.json", *COMPANION_FILES]
+    patterns = [
+        "config.json",
+        "hf_quant_config.json",
+        ADAPTER_CONFIG,
+        "*.index.json",
+        *COMPANION_FILES,
+    ]
     # For a commit whose listing and files are cached, the library asks the hub nothing.
     with disable_progress_bars():
         folder = _download(location, patterns)
@@ -110,11 +121,20 @@ def _download(location: Location, patterns: list[str], required: bool = True) ->
             f"{name} is gated. Accept its terms on the hub, then set HF_TOKEN or run "
             "`hf auth login`."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{name} has no branch, tag or commit `{location.revision}`. Check --revision."
+        ) from None
     except errors.HFValidationError:
         raise UserError(f"No such model: there is no folder {name}. Check the path.") from None
     except (errors.HfHubHTTPError, OSError) as error:
         if not required and isinstance(error, errors.LocalEntryNotFoundError):
             return location.folder  # offline: another kind of weight file may be in the cache
+        if hub.is_offline_mode():
+            raise UserError(
+                f"{name} is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set. Run "
+                "`distquant prepare` with the same arguments where the hub can be reached."
+            ) from None
         raise UserError(
             f"No such model: {name} is not a folder, and the hub did not supply it "
             f"({first_line(error)}). Check the spelling, set HF_TOKEN for a private model, or "

@@ -16,11 +16,10 @@ from torch.func import functional_call
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.checkpoint import Checkpoint
+from distquant.model.checkpoint import ALL_ROWS, Checkpoint
 from distquant.model.families import FAMILIES, QWEN3, Family
 
 _CACHED_VALUES = 1 << 18  # a piece this large stays in a core's cache through all its steps
-_ALL = slice(None)
 _WRITERS = ("o", "down")
 
 
@@ -30,8 +29,8 @@ def check_rotatable(skeleton: Any, arch: Architecture) -> None:
         return
     able = [name for name, f in FAMILIES.items() if isinstance(f, Family) and _is_llama_like(f)]
     raise UserError(
-        f"--rotate needs a plain RMSNorm before attention and feed-forward, as in "
-        f"{', '.join(able)}, and `{arch.model_type}` has none. Leave it out: smoothing, "
+        f"--rotate needs Llama's layers and its plain RMSNorm, as in {', '.join(able)}, and "
+        f"`{arch.model_type}` differs. Leave it out: smoothing, "
         "--rounding gptq and --keep-float work on every family."
     )
 
@@ -46,16 +45,16 @@ def read_rotated(
     if role == "norm":
         return torch.ones(stored.shape, dtype=dtype)[rows]
     if kind == "bias" and role == "v":
-        heads = stored.read(_ALL).view(-1, arch.head_size)
+        heads = stored.read(ALL_ROWS).view(-1, arch.head_size)
         return rotate(heads.t()).t().flatten().to(dtype)[rows]
     if role is None or (kind == "bias" and role not in _WRITERS):
         return stored.read(rows).to(dtype)
     mixes_rows = role in (*_WRITERS, "v")
-    tensor = stored.read(_ALL if mixes_rows else rows)
+    tensor = stored.read(ALL_ROWS if mixes_rows else rows)
     output = torch.empty(tensor.shape, dtype=dtype)
     # As [residual channels, the other side].
     before, after = (t.view(len(t), -1) if role in _WRITERS else t.t() for t in (tensor, output))
-    gain = checkpoint[f"{norm}.weight"].read(_ALL).float()[:, None] if norm else None
+    gain = checkpoint[f"{norm}.weight"].read(ALL_ROWS).float()[:, None] if norm else None
     head_size = arch.head_size if role in ("v", "o") and kind == "weight" else 1
     step = math.ceil(max(_CACHED_VALUES // arch.width, 32) / head_size) * head_size
     for piece, place in zip(before.split(step, 1), after.split(step, 1), strict=True):
@@ -125,7 +124,7 @@ def _is_llama_like(family: Family) -> bool:
         and family.sites == QWEN3.sites
         and family.norms.keys() <= QWEN3.norms.keys()
         and len(family.linears) == len(QWEN3.linears)
-        and not family.transposed
+        and not (family.transposed or family.norm_offset)
     )
 
 

@@ -16,6 +16,9 @@ from distquant.model.architecture import Architecture, Tensors
 from distquant.model.kernels import linear
 from distquant.model.skeleton import build_skeleton
 
+# The roles that run between the last block and the head, in order.
+FINALE = ("final_norm", "project_out")
+
 CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -73,6 +76,11 @@ class Runner:
         own = {n.split(".")[1]: t for n, t in tensors.items() if n.startswith(f"{role}.")}
         return self._filled(self.arch.family.outer[role], own, dtype, {})
 
+    def finale(self, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
+        """From the last block's output to the head's input."""
+        roles = [role for role in FINALE if role in self.arch.family.outer]
+        return nn.Sequential(*(self.outer(role, tensors, dtype) for role in roles))
+
     def embed(self, modules: dict[str, nn.Module], tokens: Tensor) -> Tensor:
         """The first block's input. `modules` are the embeddings, by role."""
         return self._record(tokens, modules)[0][0][0]
@@ -83,7 +91,7 @@ class Runner:
         if self._recorded_for != (hidden.shape, hidden.dtype):
             # Only the shape and type of what the embeddings return matter here.
             zeros = hidden.new_zeros(()).expand_as(hidden)
-            stand_ins = {role: lambda _: zeros for role in input_roles(self.arch)}
+            stand_ins = {role: lambda *_, **__: zeros for role in input_roles(self.arch)}
             self._calls = self._record(hidden.new_zeros(hidden.shape[:2]).long(), stand_ins)
             self._recorded_for = (hidden.shape, hidden.dtype)
         args, kwargs = self._calls[index]
@@ -130,7 +138,7 @@ class Runner:
 
 def input_roles(arch: Architecture) -> list[str]:
     """The modules that run before the first block."""
-    return [role for role in arch.family.outer if role not in ("final_norm", "head")]
+    return [role for role in arch.family.outer if role not in (*FINALE, "head")]
 
 
 def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:

@@ -13,60 +13,75 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from distquant.errors import UserError, first_line
 from distquant.files import read_json
 from distquant.model.architecture import describe
-from distquant.model.checkpoint import Checkpoint
-from distquant.model.families import FAMILIES
+from distquant.model.checkpoint import FLOAT_TYPES, Checkpoint
+from distquant.model.experts import unfuse_modules, unfuse_tensors
+from distquant.model.families import FAMILIES, family_of
+from distquant.model.fp8_source import Labels, is_plain_fp8
 from distquant.model.kernels import ATTENTION
+from distquant.model.other_formats import folder_error
+from distquant.model.vision import LANGUAGE_MODELS, language_config
 
 log = logging.getLogger(__name__)
 
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Buffers that older checkpoints store and that transformers now computes.
 _OBSOLETE = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 _USE_FLOAT = "Start from the float model that it was made from."
 
 
-def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """config.json as it stands, if it describes a model that we can quantize."""
+def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
+    """config.json, if it describes a model that we can quantize; and apart, any FP8 labels."""
     if not (folder / "config.json").is_file():
-        raise UserError(f"{name} has no config.json. Pass a Hugging Face model's folder or hub id.")
+        raise folder_error(folder, name, "config.json")
     config = read_json(folder / "config.json")
-    labelled = config.get("quantization_config") or config.get("compression_config")
-    if labelled or (folder / "hf_quant_config.json").exists():
-        raise UserError(f"{name} is already quantized. {_USE_FLOAT}")
-    if config.get("model_type") not in FAMILIES:
+    found = [config.pop(key, None) for key in ("quantization_config", "compression_config")]
+    if (folder / "hf_quant_config.json").exists():
+        found.append(read_json(folder / "hf_quant_config.json").get("quantization"))
+    labels: Labels = next(filter(None, found), {})
+    if labels and not is_plain_fp8(labels):
+        raise UserError(f"{name} is already quantized, and not in plain FP8. {_USE_FLOAT}")
+    if config.get("model_type") not in (known := [*FAMILIES, *LANGUAGE_MODELS]):
         raise UserError(
             f"{name} is of the unknown family `{config.get('model_type')}`. "
-            f"Use a model of one of these: {', '.join(FAMILIES)}."
+            f"Use a model of one of these: {', '.join(known)}."
         )
     if "AutoModelForCausalLM" in config.get("auto_map", ()):
         log.warning(
             "%s has its own model code, but is read as a plain `%s`.", name, config["model_type"]
         )
-    return config
+    if language_config(config).get("use_bidirectional_attention"):
+        raise UserError(f"{name} attends both ways, as an encoder does. Use a causal model.")
+    return config, labels
 
 
 def build_skeleton(config_json: dict[str, Any]) -> Any:
     """The model with its parameters on the meta device. Never runs a repository's own code."""
-    fields = {key: value for key, value in config_json.items() if key != "auto_map"}
+    fields = {k: v for k, v in language_config(config_json).items() if k != "auto_map"}
     try:
         config = AutoConfig.for_model(**fields)
+        # BLOOM has no other kind, and torch's kernels can't cap scores as Gemma 2 does.
+        eager = config.model_type == "bloom" or getattr(config, "attn_logit_softcapping", None)
         with init_empty_weights():
-            return AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation=ATTENTION
-            ).eval()
+            skeleton = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="eager" if eager else ATTENTION
+            )
     except Exception as error:  # each family validates its config with errors of its own
         detail = " ".join(str(error).split()) or first_line(error)
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None
+    if (family := family_of(skeleton.config)).experts:
+        unfuse_modules(skeleton, family)
+    return skeleton.eval()
 
 
 def rename_to_model(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
     """Names on disk can differ from the model's: GPT-2's lack `transformer.`, for one."""
     renamings = [c for c in get_model_conversion_mapping(skeleton) if isinstance(c, WeightRenaming)]
     state, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    return {
+    renamed = {
         rename_source_key(name, renamings, [], prefix, state)[0]: stored
         for name, stored in checkpoint.items()
     }
+    family = family_of(skeleton.config)
+    return unfuse_tensors(renamed, family) if family.experts else renamed
 
 
 def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoint:

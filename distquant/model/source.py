@@ -3,8 +3,9 @@
 import copy
 import hashlib
 import json
+import logging
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +18,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture, Tensors, describe
-from distquant.model.checkpoint import Checkpoint, FileRead, Stored, open_checkpoint
+from distquant.model.checkpoint import ALL_ROWS as ALL_ROWS
+from distquant.model.checkpoint import (
+    FLOAT_TYPES,
+    WEIGHT_FILES,
+    Checkpoint,
+    FileRead,
+    Stored,
+    open_checkpoint,
+    redirected,
+)
+from distquant.model.fp8_source import Labels, dequantized
 from distquant.model.hub import (
     COMPANION_FILES,
     Location,
@@ -28,17 +39,19 @@ from distquant.model.hub import (
 )
 from distquant.model.meta_source import is_meta_folder, open_meta_folder
 from distquant.model.meta_tokenizer import companion_folder
+from distquant.model.other_formats import ADAPTER_CONFIG, folder_error
 from distquant.model.rotation import check_rotatable, read_rotated
 from distquant.model.skeleton import (
-    FLOAT_TYPES,
     build_skeleton,
     check_tensors,
     read_config,
     rename_to_model,
 )
+from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX, split_checkpoint
 from distquant.tensorfile import as_bytes
 
-ALL_ROWS = slice(None)
+log = logging.getLogger(__name__)
+
 _SAMPLED_VALUES = 4096
 _COPIED_VALUES = 1 << 24
 
@@ -46,12 +59,13 @@ _COPIED_VALUES = 1 << 24
 @dataclass(frozen=True)
 class Source:
     location: Location
-    config_json: dict[str, Any]  # as on disk
-    config: Any  # as transformers understands it, defaults included
+    config_json: dict[str, Any]  # as on disk, less any FP8 labels
+    config: Any  # the language model's, as transformers understands it, defaults included
     arch: Architecture
     checkpoint: Checkpoint  # by the model's own names, never rotated; a tied head is listed too
     dtype: torch.dtype  # what float tensors are computed and exported in
     tied: bool
+    carried: Checkpoint = field(default_factory=dict)  # a vision model's, by their names on disk
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read now, where a mapping would read later
     rotated_from: "Source | None" = None
@@ -87,6 +101,21 @@ class Source:
             whole[start : start + step] = read(slice(start, start + step))
         return whole
 
+    @property
+    def has_vision(self) -> bool:
+        return self.config_json["model_type"] in LANGUAGE_MODELS
+
+    def stored_name(self, name: str) -> str:
+        """As published checkpoints spell one of the model's own names."""
+        return STORED_PREFIX * self.has_vision + self.arch.family.stored_name(name)
+
+    def read_carried(self, name: str) -> Tensor:
+        stored = self.carried[name]
+        dtype = self.dtype if stored.dtype in FLOAT_TYPES else stored.dtype
+        if self.shapes_only:
+            return torch.empty(stored.shape, dtype=dtype, device="meta")
+        return stored.read(ALL_ROWS).to(dtype)
+
     def block_names(self, index: int) -> dict[str, str]:
         """Name within the block -> name within the model."""
         prefix = f"{self.arch.family.blocks}.{index}."
@@ -117,7 +146,7 @@ class Source:
 
     @property
     def class_name(self) -> str:
-        return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.arch.model_type])
+        return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.config_json["model_type"]])
 
     @property
     def dtype_name(self) -> str:
@@ -127,7 +156,8 @@ class Source:
     def float_bytes(self) -> int:
         """The model's size in `dtype`, counting a tied head once."""
         head = self.arch.family.outer["head"] + ".weight"
-        shapes = [s.shape for n, s in self.checkpoint.items() if not (self.tied and n == head)]
+        tensors = (self.checkpoint | self.carried).items()
+        shapes = [stored.shape for name, stored in tensors if not (self.tied and name == head)]
         return sum(torch.Size(shape).numel() for shape in shapes) * self.dtype.itemsize
 
     @cached_property
@@ -136,7 +166,7 @@ class Source:
         survives a move or resharding, without reading 800 GB. Rotation doesn't change it."""
         config = {k: v for k, v in self.original.config_json.items() if k not in _INCIDENTAL_KEYS}
         digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-        for name, stored in sorted(self.checkpoint.items()):
+        for name, stored in sorted((self.checkpoint | self.carried).items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
             digest.update(as_bytes(_sample(stored)).data)
         return digest.hexdigest()
@@ -170,17 +200,20 @@ def open_source(
     location: Location, dtype: str = "auto", weights: bool = True, rotate: bool = False
 ) -> Source:
     """Without `weights` none are fetched, and absent ones are taken to match the config."""
+    carried: Checkpoint = {}
     if is_meta_folder(location.folder):
         config_json, checkpoint = open_meta_folder(location.folder)
         skeleton = build_skeleton(config_json)
     else:
-        config_json = read_config(location.folder, location.name)
+        config_json, labels = read_config(location.folder, location.name)
         skeleton = build_skeleton(config_json)
         if rotate:  # before any download; Meta's folders always hold a Llama
             check_rotatable(skeleton, describe(skeleton))
         if weights or has_weights(location):
-            fetch_weights(location)
-            checkpoint = rename_to_model(open_checkpoint(location.folder), skeleton)
+            checkpoint = _float_checkpoint(location, labels)
+            if config_json["model_type"] in LANGUAGE_MODELS:
+                checkpoint, carried = split_checkpoint(checkpoint)
+            checkpoint = rename_to_model(checkpoint, skeleton)
         else:
             checkpoint = _assumed_checkpoint(skeleton, config_json)
     arch = describe(skeleton)
@@ -190,7 +223,9 @@ def open_source(
     own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
     own = own if own in FLOAT_TYPES else torch.float32
     resolved = own if dtype == "auto" else getattr(torch, dtype)
-    source = Source(location, config_json, skeleton.config, arch, checkpoint, resolved, tied)
+    source = Source(
+        location, config_json, skeleton.config, arch, checkpoint, resolved, tied, carried
+    )
     _check_family(source)
     return _rotated(source) if rotate else source
 
@@ -205,16 +240,34 @@ def source_on_this_node(source: Source) -> Source:
             f"The node {socket.gethostname()} can't see the model in {location.folder}. Put it on "
             "a disk that all nodes share, or pass a hub id."
         )
-    here, checkpoint = locate(location.name, revision=location.revision), {}
-    for name, stored in source.checkpoint.items():
-        assert isinstance(stored.read, FileRead)
-        shard = str(stored.read.path.relative_to(location.folder))
-        checkpoint[name] = replace(stored, read=partial(read_downloading, here, shard, stored.read))
+    here = locate(location.name, revision=location.revision)
+
+    def fetching(read: FileRead) -> partial[Tensor]:
+        return partial(read_downloading, here, str(read.path.relative_to(location.folder)), read)
+
+    checkpoint = {name: redirected(stored, fetching) for name, stored in source.checkpoint.items()}
     return replace(source, location=here, checkpoint=checkpoint)
 
 
 def shapes_of(source: Source) -> Source:
     return replace(source, shapes_only=True)
+
+
+def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
+    fetch_weights(location)
+    if not any((location.folder / name).exists() for name in WEIGHT_FILES):
+        raise folder_error(location.folder, location.name, "weights")
+    if (location.folder / ADAPTER_CONFIG).exists():
+        log.warning(
+            "%s holds an adapter too, which is left out unless it was merged.", location.name
+        )
+    if labels:
+        log.warning(
+            "%s is in FP8, so its weights are dequantized and rounded a second time. The float "
+            "original would give a better result.",
+            location.name,
+        )
+    return dequantized(open_checkpoint(location.folder), labels)
 
 
 def _rotated(source: Source) -> Source:

@@ -59,7 +59,7 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
 def _with_first_tokens(seen: SiteStatistics) -> SiteStatistics:
     """A first token drives a few channels thousands of times harder than the rest do, and the last
     blocks cancel that again. Unless their weights stay precise, its prediction is lost."""
-    first = seen.first_rows.float().square().mean(0)
+    first = seen.first_rows.float().square().sum(0) / max(len(seen.first_rows), 1)
     return replace(seen, mean_square=seen.mean_square + _FIRST_TOKEN_SHARE * first)
 
 

@@ -1,6 +1,6 @@
 """Where a quantized block's error arises, measured on the sampled calibration rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class SiteDiagnosis:
     # `QUANTILES` of the channels' maxima, over their median.
     before: list[float]
     after: list[float]
+    idle_experts: list[int] = field(default_factory=list)
 
 
 def diagnose(
@@ -55,9 +56,27 @@ def diagnose(
             _spread(seen.peak),
             _spread(seen.peak / scales),
         )
+    return _experts_as_one(found, statistics, arch)
+
+
+def _experts_as_one(
+    found: dict[str, SiteDiagnosis], statistics: Statistics, arch: Architecture
+) -> dict[str, SiteDiagnosis]:
+    """The worst stands for them all: there may be hundreds."""
+    sites = arch.family.sites
+    if inner := [found.pop(s.name) for s in sites if s.expert is not None and s.name in found]:
+        worst = max(inner, key=lambda diagnosis: diagnosis.error or 0)
+        found["worst expert_out"] = replace(worst, idle_experts=statistics.idle_experts(sites))
     return found
 
 
 def _spread(peaks: Tensor) -> list[float]:
     quantiles = peaks.quantile(torch.tensor(QUANTILES, device=peaks.device))
     return [float(f"{value:.4g}") for value in (quantiles / (float(quantiles[2]) or 1.0)).tolist()]
+
+
+def describe_idle_experts(idle: dict[int, list[int]]) -> list[str]:
+    """One line, or none. `idle` goes by block."""
+    named = [f"block {b}: {', '.join(map(str, experts))}" for b, experts in idle.items() if experts]
+    advice = "Their ranges come from other tokens; more varied text would reach them."
+    return [f"Experts that no token reached ({'; '.join(named)}). {advice}"] if named else []

@@ -15,6 +15,12 @@ ATTENTION_ROLES = ("q", "k", "v", "o")
 FUSED_GROUPS = (("q", "k", "v"), ("gate", "up"))
 
 
+def fused_with(role: str) -> tuple[str, ...]:
+    """The group that a layer runs in, itself included. Each expert has groups of its own."""
+    expert, bar, own = role.rpartition("_")
+    return tuple(expert + bar + r for r in next((g for g in FUSED_GROUPS if own in g), (own,)))
+
+
 @dataclass(frozen=True)
 class WeightFormat:
     """Rounding of an [out, in] matrix, with one scale `per`:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distquant.quant.plan import InputFormat, Plan
-from distquant.quant.statistics import SiteStatistics
+from distquant.quant.statistics import FEW_TOKENS, SiteStatistics
 
 # How much more often new text passes a channel's maximum than more of the same text would.
 _NOVELTY = 4
@@ -41,7 +41,7 @@ def _margin(statistics: SiteStatistics) -> float:
     in N tokens, while rounding costs (h / 127)^2 / 12 a token.
     """
     tokens = int(statistics.tokens)
-    if tokens < 16:
+    if tokens < FEW_TOKENS or not len(statistics.rows):
         return _MOST_MARGIN
     # A maximum grows as the k-th root of the token count, so two maxima give k.
     sample = statistics.rows[:: math.ceil(8 * len(statistics.rows) / tokens)]

@@ -57,16 +57,20 @@ def smooth_block(
         scales, alpha = choose_scales(problem, plan.alpha)
         smoothed.alphas[site.name] = alpha
         if alpha is not None:
-            _fold(smoothed, site, scales, problem.sharing)
+            _fold(smoothed, site, scales, problem.sharing, arch.family.norm_offset)
     return smoothed
 
 
 def _fold(
-    smoothed: Smoothed, site: Site, scales: Tensor, sharing: tuple[int, int, int] | None
+    smoothed: Smoothed,
+    site: Site,
+    scales: Tensor,
+    sharing: tuple[int, int, int] | None,
+    offset: float,
 ) -> None:
     tensors, new = smoothed.tensors, {}
     if site.norm:
-        scales = representable_scales(tensors[f"{site.norm}.weight"], scales)
+        scales = representable_scales(tensors[f"{site.norm}.weight"], scales, offset)
     divisor = scales
     if sharing:
         divisor = smoothed.v_scales = scales.view(sharing)[:, 0].flatten()
@@ -75,20 +79,27 @@ def _fold(
             new[name] = tensors[name] / (divisor[:, None] if tensors[name].dim() == 2 else divisor)
     else:
         new = {f"{role}.smoother": scales.clone() for role in site.consumers}
-    for role in site.consumers:
+    if site.norm and offset:
+        new[f"{site.norm}.weight"] = (
+            tensors[f"{site.norm}.weight"].float() + offset
+        ) / scales - offset
+    for role in filter(None, (*site.consumers, site.router)):
         new[f"{role}.weight"] = tensors[f"{role}.weight"] * scales
     tensors.update(new)
     smoothed.changed.update(new)
     smoothed.scales[site.name] = scales
 
 
-def representable_scales(norm: Tensor, scales: Tensor) -> Tensor:
-    """The nearest scales for which `norm / scales` is exact in the norm's own type.
+def representable_scales(norm: Tensor, scales: Tensor, offset: float = 0.0) -> Tensor:
+    """The nearest scales for which `(offset + norm) / scales - offset` is exact in the norm's type.
 
     Otherwise rounding the folded norm to 16 bits would put an error on every channel.
     """
-    folded = (norm / scales).to(norm.dtype).float()
+    gain = norm.float() + offset
+    # Beside an offset, a gain below the type's step would round to zero.
+    wanted = (gain / scales).abs().clamp(min=offset * torch.finfo(norm.dtype).eps) * gain.sign()
+    folded = (wanted - offset).to(norm.dtype).float() + offset
     usable = folded.isfinite() & (folded != 0)
-    # A zero weight stays zero under any scale. One that would overflow or vanish is left alone.
-    exact = scales if norm.dtype == torch.float32 else norm / folded
-    return torch.where(usable, exact, torch.where(norm == 0, scales, 1.0))
+    # A zero gain stays zero under any scale. One that would overflow or vanish is left alone.
+    exact = scales if norm.dtype == torch.float32 and not offset else gain / folded
+    return torch.where(usable, exact, torch.where(gain == 0, scales, 1.0))

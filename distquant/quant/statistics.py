@@ -1,12 +1,17 @@
 """What one float pass records about a block. Everything stays on the device until it is saved."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
+from distquant.model.families import Site
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
 from distquant.quant.rounding import absmax
+
+FEW_TOKENS = 32  # too few to show a site's range
+_STAND_IN_MARGIN = 2.0  # an expert's own tokens excite it more than others do
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,12 @@ class SiteStatistics:
     def peak(self) -> Tensor:
         return torch.maximum(self.absmax, self.first_absmax)
 
+    def topped_up(self, stand_ins: Tensor) -> "SiteStatistics":
+        """For an expert that saw few tokens: add what it makes of tokens that went elsewhere."""
+        rows = torch.cat([self.rows, stand_ins])
+        peak = torch.maximum(self.absmax, _STAND_IN_MARGIN * absmax(stand_ins, 0))
+        return replace(self, absmax=peak, mean_square=rows.float().square().mean(0), rows=rows)
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -31,6 +42,12 @@ class Statistics:
     k_absmax: Tensor | None = None  # [KV heads, head size] float32, after rotary
     v_absmax: Tensor | None = None
     probe: Tensor | None = None  # [1, tokens, width]: a short input to the block
+
+    def idle_experts(self, sites: Iterable[Site]) -> list[int]:
+        """Those that no token reached. Imported maxima, which have no rows, don't tell."""
+        inner = [(s.expert, self.sites.get(s.name)) for s in sites if s.expert is not None]
+        sampled = [(number, seen) for number, seen in inner if seen and len(seen.rows)]
+        return [n for n, seen in sampled if not (seen.tokens or seen.first_absmax.any())]
 
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {n: t for n, t in vars(self).items() if isinstance(t, Tensor)}
@@ -54,12 +71,14 @@ class Positions:
 
     padding: Tensor | None  # [sequences, positions] bool
     sampled: Tensor  # as `Batch.sampled`
+    length: int
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "Positions":
-        padding = torch.arange(batch.tokens.shape[1]) >= torch.tensor(batch.lengths)[:, None]
+        length = batch.tokens.shape[1]
+        padding = torch.arange(length) >= torch.tensor(batch.lengths)[:, None]
         sampled = torch.tensor(batch.sampled).to(device, non_blocking=True)
-        return cls(padding.to(device, non_blocking=True) if batch.padded else None, sampled)
+        return cls(padding.to(device, non_blocking=True) if batch.padded else None, sampled, length)
 
 
 class SiteObserver:
@@ -96,6 +115,45 @@ class SiteObserver:
             first_absmax=self._first_absmax,
             first_rows=self._rows[: self._first_slots].clone(),
             tokens=torch.tensor(self._later_tokens),
+        )
+
+
+class ExpertObserver:
+    """The same for a site inside an expert, which sees only the tokens that are routed to it."""
+
+    def __init__(self, batches: list[Batch], channels: int, like: Tensor) -> None:
+        self._first_slots = min(sum(len(batch.lengths) for batch in batches), SAMPLED_FIRST_TOKENS)
+        self._rows = like.new_zeros(sum(batch.sampled.shape[1] for batch in batches), channels)
+        self._filled = like.new_zeros(len(self._rows), dtype=torch.bool)
+        self._peaks = like.new_zeros(2, channels, dtype=torch.float32)  # later tokens, first ones
+        self._square_sum = like.new_zeros(channels, dtype=torch.float64)
+        self._tokens = like.new_zeros((), dtype=torch.int64)
+
+    def observe(self, inputs: Tensor, tokens: Tensor, positions: Positions) -> None:
+        """`inputs` is [n, channels]; `tokens`, ascending, are their places in the flat batch."""
+        slots, sequences, places = positions.sampled
+        wanted = sequences * positions.length + places
+        rows = torch.searchsorted(tokens, wanted).clamp_(max=len(tokens) - 1)
+        self._rows[slots], self._filled[slots] = inputs[rows], tokens[rows] == wanted
+        first = tokens % positions.length == 0
+        later = (
+            ~first if positions.padding is None else ~(first | positions.padding.view(-1)[tokens])
+        )
+        magnitudes = inputs.abs().float()
+        seen = torch.stack([magnitudes.where(kind[:, None], 0).amax(0) for kind in (later, first)])
+        self._peaks = torch.maximum(self._peaks, seen)
+        self._square_sum += magnitudes.square_().where(later[:, None], 0).sum(0)
+        self._tokens += later.sum()
+
+    def result(self) -> SiteStatistics:
+        first, later = slice(self._first_slots), slice(self._first_slots, None)
+        return SiteStatistics(
+            absmax=self._peaks[0],
+            mean_square=(self._square_sum / self._tokens.clamp(min=1)).float(),
+            rows=self._rows[later][self._filled[later]],
+            first_absmax=self._peaks[1],
+            first_rows=self._rows[first][self._filled[first]],
+            tokens=self._tokens,
         )
 
 

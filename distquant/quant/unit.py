@@ -9,7 +9,7 @@ from distquant.model.architecture import Architecture, Tensors
 from distquant.model.families import Site
 from distquant.quant.clipping import searched_scale
 from distquant.quant.gptq import Feedback, gptq_codes
-from distquant.quant.plan import FUSED_GROUPS, Plan
+from distquant.quant.plan import Plan, fused_with
 from distquant.quant.ranges import input_power, input_range
 from distquant.quant.rounding import absmax, decode, encode, quantize, scale_for
 from distquant.quant.smoothing import Smoothed
@@ -36,7 +36,7 @@ class Weight:
 @dataclass(frozen=True)
 class Block:
     weights: dict[str, Weight]  # by role
-    norms: Tensors  # `attn_norm.weight` and so on
+    norms: Tensors  # `attn_norm.weight` and so on, and `router.weight`
     k_scale: Tensor | None = None  # float32 [1]
     v_scale: Tensor | None = None
 
@@ -135,8 +135,7 @@ def _round_weights(
             continue
         peak = None
         if fmt.per == "fused":
-            group = next((roles for roles in FUSED_GROUPS if role in roles), (role,))
-            peak = torch.stack([peaks[member] for member in group if member in peaks]).max()
+            peak = torch.stack([peaks[r] for r in fused_with(role) if r in peaks]).max()
         if fmt.searched:
             scale, zero_point = searched_scale(weight, fmt, (powers or {}).get(role)), None
             codes = encode(weight, scale, fmt)

@@ -4,9 +4,9 @@ import itertools
 import math
 from xml.etree.ElementTree import Element
 
-from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis
+from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis, describe_idle_experts
 from distquant.report.chart import Axis, Chart, colour, linear_ticks, log_ticks
-from distquant.report.markup import row, shown, table, tag
+from distquant.report.markup import note, row, shown, table, tag
 
 Blocks = list[dict[str, SiteDiagnosis]]
 
@@ -22,9 +22,13 @@ def site_charts(blocks: Blocks) -> list[Element]:
     peaks = [p for b in blocks for found in b.values() for p in (found.before[-1], found.after[-1])]
     ticks = log_ticks(1, max([2.0, *filter(math.isfinite, peaks)]))
     y = Axis("range over the median", ticks, log=True)  # shared, so that sites compare
+    idle = {
+        i: [n for found in b.values() for n in found.idle_experts] for i, b in enumerate(blocks)
+    }
     return [
         tag("div", _errors(blocks, sites, x), _worst(blocks), class_="charts"),
         tag("div", *(_ranges(blocks, site, x, y) for site in sites), class_="charts small"),
+        *map(note, describe_idle_experts(idle)),
     ]
 
 

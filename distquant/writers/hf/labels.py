@@ -1,30 +1,48 @@
 """The config files that tell a loader what the tensors are."""
 
+import copy
 from typing import Any
 
 from distquant import __version__
+from distquant.model.vision import MODULE_PREFIX
 from distquant.quant.plan import WeightFormat
 from distquant.result import Result
 
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _TENSORRT_ALGORITHMS = {"fp8": "FP8", "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}
 
 
 def model_config(result: Result) -> dict[str, Any]:
     """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
     source = result.source
-    config = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
-    config |= {"dtype": source.dtype_name, "torch_dtype": source.dtype_name}
+    kept = copy.deepcopy(source.config_json).items()
+    config = {key: value for key, value in kept if key not in ("auto_map", "_name_or_path")}
+    config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
     config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
-    # transformers 4, which TensorRT-LLM pins, ignores `rope_parameters` and assumes theta 10000.
-    if rope := config.get("rope_parameters"):
-        rope = dict(source.config.rope_parameters)
-        config["rope_theta"] = rope.pop("rope_theta")
-        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    if result.plan.kv_cache and source.arch.model_type == "gptj":
+    language = config
+    if source.has_vision:
+        language = config.setdefault("text_config", {})
+        language["tie_word_embeddings"] = source.tied
+        for part in {"text_config", "vision_config"} & config.keys():
+            config[part] |= {key: config[key] for key in _DTYPE_KEYS if key in config[part]}
+    if language.get("rope_parameters"):
+        language |= _old_rope_keys(source.config.rope_parameters)
+    if result.plan.kv_cache and not hasattr(source.config, "num_key_value_heads"):
         config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
     if result.plan.attention.weight or result.plan.kv_cache:
         config["quantization_config"] = _labels(result)
     return config
+
+
+def _old_rope_keys(parameters: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4, which TensorRT-LLM pins, ignores `rope_parameters`: its theta is 10000."""
+    rope = dict(parameters.get("full_attention", parameters))
+    keys = {"rope_theta": rope.pop("rope_theta")}
+    if "partial_rotary_factor" in rope:
+        keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if "sliding_attention" in parameters:
+        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
 def _labels(result: Result) -> dict[str, Any]:
@@ -46,21 +64,25 @@ def _labels(result: Result) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": storage,
         "config_groups": groups,
-        "ignore": _float_modules(result),
+        "ignore": _float_modules(result) + [f"re:.*{part}.*" for part in _vision_parts(result)],
         "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
     }
 
 
 def _float_modules(result: Result) -> list[str]:
     """By the checkpoint's names. Each server looks up a module that it fuses by its parts."""
-    family = result.arch.family
-    spared = [
-        f"{family.blocks}.{block}.{module}"
-        for block in range(result.arch.blocks)
-        for module, roles in family.linears.items()
-        if f"{block}.{roles[0]}" in result.plan.float_layers
-    ]
-    return [family.outer["head"], *spared]
+    family, spared = result.arch.family, set(result.plan.float_layers)
+    names = [family.outer[r] for r in ("head", "project_in", "project_out") if r in family.outer]
+    for block in range(result.arch.blocks):
+        modules = [m for m, roles in family.linears.items() if f"{block}.{roles[0]}" in spared]
+        modules += [family.norms["router"]] if family.experts else []
+        names += [family.stored_name(f"{family.blocks}.{block}.{module}") for module in modules]
+    # Here transformers matches its own names, and servers translate those.
+    return [n.replace("model.", MODULE_PREFIX, result.source.has_vision) for n in names]
+
+
+def _vision_parts(result: Result) -> list[str]:
+    return sorted({name.partition(".")[0] for name in result.source.carried})
 
 
 def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
@@ -96,6 +118,6 @@ def tensorrt_labels(result: Result) -> dict[str, Any] | None:
         "quantization": {
             "quant_algo": algorithm,
             "kv_cache_quant_algo": "FP8" if plan.kv_cache == "fp8" else None,
-            "exclude_modules": _float_modules(result),
+            "exclude_modules": _float_modules(result) + [f"*{p}*" for p in _vision_parts(result)],
         },
     }

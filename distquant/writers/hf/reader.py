@@ -25,12 +25,7 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
     if block is None:
         yield from _outer(checkpoint, shapes)
         return
-    prefix = f"{arch.family.blocks}.{block}."
-    state = {
-        n.removeprefix(prefix): s.read(ALL_ROWS)
-        for n, s in checkpoint.items()
-        if n.startswith(prefix)
-    }
+    state = _block_state(checkpoint, shapes, block)
     for module, roles in arch.family.linears.items():
         if fmt := shapes.plan.layer(block, roles[0]).weight:
             yield from arch.by_role({f"{module}.weight": _dequantized(state, module, fmt)}).items()
@@ -40,6 +35,18 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
     for name in ("k_scale", "v_scale"):
         if f"{arch.family.attention}.{name}" in state:
             yield name, state[f"{arch.family.attention}.{name}"]
+
+
+def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str, Tensor]:
+    """By the model's own names, from the block's root."""
+    family, state = shapes.arch.family, {}
+    prefix = shapes.source.stored_name(f"{family.blocks}.{block}.")
+    for name in (name for name in checkpoint if name.startswith(prefix)):
+        own = name
+        for part, stored in family.stored_as.items():
+            own = own.replace(stored, part)
+        state[own.removeprefix(prefix)] = checkpoint[name].read(ALL_ROWS)
+    return state
 
 
 def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
@@ -56,6 +63,7 @@ def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
     for role, module in modules.items():
         for kind in ("weight", "bias"):
             tied = shapes.source.tied and (role, kind) == ("head", "weight")
-            if stored := checkpoint.get(f"{modules['embedding'] if tied else module}.{kind}"):
+            name = f"{modules['embedding'] if tied else module}.{kind}"
+            if stored := checkpoint.get(shapes.source.stored_name(name)):
                 for start in range(0, stored.shape[0], step):
                     yield f"{role}.{kind}", stored.read(slice(start, start + step))

@@ -26,7 +26,7 @@ def weight_files(result: Result) -> Files:
     shards: list[list[Unit]] = [[]]
     shard_of: dict[str, int] = {}
     filled = total = 0
-    for unit in (_outer, *units):
+    for unit in (_outer, *units, *[_carried] * bool(result.source.carried)):
         shapes = whole_shapes(unit(result.shapes()))
         size = sum(tensor.nbytes for tensor in shapes.values())
         if filled and filled + size > SHARD_BYTES:
@@ -54,13 +54,18 @@ def _write_shard(result: Result, units: list[Unit], path: Path) -> None:
 
 
 def _outer(result: Result) -> NamedTensors:
-    for role, module in result.arch.family.outer.items():
+    for role, name in result.arch.family.outer.items():
+        module = result.source.stored_name(name)
         if role == "embedding" or (role == "head" and not result.source.tied):
             table = result.table("head" if role == "head" else "embedding")
             yield from ((f"{module}.weight", chunk.values) for chunk in table)
         for kind in ("bias",) if role in ("embedding", "head") else ("weight", "bias"):
             if (tensor := result.source.outer(f"{role}.{kind}")) is not None:
                 yield f"{module}.{kind}", tensor
+
+
+def _carried(result: Result) -> NamedTensors:
+    return ((name, result.source.read_carried(name)) for name in result.source.carried)
 
 
 def _block(result: Result, index: int) -> NamedTensors:
@@ -77,7 +82,8 @@ def _block(result: Result, index: int) -> NamedTensors:
     if block.k_scale is not None and block.v_scale is not None:
         attention = arch.family.attention
         tensors |= {f"{attention}.k_scale": block.k_scale, f"{attention}.v_scale": block.v_scale}
-    return ((f"{arch.family.blocks}.{index}.{name}", tensor) for name, tensor in tensors.items())
+    prefix, stored_name = f"{arch.family.blocks}.{index}.", result.source.stored_name
+    return ((stored_name(prefix + name), tensor) for name, tensor in tensors.items())
 
 
 def _quantized(result: Result, parts: list[Weight]) -> dict[str, Tensor]:

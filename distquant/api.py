@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Config = PathLike | Mapping[str, Any] | None
-# A name or a file as on the command line; or strings, or a `datasets.Dataset`.
-Data = PathLike | Iterable[str] | Iterable[Mapping[str, Any]] | None
+# A source as on the command line or a list of them; or rows, such as a `datasets.Dataset`.
+Data = PathLike | Iterable[Any] | None
 ConfigT = TypeVar("ConfigT")
 
 
@@ -133,12 +133,21 @@ def _as_text(value: Any, key: str = "", in_grid: bool = False) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if key == "data" and not in_grid:
-        from distquant.data import Texts
-
-        return Texts.of(value)
+    if key == "data" and not (in_grid and isinstance(value, list | tuple)):
+        return _data(value)
     if isinstance(value, Mapping):
         return {key_name(k): _as_text(v, key_name(k), key == "grid") for k, v in value.items()}
     if isinstance(value, Iterable):
         return [_as_text(item, key) for item in value]
     return str(value)
+
+
+def _data(value: Any) -> Any:
+    """Sources as a config would list them, or else rows in hand."""
+    from distquant.data import Texts, names_a_source
+
+    if names_a_source(value):
+        return _as_text(value)
+    if isinstance(value, list | tuple) and value and all(map(names_a_source, value)):
+        return _as_text(value)
+    return Texts.of(value)

@@ -1,7 +1,7 @@
 """A run's calibration: choosing its text, and keeping its tokens and `act_scales.pt`."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -40,18 +40,14 @@ def choose_calibration(
     trust_remote_code: bool,
 ) -> Calibration:
     """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
-    local = data.is_local(options.data)
-    settings = asdict(options) | {
-        "data": str(Path(options.data).resolve()) if local else options.data
-    }
-    del settings["cache_dir"]
-    on_the_hub = not local and not isinstance(options.data, data.Texts)
-    same_data = run.calibration and run.calibration.settings == settings
+    settings = data.settings_of(options)
+    on_the_hub = all(data.is_on_the_hub(each.data) for each in data.sources_of(options))
+    same_data = run.calibration and {"pack": False} | run.calibration.settings == settings
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
         return stored_calibration(run, source, [])
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
-    rows = data.calibration_rows(options, tokenizer)
+    rows = data.calibration_rows(options, tokenizer, source.arch.vocab)
     check_tokens(rows, source)
     batches = make_batches(rows, options.batch_size)
     return Calibration(

@@ -5,6 +5,7 @@ import re
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, TypeVar
 
+from distquant.config_file import key_name
 from distquant.errors import UserError
 from distquant.options import (
     check_keys,
@@ -23,11 +24,11 @@ from distquant.writers import TARGETS
 
 GroupT = TypeVar("GroupT")
 
-_DATA_HELP = "cnn_dailymail, pileval, wikitext, a hub data set, or a file"
 _BITS_HELP = "mediapipe and mediapipe-bins: bits of"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 MAX_TRIALS = 10_000
+MAX_SOURCES = 1000
 
 
 def _alpha(text: str) -> float | str:
@@ -60,14 +61,78 @@ def _target(text: str) -> str:
     return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
 
 
+def _weight(text: str) -> float:
+    if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) and 0 < float(text) <= 1e12):
+        raise ValueError("give a positive number, such as 3 or 0.25")
+    return float(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSource:
+    """One source of a mix. What it leaves unset comes from the command's own options."""
+
+    data: str = option(MISSING, path, "NAME|PATH", "a hub data set, a file or a folder")
+    weight: float = option(1.0, _weight, "W", "its share of the samples, against the others'")
+    split: str | None = option(None, str, "NAME", "as --split")
+    data_config: str | None = option(None, str, "NAME", "as --data-config")
+    column: str | None = option(None, str, "NAME", "as --column")
+
+    def __str__(self) -> str:
+        """As it is typed after --data."""
+        own = {key: value for key, value in vars(self).items() if value and key != "data"}
+        own["weight"] = f"{self.weight:g}"
+        return ",".join([self.data, *(f"{key}={value}" for key, value in own.items())])
+
+
+SOURCE_KEYS = tuple(spec.name for spec in fields(DataSource))
+
+
+def source_keys(text: str) -> dict[str, Any]:
+    """The keys of `NAME,weight=3,split=test`. Any other comma belongs to the name."""
+    keys: dict[str, Any] = {}
+    while "," in text:
+        name, _, setting = text.rpartition(",")
+        typed, equals, value = setting.partition("=")
+        if not equals or key_name(typed) not in set(SOURCE_KEYS) - {"data", *keys}:
+            break
+        text, keys[key_name(typed)] = name, value
+    return {"data": text, **keys}
+
+
+def _data(given: Any) -> str | tuple[DataSource, ...]:
+    """A name, if that is all there is to say. Otherwise the sources."""
+    entries = given if isinstance(given, list) else [given]
+    if not 0 < len(entries) <= MAX_SOURCES:
+        raise UserError(f"`data` has {len(entries):,} sources. Give from 1 to {MAX_SOURCES:,}.")
+    sources = []
+    for entry in entries:
+        keys = source_keys(entry) if isinstance(entry, str) else entry
+        if not (isinstance(keys, dict) and "data" in keys):
+            raise UserError(
+                "Each source in `data` is a name, or keys such as {data: NAME, weight: 3}."
+            )
+        try:
+            sources.append(parse_options(DataSource, keys, {}))
+        except UserError as error:
+            raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
+    only_a_name = sources == [DataSource(data=sources[0].data)]
+    return sources[0].data if only_a_name else tuple(sources)
+
+
+def data_option(default: str) -> Any:
+    about = "cnn_dailymail, pileval, wikitext, a hub data set, a file or a folder; repeat to mix"
+    return option(default, _data, "NAME|PATH[,weight=W]", about, repeated=True, whole=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    data: str = option("cnn_dailymail", path, "NAME|FILE", _DATA_HELP)
-    split: str | None = option(None, str, "NAME", "split of a hub data set")
+    data: str | tuple[DataSource, ...] = data_option("cnn_dailymail")
+    split: str | None = option(None, str, "NAME", "split of a hub data set or a folder")
     data_config: str | None = option(None, str, "NAME", "configuration of a hub data set")
-    column: str | None = option(None, str, "NAME", "column that holds the text")
+    column: str | None = option(None, str, "NAME", "column of the text, the chats or the token ids")
     samples: int = option(512, integer(1, _MILLION), "N", "non-blank rows to calibrate on")
     seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a sample, at most")
+    pack: bool = switch("fill each sample with as many rows as it takes; scoring always does")
     batch_size: int | None = option(
         None, integer(1, _MILLION), "N", "samples in a micro-batch (default: 2048 tokens' worth)"
     )
@@ -192,7 +257,7 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, Layout):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalText(DataOptions):
-    data: str = option("wikitext", path, "NAME|FILE", _DATA_HELP)
+    data: str | tuple[DataSource, ...] = data_option("wikitext")
     samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
     seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
 

@@ -70,7 +70,9 @@ def report(config: ReportConfig) -> Path:
 
 def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -> Rows:
     tokenizer = source.tokenizer(trust_remote_code)
-    windows = data.evaluation_windows(within_positions(options, source), tokenizer)
+    windows = data.evaluation_windows(
+        within_positions(options, source), tokenizer, source.arch.vocab
+    )
     check_tokens(windows, source)
     return windows
 

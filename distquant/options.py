@@ -12,10 +12,11 @@ Parser = Callable[[str], Any]
 ConfigT = TypeVar("ConfigT")
 
 
-def option(default: Any, parse: Parser, metavar: str, help: str, **extra: Any) -> Any:
+def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, **extra: Any) -> Any:
     """A dataclass field that is also a flag and a config key.
 
-    `extra` may mark it `positional` or `repeated`. A `default` of MISSING makes it required.
+    `extra` may mark it `positional` or `repeated`; with `whole`, `parse` gets the value as given,
+    lists and keys included. A `default` of MISSING makes it required.
     """
     return field(
         default=default, metadata={"parse": parse, "metavar": metavar, "help": help, **extra}
@@ -93,6 +94,8 @@ def parse_value(spec: Field[Any], value: Any) -> Any:
     if spec.metadata.get("section"):
         if not isinstance(value, dict):
             raise UserError(f"`{spec.name}` takes indented `key: value` lines.")
+        return spec.metadata["parse"](value)
+    if spec.metadata.get("whole"):
         return spec.metadata["parse"](value)
     repeated = spec.metadata.get("repeated")
     if isinstance(value, list) and not repeated:

@@ -92,18 +92,20 @@ def grid_points(config: SweepConfig) -> list[_Point]:
     for number, values in enumerate(itertools.product(*config.grid.values())):
         one = replace(base, **dict(zip(config.grid, values, strict=True)))
         shown = {name: getattr(one, name) for name in (*_ALWAYS_SHOWN, *config.grid)}
-        shown = {name: " ".join(v) if isinstance(v, tuple) else v for name, v in shown.items()}
+        shown = {
+            name: " ".join(map(str, v)) if isinstance(v, tuple) else v for name, v in shown.items()
+        }
         points.append(_Point(number, one, shown))
     return points
 
 
 def _calibration_key(config: QuantizeConfig) -> str:
-    settings: dict[str, Any] = asdict(group(config, DataOptions)) | {"cache_dir": None}
+    settings = data.settings_of(group(config, DataOptions))
     settings |= {
         name: getattr(config, name)
         for name in ("model", "revision", "dtype", "rotate", "act_scales")
     }
-    for name in ("model", "act_scales", *["data"] * data.is_local(config.data)):
+    for name in ("model", "act_scales"):
         if settings[name] and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).resolve())
     return content_digest(settings)[:8]

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import socket
+from unittest.mock import patch
 
 import datasets
 import psutil
@@ -13,6 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from hub_standin import made_up, parquet
+from hypothesis import given
+from hypothesis import strategies as st
 
 from distquant.config import DataOptions
 from distquant.data import calibration_rows, evaluation_windows, files, is_local, json_rows
@@ -86,6 +89,8 @@ def test_saved_on_windows(read, kind, packing):
         "Details,,Values\nid,text,n\n" + CSV.replace("\n", ",1\n"),
         "id,text,\n" + CSV.replace("\n", ",\n"),
         "text\n" + "\n".join(TEXTS),
+        "```csv\ntext\n" + "\n".join(TEXTS) + "\n```\nAnything else?\n",
+        f"Here it is:\n\n~~~\nid,text\n{CSV}~~~\n",
         'My reviews\n\nreview\n"Hello, café"\n' + "\n".join(TEXTS[1:]),
     ],
 )
@@ -97,6 +102,9 @@ def test_csv_layouts(read, content):
     ("name", "content"),
     [
         ("a.json", JSONL),
+        ("a.jsonl", JSONL.replace("\n", ",\n")),
+        ("a.jsonl", "".join(json.dumps(record, indent=2) for record in RECORDS)),
+        ("a.jsonl", JSONL.replace('"text"', '"Text"', 2)),
         ("a.jsonl", json.dumps(RECORDS)),
         ("a.json", json.dumps(TEXTS)),
         ("a.json", json.dumps({"version": 1, "data": RECORDS}, indent=1)),
@@ -134,9 +142,6 @@ def test_what_is_passed_over_gets_a_warning(read, caplog):
     assert "--split has no effect" in caplog.text
 
 
-CHAT = '{"source": "a forum", "messages": [{"role": "user", "content": "Hi"}]}\n'
-
-
 @pytest.mark.parametrize(
     ("name", "content", "column", "message"),
     [
@@ -158,10 +163,11 @@ CHAT = '{"source": "a forum", "messages": [{"role": "user", "content": "Hi"}]}\n
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', None, "quoted cell in the row at line 3"),
         ("a.jsonl", JSONL + '\n{"text": "cut', None, "not valid JSON at line 7"),
         ("a.json", '\n[\n{"text": "a"},\n{text}]', None, "not valid JSON at line 4"),
-        ("a.jsonl", CHAT, None, "`messages` holds lists; chat messages"),
-        ("a.jsonl", CHAT * 2, "messages", "row 1 holds chat messages, not text"),
-        ("a.jsonl", '{"input_ids": [1, 2]}\n', None, "holds token ids, not text"),
-        ("a.parquet", parquet(input_ids=[[1, 2]]), None, "holds token ids, not text"),
+        ("a.jsonl", '{"source": "a forum", "turns": ["Hi", "Ho"], "n": [1]}', None, "which column"),
+        ("a.jsonl", '{"text": ["a", "b"]}\n' * 2, None, "row 1 holds a list of strings, not text"),
+        ("a.jsonl", JSONL + '{"text": "cut\n' + JSONL, None, "value that starts at line 6"),
+        ("a.jsonl", f"```json\n{JSONL}```", None, "line 1.*Markdown code fence"),
+        ("a.jsonl", JSONL + "[" * 100_000, None, "line 6 is nested over 100 deep"),
         ("a.parquet", parquet(text=[1, 2]), None, "holds a number, not text"),
         ("a.jsonl", '{"text": "\\ud83d"}', None, "row 1 holds half of a Unicode"),
         ("a.txt", "café".encode("cp1252"), None, "not UTF-8.*Save it as UTF-8"),
@@ -182,9 +188,10 @@ def test_bad_files(read, name, content, column, message):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_DOCUMENT", 100)
+    monkeypatch.setattr(json_rows, "SMALL_DOCUMENT", 10)
+    monkeypatch.setattr(json_rows, "MAX_VALUE", 100)
     with pytest.raises(UserError, match=r"too large.*one object a line"):
-        read("a.json", CLEAN["json"])
+        read("a.json", json.dumps({"text": TEXTS * 9}, indent=1))
     monkeypatch.setattr(files, "MAX_LINE", 100)
     with pytest.raises(UserError, match="a line of over 100 characters"):
         read("a.txt", "a" * 101)
@@ -199,7 +206,7 @@ def test_files_are_told_from_hub_sets(tmp_path, monkeypatch):
         assert is_local(data)
         with pytest.raises(UserError, match=r"no file .* Check the path"):
             calibration_rows(DataOptions(data=data), letters)
-    with pytest.raises(UserError, match="is a folder"):
+    with pytest.raises(UserError, match="folder has no data file"):
         evaluation_windows(DataOptions(data="folder"), letters)
 
 
@@ -214,6 +221,34 @@ def test_only_the_start_of_a_huge_file_is_read(tmp_path, kind):
     options = DataOptions(data=str(file), samples=4, seq_len=5)
     assert calibration_rows(options, letters) == [list(f"row {n}".encode()) for n in range(4)]
     assert evaluation_windows(options, letters)[0] == list(b"row 0")
+
+
+@pytest.mark.parametrize("opening", ["[", '{"version": 1.5, "name": "a [b]", "data": ['])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_only_the_start_of_a_huge_json_document_is_read(tmp_path, opening, indent):
+    file = tmp_path / "a.json"
+    with file.open("w") as stream:
+        rows = [{"text": row} for row in made_up("row", 2000, 1000)]
+        stream.write(opening + json.dumps(rows, indent=indent)[1:-1])
+        stream.truncate(8 << 30)
+    options = DataOptions(data=str(file), samples=1500, seq_len=10**6)
+    assert [{"text": bytes(r).decode()} for r in calibration_rows(options, letters)] == rows[:1500]
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(VALUES, min_size=2, max_size=5), st.integers(1, 9), st.booleans())
+def test_json_in_pieces_is_what_the_json_module_reads(values, size, as_lines):
+    rows = [{"text": value} for value in values]
+    text = "\n".join(map(json.dumps, rows)) if as_lines else json.dumps(rows, indent=1)
+    pieces = (text[at : at + size] for at in range(0, len(text), size))
+    with patch.object(json_rows, "SMALL_DOCUMENT", 20):
+        assert list(json_rows.json_rows(pieces, "a.json")) == rows
 
 
 def test_only_the_start_of_a_parquet_row_group_is_read(tmp_path):

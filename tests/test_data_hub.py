@@ -8,9 +8,11 @@ import sys
 
 import datasets
 import pytest
+from helpers import distquant
 from hub_standin import card, made_up, named_repositories, parquet, serve, wikitext_rows
 from huggingface_hub import constants
 
+from distquant.cli import parse_command
 from distquant.config import DataOptions
 from distquant.data import calibration_rows, evaluation_windows
 from distquant.errors import UserError
@@ -115,6 +117,22 @@ def test_any_data_set(hub):
     assert evaluation_windows(options, letters) == [list(b"Salut")]
 
 
+def test_each_source_of_a_mix_has_its_own_settings(hub):
+    typed = ["some/languages,data-config=fr,split=validation", "wikitext,weight=2", "some/reviews"]
+    config = parse_command(["eval", "run", *(f"--data={source}" for source in typed)])[1]
+    wiki = wikitext_rows("wikitext-2-raw-v1", "train")
+    assert read(config.data, samples=4) == [wiki[1], "Salut", "Very good", wiki[3]]
+
+
+def test_a_prepared_mix_needs_the_hub_no_more(hub, tiny, tmp_path):
+    job = (tiny(), "--out", tmp_path / "run", "--samples", 4, "--seq-len", 16, "--pack")
+    mix = ("--data", "wikitext,weight=3", "--data", "some/reviews")
+    distquant("prepare", *job, *mix)
+    hub.sent.clear()
+    assert "4 samples, 64 tokens" in distquant("quantize", *job, *mix).out
+    assert not hub.sent
+
+
 def test_a_folder_does_not_shadow_a_named_set(hub, tmp_path, monkeypatch):
     (tmp_path / "wikitext").mkdir()
     (tmp_path / "Salesforce/wikitext").mkdir(parents=True)
@@ -135,7 +153,7 @@ def test_downloads_go_to_the_cache_dir(hub, tmp_path):
         ("wikitext", {"column": "article"}, "no column `article`.*--column.*`text`"),
         ("some/languages", {}, "several configurations.*--data-config.*de, fr"),
         ("some/missing", {}, "neither a file nor a data set.*spelling"),
-        ("some/chat", {}, "chat messages, not text"),
+        ("some/chat", {}, "row 1 is a chat.*no chat template"),
         ("some/empty", {}, "no data files"),
         ("some/blank", {}, "has no text"),
         ("some/damaged", {}, "Can't read.*Parquet.*--data FILE"),
@@ -172,10 +190,10 @@ def test_a_process_that_abandons_parquet_streams_exits_cleanly_and_silently(serv
     script = """
 import sys
 from distquant.config import DataOptions
-from distquant.data import calibration_rows, tokenize_rows
+from distquant.data import Texts, calibration_rows
 
 letters = lambda text, **_: {"input_ids": list(text.encode())}
-tokenize_rows(["In hand"], DataOptions(samples=1), letters)
+calibration_rows(DataOptions(data=Texts.of(["In hand"]), samples=1), letters)
 assert "datasets" not in sys.modules
 for data in (sys.argv[1], "cnn_dailymail"):
     print(calibration_rows(DataOptions(data=data, samples=1, seq_len=5), letters))

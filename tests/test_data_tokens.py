@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from distquant.config import DataOptions
-from distquant.data import calibration_rows, evaluation_windows, tokenize_rows
+from distquant.data import Texts, calibration_rows, evaluation_windows
 from distquant.data.tokens import SHUFFLE_BUFFER
 from distquant.errors import UserError
 
@@ -39,6 +40,10 @@ def tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=core, truncation_side="left", model_max_length=8
     )
+
+
+def tokenize_rows(texts, options, tokenizer):
+    return calibration_rows(replace(options, data=Texts.of(texts)), tokenizer)
 
 
 def whole(tokenizer, text):

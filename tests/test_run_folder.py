@@ -11,8 +11,9 @@ from helpers import digests, distquant, refusal
 @pytest.fixture
 def quantize(tiny, data, tmp_path):
     def run(*flags, model=None, out="run", status=0):
+        given = (*data[2:], *flags) if "--data" in flags else (*data, *flags)  # two would mix
         return distquant(
-            "quantize", model or tiny(), "--out", tmp_path / out, *data, *flags, status=status
+            "quantize", model or tiny(), "--out", tmp_path / out, *given, status=status
         )
 
     return run

@@ -94,10 +94,12 @@ def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | Non
         name, value = spec.name, getattr(config, spec.name)
         if is_dataclass(value):
             yield from _paths(value, name)
-        elif spec.metadata["parse"] is path and name in grid:
-            yield from ((name, f"`{name}` in `grid`", each) for each in grid[name])
-        elif spec.metadata["parse"] is path:
-            yield name, f"`{name}` in `{section}`" if section else spelling(spec), value
+        elif spec.metadata["parse"] is path or name == "data":
+            place = "grid" if name in grid else section
+            label = f"`{name}` in `{place}`" if place else spelling(spec)
+            for each in grid.get(name, [value]):
+                names = [source.data for source in each] if isinstance(each, tuple) else [each]
+                yield from ((name, label, given) for given in names)
 
 
 def _is_on_the_hub(option: str, name: str) -> bool:

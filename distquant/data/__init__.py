@@ -1,6 +1,16 @@
-"""Text to calibrate and evaluate on. `datasets` is imported only once something is read."""
+"""Rows to calibrate and evaluate on. `datasets` is imported only once something is read."""
 
-from distquant.data.sources import Texts, is_local
-from distquant.data.tokens import calibration_rows, evaluation_windows, tokenize_rows
+from distquant.data.mixing import settings_of, sources_of
+from distquant.data.sources import Texts, is_local, is_on_the_hub, names_a_source
+from distquant.data.tokens import calibration_rows, evaluation_windows
 
-__all__ = ["Texts", "calibration_rows", "evaluation_windows", "is_local", "tokenize_rows"]
+__all__ = [
+    "Texts",
+    "calibration_rows",
+    "evaluation_windows",
+    "is_local",
+    "is_on_the_hub",
+    "names_a_source",
+    "settings_of",
+    "sources_of",
+]

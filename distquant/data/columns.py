@@ -1,7 +1,10 @@
-"""Which column of a table holds the text."""
+"""Which column of a table to read, and what each row holds there: text, a chat or token ids."""
 
+import json
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
@@ -13,31 +16,122 @@ logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 TEXT_COLUMNS = ("text", "article", "content", "document", "body", "sentence")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+KNOWN_COLUMNS = (*TEXT_COLUMNS, *CHAT_COLUMNS, "input_ids")
+MAX_DEPTH = 100  # of lists and objects in a row
 _ROWS_SEEN = 32  # to choose the column
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*(\{|"|\]\s*$)""")
 
 
-def plain_name(name: str) -> str:
-    return name.strip().casefold()
+@dataclass(frozen=True)
+class Chat:
+    """As the row has it. It is checked only if it is used."""
+
+    messages: list[Any]
+    system: Any
+    tools: Any
+    where: str
 
 
-def column_texts(rows: Iterator[Row], wanted: str | None, source: str) -> Iterator[str]:
-    """The text of each row. A null or absent value is a blank row."""
+@dataclass(frozen=True)
+class TokenIds:
+    ids: list[Any]
+    mask: Any
+    where: str
+
+
+Content = str | Chat | TokenIds
+
+
+def plain_name(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def by_plain_name(row: Mapping[Any, Any]) -> Row:
+    return {plain_name(name): value for name, value in row.items()}
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool({"role", "from"} & by_plain_name(value).keys())
+
+
+def is_blank(content: Content) -> bool:
+    return isinstance(content, str) and not content.strip()
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(f"{where} is nested over {MAX_DEPTH} deep. Flatten or remove that row.")
+
+
+def as_list(value: Any, where: str) -> list[Any]:
+    """A list, also from an array or from the JSON that stands for one in a table's cell."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value, strict=False)
+        except RecursionError:
+            raise too_deep(where) from None
+        except ValueError:
+            raise UserError(
+                f"{where} is a string, and not a list in JSON. Save the rows as .jsonl or .parquet."
+            ) from None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        raise UserError(f"{where} holds {_kind(value)}, not a list. Repair or remove that row.")
+    return list(value)
+
+
+def checked_text(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(
+            f"{where} holds half of a Unicode surrogate pair. Repair or remove that row."
+        ) from None
+    return text
+
+
+def column_contents(rows: Iterator[Row], wanted: str | None, source: str) -> Iterator[Content]:
+    """What each row holds. A null or absent value is a blank row."""
     first = list(islice(rows, _ROWS_SEEN))
     if not first:
         return
     columns = {name: [row.get(name) for row in first] for row in first for name in row}
     column = _named(columns, wanted, source) if wanted else _likeliest(columns, source)
+    # One file may hold rows of several kinds.
+    others = () if wanted else ("text", *CHAT_COLUMNS, "input_ids")
     # A number among texts is a text that lost its quotes; a column of numbers is a mistake.
     has_text = any(isinstance(value, str) for value in columns[column])
     warned = False
     for number, row in enumerate(chain(first, rows), 1):
-        if column not in row and row and not warned:
+        cells, name = by_plain_name(row), plain_name(column)
+        value = row.get(column, cells.get(name))
+        if value is None:
+            filled = ((other, cells[other]) for other in others if cells.get(other) is not None)
+            name, value = next(filled, (name, None))
+        if name not in cells and row and not warned:
             logger.warning(f"{source}: row {number} has no `{column}`. Such rows count as blank.")
             warned = True
-        value = row.get(column)
         if has_text and type(value) in (int, Decimal):
             value = str(value)
-        yield _text(value, f"{source}: `{column}` in row {number}")
+        yield _content(value, name, cells, f"{source}: `{name}` in row {number}")
+
+
+def _content(value: Any, name: str, cells: Row, where: str) -> Content:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return value or ""
+    if isinstance(value, str):
+        if name != "input_ids" and not (name in CHAT_COLUMNS and _LIST_OF_MESSAGES.match(value)):
+            return checked_text(value, where)
+    elif not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+        raise _unreadable(value, where)
+    items = as_list(value, where)
+    if not items:
+        return ""
+    if name in CHAT_COLUMNS or isinstance(items[0], Mapping):
+        return Chat(items, cells.get("system"), cells.get("tools"), where)
+    if name == "input_ids" or type(items[0]) is int:
+        return TokenIds(items, cells.get("attention_mask"), where)
+    raise _unreadable(items, where)
 
 
 def _named(columns: dict[str, list[Any]], wanted: str, source: str) -> str:
@@ -51,20 +145,23 @@ def _named(columns: dict[str, list[Any]], wanted: str, source: str) -> str:
 
 
 def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
-    for known in TEXT_COLUMNS:
+    for known in KNOWN_COLUMNS:
         if known in map(plain_name, columns):
             return _named(columns, known, source)
     if len(columns) == 1:
         return next(iter(columns))
-    # Beside chat messages or token ids, the only string is a label and not the text.
-    lists = [name for name, values in columns.items() if any(type(v) is list for v in values)]
+    lists = {
+        name: [value for value in values if isinstance(value, list)]
+        for name, values in columns.items()
+    }
+    chats = [name for name, values in lists.items() if any(v and is_message(v[0]) for v in values)]
+    if len(chats) == 1:
+        return chats[0]
+    # Beside a list, the only string may be a label and not the text.
     worded = [name for name, values in columns.items() if _holds_words(name, values)]
-    if len(worded) == 1 and not lists:
+    if len(worded) == 1 and not any(lists.values()):
         return worded[0]
-    note = f" `{lists[0]}` holds lists; chat messages and token ids are not read." if lists else ""
-    raise UserError(
-        f"Can't tell which column of {source} is the text.{note} {_choose_from(columns)}"
-    )
+    raise UserError(f"Can't tell which column of {source} to read. {_choose_from(columns)}")
 
 
 def _holds_words(name: str, values: list[Any]) -> bool:
@@ -78,27 +175,16 @@ def _choose_from(columns: dict[str, list[Any]]) -> str:
     return f"Pass --column with one of its columns: {names}."
 
 
-def _text(value: Any, where: str) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise UserError(
-            f"{where} holds {_kind(value)}, not text. "
-            "Pass --column with a text column, or save each row as one string."
-        )
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise UserError(
-            f"{where} holds half of a Unicode surrogate pair. Repair or remove that row."
-        ) from None
-    return value
+def _unreadable(value: Any, where: str) -> UserError:
+    return UserError(
+        f"{where} holds {_kind(value)}, not text, chat messages or token ids. "
+        "Pass another --column, or save each row as one of those."
+    )
 
 
 def _kind(value: Any) -> str:
     if isinstance(value, list):
-        first = type(value[0]) if value else None
-        return "chat messages" if first is dict else "token ids" if first is int else "a list"
+        return "a list of strings" if isinstance(value[0], str) else "a list"
     if type(value) in (int, float, Decimal):
         return "a number"
     return "an object" if isinstance(value, dict) else f"a {type(value).__name__} value"

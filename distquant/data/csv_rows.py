@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from distquant.data.columns import TEXT_COLUMNS, Row, plain_name
+from distquant.data.columns import KNOWN_COLUMNS, Row, plain_name
 from distquant.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are all text
+_FENCES = ("```", "~~~")  # around a table that was copied from Markdown
 _LINES_SEEN = 100  # to find the header
 _MAX_CELL = 50_000_000  # characters; the csv module's default is too small for a long article
 _NAME = re.compile(r"[^\W\d][\w.()/-]*( [\w.()/-]+){0,2}")
@@ -38,8 +39,11 @@ def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Ro
         strict=True,
     )
     line = header.line + 1
+    fenced = any(above.lstrip().startswith(_FENCES) for above in head[: header.line - 1])
     try:
         for cells in reader:
+            if fenced and len(cells) == 1 and cells[0].strip() in _FENCES:
+                return
             # An empty line or a run of separators is not a row; "" in a single column is.
             if _filled(cells) or (len(names) == 1 and cells == [""]):
                 if not len(names) <= len(cells) <= header.width or _filled(cells[len(names) :]):
@@ -79,7 +83,7 @@ def _candidates(
     head: list[str], separator: str, column: str | None
 ) -> Iterator[tuple[tuple[int, ...], _Header]]:
     """Rows that could be the header, ranked: naming the text, heading a table, coming first."""
-    wanted = {plain_name(column)} if column else set(TEXT_COLUMNS)
+    wanted = {plain_name(column)} if column else set(KNOWN_COLUMNS)
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
     rows = [(reader.line_num, cells) for cells in reader if _filled(cells)]
     for index, (line, cells) in enumerate(rows):

@@ -5,7 +5,6 @@ extra cells for an index, so those formats are parsed here.
 """
 
 import io
-import logging
 import shutil
 import tempfile
 from collections.abc import Generator, Iterator
@@ -13,73 +12,56 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from distquant.config import DataOptions
 from distquant.data.columns import Row
 from distquant.data.csv_rows import csv_rows
 from distquant.data.json_rows import json_rows
 from distquant.data.library import quiet_datasets
-from distquant.data.parquet_rows import parquet_rows
+from distquant.data.parquet_rows import arrow_rows, parquet_rows
 from distquant.errors import UserError, first_line
-
-logger = logging.getLogger(__name__)
 
 FORMATS = {
     ".jsonl": "json",
     ".ndjson": "json",
     ".json": "json",
     ".txt": "txt",
+    ".md": "txt",
     ".csv": "csv",
     ".tsv": "csv",
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
 COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 MAX_LINE = 200_000_000  # characters
 
 
-def format_of(file: str) -> str:
-    """The format of a file, by its name. A missing file is an error."""
+def format_of(file: str) -> str | None:
+    """The format that a file's name stands for."""
     path = Path(file)
-    try:
-        is_folder, exists = path.is_dir(), path.exists()
-    except OSError as error:
-        raise UserError(f"Can't open {file}: {error.strerror}. Check --data.") from None
-    if is_folder:
-        raise UserError(f"{file} is a folder. Pass --data one file from it.")
-    if not exists:
-        raise UserError(
-            f"There is no file {file}. Check the path: --data takes one local file, "
-            "or a hub data set as OWNER/NAME."
-        )
-    suffix = (Path(path.stem) if _compression(file) else path).suffix.lower()
-    if suffix not in FORMATS:
-        raise UserError(
-            f"Can't tell the format of {file} from its name. Save or rename it as one of "
-            f"{', '.join(FORMATS)}, followed by .gz, .bz2, .xz or .zst if it is compressed."
-        )
-    return FORMATS[suffix]
+    return FORMATS.get((Path(path.stem) if _compression(file) else path).suffix.lower())
 
 
-def rows(options: DataOptions) -> Generator[Row, None, None]:
-    kind = format_of(options.data)
-    with _opened(options) as (datasets, link):
+def rows(file: str, column: str | None) -> Generator[Row, None, None]:
+    kind = format_of(file)
+    with _opened(file) as (datasets, link):
         if kind == "parquet":
             yield from _parquet_rows(datasets, link)
-            return
-        with _text_stream(datasets, link) as stream:
-            lines = _lines(stream, options.data)
-            if kind == "json":
-                yield from json_rows(lines, options.data)
-            elif kind == "csv":
-                yield from csv_rows(lines, options.column, options.data)
-            else:
-                yield from ({"text": line.removesuffix("\n")} for line in lines)
+        elif kind == "arrow":
+            with _byte_stream(datasets, link) as content:
+                yield from arrow_rows(content)
+        else:
+            with _text_stream(datasets, link) as stream:
+                if kind == "json":
+                    yield from json_rows(_pieces(stream), file)
+                elif kind == "csv":
+                    yield from csv_rows(_lines(stream, file), column, file)
+                else:
+                    yield from ({"text": line.removesuffix("\n")} for line in _lines(stream, file))
 
 
-def characters(options: DataOptions) -> Generator[str, None, None]:
+def characters(file: str) -> Generator[str, None, None]:
     """A text file as it is, in pieces, however long its lines are."""
-    with _opened(options) as (datasets, link), _text_stream(datasets, link) as stream:
-        while piece := stream.read(4096):
-            yield _checked(piece)
+    with _opened(file) as (datasets, link), _text_stream(datasets, link) as stream:
+        yield from _pieces(stream)
 
 
 def _compression(file: str) -> str:
@@ -88,18 +70,13 @@ def _compression(file: str) -> str:
 
 
 @contextmanager
-def _opened(options: DataOptions) -> Iterator[tuple[Any, Path]]:
+def _opened(file: str) -> Iterator[tuple[Any, Path]]:
     """`datasets` and a link to the file. Whatever goes wrong in reading it becomes a message.
 
     The link has a plain name, as `datasets` takes a path for a glob pattern and a chain of URLs.
     """
-    file, kind = options.data, format_of(options.data)
-    unused = {"--split": options.split, "--data-config": options.data_config}
-    for flag, value in (unused | ({"--column": options.column} if kind == "txt" else {})).items():
-        if value:
-            logger.warning(f"{flag} has no effect on the file {file}.")
     with quiet_datasets() as datasets, tempfile.TemporaryDirectory(prefix="distquant-") as folder:
-        link = Path(folder, f"rows.{kind}{_compression(file)}")
+        link = Path(folder, f"rows.{format_of(file)}{_compression(file)}")
         link.symlink_to(Path(file).absolute())
         try:
             yield datasets, link
@@ -132,6 +109,12 @@ def _byte_stream(datasets: Any, link: Path) -> IO[bytes]:
 
 def _text_stream(datasets: Any, link: Path) -> IO[str]:
     return io.TextIOWrapper(_byte_stream(datasets, link), encoding="utf-8-sig")
+
+
+def _pieces(stream: IO[str]) -> Iterator[str]:
+    """Lines, the long ones in parts."""
+    while piece := stream.readline(1 << 16):
+        yield _checked(piece)
 
 
 def _lines(stream: IO[str], file: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from distquant.config import DataOptions
+from distquant.config import DataSource
 from distquant.data.columns import Row
 from distquant.data.library import quiet_datasets
 from distquant.data.parquet_rows import parquet_rows
@@ -28,15 +28,17 @@ def short_name(data: str) -> str | None:
     return NAMED.get(data.lower().replace("-", "_"))
 
 
-def rows(options: DataOptions, *, evaluating: bool) -> Generator[Row, None, None]:
-    repo = short_name(options.data) or options.data.removeprefix(PREFIX)
-    with quiet_datasets(options.cache_dir) as datasets:
+def rows(
+    source: DataSource, cache_dir: str | None, *, evaluating: bool
+) -> Generator[Row, None, None]:
+    repo = short_name(source.data) or source.data.removeprefix(PREFIX)
+    with quiet_datasets(cache_dir) as datasets:
         _check_reachable(repo)
         try:
-            config = options.data_config or _DEFAULT_CONFIGS.get(repo)
-            builder = _builder(datasets, repo, config, options.cache_dir)
+            config = source.data_config or _DEFAULT_CONFIGS.get(repo)
+            builder = _builder(datasets, repo, config, cache_dir)
             names = [str(name) for name in builder.config.data_files]
-            split = _split(names, options.split, evaluating, repo)
+            split = _split(names, source.split, evaluating, repo)
             yield from _split_rows(datasets, builder, split)
         except UserError:
             raise

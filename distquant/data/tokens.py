@@ -1,109 +1,111 @@
-"""From rows of text to calibration samples and evaluation windows."""
+"""From the rows of each source to calibration samples and evaluation windows."""
 
-import copy
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
-from typing import Any
+from itertools import chain, groupby, islice
+from typing import Any, TypeVar
 
-from distquant.config import DataOptions
-from distquant.data import files, sources
+from distquant.config import DataOptions, DataSource
+from distquant.data import sources
+from distquant.data.columns import Content, is_blank
+from distquant.data.encoding import Encoder
+from distquant.data.mixing import Rows, mixed
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+ItemT = TypeVar("ItemT")
+
 SHUFFLE_BUFFER = 10_000  # rows
-_PIECE = 4096  # characters
 
 
-def calibration_rows(options: DataOptions, tokenizer: Any) -> list[list[int]]:
-    """The first `samples` non-blank rows of `options.data`, each cut at `seq_len` tokens."""
-    with closing(sources.texts(options, evaluating=False)) as texts:
-        return tokenize_rows(texts, options, tokenizer)
+def calibration_rows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
+    """The first `samples` non-blank rows, or packs of rows, each cut at `seq_len` tokens."""
+    encoder = Encoder(tokenizer, vocab)
+    return mixed(options, lambda source, count: _samples(source, count, options, encoder))
 
 
-def tokenize_rows(texts: Iterable[str], options: DataOptions, tokenizer: Any) -> list[list[int]]:
-    """`calibration_rows` for texts in hand."""
-    tokenizer = _safe_to_call(tokenizer)
-    chosen = _shuffled((text for text in texts if text.strip()), options.seed)
-    tokenized = (_first_tokens([text], options.seq_len, tokenizer) for text in chosen)
-    rows = list(islice(filter(None, tokenized), options.samples))
-    if not rows:
-        raise _no_text(options)
-    if len(rows) < options.samples:
-        logger.warning(
-            f"{options.data} has only {len(rows)} of the {options.samples} non-blank rows "
-            "asked for by --samples. Calibrating on those."
+def evaluation_windows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
+    """The first `samples` disjoint windows of `seq_len` tokens, each source being one sequence."""
+    encoder = Encoder(tokenizer, vocab)
+    return mixed(options, lambda source, count: _windows(source, count, options, encoder))
+
+
+def _samples(source: DataSource, count: int, options: DataOptions, encoder: Encoder) -> Rows:
+    paths = _shuffled(sources.local_files(source, evaluating=False), options.seed)
+    with closing(sources.contents(source, paths, options.cache_dir, evaluating=False)) as contents:
+        chosen = _shuffled((row for row in contents if not is_blank(row)), options.seed)
+        rows = filter(None, (encoder.row(row, options.seq_len) for row in chosen))
+        samples = list(
+            islice(_packed(rows, options.seq_len, encoder) if options.pack else rows, count)
         )
-    return rows
+    if not samples:
+        raise _no_text(source)
+    if len(samples) < count:
+        logger.warning(
+            f"{source.data} has only {len(samples)} of the {count} "
+            f"{'packed samples' if options.pack else 'non-blank rows'} asked for by --samples. "
+            "Calibrating on those."
+        )
+    return samples
 
 
-def evaluation_windows(options: DataOptions, tokenizer: Any) -> list[list[int]]:
-    """The first `samples` disjoint windows of `seq_len` tokens, the text being one string."""
-    size = options.seq_len
-    plain = sources.is_local(options.data) and files.format_of(options.data) == "txt"
-    if plain and options.seed is None:
-        source = files.characters(options)
-        pieces: Iterable[str] = source
+def _packed(rows: Iterable[list[int]], size: int, encoder: Encoder) -> Iterator[list[int]]:
+    """The last row of a pack is cut, and not carried over: a sample must start as a text does,
+    since the first token's activations are unlike any other's."""
+    pack: list[int] = []
+    for row in rows:
+        pack += row + encoder.separator(row)
+        if len(pack) >= size:
+            yield pack[:size]
+            pack = []
+    if pack:
+        yield pack
+
+
+def _windows(source: DataSource, count: int, options: DataOptions, encoder: Encoder) -> Rows:
+    size, paths = options.seq_len, sources.local_files(source, evaluating=True)
+    contents: Generator[Content, None, None]
+    if sources.is_plain(paths) and options.seed is None:
+        contents, between = sources.characters(paths), ""
     else:
-        source = sources.texts(options, evaluating=True)
-        pieces = _joined(_shuffled(source, options.seed), "\n" if plain else "\n\n")
-    with closing(source):
-        wanted = options.samples * size
-        ids = _first_tokens(_not_all_blank(pieces, options), wanted, _safe_to_call(tokenizer))
+        order = _shuffled(paths, options.seed)
+        contents = sources.contents(source, order, options.cache_dir, evaluating=True)
+        between = "\n" if sources.is_plain(paths) else "\n\n"
+    with closing(contents):
+        ids = _one_sequence(_shuffled(contents, options.seed), between, count * size, encoder)
+    if not ids:
+        raise _no_text(source)
     windows = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
     if not windows:
         raise UserError(
-            f"{options.data} holds {len(ids)} tokens, less than one window of {size}. "
+            f"{source.data} holds {len(ids)} tokens, less than one window of {size}. "
             "Lower --seq-len, or pass more text with --data."
         )
-    if len(windows) < options.samples:
+    if len(windows) < count:
         logger.warning(
-            f"{options.data} fills only {len(windows)} of the {options.samples} windows "
+            f"{source.data} fills only {len(windows)} of the {count} windows "
             "asked for by --samples. Scoring those."
         )
     return windows
 
 
-def _first_tokens(parts: Iterable[str], count: int, tokenizer: Any) -> list[int]:
-    """`tokenizer("".join(parts))` cut at `count`, without reading or tokenizing all of it.
-
-    Cutting text changes the tokens near the cut, so a prefix is trusted only once a longer one
-    starts with the same `count` tokens.
-    """
-    pieces = (part[at : at + _PIECE] for part in parts for at in range(0, len(part), _PIECE))
-    taken: list[str] = []
-    length, goal = 0, 5 * count + 2 * _PIECE
-    previous: list[int] = []
-    for piece in pieces:
-        if length >= goal:
-            ids = _encode("".join(taken), tokenizer)
-            if len(previous) > count and previous[:count] == ids[:count]:
-                return ids[:count]
-            previous = ids
-            goal = length + _PIECE if len(ids) > count else 2 * length
-        taken.append(piece)
-        length += len(piece)
-    return _encode("".join(taken), tokenizer)[:count]
+def _one_sequence(rows: Iterable[Any], between: str, count: int, encoder: Encoder) -> list[int]:
+    """Text is joined and then tokenized. Chats and token ids follow one another as they are."""
+    ids: list[int] = []
+    for is_text, run in groupby(rows, key=lambda row: isinstance(row, str)):
+        for item in [_unless_blank(_joined(run, between))] if is_text else run:
+            if item is not None:
+                ids += (encoder.text if is_text else encoder.row)(item, count - len(ids))
+            if len(ids) == count:
+                return ids
+    return ids
 
 
-def _encode(text: str, tokenizer: Any) -> list[int]:
-    # verbose=False drops the warning about text that is longer than the model's context.
-    return list(tokenizer(text, verbose=False)["input_ids"])
-
-
-def _safe_to_call(tokenizer: Any) -> Any:
-    """A call clears the truncation and padding that tokenizer.json set, so call a copy of such."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is not None and (backend.truncation or backend.padding):
-        return copy.deepcopy(tokenizer)
-    return tokenizer
-
-
-def _shuffled(texts: Iterable[str], seed: int | None) -> Iterator[str]:
-    rest = iter(texts)
+def _shuffled(items: Iterable[ItemT], seed: int | None) -> Iterator[ItemT]:
+    rest = iter(items)
     if seed is None:
         yield from rest
         return
@@ -122,21 +124,18 @@ def _joined(texts: Iterable[str], separator: str) -> Iterator[str]:
         yield separator + text if index else text
 
 
-def _not_all_blank(pieces: Iterable[str], options: DataOptions) -> Iterator[str]:
+def _unless_blank(pieces: Iterator[str]) -> Iterator[str] | None:
     """The same text, unless it is all white space, which would score as if it were text."""
-    rest = iter(pieces)
     leading = []
-    for piece in rest:
+    for piece in pieces:
         leading.append(piece)
         if piece.strip():
-            yield from leading
-            yield from rest
-            return
-    raise _no_text(options)
+            return chain(leading, pieces)
+    return None
 
 
-def _no_text(options: DataOptions) -> UserError:
+def _no_text(source: DataSource) -> UserError:
     return UserError(
-        f"{options.data} has no text: it is empty, or every row is blank. "
+        f"{source.data} has no text: it is empty, or every row is blank. "
         "Pass other --data, or another --column."
     )

@@ -1,0 +1,108 @@
+"""The data files that a local path stands for: itself, or those in a folder."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from distquant.data.files import FORMATS, format_of
+from distquant.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MAX_ENTRIES = 200_000
+MAX_DEPTH = 20
+# What lies beside the data in a download, in an archive and after `Dataset.save_to_disk`.
+_NOT_DATA = re.compile(
+    r"\..*|__.*|~\$.*|(readme|licen[cs]e)(\.\w+)?|(state|dataset_(infos?|dict))\.json|cache-.*\.arrow",
+    re.IGNORECASE,
+)
+_SPLITS = {"train": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_FORMATS = f"{', '.join(FORMATS)}, followed by .gz, .bz2, .xz or .zst if it is compressed"
+
+
+def data_files(data: str, split: str | None, *, evaluating: bool) -> list[str]:
+    try:
+        if Path(data).is_dir():
+            return _of_split(Path(data), _readable(Path(data)), split, evaluating)
+        exists = Path(data).exists()
+    except OSError as error:
+        raise UserError(f"Can't open {error.filename}: {error.strerror}. Check --data.") from None
+    if not exists:
+        raise UserError(
+            f"There is no file {data}. Check the path: --data takes a local file or folder, or a "
+            "hub data set as OWNER/NAME. To mix several, repeat it as --data PATH,weight=3."
+        )
+    if not format_of(data):
+        raise UserError(
+            f"Can't tell the format of {data} from its name. "
+            f"Save or rename it as one of {_FORMATS}."
+        )
+    if split:
+        logger.warning(f"--split has no effect on the file {data}.")
+    return [data]
+
+
+def _readable(folder: Path) -> list[Path]:
+    """Relative to the folder, in the order of their names, with 2 before 10."""
+    found = []
+    for count, (path, is_folder) in enumerate(_entries(folder, Path()), 1):
+        if count > MAX_ENTRIES:
+            raise UserError(f"{folder} holds over {MAX_ENTRIES:,} files. Pass a folder inside it.")
+        if not is_folder:
+            found.append(path)
+    known = [path for path in found if format_of(path.name)]
+    if not known:
+        raise UserError(
+            f"The folder {folder} has no data file. Each must end in one of {_FORMATS}."
+        )
+    if others := set(found) - set(known):
+        logger.warning(
+            f"{folder}: passing over {len(others)} of {len(found)} files, such as {min(others)}, "
+            "whose format is not one that distquant reads."
+        )
+    return sorted(
+        known, key=lambda path: (re.sub(r"\d+", lambda m: m[0].zfill(20), str(path)), path)
+    )
+
+
+def _entries(folder: Path, inside: Path) -> Iterator[tuple[Path, bool]]:
+    if len(inside.parts) > MAX_DEPTH:
+        raise UserError(
+            f"{folder} has folders nested over {MAX_DEPTH} deep, or a link that loops, under "
+            f"{inside.parts[0]}. Pass the folder that holds the files."
+        )
+    with os.scandir(folder / inside) as entries:
+        for entry in entries:
+            if not _NOT_DATA.fullmatch(entry.name):
+                yield inside / entry.name, entry.is_dir()
+                if entry.is_dir():
+                    yield from _entries(folder, inside / entry.name)
+
+
+def _of_split(folder: Path, paths: list[Path], split: str | None, evaluating: bool) -> list[str]:
+    """A folder has splits if the path of every file names one, as `train/0.jsonl` does."""
+    named = {path: _words(str(path)) for path in paths}
+    if split:
+        preferred = [split]
+    elif all(words & set(_SPLITS) for words in named.values()):
+        preferred = ["test", "validation"] if evaluating else ["train"]
+    else:
+        preferred = []
+    for name in preferred:
+        wanted = _words(name)
+        if chosen := [path for path, words in named.items() if wanted <= words]:
+            return [str(folder / path) for path in chosen]
+    found = {word for words in named.values() for word in words & set(_SPLITS)}
+    if split or (preferred and len(found) > 1):
+        raise UserError(
+            f"{folder} has no file with {' or '.join(f'`{name}`' for name in preferred)} in its "
+            f"path. Pass --split with a word from the paths to read, such as {paths[0]}."
+        )
+    return [str(folder / path) for path in paths]
+
+
+def _words(text: str) -> set[str]:
+    return {_SPLITS.get(word, word) for word in re.findall(r"[^\W\d_]+|\d+", text.lower())}

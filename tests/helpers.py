@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from distquant import cli
 from distquant.claim import source_of
@@ -19,8 +20,9 @@ from distquant.engine.scoring import ScoringJob, Variant
 from distquant.model.runner import Runner
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
+from distquant.quant.statistics import Statistics
 from distquant.result import Result
-from distquant.run import read_run, result_folder
+from distquant.run import read_run, result_folder, statistics_file
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -69,10 +71,14 @@ def digests(folder):
 
 
 def stored_result(run_folder, name=None):
-    """A run's result: the one of this name, or its only one."""
+    """A run's result: the one whose name or recipe this is, or its only one."""
     run = read_run(run_folder)
-    (name,) = [name] if name else run.results
+    (name,) = [n for n, r in run.results.items() if name in (None, n, r.plan.recipe)]
     return Result(source_of(run, None), run.results[name].plan, run.folder / result_folder(name))
+
+
+def read_statistics(run_folder, position):
+    return Statistics.from_tensors(load_file(run_folder / statistics_file(position)))
 
 
 @torch.no_grad()

@@ -15,16 +15,18 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 import zstandard
+from huggingface_hub import constants
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 _API = re.compile(
-    r"/api/(?:datasets|models)/([^/]+(?:/[^/]+)?)(?:/(tree|paths-info|revision)/\w+/?(.*))?"
+    r"/api/(?:datasets|models)/([^/]+(?:/[^/]+)?)(?:/(tree|paths-info|revision)/(\w+)/?(.*))?"
 )
-_FILE = re.compile(r"(?:/datasets)?/(.+?)/resolve/\w+/(.+)")
+_FILE = re.compile(r"(?:/datasets)?/(.+?)/resolve/(\w+)/(.+)")
 
 
 def made_up(label, count, size=40):
@@ -96,10 +98,16 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, repositories):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = repositories  # {id: {path: bytes}}
+        self.revisions = {}  # {(id, branch or commit): (commit, files)}, besides main
         self.gated = set()  # ids of which only the card may be read
         self.sent = Counter()  # bytes of files, by id
         self.downloads = []  # (the client's token, path)
         self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def add_revision(self, repo, branch, files):
+        commit = f"{len(self.revisions) + 1:040x}"
+        self.revisions |= dict.fromkeys([(repo, branch), (repo, commit)], (commit, files))
+        return commit
 
     def environment(self, folder):
         """Variables that point a new process here, with its caches in `folder`."""
@@ -113,6 +121,19 @@ class Hub(ThreadingHTTPServer):
         }
 
 
+def point_at(url, monkeypatch, folder):
+    """What HF_ENDPOINT and HF_HOME do in a new process."""
+    files = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+
+
 @contextmanager
 def serve(repositories):
     with Hub(repositories) as hub:
@@ -124,6 +145,8 @@ def serve(repositories):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    _commit = COMMIT
+
     def log_message(self, *_):
         pass
 
@@ -132,10 +155,16 @@ class _Handler(BaseHTTPRequestHandler):
         match = _API.fullmatch(unquote(url.path)) or _FILE.fullmatch(unquote(url.path))
         if not match or match[1] not in self.server.repositories:
             return self._refuse(401, "RepoNotFound")
+        repo, *_, revision, folder = match.groups()
+        if revision in (None, "main", COMMIT):
+            self._commit, files = COMMIT, self.server.repositories[repo]
+        elif (repo, revision) in self.server.revisions:
+            self._commit, files = self.server.revisions[repo, revision]
+        else:
+            return self._refuse(404, "RevisionNotFound")
         if match.re is _FILE:
-            return self._file(*match.groups())
-        repo, action, folder = match.groups()
-        entries = _entries(self.server.repositories[repo])
+            return self._file(repo, files, path=folder)
+        action, entries = match[2], _entries(files)
         if action == "paths-info":
             form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
             answer = [entries[path] for path in form.get("paths", []) if path in entries]
@@ -150,15 +179,15 @@ class _Handler(BaseHTTPRequestHandler):
                 or (deep and path.startswith(f"{folder}/".lstrip("/")))
             ]
         else:
-            answer = {"id": repo, "sha": COMMIT}
+            answer = {"id": repo, "sha": self._commit}
         self._send(200, json.dumps(answer).encode(), {"Content-Type": "application/json"})
 
     do_HEAD = do_POST = do_GET
 
-    def _file(self, repo, path):
+    def _file(self, repo, files, path):
         if repo in self.server.gated and path != "README.md":
             return self._refuse(401, "GatedRepo")
-        content = self.server.repositories[repo].get(path)
+        content = files.get(path)
         if content is None:
             return self._refuse(404, "EntryNotFound")
         status, headers = 200, {"ETag": f'"{_oid(path, content)}"'}
@@ -179,7 +208,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send(self, status, body, headers):
         self.send_response(status)
         for name, value in {
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": self._commit,
             "Content-Length": len(body),
             **headers,
         }.items():

@@ -1,9 +1,11 @@
 """Tiny random models of every family, saved as users' models are, and text for them."""
 
 import functools
+import json
 from pydoc_data.topics import topics
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -120,11 +122,27 @@ def save_model(name, folder, dtype=torch.float32, **overrides):
     return folder
 
 
-def load(folder, dtype=torch.float32):
-    """By transformers, failing on any missing, unexpected or mismatched tensor."""
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, change):
+    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors) or tensors, folder / "model.safetensors")
+
+
+def load(folder, dtype=torch.float32, ignored=None):
+    """By transformers, failing on any missing, unexpected or mismatched tensor.
+
+    It may pass over those whose names hold all the words in `ignored`.
+    """
     model, info = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True
     )
+    if ignored:
+        unexpected = info["unexpected_keys"]
+        info["unexpected_keys"] = [k for k in unexpected if not all(w in k for w in ignored)]
     assert not any(info.values()), info
     return model.requires_grad_(False)
 

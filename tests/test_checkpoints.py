@@ -7,6 +7,7 @@ import models
 import pytest
 import torch
 from helpers import digests, distquant, refusal, relative_error
+from models import edit_config, edit_tensors
 from safetensors.torch import load_file, save_file
 
 
@@ -16,43 +17,11 @@ def model(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    tensors = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
-    save_file(change(tensors) or tensors, folder / "model.safetensors")
-
-
 def refused(model, *flags):
     out = model.parent / "run"
     message = refusal("quantize", model, "--out", out, *flags)
     assert not out.exists()
     return message
-
-
-@pytest.mark.parametrize("shards", [1, 3])
-@pytest.mark.parametrize("kind", ["safetensors", "bin", "old bin"])
-def test_every_kind_of_weight_file_gives_the_same_export(kind, shards, tiny, model, data, tmp_path):
-    tensors = {n: t.clone() for n, t in load_file(model / "model.safetensors").items()}
-    (model / "model.safetensors").unlink()
-    whole = "model.safetensors" if kind == "safetensors" else "pytorch_model.bin"
-    files = {n: whole if shards == 1 else f"{i % shards}-{whole}" for i, n in enumerate(tensors)}
-    for file in set(files.values()):
-        part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
-        if kind == "safetensors":
-            save_file(part, model / file)
-        else:
-            # Pickles may hold views: transposed, and in the middle of a larger storage.
-            part = {n: torch.stack([t.t(), t.t()])[1].t() for n, t in part.items()}
-            torch.save(part, model / file, _use_new_zipfile_serialization=kind == "bin")
-    if shards > 1:
-        (model / f"{whole}.index.json").write_text(json.dumps({"weight_map": files}))
-    for source, out in ((model, "got"), (tiny(), "want")):
-        distquant("quantize", source, "--out", tmp_path / out, "--recipe", "int8", *data)
-    assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
 
 
 def test_gpt2_names_without_their_prefix(tiny, tmp_path):
@@ -72,38 +41,6 @@ def test_a_stored_head_wins_over_a_config_that_says_tied(tiny, model, tmp_path):
     distquant("quantize", model, "--out", tmp_path / "run", "--recipe", "float")
     tokens, exported = models.some_tokens(), models.load(tmp_path / "run/exports/hf-float")
     assert torch.equal(exported(tokens).logits, models.load(tiny())(tokens).logits)
-
-
-@pytest.mark.parametrize("flags", [("--alpha", "auto"), ("--alpha", "0.5"), ("--alpha", "1")])
-def test_dead_channels_give_finite_positive_scales(flags, model, data, tmp_path):
-    def deaden(tensors):
-        block = {n.removeprefix("model.layers.1."): t for n, t in tensors.items()}
-        block["input_layernorm.weight"][5] = 0
-        block["mlp.up_proj.weight"][7] = 0
-        block["mlp.down_proj.weight"][:, 9] = 0
-        block["self_attn.v_proj.weight"][:] = 0
-
-    edit_tensors(model, deaden)
-    run = tmp_path / "run"
-    distquant(
-        "quantize",
-        model,
-        "--out",
-        run,
-        "--recipe",
-        "int8-static",
-        "--kv-cache",
-        "fp8",
-        *data,
-        *flags,
-    )
-    tensors = load_file(run / "exports/hf-int8-static/model.safetensors")
-    assert all(t.isfinite().all() and (t > 0).all() for n, t in tensors.items() if "scale" in n)
-    assert not tensors["model.layers.1.mlp.up_proj.weight"][7].any()
-    assert tensors["model.layers.1.input_layernorm.weight"][5] == 0
-    tokens = models.some_tokens()
-    logits = [models.load(f)(tokens).logits for f in (run / "exports/hf-int8-static", model)]
-    assert relative_error(*logits) < 0.2
 
 
 class Trap:
@@ -192,22 +129,63 @@ def test_a_tokenizer_from_another_model_is_named(tiny, data, tmp_path):
     assert "100 embeddings" in message
 
 
-def test_overflow_in_float16_names_the_block_and_the_remedy(model, data, tmp_path):
-    def enlarge(tensors):
-        for name in ("gate", "up"):
-            tensors[f"model.layers.1.mlp.{name}_proj.weight"] *= 3000
-
-    edit_tensors(model, enlarge)
-    output = distquant(
-        "quantize", model, "--out", tmp_path / "a", "--dtype", "float16", *data, status=2
-    )
-    assert "Block 1 has a non-finite activation at mlp_out" in output.err
-    assert "--dtype bfloat16" in output.err and not (tmp_path / "a/exports").exists()
-
-
 def test_a_non_finite_weight_is_named(model, tmp_path):
     edit_tensors(
         model, lambda ts: ts["model.layers.2.mlp.up_proj.weight"][0].fill_(torch.nan) is None
     )
     output = distquant("quantize", model, "--out", tmp_path / "a", "--recipe", "w8", status=2)
     assert "Block 2 has a non-finite value in up.weight" in output.err
+
+
+def test_a_lora_adapter_says_how_to_merge_it(tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": "some/base"}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    save_file({"lora_A.weight": torch.ones(2, 2)}, adapter / "adapter_model.safetensors")
+    assert "Merge it into some/base" in refused(adapter)
+    (adapter / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    assert "merge_and_unload" in refused(adapter)
+
+
+def test_an_adapter_beside_whole_weights_is_not_dropped_silently(model, tmp_path):
+    (model / "adapter_config.json").write_text("{}")
+    output = distquant("quantize", model, "--out", tmp_path / "run", "--recipe", "float")
+    assert "adapter too" in output.err
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "Model.Q4_K_M.GGUF"])
+def test_gguf_says_where_to_start_from(name, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / name).write_bytes(b"GGUF")
+    for given in (folder, folder / name):
+        assert "Pass the Hugging Face model that it was made from" in refused(given)
+
+
+def test_a_folder_has_no_revision(model):
+    assert "Leave out --revision" in refused(model, "--revision", "v2")
+
+
+def test_experts_that_were_saved_fused_give_the_same_export(tiny, data, tmp_path):
+    fused = shutil.copytree(tiny("mixtral"), tmp_path / "fused")
+    models.random_model("mixtral").save_pretrained(fused, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(fused / "model.safetensors")
+    for source, out in ((fused, "got"), (tiny("mixtral"), "want")):
+        distquant("quantize", source, "--out", tmp_path / out, *data)
+    assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
+
+
+@pytest.mark.parametrize("published_names", [True, False])
+def test_a_vision_model_keeps_its_tower_and_still_sees(published_names, tiny, tmp_path):
+    source = shutil.copytree(tiny("gemma3"), tmp_path / "model")
+    models.random_model("gemma3").save_pretrained(source, save_original_format=published_names)
+    (source / "preprocessor_config.json").write_text("{}")
+    distquant("quantize", source, "--out", tmp_path / "run", "--recipe", "w8")
+    folder = tmp_path / "run/exports/hf-w8"
+    original, exported = models.load(source), models.load(folder)
+    tokens, image = models.some_tokens(), torch.randn(1, 3, 16, 16)
+    tokens[0, 2:6] = original.config.image_token_index
+    want, got = (model(tokens, pixel_values=image) for model in (original, exported))
+    assert torch.equal(got.image_hidden_states, want.image_hidden_states)
+    assert 0 < relative_error(got.logits, want.logits) < 0.15
+    assert (folder / "preprocessor_config.json").exists()
+    distquant("verify", folder)

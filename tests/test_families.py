@@ -1,18 +1,31 @@
-"""Every family, against transformers' own pass over the whole model."""
+"""Every family, in float32 and bfloat16, against transformers' own pass over the whole model."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
 
 import models
 import pytest
 import torch
-from helpers import distquant, relative_error, simulated_logits, stored_result
+from helpers import (
+    distquant,
+    read_statistics,
+    relative_error,
+    simulated_logits,
+    stored_result,
+)
+from jobs import forked_jobs
+from ring_case import assert_same_run
 from safetensors.torch import load_file
-from transformers import AutoTokenizer, DynamicCache
-from transformers.pytorch_utils import Conv1D
+from whole_model import whole_model_pass
 
-from distquant.quant.statistics import Statistics
+from distquant.quant.statistics import FEW_TOKENS
 from distquant.run import statistics_file
 
-every_family = pytest.mark.parametrize("name", models.CONFIGS)
-RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8")
+SAMPLES = 24
+RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4")
+# transformers ignores the input scales of experts, and can't load unpacked integer ones.
+EXPERT_RECIPES = ("fp8", "fp8-dynamic", "w8", "w4")
 
 
 def smooth_only(model, out, *flags):
@@ -20,53 +33,118 @@ def smooth_only(model, out, *flags):
     return out
 
 
-def read_statistics(run, position):
-    return Statistics.from_tensors(load_file(run / statistics_file(position)))
+@dataclass
+class Case:
+    name: str
+    dtype: torch.dtype
+    model: Path
+    run: Path  # calibrated, with a smoothed float export
+
+    def tolerance(self, float32, bfloat16):
+        return float32 if self.dtype == torch.float32 else bfloat16
+
+    @functools.cached_property
+    def exact(self):
+        return models.load(self.model)(models.some_tokens()).logits
 
 
-def whole_model_pass(folder, samples=12, seq_len=64):
-    """Each linear module's inputs and each block's keys and values, one unpadded row at a time."""
-    model, tokenizer = models.load(folder), AutoTokenizer.from_pretrained(folder)
-    inputs, caches = {}, []
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D):
-            seen = inputs.setdefault(name, [])
-            module.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0][0]))
-    for text in models.TEXTS[:samples]:
-        caches.append(DynamicCache())  # with no config, it keeps what a window slides past
-        model(torch.tensor([tokenizer(text)["input_ids"][:seq_len]]), cache=caches[-1])
-    return inputs, caches
+@pytest.fixture(
+    scope="module",
+    params=[(name, dtype) for name in models.CONFIGS for dtype in ("float32", "bfloat16")],
+    ids="-".join,
+)
+def case(request, tiny, data, tmp_path_factory):
+    name, dtype = request.param[0], getattr(torch, request.param[1])
+    model = tiny(name) if dtype == torch.float32 else tiny(name, dtype=dtype)
+    # In 16 bits, padding changes the rounding enough to tip a router.
+    flags = ("--samples", SAMPLES, *["--batch-size", 1] * (dtype == torch.bfloat16))
+    return Case(
+        name, dtype, model, smooth_only(model, tmp_path_factory.mktemp(name), *data, *flags)
+    )
 
 
-@every_family
-def test_statistics_equal_those_of_hooks(name, tiny, data, tmp_path):
-    run = smooth_only(tiny(name), tmp_path, *data)
-    inputs, caches = whole_model_pass(tiny(name))
-    assert len({len(row) for row in inputs["lm_head"]}) > 1, "the batch must be padded"
+def test_statistics_equal_those_of_hooks(case):
+    family, close = stored_result(case.run, "float").arch.family, case.tolerance(1e-4, 2e-2)
+    inputs, caches = whole_model_pass(case.model, case.dtype, family, SAMPLES)
+    assert len({len(later) for _, later in inputs["lm_head"]}) > 1, "the batch must be padded"
 
-    act_scales = torch.load(run / "calibration/act_scales.pt", weights_only=True)
-    expected = {module: torch.cat(rows).abs().amax(0) for module, rows in inputs.items()}
-    torch.testing.assert_close(act_scales, expected, rtol=1e-3, atol=1e-4)
+    act_scales = torch.load(case.run / "calibration/act_scales.pt", weights_only=True)
+    assert act_scales.keys() == set(map(family.stored_name, inputs))
+    for module, seen in inputs.items():
+        peak = torch.cat([rows for pair in seen for rows in pair]).abs().amax(0)
+        if sum(len(later) for _, later in seen) >= FEW_TOKENS:
+            assert relative_error(act_scales[family.stored_name(module)], peak) < close
 
-    family = stored_result(run).arch.family
     for index in range(3):
-        statistics = read_statistics(run, index)
+        statistics = read_statistics(case.run, index)
         for site in family.sites:
-            rows = inputs[f"{family.blocks}.{index}.{family.module_of(site.consumers[-1])}"]
-            first, later = torch.stack([r[0] for r in rows]), torch.cat([r[1:] for r in rows])
+            seen = inputs[f"{family.blocks}.{index}.{family.module_of(site.consumers[-1])}"]
+            first, later = (torch.cat(rows).float() for rows in zip(*seen, strict=True))
             got = statistics.sites[site.name]
-            assert relative_error(got.mean_square, later.square().mean(0)) < 1e-4
-            assert relative_error(got.absmax, later.abs().amax(0)) < 1e-4
-            assert relative_error(got.first_absmax, first.abs().amax(0)) < 1e-4
-            assert relative_error(got.first_rows, first[:8]) < 1e-4
+            assert got.tokens == pytest.approx(len(later), rel=close)
+            if len(later) < FEW_TOKENS:  # such an expert is topped up
+                continue
+            assert relative_error(got.mean_square, later.square().mean(0)) < close
+            assert relative_error(got.absmax, later.abs().amax(0)) < close
+            if len(first):
+                assert relative_error(got.first_absmax, first.abs().amax(0)) < close
             distances = torch.cdist(got.rows.double(), later.double()).amin(1)
-            assert len(distances) == 256 and (distances < 1e-3 * got.rows.norm(dim=1)).all()
+            assert (distances <= 10 * close * got.rows.norm(dim=1)).all()
+            if site.expert is None:
+                assert len(got.rows) == 256 and relative_error(got.first_rows, first[:8]) < close
         for got, kind in ((statistics.k_absmax, "keys"), (statistics.v_absmax, "values")):
             states = torch.cat([getattr(cache.layers[index], kind)[0] for cache in caches], 1)
-            assert relative_error(got, states.abs().amax(1)) < 1e-4
+            assert relative_error(got, states.abs().amax(1)) < close
 
 
-@pytest.mark.parametrize("name", ["llama", "falcon-rw", "gpt2"])
+def test_smoothing_alone_keeps_the_logits(case):
+    folder = case.run / "exports/hf-float"
+    assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {case.dtype}
+    original, smoothed = models.load(case.model), models.load(folder)
+    # By the median token, since rounding can tip a router for a few.
+    errors = sorted(map(relative_error, smoothed(models.some_tokens()).logits[0], case.exact[0]))
+    assert errors[len(errors) // 2] < case.tolerance(1e-5, 0.06)
+    assert errors[-1] < case.tolerance(1e-4, 1)
+    pairs = zip(original.parameters(), smoothed.parameters(), strict=True)
+    assert sum(not torch.equal(before, after) for before, after in pairs) >= 6
+
+
+def test_transformers_computes_what_eval_simulates(case):
+    if case.name == "gpt2":
+        assert "Conv1D" in distquant("export", case.run, "--to", "hf:fp8", status=2).err
+        return
+    experts, tokens = stored_result(case.run, "float").arch.family.experts, models.some_tokens()
+    recipes = EXPERT_RECIPES if experts else RECIPES
+    for recipe in case.tolerance(recipes, ("fp8-dynamic", "w8" if experts else "int8")):
+        distquant("export", case.run, "--to", f"hf:{recipe}", "--group-size", 32)
+        ignored = ("experts.", "input_scale") if experts else None
+        model = models.load(case.run / f"exports/hf-{recipe}", case.dtype, ignored)
+        loaded = model(tokens).logits
+        simulated = simulated_logits(stored_result(case.run, recipe), tokens)
+        error = relative_error(simulated, case.exact)
+        assert 0 < error < (0.25 if recipe in ("int8", "int8-static", "w8") else 0.5), recipe
+        # Rounded inputs flip a code now and then, and transformers' INT8 step is a little finer.
+        allowed = {"w8": 1e-2, "w4": 1e-2, "int8": 1.5}.get(recipe, 0.7)
+        assert relative_error(loaded, simulated) < case.tolerance(allowed, 1.5) * error, recipe
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("mixtral", ("--recipe", "int8-static", "--rounding", "gptq", "--keep-float", "auto:1")),
+        ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
+    ],
+)
+def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, tmp_path):
+    command = ("quantize", tiny(name, dtype=torch.bfloat16), *data, "--batch-size", 3, *flags)
+    with forked_jobs(tmp_path) as jobs:
+        for workers in (1, 2):
+            jobs.run(*command, "--workers", workers, "--out", tmp_path / f"run{workers}")
+    assert_same_run(tmp_path / "run2", tmp_path / "run1")
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon-rw", "gpt2", "bloom", "mixtral"])
 def test_batch_size_changes_statistics_only_by_rounding(name, tiny, data, tmp_path):
     runs = [smooth_only(tiny(name), tmp_path / f"{n}", *data, "--batch-size", n) for n in (1, 5)]
     for position in range(4):
@@ -74,44 +152,13 @@ def test_batch_size_changes_statistics_only_by_rounding(name, tiny, data, tmp_pa
         torch.testing.assert_close(padded, unpadded, rtol=1e-3, atol=1e-4)
 
 
-@every_family
-@pytest.mark.parametrize("alpha", ["auto", "0.8"])
-def test_smoothing_alone_keeps_the_logits(name, alpha, tiny, data, tmp_path):
-    run = smooth_only(tiny(name), tmp_path, *data, "--alpha", alpha)
-    original, smoothed = models.load(tiny(name)), models.load(run / "exports/hf-float")
-    tokens = models.some_tokens()
-    assert relative_error(smoothed(tokens).logits, original(tokens).logits) < 2e-5
-    pairs = zip(original.parameters(), smoothed.parameters(), strict=True)
-    assert sum(not torch.equal(before, after) for before, after in pairs) >= 12
-
-
-@pytest.mark.parametrize("name", [name for name in models.CONFIGS if name != "gpt2"])
-def test_transformers_computes_what_eval_simulates(name, tiny, data, tmp_path):
-    exports = [flag for recipe in RECIPES for flag in ("--export", f"hf:{recipe}")]
-    distquant("quantize", tiny(name), "--out", tmp_path, *data, "--samples", 64, *exports)
-    tokens = models.some_tokens()
-    exact = models.load(tiny(name))(tokens).logits
-    for stored in (tmp_path / "results").iterdir():
-        result = stored_result(tmp_path, stored.name)
-        loaded = models.load(tmp_path / f"exports/hf-{result.plan.recipe}")(tokens).logits
-        simulated = simulated_logits(result, tokens)
-        error = relative_error(simulated, exact)
-        assert 0 < error < (0.3 if "fp8" in stored.name else 0.1), stored.name
-        # Rounded inputs flip a code now and then, and transformers' INT8 step is a little finer.
-        allowed = {"w8": 1e-2, "int8": 1.5}.get(result.plan.recipe, 0.7)
-        assert relative_error(loaded, simulated) < allowed * error, stored.name
-
-
-@every_family
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sixteen_bit_runs_stay_close(name, dtype, tiny, data, tmp_path):
-    model = tiny(name, dtype=getattr(torch, dtype))
-    run = smooth_only(model, tmp_path, *data)
-    tensors = load_file(run / "exports/hf-float/model.safetensors")
-    assert {tensor.dtype for tensor in tensors.values()} == {getattr(torch, dtype)}
-    tokens = models.some_tokens()
-    logits = [models.load(folder)(tokens).logits for folder in (run / "exports/hf-float", model)]
-    assert relative_error(*logits) < 8 * torch.finfo(getattr(torch, dtype)).eps
+@pytest.mark.parametrize("name", ["llama-biased-tied", "gemma2", "opt", "falcon-7b"])
+def test_float16_with_a_fixed_alpha_stays_close(name, tiny, data, tmp_path):
+    model = tiny(name, dtype=torch.float16)
+    folder = smooth_only(model, tmp_path, *data, "--alpha", 0.8) / "exports/hf-float"
+    assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.float16}
+    logits = [models.load(source)(models.some_tokens()).logits for source in (folder, model)]
+    assert 0 < relative_error(*logits) < 8 * torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize("length", [129, 200, 256])

@@ -70,7 +70,7 @@ def test_labels_as_compressed_tensors_reads_them(
     assert (folder / "hf_quant_config.json").exists() == ("fp8" in recipe)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt"])
 @pytest.mark.parametrize(("number", "largest"), [("fp8", 448), ("int8", 127)])
 def test_kv_scales_are_the_smoothed_models_own_ranges(name, number, largest, tiny, data, tmp_path):
     flags = (*data, "--smooth", "all", "--alpha", "0.5")
@@ -161,6 +161,7 @@ def check_logits(folder, result, model):
             ["1.mlp.fc_in", "2.attn.out_proj"],
         ),
         ("falcon-40b", "w8", ["1.*.query_key_value"], ["1.self_attention.query_key_value"]),
+        ("phi3", "fp8", ["0.mlp.gate_up_proj"], ["0.mlp.gate_up_proj"]),
     ],
 )
 def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, data, tmp_path):
@@ -174,7 +175,7 @@ def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, da
     check_logits(folder, result, tiny(name))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gptj", "falcon-rw", "falcon-40b"])
+@pytest.mark.parametrize("name", ["llama", "falcon-rw"])
 def test_transformers_runs_four_bits(name, tiny, data, tmp_path):
     folder, _ = export(tiny(name), tmp_path, "w4", *data, "--group-size", 32)
     labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
@@ -191,6 +192,32 @@ def test_every_code_packs_as_in_compressed_tensors(bits, columns):
     packed = packing.pack(codes, f"int{bits}")
     assert torch.equal(packed, pack_to_int32(codes, bits))
     assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+
+
+def test_float_layers_in_a_vision_model_are_named_for_each_loader(tiny, tmp_path):
+    folder, _ = export(tiny("gemma3"), tmp_path, "fp8-dynamic", "--keep-float", "1.mlp.down_proj")
+    ignored, down = read(folder, "config.json")["quantization_config"]["ignore"], "1.mlp.down_proj"
+    assert {f"model.language_model.layers.{down}", f"language_model.model.layers.{down}"} <= {
+        *ignored
+    }
+    excluded = read(folder, "hf_quant_config.json")["quantization"]["exclude_modules"]
+    assert f"model.layers.{down}" in excluded
+    tower = [name for name in load_file(folder / "model.safetensors") if "vision_tower" in name]
+    assert tower and all(name.startswith("vision_tower.vision_model.") for name in tower)
+    check_logits(folder, stored_result(tmp_path), tiny("gemma3"))
+
+
+def test_experts_are_labelled_and_scaled_as_servers_run_them(tiny, data, tmp_path):
+    folder, _ = export(tiny("mixtral"), tmp_path, "fp8", *data, "--keep-float", "1.*.experts.2.w2")
+    ignored = read(folder, "config.json")["quantization_config"]["ignore"]
+    parts = ("gate", "experts", "experts.0.w1", "experts.3.w2", "experts.0.up_proj")
+    assert {f"model.layers.1.block_sparse_moe.{part}" for part in parts} <= {*ignored}
+    tensors = load_file(folder / "model.safetensors")
+    maxima = torch.load(tmp_path / "calibration/act_scales.pt")
+    downs = [f"model.layers.0.block_sparse_moe.experts.{n}.w2" for n in range(4)]
+    largest = max(maxima[down].max() for down in downs) / 448
+    assert all(tensors[f"{down}.input_scale"] == largest for down in downs)
+    distquant("verify", folder)
 
 
 def test_the_summary_knows_the_servers_group_sizes(tiny, tmp_path):

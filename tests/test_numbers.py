@@ -12,10 +12,12 @@ from safetensors.torch import load_file
 
 from distquant.model import families
 from distquant.quant.batches import make_batches
-from distquant.quant.plan import RECIPES, Plan, WeightFormat, recipe_plan
-from distquant.quant.rounding import CODE_TYPES, decode, encode, weight_scale
+from distquant.quant.clipping import searched_scale
+from distquant.quant.plan import RECIPES, InputFormat, Plan, WeightFormat, recipe_plan
+from distquant.quant.rounding import CODE_TYPES, decode, encode, quantize, round_input, weight_scale
 from distquant.quant.smoothing import representable_scales
 from distquant.tensorfile import write_safetensors
+from distquant.writers.hf import packing
 
 FORMATS = [
     WeightFormat("int8", "channel"),
@@ -49,14 +51,52 @@ def test_rounding_errs_by_half_a_step_at_most(fmt, weight):
     assert not restored[weight == 0].any()
 
 
+@pytest.mark.parametrize("number", ["int4", "int8"])
+@given(weight=matrices(), shift=st.sampled_from([0, 0.5, -40]))
+def test_asymmetric_rounding_errs_by_half_a_step_at_most(number, weight, shift):
+    weight = weight + shift * weight.abs().amax(1, keepdim=True)
+    codes, scale, zero_point = quantize(weight, WeightFormat(number, "channel", asymmetric=True))
+    assert scale.isfinite().all() and (scale > 0).all() and zero_point.isfinite().all()
+    assert ((decode(codes, scale, zero_point) - weight).abs() <= 0.51 * scale).all()
+
+
+@given(weight=matrices())
+def test_searched_scales_fit_float16_and_beat_the_plain_ones(weight):
+    plain = WeightFormat("int4", "group", 16)
+    fmt = dataclasses.replace(plain, searched=True)
+    scale = searched_scale(weight, fmt, None)
+    assert (scale > 0).all() and torch.equal(scale.half().float(), scale)
+    error = (decode(encode(weight, scale, fmt), scale) - weight).norm()
+    assert error <= 1.01 * (decode(*quantize(weight, plain)) - weight).norm()
+
+
+@pytest.mark.parametrize(("number", "per"), [("int8", "token"), ("fp8", "token"), ("int8", "call")])
+@given(inputs=matrices())
+def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
+    rounded = round_input(inputs, InputFormat(number, per), None)
+    peak = inputs.abs().max() if per == "call" else inputs.abs().amax(1, keepdim=True)
+    assert ((rounded - inputs).abs() <= peak / (16 if number == "fp8" else 127) + 1e-38).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@given(rows=st.integers(1, 5), columns=st.integers(1, 70))
+def test_packing_round_trips(bits, rows, columns):
+    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)
+    packed = packing.pack(codes, f"int{bits}")
+    assert packed.shape == (rows, -(-columns * bits // 32))
+    assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @given(norm=matrices(), scales=matrices())
-def test_a_folded_norm_is_exact_in_its_own_type(dtype, norm, scales):
+def test_a_folded_norm_is_exact_in_its_own_type(dtype, offset, norm, scales):
     norm = norm[0].to(dtype)
-    scales = representable_scales(norm, scales[0].abs().clamp(min=1e-5))
+    gain = norm.float() + offset
+    scales = representable_scales(norm, scales[0].abs().clamp(min=1e-5), offset)
     assert scales.isfinite().all() and (scales > 0).all()
-    restored = (norm / scales).to(dtype).float() * scales
-    torch.testing.assert_close(restored, norm.float(), rtol=1e-6, atol=1e-44)
+    restored = ((gain / scales - offset).to(dtype).float() + offset) * scales
+    torch.testing.assert_close(restored, gain, rtol=1e-6, atol=1e-44)
 
 
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=20), st.sampled_from([None, 1, 3]))

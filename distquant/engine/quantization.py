@@ -86,7 +86,8 @@ class _QuantizationStage:
             files.append(self._save(statistics_file(index), observed))
         elif self._job.inputs(index):
             observed = load_file(self._context.folder / statistics_file(index))
-        device, hessians = next(iter(self._tensors.values())).device, {}
+        # Where the weights are. After the last block there may be none.
+        device, hessians = next((t.device for t in self._tensors.values()), None), {}
         if isinstance(self._calibration, BlockCalibration):
             hessians = {site: h.to(device) for site, h in self._calibration.hessians().items()}
         self._calibration = None  # it may hold a copy of the block

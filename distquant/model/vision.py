@@ -1,5 +1,6 @@
 """A vision-language checkpoint, as a plain language model and the tensors that ride along."""
 
+import re
 from typing import Any
 
 from distquant.model.checkpoint import Checkpoint
@@ -10,6 +11,8 @@ LANGUAGE_MODELS = {"gemma3": "gemma3_text"}
 STORED_PREFIX = "language_model."
 # transformers' name for its base model, which some fine-tuning tools save.
 MODULE_PREFIX = "model.language_model."
+# transformers 5 leaves out a level that servers look for.
+_TOWER = re.compile(r"^vision_tower\.(vision_model\.)?")
 
 
 def language_config(config_json: dict[str, Any]) -> dict[str, Any]:
@@ -30,5 +33,5 @@ def split_checkpoint(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
         elif name.startswith((STORED_PREFIX, "lm_head.")):
             language[name.removeprefix(STORED_PREFIX)] = stored
         else:
-            carried[name.removeprefix("model.")] = stored
+            carried[_TOWER.sub("vision_tower.vision_model.", name.removeprefix("model."))] = stored
     return language, carried

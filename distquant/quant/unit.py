@@ -185,6 +185,11 @@ def _calibrated_scales(
                 ranges = input_range(statistics.sites[site.name], fmt, plan)
                 peak = (ranges / smoothed.scales.get(site.name, 1.0)).max()
                 stored[f"{role}.input_scale"] = scale_for(peak, fmt.number).reshape(1)
+    # Servers run a block's FP8 experts as one kernel, which takes the largest input scale.
+    downs = stored.keys() & {f"expert{n}_down.input_scale" for n in range(arch.family.experts)}
+    if downs and plan.feed_forward.input and plan.feed_forward.input.number == "fp8":
+        largest = torch.stack([stored[name] for name in downs]).amax(0)
+        stored |= {name: largest.clone() for name in sorted(downs)}
     if plan.kv_cache:
         assert statistics.k_absmax is not None and statistics.v_absmax is not None
         values = statistics.v_absmax.flatten()

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from distquant import __version__
-from distquant.model.vision import MODULE_PREFIX
+from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.quant.plan import WeightFormat
 from distquant.result import Result
 
@@ -64,21 +64,32 @@ def _labels(result: Result) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": storage,
         "config_groups": groups,
-        "ignore": _float_modules(result) + [f"re:.*{part}.*" for part in _vision_parts(result)],
+        "ignore": _ignored(result),
         "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
     }
 
 
 def _float_modules(result: Result) -> list[str]:
-    """By the checkpoint's names. Each server looks up a module that it fuses by its parts."""
+    """By the language model's names on disk. A server looks up a fused module by its parts."""
     family, spared = result.arch.family, set(result.plan.float_layers)
     names = [family.outer[r] for r in ("head", "project_in", "project_out") if r in family.outer]
     for block in range(result.arch.blocks):
         modules = [m for m, roles in family.linears.items() if f"{block}.{roles[0]}" in spared]
         modules += [family.norms["router"]] if family.experts else []
+        if f"{block}.expert0_down" in spared:
+            # TensorRT-LLM asks by their holder. SGLang asks by these names, in any family.
+            holder = family.module_of("expert0_down").partition(".0.")[0]
+            modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
         names += [family.stored_name(f"{family.blocks}.{block}.{module}") for module in modules]
-    # Here transformers matches its own names, and servers translate those.
-    return [n.replace("model.", MODULE_PREFIX, result.source.has_vision) for n in names]
+    return list(dict.fromkeys(names))
+
+
+def _ignored(result: Result) -> list[str]:
+    names = _float_modules(result)
+    if result.source.has_vision:  # transformers and vLLM go by module, SGLang by the name on disk
+        by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
+        names = by_module + [STORED_PREFIX + name for name in names]
+    return names + [f"re:.*{part}.*" for part in _vision_parts(result)]
 
 
 def _vision_parts(result: Result) -> list[str]:

@@ -1,0 +1,78 @@
+"""Models by hub id, from a stand-in on loopback."""
+
+import json
+
+import pytest
+import yaml
+from helpers import digests, distquant, refusal
+from hub_standin import COMMIT, model_repository, point_at, serve
+from huggingface_hub import constants
+
+W8 = ("--recipe", "w8")
+
+
+@pytest.fixture
+def hub(tiny, monkeypatch, tmp_path):
+    adapter = {"adapter_config.json": json.dumps({"base_model_name_or_path": "a/model"}).encode()}
+    repositories = {"a/model": model_repository(tiny()), "a/lora": adapter}
+    with serve(repositories | {"a/model-GGUF": {"model.gguf": b"GGUF"}}) as hub:
+        point_at(hub.url, monkeypatch, tmp_path)
+        yield hub
+
+
+def weights(folder):
+    return digests(folder / "exports/hf-w8")["model.safetensors"]
+
+
+def test_a_revision_is_fetched_and_the_run_stays_on_its_commit(hub, tiny, tmp_path):
+    other = tiny(num_hidden_layers=2)
+    commit = hub.add_revision("a/model", "v2", model_repository(other))
+    command = ("quantize", "a/model", "--out", tmp_path / "run", *W8)
+    distquant(*command, "--revision", "v2")
+    distquant("quantize", other, "--out", tmp_path / "want", *W8)
+    assert weights(tmp_path / "run") == weights(tmp_path / "want")
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["revision"] == commit
+
+    hub.add_revision("a/model", "v2", model_repository(tiny()))  # the branch moves on
+    assert "Kept" in distquant("quantize", "--config", tmp_path / "run/config.yaml").out
+    assert "Kept" in distquant(*command, "--revision", "v2").out
+    assert "other weights" in refusal(*command)
+    assert "no branch, tag or commit `v3`" in refusal(*command, "--revision", "v3")
+
+    distquant("convert", "a/model", "--revision", commit, "--to", "hf", "--out", tmp_path / "hf")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["num_hidden_layers"] == 2
+
+
+def test_offline_the_cache_serves_or_the_message_says_how_to_fill_it(hub, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "distquant prepare" in refusal("quantize", "a/model", "--out", tmp_path / "a", *W8)
+    distquant("quantize", "a/model", "--out", tmp_path / "online", *W8)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.repositories.clear()
+    distquant("quantize", "a/model", "--out", tmp_path / "offline", *W8)
+    assert weights(tmp_path / "offline") == weights(tmp_path / "online")
+
+
+def test_a_shard_cut_short_in_the_cache_is_named_and_the_remedy_works(hub, tmp_path):
+    distquant("quantize", "a/model", "--out", tmp_path / "a", *W8)
+    blob = (tmp_path / f"hub/models--a--model/snapshots/{COMMIT}/model.safetensors").resolve()
+    blob.write_bytes(blob.read_bytes()[:-100])
+    assert f"Delete {blob}" in refusal("quantize", "a/model", "--out", tmp_path / "b", *W8)
+    blob.unlink()
+    distquant("quantize", "a/model", "--out", tmp_path / "b", *W8)
+    assert weights(tmp_path / "b") == weights(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("a/model", "is gated. Accept its terms"),
+        ("a/absent", "No such model"),
+        ("a/lora", "Merge it into a/model"),
+        ("a/model-GGUF", "holds GGUF files"),
+    ],
+)
+def test_what_the_hub_cannot_supply_is_named(name, words, hub, tmp_path):
+    hub.gated.add("a/model")
+    assert words in refusal("quantize", name, "--out", tmp_path / "run", *W8)

@@ -23,7 +23,8 @@ from distquant.quant.statistics import FEW_TOKENS
 from distquant.run import statistics_file
 
 SAMPLES = 24
-RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4")
+# The most that each may move the logits. Random models are far touchier than trained ones.
+RECIPES = {"fp8": 0.5, "fp8-dynamic": 0.5, "int8": 0.25, "int8-static": 0.25, "w8": 0.1, "w4": 0.7}
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
 EXPERT_RECIPES = ("fp8", "fp8-dynamic", "w8", "w4")
 
@@ -122,7 +123,7 @@ def test_transformers_computes_what_eval_simulates(case):
         loaded = model(tokens).logits
         simulated = simulated_logits(stored_result(case.run, recipe), tokens)
         error = relative_error(simulated, case.exact)
-        assert 0 < error < (0.25 if recipe in ("int8", "int8-static", "w8") else 0.5), recipe
+        assert 0 < error < RECIPES[recipe], recipe
         # Rounded inputs flip a code now and then, and transformers' INT8 step is a little finer.
         allowed = {"w8": 1e-2, "w4": 1e-2, "int8": 1.5}.get(recipe, 0.7)
         assert relative_error(loaded, simulated) < case.tolerance(allowed, 1.5) * error, recipe

@@ -59,7 +59,7 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     try:
         config = AutoConfig.for_model(**fields)
         # BLOOM has no other kind, and torch's kernels can't cap scores as Gemma 2 does.
-        eager = config.model_type == "bloom" or getattr(config, "attn_logit_softcapping", None)
+        eager = config.model_type in ("bloom", "gemma2")
         with init_empty_weights():
             skeleton = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="eager" if eager else ATTENTION

@@ -1,5 +1,6 @@
 """A SentencePiece model, chat templates in the common styles, and a call to LiteRT-LM."""
 
+import functools
 import io
 import json
 import subprocess
@@ -36,11 +37,27 @@ TEMPLATES = {
         "{% if m.role == 'assistant' and loop.last %}<think></think>{% endif %}"
         "{{ m.content + '<|end|>' }}{% endfor %}{{ '<|turn|>assistant\n' }}"
     ),
+    # As in Gemma 3: turns are trimmed, and the system prompt, which is not, leads the first one.
+    "trimming": (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}"
+        "{{ '<|turn|>user\n' + m.content + '\n\n' }}{% else %}"
+        "{% if loop.first or loop.previtem.role != 'system' %}"
+        "{{ '<|turn|>' + m.role.replace('assistant', 'model') + '\n' }}{% endif %}"
+        "{{ m.content | trim + '<|end|>\n' }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|turn|>model\n' }}{% endif %}"
+    ),
+    # As in Phi-3: a finished chat ends in a token that begins as the next turn's marker does.
+    "closing": (
+        "{{ bos_token }}{% for m in messages %}"
+        "{{ '<|turn|>' + m.role + '\n' + m.content + '<|end|>\n' }}{% endfor %}"
+        "{{ '<|turn|>assistant\n' if add_generation_prompt else eos_token }}"
+    ),
 }
 
 
-def save_sentencepiece_model(folder, template=None):
-    """A Llama whose tokenizer is a `tokenizer.model`, with two tokens added later."""
+@functools.cache
+def _pieces(gemma):
+    """Gemma's put no space before a text."""
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*models.TEXTS, *TEMPLATES.values()]),
@@ -52,16 +69,30 @@ def save_sentencepiece_model(folder, template=None):
         remove_extra_whitespaces=False,
         num_threads=1,
         minloglevel=2,
+        add_dummy_prefix=not gemma,
     )
+    return trained.getvalue()
+
+
+def save_sentencepiece_model(folder, template=None, name="llama"):
+    """A model whose tokenizer is a `tokenizer.model`, with two tokens added later."""
+    gemma = name.startswith("gemma")
     sizes = {"vocab_size": PIECES + len(ADDED), "bos_token_id": 1, "eos_token_id": 2}
-    model = models.random_model("llama", **sizes)
-    model.lm_head.weight[[0, 1, 2, PIECES, PIECES + 1]] = 0  # it never says a special token
+    model = models.random_model(name, **sizes)
+    model.lm_head.weight[[0, 1, 2, PIECES, PIECES + 1]] *= 0.01  # it never says a special token
+    if gemma:  # or a tied head, which sees its own scaled row, only repeats the last token
+        model.lm_head.weight *= 0.02
     model.save_pretrained(folder)
-    (folder / "tokenizer.model").write_bytes(trained.getvalue())
+    (folder / "tokenizer.model").write_bytes(_pieces(gemma))
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    if gemma:
+        settings |= {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+        settings |= {"pad_token": "<unk>", "mask_token": "<unk>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(list(ADDED), special_tokens=True)
+    if name == "gemma3_text":  # as published, with no row in the embedding
+        tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return folder

@@ -68,7 +68,7 @@ def test_the_plan_says_what_the_runtime_computes(recipe, bits, expected, tiny):
     assert " ".join(formats) == expected and plan.embedding == plan.head.weight
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0}
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,18 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
         ("gpt2", {}, "", "llama, mistral, qwen2, qwen3"),
         ("falcon-rw", {}, "", "use mediapipe-bins"),
         ("llama", {}, "--recipe fp8", "int8, w8, w4, float"),
-        ("llama", {}, "--kv-cache int8", "Drop --kv-cache"),
+        ("llama", {}, "--kv-cache int8", "Leave out --kv-cache"),
         ("llama", {}, "--recipe w4 --group-size 16", "Use --group-size 32"),
         ("llama", {}, "--recipe w4", "Use a divisor of 32"),
         ("llama", {}, "--context-length 512", "Use 256 or less"),
         ("llama", {}, "--context-length 251", "Use --context-length 250"),
         ("llama", {"hidden_act": "gelu"}, "", "SiLU"),
-        ("llama", {"rope_parameters": LONGROPE}, "", "rope scaling `longrope`"),
+        ("llama", {"rope_parameters": PROPORTIONAL}, "", "rope scaling `proportional`"),
+        ("gemma3_text", {"hidden_activation": "relu"}, "", "this model's is relu"),
+        *(
+            (name, {}, "", f"no graph for `{name}`")
+            for name in ("opt", "bloom", "mixtral", "qwen3_moe")
+        ),
     ],
 )
 def test_refusals(name, config, flags, message, tiny, tmp_path):
@@ -133,13 +138,21 @@ def test_our_template_renders_what_the_tokenizers_does(name, pieces):
     tokenizer = AutoTokenizer.from_pretrained(pieces)
     tokenizer.chat_template = TEMPLATES[name]
     ours = jinja2.Template(derive_chat(tokenizer, "<s>").jinja())
-    for messages in (turns("a"), turns("a", "b", "c"), turns("a", "b", "c", "d", "e", system="s")):
+    untidy = turns(" a\n", "b ", "c", "\nd", "e ", system="s\n")
+    for messages in (turns("a"), turns("a", "b", "c"), untidy):
         parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         expected = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
         for spelling in (messages, parts):
             assert "<s>" + ours.render(messages=spelling, add_generation_prompt=True) == expected
+
+
+def test_a_turn_never_ends_inside_a_marker(pieces):
+    tokenizer = AutoTokenizer.from_pretrained(pieces)
+    tokenizer.chat_template = TEMPLATES["closing"]
+    chat = derive_chat(tokenizer, "<s>")
+    assert (chat.user_suffix, chat.answer_prefix) == ("<|end|>\n", "<|turn|>assistant\n")
 
 
 def test_a_template_with_a_date_and_no_system_role(pieces):
@@ -160,6 +173,12 @@ def test_start_and_stop_tokens(pieces, tiny, tmp_path):
     assert (text.start, text.stops, text.chat) == (None, [0], None)
 
 
+def test_a_vision_model_gives_its_language_model_and_says_so(tiny, tmp_path):
+    output = distquant("quantize", tiny("gemma3"), "--out", tmp_path, "--export", "mediapipe:w8")
+    assert "language model only" in output.out
+    distquant("verify", tmp_path / "exports/mediapipe-w8")
+
+
 def test_a_tiktoken_file_is_not_taken_for_sentencepiece(tiny, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
     (model / "tokenizer.model").write_text("IQ== 0\nIg== 1\nIw== 2\n")
@@ -174,7 +193,7 @@ def test_a_tiktoken_file_is_not_taken_for_sentencepiece(tiny, tmp_path):
     ],
 )
 def test_every_parameter_reads_back_exactly(name, flags, tiny, tmp_path, monkeypatch):
-    for module in ("distquant.result", "distquant.writers.mediapipe.reader"):
+    for module in ("distquant.result", "distquant.writers.common"):
         monkeypatch.setattr(f"{module}.CHUNK_VALUES", 100 * 64)
     folder = export(tiny(name), tmp_path, *flags).parent
     result, outer = stored_result(tmp_path), {}

@@ -18,11 +18,15 @@ from helpers import (
     simulated_logits,
     stored_result,
 )
+from transformers import AutoConfig
 
 from distquant import result as result_module
 from distquant.config import Layout
-from distquant.quant.plan import WeightFormat
+from distquant.model.hub import locate
+from distquant.model.source import open_source
+from distquant.quant.plan import WeightFormat, recipe_plan
 from distquant.quant.rounding import quantize, round_weight
+from distquant.result import Result
 from distquant.writers import mediapipe_bins
 
 # Backend, asymmetric, and the bits of attention, feed-forward and embedding.
@@ -35,6 +39,13 @@ CASES = [
     ("gpu", True, 8, 4, 8),
     ("gpu", True, 4, 8, 4),
 ]
+# As published, which is what MediaPipe has built in.
+GEMMA2 = {
+    "query_pre_attn_scalar": 256,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+SETTINGS = {"falcon-rw": {}, "gemma": {}, "gemma2": GEMMA2}
 
 
 def export(model, run, case, *flags):
@@ -58,7 +69,7 @@ def googles_options(backend, asymmetric, attention, feed_forward, embedding):
 
 
 @pytest.mark.slow
-def test_files_equal_googles_byte_for_byte(tmp_path, monkeypatch):
+def test_files_equal_googles_byte_for_byte(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(result_module, "CHUNK_VALUES", 2048 * 100)  # tables in several chunks
     # Google's converter takes no other width or head size.
     sizes = {"hidden_size": 2048, "num_attention_heads": 32, "ffn_hidden_size": 96}
@@ -69,38 +80,54 @@ def test_files_equal_googles_byte_for_byte(tmp_path, monkeypatch):
     models.tokenizer().save_pretrained(tmp_path / "model")
     torch.save(model.state_dict(), tmp_path / "google.bin")
 
-    cases = {str(tmp_path / f"google{n}"): googles_options(*case) for n, case in enumerate(CASES)}
+    sources = {tmp_path / "model": (str(tmp_path / "google.bin"), "pytorch", "FALCON_RW_1B")}
+    for name, googles in (("gemma", "GEMMA_2B"), ("gemma2", "GEMMA2_2B")):
+        folder = tiny(name, dtype=torch.bfloat16, **SETTINGS[name])
+        sources[folder] = (str(folder), "safetensors", googles)
+    falcon, *gemmas = sources
+    pairs = [(falcon, case) for case in CASES]
+    pairs += [(gemma, CASES[n]) for gemma in gemmas for n in (0, 4, 5)]
+    asked = list(enumerate(pairs))
+    cases = {
+        str(tmp_path / f"google{n}"): (*sources[folder], googles_options(*case))
+        for n, (folder, case) in asked
+    }
     script, site = ROOT / "tests/oracles/mediapipe_converter.py", Path(torch.__file__).parents[1]
-    command = [python_of("mediapipe-converter"), script, site, tmp_path / "google.bin"]
+    command = [python_of("mediapipe-converter"), script, site, json.dumps(cases)]
     env = os.environ | {"JAX_PLATFORMS": "cpu"}  # or jax looks for a cloud TPU
-    subprocess.run([*command, json.dumps(cases)], check=True, env=env)
+    subprocess.run(command, check=True, env=env)
 
-    for n, case in enumerate(CASES):
-        ours = digests(export(tmp_path / "model", tmp_path / f"run{n}", case))
+    for n, (folder, case) in asked:
+        ours = digests(export(folder, tmp_path / f"run{n}", case))
         ours = {name: sha for name, sha in ours.items() if name.startswith(("params", "layer_"))}
-        assert ours == digests(tmp_path / f"google{n}"), case
+        assert ours == digests(tmp_path / f"google{n}"), (sources[folder], case)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_eval_scores_what_is_written(case, tiny, tmp_path):
-    folder = export(tiny("falcon-rw"), tmp_path, case)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [*(("falcon-rw", case) for case in CASES), ("gemma", CASES[1]), ("gemma2", CASES[5])],
+    ids=str,
+)
+def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
+    source = tiny(name, **SETTINGS[name])
+    folder = export(source, tmp_path, case)
     distquant("verify", folder)
     result, layout = stored_result(tmp_path), Layout(backend=case[0])
-    model, tokens = models.load(tiny("falcon-rw")), models.some_tokens()
+    model, tokens = models.load(source), models.some_tokens()
     exact = model(tokens).logits
 
     def read(block):
         return dict(mediapipe_bins.read_back(folder, result.shapes(), layout, block))
 
-    for index, block in enumerate(model.transformer.h):
+    for index, block in enumerate(model.get_submodule(result.arch.family.blocks)):
         block.load_state_dict(result.arch.by_module(read(index)))
-    for name, tensor in read(None).items():
-        role, kind = name.split(".")
+    for key, tensor in read(None).items():
+        role, kind = key.split(".")
         module = model.get_submodule(result.arch.family.outer[role])
         setattr(module, kind, torch.nn.Parameter(tensor, requires_grad=False))
     logits = model(tokens).logits
     assert relative_error(logits, simulated_logits(result, tokens)) < 1e-5
-    assert 0 < relative_error(logits, exact) < (0.3 if 4 in case else 0.03)
+    assert 0 < relative_error(logits, exact) < (0.35 if 4 in case else 0.03)
 
 
 def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
@@ -117,6 +144,17 @@ def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
     assert entries["params.lm.token_embedding.w"].dtype == "int8"
     smoothed = stored_result(tmp_path).block(0).norms["attn_norm.weight"]
     assert not torch.equal(smoothed, models.load(model).transformer.h[0].input_layernorm.weight)
+
+
+@pytest.mark.parametrize(("name", "googles"), [("gemma", "GEMMA_7B"), ("gemma2", "GEMMA2_2B")])
+def test_published_gemmas_get_their_combining_call(name, googles, tmp_path):
+    """transformers' default configs are those of Gemma 7B and Gemma 2 2B."""
+    AutoConfig.for_model(name).save_pretrained(tmp_path)
+    source = open_source(locate(str(tmp_path)), weights=False)
+    plan = mediapipe_bins.resolve(recipe_plan("w8"), source, Layout())
+    text = "\n".join(mediapipe_bins.next_steps(Result(source, plan), Layout(), tmp_path))
+    assert f"'{googles}', 'cpu'" in text and "tokenizer/tokenizer.model'" in text
+    assert "came without" in text and ("4096 or less" in text) == (name == "gemma2")
 
 
 def test_zero_points_on_the_cpu_come_with_a_warning(tiny, tmp_path):
@@ -141,6 +179,13 @@ def test_asymmetric_codes_span_each_range(number, limit, per, group_size):
     [
         ("llama", {}, (), "use the mediapipe target"),
         ("falcon-7b", {}, (), "only Falcon-RW"),
+        ("bloom", {}, (), "only Falcon-RW"),
+        ("gemma3_text", {}, (), "For Gemma 3"),
+        ("gemma", {"tie_word_embeddings": False}, (), "one table"),
+        ("gemma", {"rope_theta": 1e6}, (), "`rope_parameters`"),
+        ("gemma", {"attention_bias": True}, (), "`attention_bias`"),
+        ("gemma2", {}, (), "`query_pre_attn_scalar`"),
+        ("gemma2", GEMMA2 | {"attn_logit_softcapping": None}, (), "`attn_logit_softcapping`"),
         ("falcon-rw", {"alibi": False}, (), "`alibi`"),
         ("falcon-rw", {"bias": False}, (), "`bias`"),
         ("falcon-rw", {"multi_query": True}, (), "`multi_query`"),

@@ -1,16 +1,19 @@
 """The graph, run by LiteRT's Interpreter, against transformers and against what eval simulates."""
 
+from dataclasses import replace
+
 import models
 import numpy as np
 import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
-from helpers import relative_error, simulated_logits, stored_result
+from helpers import refusal, relative_error, simulated_logits, stored_result
 from mediapipe_tools import export
 
 from distquant.writers.mediapipe.bundles import graph_span
 
 FAMILIES = ("llama", "llama-biased-tied", "mistral", "qwen2", "qwen3")
+FAMILIES += ("gemma", "gemma2", "gemma3_text", "gemma3", "phi3")
 ORIGINAL = {"original_max_position_embeddings": 64}
 ROPES = {
     "linear": {"factor": 4.0},
@@ -64,6 +67,16 @@ def test_rope_scalings(rope, tmp_path):
     assert_equals_transformers(model, tmp_path / "run")
 
 
+def test_phi_3_with_longrope_on_part_of_each_head(tmp_path):
+    factors = {"short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 8.0, 9.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75} | factors
+    settings = {"rope_parameters": rope, "sliding_window": 20} | ORIGINAL
+    model = models.save_model("phi3", tmp_path / "model", **settings)
+    assert_equals_transformers(model, tmp_path / "run", length=64)
+    command = ("quantize", model, "--out", tmp_path / "long", "--export", "mediapipe")
+    assert "64 positions before LongRoPE" in refusal(*command, "--context-length", 66)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
@@ -91,6 +104,12 @@ def typical_error(got, want):
     return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).median())
 
 
+def with_float_inputs(result):
+    kinds = ("attention", "feed_forward", "head")
+    formats = {kind: replace(getattr(result.plan, kind), input=None) for kind in kinds}
+    return replace(result, plan=replace(result.plan, **formats))
+
+
 QUANTIZED = [(name, recipe) for name in FAMILIES for recipe in ("int8", "w8", "w4")] + [
     ("llama", "int8 --feed-forward-bits 4"),
     ("llama", "w4 --attention-bits 8 --embedding-bits 4"),
@@ -107,9 +126,9 @@ def test_the_graph_computes_what_eval_simulates(name, recipe, tiny, data, tmp_pa
     path = export(tiny(name), tmp_path, *data, "--group-size", 32, "--recipe", *recipe.split())
     tokens = models.some_tokens()
     got, exact = graph_logits(path, tokens), models.load(tiny(name))(tokens).logits[:, 27:]
-    simulated = simulated_logits(stored_result(tmp_path), tokens)[:, 27:]
-    error = typical_error(simulated, exact)
+    result = stored_result(tmp_path)
+    simulated = simulated_logits(result, tokens)[:, 27:]
     # The runtime rounds inputs with a zero point, so its noise differs from ours but is no worse.
-    assert typical_error(got, exact) < 1.25 * error
-    allowed = 1e-3 if recipe == "w8" else 0.4 if "4" in recipe else 1.5
-    assert typical_error(got, simulated) < allowed * error
+    assert typical_error(got, exact) < 1.25 * typical_error(simulated, exact)
+    noiseless = simulated_logits(with_float_inputs(result), tokens)[:, 27:]
+    assert typical_error(got, noiseless) < 1.25 * typical_error(simulated, noiseless) + 1e-5

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.slow
 
 INSTRUCT = f"{SMOL}-Instruct"
 QUESTION = "What is the capital of France?"
+CHAT_STYLES = dict.fromkeys(("gemma", "gemma2", "gemma3_text"), "trimming")
+CHAT_STYLES["phi3"] = "closing"
 
 
 def chat_ids(tokenizer, messages):
@@ -87,7 +89,7 @@ def test_both_bundles_of_a_sentencepiece_model(tmp_path):
 
 
 def test_conversations_follow_the_template(tmp_path):
-    chats, cases, expected = [turns("Hello"), turns("Hello", system="Be kind.")], [], []
+    chats, cases, expected = [turns("Hello\n"), turns("Hello", system="Be kind.")], [], []
     for name, template in TEMPLATES.items():
         folder = save_sentencepiece_model(tmp_path / name, template)
         path = export(folder, tmp_path / f"{name}-run", "--recipe", "float")
@@ -103,11 +105,37 @@ def test_conversations_follow_the_template(tmp_path):
     assert [answer["chats"] for answer in litert_lm(tmp_path, *cases)] == expected
 
 
+def test_gemma_and_phi_say_what_transformers_says(tmp_path):
+    """The prompts are longer than the sliding windows."""
+    prompts, chat = [text[:100] for text in models.TEXTS[:3]], turns(" Hello ", system="Be kind.")
+    cases, expected = [], []
+    for name, style in CHAT_STYLES.items():
+        folder = save_sentencepiece_model(tmp_path / name, TEMPLATES[style], name)
+        path = export(folder, tmp_path / f"{name}-run", "--recipe", "float")
+        cases.append({"file": path, "prompts": prompts, "chats": [chat]})
+        cases.append({"file": path.with_suffix(".task"), "prompts": prompts, "context": 256})
+        tokenizer, model = AutoTokenizer.from_pretrained(folder), models.load(folder)
+        asked = [*tokenizer(prompts)["input_ids"], chat_ids(tokenizer, chat)]
+        *texts, reply = (spelled(tokenizer, greedy(model, ids)) for ids in asked)
+        assert any(len(set(text)) > 2 for text in texts), (
+            "a model that repeats one token proves little"
+        )
+        expected.append((stripped(texts), [[{"text": reply, "tokens": len(asked[-1]) + 12}]]))
+        expected.append((stripped(texts), []))
+    answers = litert_lm(tmp_path, *cases)
+    assert [(stripped(answer["texts"]), answer["chats"]) for answer in answers] == expected
+    assert all((answer["start"], answer["stops"]) == (1, [[2], [PIECES + 1]]) for answer in answers)
+
+
 def test_every_recipe_generates(data, tmp_path):
-    folder = save_sentencepiece_model(tmp_path / "model")
-    recipes = ["int8", "w8 --context-length 16", "w4", "w4 --embedding-bits 4"]
+    asked = [(name, recipe) for name in CHAT_STYLES for recipe in ("int8", "w8", "w4")]
+    asked += [
+        ("llama", r) for r in ("int8", "w8 --context-length 16", "w4", "w4 --embedding-bits 4")
+    ]
     cases = []
-    for number, recipe in enumerate(recipes):
+    for number, (name, recipe) in enumerate(asked):
+        if not (folder := tmp_path / name).exists():
+            save_sentencepiece_model(folder, name=name)
         flags = (*data, "--group-size", 32, "--recipe", *recipe.split())
         path = export(folder, tmp_path / f"{number}", *flags)
         cases.append({"file": path, "prompts": ["The"], "length": 4})

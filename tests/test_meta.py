@@ -125,8 +125,6 @@ def test_fp8_means_the_dynamic_recipe(tiny, tmp_path):
     [
         ("llama-biased-tied", {}, "meta", "no biases"),
         ("qwen2", {}, "meta-chunks", "no biases"),
-        ("qwen3", {}, "meta", "no `qwen3` blocks"),
-        ("gpt2", {}, "meta", "no `gpt2` blocks"),
         ("mistral", {}, "meta", "no sliding window"),
         ("llama", {"head_dim": 16}, "meta", "no head size"),
         ("llama", {"hidden_act": "gelu"}, "meta", "no `gelu` activation"),
@@ -145,6 +143,14 @@ def test_fp8_means_the_dynamic_recipe(tiny, tmp_path):
 def test_refusals(name, settings, flags, message, tiny, tmp_path):
     model = tiny(name, **settings)
     assert message in refusal("quantize", model, "--out", tmp_path, "--export", *flags.split())
+
+
+@pytest.mark.parametrize("name", [name for name in models.CONFIGS if name != "llama"])
+def test_only_plain_llamas_are_written(name, tiny, tmp_path):
+    for target in ("meta", "meta-chunks"):
+        message = refusal("convert", tiny(name), "--to", target, "--out", tmp_path / target)
+        assert "Meta's format has no" in message and "Export it as hf" in message
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -33,13 +33,23 @@ from distquant.writers import npz
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 DynamicLinear = torch.ao.nn.quantized.dynamic.Linear
-every_family = pytest.mark.parametrize("name", models.CONFIGS)
+REFUSED = {"opt-350m": "Use another size", "mixtral": "experts", "qwen3_moe": "experts"}
+every_family = pytest.mark.parametrize("name", [n for n in models.CONFIGS if n not in REFUSED])
 
 
 def export(model, run, *flags):
     distquant("quantize", model, "--out", run, "--export", "npz", *flags)
     (folder,) = (run / "exports").iterdir()
     return folder
+
+
+def language_model(folder):
+    model = models.load(folder)
+    if model.config.model_type != "gemma3":
+        return model
+    alone = AutoModelForCausalLM.from_config(model.config.text_config)
+    alone.model, alone.lm_head = model.model.language_model, model.lm_head
+    return alone
 
 
 def quantized_by_torch(model):
@@ -82,10 +92,10 @@ class NpuLinear(nn.Module):
         )
 
     def forward(self, inputs):
-        (rows,) = inputs.detach().numpy()
+        rows = inputs.detach().numpy()
         step = np.abs(rows).max() / 128
         sums = np.clip(np.round(rows / step), -128, 127).astype(np.int32) @ self.codes.T
-        return torch.from_numpy(sums.astype(np.float32) * (step * self.scale) + self.bias)[None]
+        return torch.from_numpy(sums.astype(np.float32) * (step * self.scale) + self.bias)
 
 
 def rebuilt_as_documented(folder):
@@ -98,7 +108,7 @@ def rebuilt_as_documented(folder):
 @every_family
 def test_unsmoothed_files_equal_torchs(name, tiny, tmp_path):
     folder = export(tiny(name), tmp_path / "run", "--smooth", "none")
-    assert_same_files(folder, quantized_by_torch(models.load(tiny(name))), tmp_path / "torch")
+    assert_same_files(folder, quantized_by_torch(language_model(tiny(name))), tmp_path / "torch")
     distquant("verify", folder)
 
 
@@ -110,7 +120,20 @@ def test_a_real_model_equals_torchs(tmp_path):
     assert_same_files(folder, quantized_by_torch(model), tmp_path / "torch")
 
 
-@pytest.mark.parametrize("name", ["llama-biased-tied", "qwen3", "gpt2", "falcon-40b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-biased-tied",
+        "qwen3",
+        "gpt2",
+        "falcon-40b",
+        "opt",
+        "bloom",
+        "gemma2",
+        "gemma3",
+        "phi3",
+    ],
+)
 def test_the_export_alone_gives_the_simulated_logits(name, tiny, data, tmp_path):
     folder = export(tiny(name), tmp_path, *data, "--pth")
     distquant("verify", folder)
@@ -209,6 +232,16 @@ def test_non_finite_weights_are_refused(tensor, value, tiny, tmp_path):
     flags = ("--out", tmp_path / "run", "--export", "npz", "--smooth", "none")
     assert "non-finite" in distquant("quantize", model, *flags, status=2).err
     assert not list((tmp_path / "run").rglob("*.npz"))
+
+
+@pytest.mark.parametrize(("name", "message"), REFUSED.items())
+def test_what_amds_flow_lacks_is_refused(name, message, tiny, data, tmp_path):
+    assert message in refusal("quantize", tiny(name), "--out", tmp_path, "--export", "npz", *data)
+
+
+def test_a_vision_model_gives_its_language_model_and_says_so(tiny, tmp_path):
+    flags = ("--out", tmp_path, "--export", "npz", "--smooth", "none")
+    assert "language model only" in distquant("quantize", tiny("gemma3"), *flags).out
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,8 @@
-"""MediaPipe's classic weight files for Falcon-RW: one raw file per tensor, and `layer_info.txt`.
+"""MediaPipe's classic weight files: one raw file per tensor, and `layer_info.txt`.
 
 Google's library combines them into the file that its LLM Inference API loads.
 """
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,15 +14,16 @@ from torch import Tensor
 
 from distquant.config import Layout
 from distquant.errors import UserError
-from distquant.model.families import FALCON_RW
 from distquant.model.source import Source
 from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
 from distquant.result import Result
 from distquant.tensorfile import NamedTensors, as_bytes
 from distquant.writers import Files
 from distquant.writers.bits import BITS_OPTIONS, with_bits
+from distquant.writers.common import copied_companions, refuse_kv_cache
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe_bins_layout import SCALE, Bin, bins_of, matrices, vectors
+from distquant.writers.mediapipe_bins_models import KNOWN, check_model, nearest_model
 
 LAYOUT = ("backend", *BITS_OPTIONS, "asymmetric")
 PROOF = "matched"
@@ -33,27 +33,15 @@ INFO = "layer_info.txt"
 TOKENIZER = "tokenizer"
 _INFO_PREFIX = "mdl_vars."
 _INT4_ROWS = WeightFormat("int4", "channel")
-# The files describe no architecture. Google's engine assumes these settings of config.json...
-_SETTINGS = {
-    "alibi": True,
-    "bias": True,
-    "multi_query": False,
-    "new_decoder_architecture": False,
-    "activation": "gelu",
-    "layer_norm_epsilon": 1e-5,
-}
-# ...and has these sizes compiled in.
-_SIZES = {"blocks": 24, "width": 2048, "heads": 32, "ffn_width": 8192, "vocab": 50304}
 # The last releases whose combining step works.
 _RELEASES = {"cpu": "0.10.35", "gpu": "0.10.21"}
 
 
 def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
-    _check_model(source)
+    check_model(source)
     if plan.recipe not in ("w8", "w4"):
         raise UserError(f"The mediapipe-bins target has no `{plan.recipe}`. Use w8 or w4.")
-    if plan.kv_cache:
-        raise UserError("MediaPipe's weight files hold no KV cache scales. Leave out --kv-cache.")
+    refuse_kv_cache("mediapipe-bins", plan)
     if plan.float_layers:
         raise UserError(
             "Google's converter quantizes every linear layer. In place of --keep-float, use w8, "
@@ -73,24 +61,30 @@ def files(result: Result, layout: Layout) -> Files:
     bins = bins_of(result.shapes(), layout.backend)
     written: Files = {item.name: partial(_write_bin, item, result) for item in bins}
     written[INFO] = partial(_write_info, bins)
-    for path in result.source.companions():
-        written[f"{TOKENIZER}/{path.name}"] = partial(shutil.copyfile, path)
-    return written
+    return written | copied_companions(result.source, f"{TOKENIZER}/")
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
-    own = {name: getattr(result.arch, name) for name in _SIZES}
-    if other := [f"{name} {n}, not {_SIZES[name]}" for name, n in own.items() if n != _SIZES[name]]:
+    model, differences = nearest_model(result.arch)
+    vocabulary = folder / TOKENIZER / KNOWN[result.arch.model_type].vocabulary
+    if differences:
         lines = [
-            "These files won't combine: Google's library has Falcon-RW-1B's sizes compiled in, "
-            f"and this model has {'; '.join(other)}."
+            f"These files won't combine: Google's library has the sizes of {model} compiled in, "
+            f"and this model has {'; '.join(differences)}."
         ]
     else:
         lines = [
             f"Combine them in Python, with mediapipe=={_RELEASES[layout.backend]}, jax, torch and "
             "sentencepiece in an environment of their own:",
-            *(f"  {line}" for line in combining_script(folder, layout.backend)),
+            *(f"  {line}" for line in _combining_script(model, folder, vocabulary, layout.backend)),
         ]
+    if not vocabulary.exists():
+        lines.append(f"Combining needs Gemma's {vocabulary.name}, which this model came without.")
+    if result.arch.model_type == "gemma2":
+        lines.append(
+            "MediaPipe's Gemma 2 has no sliding window. Keep its maximum tokens at "
+            f"{result.source.config.sliding_window} or less."
+        )
     if result.plan.recipe == "w4":
         lines.append("The files have one scale for each row, whatever --group-size says.")
     if layout.asymmetric and layout.backend == "cpu":
@@ -101,13 +95,13 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     return lines
 
 
-def combining_script(folder: Path, backend: str) -> list[str]:
+def _combining_script(model: str, folder: Path, vocabulary: Path, backend: str) -> list[str]:
     return [
         "from mediapipe.tasks.python.genai import converter",
         "converter.convert_checkpoint(converter.ConversionConfig(",
-        f"    '', 'pytorch', 'FALCON_RW_1B', {backend!r}, {str(folder)!r},",
-        f"    vocab_model_file={str(folder / TOKENIZER)!r},",
-        f"    combine_file_only=True, output_tflite_file='./falcon_{backend}.bin'))",
+        f"    '', '', {model!r}, {backend!r}, {str(folder)!r},",
+        f"    vocab_model_file={str(vocabulary)!r},",
+        f"    combine_file_only=True, output_tflite_file='./{model.lower()}_{backend}.bin'))",
     ]
 
 
@@ -129,24 +123,10 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
         dtype, shape = info[name]
         return torch.from_numpy(np.memmap(folder / name, dtype, "c", shape=shape or (1,)))
 
-    for role, name in vectors(layout.backend, block).items():
+    for role, name in vectors(shapes.arch, layout.backend, block).items():
         yield role, read(name)
     for matrix in matrices(shapes, layout.backend, block):
         yield from ((f"{matrix.role}.weight", rows) for rows in matrix.decode(read))
-
-
-def _check_model(source: Source) -> None:
-    if source.arch.family != FALCON_RW:
-        raise UserError(
-            "The mediapipe-bins target takes only Falcon-RW's layout, such as "
-            "tiiuae/falcon-rw-1b. For Llama, Mistral and Qwen, use the mediapipe target."
-        )
-    for key, assumed in _SETTINGS.items():
-        if (value := getattr(source.config, key)) != assumed:
-            raise UserError(
-                f"MediaPipe's Falcon has `{key}` {assumed} built in, and this model's is {value}. "
-                "Use the hf or tensorrt-llm target."
-            )
 
 
 def _check_four_bits(source: Source, layout: Layout) -> None:

@@ -1,4 +1,4 @@
-"""Where each of Falcon-RW's tensors goes in MediaPipe's weight files, and how it is stored."""
+"""Where each tensor goes in MediaPipe's weight files, and how it is stored."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,9 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from distquant.model.architecture import Architecture
 from distquant.quant.plan import WeightFormat
 from distquant.quant.unit import Weight
-from distquant.result import CHUNK_VALUES, Result
+from distquant.result import Result
+from distquant.writers.bits import pack_int4, unpack_int4
+from distquant.writers.common import row_slices
 
 SCALE = "_quantized_scale"
 ZERO_POINT = "_quantized_zp"
@@ -19,11 +22,17 @@ _LINEARS = {
     "k": "self_attention.k",
     "v": "self_attention.v",
     "o": "self_attention.post",
+    "gate": "ff_layer.ffn_layer1_gate",
     "up": "ff_layer.ffn_layer1",
     "down": "ff_layer.ffn_layer2",
 }
-_MLP_NORM = {"cpu": "ff_layer.pre_layer_norm", "gpu": "post_layer_norm"}
-_CPU_UNTRANSPOSED = ("o", "embedding")  # [out, in] for the CPU; all others are [in, out]
+_NORMS = {
+    "attn_norm": "pre_layer_norm",
+    "attn_out_norm": "post_layer_norm",
+    "mlp_norm": "ff_layer.pre_layer_norm",
+    "mlp_out_norm": "ff_layer.post_layer_norm",
+}
+_HEAD = "softmax.logits_ffn.w"
 _CPU_INT4_OFFSET = 8  # the CPU's 4-bit codes are unsigned, the GPU's two's complement
 
 
@@ -45,10 +54,7 @@ class Matrix:
     shape: tuple[int, int]  # [out, in]
     fmt: WeightFormat
     backend: str
-
-    @property
-    def transposed(self) -> bool:
-        return not (self.backend == "cpu" and self.role in _CPU_UNTRANSPOSED)
+    transposed: bool  # stored [in, out]
 
     @property
     def packed(self) -> bool:
@@ -75,18 +81,15 @@ class Matrix:
     def decode(self, read: Callable[[str], Tensor]) -> Iterator[Tensor]:
         """The real [out, in] values, in chunks of rows, from the files that `read` gives."""
         codes, scales = read(self.name), read(self.name + SCALE)
-        if self.packed:
-            codes = unpack_nibbles(codes, signed=not self.offset)
         if self.offset:
-            codes -= int(read(self.name + ZERO_POINT))
+            codes = (unpack_int4(codes) & 0x0F) - int(read(self.name + ZERO_POINT))
+        elif self.packed:
+            codes = unpack_int4(codes)
         codes = codes.view(self.stored_shape)
         codes = codes.t() if self.transposed else codes
         shifts = read(self.name + ZERO_POINT) if self.fmt.asymmetric else torch.zeros_like(scales)
-        step = max(1, CHUNK_VALUES // self.shape[1])
-        for rows, scale, shift in zip(
-            *(t.split(step) for t in (codes, scales, shifts)), strict=True
-        ):
-            yield (rows.contiguous() * scale[:, None]).sub_(shift[:, None])
+        for rows in row_slices(self.shape):
+            yield (codes[rows].contiguous() * scales[rows, None]).sub_(shifts[rows, None])
 
     def _chunks(self, result: Result) -> Iterator[Weight]:
         if self.block is not None:
@@ -97,7 +100,7 @@ class Matrix:
         chunks = [c.values.t() if self.transposed else c.values for c in self._chunks(result)]
         chunks = [chunk.contiguous() for chunk in chunks]
         codes = chunks[0] if len(chunks) == 1 else torch.cat(chunks, int(self.transposed))
-        return pack_nibbles(codes + self.offset) if self.packed else codes
+        return pack_int4(codes.flatten() + self.offset) if self.packed else codes
 
     def _scales(self, result: Result) -> Tensor:
         return torch.cat([c.scale for c in self._chunks(result) if c.scale is not None])
@@ -110,24 +113,13 @@ class Matrix:
         return torch.tensor(self.offset, dtype=torch.int32)
 
 
-def pack_nibbles(codes: Tensor) -> Tensor:
-    """Two 4-bit codes to a byte, the first in the low half."""
-    pairs = codes.view(-1, 2)
-    return (pairs[:, 0] & 0x0F) | (pairs[:, 1] << 4)
-
-
-def unpack_nibbles(packed: Tensor, signed: bool) -> Tensor:
-    codes = torch.stack([packed << 4, packed], -1).flatten()
-    codes >>= 4  # which extends the sign
-    return codes if signed else codes.bitwise_and_(0x0F)
-
-
 def bins_of(shapes: Result, backend: str) -> list[Bin]:
     bins: list[Bin] = []
     for block in (None, *range(shapes.arch.blocks)):
-        for matrix in matrices(shapes, backend, block):
+        # A head that is the embedding too has one file.
+        for matrix in {m.name: m for m in matrices(shapes, backend, block)}.values():
             bins += matrix.bins()
-        for role, name in vectors(backend, block).items():
+        for role, name in vectors(shapes.arch, backend, block).items():
             size = shapes.arch.ffn_width if role == "up.bias" else shapes.arch.width
             bins.append(Bin(name, "float32", (size,), partial(_vector, role, block)))
     return bins
@@ -135,30 +127,44 @@ def bins_of(shapes: Result, backend: str) -> list[Bin]:
 
 def matrices(shapes: Result, backend: str, block: int | None) -> Iterator[Matrix]:
     """A block's, or for None the embedding and the head."""
-    arch, plan = shapes.arch, shapes.plan
+    arch, plan, falcon = shapes.arch, shapes.plan, shapes.arch.model_type == "falcon"
     if block is None:
-        names = {"embedding": "token_embedding.w", "head": "softmax.logits_ffn.w"}
+        names = {"embedding": "token_embedding.w" if falcon else _HEAD, "head": _HEAD}
         formats = {"embedding": plan.embedding, "head": plan.head.weight}
     else:
-        names = {role: f"{module}.linear.w" for role, module in _LINEARS.items()}
-        formats = {role: plan.layer(block, role).weight for role in _LINEARS}
-    outputs = {"embedding": arch.vocab, "head": arch.vocab, "up": arch.ffn_width}
+        names = {
+            role: _LINEARS[role] + (".linear.w" if falcon else ".w") for role in arch.family.roles
+        }
+        formats = {role: plan.layer(block, role).weight for role in names}
+    untransposed = {"cpu": ("o", "embedding"), "gpu": ()}[backend] if falcon else ("o",)
     for role, fmt in formats.items():
         assert fmt is not None
-        shape = outputs.get(role, arch.width), arch.ffn_width if role == "down" else arch.width
-        yield Matrix(f"{_prefix(block)}.{names[role]}", role, block, shape, fmt, backend)
+        name, shape = f"{_prefix(block)}.{names[role]}", (_rows(arch, role), arch.input_width(role))
+        yield Matrix(name, role, block, shape, fmt, backend, role not in untransposed)
 
 
-def vectors(backend: str, block: int | None) -> dict[str, str]:
-    """Norms and biases: our name -> the file's."""
-    if block is None:
-        norms, names = {"final_norm": "final_ln"}, {}
-    else:
-        norms = {"attn_norm": "pre_layer_norm", "mlp_norm": _MLP_NORM[backend]}
-        names = {f"{role}.bias": f"{module}.bias.b" for role, module in _LINEARS.items()}
-    for role, module in norms.items():
-        names |= {f"{role}.weight": f"{module}.scale", f"{role}.bias": f"{module}.bias"}
+def vectors(arch: Architecture, backend: str, block: int | None) -> dict[str, str]:
+    """Norms, and Falcon's biases: our name -> the file's."""
+    falcon = arch.model_type == "falcon"
+    norms = {"final_norm": "final_ln"}
+    if block is not None:
+        norms = {role: _NORMS[role] for role in arch.family.norms}
+        if falcon and backend == "gpu":
+            norms["mlp_norm"] = "post_layer_norm"
+    names = {f"{role}.weight": f"{module}.scale" for role, module in norms.items()}
+    if falcon:
+        names |= {f"{role}.bias": f"{module}.bias" for role, module in norms.items()}
+    if falcon and block is not None:
+        names |= {f"{role}.bias": f"{_LINEARS[role]}.bias.b" for role in arch.family.roles}
     return {role: f"{_prefix(block)}.{name}" for role, name in names.items()}
+
+
+def _rows(arch: Architecture, role: str) -> int:
+    rows = {"q": arch.heads * arch.head_size}
+    rows |= dict.fromkeys(("k", "v"), arch.kv_heads * arch.head_size)
+    rows |= dict.fromkeys(("gate", "up"), arch.ffn_width)
+    rows |= dict.fromkeys(("embedding", "head"), arch.vocab)
+    return rows.get(role, arch.width)
 
 
 def _prefix(block: int | None) -> str:

@@ -1,7 +1,6 @@
 """What Meta's shards and Tenstorrent's chunks share: the model, its tensors and small files."""
 
 import logging
-import shutil
 from collections.abc import Iterable, Iterator
 from functools import partial
 from math import lcm
@@ -24,11 +23,15 @@ from distquant.model.meta_tensors import BLOCK, KV, OUTER, PLACES, ROTATED, join
 from distquant.model.meta_tokenizer import TOKENIZER, derive_ranks
 from distquant.model.source import ALL_ROWS, Source
 from distquant.quant.plan import Plan
-from distquant.result import CHUNK_VALUES, Result
+from distquant.result import Result
 from distquant.tensorfile import NamedTensors
 from distquant.writers import Files
+from distquant.writers.common import copied_companions, refuse_kv_cache, row_slices
 
 log = logging.getLogger(__name__)
+
+# By name: other families have the same tensors, and compute something else with them.
+_MODEL_TYPES = ("llama", "mistral", "qwen2")
 
 
 def check_model(target: str, plan: Plan, source: Source) -> None:
@@ -37,8 +40,7 @@ def check_model(target: str, plan: Plan, source: Source) -> None:
             f"The {target} target can't express this model: Meta's format has no {lack}. Export "
             "it as hf, or use a plain Llama."
         )
-    if plan.kv_cache:
-        raise UserError(f"The {target} target has no KV cache scales. Leave out --kv-cache.")
+    refuse_kv_cache(target, plan)
     factor = source.config.rope_parameters.get("factor", META_ROPE_FACTOR)
     if source.config.rope_parameters["rope_type"] == "llama3" and factor != META_ROPE_FACTOR:
         log.warning(
@@ -50,7 +52,7 @@ def check_model(target: str, plan: Plan, source: Source) -> None:
 
 def _inexpressible(source: Source) -> Iterator[str]:
     arch, config = source.arch, source.config
-    if arch.family != LLAMA:
+    if arch.model_type not in _MODEL_TYPES:
         yield f"`{arch.model_type}` blocks"
     if any(name.endswith(".bias") for name in source.checkpoint):
         yield "biases"
@@ -79,7 +81,7 @@ def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
         SOURCE_CONFIG: partial(write_json, content={"params": params, "config": config}),
     }
     companions = {path.name: path for path in source.companions()}
-    written |= {name: partial(shutil.copyfile, path) for name, path in companions.items()}
+    written |= copied_companions(source)
     derivable = TOKENIZER not in companions and "tokenizer.json" in companions
     if derivable and (ranks := derive_ranks(companions["tokenizer.json"])):
         written[TOKENIZER] = partial(Path.write_bytes, data=ranks)
@@ -149,7 +151,5 @@ def read_joined(ranks: list[Checkpoint], arch: Architecture, block: int | None) 
     for role in OUTER if block is None else BLOCK:
         parts = [tensors[PLACES[role].name(block)] for tensors in ranks]
         whole = join(role, parts, arch.width, arch.head_size, copies)
-        rows = whole.shape[0]
-        step = max(1, CHUNK_VALUES // arch.width) if role in ("embedding", "head") else rows
-        for start in range(0, rows, step):
-            yield f"{role}.weight", whole.read(slice(start, start + step))
+        chunks = row_slices(whole.shape) if role in ("embedding", "head") else [ALL_ROWS]
+        yield from ((f"{role}.weight", whole.read(rows)) for rows in chunks)

@@ -1,6 +1,5 @@
 """AMD Ryzen AI's layout: one npz for each linear layer, and the float remainder beside them."""
 
-import shutil
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,17 +9,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distquant.config import Layout
 from distquant.errors import UserError
 from distquant.files import write_json
 from distquant.model.checkpoint import open_file
 from distquant.model.source import ALL_ROWS, Source
-from distquant.quant.plan import Plan, WeightFormat
-from distquant.result import CHUNK_VALUES, Result
+from distquant.quant.plan import LayerFormat, Plan, WeightFormat
+from distquant.result import Result
 from distquant.tensorfile import NamedTensors
 from distquant.writers import Files
+from distquant.writers.common import (
+    copied_companions,
+    language_model_only,
+    refuse_kv_cache,
+    row_chunks,
+)
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.npz_layers import Layer, float_config, float_tensors, layers_of
 from distquant.writers.npz_pickle import write_model
@@ -37,25 +41,44 @@ PICKLE = "quantized.pth"
 
 
 def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    _check_model(source)
     if plan.recipe != "int8-npu":
         raise UserError(
             f"The npz target has no `{plan.recipe}`: its files hold one INT8 scale for each "
             "matrix. Use npz:int8-npu."
         )
-    if plan.kv_cache:
-        raise UserError("AMD's npz files hold no KV cache scales. Leave out --kv-cache.")
+    refuse_kv_cache("npz", plan)
     if plan.float_layers:
         raise UserError(
             "AMD's flow takes every linear layer in INT8. Leave out --keep-float, or use the hf "
             "target."
         )
-    plan = replace(plan, head=plan.feed_forward)
-    if any(len(roles) > 1 for roles in source.arch.family.linears.values()):
-        # Q, K and V in one module are one file, with one scale.
-        plan = replace(
-            plan, attention=replace(plan.attention, weight=WeightFormat("int8", "fused"))
+    family = source.arch.family
+
+    def by_module(fmt: LayerFormat, role: str) -> LayerFormat:
+        """Layers that the model fuses are one file, with one scale."""
+        fused = len(family.linears[family.module_of(role)]) > 1
+        return replace(fmt, weight=WeightFormat("int8", "fused")) if fused else fmt
+
+    return replace(
+        plan,
+        attention=by_module(plan.attention, "q"),
+        feed_forward=by_module(plan.feed_forward, "up"),
+        head=plan.feed_forward,
+    )
+
+
+def _check_model(source: Source) -> None:
+    if source.arch.family.experts:
+        raise UserError(
+            "AMD's flow swaps linear layers, and transformers keeps experts in tensors that are "
+            "none. Use the hf target."
         )
-    return plan
+    if "project_in" in source.arch.family.outer:
+        raise UserError(
+            "AMD's flow has no OPT that projects its embedding, as OPT-350M does. Use another "
+            "size, or the hf target."
+        )
 
 
 def files(result: Result, layout: Layout) -> Files:
@@ -65,13 +88,13 @@ def files(result: Result, layout: Layout) -> Files:
     }
     written[FLOATS] = partial(result.write_safetensors, tensors=float_tensors)
     written["config.json"] = partial(write_json, content=float_config(result))
-    for path in result.source.companions():
-        written[path.name] = partial(shutil.copyfile, path)
+    written |= copied_companions(result.source)
     return written | ({PICKLE: partial(write_model, result)} if layout.pth else {})
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     lines = ["This is the layout of Ryzen AI 1.0 and 1.1. Releases from 1.4 on can't use it."]
+    lines += language_model_only(result.source)
     if result.plan.smooth != "none":
         lines.append(
             f"The weights are smoothed: use them only with the norms in {folder / FLOATS}."
@@ -110,7 +133,7 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
     for role, module in modules.items():
         for kind in ("weight", "bias"):
             if stored := floats.get(f"{module}.{kind}"):
-                yield from _in_chunks(f"{role}.{kind}", stored.read(ALL_ROWS))
+                yield from ((f"{role}.{kind}", rows) for rows in row_chunks(stored.read(ALL_ROWS)))
     for layer in layers_of(arch):
         if layer.block == block:
             yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
@@ -134,10 +157,6 @@ def _read_layer(path: Path, layer: Layer, shapes: Result) -> NamedTensors:
         arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
     scale, unfuse = arrays["weight_scale"].float(), partial(shapes.arch.unfuse, roles=layer.roles)
     for role, codes in zip(layer.roles, unfuse(arrays["weight_q"]), strict=True):
-        yield from ((name, rows * scale) for name, rows in _in_chunks(f"{role}.weight", codes))
+        yield from ((f"{role}.weight", rows * scale) for rows in row_chunks(codes))
     if "bias" in arrays:
         yield from zip((f"{r}.bias" for r in layer.roles), unfuse(arrays["bias"]), strict=True)
-
-
-def _in_chunks(name: str, tensor: Tensor) -> NamedTensors:
-    return ((name, rows) for rows in tensor.split(max(1, CHUNK_VALUES // tensor[0].numel())))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from distquant.model.architecture import Architecture
+from distquant.model.vision import language_config
 from distquant.quant.plan import recipe_plan
 from distquant.quant.unit import Weight
 from distquant.result import Result
@@ -43,8 +44,9 @@ def layers_of(arch: Architecture) -> list[Layer]:
 
 
 def float_config(result: Result) -> dict[str, Any]:
-    """The config of the model before its layers are swapped. An INT8 head is no longer tied."""
-    config = model_config(replace(result, plan=recipe_plan("float")))
+    """The language model's config before its layers are swapped. An INT8 head is not tied."""
+    language = replace(result.source, config_json=language_config(result.source.config_json))
+    config = model_config(Result(language, recipe_plan("float")))
     return config | {"tie_word_embeddings": False}
 
 

@@ -1,4 +1,4 @@
-"""Google's converter, up to the weight files. Usage: SITE_WITH_TORCH CHECKPOINT CASES_AS_JSON."""
+"""Google's converter, up to the weight files. Usage: SITE_WITH_TORCH CASES_AS_JSON."""
 
 import importlib.util
 import json
@@ -15,17 +15,15 @@ def import_converter():
     return importlib.import_module(f"{name}.llm_converter")
 
 
-def main(site, checkpoint, cases):
+def main(site, cases):
     sys.path.append(site)  # last, so that it supplies only what this environment lacks
     google = import_converter()
-    # Its __init__ binds the native library, which only combines the files of all 24 blocks.
+    # Its __init__ binds the native library, which only combines the files of a full-sized model.
     converter = object.__new__(google._LlmConverter)
-    for folder, options in json.loads(cases).items():
-        config = google.ConversionConfig(
-            checkpoint, "pytorch", "FALCON_RW_1B", output_dir=folder, **options
-        )
+    for folder, (checkpoint, kind, model, options) in json.loads(cases).items():
+        config = google.ConversionConfig(checkpoint, kind, model, output_dir=folder, **options)
         loader = google.converter_factory.create_ckpt_loader(
-            "pytorch", ckpt_path=checkpoint, special_model="FALCON_RW_1B", **options
+            kind, ckpt_path=checkpoint, special_model=model, **options
         )
         converter.maybe_quantize_and_write_tensors_to_bins(loader, config)
         converter.sort_layer_info(str(Path(folder) / "layer_info.txt"))

@@ -17,6 +17,7 @@ from distquant.result import Result
 from distquant.tensorfile import NamedTensors
 from distquant.writers import Files
 from distquant.writers.bits import BITS_OPTIONS
+from distquant.writers.common import language_model_only
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
@@ -40,7 +41,7 @@ def files(result: Result, layout: Layout) -> Files:
     from distquant.writers.mediapipe.bundles import write_litertlm, write_task
     from distquant.writers.mediapipe.text import sentencepiece_model
 
-    context = context_length(result.arch, layout)
+    context = context_length(result.source, layout)
     written: Files = {LITERTLM: partial(write_litertlm, result, context)}
     if sentencepiece_model(result.source) is not None:
         written[TASK] = partial(write_task, result, context)
@@ -48,11 +49,12 @@ def files(result: Result, layout: Layout) -> Files:
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
-    plan, context = result.plan, context_length(result.arch, layout)
+    plan, context = result.plan, context_length(result.source, layout)
     lines = [
         f"Run it with LiteRT-LM: litert-lm run {shlex.quote(str(folder / LITERTLM))}",
         f"It holds {context} tokens of context. Such files are tested on a CPU only: never on a "
         "phone, a GPU or MediaPipe's own engines.",
+        *language_model_only(result.source),
     ]
     if (folder / TASK).exists():
         lines.append(

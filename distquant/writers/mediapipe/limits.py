@@ -9,43 +9,58 @@ from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, Plan, WeightFormat
 from distquant.writers.bits import with_bits
+from distquant.writers.common import refuse_kv_cache
+from distquant.writers.mediapipe.traits import FAMILIES, activation_of, rope_settings
 
 DEFAULT_CONTEXT = 2048
 GROUP_STEP = 32  # XNNPACK's 4-bit kernels take only groups that are multiples of this
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
 _RECIPES = ("int8", "w8", "w4", "float")
 # `dynamic` changes its frequencies only past the model's last position, which is out of reach.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
-def context_length(arch: Architecture, layout: Layout) -> int:
-    return layout.context_length or min(DEFAULT_CONTEXT, arch.max_positions)
+def context_length(source: Source, layout: Layout) -> int:
+    return layout.context_length or min(DEFAULT_CONTEXT, _longest_context(source))
+
+
+def _longest_context(source: Source) -> int:
+    """Past its original length, LongRoPE gives every position other frequencies, which would
+    make the cached keys wrong."""
+    longropes = (rope for rope in rope_settings(source) if rope["rope_type"] == "longrope")
+    lengths = (int(rope["original_max_position_embeddings"]) for rope in longropes)
+    return min([source.arch.max_positions, *lengths])
 
 
 def check_model(source: Source, layout: Layout) -> None:
-    arch, config = source.arch, source.config
-    if arch.model_type not in _FAMILIES:
+    arch = source.arch
+    if arch.model_type not in FAMILIES:
         other = " For Falcon-RW, use mediapipe-bins." if arch.model_type == "falcon" else ""
         raise UserError(
             f"The mediapipe target has no graph for `{arch.model_type}`. Use a model of one of "
-            f"these families: {', '.join(_FAMILIES)}.{other}"
+            f"these families: {', '.join(FAMILIES)}.{other}"
         )
-    if config.hidden_act not in ("silu", "swish"):
+    if (activation := activation_of(source)) not in _ACTIVATIONS:
         raise UserError(
-            f"The mediapipe graph's activation is SiLU, and this model's is {config.hidden_act}. "
-            "Use the hf target."
+            f"The mediapipe graph's activation is SiLU or GELU's tanh form, and this model's is "
+            f"{activation}. Use the hf target."
         )
-    if (rope := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+    for rope in rope_settings(source):
+        if rope["rope_type"] not in _ROPE_TYPES:
+            raise UserError(
+                f"The mediapipe graph can't express the rope scaling `{rope['rope_type']}`, only "
+                f"{', '.join(_ROPE_TYPES)}. Use the hf target."
+            )
+    _check_context(source, context_length(source, layout))
+
+
+def _check_context(source: Source, context: int) -> None:
+    if context > (longest := _longest_context(source)):
+        reason = " before LongRoPE changes its frequencies" * (longest < source.arch.max_positions)
         raise UserError(
-            f"The mediapipe graph can't express the rope scaling `{rope}`, only "
-            f"{', '.join(_ROPE_TYPES)}. Use the hf target."
-        )
-    context = context_length(arch, layout)
-    if context > arch.max_positions:
-        raise UserError(
-            f"--context-length {context} is more than this model's {arch.max_positions} "
-            f"positions. Use {arch.max_positions} or less."
+            f"--context-length {context} is more than this model's {longest} positions{reason}. "
+            f"Use {longest} or less."
         )
     if all(context % divisor for divisor in range(2, isqrt(context) + 1)):
         raise UserError(
@@ -59,8 +74,7 @@ def runtime_plan(plan: Plan, arch: Architecture, layout: Layout) -> Plan:
         raise UserError(
             f"The mediapipe target has no `{plan.recipe}`. Use one of {', '.join(_RECIPES)}."
         )
-    if plan.kv_cache:
-        raise UserError("The mediapipe graph keeps its KV cache in float32. Drop --kv-cache.")
+    refuse_kv_cache("mediapipe", plan)
     own = plan.attention.weight
     int4 = own if own and own.number == "int4" else WeightFormat("int4", "group", GROUP_STEP)
     table = INT8_ROWS if own else None

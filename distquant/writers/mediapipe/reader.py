@@ -15,9 +15,9 @@ from torch import Tensor
 
 from distquant.errors import UserError, first_line
 from distquant.quant.rounding import decode
-from distquant.result import CHUNK_VALUES
 from distquant.tensorfile import NamedTensors
 from distquant.writers.bits import unpack_int4
+from distquant.writers.common import row_slices
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.bundles import graph_span
 from distquant.writers.mediapipe.weights import SCALES
@@ -61,10 +61,8 @@ def real_values(path: Path, block: int | None) -> NamedTensors:
         head = "head.weight" if "head.weight" in parameters else "embedding.weight"
         names = {name: name for name in ("embedding.weight", "final_norm.weight")}
         for role, name in (names | {"head.weight": head}).items():
-            rows, *width = parameters[name].shape
-            step = max(1, CHUNK_VALUES // width[0]) if width else rows
-            for start in range(0, rows, step):
-                yield role, _floats(parameters, name, start, start + step)
+            for rows in row_slices(parameters[name].shape):
+                yield role, _floats(parameters, name, rows.start, rows.stop)
         return
     prefix = f"blocks.{block}."
     for name in parameters:

@@ -66,9 +66,9 @@ def sentencepiece_bytes(source: Source, text: TextFormat) -> bytes:
     """SentencePiece never finds a control token in text, and lacks tokens that were added
     later. Chat markers are often one or the other, so they become user-defined pieces."""
     model, kinds = sentencepiece_model(source), ModelProto.SentencePiece
-    for token in range(len(model.pieces), len(text.tokenizer)):
+    for token in range(len(model.pieces), _vocab(source, text.tokenizer)):
         model.pieces.add(piece=text.piece(token), type=kinds.USER_DEFINED)
-    markers = "".join(vars(text.chat).values()) if text.chat else ""
+    markers = text.chat.fixed_text if text.chat else ""
     for piece in model.pieces:
         if piece.type == kinds.CONTROL and piece.piece in markers:
             piece.type = kinds.USER_DEFINED
@@ -86,7 +86,12 @@ def _stop_tokens(source: Source, tokenizer: Any, chat: Chat | None) -> list[int]
     stops = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
     if chat:
         stops |= {n for token, n in special_tokens(tokenizer).items() if token in chat.model_suffix}
-    return sorted(token for token in stops if token is not None and 0 <= token < len(tokenizer))
+    return sorted(token for token in stops if token in range(_vocab(source, tokenizer)))
+
+
+def _vocab(source: Source, tokenizer: Any) -> int:
+    """Either may be longer: tables are padded, and Gemma 3 1B has no row for its image token."""
+    return min(len(tokenizer), source.arch.vocab)
 
 
 def _keep_spaces(decoder: dict[str, Any] | None) -> dict[str, Any] | None:

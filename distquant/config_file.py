@@ -11,6 +11,11 @@ CONFIG_VERSION = 1
 MAX_BYTES = 100_000
 MAX_DEPTH = 5  # `grid: {data: [[{data: a}, b]]}` is the deepest that means anything
 MAX_VALUES = 100_000  # aliases can multiply a small file
+_PASTED = {
+    b"```": "\nRemove the Markdown code fence.",
+    ":\u00a0".encode(): "\nA colon has a no-break space after it. Type a plain space there.",
+    b"\n\t": "\nIndent with spaces, not tabs.",
+}
 
 
 class Key(str):
@@ -33,7 +38,8 @@ def read_config_file(file: str) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Can't read the config {file}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{file} is not valid YAML: {error}") from None
+        hint = next((hint for mark, hint in _PASTED.items() if mark in content), "")
+        raise UserError(f"{file} is not valid YAML: {error}{hint}") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UserError(f"{file} must hold `key: value` lines, such as `recipe: int8`.")
     values: dict[str, Any] = {} if root is None else _Reader(file).value(root, 1)

@@ -153,6 +153,8 @@ def test_what_is_passed_over_gets_a_warning(read, caplog):
         ("a.jsonl", JSONL, "body", "no column `body`.*--column.*`id`, `text`"),
         ("a.csv", CLEAN["csv"], "body", "no column `body`.*--column.*`id`, `text`"),
         ("a.csv", "prompt,answer\na b,c d\n", None, "which column.*`prompt`, `answer`"),
+        ("a.csv", "id\n1\n2\n", None, "which column.*`id`"),
+        ("a.jsonl", "// rows\n" + JSONL, None, "line 1.*no comments"),
         ("a.csv", "text,text\na,b\n", None, "two columns named `text`"),
         ("a.csv", "It rained all day.\nThen it stopped.\n", None, r"no header row.*\.txt"),
         ("a.csv", "id,text\n1,Hello, world\n2,Bye, now\n", None, "line 2 has 3 cells.*quotes"),

@@ -122,7 +122,7 @@ def _content(value: Any, name: str, cells: Row, where: str) -> Content:
     if isinstance(value, str):
         if name != "input_ids" and not (name in CHAT_COLUMNS and _LIST_OF_MESSAGES.match(value)):
             return checked_text(value, where)
-    elif not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+    elif not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
         raise _unreadable(value, where)
     items = as_list(value, where)
     if not items:
@@ -148,8 +148,8 @@ def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
     for known in KNOWN_COLUMNS:
         if known in map(plain_name, columns):
             return _named(columns, known, source)
-    if len(columns) == 1:
-        return next(iter(columns))
+    if len(columns) == 1 and not _is_id(only := next(iter(columns))):
+        return only
     lists = {
         name: [value for value in values if isinstance(value, list)]
         for name, values in columns.items()
@@ -164,8 +164,12 @@ def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
     raise UserError(f"Can't tell which column of {source} to read. {_choose_from(columns)}")
 
 
+def _is_id(name: str) -> bool:
+    return plain_name(name) == "id" or plain_name(name).endswith("_id")
+
+
 def _holds_words(name: str, values: list[Any]) -> bool:
-    if plain_name(name) == "id" or plain_name(name).endswith("_id"):
+    if _is_id(name):
         return False
     return any(isinstance(value, str) and any(map(str.isalpha, value)) for value in values)
 

@@ -62,7 +62,7 @@ class Encoder:
         found = self._tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
         # Most templates write the BOS themselves, perhaps after white space.
         if is_chat and self._adds_bos and self._bos not in found[:3]:
-            return [self._bos, *found]
+            found = [self._bos, *found]
         # Text that was saved from a template has one already.
         return list(found[1:] if found[:2] == [self._bos] * 2 else found)
 

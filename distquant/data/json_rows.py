@@ -28,6 +28,12 @@ _STRING = r'"(?:[^"\\]|\\.)*+"'
 _OPENING = re.compile(
     rf"\[|\{{(?:\s*{_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,)*+\s*({_STRING})\s*:\s*\[(?=\s*\{{)"
 )
+_STRAYS = {
+    "```": "It has a Markdown code fence",
+    "'": "JSON takes double quotes",
+    **dict.fromkeys(("//", "/*", "#"), "JSON has no comments"),
+    **dict.fromkeys("]}", "A bracket comes too early, or after a comma"),
+}
 _TOO_LONG = object()
 
 
@@ -120,11 +126,12 @@ class _Reader:
                     return value
 
     def invalid(self, problem: str, at: int | None = None) -> UserError:
-        line, column = self._place(self._at if at is None else at)
+        at = self._at if at is None else at
+        line, column = self._place(at)
         start = self._place(self._at)[0]
         within = f", in the value that starts at line {start}" if start < line else ""
-        if self._text.startswith("```", self._at):
-            problem = "It has a Markdown code fence"
+        here = self._text[at : at + 3]
+        problem = next((cause for mark, cause in _STRAYS.items() if here.startswith(mark)), problem)
         return UserError(
             f"{self._file} is not valid JSON at line {line}, column {column}{within}: {problem}. "
             'Repair it there. It should hold one object a line, such as {"text": "..."}, or one '

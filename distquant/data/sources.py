@@ -65,7 +65,7 @@ def names_a_source(value: Any) -> bool:
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
     name = source_keys(value)["data"]
-    like_a_path = not re.search(r"\s", name) and ("/" in name or files.format_of(name))
+    like_a_path = re.fullmatch("[!-~]+", name) and ("/" in name or files.format_of(name))
     return bool(name != value or like_a_path or hub.short_name(name) or os.path.lexists(name))
 
 

@@ -96,11 +96,13 @@ def _one_sequence(rows: Iterable[Any], between: str, count: int, encoder: Encode
     """Text is joined and then tokenized. Chats and token ids follow one another as they are."""
     ids: list[int] = []
     for is_text, run in groupby(rows, key=lambda row: isinstance(row, str)):
-        for item in [_unless_blank(_joined(run, between))] if is_text else run:
-            if item is not None:
-                ids += (encoder.text if is_text else encoder.row)(item, count - len(ids))
-            if len(ids) == count:
-                return ids
+        if not is_text:
+            tokens = chain.from_iterable(encoder.row(row, count) for row in run)
+            ids += islice(tokens, count - len(ids))
+        elif text := _unless_blank(_joined(run, between)):
+            ids += encoder.text(text, count - len(ids))
+        if len(ids) == count:
+            break
     return ids
 
 

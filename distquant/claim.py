@@ -11,15 +11,22 @@ from distquant.config import QuantizeConfig
 from distquant.config_file import CONFIG_VERSION
 from distquant.errors import UserError
 from distquant.files import atomic
-from distquant.model.hub import locate
+from distquant.model.hub import has_weights, locate
 from distquant.model.source import Source, open_source
 from distquant.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
 
 log = logging.getLogger(__name__)
 
 
-def source_for(run: Run, config: QuantizeConfig) -> Source:
-    return open_model(config, commit_of(run, config))
+def outline_for(run: Run, config: QuantizeConfig) -> Source:
+    """The model, with no weights downloaded yet: enough to check the plans and the text."""
+    return open_model(config, commit_of(run, config), weights=Path(config.model).is_dir())
+
+
+def with_weights(outline: Source, config: QuantizeConfig) -> Source:
+    if outline.location.revision is None or has_weights(outline.location):
+        return outline
+    return open_source(outline.location, config.dtype, rotate=config.rotate)
 
 
 def commit_of(run: Run, config: QuantizeConfig) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from distquant import calibration_store as store
 from distquant import early_warning, preflight
 from distquant.calibration_store import Calibration
-from distquant.claim import check_claim, claim, source_for, source_of
+from distquant.claim import check_claim, claim, outline_for, source_of, with_weights
 from distquant.config import (
     ConvertConfig,
     DataOptions,
@@ -107,7 +107,9 @@ def plan_trials(
     A config's plan is that of its first export; with none, the recipe's own.
     """
     shared = configs[0]
-    source, trials = source_for(run, shared), list[Export | UserError]()
+    outline, trials = outline_for(run, shared), list[Export | UserError]()
+    calibration = _calibration(run, shared, outline, [])
+    source = with_weights(outline, shared)
     for config in configs:
         try:
             requests, imported = config.export[:1] or [""], bool(shared.act_scales)
@@ -117,7 +119,6 @@ def plan_trials(
             trials.append(wanted)
         except UserError as error:
             trials.append(error)
-    calibration = _calibration(run, shared, source, [])
     check_claim(run, source, calibration.record, shared.overwrite)
     workers = workers_for(source.arch.blocks)
     claim(run, source, calibration.record, shared)
@@ -143,10 +144,12 @@ def _check(
     run: Run, config: QuantizeConfig
 ) -> tuple[Source, Calibration | None, list[Destination]]:
     """Everything that can be refused before the long work. It changes nothing in the folder."""
-    source = source_for(run, config)
-    exports = plan_exports(config.export, config, source, imported=bool(config.act_scales))
+    outline, imported = outline_for(run, config), bool(config.act_scales)
+    exports = plan_exports(config.export, config, outline, imported)
     plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
-    calibration = _calibration(run, config, source, plans) if plans else None
+    calibration = _calibration(run, config, outline, plans) if plans else None
+    if (source := with_weights(outline, config)) is not outline:  # they may belie the config
+        exports = plan_exports(config.export, config, source, imported, quiet=True)
     check_claim(run, source, calibration.record if calibration else None, config.overwrite)
     return source, calibration, _destinations(run, exports, source, calibration, config.overwrite)
 

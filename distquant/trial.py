@@ -44,9 +44,7 @@ class Trial:
 def trial_name(run: Run, plan: Plan) -> str:
     """From all that the quantized model depends on, so that duplicates get one name."""
     assert run.model is not None
-    model = {
-        k: v for k, v in asdict(run.model).items() if k not in ("name", "revision", "cache_dir")
-    }
+    model = [run.model.fingerprint, run.model.dtype, run.model.rotated]
     calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
     return f"{plan.name}-{content_digest([model, calibration, plan.to_json()])[:8]}"
 

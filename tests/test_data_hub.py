@@ -6,10 +6,9 @@ import socket
 import subprocess
 import sys
 
-import datasets
 import pytest
 from helpers import distquant
-from hub_standin import card, made_up, named_repositories, parquet, serve, wikitext_rows
+from hub_standin import card, made_up, named_repositories, parquet, point_at, serve, wikitext_rows
 from huggingface_hub import constants
 
 from distquant.cli import parse_command
@@ -42,19 +41,6 @@ def letters(text, **_):
 def read(data, **options):
     rows = calibration_rows(DataOptions(data=data, **{"seq_len": 10_000, **options}), letters)
     return [bytes(row).decode() for row in rows]
-
-
-def point_at(url, monkeypatch, folder):
-    """What HF_ENDPOINT and HF_HOME do in a new process."""
-    files = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "datasets")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
 
 
 @pytest.fixture(scope="module")

@@ -64,6 +64,16 @@ def test_a_shard_cut_short_in_the_cache_is_named_and_the_remedy_works(hub, tmp_p
     assert weights(tmp_path / "b") == weights(tmp_path / "a")
 
 
+def test_mistakes_are_found_before_weights_are_downloaded(hub, data, tmp_path):
+    command = ("quantize", "a/model", "--out", tmp_path / "run", *data)
+    (tmp_path / "empty.txt").touch()
+    assert "empty.txt" in refusal(*command[:4], "--data", tmp_path / "empty.txt")
+    assert "--tp" in refusal(*command, "--export", "tensorrt-llm", "--tp", 3)
+    assert hub.downloads and "model.safetensors" not in {path for _, path in hub.downloads}
+    distquant(*command)
+    assert "model.safetensors" in {path for _, path in hub.downloads}
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

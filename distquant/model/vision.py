@@ -18,9 +18,10 @@ _TOWER = re.compile(r"^vision_tower\.(vision_model\.)?")
 def language_config(config_json: dict[str, Any]) -> dict[str, Any]:
     if (model_type := LANGUAGE_MODELS.get(config_json["model_type"])) is None:
         return config_json
-    # The head belongs to the outer model, so its setting decides.
-    tied = {"tie_word_embeddings": config_json.get("tie_word_embeddings", True)}
-    return (config_json.get("text_config") or {}) | tied | {"model_type": model_type}
+    # The head belongs to the outer model, which has its own setting and never caps logits.
+    tied = config_json.get("tie_word_embeddings", True)
+    head = {"tie_word_embeddings": tied, "final_logit_softcapping": None}
+    return (config_json.get("text_config") or {}) | head | {"model_type": model_type}
 
 
 def split_checkpoint(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint]:

@@ -10,8 +10,9 @@ from distquant.model.checkpoint import Checkpoint, open_checkpoint
 from distquant.model.source import ALL_ROWS
 from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
-from distquant.result import CHUNK_VALUES, Result
+from distquant.result import Result
 from distquant.tensorfile import NamedTensors
+from distquant.writers.common import row_slices
 from distquant.writers.hf.packing import unpack
 from distquant.writers.listing import Entry, list_tensor_files
 
@@ -59,11 +60,11 @@ def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Te
 
 
 def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
-    modules, step = shapes.arch.family.outer, max(1, CHUNK_VALUES // shapes.arch.width)
+    modules = shapes.arch.family.outer
     for role, module in modules.items():
         for kind in ("weight", "bias"):
             tied = shapes.source.tied and (role, kind) == ("head", "weight")
             name = f"{modules['embedding'] if tied else module}.{kind}"
             if stored := checkpoint.get(shapes.source.stored_name(name)):
-                for start in range(0, stored.shape[0], step):
-                    yield f"{role}.{kind}", stored.read(slice(start, start + step))
+                for rows in row_slices(stored.shape):
+                    yield f"{role}.{kind}", stored.read(rows)

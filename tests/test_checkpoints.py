@@ -137,6 +137,17 @@ def test_a_non_finite_weight_is_named(model, tmp_path):
     assert "Block 2 has a non-finite value in up.weight" in output.err
 
 
+@pytest.mark.parametrize("target", ["hf", "tensorrt-llm", "npz", "meta", "mediapipe"])
+def test_a_non_finite_final_norm_reaches_no_export(target, model, tmp_path):
+    edit_tensors(model, lambda ts: ts["model.norm.weight"][:1].fill_(torch.inf) is None)
+    flags = ("--export", target, "--recipe", "int8-npu" if target == "npz" else "float")
+    output = distquant(
+        "quantize", model, "--out", tmp_path / "a", *flags, "--smooth", "none", status=2
+    )
+    assert "non-finite value in final_norm.weight" in output.err
+    assert not list(tmp_path.glob("a/exports/*"))
+
+
 def test_a_lora_adapter_says_how_to_merge_it(tmp_path):
     (adapter := tmp_path / "adapter").mkdir()
     settings = {"peft_type": "LORA", "base_model_name_or_path": "some/base"}

@@ -101,7 +101,9 @@ def outer_tensors(
             rows = range(result.arch.vocab)[share(result.arch.vocab, rank, shards)]
             chunks = (chunk.values for chunk in result.table(role, rows))
         yield from ((OUTER[role].name(), chunk) for chunk in chunks)
-    yield OUTER["final_norm"].name(), result.source.read(f"{LLAMA.outer['final_norm']}.weight")
+    final_norm = result.outer("final_norm.weight")
+    assert final_norm is not None
+    yield OUTER["final_norm"].name(), final_norm
 
 
 def block_tensors(

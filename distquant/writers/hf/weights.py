@@ -60,7 +60,7 @@ def _outer(result: Result) -> NamedTensors:
             table = result.table("head" if role == "head" else "embedding")
             yield from ((f"{module}.weight", chunk.values) for chunk in table)
         for kind in ("bias",) if role in ("embedding", "head") else ("weight", "bias"):
-            if (tensor := result.source.outer(f"{role}.{kind}")) is not None:
+            if (tensor := result.outer(f"{role}.{kind}")) is not None:
                 yield f"{module}.{kind}", tensor
 
 

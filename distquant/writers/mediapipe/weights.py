@@ -73,7 +73,7 @@ def _others(result: Result) -> Iterator[tuple[str, WeightFormat | None, Weight]]
             yield f"{prefix}.{role}.weight", result.plan.layer(index, role).weight, weight
             if weight.bias is not None:
                 yield f"{prefix}.{role}.bias", None, Weight(weight.bias)
-    final_norm = result.source.outer("final_norm.weight")
+    final_norm = result.outer("final_norm.weight")
     assert final_norm is not None
     yield "final_norm.weight", None, Weight(final_norm)
 

@@ -1,5 +1,6 @@
 """From config.json to transformers' own model with no weights, and its tensors' names on disk."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     """The model with its parameters on the meta device. Never runs a repository's own code."""
     fields = {k: v for k, v in language_config(config_json).items() if k != "auto_map"}
     try:
-        config = AutoConfig.for_model(**fields)
+        config = AutoConfig.for_model(**copy.deepcopy(fields))  # it adds to the rope settings
         # BLOOM has no other kind, and torch's kernels can't cap scores as Gemma 2 does.
         eager = config.model_type in ("bloom", "gemma2")
         with init_empty_weights():

@@ -20,6 +20,7 @@ def check_units(
 ) -> int:
     """Compare blocks, and for None all outside them, with the result. Returns the tensor count."""
     writer, count = writer_for(target), 0
+    result = writer.as_stored(result) if hasattr(writer, "as_stored") else result
     for unit in units:
         where = f"{folder}: " + ("" if unit is None else f"block {unit}'s ")
         expected = _outer(result) if unit is None else _block(result, unit)
@@ -89,6 +90,6 @@ def _outer(result: Result) -> dict[str, _Rows]:
     expected = {f"{role}.weight": _Rows(floats(role)) for role in ("embedding", "head")}
     for role in result.arch.family.outer:
         for name in {f"{role}.weight", f"{role}.bias"} - expected.keys():
-            if (tensor := result.source.outer(name)) is not None:
+            if (tensor := result.outer(name)) is not None:
                 expected[name] = _Rows([tensor])
     return expected

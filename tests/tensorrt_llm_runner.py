@@ -5,6 +5,7 @@ declares for it, and none may be left over.
 """
 
 import json
+import math
 from fnmatch import fnmatchcase
 
 import torch
@@ -21,6 +22,28 @@ PLUGIN = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN"
 AWQ = "W4A16_AWQ"
 # quant_algo -> the type of its codes
 CODES = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, PLUGIN: INT8, "W8A8_SQ_PER_CHANNEL": INT8}
+
+RMS = (
+    "Llama",
+    "Mistral",
+    "Mixtral",
+    "Qwen2",
+    "Qwen3",
+    "Qwen3Moe",
+    "Phi3",
+    "Gemma",
+    "Gemma2",
+    "Gemma3",
+)
+
+
+def capped(values, cap):
+    return (values / cap).tanh() * cap if cap else values
+
+
+def swiglu(values):
+    linear, gate = values.chunk(2, -1)
+    return linear * functional.silu(gate)
 
 
 def rounded(values, scale, dtype):
@@ -48,7 +71,10 @@ class Engine:
         self.heads = config["num_attention_heads"] // self.tp
         self.kv_heads = -(-config["num_key_value_heads"] // self.tp)
         self.family = config["architecture"].removesuffix("ForCausalLM")
-        self.gated = self.family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+        self.rms = self.family in RMS
+        self.outer_norms = self.family in ("Gemma2", "Gemma3")  # on what joins the residual stream
+        self.norms_first = self.family != "OPT" or config["do_layer_norm_before"]
+        assert self.pp == 1 or self.family not in ("GPTJ", "Phi3", "OPT", "Bloom")
         self.parallel = self.family == "GPTJ" or config.get("parallel_attention", False)
         self.windows = [config["max_position_embeddings"]]
         if (folder / "serve.yaml").exists():
@@ -59,6 +85,10 @@ class Engine:
         config, depth = self.config, self.config["num_hidden_layers"] // self.pp
         self.ranks = self.files[: self.tp]
         hidden = self.embed("transformer.vocab_embedding", config["vocab_size"], tokens)
+        if self.family.startswith("Gemma"):
+            hidden = hidden * self.width**0.5
+        if self.family == "Bloom":
+            hidden = self.norm_once("transformer.ln_embed", hidden)
         if config["position_embedding_type"] == "learned_absolute":
             positions = torch.arange(tokens.shape[1])
             size = config["max_position_embeddings"]
@@ -66,15 +96,18 @@ class Engine:
         for stage in range(self.pp):
             self.ranks = self.files[stage * self.tp : (stage + 1) * self.tp]
             for local in range(depth):
-                window = self.windows[(stage * depth + local) % len(self.windows)]
+                self.index = stage * depth + local
+                window = self.windows[self.index % len(self.windows)]
                 hidden = self.layer(f"transformer.layers.{local}", hidden, window)
         rows = -(-config["vocab_size"] // self.tp)
-        hidden = self.norm("transformer.ln_f", [hidden] * self.tp)
+        hidden = [hidden] * self.tp
+        if self.norms_first:
+            hidden = self.norm("transformer.ln_f", hidden)
         weights = self.take("lm_head.weight", (rows, self.width))
         biases = self.take("lm_head.bias", (rows,)) if self.family == "GPTJ" else [None] * self.tp
         logits = torch.cat(list(map(functional.linear, hidden, weights, biases)), -1)
         assert not any(self.files), "tensors that TensorRT-LLM would not ask for"
-        return logits[..., : config["vocab_size"]]
+        return capped(logits[..., : config["vocab_size"]], config.get("final_logit_softcapping"))
 
     def spares(self, name):
         return any(fnmatchcase(name, pattern) for pattern in self.excluded or ())
@@ -92,37 +125,99 @@ class Engine:
     def norm(self, name, inputs):
         shape, eps = inputs[0].shape[-1:], self.config["norm_epsilon"]
         weights = self.take(f"{name}.weight", shape)
-        if self.algorithm == PLUGIN and "ln_f" not in name:
+        if self.algorithm == PLUGIN and not name.endswith(("ln_f", "ln_embed")):
             assert self.take(f"{name}.scale_to_int", (1,), F32) == [1] * self.tp
-        if self.gated:
+        if self.rms:
             return [
                 functional.rms_norm(x, shape, w, eps) for x, w in zip(inputs, weights, strict=True)
             ]
         parts = zip(inputs, weights, self.take(f"{name}.bias", shape), strict=True)
         return [functional.layer_norm(x, shape, w, b, eps) for x, w, b in parts]
 
+    def norm_once(self, name, hidden):
+        first, *others = self.norm(name, [hidden] * self.tp)
+        assert all(torch.equal(other, first) for other in others)
+        return first
+
     def layer(self, name, hidden, window):
         config, copies = self.config, [hidden] * self.tp
+        if not self.norms_first:
+            hidden = hidden + self.attention(f"{name}.attention", copies, window)
+            hidden = self.norm_once(f"{name}.input_layernorm", hidden)
+            hidden = hidden + self.mlp(f"{name}.mlp", [hidden] * self.tp)
+            return self.norm_once(f"{name}.post_layernorm", hidden)
         normed = self.norm(f"{name}.input_layernorm", copies)
-        hidden = hidden + self.attention(f"{name}.attention", normed, window)
+        attended = self.attention(f"{name}.attention", normed, window)
+        if self.outer_norms:
+            hidden = hidden + self.norm_once(f"{name}.post_layernorm", attended)
+            normed = self.norm(f"{name}.pre_feedforward_layernorm", [hidden] * self.tp)
+            fed = self.mlp(f"{name}.mlp", normed)
+            return hidden + self.norm_once(f"{name}.post_feedforward_layernorm", fed)
+        hidden = hidden + attended
         if not self.parallel:
             normed = self.norm(f"{name}.post_layernorm", [hidden] * self.tp)
         elif config.get("new_decoder_architecture") and config["num_ln_in_parallel_attn"] == 2:
             normed = self.norm(f"{name}.mlp_layernorm", copies)
-        bias = config["mlp_bias"] if self.gated else self.family == "GPTJ" or config["bias"]
-        size, activation = config["intermediate_size"] // self.tp, ACT2FN[config["hidden_act"]]
-        inner = [activation(x) for x in self.column(f"{name}.mlp.fc", normed, size, bias)]
-        if self.gated:
-            inner = list(map(torch.mul, inner, self.column(f"{name}.mlp.gate", normed, size, bias)))
-        return hidden + self.row(f"{name}.mlp.proj", inner, bias)
+        return hidden + (self.mixture if "moe" in config else self.mlp)(f"{name}.mlp", normed)
+
+    def biased(self, key):
+        fixed = {"Phi3": False, "OPT": True, "Bloom": True, "GPTJ": key == "mlp_bias"}
+        if self.family in fixed:
+            return fixed[self.family]
+        return self.config[key if self.rms else "bias"]
+
+    def mlp(self, name, inputs):
+        size, bias = self.config["intermediate_size"] // self.tp, self.biased("mlp_bias")
+        if self.config["hidden_act"] == "swiglu":
+            inner = list(map(swiglu, self.column(f"{name}.fc", inputs, 2 * size, bias)))
+            return self.row(f"{name}.proj", inner, bias)
+        # BLOOM's `gelu` is the tanh form, as is TensorRT-LLM's.
+        activation = ACT2FN["gelu_new" if self.family == "Bloom" else self.config["hidden_act"]]
+        inner = [activation(x) for x in self.column(f"{name}.fc", inputs, size, bias)]
+        if self.rms:
+            inner = list(map(torch.mul, inner, self.column(f"{name}.gate", inputs, size, bias)))
+        return self.row(f"{name}.proj", inner, bias)
+
+    def mixture(self, name, inputs):
+        """Each rank routes by itself. Every expert runs on every token, most with a share of 0."""
+        moe, count = self.config["moe"], self.config["moe"]["num_experts"]
+        assert self.algorithm in (None, "FP8", "W8A16", AWQ)
+        assert self.excluded is None or self.spares(f"{name}.router")
+        routers = self.take(f"{name}.router.weight", (count, self.width), F32)
+        shares = []
+        for logits in map(functional.linear, inputs, routers):
+            best, chosen = logits.softmax(-1).topk(moe["top_k"])
+            if {0: False, 1: True}[moe["normalization_mode"]]:
+                best = best / best.sum(-1, keepdim=True)
+            shares.append(torch.zeros_like(logits).scatter(-1, chosen, best))
+        self.unstack(name, count)
+        total = 0
+        size = self.config[f"{'moe_' * ('qwen_type' in self.config)}intermediate_size"] // self.tp
+        assert self.config["hidden_act"] == "swiglu"
+        for n in range(count):
+            inner = self.products(f"{name}.fc", inputs, 2 * size, row=False, expert=f"#{n}")
+            outputs = self.products(
+                f"{name}.proj", list(map(swiglu, inner)), self.width, True, f"#{n}"
+            )
+            total = total + sum(x * s[..., n, None] for x, s in zip(outputs, shares, strict=True))
+        return total
+
+    def unstack(self, name, count):
+        """`fc.weight` becomes `fc#0.weight` and so on. All experts scale their inputs alike."""
+        for rank in self.ranks:
+            for key in [key for key in rank if key.startswith(f"{name}.")]:
+                (module, _, kind), tensor = key.rpartition("."), rank.pop(key)
+                own = tensor if kind in ("weight", "weights_scaling_factor") else [tensor] * count
+                assert len(own) == count
+                rank |= {f"{module}#{n}.{kind}": part for n, part in enumerate(own)}
 
     def attention(self, name, inputs, window):
         config, counts = self.config, (self.heads, self.kv_heads, self.kv_heads)
-        bias = config["attn_bias"] if self.gated else self.family != "GPTJ" and config["bias"]
+        bias = self.biased("attn_bias")
         fused = self.column(f"{name}.qkv", inputs, sum(counts) * self.head_size, bias)
         heads = [x.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for x in fused]
         q, k, v = zip(*(x.split(counts, 1) for x in heads), strict=True)
-        if config.get("qwen_type") == "qwen3":
+        if config.get("qwen_type") in ("qwen3", "qwen3_moe") or self.family == "Gemma3":
             q, k = self.norm(f"{name}.q_layernorm", q), self.norm(f"{name}.k_layernorm", k)
         q, k = map(self.rotate, q), map(self.rotate, k)
         if cache := config["quantization"]["kv_cache_quant_algo"]:
@@ -130,37 +225,33 @@ class Engine:
             types = [{"FP8": FP8, "INT8": INT8}[cache]] * self.tp
             k, v = map(rounded, k, scales, types), map(rounded, v, scales, types)
         masks = (self.mask(inputs[0].shape[1], window, rank) for rank in range(self.tp))
-        contexts = [
-            functional.scaled_dot_product_attention(*own, enable_gqa=True)
-            .transpose(1, 2)
-            .flatten(2)
-            for own in zip(q, k, v, masks, strict=True)
-        ]
+        contexts = list(map(self.attend, q, k, v, masks))
         return self.row(f"{name}.dense", contexts, bias and "qwen_type" not in config)
+
+    def attend(self, q, k, v, mask):
+        k, v = (x.repeat_interleave(self.heads // self.kv_heads, 1) for x in (k, v))
+        scalar = self.config["query_pre_attn_scalar"] if self.outer_norms else self.head_size
+        cap = self.config["attn_logit_softcapping"] if self.family == "Gemma2" else None
+        scores = capped(q @ k.mT / scalar**0.5, cap) + mask
+        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
 
     def mask(self, length, window, rank):
         positions = torch.arange(length)
         behind = positions[:, None] - positions
         mask = torch.where((behind >= 0) & (behind < window), 0.0, -torch.inf)
-        if self.config["position_embedding_type"] != "alibi_with_scale":
+        if not (kind := self.config["position_embedding_type"]).startswith("alibi"):
             return mask
         heads = torch.arange(self.heads) + rank * self.heads + 1
         slopes = 2 ** (-8 * heads / (self.heads * self.tp))  # for a power of two of heads
-        return mask + slopes[:, None, None] * positions / self.head_size**0.5
+        scale = self.head_size**-0.5 if kind == "alibi_with_scale" else 1
+        return mask + slopes[:, None, None] * positions * scale
 
     def rotate(self, x):
         config, kind = self.config, self.config["position_embedding_type"]
-        if not kind.startswith("rope"):
+        if "rope" not in kind:
             return x
-        size, scaling = config.get("rotary_dim", self.head_size), config.get("rotary_scaling") or {}
-        rope = scaling | {
-            "rope_type": scaling.get("type", "default"),
-            "rope_theta": config.get("rotary_base", 10000.0),
-        }
-        length = config["max_position_embeddings"]
-        table = LlamaConfig(head_dim=size, max_position_embeddings=length, rope_parameters=rope)
-        angles = LlamaRotaryEmbedding(table)(x, torch.arange(x.shape[2])[None])
-        cos, sin = (values[0, :, : size // 2] for values in angles)
+        size = config.get("rotary_dim", int(self.head_size * config.get("rotary_pct", 1)))
+        cos, sin = (self.long_angles if kind == "long_rope" else self.angles)(x.shape[2], size)
         first, second = slice(0, size // 2), slice(size // 2, size)
         if kind == "rope_gptj":
             first, second = slice(0, size, 2), slice(1, size, 2)
@@ -168,6 +259,27 @@ class Engine:
         turned[..., first] = x[..., first] * cos - x[..., second] * sin
         turned[..., second] = x[..., second] * cos + x[..., first] * sin
         return turned
+
+    def angles(self, length, size):
+        config, scaling = self.config, self.config.get("rotary_scaling") or {}
+        local = self.family == "Gemma3" and (self.index + 1) % config["_sliding_window_pattern"]
+        base = config["rope_local_base_freq"] if local else config.get("rotary_base", 10000.0)
+        rope = scaling | {"rope_type": scaling.get("type", "default"), "rope_theta": base}
+        if rope["rope_type"] == "yarn":
+            rope.setdefault("original_max_position_embeddings", 4096)
+        limit = config["max_position_embeddings"]
+        table = LlamaConfig(head_dim=size, max_position_embeddings=limit, rope_parameters=rope)
+        angles = LlamaRotaryEmbedding(table)(torch.empty(0), torch.arange(length)[None])
+        return (values[0, :, : size // 2] for values in angles)
+
+    def long_angles(self, length, size):
+        config, original = self.config, self.config["original_max_position_embeddings"]
+        factors = config[f"longrope_scaling_{'long' if length > original else 'short'}_factors"]
+        periods = torch.tensor(factors) * config["rotary_base"] ** (torch.arange(0, size, 2) / size)
+        stretch = max(1, config["max_position_embeddings"] / original)
+        gain = math.sqrt(1 + math.log(stretch) / math.log(original))
+        angles = torch.arange(length)[:, None] / periods
+        return angles.cos() * gain, angles.sin() * gain
 
     def column(self, name, inputs, size, bias):
         outputs = self.products(name, inputs, size, row=False)
@@ -189,10 +301,12 @@ class Engine:
         assert all(torch.equal(other, biases[0]) for other in biases)
         return total + biases[0]
 
-    def products(self, name, inputs, size, row):
-        algorithm, width = None if self.spares(name) else self.algorithm, inputs[0].shape[-1]
+    def products(self, name, inputs, size, row, expert=""):
+        spared = self.spares(name.rpartition(".")[0] if expert else name)
+        algorithm, width = None if spared else self.algorithm, inputs[0].shape[-1]
         if self.algorithm == "W8A16":  # the loader must round the layers that were swapped
-            assert self.spares(f"{name}.weight") == self.spares(name)
+            assert self.spares(f"{name}.weight") == spared
+        name += expert
         if algorithm == AWQ:
             return self.awq_products(name, inputs, size, row)
         codes = CODES.get(algorithm)

@@ -1,5 +1,6 @@
 """The rank files, run by a reader of our own that follows TensorRT-LLM's model classes."""
 
+import copy
 import json
 import shlex
 
@@ -22,6 +23,10 @@ STATIC = ("fp8", "int8-static", "w8", "w4", "float")
 WIDE = {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 301}
 GQA = WIDE | {"num_key_value_heads": 4, "intermediate_size": 384}
 PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
+GEMMA3 = {"rope_scaling": None}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+LONGROPE |= {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 4.0, 8.0]}
+EXPERTS = ("fp8", "w8", "w4", "float")
 NO_W8 = tuple(recipe for recipe in RECIPES if recipe not in ("w8", "w4"))
 
 # Model, changes to it, TP, PP, KV cache, recipes.
@@ -37,6 +42,15 @@ CASES = [
     ("falcon-7b", {}, 4, 1, "fp8", NO_W8),
     ("falcon-40b", WIDE | {"num_kv_heads": 4, "bias": True}, 2, 2, "none", RECIPES),
     ("falcon-11b", {}, 1, 3, "int8", NO_W8),
+    ("gemma", GQA, 2, 2, "fp8", RECIPES),
+    ("gemma2", GQA, 2, 1, "int8", STATIC),
+    ("gemma3", GQA | GEMMA3 | {"num_hidden_layers": 3}, 2, 1, "fp8", STATIC),
+    ("phi3", GQA | {"sliding_window": 16}, 2, 1, "fp8", RECIPES),
+    ("opt", WIDE | {"ffn_dim": 256, "max_position_embeddings": 99}, 2, 1, "int8", STATIC),
+    ("opt-350m", WIDE | {"ffn_dim": 256}, 2, 1, "none", STATIC),
+    ("bloom", WIDE, 2, 1, "int8", RECIPES),
+    ("mixtral", GQA | {"intermediate_size": 256, "sliding_window": 16}, 2, 2, "fp8", EXPERTS),
+    ("qwen3_moe", GQA | {"moe_intermediate_size": 128}, 2, 1, "int8", EXPERTS),
 ]
 
 
@@ -54,6 +68,18 @@ def sequences():
     return models.some_tokens(6 * 24).view(6, 24)
 
 
+def exact_logits(folder):
+    model = models.load(folder)
+    if model.config.model_type == "gemma2":
+        model.set_attn_implementation("eager")  # the default leaves out its cap on attention
+    return model(sequences()).logits
+
+
+def typical_error(got, want):
+    """The median token's: one that is routed to another expert would outweigh all the rest."""
+    return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).median())
+
+
 def check_logits(folder, result, exact):
     tokens, recipe = sequences(), result.plan.recipe
     simulated, got = simulated_logits(result, tokens), engine_logits(folder, tokens)
@@ -63,10 +89,15 @@ def check_logits(folder, result, exact):
     assert relative_error(got, simulated) < 0.5 * error + 2e-5, recipe
     if recipe in ("fp8-dynamic", "int8", "w8"):
         on_device = engine_logits(folder, tokens, as_eval=False)
-        assert relative_error(on_device, exact) < 1.2 * error, recipe
+        # Norms in the residual stream compound their outliers, so a few codes decide the error.
+        margin = 1.2 if "final_norm" in result.arch.family.outer else 2
+        measure = typical_error if result.arch.family.experts else relative_error
+        assert measure(on_device, exact) < margin * measure(simulated, exact), recipe
 
 
 def check_read_back(folder, result, layout, tolerance):
+    result = tensorrt_llm.as_stored(result)
+
     def check(block, expected):
         chunks = list(tensorrt_llm.read_back(folder, result.shapes(), layout, block))
         got = {n: torch.cat([t for m, t in chunks if m == n]) for n in whole_shapes(chunks)}
@@ -74,7 +105,7 @@ def check_read_back(folder, result, layout, tolerance):
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=0)
 
     names = [f"{role}.{kind}" for role in result.arch.family.outer for kind in ("weight", "bias")]
-    check(None, {name: result.source.outer(name) for name in names})
+    check(None, {name: result.outer(name) for name in names})
     for index in range(result.arch.blocks):
         block = result.block(index)
         expected = block.floats() | {"k_scale": block.k_scale, "v_scale": block.v_scale}
@@ -95,7 +126,7 @@ def test_ranks_compute_what_eval_simulates(
     name, changes, tp, pp, cache, recipes, tiny, data, tmp_path
 ):
     model = tiny(name, **changes)
-    exact = models.load(model)(sequences()).logits
+    exact = exact_logits(model)
     flags = (*data, "--tp", tp, "--pp", pp, "--kv-cache", cache)
     exports = list(export(model, tmp_path, recipes, *flags))
     assert len(exports) == len(recipes)
@@ -128,7 +159,7 @@ SPARING = ("fp8", "int8-static", "w8", "w4")
 )
 def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp_path):
     model = tiny(name, **changes)
-    exact = models.load(model)(sequences()).logits
+    exact = exact_logits(model)
     exports = list(export(model, tmp_path, SPARING, *data, *flags.split()))
     assert len(exports) == len(SPARING)
     for folder, result in exports:
@@ -139,16 +170,58 @@ def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp
         assert ("fmha disable" in steps[0]) == (result.plan.recipe == "fp8" and "0.o" in spared)
 
 
+def test_experts_are_spared_together(tiny, data, tmp_path):
+    model = tiny("mixtral", **GQA | {"intermediate_size": 128, "num_local_experts": 3})
+    flags = ("--tp", 2, "--keep-float", "1.block_sparse_moe.experts.2.w2", *data)
+    exports = list(export(model, tmp_path, ("fp8", "w8", "w4"), *flags))
+    assert len(exports) == 3
+    for folder, result in exports:
+        assert len(result.plan.float_layers) == 3 * 3
+        check_logits(folder, result, exact_logits(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma2", {"attention_bias": True}),
+        ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 3.0}),
+        ("gemma3", GEMMA3 | {"layer_types": ["sliding_attention"] * 3}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 16}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}),
+        ("phi3", {"partial_rotary_factor": 0.5, "tie_word_embeddings": True}),
+        ("opt-350m", {"word_embed_proj_dim": 64, "activation_function": "gelu_new"}),
+        ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 16}),
+    ],
+)
+def test_variants_give_transformers_logits(name, changes, tmp_path):
+    model = models.save_model(name, tmp_path / "m", **copy.deepcopy(changes))
+    ((folder, result),) = export(model, tmp_path / "run", ["float"], "--tp", 4)
+    assert relative_error(engine_logits(folder, sequences()), exact_logits(model)) < 2e-5
+    steps = " ".join(tensorrt_llm.next_steps(result, Layout(tp=4), folder))
+    assert ("language model only" in steps) == (name == "gemma3")
+
+
+@pytest.mark.parametrize("name", ["gemma", "opt-350m", "mixtral"])
+def test_reworked_tensors_in_sixteen_bits(name, tiny, tmp_path):
+    """Gemma's 1 + w and OPT's tables are rounded again, and a router is widened."""
+    model = tiny(name, dtype=torch.bfloat16)
+    ((folder, _),) = export(model, tmp_path, ["float"], "--tp", 2)
+    distquant("verify", folder)
+    exact = exact_logits(model)
+    error = relative_error(models.load(model, torch.bfloat16)(sequences()).logits, exact)
+    assert relative_error(engine_logits(folder, sequences()), exact) < error
+
+
 def test_groups_of_128(tiny, tmp_path):
     model = tiny("llama", **GQA)
     ((folder, result),) = export(model, tmp_path, ["w4"], "--group-size", 128, "--smooth", "none")
-    check_logits(folder, result, models.load(model)(sequences()).logits)
+    check_logits(folder, result, exact_logits(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
     model = tiny("gptj", dtype=dtype, **WIDE)
-    exact = models.load(model)(sequences()).logits
+    exact = exact_logits(model)
     flags = (*data, "--tp", 2, "--alpha", 0.5)
     for folder, result in export(model, tmp_path, ("int8", "int8-static", "w4"), *flags):
         assert result.block(0).weights["down"].smoother.std() > 0.1
@@ -176,7 +249,7 @@ def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
 def test_rope_is_carried_over(rope, tmp_path):
     model = models.save_model("llama", tmp_path / "m", rope_parameters=rope | {"rope_theta": 500.0})
     ((folder, _),) = export(model, tmp_path / "run", ["float"])
-    exact = models.load(model)(sequences()).logits
+    exact = exact_logits(model)
     assert relative_error(engine_logits(folder, sequences()), exact) < 2e-5
     config = json.loads((folder / "config.json").read_text())
     kind = rope["rope_type"]
@@ -220,8 +293,8 @@ def test_a_smoother_that_overflows_float16_leaves_no_export(data, tmp_path):
     assert not list((tmp_path / "run").glob("exports/*"))
 
 
+IRREGULAR = ["full_attention", "sliding_attention", "sliding_attention"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
-LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 @pytest.mark.parametrize(
@@ -252,7 +325,7 @@ LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_fac
         ("qwen2", {}, "fp8-dynamic", "Use one of fp8, int8, int8-static, float."),
         ("qwen3", {}, "int8", "norms of queries and keys. Use one of fp8, int8-static, float."),
         ("qwen3", {}, "fp8-dynamic", "norms of queries and keys"),
-        ("qwen3", {"attention_bias": True}, "fp8", "bias on the attention output"),
+        ("qwen3", {"attention_bias": True}, "fp8", "`attention_bias` True"),
         ("gpt2", {}, "fp8", "scale_attn_by_inverse_layer_idx"),
         ("gpt2", PLAIN_GPT2 | {"scale_attn_weights": False}, "fp8", "scale_attn_weights"),
         ("gptj", {}, "fp8 --pp 3", "no pipeline stages"),
@@ -260,10 +333,25 @@ LONGROPE = YARN | {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_fac
         ("falcon-rw", {}, "int8", "ALiBi"),
         ("falcon-7b", {"layer_norm_epsilon": 1e-6}, "fp8", "layer_norm_epsilon"),
         ("falcon-7b", {"rope_parameters": YARN}, "fp8", "rope scaling `yarn` for `falcon`"),
+        ("gemma2", {}, "int8", "residual stream. Use one of fp8, int8-static, float."),
+        ("gemma2", {}, "fp8 --pp 3", "sliding window"),
+        ("gemma3", {}, "fp8", "rope scaling `linear` for `gemma3_text`. Use the hf target."),
+        ("gemma3_text", GEMMA3, "fp8-dynamic", "norms of queries and keys"),
+        ("gemma3_text", GEMMA3 | {"layer_types": IRREGULAR}, "fp8", "every Nth layer"),
+        ("phi3", {}, "fp8 --pp 3", "no pipeline stages"),
+        ("phi3", {"rope_parameters": LONGROPE}, "int8", "`longrope`. Use one of fp8, int8-static,"),
+        ("phi3", {"rope_parameters": LONGROPE | {"factor": 3.0}}, "fp8", "`longrope` factor"),
+        ("phi3", {"head_dim": 16}, "fp8", "head_dim"),
+        ("opt", {}, "int8", "Use one of fp8, int8-static, float."),
+        ("opt", {"enable_bias": False}, "fp8", "enable_bias"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "fp8", "apply_residual"),
+        ("mixtral", {}, "int8-static", "no kernel for experts. Use one of fp8, float."),
+        ("mixtral", {"hidden_act": "relu"}, "fp8", "`hidden_act` relu, only silu"),
+        ("qwen3_moe", {}, "fp8-dynamic", "no kernel for experts"),
     ],
 )
 def test_refusals_say_what_would_work(name, changes, request_, message, data, tmp_path):
-    model = models.save_model(name, tmp_path / "m", **changes)
+    model = models.save_model(name, tmp_path / "m", **copy.deepcopy(changes))
     flags = f"--export tensorrt-llm:{request_}".split()
     assert message in refusal("quantize", model, "--out", tmp_path / "run", *data, *flags)
     assert not (tmp_path / "run/exports").exists()

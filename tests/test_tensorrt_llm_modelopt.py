@@ -31,11 +31,15 @@ class Job:
         return f"{self.name}-{self.target}-{self.recipe}-tp{self.tp}-pp{self.pp}"
 
 
+# ModelOpt exports neither OPT nor Qwen3-MoE in this layout.
 WHOLE = [
     Job("llama", pp=3),
     Job("llama", "fp8-dynamic"),
     Job("llama-biased-tied", tp=4),
-    *(Job(name) for name in models.CONFIGS if not name.startswith("llama")),
+    *map(Job, ("mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "bloom", "mixtral")),
+    # On two ranks it gives one all of `up` and the other all of `gate`, though each needs both.
+    Job("phi3", tp=1),
+    *map(Job, ("gpt2", "gptj", "falcon-rw", "falcon-7b", "falcon-40b", "falcon-11b")),
 ]
 INT8 = Job("llama", "int8-static")
 SMOOTHED = Job("gptj", "int8-smoothed")
@@ -45,7 +49,10 @@ HF = Job("llama", tp=1, target="hf", kv_cache=True)
 
 @pytest.fixture(scope="module")
 def model_of(tiny):
-    changes = {"gpt2": {"scale_attn_by_inverse_layer_idx": False}}
+    changes = {
+        "gpt2": {"scale_attn_by_inverse_layer_idx": False},
+        "gemma3_text": {"rope_scaling": None},
+    }
     # Wide enough for groups of 128 on two ranks.
     wide = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
 
@@ -106,6 +113,8 @@ def assert_same(name, got, want):
 def test_every_tensor_equals_modelopts(job, ours, modelopt):
     folders = ours(job), modelopt / str(job)
     got, want = map(tensors, folders)
+    if job.name.startswith("gemma"):  # it leaves the loader to copy this head from the embedding
+        want |= {(r, "lm_head.weight"): t for (r, n), t in want.items() if "vocab_embedding" in n}
     assert got.keys() == want.keys()
     for (rank, name), tensor in want.items():
         if name == "lm_head.bias":  # ModelOpt forgets to pad it
@@ -120,7 +129,16 @@ def test_every_tensor_equals_modelopts(job, ours, modelopt):
     got, want = (json.loads((folder / "config.json").read_text()) for folder in folders)
     assert got["quantization"]["quant_algo"] == want["quantization"]["quant_algo"]
     different = {"producer", "dtype", "logits_dtype", "quantization"}
-    if job.name in ("gpt2", "gptj", "falcon-rw"):  # it mislabels these without TensorRT-LLM
+    if job.name == "phi3":  # it counts both halves of `fc`, which `swiglu` would double again
+        want["intermediate_size"] //= 2
+    if job.name in ("gemma2", "gemma3_text"):  # another name for the same function
+        different.add("hidden_act")
+    if job.name in (
+        "gpt2",
+        "gptj",
+        "falcon-rw",
+        "bloom",
+    ):  # it mislabels these without TensorRT-LLM
         different |= {"architecture", "position_embedding_type", "hidden_act"}
     shared = (got.keys() & want.keys()) - different
     assert len(shared) >= 12 and {k: got[k] for k in shared} == {k: want[k] for k in shared}

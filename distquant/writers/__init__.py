@@ -60,7 +60,8 @@ class Writer(Protocol):
         Names are by role: `q.weight` (dequantized, [out, in]), `q.bias`, `attn_norm.weight`, and
         where the target keeps them `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`. For
         block None: `embedding.weight`, `head.weight` (a tied one too), `final_norm.weight` and so
-        on, in chunks of rows if need be. `shapes` holds meta tensors only.
+        on, in chunks of rows if need be. `shapes` holds meta tensors only. A writer whose
+        consumer defines some tensors in another way gives `as_stored(result)` to compare with.
         """
 
 

@@ -24,11 +24,48 @@ write_config = model_config_export.convert_to_tensorrt_llm_config
 
 
 def config_of_any_family(model, *args, **kwargs):
-    """For GPT-J and Falcon this step needs TensorRT-LLM itself. The tensors don't depend on it."""
-    if model.layers[0].decoder_type in ("gptj", "falcon"):
+    """For these families this step needs TensorRT-LLM itself. The tensors don't depend on it."""
+    if model.layers[0].decoder_type in ("gptj", "falcon", "gemma2", "gemma3", "phi3", "bloom"):
         model = copy.copy(model)
         model.layers = [replace(layer, decoder_type="llama") for layer in model.layers]
     return write_config(model, *args, **kwargs)
+
+
+def linear(weight):
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False)
+    layer.weight.copy_(weight)
+    return layer
+
+
+class MixtralSparseMoeBlock(torch.nn.Module):
+    """With a module for each expert, as in transformers 4: this exporter knows no other form."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.chosen, self.gate = fused.gate.top_k, linear(fused.gate.weight)
+        self.experts = torch.nn.ModuleList()
+        for both, down in zip(fused.experts.gate_up_proj, fused.experts.down_proj, strict=True):
+            weights = zip(("w1", "w3", "w2"), (*both.chunk(2), down), strict=True)
+            self.experts.append(torch.nn.ModuleDict({name: linear(w) for name, w in weights}))
+
+    def forward(self, hidden):
+        best, picks = self.gate(hidden).topk(self.chosen)
+        output = torch.zeros_like(hidden)
+        for number, expert in enumerate(self.experts):
+            sequence, token, slot = torch.where(picks == number)
+            if len(rows := hidden[sequence, token]):
+                inner = torch.nn.functional.silu(expert.w1(rows)) * expert.w3(rows)
+                share = best.softmax(-1)[sequence, token, slot, None]
+                output[sequence, token] += share * expert.w2(inner)
+        return output
+
+
+def load(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    if model.config.model_type == "mixtral":
+        for layer in model.model.layers:
+            layer.mlp = MixtralSparseMoeBlock(layer.mlp)
+    return model
 
 
 def run(job, rows):
@@ -39,7 +76,7 @@ def run(job, rows):
     recipe = copy.deepcopy(RECIPES[job["recipe"]])
     if job["kv_cache"]:
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
-    model = mtq.quantize(AutoModelForCausalLM.from_pretrained(job["model"]), recipe, calibrate)
+    model = mtq.quantize(load(job["model"]), recipe, calibrate)
     if job["target"] == "hf":
         export_hf_checkpoint(model, export_dir=job["out"])
     else:

@@ -1,7 +1,6 @@
 """TensorRT-LLM's engine-build checkpoint: `config.json` and one safetensors file for each rank."""
 
 import shlex
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -15,15 +14,21 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.result import Result
 from distquant.writers import Files
+from distquant.writers.common import copied_companions, language_model_only
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.tensorrt_llm.float_layers import in_every_stage
-from distquant.writers.tensorrt_llm.model_config import attention_windows, model_config
+from distquant.writers.tensorrt_llm.model_config import (
+    attention_windows,
+    max_positions,
+    model_config,
+)
 from distquant.writers.tensorrt_llm.names import ALGORITHMS, rank_file
 from distquant.writers.tensorrt_llm.ranks import rank_tensors
 from distquant.writers.tensorrt_llm.reader import read_back
+from distquant.writers.tensorrt_llm.stored import as_stored
 from distquant.writers.tensorrt_llm.support import check_support
 
-__all__ = ["contents", "files", "next_steps", "read_back", "resolve"]
+__all__ = ["as_stored", "contents", "files", "next_steps", "read_back", "resolve"]
 
 LAYOUT = ("tp", "pp")
 PROOF = "matched"
@@ -59,16 +64,14 @@ def files(result: Result, layout: Layout) -> Files:
     # In a folder apart: transformers reads `config.json` to choose a tokenizer's class.
     own = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
     written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=own)
-    for path in source.companions():
-        written[f"{_TOKENIZER}/{path.name}"] = partial(shutil.copyfile, path)
-    return written
+    return written | copied_companions(source, f"{_TOKENIZER}/")
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
     source, plan = result.source, result.plan
     engine = f"{folder.name}-engine"
     build = ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", engine]
-    build += ["--max_seq_len", str(source.arch.max_positions)]
+    build += ["--max_seq_len", str(max_positions(source))]
     if plan.recipe == "fp8" and getattr(source.config, "mlp_bias", False):
         build += ["--use_fused_mlp", "disable"]  # fusing FP8 layers loses their biases
     if plan.recipe == "fp8" and any(layer.endswith(".o") for layer in plan.float_layers):
@@ -93,7 +96,7 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
         )
     if source.dtype_name == "float32" and plan.attention.weight:
         lines.append("Its quantized kernels want 16 bits: run again with --dtype float16.")
-    return lines
+    return lines + language_model_only(source)
 
 
 def contents(folder: Path) -> Iterable[Entry]:

@@ -27,12 +27,14 @@ def exclude_modules(plan: Plan, arch: Architecture, layout: Layout) -> list[str]
     """Exact names, since the step that fuses `fc` and `gate` takes no globs."""
     if not plan.float_layers:
         return None
-    modules = [
-        names.layer_prefix(arch, layout, block) + module
-        for block in range(arch.blocks // layout.pp)
-        for module, roles in names.linears(arch.family).items()
-        if f"{block}.{roles[0]}" in plan.float_layers
-    ]
-    # The loader that rounds W8A16 matches this list against the names of tensors.
-    weights = [f"{module}.weight" for module in modules] if plan.rounded_by_target else []
-    return [*_TABLES, *modules, *weights]
+    family, modules, weights = arch.family, [], []
+    for block in range(arch.blocks // layout.pp):
+        prefix = names.layer_prefix(arch, layout, block)
+        for module, roles in names.linears(family).items():
+            experts = names.experts_in(family, module)
+            if f"{block}.{experts[0] if experts else ''}{roles[0]}" in plan.float_layers:
+                modules.append(prefix + ("mlp" if experts else module))
+                # The loader that rounds W8A16 matches this list against the names of tensors.
+                weights += [f"{prefix}{module}.weight"] if plan.rounded_by_target else []
+    routers = ["*router"] if family.experts else []
+    return [*_TABLES, *routers, *dict.fromkeys(modules), *weights]

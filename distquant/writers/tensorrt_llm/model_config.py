@@ -9,6 +9,11 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm.float_layers import exclude_modules
 from distquant.writers.tensorrt_llm.names import ALGORITHMS
+from distquant.writers.tensorrt_llm.rope import rope_keys
+
+_BLOOM_POSITIONS = 2048  # as it was trained; ALiBi itself sets no limit
+_WINDOW_IN_ALL_LAYERS = ("mistral", "mixtral", "phi3", "qwen3_moe")
+_WINDOW_BY_LAYER = ("qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
 def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
@@ -27,7 +32,7 @@ def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
         "num_key_value_heads": arch.kv_heads,
         "head_size": arch.head_size,
         "vocab_size": arch.vocab,
-        "max_position_embeddings": arch.max_positions,
+        "max_position_embeddings": max_positions(source),
         **family_keys(source),
         "use_parallel_embedding": True,
         "embedding_sharding_dim": 0,
@@ -35,6 +40,8 @@ def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
             "world_size": layout.tp * layout.pp,
             "tp_size": layout.tp,
             "pp_size": layout.pp,
+            # Every rank holds a share of every expert.
+            **({"moe_tp_size": layout.tp, "moe_ep_size": 1} if arch.family.experts else {}),
         },
         "quantization": {
             "quant_algo": ALGORITHMS[plan.recipe].name,
@@ -49,6 +56,10 @@ def family_keys(source: Source) -> dict[str, Any]:
     return FAMILY_KEYS[source.arch.model_type](source)
 
 
+def max_positions(source: Source) -> int:
+    return _BLOOM_POSITIONS if source.arch.model_type == "bloom" else source.arch.max_positions
+
+
 def has_parallel_blocks(source: Source) -> bool:
     """Whether attention and the feed-forward layers both start from the block's input."""
     return source.arch.model_type == "gptj" or bool(getattr(source.config, "parallel_attn", False))
@@ -57,26 +68,31 @@ def has_parallel_blocks(source: Source) -> bool:
 def attention_windows(source: Source) -> list[int]:
     """One sliding window for all layers, or one for each; empty if no layer has one."""
     config, full = source.config, source.arch.max_positions
-    if source.arch.model_type not in ("mistral", "qwen2", "qwen3") or not config.sliding_window:
+    family = source.arch.model_type
+    if family not in (*_WINDOW_IN_ALL_LAYERS, *_WINDOW_BY_LAYER) or not config.sliding_window:
         return []
-    kinds = ["sliding_attention"] if source.arch.model_type == "mistral" else config.layer_types
+    kinds = config.layer_types if family in _WINDOW_BY_LAYER else ["sliding_attention"]
     windows = [min(config.sliding_window, full) if "sliding" in kind else full for kind in kinds]
     if min(windows) == full:
         return []
     return windows if len(set(windows)) > 1 else windows[:1]
 
 
+def sliding_period(source: Source) -> int | None:
+    """Its Gemma 3 gives every Nth layer full attention. None if the model's layers fit no N."""
+    full = [kind == "full_attention" for kind in source.config.layer_types]
+    period = full.index(True) + 1 if any(full) else len(full) + 1
+    return period if full == [(n + 1) % period == 0 for n in range(len(full))] else None
+
+
 def _llama(source: Source) -> dict[str, Any]:
     config = source.config
-    scaling = {k: v for k, v in config.rope_parameters.items() if v is not None}
-    base, kind = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    gemma = source.arch.model_type in ("gemma2", "gemma3_text")
     return {
         "architecture": source.class_name,
-        "hidden_act": config.hidden_act,
+        "hidden_act": config.hidden_activation if gemma else config.hidden_act,
         "norm_epsilon": config.rms_norm_eps,
-        "position_embedding_type": "rope_gpt_neox",
-        "rotary_base": float(base),
-        "rotary_scaling": None if kind == "default" else scaling | {"type": kind},
+        **rope_keys(source),
         "attn_bias": "self_attn.q_proj.bias" in source.block_names(0),
         "mlp_bias": "mlp.up_proj.bias" in source.block_names(0),
     }
@@ -86,6 +102,62 @@ def _qwen(source: Source) -> dict[str, Any]:
     # `seq_length` is required, but only the first Qwen's log-n scaling uses it.
     own = {"qwen_type": source.arch.model_type, "seq_length": source.arch.max_positions}
     return _llama(source) | own
+
+
+def _mixtral(source: Source) -> dict[str, Any]:
+    return _llama(source) | _experts(source, renormalized=True)
+
+
+def _qwen3_moe(source: Source) -> dict[str, Any]:
+    own = {"moe_intermediate_size": source.arch.ffn_width}
+    return _qwen(source) | own | _experts(source, source.config.norm_topk_prob)
+
+
+def _experts(source: Source, renormalized: bool) -> dict[str, Any]:
+    moe = {
+        "num_experts": source.arch.family.experts,
+        "top_k": source.config.num_experts_per_tok,
+        "normalization_mode": int(renormalized),
+    }
+    return {"hidden_act": "swiglu", "moe": moe}
+
+
+def _phi3(source: Source) -> dict[str, Any]:
+    return _llama(source) | {"hidden_act": "swiglu"}
+
+
+def _gemma2(source: Source) -> dict[str, Any]:
+    keys = ("query_pre_attn_scalar", "final_logit_softcapping", "attn_logit_softcapping")
+    return _llama(source) | {key: getattr(source.config, key) for key in keys}
+
+
+def _gemma3(source: Source) -> dict[str, Any]:
+    keys = ("query_pre_attn_scalar", "final_logit_softcapping", "sliding_window")
+    own = {key: getattr(source.config, key) for key in keys}
+    # Releases differ in how they spell it.
+    period = dict.fromkeys(
+        ("sliding_window_pattern", "_sliding_window_pattern"), sliding_period(source)
+    )
+    return _llama(source) | own | period | {"architecture": "Gemma3ForCausalLM"}
+
+
+def _opt(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "OPTForCausalLM",
+        "hidden_act": source.config.activation_function,
+        "norm_epsilon": 1e-5,  # torch's default, for which OPT has no setting
+        "position_embedding_type": "learned_absolute",
+        "do_layer_norm_before": source.config.do_layer_norm_before,
+    }
+
+
+def _bloom(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "BloomForCausalLM",
+        "hidden_act": "gelu",
+        "norm_epsilon": source.config.layer_norm_epsilon,
+        "position_embedding_type": "alibi",
+    }
 
 
 def _gpt2(source: Source) -> dict[str, Any]:
@@ -128,6 +200,14 @@ FAMILY_KEYS = {
     "mistral": _llama,
     "qwen2": _qwen,
     "qwen3": _qwen,
+    "qwen3_moe": _qwen3_moe,
+    "mixtral": _mixtral,
+    "gemma": _llama,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "phi3": _phi3,
+    "opt": _opt,
+    "bloom": _bloom,
     "gpt2": _gpt2,
     "gptj": _gptj,
     "falcon": _falcon,

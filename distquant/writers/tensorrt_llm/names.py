@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from distquant.config import Layout
 from distquant.model.architecture import Architecture
-from distquant.model.families import FALCON_40B, QKV, Family
+from distquant.model.families import FALCON_40B, PHI3, QKV, Family
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,13 @@ ALGORITHMS = {
 INPUT_SCALE = "activation_scaling_factor"
 MULTIPLIER = "prequant_scaling_factor"  # int8-static and w4 multiply every layer's input by this
 DIVISOR = "smoother"  # int8 divides a row layer's input by this
+OF_THE_INPUT = (INPUT_SCALE, MULTIPLIER, DIVISOR)
 KV_SCALE = "attention.kv_cache_scaling_factor"
 
 OUTER = {
     "embedding": "transformer.vocab_embedding",
     "positions": "transformer.position_embedding",
+    "embedding_norm": "transformer.ln_embed",
     "final_norm": "transformer.ln_f",
     "head": "lm_head",
 }
@@ -48,20 +50,33 @@ ROW_ROLES = ("o", "down")
 
 
 def linears(family: Family) -> dict[str, tuple[str, ...]]:
-    """Module -> its roles. `fc` is the layer under the activation, so `gate` is our `up`."""
-    gated = {"mlp.fc": ("gate",), "mlp.gate": ("up",)}
-    first = gated if "gate" in family.roles else {"mlp.fc": ("up",)}
+    """Module -> its roles, without an expert's number."""
+    first: dict[str, tuple[str, ...]] = {"mlp.fc": ("up",)}
+    if family.experts or family == PHI3:  # `swiglu` puts the second half under the activation
+        first = {"mlp.fc": ("up", "gate")}
+    elif "gate" in family.roles:  # `fc` is the layer under the activation, so `gate` is our `up`
+        first = {"mlp.fc": ("gate",), "mlp.gate": ("up",)}
     return {"attention.qkv": QKV, "attention.dense": ("o",), **first, "mlp.proj": ("down",)}
+
+
+def experts_in(family: Family, module: str) -> list[str]:
+    """The prefixes of the roles that a module stacks along a first axis; none in a dense one."""
+    return [f"expert{n}_" for n in range(family.experts)] if module.startswith("mlp.") else []
 
 
 def norms(family: Family) -> dict[str, str]:
     """Role -> module."""
     modules = {
         "attn_norm": "input_layernorm",
+        "attn_out_norm": "post_layernorm",
         "mlp_norm": "mlp_layernorm" if family == FALCON_40B else "post_layernorm",
+        "mlp_out_norm": "post_feedforward_layernorm",
         "q_norm": "attention.q_layernorm",
         "k_norm": "attention.k_layernorm",
+        "router": "mlp.router",
     }
+    if "attn_out_norm" in family.norms:
+        modules["mlp_norm"] = "pre_feedforward_layernorm"
     return {role: modules[role] for role in family.norms}
 
 

@@ -13,41 +13,46 @@ from distquant.tensorfile import NamedTensors
 from distquant.writers.bits import pack_int4
 from distquant.writers.tensorrt_llm import names
 from distquant.writers.tensorrt_llm.model_config import has_parallel_blocks
+from distquant.writers.tensorrt_llm.stored import as_stored
 
 
 def rank_tensors(result: Result, layout: Layout, stage: int, part: int) -> NamedTensors:
     """`stage` counts along the pipeline, and `part` within a stage."""
-    depth = result.arch.blocks // layout.pp
+    result, depth = as_stored(result), result.arch.blocks // layout.pp
     if stage == 0:
         yield from _table(result, "embedding", layout.tp, part)
         yield from _table(result, "positions", layout.tp, part)
+        yield from _norm(result, "embedding_norm")
     for index in range(stage * depth, (stage + 1) * depth):
         prefix = names.layer_prefix(result.arch, layout, index)
         yield from ((prefix + n, t) for n, t in _block(result, index, layout.tp, part))
     if stage == layout.pp - 1:
-        for kind in ("weight", "bias"):
-            if (tensor := result.source.outer(f"final_norm.{kind}")) is not None:
-                yield f"{names.OUTER['final_norm']}.{kind}", tensor
+        yield from _norm(result, "final_norm")
         # A tied head is written too: the last stage has no embedding to take it from.
         yield from _table(result, "head", layout.tp, part)
+
+
+def _norm(result: Result, role: str) -> NamedTensors:
+    for kind in ("weight", "bias"):
+        if (tensor := result.outer(f"{role}.{kind}")) is not None:
+            yield f"{names.OUTER[role]}.{kind}", tensor
 
 
 def _table(result: Result, role: str, tp: int, part: int) -> NamedTensors:
     rows, padding = names.table_rows(result.arch, role, tp, part)
     for kind in ("weight", "bias"):
         name = f"{names.OUTER[role]}.{kind}"
-        tensor = result.source.outer(f"{role}.{kind}", slice(0))
-        if tensor is None:
+        if (shape := result.shapes().outer(f"{role}.{kind}")) is None:
             continue
         if kind == "weight" and role in ("embedding", "head"):
             chunks = result.table("head" if role == "head" else "embedding", rows)
             yield from ((name, chunk.values) for chunk in chunks)
         else:
-            whole = result.source.outer(f"{role}.{kind}")
+            whole = result.outer(f"{role}.{kind}")
             assert whole is not None
             yield name, whole[rows.start : rows.stop]
         if padding:
-            yield name, tensor.new_zeros(padding, *tensor.shape[1:])
+            yield name, torch.zeros(padding, *shape.shape[1:], dtype=shape.dtype)
 
 
 def _block(result: Result, index: int, tp: int, part: int) -> NamedTensors:
@@ -59,11 +64,24 @@ def _block(result: Result, index: int, tp: int, part: int) -> NamedTensors:
         if result.plan.recipe == "int8":  # required, though each token finds its own scale
             yield f"{module}.scale_to_int", torch.ones(1)
     for module, roles in names.linears(family).items():
-        cuts = [(block.weights[r], names.share(result.arch, r, tp, part)) for r in roles]
-        tensors = _linear(result, cuts, roles[0] in names.ROW_ROLES, part)
+        experts, row = names.experts_in(family, module), roles[0] in names.ROW_ROLES
+        shares = {role: names.share(result.arch, role, tp, part) for role in roles}
+        layers = [
+            _linear(result, [(block.weights[e + r], shares[r]) for r in roles], row, part)
+            for e in experts or [""]
+        ]
+        tensors = _stacked(layers) if experts else layers[0]
         yield from ((f"{module}.{kind}", tensor) for kind, tensor in tensors.items())
     if block.k_scale is not None:
         yield names.KV_SCALE, block.k_scale
+
+
+def _stacked(experts: list[Tensors]) -> Tensors:
+    """Experts have their own weights and weight scales, and treat their inputs alike."""
+    return {
+        kind: first if kind in names.OF_THE_INPUT else torch.stack([own[kind] for own in experts])
+        for kind, first in experts[0].items()
+    }
 
 
 def _linear(result: Result, cuts: list[tuple[Weight, slice]], row: bool, part: int) -> Tensors:

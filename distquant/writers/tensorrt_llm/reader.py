@@ -23,6 +23,7 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
         first, last = ranks(0), ranks(layout.pp - 1)
         for role in ("embedding", "positions"):
             yield from _table(first, shapes, role)
+        yield from _norm(first[0], "embedding_norm", names.OUTER["embedding_norm"])
         yield from _norm(last[0], "final_norm", names.OUTER["final_norm"])
         yield from _table(last, shapes, "head")
         return
@@ -34,7 +35,10 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
     for module, roles in names.linears(arch.family).items():
         parts = [_module(file, prefix + module) for file in files]
         join = _row_layer if roles[0] in names.ROW_ROLES else _column_layer
-        yield from join(parts, shapes, roles)
+        experts = names.experts_in(arch.family, module)
+        for number, expert in enumerate(experts or [""]):
+            own = [_expert(part, number) for part in parts] if experts else parts
+            yield from ((expert + name, tensor) for name, tensor in join(own, shapes, roles))
     if stored := files[0].get(prefix + names.KV_SCALE):
         yield from ((name, stored.read(ALL_ROWS)) for name in ("k_scale", "v_scale"))
 
@@ -42,6 +46,10 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
 def _module(file: Checkpoint, module: str) -> dict[str, Tensor]:
     found = {name.rpartition("."): stored for name, stored in file.items()}
     return {kind: s.read(ALL_ROWS) for (owner, _, kind), s in found.items() if owner == module}
+
+
+def _expert(module: dict[str, Tensor], number: int) -> dict[str, Tensor]:
+    return {kind: t if kind in names.OF_THE_INPUT else t[number] for kind, t in module.items()}
 
 
 def _norm(file: Checkpoint, role: str, module: str) -> NamedTensors:

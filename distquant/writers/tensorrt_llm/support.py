@@ -12,21 +12,30 @@ from distquant.writers.tensorrt_llm.model_config import (
     attention_windows,
     family_keys,
     has_parallel_blocks,
+    sliding_period,
 )
 from distquant.writers.tensorrt_llm.names import ALGORITHMS, ROW_ROLES
+from distquant.writers.tensorrt_llm.rope import lacking_rope
 
 _ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-# Kind of rope scaling -> the settings that TensorRT-LLM reads as transformers does.
-_ROPE_SETTINGS = {
-    "default": (),
-    "linear": ("factor",),
-    "dynamic": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "beta_fast", "beta_slow"),
+_NO_STAGES = ("gptj", "phi3", "opt", "bloom")
+# Family -> the settings that its class in TensorRT-LLM fixes, and their values there.
+_FIXED: dict[str, dict[str, object]] = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False, "scale_attn_weights": True},
+    "gptj": {"layer_norm_epsilon": 1e-5},
+    "falcon": {"layer_norm_epsilon": 1e-5},
+    "bloom": {"layer_norm_epsilon": 1e-5, "apply_residual_connection_post_layernorm": False},
+    "opt": {
+        "enable_bias": True,
+        "layer_norm_elementwise_affine": True,
+        "_remove_final_layer_norm": False,
+    },
+    "qwen3": {"attention_bias": False},
+    "qwen3_moe": {"attention_bias": False, "hidden_act": "silu"},
+    "mixtral": {"hidden_act": "silu"},
+    "phi3": {"hidden_act": "silu"},
+    "gemma3_text": {"use_bidirectional_attention": False},
 }
-_ROPE_BASICS = ("rope_type", "type", "rope_theta", "original_max_position_embeddings")
-_ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "truncate": True}
-_FIXED_EPSILON = 1e-5
 _WEIGHT_ONLY_MULTIPLE = 64
 _GROUP_SIZES = (64, 128)
 
@@ -56,35 +65,23 @@ def _lacking(source: Source) -> Iterator[str]:
     arch, config, kind = source.arch, source.config, source.arch.model_type
     if kind not in FAMILY_KEYS:
         yield f"`{kind}` that distquant can write"
-    keys = family_keys(source)
-    if keys["hidden_act"] not in _ACTIVATIONS:
-        yield f"activation `{keys['hidden_act']}`"
-    yield from _lacking_rope(source)
-    if kind == "qwen3" and keys["attn_bias"]:
-        yield "bias on the attention output of Qwen3"
-    if kind == "gpt2" and config.scale_attn_by_inverse_layer_idx:
-        yield "`scale_attn_by_inverse_layer_idx`"
-    if kind == "gpt2" and not config.scale_attn_weights:
-        yield "GPT-2 without `scale_attn_weights`"
+    for key, fixed in _FIXED.get(kind, {}).items():
+        if (getattr(config, key) or False) != fixed:
+            yield f"`{kind}` with `{key}` {getattr(config, key)}, only {fixed}"
+    yield from lacking_rope(source)
+    activation = family_keys(source)["hidden_act"]
+    if activation not in (*_ACTIVATIONS, "swiglu"):
+        yield f"activation `{activation}`"
     if kind == "gptj" and arch.ffn_width != 4 * arch.width:
         yield "GPT-J with an `n_inner` other than 4 times its width"
-    if kind in ("gptj", "falcon") and keys["norm_epsilon"] != _FIXED_EPSILON:
-        yield f"`layer_norm_epsilon` but {_FIXED_EPSILON} in the final norm of `{kind}`"
     if kind == "falcon" and config.new_decoder_architecture and not config.parallel_attn:
         yield "`new_decoder_architecture` without `parallel_attn`"
-
-
-def _lacking_rope(source: Source) -> Iterator[str]:
-    if source.arch.model_type in ("gpt2", "gptj"):
-        return
-    rope = source.config.rope_parameters
-    kind = rope["rope_type"]
-    if kind not in _ROPE_SETTINGS or (kind != "default" and source.arch.model_type == "falcon"):
-        yield f"rope scaling `{kind}` for `{source.arch.model_type}`"
-    for key, value in rope.items():
-        known = key in (*_ROPE_BASICS, *_ROPE_SETTINGS[kind])
-        if not known and value not in (None, _ROPE_DEFAULTS.get(key)):
-            yield f"rope setting `{key}`"
+    if kind == "phi3" and arch.heads * arch.head_size != arch.width:
+        yield "Phi-3 with a `head_dim` other than its width over its heads"
+    if kind == "gemma3_text" and sliding_period(source) is None:
+        yield "`layer_types` but those in which every Nth layer has full attention"
+    if arch.family.experts == 1:
+        yield "mixture of one expert"
 
 
 def _check_tp(arch: Architecture, tp: int) -> None:
@@ -103,9 +100,11 @@ def _check_tp(arch: Architecture, tp: int) -> None:
 
 
 def _check_pp(source: Source, pp: int) -> None:
-    blocks = source.arch.blocks
-    if pp > 1 and source.arch.model_type == "gptj":
-        raise UserError("TensorRT-LLM's GPT-J has no pipeline stages. Use --tp in place of --pp.")
+    blocks, kind = source.arch.blocks, source.arch.model_type
+    if pp > 1 and kind in _NO_STAGES:
+        raise UserError(
+            f"TensorRT-LLM's `{kind}` has no pipeline stages. Use --tp in place of --pp."
+        )
     if pp > 1 and len(attention_windows(source)) > 1:
         raise UserError(
             "Only some of this model's layers have a sliding window, which distquant can't state "
@@ -118,16 +117,30 @@ def _check_pp(source: Source, pp: int) -> None:
 
 def _recipe_problem(recipe: str, source: Source, tp: int) -> str | None:
     arch = source.arch
-    if ALGORITHMS[recipe].own_attention and "q_norm" in arch.family.norms:
-        return "would drop this model's norms of queries and keys"
-    if ALGORITHMS[recipe].own_attention and getattr(source.config, "alibi", False):
-        return "lacks Falcon's scaled ALiBi"
+    if arch.family.experts and recipe in ("fp8-dynamic", "int8", "int8-static"):
+        return "has no kernel for experts"
+    if ALGORITHMS[recipe].own_attention and (problem := _per_token_problem(source)):
+        return problem
     if recipe == "fp8-dynamic" and arch.model_type == "qwen2":
         return "has an attention module that its Qwen can't call"
     multiple = _WEIGHT_ONLY_MULTIPLE * tp
     if recipe in ("w8", "w4") and (odd := _odd_width(arch, tp, multiple)):
         return f"needs widths that are multiples of {multiple} at --tp {tp}, and one is {odd}"
     return None
+
+
+def _per_token_problem(source: Source) -> str | None:
+    """These algorithms simplify attention, and make every norm of a block put out codes."""
+    norms = source.arch.family.norms
+    if "q_norm" in norms:
+        return "would drop this model's norms of queries and keys"
+    if "attn_out_norm" in norms:
+        return "would round the norms that feed this model's residual stream"
+    if source.arch.model_type == "opt":
+        return "has norms whose output its OPT doesn't accept"
+    positions = family_keys(source)["position_embedding_type"]
+    lacking = {"alibi_with_scale": "Falcon's scaled ALiBi", "long_rope": "rope scaling `longrope`"}
+    return f"lacks {lacking[positions]}" if positions in lacking else None
 
 
 def _odd_width(arch: Architecture, tp: int, multiple: int) -> int | None:
@@ -154,7 +167,7 @@ def _sparing_problem(recipe: str, layers: tuple[str, ...], source: Source, tp: i
         return None
     # Its loader clears these biases on all ranks but one, and a float layer needs them on each.
     for role in ROW_ROLES:
-        biased = f"{source.arch.family.module_of(role)}.bias" in source.block_names(0)
-        if biased and any(layer.endswith(f".{role}") for layer in layers):
+        spared = any(layer.endswith(f".{role}") for layer in layers)
+        if spared and f"{source.arch.family.module_of(role)}.bias" in source.block_names(0):
             return f"would lose the bias of a float `{role}` layer, unless --tp is 1"
     return None

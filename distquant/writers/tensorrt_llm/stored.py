@@ -1,0 +1,52 @@
+"""A result in the terms of TensorRT-LLM's model classes, where they differ from transformers'."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from distquant.model.source import ALL_ROWS
+from distquant.quant.unit import Block
+from distquant.result import Result
+
+_OPT_PADDING_POSITIONS = 2  # rows before that of the first token
+
+
+def as_stored(result: Result) -> Result:
+    return _Stored(result.source, result.plan, result.folder)
+
+
+class _Stored(Result):
+    def block(self, index: int) -> Block:
+        block = super().block(index)
+        norms = {
+            name: tensor.float() if name == "router.weight" else self._gain(tensor)
+            for name, tensor in block.norms.items()
+        }
+        return replace(block, norms=norms)
+
+    def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
+        if name.startswith("project_") or (tensor := super().outer(name, rows)) is None:
+            return None
+        if name == "final_norm.weight":
+            return self._gain(tensor)
+        if name == "positions.weight" and self.arch.model_type == "opt":
+            whole = super().outer(name)
+            assert whole is not None
+            return whole[_OPT_PADDING_POSITIONS:][rows]
+        if name == "embedding.weight" and (into := super().outer("project_in.weight")) is not None:
+            return _product(tensor, into.T)
+        if name == "head.weight" and (out_of := super().outer("project_out.weight")) is not None:
+            return _product(tensor, out_of)
+        return tensor
+
+    def _gain(self, norm: Tensor) -> Tensor:
+        """Its norms multiply by their weight alone."""
+        offset = self.arch.family.norm_offset
+        return norm + offset if offset else norm
+
+
+def _product(table: Tensor, projection: Tensor) -> Tensor:
+    """Its OPT has no projections around the blocks, so the tables take them in. In float64, so
+    that a row doesn't depend on the chunk that it is read in."""
+    return (table.to(torch.float64) @ projection.to(torch.float64)).to(table.dtype)

@@ -47,4 +47,4 @@ def files(result: Result, layout: Layout) -> Files:
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
-    return describe_servers(result.plan, result.arch.model_type, result.source.dtype_name, folder)
+    return describe_servers(result, folder)

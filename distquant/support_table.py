@@ -6,6 +6,7 @@ Whether a cell is possible comes from the target's `resolve`. How far it is prov
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +29,7 @@ _FALCON_40B = {"hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 
 # Families whose layouts fare differently. Any other is one row, of transformers' default sizes.
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "mistral": {"mistral": {}, "mistral, no window": {"sliding_window": None}},
+    "opt": {"opt": {}, "opt-350m": {"do_layer_norm_before": False, "word_embed_proj_dim": 512}},
     "falcon": {
         "falcon-rw": _FALCON_RW | {"alibi": True, "bias": True, "parallel_attn": False},
         "falcon-7b": {},
@@ -44,15 +46,21 @@ class Evidence:
     test: str
     claim: str
     level: str | None = None  # if it falls short of the writer's PROOF
+    but: tuple[tuple[str, str], ...] = ()  # rows and recipes that it leaves out
 
+
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+_GEMMAS = ("gemma", "gemma2", "gemma3_text")
 
 EVIDENCE = (
     Evidence(
         "hf",
         None,
-        ("fp8", "fp8-dynamic", "int8", "int8-static", "w8"),
+        ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4"),
         "test_transformers_computes_what_eval_simulates",
-        "transformers loads the export, and its logits are close to those that `eval` simulates",
+        "transformers loads the export, and its logits are close to those that `eval` simulates. "
+        "It leaves the inputs of experts unrounded, and can't load their `int8` or `int8-static`",
+        but=tuple(product(("mixtral", "qwen3_moe"), ("int8", "int8-static"))),
     ),
     Evidence(
         "hf",
@@ -62,15 +70,8 @@ EVIDENCE = (
         "transformers gives the original's logits from a float export",
     ),
     Evidence(
-        "hf",
-        ("llama", "qwen2", "gptj", "falcon-rw", "falcon-40b"),
-        ("w4",),
-        "test_transformers_runs_four_bits",
-        "the same for `w4`",
-    ),
-    Evidence(
         "tensorrt-llm",
-        None,
+        (*_LLAMAS, *_GEMMAS, "phi3", "mixtral", "bloom", "gpt2", "gptj", *VARIANTS["falcon"]),
         ("fp8",),
         "test_every_tensor_equals_modelopts",
         "`fp8` tensors equal NVIDIA ModelOpt's",
@@ -106,7 +107,7 @@ EVIDENCE = (
     ),
     Evidence(
         "mediapipe",
-        ("llama",),
+        ("llama", *_GEMMAS, "phi3"),
         ("int8", "w8", "w4"),
         "test_every_recipe_generates",
         "Google's LiteRT-LM generates text from the bundle",
@@ -117,6 +118,13 @@ EVIDENCE = (
         ("float",),
         "test_a_float_real_model_says_what_transformers_says",
         "in `float`, its text equals transformers'",
+    ),
+    Evidence(
+        "mediapipe",
+        (*_GEMMAS, "phi3"),
+        ("float",),
+        "test_gemma_and_phi_say_what_transformers_says",
+        "so it does for random models of Gemma and Phi-3",
     ),
     Evidence(
         "mediapipe",
@@ -136,7 +144,7 @@ EVIDENCE = (
     ),
     Evidence(
         "mediapipe-bins",
-        ("falcon-rw",),
+        ("falcon-rw", "gemma", "gemma2"),
         ("w8", "w4"),
         "test_files_equal_googles_byte_for_byte",
         "unsmoothed files equal those of Google's converter, with 4 and 8 bits for each kind of "
@@ -202,6 +210,7 @@ def _cell(target: str, recipe: str, row: str, source: Source) -> str:
     for evidence in EVIDENCE:
         # A row with a qualifier is a variant that tests/models.py lacks.
         covered = "," not in row if evidence.rows is None else row in evidence.rows
+        covered &= (row, recipe) not in evidence.but
         if evidence.target == target and recipe in evidence.recipes and covered:
             level = evidence.level or writer_for(target).PROOF
             return "**run**" if level == "run" else level

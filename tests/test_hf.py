@@ -176,7 +176,7 @@ def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, da
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-rw"])
-def test_transformers_runs_four_bits(name, tiny, data, tmp_path):
+def test_four_bits_are_labelled_and_run(name, tiny, data, tmp_path):
     folder, _ = export(tiny(name), tmp_path, "w4", *data, "--group-size", 32)
     labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
     found = labels.config_groups["group_0"].weights

@@ -37,7 +37,7 @@ def test_every_target_has_a_proof(target):
 
 def test_a_new_family_is_claimed_only_where_a_test_takes_every_family(monkeypatch):
     monkeypatch.setitem(FAMILIES, "ernie4_5", LLAMA)
-    monkeypatch.setattr(support_table, "FAMILIES", ["llama", "ernie4_5"])
+    monkeypatch.setattr(support_table, "FAMILIES", ["llama", "gemma", "ernie4_5"])
     monkeypatch.setitem(VARIANTS, "ernie4_5", {"ernie4_5": {"head_dim": 64}})
     sections = support_table.page().split("\n## [")[1:]
     assert [text.split("]")[0] for text in sections if "ernie4_5" in text] == ["hf", "npz"]

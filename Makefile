@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file stays on one process, since its tests share a cluster or a run.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test quick lint benchmark gpu
@@ -8,10 +10,10 @@ demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --durations=15
+	$(PYTEST) --durations=15
 
 quick: .venv/.dev
-	$(BIN)/python -m pytest -m 'not slow and not gpu'
+	$(PYTEST) -m 'not slow and not gpu'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,14 +1,20 @@
 import functools
 import json
 import os
+import signal
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are running tests too
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import models
 import pytest
 import torch
 from hypothesis import settings
+
+# A run in the background inherits an ignored SIGINT, and would hand that on to the jobs it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

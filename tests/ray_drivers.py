@@ -125,8 +125,6 @@ def mismatched(address):
 
 
 def busy():
-    # A test run in the background inherits an ignored SIGINT.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with private_ray(cpus=2, gpus=0):
         import ray
 

@@ -157,14 +157,14 @@ def preempted_with_grace(run_folder):
     return job.end()
 
 
-def hold(job, manifest, beyond):
-    """Suspend a job's command once it has a snapshot past that block, and give the block."""
+def hold(job, manifest):
+    """Suspend a job's command once it has taken a new snapshot, and give that one's block."""
 
     def snapshot():
         return manifest.exists() and (json.loads(manifest.read_text())["snapshot"] or 0)
 
-    driver = job.driver()
-    until(lambda: snapshot() > beyond or not driver.is_running(), "a snapshot")
+    driver, earlier = job.driver(), snapshot()
+    until(lambda: snapshot() > earlier or not driver.is_running(), "a snapshot")
     driver.suspend()
     return snapshot()
 
@@ -217,7 +217,7 @@ def main(folder, model, *flags):
     )
     troubled = sbatch("quantize.sbatch", model, "troubled", *flags, "--checkpoint-every=0.01")
     seen["together"] = side_by_side(plain, troubled)
-    first = hold(troubled, Path("troubled/run.json"), beyond=0)
+    hold(troubled, Path("troubled/run.json"))
     seen["plain"] = plain.end()
 
     every_gpu = f"--gpus-per-node={GPUS_PER_NODE}"
@@ -226,7 +226,7 @@ def main(folder, model, *flags):
     seen["printed"] = printed_scripts()
 
     troubled.says("start 2")
-    seen["snapshot_before_warning"] = hold(troubled, Path("troubled/run.json"), beyond=first)
+    seen["snapshot_before_warning"] = hold(troubled, Path("troubled/run.json"))
     # Less than five minutes are now left. Slurm looks every 30 s, so there is time for others.
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=5")
     seen |= beside_a_held_job(f"{AWKWARD}/{AWKWARD_RUN}")

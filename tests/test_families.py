@@ -23,6 +23,7 @@ from distquant.quant.statistics import FEW_TOKENS
 from distquant.run import statistics_file
 
 SAMPLES = 24
+QUICK = ("llama", "gpt2", "mixtral")
 # The most that each may move the logits. Random models are far touchier than trained ones.
 RECIPES = {"fp8": 0.5, "fp8-dynamic": 0.5, "int8": 0.25, "int8-static": 0.25, "w8": 0.1, "w4": 0.7}
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
@@ -51,7 +52,11 @@ class Case:
 
 @pytest.fixture(
     scope="module",
-    params=[(name, dtype) for name in models.CONFIGS for dtype in ("float32", "bfloat16")],
+    params=[
+        pytest.param((name, dtype), marks=() if name in QUICK else pytest.mark.slow)
+        for name in models.CONFIGS
+        for dtype in ("float32", "bfloat16")
+    ],
     ids="-".join,
 )
 def case(request, tiny, data, tmp_path_factory):

@@ -126,6 +126,7 @@ def test_ray_may_use_the_network_but_reports_nothing():
         "RAY_AUTH_MODE": "token",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off://",
+        "RAY_worker_niceness": "0",
     }
 
 
@@ -156,7 +157,7 @@ def test_a_failed_start_of_ray_is_tried_again(failures, monkeypatch):
 
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
     monkeypatch.setattr(slurm_node, "_start_daemons", start)
-    monkeypatch.setattr(slurm_node.session, "_without_side_services", nullcontext)
+    monkeypatch.setattr(slurm_node.session, "without_side_services", nullcontext)
     outcome = pytest.raises(UserError, match="did not start") if failures == 3 else nullcontext()
     with outcome, slurm_node._ray_node("127.0.0.1", None, None) as node:
         assert node == "node"

@@ -3,7 +3,6 @@
 For FP8 it also holds `hf_quant_config.json`, which TensorRT-LLM reads in place of those labels.
 """
 
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.result import Result
 from distquant.writers import Files
+from distquant.writers.common import copied_companions
 from distquant.writers.hf.labels import model_config, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
@@ -41,9 +41,7 @@ def files(result: Result, layout: Layout) -> Files:
     written: Files = {"config.json": partial(write_json, content=model_config(result))}
     if labels := tensorrt_labels(result):
         written["hf_quant_config.json"] = partial(write_json, content=labels)
-    for path in result.source.companions():
-        written[path.name] = partial(shutil.copyfile, path)
-    return written | weight_files(result)
+    return written | copied_companions(result.source) | weight_files(result)
 
 
 def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:

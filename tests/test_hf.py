@@ -114,6 +114,14 @@ def test_rope_is_written_for_old_and_new_loaders(tiny, tmp_path):
     assert torch.equal(models.load(folder)(tokens).logits, models.load(model)(tokens).logits)
 
 
+def test_only_a_smoothed_site_has_its_static_range_forecast(tiny, data, tmp_path):
+    folder, _ = export(tiny(), tmp_path, "int8-static", "--smooth", "norms", *data)
+    got = load_file(folder / "model.safetensors")
+    maxima = torch.load(tmp_path / "calibration/act_scales.pt")
+    for name in ("model.layers.0.mlp.down_proj", "model.layers.2.self_attn.o_proj"):
+        assert got[f"{name}.input_scale"].item() == pytest.approx(1.25 * maxima[name].max() / 127)
+
+
 def test_a_tied_head_is_left_out_and_the_tokenizer_is_unchanged(tiny, tmp_path):
     model = tiny("llama-biased-tied")
     folder, _ = export(model, tmp_path, "w8")

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from distquant.quant.plan import InputFormat, Plan
+from distquant.quant.plan import InputFormat
 from distquant.quant.statistics import FEW_TOKENS, SiteStatistics
 
 # How much more often new text passes a channel's maximum than more of the same text would.
@@ -17,11 +17,12 @@ _NOVELTY = 4
 _LEAST_MARGIN, _MOST_MARGIN = 1.05, 4.0
 
 
-def input_range(statistics: SiteStatistics, fmt: InputFormat | None, plan: Plan) -> Tensor:
-    """Where smoothing is searched, a forecast. Otherwise what was seen, times the headroom."""
+def input_range(statistics: SiteStatistics, fmt: InputFormat | None, searched: bool) -> Tensor:
+    """Where the site's smoothing is searched, a forecast. Otherwise what was seen, times the
+    headroom: there few channels are near the limit, and all the others would pay for a margin."""
     if fmt is None or fmt.per != "static":
         return statistics.peak
-    if plan.smooth == "none" or plan.alpha is not None:
+    if not searched:
         return statistics.peak * fmt.headroom
     # A channel that stayed quiet may yet fire as the typical one did.
     later = torch.maximum(statistics.absmax, statistics.absmax.median())

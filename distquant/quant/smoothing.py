@@ -47,7 +47,9 @@ def smooth_block(
         problem = SiteProblem(
             seen,
             # A fixed alpha is the paper's formula, on the maxima as they were seen.
-            input_range=seen.peak if plan.alpha is not None else input_range(seen, fmt.input, plan),
+            input_range=input_range(seen, fmt.input, searched=True)
+            if plan.alpha is None
+            else seen.peak,
             # Every site sees the original weights, so their order doesn't matter.
             consumers=[tensors[f"{role}.weight"].float() for role in site.consumers],
             producer=tensors[f"{site.producer}.weight"].float() if site.producer else None,

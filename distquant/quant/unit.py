@@ -182,7 +182,8 @@ def _calibrated_scales(
     for site in arch.family.sites:
         for role in site.consumers:
             if (fmt := plan.layer(index, role).input) and fmt.per == "static":
-                ranges = input_range(statistics.sites[site.name], fmt, plan)
+                searched = plan.alpha is None and site.name in smoothed.alphas
+                ranges = input_range(statistics.sites[site.name], fmt, searched)
                 peak = (ranges / smoothed.scales.get(site.name, 1.0)).max()
                 stored[f"{role}.input_scale"] = scale_for(peak, fmt.number).reshape(1)
     # Servers run a block's FP8 experts as one kernel, which takes the largest input scale.

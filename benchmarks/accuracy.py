@@ -8,7 +8,6 @@ from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
 OURS = [
     ("fp8",),
     ("int8",),
-    ("int8", "--rounding", "gptq"),
     ("int8", "--rotate", "--rounding", "gptq"),
     ("int8-static",),
     ("int8-static", "--keep-float", "auto:6"),
@@ -21,11 +20,12 @@ def accuracy(bench: Bench) -> None:
     """SmolLM2-135M, calibrated on 32 samples and scored on 8 windows of 512 tokens."""
 
     def scored(folder: object) -> list[str]:
-        run = measure(sys.executable, HERE / "score.py", SMOL, folder, bench.test_text)
-        figures = json.loads(run.out)
-        return [f"{figures['kl']:.4f}", f"{figures['perplexity']:.2f}", f"{figures['float']:.2f}"]
+        command = (sys.executable, HERE / "score.py", SMOL, folder, bench.test_text)
+        first, other = (json.loads(measure(*command, skip).out) for skip in (0, 40))
+        perplexities = (f"{first[name]:.2f}" for name in ("perplexity", "float"))
+        return [f"{first['kl']:.4f}", *perplexities, f"{other['kl']:.4f}"]
 
-    header("Tool", "Setting", "KL", "Perplexity", "Float")
+    header("Tool", "Setting", "KL", "Perplexity", "Float", "KL, other windows")
     for recipe, *flags in OURS:
         bench.distquant("quantize", *bench.job(SMOL, recipe), *flags)
         row(

@@ -182,7 +182,8 @@ def test_what_is_passed_over_gets_a_warning(read, caplog):
         ("a.parquet", CLEAN["parquet"][:-20], None, "damaged"),
         ("a.xlsx", "PK", None, r"format of .*a\.xlsx.*\.jsonl"),
     ],
-    ids=lambda value: repr(value)[:24],
+    # No bytes in an id: gzip's hold the time, and every process must collect the same ids.
+    ids=lambda value: "bytes" if isinstance(value, bytes) else repr(value)[:24],
 )
 def test_bad_files(read, name, content, column, message):
     with pytest.raises(UserError, match=message):

@@ -151,6 +151,7 @@ def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-rw", "gpt2", "bloom", "mixtral"])
+@pytest.mark.slow
 def test_batch_size_changes_statistics_only_by_rounding(name, tiny, data, tmp_path):
     runs = [smooth_only(tiny(name), tmp_path / f"{n}", *data, "--batch-size", n) for n in (1, 5)]
     for position in range(4):

@@ -108,6 +108,7 @@ def test_files_equal_googles_byte_for_byte(tiny, tmp_path, monkeypatch):
     [*(("falcon-rw", case) for case in CASES), ("gemma", CASES[1]), ("gemma2", CASES[5])],
     ids=str,
 )
+@pytest.mark.slow
 def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
     source = tiny(name, **SETTINGS[name])
     folder = export(source, tmp_path, case)

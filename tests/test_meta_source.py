@@ -64,6 +64,7 @@ def made(tiny, tmp_path_factory):
         ("mistral", {"dtype": torch.float16, "sliding_window": None}),
     ],
 )
+@pytest.mark.slow
 def test_a_trip_through_every_layout_changes_nothing(name, settings, tiny, tmp_path):
     folder = model = tiny(name, **settings)
     steps = [("meta", "--shards", 8, *LLAMA2), ("meta-chunks",), ("meta", "--shards", 4), ("hf",)]

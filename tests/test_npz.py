@@ -106,6 +106,7 @@ def rebuilt_as_documented(folder):
 
 
 @every_family
+@pytest.mark.slow
 def test_unsmoothed_files_equal_torchs(name, tiny, tmp_path):
     folder = export(tiny(name), tmp_path / "run", "--smooth", "none")
     assert_same_files(folder, quantized_by_torch(language_model(tiny(name))), tmp_path / "torch")
@@ -134,6 +135,7 @@ def test_a_real_model_equals_torchs(tmp_path):
         "phi3",
     ],
 )
+@pytest.mark.slow
 def test_the_export_alone_gives_the_simulated_logits(name, tiny, data, tmp_path):
     folder = export(tiny(name), tmp_path, *data, "--pth")
     distquant("verify", folder)

@@ -64,16 +64,8 @@ def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_p
 
 
 def test_the_same_bytes_for_one_and_three_workers(data, tmp_path):
+    flags = ("--recipe", "int8-static", "--kv-cache", "fp8", "--batch-size", 3)
     for workers in (1, 3):
-        flags = (
-            "--recipe",
-            "int8-static",
-            "--kv-cache",
-            "fp8",
-            "--batch-size",
-            3,
-            "--workers",
-            workers,
-        )
-        distquant_process("quantize", SMOL, "--out", tmp_path / str(workers), *data, *flags)
+        place = ("--out", tmp_path / str(workers), "--workers", workers)
+        distquant_process("quantize", SMOL, *place, *data, *flags, "--dtype", "float32")
     assert digests(tmp_path / "3/exports") == digests(tmp_path / "1/exports")

@@ -85,6 +85,7 @@ def test_an_integer_source_is_refused(recipe, tiny, data, tmp_path):
 
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("kind", ["safetensors", "bin", "old bin"])
+@pytest.mark.slow
 def test_every_kind_of_weight_file_gives_the_same_export(kind, shards, tiny, model, data, tmp_path):
     tensors = {n: t.clone() for n, t in load_file(model / "model.safetensors").items()}
     (model / "model.safetensors").unlink()
@@ -162,6 +163,7 @@ def test_a_norm_that_cannot_take_a_scale_is_left_alone(name, settings, tiny, dat
         ("gemma", "fp8", "auto"),
     ],
 )
+@pytest.mark.slow
 def test_dead_channels_give_finite_positive_scales(
     name, recipe, alpha, dtype, tiny, data, tmp_path
 ):
@@ -202,6 +204,7 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
     [("fp8",), ("int8-static",), ("w4", "--group-size", 32), ("int8", "--rounding", "gptq")],
     ids=lambda flags: flags[0],
 )
+@pytest.mark.slow
 def test_an_expert_that_no_token_reaches_gets_a_fallback(flags, tiny, data, tmp_path):
     source = shutil.copytree(tiny("qwen3_moe", num_experts=12), tmp_path / "model")
     silent = "model.layers.1.mlp.experts.3.up_proj.weight"  # so its inner values are all zero

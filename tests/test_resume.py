@@ -72,6 +72,7 @@ def damaged_copy(run, tmp_path, pattern, damage):
         ("exports/hf*/distquant.json", "hf-int8-static is incomplete or altered"),
     ],
 )
+@pytest.mark.slow
 def test_a_finished_run_is_repaired(command, finished, tmp_path, pattern, warning, damage):
     run = damaged_copy(finished, tmp_path, pattern, damage)
     err = distquant(*command(run)).err

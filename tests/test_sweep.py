@@ -35,6 +35,7 @@ def sweep(tiny, text_file, held_out, tmp_path):
 
 
 @pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.slow
 def test_each_trial_equals_a_lone_quantize_and_eval(rotate, sweep, tiny, data, held_out, tmp_path):
     grid = {
         "recipe": ["int8", "int8-static"],

@@ -157,6 +157,7 @@ SPARING = ("fp8", "int8-static", "w8", "w4")
     ],
     ids=["stages", "explicit-smoothers"],
 )
+@pytest.mark.slow
 def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp_path):
     model = tiny(name, **changes)
     exact = exact_logits(model)
@@ -193,6 +194,7 @@ def test_experts_are_spared_together(tiny, data, tmp_path):
         ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 16}),
     ],
 )
+@pytest.mark.slow
 def test_variants_give_transformers_logits(name, changes, tmp_path):
     model = models.save_model(name, tmp_path / "m", **copy.deepcopy(changes))
     ((folder, result),) = export(model, tmp_path / "run", ["float"], "--tp", 4)

@@ -19,6 +19,7 @@ from ring_case import assert_same_run
 from safetensors.torch import load_file
 from whole_model import whole_model_pass
 
+from distquant.model import kernels
 from distquant.quant.statistics import FEW_TOKENS
 from distquant.run import statistics_file
 
@@ -170,8 +171,10 @@ def test_float16_with_a_fixed_alpha_stays_close(name, tiny, data, tmp_path):
 
 @pytest.mark.parametrize("length", [129, 200, 256])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gptj"])
-def test_long_sequences_give_transformers_logits(name, length, tiny, tmp_path):
+def test_long_sequences_give_transformers_logits(name, length, tiny, tmp_path, monkeypatch):
     distquant("quantize", tiny(name), "--out", tmp_path, "--recipe", "float")
     tokens = models.some_tokens(length)
     expected = models.load(tiny(name))(tokens).logits
-    assert relative_error(simulated_logits(stored_result(tmp_path), tokens), expected) < 1e-5
+    for slow_mkl in (False, torch.backends.mkldnn.is_available()):  # Intel's kernels, and AMD's
+        monkeypatch.setattr(kernels, "_SLOW_MKL", slow_mkl)
+        assert relative_error(simulated_logits(stored_result(tmp_path), tokens), expected) < 1e-5

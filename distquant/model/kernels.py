@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +16,18 @@ ATTENTION = "distquant_sdpa"
 _QUERY_ROWS = 64
 _TORCH_KEY_TILE = 512
 
-# torch gives float32 products to MKL, which runs at half speed on AMD processors. oneDNN, also
-# inside torch, does not.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+# torch gives float32 products, attention's too, to MKL. On Intel's processors nothing here beats
+# that, but on AMD's it runs at half speed. oneDNN, also inside torch, does not.
+_SLOW_MKL = (
+    platform.system() == "Linux"
+    and torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and "GenuineIntel" not in Path("/proc/cpuinfo").read_text()
+)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32:
+    if _SLOW_MKL and inputs.is_cpu and inputs.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)
 
@@ -32,7 +38,8 @@ def _attention(
     """torch's causal kernel skips only whole tiles of keys, so nothing in a short sequence.
     Taking the queries in strips skips nearly all of the masked half."""
     length = query.shape[2]
-    if not (query.is_cpu and mask is None and 2 * _QUERY_ROWS < length <= _TORCH_KEY_TILE):
+    short = 2 * _QUERY_ROWS < length <= _TORCH_KEY_TILE
+    if not (_SLOW_MKL and query.is_cpu and mask is None and short):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     causal = query.new_full((length, length), -torch.inf).triu_(1)
     strips = []

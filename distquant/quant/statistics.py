@@ -71,14 +71,19 @@ class Positions:
 
     padding: Tensor | None  # [sequences, positions] bool
     sampled: Tensor  # as `Batch.sampled`
+    skipped: Tensor  # where first tokens and padding are in the flat batch
     length: int
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "Positions":
         length = batch.tokens.shape[1]
         padding = torch.arange(length) >= torch.tensor(batch.lengths)[:, None]
-        sampled = torch.tensor(batch.sampled).to(device, non_blocking=True)
-        return cls(padding.to(device, non_blocking=True) if batch.padded else None, sampled, length)
+        skipped = (padding | (torch.arange(length) == 0)).flatten().nonzero()[:, 0]
+        padding, sampled, skipped = (
+            tensor.to(device, non_blocking=True)
+            for tensor in (padding, torch.tensor(batch.sampled), skipped)
+        )
+        return cls(padding if batch.padded else None, sampled, skipped, length)
 
 
 class SiteObserver:
@@ -98,14 +103,11 @@ class SiteObserver:
         slots, sequences, places = positions.sampled
         self._rows[slots] = inputs[sequences, places]
         self._first_absmax = torch.maximum(self._first_absmax, absmax(inputs[:, 0], 0))
-        # One float32 copy serves both reductions.
-        magnitudes = inputs.abs().float()
-        magnitudes[:, 0] = 0
-        if positions.padding is not None:
-            magnitudes.masked_fill_(positions.padding[..., None], 0)
-        magnitudes = magnitudes.flatten(0, 1)
-        self._absmax = torch.maximum(self._absmax, magnitudes.amax(0))
-        self._square_sum += magnitudes.square_().sum(0)
+        # One float32 copy serves both reductions. Sequence by sequence, threads read it in order.
+        magnitudes = inputs.flatten(0, 1).abs().float().index_fill_(0, positions.skipped, 0)
+        magnitudes = magnitudes.unflatten(0, inputs.shape[:2])
+        self._absmax = torch.maximum(self._absmax, magnitudes.amax(1).amax(0))
+        self._square_sum += magnitudes.square_().sum(1).sum(0)
 
     def result(self) -> SiteStatistics:
         return SiteStatistics(

@@ -89,8 +89,10 @@ def test_preemption_and_the_time_limit_change_no_byte(seen, folder, one_process)
     assert "DUE TO PREEMPTION" in first
     assert "Early warning" in second and "Requeueing" in second
     earlier, later = (int(re.search(r"Resuming at block (\d+)", s)[1]) for s in (second, third))
-    # A snapshot after block N resumes at N + 1, so the warning made a later one.
-    assert 0 < earlier <= seen["snapshot_before_warning"] < later - 1
+    # A snapshot after block N resumes at N + 1. The warning makes a later one, unless the minute
+    # for which the test suspends the driver cost the workers their queued calls.
+    assert 0 < earlier <= seen["snapshot_before_warning"] < later, job["log"]
+    assert later > seen["snapshot_before_warning"] + 1 or "Lost a worker" in second, job["log"]
     assert digests(folder / "work/troubled/exports") == one_process
 
 

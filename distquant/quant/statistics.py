@@ -79,11 +79,12 @@ class Positions:
         length = batch.tokens.shape[1]
         padding = torch.arange(length) >= torch.tensor(batch.lengths)[:, None]
         skipped = (padding | (torch.arange(length) == 0)).flatten().nonzero()[:, 0]
-        padding, sampled, skipped = (
-            tensor.to(device, non_blocking=True)
-            for tensor in (padding, torch.tensor(batch.sampled), skipped)
+        return cls(
+            padding.to(device, non_blocking=True) if batch.padded else None,
+            torch.tensor(batch.sampled).to(device, non_blocking=True),
+            skipped.to(device, non_blocking=True),
+            length,
         )
-        return cls(padding if batch.padded else None, sampled, skipped, length)
 
 
 class SiteObserver:

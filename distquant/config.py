@@ -52,6 +52,13 @@ def _size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def ray_address(text: str) -> str:
+    """The refusal leaves the address out, so that a password reaches no log or saved config."""
+    if "@" in text:
+        raise UserError("A Ray address takes no user or password. Give the head's HOST:PORT.")
+    return text
+
+
 def _bits(text: str) -> int:
     return int(one_of(text, ("4", "8")))
 
@@ -173,7 +180,9 @@ class WorkerOptions:
         None, integer(1, 4096), "N", "default: one per GPU, or one without GPUs"
     )
     device: str = choice("auto", ("auto", "cpu", "cuda"), "what the workers compute on")
-    ray: str | None = option(None, str, "ADDRESS", "use this Ray cluster, not a private one")
+    ray: str | None = option(
+        None, ray_address, "ADDRESS", "use this Ray cluster, not a private one"
+    )
     gpus_per_worker: int = option(1, integer(1, 64), "N", "for a block that one GPU can't hold")
     resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
     checkpoint_every: float | None = option(

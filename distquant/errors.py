@@ -1,5 +1,12 @@
+import re
+
+
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        # Messages quote addresses, ours and libraries', and end up in shared logs.
+        super().__init__(re.sub(r"(:/+)[^\s/@:]*:\S*@", r"\1", message))
 
 
 def first_line(error: BaseException) -> str:

@@ -2,17 +2,21 @@
 
 import os
 import subprocess
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import pytest
-from helpers import refusal
+from helpers import distquant_process, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from ray_job_cluster import free_port
 
 from distquant.cli import parse_command
 from distquant.cluster import ray_job
+from distquant.cluster.session import LOOPBACK_ONLY, NO_USAGE_STATS
 from distquant.errors import UserError
 
 
@@ -167,3 +171,67 @@ def test_a_job_without_an_exit_code_is_no_success(follow, caplog):
     assert follow(("STOPPED", "")) == 143
     assert follow(("FAILED", RuntimeError("no log"))) == 1
     assert "its node died" in caplog.text
+
+
+@contextmanager
+def listener():
+    """A server that turns every request down. Gives its port, and the requests' headers."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers)
+            self.send_error(500)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server.server_port, seen
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "sent"),
+    [("http://localhost", "Bearer a-token"), ("me:s3cr%65t@127.0.0.1", "Basic bWU6czNjcmV0")],
+)
+def test_no_secret_reaches_a_proxy_or_a_message(place, sent):
+    with listener() as (port, at_dashboard), listener() as (proxy_port, at_proxy):
+        variables = dict.fromkeys(("http_proxy", "all_proxy"), f"http://127.0.0.1:{proxy_port}")
+        variables |= {"no_proxy": "", "NO_PROXY": ""} | NO_USAGE_STATS | LOOPBACK_ONLY
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token"}
+        command = ("submit", "ray", "--address", f"{place}:{port}", "--", "verify", "/run")
+        output = distquant_process(*command, status=2, **variables)
+    assert not at_proxy and [headers["Authorization"] for headers in at_dashboard] == [sent]
+    assert "No Ray Jobs server" in output.err and "s3cr" not in output.out + output.err
+
+
+@pytest.mark.parametrize(
+    ("url", "has_secret", "direct"),
+    [
+        ("http://[::1]:8265", False, True),
+        ("https://127.0.0.2", False, True),
+        ("http://head.example.test:8265", True, True),
+        ("http://head.example.test:8265", False, False),
+        ("https://head.example.test", True, False),  # the proxy carries it, and can't read it
+    ],
+)
+def test_when_the_proxy_is_passed_by(url, has_secret, direct):
+    assert bool(ray_job._proxies(url, has_secret)) == direct
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "submit ray --address ray://me:s3cret@head:10001 -- verify /run",
+        "submit ray --address me:1/s3cret@x@head -- verify /run",
+        "quantize MODEL --out /run --ray me:s3cret@head:6379",
+        "inspect https://me:s3cret@files.example.test/model.safetensors",
+    ],
+)
+def test_a_refusal_shows_no_password(command):
+    assert "s3cret" not in refusal(*command.split())

@@ -1,8 +1,10 @@
 """Run a command on a Ray cluster, through the Jobs API. Importing this does not import Ray."""
 
 import argparse
+import ipaddress
 import logging
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -16,7 +18,7 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import distquant
 from distquant import cli
@@ -32,6 +34,8 @@ POLL_SECONDS = 1
 REQUEST_SECONDS = (10, 120)  # to connect, and to answer
 OUTAGE_SECONDS = 300
 
+Login = tuple[str, str] | None
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -44,12 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
-    url = dashboard_url(options.address)
+    address, login = split_login(options.address)
+    url = dashboard_url(address)
     check_paths(config)
     with tempfile.TemporaryDirectory(prefix="dq-job-") as folder:
         line = entrypoint(options.python, pack(command, Path(folder)))
         # The id is ours, so that even a job whose submission was interrupted can be stopped.
-        job = Job(_connect(url), f"distquant-{secrets.token_hex(6)}")
+        job = Job(_connect(url, login), f"distquant-{secrets.token_hex(6)}")
         try:
             job.start(line, Path(folder, PACKAGE))
             if options.no_wait:
@@ -59,6 +64,13 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
         except KeyboardInterrupt:
             job.stop()
             raise
+
+
+def split_login(address: str) -> tuple[str, Login]:
+    """The address alone, which is all that messages show, and any `user:password@` from it."""
+    scheme, login, place = re.findall(r"(\w+://)?(?:(.*)@)?(.*)", address.strip(), re.DOTALL)[0]
+    user, _, password = login.partition(":")
+    return scheme + place, (unquote(user), unquote(password)) if login else None
 
 
 def dashboard_url(address: str) -> str:
@@ -144,15 +156,27 @@ def entrypoint(python: str, command: list[str]) -> str:
     return f"{enter} && {setting} && exec {run}"
 
 
-def _connect(url: str) -> Any:
+def _proxies(url: str, has_secret: bool) -> dict[str, str]:
+    """For `requests`, which otherwise follows `http_proxy` everywhere. A proxy can't reach our
+    loopback, and would read a token or password that travels in plain HTTP."""
+    host = urlsplit(url).hostname or ""
+    direct = f".{host}".endswith(".localhost") or (has_secret and url.startswith("http:"))
+    with suppress(ValueError):
+        direct |= ipaddress.ip_address(host).is_loopback
+    return {"no_proxy": host} if direct else {}
+
+
+def _connect(url: str, login: Login) -> Any:
     head.check_token_file()
     import ray
     from ray.exceptions import AuthenticationError
     from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):
-        def _do_request(self, *args: Any, **options: Any) -> Any:  # Ray's own has no timeout
-            return super()._do_request(*args, timeout=REQUEST_SECONDS, **options)
+        def _do_request(self, *args: Any, **options: Any) -> Any:
+            proxies = _proxies(url, has_secret=bool(login or self._headers))
+            options |= {"auth": login, "proxies": proxies, "timeout": REQUEST_SECONDS}
+            return super()._do_request(*args, **options)
 
     for chatty in "ray", "ray.dashboard.modules.dashboard_sdk":
         logging.getLogger(chatty).setLevel(logging.WARNING)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
-from distquant.config import WorkerOptions
+from distquant.config import WorkerOptions, ray_address
 from distquant.engine.memory import REMEDY
 from distquant.engine.worker import Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
@@ -125,7 +125,7 @@ class Workers:
 
 def cluster_address(options: WorkerOptions) -> str | None:
     """A job's launcher names its cluster in the environment."""
-    return options.ray or os.environ.get("DISTQUANT_RAY")
+    return options.ray or ray_address(os.environ.get("DISTQUANT_RAY", "")) or None
 
 
 def local_gpus(options: WorkerOptions) -> int:

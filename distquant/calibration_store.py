@@ -10,12 +10,20 @@ from safetensors.torch import load_file
 from distquant import act_scales, data
 from distquant.config import DataOptions
 from distquant.errors import UserError
-from distquant.files import atomic, checksum
+from distquant.files import atomic, checksum, readers_of, restrict
 from distquant.model.architecture import Tensors
 from distquant.model.source import Source
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.quant.plan import Plan
-from distquant.run import ACT_SCALES, TOKENS, CalibrationRecord, Run, statistics_file
+from distquant.run import (
+    ACT_SCALES,
+    CALIBRATION,
+    SNAPSHOTS,
+    TOKENS,
+    CalibrationRecord,
+    Run,
+    statistics_file,
+)
 from distquant.tensorfile import save_tensors
 
 log = logging.getLogger(__name__)
@@ -28,6 +36,8 @@ class Calibration:
     record: CalibrationRecord
     rows: Rows
     maxima: Tensors | None = None  # from --act-scales, in place of rows
+    # The files that the rows came from. None: from a place that may be private.
+    origins: tuple[Path, ...] | None = ()
 
     def batches(self) -> list[Batch]:
         return make_batches(self.rows, self.record.settings["batch_size"]) if self.rows else []
@@ -45,20 +55,19 @@ def choose_calibration(
     same_data = run.calibration and {"pack": False} | run.calibration.settings == settings
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
-        return stored_calibration(run, source, [])
+        return replace(stored_calibration(run, source, []), origins=data.origins(options))
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab)
     check_tokens(rows, source)
     batches = make_batches(rows, options.batch_size)
-    return Calibration(
-        CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows))), rows
-    )
+    record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)))
+    return Calibration(record, rows, origins=data.origins(options))
 
 
 def imported_calibration(file: Path, source: Source, plans: list[Plan]) -> Calibration:
     maxima = act_scales.read_act_scales(file, source.arch, plans)
     record = CalibrationRecord({"act_scales": str(file.resolve())}, checksum(file), 0, 0)
-    return Calibration(record, [], maxima)
+    return Calibration(record, [], maxima, (file,))
 
 
 def stored_calibration(run: Run, source: Source, plans: list[Plan]) -> Calibration:
@@ -94,6 +103,9 @@ def check_tokens(rows: Rows, source: Source) -> None:
 def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
     """Keep the tokens, or else turn a file of maxima into the run's statistics."""
     run.calibration = calibration.record
+    guard(run, CALIBRATION, calibration)
+    if (run.folder / SNAPSHOTS).exists():
+        guard(run, SNAPSHOTS, calibration)
     if calibration.maxima is None:
         tokens = torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32)
         lengths = torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32)
@@ -110,9 +122,20 @@ def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
         run.files[name] = checksum(run.folder / name)
 
 
+def guard(run: Run, name: str, calibration: Calibration) -> None:
+    """Make a folder of the run no more readable than the text: tokens, sampled activations and
+    hidden states can all be decoded to it. Files then take their modes from the folder."""
+    folder, origins = run.folder / name, calibration.origins
+    folder.mkdir(exist_ok=True)
+    bits = 0o700 if origins is None else (run.folder / CALIBRATION).stat().st_mode & 0o777
+    for origin in origins or ():
+        bits &= readers_of(origin, folder)
+    restrict(folder, bits)
+
+
 def save_act_scales(run: Run, calibration: Calibration, source: Source) -> None:
     scales = calibration.maxima or act_scales.from_statistics(run.folder, source.arch)
     # Through a file object, torch records no file name in the archive.
-    with atomic(run.folder / ACT_SCALES) as path, path.open("wb") as file:
+    with atomic(run.folder / ACT_SCALES, guarded=True) as path, path.open("wb") as file:
         torch.save(scales, file)
     run.files[ACT_SCALES] = checksum(run.folder / ACT_SCALES)

@@ -14,13 +14,22 @@ from contextlib import suppress
 from dataclasses import replace
 from math import lcm
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from distquant.cli import COMMANDS, parse_command
 from distquant.config import ConvertConfig, Layout, NumberOptions, group
 from distquant.errors import UserError
-from distquant.files import PARTIAL, checksum, damaged, read_json, write_json
+from distquant.files import (
+    PARTIAL,
+    atomic,
+    atomic_folder,
+    checksum,
+    copy_access,
+    damaged,
+    entries,
+    read_json,
+    write_json,
+)
 
 if TYPE_CHECKING:  # the rest imports torch, so it waits until there is work
     from distquant.model.source import Source
@@ -217,24 +226,29 @@ def _check_replaceable(places: list[Path], runs: list[Path]) -> None:
 
     records = [r for run in runs if is_run(run) for r in read_run(run).exports.values()]
     ours = {digest for record in records for digest in record["files"].values()}
-    for path in (p for place in places for p in (place, *sorted(place.rglob("*")))):
-        if path.is_file() and not (
-            read_json(path) in records if path.name == RECORD else ours and checksum(path) in ours
-        ):
+    for path in (p for place in places for p in (place, *(place / n for n in entries(place)))):
+        if path.is_file() and not path.is_symlink():
+            in_the_way = (
+                read_json(path) not in records
+                if path.name == RECORD
+                else not (ours and checksum(path) in ours)
+            )
+        else:
+            in_the_way = path not in places or path.is_file()
+        if in_the_way:
             raise UserError(f"{path} is in the way, and this command didn't write it. Move it.")
 
 
 def _publish(exported: Path, place: Path) -> None:
     """Give a file or folder a second name, whole or not at all."""
-    with TemporaryDirectory(PARTIAL, f".{place.name}.", place.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        if exported.is_dir():
-            shutil.copytree(exported, new, copy_function=_link)
-        else:
+    if not exported.is_dir():
+        with atomic(place) as new:
             _link(exported, new)
-        if place.exists():
-            place.rename(old)
-        new.rename(place)
+        return
+    with atomic_folder(place) as new:
+        for name in entries(exported):
+            (new / name).parent.mkdir(exist_ok=True)
+            _link(exported / name, new / name)
 
 
 def _link(existing: str | Path, new: str | Path) -> None:
@@ -247,17 +261,18 @@ def _link(existing: str | Path, new: str | Path) -> None:
 def _convert(config: ConvertConfig, source: Source) -> str:
     """`distquant convert`, which on its own refuses a folder that holds the user's files."""
     from distquant import pipeline, summary
-    from distquant.export_folder import RECORD, read_record
+    from distquant.export_folder import RECORD, read_record, refuse_edits
     from distquant.exports import plan_export
     from distquant.model.meta_params import PARAMS
 
     folder = Path(config.out).resolve()
     staging = folder / f".distquant{PARTIAL}"
     earlier = read_record(folder) if (folder / RECORD).is_file() else {"files": {}}
-    edited = damaged(folder, {n: sha for n, sha in earlier["files"].items() if n == PARAMS})
-    ours = {RECORD, *earlier["files"]} - set(edited)
-    present = (p for p in folder.rglob("*") if not p.is_dir() and staging not in p.parents)
-    theirs = sorted({str(path.relative_to(folder)) for path in present} - ours)
+    faulty = damaged(folder, earlier["files"])
+    # An edited params.json has become the user's, and so has a link under any name.
+    ours = {RECORD, *earlier["files"]} - ({PARAMS} & set(faulty))
+    ours = {name for name in ours if not (folder / name).is_symlink()}
+    theirs = [n for n in entries(folder) if n not in ours and not n.startswith(staging.name)]
     if not theirs and not staging.exists():
         return "\n".join(summary.describe_export(pipeline.convert(config), []))
     wanted = plan_export(config.to, NumberOptions(), group(config, Layout), source)
@@ -268,9 +283,19 @@ def _convert(config: ConvertConfig, source: Source) -> str:
     same = earlier | wanted.identity(source, None) == earlier
     if earlier["files"] and not (same or config.overwrite):
         raise UserError(f"{folder} holds another export. Pass --overwrite; your own files stay.")
-    written = pipeline.convert(replace(config, out=str(staging), overwrite=True))
-    for path in [p for p in folder.iterdir() if p.name in ours]:
-        path.unlink()
+    at_risk = [] if config.overwrite else [name for name in faulty if name in ours]
+    refuse_edits(folder, at_risk)
+    shutil.rmtree(staging, ignore_errors=True)
+    written = pipeline.convert(replace(config, out=str(staging)))
+    try:
+        refuse_edits(folder, at_risk, staging)
+    except UserError:
+        shutil.rmtree(staging)
+        raise
+    for name in ours:
+        if (staging / name).exists():
+            copy_access(folder / name, staging / name)
+        (folder / name).unlink(missing_ok=True)
     kept = [f"Kept your {name}." for name in _merge(staging, folder, theirs)]
     return "\n".join(summary.describe_export(replace(written, folder=folder, reused=False), kept))
 
@@ -284,6 +309,7 @@ def _merge(staging: Path, folder: Path, theirs: list[str]) -> list[str]:
     record["kept"] = theirs
     clashes = [name for name in theirs if record["files"].pop(name, None)]
     for name in record["files"]:
+        (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).rename(folder / name)
     if CHECKLIST in record["files"] and clashes:
         listed = [line.split()[1] for line in (folder / CHECKLIST).read_text().splitlines()]

@@ -1,13 +1,11 @@
 """An export's folder: what it already holds, and replacing it so that nothing unfinished looks
 finished. `distquant.json` in it says what it was made from, and lists its files' checksums."""
 
-import glob
 import logging
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +15,17 @@ from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
 from distquant.exports import Export
-from distquant.files import PARTIAL, checksum, damaged, json_text, read_json, write_json
+from distquant.files import (
+    atomic_folder,
+    checksum,
+    damaged,
+    entries,
+    is_start_of,
+    json_text,
+    read_json,
+    write_json,
+)
+from distquant.model.checkpoint import open_file
 from distquant.model.source import source_on_this_node
 from distquant.progress import progress
 from distquant.result import Result
@@ -46,6 +54,8 @@ class Destination:
     folder: Path
     identity: Record
     finished: bool  # the folder already holds this export, intact
+    overwrite: bool
+    held: Record  # the record of what the folder holds
 
     @classmethod
     def check(
@@ -58,56 +68,83 @@ class Destination:
     ) -> "Destination":
         """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
         _check_writable(folder)
-        present = {str(p.relative_to(folder)) for p in folder.rglob("*") if not p.is_dir()}
-        record = known or (read_record(folder) if RECORD in present else {"files": {}})
-        changed = [key for key, value in identity.items() if record.get(key) != value]
-        recorded = (
-            RECORD in present and (folder / RECORD).read_bytes() == json_text(record).encode()
-        )
-        if recorded and not changed and not damaged(folder, record["files"]):
-            return cls(export, folder, identity, finished=True)
-        if foreign := present - record["files"].keys() - {RECORD}:
-            raise UserError(
-                f"{folder} holds files that distquant didn't write, such as {min(foreign)}. Move "
-                "them, or use another folder."
-            )
-        if changed and present and not overwrite:
-            raise UserError(
-                f"{folder} holds an export with another {' and '.join(changed)}. Pass --overwrite "
-                "to replace it, or use another --out."
-            )
-        if present and not changed:
-            log.warning("%s is incomplete or altered, and will be written again.", folder)
-        return cls(export, folder, identity, finished=False)
+        held = known or (read_record(folder) if (folder / RECORD).exists() else {"files": {}})
+        changed = [key for key, value in identity.items() if held.get(key) != value]
+        faulty = faulty_files(folder, held)
+        if not changed and not faulty:
+            return cls(export, folder, identity, True, overwrite, held)
+        _refuse_foreign(folder, held)
+        if present := entries(folder):
+            if changed and not overwrite:
+                raise UserError(
+                    f"{folder} holds an export with another {' and '.join(changed)}. Pass "
+                    "--overwrite to replace it, or use another --out."
+                )
+            if not overwrite:
+                refuse_edits(folder, [name for name in faulty if name in present])
+            if not changed:
+                log.warning("%s is incomplete or altered, and will be written again.", folder)
+        return cls(export, folder, identity, False, overwrite, held)
 
-    def write(self, result: Result, pool: Pool | None) -> Record:
-        export, folder = self.export, self.folder
-        self._remove_temporaries()
-        # A new name each time, since a lost worker may still be writing under the last.
-        building, old = (
-            folder.with_name(f".{folder.name}.{uuid.uuid4().hex}{PARTIAL}") for _ in "12"
-        )
-        try:
-            building.mkdir(parents=True)
+    def write(self, result: Result, pool: Pool | None) -> None:
+        export = self.export
+        with atomic_folder(self.folder) as building:
             checksums = _write_files(_FileTasks(export, result, building), pool)
             # The cheap part of `distquant verify`: every file opens, and one block reads back.
             list(writer_for(export.target).contents(building))
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
             record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
             write_json(building / RECORD, record)
-            if folder.exists():
-                folder.rename(old)
-            building.rename(folder)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            self._remove_temporaries()
-        return record
+            # Again, since the user may have worked in the folder while the job ran.
+            _refuse_foreign(self.folder, self.held)
+            if not self.overwrite:
+                refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
 
-    def _remove_temporaries(self) -> None:
-        pattern = f".{glob.escape(self.folder.name)}.{'[0-9a-f]' * 32}{PARTIAL}"
-        for path in self.folder.parent.glob(pattern):
-            shutil.rmtree(path, ignore_errors=True)
+
+def faulty_files(folder: Path, record: Record) -> list[str]:
+    """An export's files, the record included, that are missing or not as they were written."""
+    path = folder / RECORD
+    intact = path.is_file() and path.read_bytes() == json_text(record).encode()
+    return damaged(folder, record["files"]) + ([] if intact else [RECORD])
+
+
+def refuse_edits(folder: Path, faulty: list[str], rewritten: Path | None = None) -> None:
+    """Only a file that is missing or cut short may be replaced unasked.
+
+    The proof is that it is the start of the `rewritten` file. Before there is one, a file that
+    still parses is known to be an edit.
+    """
+    for name in (name for name in faulty if (folder / name).is_file()):
+        if rewritten is None:
+            edited = _parses(folder / name)
+        else:
+            edited = not (
+                (rewritten / name).exists() and is_start_of(folder / name, rewritten / name)
+            )
+        if edited:
+            raise UserError(
+                f"{folder / name} has changed since distquant wrote it. Pass --overwrite to "
+                "replace it, or use another --out."
+            )
+
+
+def _parses(path: Path) -> bool:
+    parse = {".json": read_json, ".safetensors": open_file, ".pth": open_file}.get(path.suffix)
+    with suppress(UserError):
+        return bool(parse and parse(path))
+    return False
+
+
+def _refuse_foreign(folder: Path, record: Record) -> None:
+    """distquant writes no link, so a link is the user's whatever its name."""
+    ours = {Path(name) for name in (RECORD, *record["files"])}
+    ours |= {name.parent for name in ours}
+    for name in entries(folder):
+        if Path(name) not in ours or (folder / name).is_symlink():
+            raise UserError(
+                f"{folder} holds files that distquant didn't write, such as {name}. Move them, or "
+                "use another folder."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Files that appear whole or not at all, and their checksums."""
 
+import glob
 import hashlib
 import json
+import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,15 +19,105 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary name, and rename it to `path` if the body succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+def atomic(path: Path, guarded: bool = False) -> Iterator[Path]:
+    """Yield a temporary name, and rename it to `path` if the body succeeds.
+
+    A `guarded` file, and any folder made for it, is no more readable than the folder above.
+    """
+    above = next(folder for folder in path.absolute().parents if folder.exists())
+    mode = above.stat().st_mode & 0o777 if guarded else 0o777
+    path.parent.mkdir(mode, parents=True, exist_ok=True)
+    temporary = _temporary_name(path)
     try:
+        if guarded:
+            temporary.touch(mode & 0o666)
         yield temporary
+        if path.exists():
+            shutil.copymode(path, temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a new folder, which takes the place of `folder` if the body succeeds.
+
+    Modes, groups and access lists stay as the user set them, and a link to `folder` stays a link.
+    """
+    folder = folder.resolve()
+    leftovers = f".{glob.escape(folder.name)}.{'[0-9a-f]' * 32}{PARTIAL}"
+
+    def remove_leftovers() -> None:
+        for path in folder.parent.glob(leftovers):
+            shutil.rmtree(path, ignore_errors=True)
+
+    remove_leftovers()
+    # A new name each time, since a lost worker may still be writing under the last one.
+    new, old = _temporary_name(folder), _temporary_name(folder)
+    try:
+        new.mkdir(parents=True)
+        copy_access(folder, new)  # now, so that the files are never more exposed than they will be
+        yield new
+        for name in entries(new):
+            copy_access(folder / name, new / name)
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        remove_leftovers()
+
+
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+
+
+def copy_access(old: Path, new: Path) -> None:
+    """Give `new` the mode, group and access list of the file or folder that it will replace."""
+    if old.exists():
+        was, now = old.stat(), new.stat()
+        if (was.st_uid, was.st_gid) != (now.st_uid, now.st_gid):
+            os.chown(new, -1 if os.geteuid() else was.st_uid, was.st_gid)  # only root gives away
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def readers_of(source: Path, copy: Path) -> int:
+    """The permission bits that a folder `copy` may have, so that it shows what `source` holds
+    to nobody new. Folders above both guard both alike, so they don't count."""
+    source, copy, bits = source.resolve(), copy.resolve(), 0o777
+    for path in (source, *(folder for folder in source.parents if folder not in copy.parents)):
+        status = path.stat()
+        group, others = (0o010, 0o001) if path.is_dir() else (0o040, 0o004)
+        if not status.st_mode & group:
+            return 0o700
+        if not status.st_mode & others:
+            bits &= 0o770 if status.st_gid == copy.stat().st_gid else 0o700
+    return bits
+
+
+def restrict(folder: Path, bits: int) -> None:
+    """Take all permissions but `bits` from a folder and from what it holds."""
+    for path in (folder, *folder.rglob("*")):
+        if (mode := path.stat().st_mode) & 0o777 & ~bits and not path.is_symlink():
+            path.chmod(mode & (0o7000 | bits))
+
+
+def entries(folder: Path) -> list[str]:
+    """The files, links and empty folders below `folder`, by their relative paths."""
+    leaves = (
+        p for p in folder.rglob("*") if p.is_symlink() or not (p.is_dir() and any(p.iterdir()))
+    )
+    return sorted(str(path.relative_to(folder)) for path in leaves)
+
+
+def is_start_of(part: Path, whole: Path) -> bool:
+    """Whether `part` is a copy of `whole`, or what is left of one that was cut short."""
+    with part.open("rb") as first, whole.open("rb") as second:
+        chunks = iter(lambda: first.read(1 << 20), b"")
+        return all(chunk == second.read(len(chunk)) for chunk in chunks)
 
 
 def json_text(content: Any) -> str:

@@ -16,7 +16,7 @@ from distquant.engine.worker import WorkerInfo
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.quant.unit import gptq_sites
-from distquant.run import ACT_SCALES, Run, result_file, snapshot_file, statistics_file
+from distquant.run import ACT_SCALES, SNAPSHOTS, Run, result_file, snapshot_file, statistics_file
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ class Passes:
         restored = self._usable_snapshot(len(batches), min(needed))
         if restored is not None:
             log.info("Resuming at block %d", restored + 1)
+        store.guard(self._run, SNAPSHOTS, self._calibration)
         positions = range(EMBEDDING if restored is None else restored, max(needed) + 1)
         size = memory.hidden_bytes(source, sum(batch.tokens.size for batch in batches))
         stored = frozenset(p for p, name in enumerate(self._statistics) if name in self._run.files)

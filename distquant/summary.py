@@ -8,12 +8,15 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.evaluation import Scores
+from distquant.model.companions import left_behind
 from distquant.pipeline import Report, Written
 from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.smoothing import smooths
 from distquant.run import CALIBRATION, Run
 from distquant.scores import Figures
 from distquant.writers import writer_for
+
+_LISTED = 12
 
 
 def describe_report(report: Report) -> str:
@@ -34,6 +37,14 @@ def describe_export(item: Written, details: list[str]) -> list[str]:
     export, folder = item.export, shown(item.folder)
     size = sum(path.stat().st_size for path in item.folder.rglob("*") if path.is_file())
     steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
+    if left := left_behind(item.result.source.location.folder):
+        names = ", ".join(left[:_LISTED]) + f" and {len(left) - _LISTED} more" * (
+            len(left) > _LISTED
+        )
+        details = [
+            *details,
+            f"Not copied from the model's folder, as no loader reads them: {names}",
+        ]
     verb = "Kept" if item.reused else "Wrote"
     headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"
     return [headline, *(f"  {line}" for line in (*details, *steps))]

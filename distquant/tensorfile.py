@@ -46,7 +46,7 @@ def whole_shapes(chunks: NamedTensors) -> dict[str, Tensor]:
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     """Tensors that are all in hand, as a file that appears whole or not at all."""
     entries = sorted(tensors.items())
-    with atomic(path) as temporary:
+    with atomic(path, guarded=True) as temporary:
         write_safetensors(temporary, entries, entries)
 
 

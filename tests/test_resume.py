@@ -75,7 +75,10 @@ def damaged_copy(run, tmp_path, pattern, damage):
 @pytest.mark.slow
 def test_a_finished_run_is_repaired(command, finished, tmp_path, pattern, warning, damage):
     run = damaged_copy(finished, tmp_path, pattern, damage)
-    err = distquant(*command(run)).err
+    edited = damage is alter and pattern.startswith("exports")  # as far as anyone can tell
+    if edited:
+        assert "--overwrite" in refusal(*command(run))
+    err = distquant(*command(run), *["--overwrite"] * edited).err
     assert warning in err if warning else "Warning" not in err
     assert_same_run(run, finished)
     for name in ("run.json", ".run.json.spare", "config.yaml"):

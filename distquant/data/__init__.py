@@ -1,6 +1,6 @@
 """Rows to calibrate and evaluate on. `datasets` is imported only once something is read."""
 
-from distquant.data.mixing import settings_of, sources_of
+from distquant.data.mixing import origins, settings_of, sources_of
 from distquant.data.sources import Texts, is_local, is_on_the_hub, names_a_source
 from distquant.data.tokens import calibration_rows, evaluation_windows
 
@@ -11,6 +11,7 @@ __all__ = [
     "is_local",
     "is_on_the_hub",
     "names_a_source",
+    "origins",
     "settings_of",
     "sources_of",
 ]

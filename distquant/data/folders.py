@@ -45,6 +45,12 @@ def data_files(data: str, split: str | None, *, evaluating: bool) -> list[str]:
     return [data]
 
 
+def files_under(path: Path) -> list[Path]:
+    """Every data file that a path may stand for, of any split."""
+    names = [name for name, _ in _entries(path, Path())] if path.is_dir() else [Path()]
+    return [file for name in names if (file := path / name).exists() and format_of(str(file))]
+
+
 def _readable(folder: Path) -> list[Path]:
     """Relative to the folder, in the order of their names, with 2 before 10."""
     found = []

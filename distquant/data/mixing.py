@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.config import DataOptions, DataSource
+from distquant.data.folders import files_under
+from distquant.data.hub import short_name
 from distquant.data.sources import is_local
 from distquant.errors import UserError
 
@@ -35,6 +37,15 @@ def settings_of(options: DataOptions) -> dict[str, Any]:
         return settings | {"data": _absolute(options.data)}
     listed = (asdict(source) | {"data": _absolute(source.data)} for source in options.data)
     return settings | {"data": [{k: v for k, v in keys.items() if v} for keys in listed]}
+
+
+def origins(options: DataOptions) -> tuple[Path, ...] | None:
+    """The local files behind the rows. None if some rows may be private and have no file: those
+    from Python, and those of any hub data set but the three public ones that we name."""
+    names = [source.data for source in sources_of(options) if not short_name(source.data)]
+    if not all(map(is_local, names)):
+        return None
+    return tuple(file for name in names for file in files_under(Path(name)))
 
 
 def mixed(options: DataOptions, read: Callable[[DataSource, int], Rows]) -> Rows:

@@ -101,7 +101,7 @@ def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) 
     with _during(f"block {min(max(position, 0), blocks - 1)}"):
         finished: Finished = pool.get(handle)
     for name, content in finished.contents.items():
-        with atomic(folder / name) as path:
+        with atomic(folder / name, guarded=True) as path:
             path.write_bytes(content)
     return finished
 

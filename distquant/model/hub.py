@@ -12,24 +12,8 @@ from torch import Tensor
 
 from distquant.errors import UserError, first_line
 from distquant.model.checkpoint import WEIGHT_FILES, FileRead, shard_names
+from distquant.model.companions import HUB_PATTERNS
 from distquant.model.other_formats import ADAPTER_CONFIG, file_error
-
-# What travels with the weights into an export, besides config.json.
-COMPANION_FILES = (
-    "generation_config.json",
-    "tokeniz*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "LICENSE*",
-    "NOTICE*",
-)
 
 
 @dataclass(frozen=True)
@@ -55,7 +39,7 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         "hf_quant_config.json",
         ADAPTER_CONFIG,
         "*.index.json",
-        *COMPANION_FILES,
+        *HUB_PATTERNS,
     ]
     # For a commit whose listing and files are cached, the library asks the hub nothing.
     with disable_progress_bars():
@@ -113,7 +97,8 @@ def _download(location: Location, patterns: list[str], required: bool = True) ->
                 revision=location.revision,
                 cache_dir=location.cache_dir,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*"],
+                # A `*` matches slashes too, and subfolders may hold other forms of the model.
+                ignore_patterns=[f"*/{pattern}" for pattern in patterns],
             )
         )
     except errors.GatedRepoError:

@@ -23,7 +23,7 @@ from transformers.convert_slow_tokenizer import (
 
 from distquant.errors import UserError, first_line
 from distquant.files import read_json
-from distquant.model.hub import COMPANION_FILES
+from distquant.model.companions import companions
 from distquant.model.meta_files import is_meta_folder
 
 log = logging.getLogger(__name__)
@@ -96,9 +96,9 @@ def _convert(folder: Path, path: Path, modified: int, vocab: int) -> Path:
     made = Path(tempfile.mkdtemp(prefix="distquant-tokenizer-"))
     atexit.register(shutil.rmtree, made, ignore_errors=True)
     tokenizer.save_pretrained(made)
-    for companion in {path, *(found for glob in COMPANION_FILES for found in folder.glob(glob))}:
-        if companion.is_file():
-            shutil.copyfile(companion, made / companion.name)
+    for name, companion in (companions(folder) | {TOKENIZER: path}).items():
+        (made / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(companion, made / name)
     # transformers 4, which TensorRT-LLM pins, doesn't know the class that 5 writes.
     settings = made / "tokenizer_config.json"
     settings.write_bytes(

@@ -28,9 +28,9 @@ from distquant.model.checkpoint import (
     open_checkpoint,
     redirected,
 )
+from distquant.model.companions import companions
 from distquant.model.fp8_source import Labels, dequantized
 from distquant.model.hub import (
-    COMPANION_FILES,
     Location,
     fetch_weights,
     has_weights,
@@ -139,10 +139,9 @@ class Source:
         size = f"{decimal(self.float_bytes)} in {self.dtype_name}{', rotated' * self.rotated}"
         return f"{self.location.name} ({self.arch.model_type}, {self.arch.blocks} blocks, {size})"
 
-    def companions(self) -> list[Path]:
+    def companions(self) -> dict[str, Path]:
         """The tokenizer's files, the generation settings and the licence."""
-        found = {path for glob in COMPANION_FILES for path in self._small_files.glob(glob)}
-        return sorted(path for path in found if path.is_file())
+        return companions(self._small_files)
 
     @property
     def class_name(self) -> str:

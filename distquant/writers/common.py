@@ -20,7 +20,7 @@ def refuse_kv_cache(target: str, plan: Plan) -> None:
 
 
 def copied_companions(source: Source, prefix: str = "") -> Files:
-    return {prefix + path.name: partial(shutil.copyfile, path) for path in source.companions()}
+    return {prefix + n: partial(shutil.copyfile, path) for n, path in source.companions().items()}
 
 
 def language_model_only(source: Source) -> list[str]:

@@ -104,9 +104,8 @@ def _is_llama2(result: Result, layout: Layout) -> bool:
     """`auto` picks Llama 2's layout if its code can run this model, tokenizer included."""
     if layout.meta_layout != "auto":
         return layout.meta_layout == "llama2"
-    return not _llama2_lacks(result.plan, result.source) and any(
-        path.name == TOKENIZER and is_sentencepiece(path) for path in result.source.companions()
-    )
+    path = result.source.companions().get(TOKENIZER)
+    return bool(path and is_sentencepiece(path)) and not _llama2_lacks(result.plan, result.source)
 
 
 def files(result: Result, layout: Layout) -> Files:

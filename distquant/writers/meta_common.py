@@ -80,7 +80,7 @@ def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
         PARAMS: partial(write_json, content=params),
         SOURCE_CONFIG: partial(write_json, content={"params": params, "config": config}),
     }
-    companions = {path.name: path for path in source.companions()}
+    companions = source.companions()
     written |= copied_companions(source)
     derivable = TOKENIZER not in companions and "tokenizer.json" in companions
     if derivable and (ranks := derive_ranks(companions["tokenizer.json"])):

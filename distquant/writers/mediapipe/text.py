@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -53,7 +52,7 @@ def tokenizer_json(text: TextFormat) -> bytes:
 
 def sentencepiece_model(source: Source) -> Any:
     """None if there is none. Llama 3 keeps a file of another format under the same name."""
-    if (path := _companion(source, "tokenizer.model")) is None:
+    if (path := source.companions().get("tokenizer.model")) is None:
         return None
     try:
         model = ModelProto.FromString(path.read_bytes())
@@ -75,12 +74,8 @@ def sentencepiece_bytes(source: Source, text: TextFormat) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _companion(source: Source, name: str) -> Path | None:
-    return next((path for path in source.companions() if path.name == name), None)
-
-
 def _stop_tokens(source: Source, tokenizer: Any, chat: Chat | None) -> list[int]:
-    settings = _companion(source, "generation_config.json")
+    settings = source.companions().get("generation_config.json")
     generation = read_json(settings) if settings else {}
     declared = generation.get("eos_token_id", source.config_json.get("eos_token_id"))
     stops = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}

@@ -1,0 +1,127 @@
+"""What a released commit stored still opens: today's code verifies, resumes and extends it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import models
+import pytest
+import torch
+from helpers import digests, distquant, relative_error, stored_result
+from safetensors.torch import load_file
+
+# Each with a recipe that it doesn't hold yet.
+FINISHED = {
+    "dense": "fp8-dynamic",
+    "bins": "int8",
+    "experts": "w8",
+    "experts-auto": "fp8",
+    "fp8-source": "int8-static",
+    "vision": "fp8",
+    "auto": "fp8",
+    "rotated": "fp8-dynamic",
+}
+RUNS = [pytest.param(r, marks=[pytest.mark.slow] * (r != "experts")) for r in FINISHED]
+EVAL = ("--data", "other.txt", "--samples", 2, "--seq-len", 16, "--json")
+
+
+def manifest(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def stored(run):
+    return {name: digest for name, digest in digests(Path(run)).items() if "/" in name}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_verifies_and_is_reused(run, release):
+    before, exports = stored(run), len(manifest(run)["exports"])
+    assert distquant("verify", run).out.count("whose values equal the run's") == exports
+    assert "results/" in distquant("inspect", run).out
+    for command in (release[run], ("quantize", "--config", f"{run}/config.yaml")):
+        output = distquant(*command)
+        assert output.out.count("Kept ") == exports and stored(run) == before
+        assert not any(word in output.err for word in ("Calibrating", "Quantizing", "Scoring"))
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_stored_results_give_the_same_exports(run, release):
+    before = stored(run)
+    shutil.rmtree(f"{run}/exports")
+    assert "Quantizing" not in distquant(*release[run]).err
+    assert stored(run) == before
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_lost_block_is_made_again_to_fit_the_others(run, release):
+    lost = {path: load_file(path) for path in Path(run).glob("*/**/block-0001.safetensors")}
+    for path in lost:
+        path.unlink()
+    distquant(*release[run])
+    distquant("verify", run)
+    for path, old in lost.items():  # another processor may round the last digits differently
+        new = load_file(path)
+        assert {n: t.dtype for n, t in new.items()} == {n: t.dtype for n, t in old.items()}
+        assert all(new[name].shape == old[name].shape for name in old if "rows" not in name)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_takes_another_recipe(run, release):
+    before, recipe = stored(run), FINISHED[run]
+    assert "Calibrating" not in distquant("export", run, "--to", f"hf:{recipe}").err
+    assert stored(run).items() > before.items()
+    distquant("verify", run)
+    assert 0 < json.loads(distquant("eval", run, "--recipe", recipe, *EVAL).out)["kl"] < 0.1
+    distquant("report", run)
+    assert recipe in Path(run, "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("run", "recipe"), [("auto", "int8-static"), ("experts-auto", "w4")])
+def test_stored_scores_of_layers_serve_another_count(run, recipe, release):
+    flags = ("--to", f"hf:{recipe}", "--group-size", 32, "--keep-float", "auto:1", "--out", "new")
+    assert "Scoring layers" not in distquant("export", run, *flags).err
+    old, new = (set(result["plan"]["float_layers"]) for result in manifest(run)["results"].values())
+    assert new and new < old
+
+
+def test_a_half_finished_run_resumes(release):
+    assert "unfinished" in distquant("verify", "half", status=2).err
+    done = {name: digest for name, digest in stored("half").items() if "snapshots" not in name}
+    assert "Resuming at block 2" in distquant(*release["half"]).err
+    assert stored("half").items() > done.items()
+    distquant("verify", "half")
+    distquant(*release["half"], "--out", "whole")
+    logits = [
+        models.load(Path(run, "exports/hf-int8"))(torch.arange(32)[None]).logits
+        for run in ("half", "whole")
+    ]
+    assert relative_error(*logits) < 0.1
+    assert stored_result(Path("half")).plan == stored_result(Path("whole")).plan
+
+
+@pytest.mark.slow
+def test_a_sweep_is_reused_extended_and_exported(release):
+    rows = json.loads(Path("sweep/results.json").read_text())
+    output = distquant(*release["sweep"])
+    assert "Calibrating" not in output.err and "Scoring" not in output.err
+    assert json.loads(Path("sweep/results.json").read_text()) == rows
+    grid = Path("sweep.yaml")
+    grid.write_text(grid.read_text().replace("[int8, fp8]", "[int8, fp8, w8]"))
+    assert "Scoring 2 new trials" in distquant(*release["sweep"]).err
+    assert json.loads(Path("sweep/results.json").read_text())[:4] == rows
+    distquant("export", "sweep", "--trial", rows[1]["trial"], "--out", "chosen")
+    assert json.loads(Path("chosen/distquant.json").read_text())["plan"]["rounding"] == "gptq"
+
+
+@pytest.mark.slow
+def test_scores_and_a_conversion_are_kept(release):
+    (trial,) = Path("vision/trials").iterdir()
+    figures = json.loads(trial.read_text())["trial"]["figures"]
+    distquant("report", "vision")
+    assert f"{figures['kl']:.4f}" in Path("vision/report.html").read_text()
+    assert "Kept " in distquant(*release["converted"]).out
+    assert "equal the model's" in distquant("verify", "converted", "--model", "llama").out
+    distquant("convert", "converted", "--to", "hf", "--out", "back")
+    tensors = [load_file(f"{folder}/model.safetensors") for folder in ("back", "llama")]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)

@@ -1,0 +1,117 @@
+"""`python tests/released/write_release.py COMMIT` has that commit write COMMIT.tar.xz, here.
+
+The archive holds tiny random models, what the commit stored for them, and its user docs.
+`commands.json` in it says how each folder was made.
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# Runs and sweeps record where their models and text lay, so they are made and tested here.
+PLACE = Path("/tmp/distquant-release")
+DOCS = ("README.md", "docs", "configs", "examples", "launch", "slurm")
+
+SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+LLAMA = SIZES | {"intermediate_size": 64, "num_key_value_heads": 1}
+MODELS = {
+    "llama": LLAMA | {"num_hidden_layers": 3, "num_key_value_heads": 2},
+    "mixtral": LLAMA,
+    "qwen3_moe": LLAMA | {"moe_intermediate_size": 32, "num_experts": 12},
+    "gemma3": LLAMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "falcon-rw": SIZES,
+}
+DATA = "--data text.txt --samples 4 --seq-len 16 --batch-size 2"
+RUNS = {
+    "dense": "llama --export hf:fp8 --export hf:w4 --export hf:int8 --export npz --pth --export "
+    "tensorrt-llm:int8-static --tp 2 --export meta --shards 2 --export meta-chunks --chunk-size 2 "
+    "--export mediapipe --context-length 32 --group-size 32",
+    "bins": "falcon-rw --export mediapipe-bins --smooth all",
+    "experts": "mixtral --export hf --export tensorrt-llm --smooth all --kv-cache fp8",
+    "experts-auto": "qwen3_moe --recipe w4 --group-size 32 --rounding gptq --keep-float auto:3",
+    "fp8-source": "dense/exports/hf-fp8 --recipe int8",
+    "vision": "gemma3 --recipe int8-static",
+    "auto": "llama --recipe int8-static --keep-float auto:2 --keep-float 0.self_attn.o_proj",
+    "rotated": "llama --recipe w8 --rotate",
+    "half": "llama --recipe int8 --rounding gptq --checkpoint-every 0",
+}
+SWEEP = """\
+model: llama
+out: sweep
+data: text.txt
+samples: 4
+seq_len: 16
+grid: {recipe: [int8, fp8], rounding: [nearest, gptq]}
+eval: {data: other.txt, samples: 2, seq_len: 16}
+"""
+
+
+def write_inputs():
+    import models
+    import torch
+    from tokenizers import Tokenizer, decoders, pre_tokenizers
+    from tokenizers.models import BPE
+    from transformers import PreTrainedTokenizerFast
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bpe = Tokenizer(BPE({token: n for n, token in enumerate(["<|endoftext|>", *letters])}, []))
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>")
+    for name, sizes in MODELS.items():
+        models.random_model(name, **sizes).to(torch.bfloat16).save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    for name in ("text.txt", "other.txt"):
+        pick = random.Random(name).choices
+        lines = ("".join(pick("abcdefghijklmnop  ", k=40)) for _ in range(8))
+        Path(name).write_text("\n".join(lines))
+    Path("sweep.yaml").write_text(SWEEP)
+
+
+def interrupt_half_way(event, details):
+    if event == "os.rename" and "half/calibration/block-0002" in str(details[1]):
+        raise KeyboardInterrupt
+
+
+def write_outputs(checkout):
+    sys.path.insert(0, checkout)
+    from distquant import __file__ as imported
+    from distquant.cli import main
+
+    assert imported.startswith(checkout)
+    commands = {run: f"quantize {flags} {DATA} --out {run}" for run, flags in RUNS.items()}
+    commands["scores"] = "eval vision --data other.txt --samples 2 --seq-len 16"
+    commands["sweep"] = "sweep sweep.yaml"
+    commands["converted"] = "convert llama --to meta --shards 2 --out converted"
+    sys.addaudithook(interrupt_half_way)
+    for name, command in commands.items():
+        assert main(command.split()) == (130 if name == "half" else 0), command
+    Path("commands.json").write_text(json.dumps(commands, indent=1))
+
+
+def unpack(commit, paths, folder):
+    archive = subprocess.check_output(["git", "archive", commit, *paths], cwd=HERE.parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+if __name__ == "__main__":
+    (commit,) = sys.argv[1:]
+    sys.path.insert(0, str(HERE.parent / "support"))
+    (PLACE / "manual").mkdir(parents=True)
+    try:
+        os.chdir(PLACE)
+        unpack(commit, DOCS, "manual")
+        write_inputs()
+        with tempfile.TemporaryDirectory() as checkout:
+            unpack(commit, ["distquant"], checkout)
+            write_outputs(checkout)
+        with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz") as archive:
+            archive.add(".")
+    finally:
+        shutil.rmtree(PLACE)

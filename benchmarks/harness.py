@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.environments import python_of
+from tests.support.environments import python_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 HERE = Path(__file__).parent

@@ -12,7 +12,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 from mediapipe_tools import export, greedy, litert_lm, save_sentencepiece_model
 
 SIZES = {"hidden_size": 1024, "head_dim": 128, "intermediate_size": 46080, "num_hidden_layers": 8}

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
+from distquant.base.files import checksum
+from distquant.base.tensorfile import save_tensors
 from distquant.cluster.session import private_ray
 from distquant.engine.hidden import Parcel
-from distquant.files import checksum
-from distquant.model.hub import locate
+from distquant.model.formats.hub import locate
 from distquant.model.runner import Runner
 from distquant.model.source import open_source
-from distquant.tensorfile import save_tensors
 
 CPU, TOKENS = torch.device("cpu"), 2048
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from distquant.model.hub import locate
+from distquant.base.tensorfile import write_safetensors
+from distquant.model.formats.hub import locate
 from distquant.model.skeleton import build_skeleton
-from distquant.tensorfile import write_safetensors
 
 
 def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from distquant import config as configs
-from distquant.config_file import key_name, read_config_file
+from distquant.config.files import key_name, read_config_file
+from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Family
-from distquant.options import parse_options
 from distquant.quant.plan import (
     BUILT_IN,
     RECIPES,
@@ -27,8 +27,8 @@ from distquant.quant.plan import (
 )
 
 if TYPE_CHECKING:
-    from distquant.evaluation import Scores
-    from distquant.pipeline import Report
+    from distquant.evaluation.runs import Scores
+    from distquant.pipeline.job import Report
 
 PathLike = str | os.PathLike[str]
 Config = PathLike | Mapping[str, Any] | None
@@ -48,38 +48,39 @@ def quantize(
     model: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
 ) -> Output:
     """Calibrate, quantize and export, as `distquant quantize` does."""
-    job = _build(configs.QuantizeConfig, config, options | {"model": model, "data": data})
-    from distquant import pipeline, preflight
+    settings = _build(configs.QuantizeConfig, config, options | {"model": model, "data": data})
+    from distquant.pipeline import job, preflight
 
-    if job.dry_run:
-        return Output(Path(job.out), [], preflight.dry_run(job)[0])
-    return _output(pipeline.quantize(job))
+    if settings.dry_run:
+        return Output(Path(settings.out), [], preflight.dry_run(settings)[0])
+    return _output(job.quantize(settings))
 
 
 def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
     """Add a target to a run, or export a sweep's `trial`, as `distquant export` does."""
-    job = _build(configs.ExportConfig, config, options | {"run": run})
-    from distquant import pipeline, sweeps
+    settings = _build(configs.ExportConfig, config, options | {"run": run})
+    from distquant.evaluation import sweeps
+    from distquant.pipeline import job
 
-    return _output(pipeline.export(sweeps.export_config(job)))
+    return _output(job.export(sweeps.export_config(settings)))
 
 
 def evaluate(
     run: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
 ) -> Scores:
     """Score a run's result, as `distquant eval` does."""
-    job = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
-    from distquant import evaluation
+    settings = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
+    from distquant.evaluation import runs
 
-    return evaluation.evaluate(job)
+    return runs.evaluate(settings)
 
 
 def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
     """Run a grid of trials, as `distquant sweep` does. Returns the rows of results.json."""
-    job = _build(configs.SweepConfig, config, options | {"data": data})
-    from distquant import sweeps
+    settings = _build(configs.SweepConfig, config, options | {"data": data})
+    from distquant.evaluation import sweeps
 
-    return [trial.row() for trial in sweeps.sweep(job)]
+    return [trial.row() for trial in sweeps.sweep(settings)]
 
 
 def register_recipe(
@@ -114,7 +115,7 @@ def register_family(model_type: str, *, like: str = "llama", **changes: Any) -> 
 
 
 def _output(report: Report) -> Output:
-    from distquant.summary import describe_report
+    from distquant.cli.summary import describe_report
 
     return Output(report.run.folder, [w.folder for w in report.written], describe_report(report))
 

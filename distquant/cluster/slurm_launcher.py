@@ -17,11 +17,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from distquant import cli, early_warning
+from distquant.base import early_warning
+from distquant.base.files import PARTIAL
+from distquant.base.logs import log_to_stderr
 from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
 from distquant.cluster.slurm_step import RayStep, Signalled, ray_step
+from distquant.config.arguments import parse_command
 from distquant.errors import UserError
-from distquant.files import PARTIAL
 
 log = logging.getLogger("distquant.slurm")
 
@@ -63,7 +65,7 @@ def main(argv: list[str]) -> int:
     signals: set[int] = set()
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.add(number))
-    cli.log_to_stderr()
+    log_to_stderr()
     parser = argparse.ArgumentParser(
         "python -m distquant.cluster.slurm_launcher", allow_abbrev=False
     )
@@ -82,7 +84,7 @@ def _launch(options: argparse.Namespace, signals: set[int]) -> int:
         raise UserError("The launcher runs in an sbatch script. See `distquant submit slurm`.")
     job = os.environ["SLURM_JOB_ID"]
     command = options.command[1:] if options.command[0] == "distquant" else options.command
-    _, config = cli.parse_command(command)
+    _, config = parse_command(command)
     check_command(config)
     log.info("Job %s, start %d", job, int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1)
     before = saved_files(config)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from distquant import cli
+from distquant.base.logs import log_to_stderr
 from distquant.cluster import session
 from distquant.cluster.slurm_step import REPORT, ray_environment
 from distquant.errors import UserError, first_line
@@ -173,7 +173,7 @@ def main(argv: list[str]) -> int:
         sys.exit(0)
 
     signal.signal(signal.SIGTERM, leave)
-    cli.log_to_stderr()
+    log_to_stderr()
     try:
         return serve(*argv)
     except UserError as error:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distquant.tensorfile import as_bytes
+from distquant.base.tensorfile import as_bytes
 
 
 @dataclass(frozen=True)

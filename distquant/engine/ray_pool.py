@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from distquant import early_warning
+from distquant.base import early_warning
 from distquant.cluster.capacity import scalable_gpus
 from distquant.config import WorkerOptions
 from distquant.engine.pool import cluster_address, worker_count

@@ -7,15 +7,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from distquant import early_warning
+from distquant.base import early_warning
+from distquant.base.files import PARTIAL, atomic
+from distquant.base.progress import progress
 from distquant.engine.job import Job, Tasks
 from distquant.engine.pool import Pool
 from distquant.engine.snapshots import Schedule
 from distquant.engine.worker import Finished
 from distquant.errors import Stopped, WorkerLost
-from distquant.files import PARTIAL, atomic
 from distquant.model.source import Source
-from distquant.progress import progress
 
 
 def run_ring(

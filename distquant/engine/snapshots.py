@@ -8,11 +8,11 @@ from pathlib import Path
 from safetensors.torch import load_file
 from torch import Tensor
 
+from distquant.base.files import checksum
+from distquant.base.tensorfile import save_tensors
 from distquant.engine.job import Context, Outcome
-from distquant.files import checksum
 from distquant.quant.batches import Batch
-from distquant.run import snapshot_file
-from distquant.tensorfile import save_tensors
+from distquant.store.run import snapshot_file
 
 _SLOW_DISK = 200e6  # bytes a second
 _SHORTEST_INTERVAL = 30.0

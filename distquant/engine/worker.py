@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distquant.base.files import PARTIAL, checksum
 from distquant.engine import memory
 from distquant.engine.hidden import Parcel
 from distquant.engine.job import Context, Job, Stage, Tasks
 from distquant.engine.snapshots import SnapshotWriter
 from distquant.errors import UserError, WorkerLost
-from distquant.files import PARTIAL, checksum
 from distquant.model.architecture import Tensors
 from distquant.model.kernels import reuse_freed_memory
 from distquant.model.runner import Runner

@@ -7,7 +7,7 @@ a loader looks for it by name, if the tokenizer's config or code names it, or if
 import re
 from pathlib import Path
 
-from distquant.files import read_json
+from distquant.base.files import read_json
 
 # The names under which transformers, vLLM and Meta's code look.
 _READ_BY_LOADERS = re.compile(

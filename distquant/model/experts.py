@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distquant.model.checkpoint import Checkpoint, DerivedRead, Stored
 from distquant.model.families import Family
+from distquant.model.formats.checkpoint import Checkpoint, DerivedRead, Stored
 
 
 class Expert(nn.Module):

@@ -16,8 +16,8 @@ from torch.func import functional_call
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.checkpoint import ALL_ROWS, Checkpoint
 from distquant.model.families import FAMILIES, QWEN3, Family
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint
 
 _CACHED_VALUES = 1 << 18  # a piece this large stays in a core's cache through all its steps
 _WRITERS = ("o", "down")

@@ -11,15 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
-from distquant.files import read_json
 from distquant.model.architecture import describe
-from distquant.model.checkpoint import FLOAT_TYPES, Checkpoint
 from distquant.model.experts import unfuse_modules, unfuse_tensors
 from distquant.model.families import FAMILIES, family_of
-from distquant.model.fp8_source import Labels, is_plain_fp8
+from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint
+from distquant.model.formats.fp8 import Labels, is_plain_fp8
+from distquant.model.formats.other_formats import folder_error
 from distquant.model.kernels import ATTENTION
-from distquant.model.other_formats import folder_error
 from distquant.model.vision import LANGUAGE_MODELS, language_config
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,12 @@ from torch import Tensor
 from transformers import AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture, Tensors, describe
-from distquant.model.checkpoint import ALL_ROWS as ALL_ROWS
-from distquant.model.checkpoint import (
+from distquant.model.companions import companions
+from distquant.model.formats.checkpoint import ALL_ROWS as ALL_ROWS
+from distquant.model.formats.checkpoint import (
     FLOAT_TYPES,
     WEIGHT_FILES,
     Checkpoint,
@@ -28,18 +30,17 @@ from distquant.model.checkpoint import (
     open_checkpoint,
     redirected,
 )
-from distquant.model.companions import companions
-from distquant.model.fp8_source import Labels, dequantized
-from distquant.model.hub import (
+from distquant.model.formats.fp8 import Labels, dequantized
+from distquant.model.formats.hub import (
     Location,
     fetch_weights,
     has_weights,
     locate,
     read_downloading,
 )
-from distquant.model.meta_source import is_meta_folder, open_meta_folder
-from distquant.model.meta_tokenizer import companion_folder
-from distquant.model.other_formats import ADAPTER_CONFIG, folder_error
+from distquant.model.formats.meta.source import is_meta_folder, open_meta_folder
+from distquant.model.formats.meta.tokenizer import companion_folder
+from distquant.model.formats.other_formats import ADAPTER_CONFIG, folder_error
 from distquant.model.rotation import check_rotatable, read_rotated
 from distquant.model.skeleton import (
     build_skeleton,
@@ -48,7 +49,6 @@ from distquant.model.skeleton import (
     rename_to_model,
 )
 from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX, split_checkpoint
-from distquant.tensorfile import as_bytes
 
 log = logging.getLogger(__name__)
 

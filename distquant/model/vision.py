@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from distquant.model.checkpoint import Checkpoint
+from distquant.model.formats.checkpoint import Checkpoint
 
 # The checkpoint's `model_type` -> its language model's.
 LANGUAGE_MODELS = {"gemma3": "gemma3_text"}

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
+from distquant.quant.block import Block
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
-from distquant.quant.unit import Block
 
 QUANTILES = (0.0, 0.25, 0.5, 0.75, 0.99, 1.0)
 _ROWS = 64

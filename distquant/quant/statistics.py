@@ -10,6 +10,8 @@ from distquant.model.families import Site
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
 from distquant.quant.rounding import absmax
 
+HEAD_SITE = "head_in"
+PROBE_TOKENS = 32
 FEW_TOKENS = 32  # too few to show a site's range
 _STAND_IN_MARGIN = 2.0  # an expert's own tokens excite it more than others do
 

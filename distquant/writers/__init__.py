@@ -8,23 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
+    from distquant.base.tensorfile import NamedTensors
     from distquant.config import Layout
     from distquant.model.source import Source
     from distquant.quant.plan import Plan
-    from distquant.result import Result
-    from distquant.tensorfile import NamedTensors
+    from distquant.store.result import Result
     from distquant.writers.listing import Entry
 
-# Target -> its default recipe.
-TARGETS = {
-    "hf": "fp8",
-    "tensorrt-llm": "fp8",
-    "npz": "int8-npu",
-    "meta": "float",
-    "meta-chunks": "float",
-    "mediapipe": "int8",
-    "mediapipe-bins": "w8",
-}
 
 # Path inside the export -> the function that writes that file. The files are independent: any
 # process may write any of them, in any order. Only those that a writer names in a tuple `LAST`

@@ -10,7 +10,7 @@ from torch import Tensor
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.result import CHUNK_VALUES
+from distquant.store.result import CHUNK_VALUES
 from distquant.writers import Files
 
 

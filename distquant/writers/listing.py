@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from distquant.model.checkpoint import open_file
+from distquant.model.formats.checkpoint import open_file
 from distquant.model.source import ALL_ROWS
 
 

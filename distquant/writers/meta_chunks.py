@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from distquant.base.pthfile import write_pth
+from distquant.base.tensorfile import NamedTensors
 from distquant.config import Layout
 from distquant.errors import UserError
-from distquant.model.meta_files import chunk_name, open_ranks
+from distquant.model.formats.meta.files import chunk_name, open_ranks
 from distquant.model.source import Source
-from distquant.pthfile import write_pth
 from distquant.quant.plan import Plan
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors
+from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.listing import Entry, list_tensor_files
-from distquant.writers.meta_common import (
+from distquant.writers.meta.common import (
     block_tensors,
     check_model,
     outer_tensors,

@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, SMOL, distquant
 
 import distquant as api
-from distquant.cli import COMMANDS, parse_command
+from distquant.config.arguments import COMMANDS, parse_command
 from distquant.model.families import FAMILIES
 from distquant.quant.plan import RECIPES
 

@@ -6,12 +6,12 @@ For FP8 it also holds `hf_quant_config.json`, which TensorRT-LLM reads in place 
 from functools import partial
 from pathlib import Path
 
+from distquant.base.files import write_json
 from distquant.config import Layout
 from distquant.errors import UserError
-from distquant.files import write_json
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.result import Result
+from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import copied_companions
 from distquant.writers.hf.labels import model_config, tensorrt_labels

@@ -6,7 +6,7 @@ from typing import Any
 from distquant import __version__
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.quant.plan import WeightFormat
-from distquant.result import Result
+from distquant.store.result import Result
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TENSORRT_ALGORITHMS = {"fp8": "FP8", "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}

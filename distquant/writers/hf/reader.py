@@ -5,13 +5,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from distquant.base.tensorfile import NamedTensors
 from distquant.config import Layout
-from distquant.model.checkpoint import Checkpoint, open_checkpoint
+from distquant.model.formats.checkpoint import Checkpoint, open_checkpoint
 from distquant.model.source import ALL_ROWS
 from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors
+from distquant.store.result import Result
 from distquant.writers.common import row_slices
 from distquant.writers.hf.packing import unpack
 from distquant.writers.listing import Entry, list_tensor_files

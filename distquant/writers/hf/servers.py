@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.result import Result
+from distquant.store.result import Result
 
 _TENSORRT_FAMILIES = (
     "llama",

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from distquant.files import write_json
-from distquant.quant.unit import Weight
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors, whole_shapes
+from distquant.base.files import write_json
+from distquant.base.tensorfile import NamedTensors, whole_shapes
+from distquant.quant.block import Weight
+from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.hf.labels import packs
 from distquant.writers.hf.packing import pack

@@ -9,12 +9,12 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from distquant.base.tensorfile import NamedTensors
 from distquant.config import Layout
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors
+from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.common import language_model_only

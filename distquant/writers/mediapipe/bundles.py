@@ -15,7 +15,7 @@ import flatbuffers
 from litert_lm_builder import litertlm_core as core
 from litert_lm_builder import litertlm_header_schema_py_generated as schema
 
-from distquant.result import Result
+from distquant.store.result import Result
 from distquant.writers.mediapipe.flatbuffer import ALIGNMENT
 from distquant.writers.mediapipe.graph import tflite_bytes
 from distquant.writers.mediapipe.metadata import litertlm_metadata, task_metadata

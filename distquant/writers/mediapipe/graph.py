@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from distquant.base.tensorfile import as_bytes
 from distquant.quant.plan import LayerFormat
-from distquant.result import Result
-from distquant.tensorfile import as_bytes
+from distquant.store.result import Result
 from distquant.writers.mediapipe.flatbuffer import FLOAT32, INT32, Model, Subgraph, Value
 from distquant.writers.mediapipe.traits import Rope, Traits, read_traits
 from distquant.writers.mediapipe.weights import describe_parameters, stored_values

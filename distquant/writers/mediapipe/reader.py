@@ -13,9 +13,9 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 from torch import Tensor
 
+from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError, first_line
 from distquant.quant.rounding import decode
-from distquant.tensorfile import NamedTensors
 from distquant.writers.bits import unpack_int4
 from distquant.writers.common import row_slices
 from distquant.writers.listing import Entry

@@ -7,8 +7,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
+from distquant.base.files import read_json
 from distquant.errors import UserError
-from distquant.files import read_json
 from distquant.model.source import Source
 from distquant.writers.mediapipe.chat import Chat, derive_chat, special_tokens
 

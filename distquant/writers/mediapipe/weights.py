@@ -13,11 +13,11 @@ import torch
 from ai_edge_litert.schema_py_generated import TensorType
 from torch import Tensor
 
+from distquant.base.tensorfile import NamedTensors
+from distquant.quant.block import Weight
 from distquant.quant.plan import FLOAT, WeightFormat
 from distquant.quant.rounding import weight_scale
-from distquant.quant.unit import Weight
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors
+from distquant.store.result import Result
 from distquant.writers.bits import pack_int4
 
 SCALES = ".scales"  # suffix of the float16 tensor that holds a 4-bit weight's scales

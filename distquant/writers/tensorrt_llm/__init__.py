@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
+from distquant.base.files import write_json
 from distquant.config import Layout
-from distquant.files import write_json
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.result import Result
+from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import copied_companions, language_model_only
 from distquant.writers.listing import Entry, list_tensor_files

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from distquant.config import Layout
-from distquant.keep_float import whole_groups
 from distquant.model.architecture import Architecture
+from distquant.quant.keep_float import whole_groups
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm import names
 

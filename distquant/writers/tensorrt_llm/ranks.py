@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
+from distquant.base.tensorfile import NamedTensors
 from distquant.config import Layout
 from distquant.errors import UserError
 from distquant.model.architecture import Tensors
 from distquant.model.source import ALL_ROWS
-from distquant.quant.unit import Weight
-from distquant.result import Result
-from distquant.tensorfile import NamedTensors
+from distquant.quant.block import Weight
+from distquant.store.result import Result
 from distquant.writers.bits import pack_int4
 from distquant.writers.tensorrt_llm import names
 from distquant.writers.tensorrt_llm.model_config import has_parallel_blocks

@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from distquant.base.tensorfile import NamedTensors
 from distquant.config import Layout
-from distquant.model.checkpoint import Checkpoint, open_file
+from distquant.model.formats.checkpoint import Checkpoint, open_file
 from distquant.model.source import ALL_ROWS
 from distquant.quant.rounding import decode
-from distquant.result import CHUNK_VALUES, Result
-from distquant.tensorfile import NamedTensors
+from distquant.store.result import CHUNK_VALUES, Result
 from distquant.writers.bits import unpack_int4
 from distquant.writers.tensorrt_llm import names
 

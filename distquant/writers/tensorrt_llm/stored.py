@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from distquant.model.source import ALL_ROWS
-from distquant.quant.unit import Block
-from distquant.result import Result
+from distquant.quant.block import Block
+from distquant.store.result import Result
 
 _OPT_PADDING_POSITIONS = 2  # rows before that of the first token
 

@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: files, tensor files, progress and signals."""

@@ -1,0 +1,150 @@
+"""The command line. It imports torch only once there is work, so that --help is quick."""
+
+import gc
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from distquant.base import early_warning
+from distquant.base.logs import log_to_stderr
+from distquant.config import (
+    ConvertConfig,
+    EvalConfig,
+    ExportConfig,
+    InspectConfig,
+    PrepareConfig,
+    QuantizeConfig,
+    ReportConfig,
+    SweepConfig,
+    VerifyConfig,
+)
+from distquant.config.arguments import parse_command
+from distquant.errors import Stopped, UserError
+
+
+def _quantize(config: QuantizeConfig) -> str:
+    from distquant.cli import summary
+    from distquant.pipeline import job, preflight
+
+    if config.dry_run:
+        report, possible = preflight.dry_run(config)
+        if not possible:
+            print(report)
+            raise UserError("An export is impossible, for the reason above.")
+        return report
+    do = job.prepare if isinstance(config, PrepareConfig) else job.quantize
+    return summary.describe_report(do(config))
+
+
+def _export(config: ExportConfig) -> str:
+    from distquant.cli import summary
+    from distquant.evaluation import sweeps
+    from distquant.pipeline import job
+
+    return summary.describe_report(job.export(sweeps.export_config(config)))
+
+
+def _eval(config: EvalConfig) -> str:
+    from distquant.cli import summary
+    from distquant.evaluation import runs
+
+    scores = runs.evaluate(config)
+    return json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
+
+
+def _sweep(config: SweepConfig) -> str:
+    from distquant.evaluation import report, sweeps
+
+    if config.dry_run:
+        return sweeps.outline(config)
+    trials = sweeps.sweep(config)
+    table = report.terminal_table(trials)
+    if not any(trial.figures for trial in trials):
+        raise UserError(f"Every trial failed.\n{table}")
+    return f"{table}\n\nWrote results.csv, results.json and report.html in {config.out}"
+
+
+def _report(config: ReportConfig) -> str:
+    from distquant.evaluation import runs
+
+    return f"Wrote {runs.report(config)}"
+
+
+def _convert(config: ConvertConfig) -> str:
+    from distquant.cli import summary
+    from distquant.pipeline import job
+
+    return "\n".join(summary.describe_export(job.convert(config), []))
+
+
+def _inspect(config: InspectConfig) -> str:
+    from distquant.pipeline import inspection
+
+    listing = inspection.inspect(Path(config.path))
+    return json.dumps(listing.to_json()) if config.json else listing.to_text()
+
+
+def _verify(config: VerifyConfig) -> str:
+    from distquant.pipeline import inspection
+
+    return inspection.verify(config)
+
+
+ACTIONS: dict[str, Callable[[Any], str]] = {
+    "quantize": _quantize,
+    "prepare": _quantize,
+    "export": _export,
+    "eval": _eval,
+    "sweep": _sweep,
+    "report": _report,
+    "convert": _convert,
+    "inspect": _inspect,
+    "verify": _verify,
+}
+
+
+def run_process() -> None:
+    """The `distquant` command. torch and transformers make millions of lasting objects, and
+    scanning those for garbage at import and at exit would take seconds."""
+    early_warning.listen()
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    log_to_stderr()
+    try:
+        if argv[:1] == ["submit"]:
+            from distquant import submit
+
+            return submit.main(argv[1:])
+        if argv[:1] == ["compat"]:
+            from distquant.cli import compat
+
+            return compat.main(argv[1:])
+        name, config = parse_command(argv)
+        print(ACTIONS[name](config))
+    except UserError as error:
+        print(f"distquant: error: {error}", file=sys.stderr)
+        return 2
+    except Stopped:
+        print("distquant: stopped as asked. The same command again goes on.", file=sys.stderr)
+        return early_warning.EXIT_STATUS
+    except BrokenPipeError:  # `distquant inspect ... | head`
+        sys.stdout = None
+        return 0
+    except OSError as error:  # a full disk, a lost mount
+        print(f"distquant: error: {error}. Mend that, and run the command again.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("distquant: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,98 @@
+"""What a command prints when it is done."""
+
+from collections import Counter
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from rich.filesize import decimal
+
+from distquant.evaluation.runs import Scores
+from distquant.evaluation.scores import Figures
+from distquant.model.companions import left_behind
+from distquant.pipeline.job import Report, Written
+from distquant.quant.diagnosis import describe_idle_experts
+from distquant.quant.smoothing import smooths
+from distquant.store.run import CALIBRATION, Run
+from distquant.writers import writer_for
+
+_LISTED = 12
+
+
+def describe_report(report: Report) -> str:
+    run = report.run
+    lines = [f"Model: {report.source.describe()}", f"Run: {shown(run.folder)}"]
+    if not report.written:
+        return "\n".join([*lines, "Prepared. The same arguments now run `quantize` offline."])
+    if run.calibration and any(item.export.plan.needs_statistics for item in report.written):
+        counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
+        counts = "from --act-scales" if run.calibration.imported else counts
+        lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
+    for item in report.written:
+        lines += ["", *describe_export(item, _details(run, item))]
+    return "\n".join(lines)
+
+
+def describe_export(item: Written, details: list[str]) -> list[str]:
+    export, folder = item.export, shown(item.folder)
+    size = sum(path.stat().st_size for path in item.folder.rglob("*") if path.is_file())
+    steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
+    if left := left_behind(item.result.source.location.folder):
+        names = ", ".join(left[:_LISTED]) + f" and {len(left) - _LISTED} more" * (
+            len(left) > _LISTED
+        )
+        details = [
+            *details,
+            f"Not copied from the model's folder, as no loader reads them: {names}",
+        ]
+    verb = "Kept" if item.reused else "Wrote"
+    headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"
+    return [headline, *(f"  {line}" for line in (*details, *steps))]
+
+
+def describe_scores(scores: Scores) -> str:
+    def lines(figures: Figures) -> list[str]:
+        change = figures.perplexity / figures.float_perplexity - 1
+        return [
+            f"  Perplexity, float      {figures.float_perplexity:.3f}",
+            f"  Perplexity, quantized  {figures.perplexity:.3f} ({change:+.2%})",
+            f"  KL from float          {figures.kl:.4f}",
+            f"  Top-1 agreement        {figures.top1_agreement:.1%}",
+        ]
+
+    title = f"{scores.recipe}, on {scores.windows} windows of {scores.seq_len} tokens"
+    if scores.decode is None:
+        return "\n".join([title, *lines(scores)])
+    prefill = ["Prefill, with one input scale for a whole window:", *lines(scores)]
+    return "\n".join([title, *prefill, "Decode, with one for each token:", *lines(scores.decode)])
+
+
+def shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _details(run: Run, item: Written) -> list[str]:
+    plan = item.export.plan
+    notes = next(record for record in run.results.values() if record.plan == plan).notes
+    idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
+    smoothing = [] if plan.smooth == "none" else _smoothing(item, list(notes.values()))
+    return smoothing + describe_idle_experts(idle)
+
+
+def _smoothing(item: Written, notes: list[dict[str, Any]]) -> list[str]:
+    plan, sites = item.export.plan, item.result.arch.family.sites
+    kinds = {site.name: site.kind for site in sites}
+    chosen = [(kinds[site], alpha) for note in notes for site, alpha in note["alphas"].items()]
+    lines = []
+    if alphas := [alpha for _, alpha in chosen if alpha is not None]:
+        lines.append(
+            f"Smoothed {len(alphas)} sites, alpha {min(alphas):g} to {max(alphas):g} (median "
+            f"{median(alphas):g}); no block's output moved by more than "
+            f"{max(note['drift'] for note in notes):.0e}."
+        )
+    reason = "--smooth norms" if plan.smooth == "norms" else "nothing to fold a scale into"
+    skipped = list({f"{s.kind} ({reason})": None for s in sites if not smooths(s, plan)})
+    tried = Counter(kind for kind, _ in chosen)
+    declined = Counter(kind for kind, alpha in chosen if alpha is None)
+    skipped += [f"{kind} in {n} of {tried[kind]} places (no gain)" for kind, n in declined.items()]
+    return lines + ([f"Not smoothed: {', '.join(skipped)}."] if skipped else [])

@@ -1,0 +1,370 @@
+"""Every option of every command. A field here is both a flag and a key of a YAML config."""
+
+import math
+import re
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from distquant.config.files import key_name
+from distquant.config.options import (
+    check_keys,
+    choice,
+    integer,
+    one_of,
+    option,
+    parse_options,
+    parse_value,
+    path,
+    section,
+    switch,
+)
+from distquant.errors import UserError
+from distquant.quant.plan import RECIPES, Number, Rounding, Smoothing
+
+GroupT = TypeVar("GroupT")
+
+# Target -> its default recipe.
+TARGETS = {
+    "hf": "fp8",
+    "tensorrt-llm": "fp8",
+    "npz": "int8-npu",
+    "meta": "float",
+    "meta-chunks": "float",
+    "mediapipe": "int8",
+    "mediapipe-bins": "w8",
+}
+
+_BITS_HELP = "mediapipe and mediapipe-bins: bits of"
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_MILLION = 1_000_000
+MAX_TRIALS = 10_000
+MAX_SOURCES = 1000
+
+
+def _alpha(text: str) -> float | str:
+    if text.lower() == "auto":
+        return "auto"
+    if not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
+        raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
+    return float(text)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise ValueError("give a number of seconds")
+    return float(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b?)", text.lower())
+    if not match:
+        raise ValueError("give a size such as 800MB or 4.5GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def ray_address(text: str) -> str:
+    """The refusal leaves the address out, so that a password reaches no log or saved config."""
+    if "@" in text:
+        raise UserError("A Ray address takes no user or password. Give the head's HOST:PORT.")
+    return text
+
+
+def _bits(text: str) -> int:
+    return int(one_of(text, ("4", "8")))
+
+
+def _target(text: str) -> str:
+    target, colon, recipe = (part.strip() for part in text.partition(":"))
+    return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
+
+
+def _weight(text: str) -> float:
+    if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) and 0 < float(text) <= 1e12):
+        raise ValueError("give a positive number, such as 3 or 0.25")
+    return float(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSource:
+    """One source of a mix. What it leaves unset comes from the command's own options."""
+
+    data: str = option(MISSING, path, "NAME|PATH", "a hub data set, a file or a folder")
+    weight: float = option(1.0, _weight, "W", "its share of the samples, against the others'")
+    split: str | None = option(None, str, "NAME", "as --split")
+    data_config: str | None = option(None, str, "NAME", "as --data-config")
+    column: str | None = option(None, str, "NAME", "as --column")
+
+    def __str__(self) -> str:
+        """As it is typed after --data."""
+        own = {key: value for key, value in vars(self).items() if value and key != "data"}
+        own["weight"] = f"{self.weight:g}"
+        return ",".join([self.data, *(f"{key}={value}" for key, value in own.items())])
+
+
+SOURCE_KEYS = tuple(spec.name for spec in fields(DataSource))
+
+
+def source_keys(text: str) -> dict[str, Any]:
+    """The keys of `NAME,weight=3,split=test`. Any other comma belongs to the name."""
+    keys: dict[str, Any] = {}
+    while "," in text:
+        name, _, setting = text.rpartition(",")
+        typed, equals, value = setting.partition("=")
+        if not equals or key_name(typed) not in set(SOURCE_KEYS) - {"data", *keys}:
+            break
+        text, keys[key_name(typed)] = name, value
+    return {"data": text, **keys}
+
+
+def _data(given: Any) -> str | tuple[DataSource, ...]:
+    """A name, if that is all there is to say. Otherwise the sources."""
+    entries = given if isinstance(given, list) else [given]
+    if not 0 < len(entries) <= MAX_SOURCES:
+        raise UserError(f"`data` has {len(entries):,} sources. Give from 1 to {MAX_SOURCES:,}.")
+    sources = []
+    for entry in entries:
+        keys = source_keys(entry) if isinstance(entry, str) else entry
+        if not (isinstance(keys, dict) and "data" in keys):
+            raise UserError(
+                "Each source in `data` is a name, or keys such as {data: NAME, weight: 3}."
+            )
+        try:
+            sources.append(parse_options(DataSource, keys, {}))
+        except UserError as error:
+            raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
+    only_a_name = sources == [DataSource(data=sources[0].data)]
+    return sources[0].data if only_a_name else tuple(sources)
+
+
+def data_option(default: str) -> Any:
+    about = "cnn_dailymail, pileval, wikitext, a hub data set, a file or a folder; repeat to mix"
+    return option(default, _data, "NAME|PATH[,weight=W]", about, repeated=True, whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    data: str | tuple[DataSource, ...] = data_option("cnn_dailymail")
+    split: str | None = option(None, str, "NAME", "split of a hub data set or a folder")
+    data_config: str | None = option(None, str, "NAME", "configuration of a hub data set")
+    column: str | None = option(None, str, "NAME", "column of the text, the chats or the token ids")
+    samples: int = option(512, integer(1, _MILLION), "N", "non-blank rows to calibrate on")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a sample, at most")
+    pack: bool = switch("fill each sample with as many rows as it takes; scoring always does")
+    batch_size: int | None = option(
+        None, integer(1, _MILLION), "N", "samples in a micro-batch (default: 2048 tokens' worth)"
+    )
+    seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
+    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberOptions:
+    recipe: str | None = choice(None, RECIPES, "number formats (default: the target's own)")
+    smooth: Smoothing | None = choice(
+        None, ("all", "norms", "none"), "sites that SmoothQuant treats (default: the recipe's)"
+    )
+    alpha: float | Literal["auto"] = option(
+        "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
+    )
+    rounding: Rounding | None = choice(
+        None,
+        ("nearest", "gptq"),
+        "gptq needs a calibration pass of its own (default: the recipe's)",
+    )
+    keep_float: tuple[str, ...] = option(
+        (),
+        str,
+        "PATTERN|auto:N",
+        "repeatable: layers to spare, or the N most harmed",
+        repeated=True,
+    )
+    group_size: int = option(64, integer(16, 4096), "N", "w4: weights that share a scale")
+    kv_cache: Number | Literal["none"] = choice(
+        "none", ("fp8", "int8", "none"), "add calibrated K and V scales"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    workers: int | None = option(
+        None, integer(1, 4096), "N", "default: one per GPU, or one without GPUs"
+    )
+    device: str = choice("auto", ("auto", "cpu", "cuda"), "what the workers compute on")
+    ray: str | None = option(
+        None, ray_address, "ADDRESS", "use this Ray cluster, not a private one"
+    )
+    gpus_per_worker: int = option(1, integer(1, 64), "N", "for a block that one GPU can't hold")
+    resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
+    checkpoint_every: float | None = option(
+        None, _seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    tp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: tensor-parallel ranks")
+    pp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: pipeline stages")
+    pth: bool = switch("npz: also write the whole-model .pth that AMD's runtime loads")
+    shards: int = option(1, integer(1, 100), "N", "meta: model-parallel shards")
+    meta_layout: str = choice(
+        "auto", ("auto", "llama2", "llama3"), "meta: which of Meta's code bases will load it"
+    )
+    chunk_size: int = option(5, integer(1, 1024), "N", "meta-chunks: layers in a file")
+    context_length: int | None = option(
+        None, integer(16, _MILLION), "N", "mediapipe: tokens in the KV cache"
+    )
+    attention_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} attention weights")
+    feed_forward_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} feed-forward weights")
+    embedding_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} the embedding and head")
+    backend: str = choice("cpu", ("cpu", "gpu"), "mediapipe-bins: the device that will run it")
+    asymmetric: bool = switch("mediapipe-bins: round with zero points")
+
+
+SECTIONS = {
+    DataOptions: "data",
+    NumberOptions: "numbers",
+    WorkerOptions: "workers",
+    Layout: "layout",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
+    """Calibrate a model, quantize it and export it."""
+
+    model: str = option(MISSING, path, "MODEL", "a hub id or a folder", positional=True)
+    out: str = option(MISSING, path, "RUN", "the run folder")
+    revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
+    export: tuple[str, ...] = option(
+        ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
+    )
+    rotate: bool = switch("fold a rotation into the residual stream first; unties the head")
+    act_scales: str | None = option(
+        None, path, "FILE", "SmoothQuant's .pt statistics, in place of calibration"
+    )
+    dtype: str = choice(
+        "auto",
+        _DTYPES,
+        "type to compute in and to keep float tensors in; auto is the checkpoint's",
+    )
+    dry_run: bool = switch("print what the job needs, and whether each export is possible")
+    overwrite: bool = switch("replace work that distquant made there with other settings")
+    trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
+
+
+class PrepareConfig(QuantizeConfig):
+    """Fetch the model and the data, so that the same `quantize` then needs no network."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    run: str = option(MISSING, path, "RUN", "a run folder", positional=True)
+    model: str | None = option(None, path, "MODEL", "where the source model is now, if it moved")
+    trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(RunOptions, NumberOptions, WorkerOptions, Layout):
+    """Add a target or a recipe to a run, from its stored statistics."""
+
+    to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
+    max_size: int | None = option(None, _size, "SIZE", "for --trial best, such as 4.5GB")
+    out: str | None = option(None, path, "DIR", "default: RUN/exports/TARGET-RECIPE")
+    overwrite: bool = switch("replace an export that was made with other settings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalText(DataOptions):
+    data: str | tuple[DataSource, ...] = data_option("wikitext")
+    samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
+
+
+def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    fixed = {"out", "dry_run", "overwrite", *(spec.name for spec in fields(WorkerOptions))}
+    specs = {spec.name: spec for spec in fields(QuantizeConfig)}
+    check_keys(given, specs)
+    grid = {}
+    for name, values in given.items():
+        if name in fixed:
+            raise UserError(f"`{name}` changes no result, so it can't be in the grid. Move it out.")
+        if values in ([], None) or (
+            name == "model" and isinstance(values, list) and None in values
+        ):
+            raise UserError(f"`{name}` lacks a value in the grid. Give a list, such as [a, b].")
+        spec, values = specs[name], values if isinstance(values, list) else [values]
+        grid[str(name)] = tuple(spec.default if v is None else parse_value(spec, v) for v in values)
+    if (trials := math.prod(map(len, grid.values()))) > MAX_TRIALS:
+        raise UserError(
+            f"The grid has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Split it."
+        )
+    return grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepConfig(QuantizeConfig):
+    """Score a grid of settings, from one calibration wherever they can share it."""
+
+    model: str = option("", path, "MODEL", "a hub id or a folder")
+    export: tuple[str, ...] = option(
+        (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
+    )
+    grid: dict[str, tuple[Any, ...]] = section({}, _grid)
+    eval: EvalText = section(EvalText(), lambda given: parse_options(EvalText, given, {}))
+
+    def __post_init__(self) -> None:
+        if not self.model and "model" not in self.grid:
+            raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
+        if any(len(targets) > 1 for targets in (self.export, *self.grid.get("export", ()))):
+            raise UserError("A trial has one target. To compare several, list them in the grid.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(RunOptions, WorkerOptions):
+    """Write report.html for a run or a sweep."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(RunOptions, EvalText, WorkerOptions):
+    """Score a run's quantized model against the float one."""
+
+    recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
+    json: bool = switch("print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Layout):
+    """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
+
+    source: str = option(MISSING, path, "SOURCE", "a hub id or a folder", positional=True)
+    to: str = choice(MISSING, ("hf", "meta", "meta-chunks"), "the format to write")
+    out: str = option(MISSING, path, "DIR", "the folder to write")
+    revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
+    dtype: str = choice("auto", _DTYPES, "auto is the source's")
+    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+    overwrite: bool = switch("replace an export that was made with other settings")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig:
+    """List an output's tensors, with their types, scales and sizes."""
+
+    path: str = option(MISSING, path, "PATH", "an export, a run or a tensor file", positional=True)
+    json: bool = switch("print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyConfig:
+    """Read an export back, and check it against its checksums and its run."""
+
+    run: str | None = option(None, path, "RUN", "the export's run, if it lies elsewhere")
+    model: str | None = option(None, path, "MODEL", "a conversion's source, or a model that moved")
+    path: str = option(
+        MISSING, path, "PATH", "an export, or a run with its exports", positional=True
+    )
+
+
+def group(config: Any, kind: type[GroupT]) -> GroupT:
+    """One group of a command's options, on its own."""
+    return kind(**{f.name: getattr(config, f.name) for f in fields(kind)})  # type: ignore[arg-type]

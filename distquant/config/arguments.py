@@ -1,0 +1,79 @@
+"""From a command line to a command's validated config."""
+
+import argparse
+from dataclasses import MISSING, Field, fields
+from typing import Any
+
+from distquant import __version__, config
+from distquant.config.files import read_config_file
+from distquant.config.options import parse_options, spelling
+
+COMMANDS: dict[str, type] = {
+    "quantize": config.QuantizeConfig,
+    "prepare": config.PrepareConfig,
+    "export": config.ExportConfig,
+    "eval": config.EvalConfig,
+    "sweep": config.SweepConfig,
+    "report": config.ReportConfig,
+    "convert": config.ConvertConfig,
+    "inspect": config.InspectConfig,
+    "verify": config.VerifyConfig,
+}
+# These stand for, or wrap, one of the commands above. Each parses its own arguments.
+WRAPPERS = {
+    "submit": "Run a command as a Slurm job or a Ray job.",
+    "compat": "Take the flags of NVIDIA's, AMD's, Meta's or Tenstorrent's script.",
+}
+
+
+def parse_command(argv: list[str]) -> tuple[str, Any]:
+    """The name and the validated config of one of `COMMANDS`."""
+    flags = vars(build_parser().parse_args(argv))
+    name, config_file = flags.pop("command"), flags.pop("config", None)
+    return name, parse_options(
+        COMMANDS[name], read_config_file(config_file) if config_file else {}, flags
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "distquant", description="Post-training quantization for LLMs at cluster scale."
+    )
+    parser.add_argument("--version", action="version", version=f"distquant {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, kind in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=kind.__doc__,
+            description=kind.__doc__,
+            argument_default=argparse.SUPPRESS,  # an absent flag leaves the config file's value
+            allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
+        )
+        if kind is config.SweepConfig:
+            command.add_argument(
+                "config", nargs="?", metavar="CONFIG", help="YAML with `grid` and `eval`"
+            )
+        command.add_argument("--config", metavar="FILE", help="YAML of these options; flags win")
+        sections: dict[str, Any] = {}
+        for base in (base for base in kind.__mro__ if base in config.SECTIONS):
+            section = command.add_argument_group(config.SECTIONS[base])
+            sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
+        for spec in fields(kind):
+            if not spec.metadata.get("section"):
+                _add_option(sections.get(spec.name, command), spec)
+    for name, description in WRAPPERS.items():
+        commands.add_parser(name, help=description)
+    return parser
+
+
+def _add_option(section: Any, spec: Field[Any]) -> None:
+    about = spec.metadata
+    default = ", ".join(spec.default) if isinstance(spec.default, tuple) else spec.default
+    text = about["help"] + (f" (default: {default})" if default and default is not MISSING else "")
+    if about.get("positional"):
+        section.add_argument(spec.name, nargs="?", metavar=about["metavar"], help=text)
+    elif about.get("switch"):
+        section.add_argument(spelling(spec), action="store_const", const="true", help=text)
+    else:
+        action = "append" if about.get("repeated") else "store"
+        section.add_argument(spelling(spec), action=action, metavar=about["metavar"], help=text)

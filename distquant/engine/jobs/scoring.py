@@ -1,0 +1,239 @@
+"""Scoring on the ring. The float model's hidden states and every variant's travel together, so
+each block is read once, and the reference is run once, however many variants there are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from distquant.engine import memory
+from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
+from distquant.engine.jobs.simulation import SimulatedBlock
+from distquant.errors import first_line
+from distquant.model.architecture import Tensors
+from distquant.model.kernels import linear
+from distquant.model.runner import FINALE
+from distquant.model.source import Source
+from distquant.quant.batches import Batch
+from distquant.quant.block import Block, quantize_block
+from distquant.quant.diagnosis import SiteDiagnosis, diagnose
+from distquant.quant.plan import Plan
+from distquant.quant.rounding import round_input
+from distquant.quant.smoothing import Smoothed, smooth_block
+from distquant.quant.statistics import Statistics
+from distquant.store.result import Result
+from distquant.store.run import result_file, result_folder, statistics_file
+
+LOGIT_ROWS = 128  # logits exist for this many tokens at a time
+_ORIGINAL = "original/"  # marks the float model's tensors, where the source is a rotation of it
+
+
+@dataclass(frozen=True)
+class Variant:
+    plan: Plan
+    stored_as: str | None = None  # a result's name; None: quantize each block as it comes
+
+
+@dataclass(frozen=True)
+class WindowScore:
+    """Means over one window's tokens."""
+
+    float_loss: float
+    loss: float
+    kl: float
+    agreement: float
+
+
+@dataclass
+class StageReport:
+    """By the variant's number."""
+
+    failures: dict[int, str] = field(default_factory=dict)
+    sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
+    windows: dict[int, list[WindowScore]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    variants: tuple[Variant, ...]
+    batches: list[Batch]  # of whole windows, with no padding; none, to diagnose only
+    diagnose: bool = False
+
+    @property
+    def streams(self) -> int:
+        return 1 + len(self.variants)
+
+    @property
+    def reads_statistics(self) -> bool:
+        return self.diagnose or any(variant.stored_as is None for variant in self.variants)
+
+    def inputs(self, position: int) -> list[str]:
+        names = [result_file(v.stored_as, position) for v in self.variants if v.stored_as]
+        return names + [statistics_file(position)] * self.reads_statistics
+
+    def read(self, source: Source, position: int) -> Tensors:
+        tensors = read_stage(source, position, (*FINALE, "head"))
+        if source.original is not source:
+            original = replace(source.original, copy_into=source.copy_into)
+            own = read_stage(original, position, (*FINALE, "head"))
+            tensors |= {_ORIGINAL + name: tensor for name, tensor in own.items()}
+        return tensors
+
+    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+        original = {n.removeprefix(_ORIGINAL): t for n, t in tensors.items() if _ORIGINAL in n}
+        tensors = {name: tensor for name, tensor in tensors.items() if _ORIGINAL not in name}
+        if position == EMBEDDING:
+            return _Embeddings(self, context, original or tensors, tensors)
+        if position < context.source.arch.blocks:
+            return _Blocks(self, context, position, original or tensors, tensors)
+        return _Heads(self, context, original or tensors, tensors)
+
+
+class _Embeddings:
+    def __init__(self, job: ScoringJob, context: Context, original: Tensors, own: Tensors) -> None:
+        plans = {variant.plan.embedding: variant.plan for variant in job.variants}
+        stages = {
+            fmt: EmbeddingStage(
+                context, _with_table(own, "embedding", context, plan) if fmt else own
+            )
+            for fmt, plan in plans.items()
+        }
+        self._stages = [EmbeddingStage(context, original)]
+        self._stages += [stages[variant.plan.embedding] for variant in job.variants]
+
+    def step(self, batch: Batch, hidden: None) -> Tensor:
+        return torch.stack([stage.step(batch, hidden) for stage in self._stages])
+
+    def finish(self) -> Outcome:
+        return Outcome(report=StageReport())
+
+
+class _Blocks:
+    def __init__(
+        self, job: ScoringJob, context: Context, index: int, original: Tensors, own: Tensors
+    ) -> None:
+        self._job, self._context, self._index, self._report = job, context, index, StageReport()
+        self._float = context.runner.block(index, original, context.source.dtype)
+        statistics = None
+        if job.reads_statistics:
+            device = str(own["o.weight"].device)
+            statistics = Statistics.from_tensors(
+                load_file(context.folder / statistics_file(index), device)
+            )
+        self._variants: dict[int, SimulatedBlock] = {}
+        for number, variant in enumerate(job.variants):
+            with self._failure_kept(number):
+                block = self._block(number, variant, own, statistics)
+                self._variants[number] = SimulatedBlock(
+                    context.runner, index, block, variant.plan, context.source.dtype
+                )
+
+    def step(self, batch: Batch, hidden: Tensor) -> Tensor:
+        output = torch.zeros_like(hidden)
+        output[0] = self._context.runner.run(self._float, self._index, hidden[0])
+        for number, block in self._variants.items():
+            with self._failure_kept(number):
+                output[1 + number] = block(hidden[1 + number])
+        return output
+
+    def finish(self) -> Outcome:
+        return Outcome(report=self._report)
+
+    def _block(
+        self, number: int, variant: Variant, tensors: Tensors, statistics: Statistics | None
+    ) -> Block:
+        source, plan, index = self._context.source, variant.plan, self._index
+        smoothed = Smoothed(tensors)
+        if statistics is not None and (self._job.diagnose or variant.stored_as is None):
+            smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
+        if variant.stored_as is None:
+            stored = quantize_block(smoothed, statistics, source.arch, plan, index, source.dtype)
+            block = Block.from_tensors(tensors | stored, source.arch)
+        else:
+            folder = self._context.folder / result_folder(variant.stored_as)
+            block = Result(source, plan, folder).block(index)
+        block = block.rounded(plan, index) if plan.rounded_by_target else block
+        if statistics is not None and self._job.diagnose:
+            self._report.sites[number] = diagnose(
+                block, smoothed, statistics, source.arch, plan, index
+            )
+        return block
+
+    @contextmanager
+    def _failure_kept(self, number: int) -> Iterator[None]:
+        """One variant's fault must not cost the others their scores."""
+        try:
+            yield
+        except Exception as error:
+            if len(self._job.variants) == 1 or memory.ran_out(error):
+                raise
+            self._report.failures.setdefault(number, f"Block {self._index}: {first_line(error)}")
+
+
+class _Head:
+    def __init__(self, context: Context, tensors: Tensors) -> None:
+        tensors = {name: tensor.to(context.runner.device) for name, tensor in tensors.items()}
+        self.finale = context.runner.finale(tensors, context.source.dtype)
+        self._cap = context.source.arch.logit_cap
+        self._weight, self._bias = tensors["head.weight"], tensors.get("head.bias")
+
+    def log_probabilities(self, rows: Tensor) -> Tensor:
+        logits = linear(rows, self._weight, self._bias).float()
+        return (
+            logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+        ).log_softmax(-1)
+
+
+class _Heads:
+    def __init__(self, job: ScoringJob, context: Context, original: Tensors, own: Tensors) -> None:
+        plans = {variant.plan.head.weight: variant.plan for variant in job.variants}
+        heads = {
+            fmt: _Head(context, _with_table(own, "head", context, plan) if fmt else own)
+            for fmt, plan in plans.items()
+        }
+        self._float = _Head(context, original)
+        self._heads = [(heads[v.plan.head.weight], v.plan.head.input) for v in job.variants]
+        self._windows: list[Tensor] = []
+
+    def step(self, batch: Batch, hidden: Tensor) -> None:
+        streams = [self._float.finale(hidden[0])]
+        for (head, fmt), states in zip(self._heads, hidden[1:], strict=True):
+            inputs = head.finale(states)
+            streams.append(round_input(inputs, fmt, None) if fmt else inputs)
+        for window, tokens in enumerate(batch.tokens_on(hidden.device)):
+            chunks = (
+                part.split(LOGIT_ROWS) for part in (tokens.roll(-1), *(s[window] for s in streams))
+            )
+            per_token = torch.cat(
+                [self._score(*chunk) for chunk in zip(*chunks, strict=True)], 2
+            ).double()
+            # The last token has nothing to predict.
+            self._windows.append(
+                torch.cat([per_token[:, :2, :-1].mean(2), per_token[:, 2:].mean(2)], 1)
+            )
+
+    def finish(self) -> Outcome:
+        by_variant = enumerate(torch.stack(self._windows, 1).tolist())
+        windows = {number: [WindowScore(*w) for w in scores] for number, scores in by_variant}
+        return Outcome(report=StageReport(windows=windows))
+
+    def _score(self, targets: Tensor, reference: Tensor, *variants: Tensor) -> Tensor:
+        """[variants, the four figures, tokens]"""
+        want = self._float.log_probabilities(reference)
+        probabilities, best, figures = want.exp(), want.argmax(-1), []
+        for (head, _), rows in zip(self._heads, variants, strict=True):
+            got = head.log_probabilities(rows)
+            losses = [-p.gather(1, targets[:, None])[:, 0] for p in (want, got)]
+            agreement = (got.argmax(-1) == best).float()
+            kl = got.neg_().add_(want).mul_(probabilities).sum(-1)
+            figures.append(torch.stack([*losses, kl, agreement]))
+        return torch.stack(figures)
+
+
+def _with_table(tensors: Tensors, role: str, context: Context, plan: Plan) -> Tensors:
+    table = Result(context.source, plan).table("head" if role == "head" else "embedding")
+    rounded = torch.cat([chunk.floats().to(context.source.dtype) for chunk in table])
+    return tensors | {f"{role}.weight": rounded}

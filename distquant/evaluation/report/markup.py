@@ -1,0 +1,57 @@
+"""HTML and SVG as a tree. Strings only ever become text or attribute values, so none is markup."""
+
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+from distquant.evaluation.trials import Trial
+
+
+def tag(name: str, /, *children: Element | str, **attributes: str | float) -> Element:
+    """`class_` stands for `class`, and `aria_label` for `aria-label`."""
+    element = Element(name)
+    for key, value in attributes.items():
+        text = value if isinstance(value, str) else f"{round(value, 1):g}"
+        element.set(key.rstrip("_").replace("_", "-"), text)
+    for child in children:
+        if not isinstance(child, str):
+            element.append(child)
+        elif len(element):
+            element[-1].tail = (element[-1].tail or "") + child
+        else:
+            element.text = (element.text or "") + child
+    return element
+
+
+def document(root: Element) -> str:
+    return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
+
+
+def note(*children: Element | str) -> Element:
+    return tag("p", *children, class_="note")
+
+
+def table(labels: list[str], numbers: list[str], rows: list[Element]) -> Element:
+    """The columns of labels come first, then those of numbers."""
+    heads = [tag("th", text) for text in labels]
+    heads += [tag("th", text, class_="number") for text in numbers]
+    whole = tag("table", tag("thead", tag("tr", *heads)), tag("tbody", *rows))
+    return tag("div", whole, class_="scroll")
+
+
+def row(labels: list[Element | str], numbers: list[str], **attributes: str) -> Element:
+    cells = [tag("td", label) for label in labels]
+    return tag("tr", *cells, *(tag("td", text, class_="number") for text in numbers), **attributes)
+
+
+def shown(value: Any) -> str:
+    return "-" if value in (None, "") else str(value)
+
+
+def settings(trial: Trial, names: list[str]) -> str:
+    """Such as `int8, alpha 0.5`. Options that don't apply to the trial are left out."""
+    values = {name: trial.options.get(name) for name in names}
+    return ", ".join(
+        str(value) if name == "recipe" else f"{name} {value}"
+        for name, value in values.items()
+        if value not in (None, "")
+    )

@@ -1,0 +1,151 @@
+"""`distquant eval` and `distquant report`: a run's stored results, against the float model."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from distquant import data
+from distquant.config import DataOptions, EvalConfig, ReportConfig, group
+from distquant.engine.jobs.scoring import Variant
+from distquant.engine.pool import Workers
+from distquant.errors import UserError
+from distquant.evaluation.report import write_report
+from distquant.evaluation.scores import Figures, score, while_decoding
+from distquant.evaluation.sweep_folder import is_sweep, read_sweep
+from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
+from distquant.model.source import Source
+from distquant.quant.batches import digest, make_batches
+from distquant.store.calibration import Rows, check_tokens, stored_calibration, within_positions
+from distquant.store.claim import source_of
+from distquant.store.run import TOKENS, Run, read_run, result_file, statistics_file
+
+log = logging.getLogger(__name__)
+
+_SHARED_TOKENS = 24  # a run this long is no coincidence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores(Figures):
+    result: str
+    recipe: str
+    windows: int
+    seq_len: int
+    decode: Figures | None  # with one input scale a call, the figures above are for prefill
+
+
+def evaluate(config: EvalConfig) -> Scores:
+    run = read_run(Path(config.run))
+    name = choose_result(run, config.recipe)
+    plan, source = run.results[name].plan, source_of(run, config.model)
+    _check_intact(run, [result_file(name, index) for index in range(source.arch.blocks)])
+    windows = windows_for(group(config, DataOptions), source, config.trust_remote_code)
+    if plan.needs_statistics:
+        warn_if_calibrated_on(run, source, windows)
+    batches = make_batches(windows, config.batch_size)
+    variants = [Variant(p, name) for p in dict.fromkeys([plan, while_decoding(plan)])]
+    with Workers(config, source.arch.blocks) as workers:
+        found = list(score(variants, batches, source, run.folder, workers))
+    if failure := next((scored.failure for scored in found if scored.failure), None):
+        raise UserError(failure)
+    with suppress(OSError):  # kept for `distquant report`, unless the run is read-only
+        save_trial(
+            run.folder, replace(_trial(run, name), text=digest(batches), figures=found[0].figures)
+        )
+    return Scores(
+        **vars(found[0].figures),
+        result=name,
+        recipe=plan.name,
+        windows=len(windows),
+        seq_len=len(windows[0]),
+        decode=found[1].figures if len(found) > 1 else None,
+    )
+
+
+def report(config: ReportConfig) -> Path:
+    folder = Path(config.run)
+    write_report(folder, read_sweep(folder) if is_sweep(folder) else _run_trials(config))
+    return folder / "report.html"
+
+
+def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -> Rows:
+    tokenizer = source.tokenizer(trust_remote_code)
+    windows = data.evaluation_windows(
+        within_positions(options, source), tokenizer, source.arch.vocab
+    )
+    check_tokens(windows, source)
+    return windows
+
+
+def warn_if_calibrated_on(run: Run, source: Source, windows: Rows) -> None:
+    """Compares tokens, so it sees the same text under another name or in another format."""
+    if run.lacks([TOKENS]):
+        return
+    # A row's first token may change when rows are joined.
+    rows = stored_calibration(run, source, []).rows
+    openings = {tuple(row[2 : 2 + _SHARED_TOKENS]) for row in rows}
+    if any(
+        tuple(window[start : start + _SHARED_TOKENS]) in openings
+        for window in windows
+        for start in range(len(window) - _SHARED_TOKENS + 1)
+    ):
+        log.warning("This is the calibration text, so the scores flatter. Score on other data.")
+
+
+def choose_result(run: Run, wanted: str | None) -> str:
+    """By recipe, by TARGET:RECIPE or by a result's own name, as long as that is clear."""
+
+    def spellings(name: str) -> list[str | None]:
+        recipe, targets = run.results[name].plan.name, run.results[name].targets
+        return [None, name, recipe, *(f"{target}:{recipe}" for target in targets)]
+
+    finished = _finished(run)
+    matches = [name for name in finished if wanted in spellings(name)]
+    if len(matches) == 1:
+        return matches[0]
+    listing = "".join(
+        f"\n  {name}: {record.plan.describe()}, for {', '.join(record.targets)}"
+        for name, record in run.results.items()
+        if name in (matches or finished)
+    )
+    problem = "holds several results" if matches else f"has no result `{wanted}`"
+    raise UserError(f"{run.folder} {problem}. Choose one with --recipe:{listing}")
+
+
+def _run_trials(config: ReportConfig) -> list[Trial]:
+    """A run's results as trials: with their last scores, and measured if there are statistics."""
+    run = read_run(Path(config.run))
+    names, source = _finished(run), source_of(run, config.model)
+    trials = [_trial(run, name) for name in names]
+    trials = [read_trial(run.folder, trial.name) or trial for trial in trials]
+    blocks = range(source.arch.blocks)
+    if any(statistics_file(index) not in run.files for index in blocks):
+        return trials
+    _check_intact(
+        run, [f for i in blocks for f in (statistics_file(i), *(result_file(n, i) for n in names))]
+    )
+    variants = [Variant(run.results[name].plan, name) for name in names]
+    with Workers(config, source.arch.blocks) as workers:
+        measured = list(score(variants, [], source, run.folder, workers, diagnose=True))
+    return [
+        replace(t, blocks=m.blocks, error=m.failure) for t, m in zip(trials, measured, strict=True)
+    ]
+
+
+def _trial(run: Run, result: str) -> Trial:
+    assert run.model is not None
+    record = run.results[result]
+    options = {"model": run.model.name, **plan_options(record.plan)}
+    options |= {"kv_cache": record.plan.kv_cache or "none", "export": " ".join(record.targets)}
+    return Trial(name=trial_name(run, record.plan), options=options, plan=record.plan)
+
+
+def _finished(run: Run) -> list[str]:
+    if not (finished := run.finished_results()):
+        raise UserError(f"{run.folder} has no finished result. Run `distquant quantize` again.")
+    return finished
+
+
+def _check_intact(run: Run, files: list[str]) -> None:
+    if lacking := run.lacks(files):
+        raise UserError(f"{run.folder / lacking[0]} is damaged. Run `distquant quantize` again.")

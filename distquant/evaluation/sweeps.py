@@ -1,0 +1,205 @@
+"""`distquant sweep`: one calibration for all trials that can share it, scored together."""
+
+import itertools
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from distquant import data
+from distquant.config import (
+    DataOptions,
+    ExportConfig,
+    Layout,
+    NumberOptions,
+    QuantizeConfig,
+    SweepConfig,
+    group,
+)
+from distquant.engine.jobs.scoring import Variant
+from distquant.engine.pool import Workers
+from distquant.errors import UserError
+from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
+from distquant.evaluation.scores import score
+from distquant.evaluation.sweep_folder import (
+    CALIBRATIONS,
+    choose_trial,
+    is_sweep,
+    write_results,
+    writing_sweep,
+)
+from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
+from distquant.model.formats.hub import locate
+from distquant.model.source import Source, open_source
+from distquant.pipeline.job import plan_trials
+from distquant.quant.batches import Batch, digest, make_batches
+from distquant.quant.plan import Plan
+from distquant.store.claim import commit_of
+from distquant.store.run import EXPORTS, Run, content_digest, read_run, writing_run
+
+log = logging.getLogger(__name__)
+
+_ALWAYS_SHOWN = ("model", "recipe", "smooth", "alpha", "rounding")
+
+
+@dataclass(frozen=True)
+class _Point:
+    """One point of the grid."""
+
+    number: int
+    config: QuantizeConfig
+    options: dict[str, Any]
+
+    def failed(self, error: Exception) -> Trial:
+        log.warning("Trial %d failed: %s", self.number + 1, error)
+        return Trial(name=f"failed-{self.number + 1}", options=self.options, error=str(error))
+
+
+def sweep(config: SweepConfig) -> list[Trial]:
+    """Returns the grid's trials in order, without duplicates."""
+    groups: dict[str, list[_Point]] = {}
+    for point in grid_points(config):
+        groups.setdefault(_calibration_key(point.config), []).append(point)
+    found: dict[int, Trial] = {}
+    with writing_sweep(Path(config.out)) as folder:
+        for key, points in groups.items():
+            try:
+                found |= _run_group(config, points, folder, f"{CALIBRATIONS}/{key}")
+            except UserError as error:  # the model, the text or a worker: the whole group's lot
+                if len(groups) == 1:
+                    raise
+                found |= {point.number: point.failed(error) for point in points}
+        trials: dict[str, Trial] = {}
+        for number in sorted(found):
+            trials.setdefault(found[number].name, found[number])
+        if dropped := len(found) - len(trials):
+            log.info("Dropped %d duplicate trials", dropped)
+        write_results(folder, list(trials.values()))
+    return list(trials.values())
+
+
+def outline(config: SweepConfig) -> str:
+    """For --dry-run."""
+    points = grid_points(config)
+    keys = {_calibration_key(point.config) for point in points}
+    return f"{len(points)} trials before duplicates are dropped, from {len(keys)} calibrations"
+
+
+def grid_points(config: SweepConfig) -> list[_Point]:
+    base, points = group(config, QuantizeConfig), []
+    for number, values in enumerate(itertools.product(*config.grid.values())):
+        one = replace(base, **dict(zip(config.grid, values, strict=True)))
+        shown = {name: getattr(one, name) for name in (*_ALWAYS_SHOWN, *config.grid)}
+        shown = {
+            name: " ".join(map(str, v)) if isinstance(v, tuple) else v for name, v in shown.items()
+        }
+        points.append(_Point(number, one, shown))
+    return points
+
+
+def _calibration_key(config: QuantizeConfig) -> str:
+    settings = data.settings_of(group(config, DataOptions))
+    settings |= {
+        name: getattr(config, name)
+        for name in ("model", "revision", "dtype", "rotate", "act_scales")
+    }
+    for name in ("model", "act_scales"):
+        if settings[name] and Path(settings[name]).exists():
+            settings[name] = str(Path(settings[name]).resolve())
+    return content_digest(settings)[:8]
+
+
+def _run_group(
+    config: SweepConfig, points: list[_Point], folder: Path, place: str
+) -> dict[int, Trial]:
+    first = points[0].config
+    with writing_run(folder / place) as run, ExitStack() as stack:
+        # The text to score on is checked before the long work, from the model's small files.
+        revision = commit_of(run, first) or first.revision
+        outline = open_source(locate(first.model, first.cache_dir, revision), weights=False)
+        text = replace(config.eval, cache_dir=config.eval.cache_dir or config.cache_dir)
+        windows = windows_for(text, outline, config.trust_remote_code)
+        workers_for = cache(lambda blocks: stack.enter_context(Workers(config, blocks)))
+        source, plans = plan_trials(run, [point.config for point in points], workers_for)
+        warn_if_calibrated_on(run, source, windows)
+        batches, trials = make_batches(windows, text.batch_size), {}
+        unscored: dict[str, Trial] = {}
+        for point, plan in zip(points, plans, strict=True):
+            if isinstance(plan, UserError):
+                trials[point.number] = point.failed(plan)
+                continue
+            name, options = trial_name(run, plan), point.options | plan_options(plan)
+            settings = asdict(group(point.config, NumberOptions)) | asdict(
+                group(point.config, Layout)
+            )
+            settings["recipe"] = plan.name
+            trial = Trial(
+                name=name,
+                options=options,
+                settings=settings,
+                plan=plan,
+                run=place,
+                text=digest(batches),
+            )
+            trials[point.number], known = trial, read_trial(folder, name)
+            if not (known and known.text == trial.text and known.figures):
+                unscored.setdefault(name, trial)
+        _score_trials(
+            list(unscored.values()), batches, run, source, folder, workers_for(source.arch.blocks)
+        )
+    return {
+        n: replace(read_trial(folder, t.name) or t, options=t.options) for n, t in trials.items()
+    }
+
+
+def _score_trials(
+    trials: list[Trial],
+    batches: list[Batch],
+    run: Run,
+    source: Source,
+    folder: Path,
+    workers: Workers,
+) -> None:
+    def variant(plan: Plan | None) -> Variant:
+        """Only GPTQ's blocks are stored: any other can be made again from the statistics."""
+        assert plan is not None
+        stored = (name for name, record in run.results.items() if record.plan == plan)
+        return Variant(plan, next(stored) if plan.rounding == "gptq" else None)
+
+    if trials:
+        log.info("Scoring %d new trials", len(trials))
+    scores = score(
+        [variant(t.plan) for t in trials], batches, source, run.folder, workers, diagnose=True
+    )
+    for trial, scored in zip(trials, scores, strict=True):
+        if scored.failure:
+            log.warning("Trial %s failed: %s", trial.name, scored.failure)
+        save_trial(
+            folder,
+            replace(trial, figures=scored.figures, error=scored.failure, blocks=scored.blocks),
+        )
+
+
+def export_config(config: ExportConfig) -> ExportConfig:
+    """For a sweep's folder, the plain export that gives the chosen trial. Else `config` itself."""
+    folder = Path(config.run)
+    if not is_sweep(folder):
+        if config.trial or config.max_size:
+            raise UserError(f"--trial and --max-size choose within a sweep, and {folder} is none.")
+        return config
+    trial = choose_trial(folder, config.trial, config.max_size, config.model)
+    if ":" in config.to or group(config, NumberOptions) != NumberOptions():
+        raise UserError("A trial fixes the recipe and its options. Leave those out.")
+    assert trial.plan is not None
+    if trial_name(read_run(folder / trial.run), trial.plan) != trial.name:
+        raise UserError(f"The statistics of {trial.name} have been replaced. Sweep again.")
+    log.info("Exporting trial %s", trial.name)
+    settings: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()
+    }
+    given = {k: v for k, v in asdict(group(config, Layout)).items() if v != getattr(Layout, k)}
+    name = "-".join([config.to, trial.name, *(f"{k}{v}" for k, v in given.items())])
+    out = config.out or str(folder / EXPORTS / name)
+    return replace(config, **settings | given, run=str(folder / trial.run), out=out)

@@ -1,0 +1,1 @@
+"""Where a model's files come from, and how each kind of checkpoint is read."""

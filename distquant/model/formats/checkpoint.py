@@ -1,0 +1,186 @@
+"""A folder's tensors, listed from the headers and read only when asked for."""
+
+import logging
+import pickle
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from distquant.base.files import read_json
+from distquant.base.tensorfile import DTYPE_NAMES
+from distquant.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+# In order of preference, as transformers has it. Each may be an index of shards.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+ALL_ROWS = slice(None)
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor on disk. `read(rows)` maps the file, so memory is held only while the tensor is.
+    Never write into what it returns."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None: a packed type that torch lacks
+    read: Callable[[slice], Tensor]
+
+
+@dataclass(frozen=True)
+class FileRead:
+    """A `Stored.read` that can be pointed at another copy of its file."""
+
+    path: Path
+    function: Callable[[Path, Any, slice], Tensor]
+    key: Any
+
+    def __call__(self, rows: slice) -> Tensor:
+        return self.function(self.path, self.key, rows)
+
+
+@dataclass(frozen=True)
+class DerivedRead:
+    """A `Stored.read` that is computed as `function(*parts, rows)`."""
+
+    function: Callable[..., Tensor]
+    parts: tuple[Stored, ...]
+
+    def __call__(self, rows: slice) -> Tensor:
+        return self.function(*self.parts, rows)
+
+
+Checkpoint = dict[str, Stored]
+
+
+def redirected(stored: Stored, to: Callable[[FileRead], Callable[[slice], Tensor]]) -> Stored:
+    """With each read of a file replaced."""
+    if isinstance(read := stored.read, DerivedRead):
+        parts = tuple(redirected(part, to) for part in read.parts)
+        return replace(stored, read=replace(read, parts=parts))
+    assert isinstance(read, FileRead)
+    return replace(stored, read=to(read))
+
+
+def shard_names(weight_file: Path) -> list[str]:
+    if weight_file.suffix != ".json":
+        return [weight_file.name]
+    names = sorted(set(read_json(weight_file).get("weight_map", {}).values()))
+    if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise UserError(f"{weight_file} must map tensors to files in its folder. Copy it again.")
+    return names
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    found = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if found is None:
+        raise UserError(f"{folder} has no weights. It needs one of {', '.join(WEIGHT_FILES)}.")
+    checkpoint: Checkpoint = {}
+    for name in shard_names(found):
+        checkpoint |= open_file(folder / name)
+    return checkpoint
+
+
+def open_file(path: Path) -> Checkpoint:
+    """The tensors of a safetensors file, or of a pickle, which is loaded weights-only."""
+    try:
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors; distquant never runs a pickle's code. "
+            "Download it again, or save the model as safetensors."
+        ) from None
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        # The hub's cache would link to the same bad copy again.
+        first = f"Delete {path.resolve()}, then download" if path.is_symlink() else "Download"
+        raise UserError(
+            f"{path} is missing, cut short or damaged ({first_line(error)}). {first} it again; "
+            "in a git clone, with `git lfs pull`."
+        ) from None
+
+
+def _list_safetensors(path: Path) -> Checkpoint:
+    with safe_open(path, "pt") as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {
+            name: Stored(
+                tuple(header.get_shape()),
+                _DTYPES.get(header.get_dtype()),
+                FileRead(path, _read_safetensors, name),
+            )
+            for name, header in headers.items()
+        }
+
+
+def _read_safetensors(path: Path, name: str, rows: slice) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return _take(file.get_tensor(name), rows)
+
+
+def _list_pickle(path: Path) -> Checkpoint:
+    if zipfile.is_zipfile(path):
+        tensors = torch.load(path, "meta", weights_only=True)
+        read = _read_record
+    else:
+        tensors = _load_old_pickle(path, path.stat().st_mtime_ns)
+        read = _read_old_pickle
+    return {
+        name: Stored(
+            tuple(tensor.shape), tensor.dtype, FileRead(path, read, _Record.of(name, tensor))
+        )
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    }
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Where a pickled tensor lies, so that reading it needn't parse the pickle again."""
+
+    name: str
+    dtype: torch.dtype
+    start: int
+    size: int
+    view: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> "_Record":
+        storage = tensor.untyped_storage()
+        view = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        return cls(name, tensor.dtype, storage._checkpoint_offset or 0, storage.nbytes(), view)
+
+
+def _read_record(path: Path, record: _Record, rows: slice) -> Tensor:
+    mapped = torch.UntypedStorage.from_file(str(path), False, record.start + record.size)
+    return _take(
+        torch.empty(0, dtype=record.dtype).set_(mapped[record.start :], *record.view), rows
+    )
+
+
+def _read_old_pickle(path: Path, record: _Record, rows: slice) -> Tensor:
+    return _take(_load_old_pickle(path, path.stat().st_mtime_ns)[record.name].detach(), rows)
+
+
+def _take(tensor: Tensor, rows: slice) -> Tensor:
+    return tensor[rows] if tensor.dim() else tensor
+
+
+@lru_cache(maxsize=2)  # a block may straddle two shards
+def _load_old_pickle(path: Path, modified: int) -> dict[str, Tensor]:
+    tensors = torch.load(path, "cpu", weights_only=True)
+    log.warning("%s is in the format before torch 1.6, which can only be loaded whole.", path.name)
+    return tensors

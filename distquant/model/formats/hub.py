@@ -1,0 +1,127 @@
+"""Finding a model's files: in a folder, or on the hub."""
+
+import sys
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import disable_progress_bars
+from torch import Tensor
+
+from distquant.errors import UserError, first_line
+from distquant.model.companions import HUB_PATTERNS
+from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
+from distquant.model.formats.other_formats import ADAPTER_CONFIG, file_error
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # a hub id, or an absolute path
+    folder: Path
+    revision: str | None = None  # the hub commit; None for a folder
+    cache_dir: str | None = None
+
+
+def locate(model: str, cache_dir: str | None = None, revision: str | None = None) -> Location:
+    """Find a model and its small files. Weights come later, once the job is known to be sound."""
+    if Path(model).is_dir():
+        if revision:
+            raise UserError(f"{model} is a folder, so it has no revisions. Leave out --revision.")
+        folder = Path(model).resolve()
+        return Location(str(folder), folder)
+    if Path(model).exists() or model.lower().endswith(".gguf"):
+        raise file_error(Path(model))
+    location = Location(model, Path(), revision, cache_dir)
+    patterns = [
+        "config.json",
+        "hf_quant_config.json",
+        ADAPTER_CONFIG,
+        "*.index.json",
+        *HUB_PATTERNS,
+    ]
+    # For a commit whose listing and files are cached, the library asks the hub nothing.
+    with disable_progress_bars():
+        folder = _download(location, patterns)
+    return replace(location, folder=folder, revision=folder.name)
+
+
+def read_downloading(location: Location, name: str, read: FileRead, rows: slice) -> Tensor:
+    """Read from this machine's copy of the shard `name`, which is fetched on first use."""
+    if not (location.folder / name).exists():
+        _download_weights(location, [name])
+    return replace(read, path=location.folder / name)(rows)
+
+
+def fetch_weights(location: Location) -> None:
+    """Download one kind of weight file, though a repository may hold several."""
+    if location.revision is None:
+        return
+    # One that is already here comes first, so that a prepared run asks the hub nothing.
+    whole = [name for name in WEIGHT_FILES if _is_here(location.folder / name)]
+    for name in whole or WEIGHT_FILES:
+        path = location.folder / name
+        if not path.exists() and path.suffix != ".json":
+            # With the config, since the library warns when no file matches.
+            _download_weights(location, [name, "config.json"], required=False)
+        if path.exists():
+            missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
+            if missing:
+                _download_weights(location, missing)
+            return
+
+
+def _is_here(weight_file: Path) -> bool:
+    return weight_file.exists() and all(
+        (weight_file.parent / n).exists() for n in shard_names(weight_file)
+    )
+
+
+def has_weights(location: Location) -> bool:
+    return any(_is_here(location.folder / name) for name in WEIGHT_FILES)
+
+
+def _download_weights(location: Location, names: list[str], required: bool = True) -> None:
+    # The hub's bars would fill a log file with carriage returns.
+    with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+        _download(location, names, required)
+
+
+def _download(location: Location, patterns: list[str], required: bool = True) -> Path:
+    name = location.name
+    try:
+        return Path(
+            hub.snapshot_download(
+                name,
+                revision=location.revision,
+                cache_dir=location.cache_dir,
+                allow_patterns=patterns,
+                # A `*` matches slashes too, and subfolders may hold other forms of the model.
+                ignore_patterns=[f"*/{pattern}" for pattern in patterns],
+            )
+        )
+    except errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms on the hub, then set HF_TOKEN or run "
+            "`hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{name} has no branch, tag or commit `{location.revision}`. Check --revision."
+        ) from None
+    except errors.HFValidationError:
+        raise UserError(f"No such model: there is no folder {name}. Check the path.") from None
+    except (errors.HfHubHTTPError, OSError) as error:
+        if not required and isinstance(error, errors.LocalEntryNotFoundError):
+            return location.folder  # offline: another kind of weight file may be in the cache
+        if hub.is_offline_mode():
+            raise UserError(
+                f"{name} is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set. Run "
+                "`distquant prepare` with the same arguments where the hub can be reached."
+            ) from None
+        raise UserError(
+            f"No such model: {name} is not a folder, and the hub did not supply it "
+            f"({first_line(error)}). Check the spelling, set HF_TOKEN for a private model, or "
+            "pass a folder."
+        ) from None

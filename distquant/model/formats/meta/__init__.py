@@ -1,0 +1,1 @@
+"""Meta's checkpoint format, which is both read and written."""

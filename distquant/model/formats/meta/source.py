@@ -1,0 +1,153 @@
+"""A folder of Meta shards or layer chunks, presented as a Hugging Face model."""
+
+import logging
+from math import lcm
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distquant.base.files import read_json
+from distquant.errors import UserError
+from distquant.model.families import LLAMA
+from distquant.model.formats.checkpoint import Checkpoint, Stored
+from distquant.model.formats.meta.files import is_meta_folder, open_ranks, shard_name
+from distquant.model.formats.meta.params import (
+    PARAMS,
+    SOURCE_CONFIG,
+    make_config,
+    read_params,
+    with_defaults,
+)
+from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
+from distquant.model.formats.meta.tokenizer import special_ids
+from distquant.model.skeleton import FLOAT_TYPES
+
+__all__ = ["is_meta_folder", "open_meta_folder"]
+
+log = logging.getLogger(__name__)
+
+# By role and block, which is None outside the blocks: the tensor's part in each shard.
+Parts = dict[tuple[str, int | None], list[Stored]]
+
+
+def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
+    """The config.json that describes it, and its tensors under transformers' names."""
+    params = read_params(folder / PARAMS)
+    width, head_size = params["dim"], params["dim"] // params["n_heads"]
+    parts = _gather(folder, open_ranks(folder, params["n_layers"]), params["n_layers"])
+    _check_shards(folder, parts, width)
+    shards = len(parts["q", 0])
+    # Each shard holds whole KV heads, so more shards than heads means repeated ones.
+    stored_heads = lcm(params["n_kv_heads"], shards)
+    vocab = join("embedding", parts["embedding", None], width, head_size).shape[0]
+    ffn = parts["gate", 0][0].shape[0] * shards
+    _check_shapes(folder, parts, width, stored_heads * head_size, ffn, vocab)
+
+    config = _source_config(folder, params)
+    known = config and (config.get("num_key_value_heads") or params["n_heads"])
+    copies = _kv_copies(parts, stored_heads, head_size, known or None)
+    checkpoint = {
+        _hf_name(role, block): join(role, stored, width, head_size, copies)
+        for (role, block), stored in parts.items()
+    }
+    if not config:
+        config = make_config(params, vocab, ffn) | special_ids(folder, vocab)
+        config["tie_word_embeddings"] = _looks_tied(checkpoint)
+    if stored_heads // copies != known:
+        config["num_key_value_heads"] = stored_heads // copies
+    return config, checkpoint
+
+
+def _hf_name(role: str, block: int | None) -> str:
+    if block is None:
+        return f"{LLAMA.outer[role]}.weight"
+    return f"{LLAMA.blocks}.{block}.{LLAMA.norms.get(role) or LLAMA.module_of(role)}.weight"
+
+
+def _gather(folder: Path, ranks: list[Checkpoint], blocks: int) -> Parts:
+    """Every rank must hold exactly a float Llama's tensors."""
+    keys: list[tuple[str, int | None]] = [(role, None) for role in OUTER]
+    keys += [(role, block) for block in range(blocks) for role in BLOCK]
+    names = {PLACES[role].name(block): (role, block) for role, block in keys}
+    for rank, tensors in enumerate(ranks):
+        where = folder / shard_name(rank) if len(ranks) > 1 else folder
+        for name, stored in tensors.items():
+            if stored.dtype not in FLOAT_TYPES:
+                kind = "FP8" if stored.dtype == torch.float8_e4m3fn else stored.dtype
+                raise UserError(
+                    f"{folder} is already quantized: {name} is {kind}. Start from the float "
+                    "model that it was made from."
+                )
+        if odd := sorted(names.keys() ^ tensors.keys()):
+            raise UserError(
+                f"{where} {'lacks' if odd[0] in names else 'holds'} {odd[0]}, unlike the plain "
+                f"Llama of {blocks} layers that {PARAMS} describes. Use the {PARAMS} that belongs "
+                "to these weights, or the model's Hugging Face folder."
+            )
+    return {key: [tensors[name] for tensors in ranks] for name, key in names.items()}
+
+
+def _check_shards(folder: Path, parts: Parts, width: int) -> None:
+    """Names can't show that the last shards are missing, or that one is left from before."""
+    queries = parts["q", 0]
+    rows, columns = queries[0].shape[0], queries[0].shape[-1]
+    if columns == width and width % rows == 0 and (needed := width // rows) != len(queries):
+        remedy = "Copy every shard" if needed > len(queries) else "Move the others away"
+        raise UserError(
+            f"{folder} holds {len(queries)} of a model's shards, but {shard_name(0)} is one of "
+            f"{needed}. {remedy}."
+        )
+    norms = [part.read(slice(None)) for part in parts["final_norm", None]]
+    if not all(torch.equal(norm, norms[0]) for norm in norms):
+        log.warning("The shards in %s differ in their norms. Are they all of one model?", folder)
+
+
+def _check_shapes(folder: Path, parts: Parts, width: int, kv: int, ffn: int, vocab: int) -> None:
+    rows = {"k": kv, "v": kv, "gate": ffn, "up": ffn, "embedding": vocab, "head": vocab}
+    for (role, block), stored in parts.items():
+        axis, shape = PLACES[role].axis, [rows.get(role, width)]
+        if axis is not None:
+            shape.append(ffn if role == "down" else width)
+            by_columns = role == "embedding" and stored[0].shape[-1] != width
+            shape[1 if by_columns else axis] //= len(stored)
+        for rank, part in enumerate(stored):
+            if list(part.shape) != shape or part.dtype != stored[0].dtype:
+                where = folder / shard_name(rank) if len(stored) > 1 else folder
+                raise UserError(
+                    f"In {where}, {PLACES[role].name(block)} is {list(part.shape)} {part.dtype}, "
+                    f"but {PARAMS} and the other tensors imply {shape} {stored[0].dtype}. Use "
+                    "files that belong together, or convert the original model again."
+                )
+
+
+def _source_config(folder: Path, params: dict[str, Any]) -> dict[str, Any]:
+    """Empty unless distquant wrote this folder and params.json still says the same."""
+    if not (folder / SOURCE_CONFIG).is_file():
+        return {}
+    record = read_json(folder / SOURCE_CONFIG)
+    if with_defaults(record.get("params", {})) == params:
+        return dict(record.get("config", {}))
+    log.warning("Ignoring %s: %s has changed since.", folder / SOURCE_CONFIG, PARAMS)
+    return {}
+
+
+def _kv_copies(parts: Parts, heads: int, head_size: int, known_heads: int | None) -> int:
+    """How often in a row each KV head is stored. Without repeats, the first comparison ends it."""
+    tensors = [stored for (role, _), stored in parts.items() if role in KV]
+
+    def is_repeated(stored: list[Stored], copies: int) -> bool:
+        each = [head for part in stored for head in part.read(slice(None)).split(head_size)]
+        return all(torch.equal(each[n], each[n - 1]) for n in range(heads) if n % copies)
+
+    for distinct in [known_heads] if known_heads else range(1, heads):
+        copies, left = divmod(heads, distinct)
+        if copies > 1 and not left and all(is_repeated(stored, copies) for stored in tensors):
+            return copies
+    return 1
+
+
+def _looks_tied(checkpoint: Checkpoint) -> bool:
+    """Meta stores a tied head twice. `open_source` compares the rest before it drops one."""
+    tables = (checkpoint[_hf_name(role, None)].read(slice(256)) for role in ("embedding", "head"))
+    return torch.equal(*tables)

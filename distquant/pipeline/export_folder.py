@@ -1,0 +1,204 @@
+"""An export's folder: what it already holds, and replacing it so that nothing unfinished looks
+finished. `distquant.json` in it says what it was made from, and lists its files' checksums."""
+
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from distquant.base.files import (
+    atomic_folder,
+    checksum,
+    damaged,
+    entries,
+    is_start_of,
+    json_text,
+    read_json,
+    write_json,
+)
+from distquant.base.progress import progress
+from distquant.engine.pool import Pool
+from distquant.engine.ring import run_tasks
+from distquant.errors import UserError
+from distquant.model.formats.checkpoint import open_file
+from distquant.model.source import source_on_this_node
+from distquant.store.result import Result
+from distquant.writers import Files, writer_for
+from distquant.writers.request import Export
+from distquant.writers.verification import check_units
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECORD = "distquant.json"
+
+Record = dict[str, Any]
+
+
+def read_record(folder: Path) -> Record:
+    record = read_json(folder / RECORD)
+    keys = {"target", "plan", "layout", "model", "dtype", "calibration", "files"}
+    if record.get("format_version") != FORMAT_VERSION or not record.keys() >= keys:
+        raise UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
+    return record
+
+
+@dataclass(frozen=True)
+class Destination:
+    export: Export
+    folder: Path
+    identity: Record
+    finished: bool  # the folder already holds this export, intact
+    overwrite: bool
+    held: Record  # the record of what the folder holds
+
+    @classmethod
+    def check(
+        cls,
+        export: Export,
+        folder: Path,
+        identity: Record,
+        overwrite: bool,
+        known: Record | None = None,
+    ) -> "Destination":
+        """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
+        _check_writable(folder)
+        held = known or (read_record(folder) if (folder / RECORD).exists() else {"files": {}})
+        changed = [key for key, value in identity.items() if held.get(key) != value]
+        faulty = faulty_files(folder, held)
+        if not changed and not faulty:
+            return cls(export, folder, identity, True, overwrite, held)
+        _refuse_foreign(folder, held)
+        if present := entries(folder):
+            if changed and not overwrite:
+                raise UserError(
+                    f"{folder} holds an export with another {' and '.join(changed)}. Pass "
+                    "--overwrite to replace it, or use another --out."
+                )
+            if not overwrite:
+                refuse_edits(folder, [name for name in faulty if name in present])
+            if not changed:
+                log.warning("%s is incomplete or altered, and will be written again.", folder)
+        return cls(export, folder, identity, False, overwrite, held)
+
+    def write(self, result: Result, pool: Pool | None) -> None:
+        export = self.export
+        with atomic_folder(self.folder) as building:
+            checksums = _write_files(_FileTasks(export, result, building), pool)
+            # The cheap part of `distquant verify`: every file opens, and one block reads back.
+            list(writer_for(export.target).contents(building))
+            check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
+            record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
+            write_json(building / RECORD, record)
+            # Again, since the user may have worked in the folder while the job ran.
+            _refuse_foreign(self.folder, self.held)
+            if not self.overwrite:
+                refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
+
+
+def faulty_files(folder: Path, record: Record) -> list[str]:
+    """An export's files, the record included, that are missing or not as they were written."""
+    path = folder / RECORD
+    intact = path.is_file() and path.read_bytes() == json_text(record).encode()
+    return damaged(folder, record["files"]) + ([] if intact else [RECORD])
+
+
+def refuse_edits(folder: Path, faulty: list[str], rewritten: Path | None = None) -> None:
+    """Only a file that is missing or cut short may be replaced unasked.
+
+    The proof is that it is the start of the `rewritten` file. Before there is one, a file that
+    still parses is known to be an edit.
+    """
+    for name in (name for name in faulty if (folder / name).is_file()):
+        if rewritten is None:
+            edited = _parses(folder / name)
+        else:
+            edited = not (
+                (rewritten / name).exists() and is_start_of(folder / name, rewritten / name)
+            )
+        if edited:
+            raise UserError(
+                f"{folder / name} has changed since distquant wrote it. Pass --overwrite to "
+                "replace it, or use another --out."
+            )
+
+
+def _parses(path: Path) -> bool:
+    parse = {".json": read_json, ".safetensors": open_file, ".pth": open_file}.get(path.suffix)
+    with suppress(UserError):
+        return bool(parse and parse(path))
+    return False
+
+
+def _refuse_foreign(folder: Path, record: Record) -> None:
+    """distquant writes no link, so a link is the user's whatever its name."""
+    ours = {Path(name) for name in (RECORD, *record["files"])}
+    ours |= {name.parent for name in ours}
+    for name in entries(folder):
+        if Path(name) not in ours or (folder / name).is_symlink():
+            raise UserError(
+                f"{folder} holds files that distquant didn't write, such as {name}. Move them, or "
+                "use another folder."
+            )
+
+
+@dataclass(frozen=True)
+class _FileTasks:
+    export: Export
+    result: Result
+    folder: Path
+
+    def possible_here(self) -> bool:
+        return self.folder.exists() and (self.result.folder is None or self.result.folder.exists())
+
+    def run(self, name: str) -> str:
+        return checksum(self.write(name))
+
+    def write(self, name: str) -> Path:
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.files[name](path)
+        return path
+
+    @cached_property
+    def files(self) -> Files:
+        result = replace(self.result, source=source_on_this_node(self.result.source))
+        return writer_for(self.export.target).files(result, self.export.layout)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.export, self.result, self.folder)  # each worker lists its own
+
+
+def _write_files(tasks: _FileTasks, pool: Pool | None) -> dict[str, str]:
+    last = [n for n in tasks.files if n in getattr(writer_for(tasks.export.target), "LAST", ())]
+    first = [name for name in tasks.files if name not in last]
+    checksums = {}
+    with progress(f"Writing {tasks.export.name}", len(tasks.files)) as advance:
+        for names in filter(None, (first, last)):
+            for name, value in run_tasks(pool, tasks, names) if pool else _write_here(tasks, names):
+                checksums[name] = value
+                advance()
+    return dict(sorted(checksums.items()))
+
+
+def _write_here(tasks: _FileTasks, names: list[str]) -> Iterator[tuple[str, str]]:
+    """One file's checksum is computed while the next is written."""
+    with ThreadPoolExecutor(1) as hasher:
+        previous = []
+        for name in names:
+            previous.append((name, hasher.submit(checksum, tasks.write(name))))
+            while previous and previous[0][1].done():
+                done, value = previous.pop(0)
+                yield done, value.result()
+        yield from ((name, value.result()) for name, value in previous)
+
+
+def _check_writable(folder: Path) -> None:
+    parent = next(path for path in folder.parents if path.exists())
+    if folder.is_file() or not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise UserError(f"Can't make the folder {folder}. Use another --out.")

@@ -1,0 +1,1 @@
+"""The run folder: its manifest, its calibration and its results."""

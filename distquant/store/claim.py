@@ -1,0 +1,145 @@
+"""Taking a run folder for a job, without trampling another job's work."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import yaml
+from rich.filesize import decimal
+
+from distquant.base.files import atomic
+from distquant.config import QuantizeConfig
+from distquant.config.files import CONFIG_VERSION
+from distquant.errors import UserError
+from distquant.model.formats.hub import has_weights, locate
+from distquant.model.source import Source, open_source
+from distquant.store.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
+
+log = logging.getLogger(__name__)
+
+
+def outline_for(run: Run, config: QuantizeConfig) -> Source:
+    """The model, with no weights downloaded yet: enough to check the plans and the text."""
+    return open_model(config, commit_of(run, config), weights=Path(config.model).is_dir())
+
+
+def with_weights(outline: Source, config: QuantizeConfig) -> Source:
+    if outline.location.revision is None or has_weights(outline.location):
+        return outline
+    return open_source(outline.location, config.dtype, rotate=config.rotate)
+
+
+def commit_of(run: Run, config: QuantizeConfig) -> str | None:
+    """A run stays with the hub commit that it began on, which also spares it the network."""
+    held = run.model
+    if held is None or held.name != config.model or config.overwrite:
+        return None
+    return held.revision if config.revision in (held.asked_revision, held.revision) else None
+
+
+def open_model(config: QuantizeConfig, commit: str | None = None, weights: bool = True) -> Source:
+    if config.rotate and config.act_scales:
+        raise UserError(
+            "--rotate changes the activations, so the maxima in --act-scales no longer hold. "
+            "Calibrate with --data, or leave out --rotate."
+        )
+    location = locate(config.model, config.cache_dir, commit or config.revision)
+    source = open_source(location, config.dtype, weights, config.rotate)
+    if untied := source.float_bytes - source.original.float_bytes:
+        log.info(
+            "Rotation unties the head from the embedding, which adds %s in %s (%.0f%% of the "
+            "float model).",
+            decimal(untied),
+            source.dtype_name,
+            100 * untied / source.original.float_bytes,
+        )
+    return source
+
+
+def source_of(run: Run, moved_to: str | None) -> Source:
+    """The model that a run was made from."""
+    record = run.model
+    assert record is not None
+    if moved_to is None and record.revision is None and not Path(record.name).is_dir():
+        raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
+    revision = record.revision if moved_to in (None, record.name) else None
+    location = locate(moved_to or record.name, record.cache_dir, revision)
+    source = open_source(location, record.dtype, rotate=record.rotated)
+    if source.fingerprint != record.fingerprint:
+        raise UserError(
+            f"{source.location.name} is not the model that {run.folder} was made from: its "
+            "config or weights differ. Pass the original as --model."
+        )
+    return source
+
+
+def check_claim(
+    run: Run, source: Source, wanted: CalibrationRecord | None, overwrite: bool
+) -> None:
+    if overwrite or not run.files.keys() - {TOKENS}:
+        return
+    if _other_model(run, source):
+        assert run.model is not None
+        held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
+        if run.model.rotated != source.rotated:
+            held = f"work that was made {'with' if run.model.rotated else 'without'} --rotate"
+    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
+        stored, asked = run.calibration.settings, wanted.settings
+        changes = [f"{k} {v}, not {asked.get(k)}" for k, v in stored.items() if v != asked.get(k)]
+        held = f"another calibration ({'; '.join(changes) or 'the text has changed'})"
+    else:
+        return
+    raise UserError(
+        f"{run.folder} holds {held}. To build on it, repeat its settings, which are in {CONFIG} "
+        "there, or use `distquant export`. Otherwise use another --out, or pass --overwrite to "
+        "discard it."
+    )
+
+
+def claim(
+    run: Run, source: Source, wanted: CalibrationRecord | None, config: QuantizeConfig
+) -> None:
+    """Call this after every check, since it discards what `check_claim` allowed to go."""
+    asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
+    if _other_model(run, source):
+        run.discard(calibration_only=False)
+    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
+        run.discard(calibration_only=True)
+    where, blocks = source.location, source.arch.blocks
+    cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
+    run.model = ModelRecord(
+        where.name,
+        where.revision,
+        cache_dir,
+        source.fingerprint,
+        source.dtype_name,
+        blocks,
+        source.rotated,
+        asked,
+    )
+    run.commit()
+    _save_config(run, config, wanted or run.calibration)
+
+
+def _other_model(run: Run, source: Source) -> bool:
+    old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
+    return old is not None and (old.fingerprint, old.dtype, old.rotated) != new
+
+
+def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:
+    """The same job again, from any working folder, by `distquant quantize --config`."""
+    assert run.model is not None
+    resolved = replace(
+        config,
+        model=run.model.name,
+        revision=run.model.revision,
+        out=str(run.folder),
+        dtype=run.model.dtype,
+        cache_dir=run.model.cache_dir,
+        overwrite=False,
+        trust_remote_code=False,
+        **(calibration.settings if calibration else {}),
+    )
+    content = {"version": CONFIG_VERSION, **asdict(resolved)}
+    with atomic(run.folder / CONFIG) as path:
+        path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -1,0 +1,274 @@
+"""The run folder and its manifest, `run.json`. A file counts only once the manifest lists it."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from distquant.base.files import PARTIAL, damaged, read_json, write_json
+from distquant.errors import UserError
+from distquant.quant.plan import Plan
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+CONFIG = "config.yaml"
+CALIBRATION = "calibration"
+TOKENS = f"{CALIBRATION}/tokens.safetensors"
+ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
+EXPORTS = "exports"
+SNAPSHOTS = "snapshots"
+SPARE = ".run.json.spare"
+_LOCK = ".lock"
+_TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
+
+
+def block_file(index: int) -> str:
+    return f"block-{index:04}.safetensors"
+
+
+def statistics_file(position: int) -> str:
+    """The position after the last block holds the statistics of the head's input."""
+    return f"{CALIBRATION}/{block_file(position)}"
+
+
+def snapshot_file(position: int, number: int) -> str:
+    return f"{SNAPSHOTS}/after-{position:04}/batch-{number:06}.safetensors"
+
+
+def result_folder(name: str) -> str:
+    return f"results/{name}"
+
+
+def result_file(name: str, index: int) -> str:
+    return f"{result_folder(name)}/{block_file(index)}"
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    revision: str | None  # the hub commit
+    cache_dir: str | None
+    fingerprint: str
+    dtype: str
+    blocks: int
+    rotated: bool = False
+    asked_revision: str | None = None  # the branch or tag that led to it
+
+
+@dataclass(frozen=True)
+class CalibrationRecord:
+    settings: dict[str, Any]  # the data options
+    digest: str  # of the micro-batches
+    samples: int
+    tokens: int
+
+    @property
+    def imported(self) -> bool:
+        return "act_scales" in self.settings
+
+
+@dataclass
+class ResultRecord:
+    plan: Plan
+    targets: list[str] = field(default_factory=list)  # that it was made for
+    notes: dict[str, Any] = field(default_factory=dict)  # block -> its alphas and its check
+
+
+@dataclass
+class Run:
+    folder: Path
+    model: ModelRecord | None = None
+    calibration: CalibrationRecord | None = None
+    results: dict[str, ResultRecord] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # path in the folder -> checksum
+    exports: dict[str, Any] = field(default_factory=dict)  # a copy of each one's record
+    snapshot: int | None = None  # the stage whose outputs are saved
+    device: str | None = None
+
+    def commit(self) -> None:
+        assert self.model is not None
+        results = {
+            name: {"plan": record.plan.to_json(), "targets": record.targets, "notes": record.notes}
+            for name, record in self.results.items()
+        }
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "model": asdict(self.model),
+            "calibration": asdict(self.calibration) if self.calibration else None,
+            "results": results,
+            "files": dict(sorted(self.files.items())),
+            "exports": self.exports,
+            "snapshot": self.snapshot,
+            "device": self.device,
+        }
+        manifest["checksum"] = content_digest(manifest)
+        # Every other file can be rebuilt from the manifest, so the manifest has a spare.
+        for name in (MANIFEST, SPARE):
+            write_json(self.folder / name, manifest)
+
+    def add_result(self, plan: Plan, target: str) -> str:
+        """The name of the result with this plan, which is made up if there is none yet."""
+        name = next((name for name, record in self.results.items() if record.plan == plan), None)
+        if name is None:
+            name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
+            self.results[name] = ResultRecord(plan)
+        self.results[name].targets = sorted({*self.results[name].targets, target})
+        return name
+
+    def lacks(self, names: list[str]) -> list[str]:
+        """Those of these files that were never finished, or have changed since."""
+        listed = {name: self.files[name] for name in names if name in self.files}
+        bad = set(damaged(self.folder, listed))
+        return [name for name in names if name in bad or name not in listed]
+
+    def forget_damaged(self, names: list[str]) -> None:
+        for name in self.lacks(names):
+            if self.files.pop(name, None):
+                log.warning("%s is missing or altered, and will be made again.", name)
+
+    def keep_snapshot(self, position: int | None) -> None:
+        """Make this the snapshot to resume from, and delete those before it; or delete all."""
+        folders = sorted((self.folder / SNAPSHOTS).glob("after-*"))
+        kept = None if position is None else Path(snapshot_file(position, 0)).parent
+        self.snapshot = position
+        self.files = {
+            name: digest
+            for name, digest in self.files.items()
+            if not name.startswith(f"{SNAPSHOTS}/") or Path(name).parent == kept
+        }
+        self.commit()
+        for folder in folders:
+            # A later one may be in the writing.
+            if kept is None or folder.name < kept.name:
+                shutil.rmtree(folder, ignore_errors=True)
+        if kept is None:
+            with suppress(OSError):
+                (self.folder / SNAPSHOTS).rmdir()
+
+    def finished_results(self) -> list[str]:
+        blocks = range(self.model.blocks if self.model else 0)
+        return [n for n in self.results if all(result_file(n, i) in self.files for i in blocks)]
+
+    def discard(self, calibration_only: bool) -> None:
+        """Forget the statistics and what was made from them, or else everything."""
+        gone = [
+            name
+            for name, record in self.results.items()
+            if record.plan.needs_statistics or not calibration_only
+        ]
+        folders = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
+        files = [name for name in self.files if name.startswith(folders)]
+        self.calibration = self.device = None
+        self.results = {name: record for name, record in self.results.items() if name not in gone}
+        self.files = {name: digest for name, digest in self.files.items() if name not in files}
+        self.keep_snapshot(None)
+        for name in files:
+            (self.folder / name).unlink(missing_ok=True)
+        for name in folders:
+            with suppress(OSError):  # it stays if the user keeps something in it
+                (self.folder / name).rmdir()
+
+
+def read_run(folder: Path) -> Run:
+    if not is_run(folder):
+        raise UserError(f"{folder} is not a run folder. Pass the --out of `distquant quantize`.")
+    manifest = _read_manifest(folder)
+    calibration = manifest["calibration"]
+    return Run(
+        folder.resolve(),
+        ModelRecord(**manifest["model"]),
+        CalibrationRecord(**calibration) if calibration else None,
+        {
+            name: ResultRecord(Plan.from_json(record["plan"]), record["targets"], record["notes"])
+            for name, record in manifest["results"].items()
+        },
+        *(manifest[key] for key in ("files", "exports", "snapshot", "device")),
+    )
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / SPARE).is_file()
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    for name in (MANIFEST, SPARE):
+        try:
+            manifest = read_json(folder / name)
+        except UserError:
+            continue
+        version = manifest.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
+        if manifest.pop("checksum", None) == content_digest(manifest):
+            if name == SPARE:
+                log.warning("%s is damaged, so its spare is used.", folder / MANIFEST)
+            return manifest
+    raise UserError(f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder.")
+
+
+def content_digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def writing_run(folder: Path) -> Iterator[Run]:
+    with locked_folder(folder, is_run):
+        yield read_run(folder) if is_run(folder) else Run(folder.resolve())
+
+
+@contextmanager
+def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[None]:
+    """Hold a folder that is ours or empty. One that doesn't become ours is removed again."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not is_ours(folder):
+            _refuse_foreign(folder)
+        # The system drops this lock with its process, so a killed job never blocks the next.
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another job is writing {folder}. Wait, or use another --out.") from None
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
+    try:
+        with lock:
+            _remove_leftovers(folder)
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # the job's own error says more
+                    _remove_leftovers(folder)
+    finally:
+        if not is_ours(folder):
+            (folder / _LOCK).unlink(missing_ok=True)
+            for path in created:
+                with suppress(OSError):
+                    path.rmdir()
+
+
+def _refuse_foreign(folder: Path) -> None:
+    names = [
+        p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
+    ]
+    if names:
+        raise UserError(
+            f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
+            "or empty folder."
+        )
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """What a killed job or worker was in the middle of writing."""
+    for path in [path for path in folder.rglob(f".*{PARTIAL}") if _TEMPORARY.fullmatch(path.name)]:
+        # Workers may outlive their job by a moment, and still be at work in there.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

@@ -1,0 +1,170 @@
+"""MediaPipe's classic weight files: one raw file per tensor, and `layer_info.txt`.
+
+Google's library combines them into the file that its LLM Inference API loads.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distquant.base.tensorfile import NamedTensors, as_bytes
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.source import Source
+from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
+from distquant.store.result import Result
+from distquant.writers import Files
+from distquant.writers.bits import BITS_OPTIONS, with_bits
+from distquant.writers.common import copied_companions, refuse_kv_cache
+from distquant.writers.listing import Entry
+from distquant.writers.mediapipe_bins.layout import SCALE, Bin, bins_of, matrices, vectors
+from distquant.writers.mediapipe_bins.models import KNOWN, check_model, nearest_model
+
+LAYOUT = ("backend", *BITS_OPTIONS, "asymmetric")
+PROOF = "matched"
+TOLERANCE = 0.0
+
+INFO = "layer_info.txt"
+TOKENIZER = "tokenizer"
+_INFO_PREFIX = "mdl_vars."
+_INT4_ROWS = WeightFormat("int4", "channel")
+# The last releases whose combining step works.
+_RELEASES = {"cpu": "0.10.35", "gpu": "0.10.21"}
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    check_model(source)
+    if plan.recipe not in ("w8", "w4"):
+        raise UserError(f"The mediapipe-bins target has no `{plan.recipe}`. Use w8 or w4.")
+    refuse_kv_cache("mediapipe-bins", plan)
+    if plan.float_layers:
+        raise UserError(
+            "Google's converter quantizes every linear layer. In place of --keep-float, use w8, "
+            "or set --attention-bits and --feed-forward-bits apart."
+        )
+    # The files have one scale per output channel, so `w4` loses its groups.
+    layer = LayerFormat(_INT4_ROWS if plan.recipe == "w4" else INT8_ROWS)
+    plan = replace(plan, attention=layer, feed_forward=layer)
+    plan = replace(plan, embedding=INT8_ROWS, head=LayerFormat(INT8_ROWS))
+    plan = with_bits(plan, layout, _INT4_ROWS)
+    if _INT4_ROWS in (plan.attention.weight, plan.feed_forward.weight, plan.embedding):
+        _check_four_bits(source, layout)
+    return _asymmetric(plan) if layout.asymmetric else plan
+
+
+def files(result: Result, layout: Layout) -> Files:
+    bins = bins_of(result.shapes(), layout.backend)
+    written: Files = {item.name: partial(_write_bin, item, result) for item in bins}
+    written[INFO] = partial(_write_info, bins)
+    return written | copied_companions(result.source, f"{TOKENIZER}/")
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    model, differences = nearest_model(result.arch)
+    vocabulary = folder / TOKENIZER / KNOWN[result.arch.model_type].vocabulary
+    if differences:
+        lines = [
+            f"These files won't combine: Google's library has the sizes of {model} compiled in, "
+            f"and this model has {'; '.join(differences)}."
+        ]
+    else:
+        lines = [
+            f"Combine them in Python, with mediapipe=={_RELEASES[layout.backend]}, jax, torch and "
+            "sentencepiece in an environment of their own:",
+            *(f"  {line}" for line in _combining_script(model, folder, vocabulary, layout.backend)),
+        ]
+    if not vocabulary.exists():
+        lines.append(f"Combining needs Gemma's {vocabulary.name}, which this model came without.")
+    if result.arch.model_type == "gemma2":
+        lines.append(
+            "MediaPipe's Gemma 2 has no sliding window. Keep its maximum tokens at "
+            f"{result.source.config.sliding_window} or less."
+        )
+    if result.plan.recipe == "w4":
+        lines.append("The files have one scale for each row, whatever --group-size says.")
+    if layout.asymmetric and layout.backend == "cpu":
+        lines.append(
+            "MediaPipe's CPU engine reads no zero points, so it would misread these weights. For "
+            "that engine, leave out --asymmetric."
+        )
+    return lines
+
+
+def _combining_script(model: str, folder: Path, vocabulary: Path, backend: str) -> list[str]:
+    return [
+        "from mediapipe.tasks.python.genai import converter",
+        "converter.convert_checkpoint(converter.ConversionConfig(",
+        f"    '', '', {model!r}, {backend!r}, {str(folder)!r},",
+        f"    vocab_model_file={str(vocabulary)!r},",
+        f"    combine_file_only=True, output_tflite_file='./{model.lower()}_{backend}.bin'))",
+    ]
+
+
+def contents(folder: Path) -> Iterator[Entry]:
+    for name, (dtype, shape) in _read_info(folder).items():
+        scales = None
+        if name.endswith(SCALE):
+            values = np.fromfile(folder / name, dtype)
+            scales = float(values.min()), float(values.max())
+        # Only packed codes are listed as a single column.
+        kind = "packed int4" if shape[1:] == (1,) else dtype
+        yield Entry(name, name, kind, shape, (folder / name).stat().st_size, scales)
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    info = _read_info(folder)
+
+    def read(name: str) -> Tensor:
+        dtype, shape = info[name]
+        return torch.from_numpy(np.memmap(folder / name, dtype, "c", shape=shape or (1,)))
+
+    for role, name in vectors(shapes.arch, layout.backend, block).items():
+        yield role, read(name)
+    for matrix in matrices(shapes, layout.backend, block):
+        yield from ((f"{matrix.role}.weight", rows) for rows in matrix.decode(read))
+
+
+def _check_four_bits(source: Source, layout: Layout) -> None:
+    if layout.asymmetric and layout.backend == "cpu":
+        raise UserError(
+            "4-bit weights for MediaPipe's cpu backend have one zero point for a whole matrix, so "
+            "they can't be asymmetric. Leave out --asymmetric, or use --backend gpu."
+        )
+    if source.arch.width % 2:
+        raise UserError("4-bit weights are stored in pairs, which needs an even width. Use 8 bits.")
+
+
+def _asymmetric(plan: Plan) -> Plan:
+    def weight(fmt: WeightFormat | None) -> WeightFormat | None:
+        return fmt and replace(fmt, asymmetric=True)
+
+    return replace(
+        plan,
+        attention=LayerFormat(weight(plan.attention.weight)),
+        feed_forward=LayerFormat(weight(plan.feed_forward.weight)),
+        embedding=weight(plan.embedding),
+        head=LayerFormat(weight(plan.head.weight)),
+    )
+
+
+def _write_bin(item: Bin, result: Result, path: Path) -> None:
+    path.write_bytes(as_bytes(item.make(result)).data)
+
+
+def _write_info(bins: list[Bin], path: Path) -> None:
+    lines = [f"{_INFO_PREFIX}{b.name}.{b.dtype}.{'_'.join(map(str, b.shape))}" for b in bins]
+    path.write_bytes("".join(f"{line}\n\n" for line in sorted(lines)).encode())
+
+
+def _read_info(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Each file's numpy type and shape."""
+    info = {}
+    for line in (folder / INFO).read_text(encoding="utf-8").split():
+        name, dtype, sizes = line.removeprefix(_INFO_PREFIX).rsplit(".", 2)
+        info[name] = dtype, tuple(int(size) for size in sizes.split("_") if size)
+    return info

@@ -1,0 +1,209 @@
+"""Meta's model-parallel shards, in float or in the FP8 layout of Llama 3.1 405B."""
+
+import hashlib
+import logging
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from distquant.base.pthfile import write_pth
+from distquant.base.tensorfile import NamedTensors
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.formats.checkpoint import Checkpoint, Stored, open_file
+from distquant.model.formats.meta.files import open_ranks, shard_name
+from distquant.model.formats.meta.params import LLAMA2_THETA, PARAMS
+from distquant.model.formats.meta.tensors import BLOCK
+from distquant.model.formats.meta.tokenizer import LLAMA3_VOCAB, TOKENIZER, is_sentencepiece
+from distquant.model.source import ALL_ROWS, Source
+from distquant.quant.plan import FLOAT, RECIPES, InputFormat, Plan
+from distquant.quant.rounding import decode
+from distquant.store.result import Result
+from distquant.writers import Files
+from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.meta.common import (
+    block_tensors,
+    check_model,
+    outer_tensors,
+    read_joined,
+    share,
+    small_files,
+)
+
+log = logging.getLogger(__name__)
+
+LAYOUT = ("shards", "meta_layout")
+PROOF = "run"
+TOLERANCE = 0.0
+CHECKLIST = "checklist.chk"
+LAST = (CHECKLIST,)
+
+_FP8 = "fp8-dynamic"
+_FP8_ROLES = ("gate", "down", "up")
+_INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    check_model("meta", plan, source)
+    _check_shards(source, layout.shards)
+    if plan.recipe in ("fp8", _FP8):
+        plan = _fp8_plan(plan, source.arch.blocks)
+    elif plan.recipe != "float":
+        raise UserError(
+            f"The meta target has no `{plan.recipe}`. Use meta:{_FP8}, or meta:float, with "
+            "--smooth all for smoothed weights."
+        )
+    if layout.meta_layout == "llama2" and (lack := _llama2_lacks(plan, source)):
+        raise UserError(f"Meta's Llama 2 code has no {lack}. Use --meta-layout llama3.")
+    return plan
+
+
+def _check_shards(source: Source, shards: int) -> None:
+    arch = source.arch
+    sizes = {"heads": arch.heads, "feed-forward width": arch.ffn_width, "vocabulary": arch.vocab}
+    if odd := [f"{name} ({size})" for name, size in sizes.items() if size % shards]:
+        valid = [n for n in range(1, 101) if not any(size % n for size in sizes.values())]
+        raise UserError(
+            f"--shards {shards} doesn't divide this model's {' or '.join(odd)}. Use one of "
+            f"{', '.join(map(str, valid))}."
+        )
+
+
+def _fp8_plan(plan: Plan, blocks: int) -> Plan:
+    """Meta's loader expects FP8 in the feed-forward of all but the first and last block."""
+    if blocks < 3:
+        raise UserError(
+            "Meta's FP8 layout keeps the first and last block in float, and this model has no "
+            "others. Use meta:float."
+        )
+    if plan.recipe != _FP8:
+        log.warning("Meta's FP8 layout has no static scales, so the meta target uses %s.", _FP8)
+    layer = replace(RECIPES[_FP8].layer, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
+    middle = {f"{block}.{role}" for block in range(1, blocks - 1) for role in _FP8_ROLES}
+    if middle.intersection(plan.float_layers):
+        raise UserError(
+            "Meta's loader takes the feed-forward of every block but the first and last as FP8. "
+            "Leave out --keep-float, or use hf:fp8-dynamic."
+        )
+    plan = replace(plan, recipe=_FP8, attention=FLOAT, feed_forward=layer)
+    return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # any are float already
+
+
+def _llama2_lacks(plan: Plan, source: Source) -> str | None:
+    rope = source.config.rope_parameters
+    if rope["rope_type"] != "default":
+        return "rope scaling"
+    if rope["rope_theta"] != LLAMA2_THETA:
+        return f"rope theta but {LLAMA2_THETA:.0f}, and this model's is {rope['rope_theta']:.0f}"
+    return "FP8" if plan.feed_forward.weight else None
+
+
+def _is_llama2(result: Result, layout: Layout) -> bool:
+    """`auto` picks Llama 2's layout if its code can run this model, tokenizer included."""
+    if layout.meta_layout != "auto":
+        return layout.meta_layout == "llama2"
+    path = result.source.companions().get(TOKENIZER)
+    return bool(path and is_sentencepiece(path)) and not _llama2_lacks(result.plan, result.source)
+
+
+def files(result: Result, layout: Layout) -> Files:
+    shards, llama2 = layout.shards, _is_llama2(result, layout)
+    weights: Files = {}
+    for rank in range(shards):
+        weights[shard_name(rank)] = partial(_write_shard, result, rank, shards, llama2)
+        if result.plan.feed_forward.weight:
+            weights[_scales_name(rank)] = partial(_write_scales, result, rank, shards)
+    small = small_files(result.source, shards, llama2)
+    listed = sorted([*weights, *(name for name in (PARAMS, TOKENIZER) if name in small)])
+    return weights | small | {CHECKLIST: partial(write_checklist, listed)}
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    launch = f"under `torchrun --nproc_per_node {layout.shards}`"
+    if _is_llama2(result, layout):
+        lines = [f"Llama 2 layout: load it with `Llama.build` of meta-llama/llama, {launch}."]
+    elif result.arch.vocab == LLAMA3_VOCAB:
+        lines = [f"Llama 3 layout: load it with `Llama3.build` of llama-models, {launch}."]
+    else:
+        lines = [
+            f"Llama 3 layout: load it into `llama_models.llama3.model.Transformer`, {launch}. "
+            "`Llama3.build` takes only Llama 3's own vocabulary."
+        ]
+    if result.plan.feed_forward.weight:
+        lines.append(
+            "Ask for the quantization mode `fp8_mixed`, with one process per shard. Without it, "
+            "Meta's code takes the FP8 codes for weights and reports no error."
+        )
+    if not (folder / TOKENIZER).exists():
+        lines.append(f"This model has no {TOKENIZER}. Tokenize with transformers.")
+    return lines
+
+
+def contents(folder: Path) -> Iterable[Entry]:
+    return list_tensor_files([*folder.glob("*.pth"), *folder.glob("fp8_scales_*.pt")])
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    ranks = open_ranks(folder, shapes.arch.blocks)
+    if block is not None and shapes.plan.layer(block, "down").weight:
+        ranks = [
+            tensors | _decoded(folder, tensors, block, rank) for rank, tensors in enumerate(ranks)
+        ]
+    return read_joined(ranks, shapes.arch, block)
+
+
+def _decoded(folder: Path, tensors: Checkpoint, block: int, rank: int) -> Checkpoint:
+    scales, decoded = open_file(folder / _scales_name(rank)), {}
+    for role in _FP8_ROLES:
+        name = BLOCK[role].name(block)
+        scale = scales[_scale_key(block, role, rank)].read(ALL_ROWS)
+        values = decode(tensors[name].read(ALL_ROWS), scale[:, None])
+        decoded[name] = Stored(tuple(values.shape), values.dtype, values.__getitem__)
+    return decoded
+
+
+def _write_shard(result: Result, rank: int, shards: int, llama2: bool, path: Path) -> None:
+    def tensors(view: Result) -> NamedTensors:
+        yield from outer_tensors(view, rank, shards, llama2)
+        yield from block_tensors(view, range(view.arch.blocks), rank, shards)
+
+    write_pth(path, tensors(result.shapes()), tensors(result))
+
+
+def _scales_name(rank: int) -> str:
+    return f"fp8_scales_{rank}.pt"
+
+
+def _scale_key(block: int, role: str, rank: int) -> str:
+    return f"{block}_{BLOCK[role].module}_{rank}"
+
+
+def _write_scales(result: Result, rank: int, shards: int, path: Path) -> None:
+    write_pth(path, _scales(result.shapes(), rank, shards), _scales(result, rank, shards))
+
+
+def _scales(result: Result, rank: int, shards: int) -> NamedTensors:
+    """Each rank has its own scales for w2, whose rows are cut across ranks. We give all the same
+    ones, so that the weights don't depend on the shard count."""
+    for index in range(1, result.arch.blocks - 1):
+        weights = result.block(index).weights
+        for role in _FP8_ROLES:
+            scale = weights[role].scale
+            assert scale is not None
+            rows = share(len(scale), rank, shards) if BLOCK[role].axis == 0 else ALL_ROWS
+            yield _scale_key(index, role, rank), scale[rows, 0]
+
+
+def write_checklist(names: list[str], path: Path) -> None:
+    """For `md5sum -c`, as Meta's download script runs it."""
+    with ThreadPoolExecutor() as pool:
+        sums = list(pool.map(_md5, (path.with_name(name) for name in names)))
+    lines = [f"{digest}  {name}\n" for digest, name in zip(sums, names, strict=True)]
+    path.write_bytes("".join(lines).encode())
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest()

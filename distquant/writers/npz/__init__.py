@@ -1,0 +1,162 @@
+"""AMD Ryzen AI's layout: one npz for each linear layer, and the float remainder beside them."""
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from distquant.base.files import write_json
+from distquant.base.tensorfile import NamedTensors
+from distquant.config import Layout
+from distquant.errors import UserError
+from distquant.model.formats.checkpoint import open_file
+from distquant.model.source import ALL_ROWS, Source
+from distquant.quant.plan import LayerFormat, Plan, WeightFormat
+from distquant.store.result import Result
+from distquant.writers import Files
+from distquant.writers.common import (
+    copied_companions,
+    language_model_only,
+    refuse_kv_cache,
+    row_chunks,
+)
+from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_of
+from distquant.writers.npz.pickled import write_model
+
+LAYOUT = ("pth",)
+PROOF = "matched"
+TOLERANCE = 0.0
+
+# AMD's reader opens every file in this folder as an npz, so nothing else may lie there.
+WEIGHTS = "weights"
+# Not `model.safetensors`, which transformers would load with random linear layers.
+FLOATS = "floats.safetensors"
+PICKLE = "quantized.pth"
+
+
+def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+    _check_model(source)
+    if plan.recipe != "int8-npu":
+        raise UserError(
+            f"The npz target has no `{plan.recipe}`: its files hold one INT8 scale for each "
+            "matrix. Use npz:int8-npu."
+        )
+    refuse_kv_cache("npz", plan)
+    if plan.float_layers:
+        raise UserError(
+            "AMD's flow takes every linear layer in INT8. Leave out --keep-float, or use the hf "
+            "target."
+        )
+    family = source.arch.family
+
+    def by_module(fmt: LayerFormat, role: str) -> LayerFormat:
+        """Layers that the model fuses are one file, with one scale."""
+        fused = len(family.linears[family.module_of(role)]) > 1
+        return replace(fmt, weight=WeightFormat("int8", "fused")) if fused else fmt
+
+    return replace(
+        plan,
+        attention=by_module(plan.attention, "q"),
+        feed_forward=by_module(plan.feed_forward, "up"),
+        head=plan.feed_forward,
+    )
+
+
+def _check_model(source: Source) -> None:
+    if source.arch.family.experts:
+        raise UserError(
+            "AMD's flow swaps linear layers, and transformers keeps experts in tensors that are "
+            "none. Use the hf target."
+        )
+    if "project_in" in source.arch.family.outer:
+        raise UserError(
+            "AMD's flow has no OPT that projects its embedding, as OPT-350M does. Use another "
+            "size, or the hf target."
+        )
+
+
+def files(result: Result, layout: Layout) -> Files:
+    written: Files = {
+        f"{WEIGHTS}/{layer.path}.npz": partial(_write_layer, result, layer)
+        for layer in layers_of(result.arch)
+    }
+    written[FLOATS] = partial(result.write_safetensors, tensors=float_tensors)
+    written["config.json"] = partial(write_json, content=float_config(result))
+    written |= copied_companions(result.source)
+    return written | ({PICKLE: partial(write_model, result)} if layout.pth else {})
+
+
+def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+    lines = ["This is the layout of Ryzen AI 1.0 and 1.1. Releases from 1.4 on can't use it."]
+    lines += language_model_only(result.source)
+    if result.plan.smooth != "none":
+        lines.append(
+            f"The weights are smoothed: use them only with the norms in {folder / FLOATS}."
+        )
+    if not layout.pth:
+        return [*lines, "AMD's runtime loads a whole-model pickle; --pth writes that too."]
+    return [
+        *lines,
+        f"Load it with torch.load({str(folder / PICKLE)!r}, weights_only=False), under the "
+        "transformers release that wrote it, and swap its linear layers for AMD's QLinear.",
+    ]
+
+
+def contents(folder: Path) -> Iterator[Entry]:
+    for path in sorted((folder / WEIGHTS).glob("*.npz")):
+        with np.load(path) as arrays:
+            scale = float(arrays["weight_scale"])
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as file:
+                    np.lib.format.read_magic(file)
+                    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+                key, size = member.removesuffix(".npy"), prod(shape) * dtype.itemsize
+                scales = None if key == "bias" else (scale, scale)
+                name = f"{path.stem}.{key}"
+                yield Entry(f"{WEIGHTS}/{path.name}", name, dtype.name, shape, size, scales)
+    yield from list_tensor_files([folder / FLOATS])
+
+
+def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+    arch, floats = shapes.arch, open_file(folder / FLOATS)
+    modules = arch.family.outer
+    if block is not None:
+        prefix = f"{arch.family.blocks}.{block}"
+        modules = {role: f"{prefix}.{module}" for role, module in arch.family.norms.items()}
+    for role, module in modules.items():
+        for kind in ("weight", "bias"):
+            if stored := floats.get(f"{module}.{kind}"):
+                yield from ((f"{role}.{kind}", rows) for rows in row_chunks(stored.read(ALL_ROWS)))
+    for layer in layers_of(arch):
+        if layer.block == block:
+            yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
+
+
+def _write_layer(result: Result, layer: Layer, path: Path) -> None:
+    weight = layer.read(result)
+    assert weight.scale is not None
+    # AMD saves the scale as a Python float, which makes it a float64 scalar.
+    arrays = {
+        "weight_q": weight.values.numpy(),
+        "weight_scale": weight.scale.double().numpy().reshape(()),
+    }
+    if weight.bias is not None:
+        arrays["bias"] = weight.bias.numpy()
+    np.savez(path, allow_pickle=False, **arrays)
+
+
+def _read_layer(path: Path, layer: Layer, shapes: Result) -> NamedTensors:
+    with np.load(path) as stored:
+        arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
+    scale, unfuse = arrays["weight_scale"].float(), partial(shapes.arch.unfuse, roles=layer.roles)
+    for role, codes in zip(layer.roles, unfuse(arrays["weight_q"]), strict=True):
+        yield from ((f"{role}.weight", rows * scale) for rows in row_chunks(codes))
+    if "bias" in arrays:
+        yield from zip((f"{r}.bias" for r in layer.roles), unfuse(arrays["bias"]), strict=True)

@@ -1,0 +1,157 @@
+"""What is asked of a target: a recipe and a layout, resolved into a plan."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from math import gcd
+from typing import Any
+
+from distquant.config import TARGETS, ExportConfig, Layout, NumberOptions, QuantizeConfig, group
+from distquant.config.options import spelling
+from distquant.errors import UserError
+from distquant.model.architecture import Architecture
+from distquant.model.source import Source
+from distquant.quant import keep_float
+from distquant.quant.plan import BUILT_IN, FLOAT, Plan, recipe_plan
+from distquant.writers import writer_for
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Export:
+    target: str  # empty in a trial that leaves the recipe's plan as it is
+    plan: Plan
+    layout: Layout
+    asked: Plan | None = field(default=None, compare=False)  # before the target had its say
+    to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
+
+    @property
+    def needs_statistics(self) -> bool:
+        return self.plan.needs_statistics or self.to_spare > 0
+
+    def sparing(self, layers: Iterable[str], source: Source) -> "Export":
+        """Resolved anew, with these layers in float too."""
+        assert self.asked is not None
+        arch = source.arch
+        spared = keep_float.whole_groups([*self.asked.float_layers, *layers], arch)
+        if len(spared) == arch.blocks * len(arch.family.roles):
+            raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
+        plan = asked = replace(self.asked, float_layers=spared)
+        if self.target:
+            _check_known(self.target, asked, arch)
+            plan = writer_for(self.target).resolve(asked, source, self.layout)
+        if plan.rounding == "gptq" and plan.rounded_by_target:
+            raise UserError(
+                f"{self.target} rounds `{plan.recipe}` by itself, so GPTQ would be lost. Use "
+                "--rounding nearest."
+            )
+        _check_groups(plan, arch)
+        return Export(self.target, plan, self.layout, asked)
+
+    @property
+    def layout_used(self) -> dict[str, Any]:
+        """The layout options that were given and that this target reads."""
+        values = {name: getattr(self.layout, name) for name in writer_for(self.target).LAYOUT}
+        return {name: value for name, value in values.items() if value != getattr(Layout, name)}
+
+    @property
+    def name(self) -> str:
+        """Such as `tensorrt-llm-fp8-tp4`."""
+        options = {name.replace("_", "-"): value for name, value in self.layout_used.items()}
+        suffixes = [
+            value if isinstance(value, str) else name if value is True else f"{name}{value}"
+            for name, value in options.items()
+        ]
+        return "-".join([self.target, self.plan.name, *suffixes])
+
+    def identity(self, source: Source, calibration: str | None) -> dict[str, Any]:
+        """All that its bytes depend on. It holds no path, time or worker count."""
+        return {
+            "target": self.target,
+            "plan": self.plan.to_json(),
+            "layout": self.layout_used,
+            "model": source.fingerprint,
+            "dtype": source.dtype_name,
+            "rotation": source.rotated,
+            "calibration": calibration if self.plan.needs_statistics else None,
+        }
+
+
+def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: Source) -> Export:
+    """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
+    target, _, recipe = request.partition(":")
+    asked = recipe_plan(
+        recipe or numbers.recipe or TARGETS[target or "hf"],
+        numbers.smooth,
+        None if numbers.alpha == "auto" else numbers.alpha,
+        None if numbers.kv_cache == "none" else numbers.kv_cache,
+        numbers.group_size,
+        numbers.rounding,
+    )
+    named = keep_float.named_layers(numbers.keep_float, source.arch)
+    count = keep_float.auto_count(numbers.keep_float)
+    export = Export(target, asked, layout, asked).sparing((), source)
+    if export.plan.attention == export.plan.feed_forward == FLOAT:
+        return export
+    export = export.sparing(named, source) if named else export
+    if count:
+        export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
+    return replace(export, to_spare=count)
+
+
+def plan_exports(
+    requests: Iterable[str],
+    config: QuantizeConfig | ExportConfig,
+    source: Source,
+    imported: bool,
+    quiet: bool = False,
+) -> list[Export]:
+    """`imported` maxima don't allow a search, so they get the paper's alpha."""
+    numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
+    exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
+    if imported and any(export.to_spare for export in exports):
+        raise UserError(
+            "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "
+            "Calibrate with --data, or name the layers."
+        )
+    if not quiet:
+        keep_float.log_widening(config.keep_float, source.arch)
+        _warn_of_unused_options(config, exports)
+    return exports
+
+
+def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list[Export]) -> None:
+    if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
+        log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
+    if config.keep_float and not any(e.to_spare or e.plan.float_layers for e in exports):
+        log.warning("--keep-float has no effect: those layers are float already.")
+    used = {name for export in exports for name in export.layout_used}
+    for spec in fields(Layout):
+        if getattr(config, spec.name) != spec.default and spec.name not in used:
+            log.warning(
+                "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
+            )
+
+
+def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
+    """A writer can't tell what it would get wrong of a recipe or family that a program added."""
+    if plan.recipe not in BUILT_IN:
+        raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
+    if arch.family.added and target != "hf":
+        raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
+
+
+def _check_groups(plan: Plan, arch: Architecture) -> None:
+    formats = [(plan.embedding, arch.table_width), (plan.head.weight, arch.table_width)]
+    formats += [
+        (plan.layer(block, role).weight, arch.input_width(role))
+        for block in range(arch.blocks)
+        for role in arch.family.roles
+    ]
+    for fmt, width in formats:
+        if fmt and fmt.group_size and width % fmt.group_size:
+            raise UserError(
+                f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
+                f"Use a divisor of {gcd(*map(arch.input_width, arch.family.roles))}."
+            )

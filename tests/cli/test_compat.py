@@ -1,0 +1,267 @@
+"""`distquant compat`, run as each script was, against the plain command that it prints."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import models
+import numpy as np
+import pytest
+import torch
+from helpers import digests, distquant, refusal
+from hub_standin import named_repositories, point_at, serve
+
+from distquant.base.files import read_json, write_json
+
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*deprecated")
+
+# As Meta ships one: no derived keys, and the vocabulary left to the tokenizer.
+PARAMS = {"dim": 64, "multiple_of": 64, "n_heads": 8, "n_kv_heads": 2, "n_layers": 3}
+PARAMS |= {"norm_eps": 1e-6, "vocab_size": -1}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTORCH_AIE_PATH", raising=False)
+
+
+def printed(output):
+    (line,) = [line for line in output.out.splitlines() if line.startswith("distquant ")]
+    return shlex.split(line)[1:]
+
+
+def run_elsewhere(command):
+    """The printed command with a new --out."""
+    distquant(*command, "--out", "plain")
+    return next(Path("plain").glob("exports/*"), Path("plain"))
+
+
+def value(command, flag):
+    return command[command.index(flag) + 1]
+
+
+def test_help_imports_no_torch():
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+    code += "from distquant.cli import main; main(['compat', 'nvidia', '--help'])"
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert "--calib_size" in out and out.endswith("False\n")
+
+
+def test_nvidias_defaults(tiny, tmp_path, monkeypatch):
+    model = tiny(num_hidden_layers=1, max_position_embeddings=32)
+    with serve(named_repositories()) as hub:
+        point_at(hub.url, monkeypatch, tmp_path)
+        output = distquant("compat", "nvidia", "--model_dir", model, "--cache_dir", "cache")
+    assert hub.sent.keys() == {"abisee/cnn_dailymail"}
+    assert "AMMO" in output.out and "--checkpoint_dir exported_model " in output.out
+    config = read_json(Path("exported_model/config.json"))
+    assert (config["dtype"], config["quantization"]["quant_algo"]) == ("float16", "FP8")
+    assert read_json(Path("exported_model-run/run.json"))["calibration"]["samples"] == 512
+    assert value(printed(output), "--cache-dir") == "cache"
+    distquant("verify", "exported_model", "--run", "exported_model-run")
+
+
+@pytest.fixture
+def nvidia(tiny, text_file):
+    return ("compat", "nvidia", "--model_dir", tiny(), "--data", text_file, "--calib_size", 4)
+
+
+@pytest.mark.parametrize("path", ["my $(model); it's/", "-dash", "deep/er/out"])
+def test_nvidias_equals_the_printed_command(path, nvidia):
+    command = printed(distquant(*nvidia, f"--export_path={path}", "--seed", 7))
+    assert "--seed" not in command
+    assert digests(Path(path)) == digests(run_elsewhere(command))
+
+
+def test_nvidias_again_replaces_only_its_own_files(nvidia, monkeypatch):
+    folder = Path("exported_model")
+    distquant(*nvidia, "--tp_size", 2)
+    assert (folder / "rank1.safetensors").exists()
+    monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
+    distquant(*nvidia, "--qformat", "int8_sq")
+    assert read_json(folder / "config.json")["quantization"]["quant_algo"] == "W8A8_SQ_PER_CHANNEL"
+    assert not (folder / "rank1.safetensors").exists()
+    assert "--overwrite" in refusal(*nvidia, "--calib_size", 5)
+    distquant(*nvidia, "--calib_size", 5, "--overwrite")
+    for name in ("llama_tp1.json", "config.json"):
+        (folder / name).write_text("mine")
+        before = digests(folder)
+        assert f"{name} is in the way" in refusal(*nvidia, "--overwrite")
+        assert digests(folder) == before
+    assert sorted(path.name for path in Path().iterdir()) == [folder.name, f"{folder.name}-run"]
+
+
+@pytest.fixture
+def amd_model(tiny):
+    return shutil.copytree(tiny(), Path("llama-2-wts-hf/7B_chat"))
+
+
+def assert_amds_files(model):
+    """AMD's steps after smoothing, by torch."""
+    torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, torch.qint8, inplace=True)
+    pickled = torch.load("quantized_llama2_7B_chat.pth", weights_only=False)
+    layers = {n: m for n, m in model.named_modules() if hasattr(m, "in_features")}
+    assert {p.name for p in Path("weights_7B_chat").iterdir()} == {f"{n}.npz" for n in layers}
+    for name, layer in layers.items():
+        codes = np.load(f"weights_7B_chat/{name}.npz")["weight_q"]
+        assert np.array_equal(codes, layer.weight().int_repr().numpy()), name
+        assert np.array_equal(codes, pickled.get_submodule(name).weight().int_repr().numpy())
+    norms = [m.model.layers[1].input_layernorm.weight for m in (pickled, model)]
+    torch.testing.assert_close(*norms)
+
+
+def test_amds_dynamic_mode_and_reading(amd_model):
+    command = printed(distquant("compat", "amd", "--quant_mode", "dyn"))
+    assert_amds_files(models.load(amd_model))
+    assert digests(Path("weights_7B_chat")) == digests(run_elsewhere(command) / "weights")
+    output = distquant("compat", "amd", "--action", "read")
+    assert printed(output) == ["inspect", "weights_7B_chat"]
+    assert output.out.count("weight_q") == 22 and "[320, 64]" in output.out
+
+
+def test_amds_smoothing_takes_the_published_statistics(amd_model, tmp_path, monkeypatch):
+    model, scales = models.load(amd_model), {}
+    groups = {"input_layernorm": ("self_attn", "qkv")}
+    groups["post_attention_layernorm"] = ("mlp", ("gate", "up"))
+    for index, block in enumerate(model.model.layers):
+        for norm, (owner, roles) in groups.items():
+            names, peak = [f"{owner}.{role}_proj" for role in roles], torch.rand(64) * 9 + 1
+            scales |= {f"model.layers.{index}.{name}": peak for name in names}
+            weights = [block.get_submodule(name).weight for name in names]
+            scale = peak.pow(0.5) / torch.cat(weights).abs().amax(0).pow(0.5)
+            block.get_submodule(norm).weight.div_(scale)
+            for weight in weights:
+                weight.mul_(scale)
+    path = tmp_path / "aie/ext/smoothquant/act_scales/llama2-7b-gateproj.pt"
+    path.parent.mkdir(parents=True)
+    torch.save(scales, path)
+    monkeypatch.setenv("PYTORCH_AIE_PATH", str(tmp_path / "aie"))
+    assert value(printed(distquant("compat", "amd")), "--act-scales") == str(path)
+    assert_amds_files(model)
+
+
+def test_amds_smoothing_calibrates_without_them(amd_model, text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_AIE_PATH", str(tmp_path))
+    Path("few.jsonl").write_text("".join(text_file.read_text().splitlines(True)[:4]))
+    distquant("compat", "amd", "--quant_mode", "dyn")
+    plain = digests(Path("weights_7B_chat"))
+    assert "Calibrating" in distquant("compat", "amd", "--data", "few.jsonl").err
+    changed = {name for name, _ in digests(Path("weights_7B_chat")).items() - plain.items()}
+    assert {name.split(".")[-2] for name in changed} == {
+        f"{role}_proj" for role in ("q", "k", "v", "gate", "up")
+    }
+
+
+@pytest.mark.parametrize("name", ["weights_7B_chat/lm_head.npz", "quantized_llama2_7B_chat.pth"])
+def test_amds_keeps_what_the_old_script_wrote(name, amd_model):
+    Path("weights_7B_chat").mkdir()
+    Path(name).write_text("mine")
+    assert f"{name} is in the way" in refusal("compat", "amd", "--quant_mode", "dyn")
+    assert Path(name).read_text() == "mine"
+
+
+def test_amds_mistakes():
+    assert "no llama-2-wts-hf/7B_chat" in refusal("compat", "amd")
+    assert "no weights_7B" in refusal("compat", "amd", "--model_name", "7B", "--action", "read")
+    assert "is a path" in refusal("compat", "amd", "--model_name", "../7B")
+    assert not any(Path().iterdir())
+
+
+@pytest.fixture
+def meta(tiny):
+    return ("compat", "meta", "--model-path", tiny(intermediate_size=192), "--output-dir", "out")
+
+
+@pytest.mark.parametrize(("size", "shards"), [(None, 1), ("13bf", 2), ("34B", 4), ("70B", 8)])
+def test_metas_shards(size, shards, meta):
+    command = printed(distquant(*meta, *(("--model_size", size) if size else ())))
+    assert len(list(Path("out").glob("consolidated.0?.pth"))) == shards
+    table = torch.load("out/consolidated.00.pth")["tok_embeddings.weight"]
+    assert (table.dtype, table.shape) == (torch.bfloat16, (models.VOCAB, 64 // shards))
+    assert digests(Path("out")) == digests(run_elsewhere(command))
+
+
+def test_metas_keeps_the_users_files(meta):
+    Path("out").mkdir()
+    Path("out/params.json").write_text(json.dumps(PARAMS))
+    Path("out/notes.txt").write_text("mine")
+    before = digests(Path("out"))
+    output = distquant(*meta, "--model-size", "13B")
+    assert "Kept your params.json" in output.out
+    after = digests(Path("out"))
+    assert before.items() < after.items() and not any(Path("out").glob(".*"))
+    assert after["consolidated.01.pth"] in digests(run_elsewhere(printed(output))).values()
+    subprocess.run(["md5sum", "--check", "--quiet", "checklist.chk"], cwd="out", check=True)
+    assert "equal the model's" in distquant("verify", "out", "--model", meta[3]).out
+    distquant(*meta, "--model-size", "13B")
+    assert "--overwrite" in refusal(*meta)
+    assert digests(Path("out")) == after
+    distquant(*meta, "--overwrite")
+    assert before.items() < digests(Path("out")).items()
+    assert [path.name for path in Path("out").glob("*.pth")] == ["consolidated.00.pth"]
+
+
+def test_metas_replaces_the_params_that_it_derived_until_they_are_edited(meta):
+    distquant(*meta, "--model-size", "70B")
+    distquant(*meta, "--overwrite")
+    assert read_json(Path("out/params.json"))["n_kv_heads"] == 2
+    write_json(Path("out/params.json"), PARAMS)
+    distquant(*meta)
+    assert read_json(Path("out/params.json")) == PARAMS
+    distquant("verify", "out")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n_layers": 32}, "`n_layers` 32, but these weights need 3"),
+        ({"n_kv_heads": None}, "`n_kv_heads` 8, but these weights need 2"),
+        ({"multiple_of": 256}, "of 256, but these weights need 192"),
+        ({"multiple_of": "64"}, "positive `multiple_of`"),
+        ({"vocab_size": 32000}, "`vocab_size` 32000"),
+        ({"rope_theta": 500000}, "`rope_theta` 500000"),
+    ],
+)
+def test_metas_refuses_the_params_of_another_model(change, message, meta):
+    write_json(Path("out/params.json"), PARAMS | change)
+    assert message in refusal(*meta)
+    assert [path.name for path in Path("out").iterdir()] == ["params.json"]
+
+
+def test_metas_warns_of_another_epsilon_and_keeps_old_shards(meta):
+    write_json(Path("out/params.json"), PARAMS | {"norm_eps": 1e-5})
+    Path("out/consolidated.03.pth").write_text("mine")
+    message = refusal(*meta)
+    assert "Warning: " in message and "consolidated.03.pth is in the way" in message
+    assert Path("out/consolidated.03.pth").read_text() == "mine"
+
+
+def test_metas_takes_a_model_that_llama_2s_layout_cannot(tiny):
+    output = distquant(
+        "compat", "meta", "--model_path", tiny(rope_theta=500000.0), "--output_dir", "out"
+    )
+    assert value(printed(output), "--meta-layout") == "llama3"
+    assert read_json(Path("out/params.json"))["rope_theta"] == 500000
+
+
+def test_tenstorrents(meta):
+    distquant(*meta, "--model-size", "13B")
+    repack = ("compat", "tenstorrent", "out", "chunks", 2)
+    assert "this model's is 3" in refusal(*repack, "-n", 80)
+    assert "this model's is 64" in refusal(*repack, "-hs", 8192)
+    assert "no folder some/where" in refusal("compat", "tenstorrent", "some/where", "chunks", 2)
+    assert "source itself" in refusal("compat", "tenstorrent", "out", "out", 2)
+    command = printed(distquant(*repack, "-n", 3, "-hs", 64))
+    names = sorted(path.name for path in Path("chunks").glob("*.pth"))
+    assert names == ["layers_0-1.pth", "layers_2-2.pth"]
+    assert digests(Path("chunks")) == digests(run_elsewhere(command))
+    assert "equal the model's" in distquant("verify", "chunks", "--model", "out").out
+
+    write_json(Path("kept/params.json"), PARAMS)
+    distquant("compat", "tenstorrent", "out", "kept", 5)
+    assert read_json(Path("kept/params.json")) == PARAMS and Path("kept/layers_0-2.pth").exists()

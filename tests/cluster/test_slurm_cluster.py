@@ -1,0 +1,167 @@
+"""Jobs on real Slurm with two nodes. One cluster runs them all: see slurm_jobs.py. Needs root."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import slurm_jobs
+from helpers import ROOT, digests, distquant_process
+from slurm_jobs import AWKWARD, AWKWARD_RUN, INTERFACE_IP
+
+from distquant.cluster import session
+
+pytestmark = pytest.mark.slow
+
+HUB_TOKEN = "hf_" + "made0up" * 5
+BLOCKS = 24
+
+
+@pytest.fixture(scope="module")
+def job(tiny, text_file):
+    flags = ("--data", text_file, "--samples", 48, "--batch-size", 1, "--seq-len", 32)
+    return [str(word) for word in (tiny(num_hidden_layers=BLOCKS), *flags)]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    with tempfile.TemporaryDirectory(prefix="sl", dir="/tmp") as name:  # short, for sockets
+        yield Path(name)
+
+
+@pytest.fixture(scope="module")
+def seen(folder, job):
+    for name in ("t", "home", "work"):
+        (folder / name).mkdir()
+    (folder / "home/ray_bootstrap_config.yaml").write_text("{}")  # no cloud metadata queries
+    variables = {
+        **session.NO_USAGE_STATS,
+        **session.LOOPBACK_ONLY,
+        "HOME": str(folder / "home"),
+        "TMPDIR": str(folder / "t"),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_TOKEN": HUB_TOKEN,
+        "NODE_CPUS": "16",
+        "NODE_MEM_MB": "32768",
+        "NODE_GPUS": str(slurm_jobs.GPUS_PER_NODE),
+    }
+    cluster = ["bash", ROOT / "tests/support/slurm-up.sh", "run", folder / "slurm", "2"]
+    command = [*cluster, sys.executable, slurm_jobs.__file__, folder / "work", *job]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=1200
+    )
+    logs = "\n".join(log.read_text() for log in sorted((folder / "work").rglob("*.log")))
+    assert done.returncode == 0, logs + done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory, job):
+    run = tmp_path_factory.mktemp("one") / "run"
+    distquant_process("quantize", *job, "--out", run, "--device", "cpu", "--workers", 1)
+    return digests(run / "exports")
+
+
+def test_two_nodes_give_the_bytes_of_one_process(seen, folder, one_process):
+    job = seen["plain"]
+    assert (job["exit"], job["State"]) == (0, "COMPLETED"), job["log"]
+    assert re.findall(r"Worker (\d+):.*GPU", job["log"]) == ["0", "1"]
+    assert digests(folder / "work" / AWKWARD / AWKWARD_RUN / "exports") == one_process
+
+
+def test_ray_is_sized_from_the_allocation_on_the_chosen_interface(seen):
+    for node in ("n1", "n2"):
+        line = f"Node {node}: Ray at {INTERFACE_IP}, with 2 CPU(s), 1 GPU(s), 4096 MiB"
+        assert line in seen["plain"]["log"]
+    assert "set up in main" in seen["plain"]["log"]
+
+
+def test_preemption_and_the_time_limit_change_no_byte(seen, folder, one_process):
+    job = seen["troubled"]
+    assert (job["State"], job["RestartCnt"]) == ("COMPLETED", "2"), job["log"]
+    first, second, third = re.split(r"Job \d+, start \d", job["log"])[1:]
+    assert "DUE TO PREEMPTION" in first
+    assert "Early warning" in second and "Requeueing" in second
+    earlier, later = (int(re.search(r"Resuming at block (\d+)", s)[1]) for s in (second, third))
+    # A snapshot after block N resumes at N + 1. The warning makes a later one, unless the minute
+    # for which the test suspends the driver cost the workers their queued calls.
+    assert 0 < earlier <= seen["snapshot_before_warning"] < later, job["log"]
+    assert later > seen["snapshot_before_warning"] + 1 or "Lost a worker" in second, job["log"]
+    assert digests(folder / "work/troubled/exports") == one_process
+
+
+def test_preemption_with_a_grace_time_requeues(seen):
+    assert seen["grace"]["RestartCnt"] == "1", seen["grace"]["log"]
+    assert "Requeueing" in seen["grace"]["log"]
+
+
+def test_only_the_loss_of_rays_head_stops_the_command(seen):
+    log = seen["ray_lost"]["log"]
+    assert re.search("n2: Ray's raylet died.*n1: Ray's .* died.*Ray has stopped", log, re.S), log
+    assert seen["ray_lost"]["exit"] == 75
+
+
+def test_a_job_that_saves_nothing_is_not_requeued(seen):
+    job = seen["no_progress"]
+    assert (job["exit"], job["State"], job["RestartCnt"]) == (75, "FAILED", "0"), job["log"]
+    assert "longer --time" in job["log"]
+
+
+def test_a_sweep_runs_as_a_job(seen, folder):
+    assert seen["sweep"]["exit"] == 0, seen["sweep"]["log"]
+    fp8, w8 = json.loads((folder / "work/sweep/results.json").read_text())
+    assert fp8["kl"] > w8["kl"] > 0 and "Worker 1:" in seen["sweep"]["log"]
+
+
+def test_wait_gives_the_commands_exit_code(seen):
+    assert seen["mistake"]["exit"] == 2
+    assert "no-such-run is not a run folder" in seen["mistake"]["log"]
+
+
+def test_wait_fails_for_a_job_cancelled_in_the_queue(seen):
+    assert seen["grace"]["State"] == "CANCELLED" and seen["grace"]["exit"] != 0
+
+
+def test_a_wrong_interface_ends_the_job_and_lists_the_right_ones(seen):
+    assert seen["interface"]["exit"] == 2
+    assert re.search("No interface 'ib9'.*lo:dq", seen["interface"]["log"])
+
+
+def test_two_jobs_share_their_nodes(seen):
+    together = seen["together"]
+    assert together["places"] == [["RUNNING", "n[1-2]"]] * 2
+    assert len(set(together["tokens"])) == len(set(together["addresses"])) == 2
+
+
+def test_nothing_is_left_even_after_scancel(seen, folder):
+    assert (seen["cancelled"]["State"], seen["cancelled"]["RestartCnt"]) == ("CANCELLED", "0")
+    assert seen["processes_left"] == []
+    assert list((folder / "t").glob("dq-*")) == []
+
+
+def test_rays_dashboard_which_reports_usage_never_starts(seen):
+    lines = seen["together"]["command_lines"]
+    assert sum(line.split(" ")[0].endswith("/raylet") for line in lines) == 4
+    assert not any("dashboard/dashboard.py" in line for line in lines)
+
+
+def test_tokens_reach_no_log_file_or_command_line(seen, folder):
+    places = [folder / name for name in ("work", "home", "slurm/log")]
+    files = [file.read_bytes() for p in places for file in p.rglob("*") if file.is_file()]
+    text = b"\n".join([*files, *map(str.encode, seen["together"]["command_lines"])])
+    for token in (HUB_TOKEN, *seen["together"]["tokens"]):
+        assert token.encode() not in text
+
+
+def test_awkward_text_stays_text(seen, folder):
+    assert len(seen["printed"]) == 3
+    for name, job in seen["printed"].items():
+        assert (job["State"], job["Comment"]) == ("COMPLETED", f"{AWKWARD}\\")
+        assert list(job["files"].values()) == [f"{folder}/work/printed/{name}\n"]
+    assert not list(folder.rglob("pwned"))

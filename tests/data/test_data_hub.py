@@ -1,0 +1,195 @@
+"""Hub data sets, through the real `datasets`, against a stand-in on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from helpers import distquant
+from hub_standin import card, made_up, named_repositories, parquet, point_at, serve, wikitext_rows
+from huggingface_hub import constants
+
+from distquant.config import DataOptions
+from distquant.config.arguments import parse_command
+from distquant.data import calibration_rows, evaluation_windows
+from distquant.errors import UserError
+
+OTHERS = {
+    "some/reviews": {"train.csv": b"stars,Review\n5,Very good\n1,Very bad\n"},
+    "some/languages": {
+        "README.md": card({"de": ["train"], "fr": ["train", "validation"]}),
+        "de/train-0.parquet": parquet(content=["Hallo"]),
+        "fr/train-0.parquet": parquet(content=["Bonjour"]),
+        "fr/validation-0.parquet": parquet(content=["Salut"]),
+    },
+    "some/chat": {"train.jsonl": b'{"messages": [{"role": "user", "content": "Hi"}]}\n'},
+    "some/shards": {f"data/train-0000{n}-of-00002.parquet": parquet(text=[str(n)]) for n in (0, 1)},
+    "some/empty": {"README.md": b"Nothing yet.\n"},
+    "some/blank": {"train.parquet": parquet(text=["", " "])},
+    "some/damaged": {"train.parquet": parquet(text=["Hello"])[:-20]},
+    "some/script": {"README.md": b"Old.\n", "script.py": b"raise SystemExit\n"},
+    "some/gated": {"README.md": b"Ask first.\n", "train.parquet": parquet(text=["Hello"])},
+}
+
+
+def letters(text, **_):
+    return {"input_ids": list(text.encode())}
+
+
+def read(data, **options):
+    rows = calibration_rows(DataOptions(data=data, **{"seq_len": 10_000, **options}), letters)
+    return [bytes(row).decode() for row in rows]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(named_repositories(large=True) | OTHERS) as hub:
+        hub.gated.add("some/gated")
+        yield hub
+
+
+@pytest.fixture
+def hub(server, monkeypatch, tmp_path):
+    """The stand-in. Looking up any other host is stopped, and fails the test."""
+    others, look_up = [], socket.getaddrinfo
+
+    def loopback_only(host, *rest, **more):
+        if host != "127.0.0.1":
+            others.append(host)
+            raise socket.gaierror(host)
+        return look_up(host, *rest, **more)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    point_at(server.url, monkeypatch, tmp_path)
+    server.sent.clear()
+    yield server
+    assert not others
+
+
+@pytest.mark.parametrize(
+    ("name", "repo", "label"),
+    [
+        ("cnn_dailymail", "abisee/cnn_dailymail", "3.0.0 train 0"),
+        ("pileval", "mit-han-lab/pile-val-backup", "pile"),
+    ],
+)
+def test_512_rows_cost_part_of_one_file(hub, name, repo, label, capfd):
+    assert read(name) == made_up(label, 512, 1000)
+    largest = max(map(len, hub.repositories[repo].values()))
+    assert 0 < hub.sent[repo] < largest / 2
+    assert capfd.readouterr().err == ""
+
+
+def test_wikitext_calibrates_on_train_and_evaluates_on_test(hub):
+    assert read("WikiText", samples=3) == wikitext_rows("wikitext-2-raw-v1", "train")[1:6:2]
+    windows = evaluation_windows(DataOptions(data="wikitext", samples=2, seq_len=300), letters)
+    text = "\n\n".join(wikitext_rows("wikitext-2-raw-v1", "test"))
+    assert [bytes(window).decode() for window in windows] == [text[:300], text[300:600]]
+
+
+def test_split_configuration_and_column_can_be_chosen(hub):
+    chosen = {"split": "Test", "data_config": "1.0.0", "samples": 2}
+    assert read("cnn_dailymail", **chosen) == made_up("1.0.0 test 0", 2)
+    assert read("abisee/cnn_dailymail", column="Highlights", samples=1) == ["In brief."]
+
+
+def test_any_data_set(hub):
+    assert read("some/reviews") == ["Very good", "Very bad"]
+    assert read("some/shards") == ["0", "1"]
+    assert read("hf://datasets/some/languages", data_config="fr") == ["Bonjour"]
+    options = DataOptions(data="some/languages", data_config="fr", seq_len=5)
+    assert evaluation_windows(options, letters) == [list(b"Salut")]
+
+
+def test_each_source_of_a_mix_has_its_own_settings(hub):
+    typed = ["some/languages,data-config=fr,split=validation", "wikitext,weight=2", "some/reviews"]
+    config = parse_command(["eval", "run", *(f"--data={source}" for source in typed)])[1]
+    wiki = wikitext_rows("wikitext-2-raw-v1", "train")
+    assert read(config.data, samples=4) == [wiki[1], "Salut", "Very good", wiki[3]]
+
+
+def test_a_prepared_mix_needs_the_hub_no_more(hub, tiny, tmp_path):
+    job = (tiny(), "--out", tmp_path / "run", "--samples", 4, "--seq-len", 16, "--pack")
+    mix = ("--data", "wikitext,weight=3", "--data", "some/reviews")
+    distquant("prepare", *job, *mix)
+    hub.sent.clear()
+    assert "4 samples, 64 tokens" in distquant("quantize", *job, *mix).out
+    assert not hub.sent
+
+
+def test_a_folder_does_not_shadow_a_named_set(hub, tmp_path, monkeypatch):
+    (tmp_path / "wikitext").mkdir()
+    (tmp_path / "Salesforce/wikitext").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert read("wikitext", samples=1) == [wikitext_rows("wikitext-2-raw-v1", "train")[1]]
+
+
+def test_downloads_go_to_the_cache_dir(hub, tmp_path):
+    read("wikitext", samples=1, cache_dir=str(tmp_path / "mine"))
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ("wikitext", {"split": "dev"}, "no split `dev`.*--split.*test, train, validation"),
+        ("wikitext", {"data_config": "2"}, "no configuration `2`.*--data-config.*wikitext-2-v1"),
+        ("wikitext", {"column": "article"}, "no column `article`.*--column.*`text`"),
+        ("some/languages", {}, "several configurations.*--data-config.*de, fr"),
+        ("some/missing", {}, "neither a file nor a data set.*spelling"),
+        ("some/chat", {}, "row 1 is a chat.*no chat template"),
+        ("some/empty", {}, "no data files"),
+        ("some/blank", {}, "has no text"),
+        ("some/damaged", {}, "Can't read.*Parquet.*--data FILE"),
+        ("some/script", {}, "scripts are no longer supported.*--data FILE"),
+        ("some/gated", {}, "gated.*hf auth login"),
+    ],
+)
+def test_mistakes(hub, data, options, message):
+    with pytest.raises(UserError, match=message):
+        read(data, **options)
+
+
+def test_evaluation_never_falls_back_on_training_text(hub):
+    with pytest.raises(UserError, match=r"no split `test` or `validation`.*--split.*train"):
+        evaluation_windows(DataOptions(data="some/reviews"), letters)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_unreachable_hub_says_how_to_pass_a_file_without_retrying(monkeypatch, tmp_path, offline):
+    waits = []
+    monkeypatch.setattr("time.sleep", waits.append)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        point_at(f"http://127.0.0.1:{refusing.getsockname()[1]}", monkeypatch, tmp_path)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        with pytest.raises(UserError, match=r"Can't reach.*cnn_dailymail.*--data FILE"):
+            read("cnn_dailymail")
+    assert not waits
+
+
+def test_a_process_that_abandons_parquet_streams_exits_cleanly_and_silently(server, tmp_path):
+    file = tmp_path / "rows.parquet"
+    file.write_bytes(parquet(text=made_up("local", 5000)))
+    script = """
+import sys
+from distquant.config import DataOptions
+from distquant.data import Texts, calibration_rows
+
+letters = lambda text, **_: {"input_ids": list(text.encode())}
+calibration_rows(DataOptions(data=Texts.of(["In hand"]), samples=1), letters)
+assert "datasets" not in sys.modules
+for data in (sys.argv[1], "cnn_dailymail"):
+    print(calibration_rows(DataOptions(data=data, samples=1, seq_len=5), letters))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, file],
+        env=os.environ | server.environment(tmp_path),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [bytes(json.loads(line)[0]) for line in done.stdout.splitlines()] == [b"local", b"3.0.0"]

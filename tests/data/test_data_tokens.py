@@ -1,0 +1,128 @@
+"""Samples and windows, against what the tokenizer gives for the whole text."""
+
+import itertools
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from distquant.config import DataOptions
+from distquant.data import Texts, calibration_rows, evaluation_windows
+from distquant.data.tokens import SHUFFLE_BUFFER
+from distquant.errors import UserError
+
+SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
+WORDS = ["the", "there", "other", "café", "=" * 30, "\n", "\n\n", "7", "quantization"]
+
+
+def prose(seed, words):
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+@pytest.fixture
+def tokenizer():
+    """Byte-level BPE with a BOS and an EOS, no pad token, and truncation from the left."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([prose(0, 500)], trainer)
+    core.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, truncation_side="left", model_max_length=8
+    )
+
+
+def tokenize_rows(texts, options, tokenizer):
+    return calibration_rows(replace(options, data=Texts.of(texts)), tokenizer)
+
+
+def whole(tokenizer, text):
+    return tokenizer(text, verbose=False)["input_ids"]
+
+
+def windows_of(ids, count, size):
+    return [ids[n * size : (n + 1) * size] for n in range(count)]
+
+
+@pytest.mark.parametrize("seq_len", [2, 50, 1500, 5000])
+def test_rows_are_the_start_of_the_whole_tokenization(tokenizer, seq_len):
+    texts = [prose(words, words) for words in (3, 49, 1200, 4000, 20_000)]
+    rows = tokenize_rows(
+        ["", " \n", *texts, "more"], DataOptions(samples=5, seq_len=seq_len), tokenizer
+    )
+    assert rows == [whole(tokenizer, text)[:seq_len] for text in texts]
+
+
+def test_the_tokenizer_is_left_as_it_was(tokenizer):
+    tokenizer.backend_tokenizer.enable_truncation(4, direction="left")
+    before = tokenizer.backend_tokenizer.to_str()
+    rows = tokenize_rows([prose(1, 30)], DataOptions(seq_len=20), tokenizer)
+    assert tokenizer.backend_tokenizer.to_str() == before
+    assert (tokenizer.pad_token, tokenizer.truncation_side) == (None, "left")
+    assert rows == [whole(tokenizer, prose(1, 30))[:20]]
+
+
+def test_fewer_rows_are_used_with_a_warning(tokenizer, caplog):
+    assert len(tokenize_rows(["a", "", "b"], DataOptions(), tokenizer)) == 2
+    assert "only 2 of the 512" in caplog.text
+    with pytest.raises(UserError, match="has no text"):
+        tokenize_rows(["", " "], DataOptions(), tokenizer)
+
+
+def test_a_seed_shuffles_the_same_way_from_a_bounded_buffer():
+    def drawn(seed, texts, samples=4):
+        options = DataOptions(samples=samples, seed=seed)
+        rows = tokenize_rows(map(str, texts), options, lambda text, **_: {"input_ids": [int(text)]})
+        return [row[0] for row in rows]
+
+    endless = itertools.count()
+    assert drawn(0, endless) == [8444, 7579, 4205, 2589]
+    assert next(endless) <= SHUFFLE_BUFFER + 4
+    assert drawn(1, itertools.count()) != drawn(0, itertools.count())
+    assert sorted(drawn(0, range(50), samples=50)) == list(range(50))
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 2), (7, 100), (20, 512)])
+def test_windows_are_cut_from_one_string(tokenizer, tmp_path, count, size):
+    rows = [prose(row, row % 40) for row in range(2000)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows))
+    (tmp_path / "a.txt").write_text("".join(rows), encoding="utf-8")
+    for name, text in (("a.jsonl", "\n\n".join(rows)), ("a.txt", "".join(rows))):
+        options = DataOptions(data=str(tmp_path / name), samples=count, seq_len=size)
+        expected = windows_of(whole(tokenizer, text), count, size)
+        assert evaluation_windows(options, tokenizer) == expected
+
+
+def test_too_little_text_for_the_windows(tokenizer, tmp_path, caplog):
+    file = tmp_path / "a.txt"
+    file.write_text("the " * 25)
+    windows = evaluation_windows(DataOptions(data=str(file), samples=5, seq_len=10), tokenizer)
+    assert windows == windows_of(whole(tokenizer, "the " * 25), 2, 10)
+    assert "only 2 of the 5 windows" in caplog.text
+    with pytest.raises(UserError, match=r"less than one window of 512.*--seq-len"):
+        evaluation_windows(DataOptions(data=str(file)), tokenizer)
+    file.write_text(" \n" * 100)
+    with pytest.raises(UserError, match="has no text"):
+        evaluation_windows(DataOptions(data=str(file), seq_len=2), tokenizer)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
+def test_real_text(tokenizer):
+    wiki, news = SHARED / "wikitext2-test.txt", SHARED / "cnn_dailymail.jsonl"
+    ids = whole(tokenizer, wiki.read_text(encoding="utf-8")[:100_000])
+    assert evaluation_windows(DataOptions(data=str(wiki), samples=8), tokenizer) == windows_of(
+        ids, 8, 512
+    )
+    articles = [json.loads(line)["article"] for line in news.read_bytes().splitlines()[:16]]
+    rows = calibration_rows(DataOptions(data=str(news), samples=16), tokenizer)
+    assert rows == [whole(tokenizer, article)[:512] for article in articles]

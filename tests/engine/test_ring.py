@@ -1,0 +1,122 @@
+"""The ring on a private Ray, and in one process."""
+
+import os
+import signal
+from unittest.mock import Mock, patch
+
+import psutil
+import pytest
+from helpers import distquant
+from jobs import forked_jobs
+from ring_case import BLOCKS, assert_same_run, evaluate, quantize, snapshot_dropped
+
+from distquant.config import WorkerOptions
+from distquant.engine import memory
+from distquant.engine.hidden import Parcel
+from distquant.engine.job import EMBEDDING
+from distquant.engine.jobs.quantization import QuantizationJob
+from distquant.engine.pool import LocalPool, Workers
+from distquant.engine.ring import run_ring
+from distquant.errors import UserError, WorkerLost
+from distquant.model.formats.hub import locate
+from distquant.model.source import open_source
+from distquant.quant.batches import make_batches
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    with forked_jobs(tmp_path_factory.mktemp("jobs")) as jobs:
+        yield jobs
+
+
+@pytest.fixture(scope="module")
+def command(tiny, text_file):
+    return lambda out, *more: quantize(tiny(num_hidden_layers=BLOCKS), text_file, out, *more)
+
+
+@pytest.fixture(scope="module")
+def reference(jobs, command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    assert "in this process" in jobs.run(*command(folder, "--workers", 1)).err
+    return folder
+
+
+@pytest.mark.slow
+def test_three_workers_give_the_bytes_of_one(jobs, command, reference, tmp_path):
+    job = jobs.run(*command(tmp_path, "--workers", 3))
+    pids = {pid for _, pid, _ in job.workers}
+    assert len(pids) == 3 and job.err.count("threads: 1") == 3
+    assert_same_run(tmp_path, reference)
+    assert not any(map(is_running, pids))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "news"),
+    [
+        (snapshot_dropped(0), "Resuming at block"),
+        (r"os\.mkdir .*exports/\.hf", "Lost a worker during the writing of"),
+    ],
+    ids=["calibrating", "exporting"],
+)
+def test_a_killed_worker_is_replaced(jobs, command, reference, tmp_path, before, news):
+    with jobs.held(*command(tmp_path, "--workers", 2), before=before) as job:
+        os.kill(job.workers[1][1], signal.SIGKILL)
+        (tmp_path / f"calibration/.block-0002.safetensors.{'0' * 32}.partial").touch()  # as it may
+        job.finish()
+    assert len(job.workers) == 4 and job.err.count("Lost a worker") == 1 and news in job.err
+    assert_same_run(tmp_path, reference)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("steps", [(), (0, 1), (0, 2), (0, 1, 1, 2), (0, 2, 1)])
+def test_a_stage_must_see_each_micro_batch_once(tiny, tmp_path, steps):
+    class Forgetful(LocalPool):
+        def call(self, worker, method, *args):
+            if method == "step":
+                return None
+            if method == "finish":
+                for number in steps:
+                    super().call(worker, "step", number, None)
+            return super().call(worker, method, *args)
+
+    job = QuantizationJob({}, make_batches([[1, 2, 3]] * 3, 1))
+    source = open_source(locate(str(tiny())))
+    with pytest.raises(WorkerLost, match="micro-batches went missing"):
+        list(run_ring(Forgetful(0), job, source, tmp_path, [EMBEDDING], "Calibrating"))
+
+
+def test_only_a_fault_that_repeats_stops_the_job():
+    def attempt(starts, outcomes):
+        with patch.object(Workers, "_start", side_effect=starts):
+            return Workers(WorkerOptions(), 3).attempt(Mock(side_effect=outcomes))
+
+    pool, spoilt = Mock(), WorkerLost("its node has gone")
+    lost_nodes = [WorkerLost("killed", f"block {n}") for n in range(4)]
+    assert attempt([pool, *[spoilt, pool] * 4], [*lost_nodes, "done"]) == "done"
+    for starts, outcomes in (([spoilt] * 3, []), ([pool] * 3, [WorkerLost("killed")] * 3)):
+        with pytest.raises(UserError, match="3 times during start-up"):
+            attempt(starts, outcomes)
+
+
+def test_hidden_states_on_disk_give_the_same_bytes(tiny, text_file, tmp_path, monkeypatch):
+    def results(out):
+        distquant(*quantize(tiny(), text_file, out))
+        return distquant(*evaluate(out, text_file)).out
+
+    def watched_open(parcel, device, original=Parcel.open):
+        spills.append(parcel.data.stat().st_size)
+        return original(parcel, device)
+
+    scores, spills = results(tmp_path / "memory"), []
+    monkeypatch.setattr(memory, "HIDDEN_SHARE", 0)
+    monkeypatch.setattr(Parcel, "open", watched_open)
+    assert results(tmp_path / "disk") == scores
+    assert spills
+    assert_same_run(tmp_path / "disk", tmp_path / "memory")

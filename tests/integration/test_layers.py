@@ -1,0 +1,51 @@
+"""Imports point one way: down the layers."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+from helpers import ROOT
+
+# Lowest first.
+LAYERS = """errors base model quant config data store writers cluster engine pipeline evaluation
+    submit cli api __init__ __main__""".split()  # noqa: SIM905
+PACKAGE = ROOT / "distquant"
+
+
+def upward_imports(code, package, layer):
+    """Wherever they stand: at the top, in a function, or for the type checker alone."""
+    imported = []
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            imported += [f"{module}.{alias.name}" for alias in node.names]
+    allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+    ours = (name for name in imported if name.startswith("distquant."))
+    return [name for name in ours if name.split(".")[1] not in allowed]
+
+
+def test_no_import_points_upwards():
+    found = {}
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        found[path] = upward_imports(path.read_text(), ".".join(parts[:-1]), parts[1])
+    assert found and not {path: names for path, names in found.items() if names}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import distquant.engine.ring",
+        "from distquant import engine",
+        "from distquant import quantize",
+        "def later():\n    from ..engine.ring import run_ring",
+    ],
+)
+def test_an_upward_import_is_found(code):
+    assert upward_imports(code, "distquant.quant", "quant")
+
+
+def test_few_modules_lie_at_the_top():
+    assert len(list(PACKAGE.glob("*.py"))) <= 5

@@ -1,0 +1,193 @@
+"""Meta folders as the source model: round trips, resharding, and damaged folders."""
+
+import json
+import pickle
+import shutil
+
+import models
+import pytest
+import torch
+from helpers import digests, distquant, refusal
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from distquant.model.formats.hub import locate
+from distquant.model.formats.meta import params as meta_params
+from distquant.model.source import open_source
+
+LLAMA2 = ("--meta-layout", "llama2")
+
+
+def convert(source, out, target, *flags):
+    distquant("convert", source, "--to", target, "--out", out, *flags)
+    return out
+
+
+def as_meta_ships_it(folder):
+    for path in folder.iterdir():
+        if path.suffix != ".pth" and path.name != "params.json":
+            path.unlink()
+    return folder
+
+
+def edit_params(folder, **changes):
+    path = folder / "params.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, changes):
+    tensors = torch.load(path) | changes
+    torch.save({name: t for name, t in tensors.items() if t is not None}, path)
+
+
+def assert_same_model(got, original):
+    tensors = (load_file(folder / "model.safetensors") for folder in (got, original))
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+    tokens = models.some_tokens()
+    assert torch.equal(models.load(got)(tokens).logits, models.load(original)(tokens).logits)
+
+
+@pytest.fixture(scope="module")
+def made(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("meta")
+    convert(tiny(), root / "shards", "meta", "--shards", 4)
+    convert(tiny(), root / "llama2", "meta", "--shards", 2, *LLAMA2)
+    convert(tiny(), root / "chunks", "meta-chunks", "--chunk-size", 1)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
+        ("mistral", {"dtype": torch.float16, "sliding_window": None}),
+    ],
+)
+@pytest.mark.slow
+def test_a_trip_through_every_layout_changes_nothing(name, settings, tiny, tmp_path):
+    folder = model = tiny(name, **settings)
+    steps = [("meta", "--shards", 8, *LLAMA2), ("meta-chunks",), ("meta", "--shards", 4), ("hf",)]
+    for number, step in enumerate(steps):
+        folder = convert(folder, tmp_path / f"{number}", *step)
+        direct = convert(model, tmp_path / f"direct{number}", *step)
+        assert digests(folder) | {"distquant.json": 0} == digests(direct) | {"distquant.json": 0}
+    assert_same_model(folder, model)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("flags", [("--shards", 2, *LLAMA2), ("--shards", 8)])
+def test_metas_own_folders_convert_exactly(tied, flags, tiny, tmp_path):
+    model = tiny(tie_word_embeddings=tied)
+    folder = as_meta_ships_it(convert(model, tmp_path / "meta", "meta", *flags))
+    edit_params(folder, vocab_size=-1)
+    for shard in folder.glob("*.pth"):
+        edit_tensors(shard, {"rope.freqs": torch.ones(4)})
+    assert_same_model(convert(folder, tmp_path / "hf", "hf"), model)
+
+
+def test_sixteen_unpadded_shards_are_joined_by_number(tiny, tmp_path):
+    model = tiny(num_attention_heads=16)
+    folder = convert(model, tmp_path / "meta", "meta", "--shards", 16)
+    for rank in range(10):
+        (folder / f"consolidated.0{rank}.pth").rename(folder / f"consolidated.{rank}.pth")
+    assert_same_model(convert(folder, tmp_path / "hf", "hf"), model)
+
+
+def test_repeated_heads_that_were_trained_apart_are_kept(made, tmp_path):
+    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+    head = torch.ones(8, 64)
+    edit_tensors(folder / "consolidated.03.pth", {"layers.1.attention.wv.weight": head})
+    source = open_source(locate(str(folder)))
+    assert source.arch.kv_heads == 4 and torch.equal(source.block(1)["v.weight"][24:], head)
+
+
+def test_an_edited_params_json_wins(made, tmp_path, caplog):
+    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+    edit_params(folder, rope_theta=5e5, use_scaled_rope=True)
+    config = open_source(locate(str(folder))).config
+    assert (config.rope_parameters["rope_theta"], config.rope_parameters["factor"]) == (5e5, 8)
+    assert "params.json has changed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("dim", "layers", "factor"), [(2048, 16, 32), (3072, 28, 32), (4096, 32, 8)]
+)
+def test_small_llama_3_2_gets_its_own_rope_factor(dim, layers, factor):
+    given = {"dim": dim, "n_layers": layers, "n_heads": 32, "use_scaled_rope": True}
+    config = meta_params.make_config(meta_params.with_defaults(given), 128256, 8192)
+    assert config["rope_scaling"]["factor"] == factor
+
+
+@pytest.fixture(scope="module")
+def checkpoints(made, tiny):
+    folders = (tiny(), made / "shards", made / "llama2", made / "chunks")
+    return [pickle.loads(pickle.dumps(open_source(locate(str(f))).checkpoint)) for f in folders]
+
+
+BOUND = st.none() | st.integers(-70, 70) | st.integers(0, 330)
+
+
+@given(start=BOUND, stop=BOUND, step=st.none() | st.integers(1, 100))
+def test_any_rows_can_be_read(checkpoints, start, stop, step):
+    (original, *others), rows = checkpoints, slice(start, stop, step)
+    for name in [name for name in original if "layers.0" in name or "layers" not in name]:
+        expected = original[name].read(rows)
+        assert all(torch.equal(other[name].read(rows), expected) for other in others), name
+
+
+def test_a_meta_folder_calibrates_as_its_original(made, tiny, data, tmp_path):
+    for name, model in (("meta", made / "shards"), ("hf", tiny())):
+        distquant("quantize", model, "--out", tmp_path / name, "--recipe", "int8", *data)
+    assert digests(tmp_path / "meta/exports") == digests(tmp_path / "hf/exports")
+
+
+def remove(*names):
+    return lambda folder: [(folder / name).unlink() for name in names]
+
+
+def copy(name, to):
+    return lambda folder: shutil.copy(folder / name, folder / to)
+
+
+def change(file, name, tensor):
+    return lambda folder: edit_tensors(folder / file, {name: tensor})
+
+
+FIRST, SECOND, THIRD, FOURTH = (f"consolidated.0{rank}.pth" for rank in range(4))
+W2 = "layers.1.feed_forward.w2.weight"
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage", "message"),
+    [
+        ("shards", remove(SECOND), f"lacks {SECOND}"),
+        ("shards", remove(THIRD, FOURTH), "holds 2 of a model's shards"),
+        ("shards", remove(SECOND, THIRD, FOURTH), "is one of 4. Copy every shard"),
+        ("shards", remove(FIRST, SECOND, THIRD, FOURTH), "has no weights"),
+        ("shards", remove("params.json"), "has no params.json"),
+        ("shards", copy(FIRST, "consolidated.04.pth"), "Move the others away"),
+        ("shards", copy(FIRST, "consolidated.0.pth"), "both shard 0"),
+        ("shards", copy(FIRST, "backup.pth"), "holds backup.pth"),
+        ("shards", copy(FIRST, "layers_0-2.pth"), "holds layers_0-2.pth"),
+        ("shards", lambda folder: (folder / THIRD).write_bytes(b""), "cut short"),
+        ("shards", change(THIRD, W2, None), f"{THIRD} lacks {W2}"),
+        ("shards", change(THIRD, "output.bias", torch.ones(80)), "holds output.bias"),
+        ("shards", change(THIRD, W2, torch.ones(40, 64)), "imply [64, 40]"),
+        ("shards", change(FIRST, W2, torch.ones(64, 40).to(torch.float8_e4m3fn)), "is FP8"),
+        ("shards", lambda folder: edit_params(folder, n_layers=2), "holds layers.2."),
+        ("shards", lambda folder: edit_params(folder, dim=128), "imply"),
+        ("shards", lambda folder: edit_params(folder, n_heads="8"), "number for `n_heads`"),
+        ("shards", lambda folder: edit_params(folder, n_heads=7), "head counts"),
+        ("shards", lambda folder: edit_params(folder, vision_chunk_size=560), "vision model"),
+        ("chunks", remove("layers_1-1.pth"), "lack layers 1-1 of the 3"),
+        ("chunks", remove("layers_0-0.pth", "layers_1-1.pth"), "lack layers 0-1"),
+        ("chunks", copy("layers_1-1.pth", "layers_1-2.pth"), "overlap"),
+        ("chunks", change("layers_1-1.pth", W2, torch.ones(128, 80)), "imply [64, 160]"),
+    ],
+)
+def test_damaged_folders_are_refused(kind, damage, message, made, tmp_path):
+    folder = shutil.copytree(made / kind, tmp_path / "meta")
+    damage(folder)
+    assert message in refusal("convert", folder, "--to", "hf", "--out", tmp_path / "hf")
+    assert not (tmp_path / "hf").exists()

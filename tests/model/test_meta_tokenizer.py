@@ -1,0 +1,100 @@
+"""tokenizer.model in both directions, against SentencePiece and Meta's own tokenizer."""
+
+import io
+import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import models
+import pytest
+import sentencepiece
+from helpers import distquant, refusal
+from test_meta_source import as_meta_ships_it, convert
+from transformers import AutoConfig, AutoTokenizer
+
+from distquant.model.formats.meta.tokenizer import companion_folder, derive_ranks
+
+TEXTS = [*models.TEXTS[:40], "Größe: 12345 €\n\n\tdéjà  vu 😀 你好", "I'LL  go"]
+METAS_RANKS = Path(find_spec("llama_models").origin).parent / "llama3/tokenizer.model"
+
+
+@pytest.fixture(scope="module")
+def pieces():
+    """Trained with the settings of Llama 2's."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(models.TEXTS),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=576,
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+@pytest.fixture
+def bare(tiny, tmp_path):
+    return as_meta_ships_it(convert(tiny(vocab_size=576), tmp_path / "llama/7B", "meta"))
+
+
+@pytest.mark.parametrize("place", [".", ".."])
+def test_sentencepiece(place, pieces, bare, data, tmp_path):
+    (bare / place / "tokenizer.model").write_bytes(pieces)
+    distquant("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
+    folder = tmp_path / "run/exports/hf-int8"
+    ours = AutoTokenizer.from_pretrained(folder)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=pieces)
+    assert ours(TEXTS)["input_ids"] == theirs.encode(TEXTS, add_bos=True)
+    assert AutoConfig.from_pretrained(folder).eos_token_id == theirs.eos_id()
+    assert (folder / "tokenizer.model").read_bytes() == pieces
+
+
+def test_auto_picks_the_llama_2_layout_for_sentencepiece(pieces, bare, tmp_path):
+    (bare / "tokenizer.model").write_bytes(pieces)
+    auto = convert(bare, tmp_path / "auto", "meta", "--shards", 2)
+    named = convert(bare, tmp_path / "named", "meta", "--shards", 2, "--meta-layout", "llama2")
+    assert (auto / "checklist.chk").read_text() == (named / "checklist.chk").read_text()
+    assert "rope_theta" not in json.loads((auto / "params.json").read_text())
+
+
+def test_ranks_survive_a_trip_through_tokenizer_json(bare, data, tmp_path):
+    ranks = b"".join(METAS_RANKS.read_bytes().splitlines(keepends=True)[:320])
+    (bare / "tokenizer.model").write_bytes(ranks)
+    distquant("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
+    folder = convert(bare, tmp_path / "hf", "hf")
+    config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert tokenizer("a")["input_ids"][0] == config.bos_token_id == 320
+    assert tokenizer.decode(config.eos_token_id) == "<|end_of_text|><|eom_id|><|eot_id|>"
+    (folder / "tokenizer.model").unlink()
+    assert (convert(folder, tmp_path / "back", "meta") / "tokenizer.model").read_bytes() == ranks
+
+
+@pytest.mark.slow
+def test_llama_3s_real_tokenizer(tmp_path):
+    from llama_models.llama3.tokenizer import Tokenizer
+
+    shutil.copy(METAS_RANKS, tmp_path)
+    (tmp_path / "params.json").touch()
+    folder = companion_folder(tmp_path, 128256)
+    ours, theirs = AutoTokenizer.from_pretrained(folder), Tokenizer(METAS_RANKS)
+    assert ours(TEXTS)["input_ids"] == [theirs.encode(t, bos=True, eos=False) for t in TEXTS]
+    assert ours.get_added_vocab() == theirs.special_tokens
+    assert derive_ranks(folder / "tokenizer.json") == METAS_RANKS.read_bytes()
+
+
+def test_another_tokenizer_is_not_passed_off_as_llama_3s(tiny, tmp_path):
+    output = distquant("convert", tiny(), "--to", "meta", "--out", tmp_path / "meta")
+    assert not (tmp_path / "meta/tokenizer.model").exists() and "no tokenizer.model" in output.out
+
+
+@pytest.mark.parametrize("content", [None, b"", b"<html>403</html>", b"IQ== 0\nIg=="])
+def test_a_missing_or_damaged_tokenizer_is_refused(content, bare, data, tmp_path):
+    if content is not None:
+        (bare / "tokenizer.model").write_bytes(content)
+    message = refusal("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
+    assert ("tokenizer" if content is None else "neither a SentencePiece model") in message

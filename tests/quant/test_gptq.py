@@ -1,0 +1,206 @@
+"""GPTQ: its arithmetic, and its pass over the calibration text."""
+
+import shutil
+from unittest.mock import patch
+
+import models
+import pytest
+import torch
+from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
+
+from distquant.base import early_warning
+from distquant.quant import gptq
+from distquant.quant.gptq import Feedback, Hessian, gptq_codes
+from distquant.quant.plan import INT8_ROWS, WeightFormat
+from distquant.quant.rounding import CODE_TYPES, code_range, decode, quantize
+from distquant.store.run import read_run
+
+FORMATS = [
+    INT8_ROWS,
+    WeightFormat("int8", "tensor"),
+    WeightFormat("fp8", "fused"),
+    WeightFormat("fp8", "channel"),
+    WeightFormat("int4", "group", 32),
+    WeightFormat("int4", "group", 32, asymmetric=True),
+    WeightFormat("int8", "channel", asymmetric=True),
+]
+WIDTH = 160  # more columns than are rounded at a time
+GPTQ = ("--rounding", "gptq")
+
+
+@pytest.fixture
+def layer():
+    """A matrix, and correlated inputs whose channels differ in size."""
+    torch.manual_seed(0)
+    inputs = torch.randn(600, 24) @ torch.randn(24, WIDTH) + torch.randn(600, WIDTH)
+    return torch.randn(12, WIDTH), inputs * torch.randn(WIDTH).exp()
+
+
+def both_roundings(weight, inputs, fmt, smoothing=None):
+    """GPTQ's values, and the nearest ones."""
+    nearest, scale, zero_point = quantize(weight, fmt)
+    feedback = Feedback.of(inputs.T @ inputs, smoothing)
+    (codes,) = gptq_codes([weight], scale.expand(len(weight), -1), zero_point, fmt, feedback)
+    lowest, highest = code_range(fmt)
+    assert codes.dtype == CODE_TYPES[fmt.number]
+    assert lowest <= codes.float().min() and codes.float().max() <= highest
+    return decode(codes, scale, zero_point), decode(nearest, scale, zero_point)
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=str)
+def test_every_format_errs_less_on_new_inputs(layer, fmt):
+    weight, inputs = layer
+    better, nearest = (
+        relative_error(inputs[500:] @ values.T, inputs[500:] @ weight.T)
+        for values in both_roundings(weight, inputs[:500], fmt)
+    )
+    assert better < 0.6 * nearest
+
+
+def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
+    weight, inputs = layer
+    inputs, fmt = inputs.double(), WeightFormat("int4", "group", 32)
+    hessian, step = inputs.T @ inputs, decode(torch.ones_like(weight), quantize(weight, fmt)[1])
+    power = hessian.diagonal()
+    power.copy_((power + gptq._QUIET * power.median()) * (1 + gptq._DAMPINGS[0]))
+    wanted, inverse = weight.double(), hessian.inverse()
+    for i in power.argsort(descending=True):
+        rounded = (wanted[:, i] / step[:, i]).round().clamp(-8, 7) * step[:, i]
+        wanted -= torch.outer(wanted[:, i] - rounded, inverse[i] / inverse[i, i])
+        inverse -= torch.outer(inverse[:, i], inverse[i] / inverse[i, i])
+    torch.testing.assert_close(both_roundings(weight, inputs.float(), fmt)[0], wanted.float())
+
+
+def test_smoothing_rescales_the_hessian(layer):
+    weight, inputs = layer
+    smoothing = 2.0 ** torch.randint(-3, 4, (WIDTH,))
+    with patch.object(gptq, "_QUIET", 0.0):
+        rescaled, _ = both_roundings(weight, inputs, INT8_ROWS, smoothing)
+        assert torch.equal(rescaled, both_roundings(weight, inputs / smoothing, INT8_ROWS)[0])
+
+
+def test_dead_channels_keep_their_weights(layer):
+    weight, inputs = layer
+    inputs[:, ::3] = 0
+    values, nearest = both_roundings(weight, inputs, INT8_ROWS)
+    assert torch.equal(values[:, ::3], nearest[:, ::3]) and not torch.equal(values, nearest)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e30])
+def test_useless_hessians_give_nearest_rounding(layer, size):
+    weight, inputs = layer
+    assert torch.equal(*both_roundings(weight, inputs * size, INT8_ROWS))
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_singular_hessian_moves_no_weight_far(layer, tokens):
+    weight, inputs = layer
+    inputs = inputs[:tokens]
+    values, nearest = both_roundings(weight, inputs, INT8_ROWS)
+    assert (inputs @ (values - weight).T).norm() < (inputs @ (nearest - weight).T).norm()
+    assert (values - weight).norm() < 3 * (nearest - weight).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_hessian_leaves_out_padding(layer, dtype):
+    inputs = layer[1].to(dtype).view(6, 100, WIDTH)
+    inputs[4:, 50:] = 1e3
+    padding = torch.arange(100) >= torch.tensor([80, 3, 1])[:, None]
+    hessian = Hessian(WIDTH, inputs.device)
+    hessian.observe(inputs[:3], None)
+    hessian.observe(inputs[3:], padding)
+    real = torch.cat([inputs[:3].flatten(0, 1), inputs[3:][~padding]]).double()
+    assert relative_error(hessian.result(), real.T @ real) < 1e-6
+
+
+def test_a_huge_first_token_does_not_spoil_the_rest(layer):
+    weight, inputs = layer
+    inputs[0] = torch.randn(WIDTH) * 1e5
+    hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
+    hessian.observe(inputs[None], None)
+    nearest, scale, _ = quantize(weight, fmt)
+    (better,) = gptq_codes([weight], scale, None, fmt, Feedback.of(hessian.result()))
+    errors = [(inputs[1:] @ (decode(c, scale) - weight).T).norm() for c in (better, nearest)]
+    assert errors[0] < 0.6 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "request_"),
+    [("llama", "hf:w8"), ("falcon-7b", "npz"), ("gptj", "tensorrt-llm:int8")],
+)
+def test_a_model_comes_closer_to_float(tiny, data, tmp_path, family, request_):
+    tokens, errors = models.some_tokens(), {}
+    for rounding in ("nearest", "gptq"):
+        flags = ("--export", request_, "--rounding", rounding, "--samples", 40)
+        distquant("quantize", tiny(family), "--out", tmp_path / rounding, *data, *flags)
+        logits = simulated_logits(stored_result(tmp_path / rounding), tokens)
+        errors[rounding] = relative_error(logits, models.load(tiny(family))(tokens).logits)
+    assert errors["gptq"] < errors["nearest"]
+
+
+@pytest.fixture(scope="module")
+def command(tiny, data):
+    recipes = ("--export", "hf:int8", "--export", "hf:fp8")
+    return lambda out, *more: ("quantize", tiny(), "--out", out, *data, *recipes, *more)
+
+
+@pytest.fixture(scope="module")
+def finished(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gptq")
+    with patch.object(Hessian, "result", autospec=True, side_effect=Hessian.result) as made:
+        distquant(*command(folder, *GPTQ))
+    assert made.call_count == 3 * 4  # one for each block and site, whatever the recipes
+    return folder
+
+
+@pytest.fixture(scope="module")
+def calibrated(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nearest")
+    distquant(*command(folder))
+    shutil.rmtree(folder / "exports")
+    return folder
+
+
+def test_no_hessian_is_stored(finished, calibrated):
+    assert digests(finished / "calibration") == digests(calibrated / "calibration")
+    assert len(digests(finished / "results")) == len(digests(calibrated / "results"))
+
+
+def test_a_later_export_makes_its_own_pass(finished, calibrated, tmp_path):
+    run = shutil.copytree(calibrated, tmp_path / "run")
+    written = {path: path.stat().st_mtime_ns for path in run.glob("calibration/block-*")}
+    assert "GPTQ needs another pass" in distquant("export", run, "--to", "hf:int8", *GPTQ).err
+    assert digests(run / "exports/hf-int8") == digests(finished / "exports/hf-int8")
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert "GPTQ needs" not in distquant("export", run, "--to", "hf:int8", *GPTQ).err
+
+
+@pytest.mark.parametrize(("recipe", "resumes"), [("int8", True), ("fp8", False)])
+def test_a_stopped_pass_resumes_only_its_own_plans(finished, calibrated, tmp_path, recipe, resumes):
+    run = shutil.copytree(calibrated, tmp_path / "run")
+    with patch.object(early_warning.received, "is_set", lambda: len([*run.glob("results/*")]) > 2):
+        distquant("export", run, "--to", "hf:int8", *GPTQ, status=75)
+    distquant("export", run, "--to", "hf:w8", "--smooth", "all")
+    assert read_run(run).snapshot == 1
+    err = distquant("export", run, "--to", f"hf:{recipe}", *GPTQ).err
+    assert ("Resuming at block 2" in err) == resumes
+    assert digests(run / f"exports/hf-{recipe}") == digests(finished / f"exports/hf-{recipe}")
+    assert not (run / "snapshots").exists()
+
+
+def test_a_damaged_block_is_made_again(command, finished, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
+    min(run.glob("results/*/block-0001.*")).write_bytes(b"")
+    assert "GPTQ needs another pass" in distquant(*command(run, *GPTQ)).err
+    assert digests(run / "results") == digests(finished / "results")
+
+
+def test_imported_maxima_are_refused(tiny, calibrated, tmp_path):
+    flags = ("--recipe", "int8", "--act-scales", calibrated / "calibration/act_scales.pt")
+    assert "GPTQ needs text" in refusal("quantize", tiny(), "--out", tmp_path, *flags, *GPTQ)
+
+
+def test_a_target_that_rounds_by_itself_refuses_gptq(tiny, data, tmp_path):
+    flags = ("--export", "tensorrt-llm:w8", "--rounding", "gptq")
+    model = tiny(intermediate_size=128, head_dim=32)
+    assert "GPTQ would be lost" in refusal("quantize", model, "--out", tmp_path, *data, *flags)

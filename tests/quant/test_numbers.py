@@ -1,0 +1,166 @@
+"""Number formats, smoothing and batching, as pure functions."""
+
+import dataclasses
+
+import models
+import pytest
+import torch
+from helpers import distquant
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from distquant.base.tensorfile import write_safetensors
+from distquant.model import families
+from distquant.quant.batches import make_batches
+from distquant.quant.clipping import searched_scale
+from distquant.quant.plan import RECIPES, InputFormat, Plan, WeightFormat, recipe_plan
+from distquant.quant.rounding import CODE_TYPES, decode, encode, quantize, round_input, weight_scale
+from distquant.quant.smoothing import representable_scales
+from distquant.writers.hf import packing
+
+FORMATS = [
+    WeightFormat("int8", "channel"),
+    WeightFormat("int8", "tensor"),
+    WeightFormat("int4", "group", 16),
+    WeightFormat("fp8", "channel"),
+    WeightFormat("fp8", "fused"),
+]
+
+
+@st.composite
+def matrices(draw):
+    """Rows of very different sizes, and some zero."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    sizes = draw(st.lists(st.sampled_from([0, 1e-38, 1e-6, 0.02, 1, 3e3]), min_size=1, max_size=5))
+    return torch.randn(len(sizes), 32, generator=generator) * torch.tensor(sizes)[:, None]
+
+
+@pytest.mark.parametrize("fmt", FORMATS, ids=lambda fmt: f"{fmt.number}-{fmt.per}")
+@given(weight=matrices())
+def test_rounding_errs_by_half_a_step_at_most(fmt, weight):
+    scale = weight_scale(weight, fmt)
+    codes = encode(weight, scale, fmt)
+    assert codes.dtype == CODE_TYPES[fmt.number]
+    assert scale.isfinite().all() and (scale > 0).all()
+    step = decode(torch.ones_like(weight), scale)
+    # E4M3 keeps three bits below the leading one, down to steps of 2^-9.
+    bound = torch.maximum(weight.abs() / 16, step / 1024) if fmt.number == "fp8" else step / 2
+    restored = decode(codes, scale)
+    assert ((restored - weight).abs() <= bound * 1.01).all()
+    assert not restored[weight == 0].any()
+
+
+@pytest.mark.parametrize("number", ["int4", "int8"])
+@given(weight=matrices(), shift=st.sampled_from([0, 0.5, -40]))
+def test_asymmetric_rounding_errs_by_half_a_step_at_most(number, weight, shift):
+    weight = weight + shift * weight.abs().amax(1, keepdim=True)
+    codes, scale, zero_point = quantize(weight, WeightFormat(number, "channel", asymmetric=True))
+    assert scale.isfinite().all() and (scale > 0).all() and zero_point.isfinite().all()
+    assert ((decode(codes, scale, zero_point) - weight).abs() <= 0.51 * scale).all()
+
+
+@given(weight=matrices())
+def test_searched_scales_fit_float16_and_beat_the_plain_ones(weight):
+    fmt = WeightFormat("int4", "group", 16)
+    scale = searched_scale(weight, fmt, None)
+    assert (scale > 0).all() and torch.equal(scale.half().float(), scale)
+    error = (decode(encode(weight, scale, fmt), scale) - weight).norm()
+    assert error <= 1.01 * (decode(*quantize(weight, fmt)) - weight).norm()
+
+
+@pytest.mark.parametrize(("number", "per"), [("int8", "token"), ("fp8", "token"), ("int8", "call")])
+@given(inputs=matrices())
+def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
+    rounded = round_input(inputs, InputFormat(number, per), None)
+    peak = inputs.abs().max() if per == "call" else inputs.abs().amax(1, keepdim=True)
+    assert ((rounded - inputs).abs() <= peak / (16 if number == "fp8" else 127) + 1e-38).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@given(rows=st.integers(1, 5), columns=st.integers(1, 70))
+def test_packing_round_trips(bits, rows, columns):
+    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)
+    packed = packing.pack(codes, f"int{bits}")
+    assert packed.shape == (rows, -(-columns * bits // 32))
+    assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@given(norm=matrices(), scales=matrices())
+def test_a_folded_norm_is_exact_in_its_own_type(dtype, offset, norm, scales):
+    norm = norm[0].to(dtype)
+    gain = norm.float() + offset
+    scales = representable_scales(norm, scales[0].abs().clamp(min=1e-5), offset)
+    assert scales.isfinite().all() and (scales > 0).all()
+    restored = ((gain / scales - offset).to(dtype).float() + offset) * scales
+    torch.testing.assert_close(restored, gain, rtol=1e-6, atol=1e-44)
+
+
+@given(st.lists(st.integers(1, 700), min_size=1, max_size=20), st.sampled_from([None, 1, 3]))
+def test_batches_hold_every_row_once_and_sample_by_position(lengths, batch_size):
+    rows = [[1000 * row + place for place in range(length)] for row, length in enumerate(lengths)]
+
+    def sample(batches):
+        return {slot: int(b.tokens[i, at]) for b in batches for slot, i, at in b.sampled.T}
+
+    batches = make_batches(rows, batch_size)
+    held = [t[:n].tolist() for b in batches for t, n in zip(b.tokens, b.lengths, strict=True)]
+    assert sorted(held) == rows
+    assert sample(batches) == sample(make_batches(rows, 1))
+    assert len(set(sample(batches).values())) == min(len(rows), 8) + min(
+        sum(lengths) - len(rows), 256
+    )
+
+
+def test_the_defaults_make_128_micro_batches():
+    assert len(make_batches([[0] * 512] * 512)) == 128
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_plan_survives_json(recipe):
+    plan = recipe_plan(recipe, alpha=0.5, kv_cache="fp8")
+    assert Plan.from_json(plan.to_json()) == plan
+
+
+def test_streamed_chunks_load_as_whole_tensors(tmp_path):
+    whole = {
+        "odd": torch.arange(3, dtype=torch.int8),
+        "table": torch.randn(7, 3),
+        "one": torch.tensor(2.0),
+    }
+    chunks = [
+        ("odd", whole["odd"]),
+        *(("table", rows) for rows in whole["table"].split(3)),
+        ("one", whole["one"]),
+    ]
+    write_safetensors(tmp_path / "file", chunks, chunks)
+    torch.testing.assert_close(load_file(tmp_path / "file"), whole, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="announced size"):
+        write_safetensors(tmp_path / "file", chunks, chunks[:2])
+
+
+def test_the_papers_variant_is_its_formula(tiny, data, tmp_path):
+    flags = ("--recipe", "float", "--smooth", "norms", "--alpha", 0.85)
+    distquant("quantize", tiny(), "--out", tmp_path, *data, *flags)
+    maxima = torch.load(tmp_path / "calibration/act_scales.pt")["model.layers.1.self_attn.q_proj"]
+    before, after = (
+        models.load(f).model.layers[1] for f in (tiny(), tmp_path / "exports/hf-float")
+    )
+    stacked = torch.cat([getattr(before.self_attn, f"{role}_proj").weight for role in "qkv"])
+    scales = maxima**0.85 / stacked.abs().amax(0) ** 0.15
+    torch.testing.assert_close(after.input_layernorm.weight, before.input_layernorm.weight / scales)
+    torch.testing.assert_close(
+        after.self_attn.v_proj.weight, before.self_attn.v_proj.weight * scales
+    )
+    assert torch.equal(after.mlp.down_proj.weight, before.mlp.down_proj.weight)
+
+
+def test_a_fold_that_changes_the_block_stops_the_run(tiny, data, tmp_path, monkeypatch):
+    through_silu = families.Site("mlp_out", ("down",), producer="gate")
+    wrong = dataclasses.replace(families.LLAMA, sites=(*families.LLAMA.sites[:3], through_silu))
+    monkeypatch.setitem(families.FAMILIES, "llama", wrong)
+    flags = ("--recipe", "int8", "--alpha", 0.5)
+    output = distquant("quantize", tiny(), "--out", tmp_path, *data, *flags, status=2)
+    assert "Smoothing changed what block 0 computes" in output.err

@@ -1,0 +1,106 @@
+"""Running distquant as a user does, and looking at what it left."""
+
+import contextlib
+import hashlib
+import io
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from distquant import cli
+from distquant.engine.job import EMBEDDING, Context
+from distquant.engine.jobs.scoring import ScoringJob, Variant
+from distquant.model.runner import Runner
+from distquant.quant.batches import make_batches
+from distquant.quant.rounding import round_input
+from distquant.quant.statistics import Statistics
+from distquant.store.claim import source_of
+from distquant.store.result import Result
+from distquant.store.run import read_run, result_folder, statistics_file
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs real text in ../shared")
+
+
+@dataclass
+class Output:
+    status: int
+    out: str
+    err: str
+
+
+def distquant(*args, status=0):
+    """In this process, which saves importing torch again."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        output = Output(cli.main([str(arg) for arg in args]), out.getvalue(), err.getvalue())
+    assert output.status == status, output.err
+    return output
+
+
+def refusal(*args):
+    """The message of a command that is refused before any long work."""
+    output = distquant(*args, status=2)
+    assert "Calibrating" not in output.err and "Quantizing" not in output.err
+    return output.err
+
+
+def distquant_process(*args, status=0, **variables):
+    """In a process of its own, with one thread, so that results compare byte for byte."""
+    command = [sys.executable, "-m", "distquant", *map(str, args)]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stderr
+    return Output(done.returncode, done.stdout, done.stderr)
+
+
+def digests(folder):
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    found = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
+    assert found
+    return found
+
+
+def stored_result(run_folder, name=None):
+    """A run's result: the one whose name or recipe this is, or its only one."""
+    run = read_run(run_folder)
+    (name,) = [n for n, r in run.results.items() if name in (None, n, r.plan.recipe)]
+    return Result(source_of(run, None), run.results[name].plan, run.folder / result_folder(name))
+
+
+def read_statistics(run_folder, position):
+    return Statistics.from_tensors(load_file(run_folder / statistics_file(position)))
+
+
+@torch.no_grad()
+def simulated_logits(result, tokens):
+    """The quantized model's logits, by the stages that `distquant eval` runs."""
+    source, plan = result.source, result.plan
+    runner = Runner(source.config_json, source.arch, torch.device("cpu"))
+    (batch,) = make_batches(tokens.tolist(), len(tokens))
+    job = ScoringJob((Variant(plan, result.folder.name),), [batch])
+    context, hidden = Context(source, runner, result.folder.parent.parent), None
+    for position in range(EMBEDDING, source.arch.blocks):
+        hidden = job.stage(context, position, job.read(source, position)).step(batch, hidden)
+    hidden = runner.finale(job.read(source, source.arch.blocks), source.dtype)(hidden[1])
+    if plan.head.input:
+        hidden = round_input(hidden, plan.head.input, None)
+    head = torch.cat([chunk.floats() for chunk in result.table("head")]).to(hidden.dtype)
+    logits, cap = (
+        torch.nn.functional.linear(hidden, head, source.outer("head.bias")),
+        source.arch.logit_cap,
+    )
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def relative_error(got, want):
+    return float((got.float() - want.float()).norm() / want.float().norm())

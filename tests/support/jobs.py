@@ -1,0 +1,175 @@
+"""distquant jobs that a test can hold still at any file operation, to do them some harm.
+
+Each is forked from one process that has imported torch, so it starts at once, with one thread.
+"""
+
+import gc
+import importlib
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+DEADLINE_SECONDS = 600
+_CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "socket.connect")
+_IMPORTS = (
+    "datasets",
+    "distquant.cli.summary",
+    "distquant.writers.hf",
+    "distquant.writers.tensorrt_llm",
+    "transformers.models.llama.modeling_llama",
+)
+
+
+def apart(*set_up):
+    """A prefix that runs a command with mounts and a host name of its own, after `set_up`."""
+    script = " && ".join([*(shlex.join(map(str, words)) for words in set_up), 'exec "$@"'])
+    user = ["--map-root-user"] if os.geteuid() else []
+    return ["unshare", *user, "--mount", "--uts", "sh", "-c", script, "sh"]
+
+
+class Job:
+    def __init__(self, server, folder):
+        self._server, self._folder = server, folder
+        self.pid, self.status = int(server.stdout.readline()), None
+
+    out = property(lambda self: (self._folder / "out").read_text())
+    err = property(lambda self: (self._folder / "err").read_text())
+
+    @property
+    def operations(self):
+        """Such as `open PATH` (for writing), `os.rename PATH` (its new name), `socket.connect`."""
+        return (self._folder / "operations").read_text().splitlines()
+
+    @property
+    def workers(self):
+        """Host, process id and GPUs of each worker that was announced."""
+        found = re.findall(r"Worker \d+: (\S+), pid (\d+)(?:, GPU (\S+))?,", self.err)
+        return [(host, int(pid), gpus) for host, pid, gpus in found]
+
+    def wait(self):
+        """Until it is held, or has ended."""
+        word = self._server.stdout.readline().strip()
+        self.status = None if word == "held" else int(word)
+
+    def finish(self, status=0):
+        """Let it go on to its end. A `status` of None allows any."""
+        if self.status is None:
+            self._server.stdin.write("\n")
+            self.wait()
+        assert status in (None, self.status), self.err
+        return self
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        self.wait()
+        assert self.status == -signal.SIGKILL
+
+
+class Jobs:
+    def __init__(self, server, folder):
+        self._server, self._folder, self._count = server, folder, 0
+
+    def run(self, *args, status=0, **variables):
+        return self._start(args, None, 0, variables).finish(status)
+
+    @contextmanager
+    def held(self, *args, before, nth=1, **variables):
+        """A job that is about to do its `nth` operation that matches the pattern `before`."""
+        job = self._start(args, before, nth, variables)
+        assert job.status is None, f"it never came to {before}:\n{job.err}"
+        try:
+            yield job
+        finally:
+            if job.status is None:
+                job.kill()
+
+    def as_they_see(self, path):
+        """The way to a path through the jobs' own mounts."""
+        return Path(f"/proc/{self._server.pid}/root{path}")
+
+    def _start(self, args, before, nth, variables):
+        self._count += 1
+        folder = self._folder / str(self._count)
+        folder.mkdir()
+        request = [str(folder), list(map(str, args)), before, nth, variables]
+        self._server.stdin.write(json.dumps(request) + "\n")
+        job = Job(self._server, folder)
+        job.wait()
+        return job
+
+
+@contextmanager
+def forked_jobs(folder, prefix=(), **variables):
+    """One job at a time. `variables` are set before anything is imported."""
+    # Ray's switches are left to distquant, or to the cluster that a job joins.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env = inherited | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"} | variables
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen([*prefix, sys.executable, __file__], env=env, **pipes) as server:
+        yield Jobs(server, folder)
+
+
+def _serve():
+    gc.set_threshold(200_000)
+    for name in _IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()
+    for line in sys.stdin:
+        if not (pid := os.fork()):
+            try:
+                _be_job(*json.loads(line))
+            except SystemExit as end:
+                sys.stdout.flush()
+                os._exit(end.code)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+
+
+def _be_job(folder, args, before, nth, variables):
+    from distquant import cli
+
+    from_test, to_test = os.dup(0), os.dup(1)
+    os.write(to_test, b"%d\n" % os.getpid())
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    out, err, log = (
+        os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT)
+        for name in ("out", "err", "operations")
+    )
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+    matches, one_at_a_time, pid = [], threading.RLock(), os.getpid()
+
+    def watch(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        if not (writes or event in _CHANGES) or os.getpid() != pid:
+            return
+        operation = f"{event} {details[event in ('os.rename', 'socket.connect')]}"
+        with one_at_a_time:
+            os.write(log, f"{operation}\n".encode())
+            if before is not None and re.search(before, operation):
+                matches.append(operation)
+                if len(matches) == nth:
+                    os.write(to_test, b"held\n")
+                    os.read(from_test, 1)
+
+    os.environ.update(variables)
+    sys.argv[1:], sys.dont_write_bytecode = args, True
+    signal.alarm(DEADLINE_SECONDS)
+    sys.addaudithook(watch)
+    cli.run_process()
+
+
+if __name__ == "__main__":
+    with suppress(BrokenPipeError):
+        _serve()
+    os._exit(0)

@@ -1,0 +1,242 @@
+"""What a user does on a two-node Slurm cluster, and what they see. Run inside `slurm-up.sh run`.
+
+`slurm_jobs.py FOLDER MODEL FLAG...` prints its observations as JSON, for test_slurm_cluster.py.
+The cluster has its own process namespace, so every process seen here belongs to it.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+SBATCH_FILES = Path(__file__).parents[2] / "slurm"
+SUBMIT = [sys.executable, "-m", "distquant", "submit", "slurm"]
+AWKWARD = """it's "$(touch pwned)" `touch pwned` %j 100% #1"""
+AWKWARD_RUN = f"{AWKWARD}\n#SBATCH --hold\\"
+SMALL = ["--cpus-per-task=2", "--mem=4G", "--time=60"]
+# To Ray, any address but 127.0.0.1 is a real network's.
+INTERFACE, INTERFACE_IP = "lo:dq", "127.0.0.11"
+GPUS_PER_NODE = 4
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def until(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.05)
+    return found
+
+
+class Job:
+    def __init__(self, number, log=None, waiter=None):
+        self.id, self.waiter = number, waiter
+        self.file = Path(log or f"distquant-{number}.log")
+
+    @property
+    def log(self):
+        return self.file.read_text() if self.file.exists() else ""
+
+    def field(self, name):
+        return run("squeue", "-h", "-tall", "-j", self.id, "-O", f"{name}:1000")
+
+    def says(self, text, times=1):
+        def said():
+            ended = self.field("State") in ("COMPLETED", "FAILED", "CANCELLED")
+            assert not ended or self.log.count(text) >= times, f"no {text!r} in:\n{self.log}"
+            return self.log.count(text) >= times
+
+        until(said, text)
+
+    def process(self, words, node="n1"):
+        def find():
+            for process in psutil.process_iter(["environ", "cmdline"]):
+                variables = process.info["environ"] or {}
+                place = variables.get("SLURM_JOB_ID"), variables.get("SLURMD_NODENAME")
+                if place == (self.id, node) and words in " ".join(process.info["cmdline"] or []):
+                    return process
+
+        return until(find, f"{words} in job {self.id}")
+
+    def driver(self):
+        return self.process(" -m distquant ")
+
+    def end(self):
+        seen = {}
+        if self.waiter:
+            seen = {"err": self.waiter.communicate(timeout=300)[1], "exit": self.waiter.returncode}
+        until(lambda: self.field("State") in ("COMPLETED", "FAILED", "CANCELLED"), "the end")
+        fields = {name: self.field(name) for name in ("State", "RestartCnt", "Comment")}
+        return seen | fields | {"log": self.log}
+
+
+def submit(*arguments, log=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    waiter = subprocess.Popen([*SUBMIT, "--wait", *SMALL, *arguments], **pipes, **options)
+    number = waiter.stdout.readline().strip()
+    assert number, waiter.stderr.read()
+    return Job(number, log and log.format(number), waiter)
+
+
+def sbatch(file, *arguments):
+    flags = ["--parsable", "--nodes=2", "--gpus-per-node=1", *SMALL]
+    return Job(run("sbatch", *flags, SBATCH_FILES / file, *arguments))
+
+
+def printed_scripts():
+    """Scripts from --print, read by sbatch's own parser, from folders of awkward names."""
+    seen = {}
+    for name in (AWKWARD, "back\\slash %j", "line\nbreak"):
+        folder = Path("printed", name)
+        folder.mkdir(parents=True)
+        flags = ["--print", f"--sbatch-arg=--comment={AWKWARD}\\", "--setup=pwd; exit"]
+        script = run(*SUBMIT, *flags, "--", "inspect", "x", cwd=folder)
+        job = Job(run("sbatch", "--parsable", input=script, cwd=folder))
+        seen[name] = job, folder
+    return {
+        name: job.end() | {"files": {file.name: file.read_text() for file in folder.iterdir()}}
+        for name, (job, folder) in seen.items()
+    }
+
+
+def side_by_side(*jobs):
+    for job in jobs:
+        job.says("Ray at", 2)
+    return {
+        "tokens": [job.driver().environ()["RAY_AUTH_TOKEN"] for job in jobs],
+        "addresses": [job.driver().environ()["DISTQUANT_RAY"] for job in jobs],
+        "places": [[job.field("State"), job.field("NodeList")] for job in jobs],
+        "command_lines": [" ".join(p.info["cmdline"]) for p in psutil.process_iter(["cmdline"])],
+    }
+
+
+def without_progress(run_folder):
+    job = submit("--", "eval", run_folder)
+    job.says("start 1")
+    run("scancel", "--batch", "--signal=USR1", job.id)
+    return job.end()
+
+
+def cancelled(run_folder):
+    job = sbatch("command.sbatch", "eval", run_folder)
+    job.says("Ray at", 2)
+    job.driver()
+    run("scancel", job.id)
+    return job.end()
+
+
+def losing_ray(run_folder):
+    job = submit("--nodes=2", "--", "eval", run_folder)
+    job.driver().suspend()
+    job.process("--raylet_socket_name", "n2").kill()
+    job.says("n2: Ray's raylet died")
+    job.process("/gcs_server ").kill()
+    return job.end()
+
+
+def preempted_with_grace(run_folder):
+    """Slurm then signals the steps, and not the batch script."""
+    run("scontrol", "create", "PartitionName=low", "Nodes=n1", "PriorityTier=0", "GraceTime=600")
+    rest = f"--gpus-per-node={GPUS_PER_NODE - 1}"
+    job = submit("--partition=low", rest, "--", "eval", run_folder)
+    job.says("Ray at")
+    job.driver().suspend()
+    rival = run("sbatch", "--parsable", "-wn1", *SMALL, rest, "--wrap=sleep 600")
+    until(lambda: job.field("State") in ("PENDING", "FAILED"), "the requeue")
+    run("scancel", job.id, rival)
+    return job.end()
+
+
+def hold(job, manifest):
+    """Suspend a job's command once it has taken a new snapshot, and give that one's block."""
+
+    def snapshot():
+        return manifest.exists() and (json.loads(manifest.read_text())["snapshot"] or 0)
+
+    driver, earlier = job.driver(), snapshot()
+    until(lambda: snapshot() > earlier or not driver.is_running(), "a snapshot")
+    driver.suspend()
+    return snapshot()
+
+
+def beside_a_held_job(finished_run):
+    wrong = submit("--nodes=2", "--interface=ib9", "--log=100%j.log", "--", "eval", finished_run)
+    wrong.file = Path("100%j.log")
+    return {
+        "no_progress": without_progress(finished_run),
+        "cancelled": cancelled(finished_run),
+        "ray_lost": losing_ray(finished_run),
+        "interface": wrong.end(),
+        "grace": preempted_with_grace(finished_run),
+    }
+
+
+def sweep(model, text):
+    sizes = {"data": text, "samples": 2, "seq_len": 16}
+    config = {"model": model, **sizes, "grid": {"recipe": ["fp8", "w8"]}, "eval": sizes}
+    Path("sweep.yaml").write_text(json.dumps(config))
+    return submit(
+        "--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", log="distquant-{}.log"
+    ).end()
+
+
+def processes_beyond(known):
+    def left():
+        others = (p for p in psutil.process_iter(["cmdline"]) if p.pid not in known)
+        return [p.info["cmdline"] for p in others if p.info["cmdline"]]
+
+    with suppress(AssertionError):
+        until(lambda: not left(), "an empty cluster", seconds=10)
+    return left()
+
+
+def main(folder, model, *flags):
+    os.chdir(folder)
+    run("ip", "address", "add", f"{INTERFACE_IP}/8", "dev", "lo", "label", INTERFACE)
+    daemons = set(psutil.pids())
+    seen = {}
+
+    Path(AWKWARD).mkdir()
+    plain = submit(
+        *("--nodes=2", "--gpus-per-node=1", f"--interface={INTERFACE}", "--srun-arg=--label"),
+        *("--partition=main", "--setup=echo set up in $SLURM_JOB_PARTITION"),
+        *("--", "quantize", model, "--out", AWKWARD_RUN, *flags),
+        log=f"{AWKWARD}/distquant-{{}}.log",
+        cwd=AWKWARD,
+        env=os.environ | {"SBATCH_PARTITION": "nowhere", "RAY_ADDRESS": "stale"},
+    )
+    troubled = sbatch("quantize.sbatch", model, "troubled", *flags, "--checkpoint-every=0.01")
+    seen["together"] = side_by_side(plain, troubled)
+    hold(troubled, Path("troubled/run.json"))
+    seen["plain"] = plain.end()
+
+    every_gpu = f"--gpus-per-node={GPUS_PER_NODE}"
+    urgent = submit("--partition=urgent", every_gpu, "--", "eval", "no-such-run")
+    seen["mistake"] = urgent.end()
+    seen["printed"] = printed_scripts()
+
+    troubled.says("start 2")
+    seen["snapshot_before_warning"] = hold(troubled, Path("troubled/run.json"))
+    # Less than five minutes are now left. Slurm looks every 30 s, so there is time for others.
+    run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=5")
+    seen |= beside_a_held_job(f"{AWKWARD}/{AWKWARD_RUN}")
+    troubled.says("Early warning")
+    run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=60")
+    troubled.driver().resume()
+    seen["sweep"] = sweep(model, text=flags[1])
+    seen["troubled"] = troubled.end()
+    print(json.dumps(seen | {"processes_left": processes_beyond(daemons)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,241 @@
+"""`python -m tools.support_table > docs/support.md`: family by recipe by target.
+
+Whether a cell is possible comes from the target's `resolve`. How far it is proven comes from
+`EVIDENCE`, so a family or recipe that no test there covers claims nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from distquant.base.files import write_json
+from distquant.config import TARGETS, Layout, NumberOptions
+from distquant.errors import UserError
+from distquant.model.families import FAMILIES
+from distquant.model.formats.hub import locate
+from distquant.model.source import Source, open_source
+from distquant.quant.plan import RECIPES
+from distquant.writers import writer_for
+from distquant.writers.request import plan_export
+
+_FALCON_RW = {"multi_query": False, "hidden_size": 2048, "num_attention_heads": 32}
+_FALCON_40B = {"hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 8}
+# Families whose layouts fare differently. Any other is one row, of transformers' default sizes.
+VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "mistral": {"mistral": {}, "mistral, no window": {"sliding_window": None}},
+    "opt": {"opt": {}, "opt-350m": {"do_layer_norm_before": False, "word_embed_proj_dim": 512}},
+    "falcon": {
+        "falcon-rw": _FALCON_RW | {"alibi": True, "bias": True, "parallel_attn": False},
+        "falcon-7b": {},
+        "falcon-40b": _FALCON_40B | {"new_decoder_architecture": True},
+    },
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    target: str
+    rows: tuple[str, ...] | None  # None: the test takes every family in tests/support/models.py
+    recipes: tuple[str, ...]
+    test: str
+    claim: str
+    level: str | None = None  # if it falls short of the writer's PROOF
+    but: tuple[tuple[str, str], ...] = ()  # rows and recipes that it leaves out
+
+
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+_GEMMAS = ("gemma", "gemma2", "gemma3_text")
+
+EVIDENCE = (
+    Evidence(
+        "hf",
+        None,
+        ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4"),
+        "test_transformers_computes_what_eval_simulates",
+        "transformers loads the export, and its logits are close to those that `eval` simulates. "
+        "It leaves the inputs of experts unrounded, and can't load their `int8` or `int8-static`",
+        but=tuple(product(("mixtral", "qwen3_moe"), ("int8", "int8-static"))),
+    ),
+    Evidence(
+        "hf",
+        None,
+        ("float",),
+        "test_smoothing_alone_keeps_the_logits",
+        "transformers gives the original's logits from a float export",
+    ),
+    Evidence(
+        "tensorrt-llm",
+        (*_LLAMAS, *_GEMMAS, "phi3", "mixtral", "bloom", "gpt2", "gptj", *VARIANTS["falcon"]),
+        ("fp8",),
+        "test_every_tensor_equals_modelopts",
+        "`fp8` tensors equal NVIDIA ModelOpt's",
+    ),
+    Evidence(
+        "tensorrt-llm",
+        ("llama",),
+        ("fp8-dynamic",),
+        "test_every_tensor_equals_modelopts",
+        "so do Llama's in `fp8-dynamic`",
+    ),
+    Evidence(
+        "npz",
+        None,
+        ("int8-npu",),
+        "test_unsmoothed_files_equal_torchs",
+        "with `--smooth none`, the files equal those of torch's `quantize_dynamic`",
+    ),
+    Evidence(
+        "meta",
+        ("llama",),
+        ("float",),
+        "test_llama_models_gives_transformers_logits",
+        "Meta's `llama-models` gives transformers' logits. FP8 loads there too, but runs only "
+        "with a stand-in for its GPU kernels",
+    ),
+    Evidence(
+        "meta-chunks",
+        ("llama",),
+        ("float",),
+        "test_chunks_equal_the_single_shard",
+        "the chunks equal the single shard that `llama-models` runs",
+    ),
+    Evidence(
+        "mediapipe",
+        ("llama", *_GEMMAS, "phi3"),
+        ("int8", "w8", "w4"),
+        "test_every_recipe_generates",
+        "Google's LiteRT-LM generates text from the bundle",
+    ),
+    Evidence(
+        "mediapipe",
+        ("llama",),
+        ("float",),
+        "test_a_float_real_model_says_what_transformers_says",
+        "in `float`, its text equals transformers'",
+    ),
+    Evidence(
+        "mediapipe",
+        (*_GEMMAS, "phi3"),
+        ("float",),
+        "test_gemma_and_phi_say_what_transformers_says",
+        "so it does for random models of Gemma and Phi-3",
+    ),
+    Evidence(
+        "mediapipe",
+        ("mistral", "qwen2", "qwen3"),
+        ("float",),
+        "test_float_logits_equal_transformers",
+        "for other families, the graph gives transformers' logits in LiteRT's interpreter",
+        level="matched",
+    ),
+    Evidence(
+        "mediapipe",
+        ("mistral", "qwen2", "qwen3"),
+        ("int8", "w8", "w4"),
+        "test_the_graph_computes_what_eval_simulates",
+        "quantized, its error against transformers is at most 1.25 times what `eval` simulates",
+        level="matched",
+    ),
+    Evidence(
+        "mediapipe-bins",
+        ("falcon-rw", "gemma", "gemma2"),
+        ("w8", "w4"),
+        "test_files_equal_googles_byte_for_byte",
+        "unsmoothed files equal those of Google's converter, with 4 and 8 bits for each kind of "
+        "layer",
+    ),
+)
+
+_DEVICES = {
+    "hf": "vLLM, SGLang or TensorRT-LLM on a GPU",
+    "tensorrt-llm": "TensorRT-LLM, on any GPU",
+    "npz": "a Ryzen AI NPU",
+    "meta": "Meta's code on a GPU",
+    "meta-chunks": "tt-metal, on any Tenstorrent device",
+    "mediapipe": "a phone, a GPU or MediaPipe's own engines",
+    "mediapipe-bins": "a phone or MediaPipe's own engines",
+}
+
+_INTRODUCTION = """\
+# Families, recipes and targets
+
+Generated by `python -m tools.support_table > docs/support.md`.
+
+| Cell | Means |
+|---|---|
+| **run** | Run in the real consumer, on a CPU |
+| matched | Matched against a reference; the real consumer has not run it |
+| written | Accepted, and read back by distquant alone; no outside check is claimed |
+| - | Refused before calibration, with what would work |
+
+**No cell has been run on its target's device.** The tests use small random models of each family, \
+and SmolLM2-135M. Rows and columns that a target refuses entirely are left out.
+
+A row stands for a model of realistic widths, with default options. Biases, rope scaling, \
+`--kv-cache` or a layout can change the answer: `distquant quantize --dry-run` gives it for yours.
+"""
+
+
+def page() -> str:
+    with TemporaryDirectory() as scratch:
+        sources = dict(_sources(Path(scratch)))
+        return "\n".join([_INTRODUCTION, *(_section(target, sources) for target in TARGETS)])
+
+
+def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
+    """A model without weights for each row. Some targets look at its tokenizer."""
+    words = Tokenizer(models.BPE({"</s>": 0, "a": 1}, []))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    for family in FAMILIES:
+        for row, settings in VARIANTS.get(family, {family: {}}).items():
+            config = {"model_type": family, "num_hidden_layers": 4, "dtype": "bfloat16"}
+            write_json(scratch / row / "config.json", config | settings)
+            tokenizer.save_pretrained(scratch / row)
+            yield row, open_source(locate(str(scratch / row)), weights=False)
+
+
+def _cell(target: str, recipe: str, row: str, source: Source) -> str:
+    try:
+        plan = plan_export(f"{target}:{recipe}", NumberOptions(), Layout(), source).plan
+    except UserError:
+        return "-"
+    if plan.recipe != recipe:
+        return f"as `{plan.recipe}`"
+    for evidence in EVIDENCE:
+        # A row with a qualifier is a variant that tests/support/models.py lacks.
+        covered = "," not in row if evidence.rows is None else row in evidence.rows
+        covered &= (row, recipe) not in evidence.but
+        if evidence.target == target and recipe in evidence.recipes and covered:
+            level = evidence.level or writer_for(target).PROOF
+            return "**run**" if level == "run" else level
+    return "written"
+
+
+def _section(target: str, sources: dict[str, Source]) -> str:
+    cells = {
+        row: {recipe: _cell(target, recipe, row, source) for recipe in RECIPES}
+        for row, source in sources.items()
+    }
+    taken = {row: [recipe for recipe in RECIPES if cells[row][recipe] != "-"] for row in cells}
+    # A qualified row appears only where it fares differently from its family's.
+    rows = [r for r in cells if taken[r] and ("," not in r or taken[r] != taken[r.split(",")[0]])]
+    if not rows:
+        raise UserError(f"The {target} target refuses everything. Install its extra.")
+    recipes = [recipe for recipe in RECIPES if any(recipe in taken[row] for row in rows)]
+    table = [["Family", *(f"`{recipe}`" for recipe in recipes)], ["---"] * (len(recipes) + 1)]
+    table += [[row, *(cells[row][recipe] for recipe in recipes)] for row in rows]
+    lines = [f"## [{target}](targets/{target}.md)", ""]
+    lines += [*(f"| {' | '.join(line)} |" for line in table), ""]
+    lines += [f"- `{e.test}`: {e.claim}." for e in EVIDENCE if e.target == target]
+    lines.append(f"- Never run on the device: {_DEVICES.get(target, 'any')}.")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -38,7 +38,7 @@ tensors = replace(source, copy_into="host").block(0)
 size = sum(tensor.nbytes for tensor in tensors.values())
 runner = Runner(source.config_json, source.arch, CPU)
 block = runner.block(0, tensors, source.dtype)
-hidden = torch.randn(4, TOKENS // 4, source.arch.width).to(source.dtype)
+hidden = torch.randn(4, TOKENS // 4, source.arch.hidden_size).to(source.dtype)
 
 report("Compute, bfloat16", size * TOKENS, "GFLOP", lambda: runner.run(block, 0, hidden))
 report("Reading weights", size, "GB", lambda: replace(source, copy_into="host").block(1))

@@ -13,7 +13,8 @@ _TIMED = """
 import gc, json, resource, sys, time
 gc.set_threshold(200_000)
 import transformers.models.llama.modeling_llama
-from distquant import cli, summary, sweeps
+from distquant import cli
+import distquant.cli.summary, distquant.evaluation.sweeps
 base, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, time.perf_counter()
 assert cli.main(sys.argv[1:]) == 0
 print(json.dumps([time.perf_counter() - started, base]))

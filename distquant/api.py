@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from distquant import config as configs
 from distquant.config.files import key_name, read_config_file
@@ -16,19 +16,17 @@ from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Family
 from distquant.quant.plan import (
-    BUILT_IN,
     RECIPES,
     InputFormat,
     LayerFormat,
     Recipe,
-    Rounding,
     Smoothing,
     WeightFormat,
 )
 
 if TYPE_CHECKING:
     from distquant.evaluation.runs import Scores
-    from distquant.pipeline.job import Report
+    from distquant.pipeline.job import FinishedJob
 
 PathLike = str | os.PathLike[str]
 Config = PathLike | Mapping[str, Any] | None
@@ -89,24 +87,17 @@ def register_recipe(
     weights: WeightFormat | None,
     inputs: InputFormat | None = None,
     smooth: Smoothing = "none",
-    rounding: Rounding = "nearest",
+    rounding: str = "nearest",
 ) -> None:
-    """Add a recipe, for this process. A sweep can score any; targets take those that are stored
-    as a built-in recipe is."""
-    if name in BUILT_IN or not re.fullmatch(r"[a-z][a-z0-9-]*", name):
-        raise UserError(f"{name!r} must be a new name, of lower-case letters, digits and dashes.")
-    recipe = Recipe(LayerFormat(weights, inputs), smooth, rounding)
-    for part in filter(None, (recipe, weights, inputs)):
-        for key, hint in get_type_hints(type(part)).items():
-            if get_origin(hint) is Literal and getattr(part, key) not in get_args(hint):
-                raise UserError(f"`{key}` must be one of {', '.join(get_args(hint))}.")
-    if weights and (weights.per == "group") != bool(weights.group_size):
-        raise UserError('`group_size` and per="group" go together. Give both, or neither.')
-    RECIPES[name] = recipe
+    """Add a recipe for this process, or replace a built-in one. A sweep can score any; targets
+    take those that are stored as a built-in recipe is."""
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+        raise UserError(f"{name!r} must be a name of lower-case letters, digits and dashes.")
+    RECIPES[name] = Recipe(LayerFormat(weights, inputs), smooth, rounding)
 
 
 def register_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
-    """Add a family for this process: a known one's table, with some fields changed."""
+    """Add or replace a family for this process: a known one's table, with some fields changed."""
     base = FAMILIES.get(like)
     if not isinstance(base, Family):
         known = [name for name, family in FAMILIES.items() if isinstance(family, Family)]
@@ -114,10 +105,10 @@ def register_family(model_type: str, *, like: str = "llama", **changes: Any) -> 
     FAMILIES[model_type] = replace(base, **changes, added=True)
 
 
-def _output(report: Report) -> Output:
-    from distquant.cli.summary import describe_report
+def _output(report: FinishedJob) -> Output:
+    from distquant.cli.summary import describe_job
 
-    return Output(report.run.folder, [w.folder for w in report.written], describe_report(report))
+    return Output(report.run.folder, [w.folder for w in report.written], describe_job(report))
 
 
 def _build(kind: type[ConfigT], config: Config, options: dict[str, Any]) -> ConfigT:

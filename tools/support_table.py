@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from distquant.base.files import write_json
-from distquant.config import TARGETS, Layout, NumberOptions
+from distquant.config import TARGETS, LayoutOptions, NumberOptions
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES
 from distquant.model.formats.hub import locate
@@ -202,7 +202,7 @@ def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
 
 def _cell(target: str, recipe: str, row: str, source: Source) -> str:
     try:
-        plan = plan_export(f"{target}:{recipe}", NumberOptions(), Layout(), source).plan
+        plan = plan_export(f"{target}:{recipe}", NumberOptions(), LayoutOptions(), source).plan
     except UserError:
         return "-"
     if plan.recipe != recipe:

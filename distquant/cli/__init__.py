@@ -37,7 +37,7 @@ def _quantize(config: QuantizeConfig) -> str:
             raise UserError("An export is impossible, for the reason above.")
         return report
     do = job.prepare if isinstance(config, PrepareConfig) else job.quantize
-    return summary.describe_report(do(config))
+    return summary.describe_job(do(config))
 
 
 def _export(config: ExportConfig) -> str:
@@ -45,7 +45,7 @@ def _export(config: ExportConfig) -> str:
     from distquant.evaluation import sweeps
     from distquant.pipeline import job
 
-    return summary.describe_report(job.export(sweeps.export_config(config)))
+    return summary.describe_job(job.export(sweeps.export_config(config)))
 
 
 def _eval(config: EvalConfig) -> str:

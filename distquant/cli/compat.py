@@ -28,7 +28,7 @@ from distquant.base.files import (
     write_json,
 )
 from distquant.cli import ACTIONS
-from distquant.config import ConvertConfig, Layout, NumberOptions, group
+from distquant.config import ConvertConfig, LayoutOptions, group
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
 
@@ -125,7 +125,7 @@ def _nvidia(flags: argparse.Namespace) -> str:
     report = job.quantize(config)
     (written,) = report.written
     _publish(written.folder, folder)
-    return summary.describe_report(replace(report, written=[replace(written, folder=folder)]))
+    return summary.describe_job(replace(report, written=[replace(written, folder=folder)]))
 
 
 def _amd(flags: argparse.Namespace) -> str:
@@ -154,7 +154,7 @@ def _amd(flags: argparse.Namespace) -> str:
     for own, place in places.items():
         _publish(report.written[0].folder / own, place.resolve())
     where = " and ".join(map(str, places.values()))
-    return f"{summary.describe_report(report)}\nUnder the script's names: {where}"
+    return f"{summary.describe_job(report)}\nUnder the script's names: {where}"
 
 
 def _amd_statistics(flags: argparse.Namespace) -> tuple[str, ...]:
@@ -170,12 +170,12 @@ def _amd_statistics(flags: argparse.Namespace) -> tuple[str, ...]:
 
 def _meta(flags: argparse.Namespace) -> str:
     """Meta's convert_hf_weights_to_llama.py: a Hugging Face model to bf16 shards."""
-    from distquant.writers.request import plan_export
+    from distquant.writers.request import plan_conversion
 
     source, shards = _open(flags.model_path, "bfloat16"), _SHARDS[flags.model_size]
     layout = "llama3"
     with suppress(UserError):  # the script's own layout, unless it can't express this model
-        plan_export("meta", NumberOptions(), Layout(shards=shards, meta_layout="llama2"), source)
+        plan_conversion("meta", LayoutOptions(shards=shards, meta_layout="llama2"), source)
         layout = "llama2"
     config = _plain(
         *("convert", _typed(flags.model_path), "--to", "meta", "--out", _typed(flags.output_dir)),
@@ -196,7 +196,7 @@ def _tenstorrent(flags: argparse.Namespace) -> str:
         raise UserError(f"There is no folder {config.source}. Pass the one with Meta's shards.")
     source = _open(config.source)
     sizes = {"-n": (flags.num_layers, source.arch.blocks)}
-    sizes["-hs"] = flags.hidden_size, source.arch.width
+    sizes["-hs"] = flags.hidden_size, source.arch.hidden_size
     for flag, (given, own) in sizes.items():
         if given not in (None, own):
             raise UserError(f"{flag} is {given}, but this model's is {own}. Leave {flag} out.")
@@ -267,7 +267,7 @@ def _convert(config: ConvertConfig, source: Source) -> str:
     from distquant.model.formats.meta.params import PARAMS
     from distquant.pipeline import job
     from distquant.pipeline.export_folder import RECORD, read_record, refuse_edits
-    from distquant.writers.request import plan_export
+    from distquant.writers.request import plan_conversion
 
     folder = Path(config.out).resolve()
     staging = folder / f".distquant{PARTIAL}"
@@ -279,7 +279,7 @@ def _convert(config: ConvertConfig, source: Source) -> str:
     theirs = [n for n in entries(folder) if n not in ours and not n.startswith(staging.name)]
     if not theirs and not staging.exists():
         return "\n".join(summary.describe_export(job.convert(config), []))
-    wanted = plan_export(config.to, NumberOptions(), group(config, Layout), source)
+    wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
     if PARAMS in theirs:
         _check_params(folder / PARAMS, source, config.shards)
     if weights := [name for name in theirs if name.endswith(".pth") and "/" not in name]:
@@ -332,14 +332,14 @@ def _check_params(path: Path, source: Source, shards: int) -> None:
     derived = meta.make_params(arch, source.config, lcm(arch.kv_heads, shards), False)
     pairs = {f"`{key}`": (stated[key], own) for key, own in meta.with_defaults(derived).items()}
     if given.get("vocab_size") not in (None, -1):  # -1 leaves it to the tokenizer
-        pairs["`vocab_size`"] = given["vocab_size"], arch.vocab
+        pairs["`vocab_size`"] = given["vocab_size"], arch.vocab_size
     ffn = given.get("multiple_of", 256), given.get("ffn_dim_multiplier")
     if not all(type(value) in (int, float) and value > 0 for value in (ffn[0], ffn[1] or 1)):
         raise UserError(
             f"{path} needs positive `multiple_of` and `ffn_dim_multiplier`. Correct it."
         )
     about = "a feed-forward width, by `multiple_of` and `ffn_dim_multiplier`, of"
-    pairs[about] = meta.ffn_width(stated["dim"], *ffn), arch.ffn_width
+    pairs[about] = meta.ffn_width(stated["dim"], *ffn), arch.intermediate_size
     for key, (value, own) in pairs.items():
         if value != own:
             problem = f"{path} has {key} {value}, but these weights need {own}."

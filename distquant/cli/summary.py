@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.runs import Scores
-from distquant.evaluation.scores import Figures
 from distquant.model.companions import left_behind
-from distquant.pipeline.job import Report, Written
+from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.smoothing import smooths
 from distquant.store.run import CALIBRATION, Run
@@ -19,7 +19,7 @@ from distquant.writers import writer_for
 _LISTED = 12
 
 
-def describe_report(report: Report) -> str:
+def describe_job(report: FinishedJob) -> str:
     run = report.run
     lines = [f"Model: {report.source.describe()}", f"Run: {shown(run.folder)}"]
     if not report.written:
@@ -33,14 +33,13 @@ def describe_report(report: Report) -> str:
     return "\n".join(lines)
 
 
-def describe_export(item: Written, details: list[str]) -> list[str]:
+def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
     export, folder = item.export, shown(item.folder)
     size = sum(path.stat().st_size for path in item.folder.rglob("*") if path.is_file())
     steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
     if left := left_behind(item.result.source.location.folder):
-        names = ", ".join(left[:_LISTED]) + f" and {len(left) - _LISTED} more" * (
-            len(left) > _LISTED
-        )
+        more = f" and {len(left) - _LISTED} more" if len(left) > _LISTED else ""
+        names = ", ".join(left[:_LISTED]) + more
         details = [
             *details,
             f"Not copied from the model's folder, as no loader reads them: {names}",
@@ -71,7 +70,7 @@ def shown(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _details(run: Run, item: Written) -> list[str]:
+def _details(run: Run, item: FinishedExport) -> list[str]:
     plan = item.export.plan
     notes = next(record for record in run.results.values() if record.plan == plan).notes
     idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
@@ -79,9 +78,10 @@ def _details(run: Run, item: Written) -> list[str]:
     return smoothing + describe_idle_experts(idle)
 
 
-def _smoothing(item: Written, notes: list[dict[str, Any]]) -> list[str]:
-    plan, sites = item.export.plan, item.result.arch.family.sites
-    kinds = {site.name: site.kind for site in sites}
+def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:
+    plan, layouts = item.export.plan, item.result.arch.layouts
+    sites = [site for layout in layouts for site in layout.sites]
+    kinds = {key: site.title for b in layouts for site in b.sites for key in b.site_keys(site)}
     chosen = [(kinds[site], alpha) for note in notes for site, alpha in note["alphas"].items()]
     lines = []
     if alphas := [alpha for _, alpha in chosen if alpha is not None]:
@@ -91,7 +91,7 @@ def _smoothing(item: Written, notes: list[dict[str, Any]]) -> list[str]:
             f"{max(note['drift'] for note in notes):.0e}."
         )
     reason = "--smooth norms" if plan.smooth == "norms" else "nothing to fold a scale into"
-    skipped = list({f"{s.kind} ({reason})": None for s in sites if not smooths(s, plan)})
+    skipped = list({f"{s.title} ({reason})": None for s in sites if not smooths(s, plan)})
     tried = Counter(kind for kind, _ in chosen)
     declined = Counter(kind for kind, alpha in chosen if alpha is None)
     skipped += [f"{kind} in {n} of {tried[kind]} places (no gain)" for kind, n in declined.items()]

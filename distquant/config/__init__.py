@@ -19,7 +19,8 @@ from distquant.config.options import (
     switch,
 )
 from distquant.errors import UserError
-from distquant.quant.plan import RECIPES, Number, Rounding, Smoothing
+from distquant.quant.numbers import ROUNDING_METHODS
+from distquant.quant.plan import GROUP_SIZE, RECIPES, Smoothing
 
 GroupT = TypeVar("GroupT")
 
@@ -166,9 +167,9 @@ class NumberOptions:
     alpha: float | Literal["auto"] = option(
         "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
     )
-    rounding: Rounding | None = choice(
+    rounding: str | None = choice(
         None,
-        ("nearest", "gptq"),
+        ROUNDING_METHODS,
         "gptq needs a calibration pass of its own (default: the recipe's)",
     )
     keep_float: tuple[str, ...] = option(
@@ -178,10 +179,8 @@ class NumberOptions:
         "repeatable: layers to spare, or the N most harmed",
         repeated=True,
     )
-    group_size: int = option(64, integer(16, 4096), "N", "w4: weights that share a scale")
-    kv_cache: Number | Literal["none"] = choice(
-        "none", ("fp8", "int8", "none"), "add calibrated K and V scales"
-    )
+    group_size: int = option(GROUP_SIZE, integer(16, 4096), "N", "w4: weights that share a scale")
+    kv_cache: str = choice("none", ("fp8", "int8", "none"), "add calibrated K and V scales")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +200,7 @@ class WorkerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class LayoutOptions:
     tp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: tensor-parallel ranks")
     pp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: pipeline stages")
     pth: bool = switch("npz: also write the whole-model .pth that AMD's runtime loads")
@@ -224,12 +223,12 @@ SECTIONS = {
     DataOptions: "data",
     NumberOptions: "numbers",
     WorkerOptions: "workers",
-    Layout: "layout",
+    LayoutOptions: "layout",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, Layout):
+class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Calibrate a model, quantize it and export it."""
 
     model: str = option(MISSING, path, "MODEL", "a hub id or a folder", positional=True)
@@ -264,7 +263,7 @@ class RunOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportConfig(RunOptions, NumberOptions, WorkerOptions, Layout):
+class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Add a target or a recipe to a run, from its stored statistics."""
 
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
@@ -334,7 +333,7 @@ class EvalConfig(RunOptions, EvalText, WorkerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertConfig(Layout):
+class ConvertConfig(LayoutOptions):
     """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
 
     source: str = option(MISSING, path, "SOURCE", "a hub id or a folder", positional=True)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from safetensors.torch import load_file
 from torch import Tensor
 
-from distquant.model.architecture import Tensors
+from distquant.model.layout import Tensors
 from distquant.model.runner import Runner, input_roles
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
+from distquant.quant.statistics import Statistics
+from distquant.store.run import statistics_file
 
 EMBEDDING = -1
 
@@ -25,9 +28,14 @@ class Context:
     runner: Runner
     folder: Path  # the run folder, or a local stand-in whose files travel through the driver
 
+    def statistics(self, index: int, weights: Tensors) -> Statistics:
+        """A block's stored statistics, on the device that holds its `weights`."""
+        device = next(iter(weights.values())).device
+        return Statistics.from_tensors(load_file(self.folder / statistics_file(index)), device)
+
 
 @dataclass(frozen=True)
-class Outcome:
+class StageProducts:
     files: tuple[str, ...] = ()  # written under `Context.folder`
     report: Any = None
 
@@ -36,7 +44,7 @@ class Stage(Protocol):
     def step(self, batch: Batch, hidden: Any) -> Tensor | None:
         """Take a micro-batch's hidden states from the stage before, and return the next's."""
 
-    def finish(self) -> Outcome: ...
+    def finish(self) -> StageProducts: ...
 
 
 class Job(Protocol):
@@ -83,5 +91,5 @@ class EmbeddingStage:
     def step(self, batch: Batch, hidden: None) -> Tensor:
         return self._runner.embed(self._modules, batch.tokens_on(self._runner.device))
 
-    def finish(self) -> Outcome:
-        return Outcome()
+    def finish(self) -> StageProducts:
+        return StageProducts()

@@ -3,15 +3,15 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from math import ceil
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
 from distquant.config import WorkerOptions, ray_address
-from distquant.engine.memory import REMEDY
+from distquant.engine.memory import REMEDY, Needs, check_memory
 from distquant.engine.worker import Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
 
@@ -58,16 +58,18 @@ class LocalPool:
 
 
 class Workers:
-    """Checks the options at once, but starts workers only if there turns out to be work."""
+    """Starts a pool and replaces it. It checks the options at once, but starts no worker until
+    there turns out to be work."""
 
     def __init__(self, options: WorkerOptions, blocks: int) -> None:
-        self._options, self._blocks = options, blocks
+        self.options, self._blocks = options, blocks
         self._address = cluster_address(options)
         self._gpus = local_gpus(options)
         self._count = None if self._address else worker_count(options, self._gpus, blocks)
         self._pool: Pool | None = None
         self._first: list[WorkerInfo] = []
         self._session: ExitStack | None = None
+        self._losses: Counter[str | None] = Counter()  # by place in the job; None is a start
 
     def __enter__(self) -> Self:
         return self
@@ -82,33 +84,45 @@ class Workers:
     def in_process(self) -> bool:
         return self._count == 1
 
-    def attempt(self, work: Callable[[Pool], T]) -> T:
-        """Do `work`, and after a lost worker do it again with a new pool. It must take up from
-        whatever it had saved. Every worker is replaced, since the others hold half a block."""
-        losses: Counter[str | None] = Counter()  # by place in the job; None is before any pool
-        while True:
+    @contextmanager
+    def surviving(self) -> Iterator[Pool]:
+        """Lend the pool. If a worker dies, the body ends there without an error, and the next
+        call starts a new pool. Every worker is replaced, since the others hold half a block."""
+        while self._pool is None:
             try:
-                self._pool = self._pool or self._start()
-                self._first = self._first or self._pool.workers
-                # Each lost node may spoil one start, which is no sign of a fault that repeats.
-                losses[None] = 0
-                return work(self._pool)
+                self._pool = self._start()
             except WorkerLost as lost:
-                place = lost.during if self._pool else None
-                losses[place] += 1
-                if losses[place] == TRIES:
-                    raise UserError(
-                        f"A worker died {TRIES} times during {lost.during} ({lost.cause}), most "
-                        f"likely out of memory. {REMEDY}"
-                    ) from None
-                log.warning("Lost a worker during %s (%s). Restarting.", lost.during, lost.cause)
-                if self._pool is not None:
-                    self._pool.close()
-                self._pool = None
+                self._count_loss(lost, None)
+        self._first = self._first or self._pool.workers
+        # Each lost node may spoil one start, which is no sign of a fault that repeats.
+        self._losses[None] = 0
+        try:
+            yield self._pool
+            self._losses.clear()
+        except WorkerLost as lost:
+            self._count_loss(lost, lost.during)
+            self._pool.close()
+            self._pool = None
+
+    def attempt(self, work: Callable[[Pool], T]) -> T:
+        """Do `work`, and do it again after each lost worker."""
+        while True:
+            with self.surviving() as pool:
+                return work(pool)
+
+    def _count_loss(self, lost: WorkerLost, place: str | None) -> None:
+        self._losses[place] += 1
+        if self._losses[place] == TRIES:
+            self._losses.clear()
+            raise UserError(
+                f"A worker died {TRIES} times during {lost.during} ({lost.cause}), most likely "
+                f"out of memory. {REMEDY}"
+            ) from None
+        log.warning("Lost a worker during %s (%s). Restarting.", lost.during, lost.cause)
 
     def _start(self) -> Pool:
         if self.in_process:
-            return LocalPool(self._options.gpus_per_worker if self._gpus else 0)
+            return LocalPool(self.options.gpus_per_worker if self._gpus else 0)
         # Imported here, so that a single worker runs where Ray is not installed.
         from distquant.cluster.session import existing_ray, private_ray
 
@@ -120,7 +134,12 @@ class Workers:
             )
         from distquant.engine.ray_pool import RayPool
 
-        return RayPool(self._options, self._blocks, self._first)
+        return RayPool(self.options, self._blocks, self._first)
+
+
+def check_workers(pool: Pool, needs: Needs) -> None:
+    for worker in pool.workers:
+        check_memory(needs, worker.capacity, worker.host)
 
 
 def cluster_address(options: WorkerOptions) -> str | None:

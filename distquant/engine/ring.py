@@ -13,7 +13,7 @@ from distquant.base.progress import progress
 from distquant.engine.job import Job, Tasks
 from distquant.engine.pool import Pool
 from distquant.engine.snapshots import Schedule
-from distquant.engine.worker import Finished
+from distquant.engine.worker import StageReceipt
 from distquant.errors import Stopped, WorkerLost
 from distquant.model.source import Source
 
@@ -26,7 +26,7 @@ def run_ring(
     positions: list[int],
     label: str,
     snapshots: Schedule | None = None,
-) -> Iterator[Finished]:
+) -> Iterator[StageReceipt]:
     """Yield each stage in order, once its files are in the run folder."""
     size, sees_folder = len(pool.workers), _begin(pool, job, source, folder)
     hidden: list[Any] = [None] * len(job.batches)
@@ -97,9 +97,9 @@ def _end(pool: Pool) -> None:
             pool.get(handle)
 
 
-def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) -> Finished:
+def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) -> StageReceipt:
     with _during(f"block {min(max(position, 0), blocks - 1)}"):
-        finished: Finished = pool.get(handle)
+        finished: StageReceipt = pool.get(handle)
     for name, content in finished.contents.items():
         with atomic(folder / name, guarded=True) as path:
             path.write_bytes(content)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distquant.base.files import checksum
 from distquant.base.tensorfile import save_tensors
-from distquant.engine.job import Context, Outcome
+from distquant.engine.job import Context, StageProducts
 from distquant.quant.batches import Batch
 from distquant.store.run import snapshot_file
 
@@ -69,5 +69,5 @@ class RestoreStage:
         self._next += 1
         return load_file(path)["hidden"].to(self._context.runner.device, copy=True)
 
-    def finish(self) -> Outcome:
-        return Outcome()
+    def finish(self) -> StageProducts:
+        return StageProducts()

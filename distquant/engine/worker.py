@@ -19,8 +19,8 @@ from distquant.engine.hidden import Parcel
 from distquant.engine.job import Context, Job, Stage, Tasks
 from distquant.engine.snapshots import SnapshotWriter
 from distquant.errors import UserError, WorkerLost
-from distquant.model.architecture import Tensors
 from distquant.model.kernels import reuse_freed_memory
+from distquant.model.layout import Tensors
 from distquant.model.runner import Runner
 from distquant.model.source import Source, source_on_this_node
 
@@ -36,7 +36,7 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Finished:
+class StageReceipt:
     position: int
     report: Any
     checksums: dict[str, str]
@@ -82,7 +82,7 @@ class Worker:
         self._context = Context(source, runner, folder)
         # Between Ray actors the object store holds hidden states, and spills them by itself.
         size = job.streams * memory.hidden_bytes(source, sum(b.tokens.size for b in job.batches))
-        self._home = memory.home_for(size, self._devices) if self._in_process else "host"
+        self._home = memory.capacity(self._devices).home_for(size) if self._in_process else "host"
         if self._home == "disk":
             self._spills = tempfile.TemporaryDirectory(PARTIAL, ".spill-", folder)
         return visible
@@ -122,7 +122,7 @@ class Worker:
             return Parcel.of(output, Path(self._spills.name, str(number)) if self._spills else None)
         return None
 
-    def finish(self) -> Finished:
+    def finish(self) -> StageReceipt:
         stage, self._stage = self._stage, None
         if not self._failure:
             with self._failure_kept():
@@ -132,7 +132,9 @@ class Worker:
                 outcome = stage.finish()
                 checksums = {n: checksum(self._context.folder / n) for n in outcome.files}
                 checksums |= self._snapshot.finish() if self._snapshot else {}
-                return Finished(self._position, outcome.report, checksums, self._unsaved(checksums))
+                return StageReceipt(
+                    self._position, outcome.report, checksums, self._unsaved(checksums)
+                )
         assert self._failure is not None
         raise self._failure
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from distquant import data
 from distquant.config import DataOptions, EvalConfig, ReportConfig, group
-from distquant.engine.jobs.scoring import Variant
+from distquant.engine.jobs.scoring import Figures, Variant, score, while_decoding
 from distquant.engine.pool import Workers
 from distquant.errors import UserError
 from distquant.evaluation.report import write_report
-from distquant.evaluation.scores import Figures, score, while_decoding
 from distquant.evaluation.sweep_folder import is_sweep, read_sweep
 from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
 from distquant.model.source import Source
@@ -71,7 +70,7 @@ def report(config: ReportConfig) -> Path:
 def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -> Rows:
     tokenizer = source.tokenizer(trust_remote_code)
     windows = data.evaluation_windows(
-        within_positions(options, source), tokenizer, source.arch.vocab
+        within_positions(options, source), tokenizer, source.arch.vocab_size
     )
     check_tokens(windows, source)
     return windows

@@ -12,17 +12,16 @@ from distquant import data
 from distquant.config import (
     DataOptions,
     ExportConfig,
-    Layout,
+    LayoutOptions,
     NumberOptions,
     QuantizeConfig,
     SweepConfig,
     group,
 )
-from distquant.engine.jobs.scoring import Variant
+from distquant.engine.jobs.scoring import Variant, score
 from distquant.engine.pool import Workers
 from distquant.errors import UserError
 from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
-from distquant.evaluation.scores import score
 from distquant.evaluation.sweep_folder import (
     CALIBRATIONS,
     choose_trial,
@@ -132,7 +131,7 @@ def _run_group(
                 continue
             name, options = trial_name(run, plan), point.options | plan_options(plan)
             settings = asdict(group(point.config, NumberOptions)) | asdict(
-                group(point.config, Layout)
+                group(point.config, LayoutOptions)
             )
             settings["recipe"] = plan.name
             trial = Trial(
@@ -166,7 +165,7 @@ def _score_trials(
         """Only GPTQ's blocks are stored: any other can be made again from the statistics."""
         assert plan is not None
         stored = (name for name, record in run.results.items() if record.plan == plan)
-        return Variant(plan, next(stored) if plan.rounding == "gptq" else None)
+        return Variant(plan, next(stored) if plan.method.needs_hessians else None)
 
     if trials:
         log.info("Scoring %d new trials", len(trials))
@@ -199,7 +198,11 @@ def export_config(config: ExportConfig) -> ExportConfig:
     settings: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()
     }
-    given = {k: v for k, v in asdict(group(config, Layout)).items() if v != getattr(Layout, k)}
+    given = {
+        k: v
+        for k, v in asdict(group(config, LayoutOptions)).items()
+        if v != getattr(LayoutOptions, k)
+    }
     name = "-".join([config.to, trial.name, *(f"{k}{v}" for k, v in given.items())])
     out = config.out or str(folder / EXPORTS / name)
     return replace(config, **settings | given, run=str(folder / trial.run), out=out)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base.files import read_json, write_json
+from distquant.engine.jobs.scoring import Figures
 from distquant.errors import UserError
-from distquant.evaluation.scores import Figures
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.plan import Plan
 from distquant.store.run import Run, content_digest

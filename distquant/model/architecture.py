@@ -1,15 +1,14 @@
-"""A model's sizes, and the translation between its own tensors and our [out, in] ones by role."""
+"""A model's sizes and each block's layout, from its family's table and its skeleton."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from distquant.model.families import Family, family_of
-
-Tensors = dict[str, Tensor]
+from distquant.errors import UserError
+from distquant.model.experts import expert_layers, holds_experts
+from distquant.model.families import QKV, Family, family_of
+from distquant.model.layout import BlockLayout, Linear
 
 _NO_LIMIT = 1 << 30  # of positions, where ALiBi takes the place of a table
 
@@ -18,90 +17,104 @@ _NO_LIMIT = 1 << 30  # of positions, where ALiBi takes the place of a table
 class Architecture:
     model_type: str
     family: Family
-    blocks: int
-    width: int
-    ffn_width: int  # of one expert, where there are experts
-    table_width: int  # of the embedding and the head
+    layouts: tuple[BlockLayout, ...]
+    hidden_size: int
+    intermediate_size: int  # in the first block; of one expert, where it has experts
+    embedding_size: int  # which differs from the hidden size in OPT-350M
     heads: int
     kv_heads: int
-    head_size: int
-    vocab: int
+    head_dim: int
+    vocab_size: int
     max_positions: int
     logit_cap: float | None = None
 
-    def input_width(self, role: str) -> int:
-        widths = {"o": self.heads * self.head_size, "down": self.ffn_width}
-        return widths.get(role.rpartition("_")[2], self.width)
+    @property
+    def blocks(self) -> int:
+        return len(self.layouts)
 
-    def fuse(self, parts: list[Tensor]) -> Tensor:
-        """Join a fused module's rows of weights, biases or scales, in the family's order."""
-        if len(parts) == 1:
-            return parts[0]
-        groups = self.kv_heads if self.family.fused_by_kv_head else 1
-        return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+    @property
+    def experts(self) -> int:
+        """In the blocks that have any."""
+        return max(layout.experts for layout in self.layouts)
 
-    def unfuse(self, fused: Tensor, roles: tuple[str, ...]) -> list[Tensor]:
-        if len(roles) == 1:
-            return [fused]
-        if "q" not in roles:
-            return list(fused.chunk(len(roles)))
-        groups = self.kv_heads if self.family.fused_by_kv_head else 1
-        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        rows = [heads[role] * self.head_size // groups for role in roles]
-        return [part.flatten(0, 1) for part in fused.unflatten(0, (groups, -1)).split(rows, 1)]
+    def block(self, index: int) -> BlockLayout:
+        return self.layouts[index]
 
-    def by_role(self, state: Tensors) -> Tensors:
-        """A block's own tensors, renamed to `q.weight`, `attn_norm.bias` and so on."""
-        tensors: Tensors = {}
-        for module, roles, kind in self._parameters():
-            if (tensor := state.get(f"{module}.{kind}")) is not None:
-                parts = self.unfuse(self._turned(tensor), roles)
-                tensors |= {f"{r}.{kind}": part for r, part in zip(roles, parts, strict=True)}
-        return tensors
+    def linears(self) -> list[tuple[int, Linear]]:
+        """Every linear layer of every block, with that block's index."""
+        return [(i, each) for i in range(self.blocks) for each in self.block(i).linears.values()]
 
-    def by_module(self, tensors: Tensors) -> Tensors:
-        """The inverse of `by_role`."""
-        return {
-            f"{module}.{kind}": self._turned(self.fuse([tensors[f"{r}.{kind}"] for r in roles]))
-            for module, roles, kind in self._parameters()
-            if f"{roles[0]}.{kind}" in tensors
-        }
-
-    def _parameters(self) -> Iterator[tuple[str, tuple[str, ...], str]]:
-        norms = {module: (role,) for role, module in self.family.norms.items()}
-        for module, roles in (self.family.linears | norms).items():
-            for kind in ("weight", "bias"):
-                yield module, roles, kind
-
-    def _turned(self, tensor: Tensor) -> Tensor:
-        return tensor.t() if self.family.transposed else tensor
+    def stored_name(self, index: int, module: str) -> str:
+        """A module of a block, as checkpoints name it."""
+        return self.family.stored_name(f"{self.family.blocks}.{index}.{module}")
 
 
 def describe(skeleton: Any) -> Architecture:
     """Sizes come from the built modules: each family's config spells them its own way."""
-    config = skeleton.config
-    family = family_of(config)
-    blocks = skeleton.get_submodule(family.blocks)
-
-    def shape(module: str) -> torch.Size:
-        weight = blocks[0].get_submodule(module).weight
-        return (weight.t() if family.transposed else weight).shape
-
-    heads = config.num_attention_heads
-    width, attention_width = shape(family.module_of("o"))
-    qkv_width = sum(shape(module)[0] for module in {family.module_of(role) for role in "qkv"})
-    head_size = attention_width // heads
+    config, family = skeleton.config, family_of(skeleton.config)
+    blocks, heads = _module(skeleton, family.blocks), config.num_attention_heads
+    hidden_size, attention_size = _shape(blocks[0], family.module_of("o"), family)
+    qkv_size = sum(_shape(blocks[0], name, family)[0] for name in set(map(family.module_of, QKV)))
+    head_dim = attention_size // heads
+    kv_heads = (qkv_size - attention_size) // (2 * head_dim)
+    layouts = [_layout(block, family, heads, kv_heads) for block in blocks]
+    feed_forward = [each for each in layouts[0].linears.values() if each.kind == "feed_forward"]
     return Architecture(
         model_type=config.model_type,
         family=family,
-        blocks=len(blocks),
-        width=width,
-        ffn_width=shape(family.module_of("expert0_down" if family.experts else "down"))[1],
-        table_width=skeleton.get_submodule(family.outer["head"]).in_features,
+        layouts=tuple(layouts[layouts.index(layout)] for layout in layouts),  # alike ones are one
+        hidden_size=hidden_size,
+        intermediate_size=feed_forward[-1].shape[-1] if feed_forward else 0,
+        embedding_size=_module(skeleton, family.outer["head"]).in_features,
         heads=heads,
-        kv_heads=(qkv_width - attention_width) // (2 * head_size),
-        head_size=head_size,
-        vocab=config.vocab_size,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=config.vocab_size,
         max_positions=getattr(config, "max_position_embeddings", _NO_LIMIT),
         logit_cap=getattr(config, "final_logit_softcapping", None),
     )
+
+
+def _layout(block: nn.Module, family: Family, heads: int, kv_heads: int) -> BlockLayout:
+    experts = family.experts if holds_experts(block, family) else None
+    # A fused attention module's rows are shared out by heads, and any other's equally.
+    shares = dict(zip(QKV, (heads, kv_heads, kv_heads), strict=True))
+    linears: dict[str, Linear] = {}
+    for module, roles in family.linears.items():
+        in_attention = module.startswith(f"{family.attention}.")
+        if experts and not in_attention:
+            continue
+        rows, columns = _shape(block, module, family)
+        for role in roles:
+            shape = rows * shares.get(role, 1) // sum(shares.get(r, 1) for r in roles), columns
+            group = next((group for group in family.fused_groups if role in group), (role,))
+            kind: Any = "attention" if in_attention else "feed_forward"
+            linears[role] = Linear(role, module, shape, kind, group)
+    sites, norms = family.sites, family.norms
+    if experts:
+        stacked, inner_sites = expert_layers(block, experts)
+        sites = (*(site for site in sites if linears.keys() >= {*site.consumers}), *inner_sites)
+        linears, norms = linears | stacked, norms | {"router": experts.router}
+    layout = BlockLayout(linears, sites, norms, transposed=family.transposed)
+    named = {*layout.modules, *norms.values(), *([experts.module] if experts else [])}
+    others = [n for n, m in block.named_modules() if isinstance(m, nn.Linear) and n not in named]
+    return replace(
+        layout,
+        ignore=(*([experts.router] if experts else []), *others),
+        unnamed=tuple(name for name in block.state_dict() if name.rpartition(".")[0] not in named),
+        interleaved=kv_heads if family.fused_by_kv_head else 1,
+    )
+
+
+def _shape(block: nn.Module, name: str, family: Family) -> tuple[int, ...]:
+    weight = _module(block, name).weight
+    return tuple((weight.t() if family.transposed else weight).shape)
+
+
+def _module(parent: nn.Module, name: str) -> Any:
+    try:
+        return parent.get_submodule(name)
+    except AttributeError:
+        raise UserError(
+            f"The model has no module `{name}`. Give `register_family` this model's own names."
+        ) from None

@@ -1,68 +1,93 @@
-"""Mixtures of experts, with each expert as three linear layers, as checkpoints store them.
+"""Mixtures of experts, as three stacked layers: every expert's gate, up and down.
 
-transformers fuses a block's experts into 3-D parameters, which no hook can see into. These modules
-take their place and replay the routing; the router and all else stay transformers' own.
+transformers multiplies by its 3-D parameters inside one function, which no hook can see into.
+`Experts` takes that module's place. The router and the gating stay transformers' own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distquant.model.families import Family
+from distquant.model.families import ExpertNames, Family, Site
 from distquant.model.formats.checkpoint import Checkpoint, DerivedRead, Stored
+from distquant.model.kernels import linear
+from distquant.model.layout import Linear
+
+GATE, UP, DOWN = ROLES = ("expert*_gate", "expert*_up", "expert*_down")
 
 
-class Expert(nn.Module):
-    tokens: Tensor  # during a call: its rows' places in the flattened micro-batch
+def holds_experts(block: nn.Module, family: Family) -> bool:
+    return family.experts is not None and family.experts.module in dict(block.named_modules())
 
-    def __init__(self, names: list[str], width: int, ffn_width: int, activation: nn.Module) -> None:
-        """`names` are those of gate, up and down."""
+
+def expert_layers(block: Any, names: ExpertNames) -> tuple[dict[str, Linear], list[Site]]:
+    count, hidden_size, intermediate_size = block.get_submodule(names.module).down_proj.shape
+    inward = (count, intermediate_size, hidden_size), (GATE, UP)
+    outward = (count, hidden_size, intermediate_size), (DOWN,)
+    linears = {
+        role: Linear(role, f"{names.module}.*.{name}", shape, "feed_forward", group)
+        for role, name, (shape, group) in zip(
+            ROLES, names.layers, (inward, inward, outward), strict=True
+        )
+    }
+    return linears, [
+        Site("mlp_in", (GATE, UP), norm="mlp_norm", router="router"),
+        Site("expert*_out", (DOWN,), producer=UP, per_expert=True),
+    ]
+
+
+class StackedLinear(nn.Module):
+    """Its matrices may lie on several devices. A hook is given the rows and the expert."""
+
+    def __init__(self, matrices: list[Tensor]) -> None:
         super().__init__()
-        self._names, self.activation = names, activation
-        shapes = [(width, ffn_width), (width, ffn_width), (ffn_width, width)]
-        for name, shape in zip(names, shapes, strict=True):
-            self.add_module(name, nn.Linear(*shape, bias=False, device="meta"))
+        self._matrices = matrices
 
-    def inner(self, rows: Tensor) -> Tensor:
-        gate, up, _ = map(self.get_submodule, self._names)
-        return self.activation(gate(rows)) * up(rows)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.get_submodule(self._names[2])(self.inner(rows))
+    def forward(self, rows: Tensor, expert: int) -> Tensor:
+        matrix = self._matrices[expert]
+        return linear(rows.to(matrix.device), matrix).to(rows.device)
 
 
-class Experts(nn.ModuleList):
+class Experts(nn.Module):
+    tokens: Tensor  # while an expert runs: its rows' places in the flattened micro-batch
+
+    def __init__(self, original: Any, names: ExpertNames, matrices: list[list[Tensor]]) -> None:
+        """`matrices` are those of gate, up and down."""
+        super().__init__()
+        self._gating: Callable[[Tensor], Tensor] = original._apply_gate
+        self._layers, self._count = [StackedLinear(each) for each in matrices], len(matrices[0])
+        # Under the names that the layout gives them, such as `mlp.experts.*.w1`.
+        self.add_module("*", nn.ModuleDict(dict(zip(names.layers, self._layers, strict=True))))
+
+    def inner(self, rows: Tensor, expert: int) -> Tensor:
+        """The input of an expert's `down`."""
+        return self._gating(torch.cat([layer(rows, expert) for layer in self._layers[:2]], -1))
+
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """`hidden` is [tokens, width]; the router's two results are [tokens, experts a token]."""
+        """`hidden` is [tokens, channels]; the router's results are [tokens, experts a token]."""
         output, flat = torch.zeros_like(hidden), chosen.flatten()
-        counts = flat.bincount(minlength=len(self)).tolist()
-        for expert, picks in zip(self, flat.argsort(stable=True).split(counts), strict=True):
+        counts = flat.bincount(minlength=self._count).tolist()
+        for expert, picks in enumerate(flat.argsort(stable=True).split(counts)):
             if len(picks):
-                expert.tokens = tokens = picks // chosen.shape[1]
-                weighted = expert(hidden[tokens]) * shares.flatten()[picks, None]
+                self.tokens = tokens = picks // chosen.shape[1]
+                result = self._layers[2](self.inner(hidden[tokens], expert), expert)
+                weighted = result * shares.flatten()[picks, None]
                 output.index_add_(0, tokens, weighted.to(output.dtype))
         return output
 
 
-def unfuse_modules(skeleton: Any, family: Family) -> None:
-    path, names = _layout(family)
-    for block in skeleton.get_submodule(family.blocks):
-        fused = block.get_submodule(path)
-        count, width, ffn_width = fused.down_proj.shape
-        experts = (Expert(names, width, ffn_width, fused.act_fn) for _ in range(count))
-        block.set_submodule(path, Experts(experts))
-
-
-def unfuse_tensors(checkpoint: Checkpoint, family: Family) -> Checkpoint:
-    """For a checkpoint that was saved with its experts fused."""
-    path, (gate, up, down) = _layout(family)
+def one_by_one(checkpoint: Checkpoint, names: ExpertNames | None) -> Checkpoint:
+    """transformers' 3-D parameters as a matrix for each expert, which most checkpoints hold."""
+    if names is None:
+        return checkpoint
     split: Checkpoint = {}
     for name, stored in checkpoint.items():
         module, _, kind = name.rpartition(".")
-        parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(kind)
-        if not (parts and module.endswith(path) and len(stored.shape) == 3):
+        parts = {"gate_up_proj": names.layers[:2], "down_proj": names.layers[2:]}.get(kind)
+        if not (parts and module.endswith(names.module) and len(stored.shape) == 3):
             split[name] = stored
             continue
         shape = (stored.shape[1] // len(parts), stored.shape[2])
@@ -75,9 +100,3 @@ def unfuse_tensors(checkpoint: Checkpoint, family: Family) -> Checkpoint:
 
 def _read_part(expert: int, number: int, parts: int, fused: Stored, rows: slice) -> Tensor:
     return fused.read(slice(expert, expert + 1))[0].chunk(parts)[number][rows]
-
-
-def _layout(family: Family) -> tuple[str, list[str]]:
-    """The module that holds a block's experts, and the names of one expert's layers."""
-    layers = [family.module_of(f"expert0_{role}") for role in ("gate", "up", "down")]
-    return layers[0].partition(".0.")[0], [layer.rpartition(".")[2] for layer in layers]

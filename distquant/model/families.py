@@ -1,12 +1,11 @@
 """Model families as data: exact module names, and how each site can be smoothed.
 
-Inside distquant a block's linear layers go by role (q, k, v, o, gate, up, down), whatever the
-family calls them and whether or not it fuses them. An expert's are `expert3_gate` and so on.
+A table gives each linear layer a role (q, k, v, o, gate, up, down), whatever the family calls it
+and whether or not it is fused with others. `layout.py` applies the table to each block of a model.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from distquant.errors import UserError
@@ -21,12 +20,21 @@ class Site:
     consumers: tuple[str, ...]
     norm: str | None = None
     producer: str | None = None
-    router: str | None = None  # sees all of this input, where each consumer sees its own tokens
-    expert: int | None = None  # the one that this site lies in
+    router: str | None = None  # sees all of this input, where each expert sees its own tokens
+    per_expert: bool = False  # the input lies inside the experts, so each has its own
 
     @property
-    def kind(self) -> str:
-        return self.name if self.expert is None else "expert_out"
+    def title(self) -> str:
+        return self.name.replace("*", "")
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """What takes the place of the feed-forward layers, in the blocks that have `module`."""
+
+    layers: tuple[str, str, str]  # one expert's gate, up and down, as checkpoints name them
+    module: str = "mlp.experts"
+    router: str = "mlp.gate"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,34 +45,24 @@ class Family:
     # From a block's root.
     attention: str
     linears: dict[str, tuple[str, ...]]  # module -> the roles fused in it
-    norms: dict[str, str]  # role -> module. A router is here too, since it also stays in float
+    norms: dict[str, str]  # role -> module
     sites: tuple[Site, ...]
+    experts: ExpertNames | None = None
+    # Servers run each of these groups as one matrix product.
+    fused_groups: tuple[tuple[str, ...], ...] = (("q", "k", "v"), ("gate", "up"))
     fused_by_kv_head: bool = False  # rows run q.., k, v for each KV head; else all q, all k, all v
     transposed: bool = False  # weights are stored [in, out]
     norm_offset: float = 0.0  # norms multiply by this plus their weight
-    experts: int = 0
     stored_as: dict[str, str] = field(default_factory=dict)  # parts of names that differ on disk
     added: bool = False  # by a program, through `register_family`
 
     def module_of(self, role: str) -> str:
-        return self._modules[role]
-
-    def watched_at(self, site: Site) -> str:
-        """A module that is given all of the site's input."""
-        return self.norms[site.router] if site.router else self.module_of(site.consumers[0])
+        return next(module for module, roles in self.linears.items() if role in roles)
 
     def stored_name(self, name: str) -> str:
         for own, stored in self.stored_as.items():
             name = name.replace(own, stored)
         return name
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return tuple(self._modules)
-
-    @cached_property
-    def _modules(self) -> dict[str, str]:
-        return {role: module for module, roles in self.linears.items() for role in roles}
 
 
 QKV = ("q", "k", "v")
@@ -92,6 +90,11 @@ LLAMA = Family(
 
 _QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 QWEN3 = replace(LLAMA, norms=LLAMA.norms | _QK_NORMS)
+
+QWEN3_MOE = replace(QWEN3, experts=ExpertNames(("gate_proj", "up_proj", "down_proj")))
+MIXTRAL = replace(
+    LLAMA, experts=ExpertNames(("w1", "w3", "w2")), stored_as={".mlp.": ".block_sparse_moe."}
+)
 
 GEMMA = replace(LLAMA, norm_offset=1.0)
 GEMMA2 = replace(
@@ -208,44 +211,14 @@ def _without_norm_folds(family: Family) -> Family:
     return replace(family, sites=tuple(replace(site, norm=None) for site in family.sites))
 
 
-def _mixtral(config: Any) -> Family:
-    family = _with_experts(LLAMA, config.num_local_experts, gate="w1", up="w3", down="w2")
-    return replace(family, stored_as={".mlp.": ".block_sparse_moe."})
-
-
-def _qwen3_moe(config: Any) -> Family:
-    if config.mlp_only_layers or config.decoder_sparse_step != 1:
-        raise UserError(
-            "This model mixes dense blocks with blocks of experts (`mlp_only_layers`, "
-            "`decoder_sparse_step`). Use one whose blocks are all alike."
-        )
-    names = {role: f"{role}_proj" for role in ("gate", "up", "down")}
-    return _with_experts(QWEN3, config.num_experts, **names)
-
-
-def _with_experts(dense: Family, count: int, **names: str) -> Family:
-    """`names` are those of one expert's layers, by role."""
-    linears = {module: roles for module, roles in dense.linears.items() if "mlp." not in module}
-    for n in range(count):
-        linears |= {f"mlp.experts.{n}.{name}": (f"expert{n}_{r}",) for r, name in names.items()}
-    fed = tuple(f"expert{n}_{role}" for n in range(count) for role in ("gate", "up"))
-    inner = [
-        Site(f"expert{n}_out", (f"expert{n}_down",), producer=f"expert{n}_up", expert=n)
-        for n in range(count)
-    ]
-    sites = (_ATTN_IN, _ATTN_OUT, Site("mlp_in", fed, norm="mlp_norm", router="router"), *inner)
-    norms = dense.norms | {"router": "mlp.gate"}
-    return replace(dense, linears=linears, norms=norms, sites=sites, experts=count)
-
-
-# By the config's `model_type`. A function picks among layouts by the config.
+# By the config's `model_type`. A function picks among tables by the config.
 FAMILIES: dict[str, Family | Callable[[Any], Family]] = {
     "llama": LLAMA,
     "mistral": LLAMA,
     "qwen2": LLAMA,
     "qwen3": QWEN3,
-    "qwen3_moe": _qwen3_moe,
-    "mixtral": _mixtral,
+    "qwen3_moe": QWEN3_MOE,
+    "mixtral": MIXTRAL,
     "gemma": GEMMA,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA3,

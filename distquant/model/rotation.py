@@ -3,6 +3,7 @@
 Rotating spreads a few huge channels over all of them. Once an RMSNorm's weight has moved into the
 layers that it feeds, it only divides by a length, which a rotation keeps. So one rotation goes
 into all that writes to the residual stream and all that reads it, and another into each V/O head.
+These are the two offline rotations of QuaRot (Ashkboos et al., 2024, arXiv 2404.00456).
 """
 
 import math
@@ -25,7 +26,7 @@ _WRITERS = ("o", "down")
 
 def check_rotatable(skeleton: Any, arch: Architecture) -> None:
     family = arch.family
-    if _is_llama_like(family) and _is_rms_norm(skeleton, arch):
+    if _is_llama_like(family) and not arch.block(0).unnamed and _is_rms_norm(skeleton, arch):
         return
     able = [name for name, f in FAMILIES.items() if isinstance(f, Family) and _is_llama_like(f)]
     raise UserError(
@@ -45,7 +46,7 @@ def read_rotated(
     if role == "norm":
         return torch.ones(stored.shape, dtype=dtype)[rows]
     if kind == "bias" and role == "v":
-        heads = stored.read(ALL_ROWS).view(-1, arch.head_size)
+        heads = stored.read(ALL_ROWS).view(-1, arch.head_dim)
         return rotate(heads.t()).t().flatten().to(dtype)[rows]
     if role is None or (kind == "bias" and role not in _WRITERS):
         return stored.read(rows).to(dtype)
@@ -55,12 +56,12 @@ def read_rotated(
     # As [residual channels, the other side].
     before, after = (t.view(len(t), -1) if role in _WRITERS else t.t() for t in (tensor, output))
     gain = checkpoint[f"{norm}.weight"].read(ALL_ROWS).float()[:, None] if norm else None
-    head_size = arch.head_size if role in ("v", "o") and kind == "weight" else 1
-    step = math.ceil(max(_CACHED_VALUES // arch.width, 32) / head_size) * head_size
+    head_dim = arch.head_dim if role in ("v", "o") and kind == "weight" else 1
+    step = math.ceil(max(_CACHED_VALUES // arch.hidden_size, 32) / head_dim) * head_dim
     for piece, place in zip(before.split(step, 1), after.split(step, 1), strict=True):
         piece = rotate(piece if gain is None else piece.float() * gain)
-        if head_size > 1:
-            heads = piece.unflatten(1, (-1, head_size)).permute(2, 1, 0)
+        if head_dim > 1:
+            heads = piece.unflatten(1, (-1, head_dim)).permute(2, 1, 0)
             piece = rotate(heads).permute(2, 1, 0).flatten(1)
         place.copy_(piece)
     return output[rows] if mixes_rows else output
@@ -124,7 +125,7 @@ def _is_llama_like(family: Family) -> bool:
         and family.sites == QWEN3.sites
         and family.norms.keys() <= QWEN3.norms.keys()
         and len(family.linears) == len(QWEN3.linears)
-        and not (family.transposed or family.norm_offset)
+        and not (family.transposed or family.norm_offset or family.experts)
     )
 
 
@@ -133,7 +134,7 @@ def _is_rms_norm(skeleton: Any, arch: Architecture) -> bool:
     norm = skeleton.get_submodule(arch.family.outer["final_norm"])
     if [name for name, _ in norm.named_parameters()] != ["weight"]:
         return False
-    weight = torch.linspace(1, 2, arch.width)
+    weight = torch.linspace(1, 2, arch.hidden_size)
     inputs = 100 * weight[None]
     expected = inputs * weight / inputs.square().mean().sqrt()
     return torch.allclose(functional_call(norm, {"weight": weight}, inputs), expected, 1e-3)

@@ -12,8 +12,10 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from distquant.model.architecture import Architecture, Tensors
+from distquant.model.architecture import Architecture
+from distquant.model.experts import Experts
 from distquant.model.kernels import linear
+from distquant.model.layout import Tensors, numbered
 from distquant.model.skeleton import build_skeleton
 
 # The roles that run between the last block and the head, in order.
@@ -60,15 +62,25 @@ class Runner:
 
     def block(self, index: int, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
         """Block `index`, holding `tensors`, which are named by role."""
-        family, state = self.arch.family, self.arch.by_module(tensors)
-        places = spread({n: state[f"{n}.weight"].numel() for n in family.linears}, self._devices)
+        family, layout = self.arch.family, self.arch.block(index)
+        state = layout.by_module(tensors)
+        sizes = {name: state[f"{name}.weight"].numel() for name, *_ in layout.stored_modules()}
+        places = spread(sizes, self._devices)
+        matrices = [
+            [state.pop(f"{n}.weight").to(places[n], dtype) for n in numbered(name, layer.experts)]
+            for name, (layer, *_) in layout.modules.items()
+            if layer.experts
+        ]
         block = self._filled(f"{family.blocks}.{index}", state, dtype, places)
-        for name, device in places.items():
-            layer: Any = block.get_submodule(name)
-            weight = layer.weight.t().contiguous() if family.transposed else layer.weight
-            layer.forward = partial(linear, weight=weight, bias=layer.bias)
-            if device != self.device:
-                add_hook_to_module(layer, AlignDevicesHook(device, io_same_device=True))
+        if matrices and (names := family.experts):
+            experts = Experts(block.get_submodule(names.module), names, matrices)
+            block.set_submodule(names.module, experts)
+        for name in layout.modules.keys() & places.keys():  # the layers that aren't stacked
+            dense: Any = block.get_submodule(name)
+            weight = dense.weight.t().contiguous() if layout.transposed else dense.weight
+            dense.forward = partial(linear, weight=weight, bias=dense.bias)
+            if places[name] != self.device:
+                add_hook_to_module(dense, AlignDevicesHook(places[name], io_same_device=True))
         return block
 
     def outer(self, role: str, tensors: Tensors, dtype: torch.dtype) -> nn.Module:

@@ -14,9 +14,9 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import describe
-from distquant.model.experts import unfuse_modules, unfuse_tensors
+from distquant.model.experts import one_by_one
 from distquant.model.families import FAMILIES, family_of
-from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint
+from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint, Stored
 from distquant.model.formats.fp8 import Labels, is_plain_fp8
 from distquant.model.formats.other_formats import folder_error
 from distquant.model.kernels import ATTENTION
@@ -68,8 +68,6 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     except Exception as error:  # each family validates its config with errors of its own
         detail = " ".join(str(error).split()) or first_line(error)
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None
-    if (family := family_of(skeleton.config)).experts:
-        unfuse_modules(skeleton, family)
     return skeleton.eval()
 
 
@@ -81,13 +79,19 @@ def rename_to_model(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
         rename_source_key(name, renamings, [], prefix, state)[0]: stored
         for name, stored in checkpoint.items()
     }
-    family = family_of(skeleton.config)
-    return unfuse_tensors(renamed, family) if family.experts else renamed
+    return one_by_one(renamed, family_of(skeleton.config).experts)
+
+
+def expected_tensors(skeleton: Any, dtype: torch.dtype | None = None) -> Checkpoint:
+    """A checkpoint of the right names and shapes, which reads as meta tensors."""
+    state = skeleton.state_dict()
+    expected = {name: Stored(tuple(t.shape), dtype, t.__getitem__) for name, t in state.items()}
+    return one_by_one(expected, family_of(skeleton.config).experts)
 
 
 def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoint:
     """Exactly the model's tensors, each a float of the right shape."""
-    expected = skeleton.state_dict()
+    expected = expected_tensors(skeleton)
     for key, parameter in expected.items():
         stored = checkpoint.get(key)
         if stored is None:

@@ -7,6 +7,7 @@ import logging
 import socket
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,10 +19,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
-from distquant.model.architecture import Architecture, Tensors, describe
+from distquant.model.architecture import Architecture, describe
 from distquant.model.companions import companions
-from distquant.model.formats.checkpoint import ALL_ROWS as ALL_ROWS
 from distquant.model.formats.checkpoint import (
+    ALL_ROWS,
     FLOAT_TYPES,
     WEIGHT_FILES,
     Checkpoint,
@@ -41,10 +42,12 @@ from distquant.model.formats.hub import (
 from distquant.model.formats.meta.source import is_meta_folder, open_meta_folder
 from distquant.model.formats.meta.tokenizer import companion_folder
 from distquant.model.formats.other_formats import ADAPTER_CONFIG, folder_error
+from distquant.model.layout import Tensors, numbered
 from distquant.model.rotation import check_rotatable, read_rotated
 from distquant.model.skeleton import (
     build_skeleton,
     check_tensors,
+    expected_tensors,
     read_config,
     rename_to_model,
 )
@@ -94,7 +97,7 @@ class Source:
             return read(rows).to(self.dtype)
         if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # its rows may mix
             return read(rows).pin_memory() if pinned else read(rows)
-        whole = torch.empty(stored.shape, dtype=self.dtype, pin_memory=pinned)
+        whole = self._empty(stored.shape)
         # In pieces, since mapped pages count as memory until their tensor is dropped.
         step = max(1, _COPIED_VALUES // whole[0].numel())
         for start in range(0, len(whole), step):
@@ -129,11 +132,23 @@ class Source:
 
     def block(self, index: int) -> Tensors:
         """A block's tensors by role: `q.weight`, `attn_norm.bias` and so on."""
-        return self.arch.by_role({k: self.read(n) for k, n in self.block_names(index).items()})
+        layout, names, stacks = self.arch.block(index), self.block_names(index), {}
+        for linear in (linear for linear in layout.linears.values() if linear.experts):
+            stacks[f"{linear.role}.weight"] = stack = self._empty(linear.shape)
+            for matrix, module in zip(stack, numbered(linear.module, linear.experts), strict=True):
+                matrix.copy_(self.checkpoint[names.pop(f"{module}.weight")].read(ALL_ROWS))
+        return layout.by_role({key: self.read(name) for key, name in names.items()}) | stacks
+
+    def _empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, pin_memory=self.copy_into == "pinned")
+
+    def block_size(self, index: int) -> int:
+        """The number of values in a block."""
+        return sum(prod(self.checkpoint[name].shape) for name in self.block_names(index).values())
 
     @property
     def _small_files(self) -> Path:
-        return companion_folder(self.location.folder, self.arch.vocab)
+        return companion_folder(self.location.folder, self.arch.vocab_size)
 
     def describe(self) -> str:
         size = f"{decimal(self.float_bytes)} in {self.dtype_name}{', rotated' * self.rotated}"
@@ -157,7 +172,7 @@ class Source:
         head = self.arch.family.outer["head"] + ".weight"
         tensors = (self.checkpoint | self.carried).items()
         shapes = [stored.shape for name, stored in tensors if not (self.tied and name == head)]
-        return sum(torch.Size(shape).numel() for shape in shapes) * self.dtype.itemsize
+        return sum(map(prod, shapes)) * self.dtype.itemsize
 
     @cached_property
     def fingerprint(self) -> str:
@@ -203,19 +218,23 @@ def open_source(
     if is_meta_folder(location.folder):
         config_json, checkpoint = open_meta_folder(location.folder)
         skeleton = build_skeleton(config_json)
+        arch = describe(skeleton)
     else:
         config_json, labels = read_config(location.folder, location.name)
         skeleton = build_skeleton(config_json)
+        arch = describe(skeleton)
         if rotate:  # before any download; Meta's folders always hold a Llama
-            check_rotatable(skeleton, describe(skeleton))
+            check_rotatable(skeleton, arch)
         if weights or has_weights(location):
             checkpoint = _float_checkpoint(location, labels)
             if config_json["model_type"] in LANGUAGE_MODELS:
                 checkpoint, carried = split_checkpoint(checkpoint)
             checkpoint = rename_to_model(checkpoint, skeleton)
         else:
-            checkpoint = _assumed_checkpoint(skeleton, config_json)
-    arch = describe(skeleton)
+            stated = config_json.get("dtype") or config_json.get("torch_dtype") or "float32"
+            checkpoint = expected_tensors(skeleton, getattr(torch, stated))
+            if skeleton.config.tie_word_embeddings:
+                del checkpoint[f"{arch.family.outer['head']}.weight"]
     tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
     checkpoint = check_tensors(checkpoint, skeleton, location.name)
     # A linear layer speaks for the checkpoint: norms are sometimes kept wider.
@@ -225,7 +244,6 @@ def open_source(
     source = Source(
         location, config_json, skeleton.config, arch, checkpoint, resolved, tied, carried
     )
-    _check_family(source)
     return _rotated(source) if rotate else source
 
 
@@ -246,10 +264,6 @@ def source_on_this_node(source: Source) -> Source:
 
     checkpoint = {name: redirected(stored, fetching) for name, stored in source.checkpoint.items()}
     return replace(source, location=here, checkpoint=checkpoint)
-
-
-def shapes_of(source: Source) -> Source:
-    return replace(source, shapes_only=True)
 
 
 def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
@@ -277,14 +291,6 @@ def _rotated(source: Source) -> Source:
     return replace(source, config_json=config_json, config=config, tied=False, rotated_from=source)
 
 
-def _assumed_checkpoint(skeleton: Any, config_json: dict[str, Any]) -> Checkpoint:
-    dtype = getattr(torch, config_json.get("dtype") or config_json.get("torch_dtype") or "float32")
-    state = skeleton.state_dict()
-    if skeleton.config.tie_word_embeddings:
-        del state[describe(skeleton).family.outer["head"] + ".weight"]
-    return {name: Stored(tuple(t.shape), dtype, t.__getitem__) for name, t in state.items()}
-
-
 def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:
     """List one tensor under both names. Like transformers, keep two that differ apart."""
     names = [f"{arch.family.outer[role]}.weight" for role in ("embedding", "head")]
@@ -298,16 +304,6 @@ def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:
 def _equal(first: Stored, second: Stored) -> bool:
     chunks = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
     return all(torch.equal(first.read(rows), second.read(rows)) for rows in chunks)
-
-
-def _check_family(source: Source) -> None:
-    """A tensor that the family's table doesn't name would silently vanish from the exports."""
-    known = source.arch.by_module(shapes_of(source).block(0))
-    if unknown := sorted(source.block_names(0).keys() - known.keys()):
-        raise UserError(
-            f"{source.location.name} is a variant of `{source.arch.model_type}` that distquant "
-            f"doesn't know: its blocks hold {unknown[0]}. Use a plain decoder of that family."
-        )
 
 
 def _sample(stored: Stored) -> Tensor:

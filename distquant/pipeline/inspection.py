@@ -7,16 +7,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.filesize import decimal
 
 from distquant.base.files import damaged
-from distquant.config import TARGETS, Layout, VerifyConfig
+from distquant.config import TARGETS, LayoutOptions, VerifyConfig
 from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
 from distquant.pipeline.export_folder import RECORD, Record, read_record
-from distquant.quant.plan import Plan, recipe_plan
+from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
 from distquant.store.result import Result
 from distquant.store.run import (
@@ -89,18 +88,7 @@ def inspect(path: Path) -> Listing:
 
 def _list_file(path: Path) -> list[Entry]:
     with _reading(path, "Pass a file of named tensors, or write this one again."):
-        if path.suffix != ".npz":
-            return list(list_tensor_files([path]))
-        with path.open("rb") as file, np.load(file) as archive:
-            arrays = dict(archive)
-        scale = arrays.get("weight_scale")
-        scales = None if scale is None else (float(scale.min()), float(scale.max()))
-        return [
-            Entry(
-                path.name, key, a.dtype.name, a.shape, a.nbytes, None if key == "bias" else scales
-            )
-            for key, a in arrays.items()
-        ]
+        return list(list_tensor_files([path]))
 
 
 def _inspect_run(folder: Path) -> Listing:
@@ -171,7 +159,7 @@ def _verify_export(folder: Path, config: VerifyConfig) -> str:
         return f"{intact}. To compare their values too, pass --run (--model for a conversion)."
     units = [None, *range(result.arch.blocks)]
     with _reading(folder, "Export it again."):
-        check_units(record["target"], result, Layout(**record["layout"]), folder, units)
+        check_units(record["target"], result, LayoutOptions(**record["layout"]), folder, units)
     return f"{intact}, whose values equal the {'run' if result.folder else 'model'}'s."
 
 
@@ -196,7 +184,7 @@ def _open_record(folder: Path) -> Record:
     with _reading(folder / RECORD, "It is damaged, or from a later release of distquant."):
         if record["target"] not in TARGETS:
             raise ValueError(f"no target is called {record['target']}")
-        Plan.from_json(record["plan"]), Layout(**record["layout"])
+        Plan.from_json(record["plan"]), LayoutOptions(**record["layout"])
         missing = [name for name, _ in record["files"].items() if not (folder / name).is_file()]
     if missing:
         raise UserError(f"{folder}: {_some(missing)} missing. Export it again.")
@@ -224,7 +212,7 @@ def _origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None
         return _stored_result(folder, record, read_run(parent.parent), config.model)
     if config.model is None:
         return None
-    if plan != recipe_plan("float") or record.get("rotation"):
+    if plan != FLOAT_PLAN or record.get("rotation"):
         raise UserError(f"{folder} is no conversion, so --model alone can't check it. Pass --run.")
     source = open_source(locate(config.model), record["dtype"])
     if source.fingerprint != record["model"]:

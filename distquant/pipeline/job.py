@@ -6,35 +6,35 @@ from functools import partial
 from pathlib import Path
 
 from distquant.base import early_warning
+from distquant.base.files import read_json
 from distquant.config import (
     ConvertConfig,
     DataOptions,
     ExportConfig,
-    Layout,
-    NumberOptions,
+    LayoutOptions,
     QuantizeConfig,
     group,
 )
-from distquant.engine.estimate import export_bytes, result_bytes
+from distquant.engine.jobs.quantization import store_results
+from distquant.engine.jobs.sensitivity import harm_file, score_harm
 from distquant.engine.pool import Workers
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
 from distquant.pipeline import preflight
 from distquant.pipeline.export_folder import RECORD, Destination, Record, read_record
-from distquant.pipeline.work import Work
-from distquant.quant.keep_float import groups_of
+from distquant.quant.keep_float import groups_of, most_harmful
 from distquant.quant.plan import Plan
 from distquant.store import calibration as store
 from distquant.store.calibration import Calibration
 from distquant.store.claim import check_claim, claim, outline_for, source_of, with_weights
-from distquant.store.result import Result
+from distquant.store.result import Result, export_bytes, result_bytes
 from distquant.store.run import EXPORTS, Run, read_run, result_folder, writing_run
-from distquant.writers.request import Export, plan_export, plan_exports
+from distquant.writers.request import Export, plan_conversion, plan_exports
 
 
 @dataclass(frozen=True)
-class Written:
+class FinishedExport:
     export: Export
     result: Result
     folder: Path
@@ -42,33 +42,76 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Report:
+class FinishedJob:
     run: Run
     source: Source
-    written: list[Written]
+    written: list[FinishedExport]
 
 
-def quantize(config: QuantizeConfig) -> Report:
+@dataclass(frozen=True)
+class CheckedJob:
+    """What a job works on, once nothing is left to refuse."""
+
+    run: Run
+    source: Source
+    calibration: Calibration | None  # None if no export needs statistics
+    overwrite: bool
+    out: str | None = None  # the folder of its one export, if that lies outside the run
+
+
+def quantize(config: QuantizeConfig) -> FinishedJob:
     with writing_run(Path(config.out)) as run:
-        source, calibration, destinations = _check(run, config)
-        with Workers(config, source.arch.blocks) as workers:
-            claim(run, source, calibration.record if calibration else None, config)
-            work = Work(run, source, calibration, workers, config.checkpoint_every)
-            return _complete(work, destinations, config.overwrite)
+        job, destinations = _check(run, config)
+        with Workers(config, job.source.arch.blocks) as workers:
+            claim(run, job.source, job.calibration, config)
+            return _run(job, destinations, workers)
 
 
-def prepare(config: QuantizeConfig) -> Report:
+def _run(job: CheckedJob, destinations: list[Destination], workers: Workers) -> FinishedJob:
+    """The long work, from top to bottom. Each step does only what the run lacks."""
+    run, source, exports = job.run, job.source, [each.export for each in destinations]
+
+    # 1. Calibrate, and in the same pass smooth and round the blocks of every settled plan.
+    settled = _add_results(run, [wanted for wanted in exports if not wanted.to_spare])
+    store_results(run, source, job.calibration, settled, workers)
+
+    # 2. For `--keep-float auto:N`, find the layers that rounding harms most, and spare those.
+    if undecided := [wanted.plan for wanted in exports if wanted.to_spare]:
+        score_harm(run, source, undecided, workers)
+        exports = [_decided(job, wanted) for wanted in exports]
+        destinations = _destinations(job, exports)
+        store_results(run, source, job.calibration, _add_results(run, exports), workers)
+
+    # 3. Write each export from its stored result.
+    written = []
+    for destination in destinations:
+        wanted, folder = destination.export, destination.folder
+        name = run.add_result(wanted.plan, wanted.target)
+        result = Result(source, wanted.plan, run.folder / result_folder(name))
+        if not destination.finished:
+            early_warning.stop_if_received()
+            write = partial(destination.write, result)
+            write(None) if workers.in_process else workers.attempt(write)
+        # An export that was finished is listed too, since its job may have died before that.
+        if folder.parent == run.folder / EXPORTS:
+            run.exports[folder.name] = read_record(folder)
+            run.commit()
+        written.append(FinishedExport(wanted, result, folder, destination.finished))
+    return FinishedJob(run, source, written)
+
+
+def prepare(config: QuantizeConfig) -> FinishedJob:
     """All of `quantize` that needs the network: the model is cached, and the tokens are kept."""
     with writing_run(Path(config.out)) as run:
-        source, calibration, _ = _check(run, config)
-        claim(run, source, calibration.record if calibration else None, config)
-        if calibration is not None:
-            store.save_inputs(run, calibration, source)
+        job, _ = _check(run, config)
+        claim(run, job.source, job.calibration, config)
+        if job.calibration is not None:
+            store.save_inputs(run, job.calibration, job.source)
             run.commit()
-        return Report(run, source, [])
+        return FinishedJob(run, job.source, [])
 
 
-def export(config: ExportConfig) -> Report:
+def export(config: ExportConfig) -> FinishedJob:
     read_run(Path(config.run))  # so that a mistyped path is refused, not made
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
@@ -77,17 +120,15 @@ def export(config: ExportConfig) -> Report:
         calibration = None
         if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
-        destinations = _destinations(
-            run, [wanted], source, calibration, config.overwrite, config.out
-        )
+        job = CheckedJob(run, source, calibration, config.overwrite, config.out)
+        destinations = _destinations(job, [wanted])
         with Workers(config, source.arch.blocks) as workers:
-            work = Work(run, source, calibration, workers, config.checkpoint_every)
-            return _complete(work, destinations, config.overwrite, config.out)
+            return _run(job, destinations, workers)
 
 
-def convert(config: ConvertConfig) -> Written:
+def convert(config: ConvertConfig) -> FinishedExport:
     source = open_source(locate(config.source, config.cache_dir, config.revision), config.dtype)
-    wanted = plan_export(f"{config.to}:float", NumberOptions(), group(config, Layout), source)
+    wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
     folder, result = Path(config.out).resolve(), Result(source, wanted.plan)
     if folder == source.location.folder:
         raise UserError("--out is the source itself. Convert into another folder.")
@@ -95,7 +136,7 @@ def convert(config: ConvertConfig) -> Written:
     if not destination.finished:
         preflight.check_disk(folder, export_bytes(source, wanted.plan))
         destination.write(result, None)
-    return Written(wanted, result, folder, destination.finished)
+    return FinishedExport(wanted, result, folder, destination.finished)
 
 
 def plan_trials(
@@ -115,44 +156,46 @@ def plan_trials(
         try:
             requests, imported = config.export[:1] or [""], bool(shared.act_scales)
             (wanted,) = plan_exports(requests, config, source, imported, quiet=True)
-            if imported and wanted.needs_statistics:  # it refuses what maxima can't serve
+            if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
                 _calibration(run, shared, source, [wanted.plan])
             trials.append(wanted)
         except UserError as error:
             trials.append(error)
-    check_claim(run, source, calibration.record, shared.overwrite)
+    check_claim(run, source, calibration, shared.overwrite)
     workers = workers_for(source.arch.blocks)
-    claim(run, source, calibration.record, shared)
-    work = Work(run, source, calibration, workers, shared.checkpoint_every)
+    claim(run, source, calibration, shared)
+    job = CheckedJob(run, source, calibration, shared.overwrite)
 
-    def gptq(trials: list[Export | UserError]) -> list[Export]:
-        return [t for t in trials if isinstance(t, Export) and t.plan.rounding == "gptq"]
+    def store_those_with_hessians() -> None:
+        settled = (t for t in trials if isinstance(t, Export) and not t.to_spare)
+        plans = _add_results(run, [t for t in settled if t.plan.method.needs_hessians])
+        store_results(run, source, calibration, plans, workers)
 
-    work.store_results([trial for trial in gptq(trials) if not trial.to_spare])
-    if undecided := [t for t in trials if isinstance(t, Export) and t.to_spare]:
-        work.score(undecided)
+    store_those_with_hessians()
+    if undecided := [t.plan for t in trials if isinstance(t, Export) and t.to_spare]:
+        score_harm(run, source, undecided, workers)
         for number, trial in enumerate(trials):
             try:
-                trials[number] = work.decided(trial) if isinstance(trial, Export) else trial
+                trials[number] = _decided(job, trial) if isinstance(trial, Export) else trial
             except UserError as error:
                 trials[number] = error
-        if any(trial.plan.rounding == "gptq" for trial in undecided):
-            work.store_results(gptq(trials))
+        if any(plan.method.needs_hessians for plan in undecided):
+            store_those_with_hessians()
     return source, [trial.plan if isinstance(trial, Export) else trial for trial in trials]
 
 
-def _check(
-    run: Run, config: QuantizeConfig
-) -> tuple[Source, Calibration | None, list[Destination]]:
+def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destination]]:
     """Everything that can be refused before the long work. It changes nothing in the folder."""
     outline, imported = outline_for(run, config), bool(config.act_scales)
     exports = plan_exports(config.export, config, outline, imported)
     plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
     calibration = _calibration(run, config, outline, plans) if plans else None
-    if (source := with_weights(outline, config)) is not outline:  # they may belie the config
+    # Plan again once the weights are here: their type, or a head of their own, may be news.
+    if (source := with_weights(outline, config)) is not outline:
         exports = plan_exports(config.export, config, source, imported, quiet=True)
-    check_claim(run, source, calibration.record if calibration else None, config.overwrite)
-    return source, calibration, _destinations(run, exports, source, calibration, config.overwrite)
+    check_claim(run, source, calibration, config.overwrite)
+    job = CheckedJob(run, source, calibration, config.overwrite)
+    return job, _destinations(job, exports)
 
 
 def _calibration(
@@ -164,20 +207,14 @@ def _calibration(
     return store.choose_calibration(run, options, source, config.trust_remote_code)
 
 
-def _destinations(
-    run: Run,
-    exports: list[Export],
-    source: Source,
-    calibration: Calibration | None,
-    overwrite: bool,
-    out: str | None = None,
-) -> list[Destination]:
-    digest, destinations = calibration.record.digest if calibration else None, []
+def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
+    run, source, out = job.run, job.source, job.out
+    digest, destinations = job.calibration.record.digest if job.calibration else None, []
     for wanted in dict.fromkeys(exports):
         folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
         known = None if out else run.exports.get(wanted.name)
         identity = _forecast(wanted, source, folder, known).identity(source, digest)
-        destinations.append(Destination.check(wanted, folder, identity, overwrite, known))
+        destinations.append(Destination.check(wanted, folder, identity, job.overwrite, known))
     unwritten = [d for d in destinations if not d.finished]
     new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
     results = sum(result_bytes(source, plan) for plan in new_plans)
@@ -198,27 +235,15 @@ def _forecast(wanted: Export, source: Source, folder: Path, known: Record | None
     return replace(wanted, plan=replace(wanted.plan, float_layers=layers))
 
 
-def _complete(
-    work: Work, destinations: list[Destination], overwrite: bool, out: str | None = None
-) -> Report:
-    run, source, workers = work.run, work.source, work.workers
-    exports = [destination.export for destination in destinations]
-    if undecided := [wanted for wanted in exports if wanted.to_spare]:
-        work.store_results([wanted for wanted in exports if not wanted.to_spare])
-        work.score(undecided)
-        exports = [work.decided(wanted) for wanted in exports]
-        destinations = _destinations(run, exports, source, work.calibration, overwrite, out)
-    names, written = work.store_results([d.export for d in destinations]), []
-    for name, destination in zip(names, destinations, strict=True):
-        wanted, folder = destination.export, destination.folder
-        result = Result(source, wanted.plan, run.folder / result_folder(name))
-        if not destination.finished:
-            early_warning.stop_if_received()
-            write = partial(destination.write, result)
-            write(None) if workers.in_process else workers.attempt(write)
-        # A finished one too: its job may have died before it could list it.
-        if folder.parent == run.folder / EXPORTS:
-            run.exports[folder.name] = read_record(folder)
-            run.commit()
-        written.append(Written(wanted, result, folder, destination.finished))
-    return Report(run, source, written)
+def _add_results(run: Run, exports: list[Export]) -> dict[str, Plan]:
+    """List the exports' results in the run. Returns their plans, by name."""
+    return {run.add_result(e.plan, e.target or "sweep"): e.plan for e in exports}
+
+
+def _decided(job: CheckedJob, wanted: Export) -> Export:
+    """With the layers that `auto:N` chooses in float, once they are scored."""
+    if not wanted.to_spare:
+        return wanted
+    harm = read_json(job.run.folder / harm_file(wanted.plan))
+    layers = most_harmful(wanted.plan, job.source.arch, harm, wanted.to_spare)
+    return wanted.sparing(layers, job.source)

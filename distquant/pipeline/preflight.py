@@ -1,6 +1,5 @@
 """Will the job fit? `--dry-run` prints the answer, and a real run refuses on it."""
 
-import logging
 import shutil
 from math import ceil
 from pathlib import Path
@@ -10,38 +9,18 @@ from rich.filesize import decimal
 
 from distquant.config import QuantizeConfig
 from distquant.engine import memory
-from distquant.engine.estimate import Needs, Workload, export_bytes, needs_of, result_bytes
+from distquant.engine.memory import Needs, TokenCounts, needs_of
 from distquant.engine.pool import fewest_workers, local_gpus
-from distquant.engine.worker import WorkerInfo
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.claim import open_model
+from distquant.store.result import export_bytes, result_bytes
 from distquant.writers.request import Export, plan_exports
-
-log = logging.getLogger(__name__)
-
-# Estimates are good to about a quarter, so only a clear miss is refused.
-_CLEAR_MISS = 1.25
-
-
-def check_memory(needs: Needs, workers: list[WorkerInfo]) -> None:
-    for worker in workers:
-        has = worker.capacity
-        host = needs.beside_gpu if has.gpus else needs.on_cpu
-        for kind, need, have in (("GPU", needs.gpu, has.gpus), ("host", host, has.host)):
-            if have and need > have:
-                problem = (
-                    f"A worker needs about {decimal(need)} of {kind} memory, and has "
-                    f"{decimal(have)} on {worker.host}."
-                )
-                if need > _CLEAR_MISS * have:
-                    raise UserError(f"{problem} {memory.REMEDY}")
-                log.warning("%s It may run out.", problem)
 
 
 def check_disk(folder: Path, need: int) -> None:
-    if need > _CLEAR_MISS * (free := _free_disk(folder)):
+    if need > memory.CLEAR_MISS * (free := _free_disk(folder)):
         raise UserError(
             f"This job needs about {decimal(need)} under {folder}, and its disk has "
             f"{decimal(free)} free. Make room, or use another --out."
@@ -74,7 +53,7 @@ def _resources(
 ) -> list[tuple[str, str]]:
     arch, plans = source.arch, list({export.plan: None for export in exports})
     calibrates = any(export.needs_statistics for export in exports) and not config.act_scales
-    work = Workload.at_most(config, arch.max_positions) if calibrates else Workload()
+    work = TokenCounts.at_most(config, arch.max_positions) if calibrates else TokenCounts()
     needs, gpus, each = needs_of(source, plans, work), local_gpus(config), config.gpus_per_worker
     count = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)
     # One worker keeps the hidden states itself. More pass them through Ray's object store.

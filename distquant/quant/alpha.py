@@ -1,11 +1,14 @@
-"""SmoothQuant's scales for one site, and the choice of alpha by estimated output error."""
+"""SmoothQuant's scales for one site, and the choice of alpha by estimated output error.
+
+The paper is Xiao et al., 2022, arXiv 2211.10438.
+"""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, WeightFormat
+from distquant.quant.plan import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
 from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, round_input, round_weight, scale_for
 from distquant.quant.statistics import SiteStatistics
@@ -14,15 +17,13 @@ ALPHAS = tuple(step / 20 for step in range(4, 21))
 _WEIGHT_ROWS = 128  # of each matrix, in the estimate
 _FIRST_TOKEN_SHARE = 1 / 32  # above its share of a prompt, since every later token attends to it
 _FLOOR = 1e-5  # the paper's, for weight ranges and for scales
-# Smoothing a float model prepares it for INT8 later.
-_STAND_IN = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
 
 
 @dataclass(frozen=True)
 class SiteProblem:
     statistics: SiteStatistics
     input_range: Tensor  # per channel
-    consumers: list[Tensor]  # float32 [out, channels]
+    consumers: list[Tensor]  # each [out, channels]
     producer: Tensor | None  # the matrix whose rows the scales will divide
     fmt: LayerFormat
     # Channels viewed as [KV heads, queries per KV head, head size] share scales along the middle.
@@ -43,7 +44,7 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
         return smoothing_scales(inputs, weights, alpha), alpha
     if problem.fmt.input and problem.fmt.input.per == "token":
         problem = replace(problem, statistics=_with_first_tokens(problem.statistics))
-    gain = torch.stack([weight.square().sum(0) for weight in problem.consumers]).sum(0)
+    gain = torch.stack([weight.float().square().sum(0) for weight in problem.consumers]).sum(0)
     on_peaks, on_rms = _alphas_for(problem.fmt)
     tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
     if on_rms:
@@ -94,9 +95,11 @@ def _estimated_errors(
     channels are taken as independent, which spares every matrix product.
     """
     statistics = problem.statistics
-    fmt = problem.fmt if problem.fmt.weight or problem.fmt.input else _STAND_IN
+    fmt = INT8 if problem.fmt == FLOAT else problem.fmt  # a float model is smoothed for INT8 later
     rows, peak = statistics.rows.float(), problem.input_range
-    samples = [weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone() for weight in problem.consumers]
+    samples = [
+        weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone().float() for weight in problem.consumers
+    ]
     errors = []
     for scales in candidates:
         error = torch.zeros_like(scales)
@@ -118,7 +121,7 @@ def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -
     smoothed = rows / scales
     if fmt.per == "call":  # every prompt has a first token, so its scale is close to a static one
         fmt = InputFormat(fmt.number, "static")
-    rounded = round_input(smoothed, fmt, scale_for((peak / scales).max(), fmt.number))
+    rounded = round_input(smoothed, fmt, scale_for((peak / scales).max(), fmt.codes))
     return rounded.sub_(smoothed).square_().mean(0) * scales.square()
 
 
@@ -129,7 +132,7 @@ def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> 
     """
     if problem.producer is None or not fmt.torch_rule:
         return 0.0
-    peaks, power = absmax(problem.producer, 1), problem.producer.square().mean(1)
+    peaks, power = absmax(problem.producer, 1), problem.producer.float().square().mean(1)
     if problem.sharing is not None:
         heads, queries, size = problem.sharing
         peaks, power = (

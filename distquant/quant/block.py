@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from distquant.model.architecture import Architecture, Tensors
 from distquant.model.families import Site
+from distquant.model.layout import BlockLayout, Tensors, keyed
 from distquant.quant.clipping import searched_scale
 from distquant.quant.gptq import Feedback, gptq_codes
-from distquant.quant.plan import Plan, fused_with
+from distquant.quant.numbers import NUMBERS
+from distquant.quant.plan import Plan, WeightFormat
 from distquant.quant.ranges import input_power, input_range
 from distquant.quant.rounding import absmax, decode, encode, quantize, scale_for
 from distquant.quant.smoothing import Smoothed
@@ -33,63 +34,57 @@ class Weight:
         return decode(self.values, self.scale, self.zero_point)
 
 
+_EXTRAS = ("scale", "bias", "input_scale", "smoother", "zero_point")
+
+
 @dataclass(frozen=True)
 class Block:
-    weights: dict[str, Weight]  # by role
-    norms: Tensors  # `attn_norm.weight` and so on, and `router.weight`
+    """As files hold it, and so with a `Weight` for each expert: these are views, never copies."""
+
+    weights: dict[str, Weight]  # by the layers' keys
+    others: Tensors  # `attn_norm.weight`, `router.weight` and so on, and all that has no role
     k_scale: Tensor | None = None  # float32 [1]
     v_scale: Tensor | None = None
 
     @classmethod
-    def from_tensors(cls, tensors: Tensors, arch: Architecture) -> "Block":
-        """Codes take the place of a float weight of the same role."""
-        extras = ("scale", "bias", "input_scale", "smoother", "zero_point")
-        weights = {
-            role: Weight(
-                tensors[f"{role}.codes" if f"{role}.codes" in tensors else f"{role}.weight"],
-                **{name: tensors.get(f"{role}.{name}") for name in extras},
-            )
-            for role in arch.family.roles
-        }
-        norms = {n: t for n, t in tensors.items() if n.split(".")[0] in arch.family.norms}
-        return cls(weights, norms, tensors.get("k_scale"), tensors.get("v_scale"))
+    def of(cls, layout: BlockLayout, floats: Tensors, stored: Tensors | None = None) -> "Block":
+        """What is `stored` takes the place of the `floats` of the same name, and codes take the
+        place of a weight."""
+        others, weights = layout.unstacked(floats) | (stored or {}), {}
+        for key in keyed(layout.linears.values()):
+            values = others.pop(f"{key}.codes", others.pop(f"{key}.weight", None))
+            assert values is not None
+            weights[key] = Weight(values, *(others.pop(f"{key}.{n}", None) for n in _EXTRAS))
+        return cls(weights, others, others.pop("k_scale", None), others.pop("v_scale", None))
 
     def floats(self) -> Tensors:
         """The tensors of a float block that computes with these codes, by role."""
-        tensors = dict(self.norms)
-        for role, weight in self.weights.items():
-            tensors[f"{role}.weight"] = weight.floats()
+        tensors = dict(self.others)
+        for key, weight in self.weights.items():
+            tensors[f"{key}.weight"] = weight.floats()
             if weight.bias is not None:
-                tensors[f"{role}.bias"] = weight.bias
+                tensors[f"{key}.bias"] = weight.bias
         return tensors
 
-    def rounded(self, plan: Plan, index: int) -> "Block":
+    def rounded(self, layout: BlockLayout, plan: Plan, index: int) -> "Block":
         """What a target that rounds by itself will make of these float weights."""
-        codes = _round_weights({r: w.values for r, w in self.weights.items()}, plan, index)
-        weights = {
-            role: replace(
-                weight,
-                values=codes[f"{role}.codes"],
-                scale=codes[f"{role}.scale"],
-                zero_point=codes.get(f"{role}.zero_point"),
-            )
-            for role, weight in self.weights.items()
-            if f"{role}.codes" in codes
-        }
-        return replace(self, weights=self.weights | weights)
+        floats = self.floats()
+        rounded = Block.of(layout, floats, _round_to_nearest(floats, layout, plan, index, {}))
+        return replace(self, weights=rounded.weights)
 
 
-def gptq_sites(arch: Architecture, plan: Plan, index: int) -> list[Site]:
+def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
     """The sites of a block whose Hessians this plan needs."""
-    if plan.rounding != "gptq" or plan.rounded_by_target:
+    if not plan.method.needs_hessians:
         return []
-    return [s for s in arch.family.sites if any(plan.layer(index, r).weight for r in s.consumers)]
+    rounded = {role for role, linear in layout.linears.items() if plan.layer(index, linear).weight}
+    return [site for site in layout.sites if rounded.intersection(site.consumers)]
 
 
 def quantize_block(
     smoothed: Smoothed,
     statistics: Statistics | None,
-    arch: Architecture,
+    layout: BlockLayout,
     plan: Plan,
     index: int,
     dtype: torch.dtype,
@@ -97,106 +92,114 @@ def quantize_block(
 ) -> Tensors:
     """The tensors to store. What is absent from them is the source's, unchanged.
 
-    GPTQ needs `hessians`: those of the unsmoothed inputs, for each of `gptq_sites`.
+    `hessians` are those of the unsmoothed inputs, for each of `hessian_sites`.
     """
-    # Those that are at hand for another plan's sake must not change this one's result.
+    # Statistics that are at hand for another plan's sake must not change this plan's result.
     statistics = statistics if plan.needs_statistics else None
-    tensors, stored = smoothed.tensors, {}
+    tensors, stored = layout.unstacked(smoothed.tensors), {}
     if not plan.rounded_by_target:
-        weights = {role: tensors[f"{role}.weight"] for role in arch.family.roles}
-        powers = _input_powers(smoothed, statistics, arch) if statistics else None
-        stored = _round_weights(weights, plan, index, powers)
-    for site in gptq_sites(arch, plan, index):
-        assert hessians is not None, "GPTQ runs only within a pass over the calibration text"
-        stored |= _gptq_site(site, smoothed, stored, hessians[site.name], plan, index)
+        powers = _input_powers(smoothed, statistics, layout) if statistics else {}
+        stored = _round_to_nearest(tensors, layout, plan, index, powers)
+    for site in hessian_sites(layout, plan, index):
+        assert hessians is not None, "this method runs only within a pass over the text"
+        for key, fed in layout.fed_by(site).items():
+            formats = {name: plan.layer(index, linear).weight for name, linear in fed.items()}
+            feedback = Feedback.of(hessians[key], smoothed.scales.get(key))
+            stored |= _gptq(formats, tensors, stored, feedback)
     for name in sorted(smoothed.changed):
-        role, kind = name.split(".")
+        key, kind = name.split(".")
         if kind == "smoother":
             stored[name] = tensors[name]
-        elif not (kind == "weight" and f"{role}.codes" in stored):
+        elif not (kind == "weight" and f"{key}.codes" in stored):
             stored[name] = tensors[name].to(dtype)
     if statistics is not None:
-        stored |= _calibrated_scales(smoothed, statistics, arch, plan, index)
+        stored |= _input_scales(smoothed, statistics, layout, plan, index)
+        stored |= _cache_scales(smoothed, statistics, plan)
     return stored
 
 
-def _round_weights(
-    weights: Tensors, plan: Plan, index: int, powers: Tensors | None = None
+def _round_to_nearest(
+    tensors: Tensors, layout: BlockLayout, plan: Plan, index: int, powers: Tensors
 ) -> Tensors:
-    """To nearest. `powers` holds, by role, the mean square of each input channel."""
-    stored: Tensors = {}
+    """`powers` holds, by key, the mean square of each input channel."""
+    formats = {role: plan.layer(index, linear).weight for role, linear in layout.linears.items()}
     peaks = {
-        role: absmax(weight)
-        for role, weight in weights.items()
-        if (fmt := plan.layer(index, role).weight) and fmt.per == "fused"
+        role: torch.stack([absmax(tensors[f"{key}.weight"]) for key in layout.linears[role].keys])
+        for role, fmt in formats.items()
+        if fmt and fmt.per == "fused"
     }
-    for role, weight in weights.items():
-        if (fmt := plan.layer(index, role).weight) is None:
+    stored: Tensors = {}
+    for role, linear in layout.linears.items():
+        if (fmt := formats[role]) is None:
             continue
-        peak = None
-        if fmt.per == "fused":
-            peak = torch.stack([peaks[r] for r in fused_with(role) if r in peaks]).max()
-        if fmt.searched:
-            scale, zero_point = searched_scale(weight, fmt, (powers or {}).get(role)), None
-            codes = encode(weight, scale, fmt)
-        else:
-            codes, scale, zero_point = quantize(weight, fmt, peak)
-        stored |= {f"{role}.scale": scale, f"{role}.codes": codes}
-        if zero_point is not None:
-            stored[f"{role}.zero_point"] = zero_point
+        shared = [peaks[other] for other in linear.fused_group if role in peaks and other in peaks]
+        for expert, key in enumerate(linear.keys):
+            weight = tensors[f"{key}.weight"]
+            if fmt.searched:
+                scale, zero_point = searched_scale(weight, fmt, powers.get(key)), None
+                codes = encode(weight, scale, fmt)
+            else:
+                peak = torch.stack([each[expert] for each in shared]).max() if shared else None
+                codes, scale, zero_point = quantize(weight, fmt, peak)
+            stored |= {f"{key}.scale": scale, f"{key}.codes": codes}
+            if zero_point is not None:
+                stored[f"{key}.zero_point"] = zero_point
     return stored
 
 
-def _input_powers(smoothed: Smoothed, statistics: Statistics, arch: Architecture) -> Tensors:
-    return {
-        role: input_power(seen) / smoothed.scales.get(site.name, 1.0) ** 2
-        for site in arch.family.sites
-        if (seen := statistics.sites.get(site.name)) and seen.tokens  # imported maxima have none
-        for role in site.consumers
-    }
+def _input_powers(smoothed: Smoothed, statistics: Statistics, layout: BlockLayout) -> Tensors:
+    powers: Tensors = {}
+    for key, fed in (pair for site in layout.sites for pair in layout.fed_by(site).items()):
+        if (seen := statistics.sites.get(key)) and seen.tokens:  # imported maxima have no tokens
+            powers |= dict.fromkeys(fed, input_power(seen) / smoothed.scales.get(key, 1.0) ** 2)
+    return powers
 
 
-def _gptq_site(
-    site: Site, smoothed: Smoothed, nearest: Tensors, hessian: Tensor, plan: Plan, index: int
+def _gptq(
+    formats: dict[str, WeightFormat | None], tensors: Tensors, nearest: Tensors, feedback: Feedback
 ) -> Tensors:
-    """Better codes for the scales in `nearest`. Layers of one format are rounded as one matrix."""
-    formats = {role: plan.layer(index, role).weight for role in site.consumers}
-    feedback = Feedback.of(hessian, smoothed.scales.get(site.name))
+    """Better codes for the scales in `nearest`. Matrices of one format are rounded as one."""
     stored: Tensors = {}
     for fmt in dict.fromkeys(filter(None, formats.values())):
-        weights = {r: smoothed.tensors[f"{r}.weight"] for r in formats if formats[r] == fmt}
-        scale = torch.cat([nearest[f"{r}.scale"].expand(len(w), -1) for r, w in weights.items()])
+        weights = {key: tensors[f"{key}.weight"] for key in formats if formats[key] == fmt}
+        scale = torch.cat([nearest[f"{k}.scale"].expand(len(w), -1) for k, w in weights.items()])
         zero_point = None
         if fmt.asymmetric:
-            zero_point = torch.cat([nearest[f"{role}.zero_point"] for role in weights])
+            zero_point = torch.cat([nearest[f"{key}.zero_point"] for key in weights])
         codes = gptq_codes(list(weights.values()), scale, zero_point, fmt, feedback)
-        stored |= {f"{role}.codes": part for role, part in zip(weights, codes, strict=True)}
+        stored |= {f"{key}.codes": part for key, part in zip(weights, codes, strict=True)}
     return stored
 
 
-def _calibrated_scales(
-    smoothed: Smoothed, statistics: Statistics, arch: Architecture, plan: Plan, index: int
+def _input_scales(
+    smoothed: Smoothed, statistics: Statistics, layout: BlockLayout, plan: Plan, index: int
 ) -> Tensors:
-    """Smoothing kept the block's function, so the new ranges are the old ones over the scales."""
+    """Smoothing kept the block's function, so the new ranges are the old ones over its scales."""
     stored = {}
-    for site in arch.family.sites:
-        for role in site.consumers:
-            if (fmt := plan.layer(index, role).input) and fmt.per == "static":
-                searched = plan.alpha is None and site.name in smoothed.alphas
-                ranges = input_range(statistics.sites[site.name], fmt, searched)
-                peak = (ranges / smoothed.scales.get(site.name, 1.0)).max()
-                stored[f"{role}.input_scale"] = scale_for(peak, fmt.number).reshape(1)
-    # Servers run a block's FP8 experts as one kernel, which takes the largest input scale.
-    downs = stored.keys() & {f"expert{n}_down.input_scale" for n in range(arch.family.experts)}
-    if downs and plan.feed_forward.input and plan.feed_forward.input.number == "fp8":
-        largest = torch.stack([stored[name] for name in downs]).amax(0)
-        stored |= {name: largest.clone() for name in sorted(downs)}
-    if plan.kv_cache:
-        assert statistics.k_absmax is not None and statistics.v_absmax is not None
-        values = statistics.v_absmax.flatten()
-        values = values if smoothed.v_scales is None else values / smoothed.v_scales
-        peaks = {"k_scale": statistics.k_absmax.max(), "v_scale": values.max()}
-        for name, peak in peaks.items():
-            peak = torch.maximum(*peaks.values()) if plan.shared_kv_scale else peak
-            stored[name] = scale_for(peak, plan.kv_cache).reshape(1)
+    for site in layout.sites:
+        for linear in layout.consumers(site):
+            if (fmt := plan.layer(index, linear).input) is None or fmt.per != "static":
+                continue
+            peaks = []
+            for key in layout.site_keys(site):
+                searched = plan.alpha is None and key in smoothed.alphas
+                ranges = input_range(statistics.sites[key], fmt, searched)
+                peaks.append((ranges / smoothed.scales.get(key, 1.0)).max())
+            scales = scale_for(torch.stack(peaks), fmt.codes)[:, None]
+            # Servers run a block's FP8 experts as one kernel, which takes the largest input scale.
+            scales = scales.amax(0) if fmt.codes.label == "float" else scales
+            for key, scale in zip(linear.keys, scales.expand(len(linear.keys), 1), strict=True):
+                stored[f"{key}.input_scale"] = scale.clone()
     return stored
+
+
+def _cache_scales(smoothed: Smoothed, statistics: Statistics, plan: Plan) -> Tensors:
+    if not plan.kv_cache:
+        return {}
+    assert statistics.k_absmax is not None and statistics.v_absmax is not None
+    values = statistics.v_absmax.flatten()
+    values = values if smoothed.v_scales is None else values / smoothed.v_scales
+    peaks = {"k_scale": statistics.k_absmax.max(), "v_scale": values.max()}
+    if plan.shared_kv_scale:
+        peaks = dict.fromkeys(peaks, torch.maximum(*peaks.values()))
+    return {name: scale_for(p, NUMBERS[plan.kv_cache]).reshape(1) for name, p in peaks.items()}

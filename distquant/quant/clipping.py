@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from distquant.quant.plan import WeightFormat
-from distquant.quant.rounding import code_range, nearest_codes
 
 # Of the scale at which a group's extreme is the last code.
 _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
@@ -22,14 +21,13 @@ def searched_scale(weight: Tensor, fmt: WeightFormat, power: Tensor | None) -> T
 
 def _search(weight: Tensor, fmt: WeightFormat, power: Tensor | None) -> Tensor:
     grouped = weight.unflatten(1, (-1, fmt.group_size))
-    lowest, highest = code_range(fmt)
-    unclipped = torch.maximum(grouped.amax(2) / highest, grouped.amin(2) / lowest)
+    unclipped = torch.maximum(grouped.amax(2) / fmt.codes.largest, grouped.amin(2) / fmt.lowest)
     half = torch.finfo(torch.float16)
     scales = unclipped * unclipped.new_tensor(_RATIOS)[:, None, None]
     scales = scales.clamp(half.tiny * half.eps, half.max).half().float()
     errors = []
     for scale in scales[..., None]:
-        error = nearest_codes(grouped / scale, fmt).mul_(scale).sub_(grouped).square_()
+        error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped).square_()
         errors.append((error if power is None else error.mul_(power.view(error.shape[1:]))).sum(2))
     best = scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
     return torch.where(unclipped == 0, 1.0, best)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from distquant.model.architecture import Architecture
+from distquant.model.layout import BlockLayout, Linear
 from distquant.quant.block import Block
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
@@ -30,43 +30,35 @@ def diagnose(
     block: Block,
     smoothed: Smoothed,
     statistics: Statistics,
-    arch: Architecture,
+    layout: BlockLayout,
     plan: Plan,
     index: int,
 ) -> dict[str, SiteDiagnosis]:
-    found = {}
-    for site in arch.family.sites:
-        if (seen := statistics.sites.get(site.name)) is None:
-            continue
-        scales = smoothed.scales.get(site.name, 1.0)
+    found, exact = {}, layout.unstacked(smoothed.tensors)
+
+    def measure(key: str, fed: dict[str, Linear]) -> SiteDiagnosis:
+        seen, scales = statistics.sites[key], smoothed.scales.get(key, 1.0)
         rows = seen.rows[:: max(1, len(seen.rows) // _ROWS)].float() / scales
         noise = signal = 0.0
-        for role in site.consumers if len(rows) else ():
-            weight, fmt = block.weights[role], plan.layer(index, role).input
+        for name, linear in fed.items() if len(rows) else ():
+            weight, fmt = block.weights[name], plan.layer(index, linear).input
             scale = None if weight.input_scale is None else weight.input_scale.to(rows.device)
-            want = rows @ smoothed.tensors[f"{role}.weight"].float().T
+            want = rows @ exact[f"{name}.weight"].float().T
             got = (round_input(rows, fmt, scale) if fmt else rows) @ weight.floats().to(rows).T
-            noise, signal = (
-                noise + float((got - want).square().sum()),
-                signal + float(want.square().sum()),
+            noise += float((got - want).square().sum())
+            signal += float(want.square().sum())
+        error, alpha = (noise / signal) ** 0.5 if signal else None, smoothed.alphas.get(key)
+        return SiteDiagnosis(error, alpha, _spread(seen.peak), _spread(seen.peak / scales))
+
+    for site in layout.sites:
+        each = [measure(k, fed) for k, fed in layout.fed_by(site).items() if k in statistics.sites]
+        if each and site.per_expert:  # the worst stands for them all, as there may be hundreds
+            worst = max(each, key=lambda diagnosis: diagnosis.error or 0)
+            found[f"worst {site.title}"] = replace(
+                worst, idle_experts=statistics.idle_experts(layout)
             )
-        found[site.name] = SiteDiagnosis(
-            (noise / signal) ** 0.5 if signal else None,
-            smoothed.alphas.get(site.name),
-            _spread(seen.peak),
-            _spread(seen.peak / scales),
-        )
-    return _experts_as_one(found, statistics, arch)
-
-
-def _experts_as_one(
-    found: dict[str, SiteDiagnosis], statistics: Statistics, arch: Architecture
-) -> dict[str, SiteDiagnosis]:
-    """The worst stands for them all: there may be hundreds."""
-    sites = arch.family.sites
-    if inner := [found.pop(s.name) for s in sites if s.expert is not None and s.name in found]:
-        worst = max(inner, key=lambda diagnosis: diagnosis.error or 0)
-        found["worst expert_out"] = replace(worst, idle_experts=statistics.idle_experts(sites))
+        elif each:
+            found[site.name] = each[0]
     return found
 
 

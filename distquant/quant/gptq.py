@@ -1,4 +1,5 @@
-"""GPTQ: each column of a matrix is rounded so as to cancel the output error of those before it.
+"""GPTQ (Frantar et al., 2022, arXiv 2210.17323): each column of a matrix is rounded so as to
+cancel the output error of the columns that were rounded before it.
 
 Scales are fixed beforehand, so the order of the columns leaves no trace in the result.
 """
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from distquant.model.kernels import linear
 from distquant.quant.plan import WeightFormat
-from distquant.quant.rounding import CODE_TYPES, nearest_codes
 
 # Added to the diagonal of the inputs' correlations. The later ones rescue a failed factorization.
 _DAMPINGS = (0.1, 1.0)
@@ -92,7 +92,7 @@ def gptq_codes(
     zeros = None if zero_point is None else zero_point.t().contiguous().unbind()
     # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
     columns = torch.cat([w.t().contiguous() for w in weights], 1).index_select(0, order).float()
-    codes = torch.empty_like(columns, dtype=CODE_TYPES[fmt.number])
+    codes, number, lowest = torch.empty_like(columns, dtype=fmt.codes.dtype), fmt.codes, fmt.lowest
     for end in range(width, 0, -_COLUMNS):
         start = max(end - _COLUMNS, 0)
         shares, errors = feedback.shares[start:end], columns[start:end]
@@ -102,7 +102,7 @@ def gptq_codes(
         for i in reversed(range(end - start)):
             target, group = targets[i], groups[start + i]
             target.addmv_(errors[i + 1 :].t(), shares[i, start + i + 1 : end]).div_(steps[group])
-            nearest_codes(target if zeros is None else target.add_(zeros[group]), fmt)
+            number.nearest(target if zeros is None else target.add_(zeros[group]), lowest)
             errors[i].addcmul_(
                 target if zeros is None else target - zeros[group], steps[group], value=-1
             )

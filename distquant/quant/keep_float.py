@@ -3,15 +3,29 @@
 import logging
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.quant.plan import FLOAT, Plan, fused_with
+from distquant.model.layout import Linear, keyed
+from distquant.quant.plan import FLOAT, Plan
 
 log = logging.getLogger(__name__)
 
-Group = tuple[str, ...]  # layers that are spared together, such as ("3.gate", "3.up")
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that are spared together: those that a server fuses, or all of a block's experts."""
+
+    block: int
+    linears: tuple[Linear, ...]
+
+    @property
+    def layers(self) -> list[str]:
+        """As a plan lists them, such as `3.gate` and `3.up`."""
+        return [f"{self.block}.{key}" for key in keyed(self.linears)]
+
 
 _AUTO = re.compile(r"\s*auto\s*(?:[:=]\s*(.*?)\s*)?", re.IGNORECASE)
 
@@ -35,43 +49,36 @@ def log_widening(patterns: Iterable[str], arch: Architecture) -> None:
         more = f" and {len(added) - 2} more" if len(added) > 2 else ""
         log.info(
             "--keep-float also spares %s%s: servers fuse them with the layers that you named.",
-            ", ".join(module_name(layer, arch) for layer in added[:2]),
+            ", ".join(map(_module_names(arch).__getitem__, added[:2])),
             more,
         )
 
 
 def whole_groups(layers: Iterable[str], arch: Architecture) -> tuple[str, ...]:
     """In the model's order, so that the same layers always make the same plan."""
-    return tuple(layer for group in groups_of(layers, arch) for layer in group)
+    return tuple(layer for group in groups_of(layers, arch) for layer in group.layers)
 
 
 def groups_of(layers: Iterable[str], arch: Architecture) -> list[Group]:
     wanted = set(layers)
-    return [g for block in range(arch.blocks) for g in block_groups(arch, block) if wanted & set(g)]
+    return [group for group in all_groups(arch) if wanted and wanted.intersection(group.layers)]
 
 
-def block_groups(arch: Architecture, block: int) -> list[Group]:
-    """Servers run all of a block's experts as one layer."""
-    groups: dict[object, list[str]] = {}
-    for role in arch.family.roles:
-        key = "experts" if role.startswith("expert") else fused_with(role)
-        groups.setdefault(key, []).append(f"{block}.{role}")
-    return [tuple(group) for group in groups.values()]
+def all_groups(arch: Architecture) -> list[Group]:
+    groups: dict[tuple[int, object], list[Linear]] = {}
+    for block, linear in arch.linears():
+        groups.setdefault((block, linear.experts or linear.fused_group), []).append(linear)
+    return [Group(block, tuple(linears)) for (block, _), linears in groups.items()]
 
 
-def quantized_groups(plan: Plan, arch: Architecture, blocks: Iterable[int]) -> list[Group]:
-    return [
-        group
-        for block in blocks
-        for group in block_groups(arch, block)
-        if any(plan.layer(block, role_of(layer)) != FLOAT for layer in group)
-    ]
+def quantized_groups(plan: Plan, arch: Architecture) -> list[Group]:
+    return [g for g in all_groups(arch) if plan.layer(g.block, g.linears[0]) != FLOAT]
 
 
 def trial_layers(plan: Plan, arch: Architecture, count: int) -> list[str]:
     """Layers that `auto:count` might choose, to ask the target about before they are known:
     one group of each kind, from different blocks."""
-    groups = quantized_groups(plan, arch, range(arch.blocks))
+    groups = quantized_groups(plan, arch)
     if count >= len(groups):
         raise UserError(
             f"--keep-float auto:{count} would leave nothing to quantize: `{plan.recipe}` has "
@@ -79,40 +86,39 @@ def trial_layers(plan: Plan, arch: Architecture, count: int) -> list[str]:
         )
     kinds: dict[str, list[Group]] = {}
     for group in groups:
-        kinds.setdefault(role_of(group[0]), []).append(group)
+        kinds.setdefault(group.linears[0].role, []).append(group)
     picks = [alike[turn % len(alike)] for turn, alike in enumerate(kinds.values())]
-    return [layer for group in picks[: len(groups) - 1] for layer in group]
+    return [layer for group in picks[: len(groups) - 1] for layer in group.layers]
 
 
 def most_harmful(plan: Plan, arch: Architecture, harm: dict[str, float], count: int) -> list[str]:
     """`harm` goes by each group's first layer. Groups that are float already don't count."""
-    groups = quantized_groups(plan, arch, range(arch.blocks))
-    chosen = sorted(groups, key=lambda group: -harm[group[0]])[:count]
-    modules = (list(dict.fromkeys(module_name(n, arch) for n in group)) for group in chosen)
+    chosen = sorted(quantized_groups(plan, arch), key=lambda group: -harm[group.layers[0]])[:count]
+    module_names = _module_names(arch)
+    modules = (list(dict.fromkeys(module_names[n] for n in group.layers)) for group in chosen)
     names = (" + ".join(m if len(m) <= 3 else [m[0], f"{len(m) - 1} more"]) for m in modules)
     log.info("%s keeps in float, most harmful first: %s", plan.recipe, ", ".join(names))
-    return [layer for group in chosen for layer in group]
+    return [layer for group in chosen for layer in group.layers]
 
 
-def role_of(layer: str) -> str:
-    return layer.partition(".")[2]
-
-
-def module_name(layer: str, arch: Architecture) -> str:
-    block, _, role = layer.partition(".")
-    return arch.family.stored_name(f"{arch.family.blocks}.{block}.{arch.family.module_of(role)}")
+def _module_names(arch: Architecture) -> dict[str, str]:
+    """A plan's name for each matrix -> the checkpoint's."""
+    return {
+        f"{block}.{key}": arch.stored_name(block, module)
+        for block, layout in enumerate(arch.layouts)
+        for module, keys, _ in layout.stored_modules()
+        for key in keys
+    }
 
 
 def _matches(pattern: str, arch: Architecture) -> list[str]:
     """A pattern may leave off the start of a name, and may name a module that holds layers."""
     if _AUTO.fullmatch(pattern):
         return []
-    glob = pattern.strip().lower().removesuffix(".weight").strip(".")
-    layers = [f"{block}.{role}" for block in range(arch.blocks) for role in arch.family.roles]
-    dotted = {layer: f".{module_name(layer, arch).lower()}." for layer in layers}
-    if found := [layer for layer in layers if fnmatchcase(dotted[layer], f"*.{glob}.*")]:
+    glob, names = pattern.strip().lower().removesuffix(".weight").strip("."), _module_names(arch)
+    if found := [n for n in names if fnmatchcase(f".{names[n].lower()}.", f"*.{glob}.*")]:
         return found
-    first, last = (module_name(layer, arch) for layer in (layers[0], layers[-1]))
+    first, *_, last = names.values()
     raise UserError(
         f"--keep-float `{pattern}` matches no linear layer of the blocks, which run from {first} "
         f"to {last}. Give one name, its end ({last.rpartition('.')[2]}), a glob with *, or auto:N. "

@@ -3,22 +3,21 @@
 Imports no torch, so that the command line can list recipes at once.
 """
 
+from __future__ import annotations
+
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-Number = Literal["fp8", "int8", "int4"]
-Rounding = Literal["nearest", "gptq"]
+from distquant.errors import UserError
+from distquant.quant.numbers import NUMBERS, ROUNDING_METHODS, Number, RoundingMethod, check_known
+
+if TYPE_CHECKING:
+    from distquant.model.layout import Linear
+
 Smoothing = Literal["all", "norms", "none"]
-
-ATTENTION_ROLES = ("q", "k", "v", "o")
-# Servers run each of these groups as one matrix product.
-FUSED_GROUPS = (("q", "k", "v"), ("gate", "up"))
-
-
-def fused_with(role: str) -> tuple[str, ...]:
-    """The group that a layer runs in, itself included. Each expert has groups of its own."""
-    expert, bar, own = role.rpartition("_")
-    return tuple(expert + bar + r for r in next((g for g in FUSED_GROUPS if own in g), (own,)))
+WeightGranularity = Literal["tensor", "fused", "channel", "group"]
+InputGranularity = Literal["static", "token", "call"]
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,33 @@ class WeightFormat:
     greatest, so each scale has a zero point. It is for `channel` and `group` only.
     """
 
-    number: Number
-    per: Literal["tensor", "fused", "channel", "group"]
+    number: str
+    per: WeightGranularity
     group_size: int | None = None
     asymmetric: bool = False
 
+    def __post_init__(self) -> None:
+        check_known("number", self.number, NUMBERS)
+        check_known("per", self.per, get_args(WeightGranularity))
+        if (self.per == "group") != bool(self.group_size):
+            raise UserError('`group_size` and per="group" go together. Give both, or neither.')
+
+    @property
+    def codes(self) -> Number:
+        return NUMBERS[self.number]
+
     @property
     def torch_rule(self) -> bool:
-        """One INT8 scale for whole matrices is found and applied as by `quantize_dynamic`."""
-        return self.number == "int8" and self.per in ("tensor", "fused")
+        return self.codes.torch_rule and self.per in ("tensor", "fused")
 
     @property
     def searched(self) -> bool:
-        """In blocks, the scales of symmetric 4-bit groups are searched; see clipping.py."""
-        return self.number == "int4" and self.per == "group" and not self.asymmetric
+        return self.codes.searched_groups and self.per == "group" and not self.asymmetric
+
+    @property
+    def lowest(self) -> float:
+        """The least code. Symmetric integers leave theirs unused, but these rules take it."""
+        return -self.codes.largest - (self.torch_rule or self.asymmetric or self.searched)
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,18 @@ class InputFormat:
     """Rounding of a layer's input, with a scale that is calibrated (`static`) or found at run
     time for each `token` or each `call`."""
 
-    number: Number
-    per: Literal["static", "token", "call"]
+    number: str
+    per: InputGranularity
     headroom: float = 1.0  # a static scale covers this multiple of the seen range; see ranges.py
     ceiling: float | None = None  # a token's scale covers at most this, and the rest saturates
+
+    def __post_init__(self) -> None:
+        check_known("number", self.number, NUMBERS)
+        check_known("per", self.per, get_args(InputGranularity))
+
+    @property
+    def codes(self) -> Number:
+        return NUMBERS[self.number]
 
 
 @dataclass(frozen=True)
@@ -68,39 +88,62 @@ class LayerFormat:
     weight: WeightFormat | None = None
     input: InputFormat | None = None
 
+    @property
+    def scheme(self) -> LayerFormat:
+        """What a consumer must understand, and so what a writer has a label for: the format, with
+        any group size and any headroom taken as the usual one."""
+        weight, inputs = self.weight, self.input
+        if weight and weight.group_size:
+            weight = replace(weight, group_size=GROUP_SIZE)
+        return LayerFormat(weight, inputs and replace(inputs, headroom=1.0))
 
+
+GROUP_SIZE = 64
+INT8_ROWS = WeightFormat("int8", "channel")
 FLOAT = LayerFormat()
+FP8 = LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))
+FP8_DYNAMIC = LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))
+INT8 = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
+INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
+INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
+W8 = LayerFormat(INT8_ROWS)
+W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
 
 
 @dataclass(frozen=True)
 class Recipe:
     layer: LayerFormat
     smooth: Smoothing = "none"
-    rounding: Rounding = "nearest"
+    rounding: str = "nearest"
+
+    def __post_init__(self) -> None:
+        check_known("smooth", self.smooth, get_args(Smoothing))
+        check_known("rounding", self.rounding, ROUNDING_METHODS)
 
 
-INT8_ROWS = WeightFormat("int8", "channel")
-
-RECIPES = {
-    "fp8": Recipe(LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))),
-    "fp8-dynamic": Recipe(LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))),
-    "int8": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "token")), "all"),
+BUILT_IN = {
+    "fp8": Recipe(FP8),
+    "fp8-dynamic": Recipe(FP8_DYNAMIC),
+    "int8": Recipe(INT8, "all"),
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
-    "int8-npu": Recipe(
-        LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call")), "all"
-    ),
-    "w8": Recipe(LayerFormat(INT8_ROWS)),
-    "w4": Recipe(LayerFormat(WeightFormat("int4", "group", 64)), "all"),
+    "int8-npu": Recipe(INT8_NPU, "all"),
+    "w8": Recipe(W8),
+    "w4": Recipe(W4, "all"),
     "float": Recipe(FLOAT),
 }
-BUILT_IN = tuple(RECIPES)
+RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one
+SCHEME_NAMES = {recipe.layer.scheme: name for name, recipe in BUILT_IN.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All that a result depends on, besides the model and its statistics."""
+    """All that a result depends on, besides the model and its statistics.
 
-    recipe: str  # a built-in one, wherever the stored form is the same
+    Stored runs name their results by a hash of `to_json`, so it must leave out any field that is
+    added here while that field has its default.
+    """
+
+    recipe: str  # a built-in one, wherever the scheme is the same
     alias: str | None = None  # the name of the added recipe that then stands behind it
     attention: LayerFormat
     feed_forward: LayerFormat
@@ -108,28 +151,45 @@ class Plan:
     head: LayerFormat = FLOAT
     float_blocks: tuple[int, ...] = ()
     float_layers: tuple[str, ...] = ()  # such as `11.down`; always whole fused groups
-    rounding: Rounding = "nearest"
+    rounding: str = "nearest"
     smooth: Smoothing = "none"
     alpha: float | None = None  # None: chosen per site
     explicit_smoothers: bool = False  # the target can divide an input by a vector
-    rounded_by_target: bool = False  # the target rounds by itself, so units keep float weights
-    kv_cache: Number | None = None
+    rounded_by_target: bool = False  # the target rounds by itself, so blocks keep float weights
+    kv_cache: str | None = None  # a number format
     shared_kv_scale: bool = False  # the target has one scale for both K and V
+
+    def __post_init__(self) -> None:
+        check_known("rounding", self.rounding, ROUNDING_METHODS)
+        if self.kv_cache:
+            check_known("kv_cache", self.kv_cache, NUMBERS)
+
+    @property
+    def method(self) -> RoundingMethod:
+        return ROUNDING_METHODS[self.rounding]
 
     @property
     def name(self) -> str:
         return self.alias or self.recipe
 
-    def layer(self, block: int, role: str) -> LayerFormat:
-        if block in self.float_blocks or f"{block}.{role}" in self.float_layers:
+    def layer(self, block: int, linear: Linear) -> LayerFormat:
+        if block in self.float_blocks or self.spares(block, linear):
             return FLOAT
-        return self.attention if role in ATTENTION_ROLES else self.feed_forward
+        return self.attention if linear.kind == "attention" else self.feed_forward
+
+    def spares(self, block: int, linear: Linear) -> bool:
+        """Whether --keep-float leaves this layer in float."""
+        return f"{block}.{linear.keys[0]}" in self._spared
+
+    @cached_property
+    def _spared(self) -> frozenset[str]:
+        return frozenset(self.float_layers)
 
     @property
     def needs_statistics(self) -> bool:
         inputs = (self.attention.input, self.feed_forward.input)
         static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
-        searched = self.smooth != "none" or self.rounding == "gptq"
+        searched = self.smooth != "none" or self.method.needs_hessians
         return static or searched or self.kv_cache is not None
 
     def describe(self) -> str:
@@ -138,8 +198,8 @@ class Plan:
             parts.append(
                 f"smooth {self.smooth}, alpha {'auto' if self.alpha is None else self.alpha}"
             )
-        if self.rounding == "gptq":
-            parts.append("GPTQ")
+        if self.method.label:
+            parts.append(self.method.label)
         if self.float_layers:
             parts.append(f"{len(self.float_layers)} layers in float")
         if self.kv_cache:
@@ -150,7 +210,7 @@ class Plan:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Plan":
+    def from_json(cls, stored: dict[str, Any]) -> Plan:
         def weight(fields: dict[str, Any] | None) -> WeightFormat | None:
             return WeightFormat(**fields) if fields else None
 
@@ -169,20 +229,23 @@ class Plan:
         )
 
 
+FLOAT_PLAN = Plan(recipe="float", attention=FLOAT, feed_forward=FLOAT)
+
+
 def recipe_plan(
     name: str,
     smooth: Smoothing | None = None,
     alpha: float | None = None,
-    kv_cache: Number | None = None,
-    group_size: int = 64,
-    rounding: Rounding | None = None,
+    kv_cache: str | None = None,
+    group_size: int = GROUP_SIZE,
+    rounding: str | None = None,
 ) -> Plan:
     """The plan that a recipe asks for, before a target has had its say."""
     recipe = RECIPES[name]
     smooth, layer = smooth or recipe.smooth, recipe.layer
-    if name in BUILT_IN and layer.weight and layer.weight.per == "group":
+    if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.group_size:
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
-    known = next((n for n in BUILT_IN if _stored_form(RECIPES[n]) == _stored_form(recipe)), name)
+    known = SCHEME_NAMES.get(layer.scheme, name)
     return Plan(
         recipe=known,
         alias=None if known == name else name,
@@ -193,9 +256,3 @@ def recipe_plan(
         alpha=None if smooth == "none" else alpha,
         kv_cache=kv_cache,
     )
-
-
-def _stored_form(recipe: Recipe) -> tuple[WeightFormat | None, InputFormat | None]:
-    """What a consumer must understand: all but the group size and the headroom."""
-    weight, inputs = recipe.layer.weight, recipe.layer.input
-    return weight and replace(weight, group_size=None), inputs and replace(inputs, headroom=1.0)

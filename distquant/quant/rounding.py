@@ -1,4 +1,4 @@
-"""The number formats. A real value is `code * scale`, less `zero_point * scale` if there is one.
+"""Rounding to nearest. A real value is `code * scale`, less `zero_point * scale` if there is one.
 
 Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
 Zero points form the same grid. They are float32 too, and not whole numbers.
@@ -7,10 +7,8 @@ Zero points form the same grid. They are float32 too, and not whole numbers.
 import torch
 from torch import Tensor
 
-from distquant.quant.plan import InputFormat, Number, WeightFormat
-
-LARGEST_CODE = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
-CODE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.int8}
+from distquant.quant.numbers import Number
+from distquant.quant.plan import InputFormat, WeightFormat
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
@@ -20,43 +18,28 @@ def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = Fals
 
 def scale_for(peak: Tensor, number: Number) -> Tensor:
     """The scale that maps `peak` to the largest code; 1 where all values are zero."""
-    scale = (peak / LARGEST_CODE[number]).clamp(min=torch.finfo(torch.float32).tiny)
+    scale = (peak / number.largest).clamp(min=torch.finfo(torch.float32).tiny)
     return torch.where(peak == 0, 1.0, scale)
 
 
 def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
     """`peak` is the largest magnitude under a scale that covers more than `weight` alone."""
     if fmt.per == "channel":
-        return scale_for(absmax(weight, 1, keepdim=True), fmt.number)
+        return scale_for(absmax(weight, 1, keepdim=True), fmt.codes)
     if fmt.per == "group":
-        scale = scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.number)
-        # 4-bit kernels keep their many scales in float16.
-        return _up_to_float16(scale) if fmt.number == "int4" else scale
+        scale = scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.codes)
+        return _up_to_float16(scale) if fmt.codes.searched_groups else scale
     peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
     if fmt.torch_rule:
         return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)
-    return scale_for(peak, fmt.number)
-
-
-def code_range(fmt: WeightFormat) -> tuple[float, float]:
-    highest = LARGEST_CODE[fmt.number]
-    whole = fmt.torch_rule or fmt.asymmetric or fmt.searched
-    return -highest - whole, highest
-
-
-def nearest_codes(scaled: Tensor, fmt: WeightFormat) -> Tensor:
-    """In place, and still as floats."""
-    scaled.clamp_(*code_range(fmt))
-    return scaled.copy_(scaled.to(CODE_TYPES["fp8"])) if fmt.number == "fp8" else scaled.round_()
+    return scale_for(peak, fmt.codes)
 
 
 def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
     grouped = weight.unflatten(1, (scale.shape[1], -1))
     # torch multiplies by the reciprocal, which rounds some ties apart.
     scaled = grouped * (1 / scale[..., None]) if fmt.torch_rule else grouped / scale[..., None]
-    if fmt.number != "fp8":  # which the cast rounds
-        scaled.round_()
-    return scaled.clamp_(*code_range(fmt)).flatten(1).to(CODE_TYPES[fmt.number])
+    return fmt.codes.saturated(scaled, fmt.lowest).flatten(1).to(fmt.codes.dtype)
 
 
 def quantize(
@@ -83,43 +66,34 @@ def round_weight(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
 
 def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
     """The nearest values that `number` can hold at this scale, in the type of `values`."""
-    codes = _to_codes(values.float() / scale, number)
-    if number == "fp8":
-        codes = codes.to(CODE_TYPES[number]).float()
-    return codes.mul_(scale).to(values.dtype)
+    return number.nearest(values.float() / scale).mul_(scale).to(values.dtype)
 
 
 def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -> Tensor:
     """Round [..., tokens, channels] as a server would before the matrix product."""
     if fmt.per == "token":
         peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
-        return round_to(inputs, scale_for(peak, fmt.number), fmt.number)
+        return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
     if fmt.per == "call":  # AMD's rule: one sequence a call, and 128 steps to its peak
         step = (absmax(inputs, (-2, -1), True) / 128).clamp(min=torch.finfo(torch.float32).tiny)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
     assert static_scale is not None
-    return round_to(inputs, static_scale, fmt.number)
+    return round_to(inputs, static_scale, fmt.codes)
 
 
 def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:
     """The operations and their order are those of MediaPipe's converter."""
     grouped = weight.unflatten(1, (-1, fmt.group_size or weight.shape[1]))
     least, greatest = grouped.amin(2).float(), grouped.amax(2).float()
-    lowest, highest = code_range(fmt)
+    lowest, highest = fmt.lowest, fmt.codes.largest
     scale = (greatest - least) / (highest - lowest)
     scale = torch.where(scale < torch.finfo(torch.float32).tiny, 1.0, scale)
     zero_point = lowest - least / scale
-    codes = (grouped / scale[..., None]).add_(zero_point[..., None]).round_()
-    return codes.clamp_(lowest, highest).flatten(1).to(torch.int8), scale, zero_point
+    codes = (grouped / scale[..., None]).add_(zero_point[..., None])
+    return fmt.codes.saturated(codes, lowest).flatten(1).to(fmt.codes.dtype), scale, zero_point
 
 
 def _up_to_float16(scale: Tensor) -> Tensor:
     """Rounding down would clip the largest weight."""
     near = scale.half()
     return torch.where(near < scale, near.nextafter(torch.full_like(near, torch.inf)), near).float()
-
-
-def _to_codes(scaled: Tensor, number: Number) -> Tensor:
-    """In place. FP8 is only clamped here: the cast rounds it, but would overflow to NaN."""
-    limit = LARGEST_CODE[number]
-    return (scaled if number == "fp8" else scaled.round_()).clamp_(-limit, limit)

@@ -1,12 +1,11 @@
 """What one float pass records about a block. Everything stays on the device until it is saved."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
-from distquant.model.families import Site
+from distquant.model.layout import BlockLayout
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
 from distquant.quant.rounding import absmax
 
@@ -45,9 +44,10 @@ class Statistics:
     v_absmax: Tensor | None = None
     probe: Tensor | None = None  # [1, tokens, width]: a short input to the block
 
-    def idle_experts(self, sites: Iterable[Site]) -> list[int]:
+    def idle_experts(self, layout: BlockLayout) -> list[int]:
         """Those that no token reached. Imported maxima, which have no rows, don't tell."""
-        inner = [(s.expert, self.sites.get(s.name)) for s in sites if s.expert is not None]
+        keys = (key for site in layout.sites if site.per_expert for key in layout.site_keys(site))
+        inner = enumerate(map(self.sites.get, keys))
         sampled = [(number, seen) for number, seen in inner if seen and len(seen.rows)]
         return [n for n, seen in sampled if not (seen.tokens or seen.first_absmax.any())]
 
@@ -58,7 +58,10 @@ class Statistics:
         return tensors
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Statistics":
+    def from_tensors(
+        cls, tensors: dict[str, Tensor], device: torch.device | None = None
+    ) -> "Statistics":
+        tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
         names = [field.name for field in fields(SiteStatistics)]
         sites = {
             site: SiteStatistics(*(tensors[f"{site}.{name}"] for name in names))

@@ -1,5 +1,6 @@
 """SmoothQuant's own statistics file: each linear module's path -> its input channels' maxima."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -7,9 +8,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from distquant.errors import UserError
-from distquant.model.architecture import Architecture, Tensors
-from distquant.model.formats.checkpoint import open_file
-from distquant.model.source import ALL_ROWS
+from distquant.model.architecture import Architecture
+from distquant.model.families import Site
+from distquant.model.formats.checkpoint import ALL_ROWS, open_file
+from distquant.model.layout import Tensors, numbered
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooths
 from distquant.quant.statistics import HEAD_SITE, PROBE_TOKENS, SiteStatistics, Statistics
@@ -17,14 +19,14 @@ from distquant.store.run import statistics_file
 
 
 def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
-    family = arch.family
     scales: Tensors = {}
-    for index in range(arch.blocks):
-        for site in family.sites:
-            peak = _stored_peak(run_folder, index, site.name)
-            modules = [family.watched_at(site), *map(family.module_of, site.consumers)]
-            scales |= {_path(arch, index, module): peak for module in modules}
-    return scales | {family.outer["head"]: _stored_peak(run_folder, arch.blocks, HEAD_SITE)}
+    for index, layout in enumerate(arch.layouts):
+        modules = {key: module for module, keys, _ in layout.stored_modules() for key in keys}
+        for site, key, watched in _inputs(arch, index):
+            peak = _stored_peak(run_folder, index, key)
+            fed = (arch.stored_name(index, modules[name]) for name in layout.fed_by(site)[key])
+            scales |= dict.fromkeys((watched, *fed), peak)
+    return scales | {arch.family.outer["head"]: _stored_peak(run_folder, arch.blocks, HEAD_SITE)}
 
 
 def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensors:
@@ -35,7 +37,7 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
         raise UserError(
             "--act-scales holds no K and V ranges. For --kv-cache, calibrate on --data."
         )
-    if any(plan.rounding == "gptq" for plan in plans):
+    if any(plan.method.needs_hessians for plan in plans):
         raise UserError(
             "--act-scales holds only maxima, and GPTQ needs text. Calibrate on --data, or use "
             "--rounding nearest."
@@ -43,14 +45,12 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
     scales = {
         name: stored.read(ALL_ROWS).float().clone() for name, stored in open_file(path).items()
     }
-    for index in range(arch.blocks):
-        for site in arch.family.sites:
-            role = site.consumers[0]
-            module = _path(arch, index, arch.family.watched_at(site))
-            inputs = [plan.layer(index, role).input for plan in plans]
+    for index, layout in enumerate(arch.layouts):
+        for site, _, module in _inputs(arch, index):
+            inputs = [plan.layer(index, layout.consumers(site)[0]).input for plan in plans]
             needed = any(smooths(site, plan) for plan in plans)
             if module in scales:
-                _check_vector(scales[module], arch.input_width(role), f"{path}: {module}")
+                _check_vector(scales[module], layout.channels(site), f"{path}: {module}")
             elif needed or any(fmt and fmt.per == "static" for fmt in inputs):
                 raise UserError(f"{path} has no entry for {module}. Use this model's own file.")
     return scales
@@ -59,12 +59,14 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
 def to_statistics(scales: Tensors, arch: Architecture, index: int) -> Statistics:
     """Maxima alone, which serve a fixed alpha. Any input will do to check a fold."""
     sites = {}
-    for site in arch.family.sites:
-        if (peak := scales.get(_path(arch, index, arch.family.watched_at(site)))) is not None:
+    for _, key, module in _inputs(arch, index) if index < arch.blocks else ():
+        if (peak := scales.get(module)) is not None:
             zeros, no_rows = torch.zeros_like(peak), torch.empty(0, len(peak))
-            sites[site.name] = SiteStatistics(peak, zeros, no_rows, zeros, no_rows, torch.tensor(0))
+            sites[key] = SiteStatistics(peak, zeros, no_rows, zeros, no_rows, torch.tensor(0))
     generator = torch.Generator().manual_seed(index)
-    return Statistics(sites, probe=torch.randn(1, PROBE_TOKENS, arch.width, generator=generator))
+    return Statistics(
+        sites, probe=torch.randn(1, PROBE_TOKENS, arch.hidden_size, generator=generator)
+    )
 
 
 def _check_vector(vector: Tensor, width: int, where: str) -> None:
@@ -78,10 +80,15 @@ def _check_vector(vector: Tensor, width: int, where: str) -> None:
         )
 
 
-def _path(arch: Architecture, index: int, module: str) -> str:
-    return arch.family.stored_name(f"{arch.family.blocks}.{index}.{module}")
-
-
 def _stored_peak(run_folder: Path, position: int, site: str) -> Tensor:
     with safe_open(run_folder / statistics_file(position), "pt") as file:
         return torch.maximum(*(file.get_tensor(f"{site}.{n}") for n in ("absmax", "first_absmax")))
+
+
+def _inputs(arch: Architecture, index: int) -> Iterator[tuple[Site, str, str]]:
+    """Each site, the name of its statistics, and the module that the file lists them under."""
+    layout = arch.block(index)
+    for site in layout.sites:
+        modules = numbered(layout.watched_at(site), layout.experts)
+        for key, module in zip(layout.site_keys(site), modules, strict=True):
+            yield site, key, arch.stored_name(index, module)

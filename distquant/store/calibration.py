@@ -12,7 +12,7 @@ from distquant.base.files import atomic, checksum, readers_of, restrict
 from distquant.base.tensorfile import save_tensors
 from distquant.config import DataOptions
 from distquant.errors import UserError
-from distquant.model.architecture import Tensors
+from distquant.model.layout import Tensors
 from distquant.model.source import Source
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.quant.plan import Plan
@@ -53,12 +53,12 @@ def choose_calibration(
     """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
     settings = data.settings_of(options)
     on_the_hub = all(data.is_on_the_hub(each.data) for each in data.sources_of(options))
-    same_data = run.calibration and {"pack": False} | run.calibration.settings == settings
+    same_data = run.calibration and run.calibration.settings == settings
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
         return replace(stored_calibration(run, source, []), origins=data.origins(options))
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
-    rows = data.calibration_rows(options, tokenizer, source.arch.vocab)
+    rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
     batches = make_batches(rows, options.batch_size)
     record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)))
@@ -94,9 +94,9 @@ def within_positions(options: DataOptions, source: Source) -> DataOptions:
 
 
 def check_tokens(rows: Rows, source: Source) -> None:
-    if (largest := max(map(max, rows))) >= source.arch.vocab:
+    if (largest := max(map(max, rows))) >= source.arch.vocab_size:
         raise UserError(
-            f"The tokenizer gave token {largest}, but the model has {source.arch.vocab} "
+            f"The tokenizer gave token {largest}, but the model has {source.arch.vocab_size} "
             "embeddings. Use the tokenizer that belongs to these weights."
         )
 
@@ -120,7 +120,7 @@ def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
         }
     for name, tensors in files.items():
         save_tensors(run.folder / name, tensors)
-        run.files[name] = checksum(run.folder / name)
+        run.list_file(name)
 
 
 def guard(run: Run, name: str, calibration: Calibration) -> None:
@@ -139,4 +139,4 @@ def save_act_scales(run: Run, calibration: Calibration, source: Source) -> None:
     # Through a file object, torch records no file name in the archive.
     with atomic(run.folder / ACT_SCALES, guarded=True) as path, path.open("wb") as file:
         torch.save(scales, file)
-    run.files[ACT_SCALES] = checksum(run.folder / ACT_SCALES)
+    run.list_file(ACT_SCALES)

@@ -13,6 +13,7 @@ from distquant.config.files import CONFIG_VERSION
 from distquant.errors import UserError
 from distquant.model.formats.hub import has_weights, locate
 from distquant.model.source import Source, open_source
+from distquant.store.calibration import Calibration
 from distquant.store.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
 
 log = logging.getLogger(__name__)
@@ -73,9 +74,7 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     return source
 
 
-def check_claim(
-    run: Run, source: Source, wanted: CalibrationRecord | None, overwrite: bool
-) -> None:
+def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite: bool) -> None:
     if overwrite or not run.files.keys() - {TOKENS}:
         return
     if _other_model(run, source):
@@ -83,8 +82,9 @@ def check_claim(
         held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
         if run.model.rotated != source.rotated:
             held = f"work that was made {'with' if run.model.rotated else 'without'} --rotate"
-    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
-        stored, asked = run.calibration.settings, wanted.settings
+    elif _other_calibration(run, wanted):
+        assert run.calibration and wanted
+        stored, asked = run.calibration.settings, wanted.record.settings
         changes = [f"{k} {v}, not {asked.get(k)}" for k, v in stored.items() if v != asked.get(k)]
         held = f"another calibration ({'; '.join(changes) or 'the text has changed'})"
     else:
@@ -96,14 +96,12 @@ def check_claim(
     )
 
 
-def claim(
-    run: Run, source: Source, wanted: CalibrationRecord | None, config: QuantizeConfig
-) -> None:
+def claim(run: Run, source: Source, wanted: Calibration | None, config: QuantizeConfig) -> None:
     """Call this after every check, since it discards what `check_claim` allowed to go."""
     asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
     if _other_model(run, source):
         run.discard(calibration_only=False)
-    elif run.calibration and wanted and run.calibration.digest != wanted.digest:
+    elif _other_calibration(run, wanted):
         run.discard(calibration_only=True)
     where, blocks = source.location, source.arch.blocks
     cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
@@ -118,12 +116,16 @@ def claim(
         asked,
     )
     run.commit()
-    _save_config(run, config, wanted or run.calibration)
+    _save_config(run, config, wanted.record if wanted else run.calibration)
 
 
 def _other_model(run: Run, source: Source) -> bool:
     old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
     return old is not None and (old.fingerprint, old.dtype, old.rotated) != new
+
+
+def _other_calibration(run: Run, wanted: Calibration | None) -> bool:
+    return bool(run.calibration and wanted and run.calibration.digest != wanted.record.digest)
 
 
 def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:

@@ -1,23 +1,27 @@
-"""A quantized model as writers see it: units that are read one at a time."""
+"""A quantized model as writers see it: blocks that are read one at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import ceil, inf, prod
 from pathlib import Path
-from typing import Literal
 
 import torch
 from safetensors.torch import load_file
 
+from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors, write_safetensors
 from distquant.errors import UserError
-from distquant.model.architecture import Architecture, Tensors
-from distquant.model.source import ALL_ROWS, Source, shapes_of
+from distquant.model.architecture import Architecture
+from distquant.model.formats.checkpoint import ALL_ROWS
+from distquant.model.layout import Tensors
+from distquant.model.source import Source
 from distquant.quant.block import Block, Weight
-from distquant.quant.plan import Plan
+from distquant.quant.plan import LayerFormat, Plan
 from distquant.quant.rounding import absmax, quantize
 from distquant.store.run import block_file
 
 CHUNK_VALUES = 1 << 22
+TABLES = ("embedding", "head")
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,10 @@ class Result:
 
     def shapes(self) -> "Result":
         """The same result in meta tensors, which cost nothing to read or rearrange."""
-        return replace(self, source=shapes_of(self.source))
+        return replace(self, source=replace(self.source, shapes_only=True))
+
+    def format(self, index: int, role: str) -> LayerFormat:
+        return self.plan.layer(index, self.arch.block(index).linears[role])
 
     def block(self, index: int) -> Block:
         stored: Tensors = {}
@@ -40,17 +47,14 @@ class Result:
             stored = load_file(self.folder / block_file(index))  # mapped, not read
         if self.source.shapes_only:
             stored = {name: tensor.to("meta") for name, tensor in stored.items()}
-        # A float weight that has codes is never read.
-        family, names = self.arch.family, self.source.block_names(index)
-        for module, roles in family.linears.items():
-            if all(f"{r}.codes" in stored or f"{r}.weight" in stored for r in roles):
-                del names[f"{module}.weight"]
-        unchanged = self.arch.by_role({key: self.source.read(name) for key, name in names.items()})
-        return Block.from_tensors(unchanged | stored, self.arch)
+        layout, names = self.arch.block(index), self.source.block_names(index)
+        for module, keys, _ in layout.stored_modules():
+            if all(f"{key}.codes" in stored or f"{key}.weight" in stored for key in keys):
+                del names[f"{module}.weight"]  # it is replaced, so it need not be read
+        unchanged = layout.by_role({key: self.source.read(name) for key, name in names.items()})
+        return Block.of(layout, unchanged, stored)
 
-    def table(
-        self, role: Literal["embedding", "head"], rows: range | None = None
-    ) -> Iterator[Weight]:
+    def table(self, role: str, rows: range | None = None) -> Iterator[Weight]:
         """The embedding or the head, in chunks of rows. Rounding these needs no statistics, so
         it happens here and they are never stored."""
         fmt = self.plan.embedding if role == "embedding" else self.plan.head.weight
@@ -73,15 +77,51 @@ class Result:
             "--dtype."
         )
 
+    def outer_module(self, role: str, name: str) -> NamedTensors:
+        """The weight and any bias of a module outside the blocks, under the target's `name`."""
+        if role in TABLES:
+            yield from ((f"{name}.weight", chunk.values) for chunk in self.table(role))
+        for kind in ("bias",) if role in TABLES else ("weight", "bias"):
+            if (tensor := self.outer(f"{role}.{kind}")) is not None:
+                yield f"{name}.{kind}", tensor
+
+    def write_pth(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
+        write_pth(path, tensors(self.shapes()), tensors(self))
+
     def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
         """Stream `tensors(self)` into a file. It is first called on `self.shapes()`."""
         write_safetensors(path, tensors(self.shapes()), tensors(self))
 
     def _chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
-        rows = range(self.arch.vocab) if rows is None else rows
-        step = max(1, CHUNK_VALUES // self.arch.width)
+        rows = range(self.arch.vocab_size) if rows is None else rows
+        step = max(1, CHUNK_VALUES // self.arch.hidden_size)
         for start in range(rows.start, rows.stop, step):
             chunk = slice(start, min(start + step, rows.stop))
             values = self.outer(f"{role}.weight", chunk)
             assert values is not None
             yield Weight(values, bias=self.outer(f"{role}.bias", chunk))
+
+
+def result_bytes(source: Source, plan: Plan) -> int:
+    """Stored blocks hold a byte a code, and no float weight that is still the source's."""
+    total = 0
+    for index, linear in source.arch.linears():
+        if plan.layer(index, linear).weight and not plan.rounded_by_target:
+            total += prod(linear.shape)
+        elif plan.smooth != "none":
+            total += prod(linear.shape) * source.dtype.itemsize
+    return total
+
+
+def export_bytes(source: Source, plan: Plan) -> int:
+    arch = source.arch
+    table = arch.vocab_size * arch.hidden_size
+    rounded = [(table, plan.embedding), (table * (not source.tied), plan.head.weight)]
+    if not plan.rounded_by_target:
+        rounded += [(prod(each.shape), plan.layer(i, each).weight) for i, each in arch.linears()]
+    savings = (
+        values * (source.dtype.itemsize - fmt.codes.bits / 8 - 2 / (fmt.group_size or inf))
+        for values, fmt in rounded
+        if fmt
+    )
+    return ceil(source.float_bytes - sum(savings))

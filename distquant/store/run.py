@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from distquant.base.files import PARTIAL, damaged, read_json, write_json
+from distquant.base.files import PARTIAL, checksum, damaged, read_json, write_json
 from distquant.errors import UserError
 from distquant.quant.plan import Plan
 
@@ -130,6 +130,10 @@ class Run:
         listed = {name: self.files[name] for name in names if name in self.files}
         bad = set(damaged(self.folder, listed))
         return [name for name in names if name in bad or name not in listed]
+
+    def list_file(self, name: str) -> None:
+        """For a file that the driver wrote. It counts from the next commit."""
+        self.files[name] = checksum(self.folder / name)
 
     def forget_damaged(self, names: list[str]) -> None:
         for name in self.lacks(names):

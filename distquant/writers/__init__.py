@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
     from distquant.base.tensorfile import NamedTensors
-    from distquant.config import Layout
+    from distquant.config import LayoutOptions
     from distquant.model.source import Source
     from distquant.quant.plan import Plan
     from distquant.store.result import Result
@@ -27,23 +27,23 @@ class Writer(Protocol):
     PROOF: str  # `run`: the real consumer runs it in the tests. `matched`: it equals a reference
     TOLERANCE: float  # relative, of `read_back` against the run: above 0 if the target casts
 
-    def resolve(self, plan: Plan, source: Source, layout: Layout) -> Plan:
+    def resolve(self, plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
         """Adapt a recipe's plan to the target, or raise a UserError that says what would work.
 
         Called before calibration. It reads no weights: there may be none yet.
         """
 
-    def files(self, result: Result, layout: Layout) -> Files:
+    def files(self, result: Result, layout: LayoutOptions) -> Files:
         """Cheap: the work is in the functions."""
 
-    def next_steps(self, result: Result, layout: Layout, folder: Path) -> list[str]:
+    def next_steps(self, result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
         """Lines for the user: what takes this export, how, and what would misread it."""
 
     def contents(self, folder: Path) -> Iterable[Entry]:
         """The export's tensors, from its own files alone and without reading the large ones."""
 
     def read_back(
-        self, folder: Path, shapes: Result, layout: Layout, block: int | None
+        self, folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
     ) -> NamedTensors:
         """One block's real values, with the target's splits, orders and packing undone.
 

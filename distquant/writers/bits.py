@@ -1,17 +1,18 @@
-"""The `--*-bits` options applied to a plan, and 4-bit codes two to a byte."""
+"""The `--*-bits` options applied to a plan, and codes packed several to a byte or a word."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
 
 BITS_OPTIONS = ("attention_bits", "feed_forward_bits", "embedding_bits")
 
 
-def with_bits(plan: Plan, layout: Layout, int4: WeightFormat) -> Plan:
+def with_bits(plan: Plan, layout: LayoutOptions, int4: WeightFormat) -> Plan:
     """`int4` is the target's 4-bit format. A kind of layer with no option keeps the plan's
     weights, and every layer keeps its input format."""
 
@@ -39,3 +40,18 @@ def pack_int4(codes: Tensor) -> Tensor:
 def unpack_int4(packed: Tensor) -> Tensor:
     signed = packed.view(torch.int8)
     return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)
+
+
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """compressed-tensors' `pack-quantized`: a row's codes in int32s, the first in the lowest
+    bits. It makes them unsigned by adding half their range, which flips each one's top bit."""
+    padded = functional.pad(codes, (0, -codes.shape[1] % (32 // bits)), value=-(1 << bits - 1))
+    octets = pack_int4(padded) ^ 0x88 if bits == 4 else padded.view(torch.uint8) ^ 0x80
+    return octets.contiguous().view(torch.int32)
+
+
+def unpack_words(packed: Tensor, bits: int, columns: int) -> Tensor:
+    octets = packed.view(torch.uint8)
+    return (unpack_int4(octets ^ 0x88) if bits == 4 else (octets ^ 0x80).view(torch.int8))[
+        :, :columns
+    ]

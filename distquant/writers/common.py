@@ -1,17 +1,26 @@
 """What several targets check, copy and say alike."""
 
+import copy
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
-from torch import Tensor
-
+from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
+from distquant.model.formats.checkpoint import Checkpoint
 from distquant.model.source import Source
-from distquant.quant.plan import Plan
+from distquant.quant.plan import SCHEME_NAMES, LayerFormat, Plan
 from distquant.store.result import CHUNK_VALUES
 from distquant.writers import Files
+
+
+def check_scheme(target: str, plan: Plan, schemes: Collection[LayerFormat], hint: str = "") -> None:
+    """Refuse a plan whose layers the target has no label for."""
+    if not {plan.attention.scheme, plan.feed_forward.scheme} <= {*schemes}:
+        choices = ", ".join(f"{target}:{SCHEME_NAMES[scheme]}" for scheme in schemes)
+        raise UserError(f"The {target} target has no `{plan.recipe}`. Use {choices}{hint}.")
 
 
 def refuse_kv_cache(target: str, plan: Plan) -> None:
@@ -21,6 +30,19 @@ def refuse_kv_cache(target: str, plan: Plan) -> None:
 
 def copied_companions(source: Source, prefix: str = "") -> Files:
     return {prefix + n: partial(shutil.copyfile, path) for n, path in source.companions().items()}
+
+
+def portable_config(source: Source) -> dict[str, Any]:
+    """A copy of config.json, without the keys that point to where the model came from."""
+    kept = copy.deepcopy(source.config_json).items()
+    return {key: value for key, value in kept if key not in ("auto_map", "_name_or_path")}
+
+
+def read_module(file: Checkpoint, module: str, role: str) -> NamedTensors:
+    """For `read_back`: a float module's weight and any bias, in chunks of rows."""
+    for kind in ("weight", "bias"):
+        if stored := file.get(f"{module}.{kind}"):
+            yield from ((f"{role}.{kind}", stored.read(rows)) for rows in row_slices(stored.shape))
 
 
 def language_model_only(source: Source) -> list[str]:
@@ -33,8 +55,4 @@ def language_model_only(source: Source) -> list[str]:
 def row_slices(shape: Sequence[int]) -> Iterator[slice]:
     """Runs of rows that cover a tensor, each small enough to hold in float32."""
     step = max(1, CHUNK_VALUES // prod(shape[1:]))
-    return (slice(start, start + step) for start in range(0, shape[0], step))
-
-
-def row_chunks(tensor: Tensor) -> Iterator[Tensor]:
-    return (tensor[rows] for rows in row_slices(tensor.shape))
+    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))

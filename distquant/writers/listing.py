@@ -1,12 +1,14 @@
 """What `distquant inspect` shows of a tensor."""
 
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from distquant.model.formats.checkpoint import open_file
-from distquant.model.source import ALL_ROWS
+import numpy as np
+
+from distquant.model.formats.checkpoint import ALL_ROWS, open_file
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class Entry:
 
 
 def list_tensor_files(paths: Iterable[Path]) -> Iterator[Entry]:
-    """For safetensors and torch files, where a scale is a tensor with `scal` in its name."""
+    """In safetensors and torch files, a scale is a tensor with `scal` in its name."""
     for path in sorted(paths):
+        if path.suffix == ".npz":
+            yield from _list_npz(path)
+            continue
         for name, stored in open_file(path).items():
             scales = None
             if "scal" in name or "scal" in path.name:
@@ -30,3 +35,18 @@ def list_tensor_files(paths: Iterable[Path]) -> Iterator[Entry]:
             dtype = str(stored.dtype).removeprefix("torch.")
             size = prod(stored.shape) * (stored.dtype.itemsize if stored.dtype else 0)
             yield Entry(path.name, name, dtype, stored.shape, size, scales)
+
+
+def _list_npz(path: Path) -> Iterator[Entry]:
+    """From the arrays' headers, since numpy can only load an array whole."""
+    with zipfile.ZipFile(path) as archive:
+        scales = None
+        if "weight_scale.npy" in archive.namelist():
+            scale = np.load(archive.open("weight_scale.npy"))
+            scales = float(scale.min()), float(scale.max())
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                np.lib.format.read_magic(file)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            key, size = member.removesuffix(".npy"), prod(shape) * dtype.itemsize
+            yield Entry(path.name, key, dtype.name, shape, size, None if key == "bias" else scales)

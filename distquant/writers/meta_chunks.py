@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
-from distquant.errors import UserError
+from distquant.config import LayoutOptions
 from distquant.model.formats.meta.files import chunk_name, open_ranks
 from distquant.model.source import Source
-from distquant.quant.plan import Plan
+from distquant.quant.plan import FLOAT, Plan
 from distquant.store.result import Result
 from distquant.writers import Files
+from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
+    SMOOTHED_FLOAT,
     block_tensors,
     check_model,
     outer_tensors,
@@ -28,24 +28,23 @@ PROOF = "matched"
 TOLERANCE = 0.0
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta-chunks", plan, source)
-    if plan.recipe != "float":
-        raise UserError(
-            f"The meta-chunks target has no `{plan.recipe}`: Tenstorrent's loader takes floats. "
-            "Use meta-chunks:float, with --smooth all for smoothed weights."
-        )
+    check_scheme("meta-chunks", plan, [FLOAT], SMOOTHED_FLOAT)  # Tenstorrent's loader takes floats
     return plan
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     blocks, size = range(result.arch.blocks), layout.chunk_size
     chunks = [blocks[start : start + size] for start in blocks[::size]]
-    written: Files = {chunk_name(chunk): partial(_write_chunk, result, chunk) for chunk in chunks}
+    written: Files = {
+        chunk_name(chunk): partial(result.write_pth, tensors=partial(_chunk, blocks=chunk))
+        for chunk in chunks
+    }
     return written | small_files(result.source)
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     return [
         f"For tt-metal's 70B demo: export LLAMA_CKPT_DIR={shlex.quote(str(folder))}",
         "Add no other .pth file to this folder: Tenstorrent's loader takes them all.",
@@ -56,12 +55,10 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("*.pth"))
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     return read_joined(open_ranks(folder, shapes.arch.blocks), shapes.arch, block)
-
-
-def _write_chunk(result: Result, blocks: range, path: Path) -> None:
-    write_pth(path, _chunk(result.shapes(), blocks), _chunk(result, blocks))
 
 
 def _chunk(result: Result, blocks: range) -> NamedTensors:

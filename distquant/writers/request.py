@@ -6,13 +6,20 @@ from dataclasses import dataclass, field, fields, replace
 from math import gcd
 from typing import Any
 
-from distquant.config import TARGETS, ExportConfig, Layout, NumberOptions, QuantizeConfig, group
+from distquant.config import (
+    TARGETS,
+    ExportConfig,
+    LayoutOptions,
+    NumberOptions,
+    QuantizeConfig,
+    group,
+)
 from distquant.config.options import spelling
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
-from distquant.quant.plan import BUILT_IN, FLOAT, Plan, recipe_plan
+from distquant.quant.plan import FLOAT, FLOAT_PLAN, SCHEME_NAMES, Plan, recipe_plan
 from distquant.writers import writer_for
 
 log = logging.getLogger(__name__)
@@ -22,7 +29,7 @@ log = logging.getLogger(__name__)
 class Export:
     target: str  # empty in a trial that leaves the recipe's plan as it is
     plan: Plan
-    layout: Layout
+    layout: LayoutOptions
     asked: Plan | None = field(default=None, compare=False)  # before the target had its say
     to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
 
@@ -35,13 +42,13 @@ class Export:
         assert self.asked is not None
         arch = source.arch
         spared = keep_float.whole_groups([*self.asked.float_layers, *layers], arch)
-        if len(spared) == arch.blocks * len(arch.family.roles):
+        if len(spared) == sum(len(linear.keys) for _, linear in arch.linears()):
             raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
         plan = asked = replace(self.asked, float_layers=spared)
         if self.target:
             _check_known(self.target, asked, arch)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
-        if plan.rounding == "gptq" and plan.rounded_by_target:
+        if plan.method.needs_hessians and plan.rounded_by_target:
             raise UserError(
                 f"{self.target} rounds `{plan.recipe}` by itself, so GPTQ would be lost. Use "
                 "--rounding nearest."
@@ -53,7 +60,9 @@ class Export:
     def layout_used(self) -> dict[str, Any]:
         """The layout options that were given and that this target reads."""
         values = {name: getattr(self.layout, name) for name in writer_for(self.target).LAYOUT}
-        return {name: value for name, value in values.items() if value != getattr(Layout, name)}
+        return {
+            name: value for name, value in values.items() if value != getattr(LayoutOptions, name)
+        }
 
     @property
     def name(self) -> str:
@@ -78,7 +87,9 @@ class Export:
         }
 
 
-def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: Source) -> Export:
+def plan_export(
+    request: str, numbers: NumberOptions, layout: LayoutOptions, source: Source
+) -> Export:
     """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
     target, _, recipe = request.partition(":")
     asked = recipe_plan(
@@ -100,6 +111,10 @@ def plan_export(request: str, numbers: NumberOptions, layout: Layout, source: So
     return replace(export, to_spare=count)
 
 
+def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Export:
+    return Export(target, FLOAT_PLAN, layout, FLOAT_PLAN).sparing((), source)
+
+
 def plan_exports(
     requests: Iterable[str],
     config: QuantizeConfig | ExportConfig,
@@ -109,7 +124,9 @@ def plan_exports(
 ) -> list[Export]:
     """`imported` maxima don't allow a search, so they get the paper's alpha."""
     numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
-    exports = [plan_export(request, numbers, group(config, Layout), source) for request in requests]
+    exports = [
+        plan_export(request, numbers, group(config, LayoutOptions), source) for request in requests
+    ]
     if imported and any(export.to_spare for export in exports):
         raise UserError(
             "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "
@@ -127,7 +144,7 @@ def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list
     if config.keep_float and not any(e.to_spare or e.plan.float_layers for e in exports):
         log.warning("--keep-float has no effect: those layers are float already.")
     used = {name for export in exports for name in export.layout_used}
-    for spec in fields(Layout):
+    for spec in fields(LayoutOptions):
         if getattr(config, spec.name) != spec.default and spec.name not in used:
             log.warning(
                 "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
@@ -136,22 +153,23 @@ def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list
 
 def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
     """A writer can't tell what it would get wrong of a recipe or family that a program added."""
-    if plan.recipe not in BUILT_IN:
+    if plan.attention.scheme not in SCHEME_NAMES:
         raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
     if arch.family.added and target != "hf":
         raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
+    if target != "hf" and (unnamed := [name for b in arch.layouts for name in b.unnamed]):
+        raise UserError(
+            f"This is a variant of `{arch.model_type}` that {target} doesn't know: its blocks "
+            f"hold {unnamed[0]}. Export it as hf."
+        )
 
 
 def _check_groups(plan: Plan, arch: Architecture) -> None:
-    formats = [(plan.embedding, arch.table_width), (plan.head.weight, arch.table_width)]
-    formats += [
-        (plan.layer(block, role).weight, arch.input_width(role))
-        for block in range(arch.blocks)
-        for role in arch.family.roles
-    ]
+    formats = [(plan.embedding, arch.embedding_size), (plan.head.weight, arch.embedding_size)]
+    formats += [(plan.layer(i, linear).weight, linear.shape[-1]) for i, linear in arch.linears()]
     for fmt, width in formats:
         if fmt and fmt.group_size and width % fmt.group_size:
             raise UserError(
                 f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
-                f"Use a divisor of {gcd(*map(arch.input_width, arch.family.roles))}."
+                f"Use a divisor of {gcd(*(linear.shape[-1] for _, linear in arch.linears()))}."
             )

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
-from distquant.store.result import Result
+from distquant.store.result import TABLES, Result
 from distquant.writers import writer_for
 
 # A target may keep these in a form of its own, and then its reader leaves them out.
@@ -16,7 +16,7 @@ _OPTIONAL = ("input_scale", "smoother", "k_scale", "v_scale")
 
 
 def check_units(
-    target: str, result: Result, layout: Layout, folder: Path, units: Iterable[int | None]
+    target: str, result: Result, layout: LayoutOptions, folder: Path, units: Iterable[int | None]
 ) -> int:
     """Compare blocks, and for None all outside them, with the result. Returns the tensor count."""
     writer, count = writer_for(target), 0
@@ -74,7 +74,7 @@ def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
 
 def _block(result: Result, index: int) -> dict[str, _Rows]:
     block = result.block(index)
-    small = {**block.norms, "k_scale": block.k_scale, "v_scale": block.v_scale}
+    small = {**block.others, "k_scale": block.k_scale, "v_scale": block.v_scale}
     expected = {}
     for role, weight in block.weights.items():
         # Dequantized only when its turn comes, to hold one matrix at a time.
@@ -85,9 +85,9 @@ def _block(result: Result, index: int) -> dict[str, _Rows]:
 
 def _outer(result: Result) -> dict[str, _Rows]:
     def floats(role: str) -> Iterator[Tensor]:
-        return (chunk.floats() for chunk in result.table("head" if role == "head" else "embedding"))
+        return (chunk.floats() for chunk in result.table(role))
 
-    expected = {f"{role}.weight": _Rows(floats(role)) for role in ("embedding", "head")}
+    expected = {f"{role}.weight": _Rows(floats(role)) for role in TABLES}
     for role in result.arch.family.outer:
         for name in {f"{role}.weight", f"{role}.bias"} - expected.keys():
             if (tensor := result.outer(name)) is not None:

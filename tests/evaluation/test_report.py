@@ -12,8 +12,8 @@ import pytest
 import yaml
 from helpers import distquant
 
+from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.report import write_report
-from distquant.evaluation.scores import Figures
 from distquant.evaluation.sweep_folder import choose_trial, read_sweep
 from distquant.evaluation.trials import Trial
 from distquant.quant.diagnosis import SiteDiagnosis

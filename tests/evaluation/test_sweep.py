@@ -7,7 +7,6 @@ import yaml
 from helpers import digests, distquant, refusal
 
 from distquant.engine.jobs import scoring
-from distquant.evaluation import scores
 
 FIGURES = ("float_perplexity", "perplexity", "kl", "kl_stderr", "top1_agreement", "size_bytes")
 
@@ -62,7 +61,7 @@ def test_each_trial_equals_a_lone_quantize_and_eval(rotate, sweep, tiny, data, h
 def test_groups_that_fit_memory_give_the_same_figures(sweep, monkeypatch):
     grid = {"recipe": ["int8", "fp8", "w8"]}
     together = sweep(grid, out="together").rows
-    monkeypatch.setattr(scores, "variants_that_fit", lambda *_: 2)
+    monkeypatch.setattr(scoring, "variants_that_fit", lambda *_: 2)
     apart = sweep(grid)
     assert apart.err.count("Scoring: 0/") == 2 and apart.rows == together
 

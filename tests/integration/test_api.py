@@ -103,3 +103,25 @@ def test_an_added_family_keeps_its_logits(tmp_path):
     )
     with pytest.raises(distquant.UserError):
         distquant.export(tmp_path / "run", to="meta")
+
+
+def test_a_registration_wins_over_a_built_in_recipe(tiny, tmp_path):
+    distquant.register_recipe("fp8", weights=distquant.WeightFormat("int4", "group", 32))
+    (export,) = distquant.quantize(tiny(), out=tmp_path / "run").exports
+    labels = json.loads((export / "config.json").read_text())["quantization_config"]
+    weights = labels["config_groups"]["group_0"]["weights"]
+    assert export.name == "hf-fp8" and (weights["num_bits"], weights["group_size"]) == (4, 32)
+    assert not (export / "hf_quant_config.json").exists()
+    distquant.register_recipe("w8", weights=distquant.WeightFormat("int4", "channel"))
+    with pytest.raises(distquant.UserError, match="No target"):
+        distquant.export(tmp_path / "run", to="tensorrt-llm:w8")
+
+
+@pytest.mark.slow
+def test_an_added_family_reaches_ray_workers(tiny, tmp_path):
+    distquant.register_family("granite", like="llama")
+    job = {"model": tiny(model_type="granite"), "recipe": "w8"}
+    one, two = (
+        distquant.quantize(config=job, out=tmp_path / str(n), workers=n).exports[0] for n in (1, 2)
+    )
+    assert digests(one) == digests(two)

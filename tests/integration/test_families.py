@@ -71,7 +71,8 @@ def case(request, tiny, data, tmp_path_factory):
 
 
 def test_statistics_equal_those_of_hooks(case):
-    family, close = stored_result(case.run, "float").arch.family, case.tolerance(1e-4, 2e-2)
+    arch = stored_result(case.run, "float").arch
+    family, close = arch.family, case.tolerance(1e-4, 2e-2)
     inputs, caches = whole_model_pass(case.model, case.dtype, family, SAMPLES)
     assert len({len(later) for _, later in inputs["lm_head"]}) > 1, "the batch must be padded"
 
@@ -84,10 +85,14 @@ def test_statistics_equal_those_of_hooks(case):
 
     for index in range(3):
         statistics = read_statistics(case.run, index)
-        for site in family.sites:
-            seen = inputs[f"{family.blocks}.{index}.{family.module_of(site.consumers[-1])}"]
+        layout = arch.block(index)
+        modules = {key: module for module, keys, _ in layout.stored_modules() for key in keys}
+        sites = [(site, *pair) for site in layout.sites for pair in layout.fed_by(site).items()]
+        assert statistics.sites.keys() == {key for _, key, _ in sites}
+        for site, key, (*_, consumer) in sites:
+            seen = inputs[f"{family.blocks}.{index}.{modules[consumer]}"]
             first, later = (torch.cat(rows).float() for rows in zip(*seen, strict=True))
-            got = statistics.sites[site.name]
+            got = statistics.sites[key]
             assert got.tokens == pytest.approx(len(later), rel=close)
             if len(later) < FEW_TOKENS:  # such an expert is topped up
                 continue
@@ -97,7 +102,7 @@ def test_statistics_equal_those_of_hooks(case):
                 assert relative_error(got.first_absmax, first.abs().amax(0)) < close
             distances = torch.cdist(got.rows.double(), later.double()).amin(1)
             assert (distances <= 10 * close * got.rows.norm(dim=1)).all()
-            if site.expert is None:
+            if not site.per_expert:
                 assert len(got.rows) == 256 and relative_error(got.first_rows, first[:8]) < close
         for got, kind in ((statistics.k_absmax, "keys"), (statistics.v_absmax, "values")):
             states = torch.cat([getattr(cache.layers[index], kind)[0] for cache in caches], 1)
@@ -120,7 +125,7 @@ def test_transformers_computes_what_eval_simulates(case):
     if case.name == "gpt2":
         assert "Conv1D" in distquant("export", case.run, "--to", "hf:fp8", status=2).err
         return
-    experts, tokens = stored_result(case.run, "float").arch.family.experts, models.some_tokens()
+    experts, tokens = stored_result(case.run, "float").arch.experts, models.some_tokens()
     recipes = EXPERT_RECIPES if experts else RECIPES
     for recipe in case.tolerance(recipes, ("fp8-dynamic", "w8" if experts else "int8")):
         distquant("export", case.run, "--to", f"hf:{recipe}", "--group-size", 32)
@@ -140,6 +145,7 @@ def test_transformers_computes_what_eval_simulates(case):
     ("name", "flags"),
     [
         ("mixtral", ("--recipe", "int8-static", "--rounding", "gptq", "--keep-float", "auto:1")),
+        ("qwen3_moe-mixed", ("--recipe", "w4", "--group-size", 32, "--keep-float", "auto:2")),
         ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
     ],
 )

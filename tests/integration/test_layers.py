@@ -1,10 +1,15 @@
 """Imports point one way: down the layers."""
 
 import ast
+import traceback
 from importlib.util import resolve_name
+from unittest.mock import patch
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, distquant
+
+from distquant.engine.jobs import quantization
+from distquant.quant.smoothing import smooth_block
 
 # Lowest first.
 LAYERS = """errors base model quant config data store writers cluster engine pipeline evaluation
@@ -49,3 +54,15 @@ def test_an_upward_import_is_found(code):
 
 def test_few_modules_lie_at_the_top():
     assert len(list(PACKAGE.glob("*.py"))) <= 5
+
+
+def test_the_smoothing_arithmetic_is_at_most_seven_calls_from_the_job(tiny, data, tmp_path):
+    stacks = []
+
+    def watched(*args):
+        stacks.append([frame.name for frame in traceback.extract_stack()])
+        return smooth_block(*args)
+
+    with patch.object(quantization, "smooth_block", watched):
+        distquant("quantize", tiny(), "--out", tmp_path, "--recipe", "int8", *data)
+    assert max(stack[::-1].index("quantize") for stack in stacks) <= 7

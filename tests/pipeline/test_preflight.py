@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import distquant, refusal, stored_result
 
-from distquant.engine.estimate import export_bytes, result_bytes
+from distquant.store.result import export_bytes, result_bytes
 
 LLAMA_405B = {
     "model_type": "llama",

@@ -12,7 +12,7 @@ from distquant.base import early_warning
 from distquant.quant import gptq
 from distquant.quant.gptq import Feedback, Hessian, gptq_codes
 from distquant.quant.plan import INT8_ROWS, WeightFormat
-from distquant.quant.rounding import CODE_TYPES, code_range, decode, quantize
+from distquant.quant.rounding import decode, quantize
 from distquant.store.run import read_run
 
 FORMATS = [
@@ -41,8 +41,8 @@ def both_roundings(weight, inputs, fmt, smoothing=None):
     nearest, scale, zero_point = quantize(weight, fmt)
     feedback = Feedback.of(inputs.T @ inputs, smoothing)
     (codes,) = gptq_codes([weight], scale.expand(len(weight), -1), zero_point, fmt, feedback)
-    lowest, highest = code_range(fmt)
-    assert codes.dtype == CODE_TYPES[fmt.number]
+    lowest, highest = fmt.lowest, fmt.codes.largest
+    assert codes.dtype == fmt.codes.dtype
     assert lowest <= codes.float().min() and codes.float().max() <= highest
     return decode(codes, scale, zero_point), decode(nearest, scale, zero_point)
 

@@ -55,7 +55,7 @@ def test_patterns_go_by_the_models_own_names(family, pattern, layers, tiny):
 
 
 def test_a_suffix_starts_at_a_dot(tiny):
-    arch = replace(open_source(locate(str(tiny()))).arch, blocks=12)
+    arch = open_source(locate(str(tiny(num_hidden_layers=12)))).arch
     assert keep_float.named_layers(["1.mlp.down_proj"], arch) == ("1.down",)
 
 

@@ -1,6 +1,7 @@
 """Number formats, smoothing and batching, as pure functions."""
 
 import dataclasses
+import json
 
 import models
 import pytest
@@ -11,13 +12,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from distquant.base.tensorfile import write_safetensors
+from distquant.errors import UserError
 from distquant.model import families
 from distquant.quant.batches import make_batches
 from distquant.quant.clipping import searched_scale
+from distquant.quant.numbers import NUMBERS, Number
 from distquant.quant.plan import RECIPES, InputFormat, Plan, WeightFormat, recipe_plan
-from distquant.quant.rounding import CODE_TYPES, decode, encode, quantize, round_input, weight_scale
+from distquant.quant.rounding import decode, encode, quantize, round_input, weight_scale
 from distquant.quant.smoothing import representable_scales
-from distquant.writers.hf import packing
+from distquant.writers.bits import pack_words, unpack_words
 
 FORMATS = [
     WeightFormat("int8", "channel"),
@@ -41,7 +44,7 @@ def matrices(draw):
 def test_rounding_errs_by_half_a_step_at_most(fmt, weight):
     scale = weight_scale(weight, fmt)
     codes = encode(weight, scale, fmt)
-    assert codes.dtype == CODE_TYPES[fmt.number]
+    assert codes.dtype == fmt.codes.dtype
     assert scale.isfinite().all() and (scale > 0).all()
     step = decode(torch.ones_like(weight), scale)
     # E4M3 keeps three bits below the leading one, down to steps of 2^-9.
@@ -81,9 +84,9 @@ def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
 @given(rows=st.integers(1, 5), columns=st.integers(1, 70))
 def test_packing_round_trips(bits, rows, columns):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)
-    packed = packing.pack(codes, f"int{bits}")
+    packed = pack_words(codes, bits)
     assert packed.shape == (rows, -(-columns * bits // 32))
-    assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+    assert torch.equal(unpack_words(packed, bits, columns), codes)
 
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])
@@ -122,6 +125,24 @@ def test_the_defaults_make_128_micro_batches():
 def test_a_plan_survives_json(recipe):
     plan = recipe_plan(recipe, alpha=0.5, kv_cache="fp8")
     assert Plan.from_json(plan.to_json()) == plan
+
+
+@pytest.mark.parametrize("old", ['"number": "fp8"', '"per": "static"', '"rounding": "nearest"'])
+def test_an_unknown_format_in_a_stored_plan_is_an_error(old):
+    stored = json.dumps(recipe_plan("fp8").to_json()).replace(old, old[:-1] + '-next"')
+    with pytest.raises(UserError, match=r"must be one of .* not '\w+-next'"):
+        Plan.from_json(json.loads(stored))
+
+
+def test_one_record_adds_a_number_format(monkeypatch):
+    monkeypatch.setitem(NUMBERS, "e5m2", Number(8, 57344.0, "float", "float8_e5m2"))
+    weight = torch.randn(4, 32)
+    codes, scale, _ = quantize(weight, WeightFormat("e5m2", "channel"))
+    assert torch.equal(codes, (weight / scale).to(torch.float8_e5m2))
+    assert codes.float().abs().amax(1).eq(57344).all()
+    assert torch.equal(
+        round_input(weight, InputFormat("e5m2", "token"), None), decode(codes, scale)
+    )
 
 
 def test_streamed_chunks_load_as_whole_tensors(tmp_path):

@@ -63,6 +63,7 @@ CONFIGS = {
     | {"model_type": "qwen3_moe", "head_dim": 16, "moe_intermediate_size": 96}
     | {"num_experts": 4, "num_experts_per_tok": 2},
 }
+CONFIGS["qwen3_moe-mixed"] = CONFIGS["qwen3_moe"] | {"mlp_only_layers": [1]}
 
 _PARAGRAPHS = [" ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")]
 TEXTS = [paragraph for paragraph in _PARAGRAPHS if len(paragraph) > 20][:200]

@@ -23,10 +23,10 @@ def whole_model_pass(folder, dtype, family, samples, seq_len=64):
         for number, gate_up in enumerate(experts.gate_up_proj):
             routed = (chosen == number).any(1)
             gate, up = torch.nn.functional.linear(hidden[routed], gate_up).chunk(2, -1)
-            name = {r: family.module_of(f"expert{number}_{r}") for r in ("gate", "up", "down")}
-            record(f"{block}.{name['gate']}", hidden)
-            record(f"{block}.{name['up']}", hidden)
-            record(f"{block}.{name['down']}", experts.act_fn(gate) * up, int(routed[0]))
+            names = [f"{block}.mlp.experts.{number}.{name}" for name in family.experts.layers]
+            record(names[0], hidden)
+            record(names[1], hidden)
+            record(names[2], experts.act_fn(gate) * up, int(routed[0]))
 
     for name, module in model.named_modules():
         name = name.replace("model.language_model.", "model.")

@@ -11,7 +11,8 @@ from helpers import digests, distquant, refusal, relative_error, simulated_logit
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
-from distquant.writers.hf import packing, weights
+from distquant.writers.bits import pack_words, unpack_words
+from distquant.writers.hf import weights
 
 
 def export(model, out, recipe, *flags):
@@ -198,9 +199,9 @@ def test_four_bits_are_labelled_and_run(name, tiny, data, tmp_path):
 @pytest.mark.parametrize("columns", [17, 34, 64])
 def test_every_code_packs_as_in_compressed_tensors(bits, columns):
     codes = (torch.arange(16 * columns) % 2**bits - 2 ** (bits - 1)).to(torch.int8).view(16, -1)
-    packed = packing.pack(codes, f"int{bits}")
+    packed = pack_words(codes, bits)
     assert torch.equal(packed, pack_to_int32(codes, bits))
-    assert torch.equal(packing.unpack(packed, f"int{bits}", columns), codes)
+    assert torch.equal(unpack_words(packed, bits, columns), codes)
 
 
 def test_float_layers_in_a_vision_model_are_named_for_each_loader(tiny, tmp_path):

@@ -13,7 +13,7 @@ from litert_lm_builder import peek_litertlm_file
 from mediapipe_tools import PIECES, TEMPLATES, export, save_sentencepiece_model, turns
 from transformers import AutoTokenizer
 
-from distquant.config import Layout, NumberOptions
+from distquant.config import LayoutOptions, NumberOptions
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
@@ -60,7 +60,7 @@ def changed(folder, copy, file, **keys):
 )
 def test_the_plan_says_what_the_runtime_computes(recipe, bits, expected, tiny):
     numbers, source = NumberOptions(group_size=32), source_in(tiny())
-    plan = plan_export(f"mediapipe:{recipe}", numbers, Layout(**bits), source).plan
+    plan = plan_export(f"mediapipe:{recipe}", numbers, LayoutOptions(**bits), source).plan
     formats = [
         f"w{fmt.weight.number[-1]}{'a8' if fmt.input else ''}" if fmt.weight else "float"
         for fmt in (plan.attention, plan.feed_forward, plan.head)
@@ -198,9 +198,9 @@ def test_every_parameter_reads_back_exactly(name, flags, tiny, tmp_path, monkeyp
     folder = export(tiny(name), tmp_path, *flags).parent
     result, outer = stored_result(tmp_path), {}
     for block in range(3):
-        got = dict(mediapipe.read_back(folder, result.shapes(), Layout(), block))
+        got = dict(mediapipe.read_back(folder, result.shapes(), LayoutOptions(), block))
         torch.testing.assert_close(got, result.block(block).floats(), rtol=0, atol=0)
-    for role, rows in mediapipe.read_back(folder, result.shapes(), Layout(), None):
+    for role, rows in mediapipe.read_back(folder, result.shapes(), LayoutOptions(), None):
         outer[role] = torch.cat([outer.get(role, rows[:0]), rows])
     expected = {"final_norm.weight": result.source.outer("final_norm.weight")}
     for role in ("embedding", "head"):

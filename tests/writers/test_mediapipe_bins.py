@@ -20,7 +20,7 @@ from helpers import (
 )
 from transformers import AutoConfig
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
 from distquant.quant.plan import WeightFormat, recipe_plan
@@ -116,7 +116,7 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
     source = tiny(name, **SETTINGS[name])
     folder = export(source, tmp_path, case)
     distquant("verify", folder)
-    result, layout = stored_result(tmp_path), Layout(backend=case[0])
+    result, layout = stored_result(tmp_path), LayoutOptions(backend=case[0])
     model, tokens = models.load(source), models.some_tokens()
     exact = model(tokens).logits
 
@@ -124,7 +124,7 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
         return dict(mediapipe_bins.read_back(folder, result.shapes(), layout, block))
 
     for index, block in enumerate(model.get_submodule(result.arch.family.blocks)):
-        block.load_state_dict(result.arch.by_module(read(index)))
+        block.load_state_dict(result.arch.block(index).by_module(read(index)))
     for key, tensor in read(None).items():
         role, kind = key.split(".")
         module = model.get_submodule(result.arch.family.outer[role])
@@ -146,7 +146,7 @@ def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
     assert (entries[up].dtype, entries[up].size) == ("packed int4", 256 * 64 // 2)
     assert entries[f"{up}_quantized_scale"].shape == (256,)
     assert entries["params.lm.token_embedding.w"].dtype == "int8"
-    smoothed = stored_result(tmp_path).block(0).norms["attn_norm.weight"]
+    smoothed = stored_result(tmp_path).block(0).others["attn_norm.weight"]
     assert not torch.equal(smoothed, models.load(model).transformer.h[0].input_layernorm.weight)
 
 
@@ -155,8 +155,8 @@ def test_published_gemmas_get_their_combining_call(name, googles, tmp_path):
     """transformers' default configs are those of Gemma 7B and Gemma 2 2B."""
     AutoConfig.for_model(name).save_pretrained(tmp_path)
     source = open_source(locate(str(tmp_path)), weights=False)
-    plan = mediapipe_bins.resolve(recipe_plan("w8"), source, Layout())
-    text = "\n".join(mediapipe_bins.next_steps(Result(source, plan), Layout(), tmp_path))
+    plan = mediapipe_bins.resolve(recipe_plan("w8"), source, LayoutOptions())
+    text = "\n".join(mediapipe_bins.next_steps(Result(source, plan), LayoutOptions(), tmp_path))
     assert f"'{googles}', 'cpu'" in text and "tokenizer/tokenizer.model'" in text
     assert "came without" in text and ("4096 or less" in text) == (name == "gemma2")
 

@@ -10,7 +10,7 @@ from helpers import digests, distquant, refusal, stored_result
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.model.formats.meta import params as meta_params
 from distquant.model.formats.meta.params import ffn_params, ffn_width
 from distquant.writers import writer_for
@@ -104,7 +104,7 @@ def test_reading_back_gives_the_result(request_, layout, tiny, data, tmp_path):
     expected = {block: result.block(block).floats() for block in range(3)}
     expected[None] = {name: result.source.outer(name) for name in outer}
     for block, tensors in expected.items():
-        got = dict(writer.read_back(folder, result.shapes(), Layout(**layout), block))
+        got = dict(writer.read_back(folder, result.shapes(), LayoutOptions(**layout), block))
         torch.testing.assert_close(got, tensors, rtol=0, atol=0)
     listed = {(entry.file, entry.name): entry.shape for entry in writer.contents(folder)}
     files = {path.name: torch.load(path) for path in folder.glob("*.pt*")}

@@ -33,7 +33,8 @@ from distquant.writers import npz
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 DynamicLinear = torch.ao.nn.quantized.dynamic.Linear
-REFUSED = {"opt-350m": "Use another size", "mixtral": "experts", "qwen3_moe": "experts"}
+REFUSED = {"opt-350m": "Use another size"}
+REFUSED |= dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_moe-mixed"), "experts")
 every_family = pytest.mark.parametrize("name", [n for n in models.CONFIGS if n not in REFUSED])
 
 

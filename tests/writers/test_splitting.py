@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorrt_llm_runner import engine_logits
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.model.architecture import Architecture
 from distquant.model.families import LLAMA
 from distquant.model.formats.checkpoint import Stored
@@ -39,9 +39,11 @@ def heads_and_ranks(draw, nested):
 
 
 def architecture(heads=1, kv_heads=1, ffn_width=1, vocab=1):
-    sizes = {"blocks": 1, "width": 2 * heads, "table_width": 2 * heads, "max_positions": 1}
-    sizes |= {"heads": heads, "kv_heads": kv_heads, "ffn_width": ffn_width, "vocab": vocab}
-    return Architecture(model_type="llama", family=LLAMA, head_size=2, **sizes)
+    sizes = {"hidden_size": 2 * heads, "embedding_size": 2 * heads, "max_positions": 1}
+    sizes |= {"heads": heads, "kv_heads": kv_heads, "intermediate_size": ffn_width}
+    return Architecture(
+        model_type="llama", family=LLAMA, layouts=(), head_dim=2, vocab_size=vocab, **sizes
+    )
 
 
 @given(heads_and_ranks(nested=True), st.integers(1, 50))
@@ -105,7 +107,7 @@ def split_model(scratch, target, layout, name, heads, kv_heads, **sizes):
 )
 def test_any_ranks_compute_what_the_model_does(name, heads, sizes):
     (*heads, tp), (pp, depth, ffn_share, vocab) = heads, sizes
-    layout = Layout(tp=tp, pp=1 if name == "phi3" else pp)
+    layout = LayoutOptions(tp=tp, pp=1 if name == "phi3" else pp)
     sizes = {"num_hidden_layers": pp * depth, "intermediate_size": 4 * ffn_share * tp}
     tokens = torch.arange(9)[None] * 7 % vocab
     with TemporaryDirectory() as name_of_scratch:
@@ -120,7 +122,7 @@ def test_any_ranks_compute_what_the_model_does(name, heads, sizes):
 @given(heads_and_ranks(nested=False), st.integers(1, 5), st.sampled_from(["llama3", "llama2"]))
 def test_any_shards_merge_into_the_model(heads, share, meta_layout):
     heads, kv_heads, shards = heads
-    layout = Layout(shards=shards, meta_layout=meta_layout)
+    layout = LayoutOptions(shards=shards, meta_layout=meta_layout)
     sizes = {"intermediate_size": share * shards, "vocab_size": (share + 1) * shards}
     with TemporaryDirectory() as name_of_scratch:
         scratch = Path(name_of_scratch)

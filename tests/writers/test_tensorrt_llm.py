@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tensorrt_llm_runner import engine_logits
 
 from distquant.base.tensorfile import whole_shapes
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.quant.plan import Plan
 from distquant.store.run import read_run
 from distquant.writers import tensorrt_llm
@@ -91,7 +91,7 @@ def check_logits(folder, result, exact):
         on_device = engine_logits(folder, tokens, as_eval=False)
         # Norms in the residual stream compound their outliers, so a few codes decide the error.
         margin = 1.2 if "final_norm" in result.arch.family.outer else 2
-        measure = typical_error if result.arch.family.experts else relative_error
+        measure = typical_error if result.arch.experts else relative_error
         assert measure(on_device, exact) < margin * measure(simulated, exact), recipe
 
 
@@ -132,7 +132,7 @@ def test_ranks_compute_what_eval_simulates(
     assert len(exports) == len(recipes)
     for folder, result in exports:
         check_logits(folder, result, exact)
-        check_read_back(folder, result, Layout(tp=tp, pp=pp), 1e-6)
+        check_read_back(folder, result, LayoutOptions(tp=tp, pp=pp), 1e-6)
     distquant("verify", folder)
 
 
@@ -167,7 +167,7 @@ def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp
         assert result.plan.float_layers == tuple(spared.split())
         check_logits(folder, result, exact)
         distquant("verify", folder)
-        steps = tensorrt_llm.next_steps(result, Layout(), folder)
+        steps = tensorrt_llm.next_steps(result, LayoutOptions(), folder)
         assert ("fmha disable" in steps[0]) == (result.plan.recipe == "fp8" and "0.o" in spared)
 
 
@@ -199,7 +199,7 @@ def test_variants_give_transformers_logits(name, changes, tmp_path):
     model = models.save_model(name, tmp_path / "m", **copy.deepcopy(changes))
     ((folder, result),) = export(model, tmp_path / "run", ["float"], "--tp", 4)
     assert relative_error(engine_logits(folder, sequences()), exact_logits(model)) < 2e-5
-    steps = " ".join(tensorrt_llm.next_steps(result, Layout(tp=4), folder))
+    steps = " ".join(tensorrt_llm.next_steps(result, LayoutOptions(tp=4), folder))
     assert ("language model only" in steps) == (name == "gemma3")
 
 
@@ -227,7 +227,7 @@ def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
     flags = (*data, "--tp", 2, "--alpha", 0.5)
     for folder, result in export(model, tmp_path, ("int8", "int8-static", "w4"), *flags):
         assert result.block(0).weights["down"].smoother.std() > 0.1
-        check_read_back(folder, result, Layout(tp=2), tensorrt_llm.TOLERANCE)
+        check_read_back(folder, result, LayoutOptions(tp=2), tensorrt_llm.TOLERANCE)
         error = relative_error(simulated_logits(result, sequences()), exact)
         assert relative_error(engine_logits(folder, sequences()), exact) < 1.2 * error
 

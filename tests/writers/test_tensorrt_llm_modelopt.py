@@ -12,7 +12,7 @@ from environments import python_of
 from helpers import ROOT, distquant, relative_error, stored_result
 from safetensors.torch import load_file
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.writers.tensorrt_llm import read_back
 
 pytestmark = pytest.mark.slow
@@ -186,7 +186,7 @@ def test_awq_has_modelopts_layout(ours, modelopt):
         assert got[key] == want[key]
 
     result = stored_result(folders[0].parent.parent)
-    theirs = dict(read_back(folders[1], result.shapes(), Layout(tp=2), 0))
+    theirs = dict(read_back(folders[1], result.shapes(), LayoutOptions(tp=2), 0))
     for role in ("q", "k", "v", "o", "gate", "up", "down"):
         weight = theirs[f"{role}.weight"] / theirs.get(f"{role}.smoother", 1)
         # Rounding to 4 bits costs about 0.12, and any other order of codes about 1.4.

@@ -1,17 +1,17 @@
 """Observing a block, or the final norm, while the calibration text passes through it."""
 
 from collections.abc import Container
-from functools import partial
-from typing import cast
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distquant.engine.job import Context
 from distquant.errors import UserError
-from distquant.model.architecture import Tensors
-from distquant.model.experts import Expert
+from distquant.model.experts import Experts
 from distquant.model.families import Site
+from distquant.model.layout import Tensors
 from distquant.quant.batches import Batch
 from distquant.quant.gptq import Hessian
 from distquant.quant.statistics import (
@@ -34,7 +34,7 @@ class BlockCalibration:
         tensors: Tensors,
         batches: list[Batch],
         observing: bool = True,
-        hessian_sites: Container[str] = (),
+        hessian_sites: Container[Site] = (),
     ) -> None:
         """A block that is not `observing` records no statistics, and at most Hessians."""
         self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
@@ -43,25 +43,26 @@ class BlockCalibration:
         self._expert_sites: dict[str, ExpertObserver] = {}
         self._hessians: dict[str, Hessian] = {}
         self._observed: Tensors = {}
-        self._family, like = context.source.arch.family, _like(context)
-        for site in self._family.sites:
-            channels = context.source.arch.input_width(site.consumers[0])
-            if observing and site.expert is None:
-                self._sites[site.name] = SiteObserver(batches, channels, like)
-            elif observing:
-                self._expert_sites[site.name] = ExpertObserver(batches, channels, like)
-            if site.name in hessian_sites:
-                self._hessians[site.name] = Hessian(channels, context.runner.device)
+        self._layout, like = context.source.arch.block(index), _like(context)
+        for site in self._layout.sites:
+            channels = self._layout.channels(site)
+            for key in self._layout.site_keys(site):
+                if observing and site.per_expert:
+                    self._expert_sites[key] = ExpertObserver(batches, channels, like)
+                elif observing:
+                    self._sites[key] = SiteObserver(batches, channels, like)
+                if site in hessian_sites:
+                    self._hessians[key] = Hessian(channels, context.runner.device)
 
     def step(self, batch: Batch, hidden: Tensor) -> Tensor:
         positions = Positions.of(batch, hidden.device)
         if "probe" not in self._observed:
             self._observed["probe"] = hidden[:1, :PROBE_TOKENS].clone()
         hooks = [
-            self._module.get_submodule(self._family.watched_at(site)).register_forward_pre_hook(
+            self._module.get_submodule(self._layout.watched_at(site)).register_forward_pre_hook(
                 partial(self._observe, site, positions)
             )
-            for site in self._family.sites
+            for site in self._layout.sites
         ]
         cache_hook = partial(self._observe_cache, positions) if self._sites else None
         output = self._runner.run(self._module, self._index, hidden, cache_hook)
@@ -71,36 +72,36 @@ class BlockCalibration:
 
     def statistics(self) -> Statistics:
         sites = {name: seen.result() for name, seen in (self._sites | self._expert_sites).items()}
-        for site in self._family.sites:
-            if site.expert is not None and sites[site.name].tokens < FEW_TOKENS:
-                fed = sites["mlp_in"]
-                stand_ins = self._expert(site).inner(fed.rows if len(fed.rows) else fed.first_rows)
-                sites[site.name] = sites[site.name].topped_up(stand_ins)
+        routed = [sites[site.name] for site in self._layout.sites if site.router]
+        for expert, key in enumerate(self._expert_sites):
+            if sites[key].tokens < FEW_TOKENS:
+                rows = routed[0].rows if len(routed[0].rows) else routed[0].first_rows
+                sites[key] = sites[key].topped_up(self._experts.inner(rows, expert))
         return _checked(Statistics(sites, **self._observed), f"Block {self._index}", self._dtype)
 
     def hessians(self) -> Tensors:
         return {name: hessian.result() for name, hessian in self._hessians.items()}
 
-    def _expert(self, site: Site) -> Expert:
-        name = self._family.watched_at(site).rpartition(".")[0]
-        return cast(Expert, self._module.get_submodule(name))
+    @cached_property
+    def _experts(self) -> Experts:
+        return next(module for module in self._module.modules() if isinstance(module, Experts))
 
-    def _observe(self, site: Site, positions: Positions, _: nn.Module, args: tuple[Tensor]) -> None:
-        (inputs,), padding = args, positions.padding
-        if site.expert is None:  # some families flatten the sequences
+    def _observe(
+        self, site: Site, positions: Positions, _: nn.Module, args: tuple[Any, ...]
+    ) -> None:
+        inputs, padding, key = args[0], positions.padding, site.name
+        if site.per_expert:
+            key, tokens = self._layout.site_keys(site)[args[1]], self._experts.tokens
+            if key in self._expert_sites:
+                self._expert_sites[key].observe(inputs, tokens, positions)
+            inputs = inputs[None]
+            padding = None if padding is None else padding.view(1, -1)[:, tokens]
+        else:  # some families flatten the sequences
             inputs = inputs.reshape(-1, positions.length, inputs.shape[-1])
-            if site.name in self._sites:
-                self._sites[site.name].observe(inputs, positions)
-        else:
-            tokens = self._expert(site).tokens
-            if site.name in self._expert_sites:
-                self._expert_sites[site.name].observe(inputs, tokens, positions)
-            inputs, padding = (
-                inputs[None],
-                None if padding is None else padding.view(1, -1)[:, tokens],
-            )
-        if site.name in self._hessians:
-            self._hessians[site.name].observe(inputs, padding)
+            if key in self._sites:
+                self._sites[key].observe(inputs, positions)
+        if key in self._hessians:
+            self._hessians[key].observe(inputs, padding)
 
     def _observe_cache(
         self, positions: Positions, keys: Tensor, values: Tensor
@@ -117,7 +118,7 @@ class HeadCalibration:
     def __init__(self, context: Context, tensors: Tensors, batches: list[Batch]) -> None:
         self._dtype = context.source.dtype
         self._finale = context.runner.finale(tensors, self._dtype)
-        self._site = SiteObserver(batches, context.source.arch.table_width, _like(context))
+        self._site = SiteObserver(batches, context.source.arch.embedding_size, _like(context))
 
     def step(self, batch: Batch, hidden: Tensor) -> None:
         self._site.observe(self._finale(hidden), Positions.of(batch, hidden.device))

@@ -1,30 +1,43 @@
 """Scoring on the ring. The float model's hidden states and every variant's travel together, so
 each block is read once, and the reference is run once, however many variants there are."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, stdev
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from distquant.engine import memory
-from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Outcome, Stage, read_stage
+from distquant.engine.job import (
+    EMBEDDING,
+    Context,
+    EmbeddingStage,
+    Stage,
+    StageProducts,
+    read_stage,
+)
 from distquant.engine.jobs.simulation import SimulatedBlock
+from distquant.engine.memory import TokenCounts, variants_that_fit
+from distquant.engine.pool import Pool, Workers
+from distquant.engine.ring import run_ring
 from distquant.errors import first_line
-from distquant.model.architecture import Tensors
 from distquant.model.kernels import linear
+from distquant.model.layout import Tensors
 from distquant.model.runner import FINALE
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.block import Block, quantize_block
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
-from distquant.quant.plan import Plan
+from distquant.quant.plan import LayerFormat, Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
-from distquant.store.result import Result
+from distquant.store.result import Result, export_bytes
 from distquant.store.run import result_file, result_folder, statistics_file
 
 LOGIT_ROWS = 128  # logits exist for this many tokens at a time
@@ -48,12 +61,98 @@ class WindowScore:
 
 
 @dataclass
-class StageReport:
+class StageScores:
     """By the variant's number."""
 
     failures: dict[int, str] = field(default_factory=dict)
     sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
     windows: dict[int, list[WindowScore]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    float_perplexity: float
+    perplexity: float
+    kl: float
+    kl_stderr: float | None  # over windows; None with a single one
+    top1_agreement: float
+    size_bytes: int
+
+
+@dataclass
+class Scored:
+    figures: Figures | None = None
+    failure: str | None = None
+    blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
+
+
+def score(
+    variants: list[Variant],
+    batches: list[Batch],
+    source: Source,
+    folder: Path,
+    workers: Workers,
+    diagnose: bool = False,
+) -> Iterator[Scored]:
+    """Yields a group's scores as soon as it is done. With no batches, only diagnoses."""
+    if not variants:
+        return
+    capacities = workers.attempt(lambda pool: [worker.capacity for worker in pool.workers])
+    work = TokenCounts.of(batches)
+    size = min(variants_that_fit(source, work, has.gpus or has.host) for has in capacities)
+    for start in range(0, len(variants), size):
+        job = ScoringJob(tuple(variants[start : start + size]), batches, diagnose)
+        yield from workers.attempt(partial(_score_group, job, source, folder))
+
+
+def while_decoding(plan: Plan) -> Plan:
+    """While a model generates, each call is one token."""
+
+    def per_token(layer: LayerFormat) -> LayerFormat:
+        if layer.input is None or layer.input.per != "call":
+            return layer
+        return replace(layer, input=replace(layer.input, per="token"))
+
+    return replace(
+        plan,
+        attention=per_token(plan.attention),
+        feed_forward=per_token(plan.feed_forward),
+        head=per_token(plan.head),
+    )
+
+
+def _score_group(job: "ScoringJob", source: Source, folder: Path, pool: Pool) -> list[Scored]:
+    blocks, scores = source.arch.blocks, [Scored() for _ in job.variants]
+    positions = range(EMBEDDING, blocks + 1) if job.batches else range(blocks)
+    label = "Scoring" if job.batches else "Measuring"
+    for stage in run_ring(pool, job, source, folder, list(positions), label):
+        for number, scored in enumerate(scores):
+            scored.failure = scored.failure or stage.report.failures.get(number)
+            if number in stage.report.sites:
+                scored.blocks.append(stage.report.sites[number])
+            if number in stage.report.windows and not scored.failure:
+                size = export_bytes(source, job.variants[number].plan)
+                scored.figures = _figures(stage.report.windows[number], size)
+                if scored.figures is None:
+                    scored.failure = (
+                        f"The logits are non-finite on this text in {source.dtype_name}. Use a "
+                        "wider --dtype."
+                    )
+    return scores
+
+
+def _figures(windows: list[WindowScore], size: int) -> Figures | None:
+    float_loss, loss, kl, agreement = map(fmean, zip(*map(astuple, windows), strict=True))
+    if not (math.isfinite(kl) and loss < 700 and float_loss < 700):  # exp would overflow
+        return None
+    return Figures(
+        float_perplexity=math.exp(float_loss),
+        perplexity=math.exp(loss),
+        kl=kl,
+        kl_stderr=stdev(w.kl for w in windows) / len(windows) ** 0.5 if len(windows) > 1 else None,
+        top1_agreement=agreement,
+        size_bytes=size,
+    )
 
 
 @dataclass(frozen=True)
@@ -107,22 +206,17 @@ class _Embeddings:
     def step(self, batch: Batch, hidden: None) -> Tensor:
         return torch.stack([stage.step(batch, hidden) for stage in self._stages])
 
-    def finish(self) -> Outcome:
-        return Outcome(report=StageReport())
+    def finish(self) -> StageProducts:
+        return StageProducts(report=StageScores())
 
 
 class _Blocks:
     def __init__(
         self, job: ScoringJob, context: Context, index: int, original: Tensors, own: Tensors
     ) -> None:
-        self._job, self._context, self._index, self._report = job, context, index, StageReport()
+        self._job, self._context, self._index, self._report = job, context, index, StageScores()
         self._float = context.runner.block(index, original, context.source.dtype)
-        statistics = None
-        if job.reads_statistics:
-            device = str(own["o.weight"].device)
-            statistics = Statistics.from_tensors(
-                load_file(context.folder / statistics_file(index), device)
-            )
+        statistics = context.statistics(index, own) if job.reads_statistics else None
         self._variants: dict[int, SimulatedBlock] = {}
         for number, variant in enumerate(job.variants):
             with self._failure_kept(number):
@@ -139,27 +233,25 @@ class _Blocks:
                 output[1 + number] = block(hidden[1 + number])
         return output
 
-    def finish(self) -> Outcome:
-        return Outcome(report=self._report)
+    def finish(self) -> StageProducts:
+        return StageProducts(report=self._report)
 
     def _block(
         self, number: int, variant: Variant, tensors: Tensors, statistics: Statistics | None
     ) -> Block:
         source, plan, index = self._context.source, variant.plan, self._index
-        smoothed = Smoothed(tensors)
+        layout, smoothed = source.arch.block(index), Smoothed(tensors)
         if statistics is not None and (self._job.diagnose or variant.stored_as is None):
             smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
         if variant.stored_as is None:
-            stored = quantize_block(smoothed, statistics, source.arch, plan, index, source.dtype)
-            block = Block.from_tensors(tensors | stored, source.arch)
+            stored = quantize_block(smoothed, statistics, layout, plan, index, source.dtype)
+            block = Block.of(layout, tensors, stored)
         else:
             folder = self._context.folder / result_folder(variant.stored_as)
             block = Result(source, plan, folder).block(index)
-        block = block.rounded(plan, index) if plan.rounded_by_target else block
+        block = block.rounded(layout, plan, index) if plan.rounded_by_target else block
         if statistics is not None and self._job.diagnose:
-            self._report.sites[number] = diagnose(
-                block, smoothed, statistics, source.arch, plan, index
-            )
+            self._report.sites[number] = diagnose(block, smoothed, statistics, layout, plan, index)
         return block
 
     @contextmanager
@@ -215,10 +307,10 @@ class _Heads:
                 torch.cat([per_token[:, :2, :-1].mean(2), per_token[:, 2:].mean(2)], 1)
             )
 
-    def finish(self) -> Outcome:
+    def finish(self) -> StageProducts:
         by_variant = enumerate(torch.stack(self._windows, 1).tolist())
         windows = {number: [WindowScore(*w) for w in scores] for number, scores in by_variant}
-        return Outcome(report=StageReport(windows=windows))
+        return StageProducts(report=StageScores(windows=windows))
 
     def _score(self, targets: Tensor, reference: Tensor, *variants: Tensor) -> Tensor:
         """[variants, the four figures, tokens]"""
@@ -234,6 +326,6 @@ class _Heads:
 
 
 def _with_table(tensors: Tensors, role: str, context: Context, plan: Plan) -> Tensors:
-    table = Result(context.source, plan).table("head" if role == "head" else "embedding")
+    table = Result(context.source, plan).table(role)
     rounded = torch.cat([chunk.floats().to(context.source.dtype) for chunk in table])
     return tensors | {f"{role}.weight": rounded}

@@ -4,52 +4,52 @@ No text passes round the ring. Each block runs on its own stored probe, once in 
 each group rounded alone.
 """
 
-import hashlib
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from distquant.base.files import checksum, read_json, write_json
-from distquant.engine.job import Context, Outcome, Stage
+from distquant.base.files import write_json
+from distquant.engine.job import Context, Stage, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock
-from distquant.engine.pool import Pool
+from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.pool import Workers, check_workers
 from distquant.engine.ring import run_ring
-from distquant.model.architecture import Tensors
+from distquant.model.layout import Tensors, keyed
 from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.block import Block, quantize_block
-from distquant.quant.keep_float import quantized_groups, role_of
+from distquant.quant.keep_float import quantized_groups
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooth_block
 from distquant.quant.statistics import Statistics
-from distquant.store.run import CALIBRATION, Run, statistics_file
+from distquant.store.run import CALIBRATION, Run, content_digest, statistics_file
 
 Harm = dict[str, float]  # by each group's first layer, such as `11.down`
 
 
 def harm_file(plan: Plan) -> str:
-    """Among the statistics, so that it is discarded with them."""
-    key = hashlib.sha256(json.dumps(_scored(plan).to_json(), sort_keys=True).encode())
-    return f"{CALIBRATION}/harm-{plan.recipe}-{key.hexdigest()[:8]}.json"
+    """It lies among the statistics, so that it is discarded with them."""
+    return f"{CALIBRATION}/harm-{plan.recipe}-{content_digest(_scored(plan).to_json())[:8]}.json"
 
 
-def stored_harm(run: Run, plan: Plan) -> Harm:
-    return read_json(run.folder / harm_file(plan))
-
-
-def score_harm(pool: Pool, run: Run, source: Source, plans: list[Plan]) -> None:
-    """Read each block once for all the plans, and list their scores in the manifest."""
-    job = _SensitivityJob({harm_file(plan): _scored(plan) for plan in plans})
+def score_harm(run: Run, source: Source, plans: list[Plan], workers: Workers) -> None:
+    """Score the plans that the run has no scores for, reading each block once for them all."""
+    run.forget_damaged([harm_file(plan) for plan in plans])
+    job = _SensitivityJob(
+        {harm_file(p): _scored(p) for p in plans if harm_file(p) not in run.files}
+    )
     blocks = list(range(source.arch.blocks))
-    stages = list(run_ring(pool, job, source, run.folder, blocks, "Scoring layers"))
-    for name in job.plans:
-        write_json(run.folder / name, {k: v for s in stages for k, v in s.report[name].items()})
-        run.files[name] = checksum(run.folder / name)
-    run.commit()
+    while job.plans.keys() - run.files.keys():
+        with workers.surviving() as pool:
+            check_workers(pool, needs_of(source, plans, TokenCounts()))
+            stages = list(run_ring(pool, job, source, run.folder, blocks, "Scoring layers"))
+            for name in job.plans:
+                harm = {layer: value for s in stages for layer, value in s.report[name].items()}
+                write_json(run.folder / name, harm)
+                run.list_file(name)
+            run.commit()
 
 
 def _scored(plan: Plan) -> Plan:
@@ -93,28 +93,26 @@ class _SensitivityStage:
     def step(self, batch: Batch, hidden: Any) -> None:
         raise AssertionError("this job has no micro-batches")
 
-    def finish(self) -> Outcome:
-        device = next(iter(self.tensors.values())).device
-        observed = load_file(self.context.folder / statistics_file(self.index))
-        statistics = Statistics.from_tensors({n: t.to(device) for n, t in observed.items()})
-        return Outcome(report={n: self._harm(p, statistics) for n, p in self.plans.items()})
+    def finish(self) -> StageProducts:
+        statistics = self.context.statistics(self.index, self.tensors)
+        return StageProducts(report={n: self._harm(p, statistics) for n, p in self.plans.items()})
 
     def _harm(self, plan: Plan, statistics: Statistics) -> Harm:
         runner, arch, index = self.context.runner, self.context.source.arch, self.index
         assert statistics.probe is not None
         probe = statistics.probe.to(runner.device).float()
         smoothed = smooth_block(self.tensors, statistics, arch, plan, index)
-        stored = quantize_block(smoothed, statistics, arch, plan, index, self.context.source.dtype)
-        exact = Block.from_tensors(smoothed.tensors, arch)
-        rounded = Block.from_tensors(smoothed.tensors | stored, arch)
+        layout, dtype = arch.block(index), self.context.source.dtype
+        stored = quantize_block(smoothed, statistics, layout, plan, index, dtype)
+        exact, rounded = (Block.of(layout, smoothed.tensors, each) for each in ({}, stored))
         expected, harm = SimulatedBlock(runner, index, exact, None, torch.float32)(probe), {}
-        for group in quantized_groups(plan, arch, [index]):
-            own = {role: rounded.weights[role] for role in map(role_of, group)}
-            others = tuple(f"{index}.{role}" for role in arch.family.roles if role not in own)
+        for group in (group for group in quantized_groups(plan, arch) if group.block == index):
+            own = {key: rounded.weights[key] for key in keyed(group.linears)}
             block = replace(exact, weights=exact.weights | own)
+            others = tuple(f"{index}.{key}" for key in exact.weights if key not in own)
             alone = replace(plan, float_layers=others)
             output = SimulatedBlock(runner, index, block, alone, torch.float32)(probe)
-            harm[group[0]] = _relative_error(output, expected)
+            harm[group.layers[0]] = _relative_error(output, expected)
         return harm
 
 

@@ -5,6 +5,7 @@ from xml.etree.ElementTree import Element
 
 from rich.filesize import decimal
 
+from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.report.chart import (
     COLOURS,
     Axis,
@@ -16,7 +17,6 @@ from distquant.evaluation.report.chart import (
 )
 from distquant.evaluation.report.markup import settings, tag
 from distquant.evaluation.report.tables import varied_options
-from distquant.evaluation.scores import Figures
 from distquant.evaluation.trials import Trial
 
 Scored = list[tuple[Trial, Figures]]  # lowest KL first

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from distquant.base.files import write_json
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files
-from distquant.writers.common import copied_companions
-from distquant.writers.hf.labels import model_config, tensorrt_labels
+from distquant.writers.common import check_scheme, copied_companions
+from distquant.writers.hf.labels import SCHEMES, model_config, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
 from distquant.writers.hf.servers import describe_servers
@@ -23,12 +23,10 @@ from distquant.writers.hf.weights import weight_files
 LAYOUT: tuple[str, ...] = ()
 PROOF = "run"
 TOLERANCE = 0.0
-_RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
-    if plan.recipe not in _RECIPES:
-        raise UserError(f"The hf target has no `{plan.recipe}`. Use one of {', '.join(_RECIPES)}.")
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    check_scheme("hf", plan, SCHEMES)
     if source.arch.family.transposed and (plan.attention.weight or plan.kv_cache):
         raise UserError(
             "A quantized GPT-2 can't be exported as hf: transformers misreads quantized Conv1D "
@@ -37,12 +35,12 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
     return plan
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     written: Files = {"config.json": partial(write_json, content=model_config(result))}
     if labels := tensorrt_labels(result):
         written["hf_quant_config.json"] = partial(write_json, content=labels)
     return written | copied_companions(result.source) | weight_files(result)
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     return describe_servers(result, folder)

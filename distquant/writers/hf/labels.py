@@ -1,22 +1,34 @@
 """The config files that tell a loader what the tensors are."""
 
-import copy
 from typing import Any
 
 from distquant import __version__
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
-from distquant.quant.plan import WeightFormat
+from distquant.quant.numbers import NUMBERS, Number
+from distquant.quant.plan import (
+    FLOAT,
+    FP8,
+    FP8_DYNAMIC,
+    INT8,
+    INT8_STATIC,
+    W4,
+    W8,
+    LayerFormat,
+    WeightFormat,
+)
 from distquant.store.result import Result
+from distquant.writers.common import portable_config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_TENSORRT_ALGORITHMS = {"fp8": "FP8", "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN"}
+# The schemes that this target takes, and TensorRT-LLM's label for those that it can load.
+SCHEMES: dict[LayerFormat, str | None] = {FP8: "FP8", FP8_DYNAMIC: "FP8_PER_CHANNEL_PER_TOKEN"}
+SCHEMES |= dict.fromkeys((INT8, INT8_STATIC, W8, W4, FLOAT))
 
 
 def model_config(result: Result) -> dict[str, Any]:
     """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
     source = result.source
-    kept = copy.deepcopy(source.config_json).items()
-    config = {key: value for key, value in kept if key not in ("auto_map", "_name_or_path")}
+    config = portable_config(source)
     config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
     config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
     language = config
@@ -50,41 +62,41 @@ def _labels(result: Result) -> dict[str, Any]:
     weight, inputs = plan.attention.weight, plan.attention.input
     groups, storage = {}, "dense"
     if weight is not None:
-        storage = "pack-quantized" if packs(result) else f"{_type(weight.number)}-quantized"
+        storage = "pack-quantized" if packs(result) else f"{weight.codes.label}-quantized"
         per_token = inputs is not None and inputs.per == "token"
         groups["group_0"] = {
             "targets": ["Linear"],
             "format": storage,
             "weights": _weight_scheme(weight),
             "input_activations": inputs
-            and _scheme(inputs.number, "token" if per_token else "tensor"),
+            and _scheme(inputs.codes, "token" if per_token else "tensor"),
         }
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": storage,
         "config_groups": groups,
-        "ignore": _ignored(result),
-        "kv_cache_scheme": plan.kv_cache and _scheme(plan.kv_cache, "tensor"),
+        "ignore": _ignore(result),
+        "kv_cache_scheme": plan.kv_cache and _scheme(NUMBERS[plan.kv_cache], "tensor"),
     }
 
 
 def _float_modules(result: Result) -> list[str]:
     """By the language model's names on disk. A server looks up a fused module by its parts."""
-    family, spared = result.arch.family, set(result.plan.float_layers)
-    names = [family.outer[r] for r in ("head", "project_in", "project_out") if r in family.outer]
-    for block in range(result.arch.blocks):
-        modules = [m for m, roles in family.linears.items() if f"{block}.{roles[0]}" in spared]
-        modules += [family.norms["router"]] if family.experts else []
-        if f"{block}.expert0_down" in spared:
+    arch, outer = result.arch, result.arch.family.outer
+    names = [outer[role] for role in ("head", "project_in", "project_out") if role in outer]
+    for block, layout in enumerate(arch.layouts):
+        spared = [each for each in layout.stored_modules() if result.plan.spares(block, each[2][0])]
+        modules = [*(module for module, *_ in spared), *layout.ignore]
+        if arch.family.experts and any(linears[0].experts for *_, linears in spared):
             # TensorRT-LLM asks by their holder. SGLang asks by these names, in any family.
-            holder = family.module_of("expert0_down").partition(".0.")[0]
+            holder = arch.family.experts.module
             modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
-        names += [family.stored_name(f"{family.blocks}.{block}.{module}") for module in modules]
+        names += [arch.stored_name(block, module) for module in modules]
     return list(dict.fromkeys(names))
 
 
-def _ignored(result: Result) -> list[str]:
+def _ignore(result: Result) -> list[str]:
     names = _float_modules(result)
     if result.source.has_vision:  # transformers and vLLM go by module, SGLang by the name on disk
         by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
@@ -97,22 +109,18 @@ def _vision_parts(result: Result) -> list[str]:
 
 
 def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
-    scheme = _scheme(fmt.number, "tensor" if fmt.per == "fused" else fmt.per)
+    scheme = _scheme(fmt.codes, "tensor" if fmt.per == "fused" else fmt.per)
     return scheme | {"group_size": fmt.group_size} if fmt.group_size else scheme
 
 
-def _scheme(number: str, strategy: str) -> dict[str, Any]:
+def _scheme(number: Number, strategy: str) -> dict[str, Any]:
     return {
-        "num_bits": 4 if number == "int4" else 8,
-        "type": _type(number),
+        "num_bits": number.bits,
+        "type": number.label,
         "symmetric": True,
         "strategy": strategy,
         "dynamic": strategy == "token",
     }
-
-
-def _type(number: str) -> str:
-    return "float" if number == "fp8" else "int"
 
 
 def packs(result: Result) -> bool:
@@ -122,7 +130,7 @@ def packs(result: Result) -> bool:
 
 def tensorrt_labels(result: Result) -> dict[str, Any] | None:
     plan = result.plan
-    if (algorithm := _TENSORRT_ALGORITHMS.get(plan.recipe)) is None:
+    if (algorithm := SCHEMES[plan.attention.scheme]) is None:
         return None
     return {
         "producer": {"name": "distquant", "version": __version__},

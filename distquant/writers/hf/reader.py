@@ -6,14 +6,13 @@ from pathlib import Path
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
-from distquant.model.formats.checkpoint import Checkpoint, open_checkpoint
-from distquant.model.source import ALL_ROWS
+from distquant.config import LayoutOptions
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_checkpoint
 from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
-from distquant.writers.common import row_slices
-from distquant.writers.hf.packing import unpack
+from distquant.writers.bits import unpack_words
+from distquant.writers.common import read_module
 from distquant.writers.listing import Entry, list_tensor_files
 
 
@@ -21,21 +20,25 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("*.safetensors"))
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     checkpoint, arch = open_checkpoint(folder), shapes.arch
     if block is None:
         yield from _outer(checkpoint, shapes)
         return
     state = _block_state(checkpoint, shapes, block)
-    for module, roles in arch.family.linears.items():
-        if fmt := shapes.plan.layer(block, roles[0]).weight:
-            yield from arch.by_role({f"{module}.weight": _dequantized(state, module, fmt)}).items()
-        if f"{module}.input_scale" in state:
-            yield from ((f"{role}.input_scale", state[f"{module}.input_scale"]) for role in roles)
-    yield from arch.by_role(state).items()
+    own = arch.block(block)
+    for module, keys, linears in own.stored_modules():
+        if fmt := shapes.plan.layer(block, linears[0]).weight:
+            parts = own.unfuse(_dequantized(state, module, fmt), linears)
+            yield from zip((f"{key}.weight" for key in keys), parts, strict=True)
+        if (scale := state.pop(f"{module}.input_scale", None)) is not None:
+            yield from ((f"{key}.input_scale", scale) for key in keys)
     for name in ("k_scale", "v_scale"):
-        if f"{arch.family.attention}.{name}" in state:
-            yield name, state[f"{arch.family.attention}.{name}"]
+        if (scale := state.pop(f"{arch.family.attention}.{name}", None)) is not None:
+            yield name, scale
+    yield from own.by_role(state).items()
 
 
 def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str, Tensor]:
@@ -53,18 +56,15 @@ def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str
 def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
     codes = state.pop(f"{module}.weight", None)
     if codes is None:
-        columns = int(state[f"{module}.weight_shape"][1])
-        codes = unpack(state[f"{module}.weight_packed"], fmt.number, columns)
-    scale = state[f"{module}.weight_scale"].float()
+        columns = int(state.pop(f"{module}.weight_shape")[1])
+        codes = unpack_words(state.pop(f"{module}.weight_packed"), fmt.codes.bits, columns)
+    scale = state.pop(f"{module}.weight_scale").float()
     return decode(codes, scale.view(len(scale), -1))
 
 
 def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
-    modules = shapes.arch.family.outer
+    modules = {role: shapes.source.stored_name(m) for role, m in shapes.arch.family.outer.items()}
     for role, module in modules.items():
-        for kind in ("weight", "bias"):
-            tied = shapes.source.tied and (role, kind) == ("head", "weight")
-            name = f"{modules['embedding'] if tied else module}.{kind}"
-            if stored := checkpoint.get(shapes.source.stored_name(name)):
-                for rows in row_slices(stored.shape):
-                    yield f"{role}.{kind}", stored.read(rows)
+        yield from read_module(checkpoint, module, role)
+    if shapes.source.tied:
+        yield from read_module(checkpoint, modules["embedding"], "head")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distquant.model.source import Source
-from distquant.quant.plan import Plan
+from distquant.quant.plan import FLOAT, FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8, Plan
 from distquant.store.result import Result
 
 _TENSORRT_FAMILIES = (
@@ -61,10 +61,12 @@ def _transformers(plan: Plan, source: Source) -> _Findings:
     if not (plan.attention.weight or plan.kv_cache):
         return
     yield "needs compressed-tensors"
-    if source.arch.family.experts:
-        if plan.recipe in ("int8", "int8-static"):
+    if source.arch.experts:
+        if plan.attention.scheme in (INT8, INT8_STATIC):
             yield _Obstacle("fails to load INT8 experts; use --recipe w8, w4 or fp8-dynamic")
-        if plan.recipe == "float" or any(".expert" in layer for layer in plan.float_layers):
+        if plan.attention.scheme == FLOAT or any(
+            each.experts and plan.spares(i, each) for i, each in source.arch.linears()
+        ):
             yield _Obstacle(
                 "fails to load float experts beside quantization labels; use --recipe w8, w4 or "
                 "fp8-dynamic, and keep no expert in float"
@@ -84,7 +86,7 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
         yield _Obstacle(f"fails to load BLOOM in {plan.recipe}; use --recipe fp8-dynamic or int8")
     if family in ("gemma2", "bloom") and not source.tied:
         yield _Obstacle("fails to load this family with a head of its own")
-    if source.arch.family.experts and plan.recipe == "int8-static":
+    if source.arch.experts and plan.attention.scheme == INT8_STATIC:
         yield _Obstacle("refuses static INT8 experts; use --recipe int8")
     if plan.kv_cache == "int8":
         yield _Obstacle("refuses an INT8 KV cache; use --kv-cache fp8")
@@ -92,12 +94,13 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
 
 
 def _sglang(plan: Plan, source: Source) -> _Findings:
-    family, experts = source.arch.model_type, source.arch.family.experts
+    family, experts = source.arch.model_type, source.arch.experts
     if family in _SGLANG_LACKS:
         yield _Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
-    if experts and plan.recipe in ("int8", "int8-static"):
+    yield from _dense_blocks(source)
+    if experts and plan.attention.scheme in (INT8, INT8_STATIC):
         yield _Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")
-    if plan.recipe == "int8-static":
+    if plan.attention.scheme == INT8_STATIC:
         yield _Obstacle("fails to load static INT8; use --recipe int8")
     yield from _groups(plan, _SGLANG_GROUPS)
     if family.startswith("gemma") and not source.tied:
@@ -115,16 +118,19 @@ def _sglang(plan: Plan, source: Source) -> _Findings:
 
 
 def _tensorrt(plan: Plan, source: Source) -> _Findings:
-    family, experts = source.arch.model_type, source.arch.family.experts
+    family, experts = source.arch.model_type, source.arch.experts
     if family not in _TENSORRT_FAMILIES:
         yield _Obstacle(f"its PyTorch backend lacks this family; {_ENGINE}")
-    if experts and plan.recipe in ("fp8-dynamic", "int8", "int8-static"):
+    yield from _dense_blocks(source)
+    if experts and plan.attention.scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
         yield _Obstacle(f"has no kernel for experts in {plan.recipe}; use --recipe fp8")
-    if plan.recipe == "int8":
+    if plan.attention.scheme == INT8:
         yield _Obstacle(f"DO NOT USE: it would misread these INT8 weights as FP8; {_ENGINE}")
-    if plan.recipe in ("int8-static", "w8", "w4") or (plan.recipe == "float" and plan.kv_cache):
+    if plan.attention.scheme in (INT8_STATIC, W8, W4) or (
+        plan.attention.scheme == FLOAT and plan.kv_cache
+    ):
         yield _Obstacle(f"refuses these labels; {_ENGINE}")
-    if plan.recipe == "fp8-dynamic":
+    if plan.attention.scheme == FP8_DYNAMIC:
         yield "releases up to 1.2 may reject the scales' shape"
     if family == "phi3" and plan.attention.weight:
         yield "early releases drop the scales of Phi-3's fused layers"
@@ -134,6 +140,11 @@ def _tensorrt(plan: Plan, source: Source) -> _Findings:
         yield "ignores the KV scales"
     if source.dtype_name == "float32":
         yield "wants a 16-bit --dtype"
+
+
+def _dense_blocks(source: Source) -> _Findings:
+    if source.arch.family.experts and not all(layout.experts for layout in source.arch.layouts):
+        yield _Obstacle("gives every block experts, and some of this model's are dense")
 
 
 def _groups(plan: Plan, sizes: tuple[int, ...]) -> _Findings:

@@ -5,15 +5,16 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors, whole_shapes
+from distquant.model.layout import BlockLayout, Tensors
 from distquant.quant.block import Weight
+from distquant.quant.plan import WeightFormat
 from distquant.store.result import Result
 from distquant.writers import Files
+from distquant.writers.bits import pack_words
 from distquant.writers.hf.labels import packs
-from distquant.writers.hf.packing import pack
 
 SHARD_BYTES = 5 * 10**9
 
@@ -56,12 +57,10 @@ def _write_shard(result: Result, units: list[Unit], path: Path) -> None:
 def _outer(result: Result) -> NamedTensors:
     for role, name in result.arch.family.outer.items():
         module = result.source.stored_name(name)
-        if role == "embedding" or (role == "head" and not result.source.tied):
-            table = result.table("head" if role == "head" else "embedding")
-            yield from ((f"{module}.weight", chunk.values) for chunk in table)
-        for kind in ("bias",) if role in ("embedding", "head") else ("weight", "bias"):
-            if (tensor := result.outer(f"{role}.{kind}")) is not None:
-                yield f"{module}.{kind}", tensor
+        tensors = result.outer_module(role, module)
+        if role == "head" and result.source.tied:  # only a bias is its own
+            tensors = [(f"{module}.bias", t) for t in [result.outer("head.bias")] if t is not None]
+        yield from tensors
 
 
 def _carried(result: Result) -> NamedTensors:
@@ -70,15 +69,15 @@ def _carried(result: Result) -> NamedTensors:
 
 def _block(result: Result, index: int) -> NamedTensors:
     arch, block = result.arch, result.block(index)
-    own = dict(block.norms)
-    for role, weight in block.weights.items():
-        own |= {} if weight.bias is None else {f"{role}.bias": weight.bias}
-        own |= {f"{role}.weight": weight.values} if weight.scale is None else {}
-    tensors = arch.by_module(own)
-    for module, roles in arch.family.linears.items():
-        parts = [block.weights[role] for role in roles]
-        if parts[0].scale is not None:
-            tensors |= {f"{module}.{k}": t for k, t in _quantized(result, parts).items()}
+    layout, own = arch.block(index), dict(block.others)
+    for key, weight in block.weights.items():
+        own |= {} if weight.bias is None else {f"{key}.bias": weight.bias}
+        own |= {f"{key}.weight": weight.values} if weight.scale is None else {}
+    tensors = layout.by_module(own)
+    for module, keys, linears in layout.stored_modules():
+        if fmt := result.plan.layer(index, linears[0]).weight:
+            quantized = _quantized([block.weights[key] for key in keys], fmt, layout, packs(result))
+            tensors |= {f"{module}.{kind}": tensor for kind, tensor in quantized.items()}
     if block.k_scale is not None and block.v_scale is not None:
         attention = arch.family.attention
         tensors |= {f"{attention}.k_scale": block.k_scale, f"{attention}.v_scale": block.v_scale}
@@ -86,17 +85,17 @@ def _block(result: Result, index: int) -> NamedTensors:
     return ((stored_name(prefix + name), tensor) for name, tensor in tensors.items())
 
 
-def _quantized(result: Result, parts: list[Weight]) -> dict[str, Tensor]:
+def _quantized(
+    parts: list[Weight], fmt: WeightFormat, layout: BlockLayout, packed: bool
+) -> Tensors:
     """One module's tensors. Fused parts share their input, and any scale for a whole matrix."""
-    fmt, fuse = result.plan.attention.weight, result.arch.fuse
-    assert fmt is not None
-    codes = fuse([part.values for part in parts])
+    codes = layout.fuse([part.values for part in parts])
     scales = [part.scale for part in parts if part.scale is not None]
-    scale = fuse(scales) if fmt.per in ("channel", "group") else scales[0].view(1)
-    tensors = {"weight_scale": scale.half() if fmt.number == "int4" else scale}  # which is exact
+    scale = layout.fuse(scales) if fmt.per in ("channel", "group") else scales[0].view(1)
+    tensors = {"weight_scale": scale.half() if fmt.searched else scale}  # without loss
     if parts[0].input_scale is not None:
         tensors["input_scale"] = parts[0].input_scale
-    if not packs(result):
+    if not packed:
         return tensors | {"weight": codes}
-    packed = pack(codes, fmt.number)
-    return tensors | {"weight_packed": packed, "weight_shape": torch.tensor(codes.shape)}
+    words = pack_words(codes, fmt.codes.bits)
+    return tensors | {"weight_packed": words, "weight_shape": torch.tensor(codes.shape)}

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
@@ -27,7 +27,7 @@ TOLERANCE = 0.0
 LITERTLM, TASK = "model.litertlm", "model.task"
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model(source, layout)
     plan = runtime_plan(plan, source.arch, layout)
     _require_extra()
@@ -37,7 +37,7 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
     return plan
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     from distquant.writers.mediapipe.bundles import write_litertlm, write_task
     from distquant.writers.mediapipe.text import sentencepiece_model
 
@@ -48,8 +48,9 @@ def files(result: Result, layout: Layout) -> Files:
     return written
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     plan, context = result.plan, context_length(result.source, layout)
+    layers = plan.attention, plan.feed_forward, plan.head
     lines = [
         f"Run it with LiteRT-LM: litert-lm run {shlex.quote(str(folder / LITERTLM))}",
         f"It holds {context} tokens of context. Such files are tested on a CPU only: never on a "
@@ -60,12 +61,13 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
         lines.append(
             f"{TASK} is the same graph for MediaPipe. Set its maximum tokens to {context}."
         )
-    if plan.recipe != "w4" and 4 in (getattr(layout, option) for option in BITS_OPTIONS):
+    groups = {fmt.weight.group_size for fmt in layers if fmt.weight}
+    if GROUP_STEP in groups and 4 in (getattr(layout, option) for option in BITS_OPTIONS):
         lines.append(
-            f"Its 4-bit layers are in groups of {GROUP_STEP}, whatever --group-size says. For "
-            "another size, use the w4 recipe and set the other layers to 8 bits."
+            f"Its 4-bit layers are in groups of {GROUP_STEP}. For another size, use the w4 recipe "
+            "with --group-size, and set the other layers to 8 bits."
         )
-    if any(fmt.weight and not fmt.input for fmt in (plan.attention, plan.feed_forward, plan.head)):
+    if any(fmt.weight and not fmt.input for fmt in layers):
         lines.append(
             "The runtime expands weight-only INT8 to float32, so it saves disk but no memory. "
             "The int8 recipe saves both."
@@ -81,7 +83,9 @@ def contents(folder: Path) -> Iterable[Entry]:
     return [entry for path in (folder / LITERTLM, *tasks) for entry in entries(path)]
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     _require_extra()
     from distquant.writers.mediapipe.reader import real_values
 

@@ -71,7 +71,7 @@ class _Decoder:
         self._graph.output("logits", self._capped(logits, self._arch.logit_cap))
 
     def _run_blocks(self, count: int) -> Value:
-        graph, shape = self._graph, (self._length, self._arch.width)
+        graph, shape = self._graph, (self._length, self._arch.hidden_size)
         lookup = graph.reshape(self._tokens, self._length), graph.parameter("embedding.weight")
         hidden = graph.reshape(graph.apply("EMBEDDING_LOOKUP", [*lookup], shape), 1, *shape)
         if self._traits.embedding_scale != 1:
@@ -92,21 +92,21 @@ class _Decoder:
         queries = graph.elementwise("MUL", queries, self._traits.query_scale)
         # The queries that share a KV head are stacked as rows, so the cache is never repeated.
         rows = (1, arch.kv_heads, arch.heads // arch.kv_heads * length)
-        queries = graph.reshape(graph.transpose(queries, 0, 2, 1, 3), *rows, arch.head_size)
+        queries = graph.reshape(graph.transpose(queries, 0, 2, 1, 3), *rows, arch.head_dim)
         transposed = schema.BatchMatMulOptionsT(adjY=True)
         scores = graph.apply("BATCH_MATMUL", [queries, keys], (*rows, self._context), transposed)
         scores = self._capped(scores, self._traits.score_cap)
         scores = graph.elementwise("ADD", scores, self._mask_for(block))
         weights = graph.apply("SOFTMAX", [scores], scores.shape, schema.SoftmaxOptionsT(beta=1.0))
         mixed = graph.apply("BATCH_MATMUL", [weights, values], queries.shape, transposed)
-        mixed = graph.reshape(mixed, 1, arch.heads, length, arch.head_size)
+        mixed = graph.reshape(mixed, 1, arch.heads, length, arch.head_dim)
         mixed = graph.transpose(mixed, 0, 2, 1, 3)
-        mixed = graph.reshape(mixed, 1, length, arch.heads * arch.head_size)
+        mixed = graph.reshape(mixed, 1, length, arch.heads * arch.head_dim)
         return self._layer(mixed, block, "o")
 
     def _update_cache(self, x: Value, block: int) -> list[Value]:
         """Keys are [1, heads, context, head size] and values [1, heads, head size, context]."""
-        graph, heads, size = self._graph, self._arch.kv_heads, self._arch.head_size
+        graph, heads, size = self._graph, self._arch.kv_heads, self._arch.head_dim
         keys = graph.transpose(self._rotate(self._heads(x, block, "k"), block), 0, 2, 1, 3)
         values = graph.transpose(self._heads(x, block, "v"), 0, 2, 3, 1)
         caches = []
@@ -136,14 +136,14 @@ class _Decoder:
 
     def _heads(self, x: Value, block: int, role: str) -> Value:
         """[1, T, heads, head size]."""
-        x, size = self._layer(x, block, role), self._arch.head_size
+        x, size = self._layer(x, block, role), self._arch.head_dim
         x = self._graph.reshape(x, 1, self._length, x.shape[-1] // size, size)
         return self._any_norm(x, f"blocks.{block}.{role}_norm")
 
     def _rotate(self, x: Value, block: int) -> Value:
         graph, rope = self._graph, self._traits.ropes[block]
         half, (cos, sin) = len(rope.frequencies), self._cos_and_sin(rope)
-        spans = ((half, half), (0, half), (2 * half, self._arch.head_size - 2 * half))
+        spans = ((half, half), (0, half), (2 * half, self._arch.head_dim - 2 * half))
         swapped = graph.concatenate([graph.last_slice(x, at, n) for at, n in spans if n], 3)
         turned = graph.elementwise("MUL", swapped, sin)
         return graph.elementwise("ADD", graph.elementwise("MUL", x, cos), turned)
@@ -153,7 +153,7 @@ class _Decoder:
         past a partial rotary embedding get angle 0 and no gain, so they stay as they are."""
         if rope not in self._waves:
             graph, frequencies = self._graph, np.array(rope.frequencies)
-            still = np.zeros(self._arch.head_size - 2 * len(frequencies))
+            still = np.zeros(self._arch.head_dim - 2 * len(frequencies))
             signed = graph.constant([*-frequencies, *frequencies, *still], FLOAT32)
             gains = graph.constant([*[rope.gain] * 2 * len(frequencies), *still + 1], FLOAT32)
             positions = graph.reshape(self._positions, 1, self._length, 1, 1)
@@ -193,7 +193,7 @@ class _Decoder:
         return graph.elementwise("ADD", scaled, normal) if self._arch.family.norm_offset else scaled
 
     def _layer(self, x: Value, block: int, role: str) -> Value:
-        return self._linear(x, f"blocks.{block}.{role}", self._result.plan.layer(block, role))
+        return self._linear(x, f"blocks.{block}.{role}", self._result.format(block, role))
 
     def _linear(self, x: Value, name: str, fmt: LayerFormat) -> Value:
         """Integer weights make the operator round its input; DEQUANTIZE keeps it in float."""

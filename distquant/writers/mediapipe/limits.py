@@ -3,25 +3,34 @@
 from dataclasses import replace
 from math import gcd, isqrt
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
-from distquant.quant.plan import INT8_ROWS, InputFormat, LayerFormat, Plan, WeightFormat
+from distquant.quant.plan import (
+    FLOAT,
+    INT8,
+    INT8_ROWS,
+    W4,
+    W8,
+    InputFormat,
+    LayerFormat,
+    Plan,
+    WeightFormat,
+)
 from distquant.writers.bits import with_bits
-from distquant.writers.common import refuse_kv_cache
+from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.mediapipe.traits import FAMILIES, activation_of, rope_settings
 
 DEFAULT_CONTEXT = 2048
 GROUP_STEP = 32  # XNNPACK's 4-bit kernels take only groups that are multiples of this
 
 _ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
-_RECIPES = ("int8", "w8", "w4", "float")
 # `dynamic` changes its frequencies only past the model's last position, which is out of reach.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 
 
-def context_length(source: Source, layout: Layout) -> int:
+def context_length(source: Source, layout: LayoutOptions) -> int:
     return layout.context_length or min(DEFAULT_CONTEXT, _longest_context(source))
 
 
@@ -33,7 +42,7 @@ def _longest_context(source: Source) -> int:
     return min([source.arch.max_positions, *lengths])
 
 
-def check_model(source: Source, layout: Layout) -> None:
+def check_model(source: Source, layout: LayoutOptions) -> None:
     arch = source.arch
     if arch.model_type not in FAMILIES:
         other = " For Falcon-RW, use mediapipe-bins." if arch.model_type == "falcon" else ""
@@ -69,14 +78,11 @@ def _check_context(source: Source, context: int) -> None:
         )
 
 
-def runtime_plan(plan: Plan, arch: Architecture, layout: Layout) -> Plan:
-    if plan.recipe not in _RECIPES:
-        raise UserError(
-            f"The mediapipe target has no `{plan.recipe}`. Use one of {', '.join(_RECIPES)}."
-        )
+def runtime_plan(plan: Plan, arch: Architecture, layout: LayoutOptions) -> Plan:
+    check_scheme("mediapipe", plan, (INT8, W8, W4, FLOAT))
     refuse_kv_cache("mediapipe", plan)
-    own = plan.attention.weight
-    int4 = own if own and own.number == "int4" else WeightFormat("int4", "group", GROUP_STEP)
+    own, scheme = plan.attention.weight, plan.attention.scheme
+    int4 = own if own and scheme == W4 else WeightFormat("int4", "group", GROUP_STEP)
     table = INT8_ROWS if own else None
     plan = with_bits(replace(plan, embedding=table, head=LayerFormat(table)), layout, int4)
     if int4 in (plan.attention.weight, plan.feed_forward.weight, plan.embedding):
@@ -84,7 +90,7 @@ def runtime_plan(plan: Plan, arch: Architecture, layout: Layout) -> Plan:
 
     def computed(fmt: LayerFormat) -> LayerFormat:
         """The runtime's integer kernels round their input, and 4 bits have no other kernel."""
-        integer = plan.recipe in ("int8", "w4") or fmt.weight == int4
+        integer = scheme in (INT8, W4) or fmt.weight == int4
         return replace(fmt, input=InputFormat("int8", "token") if integer else None)
 
     return replace(
@@ -97,7 +103,7 @@ def runtime_plan(plan: Plan, arch: Architecture, layout: Layout) -> Plan:
 
 def _check_groups(int4: WeightFormat, arch: Architecture) -> None:
     rule = f"LiteRT's 4-bit kernels take groups of a multiple of {GROUP_STEP} weights"
-    if gcd(arch.width, arch.ffn_width, arch.heads * arch.head_size) % GROUP_STEP:
+    if gcd(arch.hidden_size, arch.intermediate_size, arch.heads * arch.head_dim) % GROUP_STEP:
         raise UserError(f"{rule}, and that doesn't divide this model's widths. Use 8 bits.")
     if int4.group_size and int4.group_size % GROUP_STEP:
         raise UserError(f"{rule}, not {int4.group_size}. Use --group-size {GROUP_STEP}.")

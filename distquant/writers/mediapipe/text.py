@@ -86,7 +86,7 @@ def _stop_tokens(source: Source, tokenizer: Any, chat: Chat | None) -> list[int]
 
 def _vocab(source: Source, tokenizer: Any) -> int:
     """Either may be longer: tables are padded, and Gemma 3 1B has no row for its image token."""
-    return min(len(tokenizer), source.arch.vocab)
+    return min(len(tokenizer), source.arch.vocab_size)
 
 
 def _keep_spaces(decoder: dict[str, Any] | None) -> dict[str, Any] | None:

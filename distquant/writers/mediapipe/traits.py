@@ -82,7 +82,7 @@ def read_traits(source: Source) -> Traits:
     return Traits(
         activation=activation_of(source),
         embedding_scale=float(getattr(model.embed_tokens, "embed_scale", 1)),
-        query_scale=(setting(reads.query_scalar) or arch.head_size) ** -0.5,
+        query_scale=(setting(reads.query_scalar) or arch.head_dim) ** -0.5,
         score_cap=setting(reads.score_cap),
         windows=tuple(config.sliding_window if slides(block) else None for block in blocks),
         ropes=tuple(map(rope, blocks)),

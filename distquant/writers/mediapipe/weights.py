@@ -6,7 +6,6 @@ Names are by role: `embedding.weight`, `blocks.0.q.weight`, `blocks.0.q.bias` an
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Literal
 
 import numpy as np
 import torch
@@ -40,7 +39,7 @@ class Parameter:
 
 def describe_parameters(result: Result) -> dict[str, Parameter]:
     """In the order of `stored_values`."""
-    fmt, shape = result.plan.embedding, (result.arch.vocab, result.arch.width)
+    fmt, shape = result.plan.embedding, (result.arch.vocab_size, result.arch.hidden_size)
     unrounded = replace(result, plan=replace(result.plan, embedding=None, head=FLOAT))
     parameters: dict[str, Parameter] = {}
     for role in _tables(result):
@@ -59,7 +58,7 @@ def stored_values(result: Result) -> NamedTensors:
         yield from _stored(name, fmt, [weight])
 
 
-def _tables(result: Result) -> tuple[Literal["embedding", "head"], ...]:
+def _tables(result: Result) -> tuple[str, ...]:
     """The two always have one format, so a tied head is the embedding itself."""
     return ("embedding",) if result.source.tied else ("embedding", "head")
 
@@ -67,10 +66,10 @@ def _tables(result: Result) -> tuple[Literal["embedding", "head"], ...]:
 def _others(result: Result) -> Iterator[tuple[str, WeightFormat | None, Weight]]:
     for index in range(result.arch.blocks):
         block, prefix = result.block(index), f"blocks.{index}"
-        for name, norm in sorted(block.norms.items()):
+        for name, norm in sorted(block.others.items()):
             yield f"{prefix}.{name}", None, Weight(norm)
         for role, weight in block.weights.items():
-            yield f"{prefix}.{role}.weight", result.plan.layer(index, role).weight, weight
+            yield f"{prefix}.{role}.weight", result.format(index, role).weight, weight
             if weight.bias is not None:
                 yield f"{prefix}.{role}.bias", None, Weight(weight.bias)
     final_norm = result.outer("final_norm.weight")

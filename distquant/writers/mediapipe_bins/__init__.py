@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors, as_bytes
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
-from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
+from distquant.quant.plan import INT8_ROWS, W4, W8, LayerFormat, Plan, WeightFormat
 from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.bits import BITS_OPTIONS, with_bits
-from distquant.writers.common import copied_companions, refuse_kv_cache
+from distquant.writers.common import check_scheme, copied_companions, refuse_kv_cache
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe_bins.layout import SCALE, Bin, bins_of, matrices, vectors
 from distquant.writers.mediapipe_bins.models import KNOWN, check_model, nearest_model
@@ -37,10 +37,9 @@ _INT4_ROWS = WeightFormat("int4", "channel")
 _RELEASES = {"cpu": "0.10.35", "gpu": "0.10.21"}
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model(source)
-    if plan.recipe not in ("w8", "w4"):
-        raise UserError(f"The mediapipe-bins target has no `{plan.recipe}`. Use w8 or w4.")
+    check_scheme("mediapipe-bins", plan, (W8, W4))
     refuse_kv_cache("mediapipe-bins", plan)
     if plan.float_layers:
         raise UserError(
@@ -48,7 +47,7 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
             "or set --attention-bits and --feed-forward-bits apart."
         )
     # The files have one scale per output channel, so `w4` loses its groups.
-    layer = LayerFormat(_INT4_ROWS if plan.recipe == "w4" else INT8_ROWS)
+    layer = LayerFormat(_INT4_ROWS if plan.attention.scheme == W4 else INT8_ROWS)
     plan = replace(plan, attention=layer, feed_forward=layer)
     plan = replace(plan, embedding=INT8_ROWS, head=LayerFormat(INT8_ROWS))
     plan = with_bits(plan, layout, _INT4_ROWS)
@@ -57,14 +56,14 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
     return _asymmetric(plan) if layout.asymmetric else plan
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     bins = bins_of(result.shapes(), layout.backend)
     written: Files = {item.name: partial(_write_bin, item, result) for item in bins}
     written[INFO] = partial(_write_info, bins)
     return written | copied_companions(result.source, f"{TOKENIZER}/")
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     model, differences = nearest_model(result.arch)
     vocabulary = folder / TOKENIZER / KNOWN[result.arch.model_type].vocabulary
     if differences:
@@ -85,7 +84,10 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
             "MediaPipe's Gemma 2 has no sliding window. Keep its maximum tokens at "
             f"{result.source.config.sliding_window} or less."
         )
-    if result.plan.recipe == "w4":
+    if any(
+        fmt.weight and fmt.weight.codes.bits == 4
+        for fmt in (result.plan.attention, result.plan.feed_forward)
+    ):
         lines.append("The files have one scale for each row, whatever --group-size says.")
     if layout.asymmetric and layout.backend == "cpu":
         lines.append(
@@ -116,7 +118,9 @@ def contents(folder: Path) -> Iterator[Entry]:
         yield Entry(name, name, kind, shape, (folder / name).stat().st_size, scales)
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     info = _read_info(folder)
 
     def read(name: str) -> Tensor:
@@ -129,13 +133,13 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
         yield from ((f"{matrix.role}.weight", rows) for rows in matrix.decode(read))
 
 
-def _check_four_bits(source: Source, layout: Layout) -> None:
+def _check_four_bits(source: Source, layout: LayoutOptions) -> None:
     if layout.asymmetric and layout.backend == "cpu":
         raise UserError(
             "4-bit weights for MediaPipe's cpu backend have one zero point for a whole matrix, so "
             "they can't be asymmetric. Leave out --asymmetric, or use --backend gpu."
         )
-    if source.arch.width % 2:
+    if source.arch.hidden_size % 2:
         raise UserError("4-bit weights are stored in pairs, which needs an even width. Use 8 bits.")
 
 

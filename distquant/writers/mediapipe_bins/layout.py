@@ -58,7 +58,7 @@ class Matrix:
 
     @property
     def packed(self) -> bool:
-        return self.fmt.number == "int4"
+        return self.fmt.codes.bits == 4
 
     @property
     def offset(self) -> int:
@@ -94,7 +94,7 @@ class Matrix:
     def _chunks(self, result: Result) -> Iterator[Weight]:
         if self.block is not None:
             return iter([result.block(self.block).weights[self.role]])
-        return result.table("head" if self.role == "head" else "embedding")
+        return result.table(self.role)
 
     def _codes(self, result: Result) -> Tensor:
         chunks = [c.values.t() if self.transposed else c.values for c in self._chunks(result)]
@@ -120,7 +120,7 @@ def bins_of(shapes: Result, backend: str) -> list[Bin]:
         for matrix in {m.name: m for m in matrices(shapes, backend, block)}.values():
             bins += matrix.bins()
         for role, name in vectors(shapes.arch, backend, block).items():
-            size = shapes.arch.ffn_width if role == "up.bias" else shapes.arch.width
+            size = shapes.arch.intermediate_size if role == "up.bias" else shapes.arch.hidden_size
             bins.append(Bin(name, "float32", (size,), partial(_vector, role, block)))
     return bins
 
@@ -133,14 +133,16 @@ def matrices(shapes: Result, backend: str, block: int | None) -> Iterator[Matrix
         formats = {"embedding": plan.embedding, "head": plan.head.weight}
     else:
         names = {
-            role: _LINEARS[role] + (".linear.w" if falcon else ".w") for role in arch.family.roles
+            role: _LINEARS[role] + (".linear.w" if falcon else ".w")
+            for role in arch.block(block).linears
         }
-        formats = {role: plan.layer(block, role).weight for role in names}
+        formats = {role: shapes.format(block, role).weight for role in names}
     untransposed = {"cpu": ("o", "embedding"), "gpu": ()}[backend] if falcon else ("o",)
     for role, fmt in formats.items():
         assert fmt is not None
-        name, shape = f"{_prefix(block)}.{names[role]}", (_rows(arch, role), arch.input_width(role))
-        yield Matrix(name, role, block, shape, fmt, backend, role not in untransposed)
+        name, table = f"{_prefix(block)}.{names[role]}", (arch.vocab_size, arch.hidden_size)
+        rows, columns = table if block is None else arch.block(block).linears[role].shape
+        yield Matrix(name, role, block, (rows, columns), fmt, backend, role not in untransposed)
 
 
 def vectors(arch: Architecture, backend: str, block: int | None) -> dict[str, str]:
@@ -155,16 +157,8 @@ def vectors(arch: Architecture, backend: str, block: int | None) -> dict[str, st
     if falcon:
         names |= {f"{role}.bias": f"{module}.bias" for role, module in norms.items()}
     if falcon and block is not None:
-        names |= {f"{role}.bias": f"{_LINEARS[role]}.bias.b" for role in arch.family.roles}
+        names |= {f"{role}.bias": f"{_LINEARS[role]}.bias.b" for role in arch.block(block).linears}
     return {role: f"{_prefix(block)}.{name}" for role, name in names.items()}
-
-
-def _rows(arch: Architecture, role: str) -> int:
-    rows = {"q": arch.heads * arch.head_size}
-    rows |= dict.fromkeys(("k", "v"), arch.kv_heads * arch.head_size)
-    rows |= dict.fromkeys(("gate", "up"), arch.ffn_width)
-    rows |= dict.fromkeys(("embedding", "head"), arch.vocab)
-    return rows.get(role, arch.width)
 
 
 def _prefix(block: int | None) -> str:
@@ -176,8 +170,7 @@ def _vector(name: str, index: int | None, result: Result) -> Tensor:
         tensor = result.outer(name)
     else:
         block = result.block(index)
-        tensor = (
-            block.norms[name] if name in block.norms else block.weights[name.split(".")[0]].bias
-        )
+        biases = {f"{role}.bias": weight.bias for role, weight in block.weights.items()}
+        tensor = (block.others | biases)[name]
     assert tensor is not None
     return tensor.float()

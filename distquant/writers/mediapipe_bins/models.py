@@ -9,7 +9,15 @@ from distquant.model.architecture import Architecture
 from distquant.model.families import FALCON_RW
 from distquant.model.source import Source
 
-_SIZES = ("blocks", "width", "heads", "kv_heads", "head_size", "ffn_width", "vocab")
+_SIZES = (
+    "blocks",
+    "hidden_size",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "intermediate_size",
+    "vocab_size",
+)
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
-from distquant.model.formats.checkpoint import Checkpoint, Stored, open_file
+from distquant.model.architecture import Architecture
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_file
 from distquant.model.formats.meta.files import open_ranks, shard_name
 from distquant.model.formats.meta.params import LLAMA2_THETA, PARAMS
 from distquant.model.formats.meta.tensors import BLOCK
 from distquant.model.formats.meta.tokenizer import LLAMA3_VOCAB, TOKENIZER, is_sentencepiece
-from distquant.model.source import ALL_ROWS, Source
-from distquant.quant.plan import FLOAT, RECIPES, InputFormat, Plan
+from distquant.model.source import Source
+from distquant.quant.plan import FLOAT, FP8, FP8_DYNAMIC, InputFormat, Plan
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import Files
+from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
+    SMOOTHED_FLOAT,
     block_tensors,
     check_model,
     outer_tensors,
@@ -45,16 +47,13 @@ _FP8_ROLES = ("gate", "down", "up")
 _INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta", plan, source)
     _check_shards(source, layout.shards)
-    if plan.recipe in ("fp8", _FP8):
-        plan = _fp8_plan(plan, source.arch.blocks)
-    elif plan.recipe != "float":
-        raise UserError(
-            f"The meta target has no `{plan.recipe}`. Use meta:{_FP8}, or meta:float, with "
-            "--smooth all for smoothed weights."
-        )
+    if plan.attention.scheme in (FP8, FP8_DYNAMIC):
+        plan = _fp8_plan(plan, source.arch)
+    else:
+        check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), SMOOTHED_FLOAT)
     if layout.meta_layout == "llama2" and (lack := _llama2_lacks(plan, source)):
         raise UserError(f"Meta's Llama 2 code has no {lack}. Use --meta-layout llama3.")
     return plan
@@ -62,7 +61,11 @@ def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
 
 def _check_shards(source: Source, shards: int) -> None:
     arch = source.arch
-    sizes = {"heads": arch.heads, "feed-forward width": arch.ffn_width, "vocabulary": arch.vocab}
+    sizes = {
+        "heads": arch.heads,
+        "feed-forward width": arch.intermediate_size,
+        "vocabulary": arch.vocab_size,
+    }
     if odd := [f"{name} ({size})" for name, size in sizes.items() if size % shards]:
         valid = [n for n in range(1, 101) if not any(size % n for size in sizes.values())]
         raise UserError(
@@ -71,18 +74,18 @@ def _check_shards(source: Source, shards: int) -> None:
         )
 
 
-def _fp8_plan(plan: Plan, blocks: int) -> Plan:
+def _fp8_plan(plan: Plan, arch: Architecture) -> Plan:
     """Meta's loader expects FP8 in the feed-forward of all but the first and last block."""
-    if blocks < 3:
+    if (blocks := arch.blocks) < 3:
         raise UserError(
             "Meta's FP8 layout keeps the first and last block in float, and this model has no "
             "others. Use meta:float."
         )
-    if plan.recipe != _FP8:
+    if plan.attention.scheme == FP8:
         log.warning("Meta's FP8 layout has no static scales, so the meta target uses %s.", _FP8)
-    layer = replace(RECIPES[_FP8].layer, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
-    middle = {f"{block}.{role}" for block in range(1, blocks - 1) for role in _FP8_ROLES}
-    if middle.intersection(plan.float_layers):
+    layer = replace(FP8_DYNAMIC, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
+    middle = ((i, linear) for i, linear in arch.linears() if 0 < i < blocks - 1)
+    if any(linear.kind == "feed_forward" and plan.spares(i, linear) for i, linear in middle):
         raise UserError(
             "Meta's loader takes the feed-forward of every block but the first and last as FP8. "
             "Leave out --keep-float, or use hf:fp8-dynamic."
@@ -100,7 +103,7 @@ def _llama2_lacks(plan: Plan, source: Source) -> str | None:
     return "FP8" if plan.feed_forward.weight else None
 
 
-def _is_llama2(result: Result, layout: Layout) -> bool:
+def _is_llama2(result: Result, layout: LayoutOptions) -> bool:
     """`auto` picks Llama 2's layout if its code can run this model, tokenizer included."""
     if layout.meta_layout != "auto":
         return layout.meta_layout == "llama2"
@@ -108,23 +111,25 @@ def _is_llama2(result: Result, layout: Layout) -> bool:
     return bool(path and is_sentencepiece(path)) and not _llama2_lacks(result.plan, result.source)
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     shards, llama2 = layout.shards, _is_llama2(result, layout)
     weights: Files = {}
     for rank in range(shards):
         weights[shard_name(rank)] = partial(_write_shard, result, rank, shards, llama2)
         if result.plan.feed_forward.weight:
-            weights[_scales_name(rank)] = partial(_write_scales, result, rank, shards)
+            weights[_scales_name(rank)] = partial(
+                result.write_pth, tensors=partial(_scales, rank=rank, shards=shards)
+            )
     small = small_files(result.source, shards, llama2)
     listed = sorted([*weights, *(name for name in (PARAMS, TOKENIZER) if name in small)])
     return weights | small | {CHECKLIST: partial(write_checklist, listed)}
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     launch = f"under `torchrun --nproc_per_node {layout.shards}`"
     if _is_llama2(result, layout):
         lines = [f"Llama 2 layout: load it with `Llama.build` of meta-llama/llama, {launch}."]
-    elif result.arch.vocab == LLAMA3_VOCAB:
+    elif result.arch.vocab_size == LLAMA3_VOCAB:
         lines = [f"Llama 3 layout: load it with `Llama3.build` of llama-models, {launch}."]
     else:
         lines = [
@@ -145,9 +150,11 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files([*folder.glob("*.pth"), *folder.glob("fp8_scales_*.pt")])
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     ranks = open_ranks(folder, shapes.arch.blocks)
-    if block is not None and shapes.plan.layer(block, "down").weight:
+    if block is not None and shapes.format(block, "down").weight:
         ranks = [
             tensors | _decoded(folder, tensors, block, rank) for rank, tensors in enumerate(ranks)
         ]
@@ -169,7 +176,7 @@ def _write_shard(result: Result, rank: int, shards: int, llama2: bool, path: Pat
         yield from outer_tensors(view, rank, shards, llama2)
         yield from block_tensors(view, range(view.arch.blocks), rank, shards)
 
-    write_pth(path, tensors(result.shapes()), tensors(result))
+    result.write_pth(path, tensors)
 
 
 def _scales_name(rank: int) -> str:
@@ -178,10 +185,6 @@ def _scales_name(rank: int) -> str:
 
 def _scale_key(block: int, role: str, rank: int) -> str:
     return f"{block}_{BLOCK[role].module}_{rank}"
-
-
-def _write_scales(result: Result, rank: int, shards: int, path: Path) -> None:
-    write_pth(path, _scales(result.shapes(), rank, shards), _scales(result, rank, shards))
 
 
 def _scales(result: Result, rank: int, shards: int) -> NamedTensors:

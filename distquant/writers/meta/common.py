@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from math import lcm
 from pathlib import Path
-from typing import Literal
 
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.families import LLAMA
-from distquant.model.formats.checkpoint import Checkpoint
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint
 from distquant.model.formats.meta.params import (
     META_ROPE_FACTOR,
     PARAMS,
@@ -30,16 +29,17 @@ from distquant.model.formats.meta.tensors import (
     to_meta_order,
 )
 from distquant.model.formats.meta.tokenizer import TOKENIZER, derive_ranks
-from distquant.model.source import ALL_ROWS, Source
+from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.store.result import Result
+from distquant.store.result import TABLES, Result
 from distquant.writers import Files
-from distquant.writers.common import copied_companions, refuse_kv_cache, row_slices
+from distquant.writers.common import copied_companions, portable_config, refuse_kv_cache, row_slices
 
 log = logging.getLogger(__name__)
 
 # By name: other families have the same tensors, and compute something else with them.
 _MODEL_TYPES = ("llama", "mistral", "qwen2")
+SMOOTHED_FLOAT = ", with --smooth all for smoothed float weights"
 
 
 def check_model(target: str, plan: Plan, source: Source) -> None:
@@ -64,8 +64,8 @@ def _inexpressible(source: Source) -> Iterator[str]:
         yield f"`{arch.model_type}` blocks"
     if any(name.endswith(".bias") for name in source.checkpoint):
         yield "biases"
-    if arch.heads * arch.head_size != arch.width:
-        yield f"head size other than width / heads (this one's is {arch.head_size})"
+    if arch.heads * arch.head_dim != arch.hidden_size:
+        yield f"head size other than width / heads (this one's is {arch.head_dim})"
     if config.hidden_act not in ("silu", "swish"):
         yield f"`{config.hidden_act}` activation"
     window = getattr(config, "sliding_window", None)
@@ -74,7 +74,7 @@ def _inexpressible(source: Source) -> Iterator[str]:
     rope = {"partial_rotary_factor": 1.0} | config.rope_parameters
     if rope["partial_rotary_factor"] != 1:
         yield "partial rotary embedding"
-    for key, value in scaled_rope(arch.width, arch.blocks).items():
+    for key, value in scaled_rope(arch.hidden_size, arch.blocks).items():
         allowed = (value, META_ROPE_FACTOR) if key == "factor" else (value,)
         if rope["rope_type"] != "default" and rope.get(key) not in allowed:
             yield f"rope scaling with {key} {rope.get(key)}, only {allowed[-1]}"
@@ -83,7 +83,7 @@ def _inexpressible(source: Source) -> Iterator[str]:
 def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
     """params.json and the tokenizer, and what it takes to convert the folder back."""
     params = make_params(source.arch, source.config, lcm(source.arch.kv_heads, shards), llama2)
-    config = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
+    config = portable_config(source)
     written: Files = {
         PARAMS: partial(write_json, content=params),
         SOURCE_CONFIG: partial(write_json, content={"params": params, "config": config}),
@@ -100,18 +100,15 @@ def outer_tensors(
     result: Result, rank: int = 0, shards: int = 1, llama2: bool = False
 ) -> NamedTensors:
     """One rank's embedding, final norm and head. A tied head is written too: loaders need it."""
-    tables: tuple[Literal["embedding", "head"], ...] = ("embedding", "head")
-    for role in tables:
+    for role in TABLES:
         if llama2 and role == "embedding":
-            columns = share(result.arch.width, rank, shards)
+            columns = share(result.arch.hidden_size, rank, shards)
             chunks = (chunk.values[:, columns] for chunk in result.table(role))
         else:
-            rows = range(result.arch.vocab)[share(result.arch.vocab, rank, shards)]
+            rows = range(result.arch.vocab_size)[share(result.arch.vocab_size, rank, shards)]
             chunks = (chunk.values for chunk in result.table(role, rows))
         yield from ((OUTER[role].name(), chunk) for chunk in chunks)
-    final_norm = result.outer("final_norm.weight")
-    assert final_norm is not None
-    yield OUTER["final_norm"].name(), final_norm
+    yield from result.outer_module("final_norm", OUTER["final_norm"].module)
 
 
 def block_tensors(
@@ -129,13 +126,13 @@ def block_tensors(
                     module = LLAMA.norms.get(role) or LLAMA.module_of(role)
                     values = result.source.read(f"{LLAMA.blocks}.{index}.{module}.weight", rows)
                 elif place.axis is None:
-                    values = block.norms[f"{role}.weight"]
+                    values = block.others[f"{role}.weight"]
                 else:
                     values = block.weights[role].values[rows]
                 if place.axis == 1:
                     values = values[:, share(values.shape[1], rank, shards)]
                 if role in ROTATED:
-                    values = to_meta_order(values, arch.head_size)
+                    values = to_meta_order(values, arch.head_dim)
                 yield place.name(index), values
 
 
@@ -147,19 +144,19 @@ def _rows_of(arch: Architecture, role: str, rank: int, shards: int) -> list[slic
     if BLOCK[role].axis != 0:
         return [ALL_ROWS]
     if role not in KV:
-        return [share(arch.width if role == "q" else arch.ffn_width, rank, shards)]
+        return [share(arch.hidden_size if role == "q" else arch.intermediate_size, rank, shards)]
     stored = lcm(arch.kv_heads, shards)
     if stored == arch.kv_heads:
-        return [share(stored * arch.head_size, rank, shards)]
+        return [share(stored * arch.head_dim, rank, shards)]
     # Heads repeat in place (0, 0, 1, 1), so that each query head still meets its own.
     heads = [n * arch.kv_heads // stored for n in range(stored)[share(stored, rank, shards)]]
-    return [slice(head * arch.head_size, (head + 1) * arch.head_size) for head in heads]
+    return [slice(head * arch.head_dim, (head + 1) * arch.head_dim) for head in heads]
 
 
 def read_joined(ranks: list[Checkpoint], arch: Architecture, block: int | None) -> NamedTensors:
     copies = lcm(arch.kv_heads, len(ranks)) // arch.kv_heads
     for role in OUTER if block is None else BLOCK:
         parts = [tensors[PLACES[role].name(block)] for tensors in ranks]
-        whole = join(role, parts, arch.width, arch.head_size, copies)
-        chunks = row_slices(whole.shape) if role in ("embedding", "head") else [ALL_ROWS]
+        whole = join(role, parts, arch.hidden_size, arch.head_dim, copies)
+        chunks = row_slices(whole.shape) if role in TABLES else [ALL_ROWS]
         yield from ((f"{role}.weight", whole.read(rows)) for rows in chunks)

@@ -1,10 +1,8 @@
 """AMD Ryzen AI's layout: one npz for each linear layer, and the float remainder beside them."""
 
-import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +10,20 @@ import torch
 
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
-from distquant.model.source import ALL_ROWS, Source
-from distquant.quant.plan import LayerFormat, Plan, WeightFormat
+from distquant.model.source import Source
+from distquant.quant.plan import INT8_NPU, LayerFormat, Plan, WeightFormat
 from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import (
+    check_scheme,
     copied_companions,
     language_model_only,
+    read_module,
     refuse_kv_cache,
-    row_chunks,
+    row_slices,
 )
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_of
@@ -40,24 +40,20 @@ FLOATS = "floats.safetensors"
 PICKLE = "quantized.pth"
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     _check_model(source)
-    if plan.recipe != "int8-npu":
-        raise UserError(
-            f"The npz target has no `{plan.recipe}`: its files hold one INT8 scale for each "
-            "matrix. Use npz:int8-npu."
-        )
+    check_scheme("npz", plan, [INT8_NPU], ": its files hold one INT8 scale for each matrix")
     refuse_kv_cache("npz", plan)
     if plan.float_layers:
         raise UserError(
             "AMD's flow takes every linear layer in INT8. Leave out --keep-float, or use the hf "
             "target."
         )
-    family = source.arch.family
+    block = source.arch.block(0)
 
     def by_module(fmt: LayerFormat, role: str) -> LayerFormat:
         """Layers that the model fuses are one file, with one scale."""
-        fused = len(family.linears[family.module_of(role)]) > 1
+        fused = len(block.modules[block.linears[role].module]) > 1
         return replace(fmt, weight=WeightFormat("int8", "fused")) if fused else fmt
 
     return replace(
@@ -81,7 +77,7 @@ def _check_model(source: Source) -> None:
         )
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     written: Files = {
         f"{WEIGHTS}/{layer.path}.npz": partial(_write_layer, result, layer)
         for layer in layers_of(result.arch)
@@ -92,7 +88,7 @@ def files(result: Result, layout: Layout) -> Files:
     return written | ({PICKLE: partial(write_model, result)} if layout.pth else {})
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     lines = ["This is the layout of Ryzen AI 1.0 and 1.1. Releases from 1.4 on can't use it."]
     lines += language_model_only(result.source)
     if result.plan.smooth != "none":
@@ -110,30 +106,21 @@ def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
 
 def contents(folder: Path) -> Iterator[Entry]:
     for path in sorted((folder / WEIGHTS).glob("*.npz")):
-        with np.load(path) as arrays:
-            scale = float(arrays["weight_scale"])
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.namelist():
-                with archive.open(member) as file:
-                    np.lib.format.read_magic(file)
-                    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-                key, size = member.removesuffix(".npy"), prod(shape) * dtype.itemsize
-                scales = None if key == "bias" else (scale, scale)
-                name = f"{path.stem}.{key}"
-                yield Entry(f"{WEIGHTS}/{path.name}", name, dtype.name, shape, size, scales)
+        for entry in list_tensor_files([path]):
+            yield replace(entry, file=f"{WEIGHTS}/{path.name}", name=f"{path.stem}.{entry.name}")
     yield from list_tensor_files([folder / FLOATS])
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     arch, floats = shapes.arch, open_file(folder / FLOATS)
     modules = arch.family.outer
     if block is not None:
         prefix = f"{arch.family.blocks}.{block}"
         modules = {role: f"{prefix}.{module}" for role, module in arch.family.norms.items()}
     for role, module in modules.items():
-        for kind in ("weight", "bias"):
-            if stored := floats.get(f"{module}.{kind}"):
-                yield from ((f"{role}.{kind}", rows) for rows in row_chunks(stored.read(ALL_ROWS)))
+        yield from read_module(floats, module, role)
     for layer in layers_of(arch):
         if layer.block == block:
             yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
@@ -155,8 +142,10 @@ def _write_layer(result: Result, layer: Layer, path: Path) -> None:
 def _read_layer(path: Path, layer: Layer, shapes: Result) -> NamedTensors:
     with np.load(path) as stored:
         arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
-    scale, unfuse = arrays["weight_scale"].float(), partial(shapes.arch.unfuse, roles=layer.roles)
-    for role, codes in zip(layer.roles, unfuse(arrays["weight_q"]), strict=True):
-        yield from ((f"{role}.weight", rows * scale) for rows in row_chunks(codes))
+    scale, unfuse = arrays["weight_scale"].float(), shapes.arch.block(layer.block or 0).unfuse
+    roles = [linear.role for linear in layer.linears] or ["head"]
+    for role, codes in zip(roles, unfuse(arrays["weight_q"], layer.linears), strict=True):
+        yield from ((f"{role}.weight", codes[rows] * scale) for rows in row_slices(codes.shape))
     if "bias" in arrays:
-        yield from zip((f"{r}.bias" for r in layer.roles), unfuse(arrays["bias"]), strict=True)
+        biases = unfuse(arrays["bias"], layer.linears)
+        yield from zip((f"{role}.bias" for role in roles), biases, strict=True)

@@ -8,9 +8,10 @@ import torch
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.architecture import Architecture
+from distquant.model.layout import Linear
 from distquant.model.vision import language_config
 from distquant.quant.block import Weight
-from distquant.quant.plan import recipe_plan
+from distquant.quant.plan import FLOAT_PLAN
 from distquant.store.result import Result
 from distquant.writers.hf.labels import model_config
 
@@ -19,7 +20,7 @@ from distquant.writers.hf.labels import model_config
 class Layer:
     path: str  # from the model's root
     block: int | None  # None: the head
-    roles: tuple[str, ...]
+    linears: list[Linear]  # those of the block that are fused in it
 
     def read(self, result: Result) -> Weight:
         """The module's [out, in] codes, its one scale and its float32 bias."""
@@ -28,7 +29,10 @@ class Layer:
             parts, join = list(result.table("head")), torch.cat
         else:
             weights = result.block(self.block).weights
-            parts, join = [weights[role] for role in self.roles], result.arch.fuse
+            parts, join = (
+                [weights[each.role] for each in self.linears],
+                result.arch.block(self.block).fuse,
+            )
         biases = [part.bias for part in parts if part.bias is not None]
         codes = join([part.values for part in parts]).contiguous()
         return Weight(codes, parts[0].scale, join(biases).float() if biases else None)
@@ -36,17 +40,17 @@ class Layer:
 
 def layers_of(arch: Architecture) -> list[Layer]:
     layers = [
-        Layer(f"{arch.family.blocks}.{block}.{module}", block, roles)
-        for block in range(arch.blocks)
-        for module, roles in arch.family.linears.items()
+        Layer(f"{arch.family.blocks}.{block}.{module}", block, linears)
+        for block, layout in enumerate(arch.layouts)
+        for module, linears in layout.modules.items()
     ]
-    return [*layers, Layer(arch.family.outer["head"], None, ("head",))]
+    return [*layers, Layer(arch.family.outer["head"], None, [])]
 
 
 def float_config(result: Result) -> dict[str, Any]:
     """The language model's config before its layers are swapped. An INT8 head is not tied."""
     language = replace(result.source, config_json=language_config(result.source.config_json))
-    config = model_config(Result(language, recipe_plan("float")))
+    config = model_config(Result(language, FLOAT_PLAN))
     return config | {"tie_word_embeddings": False}
 
 
@@ -54,12 +58,8 @@ def float_tensors(result: Result) -> NamedTensors:
     """The embeddings and the norms, smoothed, under the model's own names."""
     arch = result.arch
     for role, module in arch.family.outer.items():
-        if role == "embedding":
-            yield from ((f"{module}.weight", chunk.values) for chunk in result.table("embedding"))
-        elif role != "head":
-            for kind in ("weight", "bias"):
-                if (tensor := result.outer(f"{role}.{kind}")) is not None:
-                    yield f"{module}.{kind}", tensor
+        if role != "head":
+            yield from result.outer_module(role, module)
     for index in range(arch.blocks):
-        for name, tensor in arch.by_module(result.block(index).norms).items():
+        for name, tensor in arch.block(index).by_module(result.block(index).others).items():
             yield f"{arch.family.blocks}.{index}.{name}", tensor

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from distquant.base.files import read_json
 from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors
-from distquant.model.architecture import Tensors
+from distquant.model.layout import Tensors
 from distquant.store.result import Result
 from distquant.writers.npz.layers import float_config, float_tensors, layers_of
 

@@ -9,20 +9,20 @@ from pathlib import Path
 import yaml
 
 from distquant.base.files import write_json
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.model.source import Source
-from distquant.quant.plan import Plan
+from distquant.quant.plan import FP8, Plan
 from distquant.store.result import Result
 from distquant.writers import Files
-from distquant.writers.common import copied_companions, language_model_only
+from distquant.writers.common import copied_companions, language_model_only, portable_config
 from distquant.writers.listing import Entry, list_tensor_files
-from distquant.writers.tensorrt_llm.float_layers import in_every_stage
+from distquant.writers.tensorrt_llm.float_layers import in_every_stage, spares_any
 from distquant.writers.tensorrt_llm.model_config import (
     attention_windows,
     max_positions,
     model_config,
 )
-from distquant.writers.tensorrt_llm.names import ALGORITHMS, rank_file
+from distquant.writers.tensorrt_llm.names import algorithm, rank_file
 from distquant.writers.tensorrt_llm.ranks import rank_tensors
 from distquant.writers.tensorrt_llm.reader import read_back
 from distquant.writers.tensorrt_llm.stored import as_stored
@@ -38,18 +38,17 @@ _TOKENIZER = "tokenizer"
 _SERVE_OPTIONS = "serve.yaml"
 
 
-def resolve(plan: Plan, source: Source, layout: Layout) -> Plan:
+def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_support(plan, source, layout)
     return replace(
         in_every_stage(plan, source.arch, layout.pp),
-        explicit_smoothers=ALGORITHMS[plan.recipe].smooths,
-        # The loader takes INT8 weights of W8A16 to be in its kernels' private order already.
-        rounded_by_target=plan.recipe == "w8",
+        explicit_smoothers=algorithm(plan).smoother is not None,
+        rounded_by_target=algorithm(plan).rounds,
         shared_kv_scale=plan.kv_cache is not None,
     )
 
 
-def files(result: Result, layout: Layout) -> Files:
+def files(result: Result, layout: LayoutOptions) -> Files:
     source = result.source
     config = model_config(source, result.plan, layout)
     written: Files = {"config.json": partial(write_json, content=config)}
@@ -62,19 +61,18 @@ def files(result: Result, layout: Layout) -> Files:
         options = yaml.safe_dump({"kv_cache_config": {"max_attention_window": windows}})
         written[_SERVE_OPTIONS] = partial(Path.write_text, data=options)
     # In a folder apart: transformers reads `config.json` to choose a tokenizer's class.
-    own = {k: v for k, v in source.config_json.items() if k not in ("auto_map", "_name_or_path")}
-    written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=own)
+    written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=portable_config(source))
     return written | copied_companions(source, f"{_TOKENIZER}/")
 
 
-def next_steps(result: Result, layout: Layout, folder: Path) -> list[str]:
+def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     source, plan = result.source, result.plan
     engine = f"{folder.name}-engine"
     build = ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", engine]
     build += ["--max_seq_len", str(max_positions(source))]
-    if plan.recipe == "fp8" and getattr(source.config, "mlp_bias", False):
+    if plan.attention.scheme == FP8 and getattr(source.config, "mlp_bias", False):
         build += ["--use_fused_mlp", "disable"]  # fusing FP8 layers loses their biases
-    if plan.recipe == "fp8" and any(layer.endswith(".o") for layer in plan.float_layers):
+    if plan.attention.scheme == FP8 and spares_any(plan, source.arch, "o"):
         build += ["--use_fp8_context_fmha", "disable"]  # it is made for an FP8 layer after it
     serve = ["trtllm-serve", engine, "--backend", "tensorrt"]
     serve += ["--tokenizer", str(folder / _TOKENIZER)]

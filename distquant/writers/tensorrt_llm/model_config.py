@@ -3,12 +3,12 @@
 from typing import Any
 
 from distquant import __version__
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.model.families import FALCON_40B
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm.float_layers import exclude_modules
-from distquant.writers.tensorrt_llm.names import ALGORITHMS
+from distquant.writers.tensorrt_llm.names import algorithm
 from distquant.writers.tensorrt_llm.rope import rope_keys
 
 _BLOOM_POSITIONS = 2048  # as it was trained; ALiBi itself sets no limit
@@ -16,7 +16,7 @@ _WINDOW_IN_ALL_LAYERS = ("mistral", "mixtral", "phi3", "qwen3_moe")
 _WINDOW_BY_LAYER = ("qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
-def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
+def model_config(source: Source, plan: Plan, layout: LayoutOptions) -> dict[str, Any]:
     arch, weight = source.arch, plan.attention.weight
     groups = {}
     if weight and weight.group_size:
@@ -26,12 +26,12 @@ def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
         "dtype": source.dtype_name,
         "logits_dtype": "float32",
         "num_hidden_layers": arch.blocks,
-        "hidden_size": arch.width,
-        "intermediate_size": arch.ffn_width,
+        "hidden_size": arch.hidden_size,
+        "intermediate_size": arch.intermediate_size,
         "num_attention_heads": arch.heads,
         "num_key_value_heads": arch.kv_heads,
-        "head_size": arch.head_size,
-        "vocab_size": arch.vocab,
+        "head_size": arch.head_dim,
+        "vocab_size": arch.vocab_size,
         "max_position_embeddings": max_positions(source),
         **family_keys(source),
         "use_parallel_embedding": True,
@@ -41,10 +41,10 @@ def model_config(source: Source, plan: Plan, layout: Layout) -> dict[str, Any]:
             "tp_size": layout.tp,
             "pp_size": layout.pp,
             # Every rank holds a share of every expert.
-            **({"moe_tp_size": layout.tp, "moe_ep_size": 1} if arch.family.experts else {}),
+            **({"moe_tp_size": layout.tp, "moe_ep_size": 1} if arch.experts else {}),
         },
         "quantization": {
-            "quant_algo": ALGORITHMS[plan.recipe].name,
+            "quant_algo": algorithm(plan).name,
             "kv_cache_quant_algo": plan.kv_cache and plan.kv_cache.upper(),
             "exclude_modules": exclude_modules(plan, arch, layout),
             **groups,
@@ -109,13 +109,13 @@ def _mixtral(source: Source) -> dict[str, Any]:
 
 
 def _qwen3_moe(source: Source) -> dict[str, Any]:
-    own = {"moe_intermediate_size": source.arch.ffn_width}
+    own = {"moe_intermediate_size": source.arch.intermediate_size}
     return _qwen(source) | own | _experts(source, source.config.norm_topk_prob)
 
 
 def _experts(source: Source, renormalized: bool) -> dict[str, Any]:
     moe = {
-        "num_experts": source.arch.family.experts,
+        "num_experts": source.arch.experts,
         "top_k": source.config.num_experts_per_tok,
         "normalization_mode": int(renormalized),
     }
@@ -176,7 +176,7 @@ def _gptj(source: Source) -> dict[str, Any]:
         "hidden_act": source.config.activation_function,
         "norm_epsilon": source.config.layer_norm_epsilon,
         "position_embedding_type": "rope_gptj",
-        "rotary_dim": source.config.rotary_dim or source.arch.head_size,
+        "rotary_dim": source.config.rotary_dim or source.arch.head_dim,
     }
 
 

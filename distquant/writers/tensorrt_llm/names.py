@@ -1,41 +1,40 @@
-"""What TensorRT-LLM calls our recipes and tensors, and which part of a layer a rank holds."""
+"""What TensorRT-LLM calls our formats and tensors, and which part of a layer a rank holds."""
 
 from dataclasses import dataclass
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
+from distquant.model import experts
 from distquant.model.architecture import Architecture
-from distquant.model.families import FALCON_40B, PHI3, QKV, Family
+from distquant.model.families import FALCON_40B, PHI3, QKV
+from distquant.model.layout import Linear
+from distquant.quant.plan import FLOAT, FP8, FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8, Plan
 
 
 @dataclass(frozen=True)
 class Algorithm:
     name: str | None  # `quant_algo`
     scale: str | None = None  # the tensor of a weight's scales
-    smooths: bool = False  # it can scale an input by a vector
+    smoother: str | None = None  # the tensor by which it can scale an input, if any
     own_attention: bool = False  # it replaces the attention module with a simpler one
+    rounds: bool = False  # its loader rounds float weights, into its kernels' private order
 
-
-ALGORITHMS = {
-    "fp8": Algorithm("FP8", "weights_scaling_factor"),
-    "fp8-dynamic": Algorithm("FP8_PER_CHANNEL_PER_TOKEN", "per_channel_scale", own_attention=True),
-    "int8": Algorithm(
-        "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
-        "per_channel_scale",
-        smooths=True,
-        own_attention=True,
-    ),
-    # The one static algorithm that takes input and weight scales as they are.
-    "int8-static": Algorithm("W8A8_SQ_PER_CHANNEL", "weights_scaling_factor", smooths=True),
-    "w8": Algorithm("W8A16"),
-    "w4": Algorithm("W4A16_AWQ", "weights_scaling_factor", smooths=True),
-    "float": Algorithm(None),
-}
 
 INPUT_SCALE = "activation_scaling_factor"
-MULTIPLIER = "prequant_scaling_factor"  # int8-static and w4 multiply every layer's input by this
-DIVISOR = "smoother"  # int8 divides a row layer's input by this
+MULTIPLIER = "prequant_scaling_factor"  # multiplies the input of every layer
+DIVISOR = "smoother"  # divides the input of a row layer
 OF_THE_INPUT = (INPUT_SCALE, MULTIPLIER, DIVISOR)
 KV_SCALE = "attention.kv_cache_scaling_factor"
+
+ALGORITHMS = {
+    FP8: Algorithm("FP8", "weights_scaling_factor"),
+    FP8_DYNAMIC: Algorithm("FP8_PER_CHANNEL_PER_TOKEN", "per_channel_scale", own_attention=True),
+    INT8: Algorithm("W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", "per_channel_scale", DIVISOR, True),
+    # The one static algorithm that takes input and weight scales as they are.
+    INT8_STATIC: Algorithm("W8A8_SQ_PER_CHANNEL", "weights_scaling_factor", MULTIPLIER),
+    W8: Algorithm("W8A16", rounds=True),
+    W4: Algorithm("W4A16_AWQ", "weights_scaling_factor", MULTIPLIER),
+    FLOAT: Algorithm(None),
+}
 
 OUTER = {
     "embedding": "transformer.vocab_embedding",
@@ -45,27 +44,31 @@ OUTER = {
     "head": "lm_head",
 }
 
-# Ranks share out the inputs of these layers, and the outputs of the others.
-ROW_ROLES = ("o", "down")
+# Ranks share out the inputs of these modules, and the outputs of the others.
+ROW_MODULES = ("attention.dense", "mlp.proj")
 
 
-def linears(family: Family) -> dict[str, tuple[str, ...]]:
-    """Module -> its roles, without an expert's number."""
-    first: dict[str, tuple[str, ...]] = {"mlp.fc": ("up",)}
-    if family.experts or family == PHI3:  # `swiglu` puts the second half under the activation
-        first = {"mlp.fc": ("up", "gate")}
-    elif "gate" in family.roles:  # `fc` is the layer under the activation, so `gate` is our `up`
-        first = {"mlp.fc": ("gate",), "mlp.gate": ("up",)}
-    return {"attention.qkv": QKV, "attention.dense": ("o",), **first, "mlp.proj": ("down",)}
+def algorithm(plan: Plan) -> Algorithm:
+    """A checkpoint has one, for all layers that are not float."""
+    return ALGORITHMS[plan.attention.scheme]
 
 
-def experts_in(family: Family, module: str) -> list[str]:
-    """The prefixes of the roles that a module stacks along a first axis; none in a dense one."""
-    return [f"expert{n}_" for n in range(family.experts)] if module.startswith("mlp.") else []
+def linears(arch: Architecture) -> dict[str, list[Linear]]:
+    """Module -> the layers that are fused in it. All blocks are alike."""
+    gate, up, down = experts.ROLES if arch.experts else ("gate", "up", "down")
+    own = arch.block(0).linears
+    first: dict[str, tuple[str, ...]] = {"mlp.fc": (up,)}
+    if arch.experts or arch.family == PHI3:  # `swiglu` puts the second half under the activation
+        first = {"mlp.fc": (up, gate)}
+    elif gate in own:  # `fc` is the layer under the activation, so its `gate` is our `up`
+        first = {"mlp.fc": (gate,), "mlp.gate": (up,)}
+    roles = {"attention.qkv": QKV, "attention.dense": ("o",), **first, "mlp.proj": (down,)}
+    return {module: [own[role] for role in fused] for module, fused in roles.items()}
 
 
-def norms(family: Family) -> dict[str, str]:
+def norms(arch: Architecture) -> dict[str, str]:
     """Role -> module."""
+    family = arch.family
     modules = {
         "attn_norm": "input_layernorm",
         "attn_out_norm": "post_layernorm",
@@ -77,14 +80,14 @@ def norms(family: Family) -> dict[str, str]:
     }
     if "attn_out_norm" in family.norms:
         modules["mlp_norm"] = "pre_feedforward_layernorm"
-    return {role: modules[role] for role in family.norms}
+    return {role: modules[role] for role in arch.block(0).norms}
 
 
-def rank_file(layout: Layout, stage: int, part: int) -> str:
+def rank_file(layout: LayoutOptions, stage: int, part: int) -> str:
     return f"rank{stage * layout.tp + part}.safetensors"
 
 
-def layer_prefix(arch: Architecture, layout: Layout, block: int) -> str:
+def layer_prefix(arch: Architecture, layout: LayoutOptions, block: int) -> str:
     """Each pipeline stage numbers its layers from 0."""
     return f"transformer.layers.{block % (arch.blocks // layout.pp)}."
 
@@ -92,15 +95,15 @@ def layer_prefix(arch: Architecture, layout: Layout, block: int) -> str:
 def share(arch: Architecture, role: str, tp: int, part: int) -> slice:
     """The channels of a layer that a rank holds. With too few KV heads, neighbours share one."""
     if role in ("k", "v"):
-        start = part * arch.kv_heads // tp * arch.head_size
-        return slice(start, start + max(1, arch.kv_heads // tp) * arch.head_size)
-    size = (arch.heads * arch.head_size if role in ("q", "o") else arch.ffn_width) // tp
+        start = part * arch.kv_heads // tp * arch.head_dim
+        return slice(start, start + max(1, arch.kv_heads // tp) * arch.head_dim)
+    size = (arch.heads * arch.head_dim if role in ("q", "o") else arch.intermediate_size) // tp
     return slice(part * size, (part + 1) * size)
 
 
 def table_rows(arch: Architecture, role: str, tp: int, part: int) -> tuple[range, int]:
     """The rows of an embedding or the head that a rank holds, and how many zero rows follow."""
-    total = arch.max_positions if role == "positions" else arch.vocab
+    total = arch.max_positions if role == "positions" else arch.vocab_size
     size = -(-total // tp)
     rows = range(total)[part * size : (part + 1) * size]
     return rows, size - len(rows)

@@ -6,16 +6,19 @@ import torch
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import Layout
-from distquant.model.formats.checkpoint import Checkpoint, open_file
-from distquant.model.source import ALL_ROWS
+from distquant.config import LayoutOptions
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_file
+from distquant.quant.plan import W4
 from distquant.quant.rounding import decode
-from distquant.store.result import CHUNK_VALUES, Result
+from distquant.store.result import Result
 from distquant.writers.bits import unpack_int4
+from distquant.writers.common import read_module, row_slices
 from distquant.writers.tensorrt_llm import names
 
 
-def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -> NamedTensors:
+def read_back(
+    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     def ranks(stage: int) -> list[Checkpoint]:
         return [open_file(folder / names.rank_file(layout, stage, p)) for p in range(layout.tp)]
 
@@ -23,22 +26,21 @@ def read_back(folder: Path, shapes: Result, layout: Layout, block: int | None) -
         first, last = ranks(0), ranks(layout.pp - 1)
         for role in ("embedding", "positions"):
             yield from _table(first, shapes, role)
-        yield from _norm(first[0], "embedding_norm", names.OUTER["embedding_norm"])
-        yield from _norm(last[0], "final_norm", names.OUTER["final_norm"])
+        yield from read_module(first[0], names.OUTER["embedding_norm"], "embedding_norm")
+        yield from read_module(last[0], names.OUTER["final_norm"], "final_norm")
         yield from _table(last, shapes, "head")
         return
     arch = shapes.arch
     files = ranks(block * layout.pp // arch.blocks)
     prefix = names.layer_prefix(arch, layout, block)
-    for role, module in names.norms(arch.family).items():
-        yield from _norm(files[0], role, prefix + module)
-    for module, roles in names.linears(arch.family).items():
+    for role, module in names.norms(arch).items():
+        yield from read_module(files[0], prefix + module, role)
+    for module, linears in names.linears(arch).items():
         parts = [_module(file, prefix + module) for file in files]
-        join = _row_layer if roles[0] in names.ROW_ROLES else _column_layer
-        experts = names.experts_in(arch.family, module)
-        for number, expert in enumerate(experts or [""]):
-            own = [_expert(part, number) for part in parts] if experts else parts
-            yield from ((expert + name, tensor) for name, tensor in join(own, shapes, roles))
+        join = _row_layer if module in names.ROW_MODULES else _column_layer
+        for expert in range(len(linears[0].keys)):
+            own = [_expert(part, expert) for part in parts] if linears[0].experts else parts
+            yield from join(own, shapes, {each.keys[expert]: each.role for each in linears})
     if stored := files[0].get(prefix + names.KV_SCALE):
         yield from ((name, stored.read(ALL_ROWS)) for name in ("k_scale", "v_scale"))
 
@@ -52,24 +54,17 @@ def _expert(module: dict[str, Tensor], number: int) -> dict[str, Tensor]:
     return {kind: t if kind in names.OF_THE_INPUT else t[number] for kind, t in module.items()}
 
 
-def _norm(file: Checkpoint, role: str, module: str) -> NamedTensors:
-    for kind in ("weight", "bias"):
-        if stored := file.get(f"{module}.{kind}"):
-            yield f"{role}.{kind}", stored.read(ALL_ROWS)
-
-
 def _table(files: list[Checkpoint], shapes: Result, role: str) -> NamedTensors:
-    step = max(1, CHUNK_VALUES // shapes.arch.width)
     for kind in ("weight", "bias"):
         for part, file in enumerate(files):
             if stored := file.get(f"{names.OUTER[role]}.{kind}"):
                 count = len(names.table_rows(shapes.arch, role, len(files), part)[0])
-                for start in range(0, count, step):
-                    yield f"{role}.{kind}", stored.read(slice(start, min(start + step, count)))
+                chunks = row_slices((count, *stored.shape[1:]))
+                yield from ((f"{role}.{kind}", stored.read(rows)) for rows in chunks)
 
 
 def _row_layer(
-    parts: list[dict[str, Tensor]], shapes: Result, roles: tuple[str, ...]
+    parts: list[dict[str, Tensor]], shapes: Result, roles: dict[str, str]
 ) -> NamedTensors:
     (role,) = roles
     yield f"{role}.weight", torch.cat([_real(part, shapes) for part in parts], 1)
@@ -79,10 +74,11 @@ def _row_layer(
 
 
 def _column_layer(
-    parts: list[dict[str, Tensor]], shapes: Result, roles: tuple[str, ...]
+    parts: list[dict[str, Tensor]], shapes: Result, roles: dict[str, str]
 ) -> NamedTensors:
+    """`roles` go by the keys of the matrices that are fused in the module."""
     shares = [
-        [names.share(shapes.arch, role, len(parts), part) for role in roles]
+        [names.share(shapes.arch, role, len(parts), part) for role in roles.values()]
         for part in range(len(parts))
     ]
     sizes = [share.stop - share.start for share in shares[0]]
@@ -101,10 +97,10 @@ def _column_layer(
 
 
 def _real(module: dict[str, Tensor], shapes: Result) -> Tensor:
-    name = names.ALGORITHMS[shapes.plan.recipe].scale
+    name = names.algorithm(shapes.plan).scale
     if name is None or name not in module:
         return module["weight"]
-    if shapes.plan.recipe == "w4":
+    if shapes.plan.attention.scheme == W4:
         return decode(unpack_int4(module["weight"].T).T, module[name])
     return module["weight"].float().mul_(module[name].reshape(-1, 1))
 

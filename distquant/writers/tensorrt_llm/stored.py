@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from distquant.model.source import ALL_ROWS
+from distquant.model.formats.checkpoint import ALL_ROWS
 from distquant.quant.block import Block
 from distquant.store.result import Result
 
@@ -21,12 +21,15 @@ class _Stored(Result):
         block = super().block(index)
         norms = {
             name: tensor.float() if name == "router.weight" else self._gain(tensor)
-            for name, tensor in block.norms.items()
+            for name, tensor in block.others.items()
         }
-        return replace(block, norms=norms)
+        return replace(block, others=norms)
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
-        if name.startswith("project_") or (tensor := super().outer(name, rows)) is None:
+        if (
+            name in ("project_in.weight", "project_out.weight")
+            or (tensor := super().outer(name, rows)) is None
+        ):
             return None
         if name == "final_norm.weight":
             return self._gain(tensor)

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 
-from distquant.config import Layout
+from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
-from distquant.quant.plan import Plan
+from distquant.quant.plan import (
+    FP8_DYNAMIC,
+    INT8,
+    INT8_STATIC,
+    SCHEME_NAMES,
+    W4,
+    W8,
+    LayerFormat,
+    Plan,
+)
+from distquant.writers.common import check_scheme
+from distquant.writers.tensorrt_llm.float_layers import spares_any
 from distquant.writers.tensorrt_llm.model_config import (
     FAMILY_KEYS,
     attention_windows,
@@ -14,7 +25,7 @@ from distquant.writers.tensorrt_llm.model_config import (
     has_parallel_blocks,
     sliding_period,
 )
-from distquant.writers.tensorrt_llm.names import ALGORITHMS, ROW_ROLES
+from distquant.writers.tensorrt_llm.names import ALGORITHMS, ROW_MODULES, linears
 from distquant.writers.tensorrt_llm.rope import lacking_rope
 
 _ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
@@ -40,23 +51,20 @@ _WEIGHT_ONLY_MULTIPLE = 64
 _GROUP_SIZES = (64, 128)
 
 
-def check_support(plan: Plan, source: Source, layout: Layout) -> None:
-    if plan.recipe not in ALGORITHMS:
-        raise UserError(
-            f"The tensorrt-llm target has no `{plan.recipe}`. Use one of {', '.join(ALGORITHMS)}."
-        )
+def check_support(plan: Plan, source: Source, layout: LayoutOptions) -> None:
+    check_scheme("tensorrt-llm", plan, ALGORITHMS)
     if lacking := next(_lacking(source), None):
         raise UserError(f"TensorRT-LLM's engines have no {lacking}. Use the hf target.")
     _check_tp(source.arch, layout.tp)
     _check_pp(source, layout.pp)
     _check_groups(plan, source.arch, layout.tp)
     problems = {
-        name: _recipe_problem(name, source, layout.tp)
-        or _sparing_problem(name, plan.float_layers, source, layout.tp)
-        for name in ALGORITHMS
+        scheme: _scheme_problem(scheme, source, layout.tp)
+        or _sparing_problem(scheme, plan, source, layout.tp)
+        for scheme in ALGORITHMS
     }
-    if problem := problems[plan.recipe]:
-        others = ", ".join(name for name, found in problems.items() if not found)
+    if problem := problems[plan.attention.scheme]:
+        others = ", ".join(SCHEME_NAMES[scheme] for scheme, found in problems.items() if not found)
         raise UserError(f"TensorRT-LLM's `{plan.recipe}` {problem}. Use one of {others}.")
 
 
@@ -72,15 +80,17 @@ def _lacking(source: Source) -> Iterator[str]:
     activation = family_keys(source)["hidden_act"]
     if activation not in (*_ACTIVATIONS, "swiglu"):
         yield f"activation `{activation}`"
-    if kind == "gptj" and arch.ffn_width != 4 * arch.width:
+    if kind == "gptj" and arch.intermediate_size != 4 * arch.hidden_size:
         yield "GPT-J with an `n_inner` other than 4 times its width"
     if kind == "falcon" and config.new_decoder_architecture and not config.parallel_attn:
         yield "`new_decoder_architecture` without `parallel_attn`"
-    if kind == "phi3" and arch.heads * arch.head_size != arch.width:
+    if kind == "phi3" and arch.heads * arch.head_dim != arch.hidden_size:
         yield "Phi-3 with a `head_dim` other than its width over its heads"
     if kind == "gemma3_text" and sliding_period(source) is None:
         yield "`layer_types` but those in which every Nth layer has full attention"
-    if arch.family.experts == 1:
+    if arch.family.experts and not all(layout.experts for layout in arch.layouts):
+        yield "dense blocks among blocks of experts that distquant can write"
+    if arch.experts == 1:
         yield "mixture of one expert"
 
 
@@ -89,13 +99,14 @@ def _check_tp(arch: Architecture, tp: int) -> None:
         n
         for n in range(1, arch.heads + 1)
         if arch.heads % n == 0
-        and arch.ffn_width % n == 0
+        and arch.intermediate_size % n == 0
         and max(arch.kv_heads, n) % min(arch.kv_heads, n) == 0
     ]
     if tp not in valid:
         raise UserError(
             f"--tp {tp} can't share out {arch.heads} heads, {arch.kv_heads} KV heads and a "
-            f"feed-forward width of {arch.ffn_width}. Use one of {', '.join(map(str, valid))}."
+            f"feed-forward width of {arch.intermediate_size}. Use one of "
+            f"{', '.join(map(str, valid))}."
         )
 
 
@@ -115,16 +126,16 @@ def _check_pp(source: Source, pp: int) -> None:
         raise UserError(f"--pp {pp} doesn't divide {blocks} blocks. Use one of {valid}.")
 
 
-def _recipe_problem(recipe: str, source: Source, tp: int) -> str | None:
+def _scheme_problem(scheme: LayerFormat, source: Source, tp: int) -> str | None:
     arch = source.arch
-    if arch.family.experts and recipe in ("fp8-dynamic", "int8", "int8-static"):
+    if arch.experts and scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
         return "has no kernel for experts"
-    if ALGORITHMS[recipe].own_attention and (problem := _per_token_problem(source)):
+    if ALGORITHMS[scheme].own_attention and (problem := _per_token_problem(source)):
         return problem
-    if recipe == "fp8-dynamic" and arch.model_type == "qwen2":
+    if scheme == FP8_DYNAMIC and arch.model_type == "qwen2":
         return "has an attention module that its Qwen can't call"
     multiple = _WEIGHT_ONLY_MULTIPLE * tp
-    if recipe in ("w8", "w4") and (odd := _odd_width(arch, tp, multiple)):
+    if scheme in (W8, W4) and (odd := _odd_width(arch, tp, multiple)):
         return f"needs widths that are multiples of {multiple} at --tp {tp}, and one is {odd}"
     return None
 
@@ -145,8 +156,8 @@ def _per_token_problem(source: Source) -> str | None:
 
 def _odd_width(arch: Architecture, tp: int, multiple: int) -> int | None:
     """Weight-only layers pad such a width, and then expect padded tensors."""
-    queries, keys = arch.heads * arch.head_size, max(arch.kv_heads, tp) * arch.head_size
-    widths = (arch.width, arch.ffn_width, queries, queries + 2 * keys)
+    queries, keys = arch.heads * arch.head_dim, max(arch.kv_heads, tp) * arch.head_dim
+    widths = (arch.hidden_size, arch.intermediate_size, queries, queries + 2 * keys)
     return next((width for width in widths if width % multiple), None)
 
 
@@ -160,14 +171,14 @@ def _check_groups(plan: Plan, arch: Architecture, tp: int) -> None:
         )
 
 
-def _sparing_problem(recipe: str, layers: tuple[str, ...], source: Source, tp: int) -> str | None:
-    if layers and ALGORITHMS[recipe].own_attention:
+def _sparing_problem(scheme: LayerFormat, plan: Plan, source: Source, tp: int) -> str | None:
+    if plan.float_layers and ALGORITHMS[scheme].own_attention:
         return "converts whole modules with their norms, so it can't follow --keep-float"
-    if recipe != "w4" or tp == 1 or has_parallel_blocks(source):
+    if scheme != W4 or tp == 1 or has_parallel_blocks(source):
         return None
     # Its loader clears these biases on all ranks but one, and a float layer needs them on each.
-    for role in ROW_ROLES:
-        spared = any(layer.endswith(f".{role}") for layer in layers)
-        if spared and f"{source.arch.family.module_of(role)}.bias" in source.block_names(0):
-            return f"would lose the bias of a float `{role}` layer, unless --tp is 1"
+    for linear in (linears(source.arch)[module][0] for module in ROW_MODULES):
+        biased = f"{linear.module}.bias" in source.block_names(0)
+        if biased and spares_any(plan, source.arch, linear.role):
+            return f"would lose the bias of a float `{linear.role}` layer, unless --tp is 1"
     return None

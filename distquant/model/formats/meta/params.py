@@ -61,12 +61,12 @@ def ffn_params(width: int, wanted: int) -> dict[str, Any]:
 
 def make_params(arch: Architecture, config: Any, kv_heads: int, llama2: bool) -> dict[str, Any]:
     params = {
-        "dim": arch.width,
+        "dim": arch.hidden_size,
         "n_layers": arch.blocks,
         "n_heads": arch.heads,
         "n_kv_heads": kv_heads,
-        "vocab_size": arch.vocab,
-        **ffn_params(arch.width, arch.ffn_width),
+        "vocab_size": arch.vocab_size,
+        **ffn_params(arch.hidden_size, arch.intermediate_size),
         "norm_eps": config.rms_norm_eps,
     }
     if llama2:  # its code rejects keys that it doesn't know

@@ -34,21 +34,21 @@ Parts = dict[tuple[str, int | None], list[Stored]]
 def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     """The config.json that describes it, and its tensors under transformers' names."""
     params = read_params(folder / PARAMS)
-    width, head_size = params["dim"], params["dim"] // params["n_heads"]
+    width, head_dim = params["dim"], params["dim"] // params["n_heads"]
     parts = _gather(folder, open_ranks(folder, params["n_layers"]), params["n_layers"])
     _check_shards(folder, parts, width)
     shards = len(parts["q", 0])
     # Each shard holds whole KV heads, so more shards than heads means repeated ones.
     stored_heads = lcm(params["n_kv_heads"], shards)
-    vocab = join("embedding", parts["embedding", None], width, head_size).shape[0]
+    vocab = join("embedding", parts["embedding", None], width, head_dim).shape[0]
     ffn = parts["gate", 0][0].shape[0] * shards
-    _check_shapes(folder, parts, width, stored_heads * head_size, ffn, vocab)
+    _check_shapes(folder, parts, width, stored_heads * head_dim, ffn, vocab)
 
     config = _source_config(folder, params)
     known = config and (config.get("num_key_value_heads") or params["n_heads"])
-    copies = _kv_copies(parts, stored_heads, head_size, known or None)
+    copies = _kv_copies(parts, stored_heads, head_dim, known or None)
     checkpoint = {
-        _hf_name(role, block): join(role, stored, width, head_size, copies)
+        _hf_name(role, block): join(role, stored, width, head_dim, copies)
         for (role, block), stored in parts.items()
     }
     if not config:
@@ -132,12 +132,12 @@ def _source_config(folder: Path, params: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _kv_copies(parts: Parts, heads: int, head_size: int, known_heads: int | None) -> int:
+def _kv_copies(parts: Parts, heads: int, head_dim: int, known_heads: int | None) -> int:
     """How often in a row each KV head is stored. Without repeats, the first comparison ends it."""
     tensors = [stored for (role, _), stored in parts.items() if role in KV]
 
     def is_repeated(stored: list[Stored], copies: int) -> bool:
-        each = [head for part in stored for head in part.read(slice(None)).split(head_size)]
+        each = [head for part in stored for head in part.read(slice(None)).split(head_dim)]
         return all(torch.equal(each[n], each[n - 1]) for n in range(heads) if n % copies)
 
     for distinct in [known_heads] if known_heads else range(1, heads):

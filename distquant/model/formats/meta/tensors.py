@@ -41,12 +41,12 @@ ROTATED = ("q", "k")
 KV = ("k", "v")
 
 
-def to_meta_order(weight: Tensor, head_size: int) -> Tensor:
+def to_meta_order(weight: Tensor, head_dim: int) -> Tensor:
     """Rotary turns rows i and i + d/2 of a head together in transformers, 2i and 2i + 1 here."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def join(role: str, parts: Sequence[Stored], width: int, head_size: int, copies: int = 1) -> Stored:
+def join(role: str, parts: Sequence[Stored], width: int, head_dim: int, copies: int = 1) -> Stored:
     """One tensor as transformers has it, from its part in each shard. Of each run of `copies`
     KV heads, the first is kept."""
     first, axis = parts[0], PLACES[role].axis
@@ -58,7 +58,7 @@ def join(role: str, parts: Sequence[Stored], width: int, head_size: int, copies:
     copies = copies if role in KV else 1
     shape = (rows * len(parts) // copies, columns)
     if role in ROTATED or copies > 1:
-        read = partial(_read_heads, parts, head_size, copies, role in ROTATED)
+        read = partial(_read_heads, parts, head_dim, copies, role in ROTATED)
         return Stored(shape, first.dtype, read)
     return Stored(shape, first.dtype, partial(_read_rows, parts))
 
@@ -80,11 +80,11 @@ def _read_rows(parts: Sequence[Stored], rows: slice) -> Tensor:
 
 
 def _read_heads(
-    parts: Sequence[Stored], head_size: int, copies: int, rotated: bool, rows: slice
+    parts: Sequence[Stored], head_dim: int, copies: int, rotated: bool, rows: slice
 ) -> Tensor:
     """No head straddles two shards, so the wanted rows come shard by shard."""
     size = parts[0].shape[0]
-    stored = torch.arange(size * len(parts)).view(-1, head_size)[::copies]
+    stored = torch.arange(size * len(parts)).view(-1, head_dim)[::copies]
     if rotated:
         stored = torch.cat([stored[:, 0::2], stored[:, 1::2]], 1)
     wanted = stored.flatten()[rows]

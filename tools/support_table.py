@@ -21,7 +21,6 @@ from distquant.model.families import FAMILIES
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
 from distquant.quant.plan import RECIPES
-from distquant.writers import writer_for
 from distquant.writers.request import plan_export
 
 _FALCON_RW = {"multi_query": False, "hidden_size": 2048, "num_attention_heads": 32}
@@ -45,9 +44,13 @@ class Evidence:
     recipes: tuple[str, ...]
     test: str
     claim: str
-    level: str | None = None  # if it falls short of the writer's PROOF
+    level: str | None = None  # if it falls short of the target's entry in PROOFS
     but: tuple[tuple[str, str], ...] = ()  # rows and recipes that it leaves out
 
+
+# `run`: the real consumer runs the target's files in the tests. `matched`: they equal a reference.
+PROOFS = dict.fromkeys(("hf", "meta", "mediapipe"), "run")
+PROOFS |= dict.fromkeys(("tensorrt-llm", "npz", "meta-chunks", "mediapipe-bins"), "matched")
 
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
@@ -212,7 +215,7 @@ def _cell(target: str, recipe: str, row: str, source: Source) -> str:
         covered = "," not in row if evidence.rows is None else row in evidence.rows
         covered &= (row, recipe) not in evidence.but
         if evidence.target == target and recipe in evidence.recipes and covered:
-            level = evidence.level or writer_for(target).PROOF
+            level = evidence.level or PROOFS[target]
             return "**run**" if level == "run" else level
     return "written"
 

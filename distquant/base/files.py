@@ -152,3 +152,8 @@ def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:
         for name, expected in checksums.items()
         if not (folder / name).is_file() or checksum(folder / name) != expected
     ]
+
+
+def refuse_later_version(stored: dict[str, Any], ours: int, where: Path) -> None:
+    if isinstance(version := stored.get("format_version"), int) and version > ours:
+        raise UserError(f"{where} has format version {version}. Upgrade distquant to open it.")

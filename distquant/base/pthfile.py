@@ -48,7 +48,7 @@ def write_pth(
     `build` turns a placeholder for each name into the object to save. It may view or wrap
     placeholders, but not compute with them. Other tensors that it adds are saved as they are.
     """
-    # Never touched, so these take addresses but no memory.
+    # The placeholders are never written, so they take addresses but no memory.
     whole = {name: torch.empty_like(t, device="cpu") for name, t in whole_shapes(shapes).items()}
     pickled = io.BytesIO()
     pickler = Pickler(pickled)

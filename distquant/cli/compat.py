@@ -339,7 +339,7 @@ def _check_params(path: Path, source: Source, shards: int) -> None:
             f"{path} needs positive `multiple_of` and `ffn_dim_multiplier`. Correct it."
         )
     about = "a feed-forward width, by `multiple_of` and `ffn_dim_multiplier`, of"
-    pairs[about] = meta.ffn_width(stated["dim"], *ffn), arch.intermediate_size
+    pairs[about] = meta.intermediate_size(stated["dim"], *ffn), arch.intermediate_size
     for key, (value, own) in pairs.items():
         if value != own:
             problem = f"{path} has {key} {value}, but these weights need {own}."

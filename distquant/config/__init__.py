@@ -118,7 +118,7 @@ def source_keys(text: str) -> dict[str, Any]:
 
 
 def _data(given: Any) -> str | tuple[DataSource, ...]:
-    """A name, if that is all there is to say. Otherwise the sources."""
+    """One source with no settings stays a plain name. Anything else becomes `DataSource`s."""
     entries = given if isinstance(given, list) else [given]
     if not 0 < len(entries) <= MAX_SOURCES:
         raise UserError(f"`data` has {len(entries):,} sources. Give from 1 to {MAX_SOURCES:,}.")

@@ -107,7 +107,7 @@ def parse_value(spec: Field[Any], value: Any) -> Any:
         try:
             if not text.strip():
                 raise ValueError("it is empty")
-            # Only plain text is typed text: a subclass stands for data that is in hand.
+            # A subclass of str stands for rows that a program passed, so it is not parsed.
             parsed.append(spec.metadata["parse"](text.strip()) if type(text) is str else text)
         except ValueError as error:
             raise UserError(f"{spelling(spec)} can't be {text!r}: {error}.") from None

@@ -127,7 +127,7 @@ def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
     block = _largest_block(source) * source.dtype.itemsize
     each = block + hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
     fixed = needs_of(source, [replace(FLOAT_PLAN, smooth="all")], work).on_cpu + each
-    # Half, since workers may share a machine.
+    # Count on half the memory, since workers may share a machine.
     return max(1, (memory // 2 - fixed) // each)
 
 

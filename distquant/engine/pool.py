@@ -166,7 +166,7 @@ def worker_count(options: WorkerOptions, gpus: int, blocks: int, cpu_default: in
 
 
 def fewest_workers(available: int, blocks: int) -> int:
-    """A worker that saves no lap of the ring would only add a hop."""
+    """The fewest workers that need no more laps of the ring than all `available` would."""
     return ceil(blocks / ceil(blocks / available))
 
 

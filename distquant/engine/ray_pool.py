@@ -28,7 +28,7 @@ class RayPool:
         size, gpus = _size(options, blocks, list(nodes.values()), earlier)
         usable = [node for node in nodes.values() if node.get("GPU" if gpus else "CPU")]
         threads = earlier[0].threads if earlier else _threads(usable, size, gpus)
-        # A GPU places its worker. Without one, workers beyond the cores share them.
+        # A worker with a GPU reserves no core. Nor do CPU workers that outnumber the cores.
         cpus = 0 if gpus else min(threads, _cpu_share(usable, size)) if usable else 1
         # Ray's restarts and retries stay off: they would go on silently with an empty worker.
         actor = ray.remote(Worker).options(
@@ -127,7 +127,7 @@ def _announce(workers: list[WorkerInfo], gpus: bool, device: str) -> None:
 
 
 def _threads(nodes: list[Resources], workers: int, gpus: int) -> int:
-    """The same for every worker, since a sum's rounding depends on the number of threads."""
+    """Every worker gets this many threads, since a sum's rounding depends on their number."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked):
         return int(asked)

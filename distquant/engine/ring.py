@@ -47,7 +47,7 @@ def run_ring(
                 # Replacing the handle frees the states once the next stage has used them.
                 hidden[number] = pool.call(worker, "step", number, hidden[number])
             pending.append((position, pool.call(worker, "finish")))
-            # Without a window, finished hidden states would pile up and spill to disk.
+            # If the driver ran far ahead, finished hidden states would pile up and spill to disk.
             while len(pending) > (0 if last or stopping else pool.window):
                 finished = _collect(pool, *pending.popleft(), folder, source.arch.blocks)
                 advance()
@@ -93,7 +93,7 @@ def _begin(pool: Pool, job: Job, source: Source, folder: Path) -> list[bool]:
 def _end(pool: Pool) -> None:
     """Wait, or the workers could be killed before they have removed their temporary folders."""
     for handle in [pool.call(worker, "end") for worker in range(len(pool.workers))]:
-        with suppress(WorkerLost):  # its work is saved
+        with suppress(WorkerLost):  # the lost worker's files are saved already
             pool.get(handle)
 
 

@@ -126,7 +126,7 @@ class Worker:
         stage, self._stage = self._stage, None
         if not self._failure:
             with self._failure_kept():
-                # Calls that a lost neighbour never made would otherwise pass for a calibration.
+                # If a neighbour died, some micro-batches never came, and the statistics lack them.
                 if stage is None or self._seen != list(range(len(self._job.batches))):
                     raise WorkerLost("micro-batches went missing")
                 outcome = stage.finish()
@@ -163,7 +163,7 @@ class Worker:
         return contents
 
     def _read(self, position: int) -> Tensors:
-        """Pinned memory reaches a GPU without holding up its work."""
+        """For a GPU, read into pinned memory, which is copied there while the GPU computes."""
         into: Any = "pinned" if self._devices[0].type == "cuda" else "host"
         return self._job.read(replace(self._context.source, copy_into=into), position)
 

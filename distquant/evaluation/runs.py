@@ -21,7 +21,7 @@ from distquant.store.run import TOKENS, Run, read_run, result_file, statistics_f
 
 log = logging.getLogger(__name__)
 
-_SHARED_TOKENS = 24  # a run this long is no coincidence
+_SHARED_TOKENS = 24  # two texts don't share this many tokens in a row by chance
 
 
 @dataclass(frozen=True, kw_only=True)

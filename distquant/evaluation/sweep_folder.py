@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from distquant.base.files import read_json, write_json
+from distquant.base.files import read_json, refuse_later_version, write_json
 from distquant.errors import UserError
 from distquant.evaluation.report import write_report, write_tables
 from distquant.evaluation.trials import Trial, read_trial
@@ -27,20 +28,15 @@ def writing_sweep(folder: Path) -> Iterator[Path]:
         if fresh:
             write_json(folder / SWEEP, {"format_version": FORMAT_VERSION, "trials": []})
         else:
-            _refuse_later_format(folder)
+            stored: dict[str, Any] = {}
+            with suppress(UserError):  # a damaged list of trials is written anew
+                stored = read_json(folder / SWEEP)
+            refuse_later_version(stored, FORMAT_VERSION, folder)
         try:
             yield folder.resolve()
         finally:
             if fresh and not any(folder.glob(f"{CALIBRATIONS}/*")):
                 (folder / SWEEP).unlink(missing_ok=True)
-
-
-def _refuse_later_format(folder: Path) -> None:
-    version = None
-    with suppress(UserError):  # a damaged list of trials is written anew
-        version = read_json(folder / SWEEP).get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
 
 
 def write_results(folder: Path, trials: list[Trial]) -> None:
@@ -52,8 +48,8 @@ def write_results(folder: Path, trials: list[Trial]) -> None:
 
 def read_sweep(folder: Path) -> list[Trial]:
     """The trials of the grid that last ran here."""
-    _refuse_later_format(folder)
     stored = read_json(folder / SWEEP)
+    refuse_later_version(stored, FORMAT_VERSION, folder)
     trials = []
     for listed in stored.get("trials", []):
         bare = Trial(**listed | {"error": listed["error"] or "Its file is damaged. Sweep again."})
@@ -64,7 +60,7 @@ def read_sweep(folder: Path) -> list[Trial]:
 def choose_trial(
     folder: Path, wanted: str | None, max_size: int | None, model: str | None
 ) -> Trial:
-    """By name, or `best`: the lowest KL among one model's quantized trials."""
+    """Find a trial by its name. `best` is the lowest KL among one model's quantized trials."""
     trials = read_sweep(folder)
     if wanted != "best":
         named = next((trial for trial in trials if trial.name == wanted), None)

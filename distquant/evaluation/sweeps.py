@@ -66,7 +66,7 @@ def sweep(config: SweepConfig) -> list[Trial]:
         for key, points in groups.items():
             try:
                 found |= _run_group(config, points, folder, f"{CALIBRATIONS}/{key}")
-            except UserError as error:  # the model, the text or a worker: the whole group's lot
+            except UserError as error:  # a fault of the model, text or workers fails the group
                 if len(groups) == 1:
                     raise
                 found |= {point.number: point.failed(error) for point in points}
@@ -164,8 +164,7 @@ def _score_trials(
     def variant(plan: Plan | None) -> Variant:
         """Only GPTQ's blocks are stored: any other can be made again from the statistics."""
         assert plan is not None
-        stored = (name for name, record in run.results.items() if record.plan == plan)
-        return Variant(plan, next(stored) if plan.method.needs_hessians else None)
+        return Variant(plan, run.result_named(plan) if plan.method.needs_hessians else None)
 
     if trials:
         log.info("Scoring %d new trials", len(trials))

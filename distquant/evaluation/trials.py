@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from distquant.base.files import read_json, write_json
+from distquant.base.files import read_json, refuse_later_version, write_json
 from distquant.engine.jobs.scoring import Figures
 from distquant.errors import UserError
 from distquant.quant.diagnosis import SiteDiagnosis
@@ -18,9 +18,8 @@ TRIALS = "trials"
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     name: str
-    options: dict[
-        str, Any
-    ]  # by config key; `model`, `recipe`, `smooth` and `alpha` are always there
+    # By config key. `model`, `recipe`, `smooth` and `alpha` are always there.
+    options: dict[str, Any]
     settings: dict[str, Any] = field(default_factory=dict)  # the options that remake its plan
     plan: Plan | None = None  # None if it failed before it had one
     run: str = "."  # the run folder with its statistics, from the folder that holds `trials/`
@@ -42,7 +41,7 @@ class Trial:
 
 
 def trial_name(run: Run, plan: Plan) -> str:
-    """From all that the quantized model depends on, so that duplicates get one name."""
+    """A hash of all that the quantized model depends on, so that duplicates get one name."""
     assert run.model is not None
     model = [run.model.fingerprint, run.model.dtype, run.model.rotated]
     calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
@@ -71,8 +70,7 @@ def read_trial(folder: Path, name: str) -> Trial | None:
         stored = read_json(folder / TRIALS / f"{name}.json")
     except UserError:
         return None
-    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{folder} has trials of format version {version}. Upgrade distquant.")
+    refuse_later_version(stored, FORMAT_VERSION, folder / TRIALS)
     content = stored.get("trial")
     if not isinstance(content, dict) or stored.get("checksum") != content_digest(content):
         return None

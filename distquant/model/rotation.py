@@ -53,7 +53,7 @@ def read_rotated(
     mixes_rows = role in (*_WRITERS, "v")
     tensor = stored.read(ALL_ROWS if mixes_rows else rows)
     output = torch.empty(tensor.shape, dtype=dtype)
-    # As [residual channels, the other side].
+    # View the input and the output with the residual stream's channels on the first axis.
     before, after = (t.view(len(t), -1) if role in _WRITERS else t.t() for t in (tensor, output))
     gain = checkpoint[f"{norm}.weight"].read(ALL_ROWS).float()[:, None] if norm else None
     head_dim = arch.head_dim if role in ("v", "o") and kind == "weight" else 1
@@ -130,7 +130,7 @@ def _is_llama_like(family: Family) -> bool:
 
 
 def _is_rms_norm(skeleton: Any, arch: Architecture) -> bool:
-    """By what it computes: some subtract the mean, and some multiply by one plus the weight."""
+    """Judge the norm by running it: some subtract the mean, and some add one to the weight."""
     norm = skeleton.get_submodule(arch.family.outer["final_norm"])
     if [name for name, _ in norm.named_parameters()] != ["weight"]:
         return False

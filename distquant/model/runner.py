@@ -25,7 +25,7 @@ CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class _Recorded(Exception):
-    """Ends a pass over the skeleton, once it has shown what we came for."""
+    """Ends a pass over the skeleton, once every block's arguments are recorded."""
 
 
 class _CacheTap(DynamicCache):
@@ -154,7 +154,8 @@ def input_roles(arch: Architecture) -> list[str]:
 
 
 def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:
-    """Largest first, each onto the emptiest device. Ties go last: the first holds activations."""
+    """Place each layer, largest first, on the emptiest device. A tie goes to the last device,
+    since the first also holds the activations."""
     loads, places = dict.fromkeys(reversed(devices), 0), {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         places[name] = device = min(loads, key=lambda device: loads[device])

@@ -18,7 +18,7 @@ from distquant.model.experts import one_by_one
 from distquant.model.families import FAMILIES, family_of
 from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint, Stored
 from distquant.model.formats.fp8 import Labels, is_plain_fp8
-from distquant.model.formats.other_formats import folder_error
+from distquant.model.formats.hub import folder_error
 from distquant.model.kernels import ATTENTION
 from distquant.model.vision import LANGUAGE_MODELS, language_config
 
@@ -30,7 +30,7 @@ _USE_FLOAT = "Start from the float model that it was made from."
 
 
 def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
-    """config.json, if it describes a model that we can quantize; and apart, any FP8 labels."""
+    """config.json without its FP8 labels, and those labels. Refuses what we can't quantize."""
     if not (folder / "config.json").is_file():
         raise folder_error(folder, name, "config.json")
     config = read_json(folder / "config.json")
@@ -58,8 +58,8 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     """The model with its parameters on the meta device. Never runs a repository's own code."""
     fields = {k: v for k, v in language_config(config_json).items() if k != "auto_map"}
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(fields))  # it adds to the rope settings
-        # BLOOM has no other kind, and torch's kernels can't cap scores as Gemma 2 does.
+        config = AutoConfig.for_model(**copy.deepcopy(fields))  # it changes nested settings
+        # BLOOM has only eager attention, and torch's kernels can't cap scores as Gemma 2 does.
         eager = config.model_type in ("bloom", "gemma2")
         with init_empty_weights():
             skeleton = AutoModelForCausalLM.from_config(
@@ -90,7 +90,7 @@ def expected_tensors(skeleton: Any, dtype: torch.dtype | None = None) -> Checkpo
 
 
 def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoint:
-    """Exactly the model's tensors, each a float of the right shape."""
+    """Return just the model's tensors, after checking that each is a float of its shape."""
     expected = expected_tensors(skeleton)
     for key, parameter in expected.items():
         stored = checkpoint.get(key)

@@ -33,15 +33,17 @@ from distquant.model.formats.checkpoint import (
 )
 from distquant.model.formats.fp8 import Labels, dequantized
 from distquant.model.formats.hub import (
+    ADAPTER_CONFIG,
     Location,
     fetch_weights,
+    folder_error,
     has_weights,
     locate,
     read_downloading,
 )
-from distquant.model.formats.meta.source import is_meta_folder, open_meta_folder
+from distquant.model.formats.meta.files import is_meta_folder
+from distquant.model.formats.meta.source import open_meta_folder
 from distquant.model.formats.meta.tokenizer import companion_folder
-from distquant.model.formats.other_formats import ADAPTER_CONFIG, folder_error
 from distquant.model.layout import Tensors, numbered
 from distquant.model.rotation import check_rotatable, read_rotated
 from distquant.model.skeleton import (
@@ -68,9 +70,9 @@ class Source:
     checkpoint: Checkpoint  # by the model's own names, never rotated; a tied head is listed too
     dtype: torch.dtype  # what float tensors are computed and exported in
     tied: bool
-    carried: Checkpoint = field(default_factory=dict)  # a vision model's, by their names on disk
+    carried: Checkpoint = field(default_factory=dict)  # the vision tower, by its names on disk
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
-    copy_into: Literal["host", "pinned"] | None = None  # read now, where a mapping would read later
+    copy_into: Literal["host", "pinned"] | None = None  # read at once; a mapping reads on first use
     rotated_from: "Source | None" = None
 
     @property
@@ -95,7 +97,7 @@ class Source:
             read = partial(read_rotated, self.checkpoint, self.arch, name, dtype=self.dtype)
         if self.copy_into is None or rows != ALL_ROWS:
             return read(rows).to(self.dtype)
-        if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # its rows may mix
+        if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # rotation mixes rows
             return read(rows).pin_memory() if pinned else read(rows)
         whole = self._empty(stored.shape)
         # In pieces, since mapped pages count as memory until their tensor is dropped.
@@ -223,7 +225,7 @@ def open_source(
         config_json, labels = read_config(location.folder, location.name)
         skeleton = build_skeleton(config_json)
         arch = describe(skeleton)
-        if rotate:  # before any download; Meta's folders always hold a Llama
+        if rotate:  # refuse before any download. A Meta folder holds a Llama, which rotates
             check_rotatable(skeleton, arch)
         if weights or has_weights(location):
             checkpoint = _float_checkpoint(location, labels)
@@ -237,7 +239,7 @@ def open_source(
                 del checkpoint[f"{arch.family.outer['head']}.weight"]
     tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
     checkpoint = check_tensors(checkpoint, skeleton, location.name)
-    # A linear layer speaks for the checkpoint: norms are sometimes kept wider.
+    # The checkpoint's type is that of a linear layer, since norms are sometimes kept in float32.
     own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
     own = own if own in FLOAT_TYPES else torch.float32
     resolved = own if dtype == "auto" else getattr(torch, dtype)
@@ -284,7 +286,8 @@ def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
 
 
 def _rotated(source: Source) -> Source:
-    """The head takes in the final norm's weight and the embedding doesn't, so they come apart."""
+    """Rotation unties the head, since it takes in the final norm's weight and the embedding
+    doesn't."""
     config = copy.deepcopy(source.config)
     config.tie_word_embeddings = False
     config_json = source.config_json | {"tie_word_embeddings": False}

@@ -171,7 +171,7 @@ class _FileTasks:
         return writer_for(self.export.target).files(result, self.export.layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.export, self.result, self.folder)  # each worker lists its own
+        return type(self), (self.export, self.result, self.folder)  # leaves out the cached `files`
 
 
 def _write_files(tasks: _FileTasks, pool: Pool | None) -> dict[str, str]:

@@ -116,7 +116,7 @@ def verify(config: VerifyConfig) -> str:
     _check_run(run, path)
     lines = [f"{path}: its {len(run.files)} files are intact"]
     lines += [_verify_export(e, replace(config, run=config.path)) for e in _exports_of(path)]
-    # No failure: users move exports away.
+    # An export that is gone is no failure, since users move exports away.
     gone = [path / EXPORTS / name for name in run.exports if not (path / EXPORTS / name).exists()]
     lines += [f"{export}: no longer there, so not checked" for export in gone]
     return "\n".join(lines if len(lines) > 1 else [*lines, "It holds no export."])
@@ -164,7 +164,7 @@ def _verify_export(folder: Path, config: VerifyConfig) -> str:
 
 
 def _files_in(folder: Path) -> list[str]:
-    """Without the hidden files of file managers, which no loader takes."""
+    """A folder's files, leaving out those that file managers hide there, which no loader takes."""
     paths = (path for path in folder.rglob("*") if not path.is_dir())
     shown = (p for p in paths if not p.name.startswith(".") or p.suffix in _TENSOR_FILES)
     return sorted(str(path.relative_to(folder)) for path in shown)

@@ -14,9 +14,9 @@ from distquant.quant.rounding import absmax, round_input, round_weight, scale_fo
 from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
-_WEIGHT_ROWS = 128  # of each matrix, in the estimate
-_FIRST_TOKEN_SHARE = 1 / 32  # above its share of a prompt, since every later token attends to it
-_FLOOR = 1e-5  # the paper's, for weight ranges and for scales
+_WEIGHT_ROWS = 128  # rows of each matrix that the estimate samples
+_FIRST_TOKEN_SHARE = 1 / 32  # more than its share of a prompt: all later tokens attend to it
+_FLOOR = 1e-5  # the paper's least value for a weight's range and for a scale
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
         inputs = problem.shared(input_power(problem.statistics)).sqrt()
         weights = problem.shared(gain / sum(map(len, problem.consumers))).sqrt()
         tried += [(smoothing_scales(inputs, weights, value), value) for value in on_rms]
-    # A common factor changes no error; without it, 16-bit norms and activations stay in range.
+    # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
     candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
     best = int(_estimated_errors(problem, columns, gain, candidates).argmin())
     return candidates[best], tried[best - 1][1] if best else None

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from distquant.quant.plan import WeightFormat
 
-# Of the scale at which a group's extreme is the last code.
+# The scales to try, as multiples of the one that maps a group's extreme to the last code.
 _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
-_VALUES = 1 << 18  # searched together on a CPU, where they then stay in its cache
+_VALUES = 1 << 18  # weights that a CPU searches together, so that they stay in its cache
 
 
 def searched_scale(weight: Tensor, fmt: WeightFormat, power: Tensor | None) -> Tensor:

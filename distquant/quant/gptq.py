@@ -12,12 +12,12 @@ from torch import Tensor
 from distquant.model.kernels import linear
 from distquant.quant.plan import WeightFormat
 
-# Added to the diagonal of the inputs' correlations. The later ones rescue a failed factorization.
+# Added to the diagonal of the inputs' correlations. If factorizing fails, the next is tried.
 _DAMPINGS = (0.1, 1.0)
 _QUIET = 0.01  # of the median channel's power: what a silent channel is taken to carry
 _LOUDEST = 4.0  # a token counts as at most this many times the median one in its micro-batch
-_STRIPS = 6
-_COLUMNS = 64  # rounded one by one, between two matrix products
+_STRIPS = 6  # the Hessian is summed in this many bands of rows, each up to its diagonal
+_COLUMNS = 64  # columns that are rounded one by one between two matrix products
 
 
 class Hessian:

@@ -5,6 +5,7 @@ Imports no torch, so that the command line can list recipes at once.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -22,7 +23,7 @@ InputGranularity = Literal["static", "token", "call"]
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Rounding of an [out, in] matrix, with one scale `per`:
+    """Rounding of an [out, in] matrix. `per` is the granularity, with one scale for:
 
     - `tensor`: the whole matrix
     - `fused`: all the matrices of a fused group
@@ -191,6 +192,11 @@ class Plan:
         static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
         searched = self.smooth != "none" or self.method.needs_hessians
         return static or searched or self.kv_cache is not None
+
+    def with_formats(self, change: Callable[[LayerFormat], LayerFormat]) -> Plan:
+        """With each layer's format changed, the head's too."""
+        attention, feed_forward, head = map(change, (self.attention, self.feed_forward, self.head))
+        return replace(self, attention=attention, feed_forward=feed_forward, head=head)
 
     def describe(self) -> str:
         parts = [self.name]

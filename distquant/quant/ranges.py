@@ -18,8 +18,9 @@ _LEAST_MARGIN, _MOST_MARGIN = 1.05, 4.0
 
 
 def input_range(statistics: SiteStatistics, fmt: InputFormat | None, searched: bool) -> Tensor:
-    """Where the site's smoothing is searched, a forecast. Otherwise what was seen, times the
-    headroom: there few channels are near the limit, and all the others would pay for a margin."""
+    """For a site whose smoothing is `searched`, a forecast of the range on new text. For any other,
+    the seen range times the headroom: few of its channels are near the limit, so a wider margin
+    would only cost the rest precision."""
     if fmt is None or fmt.per != "static":
         return statistics.peak
     if not searched:

@@ -94,6 +94,6 @@ def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Ten
 
 
 def _up_to_float16(scale: Tensor) -> Tensor:
-    """Rounding down would clip the largest weight."""
+    """Round scales up to float16, since rounding down would clip the largest weight."""
     near = scale.half()
     return torch.where(near < scale, near.nextafter(torch.full_like(near, torch.inf)), near).float()

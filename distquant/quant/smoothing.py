@@ -111,7 +111,7 @@ def representable_scales(norm: Tensor, scales: Tensor, offset: float = 0.0) -> T
     Otherwise rounding the folded norm to 16 bits would put an error on every channel.
     """
     gain = norm.float() + offset
-    # Beside an offset, a gain below the type's step would round to zero.
+    # Where the norm adds an offset, a gain below the type's step would round to zero.
     wanted = (gain / scales).abs().clamp(min=offset * torch.finfo(norm.dtype).eps) * gain.sign()
     folded = (wanted - offset).to(norm.dtype).float() + offset
     usable = folded.isfinite() & (folded != 0)

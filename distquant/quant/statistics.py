@@ -11,8 +11,8 @@ from distquant.quant.rounding import absmax
 
 HEAD_SITE = "head_in"
 PROBE_TOKENS = 32
-FEW_TOKENS = 32  # too few to show a site's range
-_STAND_IN_MARGIN = 2.0  # an expert's own tokens excite it more than others do
+FEW_TOKENS = 32  # fewer tokens than this can't show a site's range
+_STAND_IN_MARGIN = 2.0  # tokens that are routed to an expert excite it more than others do
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,8 @@ class SiteObserver:
         slots, sequences, places = positions.sampled
         self._rows[slots] = inputs[sequences, places]
         self._first_absmax = torch.maximum(self._first_absmax, absmax(inputs[:, 0], 0))
-        # One float32 copy serves both reductions. Sequence by sequence, threads read it in order.
+        # One float32 copy serves both reductions. Reducing each sequence first lets threads
+        # read memory in order.
         magnitudes = inputs.flatten(0, 1).abs().float().index_fill_(0, positions.skipped, 0)
         magnitudes = magnitudes.unflatten(0, inputs.shape[:2])
         self._absmax = torch.maximum(self._absmax, magnitudes.amax(1).amax(0))

@@ -57,7 +57,8 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
 
 
 def to_statistics(scales: Tensors, arch: Architecture, index: int) -> Statistics:
-    """Maxima alone, which serve a fixed alpha. Any input will do to check a fold."""
+    """Statistics of maxima alone, which is all that a fixed alpha needs. The probe is random,
+    since any input will do to check a fold."""
     sites = {}
     for _, key, module in _inputs(arch, index) if index < arch.blocks else ():
         if (peak := scales.get(module)) is not None:

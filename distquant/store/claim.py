@@ -31,7 +31,7 @@ def with_weights(outline: Source, config: QuantizeConfig) -> Source:
 
 
 def commit_of(run: Run, config: QuantizeConfig) -> str | None:
-    """A run stays with the hub commit that it began on, which also spares it the network."""
+    """A run stays with the hub commit that it began on, so resuming needs no network."""
     held = run.model
     if held is None or held.name != config.model or config.overwrite:
         return None

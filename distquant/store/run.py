@@ -13,7 +13,14 @@ from typing import Any
 
 import filelock
 
-from distquant.base.files import PARTIAL, checksum, damaged, read_json, write_json
+from distquant.base.files import (
+    PARTIAL,
+    checksum,
+    damaged,
+    read_json,
+    refuse_later_version,
+    write_json,
+)
 from distquant.errors import UserError
 from distquant.quant.plan import Plan
 
@@ -62,7 +69,7 @@ class ModelRecord:
     dtype: str
     blocks: int
     rotated: bool = False
-    asked_revision: str | None = None  # the branch or tag that led to it
+    asked_revision: str | None = None  # the branch or tag that led to that commit
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class CalibrationRecord:
 @dataclass
 class ResultRecord:
     plan: Plan
-    targets: list[str] = field(default_factory=list)  # that it was made for
+    targets: list[str] = field(default_factory=list)  # the targets that it was made for
     notes: dict[str, Any] = field(default_factory=dict)  # block -> its alphas and its check
 
 
@@ -112,18 +119,20 @@ class Run:
             "device": self.device,
         }
         manifest["checksum"] = content_digest(manifest)
-        # Every other file can be rebuilt from the manifest, so the manifest has a spare.
+        # Any other file can be made again, but the manifest can't, so it has a spare copy.
         for name in (MANIFEST, SPARE):
             write_json(self.folder / name, manifest)
 
     def add_result(self, plan: Plan, target: str) -> str:
         """The name of the result with this plan, which is made up if there is none yet."""
-        name = next((name for name, record in self.results.items() if record.plan == plan), None)
-        if name is None:
+        if (name := self.result_named(plan)) is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
             self.results[name] = ResultRecord(plan)
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
+
+    def result_named(self, plan: Plan) -> str | None:
+        return next((name for name, record in self.results.items() if record.plan == plan), None)
 
     def lacks(self, names: list[str]) -> list[str]:
         """Those of these files that were never finished, or have changed since."""
@@ -152,7 +161,7 @@ class Run:
         }
         self.commit()
         for folder in folders:
-            # A later one may be in the writing.
+            # A worker may be writing a later snapshot, so only earlier ones are deleted.
             if kept is None or folder.name < kept.name:
                 shutil.rmtree(folder, ignore_errors=True)
         if kept is None:
@@ -210,9 +219,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             manifest = read_json(folder / name)
         except UserError:
             continue
-        version = manifest.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {version}. Upgrade distquant to open it.")
+        refuse_later_version(manifest, FORMAT_VERSION, folder)
         if manifest.pop("checksum", None) == content_digest(manifest):
             if name == SPARE:
                 log.warning("%s is damaged, so its spare is used.", folder / MANIFEST)

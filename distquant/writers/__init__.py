@@ -24,8 +24,6 @@ Files = dict[str, Callable[[Path], object]]
 
 class Writer(Protocol):
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
-    PROOF: str  # `run`: the real consumer runs it in the tests. `matched`: it equals a reference
-    TOLERANCE: float  # relative, of `read_back` against the run: above 0 if the target casts
 
     def resolve(self, plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
         """Adapt a recipe's plan to the target, or raise a UserError that says what would work.
@@ -34,7 +32,7 @@ class Writer(Protocol):
         """
 
     def files(self, result: Result, layout: LayoutOptions) -> Files:
-        """Cheap: the work is in the functions."""
+        """List the export's files. Listing is cheap, and each file's function does the work."""
 
     def next_steps(self, result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
         """Lines for the user: what takes this export, how, and what would misread it."""
@@ -51,7 +49,8 @@ class Writer(Protocol):
         where the target keeps them `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`. For
         block None: `embedding.weight`, `head.weight` (a tied one too), `final_norm.weight` and so
         on, in chunks of rows if need be. `shapes` holds meta tensors only. A writer whose
-        consumer defines some tensors in another way gives `as_stored(result)` to compare with.
+        consumer defines some tensors in another way gives `as_stored(result)` to compare with,
+        and one that casts them gives a relative `TOLERANCE`.
         """
 
 

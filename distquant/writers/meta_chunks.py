@@ -24,8 +24,6 @@ from distquant.writers.meta.common import (
 )
 
 LAYOUT = ("chunk_size",)
-PROOF = "matched"
-TOLERANCE = 0.0
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:

@@ -30,7 +30,7 @@ class Export:
     target: str  # empty in a trial that leaves the recipe's plan as it is
     plan: Plan
     layout: LayoutOptions
-    asked: Plan | None = field(default=None, compare=False)  # before the target had its say
+    asked: Plan | None = field(default=None, compare=False)  # before the target adapted it
     to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
 
     @property
@@ -38,7 +38,7 @@ class Export:
         return self.plan.needs_statistics or self.to_spare > 0
 
     def sparing(self, layers: Iterable[str], source: Source) -> "Export":
-        """Resolved anew, with these layers in float too."""
+        """This export with these layers in float too, as the target then adapts it."""
         assert self.asked is not None
         arch = source.arch
         spared = keep_float.whole_groups([*self.asked.float_layers, *layers], arch)
@@ -122,7 +122,7 @@ def plan_exports(
     imported: bool,
     quiet: bool = False,
 ) -> list[Export]:
-    """`imported` maxima don't allow a search, so they get the paper's alpha."""
+    """With maxima `imported` from --act-scales, alpha can't be searched, so it is the paper's."""
     numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
     exports = [
         plan_export(request, numbers, group(config, LayoutOptions), source) for request in requests
@@ -152,7 +152,7 @@ def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list
 
 
 def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
-    """A writer can't tell what it would get wrong of a recipe or family that a program added."""
+    """Refuse what a program added, where a writer can't tell what it would get wrong."""
     if plan.attention.scheme not in SCHEME_NAMES:
         raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
     if arch.family.added and target != "hf":

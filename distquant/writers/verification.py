@@ -20,6 +20,7 @@ def check_units(
 ) -> int:
     """Compare blocks, and for None all outside them, with the result. Returns the tensor count."""
     writer, count = writer_for(target), 0
+    tolerance = getattr(writer, "TOLERANCE", 0.0)
     result = writer.as_stored(result) if hasattr(writer, "as_stored") else result
     for unit in units:
         where = f"{folder}: " + ("" if unit is None else f"block {unit}'s ")
@@ -27,7 +28,7 @@ def check_units(
         for name, chunk in writer.read_back(folder, result.shapes(), layout, unit):
             if name not in expected and name.endswith("smoother") and bool((chunk == 1).all()):
                 continue
-            if name not in expected or not expected[name].matches(chunk, writer.TOLERANCE):
+            if name not in expected or not expected[name].matches(chunk, tolerance):
                 raise UserError(f"{where}{name} differs from the run's. Export it again.")
         for name, rows in expected.items():
             if not rows.used_up() and not name.endswith(_OPTIONAL):

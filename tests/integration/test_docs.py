@@ -8,7 +8,7 @@ from helpers import ROOT
 
 from distquant.config.arguments import COMMANDS, parse_command
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def anchors(page):

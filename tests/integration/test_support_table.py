@@ -7,7 +7,6 @@ from helpers import ROOT
 from distquant.config import TARGETS
 from distquant.model.families import FAMILIES, LLAMA
 from distquant.quant.plan import RECIPES
-from distquant.writers import writer_for
 from tools import support_table
 from tools.support_table import EVIDENCE, VARIANTS
 
@@ -32,7 +31,7 @@ def test_every_family_has_the_test_model_that_its_claims_rest_on():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_has_a_proof(target):
-    assert writer_for(target).PROOF in ("run", "matched")
+    assert support_table.PROOFS[target] in ("run", "matched")
     assert any(evidence.target == target and evidence.level is None for evidence in EVIDENCE)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from distquant.config import LayoutOptions
 from distquant.model.formats.meta import params as meta_params
-from distquant.model.formats.meta.params import ffn_params, ffn_width
+from distquant.model.formats.meta.params import ffn_params, intermediate_size
 from distquant.writers import writer_for
 
 LLAMA3_ROPE = {
@@ -68,7 +68,7 @@ def test_metas_own_sizes_get_metas_own_params(width, ffn, multiple_of, multiplie
 @given(st.integers(8, 20000), st.integers(1, 100000))
 def test_any_feed_forward_width_can_be_said(width, ffn):
     params = json.loads(json.dumps(ffn_params(width, ffn)))
-    assert ffn_width(width, params["multiple_of"], params.get("ffn_dim_multiplier")) == ffn
+    assert intermediate_size(width, params["multiple_of"], params.get("ffn_dim_multiplier")) == ffn
 
 
 @pytest.mark.parametrize(

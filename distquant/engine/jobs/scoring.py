@@ -113,12 +113,7 @@ def while_decoding(plan: Plan) -> Plan:
             return layer
         return replace(layer, input=replace(layer.input, per="token"))
 
-    return replace(
-        plan,
-        attention=per_token(plan.attention),
-        feed_forward=per_token(plan.feed_forward),
-        head=per_token(plan.head),
-    )
+    return plan.with_formats(per_token)
 
 
 def _score_group(job: "ScoringJob", source: Source, folder: Path, pool: Pool) -> list[Scored]:

@@ -53,7 +53,7 @@ def score_harm(run: Run, source: Source, plans: list[Plan], workers: Workers) ->
 
 
 def _scored(plan: Plan) -> Plan:
-    """One set of scores serves any count, patterns, rounding and KV cache."""
+    """The plan without what the scores don't depend on, so that similar plans share them."""
     return replace(
         plan,
         float_layers=(),
@@ -117,6 +117,6 @@ class _SensitivityStage:
 
 
 def _relative_error(output: Tensor, expected: Tensor) -> float:
-    """Token by token, since the next norm divides each by its own length."""
+    """Relative to each token's own length, since the next norm divides by that length."""
     errors = (output - expected).square().sum(-1) / expected.square().sum(-1).clamp(min=1e-30)
     return float(errors.mean())

@@ -22,7 +22,7 @@ from distquant.model.formats.checkpoint import (
 
 _CODES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
-# Calibrated for the old codes, so of no use to new ones.
+# These scales were calibrated for the source's codes, so new codes have no use for them.
 _SERVING_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "output_scale")
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
 

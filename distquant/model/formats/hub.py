@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, or on the hub."""
+"""Finding a model's files: in a folder or on the hub, or else saying what is there instead."""
 
 import sys
 from contextlib import nullcontext
@@ -10,10 +10,16 @@ from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 from torch import Tensor
 
+from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
 from distquant.model.companions import HUB_PATTERNS
 from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
-from distquant.model.formats.other_formats import ADAPTER_CONFIG, file_error
+
+ADAPTER_CONFIG = "adapter_config.json"
+_FROM_GGUF = (
+    "Pass the Hugging Face model that it was made from. If there is none, load it with "
+    "transformers' `from_pretrained(FOLDER, gguf_file=NAME)` and `save_pretrained` the result."
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         folder = Path(model).resolve()
         return Location(str(folder), folder)
     if Path(model).exists() or model.lower().endswith(".gguf"):
-        raise file_error(Path(model))
+        raise _file_error(Path(model))
     location = Location(model, Path(), revision, cache_dir)
     patterns = [
         "config.json",
@@ -58,12 +64,12 @@ def fetch_weights(location: Location) -> None:
     """Download one kind of weight file, though a repository may hold several."""
     if location.revision is None:
         return
-    # One that is already here comes first, so that a prepared run asks the hub nothing.
+    # Weights that are already here come first, so that a prepared run asks the hub nothing.
     whole = [name for name in WEIGHT_FILES if _is_here(location.folder / name)]
     for name in whole or WEIGHT_FILES:
         path = location.folder / name
         if not path.exists() and path.suffix != ".json":
-            # With the config, since the library warns when no file matches.
+            # Ask for the config too, since the library warns when no file matches.
             _download_weights(location, [name, "config.json"], required=False)
         if path.exists():
             missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
@@ -125,3 +131,27 @@ def _download(location: Location, patterns: list[str], required: bool = True) ->
             f"({first_line(error)}). Check the spelling, set HF_TOKEN for a private model, or "
             "pass a folder."
         ) from None
+
+
+def _file_error(path: Path) -> UserError:
+    if path.suffix.lower() == ".gguf":
+        return UserError(f"{path} is a GGUF file, which distquant doesn't read. {_FROM_GGUF}")
+    return UserError(f"{path} is a file. Pass the folder with config.json and the weights.")
+
+
+def folder_error(folder: Path, name: str, lacks: str) -> UserError:
+    """For a model that `lacks` its config or its weights."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        return UserError(
+            f"{name} is an adapter (LoRA), not a whole model. Merge it into {base} with PEFT's "
+            "`merge_and_unload()`, `save_pretrained` the result and its tokenizer, and pass that "
+            "folder."
+        )
+    # Of a hub repository only the small files are here, so its name must tell.
+    if "gguf" in Path(name).name.lower() or any(folder.glob("*.[gG][gG][uU][fF]")):
+        return UserError(f"{name} holds GGUF files, which distquant doesn't read. {_FROM_GGUF}")
+    return UserError(
+        f"{name} has no {lacks}. Pass a Hugging Face model's folder or hub id, with config.json "
+        "and safetensors or .bin weights."
+    )

@@ -21,8 +21,6 @@ from distquant.writers.hf.servers import describe_servers
 from distquant.writers.hf.weights import weight_files
 
 LAYOUT: tuple[str, ...] = ()
-PROOF = "run"
-TOLERANCE = 0.0
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:

@@ -21,7 +21,7 @@ _TENSORRT_FAMILIES = (
 )
 _SGLANG_LACKS = {"falcon": "Falcon", "bloom": "BLOOM"}
 _SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
-# Of their CUDA kernels.
+# The group sizes that each server's CUDA kernels take.
 _VLLM_GROUPS = (32, 64, 128, 256)
 _SGLANG_GROUPS = (32, 64, 128)
 _ENGINE = "for trtllm-build, export to tensorrt-llm"
@@ -81,7 +81,7 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
     family, inputs = source.arch.model_type, plan.attention.input
     if family == "falcon" and plan.attention.weight and not inputs:
         yield _Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
-    # It reorders every tensor of the fused layer by head, a single scale or a shape too.
+    # vLLM reorders every tensor of BLOOM's fused layer by head, even a single scale or a shape.
     if family == "bloom" and plan.attention.weight and not (inputs and inputs.per == "token"):
         yield _Obstacle(f"fails to load BLOOM in {plan.recipe}; use --recipe fp8-dynamic or int8")
     if family in ("gemma2", "bloom") and not source.tied:

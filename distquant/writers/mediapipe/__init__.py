@@ -22,8 +22,6 @@ from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
 LAYOUT: tuple[str, ...] = ("context_length", *BITS_OPTIONS)
-PROOF = "run"
-TOLERANCE = 0.0
 LITERTLM, TASK = "model.litertlm", "model.task"
 
 

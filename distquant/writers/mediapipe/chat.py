@@ -78,7 +78,7 @@ def derive_chat(tokenizer: Any, start: str) -> Chat:
         ) from None
     try:
         system_prefix, system_to_user, _ = _around(tokenizer, "system", "user", answer=True)
-    except _REJECTED:  # no such role: it leads the first message
+    except _REJECTED:  # the template has no system role, so that text leads the first message
         system_prefix, system_to_user = opening, "\n\n"
     user_suffix = _common_start(tokenizer, after_user, to_model, to_answer)
     model_suffix = _up_to_special(_common_start(tokenizer, after_model, to_user), tokenizer)

@@ -93,12 +93,7 @@ def runtime_plan(plan: Plan, arch: Architecture, layout: LayoutOptions) -> Plan:
         integer = scheme in (INT8, W4) or fmt.weight == int4
         return replace(fmt, input=InputFormat("int8", "token") if integer else None)
 
-    return replace(
-        plan,
-        attention=computed(plan.attention),
-        feed_forward=computed(plan.feed_forward),
-        head=computed(plan.head),
-    )
+    return plan.with_formats(computed)
 
 
 def _check_groups(int4: WeightFormat, arch: Architecture) -> None:

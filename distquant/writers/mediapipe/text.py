@@ -85,7 +85,8 @@ def _stop_tokens(source: Source, tokenizer: Any, chat: Chat | None) -> list[int]
 
 
 def _vocab(source: Source, tokenizer: Any) -> int:
-    """Either may be longer: tables are padded, and Gemma 3 1B has no row for its image token."""
+    """The tokens that both the tokenizer and the embedding have. Embeddings are often padded, and
+    Gemma 3 1B has no row for its image token."""
     return min(len(tokenizer), source.arch.vocab_size)
 
 

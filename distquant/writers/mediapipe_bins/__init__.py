@@ -26,8 +26,6 @@ from distquant.writers.mediapipe_bins.layout import SCALE, Bin, bins_of, matrice
 from distquant.writers.mediapipe_bins.models import KNOWN, check_model, nearest_model
 
 LAYOUT = ("backend", *BITS_OPTIONS, "asymmetric")
-PROOF = "matched"
-TOLERANCE = 0.0
 
 INFO = "layer_info.txt"
 TOKENIZER = "tokenizer"
@@ -147,13 +145,8 @@ def _asymmetric(plan: Plan) -> Plan:
     def weight(fmt: WeightFormat | None) -> WeightFormat | None:
         return fmt and replace(fmt, asymmetric=True)
 
-    return replace(
-        plan,
-        attention=LayerFormat(weight(plan.attention.weight)),
-        feed_forward=LayerFormat(weight(plan.feed_forward.weight)),
-        embedding=weight(plan.embedding),
-        head=LayerFormat(weight(plan.head.weight)),
-    )
+    plan = plan.with_formats(lambda layer: LayerFormat(weight(layer.weight)))
+    return replace(plan, embedding=weight(plan.embedding))
 
 
 def _write_bin(item: Bin, result: Result, path: Path) -> None:

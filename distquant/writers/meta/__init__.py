@@ -37,8 +37,6 @@ from distquant.writers.meta.common import (
 log = logging.getLogger(__name__)
 
 LAYOUT = ("shards", "meta_layout")
-PROOF = "run"
-TOLERANCE = 0.0
 CHECKLIST = "checklist.chk"
 LAST = (CHECKLIST,)
 
@@ -91,7 +89,7 @@ def _fp8_plan(plan: Plan, arch: Architecture) -> Plan:
             "Leave out --keep-float, or use hf:fp8-dynamic."
         )
     plan = replace(plan, recipe=_FP8, attention=FLOAT, feed_forward=layer)
-    return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # any are float already
+    return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # those named are float
 
 
 def _llama2_lacks(plan: Plan, source: Source) -> str | None:

@@ -37,7 +37,7 @@ from distquant.writers.common import copied_companions, portable_config, refuse_
 
 log = logging.getLogger(__name__)
 
-# By name: other families have the same tensors, and compute something else with them.
+# Families are listed by name, since others have the same tensors and compute something else.
 _MODEL_TYPES = ("llama", "mistral", "qwen2")
 SMOOTHED_FLOAT = ", with --smooth all for smoothed float weights"
 

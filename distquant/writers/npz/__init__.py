@@ -30,8 +30,6 @@ from distquant.writers.npz.layers import Layer, float_config, float_tensors, lay
 from distquant.writers.npz.pickled import write_model
 
 LAYOUT = ("pth",)
-PROOF = "matched"
-TOLERANCE = 0.0
 
 # AMD's reader opens every file in this folder as an npz, so nothing else may lie there.
 WEIGHTS = "weights"

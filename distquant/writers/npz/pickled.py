@@ -68,7 +68,7 @@ def _model(result: Result, scales: dict[str, Any], tensors: Tensors) -> nn.Modul
 
 
 def _empty_model(result: Result) -> Any:
-    """Not our own skeleton, whose attention function exists only where distquant is imported."""
+    """Our own skeleton won't do: its attention function exists only where distquant is imported."""
     # A pickle records which equal strings are one object; through JSON, that is always the same.
     config = AutoConfig.for_model(**json.loads(json.dumps(float_config(result))))
     with init_empty_weights():

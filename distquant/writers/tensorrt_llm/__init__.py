@@ -31,7 +31,6 @@ from distquant.writers.tensorrt_llm.support import check_support
 __all__ = ["as_stored", "contents", "files", "next_steps", "read_back", "resolve"]
 
 LAYOUT = ("tp", "pp")
-PROOF = "matched"
 TOLERANCE = 2**-8  # int8-static and w4 keep a smoother's reciprocal in the model's type
 
 _TOKENIZER = "tokenizer"
@@ -60,7 +59,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
     if windows := attention_windows(source):
         options = yaml.safe_dump({"kv_cache_config": {"max_attention_window": windows}})
         written[_SERVE_OPTIONS] = partial(Path.write_text, data=options)
-    # In a folder apart: transformers reads `config.json` to choose a tokenizer's class.
+    # The tokenizer has a folder of its own, since transformers reads `config.json` to load it.
     written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=portable_config(source))
     return written | copied_companions(source, f"{_TOKENIZER}/")
 
@@ -73,7 +72,7 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
     if plan.attention.scheme == FP8 and getattr(source.config, "mlp_bias", False):
         build += ["--use_fused_mlp", "disable"]  # fusing FP8 layers loses their biases
     if plan.attention.scheme == FP8 and spares_any(plan, source.arch, "o"):
-        build += ["--use_fp8_context_fmha", "disable"]  # it is made for an FP8 layer after it
+        build += ["--use_fp8_context_fmha", "disable"]  # that kernel must feed an FP8 layer
     serve = ["trtllm-serve", engine, "--backend", "tensorrt"]
     serve += ["--tokenizer", str(folder / _TOKENIZER)]
     serve += ["--tp_size", str(layout.tp), "--pp_size", str(layout.pp)]

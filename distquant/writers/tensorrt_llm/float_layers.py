@@ -8,7 +8,7 @@ from distquant.quant.keep_float import whole_groups
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm import names
 
-# A list replaces the default, which spares these.
+# Our list replaces TensorRT-LLM's default one, so it must spare these tables too.
 _TABLES = ("*lm_head", "*vocab_embedding", "*position_embedding")
 
 
@@ -29,7 +29,7 @@ def spares_any(plan: Plan, arch: Architecture, role: str) -> bool:
 
 
 def exclude_modules(plan: Plan, arch: Architecture, layout: LayoutOptions) -> list[str] | None:
-    """Exact names, since the step that fuses `fc` and `gate` takes no globs."""
+    """Layers go by exact names, since the step that fuses `fc` and `gate` takes no globs."""
     if not plan.float_layers:
         return None
     modules, weights = [], []

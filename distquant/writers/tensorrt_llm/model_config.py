@@ -79,7 +79,7 @@ def attention_windows(source: Source) -> list[int]:
 
 
 def sliding_period(source: Source) -> int | None:
-    """Its Gemma 3 gives every Nth layer full attention. None if the model's layers fit no N."""
+    """In TensorRT-LLM's Gemma 3, every Nth layer has full attention. Return N, if one fits."""
     full = [kind == "full_attention" for kind in source.config.layer_types]
     period = full.index(True) + 1 if any(full) else len(full) + 1
     return period if full == [(n + 1) % period == 0 for n in range(len(full))] else None
@@ -141,52 +141,40 @@ def _gemma3(source: Source) -> dict[str, Any]:
     return _llama(source) | own | period | {"architecture": "Gemma3ForCausalLM"}
 
 
-def _opt(source: Source) -> dict[str, Any]:
+def _layer_norm_model(name: str, activation: str, epsilon: float, positions: str) -> dict[str, Any]:
     return {
-        "architecture": "OPTForCausalLM",
-        "hidden_act": source.config.activation_function,
-        "norm_epsilon": 1e-5,  # torch's default, for which OPT has no setting
-        "position_embedding_type": "learned_absolute",
-        "do_layer_norm_before": source.config.do_layer_norm_before,
+        "architecture": f"{name}ForCausalLM",
+        "hidden_act": activation,
+        "norm_epsilon": epsilon,
+        "position_embedding_type": positions,
     }
+
+
+def _opt(source: Source) -> dict[str, Any]:
+    config = source.config  # it has no setting for the epsilon, which is torch's default
+    keys = _layer_norm_model("OPT", config.activation_function, 1e-5, "learned_absolute")
+    return keys | {"do_layer_norm_before": config.do_layer_norm_before}
 
 
 def _bloom(source: Source) -> dict[str, Any]:
-    return {
-        "architecture": "BloomForCausalLM",
-        "hidden_act": "gelu",
-        "norm_epsilon": source.config.layer_norm_epsilon,
-        "position_embedding_type": "alibi",
-    }
+    return _layer_norm_model("Bloom", "gelu", source.config.layer_norm_epsilon, "alibi")
 
 
 def _gpt2(source: Source) -> dict[str, Any]:
-    return {
-        "architecture": "GPTForCausalLM",
-        "hidden_act": source.config.activation_function,
-        "norm_epsilon": source.config.layer_norm_epsilon,
-        "position_embedding_type": "learned_absolute",
-        "bias": True,
-    }
+    own = source.config.activation_function, source.config.layer_norm_epsilon
+    return _layer_norm_model("GPT", *own, "learned_absolute") | {"bias": True}
 
 
 def _gptj(source: Source) -> dict[str, Any]:
-    return {
-        "architecture": "GPTJForCausalLM",
-        "hidden_act": source.config.activation_function,
-        "norm_epsilon": source.config.layer_norm_epsilon,
-        "position_embedding_type": "rope_gptj",
-        "rotary_dim": source.config.rotary_dim or source.arch.head_dim,
-    }
+    own = source.config.activation_function, source.config.layer_norm_epsilon
+    rotary_dim = source.config.rotary_dim or source.arch.head_dim
+    return _layer_norm_model("GPTJ", *own, "rope_gptj") | {"rotary_dim": rotary_dim}
 
 
 def _falcon(source: Source) -> dict[str, Any]:
     config = source.config
-    return {
-        "architecture": "FalconForCausalLM",
-        "hidden_act": config.activation,
-        "norm_epsilon": config.layer_norm_epsilon,
-        "position_embedding_type": "alibi_with_scale" if config.alibi else "rope_gpt_neox",
+    positions = "alibi_with_scale" if config.alibi else "rope_gpt_neox"
+    return _layer_norm_model("Falcon", config.activation, config.layer_norm_epsilon, positions) | {
         "rotary_base": float(config.rope_parameters["rope_theta"]),
         "bias": config.bias,
         "parallel_attention": config.parallel_attn,

@@ -17,7 +17,7 @@ _PHI3 = {
     "default": ("partial_rotary_factor",),
     "longrope": ("partial_rotary_factor", "factor", "short_factor", "long_factor"),
 }
-# Its Gemma 3 would scale the sliding layers too, which the model doesn't.
+# TensorRT-LLM's Gemma 3 would scale the sliding layers too, which the model doesn't.
 _KINDS = {"falcon": _PLAIN, "gemma3_text": _PLAIN, "phi3": _PHI3}
 _BASICS = ("rope_type", "type", "rope_theta", "original_max_position_embeddings")
 _DEFAULTS = {"partial_rotary_factor": 1.0, "truncate": True}

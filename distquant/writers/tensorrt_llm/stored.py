@@ -44,12 +44,12 @@ class _Stored(Result):
         return tensor
 
     def _gain(self, norm: Tensor) -> Tensor:
-        """Its norms multiply by their weight alone."""
+        """TensorRT-LLM's norms multiply by their weight alone, so it takes in any offset."""
         offset = self.arch.family.norm_offset
         return norm + offset if offset else norm
 
 
 def _product(table: Tensor, projection: Tensor) -> Tensor:
-    """Its OPT has no projections around the blocks, so the tables take them in. In float64, so
-    that a row doesn't depend on the chunk that it is read in."""
+    """TensorRT-LLM's OPT has no projections around the blocks, so the tables take them in. The
+    product is in float64, so that a row doesn't depend on the chunk that it is read in."""
     return (table.to(torch.float64) @ projection.to(torch.float64)).to(table.dtype)

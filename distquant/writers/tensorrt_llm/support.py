@@ -176,7 +176,7 @@ def _sparing_problem(scheme: LayerFormat, plan: Plan, source: Source, tp: int) -
         return "converts whole modules with their norms, so it can't follow --keep-float"
     if scheme != W4 or tp == 1 or has_parallel_blocks(source):
         return None
-    # Its loader clears these biases on all ranks but one, and a float layer needs them on each.
+    # The W4 loader clears these biases on all ranks but one, and a float layer needs them on each.
     for linear in (linears(source.arch)[module][0] for module in ROW_MODULES):
         biased = f"{linear.module}.bias" in source.block_names(0)
         if biased and spares_any(plan, source.arch, linear.role):

@@ -67,7 +67,7 @@ def _by_rank(paths: list[Path]) -> list[Path]:
 
 
 def _merge_chunks(paths: list[Path], blocks: int) -> Checkpoint:
-    """By what the chunks hold: Tenstorrent's script can give them false names."""
+    """Go by what the chunks hold, since Tenstorrent's script can give them false names."""
     merged: Checkpoint = {}
     holders: dict[str, Path] = {}
     for path in paths:

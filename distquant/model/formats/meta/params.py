@@ -11,12 +11,12 @@ from distquant.model.architecture import Architecture
 log = logging.getLogger(__name__)
 
 PARAMS = "params.json"
-# Ours: the config that a folder was written from, which says more than params.json can.
+# A file of our own: the config that a folder was written from, which says more than params.json.
 SOURCE_CONFIG = "source_config.json"
 
 LLAMA2_THETA = 10000.0
 META_ROPE_FACTOR = 8.0  # Meta's code has no other
-# Llama 3.2 1B and 3B, by width and depth. Meta ships them with `use_scaled_rope` all the same.
+# Llama 3.2 1B and 3B, by hidden size and depth. Meta ships them with `use_scaled_rope` too.
 _ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0}
 
 _SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads")
@@ -34,28 +34,33 @@ _OTHER_MODELS = {
 }
 
 
-def scaled_rope(width: int, blocks: int) -> dict[str, Any]:
+def scaled_rope(hidden_size: int, blocks: int) -> dict[str, Any]:
     """What `use_scaled_rope` stands for in a model of this size."""
     return {
         "rope_type": "llama3",
-        "factor": _ROPE_FACTORS.get((width, blocks), META_ROPE_FACTOR),
+        "factor": _ROPE_FACTORS.get((hidden_size, blocks), META_ROPE_FACTOR),
         "low_freq_factor": 1.0,
         "high_freq_factor": 4.0,
         "original_max_position_embeddings": 8192,
     }
 
 
-def ffn_width(width: int, multiple_of: int, multiplier: float | None) -> int:
-    """params.json doesn't hold the feed-forward width. Meta's code computes it so."""
-    scaled = int((multiplier or 1) * (8 * width // 3))
+def intermediate_size(hidden_size: int, multiple_of: int, multiplier: float | None) -> int:
+    """params.json doesn't hold the intermediate size. Meta's code computes it so."""
+    scaled = int((multiplier or 1) * (8 * hidden_size // 3))
     return -(-scaled // multiple_of) * multiple_of
 
 
-def ffn_params(width: int, wanted: int) -> dict[str, Any]:
+def ffn_params(hidden_size: int, wanted: int) -> dict[str, Any]:
     """The keys from which Meta's code computes `wanted`: those of its own models, if any fit."""
     usual = ((256, None), (4096, 1.3), (1024, 1.3), (4096, 1.2), (256, 1.5))
-    exact = (1, (wanted + 0.5) / (8 * width // 3))  # the half keeps truncation from losing one
-    multiple_of, multiplier = next(p for p in (*usual, exact) if ffn_width(width, *p) == wanted)
+    exact = (
+        1,
+        (wanted + 0.5) / (8 * hidden_size // 3),
+    )  # the half keeps truncation from losing one
+    multiple_of, multiplier = next(
+        p for p in (*usual, exact) if intermediate_size(hidden_size, *p) == wanted
+    )
     return {"multiple_of": multiple_of} | ({"ffn_dim_multiplier": multiplier} if multiplier else {})
 
 
@@ -71,7 +76,7 @@ def make_params(arch: Architecture, config: Any, kv_heads: int, llama2: bool) ->
     }
     if llama2:  # its code rejects keys that it doesn't know
         return params
-    # Always written: the Llama 3 code would assume 500000.
+    # Theta is always written, since Meta's Llama 3 code would assume 500000.
     params["rope_theta"] = float(config.rope_parameters["rope_theta"])
     scaled = config.rope_parameters["rope_type"] == "llama3"
     return params | ({"use_scaled_rope": True} if scaled else {})

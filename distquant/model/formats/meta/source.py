@@ -10,8 +10,8 @@ import torch
 from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.families import LLAMA
-from distquant.model.formats.checkpoint import Checkpoint, Stored
-from distquant.model.formats.meta.files import is_meta_folder, open_ranks, shard_name
+from distquant.model.formats.checkpoint import ALL_ROWS, FLOAT_TYPES, Checkpoint, Stored
+from distquant.model.formats.meta.files import open_ranks, shard_name
 from distquant.model.formats.meta.params import (
     PARAMS,
     SOURCE_CONFIG,
@@ -21,9 +21,6 @@ from distquant.model.formats.meta.params import (
 )
 from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
 from distquant.model.formats.meta.tokenizer import special_ids
-from distquant.model.skeleton import FLOAT_TYPES
-
-__all__ = ["is_meta_folder", "open_meta_folder"]
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +31,21 @@ Parts = dict[tuple[str, int | None], list[Stored]]
 def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     """The config.json that describes it, and its tensors under transformers' names."""
     params = read_params(folder / PARAMS)
-    width, head_dim = params["dim"], params["dim"] // params["n_heads"]
+    hidden_size, head_dim = params["dim"], params["dim"] // params["n_heads"]
     parts = _gather(folder, open_ranks(folder, params["n_layers"]), params["n_layers"])
-    _check_shards(folder, parts, width)
+    _check_shards(folder, parts, hidden_size)
     shards = len(parts["q", 0])
     # Each shard holds whole KV heads, so more shards than heads means repeated ones.
     stored_heads = lcm(params["n_kv_heads"], shards)
-    vocab = join("embedding", parts["embedding", None], width, head_dim).shape[0]
+    vocab = join("embedding", parts["embedding", None], hidden_size, head_dim).shape[0]
     ffn = parts["gate", 0][0].shape[0] * shards
-    _check_shapes(folder, parts, width, stored_heads * head_dim, ffn, vocab)
+    _check_shapes(folder, parts, hidden_size, stored_heads * head_dim, ffn, vocab)
 
     config = _source_config(folder, params)
     known = config and (config.get("num_key_value_heads") or params["n_heads"])
     copies = _kv_copies(parts, stored_heads, head_dim, known or None)
     checkpoint = {
-        _hf_name(role, block): join(role, stored, width, head_dim, copies)
+        _hf_name(role, block): join(role, stored, hidden_size, head_dim, copies)
         for (role, block), stored in parts.items()
     }
     if not config:
@@ -88,28 +85,34 @@ def _gather(folder: Path, ranks: list[Checkpoint], blocks: int) -> Parts:
     return {key: [tensors[name] for tensors in ranks] for name, key in names.items()}
 
 
-def _check_shards(folder: Path, parts: Parts, width: int) -> None:
+def _check_shards(folder: Path, parts: Parts, hidden_size: int) -> None:
     """Names can't show that the last shards are missing, or that one is left from before."""
     queries = parts["q", 0]
     rows, columns = queries[0].shape[0], queries[0].shape[-1]
-    if columns == width and width % rows == 0 and (needed := width // rows) != len(queries):
+    if (
+        columns == hidden_size
+        and hidden_size % rows == 0
+        and (needed := hidden_size // rows) != len(queries)
+    ):
         remedy = "Copy every shard" if needed > len(queries) else "Move the others away"
         raise UserError(
             f"{folder} holds {len(queries)} of a model's shards, but {shard_name(0)} is one of "
             f"{needed}. {remedy}."
         )
-    norms = [part.read(slice(None)) for part in parts["final_norm", None]]
+    norms = [part.read(ALL_ROWS) for part in parts["final_norm", None]]
     if not all(torch.equal(norm, norms[0]) for norm in norms):
         log.warning("The shards in %s differ in their norms. Are they all of one model?", folder)
 
 
-def _check_shapes(folder: Path, parts: Parts, width: int, kv: int, ffn: int, vocab: int) -> None:
+def _check_shapes(
+    folder: Path, parts: Parts, hidden_size: int, kv: int, ffn: int, vocab: int
+) -> None:
     rows = {"k": kv, "v": kv, "gate": ffn, "up": ffn, "embedding": vocab, "head": vocab}
     for (role, block), stored in parts.items():
-        axis, shape = PLACES[role].axis, [rows.get(role, width)]
+        axis, shape = PLACES[role].axis, [rows.get(role, hidden_size)]
         if axis is not None:
-            shape.append(ffn if role == "down" else width)
-            by_columns = role == "embedding" and stored[0].shape[-1] != width
+            shape.append(ffn if role == "down" else hidden_size)
+            by_columns = role == "embedding" and stored[0].shape[-1] != hidden_size
             shape[1 if by_columns else axis] //= len(stored)
         for rank, part in enumerate(stored):
             if list(part.shape) != shape or part.dtype != stored[0].dtype:
@@ -137,7 +140,7 @@ def _kv_copies(parts: Parts, heads: int, head_dim: int, known_heads: int | None)
     tensors = [stored for (role, _), stored in parts.items() if role in KV]
 
     def is_repeated(stored: list[Stored], copies: int) -> bool:
-        each = [head for part in stored for head in part.read(slice(None)).split(head_dim)]
+        each = [head for part in stored for head in part.read(ALL_ROWS).split(head_dim)]
         return all(torch.equal(each[n], each[n - 1]) for n in range(heads) if n % copies)
 
     for distinct in [known_heads] if known_heads else range(1, heads):

@@ -46,14 +46,16 @@ def to_meta_order(weight: Tensor, head_dim: int) -> Tensor:
     return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def join(role: str, parts: Sequence[Stored], width: int, head_dim: int, copies: int = 1) -> Stored:
+def join(
+    role: str, parts: Sequence[Stored], hidden_size: int, head_dim: int, copies: int = 1
+) -> Stored:
     """One tensor as transformers has it, from its part in each shard. Of each run of `copies`
     KV heads, the first is kept."""
     first, axis = parts[0], PLACES[role].axis
     if axis is None:
         return first
     rows, columns = first.shape
-    if axis == 1 or (role == "embedding" and columns != width):
+    if axis == 1 or (role == "embedding" and columns != hidden_size):
         return Stored((rows, columns * len(parts)), first.dtype, partial(_read_columns, parts))
     copies = copies if role in KV else 1
     shape = (rows * len(parts) // copies, columns)

@@ -80,10 +80,6 @@ def companion_folder(folder: Path, vocab: int) -> Path:
 def _convert(folder: Path, path: Path, modified: int, vocab: int) -> Path:
     try:
         tokenizer = _from_sentencepiece(path) if is_sentencepiece(path) else _from_ranks(path)
-    except ImportError:
-        raise UserError(
-            f"Reading {path} needs two more packages: pip install sentencepiece protobuf"
-        ) from None
     except Exception as error:  # protobuf and tokenizers have errors of their own
         raise UserError(
             f"{path} is neither a SentencePiece model nor a list of tiktoken ranks "

@@ -1,27 +1,37 @@
-"""Rows of a local file, from the stream that `datasets` opens.
+"""Rows of a local file, read only as far as they are asked for.
 
-Its JSON and CSV builders guess types ("NA" turns null, "2024-01-01" a timestamp) and take a row's
-extra cells for an index, so those formats are parsed here.
+The builders of `datasets` are not used. Those for JSON and CSV guess types ("NA" turns null), and
+the one for Parquet starts threads that read the whole file, however few rows are taken.
 """
 
+import bz2
+import gzip
 import io
+import json
+import lzma
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from distquant.data import json_rows
 from distquant.data.columns import Row
 from distquant.data.csv_rows import csv_rows
-from distquant.data.json_rows import json_rows
-from distquant.data.library import quiet_datasets
-from distquant.data.parquet_rows import arrow_rows, parquet_rows
 from distquant.errors import UserError, first_line
 
+
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
+    # The zstandard package would end without an error on a truncated file.
+    from pyarrow import input_stream
+
+    return input_stream(file, compression="zstd")
+
+
 FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
     ".json": "json",
     ".txt": "txt",
     ".md": "txt",
@@ -30,115 +40,143 @@ FORMATS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-COMPRESSIONS = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
 MAX_LINE = 200_000_000  # characters
 
 
 def format_of(file: str) -> str | None:
     """The format that a file's name stands for."""
     path = Path(file)
-    return FORMATS.get((Path(path.stem) if _compression(file) else path).suffix.lower())
+    return FORMATS.get((Path(path.stem) if _decompressor(file) else path).suffix.lower())
 
 
 def rows(file: str, column: str | None) -> Generator[Row, None, None]:
     kind = format_of(file)
-    with _opened(file) as (datasets, link):
-        if kind == "parquet":
-            yield from _parquet_rows(datasets, link)
+    with _opened(file) as content:
+        if kind == "parquet" and _decompressor(file):
+            # Parquet's index is at its end, and a compressed stream can't seek there and back.
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(content, unpacked)
+                yield from parquet_rows(unpacked)
+        elif kind == "parquet":
+            yield from parquet_rows(content)
         elif kind == "arrow":
-            with _byte_stream(datasets, link) as content:
-                yield from arrow_rows(content)
+            yield from _arrow_rows(content)
+        elif kind == "csv":
+            yield from csv_rows(_lines(content, file), column, file)
+        elif kind == "txt":
+            yield from ({"text": line.removesuffix("\n")} for line in _lines(content, file))
+        elif kind == "jsonl" or _holds_json_lines(file):
+            yield from json_rows.line_rows(_lines(content, file), file)
         else:
-            with _text_stream(datasets, link) as stream:
-                if kind == "json":
-                    yield from json_rows(_pieces(stream), file)
-                elif kind == "csv":
-                    yield from csv_rows(_lines(stream, file), column, file)
-                else:
-                    yield from ({"text": line.removesuffix("\n")} for line in _lines(stream, file))
+            yield from json_rows.document_rows(_text(content), file)
 
 
 def characters(file: str) -> Generator[str, None, None]:
     """A text file as it is, in pieces, however long its lines are."""
-    with _opened(file) as (datasets, link), _text_stream(datasets, link) as stream:
-        yield from _pieces(stream)
+    with _opened(file) as content:
+        yield from _lines(content, file, cut_at=1 << 16)
 
 
-def _compression(file: str) -> str:
-    suffix = Path(file).suffix.lower()
-    return suffix if suffix in COMPRESSIONS else ""
+def parquet_rows(content: IO[bytes]) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile
+
+    # With no buffer size a row group is read whole, and one row group can be the whole file.
+    with ParquetFile(content, pre_buffer=False, buffer_size=1 << 20) as file:
+        for batch in file.iter_batches(batch_size=64, use_threads=False):
+            yield from _batch_rows(batch)
+
+
+def _decompressor(file: str) -> Callable[[IO[bytes]], Any] | None:
+    return COMPRESSIONS.get(Path(file).suffix.lower())
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[tuple[Any, Path]]:
-    """`datasets` and a link to the file. Whatever goes wrong in reading it becomes a message.
-
-    The link has a plain name, as `datasets` takes a path for a glob pattern and a chain of URLs.
-    """
-    with quiet_datasets() as datasets, tempfile.TemporaryDirectory(prefix="distquant-") as folder:
-        link = Path(folder, f"rows.{format_of(file)}{_compression(file)}")
-        link.symlink_to(Path(file).absolute())
-        try:
-            yield datasets, link
-        except UserError:
-            raise
-        except UnicodeError:
-            raise UserError(
-                f"{file} is not UTF-8 text. Save it as UTF-8 or, if it is compressed, "
-                "end its name with .gz, .bz2, .xz or .zst."
-            ) from None
-        except PermissionError:
-            raise UserError(f"No permission to read {file}. Check its owner and mode.") from None
-        except Exception as error:  # Each decompressor and Arrow has error types of its own.
-            cause = first_line(error).replace(str(link), file)
-            raise UserError(
-                f"Can't read {file}: {cause.rstrip('.')}. It is damaged, or is not what its name "
-                "says. Save or download it again."
-            ) from error
+def _opened(file: str) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed. Whatever goes wrong in reading them becomes a message."""
+    try:
+        with Path(file).open("rb") as raw:
+            yield decompress(raw) if (decompress := _decompressor(file)) else raw
+    except UserError:
+        raise
+    except UnicodeError:
+        raise UserError(
+            f"{file} is not UTF-8 text. Save it as UTF-8 or, if it is compressed, "
+            "end its name with .gz, .bz2, .xz or .zst."
+        ) from None
+    except PermissionError:
+        raise UserError(f"No permission to read {file}. Check its owner and mode.") from None
+    except Exception as error:  # Each decompressor and Arrow has error types of its own.
+        raise UserError(
+            f"Can't read {file}: {first_line(error).rstrip('.')}. It is damaged, or is not what "
+            "its name says. Save or download it again."
+        ) from error
 
 
-def _byte_stream(datasets: Any, link: Path) -> IO[bytes]:
-    from datasets.utils.file_utils import xopen
-    from pyarrow import input_stream
-
-    if link.suffix in (".zst", ".zstd"):
-        # The zstandard package, which `datasets` would use, ends quietly on a truncated file.
-        return input_stream(link, compression="zstd")
-    return xopen(datasets.StreamingDownloadManager().extract(str(link)), "rb")
+def _text(content: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(content, encoding="utf-8-sig")
 
 
-def _text_stream(datasets: Any, link: Path) -> IO[str]:
-    return io.TextIOWrapper(_byte_stream(datasets, link), encoding="utf-8-sig")
+def _lines(content: IO[bytes], file: str, cut_at: int | None = None) -> Iterator[str]:
+    with _text(content) as stream:
+        while line := stream.readline(cut_at or MAX_LINE + 1):
+            if len(line) > MAX_LINE:
+                raise UserError(
+                    f"{file} has a line of over {MAX_LINE:,} characters. "
+                    "Save it with one row a line."
+                )
+            yield _not_utf16(line)
 
 
-def _pieces(stream: IO[str]) -> Iterator[str]:
-    """Lines, the long ones in parts."""
-    while piece := stream.readline(1 << 16):
-        yield _checked(piece)
-
-
-def _lines(stream: IO[str], file: str) -> Iterator[str]:
-    while line := stream.readline(MAX_LINE + 1):
-        if len(line) > MAX_LINE:
-            raise UserError(
-                f"{file} has a line of over {MAX_LINE:,} characters. Save it with one row a line."
-            )
-        yield _checked(line)
-
-
-def _checked(text: str) -> str:
-    # UTF-16 without a byte order mark is valid UTF-8, with a NUL beside each letter.
+def _not_utf16(text: str) -> str:
+    # UTF-16 without a byte order mark decodes as UTF-8, with a NUL beside each letter.
     if text.count("\0") > max(1, len(text) // 4):
         raise UnicodeError
     return text
 
 
-def _parquet_rows(datasets: Any, link: Path) -> Iterator[Row]:
-    with _byte_stream(datasets, link) as stream:
-        if not _compression(link.name):
-            yield from parquet_rows(stream)
-            return
-        # Parquet's index is at its end, and a compressed stream can't seek there and back.
-        with tempfile.TemporaryFile() as unpacked:
-            shutil.copyfileobj(stream, unpacked)
-            yield from parquet_rows(unpacked)
+def _holds_json_lines(file: str) -> bool:
+    """JSON Lines are often named .json, as C4's shards are."""
+    with _opened(file) as content, _text(content) as stream:
+        return bool(json_rows.TWO_VALUES.match(_not_utf16(stream.read(json_rows.SMALL_DOCUMENT))))
+
+
+def _arrow_rows(content: IO[bytes]) -> Iterator[Row]:
+    """Arrow's stream format, which `Dataset.save_to_disk` writes."""
+    from pyarrow.ipc import open_stream
+
+    for batch in open_stream(content):
+        for start in range(0, len(batch), 64):
+            yield from _batch_rows(batch.slice(start, 64))
+
+
+def _batch_rows(batch: Any) -> list[Row]:
+    from pyarrow import struct
+
+    rows, decode = batch.to_pylist(), _json_decoder(struct(list(batch.schema)))
+    return list(map(decode, rows)) if decode else rows
+
+
+def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
+    """A function that parses the JSON fields within an Arrow type, or None if it has none.
+
+    `datasets` stores values of mixed types, as chats have, as JSON, and Arrow returns strings.
+    """
+    from pyarrow import JsonType, StructType
+
+    if isinstance(kind, JsonType):
+        return lambda text: text and json.loads(text)
+    if isinstance(kind, StructType):
+        inner = {part.name: decode for part in kind if (decode := _json_decoder(part.type))}
+        if inner:
+            return lambda row: row and row | {name: f(row[name]) for name, f in inner.items()}
+    elif hasattr(kind, "value_type") and (each := _json_decoder(kind.value_type)):
+        return lambda items: items and list(map(each, items))
+    return None

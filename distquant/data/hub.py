@@ -5,8 +5,8 @@ from typing import Any
 
 from distquant.config import DataSource
 from distquant.data.columns import Row
+from distquant.data.files import parquet_rows
 from distquant.data.library import quiet_datasets
-from distquant.data.parquet_rows import parquet_rows
 from distquant.errors import UserError, first_line
 
 PREFIX = "hf://datasets/"

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import socket
@@ -25,6 +26,7 @@ TEXTS = ["Hello, café", "NA", "007", "2024-01-02", "null"]
 CSV = '1,"Hello, café"\n2,NA\n3,007\n4,2024-01-02\n5,null\n'
 RECORDS = [{"id": f"row{n}", "text": text} for n, text in enumerate(TEXTS)]
 JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+INDENTED_ROWS = "".join(json.dumps(record, indent=2) for record in RECORDS)
 CLEAN = {
     "jsonl": JSONL.encode(),
     "json": json.dumps(RECORDS, indent=2).encode(),
@@ -102,8 +104,7 @@ def test_csv_layouts(read, content):
     ("name", "content"),
     [
         ("a.json", JSONL),
-        ("a.jsonl", JSONL.replace("\n", ",\n")),
-        ("a.jsonl", "".join(json.dumps(record, indent=2) for record in RECORDS)),
+        ("a.json", "\n" + "\n\n".join(map(json.dumps, TEXTS))),
         ("a.jsonl", JSONL.replace('"text"', '"Text"', 2)),
         ("a.jsonl", json.dumps(RECORDS)),
         ("a.json", json.dumps(TEXTS)),
@@ -167,13 +168,19 @@ def test_what_is_passed_over_gets_a_warning(read, caplog):
         ("a.json", '\n[\n{"text": "a"},\n{text}]', None, "not valid JSON at line 4"),
         ("a.jsonl", '{"source": "a forum", "turns": ["Hi", "Ho"], "n": [1]}', None, "which column"),
         ("a.jsonl", '{"text": ["a", "b"]}\n' * 2, None, "row 1 holds a list of strings, not text"),
-        ("a.jsonl", JSONL + '{"text": "cut\n' + JSONL, None, "value that starts at line 6"),
+        ("a.jsonl", JSONL + '{"text": "cut\n' + JSONL, None, "line 6, column 10.*Unterminated"),
+        ("a.jsonl", JSONL.replace("\n", ",\n"), None, "line 1, column 43.*trailing commas"),
+        ("a.jsonl", CLEAN["json"], None, r"line 1.*one list of rows as \.json"),
+        ("a.jsonl", INDENTED_ROWS, None, "line 1.*one whole row a line"),
+        ("a.json", INDENTED_ROWS, None, "line 4.*Extra data.*one whole row a line"),
+        ("a.json", '[\n{"text": "a"}\n{"text": "b"}\n]', None, "line 3.*Expecting ','"),
         ("a.jsonl", f"```json\n{JSONL}```", None, "line 1.*Markdown code fence"),
         ("a.jsonl", JSONL + "[" * 100_000, None, "line 6 is nested over 100 deep"),
         ("a.parquet", parquet(text=[1, 2]), None, "holds a number, not text"),
         ("a.jsonl", '{"text": "\\ud83d"}', None, "row 1 holds half of a Unicode"),
         ("a.txt", "café".encode("cp1252"), None, "not UTF-8.*Save it as UTF-8"),
         ("a.csv", "text\nabc".encode("utf-16"), None, "not UTF-8"),
+        *((f"a.{k}", JSONL.encode("utf-16-le"), None, "not UTF-8") for k in ("json", "jsonl")),
         ("a.txt", "abc".encode("utf-16-le"), None, "not UTF-8"),
         ("a.jsonl", gzip.compress(CLEAN["jsonl"]), None, r"if it is compressed.*\.gz"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"])[:-30], None, r"a\.jsonl\.gz.*damaged"),
@@ -195,9 +202,32 @@ def test_limits(read, monkeypatch):
     monkeypatch.setattr(json_rows, "MAX_VALUE", 100)
     with pytest.raises(UserError, match=r"too large.*one object a line"):
         read("a.json", json.dumps({"text": TEXTS * 9}, indent=1))
+    with pytest.raises(UserError, match=r"too large.*one object a line"):
+        read("a.json", json.dumps(["a", "b" * 200]))
+    assert len(read("a.json", json.dumps(TEXTS * 9))) == 45
     monkeypatch.setattr(files, "MAX_LINE", 100)
     with pytest.raises(UserError, match="a line of over 100 characters"):
         read("a.txt", "a" * 101)
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ('{"text": NaN}]', "Unexpected symbol 'N' at 20.*null"),
+        ('{"text": "a\tb"}]', "control character, near .*a.tb"),
+        ('{"text": "cut', "not valid JSON.*Incomplete"),
+        ('{"text": "c"}', "not valid JSON.*Incomplete"),
+        ("", "not valid JSON.*Incomplete"),
+        ('"c"] ["d"]', "Additional data"),
+        ('{"text": "\\ud83d"}]', "row 3 holds half of a Unicode"),
+        ("[" * 100_000, "a row is nested over 100 deep"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_faults_in_a_streamed_list(read, monkeypatch, ending, message):
+    monkeypatch.setattr(json_rows, "SMALL_DOCUMENT", 10)
+    with pytest.raises(UserError, match=message):
+        read("a.json", '["a", "b", ' + ending)
 
 
 def test_files_are_told_from_hub_sets(tmp_path, monkeypatch):
@@ -228,19 +258,21 @@ def test_only_the_start_of_a_huge_file_is_read(tmp_path, kind):
 
 @pytest.mark.parametrize("opening", ["[", '{"version": 1.5, "name": "a [b]", "data": ['])
 @pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_only_the_start_of_a_huge_json_document_is_read(tmp_path, opening, indent):
     file = tmp_path / "a.json"
     with file.open("w") as stream:
-        rows = [{"text": row} for row in made_up("row", 2000, 1000)]
+        rows = [{"text": row} for row in made_up("row", 1200, 1000)]
         stream.write(opening + json.dumps(rows, indent=indent)[1:-1])
         stream.truncate(8 << 30)
-    options = DataOptions(data=str(file), samples=1500, seq_len=10**6)
-    assert [{"text": bytes(r).decode()} for r in calibration_rows(options, letters)] == rows[:1500]
+    options = DataOptions(data=str(file), samples=600, seq_len=10**6)
+    assert [{"text": bytes(r).decode()} for r in calibration_rows(options, letters)] == rows[:600]
 
 
+STRINGS = st.text('a1 .,:[]{}"\\\n\0é\u2028\ufeff😀')
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    st.none() | st.booleans() | st.integers() | STRINGS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(STRINGS, inner, max_size=3),
     max_leaves=6,
 )
 
@@ -249,9 +281,10 @@ VALUES = st.recursive(
 def test_json_in_pieces_is_what_the_json_module_reads(values, size, as_lines):
     rows = [{"text": value} for value in values]
     text = "\n".join(map(json.dumps, rows)) if as_lines else json.dumps(rows, indent=1)
-    pieces = (text[at : at + size] for at in range(0, len(text), size))
-    with patch.object(json_rows, "SMALL_DOCUMENT", 20):
-        assert list(json_rows.json_rows(pieces, "a.json")) == rows
+    assert bool(json_rows.TWO_VALUES.match(text)) == as_lines
+    reader = json_rows.line_rows if as_lines else json_rows.document_rows
+    with patch.object(json_rows, "SMALL_DOCUMENT", size):
+        assert list(reader(io.StringIO(text), "a.json")) == rows
 
 
 def test_only_the_start_of_a_parquet_row_group_is_read(tmp_path):

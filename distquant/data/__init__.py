@@ -1,7 +1,14 @@
-"""Rows to calibrate and evaluate on. `datasets` is imported only once something is read."""
+"""Rows to calibrate and evaluate on. `datasets` is imported only to read from the hub."""
 
-from distquant.data.mixing import origins, settings_of, sources_of
-from distquant.data.sources import Texts, is_local, is_on_the_hub, names_a_source
+from distquant.data.sources import (
+    Texts,
+    is_local,
+    is_on_the_hub,
+    names_a_source,
+    origins,
+    settings_of,
+    sources_of,
+)
 from distquant.data.tokens import calibration_rows, evaluation_windows
 
 __all__ = [

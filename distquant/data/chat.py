@@ -15,6 +15,7 @@ from distquant.data.columns import (
     by_plain_name,
     checked_text,
     is_blank,
+    parsed,
     too_deep,
 )
 from distquant.errors import UserError, first_line
@@ -26,16 +27,16 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
-# A template may rightly drop or rewrite these: old reasoning, or tools it has no form for.
+# A template may rightly drop or rewrite messages of these roles, such as earlier reasoning.
 _OPTIONAL_ROLES = ("system", "developer", "assistant", "tool")
 _OTHER_PARTS = re.compile("text|image|audio|video|file|document|tool_|thinking|reasoning|refusal")
-# Today's date would change the tokens overnight, and a stopped run could not go on.
+# A template that printed today's date would change the tokens overnight, and break a resumed run.
 _DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def render(chat: Chat, tokenizer: Any, warn: Callable[[str], None]) -> str:
-    """With the template's special tokens. A chat in which nothing is said gives ""."""
+    """The chat's text, with the template's special tokens, or "" if every message is blank."""
     messages = _messages(chat, warn)
     if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         return ""
@@ -56,7 +57,8 @@ def render(chat: Chat, tokenizer: Any, warn: Callable[[str], None]) -> str:
             continue
         if problem := _left_out(messages, text):
             problems.append(problem)
-        elif not (as_parts and "[{'type': 'text'" in text):  # the list itself, printed
+        # A template that expects a string prints a list of parts as Python's repr.
+        elif not (as_parts and "[{'type': 'text'" in text):
             return checked_text(text, chat.where)
     calls = [call for message in messages for call in message.get("tool_calls", ())]
     if any(not isinstance(call["function"]["arguments"], dict) for call in calls):
@@ -87,7 +89,7 @@ def _in_form(message: Message, as_strings: bool, as_parts: bool) -> Message:
 
 
 def _left_out(messages: list[Message], text: str) -> str:
-    """Some templates pass in silence over a role, or a form of content, that they don't know."""
+    """Which message `text` lacks, if any. Some templates skip a role or content they don't know."""
     for number, message in enumerate(messages, 1):
         word = max(re.findall(r"\w+", message["content"][:1000]), key=len, default="")
         if message["role"] not in _OPTIONAL_ROLES and word not in text:
@@ -99,11 +101,11 @@ def _tools(chat: Chat) -> list[Any] | None:
     if chat.tools is None or is_blank(chat.tools):
         return None
     listed = _plain(as_list(chat.tools, f"{chat.where}: its `tools`"), chat.where)
-    return [_parsed(tool, chat.where) for tool in listed] or None
+    return [parsed(tool, chat.where) for tool in listed] or None
 
 
 def _messages(chat: Chat, warn: Callable[[str], None]) -> list[Message]:
-    """In the form that transformers documents, whichever the row has."""
+    """The chat's messages in the form that transformers documents, whatever form the row has."""
     given = _plain(chat.messages, chat.where)
     if all(isinstance(turn, str) for turn in given):
         given = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(given)]
@@ -124,19 +126,19 @@ def _message(given: Any, where: str, warn: Callable[[str], None]) -> Message:
     role = role.strip().lower()
     content = [message.pop(key) for key in ("content", "value", "text", "parts") if key in message]
     calls = message.pop("tool_calls", None) or message.pop("function_call", None) or []
-    if role == "function_call" and content:  # ShareGPT keeps the call in place of the text
+    if role == "function_call" and content:  # ShareGPT stores a tool call as the message's text.
         calls, content = content[0], []
     if not content and not calls and message.keys() - {"name", "tool_call_id", "weight"}:
         raise UserError(f"{where} has no `content`, only {', '.join(f'`{k}`' for k in message)}.")
     message |= {"role": _ROLES.get(role, role), "content": _text(content[:1], warn)}
-    if calls := _parsed(calls, where):
+    if calls := parsed(calls, where):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(call, where) for call in listed]
     return message
 
 
 def _text(parts: list[Any], warn: Callable[[str], None]) -> str:
-    """The text of content, which is a string, a tool's answer as it is, or a list of parts."""
+    """The text of a message's content: a string, a tool's answer as JSON, or a list of parts."""
     texts = []
     for part in parts:
         if isinstance(part, list) and all(map(_is_part, part)):
@@ -161,18 +163,8 @@ def _tool_call(given: Any, where: str) -> dict[str, Any]:
     function = call["function"]
     if not (isinstance(function, dict) and "name" in function):
         raise UserError(f"{where} has a tool call without a `name`. Repair or remove that row.")
-    arguments = _parsed(function.get("arguments") or {}, where)
+    arguments = parsed(function.get("arguments") or {}, where)
     return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
-
-
-def _parsed(value: Any, where: str) -> Any:
-    """What a string of JSON stands for. Anything else stays as it is."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except RecursionError:
-        raise too_deep(where.rstrip(",")) from None
-    except ValueError:
-        return value
 
 
 def _json(value: Any) -> str:
@@ -180,7 +172,7 @@ def _json(value: Any) -> str:
 
 
 def _plain(value: Any, where: str, depth: int = 1) -> Any:
-    """In JSON's own types, without the nulls that Arrow gives each key that another row has."""
+    """`value` in JSON's types. Nulls are dropped: Arrow adds one for each key of any other row."""
     if depth > MAX_DEPTH:
         raise too_deep(where)
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -19,13 +19,13 @@ TEXT_COLUMNS = ("text", "article", "content", "document", "body", "sentence")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 KNOWN_COLUMNS = (*TEXT_COLUMNS, *CHAT_COLUMNS, "input_ids")
 MAX_DEPTH = 100  # of lists and objects in a row
-_ROWS_SEEN = 32  # to choose the column
+_ROWS_SEEN = 32  # The column is chosen from this many rows.
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*(\{|"|\]\s*$)""")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """As the row has it. It is checked only if it is used."""
+    """A chat as its row holds it. The messages are checked only when they are rendered."""
 
     messages: list[Any]
     system: Any
@@ -63,17 +63,22 @@ def too_deep(where: str) -> UserError:
     return UserError(f"{where} is nested over {MAX_DEPTH} deep. Flatten or remove that row.")
 
 
+def parsed(value: Any, where: str) -> Any:
+    """`value` parsed, if it is a string of JSON. Any other value stays as it is."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except RecursionError:
+        raise too_deep(where.rstrip(",")) from None
+    except ValueError:
+        return value
+
+
 def as_list(value: Any, where: str) -> list[Any]:
-    """A list, also from an array or from the JSON that stands for one in a table's cell."""
-    if isinstance(value, str):
-        try:
-            value = json.loads(value, strict=False)
-        except RecursionError:
-            raise too_deep(where) from None
-        except ValueError:
-            raise UserError(
-                f"{where} is a string, and not a list in JSON. Save the rows as .jsonl or .parquet."
-            ) from None
+    """`value` as a list. It may be an array, or a table's cell that holds a list as JSON."""
+    if isinstance(value := parsed(value, where), str):
+        raise UserError(
+            f"{where} is a string, and not a list in JSON. Save the rows as .jsonl or .parquet."
+        )
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple):
         raise UserError(f"{where} holds {_kind(value)}, not a list. Repair or remove that row.")
@@ -99,7 +104,7 @@ def column_contents(rows: Iterator[Row], wanted: str | None, source: str) -> Ite
     column = _named(columns, wanted, source) if wanted else _likeliest(columns, source)
     # One file may hold rows of several kinds.
     others = () if wanted else ("text", *CHAT_COLUMNS, "input_ids")
-    # A number among texts is a text that lost its quotes; a column of numbers is a mistake.
+    # A number in a column of text has lost its quotes, but a column of numbers is the wrong column.
     has_text = any(isinstance(value, str) for value in columns[column])
     warned = False
     for number, row in enumerate(chain(first, rows), 1):
@@ -157,7 +162,7 @@ def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
     chats = [name for name, values in lists.items() if any(v and is_message(v[0]) for v in values)]
     if len(chats) == 1:
         return chats[0]
-    # Beside a list, the only string may be a label and not the text.
+    # If any column holds lists, the only column of words may be a label and not the text.
     worded = [name for name, values in columns.items() if _holds_words(name, values)]
     if len(worded) == 1 and not any(lists.values()):
         return worded[0]

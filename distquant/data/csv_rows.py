@@ -10,9 +10,9 @@ from distquant.data.columns import KNOWN_COLUMNS, Row, plain_name
 from distquant.errors import UserError
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"  # for a single column, whose commas are all text
-_FENCES = ("```", "~~~")  # around a table that was copied from Markdown
-_LINES_SEEN = 100  # to find the header
+_NO_SEPARATOR = "\x1f"  # In a file of one column, every comma is part of the text.
+_FENCES = ("```", "~~~")  # These lie around a table that was copied from Markdown.
+_LINES_SEEN = 100  # The header must be within this many lines.
 _MAX_CELL = 50_000_000  # characters; the csv module's default is too small for a long article
 _NAME = re.compile(r"[^\W\d][\w.()/-]*( [\w.()/-]+){0,2}")
 
@@ -21,7 +21,7 @@ _NAME = re.compile(r"[^\W\d][\w.()/-]*( [\w.()/-]+){0,2}")
 class _Header:
     separator: str
     names: list[str]
-    line: int  # where it ends
+    line: int  # the header's last line, counted from 1
     width: int  # in cells, with any unnamed ones at the end
 
 
@@ -44,7 +44,7 @@ def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Ro
         for cells in reader:
             if fenced and len(cells) == 1 and cells[0].strip() in _FENCES:
                 return
-            # An empty line or a run of separators is not a row; "" in a single column is.
+            # An empty line or a run of separators is not a row, but "" in a single column is.
             if _filled(cells) or (len(names) == 1 and cells == [""]):
                 if not len(names) <= len(cells) <= header.width or _filled(cells[len(names) :]):
                     raise UserError(
@@ -82,7 +82,10 @@ def _find_header(head: list[str], column: str | None, file: str) -> _Header:
 def _candidates(
     head: list[str], separator: str, column: str | None
 ) -> Iterator[tuple[tuple[int, ...], _Header]]:
-    """Rows that could be the header, ranked: naming the text, heading a table, coming first."""
+    """Rows that could be the header, each with its rank.
+
+    A row that names the text column ranks highest, then one that heads a table, then the earliest.
+    """
     wanted = {plain_name(column)} if column else set(KNOWN_COLUMNS)
     reader = csv.reader(head, delimiter=separator, skipinitialspace=True)
     rows = [(reader.line_num, cells) for cells in reader if _filled(cells)]
@@ -102,4 +105,4 @@ def _candidates(
         header = _Header(separator if len(cells) > 1 else _NO_SEPARATOR, names, line, len(cells))
         yield (names_text, is_table, -line, len(cells)), header
         if is_table and one_word_each and all(names[1:]) and not column:
-            return  # What follows is data, even where a cell says "text".
+            return  # The rows below are data, even where a cell says "text".

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ENTRIES = 200_000
 MAX_DEPTH = 20
-# What lies beside the data in a download, in an archive and after `Dataset.save_to_disk`.
+# These files lie beside the data in a download, in an archive and after `Dataset.save_to_disk`.
 _NOT_DATA = re.compile(
     r"\..*|__.*|~\$.*|(readme|licen[cs]e)(\.\w+)?|(state|dataset_(infos?|dict))\.json|cache-.*\.arrow",
     re.IGNORECASE,
@@ -52,7 +52,7 @@ def files_under(path: Path) -> list[Path]:
 
 
 def _readable(folder: Path) -> list[Path]:
-    """Relative to the folder, in the order of their names, with 2 before 10."""
+    """The folder's data files, relative to it, sorted by name with `part-2` before `part-10`."""
     found = []
     for count, (path, is_folder) in enumerate(_entries(folder, Path()), 1):
         if count > MAX_ENTRIES:

@@ -1,12 +1,13 @@
 """Rows of a data set on the Hugging Face Hub, streamed."""
 
+import logging
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from distquant.config import DataSource
 from distquant.data.columns import Row
 from distquant.data.files import parquet_rows
-from distquant.data.library import quiet_datasets
 from distquant.errors import UserError, first_line
 
 PREFIX = "hf://datasets/"
@@ -16,6 +17,15 @@ NAMED = {
     "wikitext": "Salesforce/wikitext",
 }
 _DEFAULT_CONFIGS = {NAMED["cnn_dailymail"]: "3.0.0", NAMED["wikitext"]: "wikitext-2-raw-v1"}
+_DATASETS_SETTINGS = {
+    # Each load would otherwise be reported to a download counter.
+    "HF_UPDATE_DOWNLOAD_COUNTS": False,
+    # The dataset viewer is a second host, which mirrors lack and streaming does not need.
+    "USE_PARQUET_EXPORT": False,
+    # The default is 20 tries, each of which huggingface_hub retries as well.
+    "STREAMING_READ_MAX_RETRIES": 2,
+    "STREAMING_OPEN_MAX_RETRIES": 2,
+}
 _TIMEOUT = 10  # seconds for the hub's first answer
 _USE_A_FILE = (
     "pass a local file with --data FILE (.jsonl, .json, .txt, .csv or .parquet; "
@@ -32,7 +42,7 @@ def rows(
     source: DataSource, cache_dir: str | None, *, evaluating: bool
 ) -> Generator[Row, None, None]:
     repo = short_name(source.data) or source.data.removeprefix(PREFIX)
-    with quiet_datasets(cache_dir) as datasets:
+    with _quiet_datasets(cache_dir) as datasets:
         _check_reachable(repo)
         try:
             config = source.data_config or _DEFAULT_CONFIGS.get(repo)
@@ -42,12 +52,34 @@ def rows(
             yield from _split_rows(datasets, builder, split)
         except UserError:
             raise
-        except Exception as error:  # The network, the card and every file format have their own.
+        except Exception as error:  # The network and each file format have their own error types.
             raise _explained(error, repo) from error
 
 
+@contextmanager
+def _quiet_datasets(cache_dir: str | None) -> Iterator[Any]:
+    """`datasets` without progress bars, logs or side requests. Its settings are put back after."""
+    import datasets
+    from huggingface_hub import constants
+
+    with ExitStack() as undo:
+        for name, value in _DATASETS_SETTINGS.items():
+            undo.callback(setattr, datasets.config, name, getattr(datasets.config, name))
+            setattr(datasets.config, name, value)
+        if cache_dir:  # A data set's card is fetched without regard to the `cache_dir` argument.
+            undo.callback(setattr, constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
+            constants.HF_HUB_CACHE = cache_dir
+        for logger in map(logging.getLogger, ("datasets", "huggingface_hub")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        if datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            undo.callback(datasets.enable_progress_bars)
+        yield datasets
+
+
 def _check_reachable(repo: str) -> None:
-    """One request that is not retried, since `datasets` takes minutes to give up."""
+    """Make one request with no retry, since `datasets` takes minutes to give up on the hub."""
     from huggingface_hub import HfApi, constants, errors
 
     try:
@@ -62,7 +94,7 @@ def _check_reachable(repo: str) -> None:
 
 
 def _builder(datasets: Any, repo: str, config: str | None, cache_dir: str | None) -> Any:
-    # With the prefix, a local folder or a packaged builder of the same name can't stand in.
+    # Without the prefix, `datasets` would load a local folder or a builder of the same name.
     try:
         return datasets.load_dataset_builder(PREFIX + repo, config, cache_dir=cache_dir)
     except ValueError:
@@ -80,12 +112,13 @@ def _split_rows(datasets: Any, builder: Any, split: str) -> Iterator[Row]:
     parquet = builder.name == "parquet" and not builder.config.filters
     if parquet and all(url.startswith(PREFIX) for url in urls):
         for url in urls:
-            # Arrow buffers each column itself; one more buffer for them all would thrash.
+            # Arrow buffers each column itself, and a cache that the columns share would thrash.
             with HfFileSystem().open(url, "rb", cache_type="none") as stream:
                 yield from parquet_rows(stream)
         return
     table = builder.as_streaming_dataset(split)
-    # Pictures and sound need more packages to decode, but undecoded JSON would pass for text.
+    # Decoding pictures and sound needs more packages, so decode only a table with JSON columns,
+    # whose strings would otherwise be taken for text.
     if table.features and not any(isinstance(f, datasets.Json) for f in table.features.values()):
         table = table.decode(False)
     yield from table

@@ -1,5 +1,6 @@
-"""Whether a source is local, on the hub or in hand, and the rows that it holds."""
+"""The sources that the options name (local, on the hub or in a Python program), and their rows."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -7,14 +8,15 @@ import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import islice
+from dataclasses import asdict, replace
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from distquant.config import SOURCE_KEYS, DataSource, source_keys
+from distquant.config import SOURCE_KEYS, DataOptions, DataSource, source_keys
 from distquant.data import files, hub
-from distquant.data.columns import Content, Row, column_contents
-from distquant.data.folders import data_files
+from distquant.data.columns import Content, column_contents
+from distquant.data.folders import data_files, files_under
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -35,27 +37,57 @@ class Texts(str):
                 f"`data` can't be a {type(rows).__name__}. Pass rows, such as one split or one "
                 "column, or sources such as [{'data': 'a.jsonl', 'weight': 3}, 'wikitext']."
             )
-        rows = _Replayed(rows) if isinstance(rows, Iterator) else rows
-        opening = json.dumps(list(islice(rows, 100)), default=str)
+        rows = tee(rows)[0] if isinstance(rows, Iterator) else rows
+        opening = json.dumps(list(islice(_from_the_start(rows), 100)), default=str)
         texts = cls(f"<rows {hashlib.sha256(opening.encode()).hexdigest()[:8]} from Python>")
         texts.rows = rows
         return texts
 
     def __deepcopy__(self, _: object) -> str:
-        return str(self)  # so that `asdict` stores just the name
+        return str(self)  # `asdict` makes deep copies, and a run stores only the name.
 
 
-class _Replayed:
-    """An iterator that can be read again from its start. It may be endless."""
+def _from_the_start(rows: Iterable[Any]) -> Iterable[Any]:
+    """A copy of a `tee` gives its rows again, even if the iterator behind it is endless."""
+    return copy.copy(rows) if isinstance(rows, Iterator) else rows
 
-    def __init__(self, rows: Iterator[Any]) -> None:
-        self._rest, self._seen = rows, list[Any]()
 
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._seen[:]
-        for row in self._rest:
-            self._seen.append(row)
-            yield row
+def sources_of(options: DataOptions) -> list[DataSource]:
+    listed = [DataSource(data=options.data)] if isinstance(options.data, str) else options.data
+    return [
+        replace(
+            source,
+            split=source.split or options.split,
+            data_config=source.data_config or options.data_config,
+            column=source.column or options.column,
+        )
+        for source in listed
+    ]
+
+
+def settings_of(options: DataOptions) -> dict[str, Any]:
+    """The options that the tokens depend on, as JSON values and with absolute paths."""
+    settings = asdict(options)
+    del settings["cache_dir"]
+    if isinstance(options.data, str):
+        return settings | {"data": _absolute(options.data)}
+    listed = (asdict(source) | {"data": _absolute(source.data)} for source in options.data)
+    return settings | {"data": [{k: v for k, v in keys.items() if v} for keys in listed]}
+
+
+def origins(options: DataOptions) -> tuple[Path, ...] | None:
+    """The local files behind the rows, or None if some rows may be private and have no file.
+
+    Such rows come from Python, or from a hub data set other than the public ones in `hub.NAMED`.
+    """
+    names = [source.data for source in sources_of(options) if not hub.short_name(source.data)]
+    if not all(map(is_local, names)):
+        return None
+    return tuple(file for name in names for file in files_under(Path(name)))
+
+
+def _absolute(data: str) -> str:
+    return str(Path(data).resolve() if is_local(data) else data)
 
 
 def names_a_source(value: Any) -> bool:
@@ -70,10 +102,8 @@ def names_a_source(value: Any) -> bool:
 
 
 def is_local(data: str) -> bool:
-    """Whether `data` names a local file or folder, there or not, rather than a hub data set."""
-    if isinstance(data, Texts):
-        return False
-    if hub.short_name(data) or data.startswith(hub.PREFIX):
+    """Whether `data` names a local file or folder, even a missing one, and no hub data set."""
+    if isinstance(data, Texts) or hub.short_name(data) or data.startswith(hub.PREFIX):
         return False
     suffix = Path(data).suffix.lower()
     looks_like_file = suffix in files.FORMATS or suffix in files.COMPRESSIONS
@@ -102,17 +132,18 @@ def is_plain(paths: list[str]) -> bool:
 def contents(
     source: DataSource, paths: Iterable[str], cache_dir: str | None, *, evaluating: bool
 ) -> Generator[Content, None, None]:
-    """Every row, blank ones included, read as it is asked for. Close it when done."""
+    """Every row, blank ones included, read as it is asked for. The caller closes the generator."""
     if isinstance(source.data, Texts):
-        held = source.data.rows
+        held = _from_the_start(source.data.rows)
         rows = (dict(row) if isinstance(row, Mapping) else {"text": row} for row in held)
-        yield from _column(rows, source.column, source.data)
+        yield from column_contents(rows, source.column, source.data)
     elif is_on_the_hub(source.data):
-        rows = hub.rows(source, cache_dir, evaluating=evaluating)
-        yield from _column(rows, source.column, source.data)
+        with closing(hub.rows(source, cache_dir, evaluating=evaluating)) as rows:
+            yield from column_contents(rows, source.column, source.data)
     for file in paths:
         column = None if is_plain([file]) else source.column
-        yield from _column(files.rows(file, column), column, file)
+        with closing(files.rows(file, column)) as rows:
+            yield from column_contents(rows, column, file)
 
 
 def characters(paths: list[str]) -> Generator[str, None, None]:
@@ -121,8 +152,3 @@ def characters(paths: list[str]) -> Generator[str, None, None]:
         if number:
             yield "\n\n"
         yield from files.characters(file)
-
-
-def _column(rows: Generator[Row, None, None], column: str | None, name: str) -> Iterator[Content]:
-    with closing(rows):
-        yield from column_contents(rows, column, name)

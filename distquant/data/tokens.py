@@ -1,36 +1,171 @@
 """From the rows of each source to calibration samples and evaluation windows."""
 
+import copy
+import heapq
 import logging
 import random
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from fractions import Fraction
+from functools import cache, cached_property
 from itertools import chain, groupby, islice
 from typing import Any, TypeVar
 
 from distquant.config import DataOptions, DataSource
-from distquant.data import sources
-from distquant.data.columns import Content, is_blank
-from distquant.data.encoding import Encoder
-from distquant.data.mixing import Rows, mixed
+from distquant.data import chat, sources
+from distquant.data.columns import Chat, Content, TokenIds, as_list, is_blank
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+Rows = list[list[int]]
 ItemT = TypeVar("ItemT")
 
 SHUFFLE_BUFFER = 10_000  # rows
+_PIECE = 4096  # characters
+
+
+class Encoder:
+    """Gives the first tokens of a row, whether it holds text, a chat or token ids."""
+
+    def __init__(self, tokenizer: Any, vocab: int | None) -> None:
+        """`vocab` is the number of the model's embeddings. The default is the tokenizer's size."""
+        self._tokenizer, self._vocab = _safe_to_call(tokenizer), vocab
+        self._bos, self._eos, self._pad = (
+            getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad")
+        )
+        self._warn_once = cache(logger.warning)
+
+    def row(self, content: Content, count: int) -> list[int]:
+        if isinstance(content, TokenIds):
+            return self._given_ids(content)[:count]
+        if isinstance(content, Chat):
+            text = chat.render(content, self._tokenizer, self._warn_once)
+            return self.text([text], count, is_chat=True) if text.strip() else []
+        return self.text([content], count)
+
+    def separator(self, ids: list[int]) -> list[int]:
+        """The EOS token, unless the row ends in one. A line break may follow a chat's EOS."""
+        return [] if self._eos is None or self._eos in ids[-2:] else [self._eos]
+
+    def text(self, parts: Iterable[str], count: int, is_chat: bool = False) -> list[int]:
+        """`tokenizer("".join(parts))` cut at `count`, without reading or tokenizing all of it.
+
+        Cutting text changes the tokens near the cut, so a prefix is trusted only once a longer one
+        starts with the same `count` tokens.
+        """
+        pieces = (part[at : at + _PIECE] for part in parts for at in range(0, len(part), _PIECE))
+        taken: list[str] = []
+        length, goal = 0, 5 * count + 2 * _PIECE
+        previous: list[int] = []
+        for piece in pieces:
+            if length >= goal:
+                ids = self._encode("".join(taken), is_chat)
+                if len(previous) > count and previous[:count] == ids[:count]:
+                    return ids[:count]
+                previous = ids
+                goal = length + _PIECE if len(ids) > count else 2 * length
+            taken.append(piece)
+            length += len(piece)
+        return self._encode("".join(taken), is_chat)[:count]
+
+    def _encode(self, text: str, is_chat: bool) -> list[int]:
+        # verbose=False drops the warning about text that is longer than the model's context.
+        found = self._tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+        # Most templates write the BOS themselves, perhaps after white space.
+        if is_chat and self._adds_bos and self._bos not in found[:3]:
+            found = [self._bos, *found]
+        # Text that was saved from a chat template has its own BOS, so drop the second one.
+        return list(found[1:] if found[:2] == [self._bos] * 2 else found)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self._encode("a", is_chat=False)[:1] == [self._bos]
+
+    def _given_ids(self, row: TokenIds) -> list[int]:
+        ids = _without_batch(row.ids)
+        if row.mask is None:
+            ids = self._without_padding(ids)
+        else:
+            mask = _without_batch(as_list(row.mask, f"{row.where}: its `attention_mask`"))
+            if len(mask) != len(ids) or any(flag not in (0, 1) for flag in mask):
+                raise UserError(
+                    f"{row.where} has {len(ids)} tokens, and needs an `attention_mask` of as many "
+                    "zeros and ones. Repair the mask, or leave it out."
+                )
+            ids = [token for token, attended in zip(ids, mask, strict=True) if attended]
+        vocab = self._vocab or len(self._tokenizer)
+        for token in ids:
+            if type(token) is not int or not 0 <= token < vocab:
+                raise UserError(
+                    f"{row.where} holds {token!s:.40}, and this model's token ids are the whole "
+                    f"numbers from 0 to {vocab - 1}. Tokenize the rows with its tokenizer, or pass "
+                    "their text."
+                )
+        return ids
+
+    def _without_padding(self, ids: list[Any]) -> list[Any]:
+        """With no mask, a run of pad or EOS tokens at either end is padding."""
+        padding = [token for token in (self._pad, self._eos) if token is not None]
+        real = [at for at, token in enumerate(ids) if token not in padding]
+        if not real:
+            return []
+        start, end = real[0], real[-1] + 1
+        # The pad token often doubles as the row's own BOS or EOS.
+        start -= start > 0 and ids[start - 1] == self._bos != ids[start]
+        end += end < len(ids) and ids[end] == self._eos
+        return ids[start:end]
+
+
+def _without_batch(values: list[Any]) -> list[Any]:
+    """A tokenizer that is asked for tensors puts even one row in a batch."""
+    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _safe_to_call(tokenizer: Any) -> Any:
+    """Calling a tokenizer clears any truncation and padding from tokenizer.json, so call a copy."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is not None and (backend.truncation or backend.padding):
+        return copy.deepcopy(tokenizer)
+    return tokenizer
 
 
 def calibration_rows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
     """The first `samples` non-blank rows, or packs of rows, each cut at `seq_len` tokens."""
     encoder = Encoder(tokenizer, vocab)
-    return mixed(options, lambda source, count: _samples(source, count, options, encoder))
+    return _mixed(options, lambda source, count: _samples(source, count, options, encoder))
 
 
 def evaluation_windows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
     """The first `samples` disjoint windows of `seq_len` tokens, each source being one sequence."""
     encoder = Encoder(tokenizer, vocab)
-    return mixed(options, lambda source, count: _windows(source, count, options, encoder))
+    return _mixed(options, lambda source, count: _windows(source, count, options, encoder))
+
+
+def _mixed(options: DataOptions, read: Callable[[DataSource, int], Rows]) -> Rows:
+    """Each source's share of the samples, interleaved so that any stretch has the same mix."""
+    listed = sources.sources_of(options)
+    counts = shares([source.weight for source in listed], options.samples)
+    if not all(counts):
+        raise UserError(
+            f"{listed[counts.index(0)].data} would give none of the {options.samples} samples. "
+            "Raise its weight or --samples, or leave it out."
+        )
+    parts = [read(source, count) for source, count in zip(listed, counts, strict=True)]
+    turns = ([((n + 0.5) / len(part), row) for n, row in enumerate(part)] for part in parts)
+    return [row for _, row in heapq.merge(*turns, key=lambda turn: turn[0])]
+
+
+def shares(weights: list[float], total: int) -> list[int]:
+    """Whole numbers that add up to `total`. The largest remainders are rounded up."""
+    # Fractions are made from the weights' digits, so that 0.3 to 0.1 is exactly 3 to 1.
+    ratios = [Fraction(str(weight)) for weight in weights]
+    unit = total / sum(ratios, Fraction())
+    counts = [int(ratio * unit) for ratio in ratios]
+    by_remainder = sorted(range(len(ratios)), key=lambda n: counts[n] - ratios[n] * unit)
+    for n in by_remainder[: total - sum(counts)]:
+        counts[n] += 1
+    return counts
 
 
 def _samples(source: DataSource, count: int, options: DataOptions, encoder: Encoder) -> Rows:
@@ -111,7 +246,7 @@ def _shuffled(items: Iterable[ItemT], seed: int | None) -> Iterator[ItemT]:
     if seed is None:
         yield from rest
         return
-    # Of Random's methods only random() is promised to repeat across Python versions.
+    # Of Random's methods, only random() is promised to repeat across Python versions.
     draw = random.Random(seed).random
     buffer = list(islice(rest, SHUFFLE_BUFFER))
     while buffer:
@@ -127,7 +262,7 @@ def _joined(texts: Iterable[str], separator: str) -> Iterator[str]:
 
 
 def _unless_blank(pieces: Iterator[str]) -> Iterator[str] | None:
-    """The same text, unless it is all white space, which would score as if it were text."""
+    """The same pieces, or None if they are all white space, which must not be scored as text."""
     leading = []
     for piece in pieces:
         leading.append(piece)

@@ -18,7 +18,7 @@ import distquant
 from distquant.config import DataOptions
 from distquant.config.arguments import parse_command
 from distquant.data import calibration_rows, evaluation_windows, folders
-from distquant.data.mixing import shares
+from distquant.data.tokens import shares
 from distquant.errors import UserError
 from distquant.store.calibration import stored_calibration
 from distquant.store.run import read_run

@@ -14,14 +14,14 @@ from distquant.evaluation.report.chart import (
     linear_ticks,
     log_ticks,
 )
-from distquant.evaluation.report.markup import settings, tag
-from distquant.evaluation.report.tables import varied_options
+from distquant.evaluation.report.markup import tag
+from distquant.evaluation.report.tables import kl_text, settings, varied_options
 from distquant.evaluation.scores import Figures
 from distquant.evaluation.trials import Trial
 
 Scored = list[tuple[Trial, Figures]]  # lowest KL first
 
-# A smaller KL is the rounding of floats, and would stretch a log scale over empty decades.
+# A smaller KL is only floating-point noise, and would stretch a log scale over empty decades.
 _NEGLIGIBLE = 1e-7
 _ZERO = "≈ 0"
 
@@ -35,11 +35,6 @@ def accuracy_charts(scored: Scored, best: Trial | None, varied: list[str]) -> li
     return [*by_alpha, _against_size(scored, best, varied)]
 
 
-def kl_text(figures: Figures) -> str:
-    error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
-    return f"{figures.kl:.4f}{error}"
-
-
 def _against_alpha(recipe: str, scored: Scored, best: Trial | None, varied: list[str]) -> Element:
     """A line joins the trials that differ in a fixed alpha alone."""
     alphas = [trial.options["alpha"] for trial, _ in scored]
@@ -48,7 +43,8 @@ def _against_alpha(recipe: str, scored: Scored, best: Trial | None, varied: list
     chart = Chart(f"KL against alpha: {recipe}", x, _kl_axis(scored))
     others = [n for n in varied_options([t for t, _ in scored]) if n not in ("recipe", "alpha")]
     lines = _grouped(scored, lambda trial: settings(trial, others) or recipe)
-    for number, members in reversed(list(enumerate(lines.values()))):  # the best on top
+    # The best line is drawn last, so that it lies on top.
+    for number, members in reversed(list(enumerate(lines.values()))):
         points = [(trial.options["alpha"], figures.kl) for trial, figures in members]
         fixed = sorted(point for point in points if point[0] not in (None, "auto"))
         if len(fixed) > 1:

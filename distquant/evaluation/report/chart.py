@@ -16,7 +16,7 @@ Value = float | str
 
 @dataclass(frozen=True)
 class Axis:
-    """A scale from its first tick to its last. Beside it, slots hold what is no number on it."""
+    """A scale from its first tick to its last, with slots beside it for labels such as `auto`."""
 
     title: str
     ticks: list[float]
@@ -24,14 +24,14 @@ class Axis:
     unit: str = ""
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
-    end: float | None = None  # if it isn't the last tick
+    end: float | None = None  # where the scale ends, if that is not at its last tick
 
     def labels(self) -> list[tuple[Value, str]]:
         ticks = [(tick, f"{tick:g}{self.unit}") for tick in self.ticks]
         return [*ticks, *((slot, slot) for slot in self.before + self.after)]
 
     def share(self, value: Value) -> float:
-        """How far along the axis, from 0 to 1. A number past an end stays at that end."""
+        """A value's place on the axis, from 0 to 1. A number past an end stays at that end."""
         start, stop = _SLOT * len(self.before), 1 - _SLOT * len(self.after)
         if isinstance(value, str):
             if value in self.before:
@@ -85,7 +85,7 @@ class Chart:
         return "M" + " ".join(f"{self.across(x):.1f},{self.down(y):.1f}" for x, y in points)
 
     def figure(self, legend: list[tuple[str, str]]) -> Element:
-        """`legend` holds pairs of a class and its meaning."""
+        """`legend` holds pairs of a CSS class and its meaning."""
         box = f"0 0 {self.width} {self.height}"
         svg = tag("svg", *self._frame(), *self.marks, viewBox=box, aria_label=self.title)
         keys = [tag("li", tag("i", class_=kind), text) for kind, text in legend]

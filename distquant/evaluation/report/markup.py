@@ -1,9 +1,6 @@
-"""HTML and SVG as a tree. Strings only ever become text or attribute values, so none is markup."""
+"""HTML and SVG as a tree. A string becomes text or an attribute's value, never markup."""
 
-from typing import Any
 from xml.etree.ElementTree import Element, tostring
-
-from distquant.evaluation.trials import Trial
 
 
 def tag(name: str, /, *children: Element | str, **attributes: str | float) -> Element:
@@ -41,17 +38,3 @@ def table(labels: list[str], numbers: list[str], rows: list[Element]) -> Element
 def row(labels: list[Element | str], numbers: list[str], **attributes: str) -> Element:
     cells = [tag("td", label) for label in labels]
     return tag("tr", *cells, *(tag("td", text, class_="number") for text in numbers), **attributes)
-
-
-def shown(value: Any) -> str:
-    return "-" if value in (None, "") else str(value)
-
-
-def settings(trial: Trial, names: list[str]) -> str:
-    """Such as `int8, alpha 0.5`. Options that don't apply to the trial are left out."""
-    values = {name: trial.options.get(name) for name in names}
-    return ", ".join(
-        str(value) if name == "recipe" else f"{name} {value}"
-        for name, value in values.items()
-        if value not in (None, "")
-    )

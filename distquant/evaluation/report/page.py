@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 from rich.filesize import decimal
 
 from distquant.base.files import atomic
-from distquant.evaluation.report.accuracy import Scored, accuracy_charts, kl_text
-from distquant.evaluation.report.markup import document, note, row, settings, shown, table, tag
+from distquant.evaluation.report.accuracy import Scored, accuracy_charts
+from distquant.evaluation.report.markup import document, note, row, table, tag
 from distquant.evaluation.report.sites import site_charts
-from distquant.evaluation.report.tables import varied_options
+from distquant.evaluation.report.tables import kl_text, settings, shown, varied_options
 from distquant.evaluation.trials import Trial
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -50,7 +50,8 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
     body.extend(_model_section(folder, model, members) for model, members in models.items())
     with atomic(folder / "report.html") as path:
         page = document(tag("html", head, body, lang="en"))
-        path.write_text(page, encoding="utf-8", errors="replace")  # a path may be any bytes
+        # A model's path may hold bytes that are not UTF-8.
+        path.write_text(page, encoding="utf-8", errors="replace")
 
 
 def _counts(trials: list[Trial]) -> str:

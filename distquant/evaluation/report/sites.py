@@ -1,17 +1,18 @@
-"""One trial from the inside: error by block and site, and channel ranges around smoothing."""
+"""Charts of one trial: error by block and site, and channel ranges around smoothing."""
 
 import itertools
 import math
 from xml.etree.ElementTree import Element
 
 from distquant.evaluation.report.chart import Axis, Chart, colour, linear_ticks, log_ticks
-from distquant.evaluation.report.markup import note, row, shown, table, tag
+from distquant.evaluation.report.markup import note, row, table, tag
+from distquant.evaluation.report.tables import shown
 from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis, describe_idle_experts
 
 Blocks = list[dict[str, SiteDiagnosis]]
 
 _WORST = 8
-_MOST_DOTS = 40  # with more blocks, dots would hide the lines
+_MOST_DOTS = 40  # With more blocks than this, dots would hide the lines.
 _BULK = QUANTILES.index(0.99)
 
 
@@ -21,7 +22,8 @@ def site_charts(blocks: Blocks) -> list[Element]:
     x = Axis("block", [tick for tick in linear_ticks(0, last, 1) if tick <= last], end=last)
     peaks = [p for b in blocks for found in b.values() for p in (found.before[-1], found.after[-1])]
     ticks = log_ticks(1, max([2.0, *filter(math.isfinite, peaks)]))
-    y = Axis("range over the median", ticks, log=True)  # shared, so that sites compare
+    # All sites share this axis, so that their charts can be compared.
+    y = Axis("range over the median", ticks, log=True)
     idle = {
         i: [n for found in b.values() for n in found.idle_experts] for i, b in enumerate(blocks)
     }
@@ -43,7 +45,7 @@ def _errors(blocks: Blocks, sites: list[str], x: Axis) -> Element:
 
 
 def _error(found: SiteDiagnosis | None) -> float | None:
-    """In percent."""
+    """The site's error in percent, or None if it has no finite one."""
     if found is None or found.error is None or not math.isfinite(found.error):
         return None
     return 100 * found.error
@@ -86,7 +88,7 @@ def _ranges(blocks: Blocks, site: str, x: Axis, y: Axis) -> Element:
 
 
 def _curve(chart: Chart, values: list[float | None], label: str, kind: str) -> Element:
-    """One value a block. A dot is a line of no length, so a page of 200 trials stays small."""
+    """A line through each block's value. Dots are paths of no length, to keep the page small."""
     runs = _runs(values)
     dotted = [run for run in runs if len(run) == 1 or len(values) <= _MOST_DOTS]
     dots = "".join(f"{chart.path([point])}h0" for run in dotted for point in run)

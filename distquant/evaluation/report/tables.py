@@ -1,4 +1,4 @@
-"""results.json, results.csv and the terminal's table."""
+"""results.json, results.csv and the terminal's table, whose wording report.html shares."""
 
 import csv
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.files import atomic, write_json
+from distquant.evaluation.scores import Figures
 from distquant.evaluation.trials import Trial
 
 
@@ -24,7 +25,7 @@ def write_tables(folder: Path, trials: list[Trial]) -> None:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would take such a start for a formula."""
+    """A spreadsheet would run a cell that starts like a formula, so put an apostrophe first."""
     risky = isinstance(value, str) and value.lstrip(" ").startswith(
         ("=", "+", "-", "@", "\t", "\r", "\n")
     )
@@ -37,19 +38,18 @@ def varied_options(trials: list[Trial]) -> list[str]:
 
 
 def terminal_table(trials: list[Trial]) -> str:
-    """Best first. Failures follow, each with its reason."""
+    """The trials with the lowest KL first, and then the failed ones, each with its reason."""
     varied = varied_options(trials)
     rows = [["trial", *varied, "perplexity", "float", "KL", "top-1", "size"]]
     scored = [(trial, trial.figures) for trial in trials if trial.figures]
     for trial, figures in sorted(scored, key=lambda pair: (pair[0].options["model"], pair[1].kl)):
-        error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
         rows.append(
             [
                 trial.name,
-                *(_shown(trial.options.get(name)) for name in varied),
+                *(shown(trial.options.get(name)) for name in varied),
                 f"{figures.perplexity:.3f}",
                 f"{figures.float_perplexity:.3f}",
-                f"{figures.kl:.4f}{error}",
+                kl_text(figures),
                 f"{figures.top1_agreement:.1%}",
                 decimal(figures.size_bytes),
             ]
@@ -58,10 +58,25 @@ def terminal_table(trials: list[Trial]) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     for trial in trials:
         if trial.error:
-            options = ", ".join(f"{name} {_shown(trial.options.get(name))}" for name in varied)
+            options = ", ".join(f"{name} {shown(trial.options.get(name))}" for name in varied)
             lines.append(f"{trial.name} ({options}): {trial.error}")
     return "\n".join(lines)
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "-" if value in (None, "") else str(value)
+
+
+def settings(trial: Trial, names: list[str]) -> str:
+    """The named options, as in `int8, alpha 0.5`. Those that don't apply are left out."""
+    values = {name: trial.options.get(name) for name in names}
+    return ", ".join(
+        str(value) if name == "recipe" else f"{name} {value}"
+        for name, value in values.items()
+        if value not in (None, "")
+    )
+
+
+def kl_text(figures: Figures) -> str:
+    error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
+    return f"{figures.kl:.4f}{error}"

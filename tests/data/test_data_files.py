@@ -8,7 +8,6 @@ import lzma
 import socket
 from unittest.mock import patch
 
-import datasets
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -257,7 +256,7 @@ def test_only_the_start_of_a_huge_file_is_read(tmp_path, kind):
 
 
 @pytest.mark.parametrize("opening", ["[", '{"version": 1.5, "name": "a [b]", "data": ['])
-@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("indent", [None, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_only_the_start_of_a_huge_json_document_is_read(tmp_path, opening, indent):
     file = tmp_path / "a.json"
@@ -297,12 +296,3 @@ def test_only_the_start_of_a_parquet_row_group_is_read(tmp_path):
     before = process.io_counters().read_chars
     assert calibration_rows(options, letters)[3] == list(b"row 3")
     assert process.io_counters().read_chars - before < file.stat().st_size / 4
-
-
-def test_the_library_is_left_as_it_was(read):
-    def settings():
-        return datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
-
-    before = settings()
-    read("a.parquet", CLEAN["parquet"], samples=1)
-    assert settings() == before

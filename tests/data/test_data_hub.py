@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import datasets
 import pytest
 from helpers import distquant
 from hub_standin import card, made_up, named_repositories, parquet, point_at, serve, wikitext_rows
@@ -16,6 +17,7 @@ from distquant.config.arguments import parse_command
 from distquant.data import calibration_rows, evaluation_windows
 from distquant.errors import UserError
 
+REPOSITORIES = {"cnn_dailymail": "abisee/cnn_dailymail", "pileval": "mit-han-lab/pile-val-backup"}
 OTHERS = {
     "some/reviews": {"train.csv": b"stars,Review\n5,Very good\n1,Very bad\n"},
     "some/languages": {
@@ -26,6 +28,7 @@ OTHERS = {
     },
     "some/chat": {"train.jsonl": b'{"messages": [{"role": "user", "content": "Hi"}]}\n'},
     "some/shards": {f"data/train-0000{n}-of-00002.parquet": parquet(text=[str(n)]) for n in (0, 1)},
+    "some/large": {"train.parquet": parquet(text=made_up("large", 5000, 500))},
     "some/empty": {"README.md": b"Nothing yet.\n"},
     "some/blank": {"train.parquet": parquet(text=["", " "])},
     "some/damaged": {"train.parquet": parquet(text=["Hello"])[:-20]},
@@ -45,14 +48,21 @@ def read(data, **options):
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(named_repositories(large=True) | OTHERS) as hub:
+    with serve(named_repositories() | OTHERS) as hub:
         hub.gated.add("some/gated")
         yield hub
 
 
+@pytest.fixture(scope="module")
+def large_server():
+    with serve(named_repositories(large=True)) as hub:
+        yield hub
+
+
 @pytest.fixture
-def hub(server, monkeypatch, tmp_path):
+def hub(request, monkeypatch, tmp_path):
     """The stand-in. Looking up any other host is stopped, and fails the test."""
+    server = request.getfixturevalue(getattr(request, "param", "server"))
     others, look_up = [], socket.getaddrinfo
 
     def loopback_only(host, *rest, **more):
@@ -69,14 +79,19 @@ def hub(server, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "repo", "label"),
+    ("hub", "name", "label", "size"),
     [
-        ("cnn_dailymail", "abisee/cnn_dailymail", "3.0.0 train 0"),
-        ("pileval", "mit-han-lab/pile-val-backup", "pile"),
+        ("server", "some/large", "large", 500),
+        pytest.param(
+            "large_server", "cnn_dailymail", "3.0.0 train 0", 1000, marks=pytest.mark.slow
+        ),
+        pytest.param("large_server", "pileval", "pile", 1000, marks=pytest.mark.slow),
     ],
+    indirect=["hub"],
 )
-def test_512_rows_cost_part_of_one_file(hub, name, repo, label, capfd):
-    assert read(name) == made_up(label, 512, 1000)
+def test_512_rows_cost_part_of_one_file(hub, name, label, size, capfd):
+    assert read(name) == made_up(label, 512, size)
+    repo = REPOSITORIES.get(name, name)
     largest = max(map(len, hub.repositories[repo].values()))
     assert 0 < hub.sent[repo] < largest / 2
     assert capfd.readouterr().err == ""
@@ -126,6 +141,15 @@ def test_a_folder_does_not_shadow_a_named_set(hub, tmp_path, monkeypatch):
     assert read("wikitext", samples=1) == [wikitext_rows("wikitext-2-raw-v1", "train")[1]]
 
 
+def test_the_library_is_left_as_it_was(hub):
+    def settings():
+        return datasets.is_progress_bar_enabled(), datasets.logging.get_verbosity()
+
+    before = settings()
+    read("some/shards", samples=1)
+    assert settings() == before
+
+
 def test_downloads_go_to_the_cache_dir(hub, tmp_path):
     read("wikitext", samples=1, cache_dir=str(tmp_path / "mine"))
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
@@ -170,7 +194,8 @@ def test_unreachable_hub_says_how_to_pass_a_file_without_retrying(monkeypatch, t
     assert not waits
 
 
-def test_a_process_that_abandons_parquet_streams_exits_cleanly_and_silently(server, tmp_path):
+@pytest.mark.slow
+def test_a_process_that_abandons_parquet_streams_exits_cleanly_and_silently(large_server, tmp_path):
     file = tmp_path / "rows.parquet"
     file.write_bytes(parquet(text=made_up("local", 5000)))
     script = """
@@ -180,13 +205,13 @@ from distquant.data import Texts, calibration_rows
 
 letters = lambda text, **_: {"input_ids": list(text.encode())}
 calibration_rows(DataOptions(data=Texts.of(["In hand"]), samples=1), letters)
-assert "datasets" not in sys.modules
 for data in (sys.argv[1], "cnn_dailymail"):
+    assert "datasets" not in sys.modules
     print(calibration_rows(DataOptions(data=data, samples=1, seq_len=5), letters))
 """
     done = subprocess.run(
         [sys.executable, "-c", script, file],
-        env=os.environ | server.environment(tmp_path),
+        env=os.environ | large_server.environment(tmp_path),
         capture_output=True,
         text=True,
         timeout=300,

@@ -1,5 +1,6 @@
 """Samples and windows, against what the tokenizer gives for the whole text."""
 
+import copy
 import itertools
 import json
 import random
@@ -23,7 +24,7 @@ def prose(seed, words):
     return " ".join(random.Random(seed).choices(WORDS, k=words))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def tokenizer():
     """Byte-level BPE with a BOS and an EOS, no pad token, and truncation from the left."""
     core = Tokenizer(models.BPE())
@@ -64,6 +65,7 @@ def test_rows_are_the_start_of_the_whole_tokenization(tokenizer, seq_len):
 
 
 def test_the_tokenizer_is_left_as_it_was(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
     tokenizer.backend_tokenizer.enable_truncation(4, direction="left")
     before = tokenizer.backend_tokenizer.to_str()
     rows = tokenize_rows([prose(1, 30)], DataOptions(seq_len=20), tokenizer)
@@ -92,15 +94,15 @@ def test_a_seed_shuffles_the_same_way_from_a_bounded_buffer():
     assert sorted(drawn(0, range(50), samples=50)) == list(range(50))
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 2), (7, 100), (20, 512)])
-def test_windows_are_cut_from_one_string(tokenizer, tmp_path, count, size):
-    rows = [prose(row, row % 40) for row in range(2000)]
+def test_windows_are_cut_from_one_string(tokenizer, tmp_path):
+    rows = [prose(row, row % 40) for row in range(800)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows))
     (tmp_path / "a.txt").write_text("".join(rows), encoding="utf-8")
     for name, text in (("a.jsonl", "\n\n".join(rows)), ("a.txt", "".join(rows))):
-        options = DataOptions(data=str(tmp_path / name), samples=count, seq_len=size)
-        expected = windows_of(whole(tokenizer, text), count, size)
-        assert evaluation_windows(options, tokenizer) == expected
+        ids = whole(tokenizer, text)
+        for count, size in ((1, 2), (7, 100), (20, 512)):
+            options = DataOptions(data=str(tmp_path / name), samples=count, seq_len=size)
+            assert evaluation_windows(options, tokenizer) == windows_of(ids, count, size)
 
 
 def test_too_little_text_for_the_windows(tokenizer, tmp_path, caplog):

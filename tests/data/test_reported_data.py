@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from distquant.store.calibration import stored_calibration
 from distquant.store.run import read_run, statistics_file
 
+SLOW = pytest.mark.slow
 UNEQUAL = ["Hi there", models.TEXTS[0][:150], "a"]
 
 
@@ -35,7 +36,10 @@ def test_a_tokenizer_needs_no_pad_token_and_gets_none(tiny, tmp_path):
         assert (export / name).read_bytes() == (tiny() / name).read_bytes()
 
 
-@pytest.mark.parametrize(("batch_size", "padded_rows"), [(1, False), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("batch_size", "padded_rows"),
+    [pytest.param(1, False, marks=SLOW), pytest.param(3, False, marks=SLOW), (3, True)],
+)
 def test_padding_is_no_part_of_the_statistics(tiny, tmp_path, batch_size, padded_rows):
     rows = models.tokenizer()(UNEQUAL)["input_ids"]
     padded = [
@@ -54,7 +58,9 @@ def test_padding_is_no_part_of_the_statistics(tiny, tmp_path, batch_size, padded
     torch.testing.assert_close(stored["v_absmax"], torch.cat(values, 1).abs().amax(1))
 
 
-@pytest.mark.parametrize("texts", [models.TEXTS[:10], ["a"]], ids=["ten rows", "one token"])
+@pytest.mark.parametrize(
+    "texts", [pytest.param(models.TEXTS[:10], marks=SLOW), ["a"]], ids=["ten rows", "one token"]
+)
 def test_fewer_rows_than_asked_for_are_used_and_counted(tiny, tmp_path, texts):
     flags = ("--data", saved(tmp_path, texts), "--seq-len", 32, "--recipe", "int8-static")
     output = distquant("quantize", tiny(), "--out", tmp_path / "run", *flags)

@@ -5,8 +5,10 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any
 
+from distquant.base.files import read_json, write_json
 from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import Checkpoint
@@ -14,6 +16,8 @@ from distquant.model.source import Source
 from distquant.quant.plan import SCHEME_NAMES, LayerFormat, Plan
 from distquant.store.result import CHUNK_VALUES
 from distquant.writers import Files
+
+_USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
 def check_scheme(target: str, plan: Plan, schemes: Collection[LayerFormat], hint: str = "") -> None:
@@ -29,7 +33,46 @@ def refuse_kv_cache(target: str, plan: Plan) -> None:
 
 
 def copied_companions(source: Source, prefix: str = "") -> Files:
-    return {prefix + n: partial(shutil.copyfile, path) for n, path in source.companions().items()}
+    """Byte for byte, but for tokenizer settings that only transformers 5 would read rightly."""
+    paths = source.companions()
+    files: Files = {name: partial(shutil.copyfile, path) for name, path in paths.items()}
+    if paths.keys() >= {"tokenizer_config.json", "tokenizer.json"}:
+        settings = read_json(paths["tokenizer_config.json"])
+        if (portable := _for_transformers_4(settings, paths["tokenizer.json"])) != settings:
+            files["tokenizer_config.json"] = partial(write_json, content=portable)
+    return {prefix + name: write for name, write in files.items()}
+
+
+def _for_transformers_4(settings: dict[str, Any], tokenizer_file: Path) -> dict[str, Any]:
+    """The same tokenizer, in the keys that transformers 4.57 and 5 both know."""
+    settings, kind = dict(settings), settings.get("tokenizer_class")
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if "backend" not in settings and kind != "TokenizersBackend":  # transformers 4 saved it
+        return settings
+    named = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
+    if own := {key: token for key, token in named.items() if key not in _USUAL_TOKENS}:
+        settings["extra_special_tokens"] = own  # such as `image_token`
+    tokenizer = read_json(tokenizer_file)
+    if kind in ("LlamaTokenizer", "GemmaTokenizer"):
+        # 4 goes by these keys, where 5 goes by the template in tokenizer.json.
+        outer = tokenizer.get("post_processor") or {}
+        template = [
+            piece for p in outer.get("processors", [outer]) for piece in p.get("single", ())
+        ]
+        added = ["SpecialToken" in piece for piece in template] or [False]
+        settings |= {"add_bos_token": added[0], "add_eos_token": added[-1]}
+    # Given this key, 4 builds a Llama's tokenizer anew from a file that 5 doesn't save. True is
+    # the default, and False is already in tokenizer.json, which the plain class takes as it is.
+    if kind == "LlamaTokenizer" and settings.pop("add_prefix_space", None) is False:
+        kind, settings = "TokenizersBackend", {"padding_side": "left"} | settings
+    if kind == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        # Or 4 adds `token_type_ids`, which `generate` refuses, and drops a prefix space.
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        if (tokenizer.get("pre_tokenizer") or {}).get("add_prefix_space"):
+            settings["add_prefix_space"] = True
+    return settings
 
 
 def portable_config(source: Source) -> dict[str, Any]:

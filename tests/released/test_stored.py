@@ -49,7 +49,13 @@ def test_stored_results_give_the_same_exports(run, release):
     before = stored(run)
     shutil.rmtree(f"{run}/exports")
     assert "Quantizing" not in distquant(*release[run]).err
-    assert stored(run) == before
+    # Configs and labels are corrected from release to release. The record lists their checksums.
+    settings = {"config.json", "tokenizer_config.json", "hf_quant_config.json", "distquant.json"}
+    after = stored(run)
+    changed = {name for name in before | after if before.get(name) != after.get(name)}
+    assert before.keys() <= after.keys()
+    assert {Path(name).name for name in changed} <= settings
+    distquant("verify", run)
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -278,6 +278,14 @@ def test_printed_commands_name_the_files(tiny, tmp_path):
     assert {(e.file, e.name): e.size for e in entries} == {k: t.nbytes for k, t in stored.items()}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_weight_only_engines_get_commands_only_in_16_bits(dtype, tiny, tmp_path):
+    flags = ("--out", tmp_path, "--export", "tensorrt-llm:w8", "--dtype", dtype)
+    summary = distquant("quantize", tiny(intermediate_size=128, num_key_value_heads=4), *flags).out
+    assert ("--checkpoint_dir" in summary) == ("trtllm-serve" in summary) == (dtype == "float16")
+    assert ("--dtype float16" in summary) == (dtype == "float32")
+
+
 def test_fp8_biases_are_kept_from_the_fused_mlp(tiny, data, tmp_path):
     flags = ("--out", tmp_path, "--export", "tensorrt-llm", *data)
     assert "--use_fused_mlp disable" in distquant("quantize", tiny("llama-biased-tied"), *flags).out

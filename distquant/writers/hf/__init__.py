@@ -1,6 +1,6 @@
 """A Hugging Face folder with compressed-tensors labels, for transformers, vLLM and SGLang.
 
-For FP8 it also holds `hf_quant_config.json`, which TensorRT-LLM reads in place of those labels.
+For FP8 and INT8 it also holds `hf_quant_config.json`, which TensorRT-LLM prefers to those labels.
 """
 
 from functools import partial

@@ -1,5 +1,6 @@
 """The config files that tell a loader what the tensors are."""
 
+from math import log, sqrt
 from typing import Any
 
 from distquant import __version__
@@ -20,9 +21,11 @@ from distquant.store.result import Result
 from distquant.writers.common import portable_config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-# The schemes that this target takes, and TensorRT-LLM's label for those that it can load.
+# The schemes that this target takes, and TensorRT-LLM's label where it must be given one.
 SCHEMES: dict[LayerFormat, str | None] = {FP8: "FP8", FP8_DYNAMIC: "FP8_PER_CHANNEL_PER_TOKEN"}
-SCHEMES |= dict.fromkeys((INT8, INT8_STATIC, W8, W4, FLOAT))
+# It has no kernel for these, and says so. Unlabelled, INT8 would pass for FP8.
+SCHEMES |= {INT8: "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", INT8_STATIC: "W8A8_SQ_PER_CHANNEL"}
+SCHEMES |= dict.fromkeys((W8, W4, FLOAT))
 
 
 def model_config(result: Result) -> dict[str, Any]:
@@ -37,8 +40,10 @@ def model_config(result: Result) -> dict[str, Any]:
         language["tie_word_embeddings"] = source.tied
         for part in {"text_config", "vision_config"} & config.keys():
             config[part] |= {key: config[key] for key in _DTYPE_KEYS if key in config[part]}
-    if language.get("rope_parameters"):
-        language |= _old_rope_keys(source.config.rope_parameters)
+    if _has_new_rope_keys(language, source.config):
+        language |= _old_rope_keys(source.config)
+    if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
+        language["num_experts"] = source.config.num_experts
     if result.plan.kv_cache and not hasattr(source.config, "num_key_value_heads"):
         config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
     if result.plan.attention.weight or result.plan.kv_cache:
@@ -46,15 +51,46 @@ def model_config(result: Result) -> dict[str, Any]:
     return config
 
 
-def _old_rope_keys(parameters: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4, which TensorRT-LLM pins, ignores `rope_parameters`: its theta is 10000."""
+def _has_new_rope_keys(stated: dict[str, Any], config: Any) -> bool:
+    if not getattr(config, "rope_parameters", None):
+        return False
+    scaling = stated.get("rope_scaling") or {}  # in 5, another name for `rope_parameters`
+    kind = scaling.get("rope_type", scaling.get("type"))
+    return bool(stated.get("rope_parameters")) or "rope_theta" in scaling or kind == "longrope"
+
+
+def _old_rope_keys(config: Any) -> dict[str, Any]:
+    """transformers 4, which TensorRT-LLM pins, ignores `rope_parameters`: its theta is 10000.
+
+    transformers 5 prefers `rope_scaling` where there is one, so these keys must lose nothing.
+    """
+    parameters = config.rope_parameters
     rope = dict(parameters.get("full_attention", parameters))
     keys = {"rope_theta": rope.pop("rope_theta")}
     if "partial_rotary_factor" in rope:
         keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
     if "sliding_attention" in parameters:
         keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "longrope":
+        return keys | _old_longrope_keys(rope, config)
     return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def _old_longrope_keys(rope: dict[str, Any], config: Any) -> dict[str, Any]:
+    """transformers 4 reads the trained length at the top, and takes `factor` to be the ratio of the
+    two lengths. Its Phi-3 allows three keys, so it refuses what it would get wrong."""
+    trained = rope["original_max_position_embeddings"]
+    scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    factor = rope.get("factor")
+    if rope.get("attention_factor") is not None:
+        scaling["attention_factor"] = rope["attention_factor"]
+    elif factor is not None and factor != config.max_position_embeddings / trained:
+        scaling["attention_factor"] = sqrt(1 + log(max(factor, 1)) / log(trained))
+    if config.model_type != "phi3":
+        scaling = rope | scaling
+    return {"original_max_position_embeddings": trained, "rope_scaling": scaling}
 
 
 def _labels(result: Result) -> dict[str, Any]:

@@ -11,10 +11,11 @@ import yaml
 from distquant.base.files import write_json
 from distquant.config import LayoutOptions
 from distquant.model.source import Source
-from distquant.quant.plan import FP8, Plan
+from distquant.quant.plan import FLOAT_PLAN, FP8, W4, W8, Plan
 from distquant.store.result import Result
 from distquant.writers import Files
-from distquant.writers.common import copied_companions, language_model_only, portable_config
+from distquant.writers.common import copied_companions, language_model_only
+from distquant.writers.hf import labels
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.tensorrt_llm.float_layers import in_every_stage, spares_any
 from distquant.writers.tensorrt_llm.model_config import (
@@ -35,6 +36,7 @@ TOLERANCE = 2**-8  # int8-static and w4 keep a smoother's reciprocal in the mode
 
 _TOKENIZER = "tokenizer"
 _SERVE_OPTIONS = "serve.yaml"
+_USE_16_BITS = "run again with --dtype float16."
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -60,13 +62,16 @@ def files(result: Result, layout: LayoutOptions) -> Files:
         options = yaml.safe_dump({"kv_cache_config": {"max_attention_window": windows}})
         written[_SERVE_OPTIONS] = partial(Path.write_text, data=options)
     # The tokenizer has a folder of its own, since transformers reads `config.json` to load it.
-    written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=portable_config(source))
+    float_config = labels.model_config(Result(source, FLOAT_PLAN))
+    written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=float_config)
     return written | copied_companions(source, f"{_TOKENIZER}/")
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     source, plan = result.source, result.plan
-    engine = f"{folder.name}-engine"
+    if source.dtype_name == "float32" and plan.attention.scheme in (W8, W4):
+        return [f"TensorRT-LLM can't build `{plan.recipe}` in float32: {_USE_16_BITS}"]
+    engine = f"{folder.name.lstrip('-')}-engine"  # or it would pass for a flag
     build = ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", engine]
     build += ["--max_seq_len", str(max_positions(source))]
     if plan.attention.scheme == FP8 and getattr(source.config, "mlp_bias", False):
@@ -81,8 +86,8 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
     lines = [
         f"Build: {shlex.join(build)}",
         f"Serve: {shlex.join(serve)}",
-        "For TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: use the hf target, "
-        "which its PyTorch backend loads in FP8.",
+        "For TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: export to hf:fp8, "
+        "which says whether its PyTorch backend takes this model.",
     ]
     if attention_windows(source):
         lines.append(f"An engine has no sliding window of its own: {_SERVE_OPTIONS} sets it.")
@@ -92,7 +97,7 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
             f"{len(plan.float_layers)} layers in all."
         )
     if source.dtype_name == "float32" and plan.attention.weight:
-        lines.append("Its quantized kernels want 16 bits: run again with --dtype float16.")
+        lines.append(f"Its quantized kernels want 16 bits: {_USE_16_BITS}")
     return lines + language_model_only(source)
 
 

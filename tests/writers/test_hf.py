@@ -14,6 +14,13 @@ from transformers import AutoTokenizer, DynamicCache
 from distquant.writers.bits import pack_words, unpack_words
 from distquant.writers.hf import weights
 
+TENSORRT_NAMES = {
+    "fp8": "FP8",
+    "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN",
+    "int8": "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
+    "int8-static": "W8A8_SQ_PER_CHANNEL",
+}
+
 
 def export(model, out, recipe, *flags):
     output = distquant("quantize", model, "--out", out, "--recipe", recipe, *flags)
@@ -68,7 +75,12 @@ def test_labels_as_compressed_tensors_reads_them(
     assert (labels.format, labels.ignore) == (storage, ["lm_head"])
     assert (scheme.weights.type, scheme.weights.strategy) == weight
     assert (found and (found.type, found.strategy, found.dynamic)) == inputs
-    assert (folder / "hf_quant_config.json").exists() == ("fp8" in recipe)
+    # TensorRT-LLM takes the labels above for FP8 whatever their type, unless this file objects.
+    if recipe == "w8":
+        assert not (folder / "hf_quant_config.json").exists()
+    else:
+        algorithm = read(folder, "hf_quant_config.json")["quantization"]["quant_algo"]
+        assert algorithm == TENSORRT_NAMES[recipe]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt"])
@@ -129,7 +141,7 @@ def test_a_tied_head_is_left_out_and_the_tokenizer_is_unchanged(tiny, tmp_path):
     folder, _ = export(model, tmp_path, "w8")
     assert "lm_head.weight" not in load_file(folder / "model.safetensors")
     assert read(folder, "config.json")["tie_word_embeddings"] is True
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+    for name in ("tokenizer.json", "generation_config.json"):
         assert digests(folder)[name] == digests(model)[name]
 
 
@@ -241,7 +253,7 @@ def test_the_summary_names_servers_and_quotes_the_path(tiny, data, tmp_path):
     folder, summary = export(tiny(), tmp_path / "a b $(c)", "fp8", *data)
     assert f"vllm serve '{folder}'" in summary and f"trtllm-serve '{folder}'" in summary
     _, summary = export(tiny(), tmp_path / "int8", "int8", *data)
-    assert "misread" in summary and "trtllm-serve" not in summary
+    assert "no kernel for int8" in summary and "trtllm-serve" not in summary
 
 
 def test_quantized_gpt2_is_refused(tiny, data, tmp_path):

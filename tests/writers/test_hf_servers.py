@@ -12,6 +12,8 @@ from distquant.store.result import Result
 from distquant.writers.hf.servers import describe_servers
 
 SERVERS = {"transformers", "vLLM", "SGLang", "TensorRT-LLM"}
+UNTIED = {"tie_word_embeddings": False}
+PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 
 
 def summary(model, plan):
@@ -28,8 +30,14 @@ def refusing(lines):
     [
         ("gemma", "fp8", "fp8", {"SGLang", "TensorRT-LLM"}),
         ("gemma2", "fp8", "fp8", {"TensorRT-LLM"}),
-        ("gemma3", "fp8", "fp8", set()),
-        ("phi3", "fp8-dynamic", None, set()),
+        ("gemma3", "fp8", None, set()),
+        ("gemma3", "fp8", "fp8", {"TensorRT-LLM"}),
+        ("phi3", "float", None, set()),
+        ("phi3", "fp8-dynamic", None, {"TensorRT-LLM"}),
+        ("llama", "int8", "int8", SERVERS - {"transformers"}),
+        ("qwen3", "fp8", "fp8", {"SGLang", "TensorRT-LLM"}),
+        ("falcon-7b", "fp8", "fp8", SERVERS - {"vLLM"}),
+        ("gpt2", "float", None, SERVERS - {"transformers"}),
         ("opt-350m", "w8", None, {"TensorRT-LLM"}),
         ("bloom", "fp8", None, SERVERS - {"transformers"}),
         ("bloom", "int8", None, {"SGLang", "TensorRT-LLM"}),
@@ -37,7 +45,7 @@ def refusing(lines):
         ("mixtral", "fp8-dynamic", None, {"TensorRT-LLM"}),
         ("mixtral", "int8", None, SERVERS - {"vLLM"}),
         ("qwen3_moe", "int8-static", None, SERVERS),
-        ("qwen3_moe", "float", "fp8", {"transformers", "TensorRT-LLM"}),
+        ("qwen3_moe", "float", "fp8", SERVERS - {"vLLM"}),
     ],
 )
 def test_only_servers_that_take_it_get_a_command(name, recipe, cache, others, tiny):
@@ -45,11 +53,32 @@ def test_only_servers_that_take_it_get_a_command(name, recipe, cache, others, ti
     assert lines.keys() == SERVERS and refusing(lines) == others
 
 
-def test_silent_misreadings_are_named(tiny):
-    lines = summary(tiny("gemma2", tie_word_embeddings=False), recipe_plan("fp8"))
-    assert lines["SGLang"].startswith("DO NOT USE") and "vLLM" in refusing(lines)
-    lines = summary(tiny("mixtral", sliding_window=16), recipe_plan("fp8", kv_cache="fp8"))
-    assert "at scale 1" in lines["SGLang"] and "past 16 tokens" in lines["SGLang"]
+@pytest.mark.parametrize(
+    ("name", "changes", "others", "reason"),
+    [
+        ("gemma2", UNTIED, SERVERS - {"transformers"}, "own head"),
+        ("gemma3_text", UNTIED, {"SGLang"}, "own head"),
+        ("gpt2", PLAIN_GPT2 | UNTIED, {"SGLang", "TensorRT-LLM"}, "own head"),
+        ("mixtral", {"tie_word_embeddings": True}, {"SGLang"}, "tied head"),
+        ("mistral", {}, {"SGLang"}, "past 16 tokens"),
+        ("mixtral", {"sliding_window": 16}, {"SGLang"}, "past 16 tokens"),
+        ("phi3", {"sliding_window": 16}, {"SGLang", "TensorRT-LLM"}, "past 16 tokens"),
+        ("qwen2", {}, {"SGLang", "TensorRT-LLM"}, "past 16 tokens"),
+        ("qwen3", {"hidden_act": "gelu"}, SERVERS - {"transformers"}, "`hidden_act` silu"),
+        ("llama", {"sliding_window": 16}, {"vLLM"}, "FOLDER"),
+        # Windows that no token ever slides out of.
+        ("mistral", {"sliding_window": 256}, set(), "FOLDER"),
+        ("qwen2", {"max_window_layers": 3}, set(), "FOLDER"),
+        ("gpt2", PLAIN_GPT2, {"TensorRT-LLM"}, "FOLDER"),
+    ],
+)
+def test_a_server_that_would_run_another_model_gets_no_command(name, changes, others, reason, tiny):
+    lines = summary(tiny(name, **changes), recipe_plan("float"))
+    assert refusing(lines) == others and reason in lines["SGLang"]
+
+
+def test_sglang_is_offered_kv_scales_only_in_a_release_that_reads_them(tiny):
+    assert "1.0.1 or later" in summary(tiny(), recipe_plan("fp8", kv_cache="fp8"))["SGLang"]
 
 
 def test_transformers_takes_no_float_experts_beside_labels(tiny):

@@ -1,4 +1,5 @@
-"""Which servers take an hf export, as read from their loaders' source (see docs/targets/hf.md)."""
+"""Which servers take an hf export (see docs/targets/hf.md). vLLM's part is tested, and the others
+were read in their loaders' source. A server that would run another model gets no command."""
 
 import shlex
 from collections.abc import Iterator
@@ -24,12 +25,29 @@ _SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
 # The group sizes that each server's CUDA kernels take.
 _VLLM_GROUPS = (32, 64, 128, 256)
 _SGLANG_GROUPS = (32, 64, 128)
-_ENGINE = "for trtllm-build, export to tensorrt-llm"
+_NO_CACHE = "leave out --kv-cache"
+_ENGINE = "for the trtllm-build of releases up to 1.2, export to tensorrt-llm"
+# Family -> the settings that a server's own model code fixes. It refuses or ignores other values.
+_Fixed = dict[str, dict[str, object]]
+_SILU: dict[str, object] = {"hidden_act": "silu"}
+_GPT2: dict[str, object] = {
+    "scale_attn_by_inverse_layer_idx": False,
+    "reorder_and_upcast_attn": False,
+    "scale_attn_weights": True,
+}
+_VLLM_FIXES: _Fixed = dict.fromkeys(("mistral", "mixtral", "qwen3", "qwen3_moe"), _SILU) | {
+    "gpt2": _GPT2,
+    "falcon": {"activation": "gelu"},
+    "gemma2": {"hidden_activation": "gelu_pytorch_tanh"},
+}
+_TENSORRT_FIXES: _Fixed = dict.fromkeys(set(_TENSORRT_FAMILIES) - {"gemma3_text"}, _SILU)
+_SGLANG_FIXES: _Fixed = _VLLM_FIXES | _TENSORRT_FIXES
+_SGLANG_FIXES["gpt2"] = _GPT2 | {"activation_function": "gelu_new"}
 
 
 @dataclass(frozen=True)
 class _Obstacle:
-    """Why a server can't be used. A plain string is a remark on one that can."""
+    """Why a server can't be used. A plain string is a remark on one that runs the same model."""
 
     reason: str
 
@@ -74,11 +92,18 @@ def _transformers(plan: Plan, source: Source) -> _Findings:
         if plan.feed_forward.input:
             yield "leaves the experts' inputs unrounded"
     if plan.kv_cache and source.arch.model_type in ("falcon", "bloom"):
-        yield "ignores the KV scales"
+        yield _Obstacle(f"would ignore this family's KV scales; {_NO_CACHE}")
 
 
 def _vllm(plan: Plan, source: Source) -> _Findings:
     family, inputs = source.arch.model_type, plan.attention.input
+    yield from _fixed_settings(source, _VLLM_FIXES)
+    if family == "falcon" and source.arch.intermediate_size != 4 * source.arch.hidden_size:
+        yield _Obstacle("has no Falcon with an `ffn_hidden_size` other than 4 times its width")
+    if family == "qwen3" and len(set(source.config.layer_types)) > 1:
+        yield _Obstacle("would ignore a sliding window that only some of a Qwen3's layers have")
+    if not _has_windows(source) and _short_window(source):
+        yield _Obstacle("would apply a `sliding_window` that this family lacks; remove that key")
     if family == "falcon" and plan.attention.weight and not inputs:
         yield _Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
     # vLLM reorders every tensor of BLOOM's fused layer by head, even a single scale or a shape.
@@ -97,23 +122,26 @@ def _sglang(plan: Plan, source: Source) -> _Findings:
     family, experts = source.arch.model_type, source.arch.experts
     if family in _SGLANG_LACKS:
         yield _Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
+    yield from _fixed_settings(source, _SGLANG_FIXES)
     yield from _dense_blocks(source)
     if experts and plan.attention.scheme in (INT8, INT8_STATIC):
         yield _Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")
     if plan.attention.scheme == INT8_STATIC:
         yield _Obstacle("fails to load static INT8; use --recipe int8")
     yield from _groups(plan, _SGLANG_GROUPS)
-    if family.startswith("gemma") and not source.tied:
-        yield _Obstacle("DO NOT USE: it would skip this Gemma's own head, with no error")
+    if family.startswith(("gemma", "gpt2")) and not source.tied:
+        yield _Obstacle("DO NOT USE: it would skip this model's own head, with no error")
     if experts and source.tied:
         yield _Obstacle("DO NOT USE: it would leave this model's tied head unset, with no error")
     if plan.kv_cache and family == "gemma":
-        yield _Obstacle("fails to load the first Gemma's KV scales; leave out --kv-cache")
+        yield _Obstacle(f"fails to load the first Gemma's KV scales; {_NO_CACHE}")
     if plan.kv_cache == "int8":
-        yield "ignores the INT8 KV cache"
-    elif plan.kv_cache and family in _SGLANG_DROPS_KV_SCALES:
-        yield "drops this family's KV scales, and runs the cache at scale 1"
-    if family in ("mistral", "mixtral", "phi3"):
+        yield _Obstacle(f"would ignore an INT8 KV cache; {_NO_CACHE}")
+    if plan.kv_cache and family in _SGLANG_DROPS_KV_SCALES:
+        yield _Obstacle(f"would run this family's KV cache at scale 1; {_NO_CACHE}")
+    if plan.kv_cache:
+        yield "needs release 1.0.1 or later, for the KV scales"
+    if family not in ("gemma2", "gemma3_text"):
         yield from _ignored_window(source)
 
 
@@ -121,25 +149,30 @@ def _tensorrt(plan: Plan, source: Source) -> _Findings:
     family, experts = source.arch.model_type, source.arch.experts
     if family not in _TENSORRT_FAMILIES:
         yield _Obstacle(f"its PyTorch backend lacks this family; {_ENGINE}")
+    yield from _fixed_settings(source, _TENSORRT_FIXES)
     yield from _dense_blocks(source)
     if experts and plan.attention.scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
         yield _Obstacle(f"has no kernel for experts in {plan.recipe}; use --recipe fp8")
-    if plan.attention.scheme == INT8:
-        yield _Obstacle(f"DO NOT USE: it would misread these INT8 weights as FP8; {_ENGINE}")
-    if plan.attention.scheme in (INT8_STATIC, W8, W4) or (
-        plan.attention.scheme == FLOAT and plan.kv_cache
-    ):
+    if plan.attention.scheme in (INT8, INT8_STATIC):
+        yield _Obstacle(f"its PyTorch backend has no kernel for {plan.recipe}; {_ENGINE}")
+    if plan.attention.scheme in (W8, W4) or (plan.attention.scheme == FLOAT and plan.kv_cache):
         yield _Obstacle(f"refuses these labels; {_ENGINE}")
     if plan.attention.scheme == FP8_DYNAMIC:
         yield "releases up to 1.2 may reject the scales' shape"
     if family == "phi3" and plan.attention.weight:
-        yield "early releases drop the scales of Phi-3's fused layers"
-    if family == "phi3":
+        yield _Obstacle(f"some releases would drop the scales of Phi-3's fused layers; {_ENGINE}")
+    if family not in ("mistral", "mixtral", "gemma3_text"):
         yield from _ignored_window(source)
     if plan.kv_cache:
-        yield "ignores the KV scales"
+        yield _Obstacle(f"would ignore the KV scales; {_NO_CACHE}, or {_ENGINE}")
     if source.dtype_name == "float32":
         yield "wants a 16-bit --dtype"
+
+
+def _fixed_settings(source: Source, fixes: _Fixed) -> _Findings:
+    for key, fixed in fixes.get(source.arch.model_type, {}).items():
+        if (value := getattr(source.config, key)) != fixed:
+            yield _Obstacle(f"has this family only with `{key}` {fixed}, and not {value}")
 
 
 def _dense_blocks(source: Source) -> _Findings:
@@ -153,7 +186,19 @@ def _groups(plan: Plan, sizes: tuple[int, ...]) -> _Findings:
         yield _Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
 
 
+def _has_windows(source: Source) -> bool:
+    """A config of any other family may still hold the key, which its attention never reads."""
+    return hasattr(type(source.config), "sliding_window")
+
+
+def _short_window(source: Source) -> int | None:
+    """The config's window, if a token can slide out of it in any layer."""
+    window = getattr(source.config, "sliding_window", None)
+    kinds = getattr(source.config, "layer_types", None) or ["sliding_attention"]
+    slides = window and window < source.arch.max_positions and "sliding_attention" in kinds
+    return window if slides else None
+
+
 def _ignored_window(source: Source) -> _Findings:
-    window = source.config.sliding_window
-    if window and window < source.arch.max_positions:
-        yield f"ignores the sliding window, so it differs past {window} tokens"
+    if _has_windows(source) and (window := _short_window(source)):
+        yield _Obstacle(f"would ignore the sliding window, and differ past {window} tokens")

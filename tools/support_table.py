@@ -20,7 +20,9 @@ from distquant.errors import UserError
 from distquant.model.families import FAMILIES
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
-from distquant.quant.plan import RECIPES
+from distquant.quant.plan import RECIPES, Plan
+from distquant.store.result import Result
+from distquant.writers.hf.servers import describe_servers
 from distquant.writers.request import plan_export
 
 _FALCON_RW = {"multi_query": False, "hidden_size": 2048, "num_attention_heads": 32}
@@ -155,6 +157,30 @@ EVIDENCE = (
     ),
 )
 
+_ALL = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
+# What tests/writers/test_hf_vllm.py runs in vLLM: it takes its cases from here.
+VLLM_RUNS: dict[str, tuple[str, ...]] = {
+    "llama": _ALL,
+    "mixtral": tuple(recipe for recipe in _ALL if recipe != "int8-static"),
+    **dict.fromkeys(("mistral", "qwen2", "qwen3", "qwen3_moe", *_GEMMAS, "phi3"), ("fp8",)),
+    **dict.fromkeys(("opt", "opt-350m", "gptj", *VARIANTS["falcon"]), ("fp8",)),
+    "bloom": ("fp8-dynamic",),
+    "gpt2": ("float",),
+}
+
+_VLLM_NOTES = """\
+| Cell | Means |
+|---|---|
+| **kernels** | Run by vLLM's own kernels, on a CPU |
+| stand-in | Loaded by vLLM, with stand-in arithmetic where it has no kernel for that CPU |
+| not run | It gets a command, but this pair is in no test |
+| no | vLLM can't take it, and it gets no command |
+
+In `test_vllm_gives_the_logits_of_each_family_and_recipe`, vLLM 0.35 loads every parameter and \
+gives the logits of transformers or `eval`. [The target's page](targets/hf.md#what-is-proven) has the \
+limits and the other cases. An FP8 KV cache always has a stand-in.
+"""
+
 _DEVICES = {
     "hf": "vLLM, SGLang or TensorRT-LLM on a GPU",
     "tensorrt-llm": "TensorRT-LLM, on any GPU",
@@ -188,7 +214,14 @@ A row stands for a model of realistic widths, with default options. Biases, rope
 def page() -> str:
     with TemporaryDirectory() as scratch:
         sources = dict(_sources(Path(scratch)))
-        return "\n".join([_INTRODUCTION, *(_section(target, sources) for target in TARGETS)])
+        sections = {target: _section(target, sources) for target in TARGETS}
+        sections["hf"] += "\n" + _vllm_section(sources)
+        return "\n".join([_INTRODUCTION, *sections.values()])
+
+
+def needs_stand_in(plan: Plan, source: Source) -> bool:
+    """With AVX2, vLLM has kernels for float layers, and for dense ones with rounded inputs."""
+    return bool(plan.attention.weight) and bool(source.arch.experts or not plan.attention.input)
 
 
 def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
@@ -203,10 +236,15 @@ def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
             yield row, open_source(locate(str(scratch / row)), weights=False)
 
 
-def _cell(target: str, recipe: str, row: str, source: Source) -> str:
+def _plan(target: str, recipe: str, source: Source) -> Plan | None:
     try:
-        plan = plan_export(f"{target}:{recipe}", NumberOptions(), LayoutOptions(), source).plan
+        return plan_export(f"{target}:{recipe}", NumberOptions(), LayoutOptions(), source).plan
     except UserError:
+        return None
+
+
+def _cell(target: str, recipe: str, row: str, source: Source) -> str:
+    if (plan := _plan(target, recipe, source)) is None:
         return "-"
     if plan.recipe != recipe:
         return f"as `{plan.recipe}`"
@@ -231,13 +269,33 @@ def _section(target: str, sources: dict[str, Source]) -> str:
     if not rows:
         raise UserError(f"The {target} target refuses everything. Install its extra.")
     recipes = [recipe for recipe in RECIPES if any(recipe in taken[row] for row in rows)]
-    table = [["Family", *(f"`{recipe}`" for recipe in recipes)], ["---"] * (len(recipes) + 1)]
-    table += [[row, *(cells[row][recipe] for recipe in recipes)] for row in rows]
-    lines = [f"## [{target}](targets/{target}.md)", ""]
-    lines += [*(f"| {' | '.join(line)} |" for line in table), ""]
+    lines = [f"## [{target}](targets/{target}.md)", "", *_table(cells, rows, recipes), ""]
     lines += [f"- `{e.test}`: {e.claim}." for e in EVIDENCE if e.target == target]
     lines.append(f"- Never run on the device: {_DEVICES.get(target, 'any')}.")
     return "\n".join(lines) + "\n"
+
+
+def _vllm_cell(recipe: str, row: str, source: Source) -> str:
+    if (plan := _plan("hf", recipe, source)) is None:
+        return "-"
+    if not any("vllm serve" in line for line in describe_servers(Result(source, plan), Path())):
+        return "no"
+    if recipe not in VLLM_RUNS.get(row, ()):
+        return "not run"
+    return "stand-in" if needs_stand_in(plan, source) else "**kernels**"
+
+
+def _vllm_section(sources: dict[str, Source]) -> str:
+    rows = [row for row in sources if "," not in row]
+    cells = {row: {each: _vllm_cell(each, row, sources[row]) for each in RECIPES} for row in rows}
+    recipes = [recipe for recipe in RECIPES if any(cells[row][recipe] != "-" for row in rows)]
+    return "\n".join(["### In vLLM", "", *_table(cells, rows, recipes), "", _VLLM_NOTES])
+
+
+def _table(cells: dict[str, dict[str, str]], rows: list[str], recipes: list[str]) -> list[str]:
+    table = [["Family", *(f"`{recipe}`" for recipe in recipes)], ["---"] * (len(recipes) + 1)]
+    table += [[row, *(cells[row][recipe] for recipe in recipes)] for row in rows]
+    return [f"| {' | '.join(line)} |" for line in table]
 
 
 if __name__ == "__main__":

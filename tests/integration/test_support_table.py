@@ -8,7 +8,7 @@ from distquant.config import TARGETS
 from distquant.model.families import FAMILIES, LLAMA
 from distquant.quant.plan import RECIPES
 from tools import support_table
-from tools.support_table import EVIDENCE, VARIANTS
+from tools.support_table import EVIDENCE, VARIANTS, VLLM_RUNS
 
 
 def test_the_page_is_up_to_date():
@@ -27,6 +27,7 @@ def test_evidence_names_a_test_that_exists(evidence):
 def test_every_family_has_the_test_model_that_its_claims_rest_on():
     rows = {row for family in FAMILIES for row in VARIANTS.get(family, [family]) if "," not in row}
     assert rows <= models.CONFIGS.keys()
+    assert rows <= VLLM_RUNS.keys(), "each family runs in vLLM once"
 
 
 @pytest.mark.parametrize("target", TARGETS)

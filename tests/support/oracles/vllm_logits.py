@@ -1,0 +1,109 @@
+"""Runs exports in vLLM's engine. Each line of input is `[FOLDER, PROMPTS, ANSWER_FILE]` in JSON,
+and a line of output follows once that file is written."""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+# conda-forge's oneDNN needs a newer libstdc++ than the system's, which torch would load first.
+ctypes.CDLL(f"{sys.prefix}/dnnl/lib/libstdc++.so.6", ctypes.RTLD_GLOBAL)
+
+import torch  # noqa: E402
+from vllm import LLM, SamplingParams  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
+from vllm_stand_ins import USED, add_stand_ins  # noqa: E402
+
+TIMEOUT = 600
+LONGEST = 64
+
+
+def loaded_scales(model):
+    """Those that calibration found. FP8 hides a wrong one, if it is off by a power of two."""
+    scales = set()
+    for module in model.modules():
+        for name in ("input_scale", "w13_input_scale", "w2_input_scale"):
+            if isinstance(scale := getattr(module, name, None), torch.Tensor):
+                scales |= set(scale.flatten().tolist())
+        if "cache" in USED and hasattr(module, "_k_scale_float"):
+            scales |= {module._k_scale_float, module._v_scale_float}
+    return sorted(scales)
+
+
+def run(folder, prompts):
+    engine = LLM(
+        folder,
+        dtype="float32",
+        enforce_eager=True,
+        max_model_len=LONGEST,
+        max_num_seqs=1,
+        max_num_batched_tokens=LONGEST,
+        kv_cache_memory_bytes=8 << 20,
+        gpu_memory_utilization=0.05,
+        enable_prefix_caching=False,
+        distributed_executor_backend="uni",
+        # Fails on any parameter that the files leave unset. It is off for quantized models.
+        model_loader_extra_config={"enable_weights_track": True},
+    )
+    (model,) = engine.apply_model(lambda model: model)
+    seen, compute = [], model.compute_logits
+
+    def record(*args, **kwargs):
+        seen.append(compute(*args, **kwargs))
+        return seen[-1].clone()
+
+    model.compute_logits, logits = record, []
+    for prompt in prompts:
+        seen.clear()
+        settings = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+        (result,) = engine.generate({"prompt_token_ids": prompt}, settings, use_tqdm=False)
+        logits.append(max(seen, key=len)[: len(prompt) - 1])
+        # What a user is told must come from the logits that we took.
+        steps = zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+        told = torch.tensor([step[token].logprob for step, token in steps])
+        taken = logits[-1].log_softmax(-1)[range(len(told)), prompt[1:]]
+        torch.testing.assert_close(told, taken, rtol=0, atol=1e-4)
+    return {
+        "logits": torch.stack(logits),
+        "stand_ins": sorted(USED),
+        "scales": loaded_scales(model),
+    }
+
+
+def answer(folder, prompts, path):
+    signal.alarm(TIMEOUT)
+    try:
+        result = run(folder, prompts)
+    except BaseException:
+        result = {"error": traceback.format_exc()}
+    torch.save(result, path)
+
+
+def main():
+    done = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # vLLM logs to stdout
+    registry._run_in_subprocess = lambda inspect: inspect()  # or each family imports vLLM again
+    add_stand_ins()
+    for line in sys.stdin:
+        folder, prompts, path = json.loads(line)
+        modules = Path(f"{path}.modules")
+        gc.freeze()
+        if not (child := os.fork()):  # an engine leaves global state behind
+            answer(folder, prompts, path)
+            modules.write_text(" ".join(sys.modules))
+            os._exit(0)
+        status = os.waitpid(child, 0)[1]
+        print(os.waitstatus_to_exitcode(status), file=done, flush=True)
+        for name in modules.read_text().split() if status == 0 else ():
+            with suppress(Exception):  # so that the next child needn't import it
+                importlib.import_module(name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""vLLM for a CPU, built once, in an environment that also holds distquant's dependencies.
+
+The build needs g++, make, Python's headers and micromamba, on an x86 CPU with AVX2.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import torch
+from environments import HOME, ROOT
+
+RECIPE = Path(__file__).parent / "vllm_build"
+REQUIREMENTS = ROOT / "requirements" / "vllm.txt"
+ORACLE = Path(__file__).parent / "oracles" / "vllm_logits.py"
+SETTINGS = {
+    # No usage reports, no hub, and no look-up of this machine's outside address.
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # One process with one thread, which is safe to fork.
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+
+
+def key_of(*texts):
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:12]
+
+
+def uv_pip(folder, *arguments):
+    # uv resolves and unpacks these 200 packages several times faster than pip.
+    index = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+    command = [folder / "bin" / "python", "-m", "uv", "pip", *arguments, "-q"]
+    subprocess.run(command, cwd=folder, env=index | dict(os.environ), check=True)
+
+
+def build(folder, torch_pin):
+    if missing := [tool for tool in ("g++", "make", "micromamba") if not shutil.which(tool)]:
+        raise RuntimeError(f"Install {' and '.join(missing)}, which vLLM's build needs.")
+    subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+    # torch comes through pip, whose settings may point to a build without CUDA.
+    pip = [folder / "bin" / "python", "-m", "pip", "install", "-q", "--no-compile"]
+    subprocess.run([*pip, "uv", torch_pin], check=True)
+    subprocess.run(["bash", RECIPE / "build.sh"], cwd=folder, check=True)
+
+
+def install(folder, ours):
+    """One resolution of vLLM's requirements and ours, which fails if they can't live together."""
+    uv_pip(folder, "install", "-r", "source/requirements/common.txt", "-r", REQUIREMENTS, *ours)
+    uv_pip(folder, "uninstall", "triton")  # vLLM would use the one that comes for GPUs
+
+
+def vllm_python():
+    """The interpreter. A change of dependencies installs them again, but keeps the kernels."""
+    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    torch_pin = re.search(r"^torch==\S+", REQUIREMENTS.read_text(), re.MULTILINE)[0]
+    recipe = [file.read_text() for file in sorted(RECIPE.rglob("*")) if file.is_file()]
+    folder = HOME / f"vllm-{key_of(sys.version, torch_pin, *recipe)}"
+    built, installed = folder / "built", folder / "installed"
+    wanted = key_of(REQUIREMENTS.read_text(), *ours)
+    HOME.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(HOME / "vllm.lock"):
+        if not built.exists():
+            build(folder, torch_pin)
+            built.touch()
+        if not installed.exists() or installed.read_text() != wanted:
+            install(folder, ours)
+            installed.write_text(wanted)
+    return folder / "bin" / "python"
+
+
+class Refused(Exception):
+    """vLLM raised an error, and this holds its traceback."""
+
+
+@contextmanager
+def running_vllm(scratch):
+    """Gives `run(folder, prompts)`, whose answer holds `logits` for all but each prompt's last
+    token, the `stand_ins` that computed them, and the calibrated `scales` that vLLM loaded."""
+    env = os.environ | SETTINGS | {"VLLM_CACHE_ROOT": str(scratch)}
+    log, path = scratch / "vllm.log", scratch / "answer.pt"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen([vllm_python(), ORACLE], env=env, stderr=errors, **pipes) as oracle,
+    ):
+
+        def run(folder, prompts):
+            request = json.dumps([str(folder), prompts.tolist(), str(path)])
+            print(request, file=oracle.stdin, flush=True)
+            if (status := oracle.stdout.readline().strip()) != "0":
+                raise RuntimeError(f"vLLM ended with {status!r}: {log.read_text()[-4000:]}")
+            answer = torch.load(path)
+            if "error" in answer:
+                raise Refused(answer["error"])
+            return answer
+
+        yield run

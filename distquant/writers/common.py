@@ -16,11 +16,13 @@ from distquant.store.result import CHUNK_VALUES
 from distquant.writers import Files
 
 
-def check_scheme(target: str, plan: Plan, schemes: Collection[LayerFormat], hint: str = "") -> None:
+def check_scheme(
+    target: str, plan: Plan, schemes: Collection[LayerFormat], remedy: str = ""
+) -> None:
     """Refuse a plan whose layers the target has no label for."""
     if not {plan.attention.scheme, plan.feed_forward.scheme} <= {*schemes}:
-        choices = ", ".join(f"{target}:{SCHEME_NAMES[scheme]}" for scheme in schemes)
-        raise UserError(f"The {target} target has no `{plan.recipe}`. Use {choices}{hint}.")
+        remedy = remedy or f"Use one of {', '.join(SCHEME_NAMES[scheme] for scheme in schemes)}"
+        raise UserError(f"The {target} target has no `{plan.recipe}`. {remedy}.")
 
 
 def refuse_kv_cache(target: str, plan: Plan) -> None:

@@ -15,7 +15,6 @@ from distquant.writers import Files
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
-    SMOOTHED_FLOAT,
     block_tensors,
     check_model,
     outer_tensors,
@@ -28,7 +27,8 @@ LAYOUT = ("chunk_size",)
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta-chunks", plan, source)
-    check_scheme("meta-chunks", plan, [FLOAT], SMOOTHED_FLOAT)  # Tenstorrent's loader takes floats
+    remedy = "Tenstorrent's loader takes floats. Use meta-chunks:float, with --smooth all to smooth"
+    check_scheme("meta-chunks", plan, [FLOAT], remedy)
     return plan
 
 

@@ -192,7 +192,8 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
     distquant("quantize", tiny("mixtral"), "--out", tmp_path, *flags, *data)
     result = stored_result(tmp_path)
     for index in range(3):
-        before, after = result.source.block(index), result.block(index).floats()
+        before = result.arch.block(index).unstacked(result.source.block(index))
+        after = result.block(index).floats()
         scales = before["mlp_norm.weight"] / after["mlp_norm.weight"]
         assert (scales.max() > 2 * scales.min()) == (index != 1 or not spared)
         for role in ("router", *(f"expert{n}_{r}" for n in range(4) for r in ("gate", "up"))):

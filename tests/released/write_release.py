@@ -8,6 +8,7 @@ import json
 import os
 import random
 import shutil
+import string
 import subprocess
 import sys
 import tarfile
@@ -69,7 +70,7 @@ def write_inputs():
         tokenizer.save_pretrained(name)
     for name in ("text.txt", "other.txt"):
         pick = random.Random(name).choices
-        lines = ("".join(pick("abcdefghijklmnop  ", k=40)) for _ in range(8))
+        lines = ("".join(pick(string.ascii_letters + string.digits + "  ", k=40)) for _ in range(8))
         Path(name).write_text("\n".join(lines))
     Path("sweep.yaml").write_text(SWEEP)
 

@@ -106,7 +106,7 @@ def test_widths_that_no_group_divides_are_refused(tiny, tmp_path):
 def test_float_layers_and_fixed_groups(tiny, tmp_path):
     flags = ("--export", "mediapipe:w8", "--feed-forward-bits", 4, "--keep-float", "1.mlp.up_proj")
     output = distquant("quantize", tiny(), "--out", tmp_path, *flags)
-    assert "groups of 32, whatever --group-size says" in output.out
+    assert "groups of 32. For another size" in output.out
     (folder,) = (tmp_path / "exports").iterdir()
     types = {entry.name: entry.dtype for entry in mediapipe.contents(folder)}
     found = [types[f"blocks.1.{role}.weight"] for role in ("o", "gate", "up", "down")]

@@ -137,7 +137,7 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
 def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
     model, flags = tiny("falcon-rw"), ("--export", "mediapipe-bins:w4", "--alpha", 0.5)
     output = distquant("quantize", model, "--out", tmp_path, *flags, *data)
-    assert "won't combine" in output.out and "width 64, not 2048" in output.out
+    assert "won't combine" in output.out and "hidden_size 64, not 2048" in output.out
     folder = tmp_path / "exports/mediapipe-bins-w4"
     distquant("verify", folder)
     entries = {entry.name: entry for entry in mediapipe_bins.contents(folder)}

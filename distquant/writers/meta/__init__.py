@@ -25,7 +25,6 @@ from distquant.writers import Files
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
-    SMOOTHED_FLOAT,
     block_tensors,
     check_model,
     outer_tensors,
@@ -51,7 +50,8 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     if plan.attention.scheme in (FP8, FP8_DYNAMIC):
         plan = _fp8_plan(plan, source.arch)
     else:
-        check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), SMOOTHED_FLOAT)
+        remedy = f"Use meta:{_FP8}, or meta:float, with --smooth all for smoothed weights"
+        check_scheme("meta", plan, [FLOAT], remedy)
     if layout.meta_layout == "llama2" and (lack := _llama2_lacks(plan, source)):
         raise UserError(f"Meta's Llama 2 code has no {lack}. Use --meta-layout llama3.")
     return plan

@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 
 # Families are listed by name, since others have the same tensors and compute something else.
 _MODEL_TYPES = ("llama", "mistral", "qwen2")
-SMOOTHED_FLOAT = ", with --smooth all for smoothed float weights"
 
 
 def check_model(target: str, plan: Plan, source: Source) -> None:

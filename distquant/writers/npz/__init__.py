@@ -40,7 +40,7 @@ PICKLE = "quantized.pth"
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     _check_model(source)
-    check_scheme("npz", plan, [INT8_NPU], ": its files hold one INT8 scale for each matrix")
+    check_scheme("npz", plan, [INT8_NPU], "It has one INT8 scale a matrix. Use npz:int8-npu")
     refuse_kv_cache("npz", plan)
     if plan.float_layers:
         raise UserError(

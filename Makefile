@@ -3,14 +3,20 @@ BIN := .venv/bin
 # A file stays on one process, since its tests share a cluster or a run.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 export HF_HUB_DISABLE_TELEMETRY := 1
+# Or each process that a test starts compiles its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint benchmark gpu
+.PHONY: demo test packages quick lint benchmark gpu
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev
-	$(PYTEST) --durations=15
+test: .venv/.dev packages
+	$(PYTEST) --durations=15 $(ARGS)
+
+# As root on Debian, this installs Slurm and the other programs that some tests run.
+packages:
+	$(PYTHON) tests/support/needs.py
 
 quick: .venv/.dev
 	$(PYTEST) -m 'not slow and not gpu'

@@ -1,17 +1,23 @@
+"""xdist's main process loads this file too, and runs no test, so torch is imported on first use."""
+
 import functools
+import gc
 import json
 import os
 import signal
 
+import needs
+import pytest
+from hypothesis import settings
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
+os.environ["PATH"] = needs.PATH
 if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are running tests too
     os.environ["OMP_NUM_THREADS"] = "1"
 
-import models
-import pytest
-import torch
-from hypothesis import settings
+# torch and transformers make millions of lasting objects, which take seconds to scan for garbage.
+gc.set_threshold(200_000)
 
 # A run in the background inherits an ignored SIGINT, and would hand that on to the jobs it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -19,15 +25,61 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+LONGEST_FILES = ("test_slurm_cluster", "test_ray_job", "test_cluster", "test_private_ray")
+LACKS = "this machine lacks "
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-needs", action="store_true", help="fail a test whose `needs` are not met"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    """Long files start first and quick ones last, so that the processes end together."""
+    with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
+
+    def turn(item):
+        if item.path.stem in LONGEST_FILES:
+            return LONGEST_FILES.index(item.path.stem)
+        return len(LONGEST_FILES) + (item.path not in with_slow_tests)
+
+    items.sort(key=turn)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python scan every object several times on their way out
+
+
+def pytest_runtest_setup(item):
+    names = [name for mark in item.iter_markers("needs") for name in mark.args]
+    if lacks := [lack for name in names for lack in needs.lacking(name)]:
+        stop = pytest.fail if item.config.getoption("require_needs") else pytest.skip
+        stop(LACKS + ", ".join(lacks))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
+    if lists := [reason.partition(LACKS)[2] for reason in reasons if LACKS in reason]:
+        lacks = ", ".join(sorted(set(", ".join(lists).split(", "))))
+        terminalreporter.write_line(f"Skipped {len(lists)} test(s): {LACKS}{lacks}.", yellow=True)
+
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch
+
     torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("llama", num_hidden_layers=4)` is the folder of such a model. Don't change it."""
+    import models
 
     @functools.cache
     def folder(name="llama", **overrides):
@@ -38,6 +90,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
+    import models
+
     path = tmp_path_factory.mktemp("text") / "text.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in models.TEXTS))
     return path

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import hub_standin
 import models
 import pytest
-from jobs import apart, forked_jobs
+from jobs import forked_jobs
+from needs import apart
 from ray_cluster import empty_cluster
 from ring_case import (
     BLOCKS,
@@ -20,8 +21,9 @@ from ring_case import (
     snapshot_dropped,
     with_overflow,
 )
+from warm_workers import warm_workers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("mounts")]
 
 HEAD, FAR = socket.gethostname(), "far-node"
 HUB_ID = "tests/sharded"
@@ -46,24 +48,24 @@ def site(tmp_path_factory, text_file):
         model, max_shard_size="100kB"
     )
     models.tokenizer().save_pretrained(model)
-    (tmp / "sitecustomize.py").write_text(DEADLY_BLOCK)
     (tmp / "hosts").write_text(f"127.0.0.1 localhost {HEAD} {FAR}\n")
     far_prefix = apart(
         ("mount", "-t", "tmpfs", "far", near),
         ("mount", "--bind", tmp / "hosts", "/etc/hosts"),  # so that no name server is asked
         ("hostname", FAR),
     )
+    far_cache, far_tmp = tmp / "far-cache", tmp_path_factory.mktemp("far-tmp")
+    far_own = {"HF_TOKEN": FAR_TOKEN, "TMPDIR": str(far_tmp)}
     with (
         hub_standin.serve({HUB_ID: hub_standin.model_repository(model)}) as hub,
+        warm_workers((), DEADLY_BLOCK, **hub.environment(near / "cache")) as head,
+        warm_workers(far_prefix, DEADLY_BLOCK, **hub.environment(far_cache), **far_own) as far,
         empty_cluster(tmp) as cluster,
         forked_jobs(
             tmp, HF_TOKEN=DRIVER_TOKEN, **hub.environment(near / "cache"), **cluster.variables
         ) as jobs,
     ):
-        hook, far_cache = {"PYTHONPATH": str(tmp)}, tmp / "far-cache"
-        cluster.add_node(gpus=1, **hub.environment(near / "cache"), **hook)
-        (far_tmp := tmp / "far-tmp").mkdir()
-        far = {"HF_TOKEN": FAR_TOKEN, "TMPDIR": str(far_tmp), **hub.environment(far_cache), **hook}
+        cluster.add_node(gpus=1, **head)
         cluster.add_node(gpus=2, prefix=far_prefix, **far)
         reference, ray = tmp / "reference", ("--ray", cluster.address)
         jobs.run(*quantize(model, text_file, reference))

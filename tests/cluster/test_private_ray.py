@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import needs
 import psutil
 import pytest
 from helpers import ROOT
@@ -52,11 +53,7 @@ def strace(log):
 
 def without_network():
     """A prefix that leaves a command only loopback, where this machine allows that."""
-    for flags in ("-n", "-rn"):
-        prefix = ["unshare", flags, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
+    return [] if needs.lacking("loopback") else needs.ONLY_LOOPBACK
 
 
 def traced_hosts(log):
@@ -82,6 +79,7 @@ def test_importing_the_module_does_not_import_ray():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+@pytest.mark.needs("strace")
 def test_private_ray_stays_on_loopback(user, tmp_path):
     """Also proves that the Ray internals we patch exist: a patch of a missing name raises."""
     log = tmp_path / "trace"
@@ -169,6 +167,7 @@ def test_existing_ray_refuses_a_driver_that_cannot_work_there(user, cluster):
     assert "not a node" in no_node
 
 
+@pytest.mark.needs("strace")
 def test_joining_by_a_loopback_address_stays_on_loopback(user, tmp_path):
     log = tmp_path / "trace"
     nodes = drive(user, "existing_under", str(tmp_path), *strace(log), under=without_network())

@@ -1,8 +1,9 @@
-"""Jobs on real Slurm with two nodes. One cluster runs them all: see slurm_jobs.py. Needs root."""
+"""Jobs on real Slurm with two nodes. One cluster runs them all: see slurm_jobs.py."""
 
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,11 +12,12 @@ from pathlib import Path
 import pytest
 import slurm_jobs
 from helpers import ROOT, digests, distquant_process
+from needs import apart
 from slurm_jobs import AWKWARD, AWKWARD_RUN, INTERFACE_IP
 
 from distquant.cluster import session
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("slurm", "mounts")]
 
 HUB_TOKEN = "hf_" + "made0up" * 5
 BLOCKS = 24
@@ -43,7 +45,7 @@ def seen(folder, job):
         **session.LOOPBACK_ONLY,
         "HOME": str(folder / "home"),
         "TMPDIR": str(folder / "t"),
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "OMP_NUM_THREADS": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_TOKEN": HUB_TOKEN,
@@ -52,7 +54,11 @@ def seen(folder, job):
         "NODE_GPUS": str(slurm_jobs.GPUS_PER_NODE),
     }
     cluster = ["bash", ROOT / "tests/support/slurm-up.sh", "run", folder / "slurm", "2"]
-    command = [*cluster, sys.executable, slurm_jobs.__file__, folder / "work", *job]
+    # The test cluster listens wherever the host's name resolves to, which has to be loopback.
+    host = socket.gethostname()
+    (folder / "hosts").write_text(f"127.0.0.1 localhost {host} {host.partition('.')[0]}\n")
+    on_loopback = apart(("mount", "--bind", folder / "hosts", "/etc/hosts"))
+    command = [*on_loopback, *cluster, sys.executable, slurm_jobs.__file__, folder / "work", *job]
     done = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=1200
     )

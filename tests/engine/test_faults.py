@@ -10,7 +10,8 @@ from contextlib import ExitStack
 import hub_standin
 import pytest
 from helpers import refusal
-from jobs import apart, forked_jobs
+from jobs import forked_jobs
+from needs import apart, lacking
 from ring_case import assert_same_run, quantize, snapshot_dropped
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,8 @@ def small_disk(tmp_path_factory):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, small_disk):
     mount = ("mount", "-t", "tmpfs", "-o", "size=16m", "small", small_disk)
-    with forked_jobs(tmp_path_factory.mktemp("jobs"), apart(mount)) as jobs:
+    prefix = () if lacking("mounts") else apart(mount)
+    with forked_jobs(tmp_path_factory.mktemp("jobs"), prefix) as jobs:
         yield jobs
 
 
@@ -94,6 +96,7 @@ def test_an_export_whose_job_died_before_listing_it_can_be_repaired(
     assert_same_run(out, reference)
 
 
+@pytest.mark.needs("mounts")
 def test_a_full_disk_and_a_rerun(jobs, command, reference, operations, small_disk):
     filler = jobs.as_they_see(small_disk / "filler")
     for point in some_points(operations, seed=2, each=1, kinds=("open",)):

@@ -34,7 +34,10 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize(("origin", "workers"), [(built_wheel, 2), (git_url, 1)])
+@pytest.mark.parametrize(
+    ("origin", "workers"),
+    [(built_wheel, 2), pytest.param(git_url, 1, marks=pytest.mark.needs("git"))],
+)
 def test_an_installed_copy_quantizes(origin, workers, tiny, data, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)

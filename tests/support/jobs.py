@@ -8,7 +8,6 @@ import importlib
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -26,13 +25,6 @@ _IMPORTS = (
     "distquant.writers.tensorrt_llm",
     "transformers.models.llama.modeling_llama",
 )
-
-
-def apart(*set_up):
-    """A prefix that runs a command with mounts and a host name of its own, after `set_up`."""
-    script = " && ".join([*(shlex.join(map(str, words)) for words in set_up), 'exec "$@"'])
-    user = ["--map-root-user"] if os.geteuid() else []
-    return ["unshare", *user, "--mount", "--uts", "sh", "-c", script, "sh"]
 
 
 class Job:

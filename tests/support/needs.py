@@ -1,0 +1,93 @@
+"""What some tests need of the system. They name it with `@pytest.mark.needs("strace")`.
+
+Run as a script, this installs the Debian packages that are missing, if it can.
+"""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+
+PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+PACKAGES = {
+    "git": "git",
+    "hostname": "hostname",
+    "ip": "iproute2",
+    "mount": "mount",
+    "munged": "munge",
+    "sbatch": "slurm-wlm",
+    "setpriv": "util-linux",
+    "slurmctld": "slurm-wlm",
+    "slurmd": "slurm-wlm",
+    "strace": "strace",
+    "unshare": "util-linux",
+}
+
+
+def apart(*set_up, namespaces=("--mount", "--uts")):
+    """A prefix that runs a command in namespaces of its own, after the commands in `set_up`."""
+    steps = [shlex.join(["env", f"PATH={PATH}", *map(str, words)]) for words in set_up]
+    user = ["--map-root-user"] if os.geteuid() else []
+    return ["unshare", *user, *namespaces, "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+
+
+ONLY_LOOPBACK = apart(("ip", "link", "set", "lo", "up"), namespaces=["--net"])
+
+
+@dataclass(frozen=True)
+class Need:
+    programs: str
+    trial: list[str] | None = None  # a prefix under which the kernel must let a command run
+    root: bool = False
+
+
+NEEDS = {
+    "git": Need("git"),
+    "strace": Need("strace", ["strace", "-o", os.devnull]),
+    "mounts": Need(
+        "unshare mount hostname", apart(("mount", "-t", "tmpfs", "x", "/tmp"), ("hostname", "x"))
+    ),
+    "loopback": Need("unshare ip", ONLY_LOOPBACK),
+    "slurm": Need(
+        "sbatch slurmctld slurmd munged ip setpriv unshare",
+        ["unshare", "--net", "--pid", "--fork", "--mount-proc"],
+        root=True,
+    ),
+}
+
+
+def missing_packages(programs):
+    return sorted({PACKAGES[name] for name in programs if not shutil.which(name, path=PATH)})
+
+
+@functools.cache
+def lacking(name):
+    """The packages and rights that this machine lacks for a need. Empty if the need is met."""
+    need = NEEDS[name]
+    lacks = missing_packages(need.programs.split())
+    if need.root and os.geteuid():
+        lacks.append("root")
+    if not lacks and need.trial and not _succeeds(*need.trial, "true", capture_output=True):
+        lacks.append(f"the right to use {need.trial[0]}")
+    return lacks
+
+
+def _succeeds(*command, **options):
+    env = os.environ | {"PATH": PATH, "DEBIAN_FRONTEND": "noninteractive"}
+    return subprocess.run(command, env=env, **options).returncode == 0
+
+
+def install():
+    """A failure is no error here: the tests that need these packages report it."""
+    packages = missing_packages(PACKAGES)
+    if packages and os.geteuid() == 0 and shutil.which("apt-get", path=PATH):
+        print("Installing", *packages, file=sys.stderr)
+        _succeeds("apt-get", "update", "-qq")
+        _succeeds("apt-get", "install", "-qq", "-y", "--no-install-recommends", *packages)
+
+
+if __name__ == "__main__":
+    install()

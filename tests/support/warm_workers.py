@@ -1,0 +1,97 @@
+"""Ray workers that are forked from a process which has already imported torch and transformers.
+
+Those imports are most of a tiny job's time. The process that Ray starts as a worker hands its
+arguments, variables and output to the server, and stays until the fork ends. Each still imports
+Ray and distquant for itself.
+"""
+
+import fcntl
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+_IMPORTS = ("accelerate", "transformers.models.llama.modeling_llama")
+_HOOK = """
+import runpy, sys
+
+if any(word.endswith("/default_worker.py") for word in sys.argv[:1]):
+    runpy.run_path({file!r})["hand_over"]({address!r})
+"""
+
+
+@contextmanager
+def warm_workers(prefix=(), first="", **variables):
+    """Give the variables to start a Ray node with. Its workers run the code `first` at the start.
+
+    `prefix` and `variables` must be the node's, since libraries read variables on import.
+    """
+    # Not under pytest's folders, whose paths can be too long for a socket.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as door:
+        address = f"{folder}/socket"
+        door.bind(address)
+        door.listen()
+        Path(folder, "sitecustomize.py").write_text(_HOOK.format(file=__file__, address=address))
+        command = [*prefix, sys.executable, __file__, str(door.fileno()), first]
+        env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+        # Leaving this block closes the server's input, at which it ends.
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, pass_fds=[door.fileno()]):
+            door.close()
+            yield variables | {"PYTHONPATH": folder}
+
+
+def hand_over(address):
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(address)
+        socket.send_fds(link, [b"\n"], [0, 1, 2])
+        link.sendall(json.dumps([sys.argv, dict(os.environ), str(Path.cwd())]).encode() + b"\n")
+        link.recv(1)
+    os._exit(0)
+
+
+def _take_over(link):
+    for number, descriptor in enumerate(socket.recv_fds(link, 1, 3)[1]):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    sys.argv, variables, folder = json.loads(link.makefile().readline())
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
+    sys.path[0] = str(Path(sys.argv[0]).parent)
+    # When the process that Ray started is killed, its end of the link closes and kills this one.
+    fcntl.fcntl(link, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(link, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(link, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([link], [], [], 0)[0]:  # it was killed before we asked to be told
+        sys.exit()
+
+
+def _serve(door, first):
+    gc.set_threshold(200_000)
+    for name in _IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no dead worker lingers as a zombie
+    while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
+        with door.accept()[0] as link:
+            if not os.fork():
+                door.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _take_over(link)
+                exec(first, {})
+                runpy.run_path(sys.argv[0], run_name="__main__")
+                break
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2])

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 
 from distquant.errors import first_line
@@ -23,14 +24,15 @@ AutoscalerConfig = dict[str, Any]
 
 
 def scalable_gpus() -> int:
-    """The most GPUs that the connected cluster's autoscaler could provide, with those now up.
+    """The most GPUs that the connected cluster's autoscaler could bring it to.
 
-    0 without an autoscaler or a GPU node type, and UNBOUNDED where there is no known limit.
+    That is 0 without an autoscaler or a GPU node type, and UNBOUNDED if no limit is known.
     """
     import ray
     from ray._private.state import state
 
-    if reported := state.get_max_resources_from_cluster_config():  # by a managed platform
+    # A managed platform reports its limits to Ray.
+    if reported := state.get_max_resources_from_cluster_config():
         return min(int(reported.get("GPU", 0)), UNBOUNDED)
     on_head = ray.remote(_limit_on_head).options(
         num_cpus=0, resources={"node:__internal_head__": 0.001}, max_retries=0
@@ -48,7 +50,7 @@ def scalable_gpus() -> int:
 
 
 def most_gpus(config: AutoscalerConfig) -> int:
-    """Those of the head, and of the largest workers that `max_workers` allows."""
+    """The GPUs of the head node, plus those of the largest worker nodes that the limits allow."""
     kinds = config["available_node_types"]
     gpus = {name: int(kind.get("resources", {}).get("GPU", 0)) for name, kind in kinds.items()}
     head, room = config["head_node_type"], config.get("max_workers", UNBOUNDED)
@@ -68,9 +70,6 @@ def _launcher_config() -> AutoscalerConfig | None:
     """The file that `ray start --autoscaling-config` handed to this cluster's monitor process."""
     import ray
 
-    # isort: split
-    import psutil  # Ray brings its own copy
-
     ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
@@ -81,7 +80,7 @@ def _launcher_config() -> AutoscalerConfig | None:
 
 
 def _kuberay_config() -> AutoscalerConfig | None:
-    if not (name := os.environ.get("RAY_CLUSTER_NAME")):  # which KubeRay sets in every pod
+    if not (name := os.environ.get("RAY_CLUSTER_NAME")):  # KubeRay sets this in every pod
         return None
     import requests
     from ray.autoscaler._private.kuberay import autoscaling_config, node_provider

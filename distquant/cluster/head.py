@@ -1,4 +1,4 @@
-"""Check an existing Ray cluster's address and token, over which Ray would retry for minutes."""
+"""Check a Ray cluster's address and token first: given wrong ones, Ray retries for minutes."""
 
 import importlib
 import os
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from distquant.errors import UserError, first_line
 
 CONNECT_SECONDS = 5
-# Against a server that isn't Ray, one attempt waits out the first twice and then the second.
+# Connecting to a server that isn't Ray takes twice the first of these timeouts, plus the second.
 SHORT_TIMEOUTS = {
     "RAY_gcs_rpc_server_connect_timeout_s": "2",
     "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
@@ -20,20 +20,20 @@ SHORT_TIMEOUTS = {
 
 def find_head(address: str) -> str:
     """The HOST:PORT of the head that `address` names, once it has accepted our token."""
-    address = _resolve_auto(address.strip())
+    address = address.strip()
+    if address == "auto":
+        address = _local_head()
     _check_reachable(address)
     check_token_file()
     _shake_hands(address)
     return address
 
 
-def _resolve_auto(address: str) -> str:
-    if address != "auto":
-        return address
+def _local_head() -> str:
     from ray._private.services import get_ray_address_from_environment
 
     try:
-        return get_ray_address_from_environment(address, None)
+        return get_ray_address_from_environment("auto", None)
     except ConnectionError:
         raise UserError(
             "--ray auto found no Ray cluster on this machine. Start one, or leave out --ray to "
@@ -68,7 +68,7 @@ def _check_reachable(address: str) -> None:
 
 
 def check_token_file() -> None:
-    """Ray would abort the whole process over this."""
+    """Ray would abort the whole process if the token's file were missing or empty."""
     path = os.environ.get("RAY_AUTH_TOKEN_PATH")
     with suppress(OSError):
         if not path or Path(path).read_bytes().strip():
@@ -76,6 +76,14 @@ def check_token_file() -> None:
     raise UserError(
         f"RAY_AUTH_TOKEN_PATH names {path}, which can't be read or holds no token. Point it to "
         "a copy of the cluster's token."
+    )
+
+
+def wrong_token(address: str) -> UserError:
+    return UserError(
+        f"The token for the Ray cluster at {address} is missing or wrong. Run "
+        "`ray get-auth-token` on its head, save the token in a file and name that file in "
+        "RAY_AUTH_TOKEN_PATH. For a cluster without tokens, set RAY_AUTH_MODE=disabled."
     )
 
 
@@ -88,11 +96,7 @@ def _shake_hands(address: str) -> None:
         with _without_native_warnings():
             importlib.import_module("ray._raylet").GcsClient(address=address)
     except AuthenticationError:
-        raise UserError(
-            f"The token for the Ray cluster at {address} is missing or wrong. Run "
-            "`ray get-auth-token` on its head, save the token in a file and name that file in "
-            "RAY_AUTH_TOKEN_PATH. For a cluster without tokens, set RAY_AUTH_MODE=disabled."
-        ) from None
+        raise wrong_token(address) from None
     except RayError:
         raise UserError(
             f"What answers at {address} is not the head of a Ray cluster. Give --ray the head's "

@@ -10,47 +10,32 @@ import logging
 import os
 import secrets
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from distquant.cluster import janitor
 from distquant.cluster.head import CONNECT_SECONDS, SHORT_TIMEOUTS, find_head
+from distquant.cluster.janitor import swept_up
 from distquant.errors import UserError
 
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
 # Despite its name this works on Linux. Ray then listens on loopback, and doesn't look for its
 # own address by opening a socket to a public DNS server.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# Ray lowers its workers' priority, and beside any other load they then starve.
-NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
-# The user's other RAY_ variables describe some other cluster: its address, token, Redis or job.
+# A Ray that we start follows these of the user's RAY_ variables. The others describe some other
+# cluster: its address, token, Redis or job.
 KEPT_SETTINGS = ("RAY_memory_", "RAY_worker_register_timeout_seconds")
-# Ray's sockets lie up to 67 bytes below our folder, and a socket's path may have 103.
-MAX_FOLDER_BYTES = 36
 
 
 @contextmanager
 def private_ray(cpus: int, gpus: int) -> Iterator[None]:
     """Run a Ray of our own that stays on this machine and leaves nothing behind."""
-    settings = {
-        **NO_USAGE_STATS,
-        **LOOPBACK_ONLY,
-        **NORMAL_PRIORITY,
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("RAY_") or name.startswith(KEPT_SETTINGS)
-    }
-    with ray_settings(inherited | settings), swept_up() as (folder, spills, mark), _connection():
+    variables = new_cluster_environment(os.environ) | LOOPBACK_ONLY
+    variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    with ray_settings(variables), swept_up() as (folder, spills, mark), _connection():
         with environment(os.environ | mark), without_side_services():
             _init(
                 "local",
@@ -71,9 +56,20 @@ def existing_ray(address: str) -> Iterator[None]:
         yield
 
 
+def new_cluster_environment(inherited: Mapping[str, str], *also_kept: str) -> dict[str, str]:
+    """The variables for a Ray that we start: it asks for a token, and reports no usage."""
+    variables = {
+        name: value
+        for name, value in inherited.items()
+        if not name.startswith("RAY_") or name.startswith(KEPT_SETTINGS + also_kept)
+    }
+    # Ray would lower its workers' priority, and beside any other load they would then starve.
+    return variables | NO_USAGE_STATS | {"RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
+
+
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Not patch.dict, which empties the environment for a moment, under Ray's running threads."""
+    """Replace os.environ. patch.dict would empty it for a moment, while Ray's threads read it."""
 
     def become(target: dict[str, str]) -> None:
         for name in os.environ.keys() - target.keys():
@@ -99,9 +95,10 @@ def ray_settings(variables: dict[str, str]) -> Iterator[None]:
     try:
         with (
             environment(variables),
-            # Ray reads these when it is imported. The first only decides what "this machine"
-            # resolves to: a driver that joins a cluster takes its address from its node.
-            # Under `uv run`, the second would copy the working folder and install packages.
+            # Ray sets these constants when it is imported. Turning off the first makes loopback
+            # this machine's address; a driver that joins a cluster still takes its node's.
+            # With the second on, Ray would copy the working folder and install packages whenever
+            # distquant is started by `uv run`.
             patch.multiple(
                 "ray._private.ray_constants",
                 ENABLE_RAY_CLUSTER=False,
@@ -122,29 +119,8 @@ def _reload_settings() -> None:
 
 
 @contextmanager
-def swept_up() -> Iterator[tuple[str, str, dict[str, str]]]:
-    """Give Ray's folder, a folder for spilled objects, and variables that mark Ray's processes.
-
-    The janitor ends those processes and removes the folders, however this process ends.
-    """
-    folder = spills = tempfile.mkdtemp(prefix="dq-ray-")
-    if len(os.fsencode(folder)) > MAX_FOLDER_BYTES:
-        # Spills can be large, so they stay where TMPDIR says.
-        folder = tempfile.mkdtemp(prefix="dq-ray-", dir="/tmp")
-    name = "DISTQUANT_PRIVATE_RAY"
-    command = [sys.executable, "-I", "-S", janitor.__file__, f"{name}={folder}", folder, spills]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        # Ray makes its own folder world-writable, so that one lies inside ours.
-        # Without SPT_NOENV, a worker writes its process title over the mark.
-        yield f"{folder}/ray", spills, {name: folder, "SPT_NOENV": "1"}
-    finally:
-        process.communicate(b"\n")
-
-
-@contextmanager
 def without_side_services() -> Iterator[None]:
-    """Start only what tasks and actors need, which is also much faster."""
+    """Have Ray start only the services that tasks and actors need. It then starts much faster."""
     with (
         patch.multiple(
             "ray._private.node.Node",
@@ -153,7 +129,7 @@ def without_side_services() -> Iterator[None]:
             start_monitor=lambda _: None,
             start_log_monitor=lambda _: None,
         ),
-        # The node's agent then runs as in a minimal install: no metrics, no HTTP server.
+        # Told that its packages are missing, the node's agent serves no metrics and no HTTP.
         patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
         # On a machine with TPUs, Ray would ask Google's metadata server about them.
         patch(
@@ -166,7 +142,7 @@ def without_side_services() -> Iterator[None]:
 
 @contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray replaces the handler when it connects, and resets it when it disconnects."""
+    """Ray replaces SIGTERM's handler when it connects, and resets it when it disconnects."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -177,7 +153,7 @@ def _keeping_sigterm_handler() -> Iterator[None]:
 
 @contextmanager
 def _connection() -> Iterator[None]:
-    """Keep the connection that is made inside quiet, and close it afterwards."""
+    """Send Ray's notices to the debug log during this block, and disconnect from Ray after it."""
     import ray
 
     def log_notice(notice: dict[str, Any], **_: Any) -> None:

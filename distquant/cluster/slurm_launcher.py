@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ log = logging.getLogger("distquant.slurm")
 
 STOPPED = early_warning.EXIT_STATUS
 TERMINATED = 128 + signal.SIGTERM
-# Before the time limit, for stopping Ray and requeueing.
+# The command is killed this long before the time limit, to leave time to stop Ray and requeue.
 RESERVE_SECONDS = 10
 
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def slurm_option(text: str) -> str:
-    """One word, from any of `--exclude=n1`, `--exclude n1`, `exclude=n1` and `-x n1`."""
+    """Make one word of an option such as `--exclude=n1`, `--exclude n1` or `-x n1`."""
     match = re.fullmatch(r"(-{0,2})(\w[\w-]*)(?:(=|\s+)(.*))?", text.strip(), re.DOTALL)
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not an option such as --exclude=n1")
@@ -88,23 +88,22 @@ def _launch(options: argparse.Namespace, signals: set[int]) -> int:
     check_command(config)
     log.info("Job %s, start %d", job, int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1)
     before = saved_files(config)
+    ray = ray_step(options.srun_arg, options.interface, signals)
     try:
-        with ExitStack() as stack:
-            step = None
-            if hasattr(config, "ray"):  # the other commands have no workers
-                step = stack.enter_context(ray_step(options.srun_arg, options.interface, signals))
+        # A command without a `ray` option has no workers.
+        with ray if hasattr(config, "ray") else nullcontext() as step:
             status = _run(command, step, job, signals)
     except Signalled:
         status = STOPPED
     if status == 0:
         return 0
-    if signal.SIGTERM in signals:  # scancel, or a preemption that Slurm requeues by itself
+    if signal.SIGTERM in signals:  # the job was cancelled, or preempted and requeued by Slurm
         return TERMINATED
     return _requeue_or_end(job, status, progressed=bool(saved_files(config) - before))
 
 
 def _run(command: list[str], step: RayStep | None, job: str, signals: set[int]) -> int:
-    """The command's exit code, which is STOPPED if it was cut short and could go on."""
+    """Run the command and return its exit code, or STOPPED if it was cut short and can resume."""
     environment = step.environment if step else None
     process = subprocess.Popen([sys.executable, "-m", "distquant", *command], env=environment)
     deadline, warned = math.inf, False
@@ -123,9 +122,9 @@ def _run(command: list[str], step: RayStep | None, job: str, signals: set[int]) 
                 deadline = time.monotonic() + _seconds_left(job) - RESERVE_SECONDS
             time.sleep(0.1)
     finally:
-        process.kill()  # which loses only the work since the last snapshot
+        process.kill()  # this loses only the work since the last snapshot
         process.wait()
-    if process.returncode == -signal.SIGUSR1:  # it was not listening yet
+    if process.returncode == -signal.SIGUSR1:  # the warning came before the command listened for it
         return STOPPED
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
@@ -137,7 +136,7 @@ def _seconds_left(job: str) -> float:
 
 
 def _own_fields(job: str, *names: str) -> list[str]:
-    """One task of an array has the array's own id, for which squeue lists them all."""
+    """Pick this job's row: one task of an array has the array's id, for which squeue lists all."""
     rows = job_fields(job, "JobID", *names)
     return next(row[1:] for row in rows if row[0] == job)
 
@@ -150,7 +149,9 @@ def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
         # With a GraceTime, preemption ends Ray's step and leaves the job running for a while.
         if preempted_at[0].isdecimal() or (status == STOPPED and progressed):
             log.info("Requeueing job %s", job)
-            slurm("scontrol", "requeue", _own_name(job))
+            if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # a bare id may mean the whole array
+                job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+            slurm("scontrol", "requeue", job)
         elif status == STOPPED:
             log.warning(
                 "The job saved nothing new since it started, so it is not requeued. Submit it "
@@ -161,14 +162,8 @@ def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
     return status
 
 
-def _own_name(job: str) -> str:
-    """A bare id may stand for a whole array."""
-    array = os.environ.get("SLURM_ARRAY_JOB_ID")
-    return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else job
-
-
 def saved_files(config: Any) -> set[Path]:
-    """Finished work. Its names are finite, so a job that must add one to go on has an end."""
+    """The command's finished files. A job must add one to be requeued, so it can't loop forever."""
     folders = [Path(f) for name in ("run", "out") if (f := getattr(config, name, None))]
     return {
         path

@@ -1,7 +1,7 @@
 """One node's part of a Slurm job's Ray: `slurm_node HEAD_NODE_NAME [INTERFACE]`.
 
 It starts Ray's daemons itself. `ray start` would add the dashboard, which queries cloud metadata
-and reports usage. See `slurm_step` for what is said on standard input and output.
+and reports usage. `slurm_step` describes the lines that it exchanges with the launcher.
 """
 
 import ipaddress
@@ -12,13 +12,16 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from distquant.base.logs import log_to_stderr
 from distquant.cluster import session
+from distquant.cluster.janitor import swept_up
 from distquant.cluster.slurm_step import REPORT, ray_environment
 from distquant.errors import UserError, first_line
 
@@ -45,16 +48,11 @@ def allocation(variables: Mapping[str, str]) -> Allocation:
     counts = {"NODE": 1, "GPU": gpus, "CPU": cpus}
     sizes = (int(variables.get(f"SLURM_MEM_PER_{unit}", 0)) * n for unit, n in counts.items())
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    # --mem=0 asks for all of it.
+    # Slurm's --mem=0 asks for all of the machine's memory.
     return Allocation(cpus, gpus, min(machine, next(filter(None, sizes), machine) * MIB))
 
 
 def interface_address(interface: str) -> str:
-    import ray  # noqa: F401  (it brings its own psutil)
-
-    # isort: split
-    import psutil
-
     addresses = {
         name: entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -70,7 +68,7 @@ def interface_address(interface: str) -> str:
 
 
 def _address_towards(host: str) -> str:
-    """Connecting a UDP socket picks a route, and sends nothing."""
+    """This node's address on the route to `host`. Connecting a UDP socket sends nothing."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
@@ -78,7 +76,7 @@ def _address_towards(host: str) -> str:
 
 
 def _start_daemons(ip: str, head: str | None, share: Allocation, folder: str, spills: str) -> Any:
-    """Every port is the system's choice, so that jobs can share a node."""
+    """The system chooses every port, so that jobs can share a node."""
     from ray._private import node, parameter, ray_constants, utils
 
     store = min(
@@ -106,8 +104,7 @@ def _start_daemons(ip: str, head: str | None, share: Allocation, folder: str, sp
 @contextmanager
 def _ray_node(ip: str, head: str | None, share: Allocation) -> Iterator[Any]:
     for attempt in range(1, ATTEMPTS + 1):
-        with ExitStack() as stack:
-            folder, spills, mark = stack.enter_context(session.swept_up())
+        with swept_up() as (folder, spills, mark):
             try:
                 with session.environment(os.environ | mark), session.without_side_services():
                     node = _start_daemons(ip, head, share, folder, spills)
@@ -120,7 +117,7 @@ def _ray_node(ip: str, head: str | None, share: Allocation) -> Iterator[Any]:
 
 
 def _warn(problem: str, folder: str) -> None:
-    """With the ends of Ray's own logs, which are about to be removed."""
+    """Log a problem with the last lines of Ray's own logs, which are about to be removed."""
     lines = [f"{os.environ['SLURMD_NODENAME']}: {problem}"]
     logs = Path(folder, "session_latest", "logs")
     for file in sorted([*logs.glob("*.err"), *logs.glob("raylet.out"), *logs.glob("gcs*.out")]):
@@ -130,13 +127,16 @@ def _warn(problem: str, folder: str) -> None:
 
 
 def _hear() -> str:
-    """Unbuffered, so that no line hides from select."""
+    """Read the launcher's next line. A buffer would hide later input from `_watch`'s select."""
     with open(0, "rb", buffering=0, closefd=False) as stdin:
         return stdin.readline().decode().strip() or sys.exit(0)
 
 
 def _watch(node: Any) -> int:
-    """Until the launcher closes our input. Only the head's loss ends the other nodes' tasks."""
+    """Wait until the launcher closes our input or a daemon dies, and return our exit code.
+
+    srun ends every task when one fails, so only the head node fails over a dead daemon.
+    """
     while not (select.select([0], [], [], 1)[0] and not os.read(0, 4096)):
         if dead := node.dead_processes():
             _warn(f"Ray's {dead[0][0]} died", node.get_temp_dir_path())
@@ -148,7 +148,7 @@ def serve(head_name: str, interface: str | None = None) -> int:
     name = os.environ["SLURMD_NODENAME"]
     is_head = name == head_name
     if not is_head:
-        # The host's own name often resolves to loopback, so the head can't tell this itself.
+        # A host's own name often resolves to loopback, so the head learns its address from us.
         print(REPORT, "sees", os.environ["SLURM_LAUNCH_NODE_IPADDR"], flush=True)
     token, head_ip = _hear().split()
     variables = ray_environment(os.environ) | {"RAY_AUTH_TOKEN": token}
@@ -169,7 +169,7 @@ def serve(head_name: str, interface: str | None = None) -> int:
 
 def main(argv: list[str]) -> int:
     def leave(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # so that a second one doesn't cut the clean-up
+        signal.signal(number, signal.SIG_IGN)  # a second SIGTERM must not cut the clean-up short
         sys.exit(0)
 
     signal.signal(signal.SIGTERM, leave)

@@ -1,4 +1,4 @@
-"""Asking Slurm about a job, and waiting for its end."""
+"""Ask Slurm about a job, and wait for its end."""
 
 import logging
 import math
@@ -27,7 +27,7 @@ _SILENT_CONTROLLER_SECONDS = 1800
 
 
 def slurm(*command: str, stdin: bytes = b"") -> str:
-    """The output of one of Slurm's commands. Its warnings are passed on."""
+    """Run one of Slurm's commands, log its warnings and return its output."""
     try:
         done = subprocess.run(command, input=stdin, capture_output=True)
     except FileNotFoundError:
@@ -43,7 +43,7 @@ def slurm(*command: str, stdin: bytes = b"") -> str:
 
 
 def job_fields(job: str, *names: str) -> list[list[str]]:
-    """One row, or one for each task of an array. `job` is ID or ID;CLUSTER, as sbatch gives it."""
+    """squeue's row for a job, or for each task of an array. `job` is sbatch's ID or ID;CLUSTER."""
     number, _, cluster = job.partition(";")
     columns = ",".join(f"{name}:40" for name in names)
     where = [f"--clusters={cluster}"] if cluster else []
@@ -54,7 +54,7 @@ def job_fields(job: str, *names: str) -> list[list[str]]:
 
 
 def duration_seconds(text: str) -> float:
-    """Slurm's M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Its words, such as UNLIMITED, are infinite."""
+    """Parse M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. A word, such as UNLIMITED, means infinity."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
     if not match:
         return math.inf
@@ -78,7 +78,7 @@ def wait_for_end(job: str) -> tuple[str, int]:
         if rows and all(row[0] in _ENDED for row in rows):
             ends = [(row[0], exit_code(*row)) for row in rows]
             return max(ends, key=lambda end: end[1])
-        # Quick for a short job, and easy on the controller for a long one.
+        # The pause grows: a short job's end is seen soon, and a long job spares the controller.
         time.sleep(min(30, 1 + (time.monotonic() - started) / 60))
 
 

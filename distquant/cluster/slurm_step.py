@@ -1,11 +1,11 @@
-"""One Ray across a Slurm allocation: a single srun of `slurm_node`, a task on each node.
+"""Start one Ray across a Slurm allocation, with one srun that runs `slurm_node` on each node.
 
 srun copies its input to every task and merges their output, so the token and the addresses travel
 that way: through no file and no command line. The tasks stop when the input closes.
 
     other nodes:  sees IP        the address at which they see the batch node
     launcher:     TOKEN IP
-    batch node:   ready IP:PORT  it is Ray's head
+    batch node:   ready IP:PORT  the address of Ray's head, which runs on the batch node
     launcher:     IP:PORT
     other nodes:  ready IP:PORT
 """
@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from distquant.cluster.session import KEPT_SETTINGS, LOOPBACK_ONLY, NO_USAGE_STATS, NORMAL_PRIORITY
+from distquant.cluster.session import LOOPBACK_ONLY, new_cluster_environment
 from distquant.errors import UserError
 
 REPORT = "distquant-node:"  # sets a task's reports apart from what a site's prolog prints
@@ -33,22 +33,17 @@ class Signalled(Exception):
 
 
 def ray_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    """The user's variables, less those that describe some other Ray cluster."""
-    kept = (*KEPT_SETTINGS, *LOOPBACK_ONLY)
-    variables = {
-        name: value
-        for name, value in inherited.items()
-        if not name.startswith("RAY_") or name.startswith(kept)
-    }
+    """The variables for the job's Ray. It may use the network, unless the user has forbidden it."""
+    variables = new_cluster_environment(inherited, *LOOPBACK_ONLY)
     # Slurm names AMD GPUs in a variable that Ray refuses.
     if amd := variables.pop("ROCR_VISIBLE_DEVICES", None):
         variables.setdefault("HIP_VISIBLE_DEVICES", amd)
-    return variables | NO_USAGE_STATS | NORMAL_PRIORITY | {"RAY_AUTH_MODE": "token"}
+    return variables
 
 
 class RayStep:
     def __init__(self, command: list[str], signals: set[int]) -> None:
-        self.environment = ray_environment(os.environ)  # once started, a driver's
+        self.environment = ray_environment(os.environ)  # `start` adds the address and the token
         self._signals = signals
         self._deadline = time.monotonic() + START_SECONDS
         self._reports: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -77,7 +72,7 @@ class RayStep:
         try:
             self._srun.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            self._srun.terminate()  # at which srun kills its tasks
+            self._srun.terminate()  # srun then kills its tasks
         self._reader.join(1)
 
     def _read(self) -> None:
@@ -90,7 +85,7 @@ class RayStep:
 
     def _tell(self, line: str) -> None:
         assert self._srun.stdin
-        with suppress(BrokenPipeError):  # the next _hear says so
+        with suppress(BrokenPipeError):  # the next `_hear` reports that srun has ended
             self._srun.stdin.write(f"{line}\n".encode())
 
     def _hear(self, count: int, goal: str) -> list[str]:
@@ -112,16 +107,15 @@ class RayStep:
 
 @contextmanager
 def ray_step(srun_args: list[str], interface: str | None, signals: set[int]) -> Iterator[RayStep]:
-    """`signals` fills with those that this process gets."""
+    """The caller's handlers add each signal that arrives to `signals`, which ends the start-up."""
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    # srun 22.05 doesn't inherit this one.
+    # In Slurm 22.05, srun does not inherit the job's --cpus-per-task.
     cpus = [f"--cpus-per-task={n}"] if (n := os.environ.get("SLURM_CPUS_PER_TASK")) else []
-    defaults = ["--export=ALL", *cpus]
     layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     fixed = [*layout, "--kill-on-bad-exit=1", "--input=all", "--output=all"]
     task = [sys.executable, "-m", "distquant.cluster.slurm_node", os.environ["SLURMD_NODENAME"]]
     task += [interface] if interface else []
-    step = RayStep(["srun", *defaults, *srun_args, *fixed, *task], signals)
+    step = RayStep(["srun", "--export=ALL", *cpus, *srun_args, *fixed, *task], signals)
     try:
         step.start(nodes)
         yield step

@@ -23,6 +23,6 @@ def main(argv: list[str]) -> int:
     command = command[1:] if command[:1] == ["distquant"] else command
     if not command:
         raise UserError("Name the command after `--`, such as `-- quantize MODEL --out RUN`.")
-    # A mistake shows now, and not after hours in the queue.
+    # Parsing the command here shows a mistake now, and not after hours in the queue.
     _, config = parse_command(command)
     return int(options.submit(options, command, config))

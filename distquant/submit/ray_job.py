@@ -1,10 +1,8 @@
 """Run a command on a Ray cluster, through the Jobs API. Importing this does not import Ray."""
 
 import argparse
-import ipaddress
 import logging
 import os
-import re
 import secrets
 import shlex
 import shutil
@@ -17,24 +15,19 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
-from urllib.parse import unquote, urlsplit
 
 import distquant
-from distquant.cluster import head
 from distquant.config.arguments import build_parser
 from distquant.config.options import path, spelling
 from distquant.errors import UserError, first_line
+from distquant.submit.ray_dashboard import connect, dashboard_url, split_login
 
 log = logging.getLogger(__name__)
 
 PACKAGE = "distquant"
 SHIPPED_CONFIG = f"{PACKAGE}/job.yaml"
 POLL_SECONDS = 1
-REQUEST_SECONDS = (10, 120)  # to connect, and to answer
 OUTAGE_SECONDS = 300
-
-Login = tuple[str, str] | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +46,8 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     check_paths(config)
     with tempfile.TemporaryDirectory(prefix="dq-job-") as folder:
         line = entrypoint(options.python, pack(command, Path(folder)))
-        # The id is ours, so that even a job whose submission was interrupted can be stopped.
-        job = Job(_connect(url, login), f"distquant-{secrets.token_hex(6)}")
+        # We choose the job's id, so that we can stop a job whose submission was interrupted.
+        job = Job(connect(url, login), f"distquant-{secrets.token_hex(6)}")
         try:
             job.start(line, Path(folder, PACKAGE))
             if options.no_wait:
@@ -64,27 +57,6 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
         except KeyboardInterrupt:
             job.stop()
             raise
-
-
-def split_login(address: str) -> tuple[str, Login]:
-    """The address alone, which is all that messages show, and any `user:password@` from it."""
-    scheme, login, place = re.findall(r"(\w+://)?(?:(.*)@)?(.*)", address.strip(), re.DOTALL)[0]
-    user, _, password = login.partition(":")
-    return scheme + place, (unquote(user), unquote(password)) if login else None
-
-
-def dashboard_url(address: str) -> str:
-    """Also takes HOST:PORT, and a page's URL as copied from the browser."""
-    address = address.strip()
-    with suppress(ValueError):
-        parts = urlsplit(address if "://" in address else f"http://{address}")
-        complete = parts.port or "://" in address
-        if parts.scheme in ("http", "https") and parts.hostname and complete:
-            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
-    raise UserError(
-        f"--address can't be {address!r}. Give the URL of the cluster's dashboard, such as "
-        "http://localhost:8265."
-    )
 
 
 def check_paths(config: Any) -> None:
@@ -100,7 +72,7 @@ def check_paths(config: Any) -> None:
 
 
 def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | None]]:
-    """The option, how the user wrote it, and its value. A sweep has more in its sections."""
+    """Each path option's name, label and value, including those in a sweep's sections and grid."""
     grid = getattr(config, "grid", {})
     for spec in fields(config):
         name, value = spec.name, getattr(config, spec.name)
@@ -139,11 +111,11 @@ def pack(command: list[str], folder: Path) -> list[str]:
         raise UserError(f"The config {file} is a pipe, and can't be sent. Save it in a file.")
     shutil.copyfile(file, folder / SHIPPED_CONFIG)
     end = command.index("--") if "--" in command else len(command)
-    return [*command[:end], "--config", SHIPPED_CONFIG, *command[end:]]  # the last one counts
+    return [*command[:end], "--config", SHIPPED_CONFIG, *command[end:]]  # the last --config wins
 
 
 def entrypoint(python: str, command: list[str]) -> str:
-    """A shell line. Anyone with access to the dashboard can read it, so it holds no secret."""
+    """The job's shell line. Anyone who sees the dashboard can read it, so it holds no secret."""
     # A job inherits OMP_NUM_THREADS=1 from the actor that starts it, which would hold every
     # worker to one thread.
     threads = os.environ.get("OMP_NUM_THREADS")
@@ -156,63 +128,16 @@ def entrypoint(python: str, command: list[str]) -> str:
     return f"{enter} && {setting} && exec {run}"
 
 
-def _proxies(url: str, has_secret: bool) -> dict[str, str]:
-    """For `requests`, which otherwise follows `http_proxy` everywhere. A proxy can't reach our
-    loopback, and would read a token or password that travels in plain HTTP."""
-    host = urlsplit(url).hostname or ""
-    direct = f".{host}".endswith(".localhost") or (has_secret and url.startswith("http:"))
-    with suppress(ValueError):
-        direct |= ipaddress.ip_address(host).is_loopback
-    return {"no_proxy": host} if direct else {}
-
-
-def _connect(url: str, login: Login) -> Any:
-    head.check_token_file()
-    import ray
-    from ray.exceptions import AuthenticationError
-    from ray.job_submission import JobSubmissionClient
-
-    class Client(JobSubmissionClient):
-        def _do_request(self, *args: Any, **options: Any) -> Any:
-            proxies = _proxies(url, has_secret=bool(login or self._headers))
-            options |= {"auth": login, "proxies": proxies, "timeout": REQUEST_SECONDS}
-            return super()._do_request(*args, **options)
-
-    for chatty in "ray", "ray.dashboard.modules.dashboard_sdk":
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    try:
-        # Ray prefers this variable, and then RAY_ADDRESS, to the address that it is given.
-        with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=url):
-            client = Client(url)
-    except AuthenticationError:
-        raise UserError(
-            f"The token for the Ray cluster at {url} is missing or wrong. Run "
-            "`ray get-auth-token` on its head, save the token in a file and name that file in "
-            "RAY_AUTH_TOKEN_PATH. For a cluster without tokens, set RAY_AUTH_MODE=disabled."
-        ) from None
-    except (OSError, RuntimeError, KeyError, TypeError) as error:
-        raise UserError(
-            f"No Ray Jobs server answers at {url} ({first_line(error)}). Check that the cluster "
-            "and any tunnel to it are up, and that this is the dashboard's port (usually 8265)."
-        ) from None
-    if client._server_ray_version.split(".")[:2] != ray.__version__.split(".")[:2]:
-        raise UserError(
-            f"The cluster runs Ray {client._server_ray_version}, and this distquant needs Ray "
-            f"{ray.__version__}. Start the cluster from an environment with this distquant in it."
-        )
-    return client
-
-
 @dataclass
 class Job:
     client: Any
     id: str
-    shown: int = 0  # characters of the log
+    shown: int = 0  # how many characters of the log have been printed
 
     def start(self, line: str, package: Path) -> None:
         try:
-            # Not as a working_dir: where two nodes share Ray's temporary folder, the second
-            # deletes that and unpacks it again, under the running job.
+            # The package is not sent as a working_dir: where two nodes share Ray's temporary
+            # folder, the second would delete the running job's copy to unpack its own.
             self.client.submit_job(
                 entrypoint=line, submission_id=self.id, runtime_env={"py_modules": [str(package)]}
             )
@@ -240,7 +165,7 @@ class Job:
         return code
 
     def stop(self) -> None:
-        """Wait for the end too, so that the run folder is free for the next job."""
+        """Stop the job and wait for its end, so that the run folder is free for the next job."""
         log.info("Stopping %s. Submit the same command to resume.", self.id)
         try:
             self.client.stop_job(self.id)
@@ -250,7 +175,7 @@ class Job:
             self._wait()
 
     def _wait(self) -> Any:
-        """Polling, unlike Ray's log stream, outlives a tunnel that drops and comes back."""
+        """Poll until the job ends. Ray's log stream would not survive a tunnel that drops."""
         lost_at = None
         while True:
             try:
@@ -265,7 +190,7 @@ class Job:
                         f"see `{self._ray_job('logs -f')}`."
                     ) from None
             else:
-                self._show_log()  # after the status, so that an ended job's log is whole
+                self._show_log()  # read after the status, so that an ended job's log is whole
                 if info.status.is_terminal():
                     return info
             time.sleep(POLL_SECONDS)
@@ -273,7 +198,7 @@ class Job:
     def _show_log(self) -> None:
         try:
             text = self.client.get_job_logs(self.id)
-        except (OSError, RuntimeError):  # it lies on the driver's node, which may be gone
+        except (OSError, RuntimeError):  # the log lies on the driver's node, which may be gone
             return
         sys.stdout.write(text[self.shown :])
         sys.stdout.flush()

@@ -64,9 +64,9 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
         sys.stdout.write(script)
         return 0
     _check_log(_log_file(options.log, "JOB"))
-    # Given again as flags, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
+    # The directives are flags too, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
     answer = slurm("sbatch", "--parsable", *directives, stdin=os.fsencode(script)).split()
-    if not answer:  # --test-only
+    if not answer:  # with --test-only, sbatch submits nothing
         return 0
     job = answer[-1]
     number = job.partition(";")[0]
@@ -87,7 +87,7 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
 
 
 def _directives(options: argparse.Namespace, command: list[str]) -> list[str]:
-    """The user's come last, so that they win."""
+    """The job's options for sbatch. The user's come last, so that they override ours."""
     given = {name: value for name in _SBATCH_FLAGS if (value := getattr(options, name))}
     if given.get("gpus-per-node") == "0":
         del given["gpus-per-node"]
@@ -123,12 +123,12 @@ def _log_pattern(given: str | None) -> str:
     name = path.name.replace("%", "%%") if given else path.name
     folder = str(path.parent)
     if "\n" in folder and "%" not in folder and path.parent == Path.cwd():
-        return name  # which an #SBATCH line can hold
+        return name  # an #SBATCH line can't hold the folder's line break
     return str(Path(folder.replace("%", "%%"), name))
 
 
 def _check_log(path: Path) -> None:
-    """Slurm would fail the job without a word, once it has waited its turn."""
+    """Slurm fails a job whose log it can't write, silently and only after its wait in the queue."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise UserError(
             f"Can't write the job's log at {path}. Give --log a file in a folder that exists and "

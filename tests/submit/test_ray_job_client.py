@@ -17,7 +17,7 @@ from ray_job_cluster import free_port
 from distquant.cluster.session import LOOPBACK_ONLY, NO_USAGE_STATS
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
-from distquant.submit import ray_job
+from distquant.submit import ray_dashboard, ray_job
 
 
 @pytest.mark.parametrize(
@@ -30,13 +30,13 @@ from distquant.submit import ray_job
     ],
 )
 def test_addresses_as_users_type_them(typed, url):
-    assert ray_job.dashboard_url(typed) == url
+    assert ray_dashboard.dashboard_url(typed) == url
 
 
 @pytest.mark.parametrize("typed", ["", "auto", "ray://head:10001", "head:port", "http://", "[::"])
 def test_other_addresses_are_refused(typed):
     with pytest.raises(UserError, match="dashboard"):
-        ray_job.dashboard_url(typed)
+        ray_dashboard.dashboard_url(typed)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_no_secret_reaches_a_proxy_or_a_message(place, sent):
     ],
 )
 def test_when_the_proxy_is_passed_by(url, has_secret, direct):
-    assert bool(ray_job._proxies(url, has_secret)) == direct
+    assert bool(ray_dashboard._proxies(url, has_secret)) == direct
 
 
 @pytest.mark.parametrize(

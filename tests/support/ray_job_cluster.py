@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from distquant.cluster import session
+from distquant.cluster import janitor, session
 
 # Ray's fake node provider starts real nodes on this machine, and expects its head to be this one.
 FAKE_HEAD_ID = "f" * 51 + "00000"
@@ -123,7 +123,7 @@ def _serve(nodes):
     from ray.cluster_utils import Cluster
 
     with (
-        session.swept_up() as (folder, _, mark),
+        janitor.swept_up() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
     ):

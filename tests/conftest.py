@@ -9,6 +9,8 @@ import signal
 import needs
 import pytest
 from hypothesis import settings
+from jobs import forked_jobs
+from warm_workers import warm_workers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
@@ -101,3 +103,17 @@ def text_file(tmp_path_factory):
 def data(text_file):
     """Flags for a small calibration, on rows of unequal length."""
     return ("--data", text_file, "--samples", 12, "--seq-len", 64)
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory):
+    """`jobs.run("quantize", ...)` runs a command in a process of its own, which starts at once."""
+    with forked_jobs(tmp_path_factory.mktemp("jobs")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def warm():
+    """With `jobs.run(..., **warm)`, the job's Ray workers start at once too."""
+    with warm_workers() as variables:
+        yield variables

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 import slurm_jobs
-from helpers import ROOT, digests, distquant_process
+from helpers import ROOT, digests
 from needs import apart
+from ring_case import with_one_thread
 from slurm_jobs import AWKWARD, AWKWARD_RUN, INTERFACE_IP
 
 from distquant.cluster import session
@@ -70,7 +71,7 @@ def seen(folder, job):
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory, job):
     run = tmp_path_factory.mktemp("one") / "run"
-    distquant_process("quantize", *job, "--out", run, "--device", "cpu", "--workers", 1)
+    with_one_thread("quantize", *job, "--out", run, "--device", "cpu", "--workers", 1)
     return digests(run / "exports")
 
 

@@ -80,13 +80,11 @@ def test_a_kill_before_the_first_manifest_leaves_nothing(jobs, command, referenc
     assert_same_run(tmp_path, reference)
 
 
-@pytest.mark.usefixtures("operations")
 def test_an_export_whose_job_died_before_listing_it_can_be_repaired(
-    jobs, command, reference, tmp_path
+    jobs, command, reference, operations, tmp_path
 ):
     # The manifest's next operation after the export has its name.
-    done = jobs.run(*command(tmp_path / "whole")).operations
-    point = done.index(f"os.rename {tmp_path}/whole/exports/hf-int8-static") + 2
+    point = operations.index(f"os.rename {reference}/exports/hf-int8-static") + 2
     out = tmp_path / "run"
     with jobs.held(*command(out), before="", nth=point) as job:
         job.kill()

@@ -7,7 +7,6 @@ from unittest.mock import Mock, patch
 import psutil
 import pytest
 from helpers import distquant
-from jobs import forked_jobs
 from ring_case import BLOCKS, assert_same_run, evaluate, quantize, snapshot_dropped
 
 from distquant.config import WorkerOptions
@@ -21,12 +20,6 @@ from distquant.errors import UserError, WorkerLost
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
 from distquant.quant.batches import make_batches
-
-
-@pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    with forked_jobs(tmp_path_factory.mktemp("jobs")) as jobs:
-        yield jobs
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +52,8 @@ def test_three_workers_give_the_bytes_of_one(jobs, command, reference, tmp_path)
     ],
     ids=["calibrating", "exporting"],
 )
-def test_a_killed_worker_is_replaced(jobs, command, reference, tmp_path, before, news):
-    with jobs.held(*command(tmp_path, "--workers", 2), before=before) as job:
+def test_a_killed_worker_is_replaced(jobs, warm, command, reference, tmp_path, before, news):
+    with jobs.held(*command(tmp_path, "--workers", 2), before=before, **warm) as job:
         os.kill(job.workers[1][1], signal.SIGKILL)
         (tmp_path / f"calibration/.block-0002.safetensors.{'0' * 32}.partial").touch()  # as it may
         job.finish()

@@ -15,8 +15,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from helpers import ROOT, digests, distquant_process
+from helpers import ROOT, digests
 from ray_job_cluster import client_environment, free_port, jobs_cluster
+from ring_case import with_one_thread
+from warm_workers import warm_workers
 
 OUR_HUB_TOKEN, NODES_HUB_TOKEN = "hf_OfTheSubmitter", "hf_OfTheNodes"
 
@@ -24,7 +26,10 @@ OUR_HUB_TOKEN, NODES_HUB_TOKEN = "hf_OfTheSubmitter", "hf_OfTheNodes"
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     tmp = tmp_path_factory.mktemp("jobs")
-    with jobs_cluster(tmp, HF_TOKEN=NODES_HUB_TOKEN) as (address, url):
+    with (
+        warm_workers(HF_TOKEN=NODES_HUB_TOKEN, HF_HUB_OFFLINE="1") as variables,
+        jobs_cluster(tmp, **variables) as (address, url),
+    ):
         yield SimpleNamespace(address=address, url=url, env=client_environment(tmp))
 
 
@@ -84,7 +89,7 @@ def test_a_job_on_two_nodes_gives_the_bytes_of_one_process(cluster, tiny, data, 
         HF_TOKEN=OUR_HUB_TOKEN,
         RAY_ADDRESS=f"http://127.0.0.1:{free_port()}",  # left over from another cluster
     )
-    distquant_process(*command, "--recipe", "int8-static", "--out", tmp_path / "alone")
+    with_one_thread(*command, "--recipe", "int8-static", "--out", tmp_path / "alone")
     output = finish(job, 0)
 
     assert digests(out / "exports") == digests(tmp_path / "alone/exports")
@@ -106,7 +111,7 @@ def test_a_job_on_two_nodes_gives_the_bytes_of_one_process(cluster, tiny, data, 
 @pytest.mark.slow
 def test_ctrl_c_stops_the_job_and_its_workers(cluster, tiny, text_file, tmp_path):
     # Hardly begun when its workers are up: so many samples, one at a time.
-    (tmp_path / "long.jsonl").write_text(text_file.read_text() * 20_000)
+    (tmp_path / "long.jsonl").write_text(text_file.read_text() * 500)
     data = ("--data", tmp_path / "long.jsonl", "--samples", 20_000, "--batch-size", 1)
     job = start(cluster, "--", "quantize", tiny("llama"), *data, "--out", tmp_path / "run")
     output = read_until(job, "Worker 1:")

@@ -6,6 +6,7 @@ import sys
 import pytest
 from helpers import digests, distquant_process
 from ray_job_cluster import autoscaling_cluster, client_environment
+from ring_case import with_one_thread
 
 from distquant.cluster.capacity import UNBOUNDED, most_gpus
 
@@ -61,5 +62,5 @@ def test_quantize_gets_a_gpu_from_a_cluster_that_has_none_up(tiny, data, tmp_pat
     assert could_be == UNBOUNDED and "Can't read the autoscaler's limits" in warning
     assert log.count(", GPU ") == 1, log
     # The GPUs exist only in Ray's books, so the workers computed as a CPU does.
-    distquant_process(*command, "--out", tmp_path / "alone")
+    with_one_thread(*command, "--out", tmp_path / "alone")
     assert digests(tmp_path / "ray/exports") == digests(tmp_path / "alone/exports")

@@ -3,8 +3,6 @@
 Each is forked from one process that has imported torch, so it starts at once, with one thread.
 """
 
-import gc
-import importlib
 import json
 import os
 import re
@@ -16,6 +14,8 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from warm_workers import warm_up
+
 DEADLINE_SECONDS = 600
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "socket.connect")
 _IMPORTS = (
@@ -23,7 +23,6 @@ _IMPORTS = (
     "distquant.cli.summary",
     "distquant.writers.hf",
     "distquant.writers.tensorrt_llm",
-    "transformers.models.llama.modeling_llama",
 )
 
 
@@ -110,10 +109,7 @@ def forked_jobs(folder, prefix=(), **variables):
 
 
 def _serve():
-    gc.set_threshold(200_000)
-    for name in _IMPORTS:
-        importlib.import_module(name)
-    gc.freeze()
+    warm_up(*_IMPORTS)
     for line in sys.stdin:
         if not (pid := os.fork()):
             try:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+# Debian keeps Slurm's daemons off an ordinary user's PATH.
 PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 PACKAGES = {
     "git": "git",
@@ -29,9 +30,9 @@ PACKAGES = {
 
 def apart(*set_up, namespaces=("--mount", "--uts")):
     """A prefix that runs a command in namespaces of its own, after the commands in `set_up`."""
-    steps = [shlex.join(["env", f"PATH={PATH}", *map(str, words)]) for words in set_up]
+    script = " && ".join([*(shlex.join(map(str, words)) for words in set_up), 'exec "$@"'])
     user = ["--map-root-user"] if os.geteuid() else []
-    return ["unshare", *user, *namespaces, "sh", "-c", " && ".join([*steps, 'exec "$@"']), "sh"]
+    return ["unshare", *user, *namespaces, "sh", "-c", script, "sh"]
 
 
 ONLY_LOOPBACK = apart(("ip", "link", "set", "lo", "up"), namespaces=["--net"])

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from distquant.cluster import session
+from distquant.cluster import janitor, session
 
 
 class Cluster:
@@ -42,12 +42,12 @@ def empty_cluster(tmp):
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token),
     }
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    # Ray lowers its workers' priority, and on a busy machine they would then take minutes to start.
-    inherited["RAY_worker_niceness"] = "0"
+    env = session.new_cluster_environment(os.environ) | variables
+    # A node counts as lost after five failed checks. A slow one still has ten seconds for each.
+    env["RAY_health_check_period_ms"] = "1000"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # Leaving this block closes the child's input, at which it stops the cluster.
-    with subprocess.Popen([sys.executable, __file__], env=inherited | variables, **pipes) as child:
+    with subprocess.Popen([sys.executable, __file__], env=env, **pipes) as child:
         yield Cluster(child, variables)
 
 
@@ -64,7 +64,7 @@ def _serve():
     from ray import cluster_utils
 
     with (
-        session.swept_up() as (folder, _, mark),
+        janitor.swept_up() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
         session.without_side_services(),

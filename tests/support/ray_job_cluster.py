@@ -109,6 +109,7 @@ def autoscaling_cluster(tmp, node_types, max_workers):
 @contextmanager
 def _running(nodes, env):
     env |= {"AUTOSCALER_METRIC_PORT": str(free_port()), "DASHBOARD_METRIC_PORT": str(free_port())}
+    env["RAY_worker_niceness"] = "0"  # or jobs and workers starve beside the other tests
     command = [sys.executable, __file__, json.dumps(nodes)]
     # Leaving this block closes the child's input, at which it stops the cluster.
     with subprocess.Popen(

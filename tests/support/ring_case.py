@@ -3,7 +3,7 @@
 import shutil
 
 import torch
-from helpers import digests
+from helpers import digests, distquant
 from safetensors.torch import load_file, save_file
 
 # Some micro-batches pass 100 kB, from which size Ray sends them through its object store.
@@ -22,6 +22,16 @@ def quantize(model, text, out, *more):
 def evaluate(run, text, *more):
     flags = ("--samples", 8, "--seq-len", 96, "--batch-size", 3, "--json")
     return ("eval", run, "--recipe", "hf:int8-static", "--data", text, *flags, *more)
+
+
+def with_one_thread(*args):
+    """Run a command in this process, to get the bytes that workers with one thread must give."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return distquant(*args)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def snapshot_dropped(position):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from warm_workers import warm_workers
 
 SBATCH_FILES = Path(__file__).parents[2] / "slurm"
 SUBMIT = [sys.executable, "-m", "distquant", "submit", "slurm"]
@@ -88,9 +89,9 @@ def submit(*arguments, log=None, **options):
     return Job(number, log and log.format(number), waiter)
 
 
-def sbatch(file, *arguments):
+def sbatch(file, *arguments, **options):
     flags = ["--parsable", "--nodes=2", "--gpus-per-node=1", *SMALL]
-    return Job(run("sbatch", *flags, SBATCH_FILES / file, *arguments))
+    return Job(run("sbatch", *flags, SBATCH_FILES / file, *arguments, **options))
 
 
 def printed_scripts():
@@ -181,13 +182,11 @@ def beside_a_held_job(finished_run):
     }
 
 
-def sweep(model, text):
+def sweep(model, text, env):
     sizes = {"data": text, "samples": 2, "seq_len": 16}
     config = {"model": model, **sizes, "grid": {"recipe": ["fp8", "w8"]}, "eval": sizes}
     Path("sweep.yaml").write_text(json.dumps(config))
-    return submit(
-        "--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", log="distquant-{}.log"
-    ).end()
+    return submit("--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", env=env).end()
 
 
 def processes_beyond(known):
@@ -200,7 +199,8 @@ def processes_beyond(known):
     return left()
 
 
-def main(folder, model, *flags):
+def observe(warm, folder, model, *flags):
+    """The long jobs get the environment `warm`. The plain one starts its workers as usual."""
     os.chdir(folder)
     run("ip", "address", "add", f"{INTERFACE_IP}/8", "dev", "lo", "label", INTERFACE)
     daemons = set(psutil.pids())
@@ -215,28 +215,30 @@ def main(folder, model, *flags):
         cwd=AWKWARD,
         env=os.environ | {"SBATCH_PARTITION": "nowhere", "RAY_ADDRESS": "stale"},
     )
-    troubled = sbatch("quantize.sbatch", model, "troubled", *flags, "--checkpoint-every=0.01")
+    often = "--checkpoint-every=0.01"
+    troubled = sbatch("quantize.sbatch", model, "troubled", *flags, often, env=warm)
+    # Nothing that takes long comes between a start of this job and `hold`, or the job could end.
     seen["together"] = side_by_side(plain, troubled)
     hold(troubled, Path("troubled/run.json"))
     seen["plain"] = plain.end()
 
     every_gpu = f"--gpus-per-node={GPUS_PER_NODE}"
     urgent = submit("--partition=urgent", every_gpu, "--", "eval", "no-such-run")
-    seen["mistake"] = urgent.end()
-    seen["printed"] = printed_scripts()
-
     troubled.says("start 2")
     seen["snapshot_before_warning"] = hold(troubled, Path("troubled/run.json"))
     # Less than five minutes are now left. Slurm looks every 30 s, so there is time for others.
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=5")
+    seen["mistake"] = urgent.end()
+    seen["printed"] = printed_scripts()
     seen |= beside_a_held_job(f"{AWKWARD}/{AWKWARD_RUN}")
     troubled.says("Early warning")
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=60")
     troubled.driver().resume()
-    seen["sweep"] = sweep(model, text=flags[1])
+    seen["sweep"] = sweep(model, text=flags[1], env=warm)
     seen["troubled"] = troubled.end()
-    print(json.dumps(seen | {"processes_left": processes_beyond(daemons)}))
+    return seen | {"processes_left": processes_beyond(daemons)}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with warm_workers() as variables:
+        print(json.dumps(observe(os.environ | variables, *sys.argv[1:])))

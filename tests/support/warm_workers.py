@@ -20,7 +20,6 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-_IMPORTS = ("accelerate", "transformers.models.llama.modeling_llama")
 _HOOK = """
 import runpy, sys
 
@@ -53,7 +52,8 @@ def hand_over(address):
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(address)
         socket.send_fds(link, [b"\n"], [0, 1, 2])
-        link.sendall(json.dumps([sys.argv, dict(os.environ), str(Path.cwd())]).encode() + b"\n")
+        start = [sys.argv, sys.path, dict(os.environ), str(Path.cwd())]
+        link.sendall(json.dumps(start).encode() + b"\n")
         link.recv(1)
     os._exit(0)
 
@@ -62,11 +62,12 @@ def _take_over(link):
     for number, descriptor in enumerate(socket.recv_fds(link, 1, 3)[1]):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    sys.argv, variables, folder = json.loads(link.makefile().readline())
+    sys.argv, path, variables, folder = json.loads(link.makefile().readline())
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
-    sys.path[0] = str(Path(sys.argv[0]).parent)
+    os.setpgid(0, 0)  # Ray expects each worker to lead a process group
+    sys.path[:] = [str(Path(sys.argv[0]).parent), *path]
     # When the process that Ray started is killed, its end of the link closes and kills this one.
     fcntl.fcntl(link, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(link, fcntl.F_SETSIG, signal.SIGKILL)
@@ -75,11 +76,19 @@ def _take_over(link):
         sys.exit()
 
 
-def _serve(door, first):
+def warm_up(*modules):
+    """Do once, before any fork, what each job or worker would spend its first seconds on."""
     gc.set_threshold(200_000)
-    for name in _IMPORTS:
+    for name in ("accelerate", "transformers.models.llama.modeling_llama", *modules):
         importlib.import_module(name)
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")  # its first call compiles a thousand patterns
     gc.freeze()
+
+
+def _serve(door, first):
+    warm_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no dead worker lingers as a zombie
     while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
         with door.accept()[0] as link:

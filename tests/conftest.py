@@ -27,7 +27,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-LONGEST_FILES = ("test_slurm_cluster", "test_ray_job", "test_cluster", "test_private_ray")
+LONGEST_FILES = (
+    "test_slurm_cluster",
+    "test_tensorrt_llm_modelopt",  # this one and the next install an environment on first use
+    "test_mediapipe_bins",
+    "test_ray_job",
+    "test_cluster",
+    "test_ring",
+    "test_faults",
+    "test_private_ray",
+)
 LACKS = "this machine lacks "
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from distquant.cluster import session
+from distquant.cluster import janitor, session
 
 # Ray's fake node provider starts real nodes on this machine, and expects its head to be this one.
 FAKE_HEAD_ID = "f" * 51 + "00000"
@@ -109,6 +109,7 @@ def autoscaling_cluster(tmp, node_types, max_workers):
 @contextmanager
 def _running(nodes, env):
     env |= {"AUTOSCALER_METRIC_PORT": str(free_port()), "DASHBOARD_METRIC_PORT": str(free_port())}
+    env["RAY_worker_niceness"] = "0"  # or jobs and workers starve beside the other tests
     command = [sys.executable, __file__, json.dumps(nodes)]
     # Leaving this block closes the child's input, at which it stops the cluster.
     with subprocess.Popen(
@@ -123,7 +124,7 @@ def _serve(nodes):
     from ray.cluster_utils import Cluster
 
     with (
-        session.swept_up() as (folder, _, mark),
+        janitor.swept_up() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
     ):

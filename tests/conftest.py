@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+from collections import defaultdict
 
 import needs
 import pytest
@@ -37,6 +38,7 @@ LONGEST_FILES = (
     "test_faults",
     "test_private_ray",
 )
+QUICK_CASES = 2
 LACKS = "this machine lacks "
 
 
@@ -46,6 +48,18 @@ def pytest_addoption(parser):
     )
 
 
+def thin_out(items):
+    """A test's cases past the first few count as slow, unless it marks its slow cases itself."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.path, item.originalname].append(item)
+    for alike in cases.values():
+        if not any(item.get_closest_marker("slow") for item in alike):
+            for item in alike[QUICK_CASES:]:
+                item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     """Long files start first and quick ones last, so that the processes end together."""
     with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
@@ -56,6 +70,7 @@ def pytest_collection_modifyitems(items):
         return len(LONGEST_FILES) + (item.path not in with_slow_tests)
 
     items.sort(key=turn)
+    thin_out(items)
 
 
 def pytest_collection_finish():

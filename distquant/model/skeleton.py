@@ -10,6 +10,7 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.initialization import no_init_weights
 
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
@@ -61,7 +62,7 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
         config = AutoConfig.for_model(**copy.deepcopy(fields))  # it changes nested settings
         # BLOOM has only eager attention, and torch's kernels can't cap scores as Gemma 2 does.
         eager = config.model_type in ("bloom", "gemma2")
-        with init_empty_weights():
+        with init_empty_weights(), no_init_weights():  # drawing meta tensors is slow
             skeleton = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="eager" if eager else ATTENTION
             )

@@ -79,6 +79,7 @@ def test_duplicates_go_and_a_larger_grid_runs_only_what_is_new(sweep, held_out):
     assert "Scoring 1 new" in sweep({"recipe": ["fp8"]}, eval=held_out | {"samples": 2}).err
 
 
+@pytest.mark.slow
 def test_model_and_data_vary_and_failures_stop_nothing(sweep, tiny, tmp_path):
     hostile = "=HYPERLINK(1) <script>alert(1)</script>"
     grid = {

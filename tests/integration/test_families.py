@@ -14,7 +14,6 @@ from helpers import (
     simulated_logits,
     stored_result,
 )
-from jobs import forked_jobs
 from ring_case import assert_same_run
 from safetensors.torch import load_file
 from whole_model import whole_model_pass
@@ -24,7 +23,8 @@ from distquant.quant.statistics import FEW_TOKENS
 from distquant.store.run import statistics_file
 
 SAMPLES = 24
-QUICK = ("llama", "gpt2", "mixtral")
+QUICK = (("llama", "bfloat16"), ("gpt2", "float32"), ("llama-biased-tied", "float32"))
+QUICK += (("qwen3_moe-mixed", "float32"),)
 # The most that each may move the logits. Random models are far touchier than trained ones.
 RECIPES = {"fp8": 0.5, "fp8-dynamic": 0.5, "int8": 0.25, "int8-static": 0.25, "w8": 0.1, "w4": 0.7}
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
@@ -54,7 +54,7 @@ class Case:
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((name, dtype), marks=() if name in QUICK else pytest.mark.slow)
+        pytest.param((name, dtype), marks=() if (name, dtype) in QUICK else pytest.mark.slow)
         for name in models.CONFIGS
         for dtype in ("float32", "bfloat16")
     ],
@@ -149,11 +149,10 @@ def test_transformers_computes_what_eval_simulates(case):
         ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
     ],
 )
-def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, tmp_path):
+def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, jobs, warm, tmp_path):
     command = ("quantize", tiny(name, dtype=torch.bfloat16), *data, "--batch-size", 3, *flags)
-    with forked_jobs(tmp_path) as jobs:
-        for workers in (1, 2):
-            jobs.run(*command, "--workers", workers, "--out", tmp_path / f"run{workers}")
+    for workers in (1, 2):
+        jobs.run(*command, "--workers", workers, "--out", tmp_path / f"run{workers}", **warm)
     assert_same_run(tmp_path / "run2", tmp_path / "run1")
 
 

@@ -35,6 +35,7 @@ def test_every_target_has_a_proof(target):
     assert any(evidence.target == target and evidence.level is None for evidence in EVIDENCE)
 
 
+@pytest.mark.slow
 def test_a_new_family_is_claimed_only_where_a_test_takes_every_family(monkeypatch):
     monkeypatch.setitem(FAMILIES, "ernie4_5", LLAMA)
     monkeypatch.setattr(support_table, "FAMILIES", ["llama", "gemma", "ernie4_5"])

@@ -97,6 +97,7 @@ def test_the_original_is_the_model_on_disk(tiny):
     assert all(torch.equal(source.original.read(n), plain.read(n)) for n in plain.checkpoint)
 
 
+@pytest.mark.slow
 def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
     run, lone = tmp_path / "run", tmp_path / "lone"
     command = ("quantize", tiny(TIED), *data, "--out")

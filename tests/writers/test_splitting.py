@@ -105,6 +105,7 @@ def split_model(scratch, target, layout, name, heads, kv_heads, **sizes):
     heads_and_ranks(nested=True),
     st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(1, 5), st.integers(2, 40)),
 )
+@pytest.mark.slow
 def test_any_ranks_compute_what_the_model_does(name, heads, sizes):
     (*heads, tp), (pp, depth, ffn_share, vocab) = heads, sizes
     layout = LayoutOptions(tp=tp, pp=1 if name == "phi3" else pp)
@@ -120,6 +121,7 @@ def test_any_ranks_compute_what_the_model_does(name, heads, sizes):
 
 @settings(max_examples=20)
 @given(heads_and_ranks(nested=False), st.integers(1, 5), st.sampled_from(["llama3", "llama2"]))
+@pytest.mark.slow
 def test_any_shards_merge_into_the_model(heads, share, meta_layout):
     heads, kv_heads, shards = heads
     layout = LayoutOptions(shards=shards, meta_layout=meta_layout)

@@ -4,6 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import models
+import pytest
 import torch
 from helpers import relative_error
 from hypothesis import given, settings

@@ -20,11 +20,13 @@ from distquant.writers import Files
 _USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
-def check_scheme(target: str, plan: Plan, schemes: Collection[LayerFormat], hint: str = "") -> None:
+def check_scheme(
+    target: str, plan: Plan, schemes: Collection[LayerFormat], remedy: str = ""
+) -> None:
     """Refuse a plan whose layers the target has no label for."""
     if not {plan.attention.scheme, plan.feed_forward.scheme} <= {*schemes}:
-        choices = ", ".join(f"{target}:{SCHEME_NAMES[scheme]}" for scheme in schemes)
-        raise UserError(f"The {target} target has no `{plan.recipe}`. Use {choices}{hint}.")
+        remedy = remedy or f"Use one of {', '.join(SCHEME_NAMES[scheme] for scheme in schemes)}"
+        raise UserError(f"The {target} target has no `{plan.recipe}`. {remedy}.")
 
 
 def refuse_kv_cache(target: str, plan: Plan) -> None:

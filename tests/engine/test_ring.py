@@ -7,7 +7,6 @@ from unittest.mock import Mock, patch
 import psutil
 import pytest
 from helpers import distquant
-from jobs import forked_jobs
 from ring_case import BLOCKS, assert_same_run, evaluate, quantize, snapshot_dropped
 
 from distquant.config import WorkerOptions
@@ -15,18 +14,12 @@ from distquant.engine import memory
 from distquant.engine.hidden import Parcel
 from distquant.engine.job import EMBEDDING
 from distquant.engine.jobs.quantization import QuantizationJob
-from distquant.engine.pool import LocalPool, Workers
+from distquant.engine.pool import LocalPool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import UserError, WorkerLost
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
 from distquant.quant.batches import make_batches
-
-
-@pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    with forked_jobs(tmp_path_factory.mktemp("jobs")) as jobs:
-        yield jobs
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +52,8 @@ def test_three_workers_give_the_bytes_of_one(jobs, command, reference, tmp_path)
     ],
     ids=["calibrating", "exporting"],
 )
-def test_a_killed_worker_is_replaced(jobs, command, reference, tmp_path, before, news):
-    with jobs.held(*command(tmp_path, "--workers", 2), before=before) as job:
+def test_a_killed_worker_is_replaced(jobs, warm, command, reference, tmp_path, before, news):
+    with jobs.held(*command(tmp_path, "--workers", 2), before=before, **warm) as job:
         os.kill(job.workers[1][1], signal.SIGKILL)
         (tmp_path / f"calibration/.block-0002.safetensors.{'0' * 32}.partial").touch()  # as it may
         job.finish()
@@ -94,8 +87,8 @@ def test_a_stage_must_see_each_micro_batch_once(tiny, tmp_path, steps):
 
 def test_only_a_fault_that_repeats_stops_the_job():
     def attempt(starts, outcomes):
-        with patch.object(Workers, "_start", side_effect=starts):
-            return Workers(WorkerOptions(), 3).attempt(Mock(side_effect=outcomes))
+        with patch.object(Supervisor, "_start", side_effect=starts):
+            return Supervisor(WorkerOptions(), 3).attempt(Mock(side_effect=outcomes))
 
     pool, spoilt = Mock(), WorkerLost("its node has gone")
     lost_nodes = [WorkerLost("killed", f"block {n}") for n in range(4)]

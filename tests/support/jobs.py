@@ -3,12 +3,9 @@
 Each is forked from one process that has imported torch, so it starts at once, with one thread.
 """
 
-import gc
-import importlib
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -17,6 +14,8 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from warm_workers import warm_up
+
 DEADLINE_SECONDS = 600
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "socket.connect")
 _IMPORTS = (
@@ -24,15 +23,7 @@ _IMPORTS = (
     "distquant.cli.summary",
     "distquant.writers.hf",
     "distquant.writers.tensorrt_llm",
-    "transformers.models.llama.modeling_llama",
 )
-
-
-def apart(*set_up):
-    """A prefix that runs a command with mounts and a host name of its own, after `set_up`."""
-    script = " && ".join([*(shlex.join(map(str, words)) for words in set_up), 'exec "$@"'])
-    user = ["--map-root-user"] if os.geteuid() else []
-    return ["unshare", *user, "--mount", "--uts", "sh", "-c", script, "sh"]
 
 
 class Job:
@@ -118,10 +109,7 @@ def forked_jobs(folder, prefix=(), **variables):
 
 
 def _serve():
-    gc.set_threshold(200_000)
-    for name in _IMPORTS:
-        importlib.import_module(name)
-    gc.freeze()
+    warm_up(*_IMPORTS)
     for line in sys.stdin:
         if not (pid := os.fork()):
             try:

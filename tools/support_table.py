@@ -177,8 +177,8 @@ _VLLM_NOTES = """\
 | no | vLLM can't take it, and it gets no command |
 
 In `test_vllm_gives_the_logits_of_each_family_and_recipe`, vLLM 0.35 loads every parameter and \
-gives the logits of transformers or `eval`. [The target's page](targets/hf.md#what-is-proven) has the \
-limits and the other cases. An FP8 KV cache always has a stand-in.
+gives the logits of transformers or `eval`. [The target's page](targets/hf.md#what-is-proven) has \
+the limits and the other cases. An FP8 KV cache always has a stand-in.
 """
 
 _DEVICES = {

@@ -14,7 +14,8 @@ def logits(folder, tokens):
 
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values()), info
-    if model.config.model_type == "gemma2":  # other kernels leave out its cap
+    # This release's other kernels leave out Gemma 2's cap, and GPT-2's scaling by layer.
+    if model.config.model_type in ("gemma2", "gpt2"):
         model.set_attn_implementation("eager")
     return model(torch.tensor(tokens)).logits.tolist()
 

@@ -58,9 +58,8 @@ def export(run: PathLike | None = None, *, config: Config = None, **options: Any
     """Add a target to a run, or export a sweep's `trial`, as `distquant export` does."""
     settings = _build(configs.ExportConfig, config, options | {"run": run})
     from distquant.evaluation import sweeps
-    from distquant.pipeline import job
 
-    return _output(job.export(sweeps.export_config(settings)))
+    return _output(sweeps.export(settings))
 
 
 def evaluate(

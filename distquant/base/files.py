@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, and their checksums."""
 
+import errno
 import glob
 import hashlib
 import json
@@ -7,10 +8,11 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import xxhash
 
 from distquant.errors import UserError
@@ -20,7 +22,8 @@ PARTIAL = ".partial"
 
 @contextmanager
 def atomic(path: Path, guarded: bool = False) -> Iterator[Path]:
-    """Yield a temporary name, and rename it to `path` if the body succeeds.
+    """Yield a temporary name, and rename it to `path` if the body succeeds. The file is then on
+    the disk, so a manifest that lists it afterwards holds even if the power fails.
 
     A `guarded` file, and any folder made for it, is no more readable than the folder above.
     """
@@ -34,7 +37,12 @@ def atomic(path: Path, guarded: bool = False) -> Iterator[Path]:
         yield temporary
         if path.exists():
             shutil.copymode(path, temporary)
+        _sync(temporary)
         temporary.replace(path)
+        for folder in path.absolute().parents:  # those that were made for it must last too
+            _sync(folder)
+            if folder == above:
+                break
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -52,22 +60,49 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         for path in folder.parent.glob(leftovers):
             shutil.rmtree(path, ignore_errors=True)
 
-    remove_leftovers()
     # A new name each time, since a lost worker may still be writing under the last one.
     new, old = _temporary_name(folder), _temporary_name(folder)
-    try:
-        new.mkdir(parents=True)
-        copy_access(folder, new)  # now, so that the files are never more exposed than they will be
-        yield new
-        for name in entries(new):
-            copy_access(folder / name, new / name)
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = folder.with_name(f".{folder.name}.{'0' * 32}{PARTIAL}")
+    with locked(lock, folder):
         remove_leftovers()
+        try:
+            new.mkdir()
+            copy_access(folder, new)  # now, so that the files are never more exposed than later
+            yield new
+            for path in (*new.rglob("*"), new):
+                _sync(path)
+            for name in entries(new):
+                copy_access(folder / name, new / name)
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+            _sync(folder.parent)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+            remove_leftovers()
+            lock.unlink(missing_ok=True)
+
+
+def locked(lock: Path, folder: Path) -> AbstractContextManager[object]:
+    """The system drops this lock with its process, so a killed job never blocks the next."""
+    try:
+        return filelock.FileLock(lock).acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"Another job is using {folder}. Wait, or use another --out.") from None
+
+
+def _sync(path: Path) -> None:
+    with suppress(PermissionError):  # a folder may be writable and yet not readable
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some file systems can't sync a folder
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def _temporary_name(path: Path) -> Path:
@@ -157,3 +192,7 @@ def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:
 def refuse_later_version(stored: dict[str, Any], ours: int, where: Path) -> None:
     if isinstance(version := stored.get("format_version"), int) and version > ours:
         raise UserError(f"{where} has format version {version}. Upgrade distquant to open it.")
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

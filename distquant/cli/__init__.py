@@ -43,9 +43,8 @@ def _quantize(config: QuantizeConfig) -> str:
 def _export(config: ExportConfig) -> str:
     from distquant.cli import summary
     from distquant.evaluation import sweeps
-    from distquant.pipeline import job
 
-    return summary.describe_job(job.export(sweeps.export_config(config)))
+    return summary.describe_job(sweeps.export(config))
 
 
 def _eval(config: EvalConfig) -> str:

@@ -1,12 +1,13 @@
 """What a command prints when it is done."""
 
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PosixPath
 from statistics import median
 from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.base.files import folder_bytes
 from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.runs import Scores
 from distquant.model.companions import left_behind
@@ -35,7 +36,7 @@ def describe_job(report: FinishedJob) -> str:
 
 def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
     export, folder = item.export, shown(item.folder)
-    size = sum(path.stat().st_size for path in item.folder.rglob("*") if path.is_file())
+    size = folder_bytes(item.folder)
     steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
     if left := left_behind(item.result.source.location.folder):
         more = f" and {len(left) - _LISTED} more" if len(left) > _LISTED else ""
@@ -44,6 +45,8 @@ def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
             *details,
             f"Not copied from the model's folder, as no loader reads them: {names}",
         ]
+    if (extras := item.result.source.extras) and export.target != "hf":
+        details = [*details, f"Left out, as no block uses it: {next(iter(extras))}. hf keeps it."]
     verb = "Kept" if item.reused else "Wrote"
     headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"
     return [headline, *(f"  {line}" for line in (*details, *steps))]
@@ -66,8 +69,16 @@ def describe_scores(scores: Scores) -> str:
     return "\n".join([title, *prefill, "Decode, with one for each token:", *lines(scores.decode)])
 
 
+class _Typed(PosixPath):
+    """A path that no command takes for a flag."""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        return f"./{text}" if text.startswith("-") else text
+
+
 def shown(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return _Typed(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _details(run: Run, item: FinishedExport) -> list[str]:

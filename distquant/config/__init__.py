@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from distquant.config.files import key_name
@@ -10,6 +10,7 @@ from distquant.config.options import (
     check_keys,
     choice,
     integer,
+    local_path,
     one_of,
     option,
     parse_options,
@@ -40,6 +41,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 MAX_TRIALS = 10_000
 MAX_SOURCES = 1000
+MAX_SWEPT_SOURCES = 50_000  # over all of a sweep's trials
 
 
 def _alpha(text: str) -> float | str:
@@ -155,7 +157,7 @@ class DataOptions:
         None, integer(1, _MILLION), "N", "samples in a micro-batch (default: 2048 tokens' worth)"
     )
     seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
-    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+    cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +178,7 @@ class NumberOptions:
         (),
         str,
         "PATTERN|auto:N",
-        "repeatable: layers to spare, or the N most harmed",
+        "repeatable: layers to spare, the N most harmed, or none",
         repeated=True,
     )
     group_size: int = option(GROUP_SIZE, integer(16, 4096), "N", "w4: weights that share a scale")
@@ -231,15 +233,15 @@ SECTIONS = {
 class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Calibrate a model, quantize it and export it."""
 
-    model: str = option(MISSING, path, "MODEL", "a hub id or a folder", positional=True)
-    out: str = option(MISSING, path, "RUN", "the run folder")
+    model: str = option(MISSING, local_path, "MODEL", "a hub id or a folder", positional=True)
+    out: str = option(MISSING, local_path, "RUN", "the run folder")
     revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     export: tuple[str, ...] = option(
         ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
     )
     rotate: bool = switch("fold a rotation into the residual stream first; unties the head")
     act_scales: str | None = option(
-        None, path, "FILE", "SmoothQuant's .pt statistics, in place of calibration"
+        None, local_path, "FILE", "SmoothQuant's .pt statistics, in place of calibration"
     )
     dtype: str = choice(
         "auto",
@@ -257,19 +259,31 @@ class PrepareConfig(QuantizeConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    run: str = option(MISSING, path, "RUN", "a run folder", positional=True)
-    model: str | None = option(None, path, "MODEL", "where the source model is now, if it moved")
+    run: str = option(MISSING, local_path, "RUN", "a run folder", positional=True)
+    model: str | None = option(
+        None, local_path, "MODEL", "where the source model is now, if it moved"
+    )
     trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
+
+
+def _or_the_runs(name: str) -> Any:
+    about = NumberOptions.__dataclass_fields__[name].metadata
+    return field(default=None, metadata={**about, "help": f"{about['help']} (default: the run's)"})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Add a target or a recipe to a run, from its stored statistics."""
 
+    # None stands for the run's own setting.
+    alpha: Any = _or_the_runs("alpha")
+    keep_float: Any = _or_the_runs("keep_float")
+    group_size: Any = _or_the_runs("group_size")
+    kv_cache: Any = _or_the_runs("kv_cache")
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
     max_size: int | None = option(None, _size, "SIZE", "for --trial best, such as 4.5GB")
-    out: str | None = option(None, path, "DIR", "default: RUN/exports/TARGET-RECIPE")
+    out: str | None = option(None, local_path, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
@@ -305,7 +319,7 @@ def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
 class SweepConfig(QuantizeConfig):
     """Score a grid of settings, from one calibration wherever they can share it."""
 
-    model: str = option("", path, "MODEL", "a hub id or a folder")
+    model: str = option("", local_path, "MODEL", "a hub id or a folder")
     export: tuple[str, ...] = option(
         (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
     )
@@ -317,6 +331,13 @@ class SweepConfig(QuantizeConfig):
             raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
         if any(len(targets) > 1 for targets in (self.export, *self.grid.get("export", ()))):
             raise UserError("A trial has one target. To compare several, list them in the grid.")
+        mixes = self.grid.get("data", (self.data,))
+        each = sum(1 if isinstance(mix, str) else len(mix) for mix in mixes) / len(mixes)
+        if (count := round(each * math.prod(map(len, self.grid.values())))) > MAX_SWEPT_SOURCES:
+            raise UserError(
+                f"The trials name {count:,} sources of data in all, and the limit is "
+                f"{MAX_SWEPT_SOURCES:,}. Split the sweep, or put a mix's files in one folder."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -336,12 +357,12 @@ class EvalConfig(RunOptions, EvalText, WorkerOptions):
 class ConvertConfig(LayoutOptions):
     """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
 
-    source: str = option(MISSING, path, "SOURCE", "a hub id or a folder", positional=True)
+    source: str = option(MISSING, local_path, "SOURCE", "a hub id or a folder", positional=True)
     to: str = choice(MISSING, ("hf", "meta", "meta-chunks"), "the format to write")
-    out: str = option(MISSING, path, "DIR", "the folder to write")
+    out: str = option(MISSING, local_path, "DIR", "the folder to write")
     revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     dtype: str = choice("auto", _DTYPES, "auto is the source's")
-    cache_dir: str | None = option(None, path, "DIR", "where hub downloads go")
+    cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
@@ -349,7 +370,9 @@ class ConvertConfig(LayoutOptions):
 class InspectConfig:
     """List an output's tensors, with their types, scales and sizes."""
 
-    path: str = option(MISSING, path, "PATH", "an export, a run or a tensor file", positional=True)
+    path: str = option(
+        MISSING, local_path, "PATH", "an export, a run or a tensor file", positional=True
+    )
     json: bool = switch("print one JSON object")
 
 
@@ -357,10 +380,12 @@ class InspectConfig:
 class VerifyConfig:
     """Read an export back, and check it against its checksums and its run."""
 
-    run: str | None = option(None, path, "RUN", "the export's run, if it lies elsewhere")
-    model: str | None = option(None, path, "MODEL", "a conversion's source, or a model that moved")
+    run: str | None = option(None, local_path, "RUN", "the export's run, if it lies elsewhere")
+    model: str | None = option(
+        None, local_path, "MODEL", "a conversion's source, or a model that moved"
+    )
     path: str = option(
-        MISSING, path, "PATH", "an export, or a run with its exports", positional=True
+        MISSING, local_path, "PATH", "an export, or a run with its exports", positional=True
     )
 
 

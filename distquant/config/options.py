@@ -1,6 +1,9 @@
 """How an option is declared once, and then read from a flag or from a YAML file alike."""
 
 import difflib
+import errno
+import os
+import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
@@ -51,6 +54,21 @@ def integer(low: int, high: int) -> Parser:
 def path(text: str) -> str:
     """A path or a hub id. No shell expands the ~ in a config file, so we do."""
     return str(Path(text).expanduser()) if text.startswith("~") else text
+
+
+def local_path(text: str) -> str:
+    """A place on a mounted disk, which may not exist yet."""
+    if re.match(r"[A-Za-z][\w+.-]+://", text):
+        raise ValueError("it is a URL. Give a path, and mount or copy that storage yourself")
+    try:
+        os.path.realpath(path(text)).encode()
+        Path(path(text)).stat()
+    except UnicodeEncodeError:
+        raise ValueError("its name, or that of a folder above it, is not UTF-8") from None
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise ValueError(error.strerror) from None
+    return path(text)
 
 
 def _boolean(text: str) -> bool:

@@ -23,6 +23,7 @@ from distquant.model.kernels import reuse_freed_memory
 from distquant.model.layout import Tensors
 from distquant.model.runner import Runner
 from distquant.model.source import Source, source_on_this_node
+from distquant.store.weights import digest_of
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class StageReceipt:
     position: int
     report: Any
     checksums: dict[str, str]
+    weights: str  # a digest of the tensors that the stage was given
     contents: dict[str, bytes] = field(default_factory=dict)  # for the driver to save
 
 
@@ -52,7 +54,7 @@ class Worker:
         self._devices = [torch.device(name) for name in names or ["cpu"]]
         self._gpus, self._in_process = gpus, in_process
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[Tensors]] = {}
+        self._ahead: dict[int, Future[tuple[Tensors, str]]] = {}
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
         self._spills: tempfile.TemporaryDirectory[str] | None = None
         self._stage: Stage | None = None
@@ -99,7 +101,7 @@ class Worker:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
             ahead = self._ahead.pop(position, None)
-            tensors = ahead.result() if ahead else self._read(position)
+            tensors, self._weights = ahead.result() if ahead else self._read(position)
             # A block that needs several GPUs is smoothed and rounded on the host.
             if len(self._devices) == 1:
                 tensors = {n: t.to(self._devices[0], non_blocking=True) for n, t in tensors.items()}
@@ -133,7 +135,11 @@ class Worker:
                 checksums = {n: checksum(self._context.folder / n) for n in outcome.files}
                 checksums |= self._snapshot.finish() if self._snapshot else {}
                 return StageReceipt(
-                    self._position, outcome.report, checksums, self._unsaved(checksums)
+                    self._position,
+                    outcome.report,
+                    checksums,
+                    self._weights,
+                    self._unsaved(checksums),
                 )
         assert self._failure is not None
         raise self._failure
@@ -162,10 +168,12 @@ class Worker:
             (folder / name).unlink(missing_ok=True)
         return contents
 
-    def _read(self, position: int) -> Tensors:
+    def _read(self, position: int) -> tuple[Tensors, str]:
         """For a GPU, read into pinned memory, which is copied there while the GPU computes."""
         into: Any = "pinned" if self._devices[0].type == "cuda" else "host"
-        return self._job.read(replace(self._context.source, copy_into=into), position)
+        tensors = self._job.read(replace(self._context.source, copy_into=into), position)
+        is_block = 0 <= position < self._context.source.arch.blocks
+        return tensors, digest_of(tensors.items()) if is_block and tensors else ""
 
     @contextmanager
     def _failure_kept(self) -> Iterator[None]:

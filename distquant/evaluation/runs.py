@@ -1,11 +1,14 @@
 """`distquant eval` and `distquant report`: a run's stored results, against the float model."""
 
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distquant import data
+from distquant.base.files import folder_bytes
 from distquant.config import DataOptions, EvalConfig, ReportConfig, group
 from distquant.engine.jobs.scoring import Figures, Variant, score, while_decoding
 from distquant.engine.pool import Workers
@@ -17,11 +20,18 @@ from distquant.model.source import Source
 from distquant.quant.batches import digest, make_batches
 from distquant.store.calibration import Rows, check_tokens, stored_calibration, within_positions
 from distquant.store.claim import source_of
-from distquant.store.run import TOKENS, Run, read_run, result_file, statistics_file
+from distquant.store.run import (
+    EXPORTS,
+    TOKENS,
+    Run,
+    reading_run,
+    result_file,
+    statistics_file,
+)
 
 log = logging.getLogger(__name__)
 
-_SHARED_TOKENS = 24  # two texts don't share this many tokens in a row by chance
+_SPAN = 24  # two texts don't share this many tokens in a row by chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +44,11 @@ class Scores(Figures):
 
 
 def evaluate(config: EvalConfig) -> Scores:
-    run = read_run(Path(config.run))
+    with reading_run(Path(config.run)) as run:
+        return _evaluate(run, config)
+
+
+def _evaluate(run: Run, config: EvalConfig) -> Scores:
     name = choose_result(run, config.recipe)
     plan, source = run.results[name].plan, source_of(run, config.model)
     _check_intact(run, [result_file(name, index) for index in range(source.arch.blocks)])
@@ -47,6 +61,9 @@ def evaluate(config: EvalConfig) -> Scores:
         found = list(score(variants, batches, source, run.folder, workers))
     if failure := next((scored.failure for scored in found if scored.failure), None):
         raise UserError(failure)
+    if size := _exported_size(run, name, config.recipe):
+        for scored in found:
+            scored.figures = scored.figures and replace(scored.figures, size_bytes=size)
     with suppress(OSError):  # kept for `distquant report`, unless the run is read-only
         save_trial(
             run.folder, replace(_trial(run, name), text=digest(batches), figures=found[0].figures)
@@ -63,11 +80,20 @@ def evaluate(config: EvalConfig) -> Scores:
 
 def report(config: ReportConfig) -> Path:
     folder = Path(config.run)
-    write_report(folder, read_sweep(folder) if is_sweep(folder) else _run_trials(config))
+    if is_sweep(folder):
+        write_report(folder, read_sweep(folder))
+    else:
+        with reading_run(folder) as run:
+            write_report(folder, _run_trials(run, config))
     return folder / "report.html"
 
 
 def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -> Rows:
+    if not source.generates:
+        raise UserError(
+            f"{source.location.name} is a {source.class_name}, so it has no perplexity. Export it "
+            "with `distquant quantize`, and score that on its own task."
+        )
     tokenizer = source.tokenizer(trust_remote_code)
     windows = data.evaluation_windows(
         within_positions(options, source), tokenizer, source.arch.vocab_size
@@ -80,15 +106,23 @@ def warn_if_calibrated_on(run: Run, source: Source, windows: Rows) -> None:
     """Compares tokens, so it sees the same text under another name or in another format."""
     if run.lacks([TOKENS]):
         return
-    # A row's first token may change when rows are joined.
-    rows = stored_calibration(run, source, []).rows
-    openings = {tuple(row[2 : 2 + _SHARED_TOKENS]) for row in rows}
-    if any(
-        tuple(window[start : start + _SHARED_TOKENS]) in openings
-        for window in windows
-        for start in range(len(window) - _SHARED_TOKENS + 1)
-    ):
+    rows = {tuple(row) for row in stored_calibration(run, source, []).rows}
+    spans = [_spans(row) for row in rows]
+    counts = Counter(span for row in spans for span in set(row))
+    # Text that several rows share, such as a system prompt, is no sign. Nor is a span that
+    # reaches into such text, since its few other tokens may match by chance.
+    own = {
+        span
+        for row in spans
+        for at, span in enumerate(row)
+        if at % 4 == 0 and all(counts[near] == 1 for near in row[max(0, at - _SPAN) : at + _SPAN])
+    }
+    if any(own.intersection(_spans(window)) for window in windows):
         log.warning("This is the calibration text, so the scores flatter. Score on other data.")
+
+
+def _spans(tokens: Sequence[int]) -> list[int]:
+    return [hash(tuple(tokens[at : at + _SPAN])) for at in range(len(tokens) - _SPAN + 1)]
 
 
 def choose_result(run: Run, wanted: str | None) -> str:
@@ -111,12 +145,15 @@ def choose_result(run: Run, wanted: str | None) -> str:
     raise UserError(f"{run.folder} {problem}. Choose one with --recipe:{listing}")
 
 
-def _run_trials(config: ReportConfig) -> list[Trial]:
+def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     """A run's results as trials: with their last scores, and measured if there are statistics."""
-    run = read_run(Path(config.run))
     names, source = _finished(run), source_of(run, config.model)
-    trials = [_trial(run, name) for name in names]
-    trials = [read_trial(run.folder, trial.name) or trial for trial in trials]
+    trials = []
+    for name in names:
+        unscored = _trial(run, name)
+        scored = read_trial(run.folder, unscored.name)
+        current = scored and run.vouches_for(scored.weights)
+        trials.append(replace(scored if scored and current else unscored, name=name))
     blocks = range(source.arch.blocks)
     if any(statistics_file(index) not in run.files for index in blocks):
         return trials
@@ -136,7 +173,19 @@ def _trial(run: Run, result: str) -> Trial:
     record = run.results[result]
     options = {"model": run.model.name, **plan_options(record.plan)}
     options |= {"kv_cache": record.plan.kv_cache or "none", "export": " ".join(record.targets)}
-    return Trial(name=trial_name(run, record.plan), options=options, plan=record.plan)
+    return Trial(
+        name=trial_name(run, record.plan),
+        options=options,
+        plan=record.plan,
+        weights=run.weights.digest if run.weights else None,
+    )
+
+
+def _exported_size(run: Run, result: str, wanted: str | None) -> int | None:
+    """That of the result's export, if the run holds one; for TARGET:RECIPE, of that target's."""
+    plan, target = run.results[result].plan.to_json(), (wanted or "").rpartition(":")[0]
+    alike = (n for n, r in run.exports.items() if r["plan"] == plan and target in ("", r["target"]))
+    return next(filter(None, (folder_bytes(run.folder / EXPORTS / name) for name in alike)), None)
 
 
 def _finished(run: Run) -> list[str]:

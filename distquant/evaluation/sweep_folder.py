@@ -57,10 +57,10 @@ def read_sweep(folder: Path) -> list[Trial]:
     return trials
 
 
-def choose_trial(
+def choose_trials(
     folder: Path, wanted: str | None, max_size: int | None, model: str | None
-) -> Trial:
-    """Find a trial by its name. `best` is the lowest KL among one model's quantized trials."""
+) -> list[Trial]:
+    """One trial by its name; or for `best`, one model's quantized trials, lowest KL first."""
     trials = read_sweep(folder)
     if wanted != "best":
         named = next((trial for trial in trials if trial.name == wanted), None)
@@ -68,7 +68,7 @@ def choose_trial(
         if trial is None or trial.plan is None:
             names = ", ".join(trial.name for trial in trials if trial.figures)
             raise UserError(f"{folder} is a sweep. Pass --trial best, or one of: {names}.")
-        return trial
+        return [trial]
     scored = [(trial, trial.figures) for trial in trials if trial.figures and trial.quantized]
     models = sorted({trial.options["model"] for trial, _ in scored})
     if len(models) > 1:
@@ -83,4 +83,4 @@ def choose_trial(
     if not fitting:
         smallest = min(figures.size_bytes for _, figures in scored)
         raise UserError(f"No trial fits --max-size. The smallest has {smallest:,} bytes.")
-    return min(fitting, key=lambda pair: pair[1].kl)[0]
+    return [trial for trial, _ in sorted(fitting, key=lambda pair: pair[1].kl)]

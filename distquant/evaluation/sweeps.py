@@ -24,7 +24,7 @@ from distquant.errors import UserError
 from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
 from distquant.evaluation.sweep_folder import (
     CALIBRATIONS,
-    choose_trial,
+    choose_trials,
     is_sweep,
     write_results,
     writing_sweep,
@@ -32,11 +32,13 @@ from distquant.evaluation.sweep_folder import (
 from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
-from distquant.pipeline.job import plan_trials
+from distquant.pipeline import job
+from distquant.pipeline.export_folder import TooLarge
+from distquant.pipeline.job import FinishedJob, plan_trials
 from distquant.quant.batches import Batch, digest, make_batches
-from distquant.quant.plan import Plan
+from distquant.quant.plan import RECIPES, Plan
 from distquant.store.claim import commit_of
-from distquant.store.run import EXPORTS, Run, content_digest, read_run, writing_run
+from distquant.store.run import ARITHMETIC, EXPORTS, Run, content_digest, read_run, writing_run
 
 log = logging.getLogger(__name__)
 
@@ -141,9 +143,12 @@ def _run_group(
                 plan=plan,
                 run=place,
                 text=digest(batches),
+                weights=run.weights.digest if run.weights else None,
+                arithmetic=ARITHMETIC,
             )
             trials[point.number], known = trial, read_trial(folder, name)
-            if not (known and known.text == trial.text and known.figures):
+            same = known and (known.text, known.arithmetic) == (trial.text, ARITHMETIC)
+            if not (same and known and known.figures and run.vouches_for(known.weights)):
                 unscored.setdefault(name, trial)
         _score_trials(
             list(unscored.values()), batches, run, source, folder, workers_for(source.arch.blocks)
@@ -180,19 +185,34 @@ def _score_trials(
         )
 
 
-def export_config(config: ExportConfig) -> ExportConfig:
-    """For a sweep's folder, the plain export that gives the chosen trial. Else `config` itself."""
+def export(config: ExportConfig) -> FinishedJob:
+    """`distquant export`. For a sweep, the first of the chosen trials that can be written."""
     folder = Path(config.run)
     if not is_sweep(folder):
         if config.trial or config.max_size:
             raise UserError(f"--trial and --max-size choose within a sweep, and {folder} is none.")
-        return config
-    trial = choose_trial(folder, config.trial, config.max_size, config.model)
-    if ":" in config.to or group(config, NumberOptions) != NumberOptions():
+        return job.export(config)
+    if ":" in config.to or any(vars(group(config, NumberOptions)).values()):
         raise UserError("A trial fixes the recipe and its options. Leave those out.")
+    refusals = []
+    for trial in choose_trials(folder, config.trial, config.max_size, config.model):
+        try:
+            return job.export(_export_config(config, trial))
+        except (job.NotPlanned, TooLarge) as refusal:
+            refusals.append(f"{trial.name}: {refusal}")
+            log.info("Passing over %s", refusals[-1])
+    raise UserError(f"No chosen trial can be exported. {refusals[0]}")
+
+
+def _export_config(config: ExportConfig, trial: Trial) -> ExportConfig:
+    """The plain export that gives this trial."""
+    folder = Path(config.run)
     assert trial.plan is not None
-    if trial_name(read_run(folder / trial.run), trial.plan) != trial.name:
+    run = read_run(folder / trial.run)
+    if trial_name(run, trial.plan) != trial.name or not run.vouches_for(trial.weights):
         raise UserError(f"The statistics of {trial.name} have been replaced. Sweep again.")
+    if trial.plan.name not in RECIPES:
+        raise job.NotPlanned("Its recipe was registered by a program. Export it from that program.")
     log.info("Exporting trial %s", trial.name)
     settings: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()

@@ -24,6 +24,8 @@ class Trial:
     plan: Plan | None = None  # None if it failed before it had one
     run: str = "."  # the run folder with its statistics, from the folder that holds `trials/`
     text: str | None = None  # a digest of the scored windows
+    weights: str | None = None  # a digest of the model's
+    arithmetic: int = 1
     figures: Figures | None = None
     error: str | None = None
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)

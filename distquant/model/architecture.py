@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from distquant.errors import UserError
-from distquant.model.experts import expert_layers, holds_experts
+from distquant.model.experts import STACKED, expert_layers, holds_experts
 from distquant.model.families import QKV, Family, family_of
 from distquant.model.layout import BlockLayout, Linear
 
@@ -96,12 +96,14 @@ def _layout(block: nn.Module, family: Family, heads: int, kv_heads: int) -> Bloc
         sites = (*(site for site in sites if linears.keys() >= {*site.consumers}), *inner_sites)
         linears, norms = linears | stacked, norms | {"router": experts.router}
     layout = BlockLayout(linears, sites, norms, transposed=family.transposed)
-    named = {*layout.modules, *norms.values(), *([experts.module] if experts else [])}
+    named = {*layout.modules, *norms.values()}
     others = [n for n, m in block.named_modules() if isinstance(m, nn.Linear) and n not in named]
+    known = {f"{module}.{kind}" for module in named for kind in ("weight", "bias")}
+    known |= {f"{experts.module}.{name}" for name in STACKED} if experts else set()
     return replace(
         layout,
         ignore=(*([experts.router] if experts else []), *others),
-        unnamed=tuple(name for name in block.state_dict() if name.rpartition(".")[0] not in named),
+        unnamed=tuple(name for name in block.state_dict() if name not in known),
         interleaved=kv_heads if family.fused_by_kv_head else 1,
     )
 

@@ -8,13 +8,17 @@ import re
 from pathlib import Path
 
 from distquant.base.files import read_json
+from distquant.model.formats.checkpoint import WEIGHT_FILES
 
-# The names under which transformers, vLLM and Meta's code look.
+# The names under which transformers, sentence-transformers, vLLM and Meta's code look, and those
+# of the plugins that a model brings for a server.
 _READ_BY_LOADERS = re.compile(
     r"(generation|tokenizer|processor|(video_)?preprocessor|audio_tokenizer)_config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
     r"|(tokenizer|tiktoken|spiece|spm|sentencepiece(\.bpe)?)\.model|tokenizer\.model\.v\w+"
-    r"|(vocab|merges)\.txt|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+    r"|(vocab|merges)\.txt|([\w.-]*chat_template[\w.-]*|additional_chat_templates/[^/]+)\.jinja"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|\w*(tool|reasoning)\w*_parser\w*\.py|custom_generate/(\w+\.py|requirements\.txt)"
 )
 # Such as `LICENSE`, `Notice.txt` and `LICENSE-MODEL`, but not `license_keys.txt`.
 _LICENCE = re.compile(r"(?i:licen[cs]e|notice|use_policy)([-_.][A-Z\d.]+)*(\.txt|\.md)?")
@@ -27,20 +31,37 @@ _REPLACED = re.compile(
 HUB_PATTERNS = (
     *("generation_config.json", "*processor_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "tokeniz*", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
+    *(
+        "chat_template.*",
+        "*chat_template.jinja",
+        "*chat_template_*.jinja",
+        "additional_chat_templates/*.jinja",
+    ),
+    *("LICENSE*", "NOTICE*", "USE_POLICY*", "tekken.json", "*_parser*.py", "custom_generate/*"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 
 
 def companions(folder: Path) -> dict[str, Path]:
     """By their paths within the folder."""
-    paths = sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
+    modules = module_folders(folder)
+    subfolders = ("", "additional_chat_templates", "custom_generate", *modules)
+    paths = sorted(path for name in subfolders for path in (folder / name).glob("*"))
     files = {str(path.relative_to(folder)): path for path in paths if path.is_file()}
     named = _named_by_tokenizer(files)
+    named |= {f"{module}/{name}" for module in modules for name in ("config.json", *WEIGHT_FILES)}
     return {
         name: path
         for name, path in files.items()
         if name in named or _READ_BY_LOADERS.fullmatch(name) or _LICENCE.fullmatch(name)
     }
+
+
+def module_folders(folder: Path) -> list[str]:
+    """Where an embedding model keeps the steps after the blocks, such as `1_Pooling`."""
+    path = folder / "modules.json"
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return re.findall(r'"path"\s*:\s*"(\w[\w.-]*)"', text)
 
 
 def left_behind(folder: Path) -> list[str]:

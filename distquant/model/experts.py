@@ -17,6 +17,8 @@ from distquant.model.kernels import linear
 from distquant.model.layout import Linear
 
 GATE, UP, DOWN = ROLES = ("expert*_gate", "expert*_up", "expert*_down")
+# transformers' parameters, and which of those three each holds.
+STACKED = {"gate_up_proj": slice(0, 2), "down_proj": slice(2, 3)}
 
 
 def holds_experts(block: nn.Module, family: Family) -> bool:
@@ -86,7 +88,7 @@ def one_by_one(checkpoint: Checkpoint, names: ExpertNames | None) -> Checkpoint:
     split: Checkpoint = {}
     for name, stored in checkpoint.items():
         module, _, kind = name.rpartition(".")
-        parts = {"gate_up_proj": names.layers[:2], "down_proj": names.layers[2:]}.get(kind)
+        parts = names.layers[STACKED.get(kind, slice(0))]
         if not (parts and module.endswith(names.module) and len(stored.shape) == 3):
             split[name] = stored
             continue

@@ -57,6 +57,11 @@ class BlockLayout:
             modules.setdefault(linear.module, []).append(linear)
         return modules
 
+    @cached_property
+    def tensor_names(self) -> list[str]:
+        """Every tensor that the block may hold, under the model's own names."""
+        return [*(name for name, *_ in self._renamed), *self.unnamed]
+
     def consumers(self, site: Site) -> list[Linear]:
         return [self.linears[role] for role in site.consumers]
 

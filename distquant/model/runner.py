@@ -1,8 +1,8 @@
 """Running one part of a model alone, with transformers' own modules."""
 
 import copy
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from distquant.model.skeleton import build_skeleton
 # The roles that run between the last block and the head, in order.
 FINALE = ("final_norm", "project_out")
 
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -35,6 +36,13 @@ class _CacheTap(DynamicCache):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self.hook(keys, values) if self.hook else (keys, values)
+
+
+class _DecoderOutput(tuple[Tensor]):
+    """Stands for any family's: the hidden states, by place or by name, and nothing else."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 class Runner:
@@ -58,7 +66,18 @@ class Runner:
             set_module_tensor_to_device(self._skeleton, name, device, clear_cache=False)
         self._tap = _CacheTap(config=self._skeleton.config)
         self._recorded_for: object = None
-        self._calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self._calls: list[Call] = []
+        self._recording: list[Call] = []
+
+        def recorder(*args: Any, **kwargs: Any) -> Any:
+            self._recording.append((args, kwargs))
+            if len(self._recording) == arch.blocks:
+                raise _Recorded
+            # Some families index a block's result, others pass it on. It is never computed with.
+            return self._recording[0][0][0]
+
+        for block in self._skeleton.get_submodule(arch.family.blocks):
+            block.__dict__["forward"] = recorder
 
     def block(self, index: int, tensors: Tensors, dtype: torch.dtype) -> nn.Module:
         """Block `index`, holding `tensors`, which are named by role."""
@@ -93,6 +112,13 @@ class Runner:
         roles = [role for role in FINALE if role in self.arch.family.outer]
         return nn.Sequential(*(self.outer(role, tensors, dtype) for role in roles))
 
+    def logits(self, rows: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
+        """From the head's inputs, by the model's own code, which may scale or cap the logits."""
+        family, output = self.arch.family, _DecoderOutput((rows[None],))
+        decoder = family.blocks.rpartition(".")[0]
+        with self._standing_in({decoder: lambda *_, **__: output, family.outer["head"]: head}):
+            return self._skeleton(inputs_embeds=output[0]).logits[0]
+
     def embed(self, modules: dict[str, nn.Module], tokens: Tensor) -> Tensor:
         """The first block's input. `modules` are the embeddings, by role."""
         return self._record(tokens, modules)[0][0][0]
@@ -118,34 +144,29 @@ class Runner:
         self, name: str, state: Tensors, dtype: torch.dtype, places: dict[str, torch.device]
     ) -> nn.Module:
         module = copy.deepcopy(self._skeleton.get_submodule(name)).requires_grad_(False)
+        module.__dict__.pop("forward", None)  # a block's recorder
         for key, tensor in state.items():
             device = places.get(key.rpartition(".")[0], self.device)
             set_module_tensor_to_device(module, key, device, tensor, dtype, clear_cache=False)
         return module
 
-    def _record(
-        self, tokens: Tensor, embeddings: dict[str, Any]
-    ) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-        family, calls = self.arch.family, []
+    def _record(self, tokens: Tensor, embeddings: dict[str, Any]) -> list[Call]:
+        self._recording = []
+        modules = {self.arch.family.outer[role]: module for role, module in embeddings.items()}
+        with self._standing_in(modules), suppress(_Recorded):
+            self._skeleton.base_model(tokens, cache=self._tap, use_cache=True)
+        return self._recording
 
-        def recorder(*args: Any, **kwargs: Any) -> Any:
-            calls.append((args, kwargs))
-            if len(calls) == self.arch.blocks:
-                raise _Recorded
-            # Some families index a block's result, others pass it on. It is never computed with.
-            return calls[0][0][0]
-
-        forwards = {family.outer[role]: module for role, module in embeddings.items()}
-        forwards |= {f"{family.blocks}.{index}": recorder for index in range(self.arch.blocks)}
+    @contextmanager
+    def _standing_in(self, forwards: dict[str, Any]) -> Iterator[None]:
+        """With functions in place of some of the skeleton's modules."""
         for name, forward in forwards.items():
             self._skeleton.get_submodule(name).__dict__["forward"] = forward
         try:
-            with suppress(_Recorded):
-                self._skeleton.base_model(tokens, cache=self._tap, use_cache=True)
+            yield
         finally:
             for name in forwards:
                 del self._skeleton.get_submodule(name).__dict__["forward"]
-        return calls
 
 
 def input_roles(arch: Architecture) -> list[str]:

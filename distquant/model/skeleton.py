@@ -1,7 +1,6 @@
 """From config.json to transformers' own model with no weights, and its tensors' names on disk."""
 
 import copy
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +15,55 @@ from distquant.errors import UserError, first_line
 from distquant.model.architecture import describe
 from distquant.model.experts import one_by_one
 from distquant.model.families import FAMILIES, family_of
-from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint, Stored
-from distquant.model.formats.fp8 import Labels, is_plain_fp8
+from distquant.model.formats.checkpoint import Checkpoint, Stored
+from distquant.model.formats.fp8 import Labels
 from distquant.model.formats.hub import folder_error
 from distquant.model.kernels import ATTENTION
 from distquant.model.vision import LANGUAGE_MODELS, language_config
 
-log = logging.getLogger(__name__)
-
 # Buffers that older checkpoints store and that transformers now computes.
 _OBSOLETE = (".inv_freq", ".attn.bias", ".attn.masked_bias")
-_USE_FLOAT = "Start from the float model that it was made from."
+_LIMITS = {
+    ("num_hidden_layers", "n_layer"): 1000,
+    ("num_experts", "num_local_experts"): 4096,
+    ("hidden_size", "n_embd", "head_dim"): 1 << 17,
+    ("n_positions",): 1 << 17,  # GPT-J keeps a table of this length in every block
+}
 
 
 def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
-    """config.json without its FP8 labels, and those labels. Refuses what we can't quantize."""
+    """config.json without any labels of quantization, and those labels."""
     if not (folder / "config.json").is_file():
         raise folder_error(folder, name, "config.json")
     config = read_json(folder / "config.json")
     found = [config.pop(key, None) for key in ("quantization_config", "compression_config")]
     if (folder / "hf_quant_config.json").exists():
         found.append(read_json(folder / "hf_quant_config.json").get("quantization"))
-    labels: Labels = next(filter(None, found), {})
-    if labels and not is_plain_fp8(labels):
-        raise UserError(f"{name} is already quantized, and not in plain FP8. {_USE_FLOAT}")
     if config.get("model_type") not in (known := [*FAMILIES, *LANGUAGE_MODELS]):
         raise UserError(
             f"{name} is of the unknown family `{config.get('model_type')}`. "
             f"Use a model of one of these: {', '.join(known)}."
         )
-    if "AutoModelForCausalLM" in config.get("auto_map", ()):
-        log.warning(
-            "%s has its own model code, but is read as a plain `%s`.", name, config["model_type"]
-        )
     if language_config(config).get("use_bidirectional_attention"):
         raise UserError(f"{name} attends both ways, as an encoder does. Use a causal model.")
-    return config, labels
+    return config, next(filter(None, found), {})
+
+
+def check_sizes(config: dict[str, Any]) -> None:
+    """transformers builds lists and tables of these sizes before any weight can contradict them."""
+    for keys, limit in _LIMITS.items():
+        for key in config.keys() & keys:
+            if isinstance(size := config[key], int | float) and not 1 <= size <= limit:
+                raise UserError(
+                    f"The model's config has `{key}` {size}, and distquant takes from 1 to "
+                    f"{limit:,}. Correct it."
+                )
 
 
 def build_skeleton(config_json: dict[str, Any]) -> Any:
     """The model with its parameters on the meta device. Never runs a repository's own code."""
     fields = {k: v for k, v in language_config(config_json).items() if k != "auto_map"}
+    check_sizes(fields)
     try:
         config = AutoConfig.for_model(**copy.deepcopy(fields))  # it changes nested settings
         # BLOOM has only eager attention, and torch's kernels can't cap scores as Gemma 2 does.
@@ -71,15 +78,21 @@ def build_skeleton(config_json: dict[str, Any]) -> Any:
     return skeleton.eval()
 
 
-def rename_to_model(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
-    """Names on disk can differ from the model's: GPT-2's lack `transformer.`, for one."""
+def rename_to_model(checkpoint: Checkpoint, skeleton: Any) -> tuple[Checkpoint, Checkpoint]:
+    """The model's tensors under its own names, which can differ from those on disk: GPT-2's lack
+    `transformer.`, for one. And the extra tensors, which it has no use for, under their own."""
     renamings = [c for c in get_model_conversion_mapping(skeleton) if isinstance(c, WeightRenaming)]
     state, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    renamed = {
-        rename_source_key(name, renamings, [], prefix, state)[0]: stored
-        for name, stored in checkpoint.items()
-    }
-    return one_by_one(renamed, family_of(skeleton.config).experts)
+    family, renamed, extras = family_of(skeleton.config), {}, {}
+    for name, stored in checkpoint.items():
+        own = rename_source_key(name, renamings, [], prefix, state)[0]
+        if name.endswith(_OBSOLETE):
+            continue
+        if own in state or any(n.startswith(f"{family.blocks}.") for n in (own, f"{prefix}.{own}")):
+            renamed[own] = stored
+        else:
+            extras[name] = stored
+    return one_by_one(renamed, family.experts), extras
 
 
 def expected_tensors(skeleton: Any, dtype: torch.dtype | None = None) -> Checkpoint:
@@ -90,7 +103,7 @@ def expected_tensors(skeleton: Any, dtype: torch.dtype | None = None) -> Checkpo
 
 
 def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoint:
-    """Return just the model's tensors, after checking that each is a float of its shape."""
+    """Return just the model's tensors, after checking each one's shape."""
     expected = expected_tensors(skeleton)
     for key, parameter in expected.items():
         stored = checkpoint.get(key)
@@ -99,21 +112,14 @@ def check_tensors(checkpoint: Checkpoint, skeleton: Any, name: str) -> Checkpoin
                 f"{name} lacks the tensor {key}. It must be a whole causal language model that "
                 "matches its config.json."
             )
-        if stored.dtype not in (*FLOAT_TYPES, torch.float64):
-            raise UserError(f"{name} is already quantized: {key} is {stored.dtype}. {_USE_FLOAT}")
         if stored.shape != parameter.shape:
             raise UserError(
                 f"{key} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(parameter.shape)}. Use the config.json that belongs to these weights."
             )
-    if extra := [key for key in checkpoint if key not in expected and not key.endswith(_OBSOLETE)]:
-        arch = describe(skeleton)
-        if any(key.startswith(f"{arch.family.blocks}.") for key in extra):
-            raise UserError(
-                f"{name} holds {extra[0]}, though its config.json has {arch.blocks} blocks with no "
-                "such tensor. Use the config.json that belongs to these weights."
-            )
-        log.warning(
-            "Leaving out %d tensors that the model has no use for: %s", len(extra), extra[0]
+    if extra := [key for key in checkpoint if key not in expected]:
+        raise UserError(
+            f"{name} holds {extra[0]}, though its config.json has {describe(skeleton).blocks} "
+            "blocks with no such tensor. Use the config.json that belongs to these weights."
         )
     return {key: checkpoint[key] for key in expected}

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import json
 import logging
+import os
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
@@ -15,8 +17,8 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 from transformers import AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from distquant.base.files import read_json
 from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture, describe
@@ -31,7 +33,14 @@ from distquant.model.formats.checkpoint import (
     open_checkpoint,
     redirected,
 )
-from distquant.model.formats.fp8 import Labels, dequantized
+from distquant.model.formats.fp8 import (
+    Labels,
+    check_float,
+    check_names,
+    dequantized,
+    is_plain_fp8,
+    quantized_error,
+)
 from distquant.model.formats.hub import (
     ADAPTER_CONFIG,
     Location,
@@ -53,6 +62,7 @@ from distquant.model.skeleton import (
     read_config,
     rename_to_model,
 )
+from distquant.model.task import check_own_code, class_name, generates
 from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX, split_checkpoint
 
 log = logging.getLogger(__name__)
@@ -71,6 +81,9 @@ class Source:
     dtype: torch.dtype  # what float tensors are computed and exported in
     tied: bool
     carried: Checkpoint = field(default_factory=dict)  # the vision tower, by its names on disk
+    extras: Checkpoint = field(default_factory=dict)  # no block uses these: a classifier's head
+    generates: bool = True  # False for a classifier or an embedding model
+    checks_values: bool = False  # refuse a tensor that is not finite, as it is read
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read at once; a mapping reads on first use
     rotated_from: "Source | None" = None
@@ -89,6 +102,10 @@ class Source:
         )
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
+        tensor = self._read(name, rows)
+        return finite(tensor, name) if self.checks_values else tensor
+
+    def _read(self, name: str, rows: slice) -> Tensor:
         stored = self.checkpoint[name]
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=self.dtype, device="meta")[rows]
@@ -115,16 +132,17 @@ class Source:
         return STORED_PREFIX * self.has_vision + self.arch.family.stored_name(name)
 
     def read_carried(self, name: str) -> Tensor:
-        stored = self.carried[name]
+        stored = self.carried.get(name) or self.extras[name]
         dtype = self.dtype if stored.dtype in FLOAT_TYPES else stored.dtype
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=dtype, device="meta")
-        return stored.read(ALL_ROWS).to(dtype)
+        tensor = stored.read(ALL_ROWS)
+        return tensor if dtype == stored.dtype else finite(tensor.to(dtype), name)
 
     def block_names(self, index: int) -> dict[str, str]:
         """Name within the block -> name within the model."""
-        prefix = f"{self.arch.family.blocks}.{index}."
-        return {n.removeprefix(prefix): n for n in self.checkpoint if n.startswith(prefix)}
+        prefix, names = f"{self.arch.family.blocks}.{index}.", self.arch.block(index).tensor_names
+        return {name: prefix + name for name in names if prefix + name in self.checkpoint}
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
         """A tensor outside the blocks, such as `final_norm.bias`; None if the model has none."""
@@ -162,7 +180,7 @@ class Source:
 
     @property
     def class_name(self) -> str:
-        return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.config_json["model_type"]])
+        return class_name(self.config_json)
 
     @property
     def dtype_name(self) -> str:
@@ -172,7 +190,7 @@ class Source:
     def float_bytes(self) -> int:
         """The model's size in `dtype`, counting a tied head once."""
         head = self.arch.family.outer["head"] + ".weight"
-        tensors = (self.checkpoint | self.carried).items()
+        tensors = (self.checkpoint | self.carried | self.extras).items()
         shapes = [stored.shape for name, stored in tensors if not (self.tied and name == head)]
         return sum(map(prod, shapes)) * self.dtype.itemsize
 
@@ -206,7 +224,23 @@ class Source:
         # With no files, transformers may build a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"{name} has no tokenizer. Put its tokenizer.json beside the weights.")
+        self._check_vocabulary(len(tokenizer))
         return tokenizer
+
+    def check_tokenizer_file(self) -> None:
+        """For a job that only copies the tokenizer, and so needn't be able to load it."""
+        if path := self.companions().get("tokenizer.json"):
+            content = read_json(path)
+            parts = (content.get("model") or {}).get("vocab"), content.get("added_tokens")
+            self._check_vocabulary(sum(len(part or ()) for part in parts))
+
+    def _check_vocabulary(self, tokens: int) -> None:
+        # Embeddings are padded for the sake of kernels and shards, by up to a few thousand rows.
+        if (rows := self.arch.vocab_size) - tokens > max(1024, rows // 10):
+            raise UserError(
+                f"The tokenizer of {self.location.name} has {tokens:,} tokens, and its embedding "
+                f"{rows:,}. Put the tokenizer that belongs to these weights beside them."
+            )
 
 
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
@@ -217,34 +251,56 @@ def open_source(
 ) -> Source:
     """Without `weights` none are fetched, and absent ones are taken to match the config."""
     carried: Checkpoint = {}
-    if is_meta_folder(location.folder):
-        config_json, checkpoint = open_meta_folder(location.folder)
-        skeleton = build_skeleton(config_json)
-        arch = describe(skeleton)
+    extras: Checkpoint = {}
+    name, folder = location.name, location.folder
+    if is_meta := is_meta_folder(folder):
+        config_json, checkpoint = open_meta_folder(folder)
     else:
-        config_json, labels = read_config(location.folder, location.name)
-        skeleton = build_skeleton(config_json)
-        arch = describe(skeleton)
-        if rotate:  # refuse before any download. A Meta folder holds a Llama, which rotates
-            check_rotatable(skeleton, arch)
+        config_json, labels = read_config(folder, name)
+    skeleton = build_skeleton(config_json)
+    arch = describe(skeleton)
+    head = f"{arch.family.outer['head']}.weight"
+    if rotate:  # refuse before any download
+        check_rotatable(skeleton, arch)
+    if not is_meta:
+        check_own_code(config_json, [], name)
+        _check_before_download(location, labels)
         if weights or has_weights(location):
             checkpoint = _float_checkpoint(location, labels)
             if config_json["model_type"] in LANGUAGE_MODELS:
                 checkpoint, carried = split_checkpoint(checkpoint)
-            checkpoint = rename_to_model(checkpoint, skeleton)
+            checkpoint, extras = rename_to_model(checkpoint, skeleton)
+            check_own_code(config_json, list(extras), name)
         else:
             stated = config_json.get("dtype") or config_json.get("torch_dtype") or "float32"
             checkpoint = expected_tensors(skeleton, getattr(torch, stated))
             if skeleton.config.tie_word_embeddings:
-                del checkpoint[f"{arch.family.outer['head']}.weight"]
+                del checkpoint[head]
     tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
-    checkpoint = check_tensors(checkpoint, skeleton, location.name)
+    is_generator = generates(config_json, folder, head in checkpoint)
+    if not is_generator and head not in checkpoint:
+        tied = _tie(checkpoint, arch)  # the embedding stands in for a head, which no export gets
+    if rotate and (extras or not is_generator):
+        raise UserError(
+            f"--rotate would change the hidden states that {next(iter(extras), 'this model')} "
+            "takes or gives. Leave it out."
+        )
+    checkpoint = check_tensors(checkpoint, skeleton, name)
     # The checkpoint's type is that of a linear layer, since norms are sometimes kept in float32.
     own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
     own = own if own in FLOAT_TYPES else torch.float32
     resolved = own if dtype == "auto" else getattr(torch, dtype)
     source = Source(
-        location, config_json, skeleton.config, arch, checkpoint, resolved, tied, carried
+        location,
+        config_json,
+        skeleton.config,
+        arch,
+        checkpoint,
+        resolved,
+        tied,
+        carried,
+        extras,
+        is_generator,
     )
     return _rotated(source) if rotate else source
 
@@ -259,30 +315,60 @@ def source_on_this_node(source: Source) -> Source:
             f"The node {socket.gethostname()} can't see the model in {location.folder}. Put it on "
             "a disk that all nodes share, or pass a hub id."
         )
-    here = locate(location.name, revision=location.revision)
+    here = locate(location.name, _cache_here(location), location.revision)
 
     def fetching(read: FileRead) -> partial[Tensor]:
         return partial(read_downloading, here, str(read.path.relative_to(location.folder)), read)
 
-    checkpoint = {name: redirected(stored, fetching) for name, stored in source.checkpoint.items()}
-    return replace(source, location=here, checkpoint=checkpoint)
+    checkpoint, carried, extras = (
+        {name: redirected(stored, fetching) for name, stored in tensors.items()}
+        for tensors in (source.checkpoint, source.carried, source.extras)
+    )
+    return replace(source, location=here, checkpoint=checkpoint, carried=carried, extras=extras)
+
+
+def _cache_here(location: Location) -> str | None:
+    """The job's --cache-dir, if this node can write there too; or else the node's own cache."""
+    with suppress(OSError):
+        if location.cache_dir:
+            Path(location.cache_dir).mkdir(parents=True, exist_ok=True)
+            return location.cache_dir if os.access(location.cache_dir, os.W_OK) else None
+    return None
+
+
+def finite(tensor: Tensor, name: str) -> Tensor:
+    if tensor.is_meta or not tensor.numel() or all(end.isfinite() for end in tensor.aminmax()):
+        return tensor
+    raise UserError(
+        f"The model has a non-finite value in {name}. Check the checkpoint, or use a wider --dtype."
+    )
+
+
+def _check_before_download(location: Location, labels: Labels) -> None:
+    folder, name = location.folder, location.name
+    if (folder / ADAPTER_CONFIG).exists():
+        raise folder_error(folder, name, "weights")
+    if labels and not is_plain_fp8(labels) and not has_weights(location):
+        if location.revision is None:  # a config alone, whose labels are all that there is
+            raise quantized_error(name, "its config.json says so")
+        for index in folder.glob("*.index.json"):
+            check_names(read_json(index).get("weight_map", ()), name)
 
 
 def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
     fetch_weights(location)
     if not any((location.folder / name).exists() for name in WEIGHT_FILES):
         raise folder_error(location.folder, location.name, "weights")
-    if (location.folder / ADAPTER_CONFIG).exists():
-        log.warning(
-            "%s holds an adapter too, which is left out unless it was merged.", location.name
-        )
-    if labels:
+    stored = open_checkpoint(location.folder)
+    checkpoint = dequantized(stored, labels) if is_plain_fp8(labels) else stored
+    check_float(checkpoint, labels, location.name)
+    if checkpoint.keys() != stored.keys():
         log.warning(
             "%s is in FP8, so its weights are dequantized and rounded a second time. The float "
             "original would give a better result.",
             location.name,
         )
-    return dequantized(open_checkpoint(location.folder), labels)
+    return checkpoint
 
 
 def _rotated(source: Source) -> Source:

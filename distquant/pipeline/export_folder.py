@@ -16,6 +16,7 @@ from distquant.base.files import (
     checksum,
     damaged,
     entries,
+    folder_bytes,
     is_start_of,
     json_text,
     read_json,
@@ -26,7 +27,8 @@ from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
-from distquant.model.source import source_on_this_node
+from distquant.model.source import Source, source_on_this_node
+from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files, writer_for
 from distquant.writers.request import Export
@@ -36,8 +38,16 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD = "distquant.json"
+_DIFFERENCES = {
+    "side_files": "other side files (such as a chat template or generation settings)",
+    "weights": "other weights",
+}
 
 Record = dict[str, Any]
+
+
+class TooLarge(UserError):
+    """An export that was written, and then dropped for its size."""
 
 
 def read_record(folder: Path) -> Record:
@@ -62,6 +72,7 @@ class Destination:
         cls,
         export: Export,
         folder: Path,
+        source: Source,
         identity: Record,
         overwrite: bool,
         known: Record | None = None,
@@ -69,7 +80,7 @@ class Destination:
         """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
         _check_writable(folder)
         held = known or (read_record(folder) if (folder / RECORD).exists() else {"files": {}})
-        changed = [key for key, value in identity.items() if held.get(key) != value]
+        changed = _differences(held, identity, source, trusting=not overwrite)
         faulty = faulty_files(folder, held)
         if not changed and not faulty:
             return cls(export, folder, identity, True, overwrite, held)
@@ -77,7 +88,7 @@ class Destination:
         if present := entries(folder):
             if changed and not overwrite:
                 raise UserError(
-                    f"{folder} holds an export with another {' and '.join(changed)}. Pass "
+                    f"{folder} holds an export with {' and '.join(changed)}. Pass "
                     "--overwrite to replace it, or use another --out."
                 )
             if not overwrite:
@@ -86,7 +97,7 @@ class Destination:
                 log.warning("%s is incomplete or altered, and will be written again.", folder)
         return cls(export, folder, identity, False, overwrite, held)
 
-    def write(self, result: Result, pool: Pool | None) -> None:
+    def write(self, result: Result, pool: Pool | None, max_size: int | None = None) -> None:
         export = self.export
         with atomic_folder(self.folder) as building:
             checksums = _write_files(_FileTasks(export, result, building), pool)
@@ -95,10 +106,31 @@ class Destination:
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
             record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
             write_json(building / RECORD, record)
+            if max_size is not None and (size := folder_bytes(building)) > max_size:
+                raise TooLarge(f"It would have {size:,} bytes, which is over --max-size.")
             # Again, since the user may have worked in the folder while the job ran.
             _refuse_foreign(self.folder, self.held)
             if not self.overwrite:
                 refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
+
+
+def _differences(held: Record, wanted: Record, source: Source, trusting: bool) -> list[str]:
+    """How an export differs from the wanted one, in words. A `trusting` caller accepts one from
+    a release that recorded less."""
+    if trusting and "side_files" not in held:
+        copies = {Path(name).name: digest for name, digest in held["files"].items()}
+        companions = source.companions().items()
+        if all(name not in copies or copies[name] == checksum(path) for name, path in companions):
+            held = {"side_files": wanted["side_files"]} | held
+    found = []
+    for key in (key for key in wanted if held.get(key) != wanted[key]):
+        if key == "plan" and key in held:
+            plans = [Plan.from_json(each[key]).describe() for each in (held, wanted)]
+            fields = [name for name, value in wanted[key].items() if held[key].get(name) != value]
+            found.append(f"another plan ({plans[0]}; not {plans[1]}: see {', '.join(fields)})")
+        else:
+            found.append(_DIFFERENCES.get(key, f"another {key}"))
+    return found
 
 
 def faulty_files(folder: Path, record: Record) -> list[str]:

@@ -115,6 +115,7 @@ def verify(config: VerifyConfig) -> str:
     run = read_run(path)
     _check_run(run, path)
     lines = [f"{path}: its {len(run.files)} files are intact"]
+    lines += [f"{path / name}: unfinished, so not checked" for name in _unfinished(run)]
     lines += [_verify_export(e, replace(config, run=config.path)) for e in _exports_of(path)]
     # An export that is gone is no failure, since users move exports away.
     gone = [path / EXPORTS / name for name in run.exports if not (path / EXPORTS / name).exists()]
@@ -131,11 +132,16 @@ def _check_run(run: Run, path: Path) -> None:
         raise UserError(f"{path}: {MANIFEST} is missing, or differs from its spare. {again}")
     if bad := damaged(path, run.files):
         raise UserError(f"{path}: {_some(bad)} missing or altered. {again}")
-    if unfinished := [result_folder(n) for n in run.results if n not in run.finished_results()]:
+    if not run.finished_results() and (unfinished := _unfinished(run)):
         raise UserError(f"{path}: {_some(unfinished)} unfinished. {again}")
-    own = (f"{CALIBRATION}/", result_folder(""))
+    # An unfinished result may hold a block that its job didn't live to list.
+    own = (f"{CALIBRATION}/", *(f"{result_folder(n)}/" for n in run.finished_results()))
     if stray := [n for n in _files_in(path) if n.startswith(own) and n not in run.files]:
         raise UserError(f"{path}: {_some(stray)} no part of the run. Move that elsewhere.")
+
+
+def _unfinished(run: Run) -> list[str]:
+    return [result_folder(name) for name in run.results if name not in run.finished_results()]
 
 
 def _exports_of(run_folder: Path) -> list[Path]:
@@ -227,7 +233,7 @@ def _stored_result(folder: Path, record: Record, run: Run, model: str | None) ->
     calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
     made_from = [record.get(key) for key in ("model", "dtype", "rotation", "calibration")]
     held = [run.model.fingerprint, run.model.dtype, run.model.rotated, calibration]
-    if name is None or made_from != held:
+    if name is None or made_from != held or not run.vouches_for(record.get("weights")):
         raise UserError(
             f"By its {RECORD}, {folder} was not made from what {run.folder} now holds. Pass its "
             "own --run, or export it again."

@@ -27,10 +27,22 @@ from distquant.quant.keep_float import groups_of, most_harmful
 from distquant.quant.plan import Plan
 from distquant.store import calibration as store
 from distquant.store.calibration import Calibration
-from distquant.store.claim import check_claim, claim, outline_for, source_of, with_weights
+from distquant.store.claim import (
+    check_claim,
+    claim,
+    outline_for,
+    source_of,
+    with_runs_settings,
+    with_weights,
+)
 from distquant.store.result import Result, export_bytes, result_bytes
 from distquant.store.run import EXPORTS, Run, read_run, result_folder, writing_run
-from distquant.writers.request import Export, plan_conversion, plan_exports
+from distquant.writers.request import Export, check_honoured, plan_conversion, plan_exports
+from distquant.writers.verification import holds_result
+
+
+class NotPlanned(UserError):
+    """The target refuses these settings. It may take those of another trial."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class CheckedJob:
     calibration: Calibration | None  # None if no export needs statistics
     overwrite: bool
     out: str | None = None  # the folder of its one export, if that lies outside the run
+    max_size: int | None = None  # of that export
 
 
 def quantize(config: QuantizeConfig) -> FinishedJob:
@@ -88,9 +101,12 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Workers) -> 
         wanted, folder = destination.export, destination.folder
         name = run.add_result(wanted.plan, wanted.target)
         result = Result(source, wanted.plan, run.folder / result_folder(name))
-        if not destination.finished:
+        # What the result was made from is known only now, and may have changed with this job.
+        identity = destination.identity | _origin(run, wanted.plan)
+        if not destination.finished or _is_outdated(run, destination.held, wanted.plan):
             early_warning.stop_if_received()
-            write = partial(destination.write, result)
+            destination = replace(destination, identity=identity, finished=False)
+            write = partial(destination.write, result, max_size=job.max_size)
             write(None) if workers.in_process else workers.attempt(write)
         # An export that was finished is listed too, since its job may have died before that.
         if folder.parent == run.folder / EXPORTS:
@@ -116,11 +132,16 @@ def export(config: ExportConfig) -> FinishedJob:
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
         imported = run.calibration is not None and run.calibration.imported
-        (wanted,) = plan_exports([config.to], config, source, imported)
+        try:
+            (wanted,) = plan_exports([config.to], with_runs_settings(config, run), source, imported)
+        except UserError as refusal:
+            raise NotPlanned(str(refusal)) from None
+        if not config.trial:
+            check_honoured(config, [wanted], source.arch)
         calibration = None
         if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
-        job = CheckedJob(run, source, calibration, config.overwrite, config.out)
+        job = CheckedJob(run, source, calibration, config.overwrite, config.out, config.max_size)
         destinations = _destinations(job, [wanted])
         with Workers(config, source.arch.blocks) as workers:
             return _run(job, destinations, workers)
@@ -129,10 +150,20 @@ def export(config: ExportConfig) -> FinishedJob:
 def convert(config: ConvertConfig) -> FinishedExport:
     source = open_source(locate(config.source, config.cache_dir, config.revision), config.dtype)
     wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
-    folder, result = Path(config.out).resolve(), Result(source, wanted.plan)
+    source.check_tokenizer_file()
+    # No worker reads these blocks, so they are checked as they are written.
+    folder, result = (
+        Path(config.out).resolve(),
+        Result(replace(source, checks_values=True), wanted.plan),
+    )
     if folder == source.location.folder:
         raise UserError("--out is the source itself. Convert into another folder.")
-    destination = Destination.check(wanted, folder, wanted.identity(source, None), config.overwrite)
+    identity = wanted.identity(source, None)
+    destination = Destination.check(wanted, folder, source, identity, config.overwrite)
+    if destination.finished and not holds_result(wanted.target, result, wanted.layout, folder):
+        if not config.overwrite:
+            raise UserError(f"{folder} holds an export with other weights. Pass --overwrite.")
+        destination = replace(destination, finished=False)
     if not destination.finished:
         preflight.check_disk(folder, export_bytes(source, wanted.plan))
         destination.write(result, None)
@@ -155,9 +186,10 @@ def plan_trials(
     for config in configs:
         try:
             requests, imported = config.export[:1] or [""], bool(shared.act_scales)
-            (wanted,) = plan_exports(requests, config, source, imported, quiet=True)
+            (wanted,) = plan_exports(requests, config, source, imported)
             if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
                 _calibration(run, shared, source, [wanted.plan])
+            store.check_variety(calibration, wanted.plan)
             trials.append(wanted)
         except UserError as error:
             trials.append(error)
@@ -188,11 +220,13 @@ def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destinati
     """Everything that can be refused before the long work. It changes nothing in the folder."""
     outline, imported = outline_for(run, config), bool(config.act_scales)
     exports = plan_exports(config.export, config, outline, imported)
+    check_honoured(config, exports, outline.arch)
+    outline.check_tokenizer_file()
     plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
     calibration = _calibration(run, config, outline, plans) if plans else None
     # Plan again once the weights are here: their type, or a head of their own, may be news.
     if (source := with_weights(outline, config)) is not outline:
-        exports = plan_exports(config.export, config, source, imported, quiet=True)
+        exports = plan_exports(config.export, config, source, imported)
     check_claim(run, source, calibration, config.overwrite)
     job = CheckedJob(run, source, calibration, config.overwrite)
     return job, _destinations(job, exports)
@@ -213,8 +247,15 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
     for wanted in dict.fromkeys(exports):
         folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
         known = None if out else run.exports.get(wanted.name)
-        identity = _forecast(wanted, source, folder, known).identity(source, digest)
-        destinations.append(Destination.check(wanted, folder, identity, job.overwrite, known))
+        held = known or (read_record(folder) if (folder / RECORD).is_file() else None)
+        identity = _forecast(wanted, source, held).identity(source, digest)
+        if held and not run.vouches_for(held.get("weights")):
+            identity["weights"] = "not those of the export that is there"
+        if job.calibration and run.result_named(wanted.plan) not in run.finished_results():
+            store.check_variety(job.calibration, wanted.plan)
+        destinations.append(
+            Destination.check(wanted, folder, source, identity, job.overwrite, known)
+        )
     unwritten = [d for d in destinations if not d.finished]
     new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
     results = sum(result_bytes(source, plan) for plan in new_plans)
@@ -224,11 +265,10 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
     return destinations
 
 
-def _forecast(wanted: Export, source: Source, folder: Path, known: Record | None) -> Export:
+def _forecast(wanted: Export, source: Source, record: Record | None) -> Export:
     """Before `auto:N` has chosen, only an export with as many layers spared can be this one."""
     if not wanted.to_spare:
         return wanted
-    record = known or (read_record(folder) if (folder / RECORD).is_file() else None)
     held = Plan.from_json(record["plan"]).float_layers if record else ()
     before, after = (len(groups_of(ls, source.arch)) for ls in (wanted.plan.float_layers, held))
     layers = held if after == before + wanted.to_spare else ("undecided",)
@@ -247,3 +287,17 @@ def _decided(job: CheckedJob, wanted: Export) -> Export:
     harm = read_json(job.run.folder / harm_file(wanted.plan))
     layers = most_harmful(wanted.plan, job.source.arch, harm, wanted.to_spare)
     return wanted.sparing(layers, job.source)
+
+
+def _origin(run: Run, plan: Plan) -> Record:
+    assert run.weights is not None
+    return {
+        "weights": run.weights.digest,
+        "arithmetic": run.results[run.result_named(plan) or ""].arithmetic,
+    }
+
+
+def _is_outdated(run: Run, held: Record, plan: Plan) -> bool:
+    """Whether the result was made anew, from other weights or by other rules, since this export."""
+    other_rules = held.get("arithmetic", 1) != _origin(run, plan)["arithmetic"]
+    return other_rules or not run.vouches_for(held.get("weights"))

@@ -16,7 +16,7 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.claim import open_model
 from distquant.store.result import export_bytes, result_bytes
-from distquant.writers.request import Export, plan_exports
+from distquant.writers.request import Export, check_honoured, plan_exports
 
 
 def check_disk(folder: Path, need: int) -> None:
@@ -33,7 +33,7 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
     exports, verdicts = [], []
     for request in config.export:
         try:
-            (export,) = plan_exports([request], config, source, bool(config.act_scales), quiet=True)
+            (export,) = plan_exports([request], config, source, bool(config.act_scales))
         except UserError as error:
             verdicts.append((f"Export {request}", f"impossible. {error}"))
             continue
@@ -42,6 +42,8 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
         if export.to_spare:
             size += f", and more for the layers that auto:{export.to_spare} will spare"
         verdicts.append((f"Export {export.name}", f"possible, about {size}"))
+    if len(exports) == len(config.export):
+        check_honoured(config, exports, source.arch)
     rows = [*_resources(config, source, exports), *verdicts]
     width = max(len(label) for label, _ in rows)
     report = "\n".join(f"{label + ':':{width + 1}} {text}" for label, text in rows)

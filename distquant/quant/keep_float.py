@@ -113,7 +113,7 @@ def _module_names(arch: Architecture) -> dict[str, str]:
 
 def _matches(pattern: str, arch: Architecture) -> list[str]:
     """A pattern may leave off the start of a name, and may name a module that holds layers."""
-    if _AUTO.fullmatch(pattern):
+    if _AUTO.fullmatch(pattern) or pattern.lower() == "none":
         return []
     glob, names = pattern.strip().lower().removesuffix(".weight").strip("."), _module_names(arch)
     if found := [n for n in names if fnmatchcase(f".{names[n].lower()}.", f"*.{glob}.*")]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from math import inf
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from distquant.errors import UserError
@@ -44,6 +45,14 @@ class WeightFormat:
         check_known("per", self.per, get_args(WeightGranularity))
         if (self.per == "group") != bool(self.group_size):
             raise UserError('`group_size` and per="group" go together. Give both, or neither.')
+        if self.group_size is not None and not (
+            type(self.group_size) is int and self.group_size > 0
+        ):
+            raise UserError(
+                f"`group_size` must be a positive whole number, not {self.group_size!r}."
+            )
+        if self.asymmetric and (self.codes.label != "int" or self.per not in ("channel", "group")):
+            raise UserError("Only integers, per channel or per group, can be `asymmetric`.")
 
     @property
     def codes(self) -> Number:
@@ -76,6 +85,10 @@ class InputFormat:
     def __post_init__(self) -> None:
         check_known("number", self.number, NUMBERS)
         check_known("per", self.per, get_args(InputGranularity))
+        if not 0 < self.headroom < inf or (self.headroom != 1 and self.per != "static"):
+            raise UserError('`headroom` must be a positive number, and goes with per="static".')
+        if self.ceiling is not None and not (self.ceiling > 0 and self.per == "token"):
+            raise UserError('`ceiling` must be a positive number, and goes with per="token".')
 
     @property
     def codes(self) -> Number:
@@ -187,11 +200,14 @@ class Plan:
         return frozenset(self.float_layers)
 
     @property
-    def needs_statistics(self) -> bool:
+    def has_static_inputs(self) -> bool:
         inputs = (self.attention.input, self.feed_forward.input)
-        static = any(fmt is not None and fmt.per == "static" for fmt in inputs)
+        return any(fmt is not None and fmt.per == "static" for fmt in inputs)
+
+    @property
+    def needs_statistics(self) -> bool:
         searched = self.smooth != "none" or self.method.needs_hessians
-        return static or searched or self.kv_cache is not None
+        return self.has_static_inputs or searched or self.kv_cache is not None
 
     def with_formats(self, change: Callable[[LayerFormat], LayerFormat]) -> Plan:
         """With each layer's format changed, the head's too."""

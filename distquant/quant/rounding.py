@@ -74,8 +74,12 @@ def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -
     if fmt.per == "token":
         peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
         return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
-    if fmt.per == "call":  # AMD's rule: one sequence a call, and 128 steps to its peak
-        step = (absmax(inputs, (-2, -1), True) / 128).clamp(min=torch.finfo(torch.float32).tiny)
+    if fmt.per == "call":  # one sequence a call
+        peak = absmax(inputs, (-2, -1), True)
+        if not fmt.codes.torch_rule:
+            return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
+        # AMD's INT8 has 128 steps to the peak.
+        step = (peak / 128).clamp(min=torch.finfo(torch.float32).tiny)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
     assert static_scale is not None
     return round_to(inputs, static_scale, fmt.codes)

@@ -29,6 +29,8 @@ from distquant.store.run import (
 
 log = logging.getLogger(__name__)
 
+FEWEST_DISTINCT_TOKENS = 32
+
 Rows = list[list[int]]
 
 
@@ -98,6 +100,18 @@ def check_tokens(rows: Rows, source: Source) -> None:
         raise UserError(
             f"The tokenizer gave token {largest}, but the model has {source.arch.vocab_size} "
             "embeddings. Use the tokenizer that belongs to these weights."
+        )
+
+
+def check_variety(calibration: Calibration, plan: Plan) -> None:
+    """Text like "Hello world" would give a model with hundreds of times the usual error."""
+    distinct = len({token for row in calibration.rows for token in row})
+    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians
+    if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
+        raise UserError(
+            f"The calibration text has only {distinct} distinct tokens, and fitting "
+            f"`{plan.describe()}` takes {FEWEST_DISTINCT_TOKENS} at the very least. Give more text "
+            "or another --column, or use a recipe that needs none, such as fp8-dynamic or w8."
         )
 
 

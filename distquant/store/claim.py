@@ -1,20 +1,22 @@
 """Taking a run folder for a job, without trampling another job's work."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import yaml
 from rich.filesize import decimal
 
 from distquant.base.files import atomic
-from distquant.config import QuantizeConfig
-from distquant.config.files import CONFIG_VERSION
+from distquant.config import ExportConfig, NumberOptions, QuantizeConfig
+from distquant.config.files import CONFIG_VERSION, read_config_file
+from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.formats.hub import has_weights, locate
 from distquant.model.source import Source, open_source
 from distquant.store.calibration import Calibration
-from distquant.store.run import CONFIG, TOKENS, CalibrationRecord, ModelRecord, Run
+from distquant.store.run import CONFIG, CalibrationRecord, ModelRecord, Run
+from distquant.store.weights import have_changed, note_weights
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     revision = record.revision if moved_to in (None, record.name) else None
     location = locate(moved_to or record.name, record.cache_dir, revision)
     source = open_source(location, record.dtype, rotate=record.rotated)
-    if source.fingerprint != record.fingerprint:
+    if source.fingerprint != record.fingerprint or have_changed(run, source):
         raise UserError(
             f"{source.location.name} is not the model that {run.folder} was made from: its "
             "config or weights differ. Pass the original as --model."
@@ -74,8 +76,21 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     return source
 
 
+def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
+    """The number options of the run's last `quantize` hold, wherever the export gives none."""
+    unset = [spec.name for spec in fields(NumberOptions) if getattr(config, spec.name) is None]
+    stored = read_config_file(str(run.folder / CONFIG)) if (run.folder / CONFIG).exists() else {}
+    named = {
+        target.partition(":")[2] or stored.get("recipe") for target in stored.get("export") or ()
+    }
+    stored["recipe"] = None if ":" in config.to or len(named) != 1 else named.pop()
+    held = {} if config.trial else {name: stored.get(name) for name in unset}
+    numbers = parse_options(NumberOptions, held, {})
+    return replace(config, **{name: getattr(numbers, name) for name in unset})
+
+
 def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite: bool) -> None:
-    if overwrite or not run.files.keys() - {TOKENS}:
+    if overwrite or not run.has_work:
         return
     if _other_model(run, source):
         assert run.model is not None
@@ -99,29 +114,33 @@ def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite:
 def claim(run: Run, source: Source, wanted: Calibration | None, config: QuantizeConfig) -> None:
     """Call this after every check, since it discards what `check_claim` allowed to go."""
     asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
-    if _other_model(run, source):
+    # With no digests from the time of the work, nothing shows that these are the same weights.
+    unvouched = config.overwrite and run.has_work and (not run.weights or run.weights.assumed)
+    if unvouched or _other_model(run, source):
         run.discard(calibration_only=False)
     elif _other_calibration(run, wanted):
         run.discard(calibration_only=True)
     where, blocks = source.location, source.arch.blocks
-    cache_dir = str(Path(where.cache_dir).resolve()) if where.cache_dir else None
     run.model = ModelRecord(
         where.name,
         where.revision,
-        cache_dir,
+        where.cache_dir,
         source.fingerprint,
         source.dtype_name,
         blocks,
         source.rotated,
         asked,
     )
+    note_weights(run, source)
     run.commit()
     _save_config(run, config, wanted.record if wanted else run.calibration)
 
 
 def _other_model(run: Run, source: Source) -> bool:
     old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
-    return old is not None and (old.fingerprint, old.dtype, old.rotated) != new
+    if old is None:
+        return False
+    return (old.fingerprint, old.dtype, old.rotated) != new or have_changed(run, source)
 
 
 def _other_calibration(run: Run, wanted: Calibration | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil, inf, prod
+from math import ceil, prod
 from pathlib import Path
 
 import torch
@@ -10,13 +10,12 @@ from safetensors.torch import load_file
 
 from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors, write_safetensors
-from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import ALL_ROWS
 from distquant.model.layout import Tensors
-from distquant.model.source import Source
+from distquant.model.source import Source, finite
 from distquant.quant.block import Block, Weight
-from distquant.quant.plan import LayerFormat, Plan
+from distquant.quant.plan import LayerFormat, Plan, WeightFormat
 from distquant.quant.rounding import absmax, quantize
 from distquant.store.run import block_file
 
@@ -70,12 +69,7 @@ class Result:
     def outer(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor | None:
         """The source's tensor, if it is finite. Blocks are checked as they are quantized."""
         tensor = self.source.outer(name, rows)
-        if tensor is None or tensor.is_meta or absmax(tensor).isfinite():
-            return tensor
-        raise UserError(
-            f"The model has a non-finite value in {name}. Check the checkpoint, or use a wider "
-            "--dtype."
-        )
+        return None if tensor is None else finite(tensor, name)
 
     def outer_module(self, role: str, name: str) -> NamedTensors:
         """The weight and any bias of a module outside the blocks, under the target's `name`."""
@@ -114,14 +108,16 @@ def result_bytes(source: Source, plan: Plan) -> int:
 
 
 def export_bytes(source: Source, plan: Plan) -> int:
-    arch = source.arch
-    table = arch.vocab_size * arch.hidden_size
-    rounded = [(table, plan.embedding), (table * (not source.tied), plan.head.weight)]
+    """An estimate: the tensors, their scales and the side files, without a format's overhead."""
+    arch, size = source.arch, source.dtype.itemsize
+    table, total = (arch.vocab_size, arch.embedding_size), float(source.float_bytes)
+    rounded: list[tuple[tuple[int, ...], WeightFormat | None]] = [(table, plan.embedding)]
+    if not source.tied or plan.head.weight != plan.embedding:  # two formats can't share a table
+        rounded.append((table, plan.head.weight))
+        total += prod(table) * size * source.tied
     if not plan.rounded_by_target:
-        rounded += [(prod(each.shape), plan.layer(i, each).weight) for i, each in arch.linears()]
-    savings = (
-        values * (source.dtype.itemsize - fmt.codes.bits / 8 - 2 / (fmt.group_size or inf))
-        for values, fmt in rounded
-        if fmt
-    )
-    return ceil(source.float_bytes - sum(savings))
+        rounded += [(each.shape, plan.layer(i, each).weight) for i, each in arch.linears()]
+    for shape, fmt in ((shape, fmt) for shape, fmt in rounded if fmt):
+        scales = 2 / fmt.group_size if fmt.group_size else 4 / shape[-1] * (fmt.per == "channel")
+        total -= prod(shape) * (size - fmt.codes.bits / 8 - scales)
+    return ceil(total) + sum(path.stat().st_size for path in source.companions().values())

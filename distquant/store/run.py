@@ -1,25 +1,26 @@
 """The run folder and its manifest, `run.json`. A file counts only once the manifest lists it."""
 
+import fcntl
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from distquant.base.files import (
     PARTIAL,
+    atomic,
     checksum,
     damaged,
+    locked,
     read_json,
     refuse_later_version,
-    write_json,
 )
 from distquant.errors import UserError
 from distquant.quant.plan import Plan
@@ -27,6 +28,8 @@ from distquant.quant.plan import Plan
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Raise this with any change to the statistics or the codes that the same inputs give.
+ARITHMETIC = 1
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
 CALIBRATION = "calibration"
@@ -89,6 +92,20 @@ class ResultRecord:
     plan: Plan
     targets: list[str] = field(default_factory=list)  # the targets that it was made for
     notes: dict[str, Any] = field(default_factory=dict)  # block -> its alphas and its check
+    arithmetic: int = 1
+
+
+@dataclass
+class WeightsRecord:
+    """What the run was made from, exactly: the fingerprint only samples the weights."""
+
+    stamp: str  # of the sizes and times of the model's files
+    digests: dict[str, str] = field(default_factory=dict)  # by block, and of all else together
+    assumed: bool = False  # taken after the work was done, by a release that kept none
+
+    @property
+    def digest(self) -> str:
+        return content_digest(self.digests)
 
 
 @dataclass
@@ -101,11 +118,17 @@ class Run:
     exports: dict[str, Any] = field(default_factory=dict)  # a copy of each one's record
     snapshot: int | None = None  # the stage whose outputs are saved
     device: str | None = None
+    weights: WeightsRecord | None = None
+    arithmetic: int = 1  # that of the statistics
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.files.keys() - {TOKENS})
 
     def commit(self) -> None:
         assert self.model is not None
         results = {
-            name: {"plan": record.plan.to_json(), "targets": record.targets, "notes": record.notes}
+            name: vars(record) | {"plan": record.plan.to_json()}
             for name, record in self.results.items()
         }
         manifest = {
@@ -117,17 +140,22 @@ class Run:
             "exports": self.exports,
             "snapshot": self.snapshot,
             "device": self.device,
+            "weights": vars(self.weights) if self.weights else None,
+            "arithmetic": self.arithmetic,
         }
         manifest["checksum"] = content_digest(manifest)
+        # A line for each key: this runs after every block, and json's own indenting is slow.
+        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
         # Any other file can be made again, but the manifest can't, so it has a spare copy.
         for name in (MANIFEST, SPARE):
-            write_json(self.folder / name, manifest)
+            with atomic(self.folder / name) as path:
+                path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
 
     def add_result(self, plan: Plan, target: str) -> str:
         """The name of the result with this plan, which is made up if there is none yet."""
         if (name := self.result_named(plan)) is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
-            self.results[name] = ResultRecord(plan)
+            self.results[name] = ResultRecord(plan, arithmetic=ARITHMETIC)
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
@@ -148,6 +176,32 @@ class Run:
         for name in self.lacks(names):
             if self.files.pop(name, None):
                 log.warning("%s is missing or altered, and will be made again.", name)
+
+    def forget_other_arithmetic(self, names: list[str]) -> None:
+        """Start over those of these results, and the statistics, that another release left
+        unfinished, so that no result mixes two rules. Finished ones stay as they are."""
+        assert self.model is not None
+        folders = []
+        for name in set(names) - set(self.finished_results()):
+            if self.results[name].arithmetic != ARITHMETIC:
+                self.results[name].arithmetic = ARITHMETIC
+                folders.append(f"{result_folder(name)}/")
+        statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}
+        if self.arithmetic != ARITHMETIC and not statistics <= self.files.keys():
+            self.arithmetic, self.snapshot = ARITHMETIC, None
+            folders += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/"]
+        if older := [name for name in self.files if name.startswith(tuple(folders))]:
+            log.info(
+                "Another release left this unfinished, and computed differently: starting over"
+            )
+            self.files = {name: self.files[name] for name in self.files.keys() - older}
+
+    def vouches_for(self, weights: str | None) -> bool:
+        """Whether an export or a trial that recorded this digest was made from the run's weights.
+        Releases that recorded none are trusted until the run is made anew."""
+        if self.weights is None or weights is None:
+            return self.weights is None or self.weights.assumed
+        return weights == self.weights.digest
 
     def keep_snapshot(self, position: int | None) -> None:
         """Make this the snapshot to resume from, and delete those before it; or delete all."""
@@ -182,6 +236,7 @@ class Run:
         folders = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
         files = [name for name in self.files if name.startswith(folders)]
         self.calibration = self.device = None
+        self.weights = self.weights if calibration_only else None
         self.results = {name: record for name, record in self.results.items() if name not in gone}
         self.files = {name: digest for name, digest in self.files.items() if name not in files}
         self.keep_snapshot(None)
@@ -202,10 +257,12 @@ def read_run(folder: Path) -> Run:
         ModelRecord(**manifest["model"]),
         CalibrationRecord(**calibration) if calibration else None,
         {
-            name: ResultRecord(Plan.from_json(record["plan"]), record["targets"], record["notes"])
+            name: ResultRecord(**record | {"plan": Plan.from_json(record["plan"])})
             for name, record in manifest["results"].items()
         },
         *(manifest[key] for key in ("files", "exports", "snapshot", "device")),
+        weights=WeightsRecord(**manifest["weights"]) if manifest.get("weights") else None,
+        arithmetic=manifest.get("arithmetic", 1),
     )
 
 
@@ -245,10 +302,7 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
         folder.mkdir(parents=True, exist_ok=True)
         if not is_ours(folder):
             _refuse_foreign(folder)
-        # The system drops this lock with its process, so a killed job never blocks the next.
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another job is writing {folder}. Wait, or use another --out.") from None
+        lock = locked(folder / _LOCK, folder)
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
     try:
@@ -265,6 +319,22 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
             for path in created:
                 with suppress(OSError):
                     path.rmdir()
+
+
+@contextmanager
+def reading_run(folder: Path) -> Iterator[Run]:
+    """Any number of commands may read a run at once, but none may write it meanwhile."""
+    read_run(folder)
+    with ExitStack() as stack:
+        try:
+            lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is writing {folder}. Wait until it ends.") from None
+        except OSError:
+            pass  # a read-only run can't be given a lock, and needs none
+        yield read_run(folder)
 
 
 def _refuse_foreign(folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from math import gcd
 from typing import Any
 
+from distquant.base.files import checksum
 from distquant.config import (
     TARGETS,
     ExportConfig,
@@ -19,8 +20,10 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
-from distquant.quant.plan import FLOAT, FLOAT_PLAN, SCHEME_NAMES, Plan, recipe_plan
+from distquant.quant.plan import FLOAT, FLOAT_PLAN, GROUP_SIZE, SCHEME_NAMES, Plan, recipe_plan
+from distquant.store.run import content_digest
 from distquant.writers import writer_for
+from distquant.writers.bits import BITS_OPTIONS
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +49,13 @@ class Export:
             raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
         plan = asked = replace(self.asked, float_layers=spared)
         if self.target:
-            _check_known(self.target, asked, arch)
+            _check_known(self.target, asked, source)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
         if plan.method.needs_hessians and plan.rounded_by_target:
             raise UserError(
                 f"{self.target} rounds `{plan.recipe}` by itself, so GPTQ would be lost. Use "
                 "--rounding nearest."
             )
-        _check_groups(plan, arch)
         return Export(self.target, plan, self.layout, asked)
 
     @property
@@ -83,6 +85,7 @@ class Export:
             "model": source.fingerprint,
             "dtype": source.dtype_name,
             "rotation": source.rotated,
+            "side_files": content_digest({n: checksum(p) for n, p in source.companions().items()}),
             "calibration": calibration if self.plan.needs_statistics else None,
         }
 
@@ -106,6 +109,7 @@ def plan_export(
     if export.plan.attention == export.plan.feed_forward == FLOAT:
         return export
     export = export.sparing(named, source) if named else export
+    _check_groups(export.plan, source.arch)
     if count:
         export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
     return replace(export, to_spare=count)
@@ -116,43 +120,57 @@ def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Expor
 
 
 def plan_exports(
-    requests: Iterable[str],
-    config: QuantizeConfig | ExportConfig,
-    source: Source,
-    imported: bool,
-    quiet: bool = False,
+    requests: Iterable[str], config: QuantizeConfig | ExportConfig, source: Source, imported: bool
 ) -> list[Export]:
     """With maxima `imported` from --act-scales, alpha can't be searched, so it is the paper's."""
-    numbers = replace(config, alpha=0.5) if imported and config.alpha == "auto" else config
-    exports = [
-        plan_export(request, numbers, group(config, LayoutOptions), source) for request in requests
-    ]
+    numbers = group(config, NumberOptions)
+    numbers = replace(numbers, alpha=0.5) if imported and numbers.alpha == "auto" else numbers
+    layout = group(config, LayoutOptions)
+    exports = [plan_export(request, numbers, layout, source) for request in requests]
     if imported and any(export.to_spare for export in exports):
         raise UserError(
             "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "
             "Calibrate with --data, or name the layers."
         )
-    if not quiet:
-        keep_float.log_widening(config.keep_float, source.arch)
-        _warn_of_unused_options(config, exports)
     return exports
 
 
-def _warn_of_unused_options(config: QuantizeConfig | ExportConfig, exports: list[Export]) -> None:
-    if config.alpha != "auto" and all(export.plan.smooth == "none" for export in exports):
-        log.warning("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
-    if config.keep_float and not any(e.to_spare or e.plan.float_layers for e in exports):
-        log.warning("--keep-float has no effect: those layers are float already.")
+def check_honoured(
+    config: QuantizeConfig | ExportConfig, exports: list[Export], arch: Architecture
+) -> None:
+    """Refuse an option that asks for other numbers than every export would get."""
+    plans, targets = [e.plan for e in exports], " or ".join(e.target for e in exports)
+    if config.alpha not in ("auto", None) and all(plan.smooth == "none" for plan in plans):
+        raise UserError("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
+    layers = (layer for plan in plans for layer in (plan.attention, plan.feed_forward, plan.head))
+    if config.group_size not in (
+        GROUP_SIZE,
+        None,
+        *(f.weight and f.weight.group_size for f in layers),
+    ):
+        raise UserError(
+            f"--group-size has no effect: no layer would have groups of {config.group_size}. Leave "
+            "it out, or use w4 with a target that has groups."
+        )
     used = {name for export in exports for name in export.layout_used}
     for spec in fields(LayoutOptions):
         if getattr(config, spec.name) != spec.default and spec.name not in used:
-            log.warning(
-                "%s has no effect on %s.", spelling(spec), " or ".join(e.target for e in exports)
-            )
+            if spec.name in (*BITS_OPTIONS, "asymmetric"):
+                raise UserError(f"{spelling(spec)} has no effect on {targets}. Leave it out.")
+            log.warning("%s has no effect on %s.", spelling(spec), targets)
+    patterns = [pattern for pattern in config.keep_float or () if pattern.lower() != "none"]
+    keep_float.log_widening(patterns, arch)
+    if patterns and not any(e.to_spare or e.plan.float_layers for e in exports):
+        log.warning("--keep-float has no effect: those layers are float already.")
 
 
-def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
-    """Refuse what a program added, where a writer can't tell what it would get wrong."""
+def _check_known(target: str, plan: Plan, source: Source) -> None:
+    """Refuse what a writer would get wrong without being able to tell."""
+    arch = source.arch
+    if target != "hf" and not source.generates:
+        raise UserError(
+            f"{target} would make a text generator of this {source.class_name}. Export it as hf."
+        )
     if plan.attention.scheme not in SCHEME_NAMES:
         raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
     if arch.family.added and target != "hf":
@@ -167,9 +185,10 @@ def _check_known(target: str, plan: Plan, arch: Architecture) -> None:
 def _check_groups(plan: Plan, arch: Architecture) -> None:
     formats = [(plan.embedding, arch.embedding_size), (plan.head.weight, arch.embedding_size)]
     formats += [(plan.layer(i, linear).weight, linear.shape[-1]) for i, linear in arch.linears()]
+    widths = [width for fmt, width in formats if fmt and fmt.group_size]
     for fmt, width in formats:
         if fmt and fmt.group_size and width % fmt.group_size:
             raise UserError(
                 f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
-                f"Use a divisor of {gcd(*(linear.shape[-1] for _, linear in arch.linears()))}."
+                f"Use a divisor of {gcd(*widths)}, or --keep-float for the layers of that width."
             )

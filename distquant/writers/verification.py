@@ -37,6 +37,13 @@ def check_units(
     return count
 
 
+def holds_result(target: str, result: Result, layout: LayoutOptions, folder: Path) -> bool:
+    try:
+        return bool(check_units(target, result, layout, folder, [None, *range(result.arch.blocks)]))
+    except UserError:
+        return False
+
+
 class _Rows:
     """A tensor that is compared in order, in whatever chunks its reader yields."""
 

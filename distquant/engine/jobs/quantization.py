@@ -30,6 +30,7 @@ from distquant.model.source import Source
 from distquant.quant.batches import Batch
 from distquant.quant.block import Block, hessian_sites, quantize_block
 from distquant.quant.plan import Plan
+from distquant.quant.rounding import absmax
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.store.calibration import Calibration, guard, save_act_scales, save_inputs
@@ -41,12 +42,14 @@ from distquant.store.run import (
     snapshot_file,
     statistics_file,
 )
+from distquant.store.weights import complete_digests, note_weights
 
 log = logging.getLogger(__name__)
 
 # How far smoothing may move a block's output, as a share of what the block adds to its input.
 # Float32 rounding gives about 1e-6, and a wrong fold about 1.
 SMOOTHING_TOLERANCE = 1e-3
+_HUGE_WEIGHT = 1e6  # trained models' norms reach some hundreds
 
 
 def store_results(
@@ -63,6 +66,8 @@ def store_results(
     run.forget_damaged([result_file(name, index) for name in plans for index in blocks])
     if calibration is not None:
         _open_calibration(run, source, calibration, plans)
+    run.forget_other_arithmetic(list(plans))
+    note_weights(run, source)
     run.commit()
     counts, had_text_to_pass = TokenCounts.of(batches), False
     while (needed := _needing_text(run, source, plans) if batches else set()) or _lacking(
@@ -82,6 +87,8 @@ def store_results(
             _note_device(run, pool.workers[0].device)
             for stage in run_ring(pool, job, source, run.folder, positions, label, schedule):
                 _record(run, stage)
+    complete_digests(run, source)
+    run.commit()
     if calibration is not None:
         # A GPTQ pass that was interrupted keeps its snapshot while other recipes are made.
         every_plan = {name: result.plan for name, result in run.results.items()}
@@ -186,6 +193,12 @@ class _QuantizationStage:
         # Rounding alone can tip a router's near tie, and so change one token outright.
         drift = float(drifts[-2 if layout.experts and len(drifts) > 1 else -1])
         if not drift <= SMOOTHING_TOLERANCE:
+            peak, name = max((float(absmax(t)), name) for name, t in self._tensors.items())
+            if peak > _HUGE_WEIGHT or not size.isfinite().all():
+                raise UserError(
+                    f"Block {index} overflows float32, or loses all precision in it. Its largest "
+                    f"weight is {peak:.2g}, in {name}. Check the checkpoint."
+                )
             raise UserError(
                 f"Smoothing changed what block {index} computes, by {drift:.2g} of its output, so "
                 f"this model is not a plain `{runner.arch.model_type}`. Use --smooth none."
@@ -260,9 +273,16 @@ def _note_device(run: Run, device: str) -> None:
 
 
 def _record(run: Run, stage: StageReceipt) -> None:
+    assert run.weights is not None
+    place = str(stage.position)
+    if stage.weights and run.weights.digests.setdefault(place, stage.weights) != stage.weights:
+        raise UserError(
+            f"The model's block {place} has changed since this run first read it. Restore it, or "
+            "pass --overwrite to start again."
+        )
     run.files |= stage.checksums
     for name, notes in (stage.report or {}).items():
-        run.results[name].notes[str(stage.position)] = notes
+        run.results[name].notes[place] = notes
     # Stages finish in order, so every block before a new snapshot is saved.
     if snapshot_file(stage.position, 0) in stage.checksums:
         run.keep_snapshot(stage.position)

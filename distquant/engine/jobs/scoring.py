@@ -264,14 +264,11 @@ class _Head:
     def __init__(self, context: Context, tensors: Tensors) -> None:
         tensors = {name: tensor.to(context.runner.device) for name, tensor in tensors.items()}
         self.finale = context.runner.finale(tensors, context.source.dtype)
-        self._cap = context.source.arch.logit_cap
-        self._weight, self._bias = tensors["head.weight"], tensors.get("head.bias")
+        self._runner = context.runner
+        self._head = partial(linear, weight=tensors["head.weight"], bias=tensors.get("head.bias"))
 
     def log_probabilities(self, rows: Tensor) -> Tensor:
-        logits = linear(rows, self._weight, self._bias).float()
-        return (
-            logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
-        ).log_softmax(-1)
+        return self._runner.logits(rows, self._head).float().log_softmax(-1)
 
 
 class _Heads:

@@ -1,5 +1,6 @@
 """A folder's tensors, listed from the headers and read only when asked for."""
 
+import json
 import logging
 import pickle
 import zipfile
@@ -16,6 +17,7 @@ from torch import Tensor
 from distquant.base.files import read_json
 from distquant.base.tensorfile import DTYPE_NAMES
 from distquant.errors import UserError, first_line
+from distquant.model.formats.mapping import Mapper
 
 log = logging.getLogger(__name__)
 
@@ -114,21 +116,15 @@ def open_file(path: Path) -> Checkpoint:
 
 
 def _list_safetensors(path: Path) -> Checkpoint:
-    with safe_open(path, "pt") as file:
-        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {
-            name: Stored(
-                tuple(header.get_shape()),
-                _DTYPES.get(header.get_dtype()),
-                FileRead(path, _read_safetensors, name),
-            )
-            for name, header in headers.items()
-        }
-
-
-def _read_safetensors(path: Path, name: str, rows: slice) -> Tensor:
-    with safe_open(path, "pt") as file:
-        return _take(file.get_tensor(name), rows)
+    with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        base, mapper, checkpoint = file.tell(), Mapper(), {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        (start, end), shape = header[name]["data_offsets"], tuple(header[name]["shape"])
+        dtype = _DTYPES.get(header[name]["dtype"])
+        record = _Record(name, dtype or torch.uint8, base + start, end - start, shape, mapper)
+        checkpoint[name] = Stored(shape, dtype, FileRead(path, _read_record, record))
+    return checkpoint
 
 
 def _list_pickle(path: Path) -> Checkpoint:
@@ -138,37 +134,35 @@ def _list_pickle(path: Path) -> Checkpoint:
     else:
         tensors = _load_old_pickle(path, path.stat().st_mtime_ns)
         read = _read_old_pickle
-    return {
-        name: Stored(
-            tuple(tensor.shape), tensor.dtype, FileRead(path, read, _Record.of(name, tensor))
-        )
-        for name, tensor in tensors.items()
-        if isinstance(tensor, Tensor)
-    }
+    checkpoint, mapper = {}, Mapper()
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor):
+            storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
+            place = storage._checkpoint_offset or 0, storage.nbytes()
+            view = tensor.stride(), int(tensor.storage_offset())
+            record = _Record(name, tensor.dtype, *place, shape, mapper, view)
+            checkpoint[name] = Stored(shape, tensor.dtype, FileRead(path, read, record))
+    return checkpoint
 
 
 @dataclass(frozen=True)
 class _Record:
-    """Where a pickled tensor lies, so that reading it needn't parse the pickle again."""
+    """Where a tensor lies, so that reading it needn't parse the file again."""
 
     name: str
     dtype: torch.dtype
     start: int
     size: int
-    view: tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
-
-    @classmethod
-    def of(cls, name: str, tensor: Tensor) -> "_Record":
-        storage = tensor.untyped_storage()
-        view = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-        return cls(name, tensor.dtype, storage._checkpoint_offset or 0, storage.nbytes(), view)
+    shape: tuple[int, ...]
+    mapper: Mapper
+    view: tuple[tuple[int, ...], int] | None = None  # a pickled tensor's strides and offset
 
 
 def _read_record(path: Path, record: _Record, rows: slice) -> Tensor:
-    mapped = torch.UntypedStorage.from_file(str(path), False, record.start + record.size)
-    return _take(
-        torch.empty(0, dtype=record.dtype).set_(mapped[record.start :], *record.view), rows
-    )
+    flat = record.mapper.map(path, record.start, record.size, record.dtype)
+    if record.view is None:
+        return _take(flat.view(record.shape), rows)
+    return _take(flat.as_strided(record.shape, *record.view), rows)
 
 
 def _read_old_pickle(path: Path, record: _Record, rows: slice) -> Tensor:

@@ -4,6 +4,8 @@ Every layout multiplies a code by its scale, `weight_scale_inv` included. A scal
 matrix, a row, or a tile whose size the config gives.
 """
 
+import re
+from collections.abc import Iterable
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -25,6 +27,10 @@ _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 # These scales were calibrated for the source's codes, so new codes have no use for them.
 _SERVING_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "output_scale")
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale")
+# What GPTQ, AWQ, bitsandbytes, HQQ, compressed-tensors, ModelOpt and gpt-oss keep beside codes.
+_QUANTIZED_NAMES = re.compile(
+    r"\.(qweight|qzeros|absmax|SCB|W_q|weight_packed|weight_scale\w*|\w+_proj_blocks)$"
+)
 
 Labels = dict[str, Any]  # a config's `quantization_config`
 
@@ -38,6 +44,32 @@ def is_plain_fp8(labels: Labels) -> bool:
     fp8 = all((s.get("type"), s.get("num_bits")) == ("float", 8) for s in schemes)
     # A transform runs at serving time, so the weights alone are another model.
     return bool(schemes) and fp8 and not labels.get("transform_config")
+
+
+def check_float(checkpoint: Checkpoint, labels: Labels, name: str) -> None:
+    """Judge by the tensors, since a merge or a fine-tune often keeps its base's labels."""
+    codes = [n for n, s in checkpoint.items() if n.endswith("weight") and not _is_float(s)]
+    if signs := codes or [n for n in checkpoint if _QUANTIZED_NAMES.search(n)]:
+        raise quantized_error(name, f"it holds {signs[0]}, of type {checkpoint[signs[0]].dtype}")
+    if labels.get("transform_config"):
+        raise quantized_error(name, "its weights go with transforms that a server applies")
+
+
+def check_names(names: Iterable[str], name: str) -> None:
+    """As far as an index of shards tells, before they are downloaded."""
+    if signs := [n for n in names if _QUANTIZED_NAMES.search(n)]:
+        raise quantized_error(name, f"it holds {signs[0]}")
+
+
+def quantized_error(name: str, sign: str) -> UserError:
+    return UserError(
+        f"{name} is already quantized, and not in plain FP8: {sign}. Start from the float model "
+        "that it was made from."
+    )
+
+
+def _is_float(stored: Stored) -> bool:
+    return stored.dtype in (*FLOAT_TYPES, torch.float64)
 
 
 def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:

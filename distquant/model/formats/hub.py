@@ -1,5 +1,6 @@
 """Finding a model's files: in a folder or on the hub, or else saying what is there instead."""
 
+import glob
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
-from distquant.model.companions import HUB_PATTERNS
+from distquant.model.companions import HUB_PATTERNS, module_folders
 from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -39,7 +40,7 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         return Location(str(folder), folder)
     if Path(model).exists() or model.lower().endswith(".gguf"):
         raise _file_error(Path(model))
-    location = Location(model, Path(), revision, cache_dir)
+    location = Location(model, Path(), revision, cache_dir and str(Path(cache_dir).resolve()))
     patterns = [
         "config.json",
         "hf_quant_config.json",
@@ -50,7 +51,10 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
     # For a commit whose listing and files are cached, the library asks the hub nothing.
     with disable_progress_bars():
         folder = _download(location, patterns)
-    return replace(location, folder=folder, revision=folder.name)
+        location = replace(location, folder=folder, revision=folder.name)
+        if subfolders := module_folders(folder):
+            _download(location, [f"{glob.escape(name)}/*" for name in subfolders])
+    return location
 
 
 def read_downloading(location: Location, name: str, read: FileRead, rows: slice) -> Tensor:
@@ -144,9 +148,9 @@ def folder_error(folder: Path, name: str, lacks: str) -> UserError:
     if (folder / ADAPTER_CONFIG).is_file():
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
         return UserError(
-            f"{name} is an adapter (LoRA), not a whole model. Merge it into {base} with PEFT's "
+            f"{name} holds an adapter (LoRA) that is not merged. Merge it into {base} with PEFT's "
             "`merge_and_unload()`, `save_pretrained` the result and its tokenizer, and pass that "
-            "folder."
+            f"folder. If the weights beside it hold it already, remove {ADAPTER_CONFIG}."
         )
     # Of a hub repository only the small files are here, so its name must tell.
     if "gguf" in Path(name).name.lower() or any(folder.glob("*.[gG][gG][uU][fF]")):

@@ -93,6 +93,10 @@ def _float_modules(result: Result) -> list[str]:
             holder = arch.family.experts.module
             modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
         names += [arch.stored_name(block, module) for module in modules]
+    if not result.source.generates:  # an embedding model's names lack the `model.` before them
+        names += [name.partition(".")[2] for name in names if "." in name]
+    extras = result.source.extras.items()
+    names += [name.removesuffix(".weight") for name, stored in extras if len(stored.shape) == 2]
     return list(dict.fromkeys(names))
 
 

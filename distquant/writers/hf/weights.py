@@ -9,6 +9,7 @@ import torch
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors, whole_shapes
 from distquant.model.layout import BlockLayout, Tensors
+from distquant.model.vision import STORED_PREFIX
 from distquant.quant.block import Weight
 from distquant.quant.plan import WeightFormat
 from distquant.store.result import Result
@@ -27,7 +28,7 @@ def weight_files(result: Result) -> Files:
     shards: list[list[Unit]] = [[]]
     shard_of: dict[str, int] = {}
     filled = total = 0
-    for unit in (_outer, *units, *[_carried] * bool(result.source.carried)):
+    for unit in (_outer, *units, *[_carried] * bool(result.source.carried or result.source.extras)):
         shapes = whole_shapes(unit(result.shapes()))
         size = sum(tensor.nbytes for tensor in shapes.values())
         if filled and filled + size > SHARD_BYTES:
@@ -64,7 +65,11 @@ def _outer(result: Result) -> NamedTensors:
 
 
 def _carried(result: Result) -> NamedTensors:
-    return ((name, result.source.read_carried(name)) for name in result.source.carried)
+    """A vision tower, and the tensors that no block uses, under their names in the source."""
+    source = result.source
+    yield from ((name, source.read_carried(name)) for name in source.carried)
+    prefix = STORED_PREFIX * source.has_vision
+    yield from ((prefix + name, source.read_carried(name)) for name in source.extras)
 
 
 def _block(result: Result, index: int) -> NamedTensors:

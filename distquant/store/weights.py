@@ -1,0 +1,78 @@
+"""Noticing that a model's weights changed under a run, without reading them for every command.
+
+Workers take a digest of each block as they read it for the job. Later commands compare only the
+sizes and times of the model's files, and read the weights again if those have changed.
+"""
+
+import xxhash
+
+from distquant.base.progress import progress
+from distquant.base.tensorfile import NamedTensors, as_bytes
+from distquant.model.formats.checkpoint import ALL_ROWS
+from distquant.model.source import Source
+from distquant.store.run import Run, WeightsRecord, content_digest
+
+_OUTER = "outer"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
+
+
+def digest_of(tensors: NamedTensors) -> str:
+    digest = xxhash.xxh3_128()
+    for _, tensor in tensors:
+        digest.update(as_bytes(tensor).data)
+    return digest.hexdigest()
+
+
+def have_changed(run: Run, source: Source) -> bool:
+    """Whether any weights that the run has used differ from the source's."""
+    record = run.weights
+    if record is None or record.stamp == _stamp(source):
+        return False
+    with progress("Comparing the model with the run's", len(record.digests)) as advance:
+        for part, digest in record.digests.items():
+            if _digest(source, part) != digest:
+                return True
+            advance()
+    record.stamp = _stamp(source)
+    return False
+
+
+def note_weights(run: Run, source: Source) -> WeightsRecord:
+    """Start the run's record, before it uses any weights."""
+    if run.weights is None:
+        run.weights = WeightsRecord(_stamp(source), assumed=run.has_work)
+    return run.weights
+
+
+def complete_digests(run: Run, source: Source) -> None:
+    """Of the parts that no worker has read, such as the embedding."""
+    digests = note_weights(run, source).digests
+    for part in (_OUTER, *map(str, range(source.arch.blocks))):
+        if part not in digests:
+            digests[part] = _digest(source, part)
+
+
+def _stamp(source: Source) -> str:
+    """A hub commit never changes. A file's change time can't be set back, as its other can."""
+    if source.location.revision:
+        return source.location.revision
+    paths = sorted(p for p in source.location.folder.glob("*") if p.suffix in _WEIGHT_SUFFIXES)
+    found = {str(path): path.stat() for path in paths if path.exists()}
+    return content_digest({p: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for p, s in found.items()})
+
+
+def _digest(source: Source, part: str) -> str:
+    if part != _OUTER:
+        return digest_of(source.block(int(part)).items())
+    blocks, tensors = f"{source.arch.family.blocks}.", source.checkpoint | source.carried
+    return digest_of(
+        (name, stored.read(rows))
+        for name, stored in sorted((tensors | source.extras).items())
+        if not name.startswith(blocks)
+        for rows in _pieces(stored.shape)
+    )
+
+
+def _pieces(shape: tuple[int, ...]) -> list[slice]:
+    """So that a whole embedding is never in memory."""
+    return [slice(n, n + 4096) for n in range(0, shape[0], 4096)] if shape else [ALL_ROWS]

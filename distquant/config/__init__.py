@@ -276,10 +276,10 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Add a target or a recipe to a run, from its stored statistics."""
 
     # None stands for the run's own setting.
-    alpha: Any = _or_the_runs("alpha")
-    keep_float: Any = _or_the_runs("keep_float")
-    group_size: Any = _or_the_runs("group_size")
-    kv_cache: Any = _or_the_runs("kv_cache")
+    alpha: float | Literal["auto"] | None = _or_the_runs("alpha")  # type: ignore[assignment]
+    keep_float: tuple[str, ...] | None = _or_the_runs("keep_float")  # type: ignore[assignment]
+    group_size: int | None = _or_the_runs("group_size")  # type: ignore[assignment]
+    kv_cache: str | None = _or_the_runs("kv_cache")  # type: ignore[assignment]
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
     max_size: int | None = option(None, _size, "SIZE", "for --trial best, such as 4.5GB")

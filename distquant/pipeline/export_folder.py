@@ -47,7 +47,12 @@ Record = dict[str, Any]
 
 
 class TooLarge(UserError):
-    """An export that was written, and then dropped for its size."""
+    """Only a written export shows its exact size. One that is too large is dropped again."""
+
+
+def check_size(folder: Path, max_size: int | None) -> None:
+    if max_size is not None and (size := folder_bytes(folder)) > max_size:
+        raise TooLarge(f"Its export has {size:,} bytes, which is over --max-size.")
 
 
 def read_record(folder: Path) -> Record:
@@ -106,8 +111,7 @@ class Destination:
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
             record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
             write_json(building / RECORD, record)
-            if max_size is not None and (size := folder_bytes(building)) > max_size:
-                raise TooLarge(f"It would have {size:,} bytes, which is over --max-size.")
+            check_size(building, max_size)
             # Again, since the user may have worked in the folder while the job ran.
             _refuse_foreign(self.folder, self.held)
             if not self.overwrite:

@@ -22,7 +22,7 @@ from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
 from distquant.pipeline import preflight
-from distquant.pipeline.export_folder import RECORD, Destination, Record, read_record
+from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
 from distquant.quant.keep_float import groups_of, most_harmful
 from distquant.quant.plan import Plan
 from distquant.store import calibration as store
@@ -37,7 +37,13 @@ from distquant.store.claim import (
 )
 from distquant.store.result import Result, export_bytes, result_bytes
 from distquant.store.run import EXPORTS, Run, read_run, result_folder, writing_run
-from distquant.writers.request import Export, check_honoured, plan_conversion, plan_exports
+from distquant.writers.request import (
+    Export,
+    check_bits,
+    check_honoured,
+    plan_conversion,
+    plan_exports,
+)
 from distquant.writers.verification import holds_result
 
 
@@ -189,6 +195,7 @@ def plan_trials(
             (wanted,) = plan_exports(requests, config, source, imported)
             if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
                 _calibration(run, shared, source, [wanted.plan])
+            check_bits(config, [wanted])
             store.check_variety(calibration, wanted.plan)
             trials.append(wanted)
         except UserError as error:
@@ -256,6 +263,8 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
         destinations.append(
             Destination.check(wanted, folder, source, identity, job.overwrite, known)
         )
+    if destinations[0].finished:
+        check_size(destinations[0].folder, job.max_size)
     unwritten = [d for d in destinations if not d.finished]
     new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
     results = sum(result_bytes(source, plan) for plan in new_plans)

@@ -260,7 +260,7 @@ def read_run(folder: Path) -> Run:
             name: ResultRecord(**record | {"plan": Plan.from_json(record["plan"])})
             for name, record in manifest["results"].items()
         },
-        *(manifest[key] for key in ("files", "exports", "snapshot", "device")),
+        **{key: manifest[key] for key in ("files", "exports", "snapshot", "device")},
         weights=WeightsRecord(**manifest["weights"]) if manifest.get("weights") else None,
         arithmetic=manifest.get("arithmetic", 1),
     )

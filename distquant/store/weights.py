@@ -40,14 +40,15 @@ def have_changed(run: Run, source: Source) -> bool:
 def note_weights(run: Run, source: Source) -> WeightsRecord:
     """Start the run's record, before it uses any weights."""
     if run.weights is None:
-        run.weights = WeightsRecord(_stamp(source), assumed=run.has_work)
+        digests = {_OUTER: _digest(source, _OUTER)}
+        run.weights = WeightsRecord(_stamp(source), digests, assumed=run.has_work)
     return run.weights
 
 
 def complete_digests(run: Run, source: Source) -> None:
-    """Of the parts that no worker has read, such as the embedding."""
+    """Of the blocks that no worker has read, as when the statistics were imported."""
     digests = note_weights(run, source).digests
-    for part in (_OUTER, *map(str, range(source.arch.blocks))):
+    for part in map(str, range(source.arch.blocks)):
         if part not in digests:
             digests[part] = _digest(source, part)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from math import gcd
 from typing import Any
 
@@ -152,16 +152,28 @@ def check_honoured(
             f"--group-size has no effect: no layer would have groups of {config.group_size}. Leave "
             "it out, or use w4 with a target that has groups."
         )
-    used = {name for export in exports for name in export.layout_used}
-    for spec in fields(LayoutOptions):
-        if getattr(config, spec.name) != spec.default and spec.name not in used:
-            if spec.name in (*BITS_OPTIONS, "asymmetric"):
-                raise UserError(f"{spelling(spec)} has no effect on {targets}. Leave it out.")
-            log.warning("%s has no effect on %s.", spelling(spec), targets)
+    check_bits(config, exports)
+    for spec in _unused_layout(config, exports):
+        log.warning("%s has no effect on %s.", spelling(spec), targets)
     patterns = [pattern for pattern in config.keep_float or () if pattern.lower() != "none"]
     keep_float.log_widening(patterns, arch)
     if patterns and not any(e.to_spare or e.plan.float_layers for e in exports):
         log.warning("--keep-float has no effect: those layers are float already.")
+
+
+def check_bits(config: LayoutOptions, exports: list[Export]) -> None:
+    for spec in _unused_layout(config, exports):
+        if spec.name in (*BITS_OPTIONS, "asymmetric"):
+            raise UserError(
+                f"{spelling(spec)} is for the MediaPipe targets that name it, so this would give "
+                "other numbers than it asks for. Leave it out, or export to such a target."
+            )
+
+
+def _unused_layout(config: LayoutOptions, exports: list[Export]) -> list[Field[Any]]:
+    used = {name for export in exports if export.target for name in export.layout_used}
+    given = (spec for spec in fields(LayoutOptions) if getattr(config, spec.name) != spec.default)
+    return [spec for spec in given if spec.name not in used]
 
 
 def _check_known(target: str, plan: Plan, source: Source) -> None:

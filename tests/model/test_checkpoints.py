@@ -1,14 +1,20 @@
 """Models as they come: every kind of weight file, and every way that one can be wrong."""
 
+import gc
 import json
 import shutil
+from pathlib import Path
 
 import models
+import psutil
 import pytest
 import torch
 from helpers import digests, distquant, refusal, relative_error
 from models import edit_config, edit_tensors
 from safetensors.torch import load_file, save_file
+
+from distquant.model.formats.hub import locate
+from distquant.model.source import open_source
 
 
 @pytest.fixture
@@ -70,9 +76,9 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
     path = model / "tokenizer_config.json"
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
     path.write_text(json.dumps(json.loads(path.read_text()) | own))
-    edit_config(model, auto_map={"AutoModelForCausalLM": "tokenization_own.Own"})
+    edit_config(model, auto_map={"AutoModelForCausalLM": "tokenization_own.LlamaForCausalLM"})
     message = refused(model, *data)
-    assert "own model code" in message and "--trust-remote-code" in message
+    assert "--trust-remote-code" in message
     assert not (tmp_path / "ran").exists()
     distquant("quantize", model, "--out", tmp_path / "b", *data, "--trust-remote-code")
     assert (tmp_path / "ran").exists()
@@ -82,7 +88,11 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
     ("changes", "words"),
     [
         ({"model_type": "mamba"}, "unknown family `mamba`"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"num_hidden_layers": 0}, "`num_hidden_layers` 0, and distquant takes from 1 to 1,000"),
+        ({"num_hidden_layers": 10_000_000}, "takes from 1 to 1,000"),
+        ({"head_dim": 10**10}, "`head_dim`"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.ScaledLlama"}}, "the class ScaledLlama"),
+        ({"auto_map": {"AutoModel": "other/repo--own.Encoder"}}, "the class Encoder"),
         ({"intermediate_size": 96}, "config.json implies [96, 64]"),
         ({"num_hidden_layers": 4}, "lacks the tensor model.layers.3"),
         ({"num_hidden_layers": 2}, "has 2 blocks"),
@@ -158,10 +168,77 @@ def test_a_lora_adapter_says_how_to_merge_it(tmp_path):
     assert "merge_and_unload" in refused(adapter)
 
 
-def test_an_adapter_beside_whole_weights_is_not_dropped_silently(model, tmp_path):
+def test_an_adapter_beside_whole_weights_is_refused(model):
     (model / "adapter_config.json").write_text("{}")
-    output = distquant("quantize", model, "--out", tmp_path / "run", "--recipe", "float")
-    assert "adapter too" in output.err
+    assert "merge_and_unload" in refused(model)
+
+
+def test_own_code_is_taken_only_where_transformers_has_the_same_model(model, tmp_path):
+    edit_config(model, auto_map={"AutoModelForCausalLM": "own.LlamaForCausalLM"})
+    edit_tensors(model, lambda tensors: tensors | {"mtp.fc.weight": torch.ones(2, 2)})
+    output = distquant("quantize", model, "--out", tmp_path / "same", "--recipe", "w8")
+    exported = load_file(tmp_path / "same/exports/hf-w8/model.safetensors")
+    assert "Warning" not in output.err and torch.equal(exported["mtp.fc.weight"], torch.ones(2, 2))
+    edit_tensors(model, lambda tensors: tensors | {"lm_head.bias": torch.ones(models.VOCAB)})
+    assert "own model code, with the tensor lm_head.bias" in refused(model)
+
+
+def test_labels_that_a_merge_kept_are_no_reason_to_refuse(tiny, model, tmp_path):
+    edit_config(model, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    for source, out in ((model, "got"), (tiny(), "want")):
+        distquant("quantize", source, "--out", tmp_path / out, "--recipe", "float")
+    assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
+    name = "model.layers.0.mlp.up_proj."
+    edit_tensors(model, lambda ts: ts | {name + "qweight": ts.pop(name + "weight").int()})
+    assert f"already quantized, and not in plain FP8: it holds {name}qweight" in refused(model)
+
+
+@pytest.mark.parametrize("command", ["quantize --recipe w8", "quantize", "convert --to meta"])
+def test_a_tokenizer_far_smaller_than_the_embedding_is_refused(command, tiny, data, tmp_path):
+    name, *flags = command.split()
+    flags += data if command == "quantize" else ()
+    message = refusal(name, tiny(vocab_size=4096), "--out", tmp_path / "out", *flags)
+    assert "tokens, and its embedding 4,096" in message
+
+
+@pytest.mark.parametrize("target", ["hf", "meta", "meta-chunks"])
+@pytest.mark.parametrize(("value", "dtype"), [(1e7, "float16"), (torch.nan, "auto")])
+def test_a_conversion_writes_no_non_finite_value(value, dtype, target, model, tmp_path):
+    edit_tensors(model, lambda ts: ts["model.layers.0.mlp.up_proj.weight"][9].fill_(value) is None)
+    command = ("convert", model, "--to", target, "--dtype", dtype, "--out", tmp_path / "out")
+    assert "non-finite value in model.layers.0.mlp.up_proj.weight" in refusal(*command)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_huge_weight_is_named(model, data, tmp_path):
+    edit_tensors(
+        model, lambda ts: ts["model.layers.1.mlp.down_proj.weight"][0, :1].fill_(1e30) is None
+    )
+    output = distquant(
+        "quantize", model, "--out", tmp_path / "a", "--recipe", "int8", *data, status=2
+    )
+    assert "Block 1 overflows" in output.err and "1e+30, in down.weight" in output.err
+
+
+def test_a_file_is_opened_once_and_only_a_tensors_bytes_are_mapped(model):
+    path, source = model / "model.safetensors", open_source(locate(str(model)))
+
+    def mapped():
+        lines = [
+            line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
+        ]
+        ends = (line.split()[0].split("-") for line in lines)
+        return sum(int(end, 16) - int(start, 16) for start, end in ends)
+
+    blocks = [source.block(index) for index in range(3)]
+    assert [file.path for file in psutil.Process().open_files()].count(str(path)) == 1
+    assert 0 < mapped() < 1.1 * path.stat().st_size
+    assert torch.equal(
+        blocks[2]["up.weight"], models.load(model).model.layers[2].mlp.up_proj.weight
+    )
+    del blocks
+    gc.collect()
+    assert mapped() == 0
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "Model.Q4_K_M.GGUF"])

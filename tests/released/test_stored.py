@@ -49,7 +49,8 @@ def test_stored_results_give_the_same_exports(run, release):
     before = stored(run)
     shutil.rmtree(f"{run}/exports")
     assert "Quantizing" not in distquant(*release[run]).err
-    assert stored(run) == before
+    changed = {name for name, _ in stored(run).items() ^ before.items()}
+    assert {Path(name).name for name in changed} <= {"distquant.json"}  # which now records more
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -125,3 +126,12 @@ def test_scores_and_a_conversion_are_kept(release):
     distquant("convert", "converted", "--to", "hf", "--out", "back")
     tensors = [load_file(f"{folder}/model.safetensors") for folder in ("back", "llama")]
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_overwrite_keeps_nothing_that_a_release_left_unvouched(release):
+    distquant(*release["vision"])
+    assert "Calibrating" in distquant(*release["vision"], "--overwrite").err
+    assert "Kept " in distquant(*release["vision"], "--overwrite").out
+    Path("llama/generation_config.json").write_text('{"max_length": 7}')
+    assert "side files" in distquant(*release["auto"], status=2).err

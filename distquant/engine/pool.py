@@ -57,7 +57,7 @@ class LocalPool:
         self._worker.end()
 
 
-class Workers:
+class Supervisor:
     """Starts a pool and replaces it. It checks the options at once, but starts no worker until
     there turns out to be work."""
 

@@ -11,7 +11,7 @@ from distquant import data
 from distquant.base.files import folder_bytes
 from distquant.config import DataOptions, EvalConfig, ReportConfig, group
 from distquant.engine.jobs.scoring import Figures, Variant, score, while_decoding
-from distquant.engine.pool import Workers
+from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation.report import write_report
 from distquant.evaluation.sweep_folder import is_sweep, read_sweep
@@ -57,7 +57,7 @@ def _evaluate(run: Run, config: EvalConfig) -> Scores:
         warn_if_calibrated_on(run, source, windows)
     batches = make_batches(windows, config.batch_size)
     variants = [Variant(p, name) for p in dict.fromkeys([plan, while_decoding(plan)])]
-    with Workers(config, source.arch.blocks) as workers:
+    with Supervisor(config, source.arch.blocks) as workers:
         found = list(score(variants, batches, source, run.folder, workers))
     if failure := next((scored.failure for scored in found if scored.failure), None):
         raise UserError(failure)
@@ -161,7 +161,7 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
         run, [f for i in blocks for f in (statistics_file(i), *(result_file(n, i) for n in names))]
     )
     variants = [Variant(run.results[name].plan, name) for name in names]
-    with Workers(config, source.arch.blocks) as workers:
+    with Supervisor(config, source.arch.blocks) as workers:
         measured = list(score(variants, [], source, run.folder, workers, diagnose=True))
     return [
         replace(t, blocks=m.blocks, error=m.failure) for t, m in zip(trials, measured, strict=True)

@@ -19,7 +19,7 @@ from distquant.config import (
     group,
 )
 from distquant.engine.jobs.scoring import Variant, score
-from distquant.engine.pool import Workers
+from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
 from distquant.evaluation.sweep_folder import (
@@ -122,7 +122,7 @@ def _run_group(
         outline = open_source(locate(first.model, first.cache_dir, revision), weights=False)
         text = replace(config.eval, cache_dir=config.eval.cache_dir or config.cache_dir)
         windows = windows_for(text, outline, config.trust_remote_code)
-        workers_for = cache(lambda blocks: stack.enter_context(Workers(config, blocks)))
+        workers_for = cache(lambda blocks: stack.enter_context(Supervisor(config, blocks)))
         source, plans = plan_trials(run, [point.config for point in points], workers_for)
         warn_if_calibrated_on(run, source, windows)
         batches, trials = make_batches(windows, text.batch_size), {}
@@ -164,7 +164,7 @@ def _score_trials(
     run: Run,
     source: Source,
     folder: Path,
-    workers: Workers,
+    workers: Supervisor,
 ) -> None:
     def variant(plan: Plan | None) -> Variant:
         """Only GPTQ's blocks are stored: any other can be made again from the statistics."""

@@ -17,7 +17,7 @@ from distquant.config import (
 )
 from distquant.engine.jobs.quantization import store_results
 from distquant.engine.jobs.sensitivity import harm_file, score_harm
-from distquant.engine.pool import Workers
+from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.source import Source, open_source
@@ -81,12 +81,12 @@ class CheckedJob:
 def quantize(config: QuantizeConfig) -> FinishedJob:
     with writing_run(Path(config.out)) as run:
         job, destinations = _check(run, config)
-        with Workers(config, job.source.arch.blocks) as workers:
+        with Supervisor(config, job.source.arch.blocks) as workers:
             claim(run, job.source, job.calibration, config)
             return _run(job, destinations, workers)
 
 
-def _run(job: CheckedJob, destinations: list[Destination], workers: Workers) -> FinishedJob:
+def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) -> FinishedJob:
     """The long work, from top to bottom. Each step does only what the run lacks."""
     run, source, exports = job.run, job.source, [each.export for each in destinations]
 
@@ -149,7 +149,7 @@ def export(config: ExportConfig) -> FinishedJob:
             calibration = store.stored_calibration(run, source, [wanted.plan])
         job = CheckedJob(run, source, calibration, config.overwrite, config.out, config.max_size)
         destinations = _destinations(job, [wanted])
-        with Workers(config, source.arch.blocks) as workers:
+        with Supervisor(config, source.arch.blocks) as workers:
             return _run(job, destinations, workers)
 
 
@@ -179,7 +179,7 @@ def convert(config: ConvertConfig) -> FinishedExport:
 def plan_trials(
     run: Run,
     configs: list[QuantizeConfig],
-    workers_for: Callable[[int], Workers],
+    workers_for: Callable[[int], Supervisor],
 ) -> tuple[Source, list[Plan | UserError]]:
     """Calibrate once for configs that share a model and data, and store only GPTQ's results.
 

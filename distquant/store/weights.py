@@ -1,6 +1,6 @@
 """Noticing that a model's weights changed under a run, without reading them for every command.
 
-Workers take a digest of each block as they read it for the job. Later commands compare only the
+Supervisor take a digest of each block as they read it for the job. Later commands compare only the
 sizes and times of the model's files, and read the weights again if those have changed.
 """
 

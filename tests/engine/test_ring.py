@@ -15,7 +15,7 @@ from distquant.engine import memory
 from distquant.engine.hidden import Parcel
 from distquant.engine.job import EMBEDDING
 from distquant.engine.jobs.quantization import QuantizationJob
-from distquant.engine.pool import LocalPool, Workers
+from distquant.engine.pool import LocalPool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import UserError, WorkerLost
 from distquant.model.formats.hub import locate
@@ -94,8 +94,8 @@ def test_a_stage_must_see_each_micro_batch_once(tiny, tmp_path, steps):
 
 def test_only_a_fault_that_repeats_stops_the_job():
     def attempt(starts, outcomes):
-        with patch.object(Workers, "_start", side_effect=starts):
-            return Workers(WorkerOptions(), 3).attempt(Mock(side_effect=outcomes))
+        with patch.object(Supervisor, "_start", side_effect=starts):
+            return Supervisor(WorkerOptions(), 3).attempt(Mock(side_effect=outcomes))
 
     pool, spoilt = Mock(), WorkerLost("its node has gone")
     lost_nodes = [WorkerLost("killed", f"block {n}") for n in range(4)]

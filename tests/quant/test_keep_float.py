@@ -7,7 +7,7 @@ import torch
 from helpers import digests, distquant, refusal, stored_result
 
 from distquant.config import QuantizeConfig
-from distquant.engine.pool import Workers
+from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.source import open_source
@@ -146,7 +146,7 @@ def test_trials_share_statistics_and_store_only_gptq(fragile, text_file, tmp_pat
         replace(base, recipe="int8", smooth="none", keep_float=("auto:2",), rounding="gptq"),
         replace(base, export=("npz",)),
     ]
-    with writing_run(tmp_path) as run, Workers(base, 3) as workers:
+    with writing_run(tmp_path) as run, Supervisor(base, 3) as workers:
         _, plans = job.plan_trials(run, configs, lambda _: workers)
     plain, failed, gptq, auto, auto_gptq, npz = plans
     assert isinstance(failed, UserError)

@@ -19,7 +19,7 @@ from distquant.engine.job import (
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.engine.memory import TokenCounts, hidden_bytes, needs_of
-from distquant.engine.pool import Workers, check_workers
+from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.engine.worker import StageReceipt
@@ -57,7 +57,7 @@ def store_results(
     source: Source,
     calibration: Calibration | None,
     plans: dict[str, Plan],
-    workers: Workers,
+    workers: Supervisor,
 ) -> None:
     """Make whatever the run lacks of the statistics, and of these results' blocks. Starting,
     resuming, going on after a lost worker and rebuilding a damaged file are all this one loop."""

@@ -23,7 +23,7 @@ from distquant.engine.job import (
 )
 from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.engine.memory import TokenCounts, variants_that_fit
-from distquant.engine.pool import Pool, Workers
+from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import first_line
 from distquant.model.kernels import linear
@@ -91,7 +91,7 @@ def score(
     batches: list[Batch],
     source: Source,
     folder: Path,
-    workers: Workers,
+    workers: Supervisor,
     diagnose: bool = False,
 ) -> Iterator[Scored]:
     """Yields a group's scores as soon as it is done. With no batches, only diagnoses."""

@@ -14,7 +14,7 @@ from distquant.base.files import write_json
 from distquant.engine.job import Context, Stage, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.engine.memory import TokenCounts, needs_of
-from distquant.engine.pool import Workers, check_workers
+from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.ring import run_ring
 from distquant.model.layout import Tensors, keyed
 from distquant.model.source import Source
@@ -34,7 +34,7 @@ def harm_file(plan: Plan) -> str:
     return f"{CALIBRATION}/harm-{plan.recipe}-{content_digest(_scored(plan).to_json())[:8]}.json"
 
 
-def score_harm(run: Run, source: Source, plans: list[Plan], workers: Workers) -> None:
+def score_harm(run: Run, source: Source, plans: list[Plan], workers: Supervisor) -> None:
     """Score the plans that the run has no scores for, reading each block once for them all."""
     run.forget_damaged([harm_file(plan) for plan in plans])
     job = _SensitivityJob(

@@ -18,6 +18,7 @@ from distquant.data.columns import (
     parsed,
     too_deep,
 )
+from distquant.data.limits import MAX_MESSAGES
 from distquant.errors import UserError, first_line
 
 Message = dict[str, Any]
@@ -41,6 +42,8 @@ def render(chat: Chat, tokenizer: Any, warn: Callable[[str], None]) -> str:
     if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         return ""
     if not getattr(tokenizer, "chat_template", None):
+        if not chat.needs_template:
+            return checked_text("\n\n".join(m["content"] for m in messages), chat.where)
         raise UserError(
             f"{chat.where} is a chat, and the model's tokenizer has no chat template. Use the "
             "instruction-tuned model, put a chat_template.jinja beside the tokenizer, or pass "
@@ -106,6 +109,8 @@ def _tools(chat: Chat) -> list[Any] | None:
 
 def _messages(chat: Chat, warn: Callable[[str], None]) -> list[Message]:
     """The chat's messages in the form that transformers documents, whatever form the row has."""
+    if len(chat.messages) > MAX_MESSAGES:
+        raise UserError(f"{chat.where} is over the limit of {MAX_MESSAGES:,} messages. Split it.")
     given = _plain(chat.messages, chat.where)
     if all(isinstance(turn, str) for turn in given):
         given = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(given)]

@@ -9,6 +9,8 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
+from distquant.data.exchanges import exchange_columns, exchange_messages
+from distquant.data.limits import first_few
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class Chat:
     system: Any
     tools: Any
     where: str
+    needs_template: bool = True  # A prompt and its reply make sense as plain text too.
 
 
 @dataclass(frozen=True)
@@ -97,24 +100,34 @@ def checked_text(text: str, where: str) -> str:
 
 def column_contents(rows: Iterator[Row], wanted: str | None, source: str) -> Iterator[Content]:
     """What each row holds. A null or absent value is a blank row."""
-    first = list(islice(rows, _ROWS_SEEN))
+    try:
+        first = first_few(rows, _ROWS_SEEN, lambda row: len(repr(row)))
+    except RecursionError:
+        raise too_deep(f"{source}: a row") from None
     if not first:
         return
     columns = {name: [row.get(name) for row in first] for row in first for name in row}
-    column = _named(columns, wanted, source) if wanted else _likeliest(columns, source)
+    pair = next(filter(None, (exchange_columns(by_plain_name(row)) for row in first)), None)
+    column = _named(columns, wanted, source) if wanted else _likeliest(columns, pair, source)
     # One file may hold rows of several kinds.
     others = () if wanted else ("text", *CHAT_COLUMNS, "input_ids")
     # A number in a column of text has lost its quotes, but a column of numbers is the wrong column.
-    has_text = any(isinstance(value, str) for value in columns[column])
+    has_text = column is not None and any(isinstance(value, str) for value in columns[column])
     warned = False
     for number, row in enumerate(chain(first, rows), 1):
         cells, name = by_plain_name(row), plain_name(column)
-        value = row.get(column, cells.get(name))
+        value = row.get(column, cells.get(name)) if column is not None else None
         if value is None:
             filled = ((other, cells[other]) for other in others if cells.get(other) is not None)
             name, value = next(filled, (name, None))
+        if value is None and not wanted and (names := exchange_columns(cells)):
+            messages, where = exchange_messages(cells, *names), f"{source}: row {number}"
+            system = cells.get("system") or cells.get("system_prompt")
+            yield Chat(messages, system, cells.get("tools"), where, needs_template=False)
+            continue
         if name not in cells and row and not warned:
-            logger.warning(f"{source}: row {number} has no `{column}`. Such rows count as blank.")
+            lack = f"`{column}`" if column else "prompt with a reply"
+            logger.warning(f"{source}: row {number} has no {lack}. Such rows count as blank.")
             warned = True
         if has_text and type(value) in (int, Decimal):
             value = str(value)
@@ -149,7 +162,10 @@ def _named(columns: dict[str, list[Any]], wanted: str, source: str) -> str:
     raise UserError(f"{source} has {problem} `{wanted}`. {_choose_from(columns)}")
 
 
-def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
+def _likeliest(
+    columns: dict[str, list[Any]], pair: tuple[str, str] | None, source: str
+) -> str | None:
+    """None if the rows are to be read as a prompt and a reply, which `pair` names."""
     for known in KNOWN_COLUMNS:
         if known in map(plain_name, columns):
             return _named(columns, known, source)
@@ -160,6 +176,8 @@ def _likeliest(columns: dict[str, list[Any]], source: str) -> str:
         for name, values in columns.items()
     }
     chats = [name for name, values in lists.items() if any(v and is_message(v[0]) for v in values)]
+    if pair and (len(chats) != 1 or plain_name(chats[0]) in (*pair, "history")):
+        return None
     if len(chats) == 1:
         return chats[0]
     # If any column holds lists, the only column of words may be a label and not the text.

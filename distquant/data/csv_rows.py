@@ -4,9 +4,10 @@ import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 from distquant.data.columns import KNOWN_COLUMNS, Row, plain_name
+from distquant.data.limits import few_blanks, first_few
 from distquant.errors import UserError
 
 _SEPARATORS = ",;\t|"
@@ -27,8 +28,10 @@ class _Header:
 
 def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    head = list(islice(lines, _LINES_SEEN))
-    if not "".join(head).strip(_SEPARATORS + " \n"):
+    head = first_few(lines, _LINES_SEEN, len)
+    if not _has_cells("".join(head)) and not any(
+        map(_has_cells, few_blanks(lines, file, _has_cells))
+    ):
         return
     header = _find_header(head, column, file)
     names = header.names
@@ -41,7 +44,7 @@ def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Ro
     line = header.line + 1
     fenced = any(above.lstrip().startswith(_FENCES) for above in head[: header.line - 1])
     try:
-        for cells in reader:
+        for cells in few_blanks(reader, file, _filled):
             if fenced and len(cells) == 1 and cells[0].strip() in _FENCES:
                 return
             # An empty line or a run of separators is not a row, but "" in a single column is.
@@ -59,6 +62,10 @@ def csv_rows(lines: Iterator[str], column: str | None, file: str) -> Iterator[Ro
             f"{file}: a quoted cell in the row at line {line} does not end where it should. Put "
             'the whole cell in double quotes, and write each quote inside it as "".'
         ) from None
+
+
+def _has_cells(text: str) -> bool:
+    return bool(text.strip(_SEPARATORS + " \n"))
 
 
 def _filled(cells: list[str]) -> list[str]:

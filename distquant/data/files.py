@@ -5,9 +5,9 @@ the one for Parquet starts threads that read the whole file, however few rows ar
 """
 
 import bz2
+import errno
 import gzip
 import io
-import json
 import lzma
 import shutil
 import tempfile
@@ -19,6 +19,8 @@ from typing import IO, Any
 from distquant.data import json_rows
 from distquant.data.columns import Row
 from distquant.data.csv_rows import csv_rows
+from distquant.data.limits import PER_VALUE, Meter
+from distquant.data.tables import arrow_rows, parquet_rows
 from distquant.errors import UserError, first_line
 
 
@@ -58,52 +60,66 @@ def format_of(file: str) -> str | None:
 
 
 def rows(file: str, column: str | None) -> Generator[Row, None, None]:
-    kind = format_of(file)
-    with _opened(file) as content:
-        if kind == "parquet" and _decompressor(file):
-            # Parquet's index is at its end, and a compressed stream can't seek there and back.
-            with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(content, unpacked)
-                yield from parquet_rows(unpacked)
-        elif kind == "parquet":
-            yield from parquet_rows(content)
-        elif kind == "arrow":
-            yield from _arrow_rows(content)
-        elif kind == "csv":
-            yield from csv_rows(_lines(content, file), column, file)
-        elif kind == "txt":
-            yield from ({"text": line.removesuffix("\n")} for line in _lines(content, file))
-        elif kind == "jsonl" or _holds_json_lines(file):
-            yield from json_rows.line_rows(_lines(content, file), file)
-        else:
-            yield from json_rows.document_rows(_text(content), file)
+    with _opened(file) as (content, meter):
+        for row in _rows_of(content, file, column):
+            meter.end_row()
+            yield row
+
+
+def _rows_of(content: IO[bytes], file: str, column: str | None) -> Iterator[Row]:
+    kind, size = format_of(file), Path(file).stat().st_size
+    if kind == "parquet" and _decompressor(file):
+        # Parquet's index is at its end, and a compressed stream can't seek there and back.
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(content, unpacked)
+            yield from parquet_rows(unpacked, file, size)
+    elif kind == "parquet":
+        yield from parquet_rows(content, file, size)
+    elif kind == "arrow":
+        yield from arrow_rows(content, file, size)
+    elif kind == "csv":
+        yield from csv_rows(_lines(content, file), column, file)
+    elif kind == "txt":
+        yield from ({"text": line.removesuffix("\n")} for line in _lines(content, file))
+    elif kind == "jsonl" or _holds_json_lines(file):
+        yield from json_rows.line_rows(_lines(content, file), file)
+    else:
+        yield from json_rows.document_rows(_text(content), file)
 
 
 def characters(file: str) -> Generator[str, None, None]:
     """A text file as it is, in pieces, however long its lines are."""
-    with _opened(file) as content:
-        yield from _lines(content, file, cut_at=1 << 16)
-
-
-def parquet_rows(content: IO[bytes]) -> Iterator[Row]:
-    from pyarrow.parquet import ParquetFile
-
-    # With no buffer size a row group is read whole, and one row group can be the whole file.
-    with ParquetFile(content, pre_buffer=False, buffer_size=1 << 20) as file:
-        for batch in file.iter_batches(batch_size=64, use_threads=False):
-            yield from _batch_rows(batch)
+    with _opened(file) as (content, meter):
+        for piece in _lines(content, file, cut_at=1 << 16):
+            meter.end_row()
+            yield piece
 
 
 def _decompressor(file: str) -> Callable[[IO[bytes]], Any] | None:
     return COMPRESSIONS.get(Path(file).suffix.lower())
 
 
+class _Metered(io.RawIOBase):
+    def __init__(self, unpacked: IO[bytes], meter: Meter) -> None:
+        self._unpacked, self._meter = unpacked, meter
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unpacked.read(min(len(buffer), 1 << 20))
+        self._meter.add(len(data) + PER_VALUE * (data.count(b",") + data.count(b"\n")))
+        buffer[: len(data)] = data
+        return len(data)
+
+
 @contextmanager
-def _opened(file: str) -> Iterator[IO[bytes]]:
+def _opened(file: str) -> Iterator[tuple[IO[bytes], Meter]]:
     """The file's bytes, decompressed. Whatever goes wrong in reading them becomes a message."""
     try:
         with Path(file).open("rb") as raw:
-            yield decompress(raw) if (decompress := _decompressor(file)) else raw
+            meter, decompress = Meter(file, Path(file).stat().st_size), _decompressor(file)
+            yield io.BufferedReader(_Metered(decompress(raw), meter)) if decompress else raw, meter
     except UserError:
         raise
     except UnicodeError:
@@ -114,10 +130,17 @@ def _opened(file: str) -> Iterator[IO[bytes]]:
     except PermissionError:
         raise UserError(f"No permission to read {file}. Check its owner and mode.") from None
     except Exception as error:  # Each decompressor and Arrow has error types of its own.
+        if isinstance(error, OSError) and error.filename:
+            raise cannot_open(error) from None
         raise UserError(
             f"Can't read {file}: {first_line(error).rstrip('.')}. It is damaged, or is not what "
             "its name says. Save or download it again."
         ) from error
+
+
+def cannot_open(error: OSError) -> UserError:
+    cause = "it is a symbolic link that loops" if error.errno == errno.ELOOP else error.strerror
+    return UserError(f"Can't open {error.filename}: {cause}. Check --data.")
 
 
 def _text(content: IO[bytes]) -> IO[str]:
@@ -144,39 +167,5 @@ def _not_utf16(text: str) -> str:
 
 def _holds_json_lines(file: str) -> bool:
     """JSON Lines are often named .json, as C4's shards are."""
-    with _opened(file) as content, _text(content) as stream:
+    with _opened(file) as (content, _), _text(content) as stream:
         return bool(json_rows.TWO_VALUES.match(_not_utf16(stream.read(json_rows.SMALL_DOCUMENT))))
-
-
-def _arrow_rows(content: IO[bytes]) -> Iterator[Row]:
-    """Arrow's stream format, which `Dataset.save_to_disk` writes."""
-    from pyarrow.ipc import open_stream
-
-    for batch in open_stream(content):
-        for start in range(0, len(batch), 64):
-            yield from _batch_rows(batch.slice(start, 64))
-
-
-def _batch_rows(batch: Any) -> list[Row]:
-    from pyarrow import struct
-
-    rows, decode = batch.to_pylist(), _json_decoder(struct(list(batch.schema)))
-    return list(map(decode, rows)) if decode else rows
-
-
-def _json_decoder(kind: Any) -> Callable[[Any], Any] | None:
-    """A function that parses the JSON fields within an Arrow type, or None if it has none.
-
-    `datasets` stores values of mixed types, as chats have, as JSON, and Arrow returns strings.
-    """
-    from pyarrow import JsonType, StructType
-
-    if isinstance(kind, JsonType):
-        return lambda text: text and json.loads(text)
-    if isinstance(kind, StructType):
-        inner = {part.name: decode for part in kind if (decode := _json_decoder(part.type))}
-        if inner:
-            return lambda row: row and row | {name: f(row[name]) for name, f in inner.items()}
-    elif hasattr(kind, "value_type") and (each := _json_decoder(kind.value_type)):
-        return lambda items: items and list(map(each, items))
-    return None

@@ -3,10 +3,11 @@
 import logging
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from distquant.data.files import FORMATS, format_of
+from distquant.data.files import FORMATS, cannot_open, format_of
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -25,24 +26,26 @@ _FORMATS = f"{', '.join(FORMATS)}, followed by .gz, .bz2, .xz or .zst if it is c
 
 def data_files(data: str, split: str | None, *, evaluating: bool) -> list[str]:
     try:
-        if Path(data).is_dir():
+        if stat.S_ISDIR(Path(data).stat().st_mode):
             return _of_split(Path(data), _readable(Path(data)), split, evaluating)
-        exists = Path(data).exists()
-    except OSError as error:
-        raise UserError(f"Can't open {error.filename}: {error.strerror}. Check --data.") from None
-    if not exists:
+    except FileNotFoundError:
         raise UserError(
             f"There is no file {data}. Check the path: --data takes a local file or folder, or a "
             "hub data set as OWNER/NAME. To mix several, repeat it as --data PATH,weight=3."
-        )
+        ) from None
+    except OSError as error:
+        raise cannot_open(error) from None
     if not format_of(data):
         raise UserError(
             f"Can't tell the format of {data} from its name. "
             f"Save or rename it as one of {_FORMATS}."
         )
-    if split:
-        logger.warning(f"--split has no effect on the file {data}.")
     return [data]
+
+
+def has_split(path: Path, split: str) -> bool:
+    """A folder has splits to choose from, and a file is the one that it is named for."""
+    return path.is_dir() or _words(split) <= _words(f"{path.parent.name}/{path.name}")
 
 
 def files_under(path: Path) -> list[Path]:

@@ -1,13 +1,13 @@
 """Rows of a data set on the Hugging Face Hub, streamed."""
 
-import logging
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from distquant.config import DataSource
 from distquant.data.columns import Row
-from distquant.data.files import parquet_rows
+from distquant.data.retries import patient_hub
+from distquant.data.tables import parquet_rows
 from distquant.errors import UserError, first_line
 
 PREFIX = "hf://datasets/"
@@ -42,7 +42,7 @@ def rows(
     source: DataSource, cache_dir: str | None, *, evaluating: bool
 ) -> Generator[Row, None, None]:
     repo = short_name(source.data) or source.data.removeprefix(PREFIX)
-    with _quiet_datasets(cache_dir) as datasets:
+    with _quiet_datasets(cache_dir) as datasets, patient_hub(repo):
         _check_reachable(repo)
         try:
             config = source.data_config or _DEFAULT_CONFIGS.get(repo)
@@ -58,7 +58,7 @@ def rows(
 
 @contextmanager
 def _quiet_datasets(cache_dir: str | None) -> Iterator[Any]:
-    """`datasets` without progress bars, logs or side requests. Its settings are put back after."""
+    """`datasets` without progress bars or side requests. Its settings are put back after."""
     import datasets
     from huggingface_hub import constants
 
@@ -69,9 +69,6 @@ def _quiet_datasets(cache_dir: str | None) -> Iterator[Any]:
         if cache_dir:  # A data set's card is fetched without regard to the `cache_dir` argument.
             undo.callback(setattr, constants, "HF_HUB_CACHE", constants.HF_HUB_CACHE)
             constants.HF_HUB_CACHE = cache_dir
-        for logger in map(logging.getLogger, ("datasets", "huggingface_hub")):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
         if datasets.is_progress_bar_enabled():
             datasets.disable_progress_bars()
             undo.callback(datasets.enable_progress_bars)
@@ -79,11 +76,13 @@ def _quiet_datasets(cache_dir: str | None) -> Iterator[Any]:
 
 
 def _check_reachable(repo: str) -> None:
-    """Make one request with no retry, since `datasets` takes minutes to give up on the hub."""
+    """Try to connect once, since `datasets` takes minutes to give up on the hub."""
     from huggingface_hub import HfApi, constants, errors
 
     try:
         HfApi().dataset_info(repo, timeout=_TIMEOUT, expand=["sha"])
+    except UserError:
+        raise
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _explained(error, repo) from error
     except Exception as error:
@@ -114,7 +113,7 @@ def _split_rows(datasets: Any, builder: Any, split: str) -> Iterator[Row]:
         for url in urls:
             # Arrow buffers each column itself, and a cache that the columns share would thrash.
             with HfFileSystem().open(url, "rb", cache_type="none") as stream:
-                yield from parquet_rows(stream)
+                yield from parquet_rows(stream, url, stream.size)
         return
     table = builder.as_streaming_dataset(split)
     # Decoding pictures and sound needs more packages, so decode only a table with JSON columns,

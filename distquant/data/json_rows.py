@@ -17,6 +17,8 @@ from distquant.data.columns import (
     is_message,
     too_deep,
 )
+from distquant.data.exchanges import exchange_columns
+from distquant.data.limits import few_blanks
 from distquant.errors import UserError, first_line
 
 MAX_VALUE = 200_000_000  # characters that are parsed at once
@@ -32,6 +34,7 @@ _WRAPPER = re.compile(
 
 
 def line_rows(lines: Iterable[str], file: str) -> Iterator[Row]:
+    lines = few_blanks(lines, file, lambda line: line.lstrip("\ufeff").strip())
     # Files that were joined with `cat` have a byte order mark at each seam.
     numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in lines), 1)
     values = (_loads(line, file, number) for number, line in numbered if line)
@@ -112,7 +115,7 @@ def _unwrapped(document: Any) -> list[Any]:
     lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
     others = by_plain_name({name: document[name] for name in document.keys() - lists.keys()})
     is_chat = any(is_message(values[0]) for values in lists.values())
-    if is_chat or others.keys() & set(TEXT_COLUMNS):
+    if is_chat or others.keys() & set(TEXT_COLUMNS) or exchange_columns(others):
         return [document]
     tables = [rows for rows in lists.values() if isinstance(rows[0], dict)]
     if len(tables) == 1:

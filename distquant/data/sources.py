@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import logging
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -15,11 +14,10 @@ from typing import Any
 
 from distquant.config import SOURCE_KEYS, DataOptions, DataSource, source_keys
 from distquant.data import files, hub
-from distquant.data.columns import Content, column_contents
-from distquant.data.folders import data_files, files_under
+from distquant.data.columns import Content, column_contents, is_blank, plain_name
+from distquant.data.folders import data_files, files_under, has_split
+from distquant.data.limits import few_blanks
 from distquant.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -87,7 +85,8 @@ def origins(options: DataOptions) -> tuple[Path, ...] | None:
 
 
 def _absolute(data: str) -> str:
-    return str(Path(data).resolve() if is_local(data) else data)
+    # Path.resolve would raise on a link that loops, which gets its message when it is read.
+    return os.path.realpath(data) if is_local(data) else str(data)
 
 
 def names_a_source(value: Any) -> bool:
@@ -103,7 +102,12 @@ def names_a_source(value: Any) -> bool:
 
 def is_local(data: str) -> bool:
     """Whether `data` names a local file or folder, even a missing one, and no hub data set."""
-    if isinstance(data, Texts) or hub.short_name(data) or data.startswith(hub.PREFIX):
+    if (repo := hub.short_name(data)) and os.path.lexists(data):
+        raise UserError(
+            f"The data `{data}` is both a path here and a data set on the hub. Pass --data "
+            f"./{data} for the first, or --data {hub.PREFIX}{repo} for the second."
+        )
+    if isinstance(data, Texts) or repo or data.startswith(hub.PREFIX):
         return False
     suffix = Path(data).suffix.lower()
     looks_like_file = suffix in files.FORMATS or suffix in files.COMPRESSIONS
@@ -118,11 +122,29 @@ def local_files(source: DataSource, *, evaluating: bool) -> list[str]:
     """The source's files. There are none if it is not local."""
     if not is_local(source.data):
         return []
-    found = data_files(source.data, source.split, evaluating=evaluating)
-    unused = {"--data-config": source.data_config, "--column": is_plain(found) and source.column}
-    for flag in filter(unused.get, unused):
-        logger.warning(f"{flag} has no effect on {source.data}.")
-    return found
+    return data_files(source.data, source.split, evaluating=evaluating)
+
+
+def refuse_unused(options: DataOptions) -> None:
+    """Refuse a choice of rows that can't be made. In a mix, one source that takes it will do."""
+    listed = [DataSource(data=options.data)] if isinstance(options.data, str) else options.data
+    for key in ("split", "data_config", "column"):
+        choices = [(getattr(options, key), listed), *((getattr(s, key), [s]) for s in listed)]
+        for value, among in choices:
+            if value and not any(_takes(source.data, key, value) for source in among):
+                raise UserError(
+                    f"--{key.replace('_', '-')} {value} can't be honoured, since {among[0].data} "
+                    "has no such part. Leave it out to read all of the data."
+                )
+
+
+def _takes(data: str, key: str, value: str) -> bool:
+    if not is_local(data):
+        return is_on_the_hub(data) or key == "column"
+    if key == "column":
+        plain = is_plain([str(file) for file in files_under(Path(data))])
+        return not plain or plain_name(value) == "text"
+    return key == "split" and has_split(Path(data), value)
 
 
 def is_plain(paths: list[str]) -> bool:
@@ -133,6 +155,13 @@ def contents(
     source: DataSource, paths: Iterable[str], cache_dir: str | None, *, evaluating: bool
 ) -> Generator[Content, None, None]:
     """Every row, blank ones included, read as it is asked for. The caller closes the generator."""
+    with closing(_contents(source, paths, cache_dir, evaluating)) as rows:
+        yield from few_blanks(rows, source.data, lambda row: not is_blank(row))
+
+
+def _contents(
+    source: DataSource, paths: Iterable[str], cache_dir: str | None, evaluating: bool
+) -> Generator[Content, None, None]:
     if isinstance(source.data, Texts):
         held = _from_the_start(source.data.rows)
         rows = (dict(row) if isinstance(row, Mapping) else {"text": row} for row in held)
@@ -151,4 +180,4 @@ def characters(paths: list[str]) -> Generator[str, None, None]:
     for number, file in enumerate(paths):
         if number:
             yield "\n\n"
-        yield from files.characters(file)
+        yield from few_blanks(files.characters(file), file, str.strip)

@@ -3,25 +3,24 @@
 import copy
 import heapq
 import logging
-import random
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
 from functools import cache, cached_property
 from itertools import chain, groupby, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from distquant.config import DataOptions, DataSource
 from distquant.data import chat, sources
 from distquant.data.columns import Chat, Content, TokenIds, as_list, is_blank
+from distquant.data.limits import few_blanks
+from distquant.data.shuffling import shuffled
 from distquant.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 Rows = list[list[int]]
-ItemT = TypeVar("ItemT")
 
-SHUFFLE_BUFFER = 10_000  # rows
 _PIECE = 4096  # characters
 
 
@@ -41,7 +40,8 @@ class Encoder:
             return self._given_ids(content)[:count]
         if isinstance(content, Chat):
             text = chat.render(content, self._tokenizer, self._warn_once)
-            return self.text([text], count, is_chat=True) if text.strip() else []
+            is_chat = bool(getattr(self._tokenizer, "chat_template", None))
+            return self.text([text], count, is_chat) if text.strip() else []
         return self.text([content], count)
 
     def separator(self, ids: list[int]) -> list[int]:
@@ -152,6 +152,7 @@ def _mixed(options: DataOptions, read: Callable[[DataSource, int], Rows]) -> Row
             "Raise its weight or --samples, or leave it out."
         )
     parts = [read(source, count) for source, count in zip(listed, counts, strict=True)]
+    sources.refuse_unused(options)
     turns = ([((n + 0.5) / len(part), row) for n, row in enumerate(part)] for part in parts)
     return [row for _, row in heapq.merge(*turns, key=lambda turn: turn[0])]
 
@@ -169,10 +170,11 @@ def shares(weights: list[float], total: int) -> list[int]:
 
 
 def _samples(source: DataSource, count: int, options: DataOptions, encoder: Encoder) -> Rows:
-    paths = _shuffled(sources.local_files(source, evaluating=False), options.seed)
+    paths = shuffled(sources.local_files(source, evaluating=False), options.seed)
     with closing(sources.contents(source, paths, options.cache_dir, evaluating=False)) as contents:
-        chosen = _shuffled((row for row in contents if not is_blank(row)), options.seed)
-        rows = filter(None, (encoder.row(row, options.seq_len) for row in chosen))
+        chosen = shuffled((row for row in contents if not is_blank(row)), options.seed)
+        encoded = (encoder.row(row, options.seq_len) for row in chosen)
+        rows = filter(None, few_blanks(encoded, source.data))
         samples = list(
             islice(_packed(rows, options.seq_len, encoder) if options.pack else rows, count)
         )
@@ -206,11 +208,12 @@ def _windows(source: DataSource, count: int, options: DataOptions, encoder: Enco
     if sources.is_plain(paths) and options.seed is None:
         contents, between = sources.characters(paths), ""
     else:
-        order = _shuffled(paths, options.seed)
+        order = shuffled(paths, options.seed)
         contents = sources.contents(source, order, options.cache_dir, evaluating=True)
         between = "\n" if sources.is_plain(paths) else "\n\n"
     with closing(contents):
-        ids = _one_sequence(_shuffled(contents, options.seed), between, count * size, encoder)
+        rows = shuffled(contents, options.seed)
+        ids = _one_sequence(rows, between, count * size, encoder, source.data)
     if not ids:
         raise _no_text(source)
     windows = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
@@ -227,33 +230,22 @@ def _windows(source: DataSource, count: int, options: DataOptions, encoder: Enco
     return windows
 
 
-def _one_sequence(rows: Iterable[Any], between: str, count: int, encoder: Encoder) -> list[int]:
+def _one_sequence(
+    rows: Iterable[Any], between: str, count: int, encoder: Encoder, source: str
+) -> list[int]:
     """Text is joined and then tokenized. Chats and token ids follow one another as they are."""
     ids: list[int] = []
     for is_text, run in groupby(rows, key=lambda row: isinstance(row, str)):
         if not is_text:
-            tokens = chain.from_iterable(encoder.row(row, count) for row in run)
+            tokens = chain.from_iterable(
+                few_blanks((encoder.row(row, count) for row in run), source)
+            )
             ids += islice(tokens, count - len(ids))
         elif text := _unless_blank(_joined(run, between)):
             ids += encoder.text(text, count - len(ids))
         if len(ids) == count:
             break
     return ids
-
-
-def _shuffled(items: Iterable[ItemT], seed: int | None) -> Iterator[ItemT]:
-    rest = iter(items)
-    if seed is None:
-        yield from rest
-        return
-    # Of Random's methods, only random() is promised to repeat across Python versions.
-    draw = random.Random(seed).random
-    buffer = list(islice(rest, SHUFFLE_BUFFER))
-    while buffer:
-        index = int(draw() * len(buffer))
-        buffer[index], buffer[-1] = buffer[-1], buffer[index]
-        yield buffer.pop()
-        buffer.extend(islice(rest, 1))
 
 
 def _joined(texts: Iterable[str], separator: str) -> Iterator[str]:

@@ -137,9 +137,15 @@ def test_choosing_the_column(read):
 
 
 def test_what_is_passed_over_gets_a_warning(read, caplog):
-    assert read("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', split="test") == ["a"]
+    assert read("a.jsonl", '{"text": "a"}\n{"body": "b"}\n') == ["a"]
     assert "row 2 has no `text`" in caplog.text
-    assert "--split has no effect" in caplog.text
+
+
+def test_a_choice_that_the_file_cannot_honour_is_refused(read):
+    for key in ("split", "data_config", "column"):
+        with pytest.raises(UserError, match=f"--{key.replace('_', '-')} dev can't be honoured"):
+            read("a.txt", "a", **{key: "dev"})
+    assert read("wiki.valid.txt", "a", split="validation", column="text") == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +158,7 @@ def test_what_is_passed_over_gets_a_warning(read, caplog):
         ("a.parquet", parquet(text=pa.array([], pa.string())), None, "has no text"),
         ("a.jsonl", JSONL, "body", "no column `body`.*--column.*`id`, `text`"),
         ("a.csv", CLEAN["csv"], "body", "no column `body`.*--column.*`id`, `text`"),
-        ("a.csv", "prompt,answer\na b,c d\n", None, "which column.*`prompt`, `answer`"),
+        ("a.csv", "title,summary\na b,c d\n", None, "which column.*`title`, `summary`"),
         ("a.csv", "id\n1\n2\n", None, "which column.*`id`"),
         ("a.jsonl", "// rows\n" + JSONL, None, "line 1.*no comments"),
         ("a.csv", "text,text\na,b\n", None, "two columns named `text`"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -134,11 +135,71 @@ def test_a_prepared_mix_needs_the_hub_no_more(hub, tiny, tmp_path):
     assert not hub.sent
 
 
-def test_a_folder_does_not_shadow_a_named_set(hub, tmp_path, monkeypatch):
-    (tmp_path / "wikitext").mkdir()
-    (tmp_path / "Salesforce/wikitext").mkdir(parents=True)
+def test_a_name_that_is_a_folder_too_is_refused_with_both_spellings(hub, tmp_path, monkeypatch):
+    for folder in ("wikitext", "Salesforce/wikitext"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "wikitext/a.txt").write_text("mine")
     monkeypatch.chdir(tmp_path)
-    assert read("wikitext", samples=1) == [wikitext_rows("wikitext-2-raw-v1", "train")[1]]
+    with pytest.raises(UserError) as refused:
+        read("wikitext")
+    local, remote = re.findall(r"--data (\S+)", str(refused.value))
+    assert read(local) == ["mine"]
+    assert read(remote, samples=1) == [wikitext_rows("wikitext-2-raw-v1", "train")[1]]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    return waits
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "answer", "wait"),
+    [
+        ("cnn_dailymail", "3.0.0 train 0", (429, {"Retry-After": "7"}), 7),
+        ("some/large", "large", (429, {"RateLimit": '"api";r=0;t=55'}), 55),
+        ("pileval", "pile", (503, {}), 1),
+    ],
+)
+def test_every_request_is_retried_and_the_wait_shown(
+    hub, name, label, answer, wait, waits, monkeypatch, caplog
+):
+    seen = set()
+
+    def busy_at_first(*request):
+        if request not in seen:
+            seen.add(request)
+            return answer
+
+    monkeypatch.setattr(hub, "busy", busy_at_first)
+    assert read(name, samples=1)[0].startswith(f"{label} 0 ")
+    assert waits == [wait] * len(seen) and len(seen) > 3
+    assert caplog.text.count(f"Retrying in {wait} s") == len(seen)
+
+
+@pytest.mark.parametrize("where", ["", "README", ".parquet"])
+@pytest.mark.parametrize(
+    ("headers", "expected", "message"),
+    [({}, [1, 2, 4, 8, 16], "6 times"), ({"Retry-After": "3600"}, [], "wait 3600 s")],
+)
+def test_a_hub_that_stays_busy_is_named(hub, where, headers, expected, message, waits, monkeypatch):
+    monkeypatch.setattr(hub, "busy", lambda _, path: where in path and (503, headers))
+    with pytest.raises(UserError, match=f"^The hub answered 503.*{message}.*--data FILE"):
+        read("wikitext")
+    assert waits == expected
+
+
+def test_the_librarys_own_wait_is_shown(hub, waits, monkeypatch, caplog):
+    dropped = []
+
+    def drop_once(method, path):
+        if method == "GET" and path.endswith(".parquet") and not dropped:
+            dropped.append(path)
+            raise ConnectionResetError
+
+    monkeypatch.setattr(hub, "busy", drop_once)
+    assert read("some/shards") == ["0", "1"]
+    assert waits == [1] and "The connection to the hub broke. Retrying in 1 s" in caplog.text
 
 
 def test_the_library_is_left_as_it_was(hub):

@@ -254,3 +254,36 @@ def test_packing_fills_samples_and_starts_each_with_a_row(read, tokenizer, caplo
     packs = read(*models.TEXTS, pack=True, samples=6, seq_len=400)
     assert [(len(pack), pack[0]) for pack in packs] == [(400, tokenizer.bos_token_id)] * 6
     assert packs[0] == [t for text in models.TEXTS for t in [*tokenizer(text).input_ids, eos]][:400]
+
+
+ASKED = [{"role": "user", "content": "Add\n\n1 and 2"}, {"role": "assistant", "content": "3"}]
+SYSTEM = [{"role": "system", "content": "Be brief."}]
+
+
+@pytest.mark.parametrize(
+    ("row", "messages"),
+    [
+        ({"instruction": "Add", "input": "1 and 2", "output": "3"}, ASKED),
+        ({"Instruction": "Add", "Context": "1 and 2", "Response": 3, "category": "sums"}, ASKED),
+        ({"instruction": "Hello", "input": "", "output": "Hi"}, HELLO),
+        ({"instruction": "Hello", "input": None, "output": "Hi"}, HELLO),
+        ({"input": "Hello", "output": "Hi"}, HELLO),
+        ({"prompt": "Hello", "completion": "Hi"}, HELLO),
+        ({"prompt": HELLO[:1], "completion": HELLO[1:]}, HELLO),
+        ({"prompt": HELLO[:1], "completion": "Hi"}, HELLO),
+        ({"prompt": "Hello", "chosen": HELLO, "rejected": ASKED}, HELLO),
+        ({"system_prompt": "Be brief.", "question": "Hello", "answer": "Hi"}, SYSTEM + HELLO),
+        ({"query": "Hello", "response": "Hi", "history": [["Hello", "Hi"]]}, HELLO * 2),
+        ({"prompt": "Hello", "completion": "Hi", "dialog": ASKED}, ASKED),
+    ],
+)
+def test_a_prompt_and_its_reply_are_a_chat(read, tokenizer, row, messages):
+    assert read(row) == [templated(tokenizer, messages)]
+    assert read(row, row, seed=0) == [templated(tokenizer, messages)] * 2
+
+
+def test_a_prompt_and_its_reply_give_way_to_text(read, tokenizer):
+    row = {"prompt": "Hello", "completion": "Hi"}
+    assert read(row, column="prompt") == [tokenizer("Hello").input_ids]
+    assert read(row | {"text": "a"}, row) == [tokenizer("a").input_ids, templated(tokenizer, HELLO)]
+    assert read(row, tokenizer=chat_tokenizer(None)) == [tokenizer("Hello\n\nHi").input_ids]

@@ -176,3 +176,18 @@ def test_a_mapping_is_not_taken_for_rows(tiny):
     for data in (splits, splits["train"].to_pandas(), {"a.txt": 3}):
         with pytest.raises(UserError, match="one split or one column"):
             distquant.quantize(tiny(), data=data, out="run")
+
+
+def test_an_option_needs_one_source_that_takes_it():
+    mix = sources("--data", "a.txt", "--data", "b, c.csv")
+    assert read(mix, samples=2, column="said") == ["a1", "b1"]
+    with pytest.raises(UserError, match=r"--column said can't be honoured, since a\.txt"):
+        read(sources("--data", "a.txt,column=said", "--data", "b, c.csv"), column="said")
+
+
+@pytest.mark.parametrize("data", ["loop", "loop.jsonl", "loop/a.txt", "rows", "loop,weight=2"])
+def test_a_link_that_loops_is_named(data, tiny):
+    write({"rows/a.txt": "a"})
+    for name in ("loop", "loop.jsonl", "rows/b.txt"):
+        Path(name).symlink_to(Path(name).name)
+    assert "link that loops" in refusal("quantize", tiny(), "--out", "run", "--data", data)

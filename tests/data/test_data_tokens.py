@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from distquant.config import DataOptions
 from distquant.data import Texts, calibration_rows, evaluation_windows
-from distquant.data.tokens import SHUFFLE_BUFFER
+from distquant.data.shuffling import BUFFER_ROWS
 from distquant.errors import UserError
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -89,9 +90,31 @@ def test_a_seed_shuffles_the_same_way_from_a_bounded_buffer():
 
     endless = itertools.count()
     assert drawn(0, endless) == [8444, 7579, 4205, 2589]
-    assert next(endless) <= SHUFFLE_BUFFER + 4
+    assert next(endless) <= BUFFER_ROWS + 4
     assert drawn(1, itertools.count()) != drawn(0, itertools.count())
     assert sorted(drawn(0, range(50), samples=50)) == list(range(50))
+
+
+@pytest.mark.parametrize("reader", [calibration_rows, evaluation_windows])
+@pytest.mark.parametrize(
+    "row",
+    ["a" * 10_000, {"input_ids": [7] * 5_000}],
+    ids=["text", "ids"],
+)
+def test_the_shuffle_holds_only_so_many_bytes(reader, row, tokenizer, monkeypatch):
+    monkeypatch.setattr("distquant.data.shuffling.BUFFER_BYTES", 1_500_000)
+    taken = itertools.count()
+    rows = Texts.of(row for _ in taken)
+    assert len(reader(DataOptions(data=rows, samples=2, seq_len=8, seed=0), tokenizer)) == 2
+    assert 148 <= next(taken) <= 153
+
+
+def test_a_programs_tensors_are_shuffled_as_lists_are(tokenizer):
+    ids, mask = torch.arange(2, 42).view(10, 4), torch.tensor([[0, 1, 1, 1]] * 10)
+    rows = [{"input_ids": i, "attention_mask": m} for i, m in zip(ids, mask, strict=True)]
+    options = DataOptions(samples=10, seed=1)
+    got = tokenize_rows(rows, options, tokenizer)
+    assert got == tokenize_rows(ids[:, 1:].tolist(), options, tokenizer) != sorted(got)
 
 
 def test_windows_are_cut_from_one_string(tokenizer, tmp_path):

@@ -100,6 +100,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories = repositories  # {id: {path: bytes}}
         self.revisions = {}  # {(id, branch or commit): (commit, files)}, besides main
         self.gated = set()  # ids of which only the card may be read
+        self.busy = lambda method, path: None  # may give a status and headers to answer with
         self.sent = Counter()  # bytes of files, by id
         self.downloads = []  # (the client's token, path)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -152,6 +153,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         url = urlsplit(self.path)
+        if busy := self.server.busy(self.command, url.path):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self._send(busy[0], b"", busy[1])
         match = _API.fullmatch(unquote(url.path)) or _FILE.fullmatch(unquote(url.path))
         if not match or match[1] not in self.server.repositories:
             return self._refuse(401, "RepoNotFound")

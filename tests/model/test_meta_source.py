@@ -96,18 +96,46 @@ def test_sixteen_unpadded_shards_are_joined_by_number(tiny, tmp_path):
 
 def test_repeated_heads_that_were_trained_apart_are_kept(made, tmp_path):
     folder = shutil.copytree(made / "shards", tmp_path / "meta")
+    (folder / "checklist.chk").unlink()
     head = torch.ones(8, 64)
     edit_tensors(folder / "consolidated.03.pth", {"layers.1.attention.wv.weight": head})
     source = open_source(locate(str(folder)))
     assert source.arch.kv_heads == 4 and torch.equal(source.block(1)["v.weight"][24:], head)
 
 
-def test_an_edited_params_json_wins(made, tmp_path, caplog):
+@pytest.mark.parametrize("as_shipped", [False, True])
+@pytest.mark.parametrize(
+    ("keys", "factors"),
+    [({}, (8, 4)), ({"rope_scaling_factor": 16, "rope_high_freq_factor": 2}, (16, 2))],
+)
+def test_an_edited_params_json_wins(as_shipped, keys, factors, made, tiny, tmp_path):
     folder = shutil.copytree(made / "shards", tmp_path / "meta")
-    edit_params(folder, rope_theta=5e5, use_scaled_rope=True)
-    config = open_source(locate(str(folder))).config
-    assert (config.rope_parameters["rope_theta"], config.rope_parameters["factor"]) == (5e5, 8)
-    assert "params.json has changed" in caplog.text
+    edit_params(folder, rope_theta=5e5, use_scaled_rope=True, norm_eps=1e-3, **keys)
+    config = open_source(locate(str(as_meta_ships_it(folder) if as_shipped else folder))).config
+    rope = config.rope_parameters
+    assert (rope["rope_theta"], rope["factor"], rope["high_freq_factor"]) == (5e5, *factors)
+    assert config.rms_norm_eps == 1e-3
+    own = open_source(locate(str(tiny()))).config.eos_token_id
+    assert config.eos_token_id == (2 if as_shipped else own)
+
+
+def test_keys_that_change_nothing_are_taken(made, tiny, tmp_path):
+    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+    edit_params(folder, use_qk_norm=False, head_dim=8, max_seq_len=99, nope_layer_interval=None)
+    assert_same_model(convert(folder, tmp_path / "hf", "hf"), tiny())
+
+
+@pytest.mark.parametrize("spelling", ["{} *{}\r\n", "{}  ./{}\n"])
+def test_a_shard_that_is_changed_later_fails_the_checklist(spelling, made, tmp_path):
+    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+    lines = (folder / "checklist.chk").read_text().splitlines()
+    (folder / "checklist.chk").write_text("".join(spelling.format(*x.split()) for x in lines))
+    convert(folder, tmp_path / "before", "hf")
+    with (folder / THIRD).open("r+b") as shard:
+        shard.seek(shard.read().index(torch.load(folder / THIRD)[W2].numpy().tobytes()))
+        shard.write(bytes(64))
+    message = refusal("convert", folder, "--to", "hf", "--out", tmp_path / "after")
+    assert f"{THIRD} fails its checksum in checklist.chk" in message
 
 
 @pytest.mark.parametrize(
@@ -154,6 +182,10 @@ def change(file, name, tensor):
     return lambda folder: edit_tensors(folder / file, {name: tensor})
 
 
+def params(**changes):
+    return lambda folder: edit_params(folder, **changes)
+
+
 FIRST, SECOND, THIRD, FOURTH = (f"consolidated.0{rank}.pth" for rank in range(4))
 W2 = "layers.1.feed_forward.w2.weight"
 
@@ -175,11 +207,19 @@ W2 = "layers.1.feed_forward.w2.weight"
         ("shards", change(THIRD, "output.bias", torch.ones(80)), "holds output.bias"),
         ("shards", change(THIRD, W2, torch.ones(40, 64)), "imply [64, 40]"),
         ("shards", change(FIRST, W2, torch.ones(64, 40).to(torch.float8_e4m3fn)), "is FP8"),
-        ("shards", lambda folder: edit_params(folder, n_layers=2), "holds layers.2."),
-        ("shards", lambda folder: edit_params(folder, dim=128), "imply"),
-        ("shards", lambda folder: edit_params(folder, n_heads="8"), "number for `n_heads`"),
-        ("shards", lambda folder: edit_params(folder, n_heads=7), "head counts"),
-        ("shards", lambda folder: edit_params(folder, vision_chunk_size=560), "vision model"),
+        ("shards", params(n_layers=2), "holds layers.2."),
+        ("shards", params(dim=128), "imply"),
+        ("shards", params(n_heads="8"), "number for `n_heads`"),
+        ("shards", params(n_heads=7), "head counts"),
+        ("shards", params(vision_chunk_size=560), "vision model"),
+        ("shards", params(use_qk_norm=True), "sets `use_qk_norm`"),
+        ("shards", params(use_rope=False), "sets `use_rope`"),
+        ("shards", params(head_dim=16), "sets `head_dim`"),
+        ("shards", params(rope_scaling_factor=32), "without `use_scaled_rope`"),
+        ("shards", params(use_scaled_rope="false"), "true or false"),
+        ("shards", change(THIRD, "norm.weight", torch.zeros(64)), "of two models"),
+        ("shards", change(SECOND, "layers.2.ffn_norm.weight", torch.zeros(64)), "of two models"),
+        ("shards", copy(FIRST, SECOND), f"{SECOND} fails its checksum"),
         ("chunks", remove("layers_1-1.pth"), "lack layers 1-1 of the 3"),
         ("chunks", remove("layers_0-0.pth", "layers_1-1.pth"), "lack layers 0-1"),
         ("chunks", copy("layers_1-1.pth", "layers_1-2.pth"), "overlap"),

@@ -56,7 +56,9 @@ def test_sentencepiece(place, pieces, bare, data, tmp_path):
 
 def test_auto_picks_the_llama_2_layout_for_sentencepiece(pieces, bare, tmp_path):
     (bare / "tokenizer.model").write_bytes(pieces)
-    auto = convert(bare, tmp_path / "auto", "meta", "--shards", 2)
+    auto = tmp_path / "auto"
+    output = distquant("convert", bare, "--to", "meta", "--shards", 2, "--out", auto)
+    assert "load it with `Llama.build`" in output.out
     named = convert(bare, tmp_path / "named", "meta", "--shards", 2, "--meta-layout", "llama2")
     assert (auto / "checklist.chk").read_text() == (named / "checklist.chk").read_text()
     assert "rope_theta" not in json.loads((auto / "params.json").read_text())
@@ -98,3 +100,15 @@ def test_a_missing_or_damaged_tokenizer_is_refused(content, bare, data, tmp_path
         (bare / "tokenizer.model").write_bytes(content)
     message = refusal("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
     assert ("tokenizer" if content is None else "neither a SentencePiece model") in message
+
+
+@pytest.mark.parametrize(("vocab", "fits"), [(320, False), (640, True), (1024, False)])
+def test_a_tokenizer_must_fit_but_for_padding(vocab, fits, pieces, tiny, tmp_path):
+    folder = as_meta_ships_it(convert(tiny(vocab_size=vocab), tmp_path / "meta", "meta"))
+    (folder / "tokenizer.model").write_bytes(pieces)
+    command = ("quantize", folder, "--out", tmp_path / "run", "--export", "hf:w8")
+    if fits:
+        output = distquant(*command, "--export", "meta")
+        assert "load it into `Transformer` of meta-llama/llama" in output.out
+    else:
+        assert f"has 576 tokens and the model {vocab}" in refusal(*command)

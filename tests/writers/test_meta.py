@@ -6,14 +6,19 @@ import subprocess
 import models
 import pytest
 import torch
-from helpers import digests, distquant, refusal, stored_result
+from helpers import distquant, refusal, stored_result
 from hypothesis import given
 from hypothesis import strategies as st
+from llama_models.sku_list import resolve_model
 
+from distquant.base.files import write_json
 from distquant.config import LayoutOptions
+from distquant.model.formats.hub import locate
 from distquant.model.formats.meta import params as meta_params
 from distquant.model.formats.meta.params import ffn_params, intermediate_size
+from distquant.model.source import open_source
 from distquant.writers import writer_for
+from distquant.writers.request import plan_conversion
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -111,11 +116,9 @@ def test_reading_back_gives_the_result(request_, layout, tiny, data, tmp_path):
     assert listed == {(f, n): t.shape for f, held in files.items() for n, t in held.items()}
 
 
-def test_fp8_means_the_dynamic_recipe(tiny, tmp_path):
-    static, dynamic = (export(tiny(), tmp_path / r, f"meta:{r}") for r in ("fp8", "fp8-dynamic"))
-    assert static.name == "meta-fp8-dynamic" and digests(static) == digests(dynamic)
-    assert stored_result(tmp_path / "fp8").plan.feed_forward.input.ceiling == 1200
-    shard = torch.load(static / "consolidated.00.pth")
+def test_fp8_is_in_the_inner_feed_forwards(tiny, tmp_path):
+    shard = torch.load(export(tiny(), tmp_path, "meta:fp8-dynamic") / "consolidated.00.pth")
+    assert stored_result(tmp_path).plan.feed_forward.input.ceiling == 1200
     codes = {name for name, tensor in shard.items() if tensor.dtype == torch.float8_e4m3fn}
     assert codes == {f"layers.1.feed_forward.w{n}.weight" for n in (1, 2, 3)}
 
@@ -128,16 +131,17 @@ def test_fp8_means_the_dynamic_recipe(tiny, tmp_path):
         ("mistral", {}, "meta", "no sliding window"),
         ("llama", {"head_dim": 16}, "meta", "no head size"),
         ("llama", {"hidden_act": "gelu"}, "meta", "no `gelu` activation"),
-        ("llama", {"num_hidden_layers": 2}, "meta:fp8", "no others"),
+        ("llama", {"num_hidden_layers": 2}, "meta:fp8-dynamic", "no others"),
         ("llama", {"rope_theta": 5e5}, "meta --meta-layout llama2", "this model's is 500000"),
-        ("llama", {}, "meta:fp8 --meta-layout llama2", "no FP8"),
+        ("llama", {}, "meta:fp8-dynamic --meta-layout llama2", "no FP8"),
         ("llama", {}, "meta --shards 3", "Use one of 1, 2, 4, 8."),
         ("llama", {"vocab_size": 321}, "meta --shards 2", "vocabulary (321). Use one of 1."),
+        ("llama", {}, "meta:fp8", "no `fp8`. Use meta:fp8-dynamic"),
         ("llama", {}, "meta:int8", "meta:float"),
         ("llama", {}, "meta-chunks:fp8", "meta-chunks:float"),
         ("llama", {}, "meta --kv-cache fp8", "Leave out --kv-cache"),
-        ("llama", {}, "meta:fp8 --keep-float 1.mlp.down_proj", "use hf:fp8-dynamic"),
-        ("llama", {}, "meta:fp8 --keep-float auto:1", "use hf:fp8-dynamic"),
+        ("llama", {}, "meta:fp8-dynamic --keep-float 1.mlp.down_proj", "use hf:fp8-dynamic"),
+        ("llama", {}, "meta:fp8-dynamic --keep-float auto:1", "use hf:fp8-dynamic"),
     ],
 )
 def test_refusals(name, settings, flags, message, tiny, tmp_path):
@@ -177,7 +181,18 @@ def test_llama_3_2s_factor_is_written_as_meta_does(factor, tmp_path, monkeypatch
         "llama", tmp_path / "model", rope_scaling=rope, max_position_embeddings=16384
     )
     output = distquant("convert", model, "--to", "meta", "--out", tmp_path / "meta")
-    assert ("rope scaling factor of 32" in output.err) == (factor == 32)
+    assert ("a factor of 32" in output.out) == (factor == 32) and "Warning" not in output.err
     assert json.loads((tmp_path / "meta/params.json").read_text())["use_scaled_rope"] is True
     distquant("convert", tmp_path / "meta", "--to", "hf", "--out", tmp_path / "hf")
     assert models.load(tmp_path / "hf").config.rope_parameters["factor"] == factor
+
+
+@pytest.mark.parametrize("name", ["Llama3.2-1B", "Llama3.2-3B"])
+def test_llama_3_2_gets_the_params_that_meta_ships(name, tmp_path):
+    shipped = resolve_model(name).arch_args
+    config = meta_params.make_config(meta_params.with_defaults(shipped), 128256, 8192)
+    assert config["rope_scaling"]["factor"] == 32
+    write_json(tmp_path / "config.json", config)
+    source = open_source(locate(str(tmp_path)), weights=False)
+    plan_conversion("meta", LayoutOptions(), source)
+    assert meta_params.make_params(source.arch, source.config, 8, llama2=False) == shipped

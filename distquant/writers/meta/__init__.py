@@ -1,9 +1,6 @@
 """Meta's model-parallel shards, in float or in the FP8 layout of Llama 3.1 405B."""
 
-import hashlib
-import logging
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +10,18 @@ from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_file
+from distquant.model.formats.meta.checklist import CHECKLIST, write_checklist
 from distquant.model.formats.meta.files import open_ranks, shard_name
-from distquant.model.formats.meta.params import LLAMA2_THETA, PARAMS
+from distquant.model.formats.meta.params import LLAMA2_THETA, META_ROPE_FACTOR, PARAMS
 from distquant.model.formats.meta.tensors import BLOCK
-from distquant.model.formats.meta.tokenizer import LLAMA3_VOCAB, TOKENIZER, is_sentencepiece
+from distquant.model.formats.meta.tokenizer import (
+    LLAMA3_VOCAB,
+    TOKENIZER,
+    is_sentencepiece,
+    piece_count,
+)
 from distquant.model.source import Source
-from distquant.quant.plan import FLOAT, FP8, FP8_DYNAMIC, InputFormat, Plan
+from distquant.quant.plan import FLOAT, FP8_DYNAMIC, InputFormat, Plan
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import Files
@@ -34,13 +37,9 @@ from distquant.writers.meta.common import (
     small_files,
 )
 
-log = logging.getLogger(__name__)
-
 LAYOUT = ("shards", "meta_layout")
-CHECKLIST = "checklist.chk"
 LAST = (CHECKLIST,)
 
-_FP8 = "fp8-dynamic"
 _FP8_ROLES = ("gate", "down", "up")
 _INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
 
@@ -48,10 +47,9 @@ _INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta", plan, source)
     _check_shards(source, layout.shards)
-    if plan.attention.scheme in (FP8, FP8_DYNAMIC):
+    check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), SMOOTHED_FLOAT)
+    if plan.attention.scheme == FP8_DYNAMIC:
         plan = _fp8_plan(plan, source.arch)
-    else:
-        check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), SMOOTHED_FLOAT)
     if layout.meta_layout == "llama2" and (lack := _llama2_lacks(plan, source)):
         raise UserError(f"Meta's Llama 2 code has no {lack}. Use --meta-layout llama3.")
     return plan
@@ -79,8 +77,6 @@ def _fp8_plan(plan: Plan, arch: Architecture) -> Plan:
             "Meta's FP8 layout keeps the first and last block in float, and this model has no "
             "others. Use meta:float."
         )
-    if plan.attention.scheme == FP8:
-        log.warning("Meta's FP8 layout has no static scales, so the meta target uses %s.", _FP8)
     layer = replace(FP8_DYNAMIC, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
     middle = ((i, linear) for i, linear in arch.linears() if 0 < i < blocks - 1)
     if any(linear.kind == "feed_forward" and plan.spares(i, linear) for i, linear in middle):
@@ -88,7 +84,7 @@ def _fp8_plan(plan: Plan, arch: Architecture) -> Plan:
             "Meta's loader takes the feed-forward of every block but the first and last as FP8. "
             "Leave out --keep-float, or use hf:fp8-dynamic."
         )
-    plan = replace(plan, recipe=_FP8, attention=FLOAT, feed_forward=layer)
+    plan = replace(plan, attention=FLOAT, feed_forward=layer)
     return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # those named are float
 
 
@@ -125,8 +121,14 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     launch = f"under `torchrun --nproc_per_node {layout.shards}`"
-    if _is_llama2(result, layout):
+    llama2 = _is_llama2(result, layout)
+    if llama2 and piece_count(folder / TOKENIZER) == result.arch.vocab_size:
         lines = [f"Llama 2 layout: load it with `Llama.build` of meta-llama/llama, {launch}."]
+    elif llama2:
+        lines = [
+            f"Llama 2 layout: load it into `Transformer` of meta-llama/llama, {launch}. "
+            f"`Llama.build` needs a SentencePiece {TOKENIZER} of the vocabulary's size."
+        ]
     elif result.arch.vocab_size == LLAMA3_VOCAB:
         lines = [f"Llama 3 layout: load it with `Llama3.build` of llama-models, {launch}."]
     else:
@@ -138,6 +140,11 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
         lines.append(
             "Ask for the quantization mode `fp8_mixed`, with one process per shard. Without it, "
             "Meta's code takes the FP8 codes for weights and reports no error."
+        )
+    if result.source.config.rope_parameters.get("factor", META_ROPE_FACTOR) != META_ROPE_FACTOR:
+        lines.append(
+            f"{PARAMS} is as Meta ships it for Llama 3.2: `use_scaled_rope` stands for a factor of "
+            f"32 at this size, though llama-models takes {META_ROPE_FACTOR:g} for every model."
         )
     if not (folder / TOKENIZER).exists():
         lines.append(f"This model has no {TOKENIZER}. Tokenize with transformers.")
@@ -195,16 +202,3 @@ def _scales(result: Result, rank: int, shards: int) -> NamedTensors:
             assert scale is not None
             rows = share(len(scale), rank, shards) if BLOCK[role].axis == 0 else ALL_ROWS
             yield _scale_key(index, role, rank), scale[rows, 0]
-
-
-def write_checklist(names: list[str], path: Path) -> None:
-    """For `md5sum -c`, as Meta's download script runs it."""
-    with ThreadPoolExecutor() as pool:
-        sums = list(pool.map(_md5, (path.with_name(name) for name in names)))
-    lines = [f"{digest}  {name}\n" for digest, name in zip(sums, names, strict=True)]
-    path.write_bytes("".join(lines).encode())
-
-
-def _md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, partial(hashlib.md5, usedforsecurity=False)).hexdigest()

@@ -1,6 +1,5 @@
 """What Meta's shards and Tenstorrent's chunks share: the model, its tensors and small files."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from functools import partial
 from math import lcm
@@ -35,8 +34,6 @@ from distquant.store.result import TABLES, Result
 from distquant.writers import Files
 from distquant.writers.common import copied_companions, portable_config, refuse_kv_cache, row_slices
 
-log = logging.getLogger(__name__)
-
 # Families are listed by name, since others have the same tensors and compute something else.
 _MODEL_TYPES = ("llama", "mistral", "qwen2")
 SMOOTHED_FLOAT = ", with --smooth all for smoothed float weights"
@@ -49,13 +46,6 @@ def check_model(target: str, plan: Plan, source: Source) -> None:
             "it as hf, or use a plain Llama."
         )
     refuse_kv_cache(target, plan)
-    factor = source.config.rope_parameters.get("factor", META_ROPE_FACTOR)
-    if source.config.rope_parameters["rope_type"] == "llama3" and factor != META_ROPE_FACTOR:
-        log.warning(
-            "%s can't hold this model's rope scaling factor of %g. As with Meta's own Llama 3.2 "
-            "files, Meta's code will use %g, which harms long contexts.",
-            *(PARAMS, factor, META_ROPE_FACTOR),
-        )
 
 
 def _inexpressible(source: Source) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """A folder of Meta shards or layer chunks, presented as a Hugging Face model."""
 
-import logging
 from math import lcm
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.families import LLAMA
 from distquant.model.formats.checkpoint import ALL_ROWS, FLOAT_TYPES, Checkpoint, Stored
+from distquant.model.formats.meta.checklist import check_checklist
 from distquant.model.formats.meta.files import open_ranks, shard_name
 from distquant.model.formats.meta.params import (
     PARAMS,
@@ -20,9 +20,7 @@ from distquant.model.formats.meta.params import (
     with_defaults,
 )
 from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
-from distquant.model.formats.meta.tokenizer import special_ids
-
-log = logging.getLogger(__name__)
+from distquant.model.formats.meta.tokenizer import companion_folder, special_ids
 
 # By role and block, which is None outside the blocks: the tensor's part in each shard.
 Parts = dict[tuple[str, int | None], list[Stored]]
@@ -40,8 +38,11 @@ def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     vocab = join("embedding", parts["embedding", None], hidden_size, head_dim).shape[0]
     ffn = parts["gate", 0][0].shape[0] * shards
     _check_shapes(folder, parts, hidden_size, stored_heads * head_dim, ffn, vocab)
+    _check_one_model(folder, parts)
+    check_checklist(folder)
+    companion_folder(folder, vocab)  # refuses another model's tokenizer now, and not in the export
 
-    config = _source_config(folder, params)
+    config = _source_config(folder, params, vocab, ffn)
     known = config and (config.get("num_key_value_heads") or params["n_heads"])
     copies = _kv_copies(parts, stored_heads, head_dim, known or None)
     checkpoint = {
@@ -99,9 +100,21 @@ def _check_shards(folder: Path, parts: Parts, hidden_size: int) -> None:
             f"{folder} holds {len(queries)} of a model's shards, but {shard_name(0)} is one of "
             f"{needed}. {remedy}."
         )
-    norms = [part.read(ALL_ROWS) for part in parts["final_norm", None]]
-    if not all(torch.equal(norm, norms[0]) for norm in norms):
-        log.warning("The shards in %s differ in their norms. Are they all of one model?", folder)
+
+
+def _check_one_model(folder: Path, parts: Parts) -> None:
+    """Each shard holds a whole copy of every norm."""
+    for (role, block), (first, *others) in parts.items():
+        if PLACES[role].axis is not None or not others:
+            continue
+        norm = first.read(ALL_ROWS)
+        for rank, other in enumerate(others, 1):
+            if not torch.allclose(other.read(ALL_ROWS), norm, rtol=0, atol=0, equal_nan=True):
+                raise UserError(
+                    f"{folder / shard_name(rank)} and {shard_name(0)} differ in "
+                    f"{PLACES[role].name(block)}, so they are of two models, or one is damaged. "
+                    "Copy all the shards of one model again."
+                )
 
 
 def _check_shapes(
@@ -124,15 +137,23 @@ def _check_shapes(
                 )
 
 
-def _source_config(folder: Path, params: dict[str, Any]) -> dict[str, Any]:
-    """Empty unless distquant wrote this folder and params.json still says the same."""
+def _source_config(folder: Path, params: dict[str, Any], vocab: int, ffn: int) -> dict[str, Any]:
+    """The config that distquant wrote this folder from, with any later edits of params.json.
+    Empty if there is none, or if it is of a model of other sizes."""
     if not (folder / SOURCE_CONFIG).is_file():
         return {}
     record = read_json(folder / SOURCE_CONFIG)
-    if with_defaults(record.get("params", {})) == params:
-        return dict(record.get("config", {}))
-    log.warning("Ignoring %s: %s has changed since.", folder / SOURCE_CONFIG, PARAMS)
-    return {}
+    config, written = dict(record.get("config", {})), with_defaults(record.get("params", {}))
+    edited = {key for key in params | written if params.get(key) != written.get(key)}
+    if not all("rope" in key or key == "norm_eps" for key in edited):
+        return {}
+    if "norm_eps" in edited:
+        config["rms_norm_eps"] = params["norm_eps"]
+    if edited - {"norm_eps"}:
+        config.pop("rope_parameters", None)
+        derived = make_config(params, vocab, ffn)
+        config |= {k: derived[k] for k in ("rope_theta", "rope_scaling", "max_position_embeddings")}
+    return config
 
 
 def _kv_copies(parts: Parts, heads: int, head_dim: int, known_heads: int | None) -> int:

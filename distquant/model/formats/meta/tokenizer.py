@@ -5,7 +5,6 @@ It is a SentencePiece model for Llama 1 and 2, and a list of tiktoken ranks for 
 
 import atexit
 import base64
-import logging
 import re
 import shutil
 import tempfile
@@ -13,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sentencepiece import SentencePieceProcessor
 from tokenizers import processors
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import (
@@ -26,10 +26,9 @@ from distquant.errors import UserError, first_line
 from distquant.model.companions import companions
 from distquant.model.formats.meta.files import is_meta_folder
 
-log = logging.getLogger(__name__)
-
 TOKENIZER = "tokenizer.model"
 LLAMA3_VOCAB = 128256
+_MAX_PADDING = 1024  # rows of an embedding that no token has
 _BEGIN = "<|begin_of_text|>"
 # These follow the ranks, and only Meta's code names them.
 _NAMED = (
@@ -45,6 +44,14 @@ def is_sentencepiece(path: Path) -> bool:
     """A list of ranks starts with a token in base64 and its number."""
     with path.open("rb") as file:
         return not re.match(rb"[A-Za-z0-9+/=]+ \d+\s", file.read(64))
+
+
+def piece_count(path: Path) -> int:
+    """How many tokens a SentencePiece model has. For any other file, none."""
+    try:
+        return SentencePieceProcessor(str(path)).get_piece_size()
+    except (OSError, RuntimeError):
+        return 0
 
 
 def find_tokenizer(folder: Path) -> Path | None:
@@ -85,9 +92,12 @@ def _convert(folder: Path, path: Path, modified: int, vocab: int) -> Path:
             f"{path} is neither a SentencePiece model nor a list of tiktoken ranks "
             f"({first_line(error)}). Download it again."
         ) from None
-    if len(tokenizer) != vocab:
-        log.warning(
-            "%s has %d tokens and the model %d. Is it this model's?", path, len(tokenizer), vocab
+    # Llama 3's special tokens follow the ranks, so a list that is cut short would move them.
+    padding = 0 if vocab == LLAMA3_VOCAB else min(_MAX_PADDING, vocab // 8)
+    if not 0 <= vocab - len(tokenizer) <= padding:
+        raise UserError(
+            f"{path} has {len(tokenizer)} tokens and the model {vocab}, so it is another model's, "
+            f"or cut short. Put the model's own {TOKENIZER} or tokenizer.json in {folder}."
         )
     made = Path(tempfile.mkdtemp(prefix="distquant-tokenizer-"))
     atexit.register(shutil.rmtree, made, ignore_errors=True)

@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model_name", default="7B_chat", help=f"a folder in llama-2-wts-hf ({default})")
     add("--quant_mode", default="smooth", type=str.lower, choices=_AMD_MODES, help=default)
     add("--action", default="save", type=str.lower, choices=("save", "read"), help=default)
-    add("--data", help=f"text to calibrate on, if $PYTORCH_AIE_PATH has no {_AMD_SCALES}")
+    add("--data", help=f"text to calibrate on, in place of $PYTORCH_AIE_PATH/{_AMD_SCALES}")
     add = script(_meta)
     add("--model-path", "--model_path", required=True, help="a folder or a hub id")
     add("--model-size", "--model_size", default="7Bf", type=_size, choices=_SHARDS, help=default)
@@ -158,14 +158,18 @@ def _amd(flags: argparse.Namespace) -> str:
 
 
 def _amd_statistics(flags: argparse.Namespace) -> tuple[str, ...]:
+    if flags.quant_mode != "smooth":
+        if flags.data:
+            raise UserError("--quant_mode dyn calibrates nothing. Leave out --data, or use smooth.")
+        return ()
+    if flags.data:
+        return ("--data", _typed(flags.data))
     root = os.environ.get("PYTORCH_AIE_PATH")
     scales = Path(root, _AMD_SCALES) if root else None
-    if flags.quant_mode == "smooth" and not (scales and scales.is_file()):
-        log.info("There is no %s, so this calibrates.", scales or "$PYTORCH_AIE_PATH")
-        return ("--data", _typed(flags.data)) if flags.data else ()
-    if flags.data:
-        log.warning("--data has no effect: this needs no calibration.")
-    return ("--act-scales", _typed(scales)) if flags.quant_mode == "smooth" else ()
+    if scales and scales.is_file():
+        return ("--act-scales", _typed(scales))
+    log.info("There is no %s, so this calibrates.", scales or "$PYTORCH_AIE_PATH")
+    return ()
 
 
 def _meta(flags: argparse.Namespace) -> str:
@@ -280,10 +284,7 @@ def _convert(config: ConvertConfig, source: Source) -> str:
     if not theirs and not staging.exists():
         return "\n".join(summary.describe_export(job.convert(config), []))
     wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
-    if PARAMS in theirs:
-        _check_params(folder / PARAMS, source, config.shards)
-    if weights := [name for name in theirs if name.endswith(".pth") and "/" not in name]:
-        raise UserError(f"{folder / weights[0]} is in the way: loaders take every .pth. Move it.")
+    _check_kept(folder, theirs, source, config.shards)
     same = earlier | wanted.identity(source, None) == earlier
     if earlier["files"] and not (same or config.overwrite):
         raise UserError(f"{folder} holds another export. Pass --overwrite; your own files stay.")
@@ -306,8 +307,8 @@ def _convert(config: ConvertConfig, source: Source) -> str:
 
 def _merge(staging: Path, folder: Path, theirs: list[str]) -> list[str]:
     """Move an export in among the user's files. Returns those that were kept in place of ours."""
+    from distquant.model.formats.meta.checklist import CHECKLIST, write_checklist
     from distquant.pipeline.export_folder import RECORD, read_record
-    from distquant.writers.meta import CHECKLIST, write_checklist
 
     record = read_record(staging)
     record["kept"] = theirs
@@ -324,6 +325,24 @@ def _merge(staging: Path, folder: Path, theirs: list[str]) -> list[str]:
     return clashes
 
 
+def _check_kept(folder: Path, theirs: list[str], source: Source, shards: int) -> None:
+    """The user's files stay, so those that a loader reads must fit the new weights."""
+    from distquant.model.formats.meta.checklist import CHECKLIST
+    from distquant.model.formats.meta.params import PARAMS
+    from distquant.model.formats.meta.tokenizer import TOKENIZER
+
+    if PARAMS in theirs:
+        _check_params(folder / PARAMS, source, shards)
+    causes = {n: "loaders take every .pth" for n in theirs if n.endswith(".pth") and "/" not in n}
+    if CHECKLIST in theirs:
+        causes[CHECKLIST] = "it lists other weights"
+    own, kept = source.companions().get(TOKENIZER), folder / TOKENIZER
+    if own and TOKENIZER in theirs and not (kept.is_file() and checksum(kept) == checksum(own)):
+        causes[TOKENIZER] = "it is not this model's"
+    for name, cause in causes.items():
+        raise UserError(f"{folder / name} is in the way: {cause}. Move it.")
+
+
 def _check_params(path: Path, source: Source, shards: int) -> None:
     """Meta's code builds the model from this file, so it must describe these weights."""
     from distquant.model.formats.meta import params as meta
@@ -331,6 +350,8 @@ def _check_params(path: Path, source: Source, shards: int) -> None:
     arch, stated, given = source.arch, meta.read_params(path), read_json(path)
     derived = meta.make_params(arch, source.config, lcm(arch.kv_heads, shards), False)
     pairs = {f"`{key}`": (stated[key], own) for key, own in meta.with_defaults(derived).items()}
+    for key in stated.keys() & meta.ROPE_KEYS:
+        pairs[f"`{key}`"] = stated[key], source.config.rope_parameters.get(meta.ROPE_KEYS[key])
     if given.get("vocab_size") not in (None, -1):  # -1 leaves it to the tokenizer
         pairs["`vocab_size`"] = given["vocab_size"], arch.vocab_size
     ffn = given.get("multiple_of", 256), given.get("ffn_dim_multiplier")
@@ -342,7 +363,7 @@ def _check_params(path: Path, source: Source, shards: int) -> None:
     pairs[about] = meta.intermediate_size(stated["dim"], *ffn), arch.intermediate_size
     for key, (value, own) in pairs.items():
         if value != own:
-            problem = f"{path} has {key} {value}, but these weights need {own}."
-            if key != "`norm_eps`":  # the weights fit either way
-                raise UserError(f"{problem} Correct it, or remove it to have one derived.")
-            log.warning(problem)
+            raise UserError(
+                f"{path} has {key} {value}, but these weights need {own}. Correct it, or remove "
+                "it to have one derived."
+            )

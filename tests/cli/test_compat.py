@@ -145,12 +145,19 @@ def test_amds_smoothing_takes_the_published_statistics(amd_model, tmp_path, monk
     assert_amds_files(model)
 
 
-def test_amds_smoothing_calibrates_without_them(amd_model, text_file, tmp_path, monkeypatch):
+@pytest.mark.parametrize("published", [False, True])
+def test_amds_smoothing_calibrates_on_given_text(
+    published, amd_model, text_file, tmp_path, monkeypatch
+):
+    if published:
+        write_json(tmp_path / "ext/smoothquant/act_scales/llama2-7b-gateproj.pt", "not read")
     monkeypatch.setenv("PYTORCH_AIE_PATH", str(tmp_path))
     Path("few.jsonl").write_text("".join(text_file.read_text().splitlines(True)[:4]))
     distquant("compat", "amd", "--quant_mode", "dyn")
+    assert "Leave out --data" in refusal("compat", "amd", "--quant_mode", "dyn", "--data", "a.txt")
     plain = digests(Path("weights_7B_chat"))
     assert "Calibrating" in distquant("compat", "amd", "--data", "few.jsonl").err
+    assert read_json(Path("weights_7B_chat-smooth-run/run.json"))["calibration"]["samples"] == 4
     changed = {name for name, _ in digests(Path("weights_7B_chat")).items() - plain.items()}
     assert {name.split(".")[-2] for name in changed} == {
         f"{role}_proj" for role in ("q", "k", "v", "gate", "up")
@@ -223,6 +230,8 @@ def test_metas_replaces_the_params_that_it_derived_until_they_are_edited(meta):
         ({"n_kv_heads": None}, "`n_kv_heads` 8, but these weights need 2"),
         ({"multiple_of": 256}, "of 256, but these weights need 192"),
         ({"multiple_of": "64"}, "positive `multiple_of`"),
+        ({"norm_eps": 1e-5}, "`norm_eps` 1e-05, but these weights need 1e-06"),
+        ({"use_qk_norm": True}, "sets `use_qk_norm`"),
         ({"vocab_size": 32000}, "`vocab_size` 32000"),
         ({"rope_theta": 500000}, "`rope_theta` 500000"),
     ],
@@ -233,12 +242,14 @@ def test_metas_refuses_the_params_of_another_model(change, message, meta):
     assert [path.name for path in Path("out").iterdir()] == ["params.json"]
 
 
-def test_metas_warns_of_another_epsilon_and_keeps_old_shards(meta):
-    write_json(Path("out/params.json"), PARAMS | {"norm_eps": 1e-5})
-    Path("out/consolidated.03.pth").write_text("mine")
-    message = refusal(*meta)
-    assert "Warning: " in message and "consolidated.03.pth is in the way" in message
-    assert Path("out/consolidated.03.pth").read_text() == "mine"
+@pytest.mark.parametrize("name", ["consolidated.03.pth", "checklist.chk", "tokenizer.model"])
+def test_metas_refuses_files_that_would_not_fit_the_shards(name, meta):
+    model = shutil.copytree(meta[3], Path("model"))
+    (model / "tokenizer.model").write_text("the model's")
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    assert f"{name} is in the way" in refusal(*meta, "--model-path", model)
+    assert Path("out", name).read_text() == "mine"
 
 
 def test_metas_takes_a_model_that_llama_2s_layout_cannot(tiny):

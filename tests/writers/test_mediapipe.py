@@ -76,7 +76,7 @@ PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0}
     [
         ("gpt2", {}, "", "llama, mistral, qwen2, qwen3"),
         ("falcon-rw", {}, "", "use mediapipe-bins"),
-        ("llama", {}, "--recipe fp8", "int8, w8, w4, float"),
+        ("llama", {}, "--recipe fp8", "Use mediapipe:int8, mediapipe:w8, mediapipe:w4"),
         ("llama", {}, "--kv-cache int8", "Leave out --kv-cache"),
         ("llama", {}, "--recipe w4 --group-size 16", "Use --group-size 32"),
         ("llama", {}, "--recipe w4", "Use a divisor of 32"),
@@ -106,7 +106,7 @@ def test_widths_that_no_group_divides_are_refused(tiny, tmp_path):
 def test_float_layers_and_fixed_groups(tiny, tmp_path):
     flags = ("--export", "mediapipe:w8", "--feed-forward-bits", 4, "--keep-float", "1.mlp.up_proj")
     output = distquant("quantize", tiny(), "--out", tmp_path, *flags)
-    assert "groups of 32, whatever --group-size says" in output.out
+    assert "4-bit layers are in groups of 32" in output.out
     (folder,) = (tmp_path / "exports").iterdir()
     types = {entry.name: entry.dtype for entry in mediapipe.contents(folder)}
     found = [types[f"blocks.1.{role}.weight"] for role in ("o", "gate", "up", "down")]
@@ -146,6 +146,23 @@ def test_our_template_renders_what_the_tokenizers_does(name, pieces):
         )
         for spelling in (messages, parts):
             assert "<s>" + ours.render(messages=spelling, add_generation_prompt=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("last", "tools", "message"),
+    [
+        ({"role": "tool", "content": "21"}, None, "the role tool"),
+        ({"role": "developer", "content": "Be kind."}, None, "the role developer"),
+        ({"role": "assistant", "content": "", "tool_calls": [{}]}, None, "tool calls"),
+        ({"role": "user", "content": [{"type": "image"}]}, None, "only text"),
+        ({"role": "user", "content": "c"}, [{"name": "weather"}], "for tools"),
+    ],
+)
+def test_our_template_raises_on_what_it_cannot_render(last, tools, message, pieces):
+    tokenizer = AutoTokenizer.from_pretrained(pieces)
+    ours = derive_chat(tokenizer, "<s>").jinja()
+    with pytest.raises(jinja2.TemplateError, match=message):
+        tokenizer.apply_chat_template([*turns("a", "b"), last], tools, chat_template=ours)
 
 
 def test_a_turn_never_ends_inside_a_marker(pieces):

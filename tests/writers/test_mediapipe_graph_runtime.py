@@ -105,6 +105,14 @@ def test_conversations_follow_the_template(tmp_path):
     assert [answer["chats"] for answer in litert_lm(tmp_path, *cases)] == expected
 
 
+def test_the_runtime_rejects_a_tools_turn(tmp_path):
+    folder = save_sentencepiece_model(tmp_path / "model", TEMPLATES["markers"])
+    path = export(folder, tmp_path / "run", "--recipe", "float")
+    chat = [*turns("Hello"), {"role": "tool", "content": "21"}]
+    with pytest.raises(AssertionError, match="no format for the role tool"):
+        litert_lm(tmp_path, {"file": path, "chats": [chat]})
+
+
 def test_gemma_and_phi_say_what_transformers_says(tmp_path):
     """The prompts are longer than the sliding windows."""
     prompts, chat = [text[:100] for text in models.TEXTS[:3]], turns(" Hello ", system="Be kind.")

@@ -36,13 +36,20 @@ class Chat:
         return "".join(value for value in asdict(self).values() if isinstance(value, str))
 
     def jinja(self) -> str:
-        """A template for the runtime's conversations, where a reply's role has two spellings."""
+        """A template for the runtime's conversations, where a reply's role has two spellings.
+        It raises on what it has no text for, which would otherwise pass for the model's words."""
         text = {name: json.dumps(value, ensure_ascii=False) for name, value in asdict(self).items()}
         return "".join(line.strip() for line in _TEMPLATE.splitlines()) % text
 
 
 _TEMPLATE = """
+{%% if tools %%}{{ raise_exception("This model's file has no format for tools.") }}{%% endif %%}
 {%% for message in messages %%}
+    {%% if message.role not in ["system", "user", "assistant", "model"] %%}
+        {{ raise_exception("This model's file has no format for the role " ~ message.role) }}
+    {%% elif message.tool_calls %%}
+        {{ raise_exception("This model's file has no format for tool calls.") }}
+    {%% endif %%}
     {%% if message.role == "system" %%}{{ %(system_prefix)s }}
     {%% elif message.role != "user" %%}{{ %(model_prefix)s }}
     {%% elif loop.first %%}{{ %(opening)s }}
@@ -51,7 +58,9 @@ _TEMPLATE = """
     {%% endif %%}
     {%% set text %%}
         {%% if message.content is string %%}{{ message.content }}
-        {%% else %%}{%% for part in message.content %%}{{ part.text }}{%% endfor %%}
+        {%% else %%}{%% for part in message.content %%}
+            {{ part.text if part.text is string else raise_exception("It takes only text.") }}
+        {%% endfor %%}
         {%% endif %%}
     {%% endset %%}
     {%% set role = message.role if message.role in ["system", "user"] else "assistant" %%}

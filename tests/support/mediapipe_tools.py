@@ -5,12 +5,15 @@ import io
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import models
 import sentencepiece
 import torch
 from helpers import ROOT, distquant
 from transformers import AutoTokenizer
+
+from distquant.writers import mediapipe_bins
 
 PIECES = 200
 ADDED = ("<|turn|>", "<|end|>")
@@ -96,6 +99,11 @@ def save_sentencepiece_model(folder, template=None, name="llama"):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def any_size_combines():
+    """A context in which mediapipe-bins takes tiny models, which Google's library would not."""
+    return patch.object(mediapipe_bins, "check_sizes", lambda arch: None)
 
 
 def export(model, run, *flags):

@@ -18,6 +18,7 @@ from helpers import (
     simulated_logits,
     stored_result,
 )
+from mediapipe_tools import any_size_combines
 from transformers import AutoConfig
 
 from distquant.config import LayoutOptions
@@ -33,7 +34,7 @@ from distquant.writers import mediapipe_bins
 CASES = [
     ("cpu", False, 8, 4, 8),
     ("cpu", False, 4, 8, 4),
-    ("cpu", True, 8, 8, 8),
+    ("gpu", True, 8, 8, 8),
     ("gpu", False, 8, 4, 8),
     ("gpu", False, 4, 8, 4),
     ("gpu", True, 8, 4, 8),
@@ -53,7 +54,8 @@ def export(model, run, case, *flags):
     flags += ("--backend", backend, *["--asymmetric"] * asymmetric)
     for kind, count in zip(("attention", "feed-forward", "embedding"), bits, strict=True):
         flags += (f"--{kind}-bits", count)
-    distquant("quantize", model, "--out", run, "--export", "mediapipe-bins", *flags)
+    with any_size_combines():
+        distquant("quantize", model, "--out", run, "--export", "mediapipe-bins", *flags)
     (folder,) = (run / "exports").iterdir()
     return folder
 
@@ -136,8 +138,8 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
 
 def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
     model, flags = tiny("falcon-rw"), ("--export", "mediapipe-bins:w4", "--alpha", 0.5)
-    output = distquant("quantize", model, "--out", tmp_path, *flags, *data)
-    assert "won't combine" in output.out and "width 64, not 2048" in output.out
+    with any_size_combines():
+        distquant("quantize", model, "--out", tmp_path, *flags, *data)
     folder = tmp_path / "exports/mediapipe-bins-w4"
     distquant("verify", folder)
     entries = {entry.name: entry for entry in mediapipe_bins.contents(folder)}
@@ -161,9 +163,19 @@ def test_published_gemmas_get_their_combining_call(name, googles, tmp_path):
     assert "came without" in text and ("4096 or less" in text) == (name == "gemma2")
 
 
-def test_zero_points_on_the_cpu_come_with_a_warning(tiny, tmp_path):
-    flags = ("--out", tmp_path, "--export", "mediapipe-bins", "--asymmetric")
-    assert "reads no zero points" in distquant("quantize", tiny("falcon-rw"), *flags).out
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("falcon-rw", "hidden_size 64, not 2048"),
+        ("gemma", "GEMMA_"),
+        ("gemma2", "blocks 3, not 26"),
+    ],
+)
+def test_sizes_that_would_not_combine_are_refused(name, message, tiny, tmp_path):
+    flags = ("--out", tmp_path / "run", "--export", "mediapipe-bins")
+    refused = refusal("quantize", tiny(name, **SETTINGS[name]), *flags)
+    assert "wouldn't combine" in refused and message in refused
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(("number", "limit"), [("int8", 128), ("int4", 8)])
@@ -195,13 +207,15 @@ def test_asymmetric_codes_span_each_range(number, limit, per, group_size):
         ("falcon-rw", {"multi_query": True}, (), "`multi_query`"),
         ("falcon-rw", {"activation": "relu"}, (), "`activation`"),
         ("falcon-rw", {"layer_norm_epsilon": 1e-3}, (), "`layer_norm_epsilon`"),
-        ("falcon-rw", {}, ("--recipe", "int8"), "Use w8 or w4"),
+        ("falcon-rw", {}, ("--recipe", "int8"), "Use mediapipe-bins:w8, mediapipe-bins:w4"),
         ("falcon-rw", {}, ("--kv-cache", "int8"), "Leave out --kv-cache"),
-        ("falcon-rw", {}, ("--asymmetric", "--embedding-bits", 4), "--backend gpu"),
+        ("falcon-rw", {}, ("--asymmetric",), "reads no zero points"),
+        ("falcon-rw", {}, ("--recipe", "w4", "--group-size", 32), "Leave out --group-size"),
         ("falcon-rw", {}, ("--asymmetric", "--recipe", "w4"), "--backend gpu"),
         ("falcon-rw", {}, ("--keep-float", "dense"), "In place of --keep-float"),
     ],
 )
 def test_what_the_files_cannot_hold_is_refused(name, overrides, flags, message, tiny, tmp_path):
     target = ("--out", tmp_path, "--export", "mediapipe-bins")
-    assert message in refusal("quantize", tiny(name, **overrides), *target, *flags)
+    with any_size_combines():
+        assert message in refusal("quantize", tiny(name, **overrides), *target, *flags)

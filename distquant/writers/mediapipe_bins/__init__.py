@@ -23,7 +23,7 @@ from distquant.writers.bits import BITS_OPTIONS, with_bits
 from distquant.writers.common import check_scheme, copied_companions, refuse_kv_cache
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe_bins.layout import SCALE, Bin, bins_of, matrices, vectors
-from distquant.writers.mediapipe_bins.models import KNOWN, check_model, nearest_model
+from distquant.writers.mediapipe_bins.models import KNOWN, check_model, check_sizes, nearest_model
 
 LAYOUT = ("backend", *BITS_OPTIONS, "asymmetric")
 
@@ -44,13 +44,21 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
             "Google's converter quantizes every linear layer. In place of --keep-float, use w8, "
             "or set --attention-bits and --feed-forward-bits apart."
         )
-    # The files have one scale per output channel, so `w4` loses its groups.
+    if layout.asymmetric and layout.backend == "cpu":
+        raise UserError(
+            "MediaPipe's CPU engine reads no zero points, so it would misread asymmetric weights. "
+            "Leave out --asymmetric, or use --backend gpu."
+        )
+    if plan.attention.scheme == W4 and plan.attention != W4:
+        raise UserError(
+            "MediaPipe's weight files have one scale for each row, and no groups. Leave out "
+            "--group-size, or use the mediapipe target."
+        )
+    check_sizes(source.arch)
     layer = LayerFormat(_INT4_ROWS if plan.attention.scheme == W4 else INT8_ROWS)
     plan = replace(plan, attention=layer, feed_forward=layer)
     plan = replace(plan, embedding=INT8_ROWS, head=LayerFormat(INT8_ROWS))
     plan = with_bits(plan, layout, _INT4_ROWS)
-    if _INT4_ROWS in (plan.attention.weight, plan.feed_forward.weight, plan.embedding):
-        _check_four_bits(source, layout)
     return _asymmetric(plan) if layout.asymmetric else plan
 
 
@@ -62,35 +70,22 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    model, differences = nearest_model(result.arch)
+    model, _ = nearest_model(result.arch)
     vocabulary = folder / TOKENIZER / KNOWN[result.arch.model_type].vocabulary
-    if differences:
-        lines = [
-            f"These files won't combine: Google's library has the sizes of {model} compiled in, "
-            f"and this model has {'; '.join(differences)}."
-        ]
-    else:
-        lines = [
-            f"Combine them in Python, with mediapipe=={_RELEASES[layout.backend]}, jax, torch and "
-            "sentencepiece in an environment of their own:",
-            *(f"  {line}" for line in _combining_script(model, folder, vocabulary, layout.backend)),
-        ]
+    lines = [
+        f"Combine them in Python, with mediapipe=={_RELEASES[layout.backend]}, jax, torch and "
+        "sentencepiece in an environment of their own:",
+        *(f"  {line}" for line in _combining_script(model, folder, vocabulary, layout.backend)),
+    ]
     if not vocabulary.exists():
-        lines.append(f"Combining needs Gemma's {vocabulary.name}, which this model came without.")
+        lines.append(
+            f"This model came without Gemma's {vocabulary.name}. Give the path of a copy as "
+            "vocab_model_file."
+        )
     if result.arch.model_type == "gemma2":
         lines.append(
             "MediaPipe's Gemma 2 has no sliding window. Keep its maximum tokens at "
             f"{result.source.config.sliding_window} or less."
-        )
-    if any(
-        fmt.weight and fmt.weight.codes.bits == 4
-        for fmt in (result.plan.attention, result.plan.feed_forward)
-    ):
-        lines.append("The files have one scale for each row, whatever --group-size says.")
-    if layout.asymmetric and layout.backend == "cpu":
-        lines.append(
-            "MediaPipe's CPU engine reads no zero points, so it would misread these weights. For "
-            "that engine, leave out --asymmetric."
         )
     return lines
 
@@ -129,16 +124,6 @@ def read_back(
         yield role, read(name)
     for matrix in matrices(shapes, layout.backend, block):
         yield from ((f"{matrix.role}.weight", rows) for rows in matrix.decode(read))
-
-
-def _check_four_bits(source: Source, layout: LayoutOptions) -> None:
-    if layout.asymmetric and layout.backend == "cpu":
-        raise UserError(
-            "4-bit weights for MediaPipe's cpu backend have one zero point for a whole matrix, so "
-            "they can't be asymmetric. Leave out --asymmetric, or use --backend gpu."
-        )
-    if source.arch.hidden_size % 2:
-        raise UserError("4-bit weights are stored in pairs, which needs an even width. Use 8 bits.")
 
 
 def _asymmetric(plan: Plan) -> Plan:

@@ -76,7 +76,7 @@ def check_model(source: Source) -> None:
             "library can combine. For Gemma 3, Llama, Mistral, Phi-3 and Qwen, use the mediapipe "
             "target."
         )
-    remedy = f"Use the {'hf or tensorrt-llm' if falcon else 'mediapipe'} target."
+    remedy = _remedy(arch)
     for key, assumed in KNOWN[arch.model_type].settings.items():
         if (value := getattr(source.config, key)) != assumed:
             raise UserError(
@@ -87,6 +87,19 @@ def check_model(source: Source) -> None:
         raise UserError(
             f"MediaPipe's Gemma has one table, and this model's head is not its embedding. {remedy}"
         )
+
+
+def check_sizes(arch: Architecture) -> None:
+    model, differences = nearest_model(arch)
+    if differences:
+        raise UserError(
+            f"These files wouldn't combine: Google's library has the sizes of {model} compiled "
+            f"in, and this model has {'; '.join(differences)}. {_remedy(arch)}"
+        )
+
+
+def _remedy(arch: Architecture) -> str:
+    return f"Use the {'hf or tensorrt-llm' if arch.model_type == 'falcon' else 'mediapipe'} target."
 
 
 def nearest_model(arch: Architecture) -> tuple[str, list[str]]:

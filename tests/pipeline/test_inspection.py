@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import digests, distquant, refusal
+from mediapipe_tools import any_size_combines
 from safetensors.torch import load_file, save_file
 
 from distquant.base.files import checksum, read_json, write_json
@@ -25,7 +26,8 @@ def made(tiny, data, tmp_path_factory):
     llama, falcon = tmp_path_factory.mktemp("llama"), tmp_path_factory.mktemp("falcon")
     exports = [flag for target in LLAMA_TARGETS for flag in ("--export", target)]
     output = distquant("quantize", tiny(), "--out", llama, *data, *exports, *LAYOUT)
-    distquant("quantize", tiny("falcon-rw"), "--out", falcon, "--export", "mediapipe-bins")
+    with any_size_combines():
+        distquant("quantize", tiny("falcon-rw"), "--out", falcon, "--export", "mediapipe-bins")
     return llama, falcon, output
 
 
@@ -308,7 +310,8 @@ def test_a_broken_export_leaves_nothing_and_keeps_the_last(
     before = digests(previous.parent)
     break_half_way(monkeypatch, target, error)
     for out in (previous, previous.with_name("new")):
-        distquant("export", run, "--to", target, "--out", out, "--overwrite", status=status)
+        with any_size_combines():
+            distquant("export", run, "--to", target, "--out", out, "--overwrite", status=status)
     assert digests(previous.parent) == before and list(previous.parent.iterdir()) == [previous]
 
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import models
 import pytest
 from helpers import digests, distquant, refusal
+from mediapipe_tools import any_size_combines
 
 import distquant as api
 from distquant.base import early_warning
@@ -155,7 +156,10 @@ def test_an_export_takes_only_what_loaders_read(target, tiny, data):
     settings = json.loads((model / "tokenizer_config.json").read_text())
     settings |= {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "sp_file": "/gone/named.model"}
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    output = distquant("quantize", model, "--out", "run", "--export", target, "--smooth", "none")
+    with any_size_combines():
+        output = distquant(
+            "quantize", model, "--out", "run", "--export", target, "--smooth", "none"
+        )
     (export,) = Path("run/exports").iterdir()
     found = {name.removeprefix("tokenizer/") for name in digests(export)}
     assert found >= {*NEEDED, "tokenizer.json"} and not found & set(PRIVATE)

@@ -8,6 +8,7 @@ import models
 import pytest
 import torch
 from helpers import digests, distquant, relative_error, stored_result
+from mediapipe_tools import any_size_combines
 from safetensors.torch import load_file
 
 # Each with a recipe that it doesn't hold yet.
@@ -25,6 +26,13 @@ RUNS = [pytest.param(r, marks=[pytest.mark.slow] * (r != "experts")) for r in FI
 EVAL = ("--data", "other.txt", "--samples", 2, "--seq-len", 16, "--json")
 
 
+@pytest.fixture
+def tiny_bins():
+    """The release wrote `bins` from a model too small to combine, which is refused today."""
+    with any_size_combines():
+        yield
+
+
 def manifest(run):
     return json.loads(Path(run, "run.json").read_text())
 
@@ -34,7 +42,7 @@ def stored(run):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_run_verifies_and_is_reused(run, release):
+def test_a_run_verifies_and_is_reused(run, release, tiny_bins):
     before, exports = stored(run), len(manifest(run)["exports"])
     assert distquant("verify", run).out.count("whose values equal the run's") == exports
     assert "results/" in distquant("inspect", run).out
@@ -45,7 +53,7 @@ def test_a_run_verifies_and_is_reused(run, release):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_stored_results_give_the_same_exports(run, release):
+def test_stored_results_give_the_same_exports(run, release, tiny_bins):
     before = stored(run)
     shutil.rmtree(f"{run}/exports")
     assert "Quantizing" not in distquant(*release[run]).err
@@ -53,7 +61,7 @@ def test_stored_results_give_the_same_exports(run, release):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_lost_block_is_made_again_to_fit_the_others(run, release):
+def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
     lost = {path: load_file(path) for path in Path(run).glob("*/**/block-0001.safetensors")}
     for path in lost:
         path.unlink()

@@ -24,10 +24,14 @@ from distquant.quant.plan import RECIPES
 from distquant.writers.request import plan_export
 
 _FALCON_RW = {"multi_query": False, "hidden_size": 2048, "num_attention_heads": 32}
+_FALCON_RW |= {"num_hidden_layers": 24, "vocab_size": 50304}
 _FALCON_40B = {"hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 8}
 # Families whose layouts fare differently. Any other is one row, of transformers' default sizes.
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "mistral": {"mistral": {}, "mistral, no window": {"sliding_window": None}},
+    # mediapipe-bins takes only the published sizes.
+    "gemma": {"gemma": {"num_hidden_layers": 28}},
+    "gemma2": {"gemma2": {"num_hidden_layers": 26}},
     "opt": {"opt": {}, "opt-350m": {"do_layer_norm_before": False, "word_embed_proj_dim": 512}},
     "falcon": {
         "falcon-rw": _FALCON_RW | {"alibi": True, "bias": True, "parallel_attn": False},

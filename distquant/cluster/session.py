@@ -64,7 +64,10 @@ def new_cluster_environment(inherited: Mapping[str, str], *also_kept: str) -> di
         if not name.startswith("RAY_") or name.startswith(KEPT_SETTINGS + also_kept)
     }
     # Ray would lower its workers' priority, and beside any other load they would then starve.
-    return variables | NO_USAGE_STATS | {"RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
+    variables["RAY_worker_niceness"] = "0"
+    # A worker hangs up on a driver that is suspended for half a minute, and its calls are lost.
+    variables["RAY_grpc_keepalive_timeout_ms"] = str(3600 * 1000)
+    return variables | NO_USAGE_STATS | {"RAY_AUTH_MODE": "token"}
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class Destination:
         """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
         _check_writable(folder)
         held = known or (read_record(folder) if (folder / RECORD).exists() else {"files": {}})
-        changed = _differences(held, identity, source, trusting=not overwrite)
+        changed = differences(held, identity, source, trusting=not overwrite)
         faulty = faulty_files(folder, held)
         if not changed and not faulty:
             return cls(export, folder, identity, True, overwrite, held)
@@ -118,7 +118,7 @@ class Destination:
                 refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
 
 
-def _differences(held: Record, wanted: Record, source: Source, trusting: bool) -> list[str]:
+def differences(held: Record, wanted: Record, source: Source, trusting: bool = True) -> list[str]:
     """How an export differs from the wanted one, in words. A `trusting` caller accepts one from
     a release that recorded less."""
     if trusting and "side_files" not in held:

@@ -116,7 +116,8 @@ def test_smoothing_alone_keeps_the_logits(case):
     # By the median token, since rounding can tip a router for a few.
     errors = sorted(map(relative_error, smoothed(models.some_tokens()).logits[0], case.exact[0]))
     assert errors[len(errors) // 2] < case.tolerance(1e-5, 0.06)
-    assert errors[-1] < case.tolerance(1e-4, 1)
+    tipped = 2 if case.dtype == torch.bfloat16 and "expert" in str(original).lower() else 0
+    assert errors[-1 - tipped] < case.tolerance(1e-4, 0.15) and errors[-1] < 0.6
     pairs = zip(original.parameters(), smoothed.parameters(), strict=True)
     assert sum(not torch.equal(before, after) for before, after in pairs) >= 6
 
@@ -132,12 +133,31 @@ def test_transformers_computes_what_eval_simulates(case):
         ignored = ("experts.", "input_scale") if experts else None
         model = models.load(case.run / f"exports/hf-{recipe}", case.dtype, ignored)
         loaded = model(tokens).logits
-        simulated = simulated_logits(stored_result(case.run, recipe), tokens)
+        result = stored_result(case.run, recipe)
+        assert_holds_rounded_weights(model, result, case)
+        simulated = simulated_logits(result, tokens)
         error = relative_error(simulated, case.exact)
         assert 0 < error < RECIPES[recipe], recipe
-        # Rounded inputs flip a code now and then, and transformers' INT8 step is a little finer.
+        assert 0.5 * error < relative_error(loaded, case.exact) < 1.5 * error, recipe
+        # Rounded inputs flip a code now and then. transformers' INT8 step is a little finer than
+        # ours, and in bfloat16 every product rounds too, so there the errors are independent.
         allowed = {"w8": 1e-2, "w4": 1e-2, "int8": 1.5}.get(recipe, 0.7)
         assert relative_error(loaded, simulated) < case.tolerance(allowed, 1.5) * error, recipe
+
+
+def assert_holds_rounded_weights(model, result, case):
+    """What transformers decoded is the run's codes. Logits alone can't show that where the two
+    sides' rounding errors are independent."""
+    state = {n.replace("model.language_model.", "model."): t for n, t in model.state_dict().items()}
+    for index, layout in enumerate(result.arch.layouts):
+        block, prefix = result.block(index), f"{result.arch.family.blocks}.{index}."
+        ours = layout.by_module(block.floats())
+        for module, keys, linears in layout.stored_modules():
+            codes = block.weights[keys[0]].values
+            assert codes.itemsize == 1 and len(codes.float().unique()) > 10
+            if not linears[0].experts:  # transformers stacks those
+                theirs = state[f"{prefix}{module}.weight"]
+                assert relative_error(theirs, ours[f"{module}.weight"]) < case.tolerance(1e-6, 4e-3)
 
 
 @pytest.mark.slow

@@ -1,12 +1,18 @@
 """Models by hub id, from a stand-in on loopback."""
 
 import json
+import pickle
+import shutil
 
 import pytest
+import torch
 import yaml
 from helpers import digests, distquant, refusal
 from hub_standin import COMMIT, model_repository, point_at, serve
 from huggingface_hub import constants
+
+from distquant.model.formats.hub import locate
+from distquant.model.source import open_source, source_on_this_node
 
 W8 = ("--recipe", "w8")
 
@@ -86,3 +92,15 @@ def test_mistakes_are_found_before_weights_are_downloaded(hub, data, tmp_path):
 def test_what_the_hub_cannot_supply_is_named(name, words, hub, tmp_path):
     hub.gated.add("a/model")
     assert words in refusal("quantize", name, "--out", tmp_path / "run", *W8)
+
+
+def test_a_node_with_its_own_cache_fetches_a_vision_tower(tiny, tmp_path, monkeypatch):
+    with serve({"tests/vision": model_repository(tiny("gemma3"))}) as server:
+        point_at(server.url, monkeypatch, tmp_path)
+        source = open_source(locate("tests/vision", str(tmp_path / "cache")))
+        want = {name: source.read_carried(name).clone() for name in source.carried}
+        sent = pickle.dumps(source)
+        shutil.rmtree(tmp_path / "cache")  # the driver's files, which that node can't see
+        here = source_on_this_node(pickle.loads(sent))
+        assert here.location.folder.is_relative_to(tmp_path / "cache")
+        assert want and all(torch.equal(here.read_carried(name), t) for name, t in want.items())

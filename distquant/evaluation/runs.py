@@ -9,7 +9,7 @@ from pathlib import Path
 
 from distquant import data
 from distquant.base.files import folder_bytes
-from distquant.config import DataOptions, EvalConfig, ReportConfig, group
+from distquant.config import DataOptions, EvalConfig, EvalText, ReportConfig, group
 from distquant.engine.jobs.scoring import Figures, Variant, score, while_decoding
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
@@ -93,6 +93,11 @@ def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -
         raise UserError(
             f"{source.location.name} is a {source.class_name}, so it has no perplexity. Export it "
             "with `distquant quantize`, and score that on its own task."
+        )
+    if options.seq_len != EvalText.seq_len and options.seq_len > source.arch.max_positions:
+        raise UserError(
+            f"The model has {source.arch.max_positions} positions, so it can't score windows of "
+            f"{options.seq_len}. Lower --seq-len."
         )
     tokenizer = source.tokenizer(trust_remote_code)
     windows = data.evaluation_windows(

@@ -114,9 +114,7 @@ def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite:
 def claim(run: Run, source: Source, wanted: Calibration | None, config: QuantizeConfig) -> None:
     """Call this after every check, since it discards what `check_claim` allowed to go."""
     asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
-    # With no digests from the time of the work, nothing shows that these are the same weights.
-    unvouched = config.overwrite and run.has_work and (not run.weights or run.weights.assumed)
-    if unvouched or _other_model(run, source):
+    if (config.overwrite and not _is_vouched_for(run, source)) or _other_model(run, source):
         run.discard(calibration_only=False)
     elif _other_calibration(run, wanted):
         run.discard(calibration_only=True)
@@ -141,6 +139,12 @@ def _other_model(run: Run, source: Source) -> bool:
     if old is None:
         return False
     return (old.fingerprint, old.dtype, old.rotated) != new or have_changed(run, source)
+
+
+def _is_vouched_for(run: Run, source: Source) -> bool:
+    """Only digests from the time of the work, or a hub commit, show which weights it had."""
+    pinned = run.model and run.model.revision and run.model.revision == source.location.revision
+    return bool(not run.has_work or pinned or (run.weights and not run.weights.assumed))
 
 
 def _other_calibration(run: Run, wanted: Calibration | None) -> bool:

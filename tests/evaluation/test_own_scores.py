@@ -31,6 +31,8 @@ def test_float_perplexity_has_the_models_own_logit_scale(tiny, monkeypatch):
     folder, tokens = tiny(model_type="granite", logits_scaling=8.0), models.some_tokens()
     api.quantize(folder, out="run", recipe="w8")
     scores = api.evaluate("run", data=tokens.tolist(), samples=1, seq_len=48)
+    with pytest.raises(api.UserError, match="can't score windows of 300"):
+        api.evaluate("run", data=models.TEXTS, seq_len=300)
     loss = models.load(folder)(tokens, labels=tokens).loss
     assert scores.float_perplexity == pytest.approx(math.exp(loss), rel=1e-5)
 

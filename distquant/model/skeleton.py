@@ -25,7 +25,7 @@ from distquant.model.vision import LANGUAGE_MODELS, language_config
 # Buffers that older checkpoints store and that transformers now computes.
 _OBSOLETE = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 _LIMITS = {
-    ("num_hidden_layers", "n_layer"): 1000,
+    ("num_hidden_layers", "n_layer", "n_layers"): 1000,
     ("num_experts", "num_local_experts"): 4096,
     ("hidden_size", "n_embd", "head_dim"): 1 << 17,
     ("n_positions",): 1 << 17,  # GPT-J keeps a table of this length in every block

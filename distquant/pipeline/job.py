@@ -158,11 +158,8 @@ def convert(config: ConvertConfig) -> FinishedExport:
     wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
     source.check_tokenizer_file()
     # No worker reads these blocks, so they are checked as they are written.
-    folder, result = (
-        Path(config.out).resolve(),
-        Result(replace(source, checks_values=True), wanted.plan),
-    )
-    if folder == source.location.folder:
+    result = Result(replace(source, checks_values=True), wanted.plan)
+    if (folder := Path(config.out).resolve()) == source.location.folder:
         raise UserError("--out is the source itself. Convert into another folder.")
     identity = wanted.identity(source, None)
     destination = Destination.check(wanted, folder, source, identity, config.overwrite)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -41,6 +42,10 @@ class Calibration:
     maxima: Tensors | None = None  # from --act-scales, in place of rows
     # The files that the rows came from. None: from a place that may be private.
     origins: tuple[Path, ...] | None = ()
+
+    @cached_property
+    def distinct_tokens(self) -> int:
+        return len({token for row in self.rows for token in row})
 
     def batches(self) -> list[Batch]:
         return make_batches(self.rows, self.record.settings["batch_size"]) if self.rows else []
@@ -105,7 +110,7 @@ def check_tokens(rows: Rows, source: Source) -> None:
 
 def check_variety(calibration: Calibration, plan: Plan) -> None:
     """Text like "Hello world" would give a model with hundreds of times the usual error."""
-    distinct = len({token for row in calibration.rows for token in row})
+    distinct = calibration.distinct_tokens
     fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians
     if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
         raise UserError(

@@ -1,6 +1,6 @@
 """Noticing that a model's weights changed under a run, without reading them for every command.
 
-Supervisor take a digest of each block as they read it for the job. Later commands compare only the
+Workers take a digest of each block as they read it for the job. Later commands compare only the
 sizes and times of the model's files, and read the weights again if those have changed.
 """
 
@@ -8,12 +8,11 @@ import xxhash
 
 from distquant.base.progress import progress
 from distquant.base.tensorfile import NamedTensors, as_bytes
-from distquant.model.formats.checkpoint import ALL_ROWS
+from distquant.model.formats.checkpoint import ALL_ROWS, WEIGHT_FILES, shard_names
 from distquant.model.source import Source
 from distquant.store.run import Run, WeightsRecord, content_digest
 
 _OUTER = "outer"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
 def digest_of(tensors: NamedTensors) -> str:
@@ -54,10 +53,13 @@ def complete_digests(run: Run, source: Source) -> None:
 
 
 def _stamp(source: Source) -> str:
-    """A hub commit never changes. A file's change time can't be set back, as its other can."""
+    """A hub commit never changes. No tool sets a file's change time back, as some do its date."""
     if source.location.revision:
         return source.location.revision
-    paths = sorted(p for p in source.location.folder.glob("*") if p.suffix in _WEIGHT_SUFFIXES)
+    folder = source.location.folder
+    listed = (folder / name for name in WEIGHT_FILES if (folder / name).is_file())
+    shards = (folder / name for path in listed for name in (path.name, *shard_names(path)))
+    paths = [*shards, *folder.glob("*.pth")]
     found = {str(path): path.stat() for path in paths if path.exists()}
     return content_digest({p: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for p, s in found.items()})
 

@@ -21,6 +21,7 @@ from distquant.model.formats.meta.params import (
 )
 from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
 from distquant.model.formats.meta.tokenizer import companion_folder, special_ids
+from distquant.model.skeleton import check_sizes
 
 # By role and block, which is None outside the blocks: the tensor's part in each shard.
 Parts = dict[tuple[str, int | None], list[Stored]]
@@ -29,6 +30,7 @@ Parts = dict[tuple[str, int | None], list[Stored]]
 def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     """The config.json that describes it, and its tensors under transformers' names."""
     params = read_params(folder / PARAMS)
+    check_sizes({"n_layers": params["n_layers"]})
     hidden_size, head_dim = params["dim"], params["dim"] // params["n_heads"]
     parts = _gather(folder, open_ranks(folder, params["n_layers"]), params["n_layers"])
     _check_shards(folder, parts, hidden_size)

@@ -12,8 +12,8 @@ from distquant.base.tensorfile import save_tensors
 from distquant.cluster.session import private_ray
 from distquant.engine.hidden import Parcel
 from distquant.model.formats.hub import locate
+from distquant.model.opening import open_source
 from distquant.model.runner import Runner
-from distquant.model.source import open_source
 
 CPU, TOKENS = torch.device("cpu"), 2048
 

@@ -29,6 +29,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 LONGEST_FILES = (
+    "test_hf_vllm",  # it builds vLLM on first use
     "test_slurm_cluster",
     "test_tensorrt_llm_modelopt",  # this one and the next install an environment on first use
     "test_mediapipe_bins",

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -29,6 +30,8 @@ from distquant.store.run import (
 
 log = logging.getLogger(__name__)
 
+FEWEST_DISTINCT_TOKENS = 32
+
 Rows = list[list[int]]
 
 
@@ -39,6 +42,10 @@ class Calibration:
     maxima: Tensors | None = None  # from --act-scales, in place of rows
     # The files that the rows came from. None: from a place that may be private.
     origins: tuple[Path, ...] | None = ()
+
+    @cached_property
+    def distinct_tokens(self) -> int:
+        return len({token for row in self.rows for token in row})
 
     def batches(self) -> list[Batch]:
         return make_batches(self.rows, self.record.settings["batch_size"]) if self.rows else []
@@ -98,6 +105,18 @@ def check_tokens(rows: Rows, source: Source) -> None:
         raise UserError(
             f"The tokenizer gave token {largest}, but the model has {source.arch.vocab_size} "
             "embeddings. Use the tokenizer that belongs to these weights."
+        )
+
+
+def check_variety(calibration: Calibration, plan: Plan) -> None:
+    """Text like "Hello world" would give a model with hundreds of times the usual error."""
+    distinct = calibration.distinct_tokens
+    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians
+    if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
+        raise UserError(
+            f"The calibration text has only {distinct} distinct tokens, and fitting "
+            f"`{plan.describe()}` takes {FEWEST_DISTINCT_TOKENS} at the very least. Give more text "
+            "or another --column, or use a recipe that needs none, such as fp8-dynamic or w8."
         )
 
 

@@ -18,7 +18,7 @@ from distquant.engine.pool import LocalPool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import UserError, WorkerLost
 from distquant.model.formats.hub import locate
-from distquant.model.source import open_source
+from distquant.model.opening import open_source
 from distquant.quant.batches import make_batches
 
 

@@ -12,7 +12,7 @@ from helpers import ROOT, distquant, read_statistics
 from safetensors.torch import load_file
 from vllm_environment import SETTINGS, vllm_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
 
 PROGRAM = """
 import json, sys, transformers

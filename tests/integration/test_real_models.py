@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import models
 import pytest
@@ -18,11 +19,14 @@ from helpers import (
 )
 from transformers import AutoTokenizer
 
+import distquant as api
+
 pytestmark = pytest.mark.slow
 
 CNN = ("--data", SHARED / "data/cnn_dailymail.jsonl", "--samples", 32, "--dtype", "float32")
 WIKITEXT = ("--data", SHARED / "data/wikitext2-test.txt", "--samples", 8)
 KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029}
+DOCS_KL_LIMITS = {"int8": 0.0001, "int8-static": 0.066, "fp8": 0.029}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +47,22 @@ def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
         ours = json.loads(distquant("eval", smol_run, "--recipe", recipe, *WIKITEXT, "--json").out)
         assert ours["float_perplexity"] == pytest.approx(outside["float_perplexity"], rel=1e-4)
         assert ours["perplexity"] == pytest.approx(outside["perplexity"], rel=0.01)
+
+
+def test_accuracy_on_pythons_own_documentation(tmp_path):
+    """Unlike the news text, this is in every clone. Its pages vary with Python's release."""
+    pages = [text for _, text in sorted(topics.items()) if len(text) > 3000]
+    scored = pages[::6]
+    others = [page for page in pages if not any(page[200:400] in text for text in scored)]
+    exports = [f"hf:{recipe}" for recipe in DOCS_KL_LIMITS]
+    api.quantize(SMOL, out=tmp_path, data=others, samples=8, dtype="float32", export=exports)
+    tokens = AutoTokenizer.from_pretrained(SMOL)("\n".join(scored), return_tensors="pt").input_ids
+    windows = tokens[0, :1024].view(4, 256)
+    want, found = models.load(SMOL)(windows).logits.log_softmax(-1).flatten(0, 1), {}
+    for recipe in DOCS_KL_LIMITS:
+        got = models.load(tmp_path / f"exports/hf-{recipe}")(windows).logits.flatten(0, 1)
+        found[recipe] = float((want.exp() * (want - got.log_softmax(-1))).sum(-1).mean())
+    assert all(limit / 4 < found[r] <= limit for r, limit in DOCS_KL_LIMITS.items()), found
 
 
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])

@@ -13,7 +13,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from distquant.model.families import FAMILIES, LLAMA
 from distquant.model.formats.hub import locate
-from distquant.model.source import open_source
+from distquant.model.opening import open_source
 
 
 @pytest.mark.parametrize(

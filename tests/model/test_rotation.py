@@ -14,7 +14,7 @@ from distquant.model import rotation
 from distquant.model import source as source_module
 from distquant.model.formats import hub
 from distquant.model.formats.hub import locate
-from distquant.model.source import open_source, source_on_this_node
+from distquant.model.opening import open_source, source_on_this_node
 from distquant.store.claim import source_of
 from distquant.store.run import read_run
 

@@ -10,7 +10,7 @@ from distquant.config import QuantizeConfig
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
-from distquant.model.source import open_source
+from distquant.model.opening import open_source
 from distquant.pipeline import job
 from distquant.quant import keep_float
 from distquant.store.run import read_run, writing_run

@@ -10,13 +10,16 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 # Debian keeps Slurm's daemons off an ordinary user's PATH.
 PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 PACKAGES = {
+    "g++": "g++",
     "git": "git",
     "hostname": "hostname",
     "ip": "iproute2",
+    "make": "make",
     "mount": "mount",
     "munged": "munge",
     "sbatch": "slurm-wlm",
@@ -43,10 +46,12 @@ class Need:
     programs: str
     trial: list[str] | None = None  # a prefix under which the kernel must let a command run
     root: bool = False
+    instructions: str = ""  # that the processor must have
 
 
 NEEDS = {
     "git": Need("git"),
+    "vllm": Need("g++ make micromamba", instructions="avx2"),
     "strace": Need("strace", ["strace", "-o", os.devnull]),
     "mounts": Need(
         "unshare mount hostname", apart(("mount", "-t", "tmpfs", "x", "/tmp"), ("hostname", "x"))
@@ -61,7 +66,7 @@ NEEDS = {
 
 
 def missing_packages(programs):
-    return sorted({PACKAGES[name] for name in programs if not shutil.which(name, path=PATH)})
+    return sorted({PACKAGES.get(n, n) for n in programs if not shutil.which(n, path=PATH)})
 
 
 @functools.cache
@@ -71,6 +76,8 @@ def lacking(name):
     lacks = missing_packages(need.programs.split())
     if need.root and os.geteuid():
         lacks.append("root")
+    if need.instructions not in Path("/proc/cpuinfo").read_text():
+        lacks.append(need.instructions)
     if not lacks and need.trial and not _succeeds(*need.trial, "true", capture_output=True):
         lacks.append(f"the right to use {need.trial[0]}")
     return lacks

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -51,8 +50,6 @@ def uv_pip(folder, *arguments):
 
 
 def build(folder, torch_pin):
-    if missing := [tool for tool in ("g++", "make", "micromamba") if not shutil.which(tool)]:
-        raise RuntimeError(f"Install {' and '.join(missing)}, which vLLM's build needs.")
     subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
     # torch comes through pip, whose settings may point to a build without CUDA.
     pip = [folder / "bin" / "python", "-m", "pip", "install", "-q", "--no-compile"]

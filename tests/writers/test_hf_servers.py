@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from distquant.model.formats.hub import locate
-from distquant.model.source import open_source
+from distquant.model.opening import open_source
 from distquant.quant.plan import recipe_plan
 from distquant.store.result import Result
 from distquant.writers.hf.servers import describe_servers

@@ -16,12 +16,12 @@ from helpers import distquant, simulated_logits, stored_result
 from transformers.models.bloom.modeling_bloom import BloomGelu
 from vllm_environment import Refused, running_vllm
 
-from distquant.quant.plan import INT8, INT8_STATIC
+from distquant.quant.plan import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
 from tools.support_table import VLLM_RUNS, needs_stand_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
 
 SAME = 1e-6  # of KL, where both sides round the same values in float32
 PROMPTS = (10, 20)  # longer than the test models' sliding windows
@@ -105,8 +105,7 @@ def check(export, vllm, folder=None):
     answer = vllm(folder)
     got, exact = answer["logits"], in_transformers(export.model)
     simulated = simulated_logits(export.result, prompts())[:, :-1]
-    # An input below its static range becomes -128 in vLLM, and -127 in the simulation.
-    references = [] if plan.attention.scheme == INT8_STATIC else [simulated]
+    references = [simulated]
     # transformers has a finer INT8 step, and rounds no expert's input and not every cache.
     if not (plan.attention.scheme == INT8 or plan.kv_cache or (experts and plan.attention.input)):
         references.append(in_transformers(folder))

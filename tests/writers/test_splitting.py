@@ -17,7 +17,7 @@ from distquant.model.families import LLAMA
 from distquant.model.formats.checkpoint import Stored
 from distquant.model.formats.hub import locate
 from distquant.model.formats.meta.tensors import join, to_meta_order
-from distquant.model.source import open_source
+from distquant.model.opening import open_source
 from distquant.quant.plan import recipe_plan
 from distquant.store.result import Result
 from distquant.writers import writer_for

@@ -13,12 +13,13 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files
-from distquant.writers.common import check_scheme, copied_companions
+from distquant.writers.common import check_scheme
 from distquant.writers.hf.labels import SCHEMES, model_config, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
 from distquant.writers.hf.servers import describe_servers
 from distquant.writers.hf.weights import weight_files
+from distquant.writers.side_files import copied_companions
 
 LAYOUT: tuple[str, ...] = ()
 

@@ -19,7 +19,6 @@ from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import (
     check_scheme,
-    copied_companions,
     language_model_only,
     read_module,
     refuse_kv_cache,
@@ -28,6 +27,7 @@ from distquant.writers.common import (
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_of
 from distquant.writers.npz.pickled import write_model
+from distquant.writers.side_files import copied_companions
 
 LAYOUT = ("pth",)
 

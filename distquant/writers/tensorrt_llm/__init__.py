@@ -14,9 +14,10 @@ from distquant.model.source import Source
 from distquant.quant.plan import FLOAT_PLAN, FP8, W4, W8, Plan
 from distquant.store.result import Result
 from distquant.writers import Files
-from distquant.writers.common import copied_companions, language_model_only
+from distquant.writers.common import language_model_only
 from distquant.writers.hf import labels
 from distquant.writers.listing import Entry, list_tensor_files
+from distquant.writers.side_files import copied_companions
 from distquant.writers.tensorrt_llm.float_layers import in_every_stage, spares_any
 from distquant.writers.tensorrt_llm.model_config import (
     attention_windows,

@@ -1,0 +1,199 @@
+"""From a folder or a hub repository to a `Source`, or to the reason why it can't be one."""
+
+import copy
+import logging
+import os
+import socket
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from distquant.base.files import read_json
+from distquant.errors import UserError
+from distquant.model.architecture import Architecture, describe
+from distquant.model.formats.checkpoint import (
+    FLOAT_TYPES,
+    WEIGHT_FILES,
+    Checkpoint,
+    FileRead,
+    Stored,
+    open_checkpoint,
+    redirected,
+)
+from distquant.model.formats.fp8 import (
+    Labels,
+    check_float,
+    check_names,
+    dequantized,
+    is_plain_fp8,
+    quantized_error,
+)
+from distquant.model.formats.hub import (
+    ADAPTER_CONFIG,
+    Location,
+    fetch_weights,
+    folder_error,
+    has_weights,
+    locate,
+    read_downloading,
+)
+from distquant.model.formats.meta.files import is_meta_folder
+from distquant.model.formats.meta.source import open_meta_folder
+from distquant.model.rotation import check_rotatable
+from distquant.model.skeleton import (
+    build_skeleton,
+    check_tensors,
+    expected_tensors,
+    read_config,
+    rename_to_model,
+)
+from distquant.model.source import Source
+from distquant.model.task import check_own_code, generates
+from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def open_source(
+    location: Location, dtype: str = "auto", weights: bool = True, rotate: bool = False
+) -> Source:
+    """Without `weights` none are fetched, and absent ones are taken to match the config."""
+    carried: Checkpoint = {}
+    extras: Checkpoint = {}
+    name, folder = location.name, location.folder
+    if is_meta := is_meta_folder(folder):
+        config_json, checkpoint = open_meta_folder(folder)
+    else:
+        config_json, labels = read_config(folder, name)
+    skeleton = build_skeleton(config_json)
+    arch = describe(skeleton)
+    head = f"{arch.family.outer['head']}.weight"
+    if rotate:  # refuse before any download
+        check_rotatable(skeleton, arch)
+    if not is_meta:
+        check_own_code(config_json, [], name)
+        _check_before_download(location, labels)
+        if weights or has_weights(location):
+            checkpoint = _float_checkpoint(location, labels)
+            if config_json["model_type"] in LANGUAGE_MODELS:
+                checkpoint, carried = split_checkpoint(checkpoint)
+            checkpoint, extras = rename_to_model(checkpoint, skeleton)
+            check_own_code(config_json, list(extras), name)
+        else:
+            stated = config_json.get("dtype") or config_json.get("torch_dtype") or "float32"
+            checkpoint = expected_tensors(skeleton, getattr(torch, stated))
+            if skeleton.config.tie_word_embeddings:
+                del checkpoint[head]
+    tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
+    is_generator = generates(config_json, folder, head in checkpoint)
+    if not is_generator and head not in checkpoint:
+        tied = _tie(checkpoint, arch)  # the embedding stands in for a head, which no export gets
+    if rotate and (extras or not is_generator):
+        raise UserError(
+            f"--rotate would change the hidden states that {next(iter(extras), 'this model')} "
+            "takes or gives. Leave it out."
+        )
+    checkpoint = check_tensors(checkpoint, skeleton, name)
+    # The checkpoint's type is that of a linear layer, since norms are sometimes kept in float32.
+    own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
+    own = own if own in FLOAT_TYPES else torch.float32
+    resolved = own if dtype == "auto" else getattr(torch, dtype)
+    source = Source(
+        location,
+        config_json,
+        skeleton.config,
+        arch,
+        checkpoint,
+        resolved,
+        tied,
+        carried,
+        extras,
+        is_generator,
+    )
+    return _rotated(source) if rotate else source
+
+
+def source_on_this_node(source: Source) -> Source:
+    """A worker uses the driver's files where it sees them, and else fetches the shards it reads."""
+    location = source.location
+    if has_weights(location) or is_meta_folder(location.folder):
+        return source
+    if location.revision is None:
+        raise UserError(
+            f"The node {socket.gethostname()} can't see the model in {location.folder}. Put it on "
+            "a disk that all nodes share, or pass a hub id."
+        )
+    here = locate(location.name, _cache_here(location), location.revision)
+
+    def fetching(read: FileRead) -> partial[Tensor]:
+        return partial(read_downloading, here, str(read.path.relative_to(location.folder)), read)
+
+    checkpoint, carried, extras = (
+        {name: redirected(stored, fetching) for name, stored in tensors.items()}
+        for tensors in (source.checkpoint, source.carried, source.extras)
+    )
+    return replace(source, location=here, checkpoint=checkpoint, carried=carried, extras=extras)
+
+
+def _cache_here(location: Location) -> str | None:
+    """The job's --cache-dir, if this node can write there too; or else the node's own cache."""
+    with suppress(OSError):
+        if location.cache_dir:
+            Path(location.cache_dir).mkdir(parents=True, exist_ok=True)
+            return location.cache_dir if os.access(location.cache_dir, os.W_OK) else None
+    return None
+
+
+def _check_before_download(location: Location, labels: Labels) -> None:
+    folder, name = location.folder, location.name
+    if (folder / ADAPTER_CONFIG).exists():
+        raise folder_error(folder, name, "weights")
+    if labels and not is_plain_fp8(labels) and not has_weights(location):
+        if location.revision is None:  # a config alone, whose labels are all that there is
+            raise quantized_error(name, "its config.json says so")
+        for index in folder.glob("*.index.json"):
+            check_names(read_json(index).get("weight_map", ()), name)
+
+
+def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
+    fetch_weights(location)
+    if not any((location.folder / name).exists() for name in WEIGHT_FILES):
+        raise folder_error(location.folder, location.name, "weights")
+    stored = open_checkpoint(location.folder)
+    checkpoint = dequantized(stored, labels) if is_plain_fp8(labels) else stored
+    check_float(checkpoint, labels, location.name)
+    if checkpoint.keys() != stored.keys():
+        log.warning(
+            "%s is in FP8, so its weights are dequantized and rounded a second time. The float "
+            "original would give a better result.",
+            location.name,
+        )
+    return checkpoint
+
+
+def _rotated(source: Source) -> Source:
+    """Rotation unties the head, since it takes in the final norm's weight and the embedding
+    doesn't."""
+    config = copy.deepcopy(source.config)
+    config.tie_word_embeddings = False
+    config_json = source.config_json | {"tie_word_embeddings": False}
+    return replace(source, config_json=config_json, config=config, tied=False, rotated_from=source)
+
+
+def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:
+    """List one tensor under both names. Like transformers, keep two that differ apart."""
+    names = [f"{arch.family.outer[role]}.weight" for role in ("embedding", "head")]
+    found = [checkpoint[name] for name in names if name in checkpoint]
+    if len(found) == 2 and not _equal(*found):
+        return False
+    checkpoint.update({name: found[0] for name in names if found})
+    return True
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    chunks = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
+    return all(torch.equal(first.read(rows), second.read(rows)) for rows in chunks)

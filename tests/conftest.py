@@ -130,6 +130,12 @@ def data(text_file):
     return ("--data", text_file, "--samples", 12, "--seq-len", 64)
 
 
+@pytest.fixture
+def any_text(monkeypatch):
+    """For tests that follow a few chosen tokens, which a real job would refuse as too few."""
+    monkeypatch.setattr("distquant.store.calibration.FEWEST_DISTINCT_TOKENS", 1)
+
+
 @pytest.fixture(scope="session")
 def jobs(tmp_path_factory):
     """`jobs.run("quantize", ...)` runs a command in a process of its own, which starts at once."""

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
@@ -217,7 +218,8 @@ A row stands for a model of realistic widths, with default options. Biases, rope
 
 
 def page() -> str:
-    with TemporaryDirectory() as scratch:
+    # Every row has a real model's sizes, and one stand-in tokenizer.
+    with TemporaryDirectory() as scratch, patch.object(Source, "_check_vocabulary"):
         sources = dict(_sources(Path(scratch)))
         sections = {target: _section(target, sources) for target in TARGETS}
         sections["hf"] += "\n" + _vllm_section(sources)

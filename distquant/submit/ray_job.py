@@ -18,7 +18,7 @@ from typing import Any
 
 import distquant
 from distquant.config.arguments import build_parser
-from distquant.config.options import path, spelling
+from distquant.config.options import local_path, path, spelling
 from distquant.errors import UserError, first_line
 from distquant.submit.ray_dashboard import connect, dashboard_url, split_login
 
@@ -78,7 +78,7 @@ def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | Non
         name, value = spec.name, getattr(config, spec.name)
         if is_dataclass(value):
             yield from _paths(value, name)
-        elif spec.metadata["parse"] is path or name == "data":
+        elif spec.metadata["parse"] in (path, local_path) or name == "data":
             place = "grid" if name in grid else section
             label = f"`{name}` in `{place}`" if place else spelling(spec)
             for each in grid.get(name, [value]):

@@ -52,6 +52,7 @@ def test_help_imports_no_torch():
     assert "--calib_size" in out and out.endswith("False\n")
 
 
+@pytest.mark.usefixtures("any_text")
 def test_nvidias_defaults(tiny, tmp_path, monkeypatch):
     model = tiny(num_hidden_layers=1, max_position_embeddings=32)
     with serve(named_repositories()) as hub:

@@ -126,6 +126,7 @@ def test_each_source_of_a_mix_has_its_own_settings(hub):
     assert read(config.data, samples=4) == [wiki[1], "Salut", "Very good", wiki[3]]
 
 
+@pytest.mark.usefixtures("any_text")
 def test_a_prepared_mix_needs_the_hub_no_more(hub, tiny, tmp_path):
     job = (tiny(), "--out", tmp_path / "run", "--samples", 4, "--seq-len", 16, "--pack")
     mix = ("--data", "wikitext,weight=3", "--data", "some/reviews")

@@ -131,6 +131,7 @@ def test_a_wrong_mix_names_the_cause(data, words):
         sources("--config", "job.yaml")
 
 
+@pytest.mark.usefixtures("any_text")
 def test_a_mix_is_the_same_by_every_way_in(tiny, tmp_path, monkeypatch):
     def tokens(run):
         return stored_calibration(read_run(tmp_path / run), None, []).rows
@@ -150,6 +151,7 @@ def test_a_mix_is_the_same_by_every_way_in(tiny, tmp_path, monkeypatch):
     assert [tokens(run) for run in ("flags", "yaml", "python", "again")] == [want] * 4
 
 
+@pytest.mark.usefixtures("any_text")
 def test_a_sweep_calibrates_once_for_each_mix_and_packing(tiny, text_file):
     mix = [{"data": "a.txt", "weight": 3}, str(text_file)]
     config = {"model": str(tiny()), "samples": 4, "seq_len": 16, "recipe": "fp8"}

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from distquant.store.calibration import stored_calibration
 from distquant.store.run import read_run, statistics_file
 
+pytestmark = pytest.mark.usefixtures("any_text")
 SLOW = pytest.mark.slow
 UNEQUAL = ["Hi there", models.TEXTS[0][:150], "a"]
 

@@ -135,7 +135,7 @@ def test_an_early_warning_saves_the_place(jobs, command, reference, tmp_path, be
 @pytest.mark.parametrize("before", [r"open .*run\.json", snapshot_dropped(0)])
 def test_two_jobs_cannot_write_one_folder(jobs, command, reference, tmp_path, before):
     with jobs.held(*command(tmp_path), before=before) as job:
-        assert "Another job is writing" in refusal(*command(tmp_path))
+        assert "Another job is using" in refusal(*command(tmp_path))
         job.finish()
     assert_same_run(tmp_path, reference)
 

@@ -14,7 +14,7 @@ from helpers import distquant
 
 from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.report import write_report
-from distquant.evaluation.sweep_folder import choose_trial, read_sweep
+from distquant.evaluation.sweep_folder import choose_trials, read_sweep
 from distquant.evaluation.trials import Trial
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.plan import RECIPES, Plan
@@ -208,7 +208,7 @@ def test_a_sweep_shows_its_trials_and_report_makes_the_same_page(
         f"{t.figures.kl:.4f} ± {t.figures.kl_stderr:.4f}" for t in scored
     )
     (best,) = page.all("tr", "best")
-    assert best.all("a")[0].text == choose_trial(run, "best", None, None).name
+    assert best.all("a")[0].text == choose_trials(run, "best", None, None)[0].name
     assert [p.text for p in page.all("ul", "failures")[0].all("p")] == [t.error for t in failed]
     (run / "report.html").unlink()
     assert "report.html" in distquant("report", run).out

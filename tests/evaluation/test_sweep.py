@@ -52,6 +52,9 @@ def test_each_trial_equals_a_lone_quantize_and_eval(rotate, sweep, tiny, data, h
         lone, flags = tmp_path / row["trial"], [f"--{key}={row[key]}" for key in grid]
         distquant("quantize", tiny(), "--out", lone, *data, *flags, *["--rotate"] * rotate)
         alone = json.loads(distquant("eval", lone, *text, "--json").out)
+        # A trial's size is an estimate, which leaves out the headers that a tiny export feels.
+        assert 0.96 * alone["size_bytes"] < row["size_bytes"] <= alone["size_bytes"]
+        alone["size_bytes"] = row["size_bytes"]
         assert {key: row[key] for key in FIGURES} == {key: alone[key] for key in FIGURES}
         distquant("export", tmp_path / "run", "--trial", row["trial"])
         exported = tmp_path / f"run/exports/hf-{row['trial']}"
@@ -120,7 +123,7 @@ def test_best_is_the_lowest_kl_that_is_quantized_and_fits(sweep, tmp_path):
     assert w8["trial"] in distquant("export", run, "--trial", "best").err
     assert (
         w4["trial"]
-        in distquant("export", run, "--trial", "best", "--max-size", w4["size_bytes"]).err
+        in distquant("export", run, "--trial", "best", "--max-size", w8["size_bytes"] - 1).err
     )
     assert "smallest has" in refusal("export", run, "--trial", "best", "--max-size", "1kB")
     assert w8["trial"] in refusal("export", run)

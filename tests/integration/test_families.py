@@ -12,6 +12,7 @@ from helpers import (
     read_statistics,
     relative_error,
     simulated_logits,
+    small_groups,
     stored_result,
 )
 from ring_case import assert_same_run
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from whole_model import whole_model_pass
 
 from distquant.model import kernels
+from distquant.quant.plan import BUILT_IN
 from distquant.quant.statistics import FEW_TOKENS
 from distquant.store.run import statistics_file
 
@@ -116,8 +118,13 @@ def test_smoothing_alone_keeps_the_logits(case):
     # By the median token, since rounding can tip a router for a few.
     errors = sorted(map(relative_error, smoothed(models.some_tokens()).logits[0], case.exact[0]))
     assert errors[len(errors) // 2] < case.tolerance(1e-5, 0.06)
-    tipped = 2 if case.dtype == torch.bfloat16 and "expert" in str(original).lower() else 0
-    assert errors[-1 - tipped] < case.tolerance(1e-4, 0.15) and errors[-1] < 0.6
+    # No token may be much worse than the worst is when the model merely runs in its own type.
+    # With experts, two more may be, where a router tips.
+    own_type = models.load(case.model, case.dtype)(models.some_tokens()).logits
+    noise = max(map(relative_error, own_type[0], case.exact[0]))
+    tipped = 2 * bool(stored_result(case.run, "float").arch.experts)
+    assert errors[case.tolerance(-1, -1 - tipped)] < case.tolerance(1e-4, 2 * noise)
+    assert errors[-1] < 0.6
     pairs = zip(original.parameters(), smoothed.parameters(), strict=True)
     assert sum(not torch.equal(before, after) for before, after in pairs) >= 6
 
@@ -129,7 +136,15 @@ def test_transformers_computes_what_eval_simulates(case):
     experts, tokens = stored_result(case.run, "float").arch.experts, models.some_tokens()
     recipes = EXPERT_RECIPES if experts else RECIPES
     for recipe in case.tolerance(recipes, ("fp8-dynamic", "w8" if experts else "int8")):
-        distquant("export", case.run, "--to", f"hf:{recipe}", "--group-size", 32)
+        distquant(
+            "export",
+            case.run,
+            "--to",
+            f"hf:{recipe}",
+            *small_groups(recipe),
+            "--smooth",
+            BUILT_IN[recipe].smooth,
+        )
         ignored = ("experts.", "input_scale") if experts else None
         model = models.load(case.run / f"exports/hf-{recipe}", case.dtype, ignored)
         loaded = model(tokens).logits

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 CNN = ("--data", SHARED / "data/cnn_dailymail.jsonl", "--samples", 32, "--dtype", "float32")
 WIKITEXT = ("--data", SHARED / "data/wikitext2-test.txt", "--samples", 8)
 KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029}
-DOCS_KL_LIMITS = {"int8": 0.0001, "int8-static": 0.066, "fp8": 0.029}
+DOCS_KL_LIMITS = {"int8": 0.010, "int8-static": 0.045, "fp8": 0.038}  # a third over what they give
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from helpers import (
     refusal,
     relative_error,
     simulated_logits,
+    small_groups,
     stored_result,
 )
 from models import edit_config, edit_tensors
@@ -177,7 +178,7 @@ def test_dead_channels_give_finite_positive_scales(
         block["self_attn.v_proj.weight"][:] = 0
 
     edit_tensors(source, deaden)
-    flags = ("--recipe", recipe, "--alpha", alpha, "--kv-cache", "fp8", "--group-size", 32)
+    flags = ("--recipe", recipe, "--alpha", alpha, "--kv-cache", "fp8", *small_groups(recipe))
     folder, tensors, _ = quantize(source, tmp_path / "run", *flags, *data)
     assert_sound_scales(tensors)
     weights = stored_result(tmp_path / "run").block(1).floats()
@@ -206,6 +207,7 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
     ids=lambda flags: flags[0],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_text")
 def test_an_expert_that_no_token_reaches_gets_a_fallback(flags, tiny, data, tmp_path):
     source = shutil.copytree(tiny("qwen3_moe", num_experts=12), tmp_path / "model")
     silent = "model.layers.1.mlp.experts.3.up_proj.weight"  # so its inner values are all zero
@@ -234,7 +236,8 @@ def test_smoothing_survives_offloading(model, data, tmp_path, monkeypatch):
     resident, smoothed, _ = quantize(model, tmp_path / "a", *flags)
     monkeypatch.setattr(memory.Capacity, "home_for", lambda *_: "disk")
     _, plain, _ = quantize(model, tmp_path / "b", *flags, "--smooth", "none", "--kv-cache", "fp8")
-    distquant("export", tmp_path / "b", "--to", "hf:int8", "--out", tmp_path / "offloaded")
+    others = ("--smooth", "all", "--kv-cache", "none")
+    distquant("export", tmp_path / "b", *others, "--out", tmp_path / "offloaded")
     assert digests(tmp_path / "offloaded") == digests(resident) and digests(model) == before
     for name in ("input_layernorm.weight", "mlp.up_proj.weight_scale", "mlp.down_proj.weight"):
         assert not smoothed[f"model.layers.1.{name}"].equal(plain[f"model.layers.1.{name}"])

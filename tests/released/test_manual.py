@@ -97,7 +97,7 @@ def test_its_python_runs(small_configs, monkeypatch):
         exec(block, names)
     assert isinstance(names["output"], api.Output) and names["scores"].kl > 0
     assert len(names["rows"]) == 12
-    assert api.export("runs/smol", to="hf:int8-roomy").exports[0].name == "hf-int8-roomy"
+    assert api.export("vision", to="hf:int8-roomy").exports[0].name == "hf-int8-roomy"
     exec(*blocks("python", Path("manual/docs/targets/npz.md").read_text()), names)
     model = names["load_export"](Path("dense/exports/npz-int8-npu-pth"))
     assert model(torch.arange(8)[None]).logits.isfinite().all()

@@ -7,7 +7,7 @@ from pathlib import Path
 import models
 import pytest
 import torch
-from helpers import digests, distquant, relative_error, stored_result
+from helpers import digests, distquant, relative_error, small_groups, stored_result
 from mediapipe_tools import any_size_combines
 from safetensors.torch import load_file
 
@@ -82,7 +82,8 @@ def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_takes_another_recipe(run, release):
     before, recipe = stored(run), FINISHED[run]
-    assert "Calibrating" not in distquant("export", run, "--to", f"hf:{recipe}").err
+    flags = ("--to", f"hf:{recipe}", "--rounding", "nearest", "--keep-float", "none")
+    assert "Calibrating" not in distquant("export", run, *flags).err
     assert stored(run).items() > before.items()
     distquant("verify", run)
     assert 0 < json.loads(distquant("eval", run, "--recipe", recipe, *EVAL).out)["kl"] < 0.1
@@ -93,7 +94,15 @@ def test_a_run_takes_another_recipe(run, release):
 @pytest.mark.slow
 @pytest.mark.parametrize(("run", "recipe"), [("auto", "int8-static"), ("experts-auto", "w4")])
 def test_stored_scores_of_layers_serve_another_count(run, recipe, release):
-    flags = ("--to", f"hf:{recipe}", "--group-size", 32, "--keep-float", "auto:1", "--out", "new")
+    flags = (
+        "--to",
+        f"hf:{recipe}",
+        *small_groups(recipe),
+        "--keep-float",
+        "auto:1",
+        "--out",
+        "new",
+    )
     assert "Scoring layers" not in distquant("export", run, *flags).err
     old, new = (set(result["plan"]["float_layers"]) for result in manifest(run)["results"].values())
     assert new and new < old

@@ -124,6 +124,7 @@ def test_ray_may_use_the_network_but_reports_nothing():
     assert ray_environment({"RAY_ADDRESS": "other:1", "RAY_AUTH_MODE": "disabled", "A": "b"}) == {
         "A": "b",
         "RAY_AUTH_MODE": "token",
+        "RAY_grpc_keepalive_timeout_ms": "3600000",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off://",
         "RAY_worker_niceness": "0",

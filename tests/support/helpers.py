@@ -63,6 +63,11 @@ def distquant_process(*args, status=0, **variables):
     return Output(done.returncode, done.stdout, done.stderr)
 
 
+def small_groups(request):
+    """The flag that `w4` needs for the tiny models' widths. Other recipes refuse it."""
+    return ("--group-size", 32) if "w4" in request or "bits 4" in request else ()
+
+
 def digests(folder):
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     found = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}

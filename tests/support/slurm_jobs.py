@@ -183,7 +183,7 @@ def beside_a_held_job(finished_run):
 
 
 def sweep(model, text, env):
-    sizes = {"data": text, "samples": 2, "seq_len": 16}
+    sizes = {"data": text, "samples": 4, "seq_len": 48}
     config = {"model": model, **sizes, "grid": {"recipe": ["fp8", "w8"]}, "eval": sizes}
     Path("sweep.yaml").write_text(json.dumps(config))
     return submit("--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", env=env).end()

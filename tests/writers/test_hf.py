@@ -7,7 +7,15 @@ import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
-from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
+from helpers import (
+    digests,
+    distquant,
+    refusal,
+    relative_error,
+    simulated_logits,
+    small_groups,
+    stored_result,
+)
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
@@ -188,7 +196,7 @@ def check_logits(folder, result, model):
 )
 def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, data, tmp_path):
     flags = [part for pattern in patterns for part in ("--keep-float", pattern)]
-    folder, _ = export(tiny(name), tmp_path, recipe, *data, *flags, "--group-size", 32)
+    folder, _ = export(tiny(name), tmp_path, recipe, *data, *flags, *small_groups(recipe))
     result = stored_result(tmp_path)
     modules = ["lm_head", *(f"{result.arch.family.blocks}.{module}" for module in spared)]
     assert read(folder, "config.json")["quantization_config"]["ignore"] == modules

@@ -12,7 +12,7 @@ from pathlib import Path
 import models
 import pytest
 import torch
-from helpers import distquant, simulated_logits, stored_result
+from helpers import distquant, simulated_logits, small_groups, stored_result
 from transformers.models.bloom.modeling_bloom import BloomGelu
 from vllm_environment import Refused, running_vllm
 
@@ -60,7 +60,7 @@ def export(data, tmp_path_factory):
         """`request` is a recipe and any flags."""
         model, run = tmp_path_factory.mktemp(name), tmp_path_factory.mktemp("run")
         models.save_model(name, model, **copy.deepcopy(sizes(name) | changes))
-        flags = ("--group-size", 32, "--recipe", *request.split())
+        flags = (*small_groups(request), "--recipe", *request.split())
         lines = distquant("quantize", model, "--out", run, *data, *flags).out.splitlines()
         (advice,) = (line for line in lines if "vLLM: " in line)
         (folder,) = (run / "exports").iterdir()

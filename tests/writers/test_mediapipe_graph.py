@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from ai_edge_litert.interpreter import Interpreter
-from helpers import refusal, relative_error, simulated_logits, stored_result
+from helpers import refusal, relative_error, simulated_logits, small_groups, stored_result
 from mediapipe_tools import export
 
 from distquant.writers.mediapipe.bundles import graph_span
@@ -123,7 +123,7 @@ QUANTIZED = [(name, recipe) for name in FAMILIES for recipe in ("int8", "w8", "w
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe"), QUANTIZED)
 def test_the_graph_computes_what_eval_simulates(name, recipe, tiny, data, tmp_path):
-    path = export(tiny(name), tmp_path, *data, "--group-size", 32, "--recipe", *recipe.split())
+    path = export(tiny(name), tmp_path, *data, *small_groups(recipe), "--recipe", *recipe.split())
     tokens = models.some_tokens()
     got, exact = graph_logits(path, tokens), models.load(tiny(name))(tokens).logits[:, 27:]
     result = stored_result(tmp_path)

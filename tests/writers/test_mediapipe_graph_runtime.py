@@ -2,7 +2,7 @@
 
 import models
 import pytest
-from helpers import SMOL
+from helpers import SMOL, small_groups
 from mediapipe_tools import (
     PIECES,
     TEMPLATES,
@@ -144,7 +144,7 @@ def test_every_recipe_generates(data, tmp_path):
     for number, (name, recipe) in enumerate(asked):
         if not (folder := tmp_path / name).exists():
             save_sentencepiece_model(folder, name=name)
-        flags = (*data, "--group-size", 32, "--recipe", *recipe.split())
+        flags = (*data, *small_groups(recipe), "--recipe", *recipe.split())
         path = export(folder, tmp_path / f"{number}", *flags)
         cases.append({"file": path, "prompts": ["The"], "length": 4})
         cases.append(cases[-1] | {"file": path.with_suffix(".task")})

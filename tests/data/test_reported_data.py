@@ -33,8 +33,10 @@ def test_a_tokenizer_needs_no_pad_token_and_gets_none(tiny, tmp_path):
     export = tmp_path / "run/exports/hf-fp8"
     assert calibrated_on(tmp_path / "run") == models.tokenizer()(UNEQUAL)["input_ids"]
     assert AutoTokenizer.from_pretrained(export).pad_token is None
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        assert (export / name).read_bytes() == (tiny() / name).read_bytes()
+    assert (export / "tokenizer.json").read_bytes() == (tiny() / "tokenizer.json").read_bytes()
+    ours, theirs = (json.loads((f / "tokenizer_config.json").read_text()) for f in (export, tiny()))
+    respelled = dict.fromkeys(("tokenizer_class", "model_input_names"))  # for transformers 4
+    assert ours | respelled == theirs | respelled
 
 
 @pytest.mark.parametrize(

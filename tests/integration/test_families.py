@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import models
 import pytest
@@ -153,7 +154,11 @@ def test_transformers_computes_what_eval_simulates(case):
         simulated = simulated_logits(result, tokens)
         error = relative_error(simulated, case.exact)
         assert 0 < error < RECIPES[recipe], recipe
-        assert 0.5 * error < relative_error(loaded, case.exact) < 1.5 * error, recipe
+        # By the median token, since a touchy model's few worst ones make up most of the error.
+        theirs, ours = (
+            median(map(relative_error, x[0], case.exact[0])) for x in (loaded, simulated)
+        )
+        assert 0.75 * ours < theirs < 1.33 * ours, recipe
         # Rounded inputs flip a code now and then. transformers' INT8 step is a little finer than
         # ours, and in bfloat16 every product rounds too, so there the errors are independent.
         allowed = {"w8": 1e-2, "w4": 1e-2, "int8": 1.5}.get(recipe, 0.7)

@@ -6,7 +6,6 @@ from dataclasses import Field, dataclass, field, fields, replace
 from math import gcd
 from typing import Any
 
-from distquant.base.files import checksum
 from distquant.config import (
     TARGETS,
     ExportConfig,
@@ -21,9 +20,9 @@ from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
 from distquant.quant.plan import FLOAT, FLOAT_PLAN, GROUP_SIZE, SCHEME_NAMES, Plan, recipe_plan
-from distquant.store.run import content_digest
 from distquant.writers import writer_for
 from distquant.writers.bits import BITS_OPTIONS
+from distquant.writers.side_files import side_files_digest
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ class Export:
             "model": source.fingerprint,
             "dtype": source.dtype_name,
             "rotation": source.rotated,
-            "side_files": content_digest({n: checksum(p) for n, p in source.companions().items()}),
+            "side_files": side_files_digest(source),
             "calibration": calibration if self.plan.needs_statistics else None,
         }
 

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distquant.base.files import read_json, write_json
+from distquant.base.files import checksum, read_json, write_json
 from distquant.model.source import Source
+from distquant.store.run import content_digest
 from distquant.writers import Files
 
 _USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -21,6 +22,16 @@ def copied_companions(source: Source, prefix: str = "") -> Files:
         if (portable := _for_transformers_4(settings, paths["tokenizer.json"])) != settings:
             files["tokenizer_config.json"] = partial(write_json, content=portable)
     return {prefix + name: write for name, write in files.items()}
+
+
+def side_files_digest(source: Source) -> str:
+    """Of what they say, so respelling the tokenizer's settings doesn't change it."""
+    paths = source.companions()
+    content: dict[str, Any] = {name: checksum(path) for name, path in paths.items()}
+    if paths.keys() >= {"tokenizer_config.json", "tokenizer.json"}:
+        settings = read_json(paths["tokenizer_config.json"])
+        content["tokenizer_config.json"] = _for_transformers_4(settings, paths["tokenizer.json"])
+    return content_digest(content)
 
 
 def _for_transformers_4(settings: dict[str, Any], tokenizer_file: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # process may write any of them, in any order. Only those that a writer names in a tuple `LAST`
 # are written after all the others, and may read them.
 Files = dict[str, Callable[[Path], object]]
+BlockReader = Callable[[int | None], "NamedTensors"]
 
 
 class Writer(Protocol):
@@ -40,10 +41,9 @@ class Writer(Protocol):
     def contents(self, folder: Path) -> Iterable[Entry]:
         """The export's tensors, from its own files alone and without reading the large ones."""
 
-    def read_back(
-        self, folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-    ) -> NamedTensors:
-        """One block's real values, with the target's splits, orders and packing undone.
+    def read_back(self, folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+        """Open the files once, and return a function that gives one block's real values, with the
+        target's splits, orders and packing undone.
 
         Names are by role: `q.weight` (dequantized, [out, in]), `q.bias`, `attn_norm.weight`, and
         where the target keeps them `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`. For

@@ -1,9 +1,10 @@
 """What several targets check, read and say alike."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
@@ -11,6 +12,8 @@ from distquant.model.formats.checkpoint import Checkpoint
 from distquant.model.source import Source
 from distquant.quant.plan import SCHEME_NAMES, LayerFormat, Plan
 from distquant.store.result import CHUNK_VALUES
+
+T = TypeVar("T")
 
 
 def check_scheme(
@@ -38,6 +41,16 @@ def read_module(file: Checkpoint, module: str, role: str) -> NamedTensors:
     for kind in ("weight", "bias"):
         if stored := file.get(f"{module}.{kind}"):
             yield from ((f"{role}.{kind}", stored.read(rows)) for rows in row_slices(stored.shape))
+
+
+def by_block(named: dict[str, T], prefix: str) -> dict[int, dict[str, T]]:
+    """What is named `PREFIX.3.NAME`, as `[3][NAME]`."""
+    blocks: dict[int, dict[str, T]] = defaultdict(dict)
+    for name, value in named.items():
+        index, _, own = name.removeprefix(f"{prefix}.").partition(".")
+        if name.startswith(f"{prefix}.") and index.isdecimal():
+            blocks[int(index)][own] = value
+    return blocks
 
 
 def language_model_only(source: Source) -> list[str]:

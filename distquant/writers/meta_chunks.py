@@ -11,7 +11,7 @@ from distquant.model.formats.meta.files import chunk_name, open_ranks
 from distquant.model.source import Source
 from distquant.quant.plan import FLOAT, Plan
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import BlockReader, Files
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
@@ -53,10 +53,8 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("*.pth"))
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
-    return read_joined(open_ranks(folder, shapes.arch.blocks), shapes.arch, block)
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    return partial(read_joined, open_ranks(folder, shapes.arch.blocks), shapes.arch)
 
 
 def _chunk(result: Result, blocks: range) -> NamedTensors:

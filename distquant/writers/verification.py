@@ -22,10 +22,11 @@ def check_units(
     writer, count = writer_for(target), 0
     tolerance = getattr(writer, "TOLERANCE", 0.0)
     result = writer.as_stored(result) if hasattr(writer, "as_stored") else result
+    read = writer.read_back(folder, result.shapes(), layout)
     for unit in units:
         where = f"{folder}: " + ("" if unit is None else f"block {unit}'s ")
         expected = _outer(result) if unit is None else _block(result, unit)
-        for name, chunk in writer.read_back(folder, result.shapes(), layout, unit):
+        for name, chunk in read(unit):
             if name not in expected and name.endswith("smoother") and bool((chunk == 1).all()):
                 continue
             if name not in expected or not expected[name].matches(chunk, tolerance):

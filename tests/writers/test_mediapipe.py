@@ -215,9 +215,9 @@ def test_every_parameter_reads_back_exactly(name, flags, tiny, tmp_path, monkeyp
     folder = export(tiny(name), tmp_path, *flags).parent
     result, outer = stored_result(tmp_path), {}
     for block in range(3):
-        got = dict(mediapipe.read_back(folder, result.shapes(), LayoutOptions(), block))
+        got = dict(mediapipe.read_back(folder, result.shapes(), LayoutOptions())(block))
         torch.testing.assert_close(got, result.block(block).floats(), rtol=0, atol=0)
-    for role, rows in mediapipe.read_back(folder, result.shapes(), LayoutOptions(), None):
+    for role, rows in mediapipe.read_back(folder, result.shapes(), LayoutOptions())(None):
         outer[role] = torch.cat([outer.get(role, rows[:0]), rows])
     expected = {"final_norm.weight": result.source.outer("final_norm.weight")}
     for role in ("embedding", "head"):

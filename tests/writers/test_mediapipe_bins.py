@@ -123,7 +123,7 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
     exact = model(tokens).logits
 
     def read(block):
-        return dict(mediapipe_bins.read_back(folder, result.shapes(), layout, block))
+        return dict(mediapipe_bins.read_back(folder, result.shapes(), layout)(block))
 
     for index, block in enumerate(model.get_submodule(result.arch.family.blocks)):
         block.load_state_dict(result.arch.block(index).by_module(read(index)))

@@ -109,7 +109,7 @@ def test_reading_back_gives_the_result(request_, layout, tiny, data, tmp_path):
     expected = {block: result.block(block).floats() for block in range(3)}
     expected[None] = {name: result.source.outer(name) for name in outer}
     for block, tensors in expected.items():
-        got = dict(writer.read_back(folder, result.shapes(), LayoutOptions(**layout), block))
+        got = dict(writer.read_back(folder, result.shapes(), LayoutOptions(**layout))(block))
         torch.testing.assert_close(got, tensors, rtol=0, atol=0)
     listed = {(entry.file, entry.name): entry.shape for entry in writer.contents(folder)}
     files = {path.name: torch.load(path) for path in folder.glob("*.pt*")}

@@ -99,7 +99,7 @@ def check_read_back(folder, result, layout, tolerance):
     result = tensorrt_llm.as_stored(result)
 
     def check(block, expected):
-        chunks = list(tensorrt_llm.read_back(folder, result.shapes(), layout, block))
+        chunks = list(tensorrt_llm.read_back(folder, result.shapes(), layout)(block))
         got = {n: torch.cat([t for m, t in chunks if m == n]) for n in whole_shapes(chunks)}
         expected = {name: tensor for name, tensor in expected.items() if tensor is not None}
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=0)

@@ -186,7 +186,7 @@ def test_awq_has_modelopts_layout(ours, modelopt):
         assert got[key] == want[key]
 
     result = stored_result(folders[0].parent.parent)
-    theirs = dict(read_back(folders[1], result.shapes(), LayoutOptions(tp=2), 0))
+    theirs = dict(read_back(folders[1], result.shapes(), LayoutOptions(tp=2))(0))
     for role in ("q", "k", "v", "o", "gate", "up", "down"):
         weight = theirs[f"{role}.weight"] / theirs.get(f"{role}.smoother", 1)
         # Rounding to 4 bits costs about 0.12, and any other order of codes about 1.4.

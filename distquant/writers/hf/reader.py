@@ -11,8 +11,9 @@ from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_checkp
 from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
+from distquant.writers import BlockReader
 from distquant.writers.bits import unpack_words
-from distquant.writers.common import read_module
+from distquant.writers.common import by_block, read_module
 from distquant.writers.listing import Entry, list_tensor_files
 
 
@@ -20,14 +21,14 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("*.safetensors"))
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
-    checkpoint, arch = open_checkpoint(folder), shapes.arch
-    if block is None:
-        yield from _outer(checkpoint, shapes)
-        return
-    state = _block_state(checkpoint, shapes, block)
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    checkpoint = open_checkpoint(folder)
+    blocks = by_block(checkpoint, shapes.source.stored_name(shapes.arch.family.blocks))
+    return lambda i: _outer(checkpoint, shapes) if i is None else _block(blocks[i], shapes, i)
+
+
+def _block(tensors: Checkpoint, shapes: Result, block: int) -> NamedTensors:
+    arch, state = shapes.arch, _block_state(tensors, shapes)
     own = arch.block(block)
     for module, keys, linears in own.stored_modules():
         if fmt := shapes.plan.layer(block, linears[0]).weight:
@@ -41,15 +42,13 @@ def read_back(
     yield from own.by_role(state).items()
 
 
-def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str, Tensor]:
-    """By the model's own names, from the block's root."""
-    family, state = shapes.arch.family, {}
-    prefix = shapes.source.stored_name(f"{family.blocks}.{block}.")
-    for name in (name for name in checkpoint if name.startswith(prefix)):
-        own = name
-        for part, stored in family.stored_as.items():
-            own = own.replace(stored, part)
-        state[own.removeprefix(prefix)] = checkpoint[name].read(ALL_ROWS)
+def _block_state(tensors: Checkpoint, shapes: Result) -> dict[str, Tensor]:
+    """By the model's own names."""
+    state = {}
+    for name, stored in tensors.items():
+        for part, on_disk in shapes.arch.family.stored_as.items():
+            name = f".{name}".replace(on_disk, part)[1:]
+        state[name] = stored.read(ALL_ROWS)
     return state
 
 

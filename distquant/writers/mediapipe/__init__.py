@@ -9,13 +9,12 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import BlockReader, Files
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.common import language_model_only
 from distquant.writers.listing import Entry
@@ -81,13 +80,11 @@ def contents(folder: Path) -> Iterable[Entry]:
     return [entry for path in (folder / LITERTLM, *tasks) for entry in entries(path)]
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
     _require_extra()
-    from distquant.writers.mediapipe.reader import real_values
+    from distquant.writers.mediapipe.reader import block_reader
 
-    return real_values(folder / LITERTLM, block)
+    return block_reader(folder / LITERTLM)
 
 
 def _require_extra() -> None:

@@ -16,8 +16,9 @@ from torch import Tensor
 from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError, first_line
 from distquant.quant.rounding import decode
+from distquant.writers import BlockReader
 from distquant.writers.bits import unpack_int4
-from distquant.writers.common import row_slices
+from distquant.writers.common import by_block, row_slices
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.bundles import graph_span
 from distquant.writers.mediapipe.weights import SCALES
@@ -55,19 +56,22 @@ def entries(path: Path) -> Iterator[Entry]:
         yield Entry(path.name, name, stored.dtype, stored.shape, stored.size, extremes)
 
 
-def real_values(path: Path, block: int | None) -> NamedTensors:
+def block_reader(path: Path) -> BlockReader:
     parameters = _parameters(path)
-    if block is None:
-        head = "head.weight" if "head.weight" in parameters else "embedding.weight"
-        names = {name: name for name in ("embedding.weight", "final_norm.weight")}
-        for role, name in (names | {"head.weight": head}).items():
-            for rows in row_slices(parameters[name].shape):
-                yield role, _floats(parameters, name, rows.start, rows.stop)
-        return
-    prefix = f"blocks.{block}."
-    for name in parameters:
-        if name.startswith(prefix) and not name.endswith(SCALES):
-            yield name.removeprefix(prefix), _floats(parameters, name, 0, None)
+    blocks = by_block(parameters, "blocks")
+    return lambda block: _outer(parameters) if block is None else _block(blocks[block])
+
+
+def _outer(parameters: dict[str, _Stored]) -> NamedTensors:
+    head = "head.weight" if "head.weight" in parameters else "embedding.weight"
+    names = {name: name for name in ("embedding.weight", "final_norm.weight")}
+    for role, name in (names | {"head.weight": head}).items():
+        for rows in row_slices(parameters[name].shape):
+            yield role, _floats(parameters, name, rows.start, rows.stop)
+
+
+def _block(parameters: dict[str, _Stored]) -> NamedTensors:
+    return ((n, _floats(parameters, n, 0, None)) for n in parameters if not n.endswith(SCALES))
 
 
 def _floats(parameters: dict[str, _Stored], name: str, start: int, stop: int | None) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import INT8_ROWS, W4, W8, LayerFormat, Plan, WeightFormat
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import BlockReader, Files
 from distquant.writers.bits import BITS_OPTIONS, with_bits
 from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.listing import Entry
@@ -112,11 +113,13 @@ def contents(folder: Path) -> Iterator[Entry]:
         yield Entry(name, name, kind, shape, (folder / name).stat().st_size, scales)
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
-    info = _read_info(folder)
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    return partial(_read, folder, _read_info(folder), shapes, layout)
 
+
+def _read(
+    folder: Path, info: dict[str, Any], shapes: Result, layout: LayoutOptions, block: int | None
+) -> NamedTensors:
     def read(name: str) -> Tensor:
         dtype, shape = info[name]
         return torch.from_numpy(np.memmap(folder / name, dtype, "c", shape=shape or (1,)))

@@ -1,8 +1,9 @@
 """Meta's model-parallel shards, in float or in the FP8 layout of Llama 3.1 405B."""
 
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from distquant.base.tensorfile import NamedTensors
@@ -24,7 +25,7 @@ from distquant.model.source import Source
 from distquant.quant.plan import FLOAT, FP8_DYNAMIC, InputFormat, Plan
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import BlockReader, Files
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
@@ -155,19 +156,24 @@ def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files([*folder.glob("*.pth"), *folder.glob("fp8_scales_*.pt")])
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
     ranks = open_ranks(folder, shapes.arch.blocks)
-    if block is not None and shapes.format(block, "down").weight:
-        ranks = [
-            tensors | _decoded(folder, tensors, block, rank) for rank, tensors in enumerate(ranks)
+    scales = cache(lambda rank: open_file(folder / _scales_name(rank)))
+
+    def read(block: int | None) -> NamedTensors:
+        if block is None or not shapes.format(block, "down").weight:
+            return read_joined(ranks, shapes.arch, block)
+        decoded = [
+            ChainMap(_decoded(tensors, scales(rank), block, rank), tensors)
+            for rank, tensors in enumerate(ranks)
         ]
-    return read_joined(ranks, shapes.arch, block)
+        return read_joined(decoded, shapes.arch, block)
+
+    return read
 
 
-def _decoded(folder: Path, tensors: Checkpoint, block: int, rank: int) -> Checkpoint:
-    scales, decoded = open_file(folder / _scales_name(rank)), {}
+def _decoded(tensors: Checkpoint, scales: Checkpoint, block: int, rank: int) -> Checkpoint:
+    decoded = {}
     for role in _FP8_ROLES:
         name = BLOCK[role].name(block)
         scale = scales[_scale_key(block, role, rank)].read(ALL_ROWS)

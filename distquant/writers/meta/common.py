@@ -1,6 +1,6 @@
 """What Meta's shards and Tenstorrent's chunks share: the model, its tensors and small files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import lcm
 from pathlib import Path
@@ -10,7 +10,7 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.families import LLAMA
-from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint
+from distquant.model.formats.checkpoint import ALL_ROWS, Stored
 from distquant.model.formats.meta.params import (
     META_ROPE_FACTOR,
     PARAMS,
@@ -143,7 +143,9 @@ def _rows_of(arch: Architecture, role: str, rank: int, shards: int) -> list[slic
     return [slice(head * arch.head_dim, (head + 1) * arch.head_dim) for head in heads]
 
 
-def read_joined(ranks: list[Checkpoint], arch: Architecture, block: int | None) -> NamedTensors:
+def read_joined(
+    ranks: Sequence[Mapping[str, Stored]], arch: Architecture, block: int | None
+) -> NamedTensors:
     copies = lcm(arch.kv_heads, len(ranks)) // arch.kv_heads
     for role in OUTER if block is None else BLOCK:
         parts = [tensors[PLACES[role].name(block)] for tensors in ranks]

@@ -12,11 +12,11 @@ from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
-from distquant.model.formats.checkpoint import open_file
+from distquant.model.formats.checkpoint import Checkpoint, open_file
 from distquant.model.source import Source
 from distquant.quant.plan import INT8_NPU, LayerFormat, Plan, WeightFormat
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import BlockReader, Files
 from distquant.writers.common import (
     check_scheme,
     language_model_only,
@@ -25,7 +25,7 @@ from distquant.writers.common import (
     row_slices,
 )
 from distquant.writers.listing import Entry, list_tensor_files
-from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_of
+from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_in, layers_of
 from distquant.writers.npz.pickled import write_model
 from distquant.writers.side_files import copied_companions
 
@@ -109,19 +109,20 @@ def contents(folder: Path) -> Iterator[Entry]:
     yield from list_tensor_files([folder / FLOATS])
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
-    arch, floats = shapes.arch, open_file(folder / FLOATS)
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    return partial(_read, folder, open_file(folder / FLOATS), shapes)
+
+
+def _read(folder: Path, floats: Checkpoint, shapes: Result, block: int | None) -> NamedTensors:
+    arch = shapes.arch
     modules = arch.family.outer
     if block is not None:
         prefix = f"{arch.family.blocks}.{block}"
         modules = {role: f"{prefix}.{module}" for role, module in arch.family.norms.items()}
     for role, module in modules.items():
         yield from read_module(floats, module, role)
-    for layer in layers_of(arch):
-        if layer.block == block:
-            yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
+    for layer in layers_in(arch, block):
+        yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
 
 
 def _write_layer(result: Result, layer: Layer, path: Path) -> None:

@@ -39,12 +39,14 @@ class Layer:
 
 
 def layers_of(arch: Architecture) -> list[Layer]:
-    layers = [
-        Layer(f"{arch.family.blocks}.{block}.{module}", block, linears)
-        for block, layout in enumerate(arch.layouts)
-        for module, linears in layout.modules.items()
-    ]
-    return [*layers, Layer(arch.family.outer["head"], None, [])]
+    return [layer for block in (*range(arch.blocks), None) for layer in layers_in(arch, block)]
+
+
+def layers_in(arch: Architecture, block: int | None) -> list[Layer]:
+    if block is None:
+        return [Layer(arch.family.outer["head"], None, [])]
+    modules = arch.block(block).modules.items()
+    return [Layer(f"{arch.family.blocks}.{block}.{name}", block, each) for name, each in modules]
 
 
 def float_config(result: Result) -> dict[str, Any]:

@@ -36,6 +36,7 @@ ALGORITHMS = {
     FLOAT: Algorithm(None),
 }
 
+LAYERS = "transformer.layers"
 OUTER = {
     "embedding": "transformer.vocab_embedding",
     "positions": "transformer.position_embedding",
@@ -89,7 +90,7 @@ def rank_file(layout: LayoutOptions, stage: int, part: int) -> str:
 
 def layer_prefix(arch: Architecture, layout: LayoutOptions, block: int) -> str:
     """Each pipeline stage numbers its layers from 0."""
-    return f"transformer.layers.{block % (arch.blocks // layout.pp)}."
+    return f"{LAYERS}.{block % (arch.blocks // layout.pp)}."
 
 
 def share(arch: Architecture, role: str, tp: int, part: int) -> slice:

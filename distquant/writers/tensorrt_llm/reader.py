@@ -1,5 +1,6 @@
 """The rank files put together again."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -11,37 +12,50 @@ from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_file
 from distquant.quant.plan import W4
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
+from distquant.writers import BlockReader
 from distquant.writers.bits import unpack_int4
-from distquant.writers.common import read_module, row_slices
+from distquant.writers.common import by_block, read_module, row_slices
 from distquant.writers.tensorrt_llm import names
 
 
-def read_back(
-    folder: Path, shapes: Result, layout: LayoutOptions, block: int | None
-) -> NamedTensors:
+def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    @cache
     def ranks(stage: int) -> list[Checkpoint]:
         return [open_file(folder / names.rank_file(layout, stage, p)) for p in range(layout.tp)]
 
-    if block is None:
-        first, last = ranks(0), ranks(layout.pp - 1)
-        for role in ("embedding", "positions"):
-            yield from _table(first, shapes, role)
-        yield from read_module(first[0], names.OUTER["embedding_norm"], "embedding_norm")
-        yield from read_module(last[0], names.OUTER["final_norm"], "final_norm")
-        yield from _table(last, shapes, "head")
-        return
+    @cache
+    def blocks(stage: int) -> list[dict[int, Checkpoint]]:
+        return [by_block(file, names.LAYERS) for file in ranks(stage)]
+
+    def read(block: int | None) -> NamedTensors:
+        if block is None:
+            return _outer(ranks(0), ranks(layout.pp - 1), shapes)
+        stage, number = divmod(block, shapes.arch.blocks // layout.pp)
+        return _block([file[number] for file in blocks(stage)], shapes)
+
+    return read
+
+
+def _outer(first: list[Checkpoint], last: list[Checkpoint], shapes: Result) -> NamedTensors:
+    for role in ("embedding", "positions"):
+        yield from _table(first, shapes, role)
+    yield from read_module(first[0], names.OUTER["embedding_norm"], "embedding_norm")
+    yield from read_module(last[0], names.OUTER["final_norm"], "final_norm")
+    yield from _table(last, shapes, "head")
+
+
+def _block(files: list[Checkpoint], shapes: Result) -> NamedTensors:
+    """`files` are each rank's tensors of one block."""
     arch = shapes.arch
-    files = ranks(block * layout.pp // arch.blocks)
-    prefix = names.layer_prefix(arch, layout, block)
     for role, module in names.norms(arch).items():
-        yield from read_module(files[0], prefix + module, role)
+        yield from read_module(files[0], module, role)
     for module, linears in names.linears(arch).items():
-        parts = [_module(file, prefix + module) for file in files]
+        parts = [_module(file, module) for file in files]
         join = _row_layer if module in names.ROW_MODULES else _column_layer
         for expert in range(len(linears[0].keys)):
             own = [_expert(part, expert) for part in parts] if linears[0].experts else parts
             yield from join(own, shapes, {each.keys[expert]: each.role for each in linears})
-    if stored := files[0].get(prefix + names.KV_SCALE):
+    if stored := files[0].get(names.KV_SCALE):
         yield from ((name, stored.read(ALL_ROWS)) for name in ("k_scale", "v_scale"))
 
 

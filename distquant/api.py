@@ -14,7 +14,7 @@ from distquant import config as configs
 from distquant.config.files import key_name, read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
-from distquant.model.families import FAMILIES, Family
+from distquant.model.families import FAMILIES, Corrections, Family
 from distquant.quant.plan import (
     RECIPES,
     InputFormat,
@@ -95,8 +95,14 @@ def register_recipe(
     RECIPES[name] = Recipe(LayerFormat(weights, inputs), smooth, rounding)
 
 
-def register_family(model_type: str, *, like: str = "llama", **changes: Any) -> None:
-    """Add or replace a family for this process: a known one's table, with some fields changed."""
+def register_family(model_type: str, *, like: str | None = "llama", **changes: Any) -> None:
+    """For this process, give a family a known one's table, with some fields changed. With
+    `like=None`, its layout is traced, and `changes` correct that."""
+    if like is None:
+        FAMILIES[model_type] = Corrections(
+            **{key: (g,) if isinstance(g, str) else tuple(g) for key, g in changes.items()}
+        )
+        return
     base = FAMILIES.get(like)
     if not isinstance(base, Family):
         known = [name for name, family in FAMILIES.items() if isinstance(family, Family)]

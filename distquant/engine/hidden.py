@@ -2,29 +2,35 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from distquant.base.tensorfile import as_bytes
+from distquant.model.states import States
 
 
 @dataclass(frozen=True)
 class Parcel:
     """Ray shares numpy's bytes between processes, where it would pickle and copy a tensor."""
 
-    data: np.ndarray | Path
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+    parts: dict[str, tuple[np.ndarray | Path, torch.dtype, tuple[int, ...]]]
 
     @classmethod
-    def of(cls, tensor: Tensor, spill_to: Path | None = None) -> "Parcel":
-        if spill_to is not None:
-            spill_to.write_bytes(as_bytes(tensor).data)
-        return cls(spill_to or as_bytes(tensor), tensor.dtype, tuple(tensor.shape))
+    def of(cls, states: States, spill_to: Path | None = None) -> "Parcel":
+        parts: dict[str, Any] = {}
+        for number, (key, tensor) in enumerate(states.items()):
+            data, file = as_bytes(tensor), spill_to and spill_to.with_suffix(f".{number}")
+            if file:
+                file.write_bytes(data.data)
+            parts[key] = file or data, tensor.dtype, tuple(tensor.shape)
+        return cls(parts)
 
-    def open(self, device: torch.device) -> Tensor:
-        data = np.fromfile(self.data, np.uint8) if isinstance(self.data, Path) else self.data
-        # A copy, since the object store's memory is read-only.
-        return torch.tensor(data, device=device).view(self.dtype).view(self.shape)
+    def open(self, device: torch.device) -> States:
+        states = {}
+        for key, (data, dtype, shape) in self.parts.items():
+            octets = np.fromfile(data, np.uint8) if isinstance(data, Path) else data
+            # A copy, since the object store's memory is read-only.
+            states[key] = torch.tensor(octets, device=device).view(dtype).view(shape)
+        return states

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from safetensors.torch import load_file
-from torch import Tensor
 
-from distquant.model.layout import Tensors
-from distquant.model.runner import Runner, input_roles
+from distquant.model.deferred import LazyTensors
+from distquant.model.runner import Runner
 from distquant.model.source import Source
+from distquant.model.states import States, flat
 from distquant.quant.batches import Batch
-from distquant.quant.statistics import Statistics
+from distquant.quant.statistics import PROBE, PROBE_TOKENS, Statistics
 from distquant.store.run import statistics_file
 
 EMBEDDING = -1
@@ -28,7 +28,7 @@ class Context:
     runner: Runner
     folder: Path  # the run folder, or a local stand-in whose files travel through the driver
 
-    def statistics(self, index: int, weights: Tensors) -> Statistics:
+    def statistics(self, index: int, weights: LazyTensors) -> Statistics:
         """A block's stored statistics, on the device that holds its `weights`."""
         device = next(iter(weights.values())).device
         return Statistics.from_tensors(load_file(self.folder / statistics_file(index)), device)
@@ -41,8 +41,8 @@ class StageProducts:
 
 
 class Stage(Protocol):
-    def step(self, batch: Batch, hidden: Any) -> Tensor | None:
-        """Take a micro-batch's hidden states from the stage before, and return the next's."""
+    def step(self, batch: Batch, states: Any) -> States | None:
+        """Take a micro-batch's states from the stage before, and return the next's."""
 
     def finish(self) -> StageProducts: ...
 
@@ -58,10 +58,10 @@ class Job(Protocol):
     def inputs(self, position: int) -> list[str]:
         """The files of the run folder that a stage reads."""
 
-    def read(self, source: Source, position: int) -> Tensors:
+    def read(self, source: Source, position: int) -> LazyTensors:
         """The source's tensors that a stage needs. Called ahead of time, in another thread."""
 
-    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage: ...
+    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage: ...
 
 
 class Tasks(Protocol):
@@ -72,24 +72,31 @@ class Tasks(Protocol):
     def run(self, name: str) -> Any: ...
 
 
-def read_stage(source: Source, position: int, head_roles: tuple[str, ...]) -> Tensors:
-    if 0 <= position < source.arch.blocks:
+def read_stage(source: Source, position: int, head: bool = False) -> LazyTensors:
+    """What lies outside the blocks is small, but for the tables, which only one stage needs."""
+    arch = source.arch
+    if 0 <= position < arch.blocks:
         return source.block(position)
-    roles = input_roles(source.arch) if position == EMBEDDING else head_roles
-    names = [f"{role}.{kind}" for role in roles for kind in ("weight", "bias")]
-    return {name: tensor for name in names if (tensor := source.outer(name)) is not None}
+    names = [name for name in arch.outer if name != "head.weight" or (head and position > 0)]
+    if position != EMBEDDING:
+        names = [name for name in names if arch.outer[name] not in arch.tables]
+    return {name: source.read(arch.outer[name]) for name in names}
 
 
 class EmbeddingStage:
-    def __init__(self, context: Context, tensors: Tensors) -> None:
+    def __init__(self, context: Context, tensors: LazyTensors, with_probe: bool = False) -> None:
+        """A tree of tensors can't be cut down to a probe later, so then one travels with it."""
         self._runner = runner = context.runner
-        self._modules = {
-            role: runner.outer(role, tensors, context.source.dtype)
-            for role in input_roles(runner.arch)
-        }
+        self._outside = runner.placed(tensors, context.source.dtype)
+        self._with_probe = with_probe and runner.arch.hands_on_a_tree
 
-    def step(self, batch: Batch, hidden: None) -> Tensor:
-        return self._runner.embed(self._modules, batch.tokens_on(self._runner.device))
+    def step(self, batch: Batch, states: None) -> States:
+        tokens = batch.tokens_on(self._runner.device)
+        embedded = self._runner.embed(self._outside, tokens)
+        if self._with_probe:
+            embedded |= flat(self._runner.embed(self._outside, tokens[:1, :PROBE_TOKENS]), PROBE)
+            self._with_probe = False
+        return embedded
 
     def finish(self) -> StageProducts:
         return StageProducts()

@@ -13,8 +13,11 @@ from rich.filesize import decimal
 
 from distquant.config import DataOptions
 from distquant.errors import UserError
+from distquant.model.layout import BlockLayout
+from distquant.model.runner import is_large
 from distquant.model.source import Source
 from distquant.quant.batches import BATCH_TOKENS, SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, Batch
+from distquant.quant.block import GPTQ_VALUES
 from distquant.quant.plan import FLOAT_PLAN, Plan
 
 log = logging.getLogger(__name__)
@@ -56,7 +59,7 @@ def host_memory() -> int:
 
 
 def hidden_bytes(source: Source, tokens: int) -> int:
-    return tokens * source.arch.hidden_size * source.dtype.itemsize
+    return tokens * source.arch.state_size * source.dtype.itemsize
 
 
 def ran_out(error: Exception) -> bool:
@@ -95,36 +98,65 @@ class Needs:
     statistics: int
 
 
+def reads_ahead(source: Source, on_gpu: bool) -> bool:
+    """On a CPU, reading a large block takes far less time than running it, and as much memory."""
+    return on_gpu or not any(is_large(source.arch, index) for index in _kinds(source))
+
+
 def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
     arch, size = source.arch, source.dtype.itemsize
-    block, table = _largest_block(source), arch.vocab_size * arch.hidden_size
-    shapes = [linear.shape[-2:] for _, linear in arch.linears()]
-    largest, widest = max(map(prod, shapes)), max(columns for _, columns in shapes)
-    # The channels of each set of statistics, block by block.
-    channels = [[b.channels(s) for s in b.sites for _ in b.site_keys(s)] for b in arch.layouts]
-    # The feed-forward's three activations, the observer's float32 copy, and the residual's.
-    running = work.batch_tokens * (widest * (3 * size + 4) + 6 * arch.hidden_size * size)
-    # Smoothing makes a float32 block, and its check runs another if the original isn't one.
-    smoothing = any(plan.smooth != "none" for plan in plans) * block * (4 if size == 4 else 8)
-    finishing = smoothing + block + 8 * largest
-    if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
-        hessians = 4 * max(sum(n**2 for n in sites) for sites in channels)
-        running, finishing = running + hessians, finishing + hessians + 12 * widest**2
-    busy = max(block * size + max(running, finishing), table * size if work.tokens else 0)
-    ahead = block * size  # the next block, read meanwhile
-    statistics = sum(map(sum, channels)) * (SAMPLED_ROWS + SAMPLED_FIRST_TOKENS + 6) * size
+    needs = [_block_needs(source, index, plans, work) for index in _kinds(source)]
+    block, busy, codes = map(max, zip(*needs, strict=True))
+    table = sum(prod(source.checkpoint[n].shape) for n in arch.tables if n in source.checkpoint)
+    busy = max(busy, table * size if work.tokens else 0)
     return Needs(
-        on_cpu=PROCESS_BYTES + busy + ahead,
+        on_cpu=PROCESS_BYTES + busy + block * reads_ahead(source, on_gpu=False),
         gpu=CUDA_BYTES + busy,
-        beside_gpu=PROCESS_BYTES + max(block, table) * size + ahead + block,
+        beside_gpu=PROCESS_BYTES + max(block, table * size) + block + codes,
         hidden=hidden_bytes(source, work.tokens),
-        statistics=statistics if work.tokens else 0,
+        statistics=sum(_statistics_bytes(layout, size) for layout in arch.layouts)
+        * bool(work.tokens),
     )
+
+
+def _block_needs(
+    source: Source, index: int, plans: list[Plan], work: TokenCounts
+) -> tuple[int, int, int]:
+    """In bytes: a block as it is held, all that working on it takes, and its result."""
+    layout, size = source.arch.block(index), source.dtype.itemsize
+    block, linears = _block_bytes(source, index), layout.linears.values()
+    largest = max((prod(each.shape[-2:]) for each in linears), default=0)
+    widest = max((each.shape[-1] for each in linears), default=0)
+    # The feed-forward's three activations, the observer's float32 copy, and the residual's.
+    running = work.batch_tokens * (widest * (3 * size + 4) + 6 * source.arch.state_size * size)
+    # A byte for each code, or else a smoothed float. Matrices are in float32 one at a time.
+    smoothed = (size * (p.smooth != "none") for p in plans if not p.feed_forward.weight)
+    result = sum(prod(each.shape) for each in linears) * max([1, *smoothed])
+    finishing = result + 12 * largest
+    statistics = 2 * _statistics_bytes(layout, size) * bool(work.tokens)
+    if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
+        hessians = 4 * sum(len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites)
+        rounding = 12 * max(widest**2, min(result, GPTQ_VALUES))
+        running, finishing = running + hessians, finishing + hessians + rounding
+    return block, block + statistics + max(running, finishing), result
+
+
+def _block_bytes(source: Source, index: int) -> int:
+    """Experts that were published quantized are held so, and decoded too if they are few."""
+    size, linears = source.dtype.itemsize, source.arch.block(index).linears.values()
+    experts = sum(prod(each.shape) for each in linears if each.experts) * bool(source.stored_bits)
+    decoded = source.block_size(index) - experts * is_large(source.arch, index)
+    return decoded * size + experts * (source.stored_bits or 0) // 8
+
+
+def _statistics_bytes(layout: BlockLayout, size: int) -> int:
+    channels = sum(len(layout.site_keys(site)) * layout.channels(site) for site in layout.sites)
+    return channels * (SAMPLED_ROWS + SAMPLED_FIRST_TOKENS + 6) * size
 
 
 def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
     """How many quantized models can be scored at once: each has a block and hidden states."""
-    block = _largest_block(source) * source.dtype.itemsize
+    block = max(map(source.block_size, _kinds(source))) * source.dtype.itemsize
     each = block + hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
     fixed = needs_of(source, [replace(FLOAT_PLAN, smooth="all")], work).on_cpu + each
     # Count on half the memory, since workers may share a machine.
@@ -144,6 +176,6 @@ def check_memory(needs: Needs, has: Capacity, node: str) -> None:
             log.warning("%s It may run out.", problem)
 
 
-def _largest_block(source: Source) -> int:
-    layouts = source.arch.layouts
-    return max(map(source.block_size, {layouts.index(layout) for layout in layouts}))
+def _kinds(source: Source) -> list[int]:
+    """One block of each layout."""
+    return list({id(layout): index for index, layout in enumerate(source.arch.layouts)}.values())

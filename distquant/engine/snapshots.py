@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors.torch import load_file
-from torch import Tensor
 
 from distquant.base.files import checksum
 from distquant.base.tensorfile import save_tensors
 from distquant.engine.job import Context, StageProducts
+from distquant.model.states import States
 from distquant.quant.batches import Batch
 from distquant.store.run import snapshot_file
 
@@ -41,8 +41,8 @@ class SnapshotWriter:
         self._pending: deque[Future[None]] = deque()
         self._checksums: dict[str, str] = {}
 
-    def add(self, number: int, hidden: Tensor) -> None:
-        self._pending.append(self._thread.submit(self._write, number, hidden))
+    def add(self, number: int, states: States) -> None:
+        self._pending.append(self._thread.submit(self._write, number, states))
         if len(self._pending) > 8:  # or a slow disk would keep every micro-batch in memory
             self._pending.popleft().result()
 
@@ -52,9 +52,9 @@ class SnapshotWriter:
             write.result()
         return self._checksums
 
-    def _write(self, number: int, hidden: Tensor) -> None:
+    def _write(self, number: int, states: States) -> None:
         name = snapshot_file(self._position, number)
-        save_tensors(self._folder / name, {"hidden": hidden})
+        save_tensors(self._folder / name, states)
         self._checksums[name] = checksum(self._folder / name)
 
 
@@ -64,10 +64,10 @@ class RestoreStage:
     def __init__(self, context: Context, position: int) -> None:
         self._context, self._position, self._next = context, position, 0
 
-    def step(self, batch: Batch, hidden: None) -> Tensor:
+    def step(self, batch: Batch, states: None) -> States:
         path = self._context.folder / snapshot_file(self._position, self._next)
         self._next += 1
-        return load_file(path)["hidden"].to(self._context.runner.device, copy=True)
+        return {k: t.to(self._context.runner.device, copy=True) for k, t in load_file(path).items()}
 
     def finish(self) -> StageProducts:
         return StageProducts()

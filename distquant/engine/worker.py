@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from distquant.base.files import PARTIAL, checksum
 from distquant.engine import memory
@@ -19,11 +18,12 @@ from distquant.engine.hidden import Parcel
 from distquant.engine.job import Context, Job, Stage, Tasks
 from distquant.engine.snapshots import SnapshotWriter
 from distquant.errors import UserError, WorkerLost
+from distquant.model.deferred import LazyTensors
 from distquant.model.kernels import reuse_freed_memory
-from distquant.model.layout import Tensors
 from distquant.model.opening import source_on_this_node
 from distquant.model.runner import Runner
 from distquant.model.source import Source
+from distquant.model.states import States
 from distquant.store.weights import digest_of
 
 
@@ -55,7 +55,7 @@ class Worker:
         self._devices = [torch.device(name) for name in names or ["cpu"]]
         self._gpus, self._in_process = gpus, in_process
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[tuple[Tensors, str]]] = {}
+        self._ahead: dict[int, Future[tuple[LazyTensors, str]]] = {}
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
         self._spills: tempfile.TemporaryDirectory[str] | None = None
         self._stage: Stage | None = None
@@ -81,7 +81,7 @@ class Worker:
             self._stand_in = tempfile.TemporaryDirectory(prefix="distquant-")
             folder = Path(self._stand_in.name)
         source = source_on_this_node(source)
-        runner = Runner(source.config_json, source.arch, *self._devices)
+        runner = Runner(source, *self._devices)
         self._context = Context(source, runner, folder)
         # Between Ray actors the object store holds hidden states, and spills them by itself.
         size = job.streams * memory.hidden_bytes(source, sum(b.tokens.size for b in job.batches))
@@ -108,15 +108,16 @@ class Worker:
                 tensors = {n: t.to(self._devices[0], non_blocking=True) for n, t in tensors.items()}
             self._stage = self._job.stage(self._context, position, tensors)
             self._snapshot = SnapshotWriter(folder, position) if snapshot else None
-            if upcoming is not None:
+            on_gpu = self._devices[0].type == "cuda"
+            if upcoming is not None and memory.reads_ahead(self._context.source, on_gpu):
                 self._ahead[upcoming] = self._reader.submit(self._read, upcoming)
 
-    def step(self, number: int, hidden: Tensor | Parcel | None) -> Tensor | Parcel | None:
+    def step(self, number: int, states: States | Parcel | None) -> States | Parcel | None:
         if self._failure or self._stage is None:
             return None
         with self._failure_kept():
-            hidden = hidden.open(self._devices[0]) if isinstance(hidden, Parcel) else hidden
-            output = self._stage.step(self._job.batches[number], hidden)
+            states = states.open(self._devices[0]) if isinstance(states, Parcel) else states
+            output = self._stage.step(self._job.batches[number], states)
             self._seen.append(number)
             if output is not None and self._snapshot is not None:
                 self._snapshot.add(number, output)
@@ -169,12 +170,12 @@ class Worker:
             (folder / name).unlink(missing_ok=True)
         return contents
 
-    def _read(self, position: int) -> tuple[Tensors, str]:
+    def _read(self, position: int) -> tuple[LazyTensors, str]:
         """For a GPU, read into pinned memory, which is copied there while the GPU computes."""
         into: Any = "pinned" if self._devices[0].type == "cuda" else "host"
         tensors = self._job.read(replace(self._context.source, copy_into=into), position)
         is_block = 0 <= position < self._context.source.arch.blocks
-        return tensors, digest_of(tensors.items()) if is_block and tensors else ""
+        return tensors, digest_of(tensors.values()) if is_block and tensors else ""
 
     @contextmanager
     def _failure_kept(self) -> Iterator[None]:

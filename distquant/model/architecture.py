@@ -1,16 +1,21 @@
-"""A model's sizes and each block's layout, from its family's table and its skeleton."""
+"""A model's sizes and each block's layout, and how a family's table gives them.
 
-from dataclasses import dataclass, replace
+`tracing/` finds the same for a model that has no table.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from distquant.errors import UserError
-from distquant.model.experts import STACKED, expert_layers, holds_experts
-from distquant.model.families import QKV, Family, family_of
-from distquant.model.layout import BlockLayout, Linear
+from distquant.model import experts
+from distquant.model.families import QKV, Family, Site
+from distquant.model.layout import BlockLayout, ExpertsForm, Linear
+from distquant.model.states import Flow
 
-_NO_LIMIT = 1 << 30  # of positions, where ALiBi takes the place of a table
+NO_LIMIT = 1 << 30  # of positions, where ALiBi or a recurrence takes the place of a table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,24 +23,43 @@ class Architecture:
     model_type: str
     family: Family
     layouts: tuple[BlockLayout, ...]
+    flows: tuple[Flow, ...]
+    outside: tuple[str, ...]  # the language model's tensors before and after the blocks
+    tables: tuple[str, ...]  # those of them that are embeddings
     hidden_size: int
-    intermediate_size: int  # in the first block; of one expert, where it has experts
-    embedding_size: int  # which differs from the hidden size in OPT-350M
-    heads: int
-    kv_heads: int
-    head_dim: int
+    embedding_size: int  # the head's input, which differs from the hidden size in OPT-350M
+    state_size: int  # the most values that pass between two blocks, for each token
     vocab_size: int
     max_positions: int
+    kv_heads: int
+    hands_on_a_tree: bool = False  # and not just [sequences, positions, width] hidden states
+    towers: tuple[str, ...] = ()  # the modules that text never reaches, such as a vision tower
+    # Only a table gives these, for the targets that define a model's arithmetic themselves.
+    intermediate_size: int = 0  # in the first block; of one expert, where it has experts
+    heads: int = 0
+    head_dim: int = 0
     logit_cap: float | None = None
 
     @property
     def blocks(self) -> int:
-        return len(self.layouts)
+        return len(self.flows)
 
     @property
     def experts(self) -> int:
         """In the blocks that have any."""
         return max(layout.experts for layout in self.layouts)
+
+    @property
+    def found(self) -> bool:
+        """By tracing, and not in a table."""
+        return not self.family.linears
+
+    @cached_property
+    def outer(self) -> dict[str, str]:
+        """Our key for each tensor `outside`, such as `final_norm.bias` -> its name in the model."""
+        roles = {module: role for role, module in self.family.outer.items()}
+        parts = {name: name.rpartition(".") for name in self.outside}
+        return {f"{roles[m]}.{kind}" if m in roles else n: n for n, (m, _, kind) in parts.items()}
 
     def block(self, index: int) -> BlockLayout:
         return self.layouts[index]
@@ -45,67 +69,124 @@ class Architecture:
         return [(i, each) for i in range(self.blocks) for each in self.block(i).linears.values()]
 
     def stored_name(self, index: int, module: str) -> str:
-        """A module of a block, as checkpoints name it."""
+        """A module of a block, as checkpoints name it; in a found layout, as transformers does."""
         return self.family.stored_name(f"{self.family.blocks}.{index}.{module}")
 
+    def to_json(self) -> dict[str, Any] | None:
+        """A found layout, for a run to keep: its files go by these roles and sites."""
+        if not self.found:
+            return None
+        kinds = list({id(layout): layout for layout in self.layouts}.values())
+        return _lists(
+            asdict(replace(self, layouts=tuple(kinds)))
+            | {"family": {"outer": self.family.outer, "blocks": self.family.blocks}}
+            | {"order": [kinds.index(layout) for layout in self.layouts]}
+        )
 
-def describe(skeleton: Any) -> Architecture:
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Architecture":
+        fields = _tuples(stored)
+        kinds = [
+            BlockLayout(
+                **each
+                | {
+                    "linears": {role: Linear(**own) for role, own in each["linears"].items()},
+                    "sites": tuple(Site(**site) for site in each["sites"]),
+                    "form": each["form"] and ExpertsForm(**each["form"]),
+                }
+            )
+            for each in fields["layouts"]
+        ]
+        fields["layouts"] = tuple(kinds[kind] for kind in fields.pop("order"))
+        fields["flows"] = tuple(Flow(**flow) for flow in fields["flows"])
+        return cls(**fields | {"family": Family(**fields["family"], added=True)})
+
+
+def _lists(value: Any, kind: type = list) -> Any:
+    if isinstance(value, dict):
+        return {key: _lists(each, kind) for key, each in value.items()}
+    return kind(_lists(v, kind) for v in value) if isinstance(value, list | tuple) else value
+
+
+def _tuples(value: Any) -> Any:
+    return _lists(value, tuple)
+
+
+def describe(skeleton: Any, family: Family) -> Architecture:
     """Sizes come from the built modules: each family's config spells them its own way."""
-    config, family = skeleton.config, family_of(skeleton.config)
+    config = skeleton.config
     blocks, heads = _module(skeleton, family.blocks), config.num_attention_heads
     hidden_size, attention_size = _shape(blocks[0], family.module_of("o"), family)
     qkv_size = sum(_shape(blocks[0], name, family)[0] for name in set(map(family.module_of, QKV)))
     head_dim = attention_size // heads
     kv_heads = (qkv_size - attention_size) // (2 * head_dim)
-    layouts = [_layout(block, family, heads, kv_heads) for block in blocks]
+    apart = experts.names_apart(skeleton) if family.router else None
+    layouts = [_layout(block, family, (heads, kv_heads, head_dim), apart) for block in blocks]
     feed_forward = [each for each in layouts[0].linears.values() if each.kind == "feed_forward"]
     return Architecture(
         model_type=config.model_type,
         family=family,
         layouts=tuple(layouts[layouts.index(layout)] for layout in layouts),  # alike ones are one
+        flows=(Flow((True, False) if family.returns_pair else None),) * len(blocks),
+        outside=tuple(n for n in skeleton.state_dict() if not n.startswith(f"{family.blocks}.")),
+        tables=tables_outside(skeleton, family.blocks),
         hidden_size=hidden_size,
+        state_size=hidden_size,
         intermediate_size=feed_forward[-1].shape[-1] if feed_forward else 0,
         embedding_size=_module(skeleton, family.outer["head"]).in_features,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=config.vocab_size,
-        max_positions=getattr(config, "max_position_embeddings", _NO_LIMIT),
+        max_positions=getattr(config, "max_position_embeddings", NO_LIMIT),
         logit_cap=getattr(config, "final_logit_softcapping", None),
     )
 
 
-def _layout(block: nn.Module, family: Family, heads: int, kv_heads: int) -> BlockLayout:
-    experts = family.experts if holds_experts(block, family) else None
+def tables_outside(skeleton: Any, blocks: str) -> tuple[str, ...]:
+    tables = (name for name, m in skeleton.named_modules() if isinstance(m, nn.Embedding))
+    return tuple(f"{name}.weight" for name in tables if not name.startswith(f"{blocks}."))
+
+
+def _layout(
+    block: nn.Module,
+    family: Family,
+    sizes: tuple[int, int, int],
+    apart: dict[str, list[str]] | None,
+) -> BlockLayout:
+    form = None if apart is None else next(iter(experts.forms_in(block, apart)), None)
+    heads, kv_heads, head_dim = sizes
     # A fused attention module's rows are shared out by heads, and any other's equally.
     shares = dict(zip(QKV, (heads, kv_heads, kv_heads), strict=True))
     linears: dict[str, Linear] = {}
     for module, roles in family.linears.items():
         in_attention = module.startswith(f"{family.attention}.")
-        if experts and not in_attention:
+        if form and not in_attention:
             continue
         rows, columns = _shape(block, module, family)
         for role in roles:
             shape = rows * shares.get(role, 1) // sum(shares.get(r, 1) for r in roles), columns
             group = next((group for group in family.fused_groups if role in group), (role,))
             kind: Any = "attention" if in_attention else "feed_forward"
-            linears[role] = Linear(role, module, shape, kind, group)
+            turns = kv_heads if family.fused_by_kv_head else 1
+            linears[role] = Linear(role, module, shape, kind, group, turns)
     sites, norms = family.sites, family.norms
-    if experts:
-        stacked, inner_sites = expert_layers(block, experts)
-        sites = (*(site for site in sites if linears.keys() >= {*site.consumers}), *inner_sites)
-        linears, norms = linears | stacked, norms | {"router": experts.router}
-    layout = BlockLayout(linears, sites, norms, transposed=family.transposed)
-    named = {*layout.modules, *norms.values()}
-    others = [n for n, m in block.named_modules() if isinstance(m, nn.Linear) and n not in named]
-    known = {f"{module}.{kind}" for module in named for kind in ("weight", "bias")}
-    known |= {f"{experts.module}.{name}" for name in STACKED} if experts else set()
-    return replace(
-        layout,
-        ignore=(*([experts.router] if experts else []), *others),
-        unnamed=tuple(name for name in block.state_dict() if name not in known),
-        interleaved=kv_heads if family.fused_by_kv_head else 1,
-    )
+    if form and family.router:
+        sites = (
+            *(site for site in sites if linears.keys() >= {*site.consumers}),
+            Site("mlp_in", (experts.GATE, experts.UP), norm="mlp_norm", readers=("router",)),
+            Site(experts.INNER_SITE, (experts.DOWN,), producer=experts.UP, per_expert=True),
+        )
+        linears |= experts.expert_layers(block, form)
+        norms = norms | {"router": family.router}
+
+    def completed(site: Site) -> Site:
+        attended = site.producer and linears[site.producer].kind == "attention"
+        sharing = (kv_heads, heads // kv_heads, head_dim) if attended else None
+        return replace(site, sharing=sharing, norm_offset=family.norm_offset)
+
+    layout = BlockLayout(linears, tuple(map(completed, sites)), norms, family.attention, form)
+    return replace(layout, transposed=family.transposed).with_the_rest(block)
 
 
 def _shape(block: nn.Module, name: str, family: Family) -> tuple[int, ...]:

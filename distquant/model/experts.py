@@ -1,104 +1,128 @@
-"""Mixtures of experts, as three stacked layers: every expert's gate, up and down.
+"""Mixtures of experts, as stacked layers: every expert's gate, up and down.
 
 transformers multiplies by its 3-D parameters inside one function, which no hook can see into.
 `Experts` takes that module's place. The router and the gating stay transformers' own.
 """
 
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from distquant.model.families import ExpertNames, Family, Site
-from distquant.model.formats.checkpoint import Checkpoint, DerivedRead, Stored
-from distquant.model.kernels import linear
-from distquant.model.layout import Linear
+from distquant.model.layout import ExpertsForm, Linear
 
 GATE, UP, DOWN = ROLES = ("expert*_gate", "expert*_up", "expert*_down")
-# transformers' parameters, and which of those three each holds.
-STACKED = {"gate_up_proj": slice(0, 2), "down_proj": slice(2, 3)}
+INNER_SITE = "expert*_out"
+# Outside transformers' common interface for experts, but with the same parameters.
+_REPEATED = ("Llama4TextExperts",)
 
 
-def holds_experts(block: nn.Module, family: Family) -> bool:
-    return family.experts is not None and family.experts.module in dict(block.named_modules())
-
-
-def expert_layers(block: Any, names: ExpertNames) -> tuple[dict[str, Linear], list[Site]]:
-    count, hidden_size, intermediate_size = block.get_submodule(names.module).down_proj.shape
-    inward = (count, intermediate_size, hidden_size), (GATE, UP)
-    outward = (count, hidden_size, intermediate_size), (DOWN,)
-    linears = {
-        role: Linear(role, f"{names.module}.*.{name}", shape, "feed_forward", group)
-        for role, name, (shape, group) in zip(
-            ROLES, names.layers, (inward, inward, outward), strict=True
+def forms_in(block: nn.Module, apart: dict[str, list[str]]) -> list[ExpertsForm]:
+    """The modules of a block that hold experts. `apart` is the model's `names_apart`."""
+    forms = []
+    for name, module in block.named_modules():
+        repeated = type(module).__name__ in _REPEATED
+        if not (repeated or hasattr(module, "has_gate")):
+            continue
+        usual = ["gate_proj", "up_proj"] if getattr(module, "has_gate", True) else ["up_proj"]
+        inward = apart.get("gate_up_proj" if usual[1:] else "up_proj")
+        forms.append(
+            ExpertsForm(
+                name,
+                (*(inward or usual), *apart.get("down_proj", ["down_proj"])),
+                loads_apart=bool(inward),
+                transposed=repeated or module.is_transposed,
+                alternating=not (repeated or module.is_concatenated),
+                repeated=repeated,
+            )
         )
-    }
-    return linears, [
-        Site("mlp_in", (GATE, UP), norm="mlp_norm", router="router"),
-        Site("expert*_out", (DOWN,), producer=UP, per_expert=True),
-    ]
+    return forms
+
+
+def names_apart(model: Any) -> dict[str, list[str]]:
+    """For each 3-D parameter that transformers can stack as it loads, its matrices' names."""
+    names = {}
+    for conversion in get_model_conversion_mapping(model):
+        found = [re.search(r"experts\.\*\.(\w+)\.weight", p) for p in conversion.source_patterns]
+        if all(found):
+            names[conversion.target_patterns[0].rpartition(".")[2]] = [f[1] for f in found if f]
+    return names
+
+
+def expert_layers(block: Any, form: ExpertsForm) -> dict[str, Linear]:
+    down = block.get_submodule(form.module).down_proj
+    count, hidden_size, intermediate_size = (down.mT if form.transposed else down).shape
+    roles, linears = ROLES[-len(form.layers) :], {}
+    for role, name in zip(roles, form.layers, strict=True):
+        shape, group = (count, intermediate_size, hidden_size), roles[:-1]
+        if role == DOWN:
+            shape, group = (count, hidden_size, intermediate_size), (DOWN,)
+        linears[role] = Linear(role, f"{form.module}.*.{name}", shape, "feed_forward", group)
+    return linears
 
 
 class StackedLinear(nn.Module):
-    """Its matrices may lie on several devices. A hook is given the rows and the expert."""
+    """A hook is given the rows and the expert."""
 
-    def __init__(self, matrices: list[Tensor]) -> None:
+    def __init__(self, products: list[Callable[[Tensor], Tensor]]) -> None:
         super().__init__()
-        self._matrices = matrices
+        self.products = products
 
     def forward(self, rows: Tensor, expert: int) -> Tensor:
-        matrix = self._matrices[expert]
-        return linear(rows.to(matrix.device), matrix).to(rows.device)
+        return self.products[expert](rows)
 
 
 class Experts(nn.Module):
     tokens: Tensor  # while an expert runs: its rows' places in the flattened micro-batch
 
-    def __init__(self, original: Any, names: ExpertNames, matrices: list[list[Tensor]]) -> None:
-        """`matrices` are those of gate, up and down."""
+    def __init__(self, original: Any, form: ExpertsForm, layers: list[StackedLinear]) -> None:
         super().__init__()
-        self._gating: Callable[[Tensor], Tensor] = original._apply_gate
-        self._layers, self._count = [StackedLinear(each) for each in matrices], len(matrices[0])
+        self._form, self._layers, self._count = form, layers, len(layers[0].products)
+        # Not a child, whose parameters would count as this module's.
+        self.__dict__["_original"] = original
         # Under the names that the layout gives them, such as `mlp.experts.*.w1`.
-        self.add_module("*", nn.ModuleDict(dict(zip(names.layers, self._layers, strict=True))))
+        self.add_module("*", nn.ModuleDict(dict(zip(form.layers, layers, strict=True))))
 
     def inner(self, rows: Tensor, expert: int) -> Tensor:
         """The input of an expert's `down`."""
-        return self._gating(torch.cat([layer(rows, expert) for layer in self._layers[:2]], -1))
+        original: Any = self._original
+        *gate, up = (layer(rows, expert) for layer in self._layers[:-1])
+        if not gate:
+            return original.act_fn(up)
+        if self._form.repeated:
+            return up * original.act_fn(*gate)
+        both = torch.stack([*gate, up], -1 if self._form.alternating else -2)
+        return original._apply_gate(both.flatten(-2))
 
-    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """`hidden` is [tokens, channels]; the router's results are [tokens, experts a token]."""
-        output, flat = torch.zeros_like(hidden), chosen.flatten()
-        counts = flat.bincount(minlength=self._count).tolist()
-        for expert, picks in enumerate(flat.argsort(stable=True).split(counts)):
-            if len(picks):
-                self.tokens = tokens = picks // chosen.shape[1]
-                result = self._layers[2](self.inner(hidden[tokens], expert), expert)
-                weighted = result * shares.flatten()[picks, None]
-                output.index_add_(0, tokens, weighted.to(output.dtype))
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Takes [tokens, channels], and the router's choices and shares: [tokens, choices]."""
+        hidden, *routing = (*args, *kwargs.values())
+        output = torch.zeros_like(hidden)
+        if self._form.repeated:
+            given, taken = (t.view(self._count, -1, t.shape[-1]) for t in (hidden, output))
+            for expert, rows in enumerate(given):
+                if len(tokens := rows.any(-1).nonzero()[:, 0]):
+                    taken[expert, tokens] = self._run(rows, tokens, expert)
+            return output
+        chosen, shares = routing
+        for expert, picks in self._picks(chosen.flatten()):
+            tokens = picks // chosen.shape[-1]
+            weighted = self._run(hidden, tokens, expert) * shares.flatten()[picks, None]
+            output.index_add_(0, tokens, weighted.to(output.dtype))
         return output
 
+    def _picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """A choice past the last expert means none."""
+        each = chosen.argsort(stable=True).split(chosen.bincount().tolist())[: self._count]
+        return ((expert, picks) for expert, picks in enumerate(each) if len(picks))
 
-def one_by_one(checkpoint: Checkpoint, names: ExpertNames | None) -> Checkpoint:
-    """transformers' 3-D parameters as a matrix for each expert, which most checkpoints hold."""
-    if names is None:
-        return checkpoint
-    split: Checkpoint = {}
-    for name, stored in checkpoint.items():
-        module, _, kind = name.rpartition(".")
-        parts = names.layers[STACKED.get(kind, slice(0))]
-        if not (parts and module.endswith(names.module) and len(stored.shape) == 3):
-            split[name] = stored
-            continue
-        shape = (stored.shape[1] // len(parts), stored.shape[2])
-        for expert in range(stored.shape[0]):
-            for number, part in enumerate(parts):
-                read = DerivedRead(partial(_read_part, expert, number, len(parts)), (stored,))
-                split[f"{module}.{expert}.{part}.weight"] = Stored(shape, stored.dtype, read)
-    return split
-
-
-def _read_part(expert: int, number: int, parts: int, fused: Stored, rows: slice) -> Tensor:
-    return fused.read(slice(expert, expert + 1))[0].chunk(parts)[number][rows]
+    def _run(self, hidden: Tensor, tokens: Tensor, expert: int) -> Tensor:
+        self.tokens = tokens
+        result = self._layers[-1](self.inner(hidden[tokens], expert), expert)
+        original: Any = self._original
+        if getattr(original, "has_post_expert_norm", False):
+            return original._apply_post_expert_norm(result, torch.full_like(tokens, expert))
+        return result

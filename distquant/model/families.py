@@ -1,7 +1,8 @@
-"""Model families as data: exact module names, and how each site can be smoothed.
+"""What is written down about model families. Any other architecture is traced (see `tracing/`).
 
 A table gives each linear layer a role (q, k, v, o, gate, up, down), whatever the family calls it
-and whether or not it is fused with others. `layout.py` applies the table to each block of a model.
+and whether or not it is fused with others. Tracing can't see those roles, and the targets that
+define a model's arithmetic themselves need them.
 """
 
 from collections.abc import Callable
@@ -20,21 +21,32 @@ class Site:
     consumers: tuple[str, ...]
     norm: str | None = None
     producer: str | None = None
-    router: str | None = None  # sees all of this input, where each expert sees its own tokens
+    readers: tuple[str, ...] = ()  # layers that take it too and stay in float, such as a router
     per_expert: bool = False  # the input lies inside the experts, so each has its own
+    norm_offset: float = 0.0  # the norm multiplies by this plus its weight
+    # Where attention lies after the producer: [KV heads, queries for each, head size].
+    sharing: tuple[int, int, int] | None = None
 
     @property
     def title(self) -> str:
         return self.name.replace("*", "")
 
 
-@dataclass(frozen=True)
-class ExpertNames:
-    """What takes the place of the feed-forward layers, in the blocks that have `module`."""
+@dataclass(frozen=True, kw_only=True)
+class Corrections:
+    """To a traced layout. Each holds globs for modules' names, from a block's root."""
 
-    layers: tuple[str, str, str]  # one expert's gate, up and down, as checkpoints name them
-    module: str = "mlp.experts"
-    router: str = "mlp.gate"
+    ignore: tuple[str, ...] = ()  # linear layers that stay in float
+    quantize: tuple[str, ...] = ()  # those that are quantized, though `STAYS_FLOAT` names them
+    unsmoothed: tuple[str, ...] = ()  # those whose input is never smoothed
+
+
+# Small layers that steer the rest, and that servers load unquantized: routers, gates of shared
+# experts and of linear attention, and the indexers and compressors of sparse attention.
+STAYS_FLOAT = (
+    *("gate", "*.gate", "*.gate.*", "*router*", "*shared_expert_gate"),
+    *("*.in_proj_[ab]", "*.in_proj_ba", "*indexer*", "*compressor*"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,18 +55,19 @@ class Family:
     outer: dict[str, str]
     blocks: str
     # From a block's root.
-    attention: str
-    linears: dict[str, tuple[str, ...]]  # module -> the roles fused in it
-    norms: dict[str, str]  # role -> module
-    sites: tuple[Site, ...]
-    experts: ExpertNames | None = None
+    attention: str = ""
+    linears: dict[str, tuple[str, ...]] = field(default_factory=dict)  # module -> its roles
+    norms: dict[str, str] = field(default_factory=dict)  # role -> module
+    sites: tuple[Site, ...] = ()
+    router: str | None = None  # in blocks whose experts take the feed-forward layers' place
+    returns_pair: bool = False  # a block returns its attention weights too
     # Servers run each of these groups as one matrix product.
     fused_groups: tuple[tuple[str, ...], ...] = (("q", "k", "v"), ("gate", "up"))
     fused_by_kv_head: bool = False  # rows run q.., k, v for each KV head; else all q, all k, all v
     transposed: bool = False  # weights are stored [in, out]
     norm_offset: float = 0.0  # norms multiply by this plus their weight
     stored_as: dict[str, str] = field(default_factory=dict)  # parts of names that differ on disk
-    added: bool = False  # by a program, through `register_family`
+    added: bool = False  # found, or given to `register_family`. Such a family must prove itself
 
     def module_of(self, role: str) -> str:
         return next(module for module, roles in self.linears.items() if role in roles)
@@ -91,10 +104,8 @@ LLAMA = Family(
 _QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 QWEN3 = replace(LLAMA, norms=LLAMA.norms | _QK_NORMS)
 
-QWEN3_MOE = replace(QWEN3, experts=ExpertNames(("gate_proj", "up_proj", "down_proj")))
-MIXTRAL = replace(
-    LLAMA, experts=ExpertNames(("w1", "w3", "w2")), stored_as={".mlp.": ".block_sparse_moe."}
-)
+QWEN3_MOE = replace(QWEN3, router="mlp.gate")
+MIXTRAL = replace(LLAMA, router="mlp.gate", stored_as={".mlp.": ".block_sparse_moe."})
 
 GEMMA = replace(LLAMA, norm_offset=1.0)
 GEMMA2 = replace(
@@ -142,6 +153,7 @@ GPTJ = Family(
     | {"attn.out_proj": ("o",), "mlp.fc_in": ("up",), "mlp.fc_out": ("down",)},
     norms={"attn_norm": "ln_1"},
     sites=_ONE_NORM_SITES,
+    returns_pair=True,
 )
 
 GPT2 = Family(
@@ -172,6 +184,7 @@ FALCON_RW = Family(
     norms={"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"},
     sites=_GELU_SITES,
     fused_by_kv_head=True,
+    returns_pair=True,
 )
 FALCON_7B = replace(FALCON_RW, norms={"attn_norm": "input_layernorm"}, sites=_ONE_NORM_SITES)
 FALCON_40B = replace(FALCON_RW, norms={"attn_norm": "ln_attn", "mlp_norm": "ln_mlp"})
@@ -212,7 +225,7 @@ def _without_norm_folds(family: Family) -> Family:
 
 
 # By the config's `model_type`. A function picks among tables by the config.
-FAMILIES: dict[str, Family | Callable[[Any], Family]] = {
+FAMILIES: dict[str, Family | Callable[[Any], Family] | Corrections] = {
     "llama": LLAMA,
     "mistral": LLAMA,
     "qwen2": LLAMA,
@@ -231,6 +244,6 @@ FAMILIES: dict[str, Family | Callable[[Any], Family]] = {
 }
 
 
-def family_of(config: Any) -> Family:
-    entry = FAMILIES[config.model_type]
-    return entry if isinstance(entry, Family) else entry(config)
+def family_of(config: Any) -> Family | Corrections:
+    entry = FAMILIES.get(config.model_type, Corrections())
+    return entry(config) if callable(entry) else entry

@@ -4,13 +4,13 @@ A block's experts are stacked: one layer holds the same matrix of every expert. 
 layer's names stands for the expert's number, since files hold the matrices one by one.
 """
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distquant.model.families import Site
 
@@ -19,11 +19,12 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Linear:
-    role: str  # its key in our files, such as `q` or `expert*_up`
+    role: str  # its key in our files, such as `q`, `expert*_up` or `mixer/in_proj`
     module: str  # from the block's root
     shape: tuple[int, ...]  # [out, in], or [experts, out, in]
     kind: Literal["attention", "feed_forward"]
     fused_group: tuple[str, ...]  # the roles that a server runs as one product, this one included
+    interleaved: int = 1  # the layers in one module take turns in its rows, this many times
 
     @property
     def experts(self) -> int:
@@ -36,18 +37,52 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class ExpertsForm:
+    """How transformers keeps a block's experts: in 3-D parameters of one module."""
+
+    module: str
+    layers: tuple[str, ...]  # one expert's gate (if any), up and down, as checkpoints name them
+    loads_apart: bool  # transformers also loads them from a matrix for each expert
+    transposed: bool = False  # [experts, in, out]
+    alternating: bool = False  # the rows of gate and up alternate
+    repeated: bool = False  # it is given every token for each expert, as zeros where not routed
+
+    @property
+    def parameters(self) -> dict[str, tuple[str, ...]]:
+        """Each parameter, and the layers that it holds. Its bias adds `_bias` to its name."""
+        *inward, down = self.layers
+        return {"gate_up_proj" if inward[1:] else "up_proj": (*inward,), "down_proj": (down,)}
+
+
+@dataclass(frozen=True)
 class BlockLayout:
     linears: dict[str, Linear]  # by role
     sites: tuple[Site, ...]
-    norms: dict[str, str]  # role -> module. A router is here too, since it also stays in float
+    norms: dict[str, str]  # role -> module. The sites' readers are here too: they stay in float
+    attention: str | None = None  # the module that caches keys and values, if we can scale those
+    form: ExpertsForm | None = None
     ignore: tuple[str, ...] = ()  # modules that are linear layers, and always stay in float
     unnamed: tuple[str, ...] = ()  # tensors that have no role, and pass through unchanged
     transposed: bool = False  # the model keeps its weights as [in, out]
-    interleaved: int = 1  # a fused attention module repeats its q, k and v this many times
+
+    def with_the_rest(self, block: nn.Module) -> "BlockLayout":
+        """With `ignore` and `unnamed`: all of this block of the skeleton that has no role yet."""
+        matrices = {n.removesuffix(".weight") for n, p in block.named_parameters() if p.dim() == 2}
+        ignore = [
+            name
+            for name, module in block.named_modules()
+            if name in matrices - self.modules.keys() and not isinstance(module, nn.Embedding)
+        ]
+        named = (*self.modules, *self.norms.values())
+        known = {f"{module}.{kind}" for module in named for kind in ("weight", "bias")}
+        if form := self.form:
+            known |= {f"{form.module}.{n}{end}" for n in form.parameters for end in ("", "_bias")}
+        unnamed = tuple(name for name in block.state_dict() if name not in known)
+        return replace(self, ignore=tuple(ignore), unnamed=unnamed)
 
     @cached_property
     def experts(self) -> int:
-        return max(linear.experts for linear in self.linears.values())
+        return max((linear.experts for linear in self.linears.values()), default=0)
 
     @cached_property
     def modules(self) -> dict[str, list[Linear]]:
@@ -81,8 +116,10 @@ class BlockLayout:
         return {key: {each.keys[expert]: each for each in consumers} for expert, key in keys}
 
     def watched_at(self, site: Site) -> str:
-        """A module that is given all of the site's input."""
-        return self.norms[site.router] if site.router else self.linears[site.consumers[0]].module
+        """A module that is given all of the site's input, which no single expert is."""
+        whole = [e.module for e in self.consumers(site) if site.per_expert or not e.experts]
+        whole += [self.norms[role] for role in site.readers]
+        return whole[0] if whole or self.form is None else self.form.module
 
     def stored_modules(self) -> Iterator[tuple[str, list[str], list[Linear]]]:
         """Each linear module as a checkpoint has it: its name, its keys and their layers."""
@@ -92,41 +129,29 @@ class BlockLayout:
                     keys = [linear.keys[expert] for linear in linears]
                     yield module.replace("*", str(expert)), keys, linears
 
-    def fuse(self, parts: list[Tensor]) -> Tensor:
-        """Join a fused module's rows of weights, biases or scales, in the model's order."""
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat([p.unflatten(0, (self.interleaved, -1)) for p in parts], 1).flatten(0, 1)
-
-    def unfuse(self, fused: Tensor, linears: list[Linear]) -> list[Tensor]:
-        if len(linears) <= 1:
-            return [fused]
-        rows = [linear.shape[0] // self.interleaved for linear in linears]
-        return [p.flatten(0, 1) for p in fused.unflatten(0, (self.interleaved, -1)).split(rows, 1)]
-
     def by_role(self, state: Tensors) -> Tensors:
         """A block's own tensors, renamed to `q.weight`, `attn_norm.bias` and so on."""
         tensors = dict(state)
         for name, keys, linears in self._renamed:
             if name in state:
-                parts = self.unfuse(self._turned(tensors.pop(name)), linears)
+                parts = unfuse(linears, self._turned(tensors.pop(name)))
                 tensors.update(zip(keys, parts, strict=True))
         return tensors
 
     def by_module(self, tensors: Tensors) -> Tensors:
         """The inverse of `by_role`. It takes stacked experts too."""
         state = self.unstacked(tensors)
-        for name, keys, _ in self._renamed:
+        for name, keys, linears in self._renamed:
             if keys[0] in state:
-                state[name] = self._turned(self.fuse([state.pop(key) for key in keys]))
+                state[name] = self._turned(fuse(linears, *(state.pop(key) for key in keys)))
         return state
 
-    def unstacked(self, tensors: Tensors) -> Tensors:
+    def unstacked(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """With each tensor of a stacked layer as one view for each expert."""
-        apart: Tensors = {}
+        apart: dict[str, Any] = {}
         for name, tensor in tensors.items():
             if "*" in name:
-                apart |= dict(zip(numbered(name, self.experts), tensor, strict=True))
+                apart |= {key: tensor[n] for n, key in enumerate(numbered(name, self.experts))}
             else:
                 apart[name] = tensor
         return apart
@@ -144,6 +169,22 @@ class BlockLayout:
         return tensor.t() if self.transposed else tensor
 
 
+def fuse(linears: list[Linear], *parts: Tensor) -> Tensor:
+    """Join the rows of one module's layers (weights, biases or scales), in the model's order."""
+    if len(parts) == 1:
+        return parts[0]
+    turns = linears[0].interleaved
+    return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], 1).flatten(0, 1)
+
+
+def unfuse(linears: list[Linear], fused: Tensor) -> list[Tensor]:
+    if len(linears) <= 1:
+        return [fused]
+    turns = linears[0].interleaved
+    rows = [linear.shape[0] // turns for linear in linears]
+    return [part.flatten(0, 1) for part in fused.unflatten(0, (turns, -1)).split(rows, 1)]
+
+
 @cache
 def numbered(name: str, experts: int) -> tuple[str, ...]:
     """A stacked name for each expert; any other name alone."""
@@ -152,5 +193,5 @@ def numbered(name: str, experts: int) -> tuple[str, ...]:
 
 def keyed(linears: Collection[Linear]) -> dict[str, Linear]:
     """The key of each matrix of these layers, expert by expert, and the layer that it lies in."""
-    experts = range(max(len(linear.keys) for linear in linears))
+    experts = range(max((len(linear.keys) for linear in linears), default=0))
     return {each.keys[n]: each for n in experts for each in linears if n < len(each.keys)}

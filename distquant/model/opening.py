@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture, describe
+from distquant.model.families import FAMILIES, Family, family_of
 from distquant.model.formats.checkpoint import (
     FLOAT_TYPES,
     WEIGHT_FILES,
@@ -23,14 +25,6 @@ from distquant.model.formats.checkpoint import (
     Stored,
     open_checkpoint,
     redirected,
-)
-from distquant.model.formats.fp8 import (
-    Labels,
-    check_float,
-    check_names,
-    dequantized,
-    is_plain_fp8,
-    quantized_error,
 )
 from distquant.model.formats.hub import (
     ADAPTER_CONFIG,
@@ -43,52 +37,65 @@ from distquant.model.formats.hub import (
 )
 from distquant.model.formats.meta.files import is_meta_folder
 from distquant.model.formats.meta.source import open_meta_folder
-from distquant.model.rotation import check_rotatable
-from distquant.model.skeleton import (
-    build_skeleton,
-    check_tensors,
-    expected_tensors,
-    read_config,
-    rename_to_model,
+from distquant.model.formats.quantized import (
+    Labels,
+    check_float,
+    check_names,
+    dequantized,
+    quantized_error,
+    readable_bits,
 )
+from distquant.model.names import DiskNames, check_tensors, expected_tensors, sort_tensors
+from distquant.model.rotation import check_rotatable
+from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config
 from distquant.model.source import Source
 from distquant.model.task import check_own_code, generates
+from distquant.model.tracing import find_architecture, proven
 from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
 
 log = logging.getLogger(__name__)
 
 
 def open_source(
-    location: Location, dtype: str = "auto", weights: bool = True, rotate: bool = False
+    location: Location,
+    dtype: str = "auto",
+    weights: bool = True,
+    rotate: bool = False,
+    layout: dict[str, Any] | None = None,
 ) -> Source:
-    """Without `weights` none are fetched, and absent ones are taken to match the config."""
-    carried: Checkpoint = {}
-    extras: Checkpoint = {}
-    name, folder = location.name, location.folder
+    """Without `weights` none are fetched, and absent ones are taken to match the config. `layout`
+    is one that a run has stored."""
+    name, folder, labels = location.name, location.folder, Labels()
     if is_meta := is_meta_folder(folder):
         config_json, checkpoint = open_meta_folder(folder)
     else:
         config_json, labels = read_config(folder, name)
-    skeleton = build_skeleton(config_json)
-    arch = describe(skeleton)
+        check_own_code(config_json, [], name)
+    # In 16 bits, it shows which tensors transformers keeps in float32.
+    skeleton = build_skeleton(config_json, torch.bfloat16)
+    arch = _architecture(config_json, skeleton, layout)
     head = f"{arch.family.outer['head']}.weight"
     if rotate:  # refuse before any download
         check_rotatable(skeleton, arch)
+    carried, extras, names = Checkpoint(), Checkpoint(), DiskNames()
     if not is_meta:
-        check_own_code(config_json, [], name)
         _check_before_download(location, labels)
         if weights or has_weights(location):
             checkpoint = _float_checkpoint(location, labels)
             if config_json["model_type"] in LANGUAGE_MODELS:
                 checkpoint, carried = split_checkpoint(checkpoint)
-            checkpoint, extras = rename_to_model(checkpoint, skeleton)
+            found = sort_tensors(checkpoint, skeleton, arch)
+            checkpoint, names = found.own, found.names if arch.family.added else names
+            carried, extras = (found.others, extras) if arch.towers else (carried, found.others)
             check_own_code(config_json, list(extras), name)
         else:
-            stated = config_json.get("dtype") or config_json.get("torch_dtype") or "float32"
-            checkpoint = expected_tensors(skeleton, getattr(torch, stated))
-            if skeleton.config.tie_word_embeddings:
+            checkpoint = expected_tensors(skeleton, arch, _stated_type(config_json))
+            if head in skeleton.all_tied_weights_keys:
                 del checkpoint[head]
-    tied = bool(skeleton.config.tie_word_embeddings) and _tie(checkpoint, arch)
+    tied = head in skeleton.all_tied_weights_keys and _tie(checkpoint, arch)
+    for copied, original in skeleton.all_tied_weights_keys.items():  # such as a head's bias
+        if original in checkpoint and copied in arch.outside:
+            checkpoint.setdefault(copied, checkpoint[original])
     is_generator = generates(config_json, folder, head in checkpoint)
     if not is_generator and head not in checkpoint:
         tied = _tie(checkpoint, arch)  # the embedding stands in for a head, which no export gets
@@ -97,24 +104,64 @@ def open_source(
             f"--rotate would change the hidden states that {next(iter(extras), 'this model')} "
             "takes or gives. Leave it out."
         )
-    checkpoint = check_tensors(checkpoint, skeleton, name)
-    # The checkpoint's type is that of a linear layer, since norms are sometimes kept in float32.
-    own = checkpoint[f"{arch.family.blocks}.0.{arch.family.module_of('o')}.weight"].dtype
-    own = own if own in FLOAT_TYPES else torch.float32
-    resolved = own if dtype == "auto" else getattr(torch, dtype)
+    checkpoint = check_tensors(checkpoint, skeleton, arch, name)
+    own = _own_type(checkpoint, arch)
     source = Source(
         location,
         config_json,
         skeleton.config,
         arch,
         checkpoint,
-        resolved,
+        own if dtype == "auto" else getattr(torch, dtype),
         tied,
         carried,
         extras,
         is_generator,
+        names,
+        _float32_tensors(checkpoint | carried | extras, skeleton, arch, own),
+        readable_bits(labels),
     )
     return _rotated(source) if rotate else source
+
+
+def _architecture(
+    config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None
+) -> Architecture:
+    family = family_of(skeleton.config)
+    if isinstance(family, Family):
+        arch = describe(skeleton, family)
+        return proven(config_json, arch) if family.added else arch
+    if stored is None or skeleton.config.model_type in FAMILIES:  # a registration wins
+        return find_architecture(config_json, family)
+    arch = Architecture.from_json(stored)
+    modules = dict(skeleton.named_modules())
+    own = (f"{arch.family.blocks}.{i}.{e.module.partition('.*')[0]}" for i, e in arch.linears())
+    fits = len(modules.get(arch.family.blocks, ())) == arch.blocks and modules.keys() >= {*own}
+    return arch if fits else find_architecture(config_json, family)
+
+
+def _stated_type(config_json: dict[str, Any]) -> torch.dtype:
+    parts = (config_json, config_json.get("text_config") or {})
+    stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return getattr(torch, next(filter(None, stated), "float32"))
+
+
+def _own_type(checkpoint: Checkpoint, arch: Architecture) -> torch.dtype:
+    """That of a linear layer, since norms are sometimes kept in float32."""
+    index, linear = arch.linears()[0]
+    own = checkpoint[f"{arch.family.blocks}.{index}.{linear.module.replace('*', '0')}.weight"].dtype
+    return own if own in FLOAT_TYPES else torch.float32
+
+
+def _float32_tensors(
+    tensors: Checkpoint, skeleton: Any, arch: Architecture, own: torch.dtype
+) -> frozenset[str]:
+    """Those that stay in float32 whatever the job's type, such as a router's bias: their makers
+    stored them wider than the rest, or transformers loads them so."""
+    if not arch.found:
+        return frozenset()
+    wide = {name for name, stored in tensors.items() if stored.dtype == torch.float32}
+    return frozenset(wide & kept_in_float32(skeleton) if own == torch.float32 else wide)
 
 
 def source_on_this_node(source: Source) -> Source:
@@ -152,7 +199,7 @@ def _check_before_download(location: Location, labels: Labels) -> None:
     folder, name = location.folder, location.name
     if (folder / ADAPTER_CONFIG).exists():
         raise folder_error(folder, name, "weights")
-    if labels and not is_plain_fp8(labels) and not has_weights(location):
+    if labels and not readable_bits(labels) and not has_weights(location):
         if location.revision is None:  # a config alone, whose labels are all that there is
             raise quantized_error(name, "its config.json says so")
         for index in folder.glob("*.index.json"):
@@ -164,12 +211,12 @@ def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
     if not any((location.folder / name).exists() for name in WEIGHT_FILES):
         raise folder_error(location.folder, location.name, "weights")
     stored = open_checkpoint(location.folder)
-    checkpoint = dequantized(stored, labels) if is_plain_fp8(labels) else stored
+    checkpoint = dequantized(stored, labels)
     check_float(checkpoint, labels, location.name)
     if checkpoint.keys() != stored.keys():
         log.warning(
-            "%s is in FP8, so its weights are dequantized and rounded a second time. The float "
-            "original would give a better result.",
+            "%s is quantized already, so its weights are dequantized and rounded a second time. A "
+            "float original would give a better result.",
             location.name,
         )
     return checkpoint

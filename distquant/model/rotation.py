@@ -26,7 +26,8 @@ _WRITERS = ("o", "down")
 
 def check_rotatable(skeleton: Any, arch: Architecture) -> None:
     family = arch.family
-    if _is_llama_like(family) and not arch.block(0).unnamed and _is_rms_norm(skeleton, arch):
+    plain = not (arch.block(0).unnamed or arch.hands_on_a_tree)
+    if _is_llama_like(family) and plain and _is_rms_norm(skeleton, arch):
         return
     able = [name for name, f in FAMILIES.items() if isinstance(f, Family) and _is_llama_like(f)]
     raise UserError(
@@ -125,7 +126,7 @@ def _is_llama_like(family: Family) -> bool:
         and family.sites == QWEN3.sites
         and family.norms.keys() <= QWEN3.norms.keys()
         and len(family.linears) == len(QWEN3.linears)
-        and not (family.transposed or family.norm_offset or family.experts)
+        and not (family.transposed or family.norm_offset or family.router)
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
@@ -18,17 +19,20 @@ from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture
 from distquant.model.companions import companions
+from distquant.model.deferred import Deferred, Lazy, LazyTensors
 from distquant.model.formats.checkpoint import (
     ALL_ROWS,
     FLOAT_TYPES,
     Checkpoint,
+    CodedRead,
     Stored,
 )
 from distquant.model.formats.hub import (
     Location,
 )
 from distquant.model.formats.meta.tokenizer import companion_folder
-from distquant.model.layout import Tensors, numbered
+from distquant.model.layout import numbered
+from distquant.model.names import DiskNames
 from distquant.model.rotation import read_rotated
 from distquant.model.task import class_name
 from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX
@@ -50,6 +54,9 @@ class Source:
     carried: Checkpoint = field(default_factory=dict)  # the vision tower, by its names on disk
     extras: Checkpoint = field(default_factory=dict)  # no block uses these: a classifier's head
     generates: bool = True  # False for a classifier or an embedding model
+    names: DiskNames = field(default_factory=DiskNames)  # where the family's table doesn't say
+    float32: frozenset[str] = frozenset()  # the tensors that stay in float32, whatever `dtype` is
+    stored_bits: int | None = None  # of a code, if its config says that it is quantized
     checks_values: bool = False  # refuse a tensor that is not finite, as it is read
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read at once; a mapping reads on first use
@@ -74,21 +81,27 @@ class Source:
 
     def _read(self, name: str, rows: slice) -> Tensor:
         stored = self.checkpoint[name]
+        dtype = self._type_of(name, stored)
         if self.shapes_only:
-            return torch.empty(stored.shape, dtype=self.dtype, device="meta")[rows]
+            return Stored.of(torch.empty(stored.shape, dtype=dtype, device="meta")).read(rows)
         read, pinned = stored.read, self.copy_into == "pinned"
         if self.rotated:
             read = partial(read_rotated, self.checkpoint, self.arch, name, dtype=self.dtype)
-        if self.copy_into is None or rows != ALL_ROWS:
-            return read(rows).to(self.dtype)
+        if self.copy_into is None or rows != ALL_ROWS or not all(stored.shape or [0]):
+            return read(rows).to(dtype)
         if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # rotation mixes rows
             return read(rows).pin_memory() if pinned else read(rows)
-        whole = self._empty(stored.shape)
+        whole = self._empty(stored.shape, dtype)
         # In pieces, since mapped pages count as memory until their tensor is dropped.
         step = max(1, _COPIED_VALUES // whole[0].numel())
         for start in range(0, len(whole), step):
             whole[start : start + step] = read(slice(start, start + step))
         return whole
+
+    def _type_of(self, name: str, stored: Stored) -> Any:
+        if stored.dtype not in (*FLOAT_TYPES, torch.float64) or name in self.float32:
+            return stored.dtype
+        return self.dtype
 
     @property
     def has_vision(self) -> bool:
@@ -96,15 +109,17 @@ class Source:
 
     def stored_name(self, name: str) -> str:
         """As published checkpoints spell one of the model's own names."""
+        if self.arch.family.added and not self.has_vision:
+            return self.names.of(name)
         return STORED_PREFIX * self.has_vision + self.arch.family.stored_name(name)
 
     def read_carried(self, name: str) -> Tensor:
         stored = self.carried.get(name) or self.extras[name]
-        dtype = self.dtype if stored.dtype in FLOAT_TYPES else stored.dtype
+        dtype = self._type_of(name, stored)
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=dtype, device="meta")
         tensor = stored.read(ALL_ROWS)
-        return tensor if dtype == stored.dtype else finite(tensor.to(dtype), name)
+        return tensor if dtype == tensor.dtype else finite(tensor.to(dtype), name)
 
     def block_names(self, index: int) -> dict[str, str]:
         """Name within the block -> name within the model."""
@@ -113,21 +128,37 @@ class Source:
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
         """A tensor outside the blocks, such as `final_norm.bias`; None if the model has none."""
-        role, kind = name.split(".")
-        own_name = f"{self.arch.family.outer.get(role)}.{kind}"
-        return self.read(own_name, rows) if own_name in self.checkpoint else None
+        return self.read(self.arch.outer[name], rows) if name in self.arch.outer else None
 
-    def block(self, index: int) -> Tensors:
+    def block(self, index: int) -> LazyTensors:
         """A block's tensors by role: `q.weight`, `attn_norm.bias` and so on."""
         layout, names, stacks = self.arch.block(index), self.block_names(index), {}
         for linear in (linear for linear in layout.linears.values() if linear.experts):
-            stacks[f"{linear.role}.weight"] = stack = self._empty(linear.shape)
-            for matrix, module in zip(stack, numbered(linear.module, linear.experts), strict=True):
-                matrix.copy_(self.checkpoint[names.pop(f"{module}.weight")].read(ALL_ROWS))
-        return layout.by_role({key: self.read(name) for key, name in names.items()}) | stacks
+            for kind in ("weight", "bias"):
+                own = [f"{module}.{kind}" for module in numbered(linear.module, linear.experts)]
+                if own[0] in names:
+                    parts = [self.checkpoint[names.pop(name)] for name in own]
+                    stacks[f"{linear.role}.{kind}"] = self._experts(parts)
+        return {**layout.by_role({key: self.read(name) for key, name in names.items()}), **stacks}
 
-    def _empty(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, pin_memory=self.copy_into == "pinned")
+    def _experts(self, matrices: list[Stored]) -> Lazy:
+        """Those that were published quantized stay so until they are used."""
+        reads = [each.read for each in matrices if isinstance(each.read, CodedRead)]
+        forms = {tuple((part.shape, part.dtype) for part in read.parts) for read in reads}
+        if len(reads) < len(matrices) or len(forms) > 1:
+            return self._stack(matrices, self.dtype)
+        parts = zip(*(read.parts for read in reads), strict=True)
+        stacks = tuple(self._stack(list(each), each[0].dtype) for each in parts)
+        return Deferred(partial(_decoded, reads[0].function, self.dtype), stacks)
+
+    def _stack(self, tensors: list[Stored], dtype: Any) -> Tensor:
+        stack = self._empty((len(tensors), *tensors[0].shape), dtype)
+        for place, stored in zip(stack, tensors, strict=True):
+            place.copy_(stored.read(ALL_ROWS))
+        return stack
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=self.copy_into == "pinned")
 
     def block_size(self, index: int) -> int:
         """The number of values in a block."""
@@ -211,11 +242,17 @@ class Source:
 
 
 def finite(tensor: Tensor, name: str) -> Tensor:
-    if tensor.is_meta or not tensor.numel() or all(end.isfinite() for end in tensor.aminmax()):
+    if tensor.is_meta or not (tensor.numel() and tensor.is_floating_point()):
+        return tensor
+    if all(end.isfinite() for end in tensor.aminmax()):
         return tensor
     raise UserError(
         f"The model has a non-finite value in {name}. Check the checkpoint, or use a wider --dtype."
     )
+
+
+def _decoded(function: Callable[..., Tensor], dtype: torch.dtype, *parts: Tensor) -> Tensor:
+    return function(*map(Stored.of, parts), ALL_ROWS).to(dtype)
 
 
 def _sample(stored: Stored) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from distquant.model.deferred import Lazy, real
 from distquant.quant.plan import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
 from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, round_input, round_weight, scale_for
@@ -23,8 +24,8 @@ _FLOOR = 1e-5  # the paper's least value for a weight's range and for a scale
 class SiteProblem:
     statistics: SiteStatistics
     input_range: Tensor  # per channel
-    consumers: list[Tensor]  # each [out, channels]
-    producer: Tensor | None  # the matrix whose rows the scales will divide
+    consumers: list[Lazy]  # each [out, channels]
+    producer: Lazy | None  # the matrix whose rows the scales will divide
     fmt: LayerFormat
     # Channels viewed as [KV heads, queries per KV head, head size] share scales along the middle.
     sharing: tuple[int, int, int] | None = None
@@ -37,19 +38,23 @@ class SiteProblem:
 
 def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, float | None]:
     """Return the vector that divides the input, and its alpha: None if no smoothing is best."""
-    columns = [absmax(weight, 0) for weight in problem.consumers]
+    columns, gains, height = [], [], 0
+    for weight in map(real, problem.consumers):
+        columns.append(absmax(weight, 0))
+        gains += [weight.float().square().sum(0)] if alpha is None else []
+        height += len(weight)
     inputs = problem.shared(problem.input_range)
     weights = problem.shared(torch.stack(columns).amax(0))
     if alpha is not None:
         return smoothing_scales(inputs, weights, alpha), alpha
     if problem.fmt.input and problem.fmt.input.per == "token":
         problem = replace(problem, statistics=_with_first_tokens(problem.statistics))
-    gain = torch.stack([weight.float().square().sum(0) for weight in problem.consumers]).sum(0)
+    gain = torch.stack(gains).sum(0)
     on_peaks, on_rms = _alphas_for(problem.fmt)
     tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
     if on_rms:
         inputs = problem.shared(input_power(problem.statistics)).sqrt()
-        weights = problem.shared(gain / sum(map(len, problem.consumers))).sqrt()
+        weights = problem.shared(gain / height).sqrt()
         tried += [(smoothing_scales(inputs, weights, value), value) for value in on_rms]
     # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
     candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
@@ -97,23 +102,23 @@ def _estimated_errors(
     statistics = problem.statistics
     fmt = INT8 if problem.fmt == FLOAT else problem.fmt  # a float model is smoothed for INT8 later
     rows, peak = statistics.rows.float(), problem.input_range
-    samples = [
-        weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone().float() for weight in problem.consumers
-    ]
-    errors = []
-    for scales in candidates:
-        error = torch.zeros_like(scales)
-        if fmt.input is not None and len(rows):
-            error += gain * _input_noise(rows, peak, scales, fmt.input)
-        if fmt.weight is not None:
-            for weight, sample, column in zip(problem.consumers, samples, columns, strict=True):
+    errors = [torch.zeros_like(scales) for scales in candidates]
+    tried = list(zip(candidates, errors, strict=True))
+    for scales, error in tried if fmt.input is not None and len(rows) else ():
+        assert fmt.input is not None
+        error += gain * _input_noise(rows, peak, scales, fmt.input)
+    if fmt.weight is not None:
+        # One matrix at a time, since a site may feed hundreds of experts.
+        for weight, column in zip(map(real, problem.consumers), columns, strict=True):
+            sample = weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone().float()
+            for scales, error in tried:
                 smoothed = sample * scales
                 rounded = round_weight(smoothed, fmt.weight, (column * scales).max())
                 noise = rounded.sub_(smoothed).square_().mean(0) * len(weight)
                 error += noise * statistics.mean_square / scales.square()
+        for scales, error in tried:
             error += gain * statistics.mean_square * _producer_noise(problem, scales, fmt.weight)
-        errors.append(error.sum())
-    return torch.stack(errors).nan_to_num(torch.inf)
+    return torch.stack([error.sum() for error in errors]).nan_to_num(torch.inf)
 
 
 def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -> Tensor:
@@ -132,7 +137,8 @@ def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> 
     """
     if problem.producer is None or not fmt.torch_rule:
         return 0.0
-    peaks, power = absmax(problem.producer, 1), problem.producer.float().square().mean(1)
+    producer = real(problem.producer)
+    peaks, power = absmax(producer, 1), producer.float().square().mean(1)
     if problem.sharing is not None:
         heads, queries, size = problem.sharing
         peaks, power = (

@@ -1,10 +1,11 @@
 """A quantized block, in a form that no target owns."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from distquant.model.deferred import Deferred, LazyTensors, real
 from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Tensors, keyed
 from distquant.quant.clipping import searched_scale
@@ -34,6 +35,7 @@ class Weight:
         return decode(self.values, self.scale, self.zero_point)
 
 
+GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
 _EXTRAS = ("scale", "bias", "input_scale", "smoother", "zero_point")
 
 
@@ -66,11 +68,20 @@ class Block:
                 tensors[f"{key}.bias"] = weight.bias
         return tensors
 
-    def rounded(self, layout: BlockLayout, plan: Plan, index: int) -> "Block":
-        """What a target that rounds by itself will make of these float weights."""
-        floats = self.floats()
-        rounded = Block.of(layout, floats, _round_to_nearest(floats, layout, plan, index, {}))
-        return replace(self, weights=rounded.weights)
+
+def with_codes(layout: BlockLayout, floats: LazyTensors, stored: Tensors) -> LazyTensors:
+    """A block's tensors with what is `stored` in their place, each weight as its codes give it."""
+    tensors = layout.unstacked(floats) | stored
+    for key in (name.removesuffix(".codes") for name in stored if name.endswith(".codes")):
+        names = (f"{key}.{kind}" for kind in ("codes", "scale", "zero_point"))
+        parts = tuple(tensors.pop(name) for name in names if name in tensors)
+        tensors[f"{key}.weight"] = Deferred(decode, parts)
+    return tensors
+
+
+def rounded_by_target(tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int) -> Tensors:
+    """What a target that rounds by itself will make of these float weights."""
+    return _round_to_nearest(tensors, layout, plan, index, {})
 
 
 def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
@@ -105,13 +116,13 @@ def quantize_block(
         for key, fed in layout.fed_by(site).items():
             formats = {name: plan.layer(index, linear).weight for name, linear in fed.items()}
             feedback = Feedback.of(hessians[key], smoothed.scales.get(key))
-            stored |= _gptq(formats, tensors, stored, feedback)
-    for name in sorted(smoothed.changed):
+            _gptq(formats, tensors, stored, feedback)
+    for name, own in sorted(smoothed.changed.items()):
         key, kind = name.split(".")
         if kind == "smoother":
             stored[name] = tensors[name]
         elif not (kind == "weight" and f"{key}.codes" in stored):
-            stored[name] = tensors[name].to(dtype)
+            stored[name] = real(tensors[name]).to(own or dtype)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
@@ -119,12 +130,14 @@ def quantize_block(
 
 
 def _round_to_nearest(
-    tensors: Tensors, layout: BlockLayout, plan: Plan, index: int, powers: Tensors
+    tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int, powers: Tensors
 ) -> Tensors:
     """`powers` holds, by key, the mean square of each input channel."""
     formats = {role: plan.layer(index, linear).weight for role, linear in layout.linears.items()}
     peaks = {
-        role: torch.stack([absmax(tensors[f"{key}.weight"]) for key in layout.linears[role].keys])
+        role: torch.stack(
+            [absmax(real(tensors[f"{key}.weight"])) for key in layout.linears[role].keys]
+        )
         for role, fmt in formats.items()
         if fmt and fmt.per == "fused"
     }
@@ -134,7 +147,7 @@ def _round_to_nearest(
             continue
         shared = [peaks[other] for other in linear.fused_group if role in peaks and other in peaks]
         for expert, key in enumerate(linear.keys):
-            weight = tensors[f"{key}.weight"]
+            weight = real(tensors[f"{key}.weight"])
             if fmt.searched:
                 scale, zero_point = searched_scale(weight, fmt, powers.get(key)), None
                 codes = encode(weight, scale, fmt)
@@ -156,19 +169,24 @@ def _input_powers(smoothed: Smoothed, statistics: Statistics, layout: BlockLayou
 
 
 def _gptq(
-    formats: dict[str, WeightFormat | None], tensors: Tensors, nearest: Tensors, feedback: Feedback
-) -> Tensors:
-    """Better codes for the scales in `nearest`. Matrices of one format are rounded as one."""
-    stored: Tensors = {}
+    formats: dict[str, WeightFormat | None],
+    tensors: LazyTensors,
+    nearest: Tensors,
+    feedback: Feedback,
+) -> None:
+    """Put better codes into `nearest`, for its scales. Matrices of one format are rounded as one,
+    or in chunks whose size depends on their shapes alone."""
     for fmt in dict.fromkeys(filter(None, formats.values())):
-        weights = {key: tensors[f"{key}.weight"] for key in formats if formats[key] == fmt}
-        scale = torch.cat([nearest[f"{k}.scale"].expand(len(w), -1) for k, w in weights.items()])
-        zero_point = None
-        if fmt.asymmetric:
-            zero_point = torch.cat([nearest[f"{key}.zero_point"] for key in weights])
-        codes = gptq_codes(list(weights.values()), scale, zero_point, fmt, feedback)
-        stored |= {f"{key}.codes": part for key, part in zip(weights, codes, strict=True)}
-    return stored
+        keys = [key for key in formats if formats[key] == fmt]
+        count = max(1, GPTQ_VALUES // max(nearest[f"{key}.codes"].numel() for key in keys))
+        for start in range(0, len(keys), count):
+            weights = {key: real(tensors[f"{key}.weight"]) for key in keys[start : start + count]}
+            scales = [nearest[f"{key}.scale"].expand(len(w), -1) for key, w in weights.items()]
+            zero_point = None
+            if fmt.asymmetric:
+                zero_point = torch.cat([nearest[f"{key}.zero_point"] for key in weights])
+            codes = gptq_codes([*weights.values()], torch.cat(scales), zero_point, fmt, feedback)
+            nearest |= {f"{key}.codes": part for key, part in zip(weights, codes, strict=True)}
 
 
 def _input_scales(
@@ -194,9 +212,8 @@ def _input_scales(
 
 
 def _cache_scales(smoothed: Smoothed, statistics: Statistics, plan: Plan) -> Tensors:
-    if not plan.kv_cache:
-        return {}
-    assert statistics.k_absmax is not None and statistics.v_absmax is not None
+    if not plan.kv_cache or statistics.k_absmax is None or statistics.v_absmax is None:
+        return {}  # a block of a hybrid model may have no attention
     values = statistics.v_absmax.flatten()
     values = values if smoothed.v_scales is None else values / smoothed.v_scales
     peaks = {"k_scale": statistics.k_absmax.max(), "v_scale": values.max()}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from distquant.model.deferred import LazyTensors, real
 from distquant.model.layout import BlockLayout, Linear
-from distquant.quant.block import Block
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed
@@ -27,7 +27,7 @@ class SiteDiagnosis:
 
 
 def diagnose(
-    block: Block,
+    rounded: LazyTensors,
     smoothed: Smoothed,
     statistics: Statistics,
     layout: BlockLayout,
@@ -41,10 +41,10 @@ def diagnose(
         rows = seen.rows[:: max(1, len(seen.rows) // _ROWS)].float() / scales
         noise = signal = 0.0
         for name, linear in fed.items() if len(rows) else ():
-            weight, fmt = block.weights[name], plan.layer(index, linear).input
-            scale = None if weight.input_scale is None else weight.input_scale.to(rows.device)
-            want = rows @ exact[f"{name}.weight"].float().T
-            got = (round_input(rows, fmt, scale) if fmt else rows) @ weight.floats().to(rows).T
+            fmt, scale = plan.layer(index, linear).input, rounded.get(f"{name}.input_scale")
+            inputs = round_input(rows, fmt, None if scale is None else real(scale)) if fmt else rows
+            want = rows @ real(exact[f"{name}.weight"]).float().T
+            got = inputs @ real(rounded[f"{name}.weight"]).to(rows).T
             noise += float((got - want).square().sum())
             signal += float(want.square().sum())
         error, alpha = (noise / signal) ** 0.5 if signal else None, smoothed.alphas.get(key)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
+from distquant.model.deferred import Deferred, LazyTensors, real
 from distquant.model.families import Site
-from distquant.model.layout import BlockLayout, Tensors, numbered
+from distquant.model.layout import BlockLayout, numbered
 from distquant.quant.alpha import SiteProblem, choose_scales
 from distquant.quant.plan import FLOAT, Plan
 from distquant.quant.ranges import input_range
@@ -16,8 +17,10 @@ from distquant.quant.statistics import Statistics
 
 @dataclass
 class Smoothed:
-    tensors: Tensors  # the whole block by role, with `ROLE.smoother` where nothing could be folded
-    changed: set[str] = field(default_factory=set)  # the tensors that differ, as files name them
+    tensors: LazyTensors  # the whole block by role, with `ROLE.smoother` where nothing folds
+    # The tensors that differ, as files name them. Each is in float32, and had this type if it is
+    # no linear layer's weight.
+    changed: dict[str, torch.dtype | None] = field(default_factory=dict)
     # These go by the names of the statistics, so a site inside the experts has one for each.
     scales: dict[str, Tensor] = field(default_factory=dict)  # what divides the site's input
     alphas: dict[str, float | None] = field(default_factory=dict)  # None: left unsmoothed
@@ -31,9 +34,9 @@ def smooths(site: Site, plan: Plan) -> bool:
 
 
 def smooth_block(
-    tensors: Tensors, statistics: Statistics, arch: Architecture, plan: Plan, index: int
+    tensors: LazyTensors, statistics: Statistics, arch: Architecture, plan: Plan, index: int
 ) -> Smoothed:
-    """`tensors` are left as they are. What changes is in float32."""
+    """`tensors` are left as they are. A smoothed matrix is computed only when it is used."""
     smoothed, layout = Smoothed(dict(tensors)), arch.block(index)
     # Every site sees these original weights, so the order of the sites doesn't matter.
     matrices = layout.unstacked(tensors)
@@ -45,64 +48,58 @@ def smooth_block(
         spared = all(plan.spares(index, linear) for linear in consumers)
         if spared or (fmt == FLOAT and not (site.norm or site.producer)):
             continue
-        # Attention lies between this producer and the site, and queries share each value head.
-        attended = site.producer and layout.linears[site.producer].kind == "attention"
-        sharing = (arch.kv_heads, arch.heads // arch.kv_heads, arch.head_dim) if attended else None
         for expert, (key, fed) in enumerate(layout.fed_by(site).items()):
             seen = statistics.sites[key]
-            producer = tensors[f"{site.producer}.weight"] if site.producer else None
+            producer = site.producer and layout.linears[site.producer].keys[expert]
             problem = SiteProblem(
                 seen,
                 # A fixed alpha is the paper's formula, on the maxima as they were seen.
                 input_range(seen, fmt.input, searched=True) if plan.alpha is None else seen.peak,
                 [matrices[f"{name}.weight"] for name in fed],
-                producer[expert] if producer is not None and site.per_expert else producer,
+                matrices.get(f"{producer}.weight"),
                 fmt,
-                sharing,
+                site.sharing,
             )
             scales, smoothed.alphas[key] = choose_scales(problem, plan.alpha)
             if smoothed.alphas[key] is not None:
                 smoothed.scales[key] = scales
         if not smoothed.scales.keys().isdisjoint(keys):
-            _fold(smoothed, layout, site, sharing, arch.family.norm_offset)
+            _fold(smoothed, layout, site)
     return smoothed
 
 
-def _fold(
-    smoothed: Smoothed,
-    layout: BlockLayout,
-    site: Site,
-    sharing: tuple[int, int, int] | None,
-    offset: float,
-) -> None:
+def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
     """Multiply the consumers' columns by the site's scales, and divide what makes its input."""
-    tensors, keys, new = smoothed.tensors, layout.site_keys(site), {}
+    tensors, keys, new = smoothed.tensors, layout.site_keys(site), LazyTensors()
     found = [smoothed.scales.get(key) for key in keys]
     scales = next(each for each in found if each is not None)
     if site.per_expert:
         scales = torch.stack([torch.ones_like(scales) if each is None else each for each in found])
     if site.norm:
-        scales = representable_scales(tensors[f"{site.norm}.weight"], scales, offset)
-        smoothed.scales[site.name] = scales
+        norm, offset = real(tensors[f"{site.norm}.weight"]), site.norm_offset
+        smoothed.scales[site.name] = scales = representable_scales(norm, scales, offset)
+        new[f"{site.norm}.weight"] = (norm.float() + offset) / scales - offset
     divisor = scales
-    if sharing:
-        divisor = smoothed.v_scales = scales.view(sharing)[:, 0].flatten()
-    if maker := site.norm or site.producer:
-        for name in tensors.keys() & {f"{maker}.weight", f"{maker}.bias"}:
-            by_row = tensors[name].dim() > divisor.dim()
-            new[name] = tensors[name] / (divisor[..., None] if by_row else divisor)
-    else:
-        new = {f"{role}.smoother": scales.clone() for role in site.consumers}
-    if site.norm and offset:
-        gain = tensors[f"{site.norm}.weight"].float() + offset
-        new[f"{site.norm}.weight"] = gain / scales - offset
-    for role in filter(None, (*site.consumers, site.router)):
-        new[f"{role}.weight"] = tensors[f"{role}.weight"] * scales[..., None, :]
-    tensors.update(new)
-    for name in new:
-        for expert, own in enumerate(numbered(name, layout.experts)):
+    if site.sharing:
+        divisor = smoothed.v_scales = scales.view(site.sharing)[:, 0].flatten()
+    if site.producer:
+        name = f"{site.producer}.weight"
+        new[name] = Deferred(torch.div, (tensors[name], divisor[..., None]))
+    if not (maker := site.norm or site.producer):
+        new |= {f"{role}.smoother": scales.clone() for role in site.consumers}
+    elif f"{maker}.bias" in tensors:
+        new[f"{maker}.bias"] = real(tensors[f"{maker}.bias"]) / divisor
+    for role in site.readers:
+        new[f"{role}.weight"] = real(tensors[f"{role}.weight"]) * scales
+    for linear in layout.consumers(site):
+        own = scales.expand(linear.experts, -1) if linear.experts else scales
+        new[f"{linear.role}.weight"] = Deferred(torch.mul, (tensors[f"{linear.role}.weight"], own))
+    for name, tensor in new.items():
+        before = tensors.get(name) if isinstance(tensor, Tensor) else None
+        for expert, key in enumerate(numbered(name, layout.experts)):
             if not site.per_expert or found[expert] is not None:
-                smoothed.changed.add(own)
+                smoothed.changed.setdefault(key, None if before is None else real(before).dtype)
+    tensors.update(new)
 
 
 def representable_scales(norm: Tensor, scales: Tensor, offset: float = 0.0) -> Tensor:

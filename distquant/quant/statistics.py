@@ -1,16 +1,17 @@
 """What one float pass records about a block. Everything stays on the device until it is saved."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 from torch import Tensor
 
 from distquant.model.layout import BlockLayout
+from distquant.model.states import HIDDEN, States, within
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
 from distquant.quant.rounding import absmax
 
 HEAD_SITE = "head_in"
-PROBE_TOKENS = 32
+PROBE, PROBE_TOKENS = "probe", 32
 FEW_TOKENS = 32  # fewer tokens than this can't show a site's range
 _STAND_IN_MARGIN = 2.0  # tokens that are routed to an expert excite it more than others do
 
@@ -42,7 +43,7 @@ class Statistics:
     sites: dict[str, SiteStatistics]
     k_absmax: Tensor | None = None  # [KV heads, head size] float32, after rotary
     v_absmax: Tensor | None = None
-    probe: Tensor | None = None  # [1, tokens, width]: a short input to the block
+    probe: States = field(default_factory=dict)  # what the block is given for one short sequence
 
     def idle_experts(self, layout: BlockLayout) -> list[int]:
         """Those that no token reached. Imported maxima, which have no rows, don't tell."""
@@ -53,6 +54,7 @@ class Statistics:
 
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {n: t for n, t in vars(self).items() if isinstance(t, Tensor)}
+        tensors |= {PROBE if k == HIDDEN else f"{PROBE}/{k}": t for k, t in self.probe.items()}
         for site, statistics in self.sites.items():
             tensors |= {f"{site}.{name}": tensor for name, tensor in vars(statistics).items()}
         return tensors
@@ -62,12 +64,13 @@ class Statistics:
         cls, tensors: dict[str, Tensor], device: torch.device | None = None
     ) -> "Statistics":
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
-        names = [field.name for field in fields(SiteStatistics)]
+        names = [each.name for each in fields(SiteStatistics)]
         sites = {
             site: SiteStatistics(*(tensors[f"{site}.{name}"] for name in names))
             for site in sorted({key.split(".")[0] for key in tensors if "." in key})
         }
-        return cls(sites, *(tensors.get(name) for name in ("k_absmax", "v_absmax", "probe")))
+        probe = {HIDDEN: tensors[PROBE]} | within(tensors, PROBE) if PROBE in tensors else {}
+        return cls(sites, tensors.get("k_absmax"), tensors.get("v_absmax"), probe)
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class SiteObserver:
     def observe(self, inputs: Tensor, positions: Positions) -> None:
         """`inputs` is [sequences, positions, channels]."""
         slots, sequences, places = positions.sampled
-        self._rows[slots] = inputs[sequences, places]
+        self._rows[slots] = inputs[sequences, places].to(self._rows.dtype)
         self._first_absmax = torch.maximum(self._first_absmax, absmax(inputs[:, 0], 0))
         # One float32 copy serves both reductions. Reducing each sequence first lets threads
         # read memory in order.

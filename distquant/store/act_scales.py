@@ -12,6 +12,7 @@ from distquant.model.architecture import Architecture
 from distquant.model.families import Site
 from distquant.model.formats.checkpoint import ALL_ROWS, open_file
 from distquant.model.layout import Tensors, numbered
+from distquant.model.states import HIDDEN
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooths
 from distquant.quant.statistics import HEAD_SITE, PROBE_TOKENS, SiteStatistics, Statistics
@@ -33,6 +34,11 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
     """Refuse a file that doesn't fit the model, or lacks what the plans need."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check --act-scales.")
+    if arch.hands_on_a_tree:
+        raise UserError(
+            f"The blocks of `{arch.model_type}` take more than hidden states, so checking a fold "
+            "needs text, and --act-scales holds none. Calibrate on --data."
+        )
     if any(plan.kv_cache for plan in plans):
         raise UserError(
             "--act-scales holds no K and V ranges. For --kv-cache, calibrate on --data."
@@ -65,9 +71,8 @@ def to_statistics(scales: Tensors, arch: Architecture, index: int) -> Statistics
             zeros, no_rows = torch.zeros_like(peak), torch.empty(0, len(peak))
             sites[key] = SiteStatistics(peak, zeros, no_rows, zeros, no_rows, torch.tensor(0))
     generator = torch.Generator().manual_seed(index)
-    return Statistics(
-        sites, probe=torch.randn(1, PROBE_TOKENS, arch.hidden_size, generator=generator)
-    )
+    probe = torch.randn(1, PROBE_TOKENS, arch.hidden_size, generator=generator)
+    return Statistics(sites, probe={HIDDEN: probe})
 
 
 def _check_vector(vector: Tensor, width: int, where: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 from rich.filesize import decimal
@@ -21,16 +22,26 @@ from distquant.store.weights import have_changed, note_weights
 
 log = logging.getLogger(__name__)
 
+_OTHER_LAYOUT = (
+    "work on another layout of this model. It needs the `register_family` call that it was made "
+    "with, and a transformers that names the model's modules as that one did"
+)
+
 
 def outline_for(run: Run, config: QuantizeConfig) -> Source:
     """The model, with no weights downloaded yet: enough to check the plans and the text."""
-    return open_model(config, commit_of(run, config), weights=Path(config.model).is_dir())
+    return open_model(
+        config,
+        commit_of(run, config),
+        Path(config.model).is_dir(),
+        None if config.overwrite else run.layout,
+    )
 
 
 def with_weights(outline: Source, config: QuantizeConfig) -> Source:
     if outline.location.revision is None or has_weights(outline.location):
         return outline
-    return open_source(outline.location, config.dtype, rotate=config.rotate)
+    return open_source(outline.location, config.dtype, True, config.rotate, outline.arch.to_json())
 
 
 def commit_of(run: Run, config: QuantizeConfig) -> str | None:
@@ -41,14 +52,19 @@ def commit_of(run: Run, config: QuantizeConfig) -> str | None:
     return held.revision if config.revision in (held.asked_revision, held.revision) else None
 
 
-def open_model(config: QuantizeConfig, commit: str | None = None, weights: bool = True) -> Source:
+def open_model(
+    config: QuantizeConfig,
+    commit: str | None = None,
+    weights: bool = True,
+    layout: dict[str, Any] | None = None,
+) -> Source:
     if config.rotate and config.act_scales:
         raise UserError(
             "--rotate changes the activations, so the maxima in --act-scales no longer hold. "
             "Calibrate with --data, or leave out --rotate."
         )
     location = locate(config.model, config.cache_dir, commit or config.revision)
-    source = open_source(location, config.dtype, weights, config.rotate)
+    source = open_source(location, config.dtype, weights, config.rotate, layout)
     if untied := source.float_bytes - source.original.float_bytes:
         log.info(
             "Rotation unties the head from the embedding, which adds %s in %s (%.0f%% of the "
@@ -68,12 +84,14 @@ def source_of(run: Run, moved_to: str | None) -> Source:
         raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
     revision = record.revision if moved_to in (None, record.name) else None
     location = locate(moved_to or record.name, record.cache_dir, revision)
-    source = open_source(location, record.dtype, rotate=record.rotated)
+    source = open_source(location, record.dtype, True, record.rotated, run.layout)
     if source.fingerprint != record.fingerprint or have_changed(run, source):
         raise UserError(
             f"{source.location.name} is not the model that {run.folder} was made from: its "
             "config or weights differ. Pass the original as --model."
         )
+    if source.arch.to_json() != run.layout:
+        raise UserError(f"{run.folder} holds {_OTHER_LAYOUT}.")
     return source
 
 
@@ -96,6 +114,8 @@ def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite:
     if _other_model(run, source):
         assert run.model is not None
         held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
+        if run.model.fingerprint == source.fingerprint and run.layout != source.arch.to_json():
+            held = _OTHER_LAYOUT
         if run.model.rotated != source.rotated:
             held = f"work that was made {'with' if run.model.rotated else 'without'} --rotate"
     elif _other_calibration(run, wanted):
@@ -130,6 +150,7 @@ def claim(run: Run, source: Source, wanted: Calibration | None, config: Quantize
         source.rotated,
         asked,
     )
+    run.layout = source.arch.to_json()
     note_weights(run, source)
     run.commit()
     _save_config(run, config, wanted.record if wanted else run.calibration)
@@ -137,8 +158,8 @@ def claim(run: Run, source: Source, wanted: Calibration | None, config: Quantize
 
 def _other_model(run: Run, source: Source) -> bool:
     old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
-    if old is None:
-        return False
+    if old is None or run.layout != source.arch.to_json():
+        return old is not None
     return (old.fingerprint, old.dtype, old.rotated) != new or have_changed(run, source)
 
 

@@ -87,7 +87,8 @@ class Result:
         write_safetensors(path, tensors(self.shapes()), tensors(self))
 
     def _chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
-        rows = range(self.arch.vocab_size) if rows is None else rows
+        if rows is None:
+            rows = range(self.source.checkpoint[self.arch.outer[f"{role}.weight"]].shape[0])
         step = max(1, CHUNK_VALUES // self.arch.hidden_size)
         for start in range(rows.start, rows.stop, step):
             chunk = slice(start, min(start + step, rows.stop))

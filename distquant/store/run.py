@@ -120,6 +120,7 @@ class Run:
     device: str | None = None
     weights: WeightsRecord | None = None
     arithmetic: int = 1  # that of the statistics
+    layout: dict[str, Any] | None = None  # one that was found by tracing, so no upgrade changes it
 
     @property
     def has_work(self) -> bool:
@@ -142,7 +143,7 @@ class Run:
             "device": self.device,
             "weights": vars(self.weights) if self.weights else None,
             "arithmetic": self.arithmetic,
-        }
+        } | ({"layout": self.layout} if self.layout else {})
         manifest["checksum"] = content_digest(manifest)
         # A line for each key: this runs after every block, and json's own indenting is slow.
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
@@ -263,6 +264,7 @@ def read_run(folder: Path) -> Run:
         **{key: manifest[key] for key in ("files", "exports", "snapshot", "device")},
         weights=WeightsRecord(**manifest["weights"]) if manifest.get("weights") else None,
         arithmetic=manifest.get("arithmetic", 1),
+        layout=manifest.get("layout"),
     )
 
 

@@ -4,10 +4,13 @@ Workers take a digest of each block as they read it for the job. Later commands 
 sizes and times of the model's files, and read the weights again if those have changed.
 """
 
+from collections.abc import Iterable
+
 import xxhash
 
 from distquant.base.progress import progress
-from distquant.base.tensorfile import NamedTensors, as_bytes
+from distquant.base.tensorfile import as_bytes
+from distquant.model.deferred import Lazy, held
 from distquant.model.formats.checkpoint import ALL_ROWS, WEIGHT_FILES, shard_names
 from distquant.model.source import Source
 from distquant.store.run import Run, WeightsRecord, content_digest
@@ -15,9 +18,9 @@ from distquant.store.run import Run, WeightsRecord, content_digest
 _OUTER = "outer"
 
 
-def digest_of(tensors: NamedTensors) -> str:
+def digest_of(tensors: Iterable[Lazy]) -> str:
     digest = xxhash.xxh3_128()
-    for _, tensor in tensors:
+    for tensor in (part for each in tensors for part in held(each)):
         digest.update(as_bytes(tensor).data)
     return digest.hexdigest()
 
@@ -66,12 +69,12 @@ def _stamp(source: Source) -> str:
 
 def _digest(source: Source, part: str) -> str:
     if part != _OUTER:
-        return digest_of(source.block(int(part)).items())
+        return digest_of(source.block(int(part)).values())
     blocks, tensors = f"{source.arch.family.blocks}.", source.checkpoint | source.carried
     return digest_of(
-        (name, stored.read(rows))
+        stored.read(rows)
         for name, stored in sorted((tensors | source.extras).items())
-        if not name.startswith(blocks)
+        if not (name.startswith(blocks) and name in source.checkpoint)
         for rows in _pieces(stored.shape)
     )
 

@@ -31,9 +31,12 @@ def refuse_kv_cache(target: str, plan: Plan) -> None:
 
 
 def portable_config(source: Source) -> dict[str, Any]:
-    """A copy of config.json, without the keys that point to where the model came from."""
-    kept = copy.deepcopy(source.config_json).items()
-    return {key: value for key, value in kept if key not in ("auto_map", "_name_or_path")}
+    return without_origin(copy.deepcopy(source.config_json))
+
+
+def without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that point to where the model came from."""
+    return {key: value for key, value in config.items() if key not in ("auto_map", "_name_or_path")}
 
 
 def read_module(file: Checkpoint, module: str, role: str) -> NamedTensors:

@@ -66,7 +66,7 @@ class _Rows:
 
     def used_up(self) -> bool:
         if self._left is None:
-            self._left = next(self._chunks, None)
+            self._left = next(map(torch.atleast_1d, self._chunks), None)
         return self._left is None
 
 
@@ -97,8 +97,7 @@ def _outer(result: Result) -> dict[str, _Rows]:
         return (chunk.floats() for chunk in result.table(role))
 
     expected = {f"{role}.weight": _Rows(floats(role)) for role in TABLES}
-    for role in result.arch.family.outer:
-        for name in {f"{role}.weight", f"{role}.bias"} - expected.keys():
-            if (tensor := result.outer(name)) is not None:
-                expected[name] = _Rows([tensor])
+    for name in result.arch.outer.keys() - expected.keys():
+        if (tensor := result.outer(name)) is not None:
+            expected[name] = _Rows([tensor])
     return expected

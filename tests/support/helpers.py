@@ -17,6 +17,7 @@ from distquant import cli
 from distquant.engine.job import EMBEDDING, Context
 from distquant.engine.jobs.scoring import ScoringJob, Variant
 from distquant.model.runner import Runner
+from distquant.model.states import within
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
 from distquant.quant.statistics import Statistics
@@ -90,21 +91,19 @@ def read_statistics(run_folder, position):
 def simulated_logits(result, tokens):
     """The quantized model's logits, by the stages that `distquant eval` runs."""
     source, plan = result.source, result.plan
-    runner = Runner(source.config_json, source.arch, torch.device("cpu"))
+    runner = Runner(source, torch.device("cpu"))
     (batch,) = make_batches(tokens.tolist(), len(tokens))
     job = ScoringJob((Variant(plan, result.folder.name),), [batch])
-    context, hidden = Context(source, runner, result.folder.parent.parent), None
+    context, states = Context(source, runner, result.folder.parent.parent), None
     for position in range(EMBEDDING, source.arch.blocks):
-        hidden = job.stage(context, position, job.read(source, position)).step(batch, hidden)
-    hidden = runner.finale(job.read(source, source.arch.blocks), source.dtype)(hidden[1])
+        states = job.stage(context, position, job.read(source, position)).step(batch, states)
+    outside = runner.placed(job.read(source, source.arch.blocks), source.dtype)
+    hidden = runner.finale(outside, within(states, "streams/#1"))
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, None)
     head = torch.cat([chunk.floats() for chunk in result.table("head")]).to(hidden.dtype)
-    logits, cap = (
-        torch.nn.functional.linear(hidden, head, source.outer("head.bias")),
-        source.arch.logit_cap,
-    )
-    return (logits / cap).tanh() * cap if cap else logits
+    scores = torch.nn.functional.linear(hidden, head, source.outer("head.bias"))
+    return runner.logits(scores.flatten(0, 1)).view_as(scores)
 
 
 def relative_error(got, want):

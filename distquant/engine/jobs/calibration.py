@@ -1,6 +1,7 @@
 """Observing a block, or the final norm, while the calibration text passes through it."""
 
 from collections.abc import Container
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,18 +10,22 @@ from torch import Tensor, nn
 
 from distquant.engine.job import Context
 from distquant.errors import UserError
-from distquant.model.experts import Experts
+from distquant.model.deferred import LazyTensors
+from distquant.model.experts import UP, Experts
 from distquant.model.families import Site
 from distquant.model.layout import Tensors
+from distquant.model.states import HIDDEN, States, flat, within, without
 from distquant.quant.batches import Batch
 from distquant.quant.gptq import Hessian
 from distquant.quant.statistics import (
     FEW_TOKENS,
     HEAD_SITE,
+    PROBE,
     PROBE_TOKENS,
     ExpertObserver,
     Positions,
     SiteObserver,
+    SiteStatistics,
     Statistics,
     cache_absmax,
 )
@@ -31,7 +36,7 @@ class BlockCalibration:
         self,
         context: Context,
         index: int,
-        tensors: Tensors,
+        tensors: LazyTensors,
         batches: list[Batch],
         observing: bool = True,
         hessian_sites: Container[Site] = (),
@@ -43,6 +48,7 @@ class BlockCalibration:
         self._expert_sites: dict[str, ExpertObserver] = {}
         self._hessians: dict[str, Hessian] = {}
         self._observed: Tensors = {}
+        self._probe: States = {}
         self._layout, like = context.source.arch.block(index), _like(context)
         for site in self._layout.sites:
             channels = self._layout.channels(site)
@@ -54,42 +60,57 @@ class BlockCalibration:
                 if site in hessian_sites:
                     self._hessians[key] = Hessian(channels, context.runner.device)
 
-    def step(self, batch: Batch, hidden: Tensor) -> Tensor:
-        positions = Positions.of(batch, hidden.device)
-        if "probe" not in self._observed:
-            self._observed["probe"] = hidden[:1, :PROBE_TOKENS].clone()
-        hooks = [
-            self._module.get_submodule(self._layout.watched_at(site)).register_forward_pre_hook(
-                partial(self._observe, site, positions)
-            )
-            for site in self._layout.sites
-        ]
-        cache_hook = partial(self._observe_cache, positions) if self._sites else None
-        output = self._runner.run(self._module, self._index, hidden, cache_hook)
-        for hook in hooks:
-            hook.remove()
-        return output
+    def step(self, batch: Batch, states: States) -> States:
+        positions, probe = Positions.of(batch, states[HIDDEN].device), within(states, PROBE)
+        self._probe = self._probe or probe or {HIDDEN: states[HIDDEN][:1, :PROBE_TOKENS].clone()}
+        run = partial(self._runner.run, self._module, self._index, dtype=self._dtype)
+        taps = self._sites and self._layout.attention
+        cache_hook = partial(self._observe_cache, positions) if taps else None
+        with ExitStack() as hooks:
+            for site in self._layout.sites:
+                module = self._module.get_submodule(self._watched_at(site))
+                hook = partial(self._observe, site, positions)
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            output = run(without(states, PROBE), cache_hook=cache_hook)
+        return output | flat(run(probe), PROBE) if probe else output
 
     def statistics(self) -> Statistics:
         sites = {name: seen.result() for name, seen in (self._sites | self._expert_sites).items()}
-        routed = [sites[site.name] for site in self._layout.sites if site.router]
         for expert, key in enumerate(self._expert_sites):
             if sites[key].tokens < FEW_TOKENS:
-                rows = routed[0].rows if len(routed[0].rows) else routed[0].first_rows
-                sites[key] = sites[key].topped_up(self._experts.inner(rows, expert))
-        return _checked(Statistics(sites, **self._observed), f"Block {self._index}", self._dtype)
+                sites[key] = sites[key].topped_up(self._stand_ins(sites, expert))
+        statistics = Statistics(sites, probe=self._probe, **self._observed)
+        return _checked(statistics, f"Block {self._index}", self._dtype)
 
-    def hessians(self) -> Tensors:
+    def hessians(self, statistics: Statistics | None) -> Tensors:
+        """Each expert's also takes in what it makes of the block's sampled tokens. Those count for
+        much where few tokens were routed to it, and for little where many were."""
+        for site in (site for site in self._layout.sites if site.per_expert):
+            for expert, key in enumerate(self._layout.site_keys(site)):
+                if statistics and key in self._hessians:
+                    self._hessians[key].observe(
+                        self._stand_ins(statistics.sites, expert)[None], None
+                    )
         return {name: hessian.result() for name, hessian in self._hessians.items()}
+
+    def _stand_ins(self, sites: dict[str, SiteStatistics], expert: int) -> Tensor:
+        """An expert's inner values for the sampled tokens, wherever those were routed."""
+        (seen,) = (sites[site.name] for site in self._layout.sites if UP in site.consumers)
+        rows = seen.rows if len(seen.rows) else seen.first_rows
+        return self._experts.inner(rows.to(self._runner.device), expert)
+
+    def _watched_at(self, site: Site) -> str:
+        name, form = self._layout.watched_at(site), self._layout.form
+        return name.rpartition(".")[0] if form and form.repeated and name == form.module else name
 
     @cached_property
     def _experts(self) -> Experts:
         return next(module for module in self._module.modules() if isinstance(module, Experts))
 
     def _observe(
-        self, site: Site, positions: Positions, _: nn.Module, args: tuple[Any, ...]
+        self, site: Site, positions: Positions, _: nn.Module, args: Any, kwargs: Any
     ) -> None:
-        inputs, padding, key = args[0], positions.padding, site.name
+        inputs, padding, key = (*args, *kwargs.values())[0], positions.padding, site.name
         if site.per_expert:
             key, tokens = self._layout.site_keys(site)[args[1]], self._experts.tokens
             if key in self._expert_sites:
@@ -115,13 +136,14 @@ class BlockCalibration:
 class HeadCalibration:
     """The head's input. The head itself is not run."""
 
-    def __init__(self, context: Context, tensors: Tensors, batches: list[Batch]) -> None:
+    def __init__(self, context: Context, tensors: LazyTensors, batches: list[Batch]) -> None:
         self._dtype = context.source.dtype
-        self._finale = context.runner.finale(tensors, self._dtype)
+        self._finale = partial(context.runner.finale, context.runner.placed(tensors, self._dtype))
         self._site = SiteObserver(batches, context.source.arch.embedding_size, _like(context))
 
-    def step(self, batch: Batch, hidden: Tensor) -> None:
-        self._site.observe(self._finale(hidden), Positions.of(batch, hidden.device))
+    def step(self, batch: Batch, states: States) -> None:
+        inputs = self._finale(without(states, PROBE))
+        self._site.observe(inputs, Positions.of(batch, inputs.device))
 
     def statistics(self) -> Statistics:
         statistics = Statistics({HEAD_SITE: self._site.result()})

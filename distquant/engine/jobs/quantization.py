@@ -1,10 +1,11 @@
 """The main job: calibrate each block if need be, then smooth, check, round and save it."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from distquant.base.tensorfile import save_tensors
@@ -17,18 +18,20 @@ from distquant.engine.job import (
     read_stage,
 )
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
-from distquant.engine.jobs.simulation import SimulatedBlock
+from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.engine.memory import TokenCounts, hidden_bytes, needs_of
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.engine.worker import StageReceipt
 from distquant.errors import UserError
-from distquant.model.layout import Tensors
-from distquant.model.runner import FINALE
+from distquant.model.deferred import LazyTensors, real
+from distquant.model.layout import BlockLayout, Tensors
 from distquant.model.source import Source
+from distquant.model.states import HIDDEN, States
+from distquant.model.stepping import token_shape
 from distquant.quant.batches import Batch
-from distquant.quant.block import Block, hessian_sites, quantize_block
+from distquant.quant.block import hessian_sites, quantize_block
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax
 from distquant.quant.smoothing import Smoothed, smooth_block
@@ -117,20 +120,20 @@ class QuantizationJob:
         needed = any(plan.needs_statistics for plan in self.plans.get(position, {}).values())
         return [statistics_file(position)] if needed and not self.observes(position) else []
 
-    def read(self, source: Source, position: int) -> Tensors:
-        return {} if position == self.restored else read_stage(source, position, FINALE)
+    def read(self, source: Source, position: int) -> LazyTensors:
+        return {} if position == self.restored else read_stage(source, position)
 
-    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
         if position == self.restored:
             return RestoreStage(context, position)
         if position == EMBEDDING:
-            return EmbeddingStage(context, tensors)
+            return EmbeddingStage(context, tensors, with_probe=True)
         return _QuantizationStage(self, context, position, tensors)
 
 
 class _QuantizationStage:
     def __init__(
-        self, job: QuantizationJob, context: Context, position: int, tensors: Tensors
+        self, job: QuantizationJob, context: Context, position: int, tensors: LazyTensors
     ) -> None:
         self._job, self._context, self._position, self._tensors = job, context, position, tensors
         self._calibration: BlockCalibration | HeadCalibration | None = None
@@ -143,14 +146,14 @@ class _QuantizationStage:
                 context, position, tensors, job.batches, job.observes(position), sites
             )
 
-    def step(self, batch: Batch, hidden: Tensor) -> Tensor | None:
+    def step(self, batch: Batch, states: States) -> States | None:
         assert self._calibration is not None
-        return self._calibration.step(batch, hidden)
+        return self._calibration.step(batch, states)
 
     def finish(self) -> StageProducts:
         index, source = self._position, self._context.source
         files, statistics, hessians, notes = [], None, {}, dict[str, Any]()
-        _check_weights(self._tensors, index)
+        _check_weights(self._tensors, source.arch.block(min(index, source.arch.blocks - 1)), index)
         # Where the weights are. After the last block there may be none.
         device = next((t.device for t in self._tensors.values()), None)
         if self._calibration is not None and self._job.observes(index):
@@ -160,7 +163,7 @@ class _QuantizationStage:
         elif self._job.inputs(index):
             statistics = self._context.statistics(index, self._tensors)
         if isinstance(self._calibration, BlockCalibration):
-            hessians = {site: h.to(device) for site, h in self._calibration.hessians().items()}
+            hessians = {k: h.to(device) for k, h in self._calibration.hessians(statistics).items()}
         self._calibration = None  # it may hold a copy of the block
         for name, plan in self._job.plans.get(index, {}).items():
             layout, smoothed, notes[name] = source.arch.block(index), Smoothed(self._tensors), {}
@@ -176,24 +179,25 @@ class _QuantizationStage:
                 smoothed, statistics, layout, plan, index, source.dtype, hessians
             )
             files.append(self._save(result_file(name, index), stored))
+            del stored  # before the next plan's codes are made
         return StageProducts(tuple(files), notes)
 
     def _drift(self, smoothed: Smoothed, statistics: Statistics) -> float:
         """The worst token's change on the probe. In float32, where rounding can't hide a fault."""
         runner, index = self._context.runner, self._position
-        assert statistics.probe is not None
-        layout, probe = runner.arch.block(index), statistics.probe.to(runner.device).float()
+        layout, probe = runner.arch.block(index), in_float32(statistics.probe, runner.device)
         before, after = (
-            SimulatedBlock(runner, index, Block.of(layout, tensors), None, torch.float32)(probe)
+            SimulatedBlock(runner, index, tensors, None)(probe)[HIDDEN]
             for tensors in (self._tensors, smoothed.tensors)
         )
         # A huge residual brings rounding errors of its own, so it counts a little too.
-        size = (before - probe).norm(dim=-1) + 0.01 * before.norm(dim=-1)
+        size = (before - probe[HIDDEN]).norm(dim=-1) + 0.01 * before.norm(dim=-1)
         drifts = ((after - before).norm(dim=-1) / size.clamp(min=1e-30)).flatten().sort().values
         # Rounding alone can tip a router's near tie, and so change one token outright.
-        drift = float(drifts[-2 if layout.experts and len(drifts) > 1 else -1])
+        tipped = bool(layout.experts) * len(drifts) // prod(token_shape(probe))  # its streams
+        drift = float(drifts[-1 - tipped if len(drifts) > tipped else -1])
         if not drift <= SMOOTHING_TOLERANCE:
-            peak, name = max((float(absmax(t)), name) for name, t in self._tensors.items())
+            peak, name = max((float(absmax(t)), n) for n, t in _floats(self._tensors, layout))
             if peak > _HUGE_WEIGHT or not size.isfinite().all():
                 raise UserError(
                     f"Block {index} overflows float32, or loses all precision in it. Its largest "
@@ -210,8 +214,13 @@ class _QuantizationStage:
         return name
 
 
-def _check_weights(tensors: Tensors, index: int) -> None:
-    for name, tensor in tensors.items():
+def _floats(tensors: LazyTensors, layout: BlockLayout) -> Iterator[tuple[str, Tensor]]:
+    made = ((name, real(tensor)) for name, tensor in layout.unstacked(tensors).items())
+    return ((name, t) for name, t in made if t.is_floating_point() and t.numel())
+
+
+def _check_weights(tensors: LazyTensors, layout: BlockLayout, index: int) -> None:
+    for name, tensor in _floats(tensors, layout):
         if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
             raise UserError(
                 f"Block {index} has a non-finite value in {name}. Check the checkpoint, or use a "

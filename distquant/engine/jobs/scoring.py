@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from distquant.engine import memory
@@ -26,21 +27,22 @@ from distquant.engine.memory import TokenCounts, variants_that_fit
 from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import first_line
+from distquant.model.deferred import LazyTensors
 from distquant.model.kernels import linear
-from distquant.model.layout import Tensors
-from distquant.model.runner import FINALE
 from distquant.model.source import Source
+from distquant.model.states import States, flat, within
 from distquant.quant.batches import Batch
-from distquant.quant.block import Block, quantize_block
+from distquant.quant.block import quantize_block, rounded_by_target, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.plan import LayerFormat, Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.store.result import Result, export_bytes
-from distquant.store.run import result_file, result_folder, statistics_file
+from distquant.store.run import result_file, statistics_file
 
 LOGIT_ROWS = 128  # logits exist for this many tokens at a time
+_STREAMS = "streams"  # the float model's states, then each variant's
 _ORIGINAL = "original/"  # marks the float model's tensors, where the source is a rotation of it
 
 
@@ -168,15 +170,15 @@ class ScoringJob:
         names = [result_file(v.stored_as, position) for v in self.variants if v.stored_as]
         return names + [statistics_file(position)] * self.reads_statistics
 
-    def read(self, source: Source, position: int) -> Tensors:
-        tensors = read_stage(source, position, (*FINALE, "head"))
+    def read(self, source: Source, position: int) -> LazyTensors:
+        tensors = read_stage(source, position, head=True)
         if source.original is not source:
             original = replace(source.original, copy_into=source.copy_into)
-            own = read_stage(original, position, (*FINALE, "head"))
+            own = read_stage(original, position, head=True)
             tensors |= {_ORIGINAL + name: tensor for name, tensor in own.items()}
         return tensors
 
-    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
         original = {n.removeprefix(_ORIGINAL): t for n, t in tensors.items() if _ORIGINAL in n}
         tensors = {name: tensor for name, tensor in tensors.items() if _ORIGINAL not in name}
         if position == EMBEDDING:
@@ -187,7 +189,9 @@ class ScoringJob:
 
 
 class _Embeddings:
-    def __init__(self, job: ScoringJob, context: Context, original: Tensors, own: Tensors) -> None:
+    def __init__(
+        self, job: ScoringJob, context: Context, original: LazyTensors, own: LazyTensors
+    ) -> None:
         plans = {variant.plan.embedding: variant.plan for variant in job.variants}
         stages = {
             fmt: EmbeddingStage(
@@ -198,8 +202,8 @@ class _Embeddings:
         self._stages = [EmbeddingStage(context, original)]
         self._stages += [stages[variant.plan.embedding] for variant in job.variants]
 
-    def step(self, batch: Batch, hidden: None) -> Tensor:
-        return torch.stack([stage.step(batch, hidden) for stage in self._stages])
+    def step(self, batch: Batch, states: None) -> States:
+        return flat([stage.step(batch, states) for stage in self._stages], _STREAMS)
 
     def finish(self) -> StageProducts:
         return StageProducts(report=StageScores())
@@ -207,7 +211,7 @@ class _Embeddings:
 
 class _Blocks:
     def __init__(
-        self, job: ScoringJob, context: Context, index: int, original: Tensors, own: Tensors
+        self, job: ScoringJob, context: Context, index: int, original: LazyTensors, own: LazyTensors
     ) -> None:
         self._job, self._context, self._index, self._report = job, context, index, StageScores()
         self._float = context.runner.block(index, original, context.source.dtype)
@@ -220,31 +224,33 @@ class _Blocks:
                     context.runner, index, block, variant.plan, context.source.dtype
                 )
 
-    def step(self, batch: Batch, hidden: Tensor) -> Tensor:
-        output = torch.zeros_like(hidden)
-        output[0] = self._context.runner.run(self._float, self._index, hidden[0])
+    def step(self, batch: Batch, states: States) -> States:
+        context, streams = self._context, _streams(states, self._job)
+        exact = context.runner.run(self._float, self._index, streams[0], context.source.dtype)
+        output = [exact] * len(streams)  # which a variant that has failed goes on with
         for number, block in self._variants.items():
             with self._failure_kept(number):
-                output[1 + number] = block(hidden[1 + number])
-        return output
+                output[1 + number] = block(streams[1 + number])
+        return flat(output, _STREAMS)
 
     def finish(self) -> StageProducts:
         return StageProducts(report=self._report)
 
     def _block(
-        self, number: int, variant: Variant, tensors: Tensors, statistics: Statistics | None
-    ) -> Block:
+        self, number: int, variant: Variant, tensors: LazyTensors, statistics: Statistics | None
+    ) -> LazyTensors:
         source, plan, index = self._context.source, variant.plan, self._index
         layout, smoothed = source.arch.block(index), Smoothed(tensors)
         if statistics is not None and (self._job.diagnose or variant.stored_as is None):
             smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
         if variant.stored_as is None:
             stored = quantize_block(smoothed, statistics, layout, plan, index, source.dtype)
-            block = Block.of(layout, tensors, stored)
         else:
-            folder = self._context.folder / result_folder(variant.stored_as)
-            block = Result(source, plan, folder).block(index)
-        block = block.rounded(layout, plan, index) if plan.rounded_by_target else block
+            device = str(next(iter(tensors.values())).device)
+            stored = load_file(self._context.folder / result_file(variant.stored_as, index), device)
+        block = with_codes(layout, tensors, stored)
+        if plan.rounded_by_target:
+            block = with_codes(layout, block, rounded_by_target(block, layout, plan, index))
         if statistics is not None and self._job.diagnose:
             self._report.sites[number] = diagnose(block, smoothed, statistics, layout, plan, index)
         return block
@@ -261,33 +267,40 @@ class _Blocks:
 
 
 class _Head:
-    def __init__(self, context: Context, tensors: Tensors) -> None:
-        tensors = {name: tensor.to(context.runner.device) for name, tensor in tensors.items()}
-        self.finale = context.runner.finale(tensors, context.source.dtype)
-        self._runner = context.runner
-        self._head = partial(linear, weight=tensors["head.weight"], bias=tensors.get("head.bias"))
+    def __init__(self, context: Context, tensors: LazyTensors) -> None:
+        self._runner = runner = context.runner
+        outside, head = (
+            runner.placed(tensors, context.source.dtype),
+            runner.arch.family.outer["head"],
+        )
+        self.finale = partial(runner.finale, outside)
+        self._weight, self._bias = outside[f"{head}.weight"], outside.get(f"{head}.bias")
 
     def log_probabilities(self, rows: Tensor) -> Tensor:
-        return self._runner.logits(rows, self._head).float().log_softmax(-1)
+        scores = linear(rows.to(self._weight.dtype), self._weight, self._bias)
+        return self._runner.logits(scores).float().log_softmax(-1)
 
 
 class _Heads:
-    def __init__(self, job: ScoringJob, context: Context, original: Tensors, own: Tensors) -> None:
+    def __init__(
+        self, job: ScoringJob, context: Context, original: LazyTensors, own: LazyTensors
+    ) -> None:
         plans = {variant.plan.head.weight: variant.plan for variant in job.variants}
         heads = {
             fmt: _Head(context, _with_table(own, "head", context, plan) if fmt else own)
             for fmt, plan in plans.items()
         }
-        self._float = _Head(context, original)
+        self._job, self._float = job, _Head(context, original)
         self._heads = [(heads[v.plan.head.weight], v.plan.head.input) for v in job.variants]
         self._windows: list[Tensor] = []
 
-    def step(self, batch: Batch, hidden: Tensor) -> None:
-        streams = [self._float.finale(hidden[0])]
-        for (head, fmt), states in zip(self._heads, hidden[1:], strict=True):
-            inputs = head.finale(states)
+    def step(self, batch: Batch, states: States) -> None:
+        exact, *variants = _streams(states, self._job)
+        streams = [self._float.finale(exact)]
+        for (head, fmt), own in zip(self._heads, variants, strict=True):
+            inputs = head.finale(own)
             streams.append(round_input(inputs, fmt, None) if fmt else inputs)
-        for window, tokens in enumerate(batch.tokens_on(hidden.device)):
+        for window, tokens in enumerate(batch.tokens_on(streams[0].device)):
             chunks = (
                 part.split(LOGIT_ROWS) for part in (tokens.roll(-1), *(s[window] for s in streams))
             )
@@ -317,7 +330,11 @@ class _Heads:
         return torch.stack(figures)
 
 
-def _with_table(tensors: Tensors, role: str, context: Context, plan: Plan) -> Tensors:
+def _streams(states: States, job: ScoringJob) -> list[States]:
+    return [within(states, f"{_STREAMS}/#{number}") for number in range(job.streams)]
+
+
+def _with_table(tensors: LazyTensors, role: str, context: Context, plan: Plan) -> LazyTensors:
     table = Result(context.source, plan).table(role)
     rounded = torch.cat([chunk.floats().to(context.source.dtype) for chunk in table])
     return tensors | {f"{role}.weight": rounded}

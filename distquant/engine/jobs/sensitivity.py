@@ -7,19 +7,20 @@ each group rounded alone.
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from distquant.base.files import write_json
 from distquant.engine.job import Context, Stage, StageProducts
-from distquant.engine.jobs.simulation import SimulatedBlock
+from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.engine.memory import TokenCounts, needs_of
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.ring import run_ring
-from distquant.model.layout import Tensors, keyed
+from distquant.model.deferred import LazyTensors
+from distquant.model.layout import keyed
 from distquant.model.source import Source
+from distquant.model.states import HIDDEN
 from distquant.quant.batches import Batch
-from distquant.quant.block import Block, quantize_block
+from distquant.quant.block import quantize_block, with_codes
 from distquant.quant.keep_float import quantized_groups
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooth_block
@@ -76,10 +77,10 @@ class _SensitivityJob:
     def inputs(self, position: int) -> list[str]:
         return [statistics_file(position)]
 
-    def read(self, source: Source, position: int) -> Tensors:
+    def read(self, source: Source, position: int) -> LazyTensors:
         return source.block(position)
 
-    def stage(self, context: Context, position: int, tensors: Tensors) -> Stage:
+    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
         return _SensitivityStage(self.plans, context, position, tensors)
 
 
@@ -88,9 +89,9 @@ class _SensitivityStage:
     plans: dict[str, Plan]
     context: Context
     index: int
-    tensors: Tensors
+    tensors: LazyTensors
 
-    def step(self, batch: Batch, hidden: Any) -> None:
+    def step(self, batch: Batch, states: Any) -> None:
         raise AssertionError("this job has no micro-batches")
 
     def finish(self) -> StageProducts:
@@ -99,20 +100,18 @@ class _SensitivityStage:
 
     def _harm(self, plan: Plan, statistics: Statistics) -> Harm:
         runner, arch, index = self.context.runner, self.context.source.arch, self.index
-        assert statistics.probe is not None
-        probe = statistics.probe.to(runner.device).float()
+        probe = in_float32(statistics.probe, runner.device)
         smoothed = smooth_block(self.tensors, statistics, arch, plan, index)
         layout, dtype = arch.block(index), self.context.source.dtype
         stored = quantize_block(smoothed, statistics, layout, plan, index, dtype)
-        exact, rounded = (Block.of(layout, smoothed.tensors, each) for each in ({}, stored))
-        expected, harm = SimulatedBlock(runner, index, exact, None, torch.float32)(probe), {}
+        expected, harm = SimulatedBlock(runner, index, smoothed.tensors, None)(probe)[HIDDEN], {}
         for group in (group for group in quantized_groups(plan, arch) if group.block == index):
-            own = {key: rounded.weights[key] for key in keyed(group.linears)}
-            block = replace(exact, weights=exact.weights | own)
-            others = tuple(f"{index}.{key}" for key in exact.weights if key not in own)
-            alone = replace(plan, float_layers=others)
-            output = SimulatedBlock(runner, index, block, alone, torch.float32)(probe)
-            harm[group.layers[0]] = _relative_error(output, expected)
+            keys = keyed(group.linears)
+            own = {name: t for name, t in stored.items() if name.partition(".")[0] in keys}
+            others = (f"{index}.{key}" for key in keyed(layout.linears.values()) if key not in keys)
+            alone = replace(plan, float_layers=tuple(others))
+            block = SimulatedBlock(runner, index, with_codes(layout, smoothed.tensors, own), alone)
+            harm[group.layers[0]] = _relative_error(block(probe)[HIDDEN], expected)
         return harm
 
 

@@ -6,56 +6,70 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distquant.model.deferred import LazyTensors, real
 from distquant.model.runner import Runner
-from distquant.quant.block import Block, Weight
+from distquant.model.states import States
+from distquant.model.stepping import token_shape
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import InputFormat, Plan
 from distquant.quant.rounding import round_input, round_to
 
 
 class SimulatedBlock:
-    """With no `plan`, only the smoothers apply and nothing is rounded."""
+    """`tensors` may hold smoothers and scales too. With no `plan`, only the smoothers apply and
+    nothing is rounded. With no `dtype`, it is for a short probe in float32."""
 
     def __init__(
-        self, runner: Runner, index: int, block: Block, plan: Plan | None, dtype: torch.dtype
+        self,
+        runner: Runner,
+        index: int,
+        tensors: LazyTensors,
+        plan: Plan | None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self._runner, self._index = runner, index
-        self._module = runner.block(index, block.floats(), dtype)
-        self._cache_hook, self._hooks = None, list[_InputHook]()
-        for name, (linear, *_) in runner.arch.block(index).modules.items():
-            weights = [block.weights[key] for key in linear.keys]
-            fmt = plan.layer(index, linear).input if plan else None
-            if fmt is not None or weights[0].smoother is not None:
-                hook = _InputHook(weights, fmt, runner.device)
-                self._hooks += [] if linear.experts else [hook]  # an expert's rows are one call
-                self._module.get_submodule(name).register_forward_pre_hook(hook)
-        if plan and plan.kv_cache:
-            assert block.k_scale is not None and block.v_scale is not None
-            round_k, round_v = (
-                partial(round_to, scale=scale.to(runner.device), number=NUMBERS[plan.kv_cache])
-                for scale in (block.k_scale, block.v_scale)
-            )
-            self._cache_hook = lambda keys, values: (round_k(keys), round_v(values))
+        layout, self._dtype = runner.arch.block(index), dtype or torch.float32
+        tensors = layout.unstacked(tensors)
+        module = runner.block(index, tensors, self._dtype, brief=dtype is None)
+        self._run, self._hooks = partial(runner.run, module, index), list[_InputHook]()
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+        def vector(name: str) -> Tensor | None:
+            return real(tensors[name]).to(runner.device) if name in tensors else None
+
+        for name, (linear, *_) in layout.modules.items():
+            vectors = [(vector(f"{k}.smoother"), vector(f"{k}.input_scale")) for k in linear.keys]
+            fmt = plan.layer(index, linear).input if plan else None
+            if fmt is not None or vectors[0][0] is not None:
+                hook = _InputHook(vectors, fmt)
+                self._hooks += [] if linear.experts else [hook]  # an expert's rows are one call
+                module.get_submodule(name).register_forward_pre_hook(hook)
+        if plan and plan.kv_cache and layout.attention:
+            round_k, round_v = (
+                partial(
+                    round_to,
+                    scale=real(tensors[name]).to(runner.device),
+                    number=NUMBERS[plan.kv_cache],
+                )
+                for name in ("k_scale", "v_scale")
+            )
+            self._run = partial(self._run, cache_hook=lambda k, v: (round_k(k), round_v(v)))
+
+    def __call__(self, states: States) -> States:
         for hook in self._hooks:  # some families flatten the sequences
-            hook.sequences = len(hidden)
-        return self._runner.run(self._module, self._index, hidden, self._cache_hook)
+            hook.sequences = token_shape(states)[0]
+        return self._run(states, self._dtype)
+
+
+def in_float32(probe: States, device: torch.device) -> States:
+    floats = {key: t.float() if t.is_floating_point() else t for key, t in probe.items()}
+    return {key: tensor.to(device) for key, tensor in floats.items()}
 
 
 class _InputHook:
     def __init__(
-        self, weights: list[Weight], fmt: InputFormat | None, device: torch.device
+        self, vectors: list[tuple[Tensor | None, Tensor | None]], fmt: InputFormat | None
     ) -> None:
-        """`weights` are one matrix, or each expert's."""
-        self._fmt, self.sequences = fmt, 1
-        self._vectors = [
-            [
-                None if tensor is None else tensor.to(device)
-                for tensor in (w.smoother, w.input_scale)
-            ]
-            for w in weights
-        ]
+        """`vectors` are the smoother and the static scale of one matrix, or of each expert's."""
+        self._vectors, self._fmt, self.sequences = vectors, fmt, 1
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         inputs, *expert = args

@@ -6,7 +6,7 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,15 @@ class Stored:
     dtype: torch.dtype | None  # None: a packed type that torch lacks
     read: Callable[[slice], Tensor]
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Stored":
+        return cls(tuple(tensor.shape), tensor.dtype, DerivedRead(partial(_take, tensor), ()))
+
+    def entry(self, number: int) -> "Stored":
+        """One expert of a stack."""
+        read = DerivedRead(partial(_read_entry, number), (self,))
+        return Stored(self.shape[1:], self.dtype, read)
+
 
 @dataclass(frozen=True)
 class FileRead:
@@ -64,6 +73,24 @@ class DerivedRead:
 
     def __call__(self, rows: slice) -> Tensor:
         return self.function(*self.parts, rows)
+
+
+@dataclass(frozen=True)
+class CodedRead(DerivedRead):
+    """Its parts are codes and scales, and `function` decodes some rows of one matrix of them."""
+
+    stacked: bool = False  # the parts hold a matrix for each expert
+    turned: bool = False  # and the stack has each of those transposed
+
+    def __call__(self, rows: slice) -> Tensor:
+        if not self.stacked:
+            return super().__call__(rows)
+        numbers = range(self.parts[0].shape[0])[rows]
+        stack = torch.stack([self.matrix(number)(ALL_ROWS) for number in numbers])
+        return stack.mT if self.turned else stack
+
+    def matrix(self, number: int) -> "CodedRead":
+        return CodedRead(self.function, tuple(part.entry(number) for part in self.parts))
 
 
 Checkpoint = dict[str, Stored]
@@ -167,6 +194,10 @@ def _read_record(path: Path, record: _Record, rows: slice) -> Tensor:
 
 def _read_old_pickle(path: Path, record: _Record, rows: slice) -> Tensor:
     return _take(_load_old_pickle(path, path.stat().st_mtime_ns)[record.name].detach(), rows)
+
+
+def _read_entry(number: int, stack: Stored, rows: slice) -> Tensor:
+    return _take(stack.read(slice(number, number + 1))[0], rows)
 
 
 def _take(tensor: Tensor, rows: slice) -> Tensor:

@@ -31,6 +31,11 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
             "A quantized GPT-2 can't be exported as hf: transformers misreads quantized Conv1D "
             "layers. Use --recipe float with no --kv-cache, or --export tensorrt-llm."
         )
+    if plan.kv_cache and not any(layout.attention for layout in source.arch.layouts):
+        raise UserError(
+            f"`{source.arch.model_type}` caches something other than each block's own keys and "
+            "values, so it has no place for their scales. Leave out --kv-cache."
+        )
     return plan
 
 

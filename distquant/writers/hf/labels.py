@@ -1,9 +1,11 @@
 """The config files that tell a loader what the tensors are."""
 
+import re
 from math import log, sqrt
 from typing import Any
 
 from distquant import __version__
+from distquant.model.families import FAMILIES
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.quant.plan import (
@@ -18,7 +20,7 @@ from distquant.quant.plan import (
     WeightFormat,
 )
 from distquant.store.result import Result
-from distquant.writers.common import portable_config
+from distquant.writers.common import portable_config, without_origin
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 # The schemes that this target takes, and TensorRT-LLM's label where it must be given one.
@@ -40,11 +42,14 @@ def model_config(result: Result) -> dict[str, Any]:
         language["tie_word_embeddings"] = source.tied
         for part in {"text_config", "vision_config"} & config.keys():
             config[part] |= {key: config[key] for key in _DTYPE_KEYS if key in config[part]}
+    for name in source.config.sub_configs.keys() & config.keys():
+        if isinstance(own := config[name], dict):
+            config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
     if _has_new_rope_keys(language, source.config):
         language |= _old_rope_keys(source.config)
     if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
         language["num_experts"] = source.config.num_experts
-    if result.plan.kv_cache and not hasattr(source.config, "num_key_value_heads"):
+    if result.plan.kv_cache and not hasattr(source.config.get_text_config(), "num_key_value_heads"):
         config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
     if result.plan.attention.weight or result.plan.kv_cache:
         config["quantization_config"] = _labels(result)
@@ -53,6 +58,9 @@ def model_config(result: Result) -> dict[str, Any]:
 
 def _has_new_rope_keys(stated: dict[str, Any], config: Any) -> bool:
     if not getattr(config, "rope_parameters", None):
+        return False
+    # A table's family may have one set for each kind of block. Other such sets have no old keys.
+    if not (config.model_type in FAMILIES or "rope_theta" in config.rope_parameters):
         return False
     scaling = stated.get("rope_scaling") or {}  # in 5, another name for `rope_parameters`
     kind = scaling.get("rope_type", scaling.get("type"))
@@ -119,21 +127,26 @@ def _labels(result: Result) -> dict[str, Any]:
 
 def _float_modules(result: Result) -> list[str]:
     """By the language model's names on disk. A server looks up a fused module by its parts."""
-    arch, outer = result.arch, result.arch.family.outer
-    names = [outer[role] for role in ("head", "project_in", "project_out") if role in outer]
+    arch, source = result.arch, result.source
+    matrices = (n for n in arch.outside if len(source.checkpoint[n].shape) == 2)
+    names = [arch.family.outer["head"]]
+    names += [name.removesuffix(".weight") for name in matrices if name not in arch.tables]
     for block, layout in enumerate(arch.layouts):
         spared = [each for each in layout.stored_modules() if result.plan.spares(block, each[2][0])]
         modules = [*(module for module, *_ in spared), *layout.ignore]
-        if arch.family.experts and any(linears[0].experts for *_, linears in spared):
+        if layout.form and any(linears[0].experts for *_, linears in spared):
             # TensorRT-LLM asks by their holder. SGLang asks by these names, in any family.
-            holder = arch.family.experts.module
+            holder = layout.form.module
             modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
         names += [arch.stored_name(block, module) for module in modules]
-    if not result.source.generates:  # an embedding model's names lack the `model.` before them
+    # transformers goes by its own modules' names, and servers by those on disk.
+    names += [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
+    if not source.generates:  # an embedding model's names lack the `model.` before them
         names += [name.partition(".")[2] for name in names if "." in name]
-    extras = result.source.extras.items()
-    names += [name.removesuffix(".weight") for name, stored in extras if len(stored.shape) == 2]
-    return list(dict.fromkeys(names))
+    others = (source.extras if source.has_vision else source.extras | source.carried).items()
+    parts = tuple(f".{part}." for part in _float_parts(result))
+    apart = (n for n, s in others if len(s.shape) == 2 and not any(p in f".{n}" for p in parts))
+    return list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in apart)]))
 
 
 def _ignore(result: Result) -> list[str]:
@@ -141,11 +154,22 @@ def _ignore(result: Result) -> list[str]:
     if result.source.has_vision:  # transformers and vLLM go by module, SGLang by the name on disk
         by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
         names = by_module + [STORED_PREFIX + name for name in names]
-    return names + [f"re:.*{part}.*" for part in _vision_parts(result)]
+    return names + [rf"re:(.*\.)?{re.escape(part)}(\..*)?$" for part in _float_parts(result)]
 
 
-def _vision_parts(result: Result) -> list[str]:
-    return sorted({name.partition(".")[0] for name in result.source.carried})
+def _float_parts(result: Result) -> list[str]:
+    """Whole parts that stay in float, such as `visual` or `layers.61`. Each loader puts names of
+    its own before those, and inside them."""
+    source, blocks = result.source, result.arch.family.blocks
+    language = {word for name in source.checkpoint for word in source.stored_name(name).split(".")}
+    further, parts = re.compile(rf"\b{blocks.rpartition('.')[2]}\.(\d+)\."), set()
+    for name in (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers)):
+        first = next((word for word in name.split(".")[:-1] if word not in language), None)
+        if (found := further.search(name)) and found[1] == first:
+            parts.add(found[0].rstrip("."))
+        elif first and not first.isdecimal() and (name.count(".") > 1 or name not in source.extras):
+            parts.add(first)
+    return sorted(parts)
 
 
 def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
@@ -177,6 +201,6 @@ def tensorrt_labels(result: Result) -> dict[str, Any] | None:
         "quantization": {
             "quant_algo": algorithm,
             "kv_cache_quant_algo": "FP8" if plan.kv_cache == "fp8" else None,
-            "exclude_modules": _float_modules(result) + [f"*{p}*" for p in _vision_parts(result)],
+            "exclude_modules": _float_modules(result) + [f"*{p}*" for p in _float_parts(result)],
         },
     }

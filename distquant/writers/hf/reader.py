@@ -7,14 +7,19 @@ from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
-from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_checkpoint
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
+from distquant.model.formats.packing import unpack_words
+from distquant.model.formats.stacks import stacked_names, taken_apart
+from distquant.model.layout import unfuse
 from distquant.quant.plan import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import BlockReader
-from distquant.writers.bits import unpack_words
-from distquant.writers.common import by_block, read_module
+from distquant.writers.common import row_slices
 from distquant.writers.listing import Entry, list_tensor_files
+
+_QUANTIZED = ("weight_scale", "weight_packed", "weight_shape", "input_scale")
+_CACHE_SCALES = ("k_scale", "v_scale")
 
 
 def contents(folder: Path) -> Iterable[Entry]:
@@ -23,33 +28,40 @@ def contents(folder: Path) -> Iterable[Entry]:
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
     checkpoint = open_checkpoint(folder)
-    blocks = by_block(checkpoint, shapes.source.stored_name(shapes.arch.family.blocks))
-    return lambda i: _outer(checkpoint, shapes) if i is None else _block(blocks[i], shapes, i)
+    return lambda i: _outer(checkpoint, shapes) if i is None else _block(checkpoint, shapes, i)
 
 
-def _block(tensors: Checkpoint, shapes: Result, block: int) -> NamedTensors:
-    arch, state = shapes.arch, _block_state(tensors, shapes)
-    own = arch.block(block)
+def _block(checkpoint: Checkpoint, shapes: Result, block: int) -> NamedTensors:
+    own, state = shapes.arch.block(block), _block_state(checkpoint, shapes, block)
     for module, keys, linears in own.stored_modules():
         if fmt := shapes.plan.layer(block, linears[0]).weight:
-            parts = own.unfuse(_dequantized(state, module, fmt), linears)
+            parts = unfuse(linears, _dequantized(state, module, fmt))
             yield from zip((f"{key}.weight" for key in keys), parts, strict=True)
         if (scale := state.pop(f"{module}.input_scale", None)) is not None:
             yield from ((f"{key}.input_scale", scale) for key in keys)
-    for name in ("k_scale", "v_scale"):
-        if (scale := state.pop(f"{arch.family.attention}.{name}", None)) is not None:
+    for name in _CACHE_SCALES:
+        if (scale := state.pop(f"{own.attention}.{name}", None)) is not None:
             yield name, scale
     yield from own.by_role(state).items()
 
 
-def _block_state(tensors: Checkpoint, shapes: Result) -> dict[str, Tensor]:
-    """By the model's own names."""
-    state = {}
-    for name, stored in tensors.items():
-        for part, on_disk in shapes.arch.family.stored_as.items():
-            name = f".{name}".replace(on_disk, part)[1:]
-        state[name] = stored.read(ALL_ROWS)
-    return state
+def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str, Tensor]:
+    """By the model's own names, from the block's root."""
+    layout, source = shapes.arch.block(block), shapes.source
+
+    def stored(name: str) -> Stored | None:
+        return checkpoint.get(source.stored_name(f"{shapes.arch.family.blocks}.{block}.{name}"))
+
+    names = [*layout.tensor_names, *(f"{layout.attention}.{name}" for name in _CACHE_SCALES)]
+    names += [f"{module}.{kind}" for module, *_ in layout.stored_modules() for kind in _QUANTIZED]
+    found = {name: tensor for name in names if (tensor := stored(name))}
+    if form := layout.form:
+        for name, layers, kind in stacked_names(form):
+            if stack := stored(name):
+                found |= taken_apart(
+                    stack, form, layers, kind, form.transposed != source.names.turned
+                )
+    return {name: tensor.read(ALL_ROWS) for name, tensor in found.items()}
 
 
 def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
@@ -62,8 +74,10 @@ def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Te
 
 
 def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
-    modules = {role: shapes.source.stored_name(m) for role, m in shapes.arch.family.outer.items()}
-    for role, module in modules.items():
-        yield from read_module(checkpoint, module, role)
+    names = dict(shapes.arch.outer)
     if shapes.source.tied:
-        yield from read_module(checkpoint, modules["embedding"], "head")
+        names["head.weight"] = names["embedding.weight"]
+    for key, name in names.items():
+        if stored := checkpoint.get(shapes.source.stored_name(name)):
+            chunks = row_slices(stored.shape) if stored.shape else [ALL_ROWS]
+            yield from ((key, stored.read(rows)) for rows in chunks)

@@ -176,7 +176,7 @@ def _fixed_settings(source: Source, fixes: _Fixed) -> _Findings:
 
 
 def _dense_blocks(source: Source) -> _Findings:
-    if source.arch.family.experts and not all(layout.experts for layout in source.arch.layouts):
+    if source.arch.family.router and not all(layout.experts for layout in source.arch.layouts):
         yield _Obstacle("gives every block experts, and some of this model's are dense")
 
 

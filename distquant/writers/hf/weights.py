@@ -8,13 +8,16 @@ import torch
 
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors, whole_shapes
-from distquant.model.layout import BlockLayout, Tensors
+from distquant.model.experts import DOWN
+from distquant.model.formats.packing import pack_words
+from distquant.model.formats.stacks import put_together, stacked_names
+from distquant.model.layout import ExpertsForm, Linear, Tensors, fuse
+from distquant.model.source import finite
 from distquant.model.vision import STORED_PREFIX
 from distquant.quant.block import Weight
 from distquant.quant.plan import WeightFormat
-from distquant.store.result import Result
+from distquant.store.result import TABLES, Result
 from distquant.writers import Files
-from distquant.writers.bits import pack_words
 from distquant.writers.hf.labels import packs
 
 SHARD_BYTES = 5 * 10**9
@@ -56,12 +59,13 @@ def _write_shard(result: Result, units: list[Unit], path: Path) -> None:
 
 
 def _outer(result: Result) -> NamedTensors:
-    for role, name in result.arch.family.outer.items():
-        module = result.source.stored_name(name)
-        tensors = result.outer_module(role, module)
-        if role == "head" and result.source.tied:  # only a bias is its own
-            tensors = [(f"{module}.bias", t) for t in [result.outer("head.bias")] if t is not None]
-        yield from tensors
+    source = result.source
+    for key, own in result.arch.outer.items():
+        name, role = source.stored_name(own), key.removesuffix(".weight")
+        if role not in TABLES:
+            yield name, finite(source.read(own), key)
+        elif not (role == "head" and source.tied):
+            yield from ((name, chunk.values) for chunk in result.table(role))
 
 
 def _carried(result: Result) -> NamedTensors:
@@ -81,22 +85,38 @@ def _block(result: Result, index: int) -> NamedTensors:
     tensors = layout.by_module(own)
     for module, keys, linears in layout.stored_modules():
         if fmt := result.plan.layer(index, linears[0]).weight:
-            quantized = _quantized([block.weights[key] for key in keys], fmt, layout, packs(result))
+            quantized = _quantized(
+                [block.weights[key] for key in keys], fmt, linears, packs(result)
+            )
             tensors |= {f"{module}.{kind}": tensor for kind, tensor in quantized.items()}
     if block.k_scale is not None and block.v_scale is not None:
-        attention = arch.family.attention
+        attention = layout.attention
         tensors |= {f"{attention}.k_scale": block.k_scale, f"{attention}.v_scale": block.v_scale}
     prefix, stored_name = f"{arch.family.blocks}.{index}.", result.source.stored_name
-    return ((stored_name(prefix + name), tensor) for name, tensor in tensors.items())
+    if form := stacked_form(result, index):
+        for name, layers, kind in stacked_names(form):
+            chunks = put_together(
+                tensors, form, layers, kind, form.transposed != result.source.names.turned
+            )
+            yield from ((stored_name(prefix + name), chunk) for chunk in chunks)
+    yield from ((stored_name(prefix + name), tensor) for name, tensor in tensors.items())
+
+
+def stacked_form(result: Result, index: int) -> ExpertsForm | None:
+    """Float experts go back into their 3-D tensors, unless transformers also reads them apart."""
+    layout = result.arch.block(index)
+    if layout.form is None or layout.form.loads_apart or result.format(index, DOWN).weight:
+        return None
+    return layout.form
 
 
 def _quantized(
-    parts: list[Weight], fmt: WeightFormat, layout: BlockLayout, packed: bool
+    parts: list[Weight], fmt: WeightFormat, linears: list[Linear], packed: bool
 ) -> Tensors:
     """One module's tensors. Fused parts share their input, and any scale for a whole matrix."""
-    codes = layout.fuse([part.values for part in parts])
+    codes = fuse(linears, *(part.values for part in parts))
     scales = [part.scale for part in parts if part.scale is not None]
-    scale = layout.fuse(scales) if fmt.per in ("channel", "group") else scales[0].view(1)
+    scale = fuse(linears, *scales) if fmt.per in ("channel", "group") else scales[0].view(1)
     tensors = {"weight_scale": scale.half() if fmt.searched else scale}  # without loss
     if parts[0].input_scale is not None:
         tensors["input_scale"] = parts[0].input_scale

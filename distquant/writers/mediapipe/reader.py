@@ -15,9 +15,9 @@ from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError, first_line
+from distquant.model.formats.packing import unpack_int4
 from distquant.quant.rounding import decode
 from distquant.writers import BlockReader
-from distquant.writers.bits import unpack_int4
 from distquant.writers.common import by_block, row_slices
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.bundles import graph_span

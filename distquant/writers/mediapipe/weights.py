@@ -13,11 +13,11 @@ from ai_edge_litert.schema_py_generated import TensorType
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
+from distquant.model.formats.packing import pack_int4
 from distquant.quant.block import Weight
 from distquant.quant.plan import FLOAT, WeightFormat
 from distquant.quant.rounding import weight_scale
 from distquant.store.result import Result
-from distquant.writers.bits import pack_int4
 
 SCALES = ".scales"  # suffix of the float16 tensor that holds a 4-bit weight's scales
 _BITS = {TensorType.FLOAT32: 32, TensorType.FLOAT16: 16, TensorType.INT8: 8, TensorType.INT4: 4}

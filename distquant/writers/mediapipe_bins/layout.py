@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
+from distquant.model.formats.packing import pack_int4, unpack_int4
 from distquant.quant.block import Weight
 from distquant.quant.plan import WeightFormat
 from distquant.store.result import Result
-from distquant.writers.bits import pack_int4, unpack_int4
 from distquant.writers.common import row_slices
 
 SCALE = "_quantized_scale"

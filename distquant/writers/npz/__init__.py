@@ -13,6 +13,7 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import Checkpoint, open_file
+from distquant.model.layout import unfuse
 from distquant.model.source import Source
 from distquant.quant.plan import INT8_NPU, LayerFormat, Plan, WeightFormat
 from distquant.store.result import Result
@@ -63,7 +64,7 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
 
 
 def _check_model(source: Source) -> None:
-    if source.arch.family.experts:
+    if source.arch.family.router:
         raise UserError(
             "AMD's flow swaps linear layers, and transformers keeps experts in tensors that are "
             "none. Use the hf target."
@@ -122,7 +123,7 @@ def _read(folder: Path, floats: Checkpoint, shapes: Result, block: int | None) -
     for role, module in modules.items():
         yield from read_module(floats, module, role)
     for layer in layers_in(arch, block):
-        yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer, shapes)
+        yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer)
 
 
 def _write_layer(result: Result, layer: Layer, path: Path) -> None:
@@ -138,13 +139,13 @@ def _write_layer(result: Result, layer: Layer, path: Path) -> None:
     np.savez(path, allow_pickle=False, **arrays)
 
 
-def _read_layer(path: Path, layer: Layer, shapes: Result) -> NamedTensors:
+def _read_layer(path: Path, layer: Layer) -> NamedTensors:
     with np.load(path) as stored:
         arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
-    scale, unfuse = arrays["weight_scale"].float(), shapes.arch.block(layer.block or 0).unfuse
+    scale = arrays["weight_scale"].float()
     roles = [linear.role for linear in layer.linears] or ["head"]
-    for role, codes in zip(roles, unfuse(arrays["weight_q"], layer.linears), strict=True):
+    for role, codes in zip(roles, unfuse(layer.linears, arrays["weight_q"]), strict=True):
         yield from ((f"{role}.weight", codes[rows] * scale) for rows in row_slices(codes.shape))
     if "bias" in arrays:
-        biases = unfuse(arrays["bias"], layer.linears)
+        biases = unfuse(layer.linears, arrays["bias"])
         yield from zip((f"{role}.bias" for role in roles), biases, strict=True)

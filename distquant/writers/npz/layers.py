@@ -8,7 +8,7 @@ import torch
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.architecture import Architecture
-from distquant.model.layout import Linear
+from distquant.model.layout import Linear, fuse
 from distquant.model.vision import language_config
 from distquant.quant.block import Weight
 from distquant.quant.plan import FLOAT_PLAN
@@ -31,7 +31,7 @@ class Layer:
             weights = result.block(self.block).weights
             parts, join = (
                 [weights[each.role] for each in self.linears],
-                result.arch.block(self.block).fuse,
+                lambda own: fuse(self.linears, *own),
             )
         biases = [part.bias for part in parts if part.bias is not None]
         codes = join([part.values for part in parts]).contiguous()

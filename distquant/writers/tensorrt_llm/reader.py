@@ -9,11 +9,11 @@ from torch import Tensor
 from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_file
+from distquant.model.formats.packing import unpack_int4
 from distquant.quant.plan import W4
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import BlockReader
-from distquant.writers.bits import unpack_int4
 from distquant.writers.common import by_block, read_module, row_slices
 from distquant.writers.tensorrt_llm import names
 

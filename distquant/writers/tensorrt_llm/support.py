@@ -88,7 +88,7 @@ def _lacking(source: Source) -> Iterator[str]:
         yield "Phi-3 with a `head_dim` other than its width over its heads"
     if kind == "gemma3_text" and sliding_period(source) is None:
         yield "`layer_types` but those in which every Nth layer has full attention"
-    if arch.family.experts and not all(layout.experts for layout in arch.layouts):
+    if arch.family.router and not all(layout.experts for layout in arch.layouts):
         yield "dense blocks among blocks of experts that distquant can write"
     if arch.experts == 1:
         yield "mixture of one expert"

@@ -1,0 +1,40 @@
+"""Codes that are packed several to a byte or a word."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Two's complement, the first of each pair in the low half of a byte."""
+    pairs = codes.contiguous().view(torch.int16)
+    return (pairs & 0x0F | pairs >> 4 & 0xF0).to(torch.uint8)
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    signed = packed.view(torch.int8)
+    return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)
+
+
+def pack_words(codes: Tensor, bits: int) -> Tensor:
+    """compressed-tensors' `pack-quantized`: a row's codes in int32s, the first in the lowest
+    bits. It makes them unsigned by adding half their range, which flips each one's top bit."""
+    padded = functional.pad(codes, (0, -codes.shape[1] % (32 // bits)), value=-(1 << bits - 1))
+    octets = pack_int4(padded) ^ 0x88 if bits == 4 else padded.view(torch.uint8) ^ 0x80
+    return octets.contiguous().view(torch.int32)
+
+
+def unpack_words(packed: Tensor, bits: int, columns: int) -> Tensor:
+    octets = packed.view(torch.uint8)
+    return (unpack_int4(octets ^ 0x88) if bits == 4 else (octets ^ 0x80).view(torch.int8))[
+        :, :columns
+    ]
+
+
+def unpack_fp4(packed: Tensor) -> Tensor:
+    """E2M1, the first of each pair in the low half of a byte. A code's top bit is its sign."""
+    octets = packed.view(torch.uint8)
+    values = torch.tensor([*_FP4, *(-value for value in _FP4)], device=packed.device)
+    return values[torch.stack([octets & 0x0F, octets >> 4], -1).flatten(-2).int()]

@@ -1,0 +1,79 @@
+"""A random copy of a model at its real sizes, which takes almost no memory or time.
+
+Shrinking a config breaks in a new way for each architecture, since its sizes depend on each other.
+So the config stays as it is and the weights shrink: a linear layer becomes a product of two thin
+matrices, and any other large tensor a set of overlapping windows onto one short vector.
+"""
+
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distquant.model.experts import Experts, StackedLinear, expert_layers, forms_in, names_apart
+from distquant.model.skeleton import build_skeleton
+
+_RANK = 16
+_POOL = 1 << 16
+
+
+class _Draws:
+    """Random tensors, most of which are views of one pool."""
+
+    def __init__(self) -> None:
+        self._generator, self._places = torch.Generator().manual_seed(0), Random(0)
+        self._pool = torch.empty(0, dtype=torch.float64)
+
+    def vector(self, size: int) -> Tensor:
+        if len(self._pool) < size + _POOL:
+            self._pool = torch.randn(2 * size + _POOL, generator=self._generator).double()
+        start = self._places.randrange(len(self._pool) - size)
+        return self._pool[start : start + size]
+
+    def like(self, tensor: Tensor, kind: str, is_table: bool) -> Tensor:
+        values = self.vector(sum(tensor.shape) + 1).float()
+        if tensor.dim() > 1:
+            values = values if is_table else values * tensor.shape[-1] ** -0.5
+        else:  # gains are never near zero, so that every branch counts
+            values = 0.1 * values if "bias" in kind else 1 + 0.4 * values.tanh()
+        return values.as_strided(tensor.shape, [1] * tensor.dim())
+
+    def product(self, shape: Sequence[int], bias: Tensor | None = None) -> Any:
+        rows, columns = shape[-2:]
+        down, up = (self.vector(size * _RANK).view(_RANK, size) for size in (columns, rows))
+
+        # In float64, a token's result doesn't depend on how many others come with it. Otherwise
+        # rounding could tip a router between two passes that should agree.
+        def forward(inputs: Tensor) -> Tensor:
+            result = (inputs.double() @ down.T * (_RANK * columns) ** -0.5 @ up).to(inputs.dtype)
+            return result if bias is None else result + bias
+
+        return forward
+
+
+def thin_copy(config_json: dict[str, Any]) -> Any:
+    model, draws = build_skeleton(config_json, torch.float32).requires_grad_(False), _Draws()
+    for name, tensor in model.state_dict().items():
+        path, _, kind = name.rpartition(".")
+        module = model.get_submodule(path)
+        if tensor.is_floating_point():
+            tensor = draws.like(tensor, kind, isinstance(module, nn.Embedding))
+        elif tensor.is_meta:
+            tensor = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        was_parameter = isinstance(getattr(module, kind), nn.Parameter)
+        setattr(module, kind, nn.Parameter(tensor, False) if was_parameter else tensor)
+    for module in filter(is_plain_linear, model.modules()):
+        module.forward = draws.product(module.weight.shape, module.bias)
+    for form in forms_in(model, names_apart(model)):
+        stacks = [
+            StackedLinear([draws.product(layer.shape) for _ in range(layer.experts)])
+            for layer in expert_layers(model, form).values()
+        ]
+        model.set_submodule(form.module, Experts(model.get_submodule(form.module), form, stacks))
+    return model
+
+
+def is_plain_linear(module: Any) -> bool:
+    return type(module).forward is nn.Linear.forward

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from io import StringIO
-from math import prod
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -107,9 +106,10 @@ def _expert_inputs(module: Any, given: list[Tensor]) -> Iterator[tuple[str, Tens
             yield f".{number}", (module._apply_gate if module.has_gate else module.act_fn)(inner)
 
 
-def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> None:
-    arch, theirs = source_of(read_run(run), None).arch, whole_model_ranges(model, rows)
-    blocks = arch.family.blocks
+def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> nn.Module:
+    """Returns the model's blocks."""
+    source, theirs = source_of(read_run(run), None), whole_model_ranges(model, rows)
+    arch, blocks = source.arch, source.arch.family.blocks
     theirs |= {name.replace("model.language_model.", "model."): t for name, t in theirs.items()}
     for index, layout in enumerate(arch.layouts):
         ours = load_file(run / statistics_file(index))
@@ -121,6 +121,9 @@ def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> None:
                 idle = site.per_expert and ours[f"{key}.tokens"] < 32  # these are topped up
                 if not idle and _error(peak, theirs[name]) > 1e-3:
                     raise Wrong(f"the range at {name} is not the whole model's")
+    return model.get_submodule(
+        blocks.replace("model.", "model.language_model.") if source.has_vision else blocks
+    )
 
 
 def _judge(model: Any, folder: Path, run: Path) -> str:
@@ -130,7 +133,7 @@ def _judge(model: Any, folder: Path, run: Path) -> str:
     rows = [torch.randint(5, 300, (n,), generator=generator).tolist() for n in (48, 48, 40, 33, 21)]
     job = {"data": rows, "samples": len(rows), "seq_len": 48, "smooth": "all", "alpha": 0.5}
     (floats,) = distquant.quantize(folder, out=run, recipe="float", **job).exports
-    check_ranges(model, run, rows)
+    blocks = check_ranges(model, run, rows)
     tokens = torch.randint(5, 300, (1, 40), generator=generator)
     exact = model(input_ids=tokens, use_cache=False).logits
 
@@ -141,23 +144,19 @@ def _judge(model: Any, folder: Path, run: Path) -> str:
 
     if not (moved := error(floats)) < 1e-4:
         raise Wrong(f"smoothing alone moves the logits by {moved:.2g}")
-    (quantized,) = distquant.export(run, to="hf:w8").exports
-    if not 1e-5 < (moved := error(quantized)) < 0.1:
-        raise Wrong(f"`w8` moves the logits by {moved:.2g}")
-    if (share := _quantized_share(model, quantized)) < 0.5:
+    (quantized,) = distquant.export(run, to="hf:fp8-dynamic").exports
+    if not 1e-5 < (moved := error(quantized)) < 0.5:
+        raise Wrong(f"`fp8-dynamic` moves the logits by {moved:.2g}")
+    if (share := _quantized_share(blocks, quantized)) < 0.5:
         raise Wrong(f"only {share:.0%} of the blocks' weights are quantized")
     return f"{share:.0%}"
 
 
-def _quantized_share(model: Any, export: Path) -> float:
-    """Counted in the export's file, against the largest list of modules."""
-    lists = (
-        module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)
-    )
-    total = max(sum(p.numel() for p in blocks.parameters()) for blocks in lists)
-    stored = load_file(export / "model.safetensors").items()
-    codes = sum(prod(t.tolist()) for name, t in stored if name.endswith("weight_shape"))
-    return (codes + sum(t.numel() for _, t in stored if t.dtype == torch.int8)) / total
+def _quantized_share(blocks: nn.Module, export: Path) -> float:
+    """Counted in the export's file."""
+    total = sum(parameter.numel() for parameter in blocks.parameters())
+    stored = load_file(export / "model.safetensors").values()
+    return sum(t.numel() for t in stored if t.dtype == torch.float8_e4m3fn) / total
 
 
 def _error(got: Tensor, want: Tensor) -> float:

@@ -17,9 +17,16 @@ from distquant.errors import first_line
 from distquant.model.task import generator_class
 
 VOCAB, BLOCKS = 320, 4
+# The traced families that the tests take by name.
+NAMED = (
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_moe", "deepseek_v3", "deepseek_v32"),
+    *("deepseek_v4", "kimi_k25", "glm4_moe", "glm_moe_dsa", "minimax_m2", "gemma4", "nemotron_h"),
+    *("gpt_oss", "llama4", "granite", "olmo2", "cohere2", "smollm3", "gpt_neox"),
+    *("qwen3_vl", "qwen3_vl_moe", "mistral3"),
+)
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
 _SIZES = {
-    VOCAB: "vocab_size vocab_size_per_layer_input",
+    VOCAB: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
     256: "max_position_embeddings n_positions max_seq_len",
     128: "hidden_size n_embd d_model embedding_size emb_dim lru_width attention_hidden_size "
     "word_embed_proj_dim out_hidden_size projection_hidden_size",
@@ -36,14 +43,22 @@ _SIZES = {
     8: "mamba_num_heads mamba_n_heads",
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads num_heads "
-    "swa_num_attention_heads",
-    2: "num_key_value_heads num_experts_per_tok top_k_experts moe_k moe_topk o_groups "
+    "swa_num_attention_heads index_n_heads",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token top_k_experts moe_k moe_topk o_groups "
     "linear_num_key_heads swa_num_key_value_heads n_groups",
     1: "n_group topk_group first_k_dense_replace num_dense_layers",
 }
 SIZES = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 # Sizes that default to None, which means something that few real models do.
-_SET_ANYWAY = ("num_experts", "n_routed_experts", "num_experts_per_tok", "n_group", "topk_group")
+_SET_ANYWAY = (
+    "num_experts",
+    "n_routed_experts",
+    "num_experts_per_tok",
+    "n_group",
+    "topk_group",
+    "head_dim",
+    "num_key_value_heads",
+)
 # These stay equal where the default has them so.
 _ALIKE = {"num_key_value_heads": "num_attention_heads", "head_dim": "qk_rope_head_dim"}
 

@@ -153,7 +153,6 @@ GPTJ = Family(
     | {"attn.out_proj": ("o",), "mlp.fc_in": ("up",), "mlp.fc_out": ("down",)},
     norms={"attn_norm": "ln_1"},
     sites=_ONE_NORM_SITES,
-    returns_pair=True,
 )
 
 GPT2 = Family(

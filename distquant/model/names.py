@@ -57,6 +57,7 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
     on_disk, turned = {}, False
     for name, stored in checkpoint.items():
         new = rename_source_key(name, renamings, [], prefix, known)[0]
+        new = name if new not in known and name in known else new  # as transformers does
         in_blocks = any(each.startswith(f"{blocks}.") for each in (new, f"{prefix}.{new}"))
         if new not in known and name.endswith(_OBSOLETE):
             continue

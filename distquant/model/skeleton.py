@@ -1,6 +1,5 @@
 """From config.json to transformers' own model, with no weights."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from distquant.base.files import read_json
@@ -76,7 +75,8 @@ def build_skeleton(config_json: dict[str, Any], dtype: torch.dtype = torch.float
     if isinstance(entry, Corrections) or getattr(entry, "added", False):
         attention = None  # transformers' own choice
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(fields))  # it changes nested settings
+        # A copy, since it changes nested settings. JSON has its own spelling of infinity.
+        config = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(fields))
         for part in (config, config.get_text_config()):
             part.update({key: False for key in _RECORDING if getattr(part, key, False)})
         kind = getattr(transformers, generator_class(fields) or "")

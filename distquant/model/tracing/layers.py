@@ -198,7 +198,8 @@ class _Finder:
             name = name.rpartition(".")[0]  # its experts get multiples of the parent's rows
         first, *more = self._seen.inputs[name]
         sequences, positions = self._subject.tokens
-        fits = first.shape[:-1] in ((sequences, positions), (sequences * positions,))
+        rows = tuple(size for size in first.shape[:-1] if size > 1)
+        fits = rows in ((sequences, positions), (sequences * positions,))
         return first if fits and not more else None
 
     def _weight_shape(self, name: str) -> tuple[int, ...]:

@@ -55,16 +55,20 @@ class _Draws:
 
 def thin_copy(config_json: dict[str, Any]) -> Any:
     model, draws = build_skeleton(config_json, torch.float32).requires_grad_(False), _Draws()
+    lists = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList))
+    in_blocks = {n: m for name, blocks in lists for n, m in blocks.named_modules(prefix=name)}
     for name, tensor in model.state_dict().items():
         path, _, kind = name.rpartition(".")
         module = model.get_submodule(path)
+        if path in in_blocks and not tensor.is_meta:
+            continue  # a buffer, which may be a mask
         if tensor.is_floating_point():
             tensor = draws.like(tensor, kind, isinstance(module, nn.Embedding))
         elif tensor.is_meta:
             tensor = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
         was_parameter = isinstance(getattr(module, kind), nn.Parameter)
         setattr(module, kind, nn.Parameter(tensor, False) if was_parameter else tensor)
-    for module in filter(is_plain_linear, model.modules()):
+    for module in filter(is_plain_linear, (*in_blocks.values(), model.get_output_embeddings())):
         module.forward = draws.product(module.weight.shape, module.bias)
     for form in forms_in(model, names_apart(model)):
         stacks = [
@@ -76,4 +80,4 @@ def thin_copy(config_json: dict[str, Any]) -> Any:
 
 
 def is_plain_linear(module: Any) -> bool:
-    return type(module).forward is nn.Linear.forward
+    return getattr(type(module), "forward", None) is nn.Linear.forward

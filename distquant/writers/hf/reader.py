@@ -52,7 +52,7 @@ def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str
     def stored(name: str) -> Stored | None:
         return checkpoint.get(source.stored_name(f"{shapes.arch.family.blocks}.{block}.{name}"))
 
-    names = [*layout.tensor_names, *(f"{layout.attention}.{name}" for name in _CACHE_SCALES)]
+    names = [*source.block_names(block), *(f"{layout.attention}.{name}" for name in _CACHE_SCALES)]
     names += [f"{module}.{kind}" for module, *_ in layout.stored_modules() for kind in _QUANTIZED]
     found = {name: tensor for name in names if (tensor := stored(name))}
     if form := layout.form:

@@ -134,7 +134,12 @@ def test_transformers_computes_what_eval_simulates(case):
     if case.name == "gpt2":
         assert "Conv1D" in distquant("export", case.run, "--to", "hf:fp8", status=2).err
         return
-    experts, tokens = stored_result(case.run, "float").arch.experts, models.some_tokens()
+    # The errors within one sequence hang together, so it takes several to measure their size.
+    tokens = models.some_tokens(6 * 48).view(6, 48)
+    experts, exact = (
+        stored_result(case.run, "float").arch.experts,
+        models.load(case.model)(tokens).logits,
+    )
     recipes = EXPERT_RECIPES if experts else RECIPES
     for recipe in case.tolerance(recipes, ("fp8-dynamic", "w8" if experts else "int8")):
         distquant(
@@ -152,11 +157,12 @@ def test_transformers_computes_what_eval_simulates(case):
         result = stored_result(case.run, recipe)
         assert_holds_rounded_weights(model, result, case)
         simulated = simulated_logits(result, tokens)
-        error = relative_error(simulated, case.exact)
+        error = relative_error(simulated, exact)
         assert 0 < error < RECIPES[recipe], recipe
         # By the median token, since a touchy model's few worst ones make up most of the error.
         theirs, ours = (
-            median(map(relative_error, x[0], case.exact[0])) for x in (loaded, simulated)
+            median(map(relative_error, x.flatten(0, 1), exact.flatten(0, 1)))
+            for x in (loaded, simulated)
         )
         assert 0.75 * ours < theirs < 1.33 * ours, recipe
         # Rounded inputs flip a code now and then. transformers' INT8 step is a little finer than

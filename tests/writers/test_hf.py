@@ -93,7 +93,6 @@ def test_labels_as_compressed_tensors_reads_them(
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt"])
 @pytest.mark.parametrize(("number", "largest"), [("fp8", 448), ("int8", 127)])
-@pytest.mark.slow
 def test_kv_scales_are_the_smoothed_models_own_ranges(name, number, largest, tiny, data, tmp_path):
     flags = (*data, "--smooth", "all", "--alpha", "0.5")
     plain, _ = export(tiny(name), tmp_path / "plain", "float", *flags)

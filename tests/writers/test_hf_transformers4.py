@@ -11,6 +11,7 @@ import torch
 import transformers
 from environments import python_of
 from helpers import digests, distquant, relative_error
+from mediapipe_tools import any_size_combines
 from oracles import transformers4
 from tokenizers import Tokenizer, pre_tokenizers, processors
 
@@ -171,7 +172,8 @@ def test_a_tokenizer_saved_by_5_is_the_same_in_both(case, old, tmp_path):
     ],
 )
 def test_every_targets_tokenizer_loads(target, name, place, old, tiny, tmp_path):
-    folder = convert(tiny(name), tmp_path, target) / place
+    with any_size_combines():
+        folder = convert(tiny(name), tmp_path, target) / place
     assert old("tokenized", folder, TEXTS) == transformers4.tokenized(tiny(name), TEXTS)
 
 

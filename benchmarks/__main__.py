@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import accuracy, against_peers, ring, writers
+from benchmarks import accuracy, against_peers, experts, ring, writers
 from benchmarks.harness import HERE, Bench
 
 ON_CPU = [
@@ -11,6 +11,8 @@ ON_CPU = [
     against_peers.speed,
     against_peers.memory,
     against_peers.sweep,
+    experts.idle_experts,
+    experts.large_block,
     ring.workers,
     ring.samples,
     ring.resume,
@@ -30,13 +32,13 @@ parser.add_argument(
     "--test-text", type=Path, default=DATA / "wikitext2-test.txt", help="plain text to score on"
 )
 parser.add_argument("--rounds", type=int, default=2, help="of the timed comparisons")
-parser.add_argument("--work", type=Path, help="keep the random models here (25 GB), for later runs")
+parser.add_argument("--work", type=Path, help="keep the random models here (40 GB), for later runs")
 options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"no such part: {min(unknown)}")
 for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
     if not path.is_file() and (
-        flag == "--data" or {"sweep", "accuracy"} & set(options.parts or PARTS)
+        flag == "--data" or {"sweep", "accuracy", "idle_experts"} & set(options.parts or PARTS)
     ):
         parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
 

@@ -67,6 +67,12 @@ class Bench:
     def distquant(self, *args: object, **variables: str) -> Measured:
         return measure(sys.executable, "-m", "distquant", *args, **variables)
 
+    def estimate(self, *job: object) -> float:
+        """--dry-run's host memory, in GB."""
+        report = self.distquant("quantize", *job, "--dry-run").out
+        number, unit = re.search(r"Host memory: +([\d.]+) ([MG])B", report).groups()
+        return float(number) / (1000 if unit == "M" else 1)
+
     def peer(self, name: str, *args: object) -> Measured:
         return measure(python_of(name), HERE / "peers" / f"run_{name.replace('-', '_')}.py", *args)
 

@@ -36,11 +36,14 @@ torch.set_grad_enabled(False)
 source, file = open_source(locate(sys.argv[1])), Path(sys.argv[2], "block.safetensors")
 tensors = replace(source, copy_into="host").block(0)
 size = sum(tensor.nbytes for tensor in tensors.values())
-runner = Runner(source.config_json, source.arch, CPU)
+runner = Runner(source, CPU)
 block = runner.block(0, tensors, source.dtype)
 hidden = torch.randn(4, TOKENS // 4, source.arch.hidden_size).to(source.dtype)
+states = {"hidden": hidden}
 
-report("Compute, bfloat16", size * TOKENS, "GFLOP", lambda: runner.run(block, 0, hidden))
+report(
+    "Compute, bfloat16", size * TOKENS, "GFLOP", lambda: runner.run(block, 0, states, source.dtype)
+)
 report("Reading weights", size, "GB", lambda: replace(source, copy_into="host").block(1))
 report(
     "Writing and checksumming", size, "GB", lambda: (save_tensors(file, tensors), checksum(file))
@@ -51,7 +54,7 @@ with private_ray(2, 0):
     relays = [ray.remote(Relay).remote() for _ in range(2)]
 
     def hops() -> None:
-        parcel = ray.put(Parcel.of(hidden))
+        parcel = ray.put(Parcel.of(states))
         for hop in range(20):
             parcel = relays[hop % 2].step.remote(parcel)
         ray.get(parcel)

@@ -12,6 +12,8 @@ import torch
 
 from distquant.base.tensorfile import write_safetensors
 from distquant.model.formats.hub import locate
+from distquant.model.names import expected_tensors
+from distquant.model.opening import architecture_of
 from distquant.model.skeleton import build_skeleton
 
 
@@ -30,6 +32,9 @@ SHAPES = {
     "1b": _llama(2048, 5632, 32, 4),
     "8b": _llama(4096, 14336, 32, 8),
     "70b": _llama(8192, 28672, 64, 8),
+    # transformers' defaults are DeepSeek-V3's sizes. These blocks all have experts, though fewer.
+    "deepseek-v3": {"model_type": "deepseek_v3", "vocab_size": 49152, "first_k_dense_replace": 0}
+    | {"n_routed_experts": 96},
     "falcon-rw-1b": {
         "model_type": "falcon",
         "hidden_size": 2048,
@@ -48,7 +53,10 @@ def write_model(folder: Path, shape: str, blocks: int) -> None:
     config |= {"dtype": "bfloat16", "tie_word_embeddings": False}
     skeleton = build_skeleton(config)
     config["architectures"] = [type(skeleton).__name__]
-    shapes = [(name, tensor.bfloat16()) for name, tensor in skeleton.state_dict().items()]
+    expected = expected_tensors(skeleton, architecture_of(config, skeleton), torch.bfloat16)
+    shapes = [
+        (name, torch.empty(s.shape, dtype=s.dtype, device="meta")) for name, s in expected.items()
+    ]
     torch.manual_seed(0)
     tensors = (
         (name, torch.randn(t.shape).mul_(0.02).add_(t.dim() == 1 and "bias" not in name).bfloat16())

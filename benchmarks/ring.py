@@ -1,7 +1,6 @@
 """The ring against itself: more workers, more samples, a kill, and its own estimate."""
 
 import json
-import re
 import subprocess
 import sys
 import time
@@ -64,9 +63,7 @@ def estimate(bench: Bench) -> None:
     for name, model in models.items():
         for recipe, dtype, count in (("fp8", "float32", 8), ("int8", "bfloat16", 8)):
             job = [*bench.job(model, recipe, count, dtype), "--device", "cpu"]
-            report = bench.distquant("quantize", *job, "--dry-run").out
-            number, unit = re.search(r"Host memory: +([\d.]+) ([MG])B", report).groups()
-            expected = float(number) / (1000 if unit == "M" else 1)
+            expected = bench.estimate(*job)
             peak = bench.distquant("quantize", *job).peak_bytes / 1e9
             row(name, f"{recipe}, {dtype}", count, expected, peak, expected / peak)
 

@@ -31,6 +31,7 @@ settings.load_profile("seeded")
 LONGEST_FILES = (
     "test_hf_vllm",  # it builds vLLM on first use
     "test_slurm_cluster",
+    "test_traced_families",
     "test_tensorrt_llm_modelopt",  # this one and the next install an environment on first use
     "test_mediapipe_bins",
     "test_ray_job",

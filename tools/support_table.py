@@ -4,6 +4,7 @@ Whether a cell is possible comes from the target's `resolve`. How far it is prov
 `EVIDENCE`, so a family or recipe that no test there covers claims nothing.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -15,7 +16,7 @@ from unittest.mock import patch
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from distquant.base.files import write_json
+from distquant.base.files import read_json, write_json
 from distquant.config import TARGETS, LayoutOptions, NumberOptions
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES
@@ -26,6 +27,8 @@ from distquant.quant.plan import RECIPES, Plan
 from distquant.store.result import Result
 from distquant.writers.hf.servers import describe_servers
 from distquant.writers.request import plan_export
+from tools.survey import REFUSED, RIGHT, UNBUILT, VERDICTS, WRONG
+from tools.tiny_models import NAMED, named_model
 
 _FALCON_RW = {"multi_query": False, "hidden_size": 2048, "num_attention_heads": 32}
 _FALCON_RW |= {"num_hidden_layers": 24, "vocab_size": 50304}
@@ -172,6 +175,17 @@ VLLM_RUNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("opt", "opt-350m", "gptj", *VARIANTS["falcon"]), ("fp8",)),
     "bloom": ("fp8-dynamic",),
     "gpt2": ("float",),
+    **dict.fromkeys(("qwen2_moe", "deepseek_v3", "kimi_k25", "glm4_moe", "minimax_m2"), ("fp8",)),
+    **dict.fromkeys(("granite", "olmo2", "cohere2", "smollm3", "gpt_neox"), ("fp8",)),
+    **dict.fromkeys(("qwen3_vl", "mistral3"), ("fp8",)),
+    **dict.fromkeys(("gemma4", "llama4", "qwen3_vl_moe"), ("fp8", "float")),
+    "gpt_oss": ("float",),
+}
+# It has no CPU kernels for these in float32, so its loader takes the export, and nothing runs.
+VLLM_LOADS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"), ("fp8",)),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), ("fp8",)),
+    "deepseek_v4": ("float",),
 }
 
 _VLLM_NOTES = """\
@@ -179,6 +193,7 @@ _VLLM_NOTES = """\
 |---|---|
 | **kernels** | Run by vLLM's own kernels, on a CPU |
 | stand-in | Loaded by vLLM, with stand-in arithmetic where it has no kernel for that CPU |
+| loaded | vLLM's loader finds every name and shape, but it has no CPU kernels to run the model |
 | not run | It gets a command, but this pair is in no test |
 | no | vLLM can't take it, and it gets no command |
 
@@ -186,6 +201,26 @@ In `test_vllm_gives_the_logits_of_each_family_and_recipe`, vLLM 0.35 loads every
 gives the logits of transformers or `eval`. [The target's page](targets/hf.md#what-is-proven) has \
 the limits and the other cases. An FP8 KV cache always has a stand-in.
 """
+
+_SURVEY = """\
+## Every causal architecture
+
+A family with no table above is [traced](models.md), and only `hf` takes it. `python -m tools.survey` \
+builds a tiny random model of each of the {total} causal architectures in transformers {version}, by \
+one rule. Right means that the ranges are those of transformers' whole-model pass, that smoothing \
+alone keeps the logits, that most of the blocks' weights are quantized, and that transformers gives \
+logits from an `fp8-dynamic` export that are close to the float model's, but not equal.
+"""
+# A part of a refusal's message -> its reason.
+_REASONS = {
+    "No loader is known": "no loader takes its experts quantized. `--keep-float` for them works",
+    "Conv1D": "transformers misreads quantized Conv1D layers",
+    "rearranges": "its checkpoint is in a form that we can't write back",
+    "attends": "it attends to later tokens",
+    "in plain linear layers": "most weights are in layers of its own kind",
+    "each run once": "its blocks don't each run once",
+    "block by block": "it fails the proof in another way",
+}
 
 _DEVICES = {
     "hf": "vLLM, SGLang or TensorRT-LLM on a GPU",
@@ -222,8 +257,8 @@ def page() -> str:
     with TemporaryDirectory() as scratch, patch.object(Source, "_check_vocabulary"):
         sources = dict(_sources(Path(scratch)))
         sections = {target: _section(target, sources) for target in TARGETS}
-        sections["hf"] += "\n" + _vllm_section(sources)
-        return "\n".join([_INTRODUCTION, *sections.values()])
+        sections["hf"] += "\n" + _vllm_section(sources | dict(_traced(Path(scratch))))
+        return "\n".join([_INTRODUCTION, *sections.values(), _survey_section()])
 
 
 def needs_stand_in(plan: Plan, source: Source) -> bool:
@@ -241,6 +276,28 @@ def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
             write_json(scratch / row / "config.json", config | settings)
             tokenizer.save_pretrained(scratch / row)
             yield row, open_source(locate(str(scratch / row)), weights=False)
+
+
+def _traced(scratch: Path) -> Iterator[tuple[str, Source]]:
+    for family in NAMED:
+        named_model(family).config.save_pretrained(scratch / family)
+        yield family, open_source(locate(str(scratch / family)), weights=False)
+
+
+def _survey_section() -> str:
+    survey, kinds = read_json(VERDICTS), defaultdict[str, dict[str, str]](dict)
+    for family, (kind, detail) in survey["verdicts"].items():
+        kinds[kind][family] = detail
+    reasons = defaultdict[str, list[str]](list)
+    for family, message in kinds[REFUSED].items():
+        reasons[next(why for sign, why in _REASONS.items() if sign in message)].append(family)
+    lines = [_SURVEY.format(total=len(survey["verdicts"]), version=survey["transformers"])]
+    lines += ["| Verdict | Count | Families |", "|---|---|---|"]
+    rows = {"Right": [*kinds[RIGHT]], "Wrong": [*kinds[WRONG]]}
+    rows |= {f"Refused: {why}": families for why, families in reasons.items()}
+    rows["No verdict: the rule gives no tiny model that transformers runs"] = [*kinds[UNBUILT]]
+    lines += [f"| {name} | {len(each)} | {', '.join(each)} |" for name, each in rows.items()]
+    return "\n".join(lines) + "\n"
 
 
 def _plan(target: str, recipe: str, source: Source) -> Plan | None:
@@ -287,6 +344,8 @@ def _vllm_cell(recipe: str, row: str, source: Source) -> str:
         return "-"
     if not any("vllm serve" in line for line in describe_servers(Result(source, plan), Path())):
         return "no"
+    if recipe in VLLM_LOADS.get(row, ()):
+        return "loaded"
     if recipe not in VLLM_RUNS.get(row, ()):
         return "not run"
     return "stand-in" if needs_stand_in(plan, source) else "**kernels**"

@@ -17,13 +17,6 @@ from distquant.errors import first_line
 from distquant.model.task import generator_class
 
 VOCAB, BLOCKS = 320, 4
-# The traced families that the tests take by name.
-NAMED = (
-    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_moe", "deepseek_v3", "deepseek_v32"),
-    *("deepseek_v4", "kimi_k25", "glm4_moe", "glm_moe_dsa", "minimax_m2", "gemma4", "nemotron_h"),
-    *("gpt_oss", "llama4", "granite", "olmo2", "cohere2", "smollm3", "gpt_neox"),
-    *("qwen3_vl", "qwen3_vl_moe", "mistral3"),
-)
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size",
@@ -49,18 +42,57 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace num_dense_layers",
 }
 SIZES = {key: size for size, keys in _SIZES.items() for key in keys.split()}
-# Sizes that default to None, which means something that few real models do.
+# These are set even where the default is None, which many a model can't be built with.
 _SET_ANYWAY = (
-    "num_experts",
-    "n_routed_experts",
-    "num_experts_per_tok",
-    "n_group",
-    "topk_group",
-    "head_dim",
-    "num_key_value_heads",
+    *("num_experts", "n_routed_experts", "num_experts_per_tok", "n_group", "topk_group"),
+    *("head_dim", "num_key_value_heads"),
 )
 # These stay equal where the default has them so.
 _ALIKE = {"num_key_value_heads": "num_attention_heads", "head_dim": "qk_rope_head_dim"}
+
+# vLLM reads these keys of the published configs, and its kernels want these sizes.
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+_LATENT: dict[str, Any] = {
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "kv_lora_rank": 512,
+}
+_LATENT |= {"qk_rope_head_dim": 64, "head_dim": 64}
+_LATENT |= {"rope_parameters": _YARN | {"original_max_position_embeddings": 64}}
+_SPARSE = _LATENT | {"index_topk": 8, "index_head_dim": 128}
+_SPARSE |= {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+# The traced families that the tests take by name, with what brings out their oddities.
+NAMED: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_moe", "gpt_oss")},
+    **{name: {} for name in ("olmo2", "smollm3", "gpt_neox", "qwen3_vl", "mistral3")},
+    **dict.fromkeys(("deepseek_v3", "kimi_k25"), _LATENT),
+    "deepseek_v32": _SPARSE,
+    "deepseek_v4": {"index_topk": 2, "swiglu_limit": 0.5, "head_dim": 512, "index_head_dim": 128}
+    | {"mlp_layer_types": ["hash_moe", "moe", "moe", "moe"], "num_hash_layers": 1}
+    | {"moe_intermediate_size": 256, "topk_method": "noaux_tc"},
+    "glm4_moe": {"head_dim": 32},
+    "glm_moe_dsa": _SPARSE
+    | {"indexer_types": ["full", "shared"] * 2, "index_topk_pattern": "FSFS"},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "gemma4": {"enable_moe_block": True, "top_k_experts": 2, "moe_intermediate_size": 96}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "attention_k_eq_v": True}
+    | {"num_kv_shared_layers": 2, "num_experts": 4, "global_head_dim": 64},
+    "llama4": {"attention_chunk_size": 128, "num_experts_per_tok": 1},
+    "qwen3_vl_moe": {"norm_topk_prob": True, "moe_intermediate_size": 96},
+    "cohere2": {"sliding_window": 32},  # vLLM's is one longer, so its prompts stay within it
+    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "nemotron_h": {"moe_latent_size": 64},
+}
+
+
+def named_model(model_type: str, **changes: Any) -> Any:
+    return tiny_model(model_type, **copy.deepcopy(NAMED[model_type]) | changes)
 
 
 def tiny_model(model_type: str, **changes: Any) -> Any:
@@ -77,6 +109,8 @@ def tiny_model(model_type: str, **changes: Any) -> Any:
 def _candidates(model_type: str, changes: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """First with the default's kinds of blocks, then with those that the config derives."""
     default = CONFIG_MAPPING[model_type]().to_dict()
+    if default.get("vision_config", {}) is None:  # Gemma 4's tower is optional
+        default = CONFIG_MAPPING[model_type](vision_config={}).to_dict()
     for keeps_kinds in (True, False):
         fields = _shrunken(default, keeps_kinds)
         fields.get("text_config", fields).update(changes)

@@ -10,16 +10,18 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
+IGNORE = ["lm_head", r"re:.*mlp\.gate$"]  # and routers
+
 
 def preset(scheme: str) -> QuantizationModifier:
-    return QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    return QuantizationModifier(targets="Linear", scheme=scheme, ignore=IGNORE)
 
 
 def w4(modifier: type) -> object:
     """The W4A16 preset, but in groups of 64."""
     weights = QuantizationArgs(num_bits=4, symmetric=True, strategy="group", group_size=64)
     scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    return modifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    return modifier(config_groups={"group_0": scheme}, ignore=IGNORE)
 
 
 RECIPES = {

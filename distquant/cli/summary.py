@@ -14,6 +14,7 @@ from distquant.model.companions import left_behind
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.smoothing import smooths
+from distquant.store.result import Result, quantized_share
 from distquant.store.run import CALIBRATION, Run
 from distquant.writers import writer_for
 
@@ -86,7 +87,21 @@ def _details(run: Run, item: FinishedExport) -> list[str]:
     notes = next(record for record in run.results.values() if record.plan == plan).notes
     idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
     smoothing = [] if plan.smooth == "none" else _smoothing(item, list(notes.values()))
-    return smoothing + describe_idle_experts(idle)
+    return _share(item.result) + smoothing + describe_idle_experts(idle)
+
+
+def _share(result: Result) -> list[str]:
+    source, plan, arch = result.source, result.plan, result.arch
+    if not (share := quantized_share(source, plan)):
+        return []
+    tables = {"the embedding": plan.embedding, "the head": plan.head.weight}
+    kept = [name for name, fmt in tables.items() if fmt is None]
+    kept += dict.fromkeys(name for layout in arch.layouts for name in layout.ignore)
+    kept += ["the layers of --keep-float"] * bool(plan.float_layers)
+    kept += ["all outside the language model"] * bool(source.carried or source.extras)
+    return [
+        f"Quantized {share:.1%} of the weights." + f" In float: {', '.join(kept)}." * bool(kept)
+    ]
 
 
 def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:

@@ -18,9 +18,12 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import Checkpoint, Stored
 from distquant.model.formats.stacks import stacked_names, taken_apart
+from distquant.model.layout import ExpertsForm
 
 # Buffers that older checkpoints store and that transformers now computes.
 _OBSOLETE = (".inv_freq", ".attn.bias", ".masked_bias", ".attention.bias")
+# Published with no `model.` before the names, which `save_pretrained` adds and servers don't take.
+_PUBLISHED_BARE = ("deepseek_v4",)
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,17 @@ class DiskNames:
     that servers load."""
 
     renamed: dict[str, str] = field(default_factory=dict)  # tensors, and the modules above them
-    turned: bool = False  # its stacks of experts are the transposes of transformers'
+    turned: frozenset[str] = frozenset()  # stacks that are published as the model's transposes
 
     def of(self, name: str) -> str:
         own = name
         while own and own not in self.renamed:
             own = own.rpartition(".")[0]
         return self.renamed.get(own, "") + name[len(own) :]
+
+    def is_transposed(self, form: ExpertsForm, stack: str) -> bool:
+        """Whether this stack is [experts, in, out] on disk."""
+        return form.transposed != (stack.rpartition(".")[2] in self.turned)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
     known = state | dict.fromkeys(_block_names(arch), True)
     own: Checkpoint = {}
     others: Checkpoint = {}
-    on_disk, turned = {}, False
+    on_disk, turned = {}, set()
     for name, stored in checkpoint.items():
         new = rename_source_key(name, renamings, [], prefix, known)[0]
         new = name if new not in known and name in known else new  # as transformers does
@@ -67,12 +74,17 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
             others[name] = stored
             continue
         on_disk[new], flips = name, _is_turned(new, converters, arch.model_type)
-        flipped = flips and new in state and stored.shape != tuple(state[new].shape)
-        turned |= flipped
-        own |= _apart(new, stored, stacks, flipped)
-    if arch.family.added and not arch.towers and all(a == b for a, b in on_disk.items()):
-        on_disk = _as_published(on_disk, renamings)
-    return Sorted(own, others, DiskNames(_with_modules(on_disk, arch), turned))
+        shape = tuple(state[new].shape) if flips and new in state else stored.shape
+        if flips and shape[-1] != shape[-2]:  # transformers tells by the shape alone
+            turned.add(new.rpartition(".")[2])
+        own |= _apart(new, stored, stacks, stored.shape != shape)
+    inner = arch.family.added and not arch.towers and all(a == b for a, b in on_disk.items())
+    bare = arch.model_type in _PUBLISHED_BARE and any(
+        n.startswith(prefix) for n in on_disk.values()
+    )
+    if inner or bare:
+        on_disk = _as_published(on_disk, renamings, f"{prefix}." * bare)
+    return Sorted(own, others, DiskNames(_with_modules(on_disk, arch), frozenset(turned)))
 
 
 def expected_tensors(skeleton: Any, arch: Architecture, dtype: torch.dtype | None) -> Checkpoint:
@@ -158,28 +170,35 @@ def _is_turned(name: str, converters: list[Any], model_type: str) -> bool:
     return False
 
 
-def _as_published(on_disk: dict[str, str], renamings: list[Any]) -> dict[str, str]:
-    """For a checkpoint that was saved under transformers' inner names, which servers don't know."""
+def _as_published(on_disk: dict[str, str], renamings: list[Any], prefix: str) -> dict[str, str]:
+    """For a checkpoint that was saved under transformers' inner names, which servers don't know.
+    `prefix` is one that the published names lack."""
     back = [
         each.reverse_transform() for each in renamings[::-1] if not isinstance(each, PrefixChange)
     ]
     back = [each for each in back if "LayerNorm" not in str(each.source_patterns)]  # BERT's, of old
-    published = {name: rename_source_key(name, back, [])[0] for name in on_disk}
-    sound = all(rename_source_key(new, renamings, [])[0] == n for n, new in published.items())
+    published = {n: rename_source_key(n.removeprefix(prefix), back, [])[0] for n in on_disk}
+    # Only DeepSeek V4's compressors call theirs `norm`, and transformers can't tell those apart.
+    published = {n: new.replace(".attn.norm.", ".attn.kv_norm.") for n, new in published.items()}
+    again = ((n, rename_source_key(new, renamings, [])[0]) for n, new in published.items())
+    sound = all(name.removeprefix(prefix) == new for name, new in again)
     return published if sound else on_disk
 
 
 def _with_modules(on_disk: dict[str, str], arch: Architecture) -> dict[str, str]:
     """Scales and codes take their names from their layer's, and experts from their holder's."""
-    names = {own: name for own, name in on_disk.items() if own != name}
+    if all(own == name for own, name in on_disk.items()):
+        return {}
+    names = dict(on_disk)
     for index, layout in enumerate(arch.layouts):
         tensors = [f"{module}.weight" for module, *_ in layout.stored_modules()]
         tensors += [name for name, *_ in stacked_names(layout.form)] if layout.form else []
-        for own in (f"{arch.family.blocks}.{index}.{name}" for name in tensors):
-            name = names.get(own, "")
-            same_kind = own.rpartition(".")[2] == name.rpartition(".")[2]
-            while same_kind and "." in own and "." in name:
-                own, name = own.rpartition(".")[0], name.rpartition(".")[0]
-                names.setdefault(own, name)
-                same_kind = own != arch.family.blocks
+        for inner in tensors:
+            own = f"{arch.family.blocks}.{index}.{inner}"
+            name, depth = on_disk.get(own, ""), inner.count(".") + 1
+            if own.rpartition(".")[2] == name.rpartition(".")[2]:
+                # Further up, modules match only if both names have as many within the block.
+                aligned = name.rsplit(".", depth)[0].endswith(f".{index}")
+                for up in range(1, depth + 1 if aligned else 2):
+                    names.setdefault(own.rsplit(".", up)[0], name.rsplit(".", up)[0])
     return names

@@ -73,7 +73,7 @@ def open_source(
         check_own_code(config_json, [], name)
     # In 16 bits, it shows which tensors transformers keeps in float32.
     skeleton = build_skeleton(config_json, torch.bfloat16)
-    arch = _architecture(config_json, skeleton, layout)
+    arch = architecture_of(config_json, skeleton, layout)
     head = f"{arch.family.outer['head']}.weight"
     if rotate:  # refuse before any download
         check_rotatable(skeleton, arch)
@@ -124,8 +124,8 @@ def open_source(
     return _rotated(source) if rotate else source
 
 
-def _architecture(
-    config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None
+def architecture_of(
+    config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None = None
 ) -> Architecture:
     family = family_of(skeleton.config)
     if isinstance(family, Family):

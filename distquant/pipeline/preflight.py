@@ -15,7 +15,7 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.claim import open_model
-from distquant.store.result import export_bytes, result_bytes
+from distquant.store.result import export_bytes, quantized_share, result_bytes
 from distquant.writers.request import Export, check_honoured, plan_exports
 
 
@@ -39,6 +39,7 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
             continue
         exports.append(export)
         size = decimal(export_bytes(source, export.plan))
+        size += f", with {quantized_share(source, export.plan):.1%} of the weights quantized"
         if export.to_spare:
             size += f", and more for the layers that auto:{export.to_spare} will spare"
         verdicts.append((f"Export {export.name}", f"possible, about {size}"))

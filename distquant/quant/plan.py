@@ -200,6 +200,10 @@ class Plan:
         return frozenset(self.float_layers)
 
     @property
+    def is_float(self) -> bool:
+        return self.attention == self.feed_forward == FLOAT
+
+    @property
     def has_static_inputs(self) -> bool:
         inputs = (self.attention.input, self.feed_forward.input)
         return any(fmt is not None and fmt.per == "static" for fmt in inputs)

@@ -97,6 +97,17 @@ class Result:
             yield Weight(values, bias=self.outer(f"{role}.bias", chunk))
 
 
+def quantized_share(source: Source, plan: Plan) -> float:
+    """Of all the checkpoint's values."""
+    arch = source.arch
+    taken = sum(prod(each.shape) for i, each in arch.linears() if plan.layer(i, each).weight)
+    tables = [plan.embedding, plan.head.weight]
+    taken += (
+        arch.vocab_size * arch.embedding_size * (any if source.tied else sum)(map(bool, tables))
+    )
+    return taken * source.dtype.itemsize / source.float_bytes
+
+
 def result_bytes(source: Source, plan: Plan) -> int:
     """Stored blocks hold a byte a code, and no float weight that is still the source's."""
     total = 0

@@ -104,10 +104,11 @@ def plan_export(
     )
     named = keep_float.named_layers(numbers.keep_float, source.arch)
     count = keep_float.auto_count(numbers.keep_float)
-    export = Export(target, asked, layout, asked).sparing((), source)
-    if export.plan.attention == export.plan.feed_forward == FLOAT:
-        return export
-    export = export.sparing(named, source) if named else export
+    export = Export(target, asked, layout, asked)
+    # A target may give a float recipe's layers formats of its own, or refuse some that are named.
+    if asked.attention == FLOAT and (plain := export.sparing((), source)).plan.is_float:
+        return plain
+    export = export.sparing(named, source)
     _check_groups(export.plan, source.arch)
     if count:
         export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)

@@ -104,7 +104,7 @@ def test_hidden_states_on_disk_give_the_same_bytes(tiny, text_file, tmp_path, mo
         return distquant(*evaluate(out, text_file)).out
 
     def watched_open(parcel, device, original=Parcel.open):
-        spills.append(parcel.data.stat().st_size)
+        spills.append([path.stat().st_size for path, *_ in parcel.parts.values()])
         return original(parcel, device)
 
     scores, spills = results(tmp_path / "memory"), []

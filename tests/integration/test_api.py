@@ -93,8 +93,6 @@ def test_an_added_family_keeps_its_logits(tmp_path):
         "llama", tmp_path / "model", model_type="granite", residual_multiplier=0.5
     )
     job = SMALL | {"model": model, "data": models.TEXTS, "recipe": "float", "smooth": "all"}
-    with pytest.raises(distquant.UserError, match="unknown family"):
-        distquant.quantize(config=job, out=tmp_path / "run")
     exec(documented("register_family").replace("smollm3", "granite"), {"distquant": distquant})
     (export,) = distquant.quantize(config=job, out=tmp_path / "run").exports
     tokens = models.some_tokens()

@@ -76,7 +76,7 @@ def case(request, tiny, data, tmp_path_factory):
 def test_statistics_equal_those_of_hooks(case):
     arch = stored_result(case.run, "float").arch
     family, close = arch.family, case.tolerance(1e-4, 2e-2)
-    inputs, caches = whole_model_pass(case.model, case.dtype, family, SAMPLES)
+    inputs, caches = whole_model_pass(case.model, case.dtype, arch, SAMPLES)
     assert len({len(later) for _, later in inputs["lm_head"]}) > 1, "the batch must be padded"
 
     act_scales = torch.load(case.run / "calibration/act_scales.pt", weights_only=True)

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from distquant.model.task import generator_class
-from tools.tiny_models import NAMED, VOCAB, tiny_model
+from tools.tiny_models import NAMED, VOCAB, named_model
 
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 8}
 _LLAMA = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 160}
@@ -68,19 +68,6 @@ CONFIGS = {
 }
 CONFIGS["qwen3_moe-mixed"] = CONFIGS["qwen3_moe"] | {"mlp_only_layers": [1]}
 
-_SPARSE = {"index_topk": 8}
-# Families that have no table, by `model_type`: changes to the survey's tiny model of each.
-TRACED = {name: {} for name in NAMED} | {
-    "deepseek_v32": _SPARSE,
-    "deepseek_v4": _SPARSE | {"swiglu_limit": 0.5},
-    "glm_moe_dsa": _SPARSE | {"indexer_types": ["full", "shared", "full", "shared"]},
-    "gemma4": {"enable_moe_block": True, "top_k_experts": 2, "moe_intermediate_size": 64}
-    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "attention_k_eq_v": True}
-    | {"num_kv_shared_layers": 2, "num_experts": 4},
-    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
-    "nemotron_h": {"moe_latent_size": 64},
-}
-
 _PARAGRAPHS = [" ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")]
 TEXTS = [paragraph for paragraph in _PARAGRAPHS if len(paragraph) > 20][:200]
 
@@ -104,8 +91,8 @@ def tokenizer():
 
 def random_model(name, **overrides):
     """Norms and biases are random too, with a few outlier channels: ones and zeros hide faults."""
-    if name in TRACED:
-        return tiny_model(name, **TRACED[name] | overrides)
+    if name in NAMED:
+        return named_model(name, **overrides)
     common = {
         "vocab_size": VOCAB,
         "max_position_embeddings": 256,
@@ -138,6 +125,8 @@ def random_model(name, **overrides):
 def save_model(name, folder, dtype=torch.float32, **overrides):
     random_model(name, **overrides).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    if name == "kimi_k25":  # as its makers spell it
+        edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])
     return folder
 
 

@@ -24,12 +24,12 @@ def evaluate(run, text, *more):
     return ("eval", run, "--recipe", "hf:int8-static", "--data", text, *flags, *more)
 
 
-def with_one_thread(*args):
+def with_one_thread(*args, status=0):
     """Run a command in this process, to get the bytes that workers with one thread must give."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return distquant(*args)
+        return distquant(*args, status=status)
     finally:
         torch.set_num_threads(threads)
 

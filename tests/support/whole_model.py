@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 
-def whole_model_pass(folder, dtype, family, samples, seq_len=64):
+def whole_model_pass(folder, dtype, arch, samples, seq_len=64):
     """Each linear layer's inputs, as (first token, later tokens), and the cache, for each row."""
     model, tokenizer = models.load(folder, dtype), AutoTokenizer.from_pretrained(folder)
     inputs, caches = defaultdict(list), []
@@ -23,7 +23,10 @@ def whole_model_pass(folder, dtype, family, samples, seq_len=64):
         for number, gate_up in enumerate(experts.gate_up_proj):
             routed = (chosen == number).any(1)
             gate, up = torch.nn.functional.linear(hidden[routed], gate_up).chunk(2, -1)
-            names = [f"{block}.mlp.experts.{number}.{name}" for name in family.experts.layers]
+            names = [
+                f"{block}.mlp.experts.{number}.{name}"
+                for name in next(b.form for b in arch.layouts if b.form).layers
+            ]
             record(names[0], hidden)
             record(names[1], hidden)
             record(names[2], experts.act_fn(gate) * up, int(routed[0]))

@@ -19,7 +19,8 @@ from vllm_environment import Refused, running_vllm
 from distquant.quant.plan import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
-from tools.support_table import VLLM_RUNS, needs_stand_in
+from distquant.writers.hf.servers import TRACED_IN_VLLM
+from tools.support_table import VLLM_LOADS, VLLM_RUNS, needs_stand_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
 
@@ -35,7 +36,8 @@ LONG_CONTEXT |= {"rope_parameters": {"rope_type": "longrope", "rope_theta": 500.
 
 def sizes(name):
     """vLLM's attention for a CPU takes heads of 32 values or more."""
-    own = models.CONFIGS[name]
+    if (own := models.CONFIGS.get(name)) is None:  # the traced families' are large enough
+        return {}
     wide = {"hidden_size": 128, "num_attention_heads": 4}
     return wide | {"head_dim": 32} if "head_dim" in own else wide
 
@@ -51,7 +53,7 @@ class Export:
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
     with running_vllm(tmp_path_factory.mktemp("vllm")) as run:
-        yield lambda folder: run(folder, prompts())
+        yield lambda folder, runs=True: run(folder, prompts() if runs else prompts()[:0])
 
 
 @pytest.fixture(scope="module")
@@ -128,9 +130,31 @@ def check_offered(export, vllm):
     ("name", "recipe"), [(name, each) for name, recipes in VLLM_RUNS.items() for each in recipes]
 )
 def test_vllm_gives_the_logits_of_each_family_and_recipe(name, recipe, export, vllm):
-    made = export(name, recipe, **PLAIN_GPT2 if name == "gpt2" else {})
+    smoothing = " --smooth all" * (name in models.NAMED)
+    made = export(name, recipe + smoothing, **PLAIN_GPT2 if name == "gpt2" else {})
     answer = check_offered(made, vllm)
     assert bool(answer["stand_ins"]) == needs_stand_in(made.result.plan, made.result.source)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [(name, each) for name, recipes in VLLM_LOADS.items() for each in recipes]
+)
+def test_vllm_loads_what_it_cannot_run_on_a_cpu(name, recipe, export, vllm):
+    made = export(name, recipe)
+    assert "vllm serve" in made.advice
+    assert vllm(made.folder, runs=False)["scales"] == pytest.approx(calibrated_scales(made.result))
+
+
+def test_each_traced_family_that_we_offer_for_vllm_is_tested():
+    tested = {*VLLM_RUNS, *VLLM_LOADS} & {*models.NAMED}
+    assert tested == {*models.NAMED} == {name.removesuffix("_text") for name in TRACED_IN_VLLM}
+
+
+def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
+    made = export("deepseek_v4", "w8")
+    assert "vllm serve" not in made.advice
+    with pytest.raises(Refused, match="weight_scale_inv"):
+        vllm(made.folder, runs=False)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +175,10 @@ def test_vllm_gives_the_logits_of_each_family_and_recipe(name, recipe, export, v
         ("opt", "w8", UNTIED),
         ("phi3", "w8", LONG_CONTEXT),
         ("gpt2", "float", PLAIN_GPT2 | UNTIED),
+        ("gpt_oss", "fp8 --keep-float experts", {}),
+        ("deepseek_v3", "w4", {}),
+        ("glm4_moe", "fp8 --kv-cache fp8", {}),
+        ("qwen3_vl", "fp8 --kv-cache fp8", {}),
     ],
 )
 def test_options_and_unusual_models(name, request_, changes, export, vllm):

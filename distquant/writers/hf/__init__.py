@@ -9,6 +9,7 @@ from pathlib import Path
 from distquant.base.files import write_json
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
+from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
@@ -17,7 +18,7 @@ from distquant.writers.common import check_scheme
 from distquant.writers.hf.labels import SCHEMES, model_config, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
-from distquant.writers.hf.servers import describe_servers
+from distquant.writers.hf.servers import EXPERTS_APART_IN_VLLM, describe_servers
 from distquant.writers.hf.weights import weight_files
 from distquant.writers.side_files import copied_companions
 
@@ -36,7 +37,22 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
             f"`{source.arch.model_type}` caches something other than each block's own keys and "
             "values, so it has no place for their scales. Leave out --kv-cache."
         )
+    _check_experts(plan, source.arch)
     return plan
+
+
+def _check_experts(plan: Plan, arch: Architecture) -> None:
+    """Quantized experts are a matrix each. A loader that wants them stacked finds none, and
+    transformers then draws them at random."""
+    for index, linear in arch.linears():
+        form = arch.block(index).form
+        readable = form and (form.loads_apart or arch.model_type in EXPERTS_APART_IN_VLLM)
+        if form and linear.experts and plan.layer(index, linear).weight and not readable:
+            raise UserError(
+                f"No loader is known to take the experts of `{arch.model_type}` in {plan.name}: "
+                "transformers has them only stacked and in float. Use --keep-float "
+                f"{form.module}, or a sweep to score the recipe."
+            )
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:

@@ -59,7 +59,7 @@ def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str
         for name, layers, kind in stacked_names(form):
             if stack := stored(name):
                 found |= taken_apart(
-                    stack, form, layers, kind, form.transposed != source.names.turned
+                    stack, form, layers, kind, source.names.is_transposed(form, name)
                 )
     return {name: tensor.read(ALL_ROWS) for name, tensor in found.items()}
 

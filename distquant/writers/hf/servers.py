@@ -20,6 +20,16 @@ _TENSORRT_FAMILIES = (
     "gemma3_text",
     "phi3",
 )
+# Traced families whose exports vLLM has loaded in the tests. For its sake, the first few may hold
+# their experts apart, though transformers doesn't read that.
+EXPERTS_APART_IN_VLLM = ("gemma4", "gemma4_text", "llama4", "llama4_text", "qwen3_vl_moe")
+TRACED_IN_VLLM = (
+    *EXPERTS_APART_IN_VLLM,
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_moe", "deepseek_v3", "deepseek_v32"),
+    *("deepseek_v4", "kimi_k25", "glm4_moe", "glm_moe_dsa", "minimax_m2", "nemotron_h", "gpt_oss"),
+    *("granite", "olmo2", "cohere2", "smollm3", "gpt_neox", "qwen3_vl", "mistral3"),
+)
+_UNCHECKED = "its loader has not been checked against this family"
 _SGLANG_LACKS = {"falcon": "Falcon", "bloom": "BLOOM"}
 _SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
 # The group sizes that each server's CUDA kernels take.
@@ -57,8 +67,9 @@ _Findings = Iterator[_Obstacle | str]
 
 def describe_servers(result: Result, folder: Path) -> list[str]:
     path, plan, source = shlex.quote(str(folder)), result.plan, result.source
+    kind = "ImageTextToText" if source.arch.towers else "CausalLM"
     servers = {
-        "transformers": (f"AutoModelForCausalLM.from_pretrained({str(folder)!r})", _transformers),
+        "transformers": (f"AutoModelFor{kind}.from_pretrained({str(folder)!r})", _transformers),
         "vLLM": (f"vllm serve {path}", _vllm),
         "SGLang": (f"python -m sglang.launch_server --model-path {path}", _sglang),
         "TensorRT-LLM": (f"trtllm-serve {path} --backend pytorch", _tensorrt),
@@ -79,7 +90,11 @@ def _transformers(plan: Plan, source: Source) -> _Findings:
     if not (plan.attention.weight or plan.kv_cache):
         return
     yield "needs compressed-tensors"
-    if source.arch.experts:
+    form = next((layout.form for layout in source.arch.layouts if layout.form), None)
+    if form and not (form.loads_apart or form.repeated):
+        if any(each.experts and plan.layer(i, each).weight for i, each in source.arch.linears()):
+            yield _Obstacle("DO NOT USE: it would find no experts, and draw them at random")
+    elif form:
         if plan.attention.scheme in (INT8, INT8_STATIC):
             yield _Obstacle("fails to load INT8 experts; use --recipe w8, w4 or fp8-dynamic")
         if plan.attention.scheme == FLOAT or any(
@@ -97,12 +112,16 @@ def _transformers(plan: Plan, source: Source) -> _Findings:
 
 def _vllm(plan: Plan, source: Source) -> _Findings:
     family, inputs = source.arch.model_type, plan.attention.input
+    if source.arch.family.added and family not in TRACED_IN_VLLM:
+        yield _UNCHECKED
     yield from _fixed_settings(source, _VLLM_FIXES)
+    if family == "deepseek_v4" and plan.attention.weight:
+        yield _Obstacle("takes this family quantized only in its published block FP8")
     if family == "falcon" and source.arch.intermediate_size != 4 * source.arch.hidden_size:
         yield _Obstacle("has no Falcon with an `ffn_hidden_size` other than 4 times its width")
     if family == "qwen3" and len(set(source.config.layer_types)) > 1:
         yield _Obstacle("would ignore a sliding window that only some of a Qwen3's layers have")
-    if not _has_windows(source) and _short_window(source):
+    if not (source.arch.found or _has_windows(source)) and _short_window(source):
         yield _Obstacle("would apply a `sliding_window` that this family lacks; remove that key")
     if family == "falcon" and plan.attention.weight and not inputs:
         yield _Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
@@ -120,6 +139,8 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
 
 def _sglang(plan: Plan, source: Source) -> _Findings:
     family, experts = source.arch.model_type, source.arch.experts
+    if source.arch.found:
+        yield _Obstacle(_UNCHECKED)
     if family in _SGLANG_LACKS:
         yield _Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
     yield from _fixed_settings(source, _SGLANG_FIXES)
@@ -147,6 +168,8 @@ def _sglang(plan: Plan, source: Source) -> _Findings:
 
 def _tensorrt(plan: Plan, source: Source) -> _Findings:
     family, experts = source.arch.model_type, source.arch.experts
+    if source.arch.found:
+        yield _Obstacle(_UNCHECKED)
     if family not in _TENSORRT_FAMILIES:
         yield _Obstacle(f"its PyTorch backend lacks this family; {_ENGINE}")
     yield from _fixed_settings(source, _TENSORRT_FIXES)

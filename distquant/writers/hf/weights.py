@@ -96,7 +96,7 @@ def _block(result: Result, index: int) -> NamedTensors:
     if form := stacked_form(result, index):
         for name, layers, kind in stacked_names(form):
             chunks = put_together(
-                tensors, form, layers, kind, form.transposed != result.source.names.turned
+                tensors, form, layers, kind, result.source.names.is_transposed(form, name)
             )
             yield from ((stored_name(prefix + name), chunk) for chunk in chunks)
     yield from ((stored_name(prefix + name), tensor) for name, tensor in tensors.items())

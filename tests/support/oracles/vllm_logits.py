@@ -1,5 +1,6 @@
 """Runs exports in vLLM's engine. Each line of input is `[FOLDER, PROMPTS, ANSWER_FILE]` in JSON,
-and a line of output follows once that file is written."""
+and a line of output follows once that file is written. With no prompts, it only loads the export.
+"""
 
 import ctypes
 import gc
@@ -11,14 +12,18 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 # conda-forge's oneDNN needs a newer libstdc++ than the system's, which torch would load first.
 ctypes.CDLL(f"{sys.prefix}/dnnl/lib/libstdc++.so.6", ctypes.RTLD_GLOBAL)
+# This needs torchvision's compiled ops, which don't load beside every torch. No image is processed.
+sys.modules["torchvision._meta_registrations"] = ModuleType("unused")
 
 import torch  # noqa: E402
 from vllm import LLM, SamplingParams  # noqa: E402
+from vllm.model_executor.model_loader import base_loader  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
-from vllm_stand_ins import USED, add_stand_ins  # noqa: E402
+from vllm_stand_ins import USED, add_stand_ins, allow_building_anything  # noqa: E402
 
 TIMEOUT = 600
 LONGEST = 64
@@ -36,8 +41,26 @@ def loaded_scales(model):
     return sorted(scales)
 
 
-def run(folder, prompts):
-    engine = LLM(
+class Loaded(Exception):
+    """Ends an engine's start, with the model whose weights it has loaded."""
+
+
+def only_load(folder):
+    """For a model that vLLM has no kernels for on a CPU. The loader is still its own."""
+
+    def stop(model, *_, **__):
+        raise Loaded(model)
+
+    allow_building_anything()
+    base_loader.process_weights_after_loading = stop
+    try:
+        start(folder)
+    except Loaded as loaded:
+        return {"scales": loaded_scales(loaded.args[0])}
+
+
+def start(folder):
+    return LLM(
         folder,
         dtype="float32",
         enforce_eager=True,
@@ -50,7 +73,12 @@ def run(folder, prompts):
         distributed_executor_backend="uni",
         # Fails on any parameter that the files leave unset. It is off for quantized models.
         model_loader_extra_config={"enable_weights_track": True},
+        language_model_only=True,
     )
+
+
+def run(folder, prompts):
+    engine = start(folder)
     (model,) = engine.apply_model(lambda model: model)
     seen, compute = [], model.compute_logits
 
@@ -79,7 +107,7 @@ def run(folder, prompts):
 def answer(folder, prompts, path):
     signal.alarm(TIMEOUT)
     try:
-        result = run(folder, prompts)
+        result = run(folder, prompts) if prompts else only_load(folder)
     except BaseException:
         result = {"error": traceback.format_exc()}
     torch.save(result, path)

@@ -3,9 +3,14 @@
 Labels, parameters and loading stay vLLM's. To add a format, register a kernel in `add_stand_ins`.
 """
 
+from contextlib import suppress
+from functools import partial
+from unittest.mock import MagicMock
+
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
 from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fusion import fused_act_quant
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w8a8_fp8 as fp8_experts,
@@ -16,12 +21,16 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16 as packed_experts,
 )
+from vllm.model_executor.models import kimi_k25
 from vllm.platforms import PlatformEnum
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 # The stand-ins that have computed anything in this process.
 USED = set()
+ACTIVATIONS = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
 
 
 def unpack(packed, bits):
@@ -87,13 +96,15 @@ def decode_experts(method, layer):
 def run_experts(method, layer, x, topk_weights, topk_ids, *_, **__):
     USED.add("experts")
     (first, first_scale), (second, second_scale) = method.decoded
-    total = torch.zeros_like(x)
+    total, activation = torch.zeros_like(x), ACTIVATIONS[layer.activation.value]
     for expert in range(len(first)):
         rows, slots = (topk_ids == expert).nonzero(as_tuple=True)
-        inputs = round_input(x[rows], method.input_quant, first_scale)
+        shares = topk_weights[rows, slots, None]
+        before, after = (shares, 1) if layer.apply_router_weight_on_input else (1, shares)
+        inputs = round_input(x[rows] * before, method.input_quant, first_scale)
         gate, up = linear(inputs, first[expert]).chunk(2, -1)
-        inner = round_input(silu(gate) * up, method.input_quant, second_scale)
-        total.index_add_(0, rows, linear(inner, second[expert]) * topk_weights[rows, slots, None])
+        inner = round_input(activation(gate) * up, method.input_quant, second_scale)
+        total.index_add_(0, rows, linear(inner, second[expert]) * after)
     return total
 
 
@@ -114,7 +125,24 @@ def load_with_float_cache(runner, *args, load=StandaloneCPUModelRunner.load_mode
             layer.forward = round_cache.__get__(layer)  # some callers skip hooks
 
 
+def allow_building_anything():
+    """Lift the CPU's refusals of sparse attention and of experts with no gate. Nothing can run."""
+    choose, check = CpuPlatform.get_attn_backend_cls, FusedMoEConfig.__post_init__
+
+    def dense_backend(backend, attn_selector_config, **kwargs):
+        return choose(backend, attn_selector_config._replace(use_sparse=False), **kwargs)
+
+    def unchecked(config):
+        with suppress(NotImplementedError):
+            check(config)
+
+    CPUMLAImpl.is_sparse = True
+    CpuPlatform.get_attn_backend_cls = staticmethod(dense_backend)
+    FusedMoEConfig.__post_init__ = unchecked
+
+
 def add_stand_ins():
+    kimi_k25.cached_get_image_processor = MagicMock()  # a test model has none, and gets no image
     fused_act_quant._FUSED_ACT_QUANT.clear()  # or static FP8 calls an op that only CUDA has
 
     kernels._POSSIBLE_KERNELS[PlatformEnum.CPU].clear()  # those for packed weights need AVX-512

@@ -2,9 +2,9 @@
 SRC := source/csrc
 TORCH := $(firstword $(wildcard lib/python3*/site-packages/torch))
 PYINC := $(shell bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-# An op of any other file (MLA, Mamba, speculative decoding) aborts if called: add its file here.
+# An op of any other file (Mamba, speculative decoding) aborts if called: add its file here.
 UNITS := cpu_attn torch_bindings dnnl_helper dnnl_kernels cpu_fused_moe utils activation layernorm \
-  pos_encoding fp8_quant sampling_kernels block_table input_batch cpu_isa
+  pos_encoding fp8_quant sampling_kernels block_table input_batch cpu_isa mla_decode
 FLAGS := -std=gnu++20 -O1 -w -fPIC -fopenmp -mf16c -mavx2 -DNDEBUG -DVLLM_CPU_EXTENSION \
   -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 -DTORCH_EXTENSION_NAME=_C -DPy_LIMITED_API=3 \
   -I$(SRC) -I$(HERE)/shim -Idnnl/include -I$(TORCH)/include \

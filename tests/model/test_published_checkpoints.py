@@ -1,0 +1,240 @@
+"""Checkpoints as their makers publish them, which is often not as `save_pretrained` writes them.
+
+The names, types and shapes are those that transformers' and vLLM's loaders expect of each.
+"""
+
+import json
+import re
+import shutil
+
+import models
+import pytest
+import torch
+from helpers import distquant, refusal, relative_error, simulated_logits, stored_result
+from safetensors.torch import load_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from distquant.model import runner
+from distquant.model.deferred import Deferred, held, real
+from distquant.model.formats.hub import locate
+from distquant.model.opening import open_source
+from distquant.quant import block
+
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+DEEPSEEK_V3 = {"model_type": "deepseek_v3", "dtype": "bfloat16", "num_nextn_predict_layers": 1}
+DEEPSEEK_V3 |= {"quantization_config": BLOCK_FP8 | {"weight_block_size": [128, 128]}}
+KIMI_K2 = DEEPSEEK_V3 | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
+KIMI_K2 |= {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+KIMI_K2 |= {"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
+QWEN3_235B = {"model_type": "qwen3_moe", "dtype": "bfloat16", "num_hidden_layers": 94}
+QWEN3_235B |= {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_experts": 128}
+QWEN3_235B |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return lambda name, **changes: shutil.copytree(tiny(name, **changes), tmp_path / "model")
+
+
+def source_of(folder):
+    return open_source(locate(str(folder)))
+
+
+def export(folder, *flags):
+    summary = distquant("quantize", folder, "--out", folder.parent / "run", *flags).out
+    (written,) = (folder.parent / "run/exports").iterdir()
+    distquant("verify", written)
+    return written, load_file(written / "model.safetensors"), summary
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def in_block_fp8(tensors, pattern, scale="weight_scale_inv", dtype=torch.float32):
+    """In place. Returns what transformers decodes from each."""
+    decoded = {}
+    for name in [name for name in tensors if re.search(pattern, name)]:
+        *experts, rows, columns = tensors[name].shape
+        scales = (2.0 ** torch.randint(-11, -8, (*experts, rows // 32, columns // 32))).to(dtype)
+        tensors[name] = (torch.randn_like(tensors[name].float()) * 30).to(torch.float8_e4m3fn)
+        tensors[re.sub("weight$", scale, name) if not experts else f"{name}_scale_inv"] = scales
+        decoded[name] = Fp8Dequantize(None)._dequantize_one(tensors[name], scales, torch.float32)
+    return decoded
+
+
+def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, data):
+    folder, decoded = copy("deepseek_v3", dtype=torch.bfloat16), {}
+
+    def publish(tensors):
+        tensors |= {
+            n.replace(".3.", ".4.", 1): t.clone() for n, t in tensors.items() if "s.3." in n[:16]
+        }
+        tensors |= {n: t.float() + 1e-4 for n, t in tensors.items() if "e_score" in n}
+        decoded.update(in_block_fp8(tensors, r"_proj(_with_mqa)?\.weight$"))
+
+    models.edit_tensors(folder, publish)
+    own_code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    labels = {"quantization_config": BLOCK_FP8, "num_nextn_predict_layers": 1}
+    models.edit_config(folder, model_type="kimi_k2", auto_map=own_code, **labels)
+    stack = source_of(folder).block(2)["expert*_up.weight"]
+    assert isinstance(stack, Deferred) and next(held(stack)).dtype == torch.float8_e4m3fn
+    assert torch.equal(
+        real(stack[3]), decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
+    )
+
+    written, tensors, summary = export(folder, *data, "--recipe", "int8")
+    config, before = config_of(written), load_file(folder / "model.safetensors")
+    assert config["model_type"] == "deepseek_v3" and "auto_map" not in config
+    for name in (name for name in before if ".layers.4." in name and "scale_inv" not in name):
+        assert torch.equal(
+            tensors[name], decoded[name].bfloat16() if name in decoded else before[name]
+        )
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert tensors[bias].dtype == torch.float32 and torch.equal(tensors[bias], before[bias])
+    (pattern,) = (each[3:] for each in config["quantization_config"]["ignore"] if "re:" in each)
+    assert re.match(pattern, "model.layers.4.mtp_block.self_attn.o_proj")
+    assert not any(re.match(pattern, name) for name in tensors if ".layers.4." not in name)
+    assert "all outside the language model" in summary
+
+
+def test_a_further_block_that_the_config_does_not_announce_is_refused(copy, tmp_path):
+    folder = copy("glm4_moe", num_nextn_predict_layers=0)
+    models.edit_tensors(folder, lambda t: t | {"model.layers.4.enorm.weight": torch.ones(128)})
+    assert "has 4 blocks" in refusal("quantize", folder, "--out", tmp_path / "run")
+
+
+def test_kimi_with_int4_experts(tiny, tmp_path):
+    """An export of ours is in that layout, and transformers says what it holds."""
+    flags = ("--recipe", "w4", "--group-size", 32, "--smooth", "none", "--keep-float", "self_attn")
+    distquant("quantize", tiny("kimi_k25"), "--out", tmp_path / "first", *flags)
+    folder = shutil.copytree(tmp_path / "first/exports/hf-w4", tmp_path / "model")
+    exact, config = models.load(folder)(models.some_tokens()).logits, config_of(folder)
+    config["text_config"] |= {"quantization_config": config.pop("quantization_config")}
+    config["text_config"] |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "distquant.json").unlink()
+    assert next(held(source_of(folder).block(1)["expert*_down.weight"])).dtype == torch.int32
+    written, tensors, _ = export(folder, "--recipe", "float")
+    assert relative_error(models.load(written)(models.some_tokens()).logits, exact) < 1e-5
+    assert tensors.keys() == load_file(tiny("kimi_k25") / "model.safetensors").keys()
+    assert not config_of(written)["text_config"].keys() & {"auto_map", "quantization_config"}
+
+
+def test_gpt_oss_with_mxfp4_experts(copy):
+    folder, decoded = copy("gpt_oss"), {}
+
+    def publish(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    models.edit_tensors(folder, publish)
+    models.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    _, tensors, _ = export(folder, "--recipe", "float")
+    assert len(decoded) == 8 and all(torch.equal(tensors[n], t) for n, t in decoded.items())
+
+
+def test_deepseek_v4_with_fp4_experts_and_exponents_for_scales(copy, tmp_path):
+    written, before, _ = export(copy("deepseek_v4"), "--recipe", "float")
+    assert {"embed.weight", "hc_head_fn", "layers.0.attn.kv_norm.weight"} < before.keys()
+    folder, decoded = shutil.copytree(written, tmp_path / "published/model"), {}
+
+    def publish(tensors):
+        decoded.update(in_block_fp8(tensors, r"attn\.w\w+\.weight", "scale", torch.float8_e8m0fnu))
+        for name in [name for name in tensors if ".experts." in name]:
+            rows, columns = tensors[name].shape
+            tensors[name] = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+            scales = (2.0 ** torch.randint(-8, -4, (rows, columns // 32))).to(torch.float8_e8m0fnu)
+            tensors[name.replace("weight", "scale")] = scales
+            decoded[name] = Fp8Dequantize(None)._dequantize_one(
+                tensors[name], scales, torch.float32
+            )
+        tensors["mtp.0.e_proj.weight"] = before["mtp.0.e_proj.weight"] = torch.randn(128, 128)
+
+    models.edit_tensors(folder, publish)
+    models.edit_config(folder, quantization_config=BLOCK_FP8 | {"scale_fmt": "ue8m0"})
+    (folder / "distquant.json").unlink()
+    torch.testing.assert_close(
+        export(folder, "--recipe", "float")[1], before | decoded, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_qwen3_vl_with_its_experts_stacked_and_transposed(fp8, copy):
+    folder, published = copy("qwen3_vl_moe"), {}
+
+    def publish(tensors):
+        tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
+        published.update(tensors)
+        published.update(in_block_fp8(tensors, r"\.experts\.") if fp8 else {})
+
+    models.edit_tensors(folder, publish)
+    models.edit_config(folder, **{"quantization_config": BLOCK_FP8} if fp8 else {})
+    written, tensors, _ = export(folder, "--recipe", "float")
+    torch.testing.assert_close(tensors, published, rtol=0, atol=0)
+    ours = simulated_logits(stored_result(folder.parent / "run"), models.some_tokens())
+    assert relative_error(ours, models.load(written)(models.some_tokens()).logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["minimax_m2", "nemotron_h", "gpt_neox", "qwen3_5_moe"])
+def test_transformers_inner_names_become_the_published_ones(name, tiny, tmp_path):
+    folder = shutil.copytree(tiny(name), tmp_path / "model")
+    published = load_file(folder / "model.safetensors")
+    models.edit_tensors(
+        folder, lambda _: {n: t.clone() for n, t in models.load(tiny(name)).state_dict().items()}
+    )
+    assert load_file(folder / "model.safetensors").keys() != published.keys()
+    torch.testing.assert_close(export(folder, "--recipe", "float")[1], published, rtol=0, atol=0)
+
+
+def test_a_wrappers_tower_and_further_layers_are_kept_and_labelled_as_float(copy):
+    folder, further = copy("qwen3_5"), {"mtp.layers.0.mlp.up_proj.weight": torch.randn(8, 128)}
+    models.edit_tensors(folder, lambda tensors: tensors | further)
+    written, tensors, summary = export(folder, "--recipe", "w8")
+    before = load_file(folder / "model.safetensors")
+    kept = [name for name in before if name.startswith(("mtp.", "model.visual."))]
+    assert len(kept) > 20 and all(torch.equal(tensors[name], before[name]) for name in kept)
+    ignore = config_of(written)["quantization_config"]["ignore"]
+    assert ignore[-2:] == [r"re:(.*\.)?mtp(\..*)?$", r"re:(.*\.)?visual(\..*)?$"]
+    assert "AutoModelForImageTextToText" in summary
+
+
+def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, monkeypatch):
+    def results(out):
+        flags = ("--recipe", "int8-static", "--rounding", "gptq", "--out", folder.parent / out)
+        distquant("quantize", folder, *data, *flags)
+        scores = distquant("eval", folder.parent / out, *data[:2], "--samples", 2, "--seq-len", 32)
+        return scores.out, (
+            folder.parent / out / "exports/hf-int8-static/model.safetensors"
+        ).read_bytes()
+
+    folder = copy("qwen2_moe")
+    models.edit_tensors(folder, lambda tensors: in_block_fp8(tensors, r"\.experts\.") and None)
+    models.edit_config(folder, quantization_config=BLOCK_FP8)
+    resident = results("resident")
+    monkeypatch.setattr(runner, "RESIDENT_VALUES", 0)
+    monkeypatch.setattr(block, "GPTQ_VALUES", 3 * 64 * 128)
+    assert results("deferred") == resident
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "size", "memory"),
+    [
+        (DEEPSEEK_V3, "1.3 TB", (23, 30)),
+        (KIMI_K2, "2.1 TB", (34, 42)),
+        (QWEN3_235B, "470.2 GB", (7, 11)),
+    ],
+)
+def test_a_dry_run_plans_the_largest_models_from_their_configs(config, size, memory, tmp_path):
+    """A block's codes and its new ones are a byte each for a weight; Qwen3's source has two."""
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ("--out", tmp_path / "run", "--dry-run", "--workers", 8)
+    report = distquant("quantize", tmp_path, *flags).out
+    assert f"{size} in bfloat16" in report and "Export hf-fp8: possible" in report
+    assert memory[0] < float(re.search(r"([\d.]+) GB a GPU", report)[1]) < memory[1]

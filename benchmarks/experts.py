@@ -9,6 +9,7 @@ CASES = {
     "fp8": (("fp8",), "fp8"),
     "w4": (("w4",), "w4-awq"),
     "w4, GPTQ": (("w4", "--rounding", "gptq"), "w4-gptq"),
+    "w4, GPTQ, no smoothing": (("w4", "--rounding", "gptq", "--smooth", "none"), None),
 }
 
 
@@ -30,12 +31,13 @@ def idle_experts(bench: Bench) -> None:
     for name, ((recipe, *flags), theirs) in CASES.items():
         bench.distquant("quantize", *bench.job(model, recipe, 16), *flags)
         row(name, "distquant", *scored(bench.work / f"out/exports/hf-{recipe}"))
-        bench.peer("llm-compressor", *bench.job(model, theirs, 16))
-        row(name, f"llm-compressor, {theirs}", *scored(bench.work / "out"))
+        if theirs:
+            bench.peer("llm-compressor", *bench.job(model, theirs, 16))
+            row(name, f"llm-compressor, {theirs}", *scored(bench.work / "out"))
 
 
 def large_block(bench: Bench) -> None:
-    """One block of DeepSeek-V3's shapes with 96 experts, in bfloat16, on one sample of 128 tokens."""
+    """One block of DeepSeek-V3's shapes with 96 experts, in bfloat16, on 128 tokens."""
     model = bench.model("deepseek-v3", 1)
     size = (model / "model.safetensors").stat().st_size - 2 * 2 * 49152 * 7168  # less the tables
     header("Recipe", "Block, GB", "Limit, GB", "Peak, GB", "Estimate, GB", "Ratio", "Time, s")

@@ -11,7 +11,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-STEPS, BATCH, LENGTH, VOCAB, EXPERTS = 500, 2, 512, 1024, 16
+STEPS, BATCH, LENGTH, VOCAB, EXPERTS = 1500, 2, 512, 1024, 16
 HELD_OUT = 10  # the last articles
 
 out, lines = Path(sys.argv[1]), Path(sys.argv[2]).read_text("utf-8").splitlines()

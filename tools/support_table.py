@@ -205,11 +205,12 @@ the limits and the other cases. An FP8 KV cache always has a stand-in.
 _SURVEY = """\
 ## Every causal architecture
 
-A family with no table above is [traced](models.md), and only `hf` takes it. `python -m tools.survey` \
-builds a tiny random model of each of the {total} causal architectures in transformers {version}, by \
-one rule. Right means that the ranges are those of transformers' whole-model pass, that smoothing \
-alone keeps the logits, that most of the blocks' weights are quantized, and that transformers gives \
-logits from an `fp8-dynamic` export that are close to the float model's, but not equal.
+A family with no table above is [traced](models.md), and only `hf` takes it. \
+`python -m tools.survey` builds a tiny random model of each of the {total} causal architectures in \
+transformers {version}, by one rule. Right means that the ranges are those of transformers' \
+whole-model pass, that smoothing alone keeps the logits, that most of the blocks' weights are \
+quantized, and that transformers gives logits from an `fp8-dynamic` export that are close to the \
+float model's, but not equal.
 """
 # A part of a refusal's message -> its reason.
 _REASONS = {
@@ -219,6 +220,7 @@ _REASONS = {
     "attends": "it attends to later tokens",
     "in plain linear layers": "most weights are in layers of its own kind",
     "each run once": "its blocks don't each run once",
+    "swaps": "it swaps its own modules as it runs",
     "block by block": "it fails the proof in another way",
 }
 

@@ -5,6 +5,7 @@ blocks, with every kind of block among them if the config lists their kinds.
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,8 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads decoder_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads num_heads "
     "swa_num_attention_heads index_n_heads",
-    2: "num_key_value_heads num_experts_per_tok num_experts_per_token top_k_experts moe_k moe_topk o_groups "
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token "
+    "top_k_experts moe_k moe_topk o_groups "
     "linear_num_key_heads swa_num_key_value_heads n_groups",
     1: "n_group topk_group first_k_dense_replace num_dense_layers",
 }
@@ -65,7 +67,8 @@ _LATENT: dict[str, Any] = {
 }
 _LATENT |= {"qk_rope_head_dim": 64, "head_dim": 64}
 _LATENT |= {"rope_parameters": _YARN | {"original_max_position_embeddings": 64}}
-_SPARSE = _LATENT | {"index_topk": 8, "index_head_dim": 128}
+# With few heads an indexer's scores often tie at zero, and the pick then depends on the length.
+_SPARSE = _LATENT | {"index_topk": 8, "index_head_dim": 128, "index_n_heads": 16}
 _SPARSE |= {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 # The traced families that the tests take by name, with what brings out their oddities.
 NAMED: dict[str, dict[str, Any]] = {
@@ -164,11 +167,14 @@ def _random(fields: dict[str, Any]) -> Any:
                 tensor.copy_((torch.randint(4, (VOCAB, 1)) + torch.arange(tensor.shape[1])) % 4)
         elif "bias" in name.rpartition(".")[2]:
             tensor.normal_(0, 0.05)
+        elif tensor.dim() > 1 and not isinstance(tensor, nn.Parameter):
+            continue  # such as a mask
         elif tensor.dim() > 1:
             tensor.normal_(0, 0.1 if id(tensor) in tables else 0.5 * 128**-0.5)
         elif name.endswith("weight"):
             gains = torch.empty_like(tensor).uniform_(0.5, 1.5)
-            gains[3::29] *= 4 if len(gains) == 128 else 1
+            # Outliers in both a query and a key norm would make attention chaotic.
+            gains[3::29] *= 4 if len(gains) == 128 and not re.search("[qk]_norm", name) else 1
             tensor.copy_(gains - float(not tensor.any()))  # a norm that starts at 0 adds 1
     if not model(torch.arange(10, 30)[None], use_cache=False).logits.isfinite().all():
         raise ValueError("its logits are not finite")

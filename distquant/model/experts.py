@@ -108,13 +108,13 @@ class Experts(nn.Module):
                     taken[expert, tokens] = self._run(rows, tokens, expert)
             return output
         chosen, shares = routing
-        for expert, picks in self._picks(chosen.flatten()):
+        for expert, picks in self.picks(chosen.flatten()):
             tokens = picks // chosen.shape[-1]
             weighted = self._run(hidden, tokens, expert) * shares.flatten()[picks, None]
             output.index_add_(0, tokens, weighted.to(output.dtype))
         return output
 
-    def _picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
         """A choice past the last expert means none."""
         each = chosen.argsort(stable=True).split(chosen.bincount().tolist())[: self._count]
         return ((expert, picks) for expert, picks in enumerate(each) if len(picks))

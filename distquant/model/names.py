@@ -24,6 +24,11 @@ from distquant.model.layout import ExpertsForm
 _OBSOLETE = (".inv_freq", ".attn.bias", ".masked_bias", ".attention.bias")
 # Published with no `model.` before the names, which `save_pretrained` adds and servers don't take.
 _PUBLISHED_BARE = ("deepseek_v4",)
+# `save_pretrained` undoes its renamings in more names than it applied them to.
+_RESPELT = {
+    "deepseek_v4": (".attn.norm.", ".attn.kv_norm."),
+    "kimi_k25": ("language_model.model.blocks.", "language_model.model.layers."),
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
     )
     if inner or bare:
         on_disk = _as_published(on_disk, renamings, f"{prefix}." * bare)
+    saved, published = _RESPELT.get(arch.model_type, ("", ""))
+    on_disk = {new: name.replace(saved, published) for new, name in on_disk.items()}
     return Sorted(own, others, DiskNames(_with_modules(on_disk, arch), frozenset(turned)))
 
 
@@ -178,8 +185,6 @@ def _as_published(on_disk: dict[str, str], renamings: list[Any], prefix: str) ->
     ]
     back = [each for each in back if "LayerNorm" not in str(each.source_patterns)]  # BERT's, of old
     published = {n: rename_source_key(n.removeprefix(prefix), back, [])[0] for n in on_disk}
-    # Only DeepSeek V4's compressors call theirs `norm`, and transformers can't tell those apart.
-    published = {n: new.replace(".attn.norm.", ".attn.kv_norm.") for n, new in published.items()}
     again = ((n, rename_source_key(new, renamings, [])[0]) for n, new in published.items())
     sound = all(name.removeprefix(prefix) == new for name, new in again)
     return published if sound else on_disk

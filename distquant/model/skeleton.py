@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import init_empty_weights
+from torch.overrides import TorchFunctionMode
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
@@ -25,6 +26,7 @@ _LIMITS = {
     ("hidden_size", "n_embd", "head_dim"): (1, 1 << 17),
     ("n_positions",): (1, 1 << 17),  # GPT-J keeps a table of this length in every block
 }
+_LARGEST_BUFFER = 1 << 25
 _RECORDING = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -80,12 +82,25 @@ def build_skeleton(config_json: dict[str, Any], dtype: torch.dtype = torch.float
         for part in (config, config.get_text_config()):
             part.update({key: False for key in _RECORDING if getattr(part, key, False)})
         kind = getattr(transformers, generator_class(fields) or "")
-        with init_empty_weights(), no_init_weights():  # drawing meta tensors is slow
+        with init_empty_weights(), _LargeOnMeta(), no_init_weights():  # drawing is slow
             skeleton = kind._from_config(config, dtype=dtype, attn_implementation=attention)
     except Exception as error:  # each family validates its config with errors of its own
         detail = " ".join(str(error).split()) or first_line(error)
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None
     return skeleton.eval()
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to the meta device only once it exists, so that buffers stay
+    real. One stack of experts can be larger than the machine's memory."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            unreal = function(*args, **kwargs | {"device": "meta"})
+            if unreal.numel() > _LARGEST_BUFFER:
+                return unreal
+        return function(*args, **kwargs)
 
 
 def kept_in_float32(skeleton: Any) -> set[str]:

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # Raise this with any change to the statistics or the codes that the same inputs give.
 ARITHMETIC = 1
-HESSIAN_ARITHMETIC = 1  # and this instead, if the change is only to results that take Hessians
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
 CALIBRATION = "calibration"
@@ -157,7 +156,7 @@ class Run:
         """The name of the result with this plan, which is made up if there is none yet."""
         if (name := self.result_named(plan)) is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
-            self.results[name] = ResultRecord(plan, arithmetic=_arithmetic_of(plan))
+            self.results[name] = ResultRecord(plan, arithmetic=ARITHMETIC)
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
@@ -185,8 +184,8 @@ class Run:
         assert self.model is not None
         folders = []
         for name in set(names) - set(self.finished_results()):
-            if (record := self.results[name]).arithmetic != _arithmetic_of(record.plan):
-                record.arithmetic = _arithmetic_of(record.plan)
+            if self.results[name].arithmetic != ARITHMETIC:
+                self.results[name].arithmetic = ARITHMETIC
                 folders.append(f"{result_folder(name)}/")
         statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}
         if self.arithmetic != ARITHMETIC and not statistics <= self.files.keys():
@@ -247,10 +246,6 @@ class Run:
         for name in folders:
             with suppress(OSError):  # it stays if the user keeps something in it
                 (self.folder / name).rmdir()
-
-
-def _arithmetic_of(plan: Plan) -> int:
-    return ARITHMETIC + HESSIAN_ARITHMETIC * plan.method.needs_hessians
 
 
 def read_run(folder: Path) -> Run:

@@ -17,7 +17,7 @@ from helpers import (
     needs_shared,
     relative_error,
 )
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import distquant as api
 
@@ -89,3 +89,27 @@ def test_the_same_bytes_for_one_and_three_workers(data, tmp_path):
         place = ("--out", tmp_path / str(workers), "--workers", workers)
         distquant_process("quantize", SMOL, *place, *data, *flags, "--dtype", "float32")
     assert digests(tmp_path / "3/exports") == digests(tmp_path / "1/exports")
+
+
+def test_a_real_traced_family(tmp_path):
+    """Pythia's checkpoint has old buffers and another name for its head, and a fused `v`."""
+    name, flags = "EleutherAI/pythia-70m", {"data": models.TEXTS, "samples": 16, "seq_len": 128}
+    job = api.quantize(name, out=tmp_path, recipe="float", smooth="all", dtype="float32", **flags)
+    original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    tokens = torch.tensor(
+        [AutoTokenizer.from_pretrained(name)(" ".join(models.TEXTS[100:])).input_ids[:256]]
+    )
+    exact = original(tokens, labels=tokens)
+
+    def kl(export):
+        got, want = (
+            each.log_softmax(-1)[0] for each in (models.load(export)(tokens).logits, exact.logits)
+        )
+        return float((want.exp() * (want - got)).sum(-1).mean())
+
+    assert kl(job.exports[0]) < 1e-4
+    smoothed = kl(api.export(tmp_path, to="hf:int8").exports[0])
+    plain = kl(api.export(tmp_path, to="hf:int8", smooth="none", out=tmp_path / "plain").exports[0])
+    assert smoothed < 0.8 * plain
+    scores = api.evaluate(tmp_path, recipe="float", data=tokens.tolist(), samples=1, seq_len=256)
+    assert scores.float_perplexity == pytest.approx(float(exact.loss.exp()), rel=1e-3)

@@ -87,7 +87,7 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, "unknown family `mamba`"),
+        ({"model_type": "mamba"}, "lacks the tensor backbone.embeddings.weight"),
         ({"num_hidden_layers": 0}, "`num_hidden_layers` 0, and distquant takes from 1 to 1,000"),
         ({"num_hidden_layers": 10_000_000}, "takes from 1 to 1,000"),
         ({"head_dim": 10**10}, "`head_dim`"),
@@ -190,7 +190,7 @@ def test_labels_that_a_merge_kept_are_no_reason_to_refuse(tiny, model, tmp_path)
     assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
     name = "model.layers.0.mlp.up_proj."
     edit_tensors(model, lambda ts: ts | {name + "qweight": ts.pop(name + "weight").int()})
-    assert f"already quantized, and not in plain FP8: it holds {name}qweight" in refused(model)
+    assert f"in a format that distquant doesn't read: it holds {name}qweight" in refused(model)
 
 
 @pytest.mark.parametrize("command", ["quantize --recipe w8", "quantize", "convert --to meta"])

@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from distquant.base.tensorfile import write_safetensors
 from distquant.errors import UserError
 from distquant.model import families
+from distquant.model.formats.packing import pack_words, unpack_words
 from distquant.quant.batches import make_batches
 from distquant.quant.clipping import searched_scale
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.quant.plan import RECIPES, InputFormat, Plan, WeightFormat, recipe_plan
 from distquant.quant.rounding import decode, encode, quantize, round_input, weight_scale
 from distquant.quant.smoothing import representable_scales
-from distquant.writers.bits import pack_words, unpack_words
 
 FORMATS = [
     WeightFormat("int8", "channel"),

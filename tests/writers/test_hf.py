@@ -19,7 +19,7 @@ from helpers import (
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
-from distquant.writers.bits import pack_words, unpack_words
+from distquant.model.formats.packing import pack_words, unpack_words
 from distquant.writers.hf import weights
 
 TENSORRT_NAMES = {

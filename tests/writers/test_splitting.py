@@ -42,6 +42,7 @@ def heads_and_ranks(draw, nested):
 def architecture(heads=1, kv_heads=1, ffn_width=1, vocab=1):
     sizes = {"hidden_size": 2 * heads, "embedding_size": 2 * heads, "max_positions": 1}
     sizes |= {"heads": heads, "kv_heads": kv_heads, "intermediate_size": ffn_width}
+    sizes |= {"flows": (), "outside": (), "tables": (), "state_size": 2 * heads}
     return Architecture(
         model_type="llama", family=LLAMA, layouts=(), head_dim=2, vocab_size=vocab, **sizes
     )

@@ -82,22 +82,13 @@ class BlockCalibration:
         statistics = Statistics(sites, probe=self._probe, **self._observed)
         return _checked(statistics, f"Block {self._index}", self._dtype)
 
-    def hessians(self, statistics: Statistics | None) -> Tensors:
-        """Each expert's also takes in what it makes of the block's sampled tokens. Those count for
-        much where few tokens were routed to it, and for little where many were."""
-        for site in (site for site in self._layout.sites if site.per_expert):
-            for expert, key in enumerate(self._layout.site_keys(site)):
-                if statistics and key in self._hessians:
-                    self._hessians[key].observe(
-                        self._stand_ins(statistics.sites, expert)[None], None
-                    )
+    def hessians(self) -> Tensors:
         return {name: hessian.result() for name, hessian in self._hessians.items()}
 
     def _stand_ins(self, sites: dict[str, SiteStatistics], expert: int) -> Tensor:
-        """An expert's inner values for the sampled tokens, wherever those were routed."""
+        """An expert's inner values for the block's sampled tokens, wherever those were routed."""
         (seen,) = (sites[site.name] for site in self._layout.sites if UP in site.consumers)
-        rows = seen.rows if len(seen.rows) else seen.first_rows
-        return self._experts.inner(rows.to(self._runner.device), expert)
+        return self._experts.inner(seen.rows if len(seen.rows) else seen.first_rows, expert)
 
     def _watched_at(self, site: Site) -> str:
         name, form = self._layout.watched_at(site), self._layout.form

@@ -163,7 +163,7 @@ class _QuantizationStage:
         elif self._job.inputs(index):
             statistics = self._context.statistics(index, self._tensors)
         if isinstance(self._calibration, BlockCalibration):
-            hessians = {k: h.to(device) for k, h in self._calibration.hessians(statistics).items()}
+            hessians = {k: h.to(device) for k, h in self._calibration.hessians().items()}
         self._calibration = None  # it may hold a copy of the block
         for name, plan in self._job.plans.get(index, {}).items():
             layout, smoothed, notes[name] = source.arch.block(index), Smoothed(self._tensors), {}

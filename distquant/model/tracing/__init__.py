@@ -86,7 +86,10 @@ class _Trace:
         self.heads = heads, _size(text, "num_key_value_heads", heads)
         vocabulary = model.get_input_embeddings().weight.shape[0]
         first, self._tokens = _two_texts(min(vocabulary, 256))
+        classes = [type(module) for module in model.modules()]
         whole = whole_pass(model, first)
+        if classes != [type(module) for module in model.modules()]:
+            raise UserError("it swaps its own modules by the text's length")
         self._logits = model(input_ids=self._tokens, use_cache=False).logits
         _check_causal(whole.logits, self._logits)
         self.arch = _outline(skeleton, whole, self.heads[1])

@@ -5,7 +5,7 @@ So the config stays as it is and the weights shrink: a linear layer becomes a pr
 matrices, and any other large tensor a set of overlapping windows onto one short vector.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from distquant.model.experts import Experts, StackedLinear, expert_layers, forms_in, names_apart
 from distquant.model.skeleton import build_skeleton
 
-_RANK = 16
+_RANK, _EXPERTS = 8, 3
 _POOL = 1 << 16
 
 
@@ -53,6 +53,13 @@ class _Draws:
         return forward
 
 
+class _FewExperts(Experts):
+    """The router chooses among all of them, but every third one is the same."""
+
+    def picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
+        return super().picks(chosen % _EXPERTS)
+
+
 def thin_copy(config_json: dict[str, Any]) -> Any:
     model, draws = build_skeleton(config_json, torch.float32).requires_grad_(False), _Draws()
     lists = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList))
@@ -71,11 +78,13 @@ def thin_copy(config_json: dict[str, Any]) -> Any:
     for module in filter(is_plain_linear, (*in_blocks.values(), model.get_output_embeddings())):
         module.forward = draws.product(module.weight.shape, module.bias)
     for form in forms_in(model, names_apart(model)):
-        stacks = [
-            StackedLinear([draws.product(layer.shape) for _ in range(layer.experts)])
-            for layer in expert_layers(model, form).values()
-        ]
-        model.set_submodule(form.module, Experts(model.get_submodule(form.module), form, stacks))
+        stacks = []
+        for layer in expert_layers(model, form).values():
+            few = [draws.product(layer.shape) for _ in range(_EXPERTS)]
+            stacks.append(StackedLinear([few[n % _EXPERTS] for n in range(layer.experts)]))
+        model.set_submodule(
+            form.module, _FewExperts(model.get_submodule(form.module), form, stacks)
+        )
     return model
 
 

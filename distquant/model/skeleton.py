@@ -23,7 +23,8 @@ from distquant.model.vision import language_config
 _LIMITS = {
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers"): (1, 1000),
     ("num_experts", "num_local_experts", "n_routed_experts"): (0, 4096),
-    ("hidden_size", "n_embd", "head_dim"): (1, 1 << 17),
+    ("hidden_size", "n_embd"): (1, 1 << 17),
+    ("head_dim",): (0, 1 << 17),
     ("n_positions",): (1, 1 << 17),  # GPT-J keeps a table of this length in every block
 }
 _LARGEST_BUFFER = 1 << 25

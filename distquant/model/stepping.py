@@ -48,6 +48,13 @@ class Stepper:
         self._float32 = kept_in_float32(skeleton)
         for name, _ in skeleton.named_buffers():
             set_module_tensor_to_device(skeleton, name, device, clear_cache=False)
+        # A model takes its device from its first parameter, which may lie in a tower.
+        towers = tuple(f"{tower}." for tower in arch.towers)
+        for name, like in skeleton.named_parameters():
+            if f"{name}.".startswith(towers):
+                path, _, kind = name.rpartition(".")
+                zeros = nn.Parameter(like.new_zeros((), device=device).expand_as(like), False)
+                setattr(skeleton.get_submodule(path), kind, zeros)
         state = skeleton.state_dict()
         self._outside = {name: state[name] for name in arch.outside}
         self._blocks = skeleton.get_submodule(arch.family.blocks)

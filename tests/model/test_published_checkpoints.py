@@ -20,6 +20,7 @@ from distquant.model.deferred import Deferred, held, real
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant import block
+from tools.tiny_models import tiny_model
 
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 DEEPSEEK_V3 = {"model_type": "deepseek_v3", "dtype": "bfloat16", "num_nextn_predict_layers": 1}
@@ -207,6 +208,14 @@ def test_a_wrappers_tower_and_further_layers_are_kept_and_labelled_as_float(copy
     ignore = config_of(written)["quantization_config"]["ignore"]
     assert ignore[-2:] == [r"re:(.*\.)?mtp(\..*)?$", r"re:(.*\.)?visual(\..*)?$"]
     assert "AutoModelForImageTextToText" in summary
+
+
+def test_no_label_of_a_tower_takes_in_the_language_model(tmp_path):
+    """On disk, this one's names have no `model.`, which transformers' own do."""
+    tiny_model("cosmos3_omni").save_pretrained(folder := tmp_path / "model")
+    written, *_ = export(folder, "--recipe", "w8")
+    got, want = (models.load(each)(models.some_tokens()).logits for each in (written, folder))
+    assert 0 < relative_error(got, want) < 0.05
 
 
 def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, monkeypatch):

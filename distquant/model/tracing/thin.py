@@ -63,6 +63,8 @@ class _FewExperts(Experts):
 def thin_copy(config_json: dict[str, Any]) -> Any:
     model, draws = build_skeleton(config_json, torch.float32).requires_grad_(False), _Draws()
     lists = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList))
+    # A list of bare layers is no list of blocks.
+    lists = ((name, m) for name, m in lists if not all(map(is_plain_linear, m)))
     in_blocks = {n: m for name, blocks in lists for n, m in blocks.named_modules(prefix=name)}
     for name, tensor in model.state_dict().items():
         path, _, kind = name.rpartition(".")
@@ -77,6 +79,10 @@ def thin_copy(config_json: dict[str, Any]) -> Any:
         setattr(module, kind, nn.Parameter(tensor, False) if was_parameter else tensor)
     for module in filter(is_plain_linear, (*in_blocks.values(), model.get_output_embeddings())):
         module.forward = draws.product(module.weight.shape, module.bias)
+    for module in in_blocks.values():
+        # Mamba pads the text to whole chunks, whose cost is their square and whose size is free.
+        if type(module).__name__.endswith("Mixer") and hasattr(module, "chunk_size"):
+            module.chunk_size = 4
     for form in forms_in(model, names_apart(model)):
         stacks = []
         for layer in expert_layers(model, form).values():

@@ -161,7 +161,9 @@ def _float_parts(result: Result) -> list[str]:
     """Whole parts that stay in float, such as `visual` or `layers.61`. Each loader puts names of
     its own before those, and inside them."""
     source, blocks = result.source, result.arch.family.blocks
-    language = {word for name in source.checkpoint for word in source.stored_name(name).split(".")}
+    # No word in any spelling of the language model's names can stand for another part.
+    spellings = (*source.checkpoint, *map(source.stored_name, source.checkpoint), MODULE_PREFIX)
+    language = {word for name in spellings for word in name.split(".")}
     further, parts = re.compile(rf"\b{blocks.rpartition('.')[2]}\.(\d+)\."), set()
     for name in (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers)):
         first = next((word for word in name.split(".")[:-1] if word not in language), None)

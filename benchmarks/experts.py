@@ -37,7 +37,7 @@ def idle_experts(bench: Bench) -> None:
 
 
 def large_block(bench: Bench) -> None:
-    """One block of DeepSeek-V3's shapes with 96 experts, in bfloat16, on 128 tokens."""
+    """One block of DeepSeek-V3's shapes with 128 experts, in bfloat16, on 128 tokens."""
     model = bench.model("deepseek-v3", 1)
     size = (model / "model.safetensors").stat().st_size - 2 * 2 * 49152 * 7168  # less the tables
     header("Recipe", "Block, GB", "Limit, GB", "Peak, GB", "Estimate, GB", "Ratio", "Time, s")

@@ -34,7 +34,7 @@ SHAPES = {
     "70b": _llama(8192, 28672, 64, 8),
     # transformers' defaults are DeepSeek-V3's sizes. These blocks all have experts, though fewer.
     "deepseek-v3": {"model_type": "deepseek_v3", "vocab_size": 49152, "first_k_dense_replace": 0}
-    | {"n_routed_experts": 96},
+    | {"n_routed_experts": 128},
     "falcon-rw-1b": {
         "model_type": "falcon",
         "hidden_size": 2048,

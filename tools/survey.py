@@ -131,7 +131,13 @@ def _judge(model: Any, folder: Path, run: Path) -> str:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(5, 300, (n,), generator=generator).tolist() for n in (48, 48, 40, 33, 21)]
-    job = {"data": rows, "samples": len(rows), "seq_len": 48, "smooth": "all", "alpha": 0.5}
+    job: dict[str, Any] = {
+        "data": rows,
+        "samples": len(rows),
+        "seq_len": 48,
+        "smooth": "all",
+        "alpha": 0.5,
+    }
     (floats,) = distquant.quantize(folder, out=run, recipe="float", **job).exports
     blocks = check_ranges(model, run, rows)
     tokens = torch.randint(5, 300, (1, 40), generator=generator)

@@ -126,7 +126,7 @@ def _shrunken(default: dict[str, Any], keeps_kinds: bool) -> dict[str, Any]:
     kinds = list(zip(*by_block.values(), strict=True))
     firsts = [kinds.index(kind) for n, kind in enumerate(kinds) if kind not in kinds[:n]]
     kept = sorted([*dict.fromkeys([*firsts, depth - 1, *range(depth)])][:BLOCKS])
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in copy.deepcopy(default).items():
         if key in by_block:
             own = [SIZES.get(key, value[index]) for index in kept]

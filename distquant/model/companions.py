@@ -37,7 +37,7 @@ HUB_PATTERNS = (
         "*chat_template_*.jinja",
         "additional_chat_templates/*.jinja",
     ),
-    *("LICENSE*", "NOTICE*", "USE_POLICY*", "tekken.json", "*_parser*.py", "custom_generate/*"),
+    *("LICENSE*", "NOTICE*", "USE_POLICY*", "tekken.json", "*.py", "custom_generate/*"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 
@@ -72,12 +72,14 @@ def left_behind(folder: Path) -> list[str]:
 
 
 def _named_by_tokenizer(files: dict[str, Path]) -> set[str]:
-    """The files in tokenizer_config.json, and those that a tokenizer's own code imports or names
-    as its vocabulary."""
+    """The files in tokenizer_config.json, and those that a tokenizer's or a processor's own code
+    imports or names as its vocabulary."""
     config = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
     stated = [value for key, value in config.items() if key.endswith(("_file", "_files"))]
     named = {Path(name).name for name in re.findall(r"'([^']+)'", repr(stated))}
-    modules = re.findall(r"(\w+)\.\w+'", repr(config.get("auto_map")))
+    processors = (read_json(p) for n, p in files.items() if n.endswith("processor_config.json"))
+    own_code = [each.get("auto_map") for each in (config, *processors)]
+    modules = re.findall(r"(\w+)\.\w+'", repr(own_code))
     while modules:
         if (name := f"{modules.pop()}.py") in files and name not in named:
             code = files[name].read_text(encoding="utf-8", errors="replace")

@@ -92,6 +92,8 @@ def test_a_sweep_finds_gptq_better_than_nearest(case, tmp_path):
         out=tmp_path,
     )
     assert 0 < gptq["kl"] < nearest["kl"]
+    site = stored_result(case.run, "float").arch.block(0).sites[0].name
+    assert site in (tmp_path / "report.html").read_text()
 
 
 def test_a_dry_run_needs_only_the_config(case, tmp_path):

@@ -106,6 +106,12 @@ def test_a_further_block_that_the_config_does_not_announce_is_refused(copy, tmp_
     assert "has 4 blocks" in refusal("quantize", folder, "--out", tmp_path / "run")
 
 
+def test_a_float32_source_keeps_only_what_transformers_keeps_in_float32(copy):
+    _, tensors, _ = export(copy("deepseek_v3"), "--recipe", "float", "--dtype", "bfloat16")
+    wide = {name.partition("mlp.")[2] for name, t in tensors.items() if t.dtype == torch.float32}
+    assert "gate.e_score_correction_bias" in wide and all(n.startswith("gate.") for n in wide)
+
+
 def test_kimi_with_int4_experts(tiny, tmp_path):
     """An export of ours is in that layout, and transformers says what it holds."""
     flags = ("--recipe", "w4", "--group-size", 32, "--smooth", "none", "--keep-float", "self_attn")
@@ -208,6 +214,25 @@ def test_a_wrappers_tower_and_further_layers_are_kept_and_labelled_as_float(copy
     ignore = config_of(written)["quantization_config"]["ignore"]
     assert ignore[-2:] == [r"re:(.*\.)?mtp(\..*)?$", r"re:(.*\.)?visual(\..*)?$"]
     assert "AutoModelForImageTextToText" in summary
+
+
+def test_gemma_4_with_layers_that_its_later_blocks_do_not_use(copy):
+    folder, name = copy("gemma4"), "model.language_model.layers.2.self_attn.k_proj.weight"
+    models.edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(64, 128)})
+    written, tensors, _ = export(folder, "--recipe", "w8")
+    assert tensors[name].equal(torch.ones(64, 128))
+    assert not any("k_proj" in n for n in config_of(written)["quantization_config"]["ignore"])
+
+
+def test_a_processors_own_code_travels(copy):
+    folder = copy("kimi_k25")
+    own = {"auto_map": {"AutoImageProcessor": "own_vision.Processor"}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(own))
+    (folder / "own_vision.py").write_text("from .media_utils import resize")
+    for name in ("media_utils.py", "train.py"):
+        (folder / name).write_text("pass")
+    written, *_ = export(folder, "--recipe", "w8")
+    assert {path.name for path in written.glob("*.py")} == {"own_vision.py", "media_utils.py"}
 
 
 def test_no_label_of_a_tower_takes_in_the_language_model(tmp_path):

@@ -144,7 +144,9 @@ def _float_modules(result: Result) -> list[str]:
     if not source.generates:  # an embedding model's names lack the `model.` before them
         names += [name.partition(".")[2] for name in names if "." in name]
     others = (source.extras if source.has_vision else source.extras | source.carried).items()
-    parts = tuple(f".{part}." for part in _float_parts(result))
+    # A tensor that a block has dropped must not speak for the layers that it would be fused with.
+    blocks = (source.stored_name(f"{arch.family.blocks}.{index}") for index in range(arch.blocks))
+    parts = tuple(f".{part}." for part in (*_float_parts(result), *blocks))
     apart = (n for n, s in others if len(s.shape) == 2 and not any(p in f".{n}" for p in parts))
     return list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in apart)]))
 

@@ -1,0 +1,1 @@
+"""Commands for developers, which are no part of the wheel."""

@@ -34,6 +34,7 @@ class Architecture:
     kv_heads: int
     hands_on_a_tree: bool = False  # and not just [sequences, positions, width] hidden states
     towers: tuple[str, ...] = ()  # the modules that text never reaches, such as a vision tower
+    found_for: str | None = None  # a digest of the config, if this was found by tracing
     # Only a table gives these, for the targets that define a model's arithmetic themselves.
     intermediate_size: int = 0  # in the first block; of one expert, where it has experts
     heads: int = 0
@@ -51,8 +52,7 @@ class Architecture:
 
     @property
     def found(self) -> bool:
-        """By tracing, and not in a table."""
-        return not self.family.linears
+        return self.found_for is not None
 
     @cached_property
     def outer(self) -> dict[str, str]:

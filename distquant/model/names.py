@@ -73,9 +73,8 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
         in_blocks = any(each.startswith(f"{blocks}.") for each in (new, f"{prefix}.{new}"))
         if new not in known and name.endswith(_OBSOLETE):
             continue
-        if not (new in outside or in_blocks) or (
-            new not in known and _is_spare(new, skeleton, arch)
-        ):
+        spare = in_blocks and new not in known and _is_spare(new, skeleton, arch)
+        if spare or not (in_blocks or new in outside):
             others[name] = stored
             continue
         on_disk[new], flips = name, _is_turned(new, converters, arch.model_type)
@@ -83,15 +82,10 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
         if flips and shape[-1] != shape[-2]:  # transformers tells by the shape alone
             turned.add(new.rpartition(".")[2])
         own |= _apart(new, stored, stacks, stored.shape != shape)
-    inner = arch.family.added and not arch.towers and all(a == b for a, b in on_disk.items())
-    bare = arch.model_type in _PUBLISHED_BARE and any(
-        n.startswith(prefix) for n in on_disk.values()
-    )
-    if inner or bare:
-        on_disk = _as_published(on_disk, renamings, f"{prefix}." * bare)
-    saved, published = _RESPELT.get(arch.model_type, ("", ""))
-    on_disk = {new: name.replace(saved, published) for new, name in on_disk.items()}
-    return Sorted(own, others, DiskNames(_with_modules(on_disk, arch), frozenset(turned)))
+    if not arch.family.added:  # its table has its published names
+        return Sorted(own, others, DiskNames())
+    names = _with_modules(_as_published(on_disk, renamings, arch), arch)
+    return Sorted(own, others, DiskNames(names, frozenset(turned)))
 
 
 def expected_tensors(skeleton: Any, arch: Architecture, dtype: torch.dtype | None) -> Checkpoint:
@@ -177,17 +171,22 @@ def _is_turned(name: str, converters: list[Any], model_type: str) -> bool:
     return False
 
 
-def _as_published(on_disk: dict[str, str], renamings: list[Any], prefix: str) -> dict[str, str]:
-    """For a checkpoint that was saved under transformers' inner names, which servers don't know.
-    `prefix` is one that the published names lack."""
-    back = [
-        each.reverse_transform() for each in renamings[::-1] if not isinstance(each, PrefixChange)
-    ]
-    back = [each for each in back if "LayerNorm" not in str(each.source_patterns)]  # BERT's, of old
-    published = {n: rename_source_key(n.removeprefix(prefix), back, [])[0] for n in on_disk}
-    again = ((n, rename_source_key(new, renamings, [])[0]) for n, new in published.items())
-    sound = all(name.removeprefix(prefix) == new for name, new in again)
-    return published if sound else on_disk
+def _as_published(
+    on_disk: dict[str, str], renamings: list[Any], arch: Architecture
+) -> dict[str, str]:
+    """A trainer may have saved transformers' inner names, which servers don't know."""
+    prefix = "model." * (arch.model_type in _PUBLISHED_BARE)
+    inner = not arch.towers and all(own == name for own, name in on_disk.items())
+    if inner or (prefix and any(name.startswith(prefix) for name in on_disk.values())):
+        # The others are for checkpoints of another task, or of BERT's first years.
+        usual = (each for each in renamings if not isinstance(each, PrefixChange))
+        back = [e.reverse_transform() for e in usual if "LayerNorm" not in e.source_patterns[0]]
+        bare = {own: own.removeprefix(prefix) for own in on_disk}
+        undone = {own: rename_source_key(name, back[::-1], [])[0] for own, name in bare.items()}
+        if all(rename_source_key(undone[own], renamings, [])[0] == bare[own] for own in bare):
+            on_disk = undone
+    saved, published = _RESPELT.get(arch.model_type, ("", ""))
+    return {own: name.replace(saved, published) for own, name in on_disk.items()}
 
 
 def _with_modules(on_disk: dict[str, str], arch: Architecture) -> dict[str, str]:

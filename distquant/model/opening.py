@@ -47,7 +47,7 @@ from distquant.model.formats.quantized import (
 )
 from distquant.model.names import DiskNames, check_tensors, expected_tensors, sort_tensors
 from distquant.model.rotation import check_rotatable
-from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config
+from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config, settings_digest
 from distquant.model.source import Source
 from distquant.model.task import check_own_code, generates
 from distquant.model.tracing import find_architecture, proven
@@ -85,7 +85,7 @@ def open_source(
             if config_json["model_type"] in LANGUAGE_MODELS:
                 checkpoint, carried = split_checkpoint(checkpoint)
             found = sort_tensors(checkpoint, skeleton, arch)
-            checkpoint, names = found.own, found.names if arch.family.added else names
+            checkpoint, names = found.own, found.names
             carried, extras = (found.others, extras) if arch.towers else (carried, found.others)
             check_own_code(config_json, list(extras), name)
         else:
@@ -131,13 +131,14 @@ def architecture_of(
     if isinstance(family, Family):
         arch = describe(skeleton, family)
         return proven(config_json, arch) if family.added else arch
-    if stored is None or skeleton.config.model_type in FAMILIES:  # a registration wins
+    registered = skeleton.config.model_type in FAMILIES
+    if registered or not stored or stored["found_for"] != settings_digest(config_json):
         return find_architecture(config_json, family)
     arch = Architecture.from_json(stored)
     modules = dict(skeleton.named_modules())
     own = (f"{arch.family.blocks}.{i}.{e.module.partition('.*')[0]}" for i, e in arch.linears())
-    fits = len(modules.get(arch.family.blocks, ())) == arch.blocks and modules.keys() >= {*own}
-    return arch if fits else find_architecture(config_json, family)
+    # Another transformers may have renamed modules, and the run then refuses the new layout.
+    return arch if modules.keys() >= {*own} else find_architecture(config_json, family)
 
 
 def _stated_type(config_json: dict[str, Any]) -> torch.dtype:

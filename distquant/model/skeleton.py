@@ -1,5 +1,7 @@
 """From config.json to transformers' own model, with no weights."""
 
+import hashlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ _LIMITS = {
     ("head_dim",): (0, 1 << 17),
     ("n_positions",): (1, 1 << 17),  # GPT-J keeps a table of this length in every block
 }
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 _LARGEST_BUFFER = 1 << 25
 _RECORDING = ("output_hidden_states", "output_attentions", "output_router_logits")
 
@@ -53,6 +56,16 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
     if language_config(config).get("use_bidirectional_attention") in (True, "all"):
         raise UserError(f"{name} attends both ways, as an encoder does. Use a causal model.")
     return config, next(filter(None, found), {})
+
+
+def settings_text(config_json: dict[str, Any]) -> str:
+    """The config, without the keys that say nothing of the model."""
+    kept = {key: value for key, value in config_json.items() if key not in _INCIDENTAL_KEYS}
+    return json.dumps(kept, sort_keys=True)
+
+
+def settings_digest(config_json: dict[str, Any]) -> str:
+    return hashlib.sha256(settings_text(config_json).encode()).hexdigest()
 
 
 def check_sizes(config: dict[str, Any]) -> None:

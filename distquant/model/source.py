@@ -1,7 +1,6 @@
 """The float model that a job starts from. Tensors are read on demand, by role."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -34,10 +33,10 @@ from distquant.model.formats.meta.tokenizer import companion_folder
 from distquant.model.layout import numbered
 from distquant.model.names import DiskNames
 from distquant.model.rotation import read_rotated
+from distquant.model.skeleton import settings_text
 from distquant.model.task import class_name
 from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX
 
-_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 _SAMPLED_VALUES = 4096
 _COPIED_VALUES = 1 << 24
 
@@ -196,8 +195,7 @@ class Source:
     def fingerprint(self) -> str:
         """The config and a sample of every tensor: it tells a fine-tune from its base, and
         survives a move or resharding, without reading 800 GB. Rotation doesn't change it."""
-        config = {k: v for k, v in self.original.config_json.items() if k not in _INCIDENTAL_KEYS}
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        digest = hashlib.sha256(settings_text(self.original.config_json).encode())
         for name, stored in sorted((self.checkpoint | self.carried).items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
             digest.update(as_bytes(_sample(stored)).data)

@@ -144,6 +144,21 @@ def test_a_run_keeps_its_layout(tiny, tmp_path, monkeypatch):
     assert "hf-fp8" in distquant("verify", tmp_path).out
 
 
+def test_another_model_is_not_read_by_the_runs_layout(tiny, tmp_path):
+    api.quantize(tiny("granite"), out=tmp_path, recipe="w8")
+    command = (
+        "quantize",
+        tiny("granite", intermediate_size=64),
+        "--out",
+        tmp_path,
+        "--recipe",
+        "w8",
+    )
+    assert "work on other weights" in refusal(*command)
+    distquant(*command, "--overwrite")
+    assert stored_result(tmp_path).arch.block(0).linears["mlp/up_proj"].shape == (64, 128)
+
+
 def test_a_user_corrects_a_layout(tiny, tmp_path):
     api.register_family("granite", like=None, ignore="*.o_proj", unsmoothed=["mlp.down_proj"])
     summary = api.quantize(tiny("granite"), out=tmp_path, config=SMALL).summary

@@ -9,18 +9,14 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import nn
 
 from distquant.errors import UserError, first_line
-from distquant.model.architecture import NO_LIMIT, Architecture, tables_outside
+from distquant.model.architecture import Architecture
 from distquant.model.experts import forms_in, names_apart
-from distquant.model.families import Corrections, Family
+from distquant.model.families import Corrections
 from distquant.model.layout import BlockLayout
 from distquant.model.skeleton import build_skeleton, kept_in_float32, settings_digest, settings_text
-from distquant.model.states import TOKENS, States, without
-from distquant.model.stepping import Stepper
-from distquant.model.tracing.flows import WholePass, flows_between, whole_pass, with_inputs
 from distquant.model.tracing.layers import Subject, find_layout
 from distquant.model.tracing.proof import SHAPE, Proof
 

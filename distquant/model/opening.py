@@ -89,7 +89,7 @@ def open_source(
             carried, extras = (found.others, extras) if arch.towers else (carried, found.others)
             check_own_code(config_json, list(extras), name)
         else:
-            checkpoint = expected_tensors(skeleton, arch, _stated_type(config_json))
+            checkpoint = expected_tensors(skeleton, arch, _stated_type(config_json, labels))
             if head in skeleton.all_tied_weights_keys:
                 del checkpoint[head]
     tied = head in skeleton.all_tied_weights_keys and _tie(checkpoint, arch)
@@ -141,10 +141,10 @@ def architecture_of(
     return arch if modules.keys() >= {*own} else find_architecture(config_json, family)
 
 
-def _stated_type(config_json: dict[str, Any]) -> torch.dtype:
+def _stated_type(config_json: dict[str, Any], labels: Labels) -> torch.dtype:
     parts = (config_json, config_json.get("text_config") or {})
     stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
-    return getattr(torch, next(filter(None, stated), "float32"))
+    return getattr(torch, next(filter(None, stated), "bfloat16" if labels else "float32"))
 
 
 def _own_type(checkpoint: Checkpoint, arch: Architecture) -> torch.dtype:

@@ -66,7 +66,7 @@ def in_block_fp8(tensors, pattern, scale="weight_scale_inv", dtype=torch.float32
 
 
 def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, data):
-    folder, decoded = copy("deepseek_v3", dtype=torch.bfloat16), {}
+    folder, decoded = copy("deepseek_v3", dtype=torch.bfloat16, n_routed_experts=8), {}
 
     def publish(tensors):
         tensors |= {

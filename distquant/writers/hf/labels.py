@@ -166,11 +166,13 @@ def _float_parts(result: Result) -> list[str]:
     # No word in any spelling of the language model's names can stand for another part.
     spellings = (*source.checkpoint, *map(source.stored_name, source.checkpoint), MODULE_PREFIX)
     language = {word for name in spellings for word in name.split(".")}
-    further, parts = re.compile(rf"\b{blocks.rpartition('.')[2]}\.(\d+)\."), set()
+    listed = source.stored_name(f"{blocks}.0").removesuffix("0")  # such as `model.layers.`
+    parts = set()
     for name in (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers)):
         first = next((word for word in name.split(".")[:-1] if word not in language), None)
-        if (found := further.search(name)) and found[1] == first:
-            parts.add(found[0].rstrip("."))
+        if name.startswith(listed):
+            index = int(name.removeprefix(listed).partition(".")[0])
+            parts |= {f"{listed.split('.')[-2]}.{index}"} if index >= result.arch.blocks else set()
         elif first and not first.isdecimal() and (name.count(".") > 1 or name not in source.extras):
             parts.add(first)
     return sorted(parts)

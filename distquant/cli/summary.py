@@ -99,9 +99,8 @@ def _share(result: Result) -> list[str]:
     kept += dict.fromkeys(name for layout in arch.layouts for name in layout.ignore)
     kept += ["the layers of --keep-float"] * bool(plan.float_layers)
     kept += ["all outside the language model"] * bool(source.carried or source.extras)
-    return [
-        f"Quantized {share:.1%} of the weights." + f" In float: {', '.join(kept)}." * bool(kept)
-    ]
+    rest = f" In float: {', '.join(kept)}." if kept else ""
+    return [f"Quantized {share:.1%} of the weights.{rest}"]
 
 
 def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:

@@ -101,10 +101,8 @@ def quantized_share(source: Source, plan: Plan) -> float:
     """Of all the checkpoint's values."""
     arch = source.arch
     taken = sum(prod(each.shape) for i, each in arch.linears() if plan.layer(i, each).weight)
-    tables = [plan.embedding, plan.head.weight]
-    taken += (
-        arch.vocab_size * arch.embedding_size * (any if source.tied else sum)(map(bool, tables))
-    )
+    tables = bool(plan.embedding) + bool(plan.head.weight)
+    taken += arch.vocab_size * arch.embedding_size * (min(tables, 1) if source.tied else tables)
     return taken * source.dtype.itemsize / source.float_bytes
 
 

@@ -26,7 +26,7 @@ from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.engine.worker import StageReceipt
 from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors, real
-from distquant.model.layout import BlockLayout, Tensors
+from distquant.model.layout import Tensors, numbered
 from distquant.model.source import Source
 from distquant.model.states import HIDDEN, States
 from distquant.model.stepping import token_shape
@@ -153,7 +153,7 @@ class _QuantizationStage:
     def finish(self) -> StageProducts:
         index, source = self._position, self._context.source
         files, statistics, hessians, notes = [], None, {}, dict[str, Any]()
-        _check_weights(self._tensors, source.arch.block(min(index, source.arch.blocks - 1)), index)
+        _check_weights(self._tensors, index)
         # Where the weights are. After the last block there may be none.
         device = next((t.device for t in self._tensors.values()), None)
         if self._calibration is not None and self._job.observes(index):
@@ -197,7 +197,7 @@ class _QuantizationStage:
         tipped = bool(layout.experts) * len(drifts) // prod(token_shape(probe))  # its streams
         drift = float(drifts[-1 - tipped if len(drifts) > tipped else -1])
         if not drift <= SMOOTHING_TOLERANCE:
-            peak, name = max((float(absmax(t)), n) for n, t in _floats(self._tensors, layout))
+            peak, name = max((float(absmax(t)), n) for n, t in _floats(self._tensors))
             if peak > _HUGE_WEIGHT or not size.isfinite().all():
                 raise UserError(
                     f"Block {index} overflows float32, or loses all precision in it. Its largest "
@@ -214,13 +214,17 @@ class _QuantizationStage:
         return name
 
 
-def _floats(tensors: LazyTensors, layout: BlockLayout) -> Iterator[tuple[str, Tensor]]:
-    made = ((name, real(tensor)) for name, tensor in layout.unstacked(tensors).items())
-    return ((name, t) for name, t in made if t.is_floating_point() and t.numel())
+def _floats(tensors: LazyTensors) -> Iterator[tuple[str, Tensor]]:
+    """Stacked experts come one at a time."""
+    for name, tensor in tensors.items():
+        for expert, key in enumerate(numbered(name, len(tensor) if "*" in name else 0)):
+            made = real(tensor[expert] if "*" in name else tensor)
+            if made.is_floating_point() and made.numel():
+                yield key, made
 
 
-def _check_weights(tensors: LazyTensors, layout: BlockLayout, index: int) -> None:
-    for name, tensor in _floats(tensors, layout):
+def _check_weights(tensors: LazyTensors, index: int) -> None:
+    for name, tensor in _floats(tensors):
         if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
             raise UserError(
                 f"Block {index} has a non-finite value in {name}. Check the checkpoint, or use a "

@@ -5,7 +5,7 @@ from math import log, sqrt
 from typing import Any
 
 from distquant import __version__
-from distquant.model.families import FAMILIES
+from distquant.model.source import Source
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.quant.plan import (
@@ -36,16 +36,14 @@ def model_config(result: Result) -> dict[str, Any]:
     config = portable_config(source)
     config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
     config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
+    for name in source.config.sub_configs.keys() | {"text_config", "vision_config"}:
+        if isinstance(own := config.get(name), dict):
+            config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
     language = config
     if source.has_vision:
         language = config.setdefault("text_config", {})
         language["tie_word_embeddings"] = source.tied
-        for part in {"text_config", "vision_config"} & config.keys():
-            config[part] |= {key: config[key] for key in _DTYPE_KEYS if key in config[part]}
-    for name in source.config.sub_configs.keys() & config.keys():
-        if isinstance(own := config[name], dict):
-            config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
-    if _has_new_rope_keys(language, source.config):
+    if _has_new_rope_keys(language, source):
         language |= _old_rope_keys(source.config)
     if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
         language["num_experts"] = source.config.num_experts
@@ -56,11 +54,10 @@ def model_config(result: Result) -> dict[str, Any]:
     return config
 
 
-def _has_new_rope_keys(stated: dict[str, Any], config: Any) -> bool:
-    if not getattr(config, "rope_parameters", None):
-        return False
-    # A table's family may have one set for each kind of block. Other such sets have no old keys.
-    if not (config.model_type in FAMILIES or "rope_theta" in config.rope_parameters):
+def _has_new_rope_keys(stated: dict[str, Any], source: Source) -> bool:
+    parameters = getattr(source.config, "rope_parameters", None)
+    # Gemma 3 has one set for each kind of block. Other families' such sets have no old keys.
+    if not parameters or (source.arch.family.added and "rope_theta" not in parameters):
         return False
     scaling = stated.get("rope_scaling") or {}  # in 5, another name for `rope_parameters`
     kind = scaling.get("rope_type", scaling.get("type"))

@@ -65,7 +65,7 @@ _LATENT: dict[str, Any] = {
     "scoring_func": "sigmoid",
     "kv_lora_rank": 512,
 }
-_LATENT |= {"qk_rope_head_dim": 64, "head_dim": 64}
+_LATENT |= {"qk_rope_head_dim": 64, "head_dim": 64, "tie_word_embeddings": False}
 _LATENT |= {"rope_parameters": _YARN | {"original_max_position_embeddings": 64}}
 # With few heads an indexer's scores often tie at zero, and the pick then depends on the length.
 _SPARSE = _LATENT | {"index_topk": 8, "index_head_dim": 128, "index_n_heads": 16}
@@ -117,7 +117,7 @@ def _candidates(model_type: str, changes: dict[str, Any]) -> Iterator[dict[str, 
     for keeps_kinds in (True, False):
         fields = _shrunken(default, keeps_kinds)
         fields.get("text_config", fields).update(changes)
-        yield fields
+        yield fields | {key: changes[key] for key in changes.keys() & {"tie_word_embeddings"}}
 
 
 def _shrunken(default: dict[str, Any], keeps_kinds: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from distquant import cli
-from distquant.engine.job import EMBEDDING, Context
+from distquant.engine.job import EMBEDDING, Context, read_stage
 from distquant.engine.jobs.scoring import ScoringJob, Variant
 from distquant.model.runner import Runner
 from distquant.model.states import within
@@ -97,7 +97,7 @@ def simulated_logits(result, tokens):
     context, states = Context(source, runner, result.folder.parent.parent), None
     for position in range(EMBEDDING, source.arch.blocks):
         states = job.stage(context, position, job.read(source, position)).step(batch, states)
-    outside = runner.placed(job.read(source, source.arch.blocks), source.dtype)
+    outside = runner.placed(read_stage(source, source.arch.blocks), source.dtype)
     hidden = runner.finale(outside, within(states, "streams/#1"))
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, None)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
 
 from distquant.model.task import generator_class
 from tools.tiny_models import NAMED, VOCAB, named_model
@@ -125,8 +125,9 @@ def random_model(name, **overrides):
 def save_model(name, folder, dtype=torch.float32, **overrides):
     random_model(name, **overrides).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
-    if name == "kimi_k25":  # as its makers spell it
+    if name == "kimi_k25":  # as its makers spell its class and its tower
         edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])
+        edit_tensors(folder, lambda saved: {n.removeprefix("model."): t for n, t in saved.items()})
     return folder
 
 
@@ -145,7 +146,7 @@ def load(folder, dtype=torch.float32, ignored=None):
 
     It may pass over those whose names hold all the words in `ignored`.
     """
-    kind = getattr(transformers, generator_class(json.loads((folder / "config.json").read_text())))
+    kind = getattr(transformers, generator_class(PreTrainedConfig.get_config_dict(folder)[0]))
     model, info = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     if ignored:
         unexpected = info["unexpected_keys"]

@@ -61,6 +61,10 @@ def install(folder, ours):
     """One resolution of vLLM's requirements and ours, which fails if they can't live together."""
     uv_pip(folder, "install", "-r", "source/requirements/common.txt", "-r", REQUIREMENTS, *ours)
     uv_pip(folder, "uninstall", "triton")  # vLLM would use the one that comes for GPUs
+    # This needs torchvision's compiled ops, which don't load beside every build of torch.
+    for path in folder.glob("lib/*/site-packages/torchvision/_meta_registrations.py"):
+        path.unlink()  # it is a link into uv's cache
+        path.touch()
 
 
 def vllm_python():

@@ -234,6 +234,7 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
             "not config.reorder_and_upcast_attn",
         ),
         ("mistral", "float", {"hidden_act": "gelu"}, "Unsupported activation"),
+        ("kimi_k25", "fp8-dynamic", {"tie_word_embeddings": True}, "not initialized.*lm_head"),
     ],
 )
 def test_what_we_say_vllm_refuses_it_does(name, request_, changes, error, export, vllm):

@@ -5,6 +5,7 @@ from math import log, sqrt
 from typing import Any
 
 from distquant import __version__
+from distquant.model.experts import DOWN
 from distquant.model.source import Source
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.quant.numbers import NUMBERS, Number
@@ -42,7 +43,8 @@ def model_config(result: Result) -> dict[str, Any]:
     language = config
     if source.has_vision:
         language = config.setdefault("text_config", {})
-        language["tie_word_embeddings"] = source.tied
+    if isinstance(config.get("text_config"), dict):  # some loaders ask this one
+        config["text_config"]["tie_word_embeddings"] = source.tied
     if _has_new_rope_keys(language, source):
         language |= _old_rope_keys(source.config)
     if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
@@ -153,7 +155,15 @@ def _ignore(result: Result) -> list[str]:
     if result.source.has_vision:  # transformers and vLLM go by module, SGLang by the name on disk
         by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
         names = by_module + [STORED_PREFIX + name for name in names]
-    return names + [rf"re:(.*\.)?{re.escape(part)}(\..*)?$" for part in _float_parts(result)]
+    # vLLM renames a traced family's plain entries as it does tensors, and leaves patterns alone.
+    arch, listed = result.arch, result.arch.family.blocks.rpartition(".")[2]
+    experts = [
+        f"{listed}.{index}.{layout.form.module}"
+        for index, layout in enumerate(arch.layouts)
+        if arch.found and layout.form and result.plan.spares(index, layout.linears[DOWN])
+    ]
+    parts = (*experts, *_float_parts(result))
+    return names + [rf"re:(.*\.)?{re.escape(part)}(\..*)?$" for part in parts]
 
 
 def _float_parts(result: Result) -> list[str]:

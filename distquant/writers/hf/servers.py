@@ -115,6 +115,8 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
     if source.arch.family.added and family not in TRACED_IN_VLLM:
         yield _UNCHECKED
     yield from _fixed_settings(source, _VLLM_FIXES)
+    if family in ("deepseek_v3", "deepseek_v32", "kimi_k25", "glm_moe_dsa") and source.tied:
+        yield _Obstacle("DO NOT USE: it would leave this model's tied head unset")
     if family == "deepseek_v4" and plan.attention.weight:
         yield _Obstacle("takes this family quantized only in its published block FP8")
     if family == "falcon" and source.arch.intermediate_size != 4 * source.arch.hidden_size:

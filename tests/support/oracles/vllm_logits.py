@@ -12,16 +12,13 @@ import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 
 # conda-forge's oneDNN needs a newer libstdc++ than the system's, which torch would load first.
 ctypes.CDLL(f"{sys.prefix}/dnnl/lib/libstdc++.so.6", ctypes.RTLD_GLOBAL)
-# This needs torchvision's compiled ops, which don't load beside every torch. No image is processed.
-sys.modules["torchvision._meta_registrations"] = ModuleType("unused")
 
 import torch  # noqa: E402
 from vllm import LLM, SamplingParams  # noqa: E402
-from vllm.model_executor.model_loader import base_loader  # noqa: E402
+from vllm.model_executor.model_loader import DefaultModelLoader, base_loader  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 from vllm_stand_ins import USED, add_stand_ins, allow_building_anything  # noqa: E402
 
@@ -104,6 +101,17 @@ def run(folder, prompts):
     }
 
 
+def track_by_parameter(
+    loader, model, loaded, *args, track=DefaultModelLoader.track_weights_loading, **kwargs
+):
+    """A shared expert has two names, and vLLM may load it by one and then miss it by the other."""
+    if loaded is not None:
+        named = dict(model.named_parameters(remove_duplicate=False))
+        filled = {id(named[name]) for name in loaded if name in named}
+        loaded |= {name for name, parameter in named.items() if id(parameter) in filled}
+    track(loader, model, loaded, *args, **kwargs)
+
+
 def answer(folder, prompts, path):
     signal.alarm(TIMEOUT)
     try:
@@ -117,6 +125,7 @@ def main():
     done = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # vLLM logs to stdout
     registry._run_in_subprocess = lambda inspect: inspect()  # or each family imports vLLM again
+    DefaultModelLoader.track_weights_loading = track_by_parameter
     add_stand_ins()
     for line in sys.stdin:
         folder, prompts, path = json.loads(line)

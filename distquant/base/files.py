@@ -136,8 +136,9 @@ def readers_of(source: Path, copy: Path) -> int:
 def restrict(folder: Path, bits: int) -> None:
     """Take all permissions but `bits` from a folder and from what it holds."""
     for path in (folder, *folder.rglob("*")):
-        if (mode := path.stat().st_mode) & 0o777 & ~bits and not path.is_symlink():
-            path.chmod(mode & (0o7000 | bits))
+        with suppress(FileNotFoundError):  # a worker that is being replaced may rename its file
+            if (mode := path.stat().st_mode) & 0o777 & ~bits and not path.is_symlink():
+                path.chmod(mode & (0o7000 | bits))
 
 
 def entries(folder: Path) -> list[str]:

@@ -100,6 +100,7 @@ def build_skeleton(config_json: dict[str, Any], dtype: torch.dtype = torch.float
             skeleton = kind._from_config(config, dtype=dtype, attn_implementation=attention)
     except Exception as error:  # each family validates its config with errors of its own
         detail = " ".join(str(error).split()) or first_line(error)
+        detail = f"it knows no {detail}" if isinstance(error, KeyError) else detail
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None
     return skeleton.eval()
 

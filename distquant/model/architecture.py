@@ -77,15 +77,16 @@ class Architecture:
         if not self.found:
             return None
         kinds = list({id(layout): layout for layout in self.layouts}.values())
-        return _lists(
+        return _sequences_as(
+            list,
             asdict(replace(self, layouts=tuple(kinds)))
             | {"family": {"outer": self.family.outer, "blocks": self.family.blocks}}
-            | {"order": [kinds.index(layout) for layout in self.layouts]}
+            | {"order": [kinds.index(layout) for layout in self.layouts]},
         )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Architecture":
-        fields = _tuples(stored)
+        fields = _sequences_as(tuple, stored)
         kinds = [
             BlockLayout(
                 **each
@@ -102,14 +103,13 @@ class Architecture:
         return cls(**fields | {"family": Family(**fields["family"], added=True)})
 
 
-def _lists(value: Any, kind: type = list) -> Any:
+def _sequences_as(kind: type, value: Any) -> Any:
+    """JSON has lists where these records have tuples, and the two never compare equal."""
     if isinstance(value, dict):
-        return {key: _lists(each, kind) for key, each in value.items()}
-    return kind(_lists(v, kind) for v in value) if isinstance(value, list | tuple) else value
-
-
-def _tuples(value: Any) -> Any:
-    return _lists(value, tuple)
+        return {key: _sequences_as(kind, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return kind(_sequences_as(kind, each) for each in value)
+    return value
 
 
 def describe(skeleton: Any, family: Family) -> Architecture:

@@ -170,12 +170,15 @@ def _float_parts(result: Result) -> list[str]:
     """Whole parts that stay in float, such as `visual` or `layers.61`. Each loader puts names of
     its own before those, and inside them."""
     source, blocks = result.source, result.arch.family.blocks
+    others = (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers))
+    if not others:
+        return []
     # No word in any spelling of the language model's names can stand for another part.
     spellings = (*source.checkpoint, *map(source.stored_name, source.checkpoint), MODULE_PREFIX)
     language = {word for name in spellings for word in name.split(".")}
     listed = source.stored_name(f"{blocks}.0").removesuffix("0")  # such as `model.layers.`
     parts = set()
-    for name in (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers)):
+    for name in others:
         first = next((word for word in name.split(".")[:-1] if word not in language), None)
         if name.startswith(listed):
             index = int(name.removeprefix(listed).partition(".")[0])

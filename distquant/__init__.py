@@ -16,7 +16,7 @@ from distquant.api import (
 )
 from distquant.errors import UserError
 from distquant.model.families import Site
-from distquant.quant.plan import InputFormat, WeightFormat
+from distquant.quant.formats import InputFormat, WeightFormat
 
 __all__ = [
     "InputFormat",

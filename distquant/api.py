@@ -15,14 +15,8 @@ from distquant.config.files import key_name, read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Corrections, Family
-from distquant.quant.plan import (
-    RECIPES,
-    InputFormat,
-    LayerFormat,
-    Recipe,
-    Smoothing,
-    WeightFormat,
-)
+from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.quant.plan import RECIPES, Recipe, Smoothing
 
 if TYPE_CHECKING:
     from distquant.evaluation.runs import Scores

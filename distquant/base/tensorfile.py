@@ -51,21 +51,31 @@ def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         write_safetensors(temporary, entries, entries)
 
 
-def write_safetensors(path: Path, shapes: NamedTensors, tensors: NamedTensors) -> None:
-    """`shapes` announces `tensors`, usually as meta tensors, since the header comes first."""
+def safetensors_bytes(shapes: NamedTensors) -> int:
+    whole = whole_shapes(shapes)
+    return 8 + len(_header(whole)[0]) + sum(tensor.nbytes for tensor in whole.values())
+
+
+def _header(whole: dict[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """Its text, and where each tensor starts after it."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    whole, position, end, size = whole_shapes(shapes), {}, {}, 0
+    position, size = {}, 0
     # The widest types go first, which keeps every tensor aligned.
     for name, tensor in sorted(whole.items(), key=lambda item: -item[1].itemsize):
         position[name], size = size, size + tensor.nbytes
-        end[name] = size
         header[name] = {
             "dtype": DTYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [position[name], size],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    return text + b" " * (-len(text) % 8), position
+
+
+def write_safetensors(path: Path, shapes: NamedTensors, tensors: NamedTensors) -> None:
+    """`shapes` announces `tensors`, usually as meta tensors, since the header comes first."""
+    text, position = _header(whole := whole_shapes(shapes))
+    end = {name: position[name] + tensor.nbytes for name, tensor in whole.items()}
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         start = file.tell()

@@ -13,12 +13,13 @@ from distquant.evaluation.runs import Scores
 from distquant.model.companions import left_behind
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
-from distquant.quant.smoothing import smooths
+from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import CALIBRATION, Run
 from distquant.writers import writer_for
 
 _LISTED = 12
+_UNSMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth norms"}
 
 
 def describe_job(report: FinishedJob) -> str:
@@ -86,8 +87,8 @@ def _details(run: Run, item: FinishedExport) -> list[str]:
     plan = item.export.plan
     notes = next(record for record in run.results.values() if record.plan == plan).notes
     idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
-    smoothing = [] if plan.smooth == "none" else _smoothing(item, list(notes.values()))
-    return _share(item.result) + smoothing + describe_idle_experts(idle)
+    smoothing = _smoothing(item, list(notes.values())) if plan.is_smoothed else []
+    return _share(item.result) + _mix(item.result) + smoothing + describe_idle_experts(idle)
 
 
 def _share(result: Result) -> list[str]:
@@ -103,9 +104,18 @@ def _share(result: Result) -> list[str]:
     return [f"Quantized {share:.1%} of the weights.{rest}"]
 
 
+def _mix(result: Result) -> list[str]:
+    plan = result.plan
+    lines = [f"In {part.describe()}." for part in plan.mix]
+    if plan.max_size:
+        lines[-1] = f"To fit {decimal(plan.max_size)}, promoted to {plan.mix[-1].describe()}."
+    return lines + [f"Kept the source's codes in {len(plan.published)} layers."] * bool(
+        plan.published
+    )
+
+
 def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:
     plan, layouts = item.export.plan, item.result.arch.layouts
-    sites = [site for layout in layouts for site in layout.sites]
     kinds = {key: site.title for b in layouts for site in b.sites for key in b.site_keys(site)}
     chosen = [(kinds[site], alpha) for note in notes for site, alpha in note["alphas"].items()]
     lines = []
@@ -115,8 +125,13 @@ def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:
             f"{median(alphas):g}); no block's output moved by more than "
             f"{max(note['drift'] for note in notes):.0e}."
         )
-    reason = "--smooth norms" if plan.smooth == "norms" else "nothing to fold a scale into"
-    skipped = list({f"{s.title} ({reason})": None for s in sites if not smooths(s, plan)})
+    left = (
+        (site.title, site_smoothing(site, layout, plan, index))
+        for index, layout in enumerate(layouts)
+        for site in layout.sites
+        if not smooths(site, layout, plan, index)
+    )
+    skipped = [f"{site} ({_UNSMOOTHED[how]})" for site, how in dict.fromkeys(left) if how != "none"]
     tried = Counter(kind for kind, _ in chosen)
     declined = Counter(kind for kind, alpha in chosen if alpha is None)
     skipped += [f"{kind} in {n} of {tried[kind]} places (no gain)" for kind, n in declined.items()]

@@ -20,8 +20,9 @@ from distquant.config.options import (
     switch,
 )
 from distquant.errors import UserError
+from distquant.quant.formats import GROUP_SIZE
 from distquant.quant.numbers import ROUNDING_METHODS
-from distquant.quant.plan import GROUP_SIZE, RECIPES, Smoothing
+from distquant.quant.plan import RECIPES, Smoothing
 
 GroupT = TypeVar("GroupT")
 
@@ -41,6 +42,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 MAX_TRIALS = 10_000
 MAX_SOURCES = 1000
+MAX_PATTERNS = 1000
 MAX_SWEPT_SOURCES = 50_000  # over all of a sweep's trials
 
 
@@ -79,6 +81,27 @@ def _bits(text: str) -> int:
 def _target(text: str) -> str:
     target, colon, recipe = (part.strip() for part in text.partition(":"))
     return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
+
+
+def _layers(given: Any) -> tuple[str, ...]:
+    """Each as `PATTERN=RECIPE`. A config may also give them as keys and values."""
+    settings = given if isinstance(given, list) else [given]
+    pairs: list[tuple[str, ...]] = []
+    for setting in settings:
+        if isinstance(setting, dict):
+            pairs += setting.items()
+        elif not (isinstance(setting, str) and setting.strip().lower() == "none"):
+            pairs.append(str(setting).rpartition("=")[::2])
+    if len(pairs) > MAX_PATTERNS:
+        raise UserError(f"--layers has {len(pairs):,} patterns. Give {MAX_PATTERNS:,} at most.")
+    for pattern, recipe in pairs:
+        if not pattern.strip() or str(recipe).strip().lower().replace("_", "-") not in RECIPES:
+            typed = f"{pattern}={recipe}".removeprefix("=")
+            raise UserError(
+                f"--layers can't be {typed!r}: give PATTERN=RECIPE, such as self_attn=fp8, with "
+                f"one of {', '.join(RECIPES)}."
+            )
+    return tuple(f"{pattern.strip()}={one_of(name.strip(), RECIPES)}" for pattern, name in pairs)
 
 
 def _weight(text: str) -> float:
@@ -172,7 +195,26 @@ class NumberOptions:
     rounding: str | None = choice(
         None,
         ROUNDING_METHODS,
-        "gptq needs a calibration pass of its own (default: the recipe's)",
+        "gptq needs a pass of its own, and best a backward one (default: the recipe's)",
+    )
+    scales: str = choice(
+        "auto",
+        ("auto", "positive", "max"),
+        "4-bit groups' scales: searched; searched and never negative; or from the largest weight",
+    )
+    layers: tuple[str, ...] = option(
+        (),
+        _layers,
+        "PATTERN=RECIPE",
+        "repeatable: give some layers another recipe, or none",
+        repeated=True,
+        whole=True,
+    )
+    promote_to: str | None = choice(
+        None, RECIPES, "for the layers that gain most, within --max-size"
+    )
+    max_size: int | None = option(
+        None, _size, "SIZE", "of the export, such as 4.5GB: for --promote-to, or for --trial best"
     )
     keep_float: tuple[str, ...] = option(
         (),
@@ -277,12 +319,13 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
 
     # None stands for the run's own setting.
     alpha: float | Literal["auto"] | None = _or_the_runs("alpha")  # type: ignore[assignment]
+    scales: str | None = _or_the_runs("scales")  # type: ignore[assignment]
+    layers: tuple[str, ...] | None = _or_the_runs("layers")  # type: ignore[assignment]
     keep_float: tuple[str, ...] | None = _or_the_runs("keep_float")  # type: ignore[assignment]
     group_size: int | None = _or_the_runs("group_size")  # type: ignore[assignment]
     kv_cache: str | None = _or_the_runs("kv_cache")  # type: ignore[assignment]
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
-    max_size: int | None = option(None, _size, "SIZE", "for --trial best, such as 4.5GB")
     out: str | None = option(None, local_path, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 

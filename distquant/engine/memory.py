@@ -3,7 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass, replace
-from math import prod
+from math import ceil, prod, sqrt
 from pathlib import Path
 from typing import Literal
 
@@ -17,8 +17,10 @@ from distquant.model.layout import BlockLayout
 from distquant.model.runner import is_large
 from distquant.model.source import Source
 from distquant.quant.batches import BATCH_TOKENS, SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, Batch
-from distquant.quant.block import GPTQ_VALUES
+from distquant.quant.fisher import fisher_values
 from distquant.quant.plan import FLOAT_PLAN, Plan
+from distquant.quant.rounder import GPTQ_VALUES
+from distquant.store.result import block_result_bytes
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ CLEAR_MISS = 1.25
 # Python, torch and transformers, before any tensor; and CUDA's context on a GPU.
 PROCESS_BYTES = 500 * 10**6
 CUDA_BYTES = 700 * 10**6
+KEPT_BYTES = 4 * 10**9  # of disk, for keeping every block's input for the way back
 
 Home = Literal["device", "host", "disk"]
 
@@ -60,6 +63,12 @@ def host_memory() -> int:
 
 def hidden_bytes(source: Source, tokens: int) -> int:
     return tokens * source.arch.state_size * source.dtype.itemsize
+
+
+def keeping_stride(blocks: int, size: int) -> int:
+    """How many blocks lie between two inputs of `size` bytes that are kept. The square root takes
+    the least disk, and one more forward lap in all."""
+    return ceil(sqrt(blocks)) if blocks * size > KEPT_BYTES else 1
 
 
 def ran_out(error: Exception) -> bool:
@@ -96,6 +105,7 @@ class Needs:
     beside_gpu: int  # host memory, when it computes on a GPU
     hidden: int
     statistics: int
+    kept: int  # on disk, for a backward lap
 
 
 def reads_ahead(source: Source, on_gpu: bool) -> bool:
@@ -104,7 +114,8 @@ def reads_ahead(source: Source, on_gpu: bool) -> bool:
 
 
 def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
-    arch, size = source.arch, source.dtype.itemsize
+    arch, size, hidden = source.arch, source.dtype.itemsize, hidden_bytes(source, work.tokens)
+    stride = keeping_stride(arch.blocks + 1, hidden)
     needs = [_block_needs(source, index, plans, work) for index in _kinds(source)]
     block, busy, codes = map(max, zip(*needs, strict=True))
     table = sum(prod(source.checkpoint[n].shape) for n in arch.tables if n in source.checkpoint)
@@ -113,7 +124,8 @@ def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
         on_cpu=PROCESS_BYTES + busy + block * reads_ahead(source, on_gpu=False),
         gpu=CUDA_BYTES + busy,
         beside_gpu=PROCESS_BYTES + max(block, table * size) + block + codes,
-        hidden=hidden_bytes(source, work.tokens),
+        hidden=hidden,
+        kept=hidden * (arch.blocks // stride + stride + 2) * any(map(_goes_backwards, plans)),
         statistics=sum(_statistics_bytes(layout, size) for layout in arch.layouts)
         * bool(work.tokens),
     )
@@ -129,16 +141,22 @@ def _block_needs(
     widest = max((each.shape[-1] for each in linears), default=0)
     # The feed-forward's three activations, the observer's float32 copy, and the residual's.
     running = work.batch_tokens * (widest * (3 * size + 4) + 6 * source.arch.state_size * size)
-    # A byte for each code, or else a smoothed float. Matrices are in float32 one at a time.
-    smoothed = (size * (p.smooth != "none") for p in plans if not p.feed_forward.weight)
-    result = sum(prod(each.shape) for each in linears) * max([1, *smoothed])
+    # Codes, or else smoothed floats. Matrices are in float32 one at a time.
+    result = max((block_result_bytes(source, plan, index) for plan in plans), default=0)
     finishing = result + 12 * largest
     statistics = 2 * _statistics_bytes(layout, size) * bool(work.tokens)
+    if any(map(_goes_backwards, plans)):  # autograd keeps the activations, and we their gradients
+        running = 3 * running + 2 * result * any(plan.max_size is not None for plan in plans)
     if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
         hessians = 4 * sum(len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites)
-        rounding = 12 * max(widest**2, min(result, GPTQ_VALUES))
+        hessians += 4 * fisher_values(layout) * any(p.method.needs_gradients for p in plans)
+        rounding = 12 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
         running, finishing = running + hessians, finishing + hessians + rounding
     return block, block + statistics + max(running, finishing), result
+
+
+def _goes_backwards(plan: Plan) -> bool:
+    return plan.method.needs_gradients or plan.max_size is not None
 
 
 def _block_bytes(source: Source, index: int) -> int:

@@ -26,8 +26,10 @@ def run_ring(
     positions: list[int],
     label: str,
     snapshots: Schedule | None = None,
+    saves: dict[int, str] | None = None,
 ) -> Iterator[StageReceipt]:
-    """Yield each stage in order, once its files are in the run folder."""
+    """Yield each stage in order, once its files are in the run folder. The outputs of the stages
+    in `saves` are written to that series, whether or not a snapshot is due."""
     size, sees_folder = len(pool.workers), _begin(pool, job, source, folder)
     hidden: list[Any] = [None] * len(job.batches)
     pending: deque[tuple[int, Any]] = deque()
@@ -36,13 +38,13 @@ def run_ring(
             worker, last = turn % size, turn + 1 == len(positions)
             stopping = early_warning.received.is_set() and not last
             # The first stage's outputs are cheap to make again, and the last has none.
-            snapshot = (
-                snapshots is not None and turn > 0 and not last and (stopping or snapshots.due())
-            )
+            series = {saves[position]} if saves and position in saves else set()
+            if snapshots is not None and turn > 0 and not last and (stopping or snapshots.due()):
+                series.add(snapshots.series)
             upcoming = positions[turn + size] if turn + size < len(positions) else None
             inputs = [] if sees_folder[worker] else job.inputs(position)
             contents = {n: (folder / n).read_bytes() for n in inputs if (folder / n).exists()}
-            pool.call(worker, "start", position, upcoming, contents, snapshot)
+            pool.call(worker, "start", position, upcoming, contents, sorted(series))
             for number in range(len(hidden)):
                 # Replacing the handle frees the states once the next stage has used them.
                 hidden[number] = pool.call(worker, "step", number, hidden[number])

@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -12,7 +14,7 @@ from distquant.base.tensorfile import save_tensors
 from distquant.engine.job import Context, StageProducts
 from distquant.model.states import States
 from distquant.quant.batches import Batch
-from distquant.store.run import snapshot_file
+from distquant.store.run import RESUMING, snapshot_file
 
 _SLOW_DISK = 200e6  # bytes a second
 _SHORTEST_INTERVAL = 30.0
@@ -21,7 +23,8 @@ _SHORTEST_INTERVAL = 30.0
 class Schedule:
     """Says when a snapshot is due. By default, even a slow disk is busy for 4% of the time."""
 
-    def __init__(self, every: float | None, snapshot_bytes: int) -> None:
+    def __init__(self, every: float | None, snapshot_bytes: int, series: str = RESUMING) -> None:
+        self.series = series
         default = max(_SHORTEST_INTERVAL, 25 * snapshot_bytes / _SLOW_DISK)
         self._every, self._last = default if every is None else every, time.monotonic()
 
@@ -35,8 +38,8 @@ class Schedule:
 class SnapshotWriter:
     """Writes from a thread, so that the device goes on computing."""
 
-    def __init__(self, folder: Path, position: int) -> None:
-        self._folder, self._position = folder, position
+    def __init__(self, folder: Path, position: int, series: str) -> None:
+        self._folder, self._position, self._series = folder, position, series
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
         self._checksums: dict[str, str] = {}
@@ -53,21 +56,26 @@ class SnapshotWriter:
         return self._checksums
 
     def _write(self, number: int, states: States) -> None:
-        name = snapshot_file(self._position, number)
+        name = snapshot_file(self._position, number, self._series)
         save_tensors(self._folder / name, states)
         self._checksums[name] = checksum(self._folder / name)
+
+
+def saved_states(context: Context, position: int, series: str) -> Iterator[States]:
+    """Each micro-batch's in turn, on the device."""
+    for number in count():
+        saved = load_file(context.folder / snapshot_file(position, number, series))
+        yield {key: tensor.to(context.runner.device, copy=True) for key, tensor in saved.items()}
 
 
 class RestoreStage:
     """Stands in for the stage whose outputs a snapshot holds."""
 
-    def __init__(self, context: Context, position: int) -> None:
-        self._context, self._position, self._next = context, position, 0
+    def __init__(self, context: Context, position: int, series: str = RESUMING) -> None:
+        self._saved = saved_states(context, position, series)
 
     def step(self, batch: Batch, states: None) -> States:
-        path = self._context.folder / snapshot_file(self._position, self._next)
-        self._next += 1
-        return {k: t.to(self._context.runner.device, copy=True) for k, t in load_file(path).items()}
+        return next(self._saved)
 
     def finish(self) -> StageProducts:
         return StageProducts()

@@ -59,7 +59,7 @@ class Worker:
         self._stand_in: tempfile.TemporaryDirectory[str] | None = None
         self._spills: tempfile.TemporaryDirectory[str] | None = None
         self._stage: Stage | None = None
-        self._snapshot: SnapshotWriter | None = None
+        self._snapshots: list[SnapshotWriter] = []
         self._failure: Exception | None = None
         self._seen: list[int] = []
 
@@ -91,8 +91,9 @@ class Worker:
         return visible
 
     def start(
-        self, position: int, upcoming: int | None, inputs: dict[str, bytes], snapshot: bool
+        self, position: int, upcoming: int | None, inputs: dict[str, bytes], series: list[str]
     ) -> None:
+        """The stage's outputs are saved as a snapshot of each of these `series`."""
         self._position, self._seen = position, []
         if self._failure:
             return
@@ -107,7 +108,7 @@ class Worker:
             if len(self._devices) == 1:
                 tensors = {n: t.to(self._devices[0], non_blocking=True) for n, t in tensors.items()}
             self._stage = self._job.stage(self._context, position, tensors)
-            self._snapshot = SnapshotWriter(folder, position) if snapshot else None
+            self._snapshots = [SnapshotWriter(folder, position, name) for name in series]
             on_gpu = self._devices[0].type == "cuda"
             if upcoming is not None and memory.reads_ahead(self._context.source, on_gpu):
                 self._ahead[upcoming] = self._reader.submit(self._read, upcoming)
@@ -119,8 +120,8 @@ class Worker:
             states = states.open(self._devices[0]) if isinstance(states, Parcel) else states
             output = self._stage.step(self._job.batches[number], states)
             self._seen.append(number)
-            if output is not None and self._snapshot is not None:
-                self._snapshot.add(number, output)
+            for snapshot in self._snapshots:
+                snapshot.add(number, output or {})
             if output is None or self._home == "device":
                 return output
             return Parcel.of(output, Path(self._spills.name, str(number)) if self._spills else None)
@@ -135,7 +136,8 @@ class Worker:
                     raise WorkerLost("micro-batches went missing")
                 outcome = stage.finish()
                 checksums = {n: checksum(self._context.folder / n) for n in outcome.files}
-                checksums |= self._snapshot.finish() if self._snapshot else {}
+                for snapshot in self._snapshots:
+                    checksums |= snapshot.finish()
                 return StageReceipt(
                     self._position,
                     outcome.report,
@@ -151,8 +153,8 @@ class Worker:
         for folder in (self._stand_in, self._spills):
             if folder is not None:
                 folder.cleanup()
-        self._stand_in = self._spills = self._stage = self._snapshot = self._failure = None
-        self._ahead = {}
+        self._stand_in = self._spills = self._stage = self._failure = None
+        self._ahead, self._snapshots = {}, []
 
     def take_tasks(self, tasks: Tasks) -> bool:
         self._tasks = tasks

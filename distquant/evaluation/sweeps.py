@@ -10,6 +10,7 @@ from typing import Any
 
 from distquant import data
 from distquant.config import (
+    TARGETS,
     DataOptions,
     ExportConfig,
     LayoutOptions,
@@ -39,7 +40,7 @@ from distquant.pipeline.job import FinishedJob, plan_trials
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.quant.plan import RECIPES, Plan
 from distquant.store.claim import commit_of
-from distquant.store.run import ARITHMETIC, EXPORTS, Run, content_digest, read_run, writing_run
+from distquant.store.run import EXPORTS, Run, arithmetic_of, content_digest, read_run, writing_run
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,9 @@ def _run_group(
             settings = asdict(group(point.config, NumberOptions)) | asdict(
                 group(point.config, LayoutOptions)
             )
-            settings["recipe"] = plan.name
+            settings["recipe"] = (
+                _asked_recipe(point.config) if point.config.layers else plan.alias or plan.recipe
+            )
             trial = Trial(
                 name=name,
                 options=options,
@@ -145,10 +148,10 @@ def _run_group(
                 run=place,
                 text=digest(batches),
                 weights=run.weights.digest if run.weights else None,
-                arithmetic=ARITHMETIC,
+                arithmetic=arithmetic_of(plan),
             )
             trials[point.number], known = trial, read_trial(folder, name)
-            same = known and (known.text, known.arithmetic) == (trial.text, ARITHMETIC)
+            same = known and (known.text, known.arithmetic) == (trial.text, trial.arithmetic)
             if not (same and known and known.figures and run.vouches_for(known.weights)):
                 unscored.setdefault(name, trial)
         _score_trials(
@@ -157,6 +160,11 @@ def _run_group(
     return {
         n: replace(read_trial(folder, t.name) or t, options=t.options) for n, t in trials.items()
     }
+
+
+def _asked_recipe(config: QuantizeConfig) -> str:
+    target, _, recipe = (config.export or ("hf",))[0].partition(":")
+    return recipe or config.recipe or TARGETS[target]
 
 
 def _score_trials(
@@ -168,7 +176,7 @@ def _score_trials(
     workers: Supervisor,
 ) -> None:
     def variant(plan: Plan | None) -> Variant:
-        """Only GPTQ's blocks are stored: any other can be made again from the statistics."""
+        """Only blocks that took Hessians are stored: statistics give any other again."""
         assert plan is not None
         return Variant(plan, run.result_named(plan) if plan.method.needs_hessians else None)
 
@@ -190,15 +198,15 @@ def export(config: ExportConfig) -> FinishedJob:
     """`distquant export`. For a sweep, the first of the chosen trials that can be written."""
     folder = Path(config.run)
     if not is_sweep(folder):
-        if config.trial or config.max_size:
-            raise UserError(f"--trial and --max-size choose within a sweep, and {folder} is none.")
+        if config.trial:
+            raise UserError(f"--trial chooses within a sweep, and {folder} is none.")
         return job.export(config)
-    if ":" in config.to or any(vars(group(config, NumberOptions)).values()):
+    if ":" in config.to or any(vars(group(replace(config, max_size=None), NumberOptions)).values()):
         raise UserError("A trial fixes the recipe and its options. Leave those out.")
     refusals = []
     for trial in choose_trials(folder, config.trial, config.max_size, config.model):
         try:
-            return job.export(_export_config(config, trial))
+            return job.export(_export_config(config, trial), config.max_size)
         except (job.NotPlanned, TooLarge) as refusal:
             refusals.append(f"{trial.name}: {refusal}")
             log.info("Passing over %s", refusals[-1])
@@ -212,10 +220,10 @@ def _export_config(config: ExportConfig, trial: Trial) -> ExportConfig:
     run = read_run(folder / trial.run)
     if trial_name(run, trial.plan) != trial.name or not run.vouches_for(trial.weights):
         raise UserError(f"The statistics of {trial.name} have been replaced. Sweep again.")
-    if trial.plan.name not in RECIPES:
+    if not RECIPES.keys() >= {*trial.plan.name.split("+")}:
         raise job.NotPlanned("Its recipe was registered by a program. Export it from that program.")
     log.info("Exporting trial %s", trial.name)
-    settings: dict[str, Any] = {
+    settings: dict[str, Any] = {"max_size": None} | {
         k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()
     }
     given = {

@@ -32,9 +32,7 @@ class Trial:
 
     @property
     def quantized(self) -> bool:
-        return self.plan is not None and bool(
-            self.plan.attention.weight or self.plan.feed_forward.weight
-        )
+        return self.plan is not None and any(fmt.weight for fmt in self.plan.formats)
 
     def row(self) -> dict[str, Any]:
         """As in results.json and results.csv."""
@@ -52,7 +50,7 @@ def trial_name(run: Run, plan: Plan) -> str:
 
 def plan_options(plan: Plan) -> dict[str, Any]:
     """The options as they took effect, where a config may have left them to the recipe."""
-    alpha = None if plan.smooth == "none" else "auto" if plan.alpha is None else plan.alpha
+    alpha = None if not plan.is_smoothed else "auto" if plan.alpha is None else plan.alpha
     return {"recipe": plan.name, "smooth": plan.smooth, "alpha": alpha, "rounding": plan.rounding}
 
 

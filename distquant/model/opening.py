@@ -216,8 +216,8 @@ def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
     check_float(checkpoint, labels, location.name)
     if checkpoint.keys() != stored.keys():
         log.warning(
-            "%s is quantized already, so its weights are dequantized and rounded a second time. A "
-            "float original would give a better result.",
+            "%s is quantized already, so weights that change their format are dequantized and "
+            "rounded a second time. A float original would give those a better result.",
             location.name,
         )
     return checkpoint

@@ -82,9 +82,28 @@ def is_large(arch: Architecture, index: int) -> bool:
 
 
 def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if isinstance(weight, Deferred):
-        weight = real(weight).to(inputs.device, inputs.dtype)
+    if inputs.requires_grad and torch.is_grad_enabled():
+        return _Differentiable.apply(weight, bias, inputs)
+    weight = _usable(weight, inputs)
     return linear(inputs.to(weight.device), weight, bias).to(inputs.device)
+
+
+def _usable(weight: Lazy, like: Tensor) -> Tensor:
+    return real(weight).to(like.device, like.dtype) if isinstance(weight, Deferred) else weight
+
+
+class _Differentiable(torch.autograd.Function):
+    """It makes a deferred matrix again on the way back, where autograd would keep every one."""
+
+    @staticmethod
+    def forward(context: Any, weight: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
+        context.weight = weight
+        return _product(weight, bias, inputs).detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
+        (given,) = gradients
+        return None, None, _product(_usable(context.weight, given).t(), None, given.contiguous())
 
 
 def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:

@@ -15,6 +15,7 @@ from distquant.config import (
     QuantizeConfig,
     group,
 )
+from distquant.engine.jobs.costs import measure_costs
 from distquant.engine.jobs.quantization import store_results
 from distquant.engine.jobs.sensitivity import harm_file, score_harm
 from distquant.engine.pool import Supervisor
@@ -23,8 +24,10 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.pipeline import preflight
+from distquant.pipeline.budget import check_budget, within_budget
 from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
-from distquant.quant.keep_float import groups_of, most_harmful
+from distquant.quant.keep_float import most_harmful
+from distquant.quant.layer_groups import groups_of
 from distquant.quant.plan import Plan
 from distquant.store import calibration as store
 from distquant.store.calibration import Calibration
@@ -92,13 +95,12 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
     run, source, exports = job.run, job.source, [each.export for each in destinations]
 
     # 1. Calibrate, and in the same pass smooth and round the blocks of every settled plan.
-    settled = _add_results(run, [wanted for wanted in exports if not wanted.to_spare])
+    settled = _add_results(run, [wanted for wanted in exports if not wanted.undecided])
     store_results(run, source, job.calibration, settled, workers)
 
-    # 2. For `--keep-float auto:N`, find the layers that rounding harms most, and spare those.
-    if undecided := [wanted.plan for wanted in exports if wanted.to_spare]:
-        score_harm(run, source, undecided, workers)
-        exports = [_decided(job, wanted) for wanted in exports]
+    # 2. For `--keep-float auto:N` and `--promote-to`, score the layers, and choose among them.
+    if any(wanted.undecided for wanted in exports):
+        exports = list(map(_deciding(job, exports, workers), exports))
         destinations = _destinations(job, exports)
         store_results(run, source, job.calibration, _add_results(run, exports), workers)
 
@@ -113,7 +115,9 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
         if not destination.finished or _is_outdated(run, destination.held, wanted.plan):
             early_warning.stop_if_received()
             destination = replace(destination, identity=identity, finished=False)
-            write = partial(destination.write, result, max_size=job.max_size)
+            write = partial(
+                destination.write, result, max_size=job.max_size or wanted.plan.max_size
+            )
             write(None) if workers.in_process else workers.attempt(write)
         # An export that was finished is listed too, since its job may have died before that.
         if folder.parent == run.folder / EXPORTS:
@@ -134,7 +138,8 @@ def prepare(config: QuantizeConfig) -> FinishedJob:
         return FinishedJob(run, job.source, [])
 
 
-def export(config: ExportConfig) -> FinishedJob:
+def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
+    """An export over `max_size` is dropped again."""
     read_run(Path(config.run))  # so that a mistyped path is refused, not made
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
@@ -148,7 +153,7 @@ def export(config: ExportConfig) -> FinishedJob:
         calibration = None
         if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
-        job = CheckedJob(run, source, calibration, config.overwrite, config.out, config.max_size)
+        job = CheckedJob(run, source, calibration, config.overwrite, config.out, max_size)
         destinations = _destinations(job, [wanted])
         with Supervisor(config, source.arch.blocks) as workers:
             return _run(job, destinations, workers)
@@ -194,6 +199,7 @@ def plan_trials(
             if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
                 _calibration(run, shared, source, [wanted.plan])
             check_bits(config, [wanted])
+            check_budget(wanted, source)
             store.check_variety(calibration, wanted.plan)
             trials.append(wanted)
         except UserError as error:
@@ -204,19 +210,19 @@ def plan_trials(
     job = CheckedJob(run, source, calibration, shared.overwrite)
 
     def store_those_with_hessians() -> None:
-        settled = (t for t in trials if isinstance(t, Export) and not t.to_spare)
+        settled = (t for t in trials if isinstance(t, Export) and not t.undecided)
         plans = _add_results(run, [t for t in settled if t.plan.method.needs_hessians])
         store_results(run, source, calibration, plans, workers)
 
     store_those_with_hessians()
-    if undecided := [t.plan for t in trials if isinstance(t, Export) and t.to_spare]:
-        score_harm(run, source, undecided, workers)
+    if undecided := [t for t in trials if isinstance(t, Export) and t.undecided]:
+        decided = _deciding(job, undecided, workers)
         for number, trial in enumerate(trials):
             try:
-                trials[number] = _decided(job, trial) if isinstance(trial, Export) else trial
+                trials[number] = decided(trial) if isinstance(trial, Export) else trial
             except UserError as error:
                 trials[number] = error
-        if any(plan.method.needs_hessians for plan in undecided):
+        if any(each.plan.method.needs_hessians for each in undecided):
             store_those_with_hessians()
     return source, [trial.plan if isinstance(trial, Export) else trial for trial in trials]
 
@@ -253,6 +259,8 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
         folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
         known = None if out else run.exports.get(wanted.name)
         held = known or (read_record(folder) if (folder / RECORD).is_file() else None)
+        if wanted.to_promote:
+            check_budget(wanted, source)
         identity = _forecast(wanted, source, held).identity(source, digest)
         if held and not run.vouches_for(held.get("weights")):
             identity["weights"] = "not those of the export that is there"
@@ -273,7 +281,11 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
 
 
 def _forecast(wanted: Export, source: Source, record: Record | None) -> Export:
-    """Before `auto:N` has chosen, only an export with as many layers spared can be this one."""
+    """Before layers are chosen, only an export with as many spared, or with the same budget, can
+    be this one."""
+    if wanted.to_promote and record and (parts := Plan.from_json(record["plan"]).mix):
+        chosen = (g for g in wanted.promotable(source) if g.names[0] in parts[-1].layers)
+        return wanted.promoting(chosen, source)
     if not wanted.to_spare:
         return wanted
     held = Plan.from_json(record["plan"]).float_layers if record else ()
@@ -287,13 +299,30 @@ def _add_results(run: Run, exports: list[Export]) -> dict[str, Plan]:
     return {run.add_result(e.plan, e.target or "sweep"): e.plan for e in exports}
 
 
-def _decided(job: CheckedJob, wanted: Export) -> Export:
-    """With the layers that `auto:N` chooses in float, once they are scored."""
-    if not wanted.to_spare:
-        return wanted
-    harm = read_json(job.run.folder / harm_file(wanted.plan))
-    layers = most_harmful(wanted.plan, job.source.arch, harm, wanted.to_spare)
-    return wanted.sparing(layers, job.source)
+def _deciding(
+    job: CheckedJob, exports: list[Export], workers: Supervisor
+) -> Callable[[Export], Export]:
+    """Score the layers for all these exports. Returns what gives each its chosen layers."""
+    run, source, costs = job.run, job.source, {}
+    if sparing := [wanted.plan for wanted in exports if wanted.to_spare]:
+        score_harm(run, source, sparing, workers)
+    promoted = {
+        e.plan: e.promoting(e.promotable(source), source).plan for e in exports if e.to_promote
+    }
+    if plans := [*promoted, *promoted.values()]:
+        assert job.calibration is not None
+        measured = measure_costs(run, source, job.calibration, plans, workers)
+        costs = dict(zip(plans, measured, strict=True))
+
+    def decided(wanted: Export) -> Export:
+        if wanted.to_promote:
+            return within_budget(wanted, source, costs[wanted.plan], costs[promoted[wanted.plan]])
+        if not wanted.to_spare:
+            return wanted
+        harm = read_json(run.folder / harm_file(wanted.plan))
+        return wanted.sparing(most_harmful(wanted.plan, source.arch, harm, wanted.to_spare), source)
+
+    return decided
 
 
 def _origin(run: Run, plan: Plan) -> Record:

@@ -13,6 +13,7 @@ from distquant.engine.memory import Needs, TokenCounts, needs_of
 from distquant.engine.pool import fewest_workers, local_gpus
 from distquant.errors import UserError
 from distquant.model.source import Source
+from distquant.pipeline.budget import check_budget
 from distquant.quant.plan import Plan
 from distquant.store.claim import open_model
 from distquant.store.result import export_bytes, quantized_share, result_bytes
@@ -34,6 +35,7 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
     for request in config.export:
         try:
             (export,) = plan_exports([request], config, source, bool(config.act_scales))
+            check_budget(export, source)
         except UserError as error:
             verdicts.append((f"Export {request}", f"impossible. {error}"))
             continue
@@ -42,6 +44,8 @@ def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
         size += f", with {quantized_share(source, export.plan):.1%} of the weights quantized"
         if export.to_spare:
             size += f", and more for the layers that auto:{export.to_spare} will spare"
+        if export.plan.max_size:
+            size += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
         verdicts.append((f"Export {export.name}", f"possible, about {size}"))
     if len(exports) == len(config.export):
         check_honoured(config, exports, source.arch)
@@ -80,7 +84,7 @@ def _disk(
 ) -> str:
     parts = {
         "statistics": needs.statistics,
-        "snapshots": 2 * needs.hidden,
+        "snapshots": 2 * needs.hidden + needs.kept,
         "results": sum(result_bytes(source, plan) for plan in plans),
         "exports": sum(export_bytes(source, export.plan) for export in exports),
     }

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from distquant.model.deferred import Lazy, real
-from distquant.quant.plan import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
+from distquant.quant.formats import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
 from distquant.quant.ranges import input_power
-from distquant.quant.rounding import absmax, round_input, round_weight, scale_for
+from distquant.quant.rounding import absmax, round_input, round_weight, static_scale
 from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
@@ -75,7 +75,7 @@ def _alphas_for(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]
     Maxima set a scale that serves all tokens. A token's own scale, and the harm that a weight's
     error does, depend more on what is typical.
     """
-    if fmt.weight and not fmt.input:
+    if fmt.weight and (not fmt.input or fmt.input.per == "group"):
         return (), ALPHAS[:11]
     if fmt.input and fmt.input.per == "token":
         return ALPHAS[4::2], ALPHAS[2:11]
@@ -126,7 +126,7 @@ def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -
     smoothed = rows / scales
     if fmt.per == "call":  # every prompt has a first token, so its scale is close to a static one
         fmt = InputFormat(fmt.number, "static")
-    rounded = round_input(smoothed, fmt, scale_for((peak / scales).max(), fmt.codes))
+    rounded = round_input(smoothed, fmt, static_scale((peak / scales).max(), fmt))
     return rounded.sub_(smoothed).square_().mean(0) * scales.square()
 
 

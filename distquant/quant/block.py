@@ -1,42 +1,23 @@
 """A quantized block, in a form that no target owns."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from distquant.model.deferred import Deferred, LazyTensors, real
-from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Tensors, keyed
-from distquant.quant.clipping import searched_scale
-from distquant.quant.gptq import Feedback, gptq_codes
+from distquant.model.source import Source
 from distquant.quant.numbers import NUMBERS
-from distquant.quant.plan import Plan, WeightFormat
+from distquant.quant.plan import Plan
+from distquant.quant.published import published_codes
 from distquant.quant.ranges import input_power, input_range
-from distquant.quant.rounding import absmax, decode, encode, quantize, scale_for
+from distquant.quant.rounder import Rounder
+from distquant.quant.rounding import scale_for, static_scale
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One [out, in] linear layer, or a chunk of its rows."""
-
-    values: Tensor  # codes (INT4 unpacked, in int8), or floats if there is no scale
-    scale: Tensor | None = None  # float32 grid: [1, 1], [out, 1] or [out, groups]
-    bias: Tensor | None = None
-    input_scale: Tensor | None = None  # float32 [1], for static inputs
-    smoother: Tensor | None = None  # float32 [in]: divides the input before it is rounded
-    zero_point: Tensor | None = None  # float32, on the grid of `scale`, for asymmetric formats
-
-    def floats(self) -> Tensor:
-        if self.scale is None:
-            return self.values
-        return decode(self.values, self.scale, self.zero_point)
-
-
-GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
-_EXTRAS = ("scale", "bias", "input_scale", "smoother", "zero_point")
+from distquant.quant.weight import CODES, SCALES, Weight, has_codes
 
 
 @dataclass(frozen=True)
@@ -52,11 +33,8 @@ class Block:
     def of(cls, layout: BlockLayout, floats: Tensors, stored: Tensors | None = None) -> "Block":
         """What is `stored` takes the place of the `floats` of the same name, and codes take the
         place of a weight."""
-        others, weights = layout.unstacked(floats) | (stored or {}), {}
-        for key in keyed(layout.linears.values()):
-            values = others.pop(f"{key}.codes", others.pop(f"{key}.weight", None))
-            assert values is not None
-            weights[key] = Weight(values, *(others.pop(f"{key}.{n}", None) for n in _EXTRAS))
+        others = layout.unstacked(floats) | (stored or {})
+        weights = {key: Weight.taken_from(others, key) for key in keyed(layout.linears.values())}
         return cls(weights, others, others.pop("k_scale", None), others.pop("v_scale", None))
 
     def floats(self) -> Tensors:
@@ -72,91 +50,71 @@ class Block:
 def with_codes(layout: BlockLayout, floats: LazyTensors, stored: Tensors) -> LazyTensors:
     """A block's tensors with what is `stored` in their place, each weight as its codes give it."""
     tensors = layout.unstacked(floats) | stored
-    for key in (name.removesuffix(".codes") for name in stored if name.endswith(".codes")):
-        names = (f"{key}.{kind}" for kind in ("codes", "scale", "zero_point"))
-        parts = tuple(tensors.pop(name) for name in names if name in tensors)
-        tensors[f"{key}.weight"] = Deferred(decode, parts)
+    for key in (key for key in keyed(layout.linears.values()) if has_codes(stored, key)):
+        names = [name for kind in (*CODES, *SCALES) if (name := f"{key}.{kind}") in stored]
+        parts = tuple(tensors.pop(name) for name in names)
+        tensors[f"{key}.weight"] = Deferred(partial(_decoded, key, names), parts)
     return tensors
+
+
+def _decoded(key: str, names: list[str], *parts: Tensor) -> Tensor:
+    return Weight.taken_from(dict(zip(names, parts, strict=True)), key).floats()
 
 
 def rounded_by_target(tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int) -> Tensors:
     """What a target that rounds by itself will make of these float weights."""
-    return _round_to_nearest(tensors, layout, plan, index, {})
+    return Rounder(Smoothed(tensors), layout, plan, index).to_nearest({})
 
 
-def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
-    """The sites of a block whose Hessians this plan needs."""
-    if not plan.method.needs_hessians:
-        return []
-    rounded = {role for role, linear in layout.linears.items() if plan.layer(index, linear).weight}
-    return [site for site in layout.sites if rounded.intersection(site.consumers)]
+def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
+    """The codes and scales that `quantize_block` will give, as meta tensors."""
+    stored, one = Tensors(), torch.empty(1, device="meta")
+    for linear in layout.linears.values():
+        layer = plan.layer(index, linear)
+        if fmt := layer.weight:
+            rows, columns = linear.shape[-2:]
+            grid = (rows, columns // (fmt.group_size or columns))
+            scale = one.new_empty((1, 1) if fmt.per in ("tensor", "fused") else grid)
+            codes = one.new_empty(rows, columns, dtype=fmt.codes.dtype)
+            weight = Weight.of(fmt, codes, scale, None, one if fmt.has_global_scale else None)
+            stored |= {n: t for key in linear.keys for n, t in weight.to_tensors(key).items()}
+        if layer.input and layer.input.calibrated:
+            stored |= {f"{key}.input_scale": one for key in linear.keys}
+    return stored | ({"k_scale": one, "v_scale": one} if plan.kv_cache and layout.attention else {})
 
 
 def quantize_block(
     smoothed: Smoothed,
     statistics: Statistics | None,
-    layout: BlockLayout,
+    source: Source,
     plan: Plan,
     index: int,
-    dtype: torch.dtype,
     hessians: Tensors | None = None,
 ) -> Tensors:
     """The tensors to store. What is absent from them is the source's, unchanged.
 
-    `hessians` are those of the unsmoothed inputs, for each of `hessian_sites`.
+    `hessians` are the unsmoothed block's, for each of `hessian_sites`.
     """
     # Statistics that are at hand for another plan's sake must not change this plan's result.
-    statistics = statistics if plan.needs_statistics else None
-    tensors, stored = layout.unstacked(smoothed.tensors), {}
-    if not plan.rounded_by_target:
-        powers = _input_powers(smoothed, statistics, layout) if statistics else {}
-        stored = _round_to_nearest(tensors, layout, plan, index, powers)
-    for site in hessian_sites(layout, plan, index):
+    statistics, layout = statistics if plan.needs_statistics else None, source.arch.block(index)
+    rounder, stored = Rounder(smoothed, layout, plan, index), {}
+    if plan.method.needs_hessians:
         assert hessians is not None, "this method runs only within a pass over the text"
-        for key, fed in layout.fed_by(site).items():
-            formats = {name: plan.layer(index, linear).weight for name, linear in fed.items()}
-            feedback = Feedback.of(hessians[key], smoothed.scales.get(key))
-            _gptq(formats, tensors, stored, feedback)
+        stored = rounder.with_feedback(hessians)
+    elif not plan.rounded_by_target:
+        powers = _input_powers(smoothed, statistics, layout) if statistics else {}
+        stored = rounder.to_nearest(powers)
+    device = next(iter(smoothed.tensors.values())).device
+    stored |= {name: t.to(device) for name, t in published_codes(source, plan, index).items()}
     for name, own in sorted(smoothed.changed.items()):
         key, kind = name.split(".")
         if kind == "smoother":
-            stored[name] = tensors[name]
-        elif not (kind == "weight" and f"{key}.codes" in stored):
-            stored[name] = real(tensors[name]).to(own or dtype)
+            stored[name] = rounder.tensors[name]
+        elif not (kind == "weight" and has_codes(stored, key)):
+            stored[name] = real(rounder.tensors[name]).to(own or source.dtype)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
-    return stored
-
-
-def _round_to_nearest(
-    tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int, powers: Tensors
-) -> Tensors:
-    """`powers` holds, by key, the mean square of each input channel."""
-    formats = {role: plan.layer(index, linear).weight for role, linear in layout.linears.items()}
-    peaks = {
-        role: torch.stack(
-            [absmax(real(tensors[f"{key}.weight"])) for key in layout.linears[role].keys]
-        )
-        for role, fmt in formats.items()
-        if fmt and fmt.per == "fused"
-    }
-    stored: Tensors = {}
-    for role, linear in layout.linears.items():
-        if (fmt := formats[role]) is None:
-            continue
-        shared = [peaks[other] for other in linear.fused_group if role in peaks and other in peaks]
-        for expert, key in enumerate(linear.keys):
-            weight = real(tensors[f"{key}.weight"])
-            if fmt.searched:
-                scale, zero_point = searched_scale(weight, fmt, powers.get(key)), None
-                codes = encode(weight, scale, fmt)
-            else:
-                peak = torch.stack([each[expert] for each in shared]).max() if shared else None
-                codes, scale, zero_point = quantize(weight, fmt, peak)
-            stored |= {f"{key}.scale": scale, f"{key}.codes": codes}
-            if zero_point is not None:
-                stored[f"{key}.zero_point"] = zero_point
     return stored
 
 
@@ -168,27 +126,6 @@ def _input_powers(smoothed: Smoothed, statistics: Statistics, layout: BlockLayou
     return powers
 
 
-def _gptq(
-    formats: dict[str, WeightFormat | None],
-    tensors: LazyTensors,
-    nearest: Tensors,
-    feedback: Feedback,
-) -> None:
-    """Put better codes into `nearest`, for its scales. Matrices of one format are rounded as one,
-    or in chunks whose size depends on their shapes alone."""
-    for fmt in dict.fromkeys(filter(None, formats.values())):
-        keys = [key for key in formats if formats[key] == fmt]
-        count = max(1, GPTQ_VALUES // max(nearest[f"{key}.codes"].numel() for key in keys))
-        for start in range(0, len(keys), count):
-            weights = {key: real(tensors[f"{key}.weight"]) for key in keys[start : start + count]}
-            scales = [nearest[f"{key}.scale"].expand(len(w), -1) for key, w in weights.items()]
-            zero_point = None
-            if fmt.asymmetric:
-                zero_point = torch.cat([nearest[f"{key}.zero_point"] for key in weights])
-            codes = gptq_codes([*weights.values()], torch.cat(scales), zero_point, fmt, feedback)
-            nearest |= {f"{key}.codes": part for key, part in zip(weights, codes, strict=True)}
-
-
 def _input_scales(
     smoothed: Smoothed, statistics: Statistics, layout: BlockLayout, plan: Plan, index: int
 ) -> Tensors:
@@ -196,16 +133,16 @@ def _input_scales(
     stored = {}
     for site in layout.sites:
         for linear in layout.consumers(site):
-            if (fmt := plan.layer(index, linear).input) is None or fmt.per != "static":
+            if (fmt := plan.layer(index, linear).input) is None or not fmt.calibrated:
                 continue
             peaks = []
             for key in layout.site_keys(site):
                 searched = plan.alpha is None and key in smoothed.alphas
                 ranges = input_range(statistics.sites[key], fmt, searched)
                 peaks.append((ranges / smoothed.scales.get(key, 1.0)).max())
-            scales = scale_for(torch.stack(peaks), fmt.codes)[:, None]
-            # Servers run a block's FP8 experts as one kernel, which takes the largest input scale.
-            scales = scales.amax(0) if fmt.codes.label == "float" else scales
+            if fmt.codes.label == "float":  # servers run all experts as one kernel, with one scale
+                peaks = [torch.stack(peaks).max()]
+            scales = torch.stack([static_scale(peak, fmt).reshape(1) for peak in peaks])
             for key, scale in zip(linear.keys, scales.expand(len(linear.keys), 1), strict=True):
                 stored[f"{key}.input_scale"] = scale.clone()
     return stored

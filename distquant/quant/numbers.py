@@ -23,9 +23,6 @@ class Number:
     largest: float
     label: Literal["int", "float"]
     storage: str  # the torch type that holds one code
-    # With few codes, groups are small and many. Their scales are then searched (see clipping.py),
-    # and kept in float16 as the kernels keep them.
-    searched_groups: bool = False
     # One scale for a whole matrix is found and applied as by torch's `quantize_dynamic`.
     torch_rule: bool = False
 
@@ -38,19 +35,37 @@ class Number:
     def nearest(self, scaled: torch.Tensor, lowest: float | None = None) -> torch.Tensor:
         """The nearest codes, in place and still as floats."""
         codes = self.saturated(scaled, lowest)
-        return codes if self.label == "int" else codes.copy_(codes.to(self.dtype))
+        needs_cast = self.label == "float" and self.bits == 8
+        return codes.copy_(codes.to(self.dtype)) if needs_cast else codes
 
     def saturated(self, scaled: torch.Tensor, lowest: float | None = None) -> torch.Tensor:
         """In place: values whose cast to `dtype` is the nearest code. A cast alone would truncate
         to an integer, and overflow to NaN in FP8."""
         scaled.clamp_(lowest or -self.largest, self.largest)
-        return scaled.round_() if self.label == "int" else scaled
+        if self.label == "int":
+            return scaled.round_()
+        return _nearest_fp4(scaled) if self.bits == 4 else scaled
+
+
+def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+    """For each float32's magnitude: its exponent bits alone."""
+    import torch
+
+    return (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
+    """E2M1 steps by half of the power of two below a value, and by 0.5 at least. Adding a number
+    whose last float32 bit is that step rounds to it, with ties to the even code."""
+    power, shift = power_of_two_below(values).clamp_(min=1), 1.5 * 2**22
+    return values.add_(power, alpha=shift).sub_(power, alpha=shift)
 
 
 NUMBERS = {
     "fp8": Number(8, 448.0, "float", "float8_e4m3fn"),
     "int8": Number(8, 127.0, "int", "int8", torch_rule=True),
-    "int4": Number(4, 7.0, "int", "int8", searched_groups=True),
+    "int4": Number(4, 7.0, "int", "int8"),
+    "fp4": Number(4, 6.0, "float", "float8_e4m3fn"),  # which holds every E2M1 value exactly
 }
 
 
@@ -60,11 +75,13 @@ class RoundingMethod:
     # Hessians are too large to store, so such a method runs within a pass over the text, and its
     # results can't be made again from the statistics.
     needs_hessians: bool = False
+    needs_gradients: bool = False  # its pass goes backwards
 
 
 ROUNDING_METHODS = {
     "nearest": RoundingMethod(),
     "gptq": RoundingMethod("GPTQ", needs_hessians=True),
+    "best": RoundingMethod("best rounding", needs_hessians=True, needs_gradients=True),
 }
 
 

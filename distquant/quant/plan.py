@@ -6,122 +6,39 @@ Imports no torch, so that the command line can list recipes at once.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from math import inf
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from distquant.errors import UserError
-from distquant.quant.numbers import NUMBERS, ROUNDING_METHODS, Number, RoundingMethod, check_known
+from distquant.quant.formats import (
+    FLOAT,
+    FP8,
+    FP8_BLOCK,
+    FP8_DYNAMIC,
+    GROUP_SIZE,
+    INT8,
+    INT8_NPU,
+    INT8_ROWS,
+    MXFP4,
+    MXFP4_WEIGHTS,
+    NVFP4,
+    NVFP4_WEIGHTS,
+    W4,
+    W8,
+    InputFormat,
+    LayerFormat,
+    WeightFormat,
+    optional,
+)
+from distquant.quant.numbers import NUMBERS, ROUNDING_METHODS, RoundingMethod, check_known
 
 if TYPE_CHECKING:
     from distquant.model.layout import Linear
 
 Smoothing = Literal["all", "norms", "none"]
-WeightGranularity = Literal["tensor", "fused", "channel", "group"]
-InputGranularity = Literal["static", "token", "call"]
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """Rounding of an [out, in] matrix. `per` is the granularity, with one scale for:
-
-    - `tensor`: the whole matrix
-    - `fused`: all the matrices of a fused group
-    - `channel`: each row
-    - `group`: each run of `group_size` values in a row
-
-    An `asymmetric` integer format spreads all its codes from the least value under a scale to the
-    greatest, so each scale has a zero point. It is for `channel` and `group` only.
-    """
-
-    number: str
-    per: WeightGranularity
-    group_size: int | None = None
-    asymmetric: bool = False
-
-    def __post_init__(self) -> None:
-        check_known("number", self.number, NUMBERS)
-        check_known("per", self.per, get_args(WeightGranularity))
-        if (self.per == "group") != bool(self.group_size):
-            raise UserError('`group_size` and per="group" go together. Give both, or neither.')
-        if self.group_size is not None and not (
-            type(self.group_size) is int and self.group_size > 0
-        ):
-            raise UserError(
-                f"`group_size` must be a positive whole number, not {self.group_size!r}."
-            )
-        if self.asymmetric and (self.codes.label != "int" or self.per not in ("channel", "group")):
-            raise UserError("Only integers, per channel or per group, can be `asymmetric`.")
-
-    @property
-    def codes(self) -> Number:
-        return NUMBERS[self.number]
-
-    @property
-    def torch_rule(self) -> bool:
-        return self.codes.torch_rule and self.per in ("tensor", "fused")
-
-    @property
-    def searched(self) -> bool:
-        return self.codes.searched_groups and self.per == "group" and not self.asymmetric
-
-    @property
-    def lowest(self) -> float:
-        """The least code. Symmetric integers leave theirs unused, but these rules take it."""
-        return -self.codes.largest - (self.torch_rule or self.asymmetric or self.searched)
-
-
-@dataclass(frozen=True)
-class InputFormat:
-    """Rounding of a layer's input, with a scale that is calibrated (`static`) or found at run
-    time for each `token` or each `call`."""
-
-    number: str
-    per: InputGranularity
-    headroom: float = 1.0  # a static scale covers this multiple of the seen range; see ranges.py
-    ceiling: float | None = None  # a token's scale covers at most this, and the rest saturates
-
-    def __post_init__(self) -> None:
-        check_known("number", self.number, NUMBERS)
-        check_known("per", self.per, get_args(InputGranularity))
-        if not 0 < self.headroom < inf or (self.headroom != 1 and self.per != "static"):
-            raise UserError('`headroom` must be a positive number, and goes with per="static".')
-        if self.ceiling is not None and not (self.ceiling > 0 and self.per == "token"):
-            raise UserError('`ceiling` must be a positive number, and goes with per="token".')
-
-    @property
-    def codes(self) -> Number:
-        return NUMBERS[self.number]
-
-
-@dataclass(frozen=True)
-class LayerFormat:
-    """None means float."""
-
-    weight: WeightFormat | None = None
-    input: InputFormat | None = None
-
-    @property
-    def scheme(self) -> LayerFormat:
-        """What a consumer must understand, and so what a writer has a label for: the format, with
-        any group size and any headroom taken as the usual one."""
-        weight, inputs = self.weight, self.input
-        if weight and weight.group_size:
-            weight = replace(weight, group_size=GROUP_SIZE)
-        return LayerFormat(weight, inputs and replace(inputs, headroom=1.0))
-
-
-GROUP_SIZE = 64
-INT8_ROWS = WeightFormat("int8", "channel")
-FLOAT = LayerFormat()
-FP8 = LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))
-FP8_DYNAMIC = LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))
-INT8 = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
-INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
-INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
-W8 = LayerFormat(INT8_ROWS)
-W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
+# The scales of 4-bit groups are searched, and may be `signed`; or they follow the group's `max`.
+ScaleRule = Literal["signed", "positive", "max"]
 
 
 @dataclass(frozen=True)
@@ -138,24 +55,57 @@ class Recipe:
 BUILT_IN = {
     "fp8": Recipe(FP8),
     "fp8-dynamic": Recipe(FP8_DYNAMIC),
+    "fp8-block": Recipe(FP8_BLOCK),
     "int8": Recipe(INT8, "all"),
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
     "int8-npu": Recipe(INT8_NPU, "all"),
     "w8": Recipe(W8),
     "w4": Recipe(W4, "all"),
+    "nvfp4": Recipe(NVFP4, "all"),
+    "nvfp4-weights": Recipe(NVFP4_WEIGHTS, "all"),
+    "mxfp4": Recipe(MXFP4, "all"),
+    "mxfp4-weights": Recipe(MXFP4_WEIGHTS, "all"),
     "float": Recipe(FLOAT),
 }
 RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one
 SCHEME_NAMES = {recipe.layer.scheme: name for name, recipe in BUILT_IN.items()}
 
 
+@dataclass(frozen=True)
+class Part:
+    """Some layers of a mix, which have another recipe than the rest."""
+
+    recipe: str
+    format: LayerFormat
+    smooth: Smoothing
+    layers: tuple[str, ...] = ()  # as `layer_name` gives them; always whole fused groups
+
+    def describe(self) -> str:
+        """Such as `w8: q, k, v in blocks 0-3, 11; down in block 2`."""
+        blocks: dict[str, list[int]] = {}
+        for block, _, role in (layer.partition(".") for layer in self.layers):
+            blocks.setdefault(role.replace("*", ""), []).append(int(block))
+        alike: dict[tuple[int, ...], list[str]] = {}
+        for role, own in blocks.items():
+            alike.setdefault(tuple(own), []).append(role)
+        places = (f"{', '.join(roles)} in {_spans(own)}" for own, roles in alike.items())
+        return f"{self.recipe}: {'; '.join(places) or 'no layer'}"
+
+
+def _spans(blocks: tuple[int, ...]) -> str:
+    runs = ([b for _, b in run] for _, run in groupby(enumerate(blocks), lambda p: p[1] - p[0]))
+    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"block{'s' * (len(blocks) > 1)} {', '.join(spans)}"
+
+
+def layer_name(block: int, linear: Linear) -> str:
+    """Such as `3.q`, or `3.expert*_up` for all of a block's experts."""
+    return f"{block}.{linear.role}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All that a result depends on, besides the model and its statistics.
-
-    Stored runs name their results by a hash of `to_json`, so it must leave out any field that is
-    added here while that field has its default.
-    """
+    """All that a result depends on, besides the model and its statistics."""
 
     recipe: str  # a built-in one, wherever the scheme is the same
     alias: str | None = None  # the name of the added recipe that then stands behind it
@@ -172,6 +122,10 @@ class Plan:
     rounded_by_target: bool = False  # the target rounds by itself, so blocks keep float weights
     kv_cache: str | None = None  # a number format
     shared_kv_scale: bool = False  # the target has one scale for both K and V
+    scales: ScaleRule = optional("positive")
+    mix: tuple[Part, ...] = optional(())
+    max_size: int | None = optional(None)  # the last part of `mix` is what fits in this many bytes
+    published: tuple[str, ...] = optional(())  # layers that keep the source's own codes
 
     def __post_init__(self) -> None:
         check_known("rounding", self.rounding, ROUNDING_METHODS)
@@ -184,39 +138,80 @@ class Plan:
 
     @property
     def name(self) -> str:
-        return self.alias or self.recipe
+        """Such as `nvfp4`, or `nvfp4+fp8` for a mix."""
+        return "+".join(dict.fromkeys([self.alias or self.recipe, *(p.recipe for p in self.mix)]))
 
     def layer(self, block: int, linear: Linear) -> LayerFormat:
         if block in self.float_blocks or self.spares(block, linear):
             return FLOAT
+        if part := self._parts.get(layer_name(block, linear)):
+            return part.format
         return self.attention if linear.kind == "attention" else self.feed_forward
 
+    def smoothing(self, block: int, linear: Linear) -> Smoothing:
+        return self._parts.get(layer_name(block, linear), self).smooth
+
     def spares(self, block: int, linear: Linear) -> bool:
-        """Whether --keep-float leaves this layer in float."""
-        return f"{block}.{linear.keys[0]}" in self._spared
+        """Whether --keep-float, or a promotion to `float`, leaves this layer in float."""
+        part = self._parts.get(layer_name(block, linear))
+        return f"{block}.{linear.keys[0]}" in self._spared or bool(part and part.format == FLOAT)
+
+    def keeps_codes(self, block: int, linear: Linear) -> bool:
+        return layer_name(block, linear) in self._published
+
+    def rounds(self, block: int, linear: Linear) -> WeightFormat | None:
+        """The format of a layer whose codes are yet to be found."""
+        return None if self.keeps_codes(block, linear) else self.layer(block, linear).weight
 
     @cached_property
     def _spared(self) -> frozenset[str]:
         return frozenset(self.float_layers)
 
+    @cached_property
+    def _published(self) -> frozenset[str]:
+        return frozenset(self.published)
+
+    @cached_property
+    def _parts(self) -> dict[str, Part]:
+        return {layer: part for part in self.mix for layer in part.layers}
+
+    @property
+    def formats(self) -> list[LayerFormat]:
+        """Those that the blocks' layers may have, besides float."""
+        own = (self.attention, self.feed_forward, *(part.format for part in self.mix))
+        return [fmt for fmt in dict.fromkeys(own) if fmt != FLOAT]
+
     @property
     def is_float(self) -> bool:
-        return self.attention == self.feed_forward == FLOAT
+        return not self.formats
+
+    @property
+    def is_smoothed(self) -> bool:
+        return {self.smooth, *(part.smooth for part in self.mix)} != {"none"}
 
     @property
     def has_static_inputs(self) -> bool:
-        inputs = (self.attention.input, self.feed_forward.input)
-        return any(fmt is not None and fmt.per == "static" for fmt in inputs)
+        return any(fmt.input and fmt.input.calibrated for fmt in self.formats)
+
+    @property
+    def has_searched_scales(self) -> bool:
+        return any(fmt.weight and fmt.weight.searched for fmt in self.formats)
 
     @property
     def needs_statistics(self) -> bool:
-        searched = self.smooth != "none" or self.method.needs_hessians
+        searched = self.is_smoothed or self.method.needs_hessians or self.max_size is not None
         return self.has_static_inputs or searched or self.kv_cache is not None
+
+    def to_nearest(self) -> Plan:
+        return replace(
+            self, rounding="nearest", scales="max" if self.scales == "max" else "positive"
+        )
 
     def with_formats(self, change: Callable[[LayerFormat], LayerFormat]) -> Plan:
         """With each layer's format changed, the head's too."""
         attention, feed_forward, head = map(change, (self.attention, self.feed_forward, self.head))
-        return replace(self, attention=attention, feed_forward=feed_forward, head=head)
+        mix = tuple(replace(part, format=change(part.format)) for part in self.mix)
+        return replace(self, attention=attention, feed_forward=feed_forward, head=head, mix=mix)
 
     def describe(self) -> str:
         parts = [self.name]
@@ -226,6 +221,8 @@ class Plan:
             )
         if self.method.label:
             parts.append(self.method.label)
+        if self.scales != "positive":
+            parts.append(f"{self.scales} scales")
         if self.float_layers:
             parts.append(f"{len(self.float_layers)} layers in float")
         if self.kv_cache:
@@ -233,7 +230,7 @@ class Plan:
         return ", ".join(parts)
 
     def to_json(self) -> dict[str, Any]:
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        return _to_json(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Plan:
@@ -252,7 +249,19 @@ class Plan:
             embedding=weight(stored["embedding"]),
             float_blocks=tuple(stored["float_blocks"]),
             float_layers=tuple(stored["float_layers"]),
+            mix=tuple(
+                Part(**part | {"format": layer(part["format"]), "layers": tuple(part["layers"])})
+                for part in stored.get("mix", ())
+            ),
+            published=tuple(stored.get("published", ())),
         )
+
+
+def _to_json(value: Any) -> Any:
+    if is_dataclass(value):
+        own = ((spec, getattr(value, spec.name)) for spec in fields(value))
+        return {s.name: _to_json(v) for s, v in own if not (s.metadata and v == s.default)}
+    return list(map(_to_json, value)) if isinstance(value, tuple) else value
 
 
 FLOAT_PLAN = Plan(recipe="float", attention=FLOAT, feed_forward=FLOAT)
@@ -269,7 +278,7 @@ def recipe_plan(
     """The plan that a recipe asks for, before a target has had its say."""
     recipe = RECIPES[name]
     smooth, layer = smooth or recipe.smooth, recipe.layer
-    if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.group_size:
+    if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.has_any_group_size:
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
     known = SCHEME_NAMES.get(layer.scheme, name)
     return Plan(

@@ -9,20 +9,25 @@ import math
 import torch
 from torch import Tensor
 
-from distquant.quant.plan import InputFormat
+from distquant.quant.formats import InputFormat
 from distquant.quant.statistics import FEW_TOKENS, SiteStatistics
 
 # How much more often new text passes a channel's maximum than more of the same text would.
 _NOVELTY = 4
 _LEAST_MARGIN, _MOST_MARGIN = 1.05, 4.0
+# Under a global scale, a margin only moves the groups' scales down E4M3's wide range.
+_GLOBAL_MARGIN = 4.0
 
 
 def input_range(statistics: SiteStatistics, fmt: InputFormat | None, searched: bool) -> Tensor:
     """For a site whose smoothing is `searched`, a forecast of the range on new text. For any other,
     the seen range times the headroom: few of its channels are near the limit, so a wider margin
     would only cost the rest precision."""
-    if fmt is None or fmt.per != "static":
+    if fmt is None or not fmt.calibrated:
         return statistics.peak
+    if fmt.per == "group":
+        later = statistics.absmax * (_GLOBAL_MARGIN * fmt.headroom)
+        return torch.maximum(later, statistics.first_absmax * _LEAST_MARGIN)
     if not searched:
         return statistics.peak * fmt.headroom
     # A channel that stayed quiet may yet fire as the typical one did.

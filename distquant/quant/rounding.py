@@ -1,14 +1,19 @@
 """Rounding to nearest. A real value is `code * scale`, less `zero_point * scale` if there is one.
 
 Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
+A tile's scale is repeated for its rows, and a global scale is divided out already.
 Zero points form the same grid. They are float32 too, and not whole numbers.
 """
 
 import torch
 from torch import Tensor
 
-from distquant.quant.numbers import Number
-from distquant.quant.plan import InputFormat, WeightFormat
+from distquant.quant.formats import InputFormat, WeightFormat
+from distquant.quant.numbers import NUMBERS, Number, power_of_two_below
+
+_E4M3 = NUMBERS["fp8"]
+_TINY = torch.finfo(torch.float32).tiny
+_NEGLIGIBLE = 1e-30  # under a smaller peak, a global scale would overflow or its quotients vanish
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
@@ -18,21 +23,53 @@ def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = Fals
 
 def scale_for(peak: Tensor, number: Number) -> Tensor:
     """The scale that maps `peak` to the largest code; 1 where all values are zero."""
-    scale = (peak / number.largest).clamp(min=torch.finfo(torch.float32).tiny)
+    scale = (peak / number.largest).clamp(min=_TINY)
     return torch.where(peak == 0, 1.0, scale)
+
+
+def static_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
+    """The calibrated scale of inputs up to `peak`."""
+    # Files hold the global scale, and its reciprocal is the same again when it is read back.
+    return 1 / global_scale(peak) if fmt.scale == "e4m3" else scale_for(peak, fmt.codes)
+
+
+def global_scale(peak: Tensor, room: float = 1.0) -> Tensor:
+    """What multiplies NVFP4's group scales into E4M3's range, with `room` for larger ones."""
+    scale = _E4M3.largest * NUMBERS["fp4"].largest / room / peak
+    return torch.where(peak > _NEGLIGIBLE, scale, 1.0).reshape(1)
+
+
+def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | None) -> Tensor:
+    """From the groups' largest magnitudes, by compressed-tensors' rules for FP4. `outer` is the
+    global scale, if the format has one."""
+    if fmt.scale == "e8m0":  # the peak lands from 3.5 to 7
+        raised = (peaks.view(torch.int32) + (1 << 21)).view(torch.float32)
+        return (power_of_two_below(raised) / 4).clamp_(_TINY, 2.0**125)
+    if fmt.scale == "e4m3":
+        assert outer is not None
+        scale = _E4M3.nearest(outer * (peaks / fmt.codes.largest))
+        return scale.masked_fill_(scale == 0, 0.125).div_(outer)
+    return scale_for(peaks, fmt.codes)
 
 
 def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
     """`peak` is the largest magnitude under a scale that covers more than `weight` alone."""
     if fmt.per == "channel":
         return scale_for(absmax(weight, 1, keepdim=True), fmt.codes)
-    if fmt.per == "group":
-        scale = scale_for(absmax(weight.unflatten(1, (-1, fmt.group_size)), 2), fmt.codes)
-        return _up_to_float16(scale) if fmt.codes.searched_groups else scale
-    peak = (absmax(weight) if peak is None else peak).reshape(1, 1)
+    if peak is None and (fmt.has_global_scale or not fmt.group_size):
+        peak = absmax(weight)
+    if fmt.group_size:
+        peaks = absmax(weight.unflatten(1, (-1, fmt.group_size)), 2)
+        if fmt.per == "block":
+            peaks = torch.cat(
+                [rows.amax(0).expand_as(rows) for rows in peaks.split(fmt.group_size)]
+            )
+        scale = group_scale(peaks, fmt, None if peak is None else global_scale(peak))
+        return _up_to_float16(scale) if fmt.scale_dtype == "float16" else scale
+    assert peak is not None
     if fmt.torch_rule:
-        return (peak / 127.5).clamp(min=torch.finfo(torch.float32).eps)
-    return scale_for(peak, fmt.codes)
+        return (peak.reshape(1, 1) / 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    return scale_for(peak.reshape(1, 1), fmt.codes)
 
 
 def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
@@ -71,8 +108,12 @@ def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
     return number.nearest(values.float() / scale, lowest).mul_(scale).to(values.dtype)
 
 
-def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -> Tensor:
+def round_input(inputs: Tensor, fmt: InputFormat, static: Tensor | None) -> Tensor:
     """Round [..., tokens, channels] as a server would before the matrix product."""
+    if fmt.per == "group":
+        groups = inputs.unflatten(-1, (-1, fmt.group_size))
+        scale = group_scale(absmax(groups, -1, True), fmt, None if static is None else 1 / static)
+        return round_to(groups, scale, fmt.codes).flatten(-2)
     if fmt.per == "token":
         peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
         return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
@@ -81,10 +122,10 @@ def round_input(inputs: Tensor, fmt: InputFormat, static_scale: Tensor | None) -
         if not fmt.codes.torch_rule:
             return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
         # AMD's INT8 has 128 steps to the peak.
-        step = (peak / 128).clamp(min=torch.finfo(torch.float32).tiny)
+        step = (peak / 128).clamp(min=_TINY)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
-    assert static_scale is not None
-    return round_to(inputs, static_scale, fmt.codes)
+    assert static is not None
+    return round_to(inputs, static, fmt.codes)
 
 
 def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,7 +134,7 @@ def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Ten
     least, greatest = grouped.amin(2).float(), grouped.amax(2).float()
     lowest, highest = fmt.lowest, fmt.codes.largest
     scale = (greatest - least) / (highest - lowest)
-    scale = torch.where(scale < torch.finfo(torch.float32).tiny, 1.0, scale)
+    scale = torch.where(scale < _TINY, 1.0, scale)
     zero_point = lowest - least / scale
     codes = (grouped / scale[..., None]).add_(zero_point[..., None])
     return fmt.codes.saturated(codes, lowest).flatten(1).to(fmt.codes.dtype), scale, zero_point

@@ -8,9 +8,10 @@ from torch import Tensor
 from distquant.model.architecture import Architecture
 from distquant.model.deferred import Deferred, LazyTensors, real
 from distquant.model.families import Site
-from distquant.model.layout import BlockLayout, numbered
+from distquant.model.layout import BlockLayout, Linear, numbered
 from distquant.quant.alpha import SiteProblem, choose_scales
-from distquant.quant.plan import FLOAT, Plan
+from distquant.quant.formats import FLOAT
+from distquant.quant.plan import Plan, Smoothing
 from distquant.quant.ranges import input_range
 from distquant.quant.statistics import Statistics
 
@@ -25,12 +26,26 @@ class Smoothed:
     scales: dict[str, Tensor] = field(default_factory=dict)  # what divides the site's input
     alphas: dict[str, float | None] = field(default_factory=dict)  # None: left unsmoothed
     v_scales: Tensor | None = None  # what divides V's channels
+    divisors: dict[str, Tensor] = field(default_factory=dict)  # of matrices' rows, by their keys
 
 
-def smooths(site: Site, plan: Plan) -> bool:
-    if plan.smooth == "all":
+def site_smoothing(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Smoothing:
+    """That of the site's coarsest layer. Published codes must not move."""
+    touched = (layout.linears[role] for role in (*site.consumers, site.producer) if role)
+    if any(plan.keeps_codes(index, linear) for linear in touched):
+        return "none"
+    return plan.smoothing(index, _coarsest(site, layout, plan, index))
+
+
+def smooths(site: Site, layout: BlockLayout, plan: Plan, index: int) -> bool:
+    if (smoothing := site_smoothing(site, layout, plan, index)) == "all":
         return bool(site.norm or site.producer or plan.explicit_smoothers)
-    return plan.smooth == "norms" and site.norm is not None
+    return smoothing == "norms" and site.norm is not None
+
+
+def _coarsest(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Linear:
+    """In a mix, a site may feed several formats, such as those of routed and of shared experts."""
+    return min(layout.consumers(site), key=lambda linear: plan.layer(index, linear).bits)
 
 
 def smooth_block(
@@ -40,9 +55,9 @@ def smooth_block(
     smoothed, layout = Smoothed(dict(tensors)), arch.block(index)
     # Every site sees these original weights, so the order of the sites doesn't matter.
     matrices = layout.unstacked(tensors)
-    for site in (site for site in layout.sites if smooths(site, plan)):
+    for site in (site for site in layout.sites if smooths(site, layout, plan, index)):
         consumers, keys = layout.consumers(site), layout.site_keys(site)
-        fmt = next((f for each in consumers if (f := plan.layer(index, each)) != FLOAT), FLOAT)
+        fmt = plan.layer(index, _coarsest(site, layout, plan, index))
         smoothed.alphas |= dict.fromkeys(keys)
         # Spared layers gain nothing, and no target applies a vector to a float layer's input.
         spared = all(plan.spares(index, linear) for linear in consumers)
@@ -85,6 +100,7 @@ def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
     if site.producer:
         name = f"{site.producer}.weight"
         new[name] = Deferred(torch.div, (tensors[name], divisor[..., None]))
+        smoothed.divisors |= layout.unstacked({site.producer: divisor})
     if not (maker := site.norm or site.producer):
         new |= {f"{role}.smoother": scales.clone() for role in site.consumers}
     elif f"{maker}.bias" in tensors:

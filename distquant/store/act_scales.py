@@ -43,6 +43,8 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
         raise UserError(
             "--act-scales holds no K and V ranges. For --kv-cache, calibrate on --data."
         )
+    if any(plan.max_size for plan in plans):
+        raise UserError("--act-scales holds only maxima, and --promote-to needs text. Use --data.")
     if any(plan.method.needs_hessians for plan in plans):
         raise UserError(
             "--act-scales holds only maxima, and GPTQ needs text. Calibrate on --data, or use "
@@ -54,10 +56,10 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
     for index, layout in enumerate(arch.layouts):
         for site, _, module in _inputs(arch, index):
             inputs = [plan.layer(index, layout.consumers(site)[0]).input for plan in plans]
-            needed = any(smooths(site, plan) for plan in plans)
+            needed = any(smooths(site, layout, plan, index) for plan in plans)
             if module in scales:
                 _check_vector(scales[module], layout.channels(site), f"{path}: {module}")
-            elif needed or any(fmt and fmt.per == "static" for fmt in inputs):
+            elif needed or any(fmt and fmt.calibrated for fmt in inputs):
                 raise UserError(f"{path} has no entry for {module}. Use this model's own file.")
     return scales
 

@@ -20,6 +20,7 @@ from distquant.quant.plan import Plan
 from distquant.store import act_scales
 from distquant.store.run import (
     ACT_SCALES,
+    BACKWARD,
     CALIBRATION,
     SNAPSHOTS,
     TOKENS,
@@ -111,7 +112,7 @@ def check_tokens(rows: Rows, source: Source) -> None:
 def check_variety(calibration: Calibration, plan: Plan) -> None:
     """Text like "Hello world" would give a model with hundreds of times the usual error."""
     distinct = calibration.distinct_tokens
-    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians
+    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians or plan.max_size
     if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
         raise UserError(
             f"The calibration text has only {distinct} distinct tokens, and fitting "
@@ -124,8 +125,8 @@ def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
     """Keep the tokens, or else turn a file of maxima into the run's statistics."""
     run.calibration = calibration.record
     guard(run, CALIBRATION, calibration)
-    if (run.folder / SNAPSHOTS).exists():
-        guard(run, SNAPSHOTS, calibration)
+    for name in (name for name in (SNAPSHOTS, BACKWARD) if (run.folder / name).exists()):
+        guard(run, name, calibration)
     if calibration.maxima is None:
         tokens = torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32)
         lengths = torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32)

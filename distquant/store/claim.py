@@ -103,6 +103,8 @@ def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
         target.partition(":")[2] or stored.get("recipe") for target in stored.get("export") or ()
     }
     stored["recipe"] = None if ":" in config.to or len(named) != 1 else named.pop()
+    if ":" in config.to or config.recipe:  # a mix and a budget belong to their recipe
+        stored |= dict.fromkeys(("layers", "promote_to", "max_size"))
     held = {} if config.trial else {name: stored.get(name) for name in unset}
     numbers = parse_options(NumberOptions, held, {})
     return replace(config, **{name: getattr(numbers, name) for name in unset})

@@ -9,14 +9,16 @@ import torch
 from safetensors.torch import load_file
 
 from distquant.base.pthfile import write_pth
-from distquant.base.tensorfile import NamedTensors, write_safetensors
+from distquant.base.tensorfile import NamedTensors, safetensors_bytes, write_safetensors
 from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import ALL_ROWS
 from distquant.model.layout import Tensors
 from distquant.model.source import Source, finite
-from distquant.quant.block import Block, Weight
-from distquant.quant.plan import LayerFormat, Plan, WeightFormat
+from distquant.quant.block import Block, planned_shapes
+from distquant.quant.formats import LayerFormat, WeightFormat
+from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax, quantize
+from distquant.quant.weight import Weight, has_codes
 from distquant.store.run import block_file
 
 CHUNK_VALUES = 1 << 22
@@ -44,11 +46,13 @@ class Result:
         stored: Tensors = {}
         if self.folder is not None:
             stored = load_file(self.folder / block_file(index))  # mapped, not read
+        elif self.source.shapes_only:
+            stored = planned_shapes(self.arch.block(index), self.plan, index)
         if self.source.shapes_only:
             stored = {name: tensor.to("meta") for name, tensor in stored.items()}
         layout, names = self.arch.block(index), self.source.block_names(index)
         for module, keys, _ in layout.stored_modules():
-            if all(f"{key}.codes" in stored or f"{key}.weight" in stored for key in keys):
+            if all(has_codes(stored, key) or f"{key}.weight" in stored for key in keys):
                 del names[f"{module}.weight"]  # it is replaced, so it need not be read
         unchanged = layout.by_role({key: self.source.read(name) for key, name in names.items()})
         return Block.of(layout, unchanged, stored)
@@ -63,7 +67,7 @@ class Result:
         for chunk in self._chunks(role, rows):
             if fmt is not None:
                 codes, scale, zero_point = quantize(chunk.values, fmt, peak)
-                chunk = replace(chunk, values=codes, scale=scale, zero_point=zero_point)
+                chunk = replace(chunk, stored=codes, stored_scale=scale, zero_point=zero_point)
             yield chunk
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor | None:
@@ -82,9 +86,13 @@ class Result:
     def write_pth(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
         write_pth(path, tensors(self.shapes()), tensors(self))
 
-    def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
-        """Stream `tensors(self)` into a file. It is first called on `self.shapes()`."""
+    def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> int:
+        """Stream `tensors(self)` into a file. It is first called on `self.shapes()`. Returns the
+        file's size, which is all that a result of shapes alone gives."""
+        if self.source.shapes_only:
+            return safetensors_bytes(tensors(self))
         write_safetensors(path, tensors(self.shapes()), tensors(self))
+        return path.stat().st_size
 
     def _chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
         if rows is None:
@@ -107,12 +115,16 @@ def quantized_share(source: Source, plan: Plan) -> float:
 
 
 def result_bytes(source: Source, plan: Plan) -> int:
-    """Stored blocks hold a byte a code, and no float weight that is still the source's."""
+    return sum(block_result_bytes(source, plan, index) for index in range(source.arch.blocks))
+
+
+def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
+    """A stored block holds no float weight that is still the source's."""
     total = 0
-    for index, linear in source.arch.linears():
-        if plan.layer(index, linear).weight and not plan.rounded_by_target:
-            total += prod(linear.shape)
-        elif plan.smooth != "none":
+    for linear in source.arch.block(index).linears.values():
+        if (fmt := plan.layer(index, linear).weight) and not plan.rounded_by_target:
+            total += ceil(prod(linear.shape) * fmt.bits / 8)
+        elif plan.is_smoothed:
             total += prod(linear.shape) * source.dtype.itemsize
     return total
 
@@ -128,6 +140,5 @@ def export_bytes(source: Source, plan: Plan) -> int:
     if not plan.rounded_by_target:
         rounded += [(each.shape, plan.layer(i, each).weight) for i, each in arch.linears()]
     for shape, fmt in ((shape, fmt) for shape, fmt in rounded if fmt):
-        scales = 2 / fmt.group_size if fmt.group_size else 4 / shape[-1] * (fmt.per == "channel")
-        total -= prod(shape) * (size - fmt.codes.bits / 8 - scales)
+        total -= prod(shape) * (size - fmt.bits / 8 - 4 / shape[-1] * (fmt.per == "channel"))
     return ceil(total) + sum(path.stat().st_size for path in source.companions().values())

@@ -36,10 +36,18 @@ CALIBRATION = "calibration"
 TOKENS = f"{CALIBRATION}/tokens.safetensors"
 ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
 EXPORTS = "exports"
-SNAPSHOTS = "snapshots"
+SNAPSHOTS, BACKWARD = "snapshots", "backward"
+# Series of saved states: to resume a forward lap from; blocks' outputs, which are kept for the way
+# back; and the gradients at a block's input.
+RESUMING, KEPT, GRADIENTS = f"{SNAPSHOTS}/after", f"{BACKWARD}/after", f"{BACKWARD}/gradients"
 SPARE = ".run.json.spare"
 _LOCK = ".lock"
 _TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
+
+
+def arithmetic_of(plan: Plan) -> int:
+    """A change to one method counts here, so that other results can still be resumed."""
+    return ARITHMETIC + (plan.has_searched_scales and plan.method.needs_hessians)
 
 
 def block_file(index: int) -> str:
@@ -51,8 +59,8 @@ def statistics_file(position: int) -> str:
     return f"{CALIBRATION}/{block_file(position)}"
 
 
-def snapshot_file(position: int, number: int) -> str:
-    return f"{SNAPSHOTS}/after-{position:04}/batch-{number:06}.safetensors"
+def snapshot_file(position: int, number: int, series: str = RESUMING) -> str:
+    return f"{series}-{position:04}/batch-{number:06}.safetensors"
 
 
 def result_folder(name: str) -> str:
@@ -156,7 +164,7 @@ class Run:
         """The name of the result with this plan, which is made up if there is none yet."""
         if (name := self.result_named(plan)) is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
-            self.results[name] = ResultRecord(plan, arithmetic=ARITHMETIC)
+            self.results[name] = ResultRecord(plan, arithmetic=arithmetic_of(plan))
         self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
@@ -184,13 +192,13 @@ class Run:
         assert self.model is not None
         folders = []
         for name in set(names) - set(self.finished_results()):
-            if self.results[name].arithmetic != ARITHMETIC:
-                self.results[name].arithmetic = ARITHMETIC
+            if self.results[name].arithmetic != (now := arithmetic_of(self.results[name].plan)):
+                self.results[name].arithmetic = now
                 folders.append(f"{result_folder(name)}/")
         statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}
         if self.arithmetic != ARITHMETIC and not statistics <= self.files.keys():
             self.arithmetic, self.snapshot = ARITHMETIC, None
-            folders += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/"]
+            folders += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/", f"{BACKWARD}/"]
         if older := [name for name in self.files if name.startswith(tuple(folders))]:
             log.info(
                 "Another release left this unfinished, and computed differently: starting over"
@@ -223,6 +231,28 @@ class Run:
             with suppress(OSError):
                 (self.folder / SNAPSHOTS).rmdir()
 
+    def saved(self, series: str, batches: int) -> list[int]:
+        """The positions at which a series holds every micro-batch."""
+        positions = range(-1, self.model.blocks + 1 if self.model else 0)
+        return [
+            p
+            for p in positions
+            if all(snapshot_file(p, n, series) in self.files for n in range(batches))
+        ]
+
+    def drop_backward(self, position: int | None) -> None:
+        """Delete what the way back no longer needs once it has this block's gradients; or all."""
+        doomed = [BACKWARD]
+        if position is not None and self.model:
+            passed = range(position, self.model.blocks + 1)
+            spent = (*((p - 1, KEPT) for p in passed), *((p + 1, GRADIENTS) for p in passed))
+            doomed = [str(Path(snapshot_file(p, 0, series)).parent) for p, series in spent]
+        prefixes = tuple(f"{folder}/" for folder in doomed)
+        self.files = {n: digest for n, digest in self.files.items() if not n.startswith(prefixes)}
+        self.commit()
+        for folder in doomed:
+            shutil.rmtree(self.folder / folder, ignore_errors=True)
+
     def finished_results(self) -> list[str]:
         blocks = range(self.model.blocks if self.model else 0)
         return [n for n in self.results if all(result_file(n, i) in self.files for i in blocks)]
@@ -241,6 +271,7 @@ class Run:
         self.results = {name: record for name, record in self.results.items() if name not in gone}
         self.files = {name: digest for name, digest in self.files.items() if name not in files}
         self.keep_snapshot(None)
+        self.drop_backward(None)
         for name in files:
             (self.folder / name).unlink(missing_ok=True)
         for name in folders:

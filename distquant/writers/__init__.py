@@ -24,6 +24,9 @@ BlockReader = Callable[[int | None], "NamedTensors"]
 
 
 class Writer(Protocol):
+    """A writer sets `MIXES` if its layers may differ in recipe, and `SIGNED_SCALES` if its
+    consumers read negative scales rightly."""
+
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
 
     def resolve(self, plan: Plan, source: Source, layout: LayoutOptions) -> Plan:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from distquant.config import LayoutOptions
-from distquant.quant.plan import INT8_ROWS, LayerFormat, Plan, WeightFormat
+from distquant.quant.formats import INT8_ROWS, LayerFormat, WeightFormat
+from distquant.quant.plan import Plan
 
 BITS_OPTIONS = ("attention_bits", "feed_forward_bits", "embedding_bits")
 

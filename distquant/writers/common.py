@@ -10,7 +10,8 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import Checkpoint
 from distquant.model.source import Source
-from distquant.quant.plan import SCHEME_NAMES, LayerFormat, Plan
+from distquant.quant.formats import LayerFormat
+from distquant.quant.plan import SCHEME_NAMES, Plan
 from distquant.store.result import CHUNK_VALUES
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ def check_scheme(
     target: str, plan: Plan, schemes: Collection[LayerFormat], remedy: str = ""
 ) -> None:
     """Refuse a plan whose layers the target has no label for."""
-    if not {plan.attention.scheme, plan.feed_forward.scheme} <= {*schemes}:
+    if not {fmt.scheme for fmt in plan.formats or [plan.attention]} <= {*schemes}:
         remedy = remedy or f"Use one of {', '.join(SCHEME_NAMES[scheme] for scheme in schemes)}"
         raise UserError(f"The {target} target has no `{plan.recipe}`. {remedy}.")
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from distquant.model.formats.checkpoint import ALL_ROWS, open_file
+from distquant.model.formats.codes import EXPONENTS
+from distquant.model.formats.packing import powers_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def list_tensor_files(paths: Iterable[Path]) -> Iterator[Entry]:
         for name, stored in open_file(path).items():
             scales = None
             if "scal" in name or "scal" in path.name:
-                values = stored.read(ALL_ROWS).float()
+                values = stored.read(ALL_ROWS)
+                values = powers_of(values) if values.dtype in EXPONENTS else values.float()
                 scales = float(values.min()), float(values.max())
             dtype = str(stored.dtype).removeprefix("torch.")
             size = prod(stored.shape) * (stored.dtype.itemsize if stored.dtype else 0)

@@ -9,7 +9,8 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.model.formats.meta.files import chunk_name, open_ranks
 from distquant.model.source import Source
-from distquant.quant.plan import FLOAT, Plan
+from distquant.quant.formats import FLOAT
+from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files
 from distquant.writers.common import check_scheme

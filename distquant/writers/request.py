@@ -1,9 +1,8 @@
 """What is asked of a target: a recipe and a layout, resolved into a plan."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import Field, dataclass, field, fields, replace
-from math import gcd
 from typing import Any
 
 from distquant.config import (
@@ -19,12 +18,25 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
-from distquant.quant.plan import FLOAT, FLOAT_PLAN, GROUP_SIZE, SCHEME_NAMES, Plan, recipe_plan
+from distquant.quant.formats import FLOAT, GROUP_SIZE
+from distquant.quant.layer_groups import (
+    Group,
+    all_groups,
+    log_widening,
+    quantized_groups,
+    whole_groups,
+)
+from distquant.quant.mixes import assignments, mixed, part_of
+from distquant.quant.plan import FLOAT_PLAN, SCHEME_NAMES, Plan, ScaleRule, recipe_plan
+from distquant.quant.published import with_published
+from distquant.quant.widths import check_widths
 from distquant.writers import writer_for
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.side_files import side_files_digest
 
 log = logging.getLogger(__name__)
+
+_SCALE_RULES: dict[str, ScaleRule] = {"auto": "signed", "positive": "positive", "max": "max"}
 
 
 @dataclass(frozen=True)
@@ -34,27 +46,53 @@ class Export:
     layout: LayoutOptions
     asked: Plan | None = field(default=None, compare=False)  # before the target adapted it
     to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
+    to_promote: bool = False  # --promote-to has yet to choose
 
     @property
     def needs_statistics(self) -> bool:
         return self.plan.needs_statistics or self.to_spare > 0
 
+    @property
+    def undecided(self) -> bool:
+        """Some of its layers' formats wait for scores."""
+        return self.to_spare > 0 or self.to_promote
+
     def sparing(self, layers: Iterable[str], source: Source) -> "Export":
         """This export with these layers in float too, as the target then adapts it."""
         assert self.asked is not None
         arch = source.arch
-        spared = keep_float.whole_groups([*self.asked.float_layers, *layers], arch)
+        spared = whole_groups([*self.asked.float_layers, *layers], arch)
         if len(spared) == sum(len(linear.keys) for _, linear in arch.linears()):
             raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
-        plan = asked = replace(self.asked, float_layers=spared)
+        return self._resolved(replace(self.asked, float_layers=spared), source)
+
+    def promotable(self, source: Source) -> list[Group]:
+        """The groups that are in the plan's own recipe."""
+        named = {layer for part in self.plan.mix for layer in part.layers}
+        return [g for g in quantized_groups(self.plan, source.arch) if g.names[0] not in named]
+
+    def promoting(self, groups: Iterable[Group], source: Source) -> "Export":
+        """This export with these groups in the recipe of --promote-to."""
+        assert self.asked is not None
+        *others, last = self.asked.mix
+        chosen = {group.names[0] for group in groups}
+        layers = (n for g in all_groups(source.arch) if g.names[0] in chosen for n in g.names)
+        mix = (*others, replace(last, layers=tuple(layers)))
+        return self._resolved(replace(self.asked, mix=mix), source)
+
+    def _resolved(self, asked: Plan, source: Source) -> "Export":
+        plan, signs = asked, True
         if self.target:
             _check_known(self.target, asked, source)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
+            signs = getattr(writer_for(self.target), "SIGNED_SCALES", False)
         if plan.method.needs_hessians and plan.rounded_by_target:
             raise UserError(
-                f"{self.target} rounds `{plan.recipe}` by itself, so GPTQ would be lost. Use "
-                "--rounding nearest."
+                f"{self.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
+                "lost. Use --rounding nearest."
             )
+        check_widths(plan, source.arch)
+        plan = with_published(_with_usable_scales(plan, signs), source)
         return Export(self.target, plan, self.layout, asked)
 
     @property
@@ -94,25 +132,66 @@ def plan_export(
 ) -> Export:
     """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
     target, _, recipe = request.partition(":")
-    asked = recipe_plan(
-        recipe or numbers.recipe or TARGETS[target or "hf"],
-        numbers.smooth,
-        None if numbers.alpha == "auto" else numbers.alpha,
-        None if numbers.kv_cache == "none" else numbers.kv_cache,
-        numbers.group_size,
-        numbers.rounding,
-    )
+
+    def plan_of(name: str) -> Plan:
+        plan = recipe_plan(
+            name,
+            numbers.smooth,
+            None if numbers.alpha == "auto" else numbers.alpha,
+            None if numbers.kv_cache == "none" else numbers.kv_cache,
+            numbers.group_size,
+            numbers.rounding,
+        )
+        return replace(plan, scales=_SCALE_RULES[numbers.scales])
+
+    asked = plan_of(recipe or numbers.recipe or TARGETS[target or "hf"])
     named = keep_float.named_layers(numbers.keep_float, source.arch)
     count = keep_float.auto_count(numbers.keep_float)
+    if numbers.layers:
+        asked = mixed(replace(asked, float_layers=named), numbers.layers, source.arch, plan_of)
+    if numbers.promote_to or numbers.max_size is not None:
+        asked = _with_budget(asked, numbers, count, plan_of)
     export = Export(target, asked, layout, asked)
     # A target may give a float recipe's layers formats of its own, or refuse some that are named.
     if asked.attention == FLOAT and (plain := export.sparing((), source)).plan.is_float:
         return plain
     export = export.sparing(named, source)
-    _check_groups(export.plan, source.arch)
     if count:
         export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
-    return replace(export, to_spare=count)
+    if numbers.promote_to:  # refuse now what the target would refuse once layers are promoted
+        export.promoting(export.promotable(source), source)
+    return replace(export, to_spare=count, to_promote=bool(numbers.promote_to))
+
+
+def _with_budget(
+    plan: Plan, numbers: NumberOptions, to_spare: int, plan_of: Callable[[str], Plan]
+) -> Plan:
+    if not (numbers.promote_to and numbers.max_size):
+        raise UserError(
+            "--promote-to and --max-size go together, as in --recipe w4 --promote-to w8 --max-size "
+            "4.5GB. Give both, or neither."
+        )
+    if to_spare:
+        raise UserError("--keep-float auto:N can't go with a budget. Use --promote-to float.")
+    higher = plan_of(numbers.promote_to)
+    if higher.attention.bits <= plan.attention.bits:
+        raise UserError(
+            f"--promote-to {higher.name} has no more bits than {plan.recipe}. Give the smaller "
+            "recipe as --recipe."
+        )
+    alpha = higher.alpha if plan.alpha is None else plan.alpha
+    mix = (*plan.mix, part_of(higher, ()))
+    return replace(plan, mix=mix, max_size=numbers.max_size, alpha=alpha)
+
+
+def _with_usable_scales(plan: Plan, signs: bool) -> Plan:
+    """A rule that changes no byte must not make another plan. `signs`: the target takes them."""
+    integers = any(
+        f.weight and f.weight.searched and f.weight.scale == "float" for f in plan.formats
+    )
+    signed = plan.scales == "signed" and signs and integers and plan.method.needs_gradients
+    kept = signed or (plan.scales == "max" and plan.has_searched_scales)
+    return plan if kept else replace(plan, scales="positive")
 
 
 def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Export:
@@ -140,9 +219,9 @@ def check_honoured(
 ) -> None:
     """Refuse an option that asks for other numbers than every export would get."""
     plans, targets = [e.plan for e in exports], " or ".join(e.target for e in exports)
-    if config.alpha not in ("auto", None) and all(plan.smooth == "none" for plan in plans):
+    if config.alpha not in ("auto", None) and not any(plan.is_smoothed for plan in plans):
         raise UserError("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
-    layers = (layer for plan in plans for layer in (plan.attention, plan.feed_forward, plan.head))
+    layers = (layer for plan in plans for layer in (*plan.formats, plan.head))
     if config.group_size not in (
         GROUP_SIZE,
         None,
@@ -152,11 +231,14 @@ def check_honoured(
             f"--group-size has no effect: no layer would have groups of {config.group_size}. Leave "
             "it out, or use w4 with a target that has groups."
         )
+    if config.scales == "max" and not any(plan.has_searched_scales for plan in plans):
+        log.warning("--scales has no effect: no layer has 4-bit groups.")
     check_bits(config, exports)
     for spec in _unused_layout(config, exports):
         log.warning("%s has no effect on %s.", spelling(spec), targets)
     patterns = [pattern for pattern in config.keep_float or () if pattern.lower() != "none"]
-    keep_float.log_widening(patterns, arch)
+    log_widening(keep_float.named_patterns(patterns), arch, "--keep-float")
+    log_widening((pattern for pattern, _ in assignments(config.layers or ())), arch, "--layers")
     if patterns and not any(e.to_spare or e.plan.float_layers for e in exports):
         log.warning("--keep-float has no effect: those layers are float already.")
 
@@ -183,8 +265,13 @@ def _check_known(target: str, plan: Plan, source: Source) -> None:
         raise UserError(
             f"{target} would make a text generator of this {source.class_name}. Export it as hf."
         )
-    if plan.attention.scheme not in SCHEME_NAMES:
-        raise UserError(f"No target stores the formats of `{plan.recipe}`. A sweep can score it.")
+    if any(fmt.scheme not in SCHEME_NAMES for fmt in plan.formats):
+        raise UserError(f"No target stores the formats of `{plan.name}`. A sweep can score it.")
+    if plan.mix and not getattr(writer_for(target), "MIXES", False):
+        raise UserError(
+            f"{target} has one recipe for all layers, and can't take `{plan.name}`. Export it as "
+            "hf, or name a recipe with no --layers and no --promote-to."
+        )
     if arch.family.added and target != "hf":
         raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
     if target != "hf" and (unnamed := [name for b in arch.layouts for name in b.unnamed]):
@@ -192,15 +279,3 @@ def _check_known(target: str, plan: Plan, source: Source) -> None:
             f"This is a variant of `{arch.model_type}` that {target} doesn't know: its blocks "
             f"hold {unnamed[0]}. Export it as hf."
         )
-
-
-def _check_groups(plan: Plan, arch: Architecture) -> None:
-    formats = [(plan.embedding, arch.embedding_size), (plan.head.weight, arch.embedding_size)]
-    formats += [(plan.layer(i, linear).weight, linear.shape[-1]) for i, linear in arch.linears()]
-    widths = [width for fmt, width in formats if fmt and fmt.group_size]
-    for fmt, width in formats:
-        if fmt and fmt.group_size and width % fmt.group_size:
-            raise UserError(
-                f"--group-size {fmt.group_size} doesn't divide this model's width of {width}. "
-                f"Use a divisor of {gcd(*widths)}, or --keep-float for the layers of that width."
-            )

@@ -10,8 +10,8 @@ from helpers import digests, distquant, refusal, relative_error, simulated_logit
 
 from distquant.base import early_warning
 from distquant.quant import gptq
+from distquant.quant.formats import INT8_ROWS, WeightFormat
 from distquant.quant.gptq import Feedback, Hessian, gptq_codes
-from distquant.quant.plan import INT8_ROWS, WeightFormat
 from distquant.quant.rounding import decode, quantize
 from distquant.store.run import read_run
 

@@ -16,10 +16,11 @@ from distquant.errors import UserError
 from distquant.model import families
 from distquant.model.formats.packing import pack_words, unpack_words
 from distquant.quant.batches import make_batches
-from distquant.quant.clipping import searched_scale
+from distquant.quant.formats import InputFormat, WeightFormat
 from distquant.quant.numbers import NUMBERS, Number
-from distquant.quant.plan import RECIPES, InputFormat, Plan, WeightFormat, recipe_plan
+from distquant.quant.plan import RECIPES, Plan, recipe_plan
 from distquant.quant.rounding import decode, encode, quantize, round_input, weight_scale
+from distquant.quant.scales import searched_scale
 from distquant.quant.smoothing import representable_scales
 
 FORMATS = [

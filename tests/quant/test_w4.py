@@ -9,9 +9,9 @@ from hypothesis import given
 from test_numbers import matrices
 
 from distquant.quant.alpha import SiteProblem, choose_scales
-from distquant.quant.clipping import searched_scale
-from distquant.quant.plan import LayerFormat, WeightFormat
+from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.rounding import decode, encode, round_weight
+from distquant.quant.scales import searched_scale
 from distquant.quant.statistics import SiteStatistics
 
 INT4 = WeightFormat("int4", "group", 32)

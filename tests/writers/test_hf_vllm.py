@@ -16,7 +16,7 @@ from helpers import distquant, simulated_logits, small_groups, stored_result
 from transformers.models.bloom.modeling_bloom import BloomGelu
 from vllm_environment import Refused, running_vllm
 
-from distquant.quant.plan import INT8
+from distquant.quant.formats import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
 from distquant.writers.hf.servers import TRACED_IN_VLLM

@@ -24,7 +24,8 @@ from transformers import AutoConfig
 from distquant.config import LayoutOptions
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.quant.plan import WeightFormat, recipe_plan
+from distquant.quant.formats import WeightFormat
+from distquant.quant.plan import recipe_plan
 from distquant.quant.rounding import quantize, round_weight
 from distquant.store import result as result_module
 from distquant.store.result import Result

@@ -1,14 +1,11 @@
 """The main job: calibrate each block if need be, then smooth, check, round and save it."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
-from typing import Any
-
-from torch import Tensor
+from functools import partial
 
 from distquant.base.tensorfile import save_tensors
+from distquant.engine.backward import Observing, kept_outputs, run_backwards
 from distquant.engine.job import (
     EMBEDDING,
     Context,
@@ -18,27 +15,25 @@ from distquant.engine.job import (
     read_stage,
 )
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
-from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
-from distquant.engine.memory import TokenCounts, hidden_bytes, needs_of
+from distquant.engine.jobs.finishing import check_weights, finish_block
+from distquant.engine.memory import TokenCounts, needs_of
 from distquant.engine.pool import Supervisor, check_workers
+from distquant.engine.receipts import note_device, record
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
-from distquant.engine.worker import StageReceipt
-from distquant.errors import UserError
-from distquant.model.deferred import LazyTensors, real
-from distquant.model.layout import Tensors, numbered
+from distquant.model.deferred import LazyTensors
+from distquant.model.gradients import Tap
 from distquant.model.source import Source
-from distquant.model.states import HIDDEN, States
-from distquant.model.stepping import token_shape
+from distquant.model.states import States
 from distquant.quant.batches import Batch
-from distquant.quant.block import hessian_sites, quantize_block
+from distquant.quant.fisher import Fisher
 from distquant.quant.plan import Plan
-from distquant.quant.rounding import absmax
-from distquant.quant.smoothing import Smoothed, smooth_block
+from distquant.quant.rounder import hessian_sites
 from distquant.quant.statistics import Statistics
 from distquant.store.calibration import Calibration, guard, save_act_scales, save_inputs
 from distquant.store.run import (
     ACT_SCALES,
+    BACKWARD,
     SNAPSHOTS,
     Run,
     result_file,
@@ -48,11 +43,6 @@ from distquant.store.run import (
 from distquant.store.weights import complete_digests, note_weights
 
 log = logging.getLogger(__name__)
-
-# How far smoothing may move a block's output, as a share of what the block adds to its input.
-# Float32 rounding gives about 1e-6, and a wrong fold about 1.
-SMOOTHING_TOLERANCE = 1e-3
-_HUGE_WEIGHT = 1e6  # trained models' norms reach some hundreds
 
 
 def store_results(
@@ -72,29 +62,43 @@ def store_results(
     run.forget_other_arithmetic(list(plans))
     note_weights(run, source)
     run.commit()
-    counts, had_text_to_pass = TokenCounts.of(batches), False
-    while (needed := _needing_text(run, source, plans) if batches else set()) or _lacking(
-        run, plans
+    backward = {name: plan for name, plan in plans.items() if plan.method.needs_gradients}
+    forward = {name: plan for name, plan in plans.items() if name not in backward}
+    needs = needs_of(source, list(plans.values()), TokenCounts.of(batches))
+    had_text_to_pass = False
+    while (needed := _needing_text(run, source, forward) if batches else set()) or _lacking(
+        run, forward
     ):
-        job = QuantizationJob(_lacking(run, plans), [])
-        positions, label, schedule = list(job.plans), "Quantizing", None
+        job = QuantizationJob(_lacking(run, forward), [])
+        positions, label, schedule, kept = list(job.plans), "Quantizing", None, {}
         if needed and calibration:
             job, had_text_to_pass = _with_text(job, run, source, batches, min(needed)), True
             guard(run, SNAPSHOTS, calibration)
             start = EMBEDDING if job.restored is None else job.restored
             positions, label = list(range(start, max(needed) + 1)), "Calibrating"
-            size = hidden_bytes(source, counts.tokens)
-            schedule = Schedule(workers.options.checkpoint_every, size)
+            schedule = Schedule(workers.options.checkpoint_every, needs.hidden)
+            if later := _lacking(run, backward):  # which saves the way back a forward lap
+                guard(run, BACKWARD, calibration)
+                kept = kept_outputs(
+                    [p for p in positions if p in (EMBEDDING, *blocks)], min(later), needs.hidden
+                )
         with workers.surviving() as pool:
-            check_workers(pool, needs_of(source, list(plans.values()), counts))
-            _note_device(run, pool.workers[0].device)
-            for stage in run_ring(pool, job, source, run.folder, positions, label, schedule):
-                _record(run, stage)
+            check_workers(pool, needs)
+            note_device(run, pool.workers[0].device)
+            for stage in run_ring(pool, job, source, run.folder, positions, label, schedule, kept):
+                record(run, stage)
+
+    def observers() -> dict[int, Observing]:
+        return {i: partial(_BestRounding, own) for i, own in _lacking(run, backward).items()}
+
+    if calibration is not None:
+        run_backwards(run, source, calibration, workers, needs, "Rounding", observers)
     complete_digests(run, source)
     run.commit()
     if calibration is not None:
         # A GPTQ pass that was interrupted keeps its snapshot while other recipes are made.
         every_plan = {name: result.plan for name, result in run.results.items()}
+        every_plan = {n: p for n, p in every_plan.items() if not p.method.needs_gradients}
         if had_text_to_pass or not _needing_text(run, source, every_plan):
             run.keep_snapshot(None)
         # A rotated model's maxima would be wrong for anyone who imported them.
@@ -151,85 +155,46 @@ class _QuantizationStage:
         return self._calibration.step(batch, states)
 
     def finish(self) -> StageProducts:
-        index, source = self._position, self._context.source
-        files, statistics, hessians, notes = [], None, {}, dict[str, Any]()
-        _check_weights(self._tensors, index)
+        index, context, tensors = self._position, self._context, self._tensors
+        files, statistics, hessians = [], None, {}
+        check_weights(tensors, index)
         # Where the weights are. After the last block there may be none.
-        device = next((t.device for t in self._tensors.values()), None)
+        device = next((t.device for t in tensors.values()), None)
         if self._calibration is not None and self._job.observes(index):
             observed = self._calibration.statistics().to_tensors()
-            files.append(self._save(statistics_file(index), observed))
+            files.append(statistics_file(index))
+            save_tensors(context.folder / files[0], observed)
             statistics = Statistics.from_tensors(observed, device)
         elif self._job.inputs(index):
-            statistics = self._context.statistics(index, self._tensors)
+            statistics = context.statistics(index, tensors)
         if isinstance(self._calibration, BlockCalibration):
             hessians = {k: h.to(device) for k, h in self._calibration.hessians().items()}
         self._calibration = None  # it may hold a copy of the block
-        for name, plan in self._job.plans.get(index, {}).items():
-            layout, smoothed, notes[name] = source.arch.block(index), Smoothed(self._tensors), {}
-            if statistics and plan.smooth != "none":
-                smoothed = smooth_block(self._tensors, statistics, source.arch, plan, index)
-                notes[name] = {
-                    "alphas": smoothed.alphas,
-                    "drift": self._drift(smoothed, statistics),
-                }
-            if statistics and plan.needs_statistics and layout.experts:
-                notes[name]["idle_experts"] = statistics.idle_experts(layout)
-            stored = quantize_block(
-                smoothed, statistics, layout, plan, index, source.dtype, hessians
-            )
-            files.append(self._save(result_file(name, index), stored))
-            del stored  # before the next plan's codes are made
-        return StageProducts(tuple(files), notes)
-
-    def _drift(self, smoothed: Smoothed, statistics: Statistics) -> float:
-        """The worst token's change on the probe. In float32, where rounding can't hide a fault."""
-        runner, index = self._context.runner, self._position
-        layout, probe = runner.arch.block(index), in_float32(statistics.probe, runner.device)
-        before, after = (
-            SimulatedBlock(runner, index, tensors, None)(probe)[HIDDEN]
-            for tensors in (self._tensors, smoothed.tensors)
-        )
-        # A huge residual brings rounding errors of its own, so it counts a little too.
-        size = (before - probe[HIDDEN]).norm(dim=-1) + 0.01 * before.norm(dim=-1)
-        drifts = ((after - before).norm(dim=-1) / size.clamp(min=1e-30)).flatten().sort().values
-        # Rounding alone can tip a router's near tie, and so change one token outright.
-        tipped = bool(layout.experts) * len(drifts) // prod(token_shape(probe))  # its streams
-        drift = float(drifts[-1 - tipped if len(drifts) > tipped else -1])
-        if not drift <= SMOOTHING_TOLERANCE:
-            peak, name = max((float(absmax(t)), n) for n, t in _floats(self._tensors))
-            if peak > _HUGE_WEIGHT or not size.isfinite().all():
-                raise UserError(
-                    f"Block {index} overflows float32, or loses all precision in it. Its largest "
-                    f"weight is {peak:.2g}, in {name}. Check the checkpoint."
-                )
-            raise UserError(
-                f"Smoothing changed what block {index} computes, by {drift:.2g} of its output, so "
-                f"this model is not a plain `{runner.arch.model_type}`. Use --smooth none."
-            )
-        return drift
-
-    def _save(self, name: str, tensors: Tensors) -> str:
-        save_tensors(self._context.folder / name, tensors)
-        return name
+        plans = self._job.plans.get(index, {})
+        made = finish_block(context, index, tensors, plans, statistics, hessians)
+        return StageProducts((*files, *made.files), made.report)
 
 
-def _floats(tensors: LazyTensors) -> Iterator[tuple[str, Tensor]]:
-    """Stacked experts come one at a time."""
-    for name, tensor in tensors.items():
-        for expert, key in enumerate(numbered(name, len(tensor) if "*" in name else 0)):
-            made = real(tensor[expert] if "*" in name else tensor)
-            if made.is_floating_point() and made.numel():
-                yield key, made
+class _BestRounding:
+    """Rounds a block against the gradients that pass through it on the way back."""
 
+    def __init__(
+        self, plans: dict[str, Plan], context: Context, index: int, tensors: LazyTensors
+    ) -> None:
+        self._plans, self._context, self._index, self._tensors = plans, context, index, tensors
+        layout = context.source.arch.block(index)
+        needed = {site for plan in plans.values() for site in hessian_sites(layout, plan, index)}
+        sites = [site for site in layout.sites if site in needed]
+        self._fisher = Fisher(layout, sites, tensors, context.runner.device)
 
-def _check_weights(tensors: LazyTensors, index: int) -> None:
-    for name, tensor in _floats(tensors):
-        if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
-            raise UserError(
-                f"Block {index} has a non-finite value in {name}. Check the checkpoint, or use a "
-                "wider --dtype."
-            )
+    def observe(self, taps: dict[str, Tap], batch: Batch) -> None:
+        self._fisher.observe(taps, batch.tokens.size)
+
+    def finish(self) -> StageProducts:
+        context, index, tensors = self._context, self._index, self._tensors
+        device, statistics = next(iter(tensors.values())).device, context.statistics(index, tensors)
+        hessians = {key: each.to(device) for key, each in self._fisher.result().items()}
+        return finish_block(context, index, tensors, self._plans, statistics, hessians)
 
 
 def _open_calibration(
@@ -239,7 +204,11 @@ def _open_calibration(
     run.forget_damaged([*map(statistics_file, range(source.arch.blocks + 1)), ACT_SCALES])
     if not (_needing_text(run, source, {}) or calibration.record.imported):
         again = _needing_text(run, source, plans)
-        own_pass = ". GPTQ needs another pass over the run's tokens" if again else ""
+        label = next((p.method.label for p in plans.values() if p.method.label), "")
+        own_pass = (
+            f". {label[:1].upper()}{label[1:]} needs another pass over the run's tokens"
+            * bool(again)
+        )
         log.info("Reusing the run's statistics%s", own_pass)
 
 
@@ -277,26 +246,3 @@ def _with_text(
             log.info("Resuming at block %d", run.snapshot + 1)
     stored = frozenset(p for p in range(source.arch.blocks + 1) if statistics_file(p) in run.files)
     return QuantizationJob(job.plans, batches, run.snapshot, stored)
-
-
-def _note_device(run: Run, device: str) -> None:
-    if run.device not in (None, device):
-        log.warning("This run began on %s. On %s, its last digits may differ.", run.device, device)
-    run.device = device
-
-
-def _record(run: Run, stage: StageReceipt) -> None:
-    assert run.weights is not None
-    place = str(stage.position)
-    if stage.weights and run.weights.digests.setdefault(place, stage.weights) != stage.weights:
-        raise UserError(
-            f"The model's block {place} has changed since this run first read it. Restore it, or "
-            "pass --overwrite to start again."
-        )
-    run.files |= stage.checksums
-    for name, notes in (stage.report or {}).items():
-        run.results[name].notes[place] = notes
-    # Stages finish in order, so every block before a new snapshot is saved.
-    if snapshot_file(stage.position, 0) in stage.checksums:
-        run.keep_snapshot(stage.position)
-    run.commit()

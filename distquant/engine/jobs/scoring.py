@@ -34,7 +34,8 @@ from distquant.model.states import States, flat, within
 from distquant.quant.batches import Batch
 from distquant.quant.block import quantize_block, rounded_by_target, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
-from distquant.quant.plan import LayerFormat, Plan
+from distquant.quant.formats import LayerFormat
+from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
@@ -244,7 +245,7 @@ class _Blocks:
         if statistics is not None and (self._job.diagnose or variant.stored_as is None):
             smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
         if variant.stored_as is None:
-            stored = quantize_block(smoothed, statistics, layout, plan, index, source.dtype)
+            stored = quantize_block(smoothed, statistics, source, plan, index)
         else:
             device = str(next(iter(tensors.values())).device)
             stored = load_file(self._context.folder / result_file(variant.stored_as, index), device)

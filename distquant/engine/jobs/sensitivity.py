@@ -21,7 +21,7 @@ from distquant.model.source import Source
 from distquant.model.states import HIDDEN
 from distquant.quant.batches import Batch
 from distquant.quant.block import quantize_block, with_codes
-from distquant.quant.keep_float import quantized_groups
+from distquant.quant.layer_groups import quantized_groups
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooth_block
 from distquant.quant.statistics import Statistics
@@ -56,9 +56,8 @@ def score_harm(run: Run, source: Source, plans: list[Plan], workers: Supervisor)
 def _scored(plan: Plan) -> Plan:
     """The plan without what the scores don't depend on, so that similar plans share them."""
     return replace(
-        plan,
+        plan.to_nearest(),
         float_layers=(),
-        rounding="nearest",
         rounded_by_target=False,
         kv_cache=None,
         shared_kv_scale=False,
@@ -102,8 +101,8 @@ class _SensitivityStage:
         runner, arch, index = self.context.runner, self.context.source.arch, self.index
         probe = in_float32(statistics.probe, runner.device)
         smoothed = smooth_block(self.tensors, statistics, arch, plan, index)
-        layout, dtype = arch.block(index), self.context.source.dtype
-        stored = quantize_block(smoothed, statistics, layout, plan, index, dtype)
+        layout = arch.block(index)
+        stored = quantize_block(smoothed, statistics, self.context.source, plan, index)
         expected, harm = SimulatedBlock(runner, index, smoothed.tensors, None)(probe)[HIDDEN], {}
         for group in (group for group in quantized_groups(plan, arch) if group.block == index):
             keys = keyed(group.linears)

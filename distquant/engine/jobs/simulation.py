@@ -10,8 +10,9 @@ from distquant.model.deferred import LazyTensors, real
 from distquant.model.runner import Runner
 from distquant.model.states import States
 from distquant.model.stepping import token_shape
+from distquant.quant.formats import InputFormat
 from distquant.quant.numbers import NUMBERS
-from distquant.quant.plan import InputFormat, Plan
+from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input, round_to
 
 

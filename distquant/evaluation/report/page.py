@@ -72,6 +72,7 @@ def _model_section(folder: Path, model: str, trials: list[Trial]) -> Element:
     section = tag("section", tag("h2", model), id=f"model-{model}")
     if listed:
         section.extend(_results(listed, best, varied))
+        section.extend(_mixes(listed))
     if unscored:
         command = tag("code", shlex.join(["distquant", "eval", str(folder)]))
         again = ", with --recipe if the run has several results. Then make this report again."
@@ -101,6 +102,15 @@ def _results(trials: list[Trial], best: Trial | None, varied: list[str]) -> list
     if same := settings(trials[0], common):
         remarks.append(f"Throughout: {same}.")
     return [table(["trial", *varied], numbers, rows), note(" ".join(remarks))]
+
+
+def _mixes(trials: list[Trial]) -> list[Element]:
+    items = [
+        tag("li", tag("b", trial.name), *(tag("p", part.describe()) for part in trial.plan.mix))
+        for trial in trials
+        if trial.plan and trial.plan.mix
+    ]
+    return [tag("h3", "Layers with another recipe"), tag("ul", *items)] if items else []
 
 
 def _numbers(trial: Trial) -> list[str]:

@@ -33,8 +33,26 @@ def unpack_words(packed: Tensor, bits: int, columns: int) -> Tensor:
     ]
 
 
+def pack_fp4(values: Tensor) -> Tensor:
+    """The inverse of `unpack_fp4`, for values that E2M1 holds, in any float type."""
+    octets = values.to(torch.float8_e4m3fn).view(torch.uint8)
+    # In E4M3, bits 2 to 6 read 0 for zero, 12 for 0.5, and 14 to 19 for 1 to 6.
+    step = (octets & 0x7F) >> 2
+    nibbles = step.clamp(min=12) - 12 + (step == 12) | octets >> 4 & 8
+    return pack_int4(nibbles)
+
+
 def unpack_fp4(packed: Tensor) -> Tensor:
     """E2M1, the first of each pair in the low half of a byte. A code's top bit is its sign."""
     octets = packed.view(torch.uint8)
     values = torch.tensor([*_FP4, *(-value for value in _FP4)], device=packed.device)
     return values[torch.stack([octets & 0x0F, octets >> 4], -1).flatten(-2).int()]
+
+
+def powers_of(exponents: Tensor) -> Tensor:
+    """E8M0, in which a byte b stands for 2 ** (b - 127)."""
+    return (exponents.view(torch.uint8).float() - 127).exp2()
+
+
+def exponents_of(powers: Tensor) -> Tensor:
+    return (powers.view(torch.int32) >> 23).to(torch.uint8)

@@ -1,6 +1,6 @@
 """Experts that a checkpoint holds in 3-D tensors, as a matrix for each expert, and back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distquant.model.formats.checkpoint import ALL_ROWS, CodedRead, DerivedRead, Stored
+from distquant.model.formats.codes import Decoder
 from distquant.model.layout import ExpertsForm, Tensors
 
 
@@ -67,8 +68,9 @@ def _entry(stack: Stored, expert: int, transposed: bool) -> Stored:
 
 def _some_rows(whole: Stored, rows: range) -> Stored:
     read = whole.read
-    own = read if isinstance(read, CodedRead) else DerivedRead(_read_rows, (whole,))
-    own = replace(own, function=partial(_read_within, own.function, rows))
+    own = DerivedRead(partial(_read_rows, rows), (whole,))
+    if isinstance(read, CodedRead) and isinstance(read.function, Decoder):
+        own = replace(read, function=replace(read.function, rows=rows))
     return Stored((len(rows), *whole.shape[1:]), whole.dtype, own)
 
 
@@ -76,11 +78,5 @@ def _read_columns(matrix: Stored, rows: slice) -> Tensor:
     return matrix.read(ALL_ROWS).t()[rows]
 
 
-def _read_rows(matrix: Stored, rows: slice) -> Tensor:
-    return matrix.read(rows)
-
-
-def _read_within(function: Callable[..., Tensor], own: range, *arguments: Stored | slice) -> Tensor:
-    *parts, rows = arguments
-    assert isinstance(rows, slice)
-    return function(*parts, slice(own[rows].start, own[rows].stop, own[rows].step))
+def _read_rows(own: range, matrix: Stored, rows: slice) -> Tensor:
+    return matrix.read(slice(own[rows].start, own[rows].stop, own[rows].step))

@@ -15,7 +15,9 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import check_scheme
-from distquant.writers.hf.labels import SCHEMES, model_config, tensorrt_labels
+from distquant.writers.hf.config import model_config
+from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
+from distquant.writers.hf.labels import SCHEMES, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
 from distquant.writers.hf.servers import EXPERTS_APART_IN_VLLM, describe_servers
@@ -23,6 +25,7 @@ from distquant.writers.hf.weights import weight_files
 from distquant.writers.side_files import copied_companions
 
 LAYOUT: tuple[str, ...] = ()
+MIXES = SIGNED_SCALES = True
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -37,6 +40,8 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
             f"`{source.arch.model_type}` caches something other than each block's own keys and "
             "values, so it has no place for their scales. Leave out --kv-cache."
         )
+    if has_mxfp4_stacks(plan, source.arch):
+        return with_only_experts(plan, source.arch)
     _check_experts(plan, source.arch)
     return plan
 
@@ -48,9 +53,10 @@ def _check_experts(plan: Plan, arch: Architecture) -> None:
         form = arch.block(index).form
         readable = form and (form.loads_apart or arch.model_type in EXPERTS_APART_IN_VLLM)
         if form and linear.experts and plan.layer(index, linear).weight and not readable:
+            own = "--recipe mxfp4-weights alone, " * (arch.model_type == "gpt_oss")
             raise UserError(
                 f"No loader is known to take the experts of `{arch.model_type}` in {plan.name}: "
-                "transformers has them only stacked and in float. Use --keep-float "
+                f"transformers has them only stacked and in float. Use {own}--keep-float "
                 f"{form.module}, or a sweep to score the recipe."
             )
 

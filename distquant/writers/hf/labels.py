@@ -1,127 +1,117 @@
-"""The config files that tell a loader what the tensors are."""
+"""The labels that tell a loader what the tensors are."""
 
 import re
-from math import log, sqrt
 from typing import Any
 
 from distquant import __version__
+from distquant.model.architecture import Architecture
 from distquant.model.experts import DOWN
-from distquant.model.source import Source
+from distquant.model.layout import Linear
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
-from distquant.quant.numbers import NUMBERS, Number
-from distquant.quant.plan import (
+from distquant.quant.formats import (
     FLOAT,
     FP8,
+    FP8_BLOCK,
     FP8_DYNAMIC,
     INT8,
     INT8_STATIC,
+    MXFP4,
+    MXFP4_WEIGHTS,
+    NVFP4,
+    NVFP4_WEIGHTS,
     W4,
     W8,
+    InputFormat,
     LayerFormat,
     WeightFormat,
 )
+from distquant.quant.numbers import NUMBERS, Number
 from distquant.store.result import Result
-from distquant.writers.common import portable_config, without_origin
+from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, stack_labels
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 # The schemes that this target takes, and TensorRT-LLM's label where it must be given one.
 SCHEMES: dict[LayerFormat, str | None] = {FP8: "FP8", FP8_DYNAMIC: "FP8_PER_CHANNEL_PER_TOKEN"}
 # It has no kernel for these, and says so. Unlabelled, INT8 would pass for FP8.
 SCHEMES |= {INT8: "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", INT8_STATIC: "W8A8_SQ_PER_CHANNEL"}
-SCHEMES |= dict.fromkeys((W8, W4, FLOAT))
+SCHEMES |= dict.fromkeys((FP8_BLOCK, W8, W4, NVFP4, NVFP4_WEIGHTS, MXFP4, MXFP4_WEIGHTS, FLOAT))
+_SCALE_LABELS: dict[str, dict[str, str]] = {
+    "float": {},
+    "e4m3": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+    "e8m0": {"scale_dtype": "torch.uint8"},
+}
+_FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
-def model_config(result: Result) -> dict[str, Any]:
-    """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
-    source = result.source
-    config = portable_config(source)
-    config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
-    config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
-    for name in source.config.sub_configs.keys() | {"text_config", "vision_config"}:
-        if isinstance(own := config.get(name), dict):
-            config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
-    language = config
-    if source.has_vision:
-        language = config.setdefault("text_config", {})
-    if isinstance(config.get("text_config"), dict):  # some loaders ask this one
-        config["text_config"]["tie_word_embeddings"] = source.tied
-    if _has_new_rope_keys(language, source):
-        language |= _old_rope_keys(source.config)
-    if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
-        language["num_experts"] = source.config.num_experts
-    if result.plan.kv_cache and not hasattr(source.config.get_text_config(), "num_key_value_heads"):
-        config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
-    if result.plan.attention.weight or result.plan.kv_cache:
-        config["quantization_config"] = _labels(result)
-    return config
-
-
-def _has_new_rope_keys(stated: dict[str, Any], source: Source) -> bool:
-    parameters = getattr(source.config, "rope_parameters", None)
-    # Gemma 3 has one set for each kind of block. Other families' such sets have no old keys.
-    if not parameters or (source.arch.family.added and "rope_theta" not in parameters):
-        return False
-    scaling = stated.get("rope_scaling") or {}  # in 5, another name for `rope_parameters`
-    kind = scaling.get("rope_type", scaling.get("type"))
-    return bool(stated.get("rope_parameters")) or "rope_theta" in scaling or kind == "longrope"
-
-
-def _old_rope_keys(config: Any) -> dict[str, Any]:
-    """transformers 4, which TensorRT-LLM pins, ignores `rope_parameters`: its theta is 10000.
-
-    transformers 5 prefers `rope_scaling` where there is one, so these keys must lose nothing.
-    """
-    parameters = config.rope_parameters
-    rope = dict(parameters.get("full_attention", parameters))
-    keys = {"rope_theta": rope.pop("rope_theta")}
-    if "partial_rotary_factor" in rope:
-        keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if "sliding_attention" in parameters:
-        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
-    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
-        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
-    if rope["rope_type"] == "longrope":
-        return keys | _old_longrope_keys(rope, config)
-    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
-
-
-def _old_longrope_keys(rope: dict[str, Any], config: Any) -> dict[str, Any]:
-    """transformers 4 reads the trained length at the top, and takes `factor` to be the ratio of the
-    two lengths. Its Phi-3 allows three keys, so it refuses what it would get wrong."""
-    trained = rope["original_max_position_embeddings"]
-    scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
-    factor = rope.get("factor")
-    if rope.get("attention_factor") is not None:
-        scaling["attention_factor"] = rope["attention_factor"]
-    elif factor is not None and factor != config.max_position_embeddings / trained:
-        scaling["attention_factor"] = sqrt(1 + log(max(factor, 1)) / log(trained))
-    if config.model_type != "phi3":
-        scaling = rope | scaling
-    return {"original_max_position_embeddings": trained, "rope_scaling": scaling}
-
-
-def _labels(result: Result) -> dict[str, Any]:
+def quantization_config(result: Result) -> dict[str, Any]:
     plan = result.plan
-    weight, inputs = plan.attention.weight, plan.attention.input
-    groups, storage = {}, "dense"
-    if weight is not None:
-        storage = "pack-quantized" if packs(result) else f"{weight.codes.label}-quantized"
-        per_token = inputs is not None and inputs.per == "token"
-        groups["group_0"] = {
-            "targets": ["Linear"],
-            "format": storage,
-            "weights": _weight_scheme(weight),
-            "input_activations": inputs
-            and _scheme(inputs.codes, "token" if per_token else "tensor"),
+    if has_mxfp4_stacks(plan, result.arch):
+        return stack_labels(result.arch)
+    layers: dict[LayerFormat, list[tuple[int, Linear]]] = {fmt: [] for fmt in plan.formats}
+    for index, linear in result.arch.linears():
+        layers.get(plan.layer(index, linear), []).append((index, linear))
+    # The first group takes every layer that is not named. transformers needs it to be the first.
+    used = [(fmt, own) for fmt, own in layers.items() if own]
+    groups = {
+        f"group_{number}": {
+            "targets": _targets(result, own) if number else ["Linear"],
+            "format": storage_of(fmt, result.arch),
+            "weights": fmt.weight and _weight_scheme(fmt.weight),
+            "input_activations": fmt.input and _input_scheme(fmt.input),
         }
+        for number, (fmt, own) in enumerate(used)
+    }
+    storages = {storage_of(fmt, result.arch) for fmt, _ in used} or {"dense"}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": storage,
+        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "config_groups": groups,
         "ignore": _ignore(result),
         "kv_cache_scheme": plan.kv_cache and _scheme(NUMBERS[plan.kv_cache], "tensor"),
     }
+
+
+def storage_of(fmt: LayerFormat, arch: Architecture) -> str:
+    """vLLM and SGLang take weight-only integers only packed; transformers' Falcon, only not."""
+    assert fmt.weight is not None
+    if fmt.weight.number == "fp4":
+        return f"{'nv' if fmt.weight.has_global_scale else 'mx'}fp4-pack-quantized"
+    packed = fmt.input is None and arch.model_type != "falcon"
+    return "pack-quantized" if packed else f"{fmt.weight.codes.label}-quantized"
+
+
+def _targets(result: Result, layers: list[tuple[int, Linear]]) -> list[str]:
+    """Experts go by a pattern, which is how transformers finds their group."""
+    arch, names, patterns = result.arch, [], []
+    for index, linear in layers:
+        if linear.experts:
+            holder = linear.module.partition(".*")[0]
+            own = (f"{arch.family.blocks}.{index}.{holder}", arch.stored_name(index, holder))
+            ends = (name[name.index(f".{index}.") :] for name in _spellings(result, [*own]))
+            patterns += [rf"re:.*{re.escape(end)}\..*" for end in ends]
+        else:
+            names.append(arch.stored_name(index, linear.module))
+    # SGLang, and vLLM before 0.35, would take a fused layer for `Linear` unless it is named too.
+    parts = (name.rpartition(".") for name in names)
+    names += [f"{parent}.{_FUSED[last]}" for parent, _, last in parts if last in _FUSED]
+    return list(dict.fromkeys([*_prefixed(result, _spellings(result, names)), *patterns]))
+
+
+def _spellings(result: Result, names: list[str]) -> list[str]:
+    """transformers goes by its own modules' names, and servers by those on disk."""
+    source = result.source
+    names = names + [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
+    if not source.generates:  # an embedding model's names lack the `model.` before them
+        names += [name.partition(".")[2] for name in names if "." in name]
+    return names
+
+
+def _prefixed(result: Result, names: list[str]) -> list[str]:
+    """Beside a vision tower, transformers and vLLM go by module, and SGLang by the name on disk."""
+    if not result.source.has_vision:
+        return names
+    by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
+    return by_module + [STORED_PREFIX + name for name in names]
 
 
 def _float_modules(result: Result) -> list[str]:
@@ -138,10 +128,7 @@ def _float_modules(result: Result) -> list[str]:
             holder = layout.form.module
             modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
         names += [arch.stored_name(block, module) for module in modules]
-    # transformers goes by its own modules' names, and servers by those on disk.
-    names += [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
-    if not source.generates:  # an embedding model's names lack the `model.` before them
-        names += [name.partition(".")[2] for name in names if "." in name]
+    names = _spellings(result, names)
     others = (source.extras if source.has_vision else source.extras | source.carried).items()
     # A tensor that a block has dropped must not speak for the layers that it would be fused with.
     blocks = (source.stored_name(f"{arch.family.blocks}.{index}") for index in range(arch.blocks))
@@ -151,10 +138,7 @@ def _float_modules(result: Result) -> list[str]:
 
 
 def _ignore(result: Result) -> list[str]:
-    names = _float_modules(result)
-    if result.source.has_vision:  # transformers and vLLM go by module, SGLang by the name on disk
-        by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
-        names = by_module + [STORED_PREFIX + name for name in names]
+    names = _prefixed(result, _float_modules(result))
     # vLLM renames a traced family's plain entries as it does tensors, and leaves patterns alone.
     arch, listed = result.arch, result.arch.family.blocks.rpartition(".")[2]
     experts = [
@@ -189,8 +173,23 @@ def _float_parts(result: Result) -> list[str]:
 
 
 def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
-    scheme = _scheme(fmt.codes, "tensor" if fmt.per == "fused" else fmt.per)
-    return scheme | {"group_size": fmt.group_size} if fmt.group_size else scheme
+    if fmt.per == "block":
+        return _scheme(fmt.codes, "block") | {"block_structure": [fmt.group_size] * 2}
+    return _scheme(fmt.codes, "tensor" if fmt.per == "fused" else fmt.per) | _groups(fmt)
+
+
+def _input_scheme(fmt: InputFormat) -> dict[str, Any]:
+    if fmt.per == "static":
+        return _scheme(fmt.codes, "tensor")
+    return (
+        _scheme(fmt.codes, fmt.per)
+        | _groups(fmt)
+        | {"dynamic": "local" if fmt.calibrated else True}
+    )
+
+
+def _groups(fmt: WeightFormat | InputFormat) -> dict[str, Any]:
+    return {"group_size": fmt.group_size, **_SCALE_LABELS[fmt.scale]} if fmt.group_size else {}
 
 
 def _scheme(number: Number, strategy: str) -> dict[str, Any]:
@@ -199,18 +198,13 @@ def _scheme(number: Number, strategy: str) -> dict[str, Any]:
         "type": number.label,
         "symmetric": True,
         "strategy": strategy,
-        "dynamic": strategy == "token",
+        "dynamic": False,
     }
-
-
-def packs(result: Result) -> bool:
-    """vLLM and SGLang take weight-only integers only packed; transformers' Falcon, only not."""
-    return result.plan.attention.input is None and result.arch.model_type != "falcon"
 
 
 def tensorrt_labels(result: Result) -> dict[str, Any] | None:
     plan = result.plan
-    if (algorithm := SCHEMES[plan.attention.scheme]) is None:
+    if (algorithm := SCHEMES[plan.attention.scheme]) is None or plan.mix:
         return None
     return {
         "producer": {"name": "distquant", "version": __version__},

@@ -8,17 +8,21 @@ from torch import Tensor
 from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
-from distquant.model.formats.packing import unpack_words
+from distquant.model.formats.packing import powers_of, unpack_fp4, unpack_words
 from distquant.model.formats.stacks import stacked_names, taken_apart
 from distquant.model.layout import unfuse
-from distquant.quant.plan import WeightFormat
+from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import BlockReader
 from distquant.writers.common import row_slices
 from distquant.writers.listing import Entry, list_tensor_files
 
-_QUANTIZED = ("weight_scale", "weight_packed", "weight_shape", "input_scale")
+_QUANTIZED = (
+    *("weight_packed", "weight_shape", "weight_scale", "weight_global_scale"),
+    *("input_scale", "input_global_scale"),
+)
+_MXFP4_STACKS = {"_blocks": "weight_packed", "_scales": "weight_scale"}  # gpt-oss's
 _CACHE_SCALES = ("k_scale", "v_scale")
 
 
@@ -37,6 +41,8 @@ def _block(checkpoint: Checkpoint, shapes: Result, block: int) -> NamedTensors:
         if fmt := shapes.plan.layer(block, linears[0]).weight:
             parts = unfuse(linears, _dequantized(state, module, fmt))
             yield from zip((f"{key}.weight" for key in keys), parts, strict=True)
+        if (scale := state.pop(f"{module}.input_global_scale", None)) is not None:
+            yield from ((f"{key}.input_scale", 1 / scale) for key in keys)
         if (scale := state.pop(f"{module}.input_scale", None)) is not None:
             yield from ((f"{key}.input_scale", scale) for key in keys)
     for name in _CACHE_SCALES:
@@ -61,16 +67,23 @@ def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str
                 found |= taken_apart(
                     stack, form, layers, kind, source.names.is_transposed(form, name)
                 )
+            for ending, own in _MXFP4_STACKS.items():
+                if stack := stored(name + ending):
+                    found |= taken_apart(stack, form, layers, own, transposed=False)
     return {name: tensor.read(ALL_ROWS) for name, tensor in found.items()}
 
 
 def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
-    codes = state.pop(f"{module}.weight", None)
-    if codes is None:
+    codes, scale = state.pop(f"{module}.weight", None), state.pop(f"{module}.weight_scale")
+    if fmt.number == "fp4":
+        codes = unpack_fp4(state.pop(f"{module}.weight_packed").flatten(1))
+    elif codes is None:
         columns = int(state.pop(f"{module}.weight_shape")[1])
         codes = unpack_words(state.pop(f"{module}.weight_packed"), fmt.codes.bits, columns)
-    scale = state.pop(f"{module}.weight_scale").float()
-    return decode(codes, scale.view(len(scale), -1))
+    scale = powers_of(scale) if fmt.scale == "e8m0" else scale.float().view(len(scale), -1)
+    if fmt.per == "block":
+        scale = scale.repeat_interleave(fmt.group_size or 1, 0)[: len(codes)]
+    return decode(codes, scale / state.pop(f"{module}.weight_global_scale", 1.0))
 
 
 def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:

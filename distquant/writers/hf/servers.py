@@ -7,8 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distquant.model.source import Source
-from distquant.quant.plan import FLOAT, FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8, Plan
+from distquant.quant.formats import (
+    FLOAT,
+    FP8_BLOCK,
+    FP8_DYNAMIC,
+    INT8,
+    INT8_STATIC,
+    MXFP4,
+    MXFP4_WEIGHTS,
+    NVFP4,
+    NVFP4_WEIGHTS,
+    W4,
+    W8,
+    LayerFormat,
+)
+from distquant.quant.plan import Plan
 from distquant.store.result import Result
+from distquant.writers.hf.gpt_oss import has_mxfp4_stacks
 
 _TENSORRT_FAMILIES = (
     "llama",
@@ -35,6 +50,7 @@ _SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
 # The group sizes that each server's CUDA kernels take.
 _VLLM_GROUPS = (32, 64, 128, 256)
 _SGLANG_GROUPS = (32, 64, 128)
+_INT8S, _NVFP4S, _MXFP4S = {INT8, INT8_STATIC}, {NVFP4, NVFP4_WEIGHTS}, {MXFP4, MXFP4_WEIGHTS}
 _NO_CACHE = "leave out --kv-cache"
 _ENGINE = "for the trtllm-build of releases up to 1.2, export to tensorrt-llm"
 # Family -> the settings that a server's own model code fixes. It refuses or ignores other values.
@@ -86,32 +102,47 @@ def _line(command: str, findings: _Findings) -> str:
     return f"{command}  # {'; '.join(remarks)}" if remarks else command
 
 
+def _schemes(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerFormat]]:
+    """Those of all quantized layers; and those of the experts, with float."""
+    own = {(plan.layer(i, each), bool(each.experts)) for i, each in source.arch.linears()}
+    return {fmt.scheme for fmt, _ in own} - {FLOAT}, {fmt.scheme for fmt, stack in own if stack}
+
+
 def _transformers(plan: Plan, source: Source) -> _Findings:
     if not (plan.attention.weight or plan.kv_cache):
         return
+    if has_mxfp4_stacks(plan, source.arch):
+        return
     yield "needs compressed-tensors"
+    schemes, experts = _schemes(plan, source)
+    if schemes & (_NVFP4S | _MXFP4S):
+        yield "runs FP4 only in bfloat16"
     form = next((layout.form for layout in source.arch.layouts if layout.form), None)
     if form and not (form.loads_apart or form.repeated):
-        if any(each.experts and plan.layer(i, each).weight for i, each in source.arch.linears()):
+        if experts - {FLOAT}:
             yield _Obstacle("DO NOT USE: it would find no experts, and draw them at random")
     elif form:
-        if plan.attention.scheme in (INT8, INT8_STATIC):
+        if experts & _NVFP4S:
+            yield _Obstacle("DO NOT USE: it would load NVFP4 experts without their global scales")
+        if experts & _INT8S:
             yield _Obstacle("fails to load INT8 experts; use --recipe w8, w4 or fp8-dynamic")
-        if plan.attention.scheme == FLOAT or any(
-            each.experts and plan.spares(i, each) for i, each in source.arch.linears()
-        ):
+        if FP8_BLOCK in experts:
+            yield _Obstacle("fails to load experts in fp8-block; use --recipe fp8-dynamic")
+        if FLOAT in experts:
             yield _Obstacle(
                 "fails to load float experts beside quantization labels; use --recipe w8, w4 or "
                 "fp8-dynamic, and keep no expert in float"
             )
-        if plan.feed_forward.input:
+        if len(experts) > 1:
+            yield _Obstacle("DO NOT USE: it would decode every block's experts by one recipe")
+        if any(scheme.input for scheme in experts):
             yield "leaves the experts' inputs unrounded"
     if plan.kv_cache and source.arch.model_type in ("falcon", "bloom"):
         yield _Obstacle(f"would ignore this family's KV scales; {_NO_CACHE}")
 
 
 def _vllm(plan: Plan, source: Source) -> _Findings:
-    family, inputs = source.arch.model_type, plan.attention.input
+    family, (schemes, experts) = source.arch.model_type, _schemes(plan, source)
     if source.arch.family.added and family not in TRACED_IN_VLLM:
         yield _UNCHECKED
     yield from _fixed_settings(source, _VLLM_FIXES)
@@ -125,31 +156,39 @@ def _vllm(plan: Plan, source: Source) -> _Findings:
         yield _Obstacle("would ignore a sliding window that only some of a Qwen3's layers have")
     if not (source.arch.found or _has_windows(source)) and _short_window(source):
         yield _Obstacle("would apply a `sliding_window` that this family lacks; remove that key")
-    if family == "falcon" and plan.attention.weight and not inputs:
+    if family == "falcon" and schemes & {W8, W4}:
         yield _Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
     # vLLM reorders every tensor of BLOOM's fused layer by head, even a single scale or a shape.
-    if family == "bloom" and plan.attention.weight and not (inputs and inputs.per == "token"):
-        yield _Obstacle(f"fails to load BLOOM in {plan.recipe}; use --recipe fp8-dynamic or int8")
+    if family == "bloom" and schemes - {FP8_DYNAMIC, INT8, *_MXFP4S}:
+        yield _Obstacle(f"fails to load BLOOM in {plan.name}; use --recipe fp8-dynamic or int8")
     if family in ("gemma2", "bloom") and not source.tied:
         yield _Obstacle("fails to load this family with a head of its own")
-    if source.arch.experts and plan.attention.scheme == INT8_STATIC:
+    if INT8_STATIC in experts:
         yield _Obstacle("refuses static INT8 experts; use --recipe int8")
     if plan.kv_cache == "int8":
         yield _Obstacle("refuses an INT8 KV cache; use --kv-cache fp8")
     yield from _groups(plan, _VLLM_GROUPS)
+    if MXFP4_WEIGHTS in schemes and not has_mxfp4_stacks(plan, source.arch):
+        yield "from Blackwell on, it rounds the inputs too, as for mxfp4"
+    if plan.scales == "signed":
+        yield "for Marlin's INT8 inputs, export with --scales positive"
 
 
 def _sglang(plan: Plan, source: Source) -> _Findings:
-    family, experts = source.arch.model_type, source.arch.experts
+    family, (schemes, experts) = source.arch.model_type, _schemes(plan, source)
     if source.arch.found:
         yield _Obstacle(_UNCHECKED)
     if family in _SGLANG_LACKS:
         yield _Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
     yield from _fixed_settings(source, _SGLANG_FIXES)
     yield from _dense_blocks(source)
-    if experts and plan.attention.scheme in (INT8, INT8_STATIC):
+    if experts & _MXFP4S:
+        yield _Obstacle("DO NOT USE: it would skip MXFP4 experts, or fail on them; use nvfp4")
+    if FP8_BLOCK in schemes and plan.attention != FP8_BLOCK:
+        yield _Obstacle("takes fp8-block in a mix only as --recipe, and not in --layers")
+    if experts & _INT8S:
         yield _Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")
-    if plan.attention.scheme == INT8_STATIC:
+    if INT8_STATIC in schemes:
         yield _Obstacle("fails to load static INT8; use --recipe int8")
     yield from _groups(plan, _SGLANG_GROUPS)
     if family.startswith(("gemma", "gpt2")) and not source.tied:
@@ -164,6 +203,8 @@ def _sglang(plan: Plan, source: Source) -> _Findings:
         yield _Obstacle(f"would run this family's KV cache at scale 1; {_NO_CACHE}")
     if plan.kv_cache:
         yield "needs release 1.0.1 or later, for the KV scales"
+    if MXFP4 in schemes:
+        yield "leaves the inputs unrounded"
     if family not in ("gemma2", "gemma3_text"):
         yield from _ignored_window(source)
 
@@ -176,6 +217,12 @@ def _tensorrt(plan: Plan, source: Source) -> _Findings:
         yield _Obstacle(f"its PyTorch backend lacks this family; {_ENGINE}")
     yield from _fixed_settings(source, _TENSORRT_FIXES)
     yield from _dense_blocks(source)
+    if plan.mix:
+        yield _Obstacle("DO NOT USE: it would take the first recipe of a mix for every layer")
+    if plan.attention.scheme in (*_NVFP4S, *_MXFP4S):
+        yield _Obstacle("fails to load FP4 under compressed-tensors' names")
+    if experts and plan.attention == FP8_BLOCK:
+        yield _Obstacle("DO NOT USE: it would leave these experts' scales unset; use --recipe fp8")
     if experts and plan.attention.scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
         yield _Obstacle(f"has no kernel for experts in {plan.recipe}; use --recipe fp8")
     if plan.attention.scheme in (INT8, INT8_STATIC):
@@ -206,9 +253,9 @@ def _dense_blocks(source: Source) -> _Findings:
 
 
 def _groups(plan: Plan, sizes: tuple[int, ...]) -> _Findings:
-    size = plan.attention.weight and plan.attention.weight.group_size
-    if size and size not in sizes:
-        yield _Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
+    for size in {fmt.weight.group_size for fmt in plan.formats if fmt.weight and fmt.scheme == W4}:
+        if size not in sizes:
+            yield _Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
 
 
 def _has_windows(source: Source) -> bool:

@@ -14,11 +14,12 @@ from distquant.model.formats.stacks import put_together, stacked_names
 from distquant.model.layout import ExpertsForm, Linear, Tensors, fuse
 from distquant.model.source import finite
 from distquant.model.vision import STORED_PREFIX
-from distquant.quant.block import Weight
-from distquant.quant.plan import WeightFormat
+from distquant.quant.formats import WeightFormat
+from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers import Files
-from distquant.writers.hf.labels import packs
+from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, mxfp4_stacks
+from distquant.writers.hf.labels import storage_of
 
 SHARD_BYTES = 5 * 10**9
 
@@ -54,8 +55,10 @@ def weight_files(result: Result) -> Files:
     return written | {"model.safetensors.index.json": partial(write_json, content=index)}
 
 
-def _write_shard(result: Result, units: list[Unit], path: Path) -> None:
-    result.write_safetensors(path, lambda view: (entry for unit in units for entry in unit(view)))
+def _write_shard(result: Result, units: list[Unit], path: Path) -> int:
+    return result.write_safetensors(
+        path, lambda view: (entry for unit in units for entry in unit(view))
+    )
 
 
 def _outer(result: Result) -> NamedTensors:
@@ -81,19 +84,22 @@ def _block(result: Result, index: int) -> NamedTensors:
     layout, own = arch.block(index), dict(block.others)
     for key, weight in block.weights.items():
         own |= {} if weight.bias is None else {f"{key}.bias": weight.bias}
-        own |= {f"{key}.weight": weight.values} if weight.scale is None else {}
+        own |= {f"{key}.weight": weight.values} if weight.stored_scale is None else {}
     tensors = layout.by_module(own)
     for module, keys, linears in layout.stored_modules():
-        if fmt := result.plan.layer(index, linears[0]).weight:
-            quantized = _quantized(
-                [block.weights[key] for key in keys], fmt, linears, packs(result)
-            )
+        if (fmt := result.plan.layer(index, linears[0])).weight:
+            parts = [block.weights[key] for key in keys]
+            quantized = _quantized(parts, fmt.weight, linears, storage_of(fmt, arch))
             tensors |= {f"{module}.{kind}": tensor for kind, tensor in quantized.items()}
     if block.k_scale is not None and block.v_scale is not None:
         attention = layout.attention
         tensors |= {f"{attention}.k_scale": block.k_scale, f"{attention}.v_scale": block.v_scale}
     prefix, stored_name = f"{arch.family.blocks}.{index}.", result.source.stored_name
-    if form := stacked_form(result, index):
+    form = stacked_form(result, index)
+    if layout.form and has_mxfp4_stacks(result.plan, arch):
+        form = layout.form  # for the biases
+        yield from ((stored_name(prefix + n), chunk) for n, chunk in mxfp4_stacks(tensors, form))
+    if form:
         for name, layers, kind in stacked_names(form):
             chunks = put_together(
                 tensors, form, layers, kind, result.source.names.is_transposed(form, name)
@@ -105,22 +111,29 @@ def _block(result: Result, index: int) -> NamedTensors:
 def stacked_form(result: Result, index: int) -> ExpertsForm | None:
     """Float experts go back into their 3-D tensors, unless transformers also reads them apart."""
     layout = result.arch.block(index)
-    if layout.form is None or layout.form.loads_apart or result.format(index, DOWN).weight:
-        return None
-    return layout.form
+    apart = layout.form is None or layout.form.loads_apart or result.format(index, DOWN).weight
+    return None if apart else layout.form
 
 
 def _quantized(
-    parts: list[Weight], fmt: WeightFormat, linears: list[Linear], packed: bool
+    parts: list[Weight], fmt: WeightFormat, linears: list[Linear], storage: str
 ) -> Tensors:
     """One module's tensors. Fused parts share their input, and any scale for a whole matrix."""
+    first, scales = parts[0], [part.stored_scale for part in parts if part.stored_scale is not None]
+    scale = scales[0].view(1) if fmt.per in ("tensor", "fused") else fuse(linears, *scales)
+    scale = scale[:: fmt.group_size] if fmt.per == "block" else scale
+    tensors = {"weight_scale": scale.to(getattr(torch, fmt.scale_dtype))}
+    if first.global_scale is not None:
+        tensors["weight_global_scale"] = first.global_scale
+        tensors |= (
+            {} if first.input_scale is None else {"input_global_scale": 1 / first.input_scale}
+        )
+    elif first.input_scale is not None:
+        tensors["input_scale"] = first.input_scale
+    if fmt.number == "fp4":  # as the run holds them
+        return tensors | {"weight_packed": fuse(linears, *(part.stored for part in parts))}
     codes = fuse(linears, *(part.values for part in parts))
-    scales = [part.scale for part in parts if part.scale is not None]
-    scale = fuse(linears, *scales) if fmt.per in ("channel", "group") else scales[0].view(1)
-    tensors = {"weight_scale": scale.half() if fmt.searched else scale}  # without loss
-    if parts[0].input_scale is not None:
-        tensors["input_scale"] = parts[0].input_scale
-    if not packed:
+    if storage != "pack-quantized":
         return tensors | {"weight": codes}
     words = pack_words(codes, fmt.codes.bits)
     return tensors | {"weight_packed": words, "weight_shape": torch.tensor(codes.shape)}

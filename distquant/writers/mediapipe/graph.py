@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from distquant.base.tensorfile import as_bytes
-from distquant.quant.plan import LayerFormat
+from distquant.quant.formats import LayerFormat
 from distquant.store.result import Result
 from distquant.writers.mediapipe.flatbuffer import FLOAT32, INT32, Model, Subgraph, Value
 from distquant.writers.mediapipe.traits import Rope, Traits, read_traits

@@ -7,7 +7,7 @@ from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
-from distquant.quant.plan import (
+from distquant.quant.formats import (
     FLOAT,
     INT8,
     INT8_ROWS,
@@ -15,9 +15,9 @@ from distquant.quant.plan import (
     W8,
     InputFormat,
     LayerFormat,
-    Plan,
     WeightFormat,
 )
+from distquant.quant.plan import Plan
 from distquant.writers.bits import with_bits
 from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.mediapipe.traits import FAMILIES, activation_of, rope_settings

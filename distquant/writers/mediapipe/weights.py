@@ -14,9 +14,9 @@ from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.formats.packing import pack_int4
-from distquant.quant.block import Weight
-from distquant.quant.plan import FLOAT, WeightFormat
+from distquant.quant.formats import FLOAT, WeightFormat
 from distquant.quant.rounding import weight_scale
+from distquant.quant.weight import Weight
 from distquant.store.result import Result
 
 SCALES = ".scales"  # suffix of the float16 tensor that holds a 4-bit weight's scales

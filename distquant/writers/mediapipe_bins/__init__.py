@@ -17,7 +17,8 @@ from distquant.base.tensorfile import NamedTensors, as_bytes
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
-from distquant.quant.plan import INT8_ROWS, W4, W8, LayerFormat, Plan, WeightFormat
+from distquant.quant.formats import INT8_ROWS, W4, W8, LayerFormat, WeightFormat
+from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files
 from distquant.writers.bits import BITS_OPTIONS, with_bits

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from distquant.model.architecture import Architecture
 from distquant.model.formats.packing import pack_int4, unpack_int4
-from distquant.quant.block import Weight
-from distquant.quant.plan import WeightFormat
+from distquant.quant.formats import WeightFormat
+from distquant.quant.weight import Weight
 from distquant.store.result import Result
 from distquant.writers.common import row_slices
 

@@ -22,7 +22,8 @@ from distquant.model.formats.meta.tokenizer import (
     piece_count,
 )
 from distquant.model.source import Source
-from distquant.quant.plan import FLOAT, FP8_DYNAMIC, InputFormat, Plan
+from distquant.quant.formats import FLOAT, FP8_DYNAMIC, InputFormat
+from distquant.quant.plan import Plan
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files

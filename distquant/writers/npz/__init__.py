@@ -15,7 +15,8 @@ from distquant.errors import UserError
 from distquant.model.formats.checkpoint import Checkpoint, open_file
 from distquant.model.layout import unfuse
 from distquant.model.source import Source
-from distquant.quant.plan import INT8_NPU, LayerFormat, Plan, WeightFormat
+from distquant.quant.formats import INT8_NPU, LayerFormat, WeightFormat
+from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files
 from distquant.writers.common import (
@@ -90,7 +91,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     lines = ["This is the layout of Ryzen AI 1.0 and 1.1. Releases from 1.4 on can't use it."]
     lines += language_model_only(result.source)
-    if result.plan.smooth != "none":
+    if result.plan.is_smoothed:
         lines.append(
             f"The weights are smoothed: use them only with the norms in {folder / FLOATS}."
         )

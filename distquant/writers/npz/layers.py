@@ -10,10 +10,10 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.model.architecture import Architecture
 from distquant.model.layout import Linear, fuse
 from distquant.model.vision import language_config
-from distquant.quant.block import Weight
 from distquant.quant.plan import FLOAT_PLAN
+from distquant.quant.weight import Weight
 from distquant.store.result import Result
-from distquant.writers.hf.labels import model_config
+from distquant.writers.hf.config import model_config
 
 
 @dataclass(frozen=True)

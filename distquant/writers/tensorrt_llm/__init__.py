@@ -11,11 +11,12 @@ import yaml
 from distquant.base.files import write_json
 from distquant.config import LayoutOptions
 from distquant.model.source import Source
-from distquant.quant.plan import FLOAT_PLAN, FP8, W4, W8, Plan
+from distquant.quant.formats import FP8, W4, W8
+from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.common import language_model_only
-from distquant.writers.hf import labels
+from distquant.writers.hf.config import model_config as hf_config
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.side_files import copied_companions
 from distquant.writers.tensorrt_llm.float_layers import in_every_stage, spares_any
@@ -63,7 +64,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
         options = yaml.safe_dump({"kv_cache_config": {"max_attention_window": windows}})
         written[_SERVE_OPTIONS] = partial(Path.write_text, data=options)
     # The tokenizer has a folder of its own, since transformers reads `config.json` to load it.
-    float_config = labels.model_config(Result(source, FLOAT_PLAN))
+    float_config = hf_config(Result(source, FLOAT_PLAN))
     written[f"{_TOKENIZER}/config.json"] = partial(write_json, content=float_config)
     return written | copied_companions(source, f"{_TOKENIZER}/")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from distquant.config import LayoutOptions
 from distquant.model.architecture import Architecture
-from distquant.quant.keep_float import whole_groups
+from distquant.quant.layer_groups import whole_groups
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm import names
 

@@ -7,7 +7,8 @@ from distquant.model import experts
 from distquant.model.architecture import Architecture
 from distquant.model.families import FALCON_40B, PHI3, QKV
 from distquant.model.layout import Linear
-from distquant.quant.plan import FLOAT, FP8, FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8, Plan
+from distquant.quant.formats import FLOAT, FP8, FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8
+from distquant.quant.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from distquant.errors import UserError
 from distquant.model.formats.checkpoint import ALL_ROWS
 from distquant.model.formats.packing import pack_int4
 from distquant.model.layout import Tensors
-from distquant.quant.block import Weight
-from distquant.quant.plan import INT8, LayerFormat
+from distquant.quant.formats import INT8, LayerFormat
+from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers.tensorrt_llm import names
 from distquant.writers.tensorrt_llm.model_config import has_parallel_blocks

@@ -10,7 +10,7 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, open_file
 from distquant.model.formats.packing import unpack_int4
-from distquant.quant.plan import W4
+from distquant.quant.formats import W4
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
 from distquant.writers import BlockReader

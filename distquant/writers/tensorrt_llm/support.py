@@ -6,16 +6,8 @@ from distquant.config import LayoutOptions
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
-from distquant.quant.plan import (
-    FP8_DYNAMIC,
-    INT8,
-    INT8_STATIC,
-    SCHEME_NAMES,
-    W4,
-    W8,
-    LayerFormat,
-    Plan,
-)
+from distquant.quant.formats import FP8_DYNAMIC, INT8, INT8_STATIC, W4, W8, LayerFormat
+from distquant.quant.plan import SCHEME_NAMES, Plan
 from distquant.writers.common import check_scheme
 from distquant.writers.tensorrt_llm.float_layers import spares_any
 from distquant.writers.tensorrt_llm.model_config import (

@@ -1,0 +1,119 @@
+"""Measuring the KL that each group of layers would cause in either of two plans, for a size budget.
+
+On the way back round the ring, each layer's error is really computed, and multiplied by the
+gradient at its output.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from distquant.base.files import atomic, json_text, read_json
+from distquant.engine.backward import Observing, run_backwards
+from distquant.engine.job import Context, StageProducts
+from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.pool import Supervisor
+from distquant.model.deferred import LazyTensors, real
+from distquant.model.gradients import Tap
+from distquant.model.kernels import linear
+from distquant.model.layout import Linear, keyed
+from distquant.model.source import Source
+from distquant.quant.batches import Batch
+from distquant.quant.block import quantize_block, with_codes
+from distquant.quant.layer_groups import all_groups
+from distquant.quant.plan import Plan
+from distquant.quant.rounding import round_input
+from distquant.quant.smoothing import smooth_block
+from distquant.quant.statistics import Statistics
+from distquant.store.calibration import Calibration
+from distquant.store.run import CALIBRATION, Run, content_digest
+
+Costs = dict[str, float]  # KL for each token, by each group's first layer
+
+
+def measure_costs(
+    run: Run, source: Source, calibration: Calibration, plans: list[Plan], workers: Supervisor
+) -> list[Costs]:
+    """For each plan. One lap serves all those that the run has no costs for."""
+    plans, blocks = [_measured(plan) for plan in plans], range(source.arch.blocks)
+    run.forget_damaged([_file(plan, index) for plan in plans for index in blocks])
+
+    def lacking() -> dict[int, Observing]:
+        own = {i: [p for p in dict.fromkeys(plans) if _file(p, i) not in run.files] for i in blocks}
+        return {index: partial(_Costs, each) for index, each in own.items() if each}
+
+    needs = needs_of(source, plans, TokenCounts.of(calibration.batches()))
+    run_backwards(run, source, calibration, workers, needs, "Scoring layers", lacking)
+    files = ([read_json(run.folder / _file(plan, index)) for index in blocks] for plan in plans)
+    return [{name: cost for block in own for name, cost in block.items()} for own in files]
+
+
+def _measured(plan: Plan) -> Plan:
+    """Better rounding shrinks all the costs much alike, so budgets and methods share them."""
+    return replace(plan.to_nearest(), max_size=0, kv_cache=None)
+
+
+def _file(plan: Plan, index: int) -> str:
+    """It lies among the statistics, so that it is discarded with them."""
+    return f"{CALIBRATION}/costs-{content_digest(plan.to_json())[:8]}-{index:04}.json"
+
+
+class _Costs:
+    def __init__(self, plans: list[Plan], context: Context, index: int, own: LazyTensors) -> None:
+        source, statistics = context.source, context.statistics(index, own)
+        self._context, self._index, self._tokens = context, index, 0
+        self._exact = source.arch.block(index).unstacked(own)
+        self._blocks = {plan: _Rounded(source, plan, index, own, statistics) for plan in plans}
+        groups = (group for group in all_groups(source.arch) if group.block == index)
+        self._groups = {group.names[0]: keyed(group.linears) for group in groups}
+        self._sums = torch.zeros(len(plans), len(self._groups), device=context.runner.device)
+
+    def observe(self, taps: dict[str, Tap], batch: Batch) -> None:
+        self._tokens += int(batch.lengths.sum())
+        for column, matrices in enumerate(self._groups.values()):
+            changes = self._sums.new_zeros(len(self._blocks), batch.tokens.size)
+            for key in (key for key in matrices if key in taps):
+                tap = taps[key]
+                inputs, gradients = tap.inputs.float(), tap.gradients.float()
+                exact = linear(inputs, real(self._exact[f"{key}.weight"]).to(inputs))
+                for change, block in zip(changes, self._blocks.values(), strict=True):
+                    errors = block.outputs(key, matrices[key], inputs) - exact
+                    effects = (errors * gradients).sum(1)
+                    if tap.tokens is None:  # a model with several streams has several rows a token
+                        change += effects.view(len(change), -1).sum(1)
+                    else:
+                        change[tap.tokens] += effects
+            self._sums[:, column] += changes.square().sum(1) / 2
+
+    def finish(self) -> StageProducts:
+        files = tuple(_file(plan, self._index) for plan in self._blocks)
+        for name, costs in zip(files, (self._sums / self._tokens).tolist(), strict=True):
+            with atomic(self._context.folder / name, guarded=True) as path:
+                path.write_text(json_text(dict(zip(self._groups, costs, strict=True))))
+        return StageProducts(files)
+
+
+class _Rounded:
+    """One plan's block, as layers that take and give the float block's unsmoothed values."""
+
+    def __init__(
+        self, source: Source, plan: Plan, index: int, tensors: LazyTensors, statistics: Statistics
+    ) -> None:
+        layout, self._plan, self._index = source.arch.block(index), plan, index
+        smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
+        stored = quantize_block(smoothed, statistics, source, plan, index)
+        self._tensors = with_codes(layout, smoothed.tensors, stored)
+        fed = (pair for site in layout.sites for pair in layout.fed_by(site).items())
+        self._scales = {key: smoothed.scales.get(site) for site, keys in fed for key in keys}
+        self._divisors = smoothed.divisors
+
+    def outputs(self, key: str, layer: Linear, inputs: Tensor) -> Tensor:
+        if (scales := self._scales.get(key)) is not None:
+            inputs = inputs / scales.to(inputs)
+        if fmt := self._plan.layer(self._index, layer).input:
+            static = self._tensors.get(f"{key}.input_scale")
+            inputs = round_input(inputs, fmt, None if static is None else real(static).to(inputs))
+        outputs = linear(inputs, real(self._tensors[f"{key}.weight"]).to(inputs))
+        return outputs * self._divisors[key].to(inputs) if key in self._divisors else outputs

@@ -1,0 +1,174 @@
+"""How a layer's weights and inputs are rounded: a number, and how its scales are laid out.
+
+Imports no torch, so that the command line can list recipes at once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any, Literal, get_args
+
+from distquant.errors import UserError
+from distquant.quant.numbers import NUMBERS, Number, check_known
+
+WeightGranularity = Literal["tensor", "fused", "channel", "group", "block"]
+InputGranularity = Literal["static", "token", "call", "group"]
+# NVFP4's scales are E4M3, under one global scale for a matrix. MXFP4's are E8M0: powers of two.
+ScaleType = Literal["float", "e4m3", "e8m0"]
+
+
+def optional(default: Any) -> Any:
+    """A field that a stored plan leaves out while it has this default. Runs name their results by
+    a hash of their plans, so every field that a release adds must be one of these."""
+    return field(default=default, metadata={"optional": True})
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Rounding of an [out, in] matrix. `per` is the granularity, with one scale for:
+
+    - `tensor`: the whole matrix
+    - `fused`: all the matrices of a fused group
+    - `channel`: each row
+    - `group`: each run of `group_size` values in a row
+    - `block`: each square tile with sides of `group_size`
+
+    An `asymmetric` integer format spreads all its codes from the least value under a scale to the
+    greatest, so each scale has a zero point. It is for `channel` and `group` only.
+    """
+
+    number: str
+    per: WeightGranularity
+    group_size: int | None = None
+    asymmetric: bool = False
+    scale: ScaleType = optional("float")
+
+    def __post_init__(self) -> None:
+        check_known("number", self.number, NUMBERS)
+        check_known("per", self.per, get_args(WeightGranularity))
+        _check_groups(self)
+        if self.asymmetric and (self.codes.label != "int" or self.per not in ("channel", "group")):
+            raise UserError("Only integers, per channel or per group, can be `asymmetric`.")
+
+    @property
+    def codes(self) -> Number:
+        return NUMBERS[self.number]
+
+    @property
+    def torch_rule(self) -> bool:
+        return self.codes.torch_rule and self.per in ("tensor", "fused")
+
+    @property
+    def searched(self) -> bool:
+        """With so few codes, it pays to search for each group's scale. See scales.py."""
+        return self.codes.bits == 4 and self.per == "group" and not self.asymmetric
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scale == "e4m3"
+
+    @property
+    def has_any_group_size(self) -> bool:
+        """FP4's and block FP8's sizes are part of the format."""
+        return self.per == "group" and self.scale == "float"
+
+    @property
+    def scale_dtype(self) -> str:
+        """The torch type that holds a scale without loss. Kernels keep INT4's in float16."""
+        plain = "float16" if self.searched else "float32"
+        return {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}.get(self.scale, plain)
+
+    @property
+    def bits(self) -> float:
+        """For each weight, with its share of a group's scale."""
+        scale = {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
+        return self.codes.bits + (scale / (self.group_size or 1) if self.per == "group" else 0)
+
+    @property
+    def lowest(self) -> float:
+        """The least code. Symmetric integers leave theirs unused, but these rules take it."""
+        takes_it = self.torch_rule or self.asymmetric or self.searched
+        return -self.codes.largest - (takes_it and self.codes.label == "int")
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    """Rounding of a layer's input, with a scale that is calibrated (`static`) or found at run
+    time for each `token`, each `call` or each `group` of a token's channels."""
+
+    number: str
+    per: InputGranularity
+    headroom: float = 1.0  # a static scale covers this multiple of the seen range; see ranges.py
+    ceiling: float | None = None  # a token's scale covers at most this, and the rest saturates
+    group_size: int | None = optional(None)
+    scale: ScaleType = optional("float")
+
+    def __post_init__(self) -> None:
+        check_known("number", self.number, NUMBERS)
+        check_known("per", self.per, get_args(InputGranularity))
+        _check_groups(self)
+        if not 0 < self.headroom < inf or (self.headroom != 1 and not self.calibrated):
+            raise UserError('`headroom` must be a positive number, and goes with per="static".')
+        if self.ceiling is not None and not (self.ceiling > 0 and self.per == "token"):
+            raise UserError('`ceiling` must be a positive number, and goes with per="token".')
+
+    @property
+    def codes(self) -> Number:
+        return NUMBERS[self.number]
+
+    @property
+    def calibrated(self) -> bool:
+        """It has a static scale: its only one, or a global one above those of its groups."""
+        return self.per == "static" or self.scale == "e4m3"
+
+
+def _check_groups(fmt: WeightFormat | InputFormat) -> None:
+    check_known("scale", fmt.scale, get_args(ScaleType))
+    if (fmt.per in ("group", "block")) != bool(fmt.group_size):
+        raise UserError('`group_size` and per="group" go together. Give both, or neither.')
+    if fmt.group_size is not None and not (type(fmt.group_size) is int and fmt.group_size > 0):
+        raise UserError(f"`group_size` must be a positive whole number, not {fmt.group_size!r}.")
+    if fmt.scale != "float" and (fmt.number, fmt.per) != ("fp4", "group"):
+        raise UserError(f'Only "fp4" with per="group" takes scales in {fmt.scale}.')
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    """None means float."""
+
+    weight: WeightFormat | None = None
+    input: InputFormat | None = None
+
+    @property
+    def bits(self) -> float:
+        """For each weight, where floats count as 32."""
+        return self.weight.bits if self.weight else 32
+
+    @property
+    def scheme(self) -> LayerFormat:
+        """What a consumer must understand, and so what a writer has a label for: the format, with
+        any group size and any headroom taken as the usual one."""
+        weight, inputs = self.weight, self.input
+        if weight and weight.has_any_group_size:
+            weight = replace(weight, group_size=GROUP_SIZE)
+        return LayerFormat(weight, inputs and replace(inputs, headroom=1.0))
+
+
+GROUP_SIZE = 64
+INT8_ROWS = WeightFormat("int8", "channel")
+FLOAT = LayerFormat()
+FP8 = LayerFormat(WeightFormat("fp8", "fused"), InputFormat("fp8", "static"))
+FP8_DYNAMIC = LayerFormat(WeightFormat("fp8", "channel"), InputFormat("fp8", "token"))
+INT8 = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
+INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
+INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
+W8 = LayerFormat(INT8_ROWS)
+W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
+FP8_BLOCK = LayerFormat(
+    WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
+)
+NVFP4_WEIGHTS = LayerFormat(WeightFormat("fp4", "group", 16, scale="e4m3"))
+NVFP4 = replace(NVFP4_WEIGHTS, input=InputFormat("fp4", "group", group_size=16, scale="e4m3"))
+MXFP4_WEIGHTS = LayerFormat(WeightFormat("fp4", "group", 32, scale="e8m0"))
+MXFP4 = replace(MXFP4_WEIGHTS, input=InputFormat("fp4", "group", group_size=32, scale="e8m0"))

@@ -1,0 +1,128 @@
+"""Finding the codes of one block's matrices, by the plan's rounding method."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from math import prod
+
+import torch
+from torch import Tensor
+
+from distquant.model.deferred import real
+from distquant.model.families import Site
+from distquant.model.layout import BlockLayout, Linear, Tensors, keyed
+from distquant.quant.fisher import gradients_key
+from distquant.quant.formats import WeightFormat
+from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
+from distquant.quant.plan import Plan
+from distquant.quant.rounding import absmax, encode, global_scale, quantize
+from distquant.quant.scales import GLOBAL_ROOM, searched_scale
+from distquant.quant.smoothing import Smoothed
+from distquant.quant.weight import Weight, has_codes
+
+GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
+
+
+def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
+    """The sites of a block whose Hessians this plan needs."""
+    if not plan.method.needs_hessians:
+        return []
+    rounded = {role for role, linear in layout.linears.items() if plan.rounds(index, linear)}
+    return [site for site in layout.sites if rounded.intersection(site.consumers)]
+
+
+class Rounder:
+    def __init__(self, smoothed: Smoothed, layout: BlockLayout, plan: Plan, index: int) -> None:
+        self.tensors = layout.unstacked(smoothed.tensors)
+        self._smoothed, self._layout, self._plan, self._index = smoothed, layout, plan, index
+        matrices = keyed(layout.linears.values()).items()
+        self._formats = {key: fmt for key, each in matrices if (fmt := plan.rounds(index, each))}
+        self._peaks = self._shared_peaks()
+
+    def to_nearest(self, powers: Tensors, keys: Iterable[str] | None = None) -> Tensors:
+        """`powers` holds, by key, the mean square of each input channel."""
+        stored: Tensors = {}
+        for key in self._formats if keys is None else keys:
+            weight, fmt, outer = self._weight(key), self._formats[key], self._global_scale(key)
+            if self._searches(fmt):
+                scale, zero_point = searched_scale(weight, fmt, powers.get(key), outer), None
+                codes = encode(weight, scale, fmt)
+            else:
+                codes, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
+            stored |= Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(key)
+        return stored
+
+    def with_feedback(self, hessians: Tensors) -> Tensors:
+        stored: Tensors = {}
+
+        @lru_cache(maxsize=1)  # experts share the one of `down`, and come one after another
+        def rows(key: str) -> Feedback | None:
+            wanted = self._plan.method.needs_gradients
+            return Feedback.of_gradients(hessians[key]) if wanted else None
+
+        for site in hessian_sites(self._layout, self._plan, self._index):
+            for name, fed in self._layout.fed_by(site).items():
+                for fmt in dict.fromkeys(filter(None, map(self._formats.get, fed))):
+                    size = fmt.group_size if self._searches(fmt) else None
+                    smoothing = self._smoothed.scales.get(name)
+                    columns = Feedback.of_inputs(hessians[name], smoothing, size)
+                    alike = {
+                        key: each for key, each in fed.items() if self._formats.get(key) == fmt
+                    }
+                    for keys in _chunks(alike):
+                        own = {key: rows(gradients_key(key, fed[key])) for key in keys}
+                        stored |= self._together(own, columns)
+        return stored | self.to_nearest({}, [k for k in self._formats if not has_codes(stored, k)])
+
+    def _together(self, rows: dict[str, Feedback | None], columns: Feedback) -> Tensors:
+        matrices, stored = [self._matrix(key, own) for key, own in rows.items()], Tensors()
+        rounded = gptq_codes(matrices, columns)
+        for key, matrix, (codes, scale) in zip(rows, matrices, rounded, strict=True):
+            fmt, zero_point = matrix.grid.fmt, matrix.grid.zero_point
+            scale = scale[:1] if fmt.per in ("tensor", "fused") else scale
+            weight = Weight.of(fmt, codes, scale, zero_point, self._global_scale(key))
+            stored |= weight.to_tensors(key)
+        return stored
+
+    def _matrix(self, key: str, rows: Feedback | None) -> Matrix:
+        weight, fmt = self._weight(key), self._formats[key]
+        if self._searches(fmt):
+            outer, signed = self._global_scale(key), self._plan.scales == "signed"
+            outer = None if outer is None else outer.expand(len(weight), 1)
+            grid = Grid(fmt, global_scale=outer, signed=signed)
+        else:
+            _, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
+            grid = Grid(fmt, scale.expand(len(weight), -1), zero_point)
+        return Matrix(weight, grid, rows, self._smoothed.divisors.get(key))
+
+    def _weight(self, key: str) -> Tensor:
+        return real(self.tensors[f"{key}.weight"])
+
+    def _searches(self, fmt: WeightFormat) -> bool:
+        return fmt.searched and self._plan.scales != "max"
+
+    def _global_scale(self, key: str) -> Tensor | None:
+        if not (fmt := self._formats[key]).has_global_scale:
+            return None
+        return global_scale(self._peaks[key], GLOBAL_ROOM if self._searches(fmt) else 1.0)
+
+    def _shared_peaks(self) -> Tensors:
+        """For the matrices that share a scale with those that a server fuses them with."""
+        sharing = (
+            k for k, fmt in self._formats.items() if fmt.per == "fused" or fmt.has_global_scale
+        )
+        own, linears = {key: absmax(self._weight(key)) for key in sharing}, self._layout.linears
+        return {
+            key: torch.stack([own[k] for k in fused if k in own]).max()
+            for linear in linears.values()
+            for key, *fused in zip(
+                linear.keys, *(linears[role].keys for role in linear.fused_group), strict=True
+            )
+            if key in own
+        }
+
+
+def _chunks(matrices: dict[str, Linear]) -> Iterator[list[str]]:
+    """Their size depends on the shapes alone."""
+    keys = list(matrices)
+    count = max(1, GPTQ_VALUES // max(prod(each.shape[-2:]) for each in matrices.values()))
+    return (keys[start : start + count] for start in range(0, len(keys), count))

@@ -1,0 +1,66 @@
+"""The search for the scales of 4-bit groups, among those that the format can store.
+
+With so few codes, the scale that just fits a group's largest weight is seldom the best one.
+"""
+
+import torch
+from torch import Tensor
+
+from distquant.quant.formats import WeightFormat
+from distquant.quant.rounding import group_scale
+
+# INT4's scales to try, as multiples of the one that maps a group's extreme to the last code.
+_RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
+# NVFP4's are this many E4M3 numbers in a row, from a little below that one. Larger scales often
+# win, since FP4's last step is its widest, so the global scale leaves them room.
+_E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
+_LARGEST_E4M3 = 0x7E
+_VALUES = 1 << 18  # weights that a CPU searches together, so that they stay in its cache
+
+
+def candidate_scales(
+    least: Tensor, greatest: Tensor, fmt: WeightFormat, outer: Tensor | None, signed: bool = False
+) -> Tensor:
+    """[candidates, ...] for groups with these extremes. `outer` is any global scale.
+
+    INT4 has one more code below zero than above. A `signed` scale turns that side to the group's
+    extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
+    """
+    peaks, ones = torch.maximum(greatest, -least), (1,) * least.dim()
+    if fmt.scale == "e8m0":  # the peak lands from 3 to 6, or is clipped from twice that
+        return group_scale(peaks * peaks.new_tensor([7 / 6, 7 / 12]).view(-1, *ones), fmt, None)
+    if fmt.scale == "e4m3":
+        assert outer is not None
+        first = (peaks * (outer * _E4M3_START / fmt.codes.largest)).clamp_(2**-9, 448)
+        steps = torch.arange(_E4M3_STEPS, dtype=torch.uint8, device=first.device).view(-1, *ones)
+        octets = (first.to(torch.float8_e4m3fn).view(torch.uint8) + steps).clamp_(max=_LARGEST_E4M3)
+        return octets.view(torch.float8_e4m3fn).float().div_(outer)
+    turned = (greatest > -least) & signed
+    least, greatest = torch.where(turned, -greatest, least), torch.where(turned, -least, greatest)
+    unclipped = torch.maximum(greatest / fmt.codes.largest, least / fmt.lowest)
+    half = torch.finfo(torch.float16)
+    scales = unclipped * unclipped.new_tensor(_RATIOS).view(-1, *ones)
+    scales = scales.clamp_(half.tiny * half.eps, half.max).half().float()
+    return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales))
+
+
+def searched_scale(
+    weight: Tensor, fmt: WeightFormat, power: Tensor | None, outer: Tensor | None = None
+) -> Tensor:
+    """For each group, the scale with the least squared error in the layer's output.
+
+    `power` is each input channel's mean square. Without it, all channels count alike.
+    """
+    rows = max(1, _VALUES // weight.shape[1]) if weight.is_cpu else 1024
+    return torch.cat([_search(chunk.float(), fmt, power, outer) for chunk in weight.split(rows)])
+
+
+def _search(
+    weight: Tensor, fmt: WeightFormat, power: Tensor | None, outer: Tensor | None
+) -> Tensor:
+    grouped = weight.unflatten(1, (-1, fmt.group_size))
+    scales, errors = candidate_scales(grouped.amin(2), grouped.amax(2), fmt, outer), []
+    for scale in scales[..., None]:
+        error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped).square_()
+        errors.append((error if power is None else error.mul_(power.view(error.shape[1:]))).sum(2))
+    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]

@@ -1,0 +1,93 @@
+"""One matrix's codes and scales, as compact as the run folder holds them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distquant.model.formats.packing import (
+    exponents_of,
+    pack_fp4,
+    pack_int4,
+    powers_of,
+    unpack_fp4,
+    unpack_int4,
+)
+from distquant.model.layout import Tensors
+from distquant.quant.formats import WeightFormat
+from distquant.quant.rounding import decode
+
+# What a file calls a matrix's codes: a byte for each, or two to a byte.
+CODES = ("codes", "int4", "fp4")
+SCALES = ("scale", "zero_point", "global_scale")
+_UNPACK = {"int4": unpack_int4, "fp4": unpack_fp4}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One [out, in] linear layer, or a chunk of its rows."""
+
+    stored: Tensor  # codes, or floats if there is no scale
+    stored_scale: Tensor | None = None  # in float32, or in its format's `scale_dtype`
+    bias: Tensor | None = None
+    input_scale: Tensor | None = None  # float32 [1], for calibrated inputs
+    smoother: Tensor | None = None  # float32 [in]: divides the input before it is rounded
+    zero_point: Tensor | None = None  # float32, on the grid of `scale`, for asymmetric formats
+    global_scale: Tensor | None = None  # float32 [1]: divides `stored_scale`
+    kind: str = "codes"  # of `CODES`
+
+    @classmethod
+    def of(
+        cls,
+        fmt: WeightFormat,
+        codes: Tensor,
+        scale: Tensor,
+        zero_point: Tensor | None = None,
+        global_scale: Tensor | None = None,
+    ) -> "Weight":
+        """From codes and scales as `decode` takes them."""
+        scale = scale if global_scale is None else scale * global_scale
+        scale = exponents_of(scale) if fmt.scale == "e8m0" else scale
+        scale = scale.to(getattr(torch, fmt.scale_dtype))
+        plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
+        if fmt.codes.bits != 4 or codes.shape[1] % 2:
+            return plain
+        pack = pack_fp4 if fmt.codes.label == "float" else pack_int4
+        return replace(plain, stored=pack(codes), kind=fmt.number)
+
+    @classmethod
+    def taken_from(cls, tensors: dict[str, Any], key: str) -> "Weight":
+        """The inverse of `to_tensors`, which removes the matrix's entries from `tensors`."""
+        floats = tensors.pop(f"{key}.weight", None)
+        kind = next((kind for kind in CODES if f"{key}.{kind}" in tensors), "codes")
+        names = ("scale", "bias", "input_scale", "smoother", "zero_point", "global_scale")
+        parts = [tensors.pop(f"{key}.{name}", None) for name in names]
+        return replace(cls(tensors.pop(f"{key}.{kind}", floats), *parts), kind=kind)
+
+    def to_tensors(self, key: str) -> Tensors:
+        """Its codes and their scales."""
+        parts = self.stored, self.stored_scale, self.zero_point, self.global_scale
+        named = zip((self.kind, *SCALES), parts, strict=True)
+        return {f"{key}.{name}": part for name, part in named if part is not None}
+
+    @property
+    def values(self) -> Tensor:
+        """Floats, or a code for each weight: INT4's in int8, and FP4's in float32."""
+        return _UNPACK[self.kind](self.stored) if self.kind in _UNPACK else self.stored
+
+    @property
+    def scale(self) -> Tensor | None:
+        """A float32 grid that multiplies the codes: [1, 1], [out, 1] or [out, groups]."""
+        if (scale := self.stored_scale) is None:
+            return None
+        scale = powers_of(scale) if scale.dtype == torch.uint8 else scale.float()
+        return scale if self.global_scale is None else scale / self.global_scale
+
+    def floats(self) -> Tensor:
+        scale = self.scale
+        return self.stored if scale is None else decode(self.values, scale, self.zero_point)
+
+
+def has_codes(stored: Tensors, key: str) -> bool:
+    return any(f"{key}.{kind}" in stored for kind in CODES)

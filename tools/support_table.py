@@ -23,6 +23,7 @@ from distquant.model.families import FAMILIES
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
+from distquant.quant.formats import FP8_BLOCK, MXFP4
 from distquant.quant.plan import RECIPES, Plan
 from distquant.store.result import Result
 from distquant.writers.hf.servers import describe_servers
@@ -75,6 +76,20 @@ EVIDENCE = (
         "transformers loads the export, and its logits are close to those that `eval` simulates. "
         "It leaves the inputs of experts unrounded, and can't load their `int8` or `int8-static`",
         but=tuple(product(("mixtral", "qwen3_moe"), ("int8", "int8-static"))),
+    ),
+    Evidence(
+        "hf",
+        ("llama", "qwen3", "phi3", "falcon-40b"),
+        ("nvfp4", "nvfp4-weights", "mxfp4", "mxfp4-weights"),
+        "test_transformers_runs_fp4",
+        "so it does for FP4, whose weights it decodes to bfloat16",
+    ),
+    Evidence(
+        "hf",
+        ("llama", "phi3"),
+        ("fp8-block",),
+        "test_transformers_runs_block_fp8",
+        "and for block FP8",
     ),
     Evidence(
         "hf",
@@ -167,6 +182,7 @@ EVIDENCE = (
 )
 
 _ALL = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
+_ALL += ("fp8-block", "nvfp4", "nvfp4-weights", "mxfp4", "mxfp4-weights")
 # What tests/writers/test_hf_vllm.py runs in vLLM: it takes its cases from here.
 VLLM_RUNS: dict[str, tuple[str, ...]] = {
     "llama": _ALL,
@@ -179,7 +195,7 @@ VLLM_RUNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("granite", "olmo2", "cohere2", "smollm3", "gpt_neox"), ("fp8",)),
     **dict.fromkeys(("qwen3_vl", "mistral3"), ("fp8",)),
     **dict.fromkeys(("gemma4", "llama4", "qwen3_vl_moe"), ("fp8", "float")),
-    "gpt_oss": ("float",),
+    "gpt_oss": ("float", "mxfp4-weights"),
 }
 # It has no CPU kernels for these in float32, so its loader takes the export, and nothing runs.
 VLLM_LOADS: dict[str, tuple[str, ...]] = {
@@ -191,7 +207,7 @@ VLLM_LOADS: dict[str, tuple[str, ...]] = {
 _VLLM_NOTES = """\
 | Cell | Means |
 |---|---|
-| **kernels** | Run by vLLM's own kernels, on a CPU |
+| **kernels** | Run by vLLM's own kernels, on a CPU. For `nvfp4`, by its own emulation |
 | stand-in | Loaded by vLLM, with stand-in arithmetic where it has no kernel for that CPU |
 | loaded | vLLM's loader finds every name and shape, but it has no CPU kernels to run the model |
 | not run | It gets a command, but this pair is in no test |
@@ -264,8 +280,9 @@ def page() -> str:
 
 
 def needs_stand_in(plan: Plan, source: Source) -> bool:
-    """With AVX2, vLLM has kernels for float layers, and for dense ones with rounded inputs."""
-    return bool(plan.attention.weight) and bool(source.arch.experts or not plan.attention.input)
+    """With AVX2, vLLM has kernels for float layers, and for most dense ones with rounded inputs."""
+    own = plan.attention.input and plan.attention not in (FP8_BLOCK, MXFP4)
+    return bool(plan.attention.weight) and bool(source.arch.experts or not own)
 
 
 def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:

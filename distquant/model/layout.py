@@ -100,6 +100,10 @@ class BlockLayout:
     def consumers(self, site: Site) -> list[Linear]:
         return [self.linears[role] for role in site.consumers]
 
+    def fused_with(self, linear: Linear) -> list[Linear]:
+        """Its fused group, itself included. A table's group may name a role that a family lacks."""
+        return [self.linears[role] for role in linear.fused_group if role in self.linears]
+
     def channels(self, site: Site) -> int:
         return self.linears[site.consumers[0]].shape[-1]
 

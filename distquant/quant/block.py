@@ -12,7 +12,7 @@ from distquant.model.source import Source
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
-from distquant.quant.ranges import input_power, input_range
+from distquant.quant.ranges import input_range
 from distquant.quant.rounder import Rounder
 from distquant.quant.rounding import scale_for, static_scale
 from distquant.quant.smoothing import Smoothed
@@ -63,7 +63,7 @@ def _decoded(key: str, names: list[str], *parts: Tensor) -> Tensor:
 
 def rounded_by_target(tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int) -> Tensors:
     """What a target that rounds by itself will make of these float weights."""
-    return Rounder(Smoothed(tensors), layout, plan, index).to_nearest({})
+    return Rounder(Smoothed(tensors), layout, plan, index).to_nearest(None)
 
 
 def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
@@ -102,8 +102,7 @@ def quantize_block(
         assert hessians is not None, "this method runs only within a pass over the text"
         stored = rounder.with_feedback(hessians)
     elif not plan.rounded_by_target:
-        powers = _input_powers(smoothed, statistics, layout) if statistics else {}
-        stored = rounder.to_nearest(powers)
+        stored = rounder.to_nearest(statistics)
     device = next(iter(smoothed.tensors.values())).device
     stored |= {name: t.to(device) for name, t in published_codes(source, plan, index).items()}
     for name, own in sorted(smoothed.changed.items()):
@@ -116,14 +115,6 @@ def quantize_block(
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
     return stored
-
-
-def _input_powers(smoothed: Smoothed, statistics: Statistics, layout: BlockLayout) -> Tensors:
-    powers: Tensors = {}
-    for key, fed in (pair for site in layout.sites for pair in layout.fed_by(site).items()):
-        if (seen := statistics.sites.get(key)) and seen.tokens:  # imported maxima have no tokens
-            powers |= dict.fromkeys(fed, input_power(seen) / smoothed.scales.get(key, 1.0) ** 2)
-    return powers
 
 
 def _input_scales(

@@ -62,8 +62,8 @@ def _can_keep(source: Source, index: int, linear: Linear, fmt: WeightFormat) -> 
     """Formats with larger tiles need no keeping: their rule finds the same codes again."""
     if not fmt.group_size or fmt.asymmetric:
         return False
-    layers = source.arch.block(index).linears
-    modules = (numbered(layers[role].module, linear.experts) for role in linear.fused_group)
+    layers = source.arch.block(index).fused_with(linear)
+    modules = (numbered(each.module, linear.experts) for each in layers)
     for fused in zip(*modules, strict=True):
         coded = [each for module in fused if (each := _coded(source, index, module))]
         if len(coded) < len(fused) or not all(_is_in(fmt, *each) for each in coded):

@@ -1,6 +1,6 @@
 """Finding the codes of one block's matrices, by the plan's rounding method."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 
@@ -14,10 +14,12 @@ from distquant.quant.fisher import gradients_key
 from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
 from distquant.quant.plan import Plan
+from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, encode, global_scale, quantize
-from distquant.quant.scales import GLOBAL_ROOM, searched_scale
+from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_scale
 from distquant.quant.smoothing import Smoothed
-from distquant.quant.weight import Weight, has_codes
+from distquant.quant.statistics import Statistics
+from distquant.quant.weight import Weight
 
 GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
 
@@ -38,18 +40,25 @@ class Rounder:
         self._formats = {key: fmt for key, each in matrices if (fmt := plan.rounds(index, each))}
         self._peaks = self._shared_peaks()
 
-    def to_nearest(self, powers: Tensors, keys: Iterable[str] | None = None) -> Tensors:
-        """`powers` holds, by key, the mean square of each input channel."""
+    def to_nearest(self, statistics: Statistics | None) -> Tensors:
         stored: Tensors = {}
-        for key in self._formats if keys is None else keys:
-            weight, fmt, outer = self._weight(key), self._formats[key], self._global_scale(key)
-            if self._searches(fmt):
-                scale, zero_point = searched_scale(weight, fmt, powers.get(key), outer), None
-                codes = encode(weight, scale, fmt)
-            else:
-                codes, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
-            stored |= Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(key)
+        for name, fmt, matrices in self._alike():
+            seen, costs = statistics.sites.get(name) if statistics else None, None
+            if self._searches(fmt) and seen and seen.tokens:  # imported maxima have no tokens
+                scales = self._smoothed.scales.get(name, 1.0)
+                costs = group_costs(input_power(seen) / scales**2, seen.rows, fmt)
+            for key in matrices:
+                stored |= self._nearest(key, costs)
         return stored
+
+    def _nearest(self, key: str, costs: Tensor | None = None) -> Tensors:
+        weight, fmt, outer = self._weight(key), self._formats[key], self._global_scale(key)
+        if self._searches(fmt):
+            scale, zero_point = searched_scale(weight, fmt, costs, outer), None
+            codes = encode(weight, scale, fmt)
+        else:
+            codes, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
+        return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(key)
 
     def with_feedback(self, hessians: Tensors) -> Tensors:
         stored: Tensors = {}
@@ -59,19 +68,28 @@ class Rounder:
             wanted = self._plan.method.needs_gradients
             return Feedback.of_gradients(hessians[key]) if wanted else None
 
-        for site in hessian_sites(self._layout, self._plan, self._index):
-            for name, fed in self._layout.fed_by(site).items():
-                for fmt in dict.fromkeys(filter(None, map(self._formats.get, fed))):
-                    size = fmt.group_size if self._searches(fmt) else None
-                    smoothing = self._smoothed.scales.get(name)
-                    columns = Feedback.of_inputs(hessians[name], smoothing, size)
-                    alike = {
-                        key: each for key, each in fed.items() if self._formats.get(key) == fmt
-                    }
-                    for keys in _chunks(alike):
-                        own = {key: rows(gradients_key(key, fed[key])) for key in keys}
-                        stored |= self._together(own, columns)
-        return stored | self.to_nearest({}, [k for k in self._formats if not has_codes(stored, k)])
+        for name, fmt, matrices in self._alike():
+            if name not in hessians:
+                stored |= {n: t for key in matrices for n, t in self._nearest(key).items()}
+                continue
+            size = fmt.group_size if self._searches(fmt) else None
+            columns = Feedback.of_inputs(hessians[name], self._smoothed.scales.get(name), size)
+            for keys in _chunks(matrices):
+                own = {key: rows(gradients_key(key, matrices[key])) for key in keys}
+                stored |= self._together(own, columns)
+        return stored
+
+    def _alike(self) -> Iterator[tuple[str, WeightFormat, dict[str, Linear]]]:
+        """The matrices that share an input and a format, after the key of that input."""
+        inputs = {
+            n: fed for site in self._layout.sites for n, fed in self._layout.fed_by(site).items()
+        }
+        # A registered family's sites may leave layers out.
+        watched = {role for site in self._layout.sites for role in site.consumers}
+        inputs[""] = keyed([e for role, e in self._layout.linears.items() if role not in watched])
+        for name, fed in inputs.items():
+            for fmt in dict.fromkeys(filter(None, map(self._formats.get, fed))):
+                yield name, fmt, {key: e for key, e in fed.items() if self._formats.get(key) == fmt}
 
     def _together(self, rows: dict[str, Feedback | None], columns: Feedback) -> Tensors:
         matrices, stored = [self._matrix(key, own) for key, own in rows.items()], Tensors()
@@ -115,7 +133,7 @@ class Rounder:
             key: torch.stack([own[k] for k in fused if k in own]).max()
             for linear in linears.values()
             for key, *fused in zip(
-                linear.keys, *(linears[role].keys for role in linear.fused_group), strict=True
+                linear.keys, *(each.keys for each in self._layout.fused_with(linear)), strict=True
             )
             if key in own
         }

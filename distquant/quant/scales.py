@@ -5,6 +5,7 @@ With so few codes, the scale that just fits a group's largest weight is seldom t
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import group_scale
@@ -15,6 +16,7 @@ _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
 # win, since FP4's last step is its widest, so the global scale leaves them room.
 _E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
 _LARGEST_E4M3 = 0x7E
+_TRUST = 0.85  # correlations count this much, and less where the sampled rows are few
 _VALUES = 1 << 18  # weights that a CPU searches together, so that they stay in its cache
 
 
@@ -44,23 +46,39 @@ def candidate_scales(
     return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales))
 
 
+def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
+    """For each group of inputs, the matrix F for which weights' errors e cost |F e|^2.
+
+    ModelOpt's local Hessian measures each group's covariance. Here the sampled `rows` give the
+    correlations and `power` the channels' mean squares, so no other statistic has to be stored.
+    """
+    groups = rows.float().unflatten(1, (-1, fmt.group_size)).permute(1, 2, 0)
+    groups = normalize(groups.nan_to_num(0.0, 0.0, 0.0), dim=2)
+    trust = _TRUST * len(rows) / (len(rows) + groups.shape[1])
+    correlations = (groups @ groups.mT).mul_(trust)
+    correlations.diagonal(dim1=1, dim2=2).fill_(1)
+    sizes = (power / power.max()).sqrt().view(len(groups), 1, -1)
+    return torch.linalg.cholesky_ex(correlations, upper=True).L * sizes
+
+
 def searched_scale(
-    weight: Tensor, fmt: WeightFormat, power: Tensor | None, outer: Tensor | None = None
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None = None
 ) -> Tensor:
     """For each group, the scale with the least squared error in the layer's output.
 
-    `power` is each input channel's mean square. Without it, all channels count alike.
+    Without the `costs` that `group_costs` gives, all channels count alike.
     """
     rows = max(1, _VALUES // weight.shape[1]) if weight.is_cpu else 1024
-    return torch.cat([_search(chunk.float(), fmt, power, outer) for chunk in weight.split(rows)])
+    return torch.cat([_search(chunk.float(), fmt, costs, outer) for chunk in weight.split(rows)])
 
 
 def _search(
-    weight: Tensor, fmt: WeightFormat, power: Tensor | None, outer: Tensor | None
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
 ) -> Tensor:
-    grouped = weight.unflatten(1, (-1, fmt.group_size))
-    scales, errors = candidate_scales(grouped.amin(2), grouped.amax(2), fmt, outer), []
-    for scale in scales[..., None]:
-        error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped).square_()
-        errors.append((error if power is None else error.mul_(power.view(error.shape[1:]))).sum(2))
-    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
+    # [groups, channels, rows], so that every operation runs along the rows.
+    grouped = weight.t().contiguous().unflatten(0, (-1, fmt.group_size))
+    scales, errors = candidate_scales(grouped.amin(1), grouped.amax(1), fmt, outer), []
+    for scale in scales[:, :, None]:
+        error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped)
+        errors.append((error if costs is None else costs @ error).square_().sum(1))
+    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0].t()

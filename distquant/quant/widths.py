@@ -13,8 +13,7 @@ def check_widths(plan: Plan, arch: Architecture) -> None:
     _check_group_size(plan, arch)
     for index, linear in arch.linears():
         fmt = plan.layer(index, linear)
-        fused = [arch.block(index).linears[role] for role in linear.fused_group]
-        if problem := _undivided(fmt, linear, fused):
+        if problem := _undivided(fmt, linear, arch.block(index).fused_with(linear)):
             module = linear.module.partition(".*")[0]
             other = "w4 with a --group-size that divides it" if fmt.bits < 8 else "fp8-dynamic"
             raise UserError(

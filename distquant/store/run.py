@@ -47,7 +47,7 @@ _TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}"
 
 def arithmetic_of(plan: Plan) -> int:
     """A change to one method counts here, so that other results can still be resumed."""
-    return ARITHMETIC + (plan.has_searched_scales and plan.method.needs_hessians)
+    return ARITHMETIC + (plan.has_searched_scales and plan.needs_statistics)
 
 
 def block_file(index: int) -> str:

@@ -103,10 +103,10 @@ def test_model_and_data_vary_and_failures_stop_nothing(sweep, tiny, tmp_path):
 def test_a_trial_that_breaks_on_the_ring_fails_alone(sweep, monkeypatch):
     expected, quantize_block = sweep({"recipe": ["int8"]}, out="alone").rows, scoring.quantize_block
 
-    def broken(smoothed, statistics, arch, plan, index, dtype):
+    def broken(smoothed, statistics, source, plan, index):
         if (plan.recipe, index) == ("fp8", 1):
             raise RuntimeError("no such kernel")
-        return quantize_block(smoothed, statistics, arch, plan, index, dtype)
+        return quantize_block(smoothed, statistics, source, plan, index)
 
     monkeypatch.setattr(scoring, "quantize_block", broken)
     failed, scored = sweep({"recipe": ["fp8", "int8"]}).rows

@@ -19,7 +19,7 @@ from distquant.model import runner
 from distquant.model.deferred import Deferred, held, real
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.quant import block
+from distquant.quant import rounder
 from tools.tiny_models import tiny_model
 
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
@@ -149,6 +149,82 @@ def test_gpt_oss_with_mxfp4_experts(copy):
     models.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     _, tensors, _ = export(folder, "--recipe", "float")
     assert len(decoded) == 8 and all(torch.equal(tensors[n], t) for n, t in decoded.items())
+    summary = distquant("export", folder.parent / "run", "--to", "hf:mxfp4-weights").out
+    assert "Kept the source's codes in 12 layers" in summary
+    again = folder.parent / "run/exports/hf-mxfp4-weights"
+    got, want = (load_file(each / "model.safetensors") for each in (again, folder))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_transformers_reads_a_gpt_oss_that_we_put_in_mxfp4(copy, data):
+    folder = copy("gpt_oss", dtype=torch.bfloat16)
+    written, *_ = export(folder, *data, "--recipe", "mxfp4-weights")
+    block = stored_result(folder.parent / "run").block(1)
+    experts = models.load(written, torch.bfloat16).model.layers[1].mlp.experts
+    assert torch.equal(
+        experts.gate_up_proj[2].T[1::2].float(), block.weights["expert2_up"].floats()
+    )
+    assert torch.equal(experts.down_proj[3].T.float(), block.weights["expert3_down"].floats())
+    assert "mxfp4-weights alone" in refusal("export", folder.parent / "run", "--to", "hf:nvfp4")
+
+
+def as_modelopt(folder):
+    """Its names for NVFP4, and its global scales, which multiply."""
+    names = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2"}
+    names["input_global_scale"] = "input_scale"
+
+    def rename(tensors):
+        parts = ((*name.rpartition("."), tensor) for name, tensor in tensors.items())
+        return {f"{m}.{names.get(k, k)}": 1 / t[0] if "global" in k else t for m, _, k, t in parts}
+
+    models.edit_tensors(folder, rename)
+    models.edit_config(
+        folder, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("mixtral", "nvfp4"),
+        ("phi3", "mxfp4-weights"),
+        ("mixtral", "fp8-block"),
+        ("mixtral", "w4"),
+        ("llama", "nvfp4 --layers self_attn=fp8-block --layers 1.mlp=w4"),
+        ("modelopt", "nvfp4"),
+    ],
+)
+def test_a_source_in_the_asked_format_keeps_its_codes(name, recipe, tiny, data, tmp_path):
+    model = tiny(name.replace("modelopt", "llama"), dtype=torch.bfloat16, **models.TILED)
+    flags = (*data, "--dtype", "float32", "--recipe", *recipe.split(), "--rounding", "gptq")
+    distquant("quantize", model, "--out", tmp_path / "first", *flags)
+    folder = shutil.copytree(*(tmp_path / "first/exports").iterdir(), tmp_path / "model")
+    (folder / "distquant.json").unlink()
+    before = load_file(folder / "model.safetensors")
+    if name == "modelopt":
+        as_modelopt(folder)
+    _, after, summary = export(folder, *flags)
+    assert "Kept the source's codes" in summary and after.keys() == before.keys()
+    for key in (key for key in before if "input_" not in key.rpartition(".")[2]):
+        slack = 1e-6 * (name == "modelopt" and "global" in key)
+        torch.testing.assert_close(after[key].float(), before[key].float(), rtol=slack, atol=0)
+    # In any other format, it is read as the values that its codes stand for.
+    distquant("export", tmp_path / "run", "--to", "hf:float")
+    decoded, first = stored_result(tmp_path / "run", "float"), stored_result(tmp_path / "first")
+    torch.testing.assert_close(
+        decoded.block(1).floats(), first.block(1).floats(), rtol=1e-6, atol=0
+    )
+
+
+def test_fused_layers_with_global_scales_of_their_own_are_rounded_again(tiny, tmp_path):
+    flags = ("--recipe", "nvfp4-weights", "--smooth", "none")
+    distquant("quantize", tiny(), "--out", tmp_path / "first", *flags)
+    folder = shutil.copytree(tmp_path / "first/exports/hf-nvfp4-weights", tmp_path / "model")
+    name = "model.layers.1.self_attn.{}_proj.weight_global_scale"
+    models.edit_tensors(folder, lambda t: t | {name.format("k"): 2 * t[name.format("k")]})
+    _, tensors, summary = export(folder, *flags)
+    assert "Kept the source's codes in 18 layers" in summary
+    assert len({float(tensors[name.format(role)]) for role in "qkv"}) == 1
 
 
 def test_deepseek_v4_with_fp4_experts_and_exponents_for_scales(copy, tmp_path):
@@ -257,7 +333,7 @@ def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, 
     models.edit_config(folder, quantization_config=BLOCK_FP8)
     resident = results("resident")
     monkeypatch.setattr(runner, "RESIDENT_VALUES", 0)
-    monkeypatch.setattr(block, "GPTQ_VALUES", 3 * 64 * 128)
+    monkeypatch.setattr(rounder, "GPTQ_VALUES", 3 * 64 * 128)
     assert results("deferred") == resident
 
 

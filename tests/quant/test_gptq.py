@@ -10,9 +10,11 @@ from helpers import digests, distquant, refusal, relative_error, simulated_logit
 
 from distquant.base import early_warning
 from distquant.quant import gptq
-from distquant.quant.formats import INT8_ROWS, WeightFormat
-from distquant.quant.gptq import Feedback, Hessian, gptq_codes
-from distquant.quant.rounding import decode, quantize
+from distquant.quant.formats import INT8_ROWS, MXFP4, NVFP4, WeightFormat
+from distquant.quant.gptq import Feedback, Grid, Hessian, Matrix, gptq_codes
+from distquant.quant.rounding import decode, global_scale, quantize
+from distquant.quant.scales import GLOBAL_ROOM, searched_scale
+from distquant.quant.weight import Weight
 from distquant.store.run import read_run
 
 FORMATS = [
@@ -39,8 +41,8 @@ def layer():
 def both_roundings(weight, inputs, fmt, smoothing=None):
     """GPTQ's values, and the nearest ones."""
     nearest, scale, zero_point = quantize(weight, fmt)
-    feedback = Feedback.of(inputs.T @ inputs, smoothing)
-    (codes,) = gptq_codes([weight], scale.expand(len(weight), -1), zero_point, fmt, feedback)
+    matrix = Matrix(weight, Grid(fmt, scale.expand(len(weight), -1), zero_point))
+    ((codes, _),) = gptq_codes([matrix], Feedback.of_inputs(inputs.T @ inputs, smoothing))
     lowest, highest = fmt.lowest, fmt.codes.largest
     assert codes.dtype == fmt.codes.dtype
     assert lowest <= codes.float().min() and codes.float().max() <= highest
@@ -62,13 +64,53 @@ def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
     inputs, fmt = inputs.double(), WeightFormat("int4", "group", 32)
     hessian, step = inputs.T @ inputs, decode(torch.ones_like(weight), quantize(weight, fmt)[1])
     power = hessian.diagonal()
-    power.copy_((power + gptq._QUIET * power.median()) * (1 + gptq._DAMPINGS[0]))
+    power.copy_((power + gptq._QUIET * power.median()) * (1 + gptq._DAMPING))
     wanted, inverse = weight.double(), hessian.inverse()
     for i in power.argsort(descending=True):
         rounded = (wanted[:, i] / step[:, i]).round().clamp(-8, 7) * step[:, i]
         wanted -= torch.outer(wanted[:, i] - rounded, inverse[i] / inverse[i, i])
         inverse -= torch.outer(inverse[:, i], inverse[i] / inverse[i, i])
     torch.testing.assert_close(both_roundings(weight, inputs.float(), fmt)[0], wanted.float())
+
+
+@pytest.mark.parametrize("fmt", [WeightFormat("int4", "group", 32), NVFP4.weight, MXFP4.weight])
+def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
+    weight, inputs = torch.randn(200, WIDTH), layer[1] / layer[1].std(0)
+    outer = global_scale(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
+    hessian, own = inputs.T @ inputs, None if outer is None else outer.expand(200, 1)
+
+    def error(grid, size):
+        ((codes, scale),) = gptq_codes(
+            [Matrix(weight, grid)], Feedback.of_inputs(hessian, None, size)
+        )
+        assert torch.equal(Weight.of(fmt, codes, scale, None, outer).floats(), decode(codes, scale))
+        return (inputs @ (decode(codes, scale) - weight).T).norm()
+
+    fixed = error(Grid(fmt, searched_scale(weight, fmt, None, outer)), None)
+    searched, signed = (error(Grid(fmt, None, None, own, s), fmt.group_size) for s in (False, True))
+    assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("fmt", FORMATS[3:6], ids=str)
+def test_rows_make_up_for_each_other_where_their_gradients_agree(layer, fmt, rows):
+    weight, inputs = torch.randn(rows, WIDTH), layer[1]
+    gradients = torch.randn(600, 1) @ torch.randn(1, rows).sign() + 0.1 * torch.randn(600, rows)
+    columns, feedback = (
+        Feedback.of_inputs(inputs.T @ inputs),
+        Feedback.of_gradients(gradients.T @ gradients),
+    )
+
+    def values(feedback, divisor=None):
+        own = weight if divisor is None else weight / divisor[:, None]
+        grid = Grid(fmt, *quantize(own, fmt)[1:])
+        ((codes, scale),) = gptq_codes([Matrix(own, grid, feedback, divisor)], columns)
+        return decode(codes, scale, grid.zero_point)
+
+    both, one = ((gradients @ (values(f) - weight) @ inputs.T).norm() for f in (feedback, None))
+    assert both < 0.9 * one
+    divisor = 2.0 ** torch.randint(-2, 3, (rows,))  # as smoothing divides a producer's rows
+    assert torch.equal(values(feedback, divisor) * divisor[:, None], values(feedback))
 
 
 def test_smoothing_rescales_the_hessian(layer):
@@ -119,7 +161,8 @@ def test_a_huge_first_token_does_not_spoil_the_rest(layer):
     hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
     hessian.observe(inputs[None], None)
     nearest, scale, _ = quantize(weight, fmt)
-    (better,) = gptq_codes([weight], scale, None, fmt, Feedback.of(hessian.result()))
+    feedback = Feedback.of_inputs(hessian.result())
+    ((better, _),) = gptq_codes([Matrix(weight, Grid(fmt, scale))], feedback)
     errors = [(inputs[1:] @ (decode(c, scale) - weight).T).norm() for c in (better, nearest)]
     assert errors[0] < 0.6 * errors[1]
 

@@ -11,7 +11,7 @@ from test_numbers import matrices
 from distquant.quant.alpha import SiteProblem, choose_scales
 from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.rounding import decode, encode, round_weight
-from distquant.quant.scales import searched_scale
+from distquant.quant.scales import group_costs, searched_scale
 from distquant.quant.statistics import SiteStatistics
 
 INT4 = WeightFormat("int4", "group", 32)
@@ -19,7 +19,8 @@ W4 = ("--recipe", "w4", "--group-size", 32)
 
 
 def searched(weight, power=None):
-    scale = searched_scale(weight, INT4, power)
+    costs = None if power is None else group_costs(power, weight[:0], INT4)
+    scale = searched_scale(weight, INT4, costs)
     return decode(encode(weight, scale, INT4), scale)
 
 

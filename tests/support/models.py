@@ -67,6 +67,9 @@ CONFIGS = {
     | {"num_experts": 4, "num_experts_per_tok": 2},
 }
 CONFIGS["qwen3_moe-mixed"] = CONFIGS["qwen3_moe"] | {"mlp_only_layers": [1]}
+# Widths that block FP8 can divide.
+TILED = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4}
+TILED |= {"intermediate_size": 256}
 
 _PARAGRAPHS = [" ".join(p.split()) for name in sorted(topics) for p in topics[name].split("\n\n")]
 TEXTS = [paragraph for paragraph in _PARAGRAPHS if len(paragraph) > 20][:200]

@@ -6,7 +6,7 @@ import models
 import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32
-from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from helpers import (
     digests,
     distquant,
@@ -89,6 +89,101 @@ def test_labels_as_compressed_tensors_reads_them(
     else:
         algorithm = read(folder, "hf_quant_config.json")["quantization"]["quant_algo"]
         assert algorithm == TENSORRT_NAMES[recipe]
+
+
+def in_float32(folder):
+    """compressed-tensors decodes FP4 to bfloat16 on first use, whatever the model's type."""
+
+    def widen(layer, _):
+        layer.weight.data = layer.weight.data.float()
+
+    model = models.load(folder)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(widen)
+    return model
+
+
+def assert_simulated(model, run, folder, share):
+    """transformers is within this share of the quantized model's error from `eval`'s simulation."""
+    tokens = models.some_tokens()
+    simulated, exact = (
+        simulated_logits(stored_result(run), tokens),
+        models.load(model)(tokens).logits,
+    )
+    got, error = in_float32(folder)(tokens).logits, relative_error(simulated, exact)
+    assert relative_error(got, simulated) < share * error
+    assert relative_error(got, exact) == pytest.approx(error, rel=0.2)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4-weights", "mxfp4", "nvfp4", "mxfp4-weights"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "falcon-40b"])
+def test_transformers_runs_fp4(name, recipe, tiny, data, tmp_path):
+    folder, _ = export(tiny(name), tmp_path, recipe, *data)
+    # bfloat16 holds MXFP4's values, but moves NVFP4's a little, which then flips inputs' codes.
+    assert_simulated(
+        tiny(name), tmp_path, folder, {"nvfp4": 1, "nvfp4-weights": 0.05}.get(recipe, 1e-3)
+    )
+    (weight, *_) = stored_result(tmp_path).block(0).weights.values()
+    assert 2 * weight.stored.nbytes == weight.floats().numel()  # packed in the run too
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_transformers_runs_block_fp8(name, tiny, tmp_path):
+    model = tiny(name, **models.TILED)
+    folder, _ = export(model, tmp_path, "fp8-block")  # with no data
+    assert_simulated(model, tmp_path, folder, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "preset"),
+    {
+        "nvfp4": "NVFP4",
+        "nvfp4-weights": "NVFP4A16",
+        "mxfp4": "MXFP4",
+        "mxfp4-weights": "MXFP4A16",
+        "fp8-block": "FP8_BLOCK",
+    }.items(),
+)
+def test_labels_equal_compressed_tensors_presets(recipe, preset, tiny, data, tmp_path):
+    folder, _ = export(tiny(**models.TILED), tmp_path, recipe, *data)
+    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
+    ours, theirs = labels.config_groups["group_0"], preset_name_to_scheme(preset, ["Linear"])
+    unread = {part: {"observer", "zp_dtype"} for part in ("weights", "input_activations")}
+    assert ours.model_dump(exclude=unread | {"format": True}) == theirs.model_dump(
+        exclude=unread | {"format": True}
+    )
+    assert not (folder / "hf_quant_config.json").exists()
+
+
+def test_fused_layers_share_global_scales_that_leave_room(tiny, data, tmp_path):
+    folder, _ = export(tiny("mixtral"), tmp_path, "nvfp4", *data, "--smooth", "none")
+    got, source = (load_file(f / "model.safetensors") for f in (folder, tiny("mixtral")))
+    maxima = torch.load(tmp_path / "calibration/act_scales.pt")
+    groups = [[f"self_attn.{role}_proj" for role in "qkv"]]
+    groups += [[f"block_sparse_moe.experts.{n}.w{w}" for w in (1, 3)] for n in range(4)]
+    for names in ([f"model.layers.1.{module}" for module in group] for group in groups):
+        peak = max(source[f"{name}.weight"].abs().max() for name in names)
+        for name in names:
+            assert float(got[f"{name}.weight_global_scale"] * peak) == pytest.approx(6 * 256)
+            assert float(got[f"{name}.input_global_scale"] * maxima[name].max()) < 6 * 448 / 1.04
+
+
+@pytest.mark.parametrize(
+    ("recipe", "works"), [("mxfp4-weights", True), ("nvfp4-weights", False), ("fp8-block", False)]
+)
+def test_transformers_gets_a_command_only_for_experts_that_it_reads(
+    recipe, works, tiny, data, tmp_path
+):
+    folder, summary = export(tiny("mixtral", **models.TILED), tmp_path, recipe, *data)
+    assert ("from_pretrained" in summary) == works
+    try:
+        got = in_float32(folder)(models.some_tokens()).logits
+    except RuntimeError:
+        assert recipe == "fp8-block"
+    else:
+        simulated = simulated_logits(stored_result(tmp_path), models.some_tokens())
+        assert (relative_error(got, simulated) < 1e-4) == works
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt"])

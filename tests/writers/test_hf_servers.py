@@ -45,6 +45,11 @@ def refusing(lines):
         ("mixtral", "fp8-dynamic", None, {"TensorRT-LLM"}),
         ("mixtral", "int8", None, SERVERS - {"vLLM"}),
         ("qwen3_moe", "int8-static", None, SERVERS),
+        ("llama", "nvfp4", None, {"TensorRT-LLM"}),
+        ("llama", "fp8-block", None, set()),
+        ("mixtral", "nvfp4-weights", None, {"transformers", "TensorRT-LLM"}),
+        ("mixtral", "mxfp4", None, {"SGLang", "TensorRT-LLM"}),
+        ("mixtral", "fp8-block", None, {"transformers", "TensorRT-LLM"}),
         ("qwen3_moe", "float", "fp8", SERVERS - {"vLLM"}),
     ],
 )

@@ -34,11 +34,12 @@ LONG_CONTEXT = {"original_max_position_embeddings": 128}
 LONG_CONTEXT |= {"rope_parameters": {"rope_type": "longrope", "rope_theta": 500.0, **FACTORS}}
 
 
-def sizes(name):
+def sizes(name, request):
     """vLLM's attention for a CPU takes heads of 32 values or more."""
     if (own := models.CONFIGS.get(name)) is None:  # the traced families' are large enough
         return {}
     wide = {"hidden_size": 128, "num_attention_heads": 4}
+    wide |= models.TILED if "fp8-block" in request else {}
     return wide | {"head_dim": 32} if "head_dim" in own else wide
 
 
@@ -61,7 +62,7 @@ def export(data, tmp_path_factory):
     def make(name, request, **changes):
         """`request` is a recipe and any flags."""
         model, run = tmp_path_factory.mktemp(name), tmp_path_factory.mktemp("run")
-        models.save_model(name, model, **copy.deepcopy(sizes(name) | changes))
+        models.save_model(name, model, **copy.deepcopy(sizes(name, request) | changes))
         flags = (*small_groups(request), "--recipe", *request.split())
         lines = distquant("quantize", model, "--out", run, *data, *flags).out.splitlines()
         (advice,) = (line for line in lines if "vLLM: " in line)
@@ -109,10 +110,13 @@ def check(export, vllm, folder=None):
     simulated = simulated_logits(export.result, prompts())[:, :-1]
     references = [simulated]
     # transformers has a finer INT8 step, and rounds no expert's input and not every cache.
-    if not (plan.attention.scheme == INT8 or plan.kv_cache or (experts and plan.attention.input)):
+    # It also rounds decoded FP4 weights to bfloat16.
+    rounds = any(fmt.input for fmt in plan.formats)
+    unlike = any(fmt.scheme == INT8 or fmt.weight.number == "fp4" for fmt in plan.formats)
+    if not (unlike or plan.kv_cache or (experts and (rounds or plan.max_size))):
         references.append(in_transformers(folder))
     # A code that flips on a tie disturbs one prompt, but a fault in the files disturbs all.
-    best_or_worst = min if plan.attention.input or plan.kv_cache else max
+    best_or_worst = min if rounds or plan.kv_cache else max
     assert max(best_or_worst(kl(want, got)) for want in references) < SAME, "the logits differ"
     error = float(kl(exact, simulated).mean())
     assert float(kl(exact, got).mean()) == pytest.approx(error, rel=0.25, abs=SAME)
@@ -179,6 +183,13 @@ def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
         ("deepseek_v3", "w4", {}),
         ("glm4_moe", "fp8 --kv-cache fp8", {}),
         ("qwen3_vl", "fp8 --kv-cache fp8", {}),
+        ("llama", "w4 --rounding best --layers 1.self_attn=w8 --layers down_proj=mxfp4", {}),
+        ("qwen3_moe-mixed", "nvfp4 --layers self_attn=fp8 --kv-cache fp8", {}),
+        ("mixtral", "fp8-dynamic --layers 1.*.experts=nvfp4 --layers 2.*.experts=w4", {}),
+        ("mixtral", "w4 --promote-to w8 --max-size 1.3MB", {}),
+        ("deepseek_v3", "fp8 --layers mlp.experts=nvfp4 --layers shared_experts=w8", {}),
+        ("qwen3_vl", "nvfp4 --layers self_attn=fp8", {}),
+        ("phi3", "nvfp4", {}),
     ],
 )
 def test_options_and_unusual_models(name, request_, changes, export, vllm):
@@ -223,6 +234,7 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
         ("falcon-7b", "float", {"ffn_hidden_size": 160}, "exceeds dimension size"),
         ("bloom", "fp8", {}, "_repack_qkv"),
         ("bloom", "w4", {}, "_repack_qkv"),
+        ("bloom", "nvfp4", {}, "_repack_qkv"),
         ("bloom", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", {"hidden_activation": "silu"}, "hidden_activation"),

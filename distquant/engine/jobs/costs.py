@@ -85,7 +85,9 @@ class _Costs:
                         change += effects.view(len(change), -1).sum(1)
                     else:
                         change[tap.tokens] += effects
-            self._sums[:, column] += changes.square().sum(1) / 2
+            # Attention adds up a sequence's errors, so they are summed before they are squared.
+            by_sequence = changes.unflatten(1, batch.tokens.shape).sum(2)
+            self._sums[:, column] += by_sequence.square().sum(1) / 2
 
     def finish(self) -> StageProducts:
         files = tuple(_file(plan, self._index) for plan in self._blocks)

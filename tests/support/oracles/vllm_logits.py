@@ -30,7 +30,7 @@ def loaded_scales(model):
     """Those that calibration found. FP8 hides a wrong one, if it is off by a power of two."""
     scales = set()
     for module in model.modules():
-        for name in ("input_scale", "w13_input_scale", "w2_input_scale"):
+        for name in ("input_scale", "input_global_scale", "w13_input_scale", "w2_input_scale"):
             if isinstance(scale := getattr(module, name, None), torch.Tensor):
                 scales |= set(scale.flatten().tolist())
         if "cache" in USED and hasattr(module, "_k_scale_float"):
@@ -109,6 +109,10 @@ def track_by_parameter(
         named = dict(model.named_parameters(remove_duplicate=False))
         filled = {id(named[name]) for name in loaded if name in named}
         loaded |= {name for name, parameter in named.items() if id(parameter) in filled}
+        # Weight-only NVFP4 experts get input scales too, which nothing reads.
+        for prefix, module in model.named_modules():
+            if getattr(getattr(module, "quant_method", None), "use_a16", False):
+                loaded |= {f"{prefix}.{name}_input_global_scale" for name in ("w13", "w2")}
     track(loader, model, loaded, *args, **kwargs)
 
 

@@ -8,6 +8,7 @@ from benchmarks.harness import HERE, Bench
 
 ON_CPU = [
     accuracy.accuracy,
+    accuracy.second_model,
     against_peers.speed,
     against_peers.memory,
     against_peers.sweep,
@@ -38,7 +39,8 @@ if unknown := set(options.parts) - PARTS.keys():
     parser.error(f"no such part: {min(unknown)}")
 for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
     if not path.is_file() and (
-        flag == "--data" or {"sweep", "accuracy", "idle_experts"} & set(options.parts or PARTS)
+        flag == "--data"
+        or {"sweep", "accuracy", "second_model", "idle_experts"} & set(options.parts or PARTS)
     ):
         parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
 

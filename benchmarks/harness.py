@@ -20,6 +20,7 @@ HERE = Path(__file__).parent
 @dataclass(frozen=True)
 class Measured:
     seconds: float
+    cpu_seconds: float
     peak_bytes: int  # resident, mapped files included
     out: str
     err: str
@@ -39,7 +40,8 @@ def measure(*command: object, **variables: str) -> Measured:
         out.seek(0), err.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{err.read()[-3000:]}")
-        return Measured(seconds, usage.ru_maxrss * 1024, out.read(), err.read())
+        cpu = usage.ru_utime + usage.ru_stime
+        return Measured(seconds, cpu, usage.ru_maxrss * 1024, out.read(), err.read())
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Bench:
         return folder
 
     def job(self, model: object, recipe: str, samples: int = 32, dtype: str = "float32") -> list:
-        """Arguments that distquant and both peers take alike."""
+        """Arguments that distquant and the peers take alike."""
         sizes = ["--samples", samples, "--seq-len", 512, "--dtype", dtype]
         return [model, "--data", self.data, *sizes, "--recipe", recipe, "--out", self.fresh()]
 

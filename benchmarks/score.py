@@ -17,6 +17,16 @@ start = int(sys.argv[4]) * LENGTH if sys.argv[4:] else 0
 torch.set_grad_enabled(False)
 tokens = AutoTokenizer.from_pretrained(original)(Path(text).read_text("utf-8")).input_ids
 pair = [AutoModelForCausalLM.from_pretrained(m, dtype=torch.float32) for m in (original, exported)]
+
+
+def widen(layer: torch.nn.Module, _: object) -> None:
+    """compressed-tensors decodes FP4 to bfloat16 on first use, whatever the model's type."""
+    layer.weight.data = layer.weight.data.float()
+
+
+for module in pair[1].modules():
+    if isinstance(module, torch.nn.Linear):
+        module.register_forward_pre_hook(widen)
 figures = []
 for window in torch.tensor(tokens[start : start + WINDOWS * LENGTH]).split(LENGTH):
     before, after = (model(window[None], labels=window[None]) for model in pair)

@@ -1,4 +1,4 @@
-"""What both peers are given: the same model, dtype and token rows as distquant."""
+"""What the peers are given: the same model, dtype and token rows as distquant."""
 
 import argparse
 import itertools

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
+
 from distquant.engine.job import (
     EMBEDDING,
     Context,
@@ -23,11 +25,13 @@ from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.receipts import note_device, record
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule, saved_states
+from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors
 from distquant.model.gradients import Tap, block_gradients, head_gradients
 from distquant.model.source import Source
 from distquant.model.states import States, without
 from distquant.quant.batches import Batch
+from distquant.quant.rounding import absmax
 from distquant.quant.statistics import PROBE
 from distquant.store.calibration import Calibration, guard
 from distquant.store.run import BACKWARD, GRADIENTS, KEPT, Run, snapshot_file, statistics_file
@@ -191,16 +195,23 @@ class _BackwardStage:
         self._block = context.runner.block(index, tensors, context.source.dtype)
         self._inputs = saved_states(context, index - 1, KEPT)
         self._saved = saved_states(context, index + 1, GRADIENTS) if first else None
+        self._sizes: list[Tensor] = []
 
     def step(self, batch: Batch, states: States) -> States:
         after = next(self._saved) if self._saved else states
         runner, dtype = self._context.runner, self._context.source.dtype
         inputs = without(next(self._inputs), PROBE)
         before, taps = block_gradients(runner, self._block, self._index, inputs, after, dtype)
+        self._sizes += [absmax(gradients) for gradients in before.values()]
         if self._observer:
             self._observer.observe(taps, batch)
         return before
 
     def finish(self) -> StageProducts:
+        if not all(size.isfinite() for size in self._sizes):
+            raise UserError(
+                f"Block {self._index} has a non-finite gradient. Use a wider --dtype, or "
+                "--rounding gptq and no --promote-to, which need none."
+            )
         del self._block  # it may hold a copy of the weights
         return self._observer.finish() if self._observer else StageProducts()

@@ -150,7 +150,7 @@ def _block_needs(
     if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
         hessians = 4 * sum(len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites)
         hessians += 4 * fisher_values(layout) * any(p.method.needs_gradients for p in plans)
-        rounding = 12 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
+        rounding = 16 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
         running, finishing = running + hessians, finishing + hessians + rounding
     return block, block + statistics + max(running, finishing), result
 

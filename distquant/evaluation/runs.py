@@ -24,6 +24,7 @@ from distquant.store.run import (
     EXPORTS,
     TOKENS,
     Run,
+    arithmetic_of,
     reading_run,
     result_file,
     statistics_file,
@@ -165,11 +166,17 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     _check_intact(
         run, [f for i in blocks for f in (statistics_file(i), *(result_file(n, i) for n in names))]
     )
-    variants = [Variant(run.results[name].plan, name) for name in names]
+    # A diagnosis smooths each block again, which gives other scales than an earlier release's.
+    records = {name: run.results[name] for name in names}
+    variants = [
+        Variant(r.plan, n) for n, r in records.items() if r.arithmetic == arithmetic_of(r.plan)
+    ]
     with Supervisor(config, source.arch.blocks) as workers:
-        measured = list(score(variants, [], source, run.folder, workers, diagnose=True))
+        scores = score(variants, [], source, run.folder, workers, diagnose=True)
+        measured = {v.stored_as: m for v, m in zip(variants, scores, strict=True)}
     return [
-        replace(t, blocks=m.blocks, error=m.failure) for t, m in zip(trials, measured, strict=True)
+        replace(t, blocks=m.blocks, error=m.failure) if (m := measured.get(t.name)) else t
+        for t in trials
     ]
 
 

@@ -18,6 +18,7 @@ from distquant.config import (
 from distquant.engine.jobs.costs import measure_costs
 from distquant.engine.jobs.quantization import store_results
 from distquant.engine.jobs.sensitivity import harm_file, score_harm
+from distquant.engine.memory import TokenCounts, needs_of
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
@@ -40,7 +41,7 @@ from distquant.store.claim import (
     with_weights,
 )
 from distquant.store.result import Result, export_bytes, result_bytes
-from distquant.store.run import EXPORTS, Run, read_run, result_folder, writing_run
+from distquant.store.run import EXPORTS, KEPT, Run, read_run, result_folder, writing_run
 from distquant.writers.request import (
     Export,
     check_bits,
@@ -275,6 +276,8 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
     new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
     results = sum(result_bytes(source, plan) for plan in new_plans)
     written = sum(export_bytes(source, d.export.plan) for d in unwritten)
+    if job.calibration and not run.saved(KEPT, 1):  # a backward lap's inputs, unless it has begun
+        results += needs_of(source, [*new_plans], TokenCounts(job.calibration.record.tokens)).kept
     preflight.check_disk(run.folder, results + (0 if out else written))
     preflight.check_disk(destinations[0].folder, written)
     return destinations

@@ -15,8 +15,11 @@ from distquant.quant.rounding import absmax, round_input, round_weight, static_s
 from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
+# Feedback already spares the loud channels, which the estimate can't see, so it would overdo that.
+# The few that first tokens drive still need a full alpha.
+_ALPHA_WITH_FEEDBACK, _FIRST_TOKEN_ALPHA = 0.15, 0.4
 _WEIGHT_ROWS = 128  # rows of each matrix that the estimate samples
-_FIRST_TOKEN_SHARE = 1 / 32  # more than its share of a prompt: all later tokens attend to it
+_FIRST_TOKEN_SHARE = 1 / 32  # for 8-bit inputs with a scale for each token
 _FLOOR = 1e-5  # the paper's least value for a weight's range and for a scale
 
 
@@ -29,6 +32,7 @@ class SiteProblem:
     fmt: LayerFormat
     # Channels viewed as [KV heads, queries per KV head, head size] share scales along the middle.
     sharing: tuple[int, int, int] | None = None
+    feedback: bool = False  # GPTQ's columns will make up for each other
 
     def shared(self, ranges: Tensor) -> Tensor:
         if self.sharing is None:
@@ -47,26 +51,29 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
     weights = problem.shared(torch.stack(columns).amax(0))
     if alpha is not None:
         return smoothing_scales(inputs, weights, alpha), alpha
-    if problem.fmt.input and problem.fmt.input.per == "token":
-        problem = replace(problem, statistics=_with_first_tokens(problem.statistics))
+    later, fmt = input_power(problem.statistics), problem.fmt
+    if fmt.weight and fmt.weight.searched:
+        problem = replace(problem, statistics=problem.statistics.with_first_tokens())
+    elif fmt.input and fmt.input.per == "token":
+        problem = replace(
+            problem, statistics=problem.statistics.with_first_tokens(_FIRST_TOKEN_SHARE)
+        )
     gain = torch.stack(gains).sum(0)
-    on_peaks, on_rms = _alphas_for(problem.fmt)
+    on_peaks, on_rms = _alphas_for(fmt)
     tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
     if on_rms:
-        inputs = problem.shared(input_power(problem.statistics)).sqrt()
+        power = input_power(problem.statistics)
+        if problem.feedback and fmt.weight and fmt.weight.searched and not fmt.input:
+            on_rms = (_ALPHA_WITH_FEEDBACK,)
+            boost = (power / later).clamp(max=1e8) ** (_FIRST_TOKEN_ALPHA / _ALPHA_WITH_FEEDBACK)
+            power = later * boost
+        inputs = problem.shared(power).sqrt()
         weights = problem.shared(gain / height).sqrt()
         tried += [(smoothing_scales(inputs, weights, value), value) for value in on_rms]
     # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
     candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
     best = int(_estimated_errors(problem, columns, gain, candidates).argmin())
     return candidates[best], tried[best - 1][1] if best else None
-
-
-def _with_first_tokens(seen: SiteStatistics) -> SiteStatistics:
-    """A first token drives a few channels thousands of times harder than the rest do, and the last
-    blocks cancel that again. Unless their weights stay precise, its prediction is lost."""
-    first = seen.first_rows.float().square().sum(0) / max(len(seen.first_rows), 1)
-    return replace(seen, mean_square=seen.mean_square + _FIRST_TOKEN_SHARE * first)
 
 
 def _alphas_for(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:

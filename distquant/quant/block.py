@@ -99,8 +99,10 @@ def quantize_block(
     statistics, layout = statistics if plan.needs_statistics else None, source.arch.block(index)
     rounder, stored = Rounder(smoothed, layout, plan, index), {}
     if plan.method.needs_hessians:
-        assert hessians is not None, "this method runs only within a pass over the text"
-        stored = rounder.with_feedback(hessians)
+        assert hessians is not None and statistics, (
+            "this method runs only within a pass over the text"
+        )
+        stored = rounder.with_feedback(hessians, statistics)
     elif not plan.rounded_by_target:
         stored = rounder.to_nearest(statistics)
     device = next(iter(smoothed.tensors.values())).device

@@ -16,7 +16,7 @@ from distquant.quant.gptq import Hessian, capped
 from distquant.quant.statistics import FEW_TOKENS
 
 _LOUDEST = 8.0  # a token's input times its gradient counts as at most this many median ones
-_PLAIN_SHARE = 0.5  # of an input's Hessian weighs all tokens alike, which steadies the estimate
+_PLAIN_SHARE = 0.4  # of an input's Hessian weighs all tokens alike, which steadies the estimate
 
 
 def gradients_key(key: str, linear: Linear) -> str:
@@ -37,14 +37,15 @@ class Fisher:
         self._fed = [(site, *each) for site in sites for each in layout.fed_by(site).items()]
         self._hessians: dict[str, Hessian] = {}
         self._tokens: Counter[str] = Counter()
-        self._powers: Tensors = {}  # a matrix's rounding errors are in proportion to its weights
+        self._powers: Tensors = {}  # of each row: its rounding errors are in proportion
         matrices = layout.unstacked(tensors)
         for site, key, fed in self._fed:
             self._hessians[key] = Hessian(layout.channels(site), device)
             for name, linear in fed.items():
-                self._powers[name] = real(matrices[f"{name}.weight"]).float().square().mean()
+                power = real(matrices[f"{name}.weight"]).float().square().mean(1).to(device)
                 if (own := gradients_key(name, linear)) not in self._hessians:
-                    self._hessians[own] = Hessian(linear.shape[-2], device)
+                    self._hessians[own], self._powers[own] = Hessian(len(power), device), power
+                self._powers[own] = torch.maximum(self._powers[own], power)
 
     def observe(self, taps: dict[str, Tap], tokens: int) -> None:
         """`taps` go by matrix, for a micro-batch of this many tokens, padding included."""
@@ -61,16 +62,16 @@ class Fisher:
                 self._hessians[own].add(tap.gradients * (sizes * _capped(sizes * slopes)))
                 self._tokens[own] += len(sizes)
                 rows = slice(None) if site.per_expert or tap.tokens is None else tap.tokens
-                effects[rows] += slopes.square() * self._powers[name].to(slopes.device)
+                effects[rows] += slopes.square() * self._powers[own].mean()
             self._hessians[key].add(inputs * _token_weights(_norms(inputs), effects.sqrt()))
 
     def result(self) -> Tensors:
-        """By the sites' keys, and by `gradients_key`."""
+        """By the sites' keys, and by `gradients_key`, with those rows' powers under `KEY.power`."""
         hessians = {key: hessian.result() for key, hessian in self._hessians.items()}
         for key, tokens in self._tokens.items():
             # Few tokens show correlations that aren't there, so a rare expert gets plain GPTQ.
             hessians[key].diagonal().mul_(1 + len(hessians[key]) / tokens)
-        return hessians
+        return hessians | {f"{key}.power": power for key, power in self._powers.items()}
 
 
 def _token_weights(sizes: Tensor, effects: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ as in YAQA (Tseng et al., 2025, arXiv 2505.22988). Neither order leaves a trace 
 
 from dataclasses import dataclass
 from itertools import pairwise
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -16,9 +17,12 @@ from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import decode
 from distquant.quant.scales import candidate_scales
 
-# Added to the diagonal of the correlations: of inputs, of gradients, and if factorizing fails.
-_DAMPING, _GRADIENT_DAMPING, _LAST_DAMPING = 0.1, 0.3, 1.0
-_QUIET = 0.01  # of the median channel's power: what a silent channel is taken to carry
+# Added to the diagonal of the correlations. The more freedom rounding has, the more it would fit
+# the calibration text, so searched groups and gradients get more.
+_DAMPING, _SEARCH_DAMPING, _GRADIENT_DAMPING = 0.1, 0.4, 1.0
+_LAST_DAMPING = 4.0  # if factorizing fails
+# What a silent channel is taken to carry, as a share of the median channel's power.
+_QUIET, _QUIET_GRADIENT = 0.01, 0.2
 _LOUDEST = 4.0  # a token counts as at most this many times the median one in its micro-batch
 _STRIPS = 6  # the Hessian is summed in this many bands of rows, each up to its diagonal
 _COLUMNS = 64  # columns that are rounded one by one between two matrix products
@@ -78,20 +82,23 @@ class Feedback:
     ) -> "Feedback":
         """`smoothing` divides the inputs that `hessian` saw. Groups whose scales are to be
         searched are kept together, as a stretch each."""
-        size, width = _sizes(hessian), len(hessian)
+        size, width = _sizes(hessian, _QUIET), len(hessian)
         smoothed = size if smoothing is None else size / smoothing
         groups = smoothed.view(-1, group_size or width)
         starts = torch.arange(0, width, groups.shape[1], device=size.device)[:, None]
         order = groups.argsort(dim=1, stable=True) + starts
         order = order[groups.square().sum(1).argsort(stable=True)].flatten()
         edges = [*range(0, width, group_size or _COLUMNS), width]
-        return cls._factorized(hessian, size, smoothed, order, edges, _DAMPING)
+        damping = _SEARCH_DAMPING if group_size else _DAMPING
+        return cls._factorized(hessian, size, smoothed, order, edges, damping)
 
     @classmethod
-    def of_gradients(cls, hessian: Tensor) -> "Feedback":
-        size = _sizes(hessian)
-        edges = [len(size) * turn // _ROW_TURNS for turn in range(_ROW_TURNS + 1)]
-        order = size.argsort(stable=True)
+    def of_gradients(cls, hessian: Tensor, power: Tensor) -> "Feedback":
+        """`power` is each row's mean square, which its errors grow with."""
+        size, count = _sizes(hessian, _QUIET_GRADIENT), len(hessian)
+        # Rows in one chunk can't help each other, so the strongest rows' chunks are the smallest.
+        edges = [count - ceil(count * (n / _ROW_TURNS) ** 2) for n in range(_ROW_TURNS, -1, -1)]
+        order = (size * power.sqrt()).argsort(stable=True)
         return cls._factorized(hessian, size, size, order, edges, _GRADIENT_DAMPING)
 
     @classmethod
@@ -128,10 +135,10 @@ class Feedback:
         return linear(self.shares[own, own.stop :].contiguous(), errors[own.stop :].t())
 
 
-def _sizes(hessian: Tensor) -> Tensor:
+def _sizes(hessian: Tensor, quiet: float) -> Tensor:
     power = hessian.diagonal()
     typical = torch.where(power > 0, power, torch.nan).nanmedian().nan_to_num(1.0)
-    return (power + _QUIET * typical).sqrt()
+    return (power + quiet * typical).sqrt()
 
 
 @dataclass(frozen=True)

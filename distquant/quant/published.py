@@ -15,8 +15,9 @@ from distquant.quant.plan import Plan, layer_name
 from distquant.quant.weight import Weight
 
 
-def with_published(plan: Plan, source: Source) -> Plan:
-    """If that leaves nothing to round, the plan needs no smoothing and no rounding method."""
+def with_published(plan: Plan, source: Source, signs: bool) -> Plan:
+    """If that leaves nothing to round, the plan needs no smoothing and no rounding method.
+    Negative scales are kept only where `signs` allows them."""
     if not source.stored_bits or source.rotated or plan.rounded_by_target:
         return plan
     kept = [
@@ -24,6 +25,7 @@ def with_published(plan: Plan, source: Source) -> Plan:
         for group in all_groups(source.arch)
         if (fmt := plan.layer(group.block, group.linears[0]).weight)
         and all(_can_keep(source, group.block, linear, fmt) for linear in group.linears)
+        and (signs or not _is_signed(source, group.block, group.linears[0]))
         for linear in group.linears
     ]
     plan = replace(plan, published=tuple(kept))
@@ -72,6 +74,12 @@ def _can_keep(source: Source, index: int, linear: Linear, fmt: WeightFormat) -> 
         if len(outer) > 1:  # a server would run them all under one
             return False
     return True
+
+
+def _is_signed(source: Source, index: int, linear: Linear) -> bool:
+    """A tool that uses negative scales does so for half of them, so one matrix tells."""
+    found = _coded(source, index, linear.module.replace("*", "0"))
+    return bool(found and found[0].parts[1].read(ALL_ROWS).float().min() < 0)
 
 
 def _is_in(fmt: WeightFormat, read: CodedRead, decoder: Decoder) -> bool:

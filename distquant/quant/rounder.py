@@ -18,7 +18,7 @@ from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, encode, global_scale, quantize
 from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_scale
 from distquant.quant.smoothing import Smoothed
-from distquant.quant.statistics import Statistics
+from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
 from distquant.quant.weight import Weight
 
 GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
@@ -46,7 +46,9 @@ class Rounder:
             seen, costs = statistics.sites.get(name) if statistics else None, None
             if self._searches(fmt) and seen and seen.tokens:  # imported maxima have no tokens
                 scales = self._smoothed.scales.get(name, 1.0)
-                costs = group_costs(input_power(seen) / scales**2, seen.rows, fmt)
+                costs = group_costs(
+                    input_power(seen.with_first_tokens()) / scales**2, seen.rows, fmt
+                )
             for key in matrices:
                 stored |= self._nearest(key, costs)
         return stored
@@ -60,20 +62,25 @@ class Rounder:
             codes, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
         return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(key)
 
-    def with_feedback(self, hessians: Tensors) -> Tensors:
+    def with_feedback(self, hessians: Tensors, statistics: Statistics) -> Tensors:
         stored: Tensors = {}
 
         @lru_cache(maxsize=1)  # experts share the one of `down`, and come one after another
         def rows(key: str) -> Feedback | None:
             wanted = self._plan.method.needs_gradients
-            return Feedback.of_gradients(hessians[key]) if wanted else None
+            return (
+                Feedback.of_gradients(hessians[key], hessians[f"{key}.power"]) if wanted else None
+            )
 
         for name, fmt, matrices in self._alike():
             if name not in hessians:
                 stored |= {n: t for key in matrices for n, t in self._nearest(key).items()}
                 continue
             size = fmt.group_size if self._searches(fmt) else None
-            columns = Feedback.of_inputs(hessians[name], self._smoothed.scales.get(name), size)
+            hessian = hessians[name]
+            if size or self._plan.method.needs_gradients:
+                hessian = _with_first_tokens(hessian, statistics.sites[name])
+            columns = Feedback.of_inputs(hessian, self._smoothed.scales.get(name), size)
             for keys in _chunks(matrices):
                 own = {key: rows(gradients_key(key, matrices[key])) for key in keys}
                 stored |= self._together(own, columns)
@@ -137,6 +144,15 @@ class Rounder:
             )
             if key in own
         }
+
+
+def _with_first_tokens(hessian: Tensor, seen: SiteStatistics) -> Tensor:
+    """Its loudest tokens were capped, which leaves out most of what first tokens do."""
+    if not (len(seen.first_rows) and seen.tokens):
+        return hessian
+    tokens = (hessian.diagonal() / input_power(seen)).median()
+    rows = seen.first_rows.float() * (tokens * FIRST_TOKEN_SHARE / len(seen.first_rows)).sqrt()
+    return torch.addmm(hessian, rows.t(), rows)
 
 
 def _chunks(matrices: dict[str, Linear]) -> Iterator[list[str]]:

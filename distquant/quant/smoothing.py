@@ -74,6 +74,7 @@ def smooth_block(
                 matrices.get(f"{producer}.weight"),
                 fmt,
                 site.sharing,
+                plan.method.needs_hessians,
             )
             scales, smoothed.alphas[key] = choose_scales(problem, plan.alpha)
             if smoothed.alphas[key] is not None:

@@ -12,6 +12,8 @@ from distquant.quant.rounding import absmax
 
 HEAD_SITE = "head_in"
 PROBE, PROBE_TOKENS = "probe", 32
+# A first token counts for more than its share of a prompt, since all later tokens attend to it.
+FIRST_TOKEN_SHARE = 1 / 128
 FEW_TOKENS = 32  # fewer tokens than this can't show a site's range
 _STAND_IN_MARGIN = 2.0  # tokens that are routed to an expert excite it more than others do
 
@@ -30,6 +32,12 @@ class SiteStatistics:
     @property
     def peak(self) -> Tensor:
         return torch.maximum(self.absmax, self.first_absmax)
+
+    def with_first_tokens(self, share: float = FIRST_TOKEN_SHARE) -> "SiteStatistics":
+        """A first token drives a few channels thousands of times harder than the rest do, and the
+        last blocks cancel that again. Those channels' weights must stay precise."""
+        first = self.first_rows.float().square().sum(0) / max(len(self.first_rows), 1)
+        return replace(self, mean_square=self.mean_square + share * first)
 
     def topped_up(self, stand_ins: Tensor) -> "SiteStatistics":
         """For an expert that saw few tokens: add what it makes of tokens that went elsewhere."""

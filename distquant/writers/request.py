@@ -81,18 +81,23 @@ class Export:
         return self._resolved(replace(self.asked, mix=mix), source)
 
     def _resolved(self, asked: Plan, source: Source) -> "Export":
-        plan, signs = asked, True
+        plan, signs = asked, asked.scales == "signed"
         if self.target:
             _check_known(self.target, asked, source)
             plan = writer_for(self.target).resolve(asked, source, self.layout)
-            signs = getattr(writer_for(self.target), "SIGNED_SCALES", False)
+            signs &= getattr(writer_for(self.target), "SIGNED_SCALES", False)
         if plan.method.needs_hessians and plan.rounded_by_target:
             raise UserError(
                 f"{self.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
                 "lost. Use --rounding nearest."
             )
+        if (plan.method.needs_gradients or plan.max_size) and not source.generates:
+            raise UserError(
+                f"--rounding best and --promote-to go by the next token's probabilities, which a "
+                f"{source.class_name} doesn't give. Use --rounding gptq, or --layers."
+            )
         check_widths(plan, source.arch)
-        plan = with_published(_with_usable_scales(plan, signs), source)
+        plan = with_published(_with_usable_scales(plan, signs), source, signs)
         return Export(self.target, plan, self.layout, asked)
 
     @property
@@ -185,11 +190,11 @@ def _with_budget(
 
 
 def _with_usable_scales(plan: Plan, signs: bool) -> Plan:
-    """A rule that changes no byte must not make another plan. `signs`: the target takes them."""
+    """A rule that changes no byte must not make another plan. `signs` allows negative ones."""
     integers = any(
         f.weight and f.weight.searched and f.weight.scale == "float" for f in plan.formats
     )
-    signed = plan.scales == "signed" and signs and integers and plan.method.needs_gradients
+    signed = signs and integers and plan.method.needs_gradients
     kept = signed or (plan.scales == "max" and plan.has_searched_scales)
     return plan if kept else replace(plan, scales="positive")
 

@@ -216,6 +216,12 @@ def test_scales_are_signed_only_where_the_consumer_reads_them(flags, signed, tin
     assert all(bool(weight.scale.min() < 0) == signed for weight in weights)
 
 
+def test_a_gradient_that_overflows_is_named(tiny, data, tmp_path):
+    with patch.object(RandomSigns, "logit_gradients", lambda _, logits, rows: logits * torch.inf):
+        err = distquant("quantize", tiny(), "--out", tmp_path, *data, *BEST, status=2).err
+    assert "Block 2 has a non-finite gradient" in err
+
+
 def test_it_needs_text(tiny, tmp_path):
     torch.save({}, maxima := tmp_path / "maxima.pt")
     flags = ("--out", tmp_path / "run", "--act-scales", maxima, *BEST)

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 CNN = ("--data", SHARED / "data/cnn_dailymail.jsonl", "--samples", 32, "--dtype", "float32")
 WIKITEXT = ("--data", SHARED / "data/wikitext2-test.txt", "--samples", 8)
-KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029}
+KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029, "nvfp4": 0.21}
 DOCS_KL_LIMITS = {"int8": 0.010, "int8-static": 0.045, "fp8": 0.038}  # a third over what they give
 
 
@@ -43,8 +43,11 @@ def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
     command = [sys.executable, SHARED / "tools/score.py", SMOL, smol_run / f"exports/hf-{recipe}"]
     outside = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert outside["kl"] <= KL_LIMITS[recipe]
-    if recipe == "int8":
+    if recipe in ("int8", "nvfp4"):
         ours = json.loads(distquant("eval", smol_run, "--recipe", recipe, *WIKITEXT, "--json").out)
+    if recipe == "nvfp4":
+        assert ours["kl"] == pytest.approx(outside["kl"], rel=0.05)
+    if recipe == "int8":
         assert ours["float_perplexity"] == pytest.approx(outside["float_perplexity"], rel=1e-4)
         assert ours["perplexity"] == pytest.approx(outside["perplexity"], rel=0.01)
 

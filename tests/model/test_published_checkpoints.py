@@ -216,6 +216,20 @@ def test_a_source_in_the_asked_format_keeps_its_codes(name, recipe, tiny, data, 
     )
 
 
+def test_negative_scales_are_kept_only_for_those_who_read_them(tiny, data, tmp_path):
+    flags = ("--recipe", "w4", "--group-size", 32, *data)
+    first = (tiny(num_hidden_layers=1), "--out", tmp_path / "first", "--rounding", "best")
+    distquant("quantize", *first, *flags)
+    job = ("quantize", tmp_path / "first/exports/hf-w4", *flags, "--out")
+    assert "Kept the source's" in distquant(*job, tmp_path / "kept").out
+    for name, own in {
+        "asked": ("--scales", "positive"),
+        "target": ("--export", "mediapipe"),
+    }.items():
+        distquant(*job, tmp_path / name, *own)
+        assert stored_result(tmp_path / name).block(0).weights["up"].scale.min() > 0
+
+
 def test_fused_layers_with_global_scales_of_their_own_are_rounded_again(tiny, tmp_path):
     flags = ("--recipe", "nvfp4-weights", "--smooth", "none")
     distquant("quantize", tiny(), "--out", tmp_path / "first", *flags)

@@ -36,6 +36,7 @@ def test_a_classifier_or_an_embedding_model_stays_one(kind, tied, data, tmp_path
     command = ("quantize", source, "--out", tmp_path / "run", *data)
     assert "would make a text generator" in refusal(*command, "--export", "tensorrt-llm")
     assert "--rotate would change" in refusal(*command, "--rotate")
+    assert "next token's probabilities" in refusal(*command, "--rounding", "best")
     distquant(*command, "--recipe", "int8", "--keep-float", "1.mlp.down_proj")
     export = tmp_path / "run/exports/hf-int8"
     before, after = (json.loads((f / "config.json").read_text()) for f in (source, export))

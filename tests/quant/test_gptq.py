@@ -98,7 +98,7 @@ def test_rows_make_up_for_each_other_where_their_gradients_agree(layer, fmt, row
     gradients = torch.randn(600, 1) @ torch.randn(1, rows).sign() + 0.1 * torch.randn(600, rows)
     columns, feedback = (
         Feedback.of_inputs(inputs.T @ inputs),
-        Feedback.of_gradients(gradients.T @ gradients),
+        Feedback.of_gradients(gradients.T @ gradients, weight.square().mean(1)),
     )
 
     def values(feedback, divisor=None):

@@ -157,5 +157,6 @@ def _diagnoses(trials: list[Trial], best: Trial | None, varied: list[str]) -> li
         parts.append(details)
     if lacking := len(trials) - len(measured):
         which = f" for {lacking} of these trials" if measured else ""
-        parts.append(note(f"Not measured{which}: that needs the statistics of a calibration."))
+        needs = "the statistics of a calibration, and a result by this release's arithmetic"
+        parts.append(note(f"Not measured{which}: that needs {needs}."))
     return parts

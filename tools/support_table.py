@@ -79,7 +79,7 @@ EVIDENCE = (
     ),
     Evidence(
         "hf",
-        ("llama", "qwen3", "phi3", "falcon-40b"),
+        ("llama", "phi3"),
         ("nvfp4", "nvfp4-weights", "mxfp4", "mxfp4-weights"),
         "test_transformers_runs_fp4",
         "so it does for FP4, whose weights it decodes to bfloat16",

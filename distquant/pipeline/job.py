@@ -41,7 +41,15 @@ from distquant.store.claim import (
     with_weights,
 )
 from distquant.store.result import Result, export_bytes, result_bytes
-from distquant.store.run import EXPORTS, KEPT, Run, read_run, result_folder, writing_run
+from distquant.store.run import (
+    EXPORTS,
+    KEPT,
+    Run,
+    read_run,
+    result_file,
+    result_folder,
+    writing_run,
+)
 from distquant.writers.request import (
     Export,
     check_bits,
@@ -94,6 +102,7 @@ def quantize(config: QuantizeConfig) -> FinishedJob:
 def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) -> FinishedJob:
     """The long work, from top to bottom. Each step does only what the run lacks."""
     run, source, exports = job.run, job.source, [each.export for each in destinations]
+    listed = dict(run.files)
 
     # 1. Calibrate, and in the same pass smooth and round the blocks of every settled plan.
     settled = _add_results(run, [wanted for wanted in exports if not wanted.undecided])
@@ -113,7 +122,10 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
         result = Result(source, wanted.plan, run.folder / result_folder(name))
         # What the result was made from is known only now, and may have changed with this job.
         identity = destination.identity | _origin(run, wanted.plan)
-        if not destination.finished or _is_outdated(run, destination.held, wanted.plan):
+        # Another processor may have made a damaged block again with other last digits.
+        blocks = (result_file(name, index) for index in range(source.arch.blocks))
+        remade = any(listed.get(file, run.files[file]) != run.files[file] for file in blocks)
+        if remade or not destination.finished or _is_outdated(run, destination.held, wanted.plan):
             early_warning.stop_if_received()
             destination = replace(destination, identity=identity, finished=False)
             write = partial(

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from helpers import ROOT, distquant
 
-from distquant.engine.jobs import quantization
+from distquant.engine.jobs import finishing
 from distquant.quant.smoothing import smooth_block
 
 # Lowest first.
@@ -63,6 +63,6 @@ def test_the_smoothing_arithmetic_is_at_most_seven_calls_from_the_job(tiny, data
         stacks.append([frame.name for frame in traceback.extract_stack()])
         return smooth_block(*args)
 
-    with patch.object(quantization, "smooth_block", watched):
+    with patch.object(finishing, "smooth_block", watched):
         distquant("quantize", tiny(), "--out", tmp_path, "--recipe", "int8", *data)
     assert max(stack[::-1].index("quantize") for stack in stacks) <= 7

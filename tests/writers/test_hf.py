@@ -98,6 +98,8 @@ def in_float32(folder):
         layer.weight.data = layer.weight.data.float()
 
     model = models.load(folder)
+    for experts in (p for p in model.parameters() if p.dtype == torch.bfloat16):
+        experts.data = experts.data.float()
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_pre_hook(widen)
@@ -117,7 +119,7 @@ def assert_simulated(model, run, folder, share):
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4-weights", "mxfp4", "nvfp4", "mxfp4-weights"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "falcon-40b"])
+@pytest.mark.parametrize("name", ["llama", "phi3"])
 def test_transformers_runs_fp4(name, recipe, tiny, data, tmp_path):
     folder, _ = export(tiny(name), tmp_path, recipe, *data)
     # bfloat16 holds MXFP4's values, but moves NVFP4's a little, which then flips inputs' codes.

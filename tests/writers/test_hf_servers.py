@@ -46,6 +46,7 @@ def refusing(lines):
         ("mixtral", "int8", None, SERVERS - {"vLLM"}),
         ("qwen3_moe", "int8-static", None, SERVERS),
         ("llama", "nvfp4", None, {"TensorRT-LLM"}),
+        ("falcon-7b", "mxfp4", None, SERVERS - {"vLLM"}),
         ("llama", "fp8-block", None, set()),
         ("mixtral", "nvfp4-weights", None, {"transformers", "TensorRT-LLM"}),
         ("mixtral", "mxfp4", None, {"SGLang", "TensorRT-LLM"}),

@@ -1,6 +1,8 @@
 """What a worker does with a block once the text has passed: smooth, check, round and save it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -33,28 +35,42 @@ SMOOTHING_TOLERANCE = 1e-3
 _HUGE_WEIGHT = 1e6  # trained models' norms reach some hundreds
 
 
-def finish_block(
-    context: Context,
-    index: int,
-    tensors: LazyTensors,
-    plans: dict[str, Plan],
-    statistics: Statistics | None,
-    hessians: Tensors,
-) -> StageProducts:
-    """`plans` go by their results' names."""
-    source, notes = context.source, dict[str, Any]()
-    for name, plan in plans.items():
-        layout, smoothed, notes[name] = source.arch.block(index), Smoothed(tensors), {}
-        if statistics and plan.is_smoothed:
-            smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
-            drift = _drift(context.runner, index, tensors, smoothed, statistics)
-            notes[name] = {"alphas": smoothed.alphas, "drift": drift}
-        if statistics and plan.needs_statistics and layout.experts:
-            notes[name]["idle_experts"] = statistics.idle_experts(layout)
-        stored = quantize_block(smoothed, statistics, source, plan, index, hessians)
-        save_tensors(context.folder / result_file(name, index), stored)
-        del stored  # before the next plan's codes are made
-    return StageProducts(tuple(result_file(name, index) for name in plans), notes)
+@dataclass(frozen=True)
+class Gathered:
+    statistics: Statistics | None
+    hessians: Tensors
+    files: tuple[str, ...] = ()  # that were saved on the way
+
+
+@dataclass
+class FinishingBlock(ABC):
+    """The end that the forward and the backward lap share."""
+
+    context: Context
+    index: int
+    tensors: LazyTensors
+    plans: dict[str, Plan]  # by their results' names
+
+    @abstractmethod
+    def gathered(self) -> Gathered:
+        """What the text has shown, on the device that holds the weights."""
+
+    def finish(self) -> StageProducts:
+        source, index, tensors = self.context.source, self.index, self.tensors
+        _check_weights(tensors, index)
+        seen, notes = self.gathered(), dict[str, Any]()
+        for name, plan in self.plans.items():
+            layout, smoothed, notes[name] = source.arch.block(index), Smoothed(tensors), {}
+            if seen.statistics and plan.is_smoothed:
+                smoothed = smooth_block(tensors, seen.statistics, source.arch, plan, index)
+                drift = _drift(self.context.runner, index, tensors, smoothed, seen.statistics)
+                notes[name] = {"alphas": smoothed.alphas, "drift": drift}
+            if seen.statistics and plan.needs_statistics and layout.experts:
+                notes[name]["idle_experts"] = seen.statistics.idle_experts(layout)
+            stored = quantize_block(smoothed, seen.statistics, source, plan, index, seen.hessians)
+            save_tensors(self.context.folder / result_file(name, index), stored)
+            del stored  # before the next plan's codes are made
+        return StageProducts((*seen.files, *(result_file(n, index) for n in self.plans)), notes)
 
 
 def _drift(
@@ -95,7 +111,7 @@ def _floats(tensors: LazyTensors) -> Iterator[tuple[str, Tensor]]:
                 yield key, made
 
 
-def check_weights(tensors: LazyTensors, index: int) -> None:
+def _check_weights(tensors: LazyTensors, index: int) -> None:
     for name, tensor in _floats(tensors):
         if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
             raise UserError(

@@ -11,17 +11,17 @@ from distquant.engine.job import (
     Context,
     EmbeddingStage,
     Stage,
-    StageProducts,
     read_stage,
 )
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
-from distquant.engine.jobs.finishing import check_weights, finish_block
+from distquant.engine.jobs.finishing import FinishingBlock, Gathered
 from distquant.engine.memory import TokenCounts, needs_of
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.receipts import note_device, record
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.model.deferred import LazyTensors
+from distquant.model.families import Site
 from distquant.model.gradients import Tap
 from distquant.model.source import Source
 from distquant.model.states import States
@@ -135,66 +135,64 @@ class QuantizationJob:
         return _QuantizationStage(self, context, position, tensors)
 
 
-class _QuantizationStage:
+class _QuantizationStage(FinishingBlock):
     def __init__(
         self, job: QuantizationJob, context: Context, position: int, tensors: LazyTensors
     ) -> None:
-        self._job, self._context, self._position, self._tensors = job, context, position, tensors
+        super().__init__(context, position, tensors, job.plans.get(position, {}))
+        self._job = job
         self._calibration: BlockCalibration | HeadCalibration | None = None
         if position == context.source.arch.blocks:
             self._calibration = HeadCalibration(context, tensors, job.batches)
         elif job.batches:
-            layout, plans = context.source.arch.block(position), job.plans.get(position, {})
-            sites = {site for p in plans.values() for site in hessian_sites(layout, p, position)}
             self._calibration = BlockCalibration(
-                context, position, tensors, job.batches, job.observes(position), sites
+                context, position, tensors, job.batches, job.observes(position), _sites(self)
             )
 
     def step(self, batch: Batch, states: States) -> States | None:
         assert self._calibration is not None
         return self._calibration.step(batch, states)
 
-    def finish(self) -> StageProducts:
-        index, context, tensors = self._position, self._context, self._tensors
-        files, statistics, hessians = [], None, {}
-        check_weights(tensors, index)
-        # Where the weights are. After the last block there may be none.
-        device = next((t.device for t in tensors.values()), None)
-        if self._calibration is not None and self._job.observes(index):
-            observed = self._calibration.statistics().to_tensors()
-            files.append(statistics_file(index))
-            save_tensors(context.folder / files[0], observed)
-            statistics = Statistics.from_tensors(observed, device)
-        elif self._job.inputs(index):
-            statistics = context.statistics(index, tensors)
-        if isinstance(self._calibration, BlockCalibration):
-            hessians = {k: h.to(device) for k, h in self._calibration.hessians().items()}
-        self._calibration = None  # it may hold a copy of the block
-        plans = self._job.plans.get(index, {})
-        made = finish_block(context, index, tensors, plans, statistics, hessians)
-        return StageProducts((*files, *made.files), made.report)
+    def gathered(self) -> Gathered:
+        calibration, self._calibration = self._calibration, None  # it may hold a copy of the block
+        # After the last block there may be no weights.
+        device, hessians = next((t.device for t in self.tensors.values()), None), {}
+        if isinstance(calibration, BlockCalibration):
+            hessians = {key: each.to(device) for key, each in calibration.hessians().items()}
+        if calibration is not None and self._job.observes(self.index):
+            observed, name = calibration.statistics().to_tensors(), statistics_file(self.index)
+            save_tensors(self.context.folder / name, observed)
+            return Gathered(Statistics.from_tensors(observed, device), hessians, (name,))
+        stored = self._job.inputs(self.index)
+        return Gathered(
+            self.context.statistics(self.index, self.tensors) if stored else None, hessians
+        )
 
 
-class _BestRounding:
+class _BestRounding(FinishingBlock):
     """Rounds a block against the gradients that pass through it on the way back."""
 
     def __init__(
         self, plans: dict[str, Plan], context: Context, index: int, tensors: LazyTensors
     ) -> None:
-        self._plans, self._context, self._index, self._tensors = plans, context, index, tensors
+        super().__init__(context, index, tensors, plans)
         layout = context.source.arch.block(index)
-        needed = {site for plan in plans.values() for site in hessian_sites(layout, plan, index)}
-        sites = [site for site in layout.sites if site in needed]
-        self._fisher = Fisher(layout, sites, tensors, context.runner.device)
+        self._fisher = Fisher(layout, _sites(self), tensors, context.runner.device)
 
     def observe(self, taps: dict[str, Tap], batch: Batch) -> None:
         self._fisher.observe(taps, batch.tokens.size)
 
-    def finish(self) -> StageProducts:
-        context, index, tensors = self._context, self._index, self._tensors
-        device, statistics = next(iter(tensors.values())).device, context.statistics(index, tensors)
+    def gathered(self) -> Gathered:
+        device = next(iter(self.tensors.values())).device
         hessians = {key: each.to(device) for key, each in self._fisher.result().items()}
-        return finish_block(context, index, tensors, self._plans, statistics, hessians)
+        return Gathered(self.context.statistics(self.index, self.tensors), hessians)
+
+
+def _sites(block: FinishingBlock) -> list[Site]:
+    """Those whose Hessians any of the block's plans needs."""
+    layout = block.context.source.arch.block(block.index)
+    needed = {s for plan in block.plans.values() for s in hessian_sites(layout, plan, block.index)}
+    return [site for site in layout.sites if site in needed]
 
 
 def _open_calibration(

@@ -116,6 +116,8 @@ def _transformers(plan: Plan, source: Source) -> _Findings:
     yield "needs compressed-tensors"
     schemes, experts = _schemes(plan, source)
     if schemes & (_NVFP4S | _MXFP4S):
+        if source.arch.model_type == "falcon":
+            yield _Obstacle("fails to load this family in FP4; use --recipe int8 or fp8")
         yield "runs FP4 only in bfloat16"
     form = next((layout.form for layout in source.arch.layouts if layout.form), None)
     if form and not (form.loads_apart or form.repeated):

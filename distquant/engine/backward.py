@@ -20,8 +20,8 @@ from distquant.engine.job import (
     StageProducts,
     read_stage,
 )
-from distquant.engine.memory import Needs, TokenCounts, hidden_bytes, keeping_stride
-from distquant.engine.pool import Supervisor, check_workers
+from distquant.engine.memory import Needs
+from distquant.engine.pool import Pool, Supervisor, check_workers
 from distquant.engine.receipts import note_device, record
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule, saved_states
@@ -66,8 +66,7 @@ def run_backwards(
     run.forget_damaged([name for name in run.files if name.startswith(f"{BACKWARD}/")])
     guard(run, BACKWARD, calibration)
     batches, head = calibration.batches(), source.arch.blocks
-    size = hidden_bytes(source, TokenCounts.of(batches).tokens)
-    schedule = Schedule(workers.options.checkpoint_every, size, GRADIENTS)
+    schedule = Schedule(workers.options.checkpoint_every, needs.hidden, GRADIENTS)
     if saved := [p for p in run.saved(GRADIENTS, len(batches)) if p > max(lacking())]:
         log.info("Resuming backwards at block %d", min(saved) - 1)
     while wanted := lacking():
@@ -79,7 +78,7 @@ def run_backwards(
             if top - 1 not in kept:
                 restored = max((position for position in kept if position < top), default=None)
                 positions = list(range(EMBEDDING if restored is None else restored, top))
-                saves = kept_outputs(positions[restored is not None :], min(wanted), size)
+                saves = kept_outputs(positions[restored is not None :], min(wanted), needs, pool)
                 forward = _ForwardJob(batches, restored)
                 for stage in run_ring(
                     pool, forward, source, run.folder, positions, "Running forwards", None, saves
@@ -96,11 +95,11 @@ def run_backwards(
     run.drop_backward(None)
 
 
-def kept_outputs(positions: list[int], lowest_block: int, size: int) -> dict[int, str]:
-    """Of these stages, those whose outputs are kept, each of `size` bytes. The last ones all are,
-    since the way back starts there."""
-    useful = [position for position in positions if position >= lowest_block - 1]
-    stride = keeping_stride(len(useful), size)
+def kept_outputs(positions: list[int], lowest: int, needs: Needs, pool: Pool) -> dict[int, str]:
+    """Of these stages, those whose outputs are kept for the blocks from `lowest` on. The last ones
+    all are, since the way back starts there. A stretch is long enough to keep every worker busy."""
+    useful = [position for position in positions if position >= lowest - 1]
+    stride = max(needs.stride, len(pool.workers)) if needs.stride > 1 else 1
     return dict.fromkeys((*useful[::stride], *useful[-stride:]), KEPT)
 
 

@@ -65,12 +65,6 @@ def hidden_bytes(source: Source, tokens: int) -> int:
     return tokens * source.arch.state_size * source.dtype.itemsize
 
 
-def keeping_stride(blocks: int, size: int) -> int:
-    """How many blocks lie between two inputs of `size` bytes that are kept. The square root takes
-    the least disk, and one more forward lap in all."""
-    return ceil(sqrt(blocks)) if blocks * size > KEPT_BYTES else 1
-
-
 def ran_out(error: Exception) -> bool:
     # torch reports a failed allocation on the host as a plain RuntimeError.
     on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
@@ -106,6 +100,7 @@ class Needs:
     hidden: int
     statistics: int
     kept: int  # on disk, for a backward lap
+    stride: int  # which keeps the input of one in this many blocks
 
 
 def reads_ahead(source: Source, on_gpu: bool) -> bool:
@@ -115,7 +110,8 @@ def reads_ahead(source: Source, on_gpu: bool) -> bool:
 
 def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
     arch, size, hidden = source.arch, source.dtype.itemsize, hidden_bytes(source, work.tokens)
-    stride = keeping_stride(arch.blocks + 1, hidden)
+    # The square root takes the least disk, for one more forward lap in all.
+    stride = ceil(sqrt(arch.blocks + 1)) if (arch.blocks + 1) * hidden > KEPT_BYTES else 1
     needs = [_block_needs(source, index, plans, work) for index in _kinds(source)]
     block, busy, codes = map(max, zip(*needs, strict=True))
     table = sum(prod(source.checkpoint[n].shape) for n in arch.tables if n in source.checkpoint)
@@ -125,6 +121,7 @@ def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
         gpu=CUDA_BYTES + busy,
         beside_gpu=PROCESS_BYTES + max(block, table * size) + block + codes,
         hidden=hidden,
+        stride=stride,
         kept=hidden * (arch.blocks // stride + stride + 2) * any(map(_goes_backwards, plans)),
         statistics=sum(_statistics_bytes(layout, size) for layout in arch.layouts)
         * bool(work.tokens),

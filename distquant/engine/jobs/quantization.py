@@ -77,14 +77,14 @@ def store_results(
             start = EMBEDDING if job.restored is None else job.restored
             positions, label = list(range(start, max(needed) + 1)), "Calibrating"
             schedule = Schedule(workers.options.checkpoint_every, needs.hidden)
-            if later := _lacking(run, backward):  # which saves the way back a forward lap
-                guard(run, BACKWARD, calibration)
-                kept = kept_outputs(
-                    [p for p in positions if p in (EMBEDDING, *blocks)], min(later), needs.hidden
-                )
         with workers.surviving() as pool:
             check_workers(pool, needs)
             note_device(run, pool.workers[0].device)
+            if needed and calibration and (later := _lacking(run, backward)):
+                guard(run, BACKWARD, calibration)  # keeping inputs now saves a forward lap
+                kept = kept_outputs(
+                    [p for p in positions if p < len(blocks)], min(later), needs, pool
+                )
             for stage in run_ring(pool, job, source, run.folder, positions, label, schedule, kept):
                 record(run, stage)
 

@@ -47,7 +47,7 @@ def accuracy(bench: Bench) -> None:
 def second_model(bench: Bench) -> None:
     """SmolLM2-360M, on which nothing was tuned: 16 samples, and 4 windows of the test text."""
     config = {"model": SECOND_MODEL, "dtype": "float32", "samples": 16, "recipe": "w4"}
-    config |= {"grid": {"rounding": ["nearest", "gptq", "best"]}}
+    config |= {"grid": {"rounding": ["nearest", "best"]}}
     config |= {"eval": {"data": str(bench.test_text), "samples": 4}}
     (path := bench.work / "second.yaml").write_text(json.dumps(config))
     print(bench.distquant("sweep", path, "--data", bench.data, "--out", bench.fresh()).out)

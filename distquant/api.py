@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from distquant import config as configs
+from distquant.base import remote
 from distquant.config.files import key_name, read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Corrections, Family
 from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
 from distquant.quant.plan import RECIPES, Recipe, Smoothing
+from distquant.store.places import in_local_folders
 
 if TYPE_CHECKING:
     from distquant.evaluation.runs import Scores
@@ -31,7 +33,7 @@ ConfigT = TypeVar("ConfigT")
 
 @dataclass(frozen=True)
 class Output:
-    run: Path
+    run: Path  # for a URL, its local mirror
     exports: list[Path]
     summary: str  # what the command prints
 
@@ -44,8 +46,8 @@ def quantize(
     from distquant.pipeline import job, preflight
 
     if settings.dry_run:
-        return Output(Path(settings.out), [], preflight.dry_run(settings)[0])
-    return _output(job.quantize(settings))
+        return Output(remote.local_folder(settings.out), [], preflight.dry_run(settings)[0])
+    return in_local_folders(lambda here: _output(job.quantize(here)), settings)
 
 
 def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
@@ -53,7 +55,7 @@ def export(run: PathLike | None = None, *, config: Config = None, **options: Any
     settings = _build(configs.ExportConfig, config, options | {"run": run})
     from distquant.evaluation import sweeps
 
-    return _output(sweeps.export(settings))
+    return in_local_folders(lambda here: _output(sweeps.export(here)), settings)
 
 
 def evaluate(
@@ -63,7 +65,7 @@ def evaluate(
     settings = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
     from distquant.evaluation import runs
 
-    return runs.evaluate(settings)
+    return in_local_folders(runs.evaluate, settings)
 
 
 def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
@@ -71,7 +73,7 @@ def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[d
     settings = _build(configs.SweepConfig, config, options | {"data": data})
     from distquant.evaluation import sweeps
 
-    return [trial.row() for trial in sweeps.sweep(settings)]
+    return [trial.row() for trial in in_local_folders(sweeps.sweep, settings)]
 
 
 def register_recipe(

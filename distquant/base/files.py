@@ -85,7 +85,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
 
 
-def locked(lock: Path, folder: Path) -> AbstractContextManager[object]:
+def locked(lock: Path, folder: Path | str) -> AbstractContextManager[object]:
     """The system drops this lock with its process, so a killed job never blocks the next."""
     try:
         return filelock.FileLock(lock).acquire(blocking=False)

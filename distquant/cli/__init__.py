@@ -24,6 +24,7 @@ from distquant.config import (
 )
 from distquant.config.arguments import parse_command
 from distquant.errors import Stopped, UserError
+from distquant.store.places import in_local_folders
 
 
 def _quantize(config: QuantizeConfig) -> str:
@@ -31,10 +32,10 @@ def _quantize(config: QuantizeConfig) -> str:
     from distquant.pipeline import job, preflight
 
     if config.dry_run:
-        report, possible = preflight.dry_run(config)
-        if not possible:
+        report, problems = preflight.dry_run(config)
+        if problems:
             print(report)
-            raise UserError("An export is impossible, for the reason above.")
+            raise UserError(problems[0])
         return report
     do = job.prepare if isinstance(config, PrepareConfig) else job.quantize
     return summary.describe_job(do(config))
@@ -130,7 +131,7 @@ def main(argv: list[str] | None = None) -> int:
 
             return compat.main(argv[1:])
         name, config = parse_command(argv)
-        print(ACTIONS[name](config))
+        print(in_local_folders(ACTIONS[name], config))
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2

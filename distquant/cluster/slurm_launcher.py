@@ -17,7 +17,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from distquant.base import early_warning
+from distquant.base import early_warning, remote
 from distquant.base.files import PARTIAL
 from distquant.base.logs import log_to_stderr
 from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
@@ -164,10 +164,11 @@ def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
 
 def saved_files(config: Any) -> set[Path]:
     """The command's finished files. A job must add one to be requeued, so it can't loop forever."""
-    folders = [Path(f) for name in ("run", "out") if (f := getattr(config, name, None))]
-    return {
+    places = [place for name in ("run", "out") if (place := getattr(config, name, None))]
+    urls = list(filter(remote.is_url, places))
+    return {Path(url, name) for url in urls for name in remote.Bucket(url).contents()} | {
         path
-        for folder in folders
+        for folder in (Path(place) for place in places if place not in urls)
         for path in folder.rglob("*")
         if path.is_file() and not any(p.endswith(PARTIAL) for p in path.relative_to(folder).parts)
     }

@@ -11,9 +11,8 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ import psutil
 
 from distquant.base.logs import log_to_stderr
 from distquant.cluster import session
+from distquant.cluster.allocation import MIB, Allocation, allocation
 from distquant.cluster.janitor import swept_up
 from distquant.cluster.slurm_step import REPORT, ray_environment
 from distquant.errors import UserError, first_line
@@ -29,27 +29,6 @@ log = logging.getLogger("distquant.slurm")
 
 # Ray gives its agents a fixed 15 s to start, which a cold shared file system can exceed.
 ATTEMPTS = 3
-MIB = 2**20
-
-
-@dataclass(frozen=True)
-class Allocation:
-    """This job's share of the node. Left alone, Ray would size itself for the whole machine."""
-
-    cpus: int
-    gpus: int
-    memory: int  # bytes
-
-
-def allocation(variables: Mapping[str, str]) -> Allocation:
-    cpus = int(variables["SLURM_CPUS_ON_NODE"])
-    devices = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("HIP_VISIBLE_DEVICES", "")
-    gpus = len(set(devices.split(",")) - {"", "-1", "NoDevFiles"})
-    counts = {"NODE": 1, "GPU": gpus, "CPU": cpus}
-    sizes = (int(variables.get(f"SLURM_MEM_PER_{unit}", 0)) * n for unit, n in counts.items())
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    # Slurm's --mem=0 asks for all of the machine's memory.
-    return Allocation(cpus, gpus, min(machine, next(filter(None, sizes), machine) * MIB))
 
 
 def interface_address(interface: str) -> str:

@@ -9,13 +9,14 @@ from distquant.config.files import key_name
 from distquant.config.options import (
     check_keys,
     choice,
+    data_path,
     integer,
     local_path,
     one_of,
     option,
     parse_options,
     parse_value,
-    path,
+    path_or_url,
     section,
     switch,
 )
@@ -114,7 +115,7 @@ def _weight(text: str) -> float:
 class DataSource:
     """One source of a mix. What it leaves unset comes from the command's own options."""
 
-    data: str = option(MISSING, path, "NAME|PATH", "a hub data set, a file or a folder")
+    data: str = option(MISSING, data_path, "NAME|PATH", "a hub data set, a file or a folder")
     weight: float = option(1.0, _weight, "W", "its share of the samples, against the others'")
     split: str | None = option(None, str, "NAME", "as --split")
     data_config: str | None = option(None, str, "NAME", "as --data-config")
@@ -177,7 +178,7 @@ class DataOptions:
     seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a sample, at most")
     pack: bool = switch("fill each sample with as many rows as it takes; scoring always does")
     batch_size: int | None = option(
-        None, integer(1, _MILLION), "N", "samples in a micro-batch (default: 2048 tokens' worth)"
+        None, integer(1, _MILLION), "N", "samples in a micro-batch (default: from the model)"
     )
     seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
     cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
@@ -237,6 +238,9 @@ class WorkerOptions:
         None, ray_address, "ADDRESS", "use this Ray cluster, not a private one"
     )
     gpus_per_worker: int = option(1, integer(1, 64), "N", "for a block that one GPU can't hold")
+    span: int | None = option(
+        None, integer(1, 1000), "N", "blocks that a worker takes at once (default: from its memory)"
+    )
     resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
     checkpoint_every: float | None = option(
         None, _seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
@@ -275,8 +279,8 @@ SECTIONS = {
 class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Calibrate a model, quantize it and export it."""
 
-    model: str = option(MISSING, local_path, "MODEL", "a hub id or a folder", positional=True)
-    out: str = option(MISSING, local_path, "RUN", "the run folder")
+    model: str = option(MISSING, path_or_url, "MODEL", "a hub id or a folder", positional=True)
+    out: str = option(MISSING, path_or_url, "RUN", "the run folder")
     revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     export: tuple[str, ...] = option(
         ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
@@ -301,9 +305,9 @@ class PrepareConfig(QuantizeConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    run: str = option(MISSING, local_path, "RUN", "a run folder", positional=True)
+    run: str = option(MISSING, path_or_url, "RUN", "a run folder", positional=True)
     model: str | None = option(
-        None, local_path, "MODEL", "where the source model is now, if it moved"
+        None, path_or_url, "MODEL", "where the source model is now, if it moved"
     )
     trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
 
@@ -326,7 +330,7 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     kv_cache: str | None = _or_the_runs("kv_cache")  # type: ignore[assignment]
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
-    out: str | None = option(None, local_path, "DIR", "default: RUN/exports/TARGET-RECIPE")
+    out: str | None = option(None, path_or_url, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
@@ -362,7 +366,7 @@ def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
 class SweepConfig(QuantizeConfig):
     """Score a grid of settings, from one calibration wherever they can share it."""
 
-    model: str = option("", local_path, "MODEL", "a hub id or a folder")
+    model: str = option("", path_or_url, "MODEL", "a hub id or a folder")
     export: tuple[str, ...] = option(
         (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
     )
@@ -400,9 +404,9 @@ class EvalConfig(RunOptions, EvalText, WorkerOptions):
 class ConvertConfig(LayoutOptions):
     """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
 
-    source: str = option(MISSING, local_path, "SOURCE", "a hub id or a folder", positional=True)
+    source: str = option(MISSING, path_or_url, "SOURCE", "a hub id or a folder", positional=True)
     to: str = choice(MISSING, ("hf", "meta", "meta-chunks"), "the format to write")
-    out: str = option(MISSING, local_path, "DIR", "the folder to write")
+    out: str = option(MISSING, path_or_url, "DIR", "the folder to write")
     revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     dtype: str = choice("auto", _DTYPES, "auto is the source's")
     cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
@@ -414,7 +418,7 @@ class InspectConfig:
     """List an output's tensors, with their types, scales and sizes."""
 
     path: str = option(
-        MISSING, local_path, "PATH", "an export, a run or a tensor file", positional=True
+        MISSING, path_or_url, "PATH", "an export, a run or a tensor file", positional=True
     )
     json: bool = switch("print one JSON object")
 
@@ -423,12 +427,12 @@ class InspectConfig:
 class VerifyConfig:
     """Read an export back, and check it against its checksums and its run."""
 
-    run: str | None = option(None, local_path, "RUN", "the export's run, if it lies elsewhere")
+    run: str | None = option(None, path_or_url, "RUN", "the export's run, if it lies elsewhere")
     model: str | None = option(
-        None, local_path, "MODEL", "a conversion's source, or a model that moved"
+        None, path_or_url, "MODEL", "a conversion's source, or a model that moved"
     )
     path: str = option(
-        MISSING, local_path, "PATH", "an export, or a run with its exports", positional=True
+        MISSING, path_or_url, "PATH", "an export, or a run with its exports", positional=True
     )
 
 

@@ -1,6 +1,7 @@
 """From a command line to a command's validated config."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import MISSING, Field, fields
 from typing import Any
 
@@ -33,6 +34,25 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
     return name, parse_options(
         COMMANDS[name], read_config_file(config_file) if config_file else {}, flags
     )
+
+
+def as_arguments(options: Any, leave_out: Collection[str] = ()) -> list[str]:
+    """What a user would type for these options, after the command's name."""
+    words: list[str] = []
+    for spec in fields(options):
+        value = getattr(options, spec.name)
+        if value == spec.default or spec.name in leave_out or spec.metadata.get("section"):
+            continue
+        if spec.metadata.get("positional"):
+            words.insert(0, f"./{value}" if value.startswith("-") else value)
+        elif spec.metadata.get("switch"):
+            words.append(spelling(spec))
+        else:
+            for each in value if isinstance(value, tuple) else [value]:
+                text = f"{each:f}".rstrip("0").rstrip(".") if isinstance(each, float) else str(each)
+                pair = [spelling(spec), text]
+                words += ["=".join(pair)] if text.startswith("-") else pair
+    return words
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -9,6 +9,7 @@ from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from distquant.base.remote import is_url
 from distquant.errors import UserError
 
 Parser = Callable[[str], Any]
@@ -59,7 +60,7 @@ def path(text: str) -> str:
 def local_path(text: str) -> str:
     """A place on a mounted disk, which may not exist yet."""
     if re.match(r"[A-Za-z][\w+.-]+://", text):
-        raise ValueError("it is a URL. Give a path, and mount or copy that storage yourself")
+        raise ValueError("that kind of URL is not taken here. Mount or copy it, and give a path")
     try:
         os.path.realpath(path(text)).encode()
         Path(path(text)).stat()
@@ -69,6 +70,23 @@ def local_path(text: str) -> str:
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
             raise ValueError(error.strerror) from None
     return path(text)
+
+
+def path_or_url(text: str) -> str:
+    """Also a place in object storage. The refusal leaves a URL out, since it may hold a key."""
+    if not is_url(url := re.sub(r"^\w+(?=://)", lambda scheme: scheme[0].lower(), text)):
+        return local_path(text)
+    bucket, *folders = url.partition("://")[2].rstrip("/").split("/")
+    if not re.fullmatch(r"[\w.-]+", bucket) or "?" in url or {"", ".", ".."} & {*folders}:
+        raise UserError(
+            "A URL must be s3://BUCKET/PATH or gs://BUCKET/PATH, with no key, query or empty part. "
+            "Credentials come from the environment."
+        )
+    return url.rstrip("/")
+
+
+def data_path(text: str) -> str:
+    return path_or_url(text) if is_url(text.lower()) else path(text)
 
 
 def _boolean(text: str) -> bool:

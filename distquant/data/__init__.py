@@ -2,6 +2,7 @@
 
 from distquant.data.sources import (
     Texts,
+    check_sources,
     is_local,
     is_on_the_hub,
     names_a_source,
@@ -14,6 +15,7 @@ from distquant.data.tokens import calibration_rows, evaluation_windows
 __all__ = [
     "Texts",
     "calibration_rows",
+    "check_sources",
     "evaluation_windows",
     "is_local",
     "is_on_the_hub",

@@ -12,6 +12,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
+from distquant.base import remote
 from distquant.config import SOURCE_KEYS, DataOptions, DataSource, source_keys
 from distquant.data import files, hub
 from distquant.data.columns import Content, column_contents, is_blank, plain_name
@@ -79,14 +80,14 @@ def origins(options: DataOptions) -> tuple[Path, ...] | None:
     Such rows come from Python, or from a hub data set other than the public ones in `hub.NAMED`.
     """
     names = [source.data for source in sources_of(options) if not hub.short_name(source.data)]
-    if not all(map(is_local, names)):
+    if not all(map(is_local, names)) or any(map(remote.is_url, names)):
         return None
     return tuple(file for name in names for file in files_under(Path(name)))
 
 
 def _absolute(data: str) -> str:
     # Path.resolve would raise on a link that loops, which gets its message when it is read.
-    return os.path.realpath(data) if is_local(data) else str(data)
+    return os.path.realpath(data) if is_local(data) and not remote.is_url(data) else str(data)
 
 
 def names_a_source(value: Any) -> bool:
@@ -101,7 +102,7 @@ def names_a_source(value: Any) -> bool:
 
 
 def is_local(data: str) -> bool:
-    """Whether `data` names a local file or folder, even a missing one, and no hub data set."""
+    """Whether `data` names a file or a folder, even a missing one, and no hub data set."""
     if (repo := hub.short_name(data)) and os.path.lexists(data):
         raise UserError(
             f"The data `{data}` is both a path here and a data set on the hub. Pass --data "
@@ -122,7 +123,11 @@ def local_files(source: DataSource, *, evaluating: bool) -> list[str]:
     """The source's files. There are none if it is not local."""
     if not is_local(source.data):
         return []
-    return data_files(source.data, source.split, evaluating=evaluating)
+    return data_files(_on_disk(source.data), source.split, evaluating=evaluating)
+
+
+def _on_disk(data: str) -> str:
+    return str(remote.fetched(data)) if remote.is_url(data) else data
 
 
 def refuse_unused(options: DataOptions) -> None:
@@ -138,13 +143,22 @@ def refuse_unused(options: DataOptions) -> None:
                 )
 
 
+def check_sources(options: DataOptions) -> None:
+    """As far as that takes no reading."""
+    for source in sources_of(options):
+        if not remote.is_url(source.data):
+            local_files(source, evaluating=False)
+        elif not remote.Bucket(source.data).contents():
+            raise UserError(f"There is nothing at {source.data}. Check the URL.")
+
+
 def _takes(data: str, key: str, value: str) -> bool:
     if not is_local(data):
         return is_on_the_hub(data) or key == "column"
     if key == "column":
-        plain = is_plain([str(file) for file in files_under(Path(data))])
+        plain = is_plain([str(file) for file in files_under(Path(_on_disk(data)))])
         return not plain or plain_name(value) == "text"
-    return key == "split" and has_split(Path(data), value)
+    return key == "split" and has_split(Path(_on_disk(data)), value)
 
 
 def is_plain(paths: list[str]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from distquant.engine.job import (
@@ -27,7 +28,7 @@ from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule, saved_states
 from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors
-from distquant.model.gradients import Tap, block_gradients, head_gradients
+from distquant.model.gradients import Taps, block_gradients, head_gradients
 from distquant.model.source import Source
 from distquant.model.states import States, without
 from distquant.quant.batches import Batch
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 class Observer(Protocol):
     """What is done with one block's gradients."""
 
-    def observe(self, taps: dict[str, Tap], batch: Batch) -> None: ...
+    def observe(self, taps: Taps, batch: Batch) -> None: ...
 
     def finish(self) -> StageProducts: ...
 
@@ -81,14 +82,24 @@ def run_backwards(
                 saves = kept_outputs(positions[restored is not None :], min(wanted), needs, pool)
                 forward = _ForwardJob(batches, restored)
                 for stage in run_ring(
-                    pool, forward, source, run.folder, positions, "Running forwards", None, saves
+                    pool,
+                    forward,
+                    source,
+                    run.folder,
+                    positions,
+                    "Running forwards",
+                    needs,
+                    None,
+                    saves,
                 ):
                     record(run, stage)
                 continue
             positions = _reach(top, min(wanted), kept)
             saves = {positions[-1]: GRADIENTS} if positions[-1] > min(wanted) else {}
             job = _BackwardJob(batches, top, head, wanted)
-            for stage in run_ring(pool, job, source, run.folder, positions, label, schedule, saves):
+            for stage in run_ring(
+                pool, job, source, run.folder, positions, label, needs, schedule, saves
+            ):
                 record(run, stage)
                 if snapshot_file(stage.position, 0, GRADIENTS) in stage.checksums:
                     run.drop_backward(stage.position)
@@ -113,7 +124,6 @@ def _reach(top: int, lowest: int, kept: Collection[int]) -> list[int]:
 class _ForwardJob:
     batches: list[Batch]
     restored: int | None  # the stage whose outputs are kept already
-    streams = 1
 
     def inputs(self, position: int) -> list[str]:
         numbers = range(len(self.batches) if position == self.restored else 0)
@@ -148,7 +158,6 @@ class _BackwardJob:
     first: int  # the head, or the block below the gradients that were saved
     head: int
     observers: dict[int, Observing]
-    streams = 1
 
     def inputs(self, position: int) -> list[str]:
         series = [(position - 1, KEPT)]
@@ -207,7 +216,7 @@ class _BackwardStage:
         return before
 
     def finish(self) -> StageProducts:
-        if not all(size.isfinite() for size in self._sizes):
+        if self._sizes and not torch.stack(self._sizes).isfinite().all():
             raise UserError(
                 f"Block {self._index} has a non-finite gradient. Use a wider --dtype, or "
                 "--rounding gptq and no --promote-to, which need none."

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from distquant.base.tensorfile import as_bytes
+from distquant.engine.devices import Copier
 from distquant.model.states import States
 
 
@@ -27,10 +28,11 @@ class Parcel:
             parts[key] = file or data, tensor.dtype, tuple(tensor.shape)
         return cls(parts)
 
-    def open(self, device: torch.device) -> States:
+    def open(self, copier: Copier) -> States:
         states = {}
         for key, (data, dtype, shape) in self.parts.items():
-            octets = np.fromfile(data, np.uint8) if isinstance(data, Path) else data
             # A copy, since the object store's memory is read-only.
-            states[key] = torch.tensor(octets, device=device).view(dtype).view(shape)
+            tensor = torch.empty(shape, dtype=dtype, pin_memory=copier.pins)
+            as_bytes(tensor)[:] = np.fromfile(data, np.uint8) if isinstance(data, Path) else data
+            states[key] = copier.to_device(tensor)
         return states

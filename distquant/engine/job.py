@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from safetensors.torch import load_file
 
+from distquant.engine.saving import Saver
 from distquant.model.deferred import LazyTensors
 from distquant.model.runner import Runner
 from distquant.model.source import Source
@@ -27,11 +28,15 @@ class Context:
     source: Source
     runner: Runner
     folder: Path  # the run folder, or a local stand-in whose files travel through the driver
+    saver: Saver  # into that folder
 
     def statistics(self, index: int, weights: LazyTensors) -> Statistics:
         """A block's stored statistics, on the device that holds its `weights`."""
-        device = next(iter(weights.values())).device
-        return Statistics.from_tensors(load_file(self.folder / statistics_file(index)), device)
+        stored, layout = (
+            load_file(self.folder / statistics_file(index)),
+            self.source.arch.block(index),
+        )
+        return Statistics.from_tensors(stored, layout).to(next(iter(weights.values())).device)
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,6 @@ class Stage(Protocol):
 
 
 class Job(Protocol):
-    @property
-    def streams(self) -> int:
-        """How many versions of the hidden states travel together."""
-
     @property
     def batches(self) -> list[Batch]: ...
 

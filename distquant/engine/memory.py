@@ -1,22 +1,20 @@
 """The memory that a worker has, and what a job will need of it, worked out from shapes alone."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from math import ceil, prod, sqrt
-from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 from rich.filesize import decimal
 
-from distquant.config import DataOptions
+from distquant.engine.timing import H100, BlockTime, block_time
 from distquant.errors import UserError
+from distquant.model.deferred import GPU_VALUES
 from distquant.model.layout import BlockLayout
 from distquant.model.runner import is_large
 from distquant.model.source import Source
-from distquant.quant.batches import BATCH_TOKENS, SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, Batch
+from distquant.quant.batches import SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, TokenCounts
 from distquant.quant.fisher import fisher_values
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.quant.rounder import GPTQ_VALUES
@@ -24,41 +22,27 @@ from distquant.store.result import block_result_bytes
 
 log = logging.getLogger(__name__)
 
-REMEDY = "Lower --batch-size or --seq-len, or give a worker more: --gpus-per-worker, or memory."
+REMEDY = (
+    "Lower --span, --batch-size or --seq-len, or give a worker more: --gpus-per-worker, or memory."
+)
 HIDDEN_SHARE = 0.25  # of a memory, at most, for hidden states
-# Estimates are good to about a quarter, so only a need this far over the supply is refused.
+# Estimates are good to about a quarter, so only a need this far over the supply is refused. Nor
+# does a span, or states that stay on a GPU, take more than the supply over this.
 CLEAR_MISS = 1.25
 # Python, torch and transformers, before any tensor; and CUDA's context on a GPU.
 PROCESS_BYTES = 500 * 10**6
 CUDA_BYTES = 700 * 10**6
 KEPT_BYTES = 4 * 10**9  # of disk, for keeping every block's input for the way back
+UNSAVED_BYTES = {"cpu": 64 * 10**6, "gpu": 4 * 10**9}  # that a worker lets wait for the disk
 
 Home = Literal["device", "host", "disk"]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    host: int
-    gpus: int | None  # a worker's GPUs together
-
-    def home_for(self, hidden_bytes: int) -> Home:
-        if hidden_bytes <= HIDDEN_SHARE * (self.gpus or self.host):
-            return "device"
-        return "host" if hidden_bytes <= HIDDEN_SHARE * self.host else "disk"
-
-
-def capacity(devices: list[torch.device]) -> Capacity:
-    gpus = [torch.cuda.get_device_properties(d).total_memory for d in devices if d.type == "cuda"]
-    return Capacity(host_memory(), sum(gpus) or None)
-
-
-def host_memory() -> int:
-    """The machine's memory, or less where a container or a Slurm allocation sets a limit."""
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    megabytes = os.environ.get("SLURM_MEM_PER_NODE", "")
-    limits = [int(t) * unit for t, unit in ((limit, 1), (megabytes, 2**20)) if t.isdecimal()]
-    return min([psutil.virtual_memory().total, *filter(None, limits)])
+    host: int  # a worker's share of its node's
+    gpus: int = 0  # a worker's GPUs together
+    spread: bool = False  # it has several, so it smooths and rounds on the host
 
 
 def hidden_bytes(source: Source, tokens: int) -> int:
@@ -72,35 +56,64 @@ def ran_out(error: Exception) -> bool:
 
 
 @dataclass(frozen=True)
-class TokenCounts:
-    """The size of a calibration. Zero where none is needed."""
-
-    tokens: int = 0
-    batch_tokens: int = 0
-
-    @classmethod
-    def of(cls, batches: list[Batch]) -> "TokenCounts":
-        sizes = [batch.tokens.size for batch in batches]
-        return cls(sum(sizes), max(sizes, default=0))
-
-    @classmethod
-    def at_most(cls, options: DataOptions, max_positions: int) -> "TokenCounts":
-        length = min(options.seq_len, max_positions)
-        rows = min(options.samples, options.batch_size or max(1, BATCH_TOKENS // length))
-        return cls(options.samples * length, rows * length)
-
-
-@dataclass(frozen=True)
 class Needs:
     """In bytes. Memory is for one worker, and leaves out the hidden states, which can spill."""
 
-    on_cpu: int  # host memory, when that is where it computes
-    gpu: int
-    beside_gpu: int  # host memory, when it computes on a GPU
+    resident: int  # a block with its statistics and Hessians, for as long as its span lasts
+    running: int  # for a micro-batch
+    finishing: int
+    on_gpu: int  # a GPU's larger runs of experts add this
+    table: int  # the embedding, or the head
+    read_ahead: int  # on a CPU
+    pinned: int  # a block on its way to a GPU
+    result: int
     hidden: int
-    statistics: int
+    statistics: int  # on disk
     kept: int  # on disk, for a backward lap
     stride: int  # which keeps the input of one in this many blocks
+    time: BlockTime  # on a GPU
+
+    def gpu(self, span: int = 1, spread: bool = False) -> int:
+        return CUDA_BYTES + self.on_gpu + self._busy(span, 0 if spread else self.finishing)
+
+    def on_cpu(self, span: int = 1) -> int:
+        return PROCESS_BYTES + self._busy(span, self.finishing) + span * self.read_ahead
+
+    def beside_gpu(self, span: int = 1, spread: bool = False) -> int:
+        """This span and the next are pinned, as are the results that wait for the disk."""
+        unsaved = min(span * self.result, UNSAVED_BYTES["gpu"] + self.result)
+        on_host = self.resident - self.read_ahead + self.finishing if spread else 0
+        pinned = max(span * self.pinned, _pinned(self.table)) + span * self.pinned
+        return PROCESS_BYTES + pinned + ceil(1.5 * unsaved) + on_host
+
+    def against(self, has: Capacity, span: int) -> dict[str, tuple[int, int]]:
+        """For each kind of memory, the need and the supply."""
+        if not has.gpus:
+            return {"host": (self.on_cpu(span), has.host)}
+        host = self.beside_gpu(span, has.spread)
+        return {"GPU": (self.gpu(span, has.spread), has.gpus), "host": (host, has.host)}
+
+    def longest_span(self, has: Capacity, blocks: int) -> int:
+        def fits(span: int) -> bool:
+            return all(CLEAR_MISS * need <= have for need, have in self.against(has, span).values())
+
+        return max(filter(fits, range(1, blocks + 1)), default=1)
+
+    def home(self, has: Capacity, span: int) -> Home:
+        """Where a lone worker keeps the states between its spans."""
+        for kind, (need, have) in self.against(has, span).items():
+            if self.hidden <= min(HIDDEN_SHARE * have, have / CLEAR_MISS - need):
+                return "host" if has.gpus and kind == "host" else "device"
+        return "disk"
+
+    def with_streams(self, streams: int) -> "Needs":
+        """For that many versions of the model side by side."""
+        more = {name: streams * getattr(self, name) for name in ("resident", "hidden", "table")}
+        return replace(self, **more, time=self.time.with_streams(streams))
+
+    def _busy(self, span: int, finishing: int) -> int:
+        blocks = span * self.resident + max(self.running, finishing)
+        return max(blocks, self.table) if span == 1 else blocks + self.table
 
 
 def reads_ahead(source: Source, on_gpu: bool) -> bool:
@@ -113,27 +126,27 @@ def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
     # The square root takes the least disk, for one more forward lap in all.
     stride = ceil(sqrt(arch.blocks + 1)) if (arch.blocks + 1) * hidden > KEPT_BYTES else 1
     needs = [_block_needs(source, index, plans, work) for index in _kinds(source)]
-    block, busy, codes = map(max, zip(*needs, strict=True))
+    most = {name: max(each[name] for each in needs) for name in needs[0]}
     table = sum(prod(source.checkpoint[n].shape) for n in arch.tables if n in source.checkpoint)
-    busy = max(busy, table * size if work.tokens else 0)
+    share = source.expert_share
+    statistics = sum(_statistics_bytes(layout, size, share) for layout in arch.layouts)
     return Needs(
-        on_cpu=PROCESS_BYTES + busy + block * reads_ahead(source, on_gpu=False),
-        gpu=CUDA_BYTES + busy,
-        beside_gpu=PROCESS_BYTES + max(block, table * size) + block + codes,
+        **most | {"read_ahead": most["read_ahead"] * reads_ahead(source, on_gpu=False)},
+        table=table * size * bool(work.tokens),
         hidden=hidden,
         stride=stride,
         kept=hidden * (arch.blocks // stride + stride + 2) * any(map(_goes_backwards, plans)),
-        statistics=sum(_statistics_bytes(layout, size) for layout in arch.layouts)
-        * bool(work.tokens),
+        statistics=statistics * bool(work.tokens),
+        time=block_time(source, plans, work, H100),
     )
 
 
 def _block_needs(
     source: Source, index: int, plans: list[Plan], work: TokenCounts
-) -> tuple[int, int, int]:
-    """In bytes: a block as it is held, all that working on it takes, and its result."""
+) -> dict[str, int]:
+    """Those fields of `Needs` that depend on the kind of block."""
     layout, size = source.arch.block(index), source.dtype.itemsize
-    block, linears = _block_bytes(source, index), layout.linears.values()
+    tensors, linears = _tensor_bytes(source, index), layout.linears.values()
     largest = max((prod(each.shape[-2:]) for each in linears), default=0)
     widest = max((each.shape[-1] for each in linears), default=0)
     # The feed-forward's three activations, the observer's float32 copy, and the residual's.
@@ -141,47 +154,70 @@ def _block_needs(
     # Codes, or else smoothed floats. Matrices are in float32 one at a time.
     result = max((block_result_bytes(source, plan, index) for plan in plans), default=0)
     finishing = result + 12 * largest
-    statistics = 2 * _statistics_bytes(layout, size) * bool(work.tokens)
+    resident = sum(tensors) + 2 * _statistics_bytes(layout, size, 1.0) * bool(work.tokens)
+    if source.stored_bits and not is_large(source.arch, index):  # few experts are decoded too
+        resident += size * sum(prod(each.shape) for each in linears if each.experts)
     if any(map(_goes_backwards, plans)):  # autograd keeps the activations, and we their gradients
-        running = 3 * running + 2 * result * any(plan.max_size is not None for plan in plans)
+        running *= 3
+        resident += 2 * result * any(plan.max_size is not None for plan in plans)
     if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
-        hessians = 4 * sum(len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites)
-        hessians += 4 * fisher_values(layout) * any(p.method.needs_gradients for p in plans)
-        rounding = 16 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
-        running, finishing = running + hessians, finishing + hessians + rounding
-    return block, block + statistics + max(running, finishing), result
+        resident += 4 * sum(
+            len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites
+        )
+        resident += 4 * fisher_values(layout) * any(p.method.needs_gradients for p in plans)
+        finishing += 16 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
+    return {
+        "resident": resident,
+        "running": running,
+        "finishing": finishing,
+        "on_gpu": 16 * min(GPU_VALUES, layout.experts * largest),
+        "read_ahead": sum(tensors),
+        "pinned": sum(map(_pinned, tensors)),
+        "result": result,
+    }
 
 
 def _goes_backwards(plan: Plan) -> bool:
     return plan.method.needs_gradients or plan.max_size is not None
 
 
-def _block_bytes(source: Source, index: int) -> int:
-    """Experts that were published quantized are held so, and decoded too if they are few."""
+def _tensor_bytes(source: Source, index: int) -> list[int]:
+    """A block as it is read: each layer, then all else. Published experts stay in their codes."""
     size, linears = source.dtype.itemsize, source.arch.block(index).linears.values()
-    experts = sum(prod(each.shape) for each in linears if each.experts) * bool(source.stored_bits)
-    decoded = source.block_size(index) - experts * is_large(source.arch, index)
-    return decoded * size + experts * (source.stored_bits or 0) // 8
+    values = [prod(each.shape) for each in linears]
+    bits = [
+        source.stored_bits if each.experts and source.stored_bits else 8 * size for each in linears
+    ]
+    rest = (source.block_size(index) - sum(values)) * size
+    return [*(count * each // 8 for count, each in zip(values, bits, strict=True)), rest]
 
 
-def _statistics_bytes(layout: BlockLayout, size: int) -> int:
-    channels = sum(len(layout.site_keys(site)) * layout.channels(site) for site in layout.sites)
-    return channels * (SAMPLED_ROWS + SAMPLED_FIRST_TOKENS + 6) * size
+def _pinned(size: int) -> int:
+    """torch rounds pinned memory up to a power of two."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _statistics_bytes(layout: BlockLayout, size: int, expert_share: float) -> int:
+    """A file holds only those of the sampled rows that were routed to each expert."""
+    rows, total = SAMPLED_ROWS + SAMPLED_FIRST_TOKENS, 0.0
+    for site in layout.sites:
+        each = rows * (expert_share if site.per_expert else 1) * size + 12
+        total += len(layout.site_keys(site)) * layout.channels(site) * each
+    return ceil(total)
 
 
 def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
     """How many quantized models can be scored at once: each has a block and hidden states."""
     block = max(map(source.block_size, _kinds(source))) * source.dtype.itemsize
     each = block + hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
-    fixed = needs_of(source, [replace(FLOAT_PLAN, smooth="all")], work).on_cpu + each
+    fixed = needs_of(source, [replace(FLOAT_PLAN, smooth="all")], work).on_cpu() + each
     # Count on half the memory, since workers may share a machine.
     return max(1, (memory // 2 - fixed) // each)
 
 
-def check_memory(needs: Needs, has: Capacity, node: str) -> None:
-    host = needs.beside_gpu if has.gpus else needs.on_cpu
-    for kind, need, have in (("GPU", needs.gpu, has.gpus), ("host", host, has.host)):
-        if have and need > have:
+def check_memory(needs: Needs, has: Capacity, span: int, node: str) -> None:
+    for kind, (need, have) in needs.against(has, span).items():
+        if need > have:
             problem = (
                 f"A worker needs about {decimal(need)} of {kind} memory, and has {decimal(have)} "
                 f"on {node}."

@@ -9,10 +9,13 @@ from math import ceil
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
+from rich.filesize import decimal
 
+from distquant.cluster.allocation import cores
 from distquant.config import WorkerOptions, ray_address
-from distquant.engine.memory import REMEDY, Needs, check_memory
-from distquant.engine.worker import Worker, WorkerInfo
+from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory
+from distquant.engine.timing import quickest
+from distquant.engine.worker import ObjectStore, Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
 
 log = logging.getLogger(__name__)
@@ -21,27 +24,25 @@ T = TypeVar("T")
 TRIES = 3  # at one place in the job
 
 
-class Pool(Protocol):
-    workers: list[WorkerInfo]
-    window: int  # stages that may be submitted beyond the last finished one
+class Pool(ObjectStore, Protocol):
+    options: WorkerOptions
+    workers: list[WorkerInfo]  # those of a node lie side by side
+    window: int  # receipts that may be asked for beyond the last one that has come
+    store_bytes: int  # that Ray's object store can hold in memory
 
     def call(self, worker: int, method: str, *args: Any) -> Any:
         """Return a handle, which may be an argument of later calls. Each worker keeps order."""
-
-    def share(self, value: Any) -> Any:
-        """A handle to a value that many calls take."""
-
-    def get(self, handle: Any) -> Any: ...
 
     def close(self) -> None: ...
 
 
 class LocalPool:
-    window = 0
+    window = store_bytes = 0
 
-    def __init__(self, gpus: int) -> None:
-        self._worker = Worker(gpus, threads=None, in_process=True)
+    def __init__(self, options: WorkerOptions, gpus: int) -> None:
+        self.options, self._worker = options, Worker(gpus, threads=None, store=self)
         self.workers = [self._worker.info()]
+        check_devices(self.workers, options)
         log.info("1 worker, in this process, on %s", self.workers[0].device)
 
     def call(self, worker: int, method: str, *args: Any) -> Any:
@@ -122,7 +123,7 @@ class Supervisor:
 
     def _start(self) -> Pool:
         if self.in_process:
-            return LocalPool(self.options.gpus_per_worker if self._gpus else 0)
+            return LocalPool(self.options, self.options.gpus_per_worker if self._gpus else 0)
         # Imported here, so that a single worker runs where Ray is not installed.
         from distquant.cluster.session import existing_ray, private_ray
 
@@ -138,8 +139,48 @@ class Supervisor:
 
 
 def check_workers(pool: Pool, needs: Needs) -> None:
-    for worker in pool.workers:
-        check_memory(needs, worker.capacity, worker.host)
+    for has, host in dict.fromkeys((worker.capacity, worker.host) for worker in pool.workers):
+        check_memory(needs, has, pool.options.span or 1, host)
+    if pool.workers[1:] and needs.hidden > pool.store_bytes:
+        log.warning(
+            "The hidden states take %s, and Ray's object store has %s of memory, so they will go "
+            "through the disk. Give the job more memory, or a larger /dev/shm.",
+            *map(decimal, (needs.hidden, pool.store_bytes)),
+        )
+
+
+def check_devices(workers: list[WorkerInfo], options: WorkerOptions) -> None:
+    if blind := next((worker for worker in workers if worker.gpu_problem), None):
+        problem = f"{blind.host} has a GPU that torch can't use: {blind.gpu_problem}"
+        if options.device == "cuda":
+            raise UserError(
+                f"{problem}. Install the build of torch for the CUDA version that nvidia-smi "
+                "shows, or use --device cpu."
+            )
+        log.warning("%s. That worker computes on the CPU.", problem)
+
+
+def ring_shape(pool: Pool, needs: Needs, stages: int) -> tuple[int, int]:
+    """How many of the pool's workers to use, and their span."""
+    size, span = plan_ring(pool.options, [w.capacity for w in pool.workers], needs, stages)
+    if span > 1 or size < len(pool.workers):
+        log.info("Spans of %d, on %d of %d workers", span, size, len(pool.workers))
+    return size, span
+
+
+def plan_ring(
+    options: WorkerOptions, capacities: list[Capacity], needs: Needs, blocks: int
+) -> tuple[int, int]:
+    """Beside a CPU's arithmetic, handing on is quick, so a span would gain it nothing."""
+    most = len(capacities)
+    if not all(has.gpus for has in capacities):
+        return most, options.span or 1
+    longest = options.span or min(needs.longest_span(has, blocks) for has in {*capacities})
+    counts = range(most if options.workers else 1, most + 1)
+    size, span = quickest(needs.time, blocks, counts, range(options.span or 1, longest + 1))
+    if size == 1 and needs.home(capacities[0], span) != "device":  # it hands on to itself
+        _, span = quickest(needs.time, blocks, range(2, 3), range(options.span or 1, longest + 1))
+    return size, span
 
 
 def cluster_address(options: WorkerOptions) -> str | None:
@@ -168,8 +209,3 @@ def worker_count(options: WorkerOptions, gpus: int, blocks: int, cpu_default: in
 def fewest_workers(available: int, blocks: int) -> int:
     """The fewest workers that need no more laps of the ring than all `available` would."""
     return ceil(blocks / ceil(blocks / available))
-
-
-def cores() -> int:
-    """The cores that this process may use, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import time
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ import ray
 from distquant.base import early_warning
 from distquant.cluster.capacity import scalable_gpus
 from distquant.config import WorkerOptions
-from distquant.engine.pool import cluster_address, worker_count
+from distquant.engine.pool import check_devices, cluster_address, worker_count
 from distquant.engine.worker import Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost, first_line
 
@@ -19,6 +20,17 @@ log = logging.getLogger(__name__)
 
 Resources = dict[str, float]
 _REPORT_SECONDS = 30
+
+
+class _Store:
+    share, get = staticmethod(ray.put), staticmethod(ray.get)
+
+
+class _Actor(Worker):
+    def place(self) -> tuple[WorkerInfo, str, int]:
+        """With its node, and the size of that one's /dev/shm."""
+        shared = shutil.disk_usage("/dev/shm").total
+        return self.info(), ray.get_runtime_context().get_node_id(), shared
 
 
 class RayPool:
@@ -31,15 +43,16 @@ class RayPool:
         # A worker with a GPU reserves no core. Nor do CPU workers that outnumber the cores.
         cpus = 0 if gpus else min(threads, _cpu_share(usable, size)) if usable else 1
         # Ray's restarts and retries stay off: they would go on silently with an empty worker.
-        actor = ray.remote(Worker).options(
+        actor = ray.remote(_Actor).options(
             num_cpus=cpus, num_gpus=gpus, scheduling_strategy="SPREAD"
         )
-        self._actors = [actor.remote(gpus, threads, False) for _ in range(size)]
-        self.window = size + 2
+        self._actors = [actor.remote(gpus, threads, _Store()) for _ in range(size)]
+        self.options, self.window = options, size
         try:
             need = f"{gpus} GPU" if gpus else f"{cpus} CPU"
-            self.workers = self._wait_for_workers(need, options.resource_timeout, set(nodes))
-            _announce(self.workers, gpus > 0, options.device)
+            self._arrange(self._wait_for_workers(need, options.resource_timeout, set(nodes)))
+            _announce(self.workers, gpus > 0)
+            check_devices(self.workers, options)
         except BaseException:
             self.close()
             raise
@@ -67,8 +80,21 @@ class RayPool:
         for actor in self._actors:
             ray.kill(actor)
 
-    def _wait_for_workers(self, need: str, timeout: int, nodes: set[str]) -> list[WorkerInfo]:
-        handles = [actor.info.remote() for actor in self._actors]
+    def _arrange(self, places: list[tuple[WorkerInfo, str, int]]) -> None:
+        """Order the ring by node, so that only one hop from each crosses the network."""
+        infos, nodes, shared = zip(*places, strict=True)
+        order, self.workers = sorted(range(len(nodes)), key=lambda n: nodes.index(nodes[n])), []
+        self._actors = [self._actors[number] for number in order]
+        for info, node in ((infos[number], nodes[number]) for number in order):
+            share = replace(info.capacity, host=info.capacity.host // nodes.count(node))
+            self.workers.append(replace(info, capacity=share))
+        # Where /dev/shm is too small for the store, Ray puts it on disk.
+        stores = {n: own.get("object_store_memory", 0) for n, own in _live_nodes().items()}
+        limits = dict(zip(nodes, shared, strict=True)).items()
+        self.store_bytes = int(sum(min(stores.get(node, 0), limit) for node, limit in limits))
+
+    def _wait_for_workers(self, need: str, timeout: int, nodes: set[str]) -> list[Any]:
+        handles = [actor.place.remote() for actor in self._actors]
         started = reported = time.monotonic()
         while waiting := ray.wait(handles, num_returns=len(handles), timeout=1)[1]:
             early_warning.stop_if_received()
@@ -115,15 +141,10 @@ def _size(
     return worker_count(options, present or each, blocks), each
 
 
-def _announce(workers: list[WorkerInfo], gpus: bool, device: str) -> None:
+def _announce(workers: list[WorkerInfo], gpus: bool) -> None:
     for number, worker in enumerate(workers):
         place = f"{worker.host}, pid {worker.pid}" + (f", GPU {worker.gpu_ids}" if gpus else "")
         log.info("Worker %d: %s, on %s, threads: %d", number, place, worker.device, worker.threads)
-    if gpus and (blind := [worker.host for worker in workers if worker.device != "cuda"]):
-        problem = f"Ray offers a GPU on {blind[0]}, but torch there can't use it"
-        if device == "cuda":
-            raise UserError(f"{problem}. Install a CUDA build of torch, or use --device cpu.")
-        log.warning("%s, so that worker computes on the CPU.", problem)
 
 
 def _threads(nodes: list[Resources], workers: int, gpus: int) -> int:

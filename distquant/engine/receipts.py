@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 def note_device(run: Run, device: str) -> None:
-    if run.device not in (None, device):
+    if run.device not in (None, device, device.split()[0]):  # the first release named no model
         log.warning("This run began on %s. On %s, its last digits may differ.", run.device, device)
     run.device = device
 

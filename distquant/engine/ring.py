@@ -1,4 +1,4 @@
-"""The schedule. Worker w of N takes every Nth stage, and each micro-batch goes round them."""
+"""The schedule. Worker w of N takes every Nth span of stages, and each micro-batch goes round."""
 
 import uuid
 from collections import deque
@@ -10,10 +10,11 @@ from typing import Any
 from distquant.base import early_warning
 from distquant.base.files import PARTIAL, atomic
 from distquant.base.progress import progress
-from distquant.engine.job import Job, Tasks
-from distquant.engine.pool import Pool
+from distquant.engine.job import EMBEDDING, Job, Tasks
+from distquant.engine.memory import Home, Needs
+from distquant.engine.pool import Pool, ring_shape
 from distquant.engine.snapshots import Schedule
-from distquant.engine.worker import StageReceipt
+from distquant.engine.worker import StageReceipt, Turn
 from distquant.errors import Stopped, WorkerLost
 from distquant.model.source import Source
 
@@ -25,39 +26,78 @@ def run_ring(
     folder: Path,
     positions: list[int],
     label: str,
+    needs: Needs,
     snapshots: Schedule | None = None,
     saves: dict[int, str] | None = None,
 ) -> Iterator[StageReceipt]:
     """Yield each stage in order, once its files are in the run folder. The outputs of the stages
     in `saves` are written to that series, whether or not a snapshot is due."""
-    size, sees_folder = len(pool.workers), _begin(pool, job, source, folder)
+    blocks = source.arch.blocks
+    size, span = ring_shape(pool, needs, len(positions))
+    spans = _spans(positions, span, blocks)
+    size = min(size, len(spans))
+    home = needs.home(pool.workers[0].capacity, span) if size == 1 else None
+    sees_folder = _begin(pool, size, job, source, folder, home)
     hidden: list[Any] = [None] * len(job.batches)
-    pending: deque[tuple[int, Any]] = deque()
+    saving, pending = deque[int](), deque[tuple[int, Any]]()  # turns, before and after we ask
+
+    def ask_for_receipts() -> None:
+        turn = saving.popleft()
+        pending.append((spans[turn][0], pool.call(turn % size, "receipts")))
+
     with progress(label, len(positions)) as advance:
-        for turn, position in enumerate(positions):
-            worker, last = turn % size, turn + 1 == len(positions)
+        for turn, own in enumerate(spans):
+            worker, last = turn % size, turn + 1 == len(spans)
             stopping = early_warning.received.is_set() and not last
+            series = {p: {saves[p]} if saves and p in saves else set() for p in own}
             # The first stage's outputs are cheap to make again, and the last has none.
-            series = {saves[position]} if saves and position in saves else set()
-            if snapshots is not None and turn > 0 and not last and (stopping or snapshots.due()):
-                series.add(snapshots.series)
-            upcoming = positions[turn + size] if turn + size < len(positions) else None
-            inputs = [] if sees_folder[worker] else job.inputs(position)
-            contents = {n: (folder / n).read_bytes() for n in inputs if (folder / n).exists()}
-            pool.call(worker, "start", position, upcoming, contents, sorted(series))
-            for number in range(len(hidden)):
-                # Replacing the handle frees the states once the next stage has used them.
-                hidden[number] = pool.call(worker, "step", number, hidden[number])
-            pending.append((position, pool.call(worker, "finish")))
+            if snapshots and own[-1] != positions[0] and not last and (stopping or snapshots.due()):
+                series[own[-1]].add(snapshots.series)
+            sent = {p: {} if sees_folder[worker] else _shared(pool, job, p, folder) for p in own}
+            upcoming = spans[turn + size] if turn + size < len(spans) else []
+            pool.call(worker, "start", [Turn(p, sent[p], sorted(series[p])) for p in own], upcoming)
+            _pass_batches(pool, worker, hidden)
+            if len(saving) == size:  # this worker's last span was saved meanwhile
+                ask_for_receipts()
+            pool.call(worker, "finish")
+            saving.append(turn)
+            while saving and (last or stopping):
+                ask_for_receipts()
             # If the driver ran far ahead, finished hidden states would pile up and spill to disk.
             while len(pending) > (0 if last or stopping else pool.window):
-                finished = _collect(pool, *pending.popleft(), folder, source.arch.blocks)
-                advance()
-                yield finished
+                for finished in _collect(pool, *pending.popleft(), folder, blocks):
+                    advance()
+                    yield finished
             if stopping:
                 _end(pool)
                 raise Stopped
     _end(pool)
+
+
+def _spans(positions: list[int], span: int, blocks: int) -> list[list[int]]:
+    """The embedding and the head are little work, so they join a longer span without counting."""
+    outer = [p for p in positions if p in (EMBEDDING, blocks)] if span > 1 else []
+    inner = [p for p in positions if p not in outer]
+    spans = [inner[start : start + span] for start in range(0, len(inner), span)] or [[]]
+    spans[0][:0] = [p for p in outer if p == positions[0]]
+    spans[-1] += [p for p in outer if p != positions[0]]
+    return spans
+
+
+def _pass_batches(pool: Pool, worker: int, hidden: list[Any]) -> None:
+    """A GPU is given its next micro-batch first, and works on that while the last is handed on.
+    Replacing a handle frees its states once the step has used them."""
+    behind = int(bool(pool.workers[worker].capacity.gpus))
+    for number in range(len(hidden) + behind):
+        if number < len(hidden):
+            pool.call(worker, "step", number, hidden[number])
+        if number >= behind:
+            hidden[number - behind] = pool.call(worker, "output", number - behind)
+
+
+def _shared(pool: Pool, job: Job, position: int, folder: Path) -> dict[str, Any]:
+    names = (name for name in job.inputs(position) if (folder / name).exists())
+    return {name: pool.share((folder / name).read_bytes()) for name in names}
 
 
 def run_tasks(pool: Pool, tasks: Tasks, names: list[str]) -> Iterator[tuple[str, Any]]:
@@ -76,16 +116,16 @@ def run_tasks(pool: Pool, tasks: Tasks, names: list[str]) -> Iterator[tuple[str,
         yield name, outcome
 
 
-def _begin(pool: Pool, job: Job, source: Source, folder: Path) -> list[bool]:
+def _begin(
+    pool: Pool, size: int, job: Job, source: Source, folder: Path, home: Home | None
+) -> list[bool]:
     # Another node may have a folder of the same path, but not this file in it.
     witness = folder / f".{uuid.uuid4().hex}{PARTIAL}"
     with suppress(OSError):  # a read-only run can still be scored, through the driver
         witness.touch()
     try:
         shared = [pool.share(value) for value in (job, source)]
-        begun = [
-            pool.call(w, "begin", *shared, folder, witness.name) for w in range(len(pool.workers))
-        ]
+        begun = [pool.call(w, "begin", *shared, folder, witness.name, home) for w in range(size)]
         return [pool.get(handle) for handle in begun]
     finally:
         with suppress(OSError):
@@ -99,13 +139,15 @@ def _end(pool: Pool) -> None:
             pool.get(handle)
 
 
-def _collect(pool: Pool, position: int, handle: Any, folder: Path, blocks: int) -> StageReceipt:
+def _collect(
+    pool: Pool, position: int, handle: Any, folder: Path, blocks: int
+) -> list[StageReceipt]:
     with _during(f"block {min(max(position, 0), blocks - 1)}"):
-        finished: StageReceipt = pool.get(handle)
-    for name, content in finished.contents.items():
-        with atomic(folder / name, guarded=True) as path:
-            path.write_bytes(content)
-    return finished
+        receipts: list[StageReceipt] = pool.get(handle)
+        for name, content in (each for own in receipts for each in own.contents.items()):
+            with atomic(folder / name, guarded=True) as path:
+                path.write_bytes(pool.get(content))
+    return receipts
 
 
 @contextmanager

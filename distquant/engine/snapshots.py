@@ -1,16 +1,11 @@
 """A snapshot is every micro-batch's hidden states after one stage. The ring can restart there."""
 
 import time
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
-from pathlib import Path
 
 from safetensors.torch import load_file
 
-from distquant.base.files import checksum
-from distquant.base.tensorfile import save_tensors
 from distquant.engine.job import Context, StageProducts
 from distquant.model.states import States
 from distquant.quant.batches import Batch
@@ -33,32 +28,6 @@ class Schedule:
             return False
         self._last = time.monotonic()
         return True
-
-
-class SnapshotWriter:
-    """Writes from a thread, so that the device goes on computing."""
-
-    def __init__(self, folder: Path, position: int, series: str) -> None:
-        self._folder, self._position, self._series = folder, position, series
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: deque[Future[None]] = deque()
-        self._checksums: dict[str, str] = {}
-
-    def add(self, number: int, states: States) -> None:
-        self._pending.append(self._thread.submit(self._write, number, states))
-        if len(self._pending) > 8:  # or a slow disk would keep every micro-batch in memory
-            self._pending.popleft().result()
-
-    def finish(self) -> dict[str, str]:
-        self._thread.shutdown()
-        for write in self._pending:
-            write.result()
-        return self._checksums
-
-    def _write(self, number: int, states: States) -> None:
-        name = snapshot_file(self._position, number, self._series)
-        save_tensors(self._folder / name, states)
-        self._checksums[name] = checksum(self._folder / name)
 
 
 def saved_states(context: Context, position: int, series: str) -> Iterator[States]:

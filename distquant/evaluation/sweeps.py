@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distquant import data
+from distquant.base import remote
 from distquant.config import (
     TARGETS,
     DataOptions,
@@ -37,9 +38,10 @@ from distquant.model.source import Source
 from distquant.pipeline import job
 from distquant.pipeline.export_folder import TooLarge
 from distquant.pipeline.job import FinishedJob, plan_trials
+from distquant.pipeline.preflight import DryRun, check_job, planned_gpus
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.quant.plan import RECIPES, Plan
-from distquant.store.claim import commit_of
+from distquant.store.claim import commit_of, open_model
 from distquant.store.run import EXPORTS, Run, arithmetic_of, content_digest, read_run, writing_run
 
 log = logging.getLogger(__name__)
@@ -85,9 +87,28 @@ def sweep(config: SweepConfig) -> list[Trial]:
 
 def outline(config: SweepConfig) -> str:
     """For --dry-run."""
-    points = grid_points(config)
+    points, checked = grid_points(config), check_trials(config, planned_gpus(config))
     keys = {_calibration_key(point.config) for point in points}
-    return f"{len(points)} trials before duplicates are dropped, from {len(keys)} calibrations"
+    lines = [f"{len(points)} trials before duplicates are dropped, from {len(keys)} calibrations"]
+    failures = ((n, problem) for n, problem in enumerate(checked, 1) if isinstance(problem, str))
+    return "\n".join([*lines, *(f"Trial {n} would fail: {problem}" for n, problem in failures)])
+
+
+def check_trials(config: SweepConfig, gpus: int) -> list[DryRun | str]:
+    """For each trial, what it needs or why it would fail. A sweep goes on unless all do."""
+    checked, sources = list[DryRun | str](), dict[str, Source]()
+    for one in (point.config for point in grid_points(config)):
+        try:
+            if (key := _calibration_key(one)) not in sources:
+                sources[key] = open_model(one, weights=False)
+            found = check_job(one, gpus, sources[key])
+            checked.append(found.problems[0] if found.problems else found)
+        except UserError as error:
+            checked.append(str(error))
+    data.check_sources(config.eval)
+    if all(isinstance(each, str) for each in checked):
+        raise UserError(f"Every trial would fail. {checked[0]}")
+    return checked
 
 
 def grid_points(config: SweepConfig) -> list[_Point]:
@@ -192,6 +213,7 @@ def _score_trials(
             folder,
             replace(trial, figures=scored.figures, error=scored.failure, blocks=scored.blocks),
         )
+        remote.push(folder)
 
 
 def export(config: ExportConfig) -> FinishedJob:

@@ -6,18 +6,24 @@ transformers multiplies by its 3-D parameters inside one function, which no hook
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from distquant.model.deferred import Some, at_once
+from distquant.model.kernels import add_rows, take_rows
 from distquant.model.layout import ExpertsForm, Linear
 
 GATE, UP, DOWN = ROLES = ("expert*_gate", "expert*_up", "expert*_down")
 INNER_SITE = "expert*_out"
 # Outside transformers' common interface for experts, but with the same parameters.
 _REPEATED = ("Llama4TextExperts",)
+# Experts run together if they have this share of the busiest one's rows, or if it has few.
+_ALIKE, _FEW_ROWS = 0.6, 32
 
 
 def forms_in(block: nn.Module, apart: dict[str, list[str]]) -> list[ExpertsForm]:
@@ -64,65 +70,109 @@ def expert_layers(block: Any, form: ExpertsForm) -> dict[str, Linear]:
     return linears
 
 
+@dataclass(frozen=True)
+class Routed:
+    """Experts that run as one batched product. Each one's last row is repeated, to give them all as
+    many as the busiest has, which changes no maximum."""
+
+    numbers: list[int]
+    counts: list[int]  # of their own rows
+    experts: Tensor  # `numbers`, on the device
+    tokens: Tensor  # [experts, rows], ascending: the rows' places in the flattened micro-batch
+    real: Tensor  # [experts, rows] bool
+
+    @property
+    def some(self) -> Some:
+        """An index into a stack, which for a lone expert copies nothing."""
+        return self.experts if self.numbers[1:] else slice(self.numbers[0], self.numbers[0] + 1)
+
+
+Product = Callable[[Tensor, Some], Tensor]
+
+
 class StackedLinear(nn.Module):
-    """A hook is given the rows and the expert."""
+    """A hook is given the rows, [experts, rows, in], and their `Routed`."""
 
-    def __init__(self, products: list[Callable[[Tensor], Tensor]]) -> None:
+    def __init__(self, shape: tuple[int, ...], product: Product) -> None:
         super().__init__()
-        self.products = products
+        self.shape, self.product = shape, product
 
-    def forward(self, rows: Tensor, expert: int) -> Tensor:
-        return self.products[expert](rows)
+    def forward(self, rows: Tensor, routed: Routed) -> Tensor:
+        return self.product(rows, routed.some)
 
 
 class Experts(nn.Module):
-    tokens: Tensor  # while an expert runs: its rows' places in the flattened micro-batch
-
     def __init__(self, original: Any, form: ExpertsForm, layers: list[StackedLinear]) -> None:
         super().__init__()
-        self._form, self._layers, self._count = form, layers, len(layers[0].products)
+        self._form, self._layers = form, layers
         # Not a child, whose parameters would count as this module's.
         self.__dict__["_original"] = original
         # Under the names that the layout gives them, such as `mlp.experts.*.w1`.
         self.add_module("*", nn.ModuleDict(dict(zip(form.layers, layers, strict=True))))
 
-    def inner(self, rows: Tensor, expert: int) -> Tensor:
-        """The input of an expert's `down`."""
-        original: Any = self._original
-        *gate, up = (layer(rows, expert) for layer in self._layers[:-1])
+    def inner(self, rows: Tensor, experts: Some) -> Tensor:
+        """The inputs of some experts' `down`. No hook sees this."""
+        return self._gated(*(layer.product(rows, experts) for layer in self._layers[:-1]))
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Takes [tokens, channels], and the router's choices and shares: [tokens, choices]."""
+        hidden, *routing = (*args, *kwargs.values())
+        output, count = torch.zeros_like(hidden), self._layers[0].shape[0]
+        if self._form.repeated:
+            tokens, picks = len(hidden) // count, torch.arange(len(hidden), device=hidden.device)
+            chosen = (picks // tokens).where(hidden.any(-1), count)
+            for routed, rows in self.routes(chosen, picks % tokens):
+                result = self._run(take_rows(hidden, rows), routed)
+                add_rows(output, rows, result * routed.real[..., None])
+            return output
+        chosen, shares = routing
+        picks = torch.arange(chosen.numel(), device=hidden.device)
+        for routed, own in self.routes(chosen.flatten(), picks // chosen.shape[-1]):
+            result = self._run(take_rows(hidden, routed.tokens), routed)
+            weights = take_rows(shares.flatten(), own) * routed.real
+            add_rows(output, routed.tokens, result * weights[..., None])
+        return output
+
+    def routes(self, chosen: Tensor, tokens: Tensor) -> Iterator[tuple[Routed, Tensor]]:
+        """From each pick's expert and token: each batch of experts, and its rows' picks. A choice
+        past the last expert means none. The host waits for the device once, for the loads."""
+        count, *sides = self._layers[0].shape
+        chosen, picks = chosen.sort(stable=True)
+        edges = torch.searchsorted(chosen, torch.arange(count + 1, device=chosen.device))
+        order = edges.diff().argsort(descending=True, stable=True)
+        starts, loads = edges[order, None], edges.diff()[order, None]
+        numbers, counts = torch.stack([order, loads[:, 0]]).tolist()
+        sizes = _batch_sizes(counts, max(sides), min(sides), at_once(chosen.device))
+        for start, end in pairwise(accumulate(sizes, initial=0)):
+            places, own = torch.arange(counts[start], device=chosen.device), slice(start, end)
+            taken = picks[starts[own] + places.minimum(loads[own] - 1)]
+            real = places < loads[own]
+            yield Routed(numbers[own], counts[own], order[own], tokens[taken], real), taken
+
+    def _run(self, rows: Tensor, routed: Routed) -> Tensor:
+        inner = self._gated(*(layer(rows, routed) for layer in self._layers[:-1]))
+        result, original = self._layers[-1](inner, routed), self.__dict__["_original"]
+        if not getattr(original, "has_post_expert_norm", False):
+            return result
+        experts = routed.experts[:, None].expand_as(routed.tokens).flatten()
+        return original._apply_post_expert_norm(result.flatten(0, 1), experts).view_as(result)
+
+    def _gated(self, *outputs: Tensor) -> Tensor:
+        (*gate, up), original = outputs, self.__dict__["_original"]
         if not gate:
             return original.act_fn(up)
         if self._form.repeated:
             return up * original.act_fn(*gate)
         both = torch.stack([*gate, up], -1 if self._form.alternating else -2)
-        return original._apply_gate(both.flatten(-2))
+        return original._apply_gate(both.flatten(-2).flatten(0, 1)).view_as(up)
 
-    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        """Takes [tokens, channels], and the router's choices and shares: [tokens, choices]."""
-        hidden, *routing = (*args, *kwargs.values())
-        output = torch.zeros_like(hidden)
-        if self._form.repeated:
-            given, taken = (t.view(self._count, -1, t.shape[-1]) for t in (hidden, output))
-            for expert, rows in enumerate(given):
-                if len(tokens := rows.any(-1).nonzero()[:, 0]):
-                    taken[expert, tokens] = self._run(rows, tokens, expert)
-            return output
-        chosen, shares = routing
-        for expert, picks in self.picks(chosen.flatten()):
-            tokens = picks // chosen.shape[-1]
-            weighted = self._run(hidden, tokens, expert) * shares.flatten()[picks, None]
-            output.index_add_(0, tokens, weighted.to(output.dtype))
-        return output
 
-    def picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """A choice past the last expert means none."""
-        each = chosen.argsort(stable=True).split(chosen.bincount().tolist())[: self._count]
-        return ((expert, picks) for expert, picks in enumerate(each) if len(picks))
-
-    def _run(self, hidden: Tensor, tokens: Tensor, expert: int) -> Tensor:
-        self.tokens = tokens
-        result = self._layers[-1](self.inner(hidden[tokens], expert), expert)
-        original: Any = self._original
-        if getattr(original, "has_post_expert_norm", False):
-            return original._apply_post_expert_norm(result, torch.full_like(tokens, expert))
-        return result
+def _batch_sizes(counts: list[int], width: int, height: int, values: int) -> Iterator[int]:
+    """How many experts go in each batch, from their loads, the greatest first. Their weights and
+    their rows each fit in `values`."""
+    start = 0
+    while start < len(counts) and (busiest := counts[start]):
+        room = max(1, values // (width * max(height, busiest)))
+        least = _ALIKE * busiest if busiest > _FEW_ROWS else 1
+        yield (size := sum(count >= least for count in counts[start : start + room]))
+        start += size

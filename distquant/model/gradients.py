@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distquant.model.experts import Experts
+from distquant.model.deferred import Some
+from distquant.model.experts import Routed
 from distquant.model.kernels import linear
 from distquant.model.layout import Linear, unfuse
 from distquant.model.runner import Runner
@@ -26,11 +27,19 @@ _SHIFTS = 1 << 16  # each token's random signs are one of this many windows on a
 
 @dataclass(frozen=True)
 class Tap:
-    """What one matrix was given in a micro-batch, and the gradients at its output."""
+    """What one layer was given in a micro-batch, and the gradients at its output. Each batch of
+    experts has a tap of its own, whose repeated rows have no gradients."""
 
-    inputs: Tensor  # [n, in]
-    gradients: Tensor  # [n, out]
-    tokens: Tensor | None = None  # for an expert: its rows' places in the flat micro-batch
+    inputs: Tensor  # [n, in], or [experts, n, in]
+    gradients: Tensor
+    routed: Routed | None = None
+
+    @property
+    def some(self) -> Some:
+        return self.routed.some if self.routed else ...
+
+
+Taps = dict[str, list[Tap]]  # by role
 
 
 class RandomSigns:
@@ -74,20 +83,21 @@ def head_gradients(
 
 def block_gradients(
     runner: Runner, block: nn.Module, index: int, states: States, after: States, dtype: torch.dtype
-) -> tuple[States, dict[str, Tap]]:
-    """From a block's input and the gradients `after` it: those before it, and each matrix's tap."""
-    taps: dict[str, Tap] = {}
-    experts = next((module for module in block.modules() if isinstance(module, Experts)), None)
+) -> tuple[States, Taps]:
+    """From a block's input and the gradients `after` it: those before it, and each layer's taps."""
+    taps: Taps = {}
 
     def watch(linears: list[Linear], _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        inputs, *expert = args
-        tokens = experts.tokens if experts and expert else None
-        keys = [each.keys[expert[0] if expert else 0] for each in linears]
+        inputs, *routed = args[0].detach(), *args[1:]
 
         def record(gradients: Tensor) -> None:
-            parts = unfuse(linears, gradients.flatten(0, -2).t())
-            for key, part in zip(keys, parts, strict=True):
-                taps[key] = Tap(inputs.detach().flatten(0, -2), part.t(), tokens)
+            if routed:
+                found = [Tap(inputs, gradients, *routed)]
+            else:
+                parts = unfuse(linears, gradients.flatten(0, -2).t())
+                found = [Tap(inputs.flatten(0, -2), part.t()) for part in parts]
+            for layer, tap in zip(linears, found, strict=True):
+                taps.setdefault(layer.role, []).append(tap)
 
         if output.requires_grad:
             output.register_hook(record)

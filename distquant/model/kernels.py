@@ -1,7 +1,9 @@
-"""Faster routes to the same arithmetic on a CPU. On a GPU, torch's own choices stand."""
+"""Arithmetic whose best route differs between devices: the fastest on a CPU, and on a GPU one that
+gives the same result each time and doesn't wait for the host."""
 
 import ctypes
 import platform
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,42 @@ _SLOW_MKL = (
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _SLOW_MKL and inputs.is_cpu and inputs.dtype == torch.float32:
+    """A stack of weights takes inputs of [experts, rows, channels]."""
+    if weight.dim() == 3 and len(weight) == 1 and inputs.dim() == 3:
+        return linear(inputs, weight[0], None if bias is None else bias[0])
+    if weight.dim() == 3:
+        return inputs @ weight.mT if bias is None else bias[:, None].baddbmm(inputs, weight.mT)
+    if _SLOW_MKL and inputs.device.type == "cpu" and inputs.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """`tensor[rows]`, whose gradient is summed as by `add_rows`."""
+    if tensor.device.type != "cpu":
+        return tensor[rows]
+    return tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`total[rows] += values`, where rows may repeat. On the other kind of device, each of these
+    two adds in any order."""
+    rows, values = rows.flatten(), values.flatten(0, rows.dim() - 1).to(total.dtype)
+    if total.device.type == "cpu":
+        total.index_add_(0, rows, values)
+    else:
+        total.index_put_((rows,), values, accumulate=True)
+
+
+@cache
+def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Making it anew would wait for the device each time. Never write into it."""
+    return torch.tensor(values, dtype=dtype).to(device)
+
+
+def divide(tensor: Tensor, number: float) -> Tensor:
+    """Given a plain number, CUDA would multiply by its reciprocal, which rounds differently."""
+    return tensor / constant(number, tensor.device)
 
 
 def _attention(

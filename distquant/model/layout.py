@@ -4,10 +4,10 @@ A block's experts are stacked: one layer holds the same matrix of every expert. 
 layer's names stands for the expert's number, since files hold the matrices one by one.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -111,14 +111,6 @@ class BlockLayout:
         """The names of a site's statistics: one set, or one for each expert."""
         return numbered(site.name, self.experts)
 
-    def fed_by(self, site: Site) -> dict[str, dict[str, Linear]]:
-        """For each of `site_keys`, the matrices that take that input: their keys and layers."""
-        consumers = self.consumers(site)
-        if not site.per_expert:
-            return {site.name: keyed(consumers)}
-        keys = enumerate(self.site_keys(site))
-        return {key: {each.keys[expert]: each for each in consumers} for expert, key in keys}
-
     def watched_at(self, site: Site) -> str:
         """A module that is given all of the site's input, which no single expert is."""
         whole = [e.module for e in self.consumers(site) if site.per_expert or not e.experts]
@@ -150,12 +142,12 @@ class BlockLayout:
                 state[name] = self._turned(fuse(linears, *(state.pop(key) for key in keys)))
         return state
 
-    def unstacked(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """With each tensor of a stacked layer as one view for each expert."""
-        apart: dict[str, Any] = {}
+    def unstacked(self, tensors: Tensors) -> Tensors:
+        """With each tensor of a stacked layer as one view for each expert, as files have them."""
+        apart: Tensors = {}
         for name, tensor in tensors.items():
             if "*" in name:
-                apart |= {key: tensor[n] for n, key in enumerate(numbered(name, self.experts))}
+                apart.update(zip(numbered(name, self.experts), tensor.unbind(), strict=True))
             else:
                 apart[name] = tensor
         return apart

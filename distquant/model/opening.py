@@ -176,6 +176,8 @@ def source_on_this_node(source: Source) -> Source:
             "a disk that all nodes share, or pass a hub id."
         )
     here = locate(location.name, _cache_here(location), location.revision)
+    if here.revision != location.revision:
+        raise UserError(f"{location.name} has changed since the job began. Run it again.")
 
     def fetching(read: FileRead) -> partial[Tensor]:
         return partial(read_downloading, here, str(read.path.relative_to(location.folder)), read)

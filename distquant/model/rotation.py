@@ -7,6 +7,7 @@ These are the two offline rotations of QuaRot (Ashkboos et al., 2024, arXiv 2404
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -17,10 +18,10 @@ from torch.func import functional_call
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
+from distquant.model.deferred import at_once
 from distquant.model.families import FAMILIES, QWEN3, Family
-from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint
+from distquant.model.formats.checkpoint import ALL_ROWS, Stored
 
-_CACHED_VALUES = 1 << 18  # a piece this large stays in a core's cache through all its steps
 _WRITERS = ("o", "down")
 
 
@@ -38,12 +39,13 @@ def check_rotatable(skeleton: Any, arch: Architecture) -> None:
 
 
 def read_rotated(
-    checkpoint: Checkpoint, arch: Architecture, name: str, rows: slice, dtype: torch.dtype
+    find: Callable[[str], Stored], arch: Architecture, name: str, rows: slice, dtype: torch.dtype
 ) -> Tensor:
-    """Rows of one tensor of the rotated model. They are rounded once, to `dtype`."""
+    """Rows of one tensor of the rotated model. They are rounded once, to `dtype`, on the device
+    that they are read to."""
     module, _, kind = name.rpartition(".")
     role, norm = _role_and_norm(arch.family, module)
-    stored = checkpoint[name]
+    stored = find(name)
     if role == "norm":
         return torch.ones(stored.shape, dtype=dtype)[rows]
     if kind == "bias" and role == "v":
@@ -53,12 +55,12 @@ def read_rotated(
         return stored.read(rows).to(dtype)
     mixes_rows = role in (*_WRITERS, "v")
     tensor = stored.read(ALL_ROWS if mixes_rows else rows)
-    output = torch.empty(tensor.shape, dtype=dtype)
+    output = tensor.new_empty(tensor.shape, dtype=dtype)
     # View the input and the output with the residual stream's channels on the first axis.
     before, after = (t.view(len(t), -1) if role in _WRITERS else t.t() for t in (tensor, output))
-    gain = checkpoint[f"{norm}.weight"].read(ALL_ROWS).float()[:, None] if norm else None
+    gain = find(f"{norm}.weight").read(ALL_ROWS).float()[:, None] if norm else None
     head_dim = arch.head_dim if role in ("v", "o") and kind == "weight" else 1
-    step = math.ceil(max(_CACHED_VALUES // arch.hidden_size, 32) / head_dim) * head_dim
+    step = math.ceil(max(at_once(tensor.device) // arch.hidden_size, 32) / head_dim) * head_dim
     for piece, place in zip(before.split(step, 1), after.split(step, 1), strict=True):
         piece = rotate(piece if gain is None else piece.float() * gain)
         if head_dim > 1:
@@ -76,9 +78,9 @@ def rotate(tensor: Tensor) -> Tensor:
     """
     size = len(tensor)
     span = 1 << (size.bit_length() - 1)
-    result = torch.empty(tensor.shape, dtype=torch.float32).copy_(tensor)
+    result = tensor.new_empty(tensor.shape, dtype=torch.float32).copy_(tensor)
     for start in sorted({0, size - span}):
-        _hadamard(result[start : start + span].view(span, -1), _signs(span, start))
+        _hadamard(result[start : start + span].view(span, -1), _signs(span, start, tensor.device))
     return result
 
 
@@ -94,10 +96,10 @@ def _hadamard(values: Tensor, signs: Tensor) -> None:
 
 
 @cache
-def _signs(size: int, seed: int) -> Tensor:
+def _signs(size: int, seed: int, device: torch.device) -> Tensor:
     """Scaled so that the transform keeps lengths. RandomState's stream never changes."""
     signs = np.random.RandomState(seed).randint(2, size=(size, 1), dtype=np.int64) * 2 - 1
-    return torch.tensor(signs / math.sqrt(size), dtype=torch.float32)
+    return torch.tensor(signs / math.sqrt(size), dtype=torch.float32).to(device)
 
 
 def _role_and_norm(family: Family, module: str) -> tuple[str | None, str | None]:

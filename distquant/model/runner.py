@@ -1,7 +1,6 @@
 """Building one block with its weights, from transformers' own modules."""
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -11,10 +10,10 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import Deferred, Lazy, LazyTensors, real
+from distquant.model.deferred import Deferred, Lazy, LazyTensors, Some, mapped, picked, real
 from distquant.model.experts import Experts, StackedLinear
 from distquant.model.kernels import linear
-from distquant.model.layout import fuse, numbered
+from distquant.model.layout import Linear, fuse
 from distquant.model.skeleton import build_skeleton
 from distquant.model.source import Source
 from distquant.model.stepping import Stepper
@@ -35,23 +34,11 @@ class Runner(Stepper):
         """Block `index`, holding `tensors`, which are named by role. A block that will run only
         on a `brief` probe makes each matrix as it is used."""
         layout, prefix = self.arch.block(index), f"{self.arch.family.blocks}.{index}"
-        tensors, weights = layout.unstacked(tensors), dict[str, Lazy]()
-        stored = list(layout.stored_modules())
-        sizes = {name: sum(prod(e.shape[-2:]) for e in linears) for name, _, linears in stored}
-        places = spread(sizes, self._devices)
-        crowded = len(self._devices) == 1 and is_large(self.arch, index)
-        for name, keys, linears in stored:
-            parts = tuple(tensors.pop(f"{key}.weight") for key in keys)
-            weights[name] = Deferred(partial(fuse, linears), parts)
-            if not (brief or (crowded and linears[0].experts)):
-                weights[name] = real(weights[name]).to(places[name], dtype).contiguous()
-        state = layout.by_module({name: real(tensor) for name, tensor in tensors.items()})
-
-        def product(name: str) -> Callable[[Tensor], Tensor]:
-            place = self.device if isinstance(weights[name], Deferred) else places[name]
-            bias = state[f"{name}.bias"].to(place, dtype) if f"{name}.bias" in state else None
-            return partial(_product, weights[name], bias)
-
+        sizes = {name: sum(prod(e.shape) for e in own) for name, own in layout.modules.items()}
+        places = spread({n: size for n, size in sizes.items() if "*" not in n}, self._devices)
+        matrices = {f"{role}.weight" for role in layout.linears}
+        others = {n: real(t) for n, t in tensors.items() if n not in matrices and "*" not in n}
+        state = layout.by_module(others)
         block = copy.deepcopy(self.skeleton.get_submodule(prefix)).requires_grad_(False)
         del block.__dict__["forward"]  # the stub
         for name in state.keys() & block.state_dict().keys():
@@ -60,20 +47,49 @@ class Runner(Stepper):
                 block, name, self.device, state[name], own, clear_cache=False
             )
         stacked = []
-        for name, (layer, *_) in layout.modules.items():
-            if layer.experts:
-                stacked.append(StackedLinear([*map(product, numbered(name, layer.experts))]))
+        for name, linears in layout.modules.items():
+            if linears[0].experts:
+                deferred = brief or (len(self._devices) == 1 and is_large(self.arch, index))
+                stacked.append(self._stacked(linears[0], tensors, dtype, deferred))
                 continue
+            parts = tuple(tensors[f"{each.role}.weight"] for each in linears)
+            weight: Lazy = Deferred(partial(fuse, linears), parts)
+            place, bias = self.device if brief else places[name], state.get(f"{name}.bias")
+            weight = weight if brief else real(weight).to(place, dtype).contiguous()
+            bias = None if bias is None else bias.to(place, dtype)
             dense: Any = block.get_submodule(name)
             # Models ask a layer's weight for its type and device. None may use its values.
             unusable = torch.full((), torch.nan, dtype=dtype, device=self.device)
             dense.weight = nn.Parameter(unusable.expand_as(dense.weight), requires_grad=False)
-            dense.forward = product(name)
+            dense.forward = partial(_product, weight, bias)
         if form := layout.form:
             block.set_submodule(
                 form.module, Experts(block.get_submodule(form.module), form, stacked)
             )
         return block
+
+    def _stacked(
+        self, layer: Linear, tensors: LazyTensors, dtype: torch.dtype, deferred: bool
+    ) -> StackedLinear:
+        """Each of several devices takes some of every expert's rows."""
+        weight, bias = tensors[f"{layer.role}.weight"], tensors.get(f"{layer.role}.bias")
+        devices, products = self._devices[:1] if deferred else self._devices, []
+        for number, device in enumerate(devices):
+            share = partial(_share, number, len(devices), device, dtype)
+            own = weight
+            if not deferred:
+                is_ready = isinstance(weight, Tensor) and weight.dtype == dtype
+                own = share(weight) if is_ready else mapped(share, weight, layer.shape)
+            products.append(partial(_product, own, None if bias is None else share(real(bias))))
+
+        def joined(rows: Tensor, experts: Some) -> Tensor:
+            return torch.cat([product(rows, experts) for product in products], -1)
+
+        return StackedLinear(layer.shape, joined if products[1:] else products[0])
+
+
+def _share(number: int, of: int, device: torch.device, dtype: torch.dtype, stack: Any) -> Tensor:
+    return stack.tensor_split(of, 1)[number].to(device, dtype).contiguous()
 
 
 def is_large(arch: Architecture, index: int) -> bool:
@@ -81,29 +97,34 @@ def is_large(arch: Architecture, index: int) -> bool:
     return sum(prod(each.shape) for each in linears if each.experts) > RESIDENT_VALUES
 
 
-def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some = ...) -> Tensor:
     if inputs.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(weight, bias, inputs)
-    weight = _usable(weight, inputs)
+        return _Differentiable.apply(weight, bias, inputs, experts)
+    weight = _usable(weight, experts, inputs)
+    bias = None if bias is None else _usable(bias, experts, inputs)
     return linear(inputs.to(weight.device), weight, bias).to(inputs.device)
 
 
-def _usable(weight: Lazy, like: Tensor) -> Tensor:
-    return real(weight).to(like.device, like.dtype) if isinstance(weight, Deferred) else weight
+def _usable(weight: Lazy, experts: Some, like: Tensor) -> Tensor:
+    made = picked(weight, experts)
+    return made.to(like.device, like.dtype) if isinstance(weight, Deferred) else made
 
 
 class _Differentiable(torch.autograd.Function):
     """It makes a deferred matrix again on the way back, where autograd would keep every one."""
 
     @staticmethod
-    def forward(context: Any, weight: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        context.weight = weight
-        return _product(weight, bias, inputs).detach()
+    def forward(
+        context: Any, weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some
+    ) -> Tensor:
+        context.weight = weight, experts
+        return _product(weight, bias, inputs, experts).detach()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor]:
-        (given,) = gradients
-        return None, None, _product(_usable(context.weight, given).t(), None, given.contiguous())
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor, None]:
+        (given,), (weight, experts) = gradients, context.weight
+        turned = _usable(weight, experts, given).mT
+        return None, None, _product(turned, None, given.contiguous()), None
 
 
 def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:

@@ -1,7 +1,6 @@
 """The float model that a job starts from. Tensors are read on demand, by role."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
@@ -25,6 +24,8 @@ from distquant.model.formats.checkpoint import (
     Checkpoint,
     CodedRead,
     Stored,
+    eager,
+    read_into,
 )
 from distquant.model.formats.hub import (
     Location,
@@ -38,7 +39,10 @@ from distquant.model.task import class_name
 from distquant.model.vision import LANGUAGE_MODELS, STORED_PREFIX
 
 _SAMPLED_VALUES = 4096
-_COPIED_VALUES = 1 << 24
+_COPIED_VALUES = 1 << 22
+# What configs call the number of experts that a token goes to.
+_CHOICES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+_USUAL_CHOICES = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Source:
     checks_values: bool = False  # refuse a tensor that is not finite, as it is read
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read at once; a mapping reads on first use
+    device: torch.device | None = None  # decodes and rotates what is read at once
     rotated_from: "Source | None" = None
 
     @property
@@ -83,24 +88,39 @@ class Source:
         dtype = self._type_of(name, stored)
         if self.shapes_only:
             return Stored.of(torch.empty(stored.shape, dtype=dtype, device="meta")).read(rows)
-        read, pinned = stored.read, self.copy_into == "pinned"
-        if self.rotated:
-            read = partial(read_rotated, self.checkpoint, self.arch, name, dtype=self.dtype)
-        if self.copy_into is None or rows != ALL_ROWS or not all(stored.shape or [0]):
-            return read(rows).to(dtype)
-        if self.rotated and name.startswith(f"{self.arch.family.blocks}."):  # rotation mixes rows
-            return read(rows).pin_memory() if pinned else read(rows)
+        at_once = self.copy_into and rows == ALL_ROWS and all(stored.shape or [0])
+        if not (at_once or self.rotated):
+            return stored.read(rows).to(dtype)
+        if not at_once:
+            return read_rotated(self.checkpoint.__getitem__, self.arch, name, rows, self.dtype)
         whole = self._empty(stored.shape, dtype)
-        # In pieces, since mapped pages count as memory until their tensor is dropped.
-        step = max(1, _COPIED_VALUES // whole[0].numel())
-        for start in range(0, len(whole), step):
-            whole[start : start + step] = read(slice(start, start + step))
+        if not self.rotated:
+            return self._fill(whole, stored)
+        rotated = partial(read_rotated, lambda n: eager(self.checkpoint[n], self.device), self.arch)
+        # A block's rotation mixes rows, but a table's doesn't.
+        pieces = [rows] if name.startswith(f"{self.arch.family.blocks}.") else _pieces(whole)
+        for piece in pieces:
+            whole[piece] = rotated(name, piece, self.dtype)
+        return whole
+
+    def _fill(self, whole: Tensor, stored: Stored) -> Tensor:
+        if not read_into(whole, stored):
+            read = eager(stored, self.device if isinstance(stored.read, CodedRead) else None).read
+            for piece in _pieces(whole):
+                whole[piece] = read(piece)
         return whole
 
     def _type_of(self, name: str, stored: Stored) -> Any:
         if stored.dtype not in (*FLOAT_TYPES, torch.float64) or name in self.float32:
             return stored.dtype
         return self.dtype
+
+    @property
+    def expert_share(self) -> float:
+        """Of the tokens, that the average expert sees."""
+        stated = (getattr(self.config, name, None) for name in _CHOICES)
+        choices = next((n for n in stated if isinstance(n, int) and n > 0), _USUAL_CHOICES)
+        return min(choices / self.arch.experts, 1.0) if self.arch.experts else 1.0
 
     @property
     def has_vision(self) -> bool:
@@ -153,7 +173,7 @@ class Source:
     def _stack(self, tensors: list[Stored], dtype: Any) -> Tensor:
         stack = self._empty((len(tensors), *tensors[0].shape), dtype)
         for place, stored in zip(stack, tensors, strict=True):
-            place.copy_(stored.read(ALL_ROWS))
+            self._fill(place, stored)
         return stack
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -249,8 +269,14 @@ def finite(tensor: Tensor, name: str) -> Tensor:
     )
 
 
-def _decoded(function: Callable[..., Tensor], dtype: torch.dtype, *parts: Tensor) -> Tensor:
-    return function(*map(Stored.of, parts), ALL_ROWS).to(dtype)
+def _pieces(whole: Tensor) -> list[Any]:
+    """Of its rows, so that it is never held twice."""
+    step = max(1, _COPIED_VALUES // prod(whole.shape[1:]))
+    return [slice(n, n + step) for n in range(0, len(whole), step)] if whole.dim() else [...]
+
+
+def _decoded(decoder: Any, dtype: torch.dtype, *parts: Tensor) -> Tensor:
+    return decoder.of_stack(*parts).to(dtype)
 
 
 def _sample(stored: Stored) -> Tensor:

@@ -25,6 +25,7 @@ Call = dict[str, Any]  # a block's arguments by name, the hidden states first
 CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _CACHE_ARGUMENTS = ("cache", "layer_past", "past_key_values")
+_RECORDED_BYTES = 1 << 28  # of masks and rotary tables, which are kept for each shape of batch
 
 
 class _Reached(Exception):
@@ -58,8 +59,8 @@ class Stepper:
         state = skeleton.state_dict()
         self._outside = {name: state[name] for name in arch.outside}
         self._blocks = skeleton.get_submodule(arch.family.blocks)
-        self._recorded_for: object = None
-        self._recorded: list[Call] = []
+        self._recorded: dict[object, list[Call]] = {}
+        self._recorded_bytes: list[int] = []
         self._seen: list[Call] = []
         self._last_output: Callable[[Tensor], Tensor] = _stop
         for index, block in enumerate(self._blocks):
@@ -92,10 +93,16 @@ class Stepper:
 
     def calls(self, shape: tuple[int, ...], dtype: torch.dtype) -> list[Call]:
         """Each block's arguments, as far as they depend only on the tokens' shape."""
-        if self._recorded_for != (shape, dtype):
-            self._recorded = self._pass(self.placed({}, dtype), self._zeros(shape))
-            self._recorded_for = (shape, dtype)
-        return self._recorded
+        if (shape, dtype) not in self._recorded:
+            if sum(self._recorded_bytes) > _RECORDED_BYTES:  # shapes come round in turn
+                self._recorded.popitem(), self._recorded_bytes.pop()
+            calls = self._pass(self.placed({}, dtype), self._zeros(shape))
+            calls = [call | {next(iter(call)): None} for call in calls]  # the hidden states
+            self._recorded[shape, dtype] = calls
+            self._recorded_bytes.append(
+                sum({id(t): t.nbytes for t in flat(calls, "").values()}.values())
+            )
+        return self._recorded[shape, dtype]
 
     def run(
         self,

@@ -18,7 +18,7 @@ from distquant.config import (
 from distquant.engine.jobs.costs import measure_costs
 from distquant.engine.jobs.quantization import store_results
 from distquant.engine.jobs.sensitivity import harm_file, score_harm
-from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.memory import needs_of
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
@@ -27,6 +27,7 @@ from distquant.model.source import Source
 from distquant.pipeline import preflight
 from distquant.pipeline.budget import check_budget, within_budget
 from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
+from distquant.quant.batches import TokenCounts
 from distquant.quant.keep_float import most_harmful
 from distquant.quant.layer_groups import groups_of
 from distquant.quant.plan import Plan
@@ -289,7 +290,7 @@ def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
     results = sum(result_bytes(source, plan) for plan in new_plans)
     written = sum(export_bytes(source, d.export.plan) for d in unwritten)
     if job.calibration and not run.saved(KEPT, 1):  # a backward lap's inputs, unless it has begun
-        results += needs_of(source, [*new_plans], TokenCounts(job.calibration.record.tokens)).kept
+        results += needs_of(source, [*new_plans], TokenCounts.of(job.calibration.batches())).kept
     preflight.check_disk(run.folder, results + (0 if out else written))
     preflight.check_disk(destinations[0].folder, written)
     return destinations

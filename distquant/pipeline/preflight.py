@@ -1,23 +1,37 @@
 """Will the job fit? `--dry-run` prints the answer, and a real run refuses on it."""
 
+import shlex
 import shutil
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 
-import torch
 from rich.filesize import decimal
 
-from distquant.config import QuantizeConfig
+from distquant import data
+from distquant.base import remote
+from distquant.config import DataOptions, QuantizeConfig, group
+from distquant.config.arguments import as_arguments
 from distquant.engine import memory
-from distquant.engine.memory import Needs, TokenCounts, needs_of
-from distquant.engine.pool import fewest_workers, local_gpus
+from distquant.engine.pool import local_gpus
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
-from distquant.quant.plan import Plan
+from distquant.pipeline.forecast import Forecast, forecast
 from distquant.store.claim import open_model
-from distquant.store.result import export_bytes, quantized_share, result_bytes
+from distquant.store.result import Result, export_bytes, quantized_share
+from distquant.store.run import is_run
+from distquant.writers import writer_for
 from distquant.writers.request import Export, check_honoured, plan_exports
+
+_GPUS_ON_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class DryRun:
+    forecast: Forecast
+    verdicts: list[tuple[str, str]]  # on each export
+    problems: list[str]
 
 
 def check_disk(folder: Path, need: int) -> None:
@@ -28,69 +42,114 @@ def check_disk(folder: Path, need: int) -> None:
         )
 
 
-def dry_run(config: QuantizeConfig) -> tuple[str, bool]:
-    """The report, and whether every export is possible. Loads no weights and no data."""
-    source = open_model(config, weights=False)
-    exports, verdicts = [], []
-    for request in config.export:
+def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -> DryRun:
+    """Loads no weights and no data. A sweep passes its `source`, and may have idle options."""
+    source_is_own, source = source is None, source or open_model(config, weights=False)
+    exports, verdicts, problems = [], [], []
+    for request in config.export or [""]:  # a sweep's trial may have no target
         try:
             (export,) = plan_exports([request], config, source, bool(config.act_scales))
             check_budget(export, source)
         except UserError as error:
             verdicts.append((f"Export {request}", f"impossible. {error}"))
-            continue
-        exports.append(export)
-        size = decimal(export_bytes(source, export.plan))
-        size += f", with {quantized_share(source, export.plan):.1%} of the weights quantized"
-        if export.to_spare:
-            size += f", and more for the layers that auto:{export.to_spare} will spare"
-        if export.plan.max_size:
-            size += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
-        verdicts.append((f"Export {export.name}", f"possible, about {size}"))
-    if len(exports) == len(config.export):
+            problems.append(str(error))
+        else:
+            exports.append(export)
+            verdicts.append((f"Export {export.name}", _verdict(export, source)))
+    if source_is_own and not problems:
         check_honoured(config, exports, source.arch)
-    rows = [*_resources(config, source, exports), *verdicts]
+    expected = forecast(config, source, exports, gpus)
+    if expected.work.tokens:
+        data.check_sources(group(config, DataOptions))
+    if config.act_scales and not Path(config.act_scales).is_file():
+        problems.append(f"There is no file {config.act_scales}. Check --act-scales.")
+    try:
+        if not is_run(folder := remote.local_folder(config.out)):  # which may need much less
+            check_disk(folder, sum(expected.disk.values()))
+        if expected.has.gpus:
+            memory.check_memory(expected.needs, expected.has, expected.span, "an H100's node")
+    except UserError as error:
+        problems.append(str(error))
+    return DryRun(expected, verdicts, problems)
+
+
+def planned_gpus(config: QuantizeConfig) -> int:
+    """`--device cuda` plans for GPUs on a machine that has none, such as a login node."""
+    asked = config.device == "cuda" or config.gpus_per_worker > 1
+    return max(local_gpus(config), asked * (config.workers or 1) * config.gpus_per_worker)
+
+
+def dry_run(config: QuantizeConfig) -> tuple[str, list[str]]:
+    """The report, and what stands in the job's way."""
+    checked = check_job(config, planned_gpus(config))
+    rows = [*_resources(config, checked.forecast), *checked.verdicts]
+    rows += [] if checked.problems else [("Submit", _submit_line(config, checked.forecast))]
     width = max(len(label) for label, _ in rows)
-    report = "\n".join(f"{label + ':':{width + 1}} {text}" for label, text in rows)
-    return report, len(exports) == len(config.export)
+    return "\n".join(f"{label + ':':{width + 1}} {text}" for label, text in rows), checked.problems
 
 
-def _resources(
-    config: QuantizeConfig, source: Source, exports: list[Export]
-) -> list[tuple[str, str]]:
-    arch, plans = source.arch, list({export.plan: None for export in exports})
-    calibrates = any(export.needs_statistics for export in exports) and not config.act_scales
-    work = TokenCounts.at_most(config, arch.max_positions) if calibrates else TokenCounts()
-    needs, gpus, each = needs_of(source, plans, work), local_gpus(config), config.gpus_per_worker
-    count = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)
+def _verdict(export: Export, source: Source) -> str:
+    size = decimal(export_bytes(source, export.plan))
+    size += f", with {quantized_share(source, export.plan):.1%} of the weights quantized"
+    if export.to_spare:
+        size += f", and more for the layers that auto:{export.to_spare} will spare"
+    if export.plan.max_size:
+        size += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
+    consumers = getattr(writer_for(export.target or "hf"), "consumers", None)
+    if export.target and consumers:
+        size += f". Runs in {', '.join(consumers(Result(source, export.plan))) or 'NO SERVER'}"
+    return f"possible, about {size}"
+
+
+def _resources(config: QuantizeConfig, expected: Forecast) -> list[tuple[str, str]]:
+    needs, count, span, spread = (
+        expected.needs,
+        expected.workers,
+        expected.span,
+        expected.has.spread,
+    )
     # One worker keeps the hidden states itself. More pass them through Ray's object store.
-    here = memory.capacity([torch.device("cpu")])
-    kept = needs.hidden if count == 1 and here.home_for(needs.hidden) != "disk" else 0
+    kept = needs.hidden * (count == 1 and needs.home(expected.has, span) == "device")
     store = f"{decimal(2 * needs.hidden)} over all nodes, or the rest spills to disk"
-    on_cpu, beside_gpu = decimal(needs.on_cpu + kept), decimal(needs.beside_gpu)
+    on_cpu, beside_gpu = decimal(needs.on_cpu(span) + kept), decimal(needs.beside_gpu(span, spread))
+    tokens, blocks = expected.work.tokens, ceil(expected.source.arch.blocks / count / span) * span
+    total, free = sum(expected.disk.values()), _free_disk(remote.local_folder(config.out))
+    parts = ", ".join(f"{name} {decimal(size)}" for name, size in expected.disk.items())
+    rates = "H100s" if expected.has.gpus else "this machine's cores; --device cuda plans for GPUs"
     return [
-        ("Model", source.describe()),
-        ("Calibration", f"up to {work.tokens:,} tokens" if calibrates else "none needed"),
-        ("Workers", f"{count}, with up to {ceil(arch.blocks / count)} blocks each"),
-        ("Device memory", f"{decimal((needs.gpu + kept) // each)} a GPU"),
+        ("Model", expected.source.describe()),
+        ("Calibration", f"up to {tokens:,} tokens" if tokens else "none needed"),
+        ("Workers", f"{count}, with up to {blocks} blocks each, in spans of {span}"),
+        (
+            "Device memory",
+            f"{decimal((needs.gpu(span, spread) + kept) // config.gpus_per_worker)} a GPU",
+        ),
         ("Host memory", f"{on_cpu} a worker on a CPU, {beside_gpu} beside a GPU"),
         ("Object store", store if count > 1 else "not used"),
-        ("Disk", _disk(Path(config.out), source, needs, plans, exports)),
+        (
+            "Disk",
+            f"{decimal(total)} ({parts}); {decimal(free)} free{', too little' * (total > free)}",
+        ),
+        ("Time", f"about {_duration(expected.seconds)}, besides downloads"),
+        ("Time's method", f"counted bytes and operations, at assumed rates for {rates}"),
     ]
 
 
-def _disk(
-    folder: Path, source: Source, needs: Needs, plans: list[Plan], exports: list[Export]
-) -> str:
-    parts = {
-        "statistics": needs.statistics,
-        "snapshots": 2 * needs.hidden + needs.kept,
-        "results": sum(result_bytes(source, plan) for plan in plans),
-        "exports": sum(export_bytes(source, export.plan) for export in exports),
-    }
-    total, free = sum(parts.values()), _free_disk(folder)
-    detail = ", ".join(f"{name} {decimal(size)}" for name, size in parts.items())
-    return f"{decimal(total)} ({detail}); {decimal(free)} free{', too little' * (total > free)}"
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _submit_line(config: QuantizeConfig, expected: Forecast) -> str:
+    on_a_node = max(1, _GPUS_ON_A_NODE // config.gpus_per_worker)
+    nodes = ceil(expected.workers / on_a_node) if expected.has.gpus else 1
+    request, gpus = expected.request(nodes), ceil(expected.workers / nodes) * config.gpus_per_worker
+    flags: list[object] = ["--nodes", nodes, *["--gpus-per-node", gpus] * bool(expected.has.gpus)]
+    flags += ["--cpus-per-task", request.cpus, "--mem", f"{ceil(request.memory / 2**30)}G"]
+    flags += ["--time", f"{request.minutes // 60}:{request.minutes % 60:02}:00"]
+    job = as_arguments(config, leave_out=("dry_run", "ray"))
+    return shlex.join(["distquant", "submit", "slurm", *map(str, flags), "--", "quantize", *job])
 
 
 def _free_disk(folder: Path) -> int:

@@ -4,13 +4,15 @@ The paper is Xiao et al., 2022, arXiv 2211.10438.
 """
 
 from dataclasses import dataclass, replace
+from math import nan
 
 import torch
 from torch import Tensor
 
 from distquant.model.deferred import Lazy, real
+from distquant.model.kernels import constant
 from distquant.quant.formats import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
-from distquant.quant.ranges import input_power
+from distquant.quant.ranges import input_power, typical
 from distquant.quant.rounding import absmax, round_input, round_weight, static_scale
 from distquant.quant.statistics import SiteStatistics
 
@@ -25,9 +27,11 @@ _FLOOR = 1e-5  # the paper's least value for a weight's range and for a scale
 
 @dataclass(frozen=True)
 class SiteProblem:
+    """Of one site, or of the same site in some experts, which then have an axis in front."""
+
     statistics: SiteStatistics
     input_range: Tensor  # per channel
-    consumers: list[Lazy]  # each [out, channels]
+    consumers: list[Lazy]  # each [out, channels], or a stack of a few such
     producer: Lazy | None  # the matrix whose rows the scales will divide
     fmt: LayerFormat
     # Channels viewed as [KV heads, queries per KV head, head size] share scales along the middle.
@@ -39,18 +43,22 @@ class SiteProblem:
             return ranges
         return ranges.view(self.sharing).amax(1, keepdim=True).expand(self.sharing).flatten()
 
+    def by_matrix(self, vectors: list[Tensor]) -> Tensor:
+        """From vectors for the `consumers`, one for each matrix that takes the same input."""
+        return torch.cat([each.reshape(-1, *self.input_range.shape) for each in vectors])
 
-def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, float | None]:
-    """Return the vector that divides the input, and its alpha: None if no smoothing is best."""
-    columns, gains, height = [], [], 0
+
+def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Tensor]:
+    """Return the vector that divides the input, and its alpha: NaN if no smoothing is best."""
+    inputs, columns, gains, height = problem.shared(problem.input_range), [], [], 0
     for weight in map(real, problem.consumers):
-        columns.append(absmax(weight, 0))
-        gains += [weight.float().square().sum(0)] if alpha is None else []
-        height += len(weight)
-    inputs = problem.shared(problem.input_range)
-    weights = problem.shared(torch.stack(columns).amax(0))
+        columns.append(absmax(weight, -2))
+        gains += [weight.float().square().sum(-2)] if alpha is None else []
+        height += weight.numel() // inputs.numel()
+    weights = problem.shared(problem.by_matrix(columns).amax(0))
     if alpha is not None:
-        return smoothing_scales(inputs, weights, alpha), alpha
+        alphas = inputs.new_full((*inputs.shape[:-1], 1), alpha, dtype=torch.float64)
+        return smoothing_scales(inputs, weights, alpha), alphas
     later, fmt = input_power(problem.statistics), problem.fmt
     if fmt.weight and fmt.weight.searched:
         problem = replace(problem, statistics=problem.statistics.with_first_tokens())
@@ -58,7 +66,7 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
         problem = replace(
             problem, statistics=problem.statistics.with_first_tokens(_FIRST_TOKEN_SHARE)
         )
-    gain = torch.stack(gains).sum(0)
+    gain = problem.by_matrix(gains).sum(0)
     on_peaks, on_rms = _alphas_for(fmt)
     tried = [(smoothing_scales(inputs, weights, value), value) for value in on_peaks]
     if on_rms:
@@ -71,9 +79,10 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, fl
         weights = problem.shared(gain / height).sqrt()
         tried += [(smoothing_scales(inputs, weights, value), value) for value in on_rms]
     # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
-    candidates = [torch.ones_like(inputs), *(scales / scales.median() for scales, _ in tried)]
-    best = int(_estimated_errors(problem, columns, gain, candidates).argmin())
-    return candidates[best], tried[best - 1][1] if best else None
+    candidates = [torch.ones_like(inputs), *(s / s.median(-1, True).values for s, _ in tried)]
+    best = _estimated_errors(problem, columns, gain, candidates).argmin(0)[..., None]
+    alphas = constant((nan, *(value for _, value in tried)), best.device, torch.float64)
+    return torch.stack(candidates).take_along_dim(best[None], 0)[0], alphas[best]
 
 
 def _alphas_for(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -93,8 +102,7 @@ def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) ->
     scales = input_range.pow(alpha) / weight_range.clamp(min=_FLOOR).pow(1 - alpha)
     # A channel that was silent in calibration may speak later, so it gets an ordinary scale.
     alive = input_range > 0
-    typical = torch.where(alive, scales, torch.nan).nanmedian().nan_to_num(1.0)
-    return torch.where(alive, scales, typical).clamp(min=_FLOOR)
+    return torch.where(alive, scales, typical(scales, alive)).clamp(min=_FLOOR)
 
 
 def _estimated_errors(
@@ -111,30 +119,34 @@ def _estimated_errors(
     rows, peak = statistics.rows.float(), problem.input_range
     errors = [torch.zeros_like(scales) for scales in candidates]
     tried = list(zip(candidates, errors, strict=True))
-    for scales, error in tried if fmt.input is not None and len(rows) else ():
+    for scales, error in tried if fmt.input is not None and rows.shape[-2] else ():
         assert fmt.input is not None
-        error += gain * _input_noise(rows, peak, scales, fmt.input)
+        error += gain * (
+            _input_noise(rows, peak, scales, fmt.input) / statistics.sampled * scales.square()
+        )
     if fmt.weight is not None:
-        # One matrix at a time, since a site may feed hundreds of experts.
+        # A few matrices at a time, since a site may feed hundreds of experts.
         for weight, column in zip(map(real, problem.consumers), columns, strict=True):
-            sample = weight[:: -(-len(weight) // _WEIGHT_ROWS)].clone().float()
+            height = weight.shape[-2]
+            sample = weight[..., :: -(-height // _WEIGHT_ROWS), :].clone().float()
             for scales, error in tried:
-                smoothed = sample * scales
-                rounded = round_weight(smoothed, fmt.weight, (column * scales).max())
-                noise = rounded.sub_(smoothed).square_().mean(0) * len(weight)
+                smoothed = sample * scales[..., None, :]
+                rounded = round_weight(smoothed, fmt.weight, (column * scales).amax(-1))
+                noise = rounded.sub_(smoothed).square_().mean(-2) * height
+                noise = problem.by_matrix([noise]).sum(0)
                 error += noise * statistics.mean_square / scales.square()
         for scales, error in tried:
             error += gain * statistics.mean_square * _producer_noise(problem, scales, fmt.weight)
-    return torch.stack([error.sum() for error in errors]).nan_to_num(torch.inf)
+    return torch.stack([error.sum(-1) for error in errors]).nan_to_num(torch.inf)
 
 
 def _input_noise(rows: Tensor, peak: Tensor, scales: Tensor, fmt: InputFormat) -> Tensor:
-    """Each channel's mean squared rounding error, in the unsmoothed input's units."""
-    smoothed = rows / scales
+    """The sum of each smoothed channel's squared rounding errors."""
+    smoothed = rows / scales[..., None, :]
     if fmt.per == "call":  # every prompt has a first token, so its scale is close to a static one
         fmt = InputFormat(fmt.number, "static")
-    rounded = round_input(smoothed, fmt, static_scale((peak / scales).max(), fmt))
-    return rounded.sub_(smoothed).square_().mean(0) * scales.square()
+    rounded = round_input(smoothed, fmt, static_scale((peak / scales).amax(-1), fmt))
+    return rounded.sub_(smoothed).square_().sum(-2)
 
 
 def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> Tensor | float:
@@ -145,11 +157,11 @@ def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> 
     if problem.producer is None or not fmt.torch_rule:
         return 0.0
     producer = real(problem.producer)
-    peaks, power = absmax(producer, 1), producer.float().square().mean(1)
+    peaks, power = absmax(producer, -1), producer.float().square().mean(-1)
     if problem.sharing is not None:
         heads, queries, size = problem.sharing
         peaks, power = (
             v.view(heads, 1, size).expand(-1, queries, -1).flatten() for v in (peaks, power)
         )
-    step = (peaks / scales).max() / 127.5
+    step = (peaks / scales).amax(-1, True) / 127.5
     return ((step * scales).square() / 12 / power).nan_to_num(0.0).clamp(max=1.0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-BATCH_TOKENS = 2048
+BATCH_TOKENS, _MOST_BATCH_TOKENS, _EXPERT_ROWS = 2048, 16384, 512
 SAMPLED_ROWS = 256
 SAMPLED_FIRST_TOKENS = 8
 
@@ -26,17 +26,49 @@ class Batch:
         return bool(self.lengths.min() < self.tokens.shape[1])
 
     def tokens_on(self, device: torch.device) -> torch.Tensor:
-        return torch.tensor(self.tokens, device=device)
+        return torch.tensor(self.tokens).to(device, non_blocking=True)
 
 
-def make_batches(rows: list[list[int]], batch_size: int | None = None) -> list[Batch]:
+@dataclass(frozen=True)
+class TokenCounts:
+    """The size of a calibration. Zero where none is needed."""
+
+    tokens: int = 0
+    batch_tokens: int = 0
+    length: int = 0  # of the longest sample
+
+    @classmethod
+    def of(cls, batches: list[Batch]) -> "TokenCounts":
+        sizes = [batch.tokens.size for batch in batches]
+        return cls(sum(sizes), max(sizes), batches[0].tokens.shape[1]) if batches else cls()
+
+    @classmethod
+    def at_most(
+        cls, samples: int, length: int, batch_size: int | None, share: float
+    ) -> "TokenCounts":
+        rows = min(samples, batch_size or max(1, usual_batch_tokens(share) // length))
+        return cls(samples * length, rows * length, length)
+
+    @property
+    def batches(self) -> int:
+        return -(-self.tokens // self.batch_tokens) if self.batch_tokens else 0
+
+
+def usual_batch_tokens(expert_share: float) -> int:
+    """An expert that gets few rows of a micro-batch takes longer to fetch than to run."""
+    return min(max(BATCH_TOKENS, round(_EXPERT_ROWS / expert_share)), _MOST_BATCH_TOKENS)
+
+
+def make_batches(
+    rows: list[list[int]], batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS
+) -> list[Batch]:
     """Longest first, so that little is padding, and running out of memory happens at once."""
     order = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
     sampled = _sample_positions([len(row) for row in rows])
     batches, start = [], 0
     while start < len(order):
         longest = len(rows[order[start]])
-        members = order[start : start + (batch_size or max(1, BATCH_TOKENS // longest))]
+        members = order[start : start + (batch_size or max(1, batch_tokens // longest))]
         start += len(members)
         # Repeating a real token keeps the padding's activations in the usual range.
         tokens = [rows[row] + rows[row][-1:] * (longest - len(rows[row])) for row in members]

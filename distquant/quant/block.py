@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import Deferred, LazyTensors, real
-from distquant.model.layout import BlockLayout, Tensors, keyed
+from distquant.model.deferred import Deferred, LazyTensors, mapped, real
+from distquant.model.layout import BlockLayout, Tensors, keyed, numbered
 from distquant.model.source import Source
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
@@ -47,13 +48,31 @@ class Block:
         return tensors
 
 
+def stacked(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensors:
+    """From a result's tensors as its file has them, which it empties. A file may leave out the
+    `floats` of those experts that smoothing didn't change."""
+    kinds = {name.partition(".")[2] for name in stored}
+    roles = [role for role, linear in layout.linears.items() if linear.experts]
+    stacks = {}
+    for name in (f"{role}.{kind}" for role in roles for kind in sorted(kinds)):
+        if not stored.keys().isdisjoint(keys := numbered(name, layout.experts)):
+            stacks[name] = torch.stack(
+                [
+                    stored.pop(key) if key in stored else real(floats[name][n : n + 1])[0].cpu()
+                    for n, key in enumerate(keys)
+                ]
+            )
+    return stored | stacks
+
+
 def with_codes(layout: BlockLayout, floats: LazyTensors, stored: Tensors) -> LazyTensors:
     """A block's tensors with what is `stored` in their place, each weight as its codes give it."""
-    tensors = layout.unstacked(floats) | stored
-    for key in (key for key in keyed(layout.linears.values()) if has_codes(stored, key)):
-        names = [name for kind in (*CODES, *SCALES) if (name := f"{key}.{kind}") in stored]
+    device = next(iter(floats.values())).device
+    tensors = floats | {name: tensor.to(device) for name, tensor in stored.items()}
+    for role in (role for role in layout.linears if has_codes(stored, role)):
+        names = [name for kind in (*CODES, *SCALES) if (name := f"{role}.{kind}") in stored]
         parts = tuple(tensors.pop(name) for name in names)
-        tensors[f"{key}.weight"] = Deferred(partial(_decoded, key, names), parts)
+        tensors[f"{role}.weight"] = Deferred(partial(_decoded, role, names), parts)
     return tensors
 
 
@@ -91,7 +110,7 @@ def quantize_block(
     index: int,
     hessians: Tensors | None = None,
 ) -> Tensors:
-    """The tensors to store. What is absent from them is the source's, unchanged.
+    """The tensors to store, with the experts stacked. What they lack is the source's, unchanged.
 
     `hessians` are the unsmoothed block's, for each of `hessian_sites`.
     """
@@ -105,14 +124,14 @@ def quantize_block(
         stored = rounder.with_feedback(hessians, statistics)
     elif not plan.rounded_by_target:
         stored = rounder.to_nearest(statistics)
-    device = next(iter(smoothed.tensors.values())).device
-    stored |= {name: t.to(device) for name, t in published_codes(source, plan, index).items()}
+    stored |= stacked(layout, published_codes(source, plan, index), {})
     for name, own in sorted(smoothed.changed.items()):
-        key, kind = name.split(".")
+        (role, kind), tensor = name.split("."), smoothed.tensors[name]
         if kind == "smoother":
-            stored[name] = rounder.tensors[name]
-        elif not (kind == "weight" and has_codes(stored, key)):
-            stored[name] = real(rounder.tensors[name]).to(own or source.dtype)
+            stored[name] = real(tensor)
+        elif not (kind == "weight" and has_codes(stored, role)):
+            shape = layout.linears[role].shape if role in layout.linears else ()
+            stored[name] = mapped(methodcaller("to", own or source.dtype), tensor, shape)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
@@ -128,16 +147,13 @@ def _input_scales(
         for linear in layout.consumers(site):
             if (fmt := plan.layer(index, linear).input) is None or not fmt.calibrated:
                 continue
-            peaks = []
-            for key in layout.site_keys(site):
-                searched = plan.alpha is None and key in smoothed.alphas
-                ranges = input_range(statistics.sites[key], fmt, searched)
-                peaks.append((ranges / smoothed.scales.get(key, 1.0)).max())
+            searched = plan.alpha is None and layout.site_keys(site)[0] in smoothed.alphas
+            ranges = input_range(statistics.sites[site.name], fmt, searched)
+            peak = (ranges / smoothed.scales.get(site.name, 1.0)).amax(-1)
             if fmt.codes.label == "float":  # servers run all experts as one kernel, with one scale
-                peaks = [torch.stack(peaks).max()]
-            scales = torch.stack([static_scale(peak, fmt).reshape(1) for peak in peaks])
-            for key, scale in zip(linear.keys, scales.expand(len(linear.keys), 1), strict=True):
-                stored[f"{key}.input_scale"] = scale.clone()
+                peak = peak.max()
+            scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)
+            stored[f"{linear.role}.input_scale"] = scale.contiguous()
     return stored
 
 

@@ -1,12 +1,15 @@
 """Where a quantized block's error arises, measured on the sampled calibration rows."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
 
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import LazyTensors, real
-from distquant.model.layout import BlockLayout, Linear
+from distquant.model.deferred import LazyTensors, Some, at_once, by_runs, real, runs_of
+from distquant.model.families import Site
+from distquant.model.layout import BlockLayout, Tensors
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Smoothed
@@ -34,36 +37,46 @@ def diagnose(
     plan: Plan,
     index: int,
 ) -> dict[str, SiteDiagnosis]:
-    found, exact = {}, layout.unstacked(smoothed.tensors)
+    def measure(site: Site, experts: Some) -> Tensors:
+        seen, scales = statistics.sites[site.name][experts], smoothed.scales.get(site.name)
+        scales = torch.ones_like(seen.absmax) if scales is None else scales[experts]
+        rows = seen.rows[..., :: max(1, seen.rows.shape[-2] // _ROWS), :] / scales[..., None, :]
+        noise, signal = rows.new_zeros(2, *rows.shape[:-2], 1)
+        for layer in layout.consumers(site) if rows.shape[-2] else ():
+            fmt, static = plan.layer(index, layer).input, rounded.get(f"{layer.role}.input_scale")
+            for run in [experts] if site.per_expert else runs_of(layer.shape, values):
+                exact, own = (
+                    real(t[f"{layer.role}.weight"][run]) for t in (smoothed.tensors, rounded)
+                )
+                given = rows.expand(*exact.shape[:-2], -1, -1)
+                scale = None if static is None else real(static[run])
+                want = given @ exact.float().mT
+                got = (round_input(given, fmt, scale) if fmt else given) @ own.float().mT
+                noise += (got - want).square().view(*noise.shape[:-1], -1).sum(-1, True)
+                signal += want.square().view(*noise.shape[:-1], -1).sum(-1, True)
+        return {"error": (noise / signal).sqrt(), "before": seen.peak, "after": seen.peak / scales}
 
-    def measure(key: str, fed: dict[str, Linear]) -> SiteDiagnosis:
-        seen, scales = statistics.sites[key], smoothed.scales.get(key, 1.0)
-        rows = seen.rows[:: max(1, len(seen.rows) // _ROWS)].float() / scales
-        noise = signal = 0.0
-        for name, linear in fed.items() if len(rows) else ():
-            fmt, scale = plan.layer(index, linear).input, rounded.get(f"{name}.input_scale")
-            inputs = round_input(rows, fmt, None if scale is None else real(scale)) if fmt else rows
-            want = rows @ real(exact[f"{name}.weight"]).float().T
-            got = inputs @ real(rounded[f"{name}.weight"]).to(rows).T
-            noise += float((got - want).square().sum())
-            signal += float(want.square().sum())
-        error, alpha = (noise / signal) ** 0.5 if signal else None, smoothed.alphas.get(key)
-        return SiteDiagnosis(error, alpha, _spread(seen.peak), _spread(seen.peak / scales))
-
-    for site in layout.sites:
-        each = [measure(k, fed) for k, fed in layout.fed_by(site).items() if k in statistics.sites]
-        if each and site.per_expert:  # the worst stands for them all, as there may be hundreds
-            worst = max(each, key=lambda diagnosis: diagnosis.error or 0)
-            found[f"worst {site.title}"] = replace(
-                worst, idle_experts=statistics.idle_experts(layout)
-            )
-        elif each:
-            found[site.name] = each[0]
+    found, values = {}, at_once(next(iter(rounded.values())).device)
+    for site in (site for site in layout.sites if site.name in statistics.sites):
+        runs = runs_of(layout.consumers(site)[0].shape if site.per_expert else (), values)
+        each = {
+            n: t.view(-1, t.shape[-1]) for n, t in by_runs(runs, partial(measure, site)).items()
+        }
+        # The worst expert stands for them all, as there may be hundreds.
+        worst = int(each["error"].nan_to_num(0.0, 0.0).argmax())
+        error = float(each["error"][worst])
+        found[f"worst {site.title}" if site.per_expert else site.name] = SiteDiagnosis(
+            error if isfinite(error) else None,
+            smoothed.alphas.get(layout.site_keys(site)[worst]),
+            _spread(each["before"][worst]),
+            _spread(each["after"][worst]),
+            statistics.idle_experts() if site.per_expert else [],
+        )
     return found
 
 
 def _spread(peaks: Tensor) -> list[float]:
-    quantiles = peaks.quantile(torch.tensor(QUANTILES, device=peaks.device))
+    quantiles = peaks.cpu().quantile(torch.tensor(QUANTILES))
     return [float(f"{value:.4g}") for value in (quantiles / (float(quantiles[2]) or 1.0)).tolist()]
 
 

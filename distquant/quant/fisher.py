@@ -1,17 +1,17 @@
 """How the model's KL depends on each layer's errors, as two Hessians: the Kronecker factors of the
 layer's Fisher matrix. One is of a site's inputs, and one of the gradients at a matrix's output."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import LazyTensors, real
+from distquant.model.deferred import LazyTensors, mapped
 from distquant.model.experts import DOWN
 from distquant.model.families import Site
-from distquant.model.gradients import Tap
-from distquant.model.layout import BlockLayout, Linear, Tensors, keyed
+from distquant.model.gradients import Tap, Taps
+from distquant.model.kernels import add_rows
+from distquant.model.layout import BlockLayout, Linear, Tensors
 from distquant.quant.gptq import Hessian, capped
 from distquant.quant.statistics import FEW_TOKENS
 
@@ -19,81 +19,114 @@ _LOUDEST = 8.0  # a token's input times its gradient counts as at most this many
 _PLAIN_SHARE = 0.4  # of an input's Hessian weighs all tokens alike, which steadies the estimate
 
 
-def gradients_key(key: str, linear: Linear) -> str:
-    """A block's experts all add to the residual stream, so their `down` share one Hessian."""
-    return f"{linear.role if linear.role == DOWN else key}.gradients"
+def gradients_key(layer: Linear) -> str:
+    return f"{layer.role}.gradients"
 
 
 def fisher_values(layout: BlockLayout) -> int:
     """In a block's Hessians of gradients."""
-    matrices = keyed(layout.linears.values()).items()
-    return sum({gradients_key(key, each): each.shape[-2] ** 2 for key, each in matrices}.values())
+    return sum((_apart(each) or 1) * each.shape[-2] ** 2 for each in layout.linears.values())
+
+
+def _apart(layer: Linear) -> int:
+    """A block's experts all add to the residual stream, so their `down` share one Hessian."""
+    return 0 if layer.role == DOWN else layer.experts
 
 
 class Fisher:
     def __init__(
         self, layout: BlockLayout, sites: Iterable[Site], tensors: LazyTensors, device: torch.device
     ) -> None:
-        self._fed = [(site, *each) for site in sites for each in layout.fed_by(site).items()]
-        self._hessians: dict[str, Hessian] = {}
-        self._tokens: Counter[str] = Counter()
-        self._powers: Tensors = {}  # of each row: its rounding errors are in proportion
-        matrices = layout.unstacked(tensors)
-        for site, key, fed in self._fed:
-            self._hessians[key] = Hessian(layout.channels(site), device)
-            for name, linear in fed.items():
-                power = real(matrices[f"{name}.weight"]).float().square().mean(1).to(device)
-                if (own := gradients_key(name, linear)) not in self._hessians:
-                    self._hessians[own], self._powers[own] = Hessian(len(power), device), power
-                self._powers[own] = torch.maximum(self._powers[own], power)
+        self._fed = {site: layout.consumers(site) for site in sites}
+        self._inputs = {
+            site: Hessian(layout.channels(site), device, layout.experts * site.per_expert)
+            for site in self._fed
+        }
+        self._gradients = {
+            layer: _Gradients(layer, tensors, device) for fed in self._fed.values() for layer in fed
+        }
 
-    def observe(self, taps: dict[str, Tap], tokens: int) -> None:
-        """`taps` go by matrix, for a micro-batch of this many tokens, padding included."""
-        for site, key, fed in self._fed:
-            if not (reached := [name for name in fed if name in taps]):
-                continue
-            # Before the experts, one Hessian serves them all, so their tokens are put together.
-            first = next((taps[n] for n in reached if site.per_expert or not fed[n].experts), None)
-            inputs = first.inputs if first else _gathered([taps[n] for n in reached], tokens)
-            effects = inputs.new_zeros(len(inputs), 1, dtype=torch.float32)
-            for name in reached:
-                tap, own = taps[name], gradients_key(name, fed[name])
-                sizes, slopes = _norms(tap.inputs), _norms(tap.gradients)
-                self._hessians[own].add(tap.gradients * (sizes * _capped(sizes * slopes)))
-                self._tokens[own] += len(sizes)
-                rows = slice(None) if site.per_expert or tap.tokens is None else tap.tokens
-                effects[rows] += slopes.square() * self._powers[own].mean()
-            self._hessians[key].add(inputs * _token_weights(_norms(inputs), effects.sqrt()))
+    def observe(self, taps: Taps, tokens: int) -> None:
+        """For a micro-batch of this many tokens, padding included."""
+        for site, fed in self._fed.items():
+            seen = [(t, self._gradients[e].observe(t)) for e in fed for t in taps.get(e.role, ())]
+            if seen and not site.per_expert:
+                seen = [_joined(seen, tokens)]
+            for tap, effects in seen:
+                weights = _token_weights(_norms(tap.inputs), effects.sqrt())
+                self._inputs[site].add(tap.inputs * weights, tap.some)
 
     def result(self) -> Tensors:
-        """By the sites' keys, and by `gradients_key`, with those rows' powers under `KEY.power`."""
-        hessians = {key: hessian.result() for key, hessian in self._hessians.items()}
-        for key, tokens in self._tokens.items():
-            # Few tokens show correlations that aren't there, so a rare expert gets plain GPTQ.
-            hessians[key].diagonal().mul_(1 + len(hessians[key]) / tokens)
-        return hessians | {f"{key}.power": power for key, power in self._powers.items()}
+        """By the sites' names, and by `gradients_key`, with the rows' powers under `KEY.power`."""
+        found = {site.name: hessian.result() for site, hessian in self._inputs.items()}
+        for layer, own in self._gradients.items():
+            found |= {
+                gradients_key(layer): own.result(),
+                f"{gradients_key(layer)}.power": own.power,
+            }
+        return found
+
+
+class _Gradients:
+    """Those at one layer's output."""
+
+    def __init__(self, layer: Linear, tensors: LazyTensors, device: torch.device) -> None:
+        weight, self._apart = tensors[f"{layer.role}.weight"], _apart(layer)
+        # Of each row: its rounding errors are in proportion.
+        power = mapped(lambda own: own.float().square().mean(-1), weight, layer.shape).to(device)
+        self.power = power.amax(0) if layer.role == DOWN else power
+        self._hessian = Hessian(layer.shape[-2], device, self._apart)
+        self._tokens = torch.zeros(self.power.shape[:-1], dtype=torch.float64)  # on the host
+
+    def observe(self, tap: Tap) -> Tensor:
+        """Returns each token's effect on the KL."""
+        sizes, slopes = _norms(tap.inputs), _norms(tap.gradients)
+        rows = tap.gradients * (sizes * _capped(sizes * slopes))
+        if tap.routed and self._apart:
+            self._hessian.add(rows, tap.some)
+            self._tokens[tap.routed.numbers] += torch.tensor(tap.routed.counts)
+            return slopes.square() * self.power[tap.some].mean(-1)[:, None, None]
+        self._hessian.add(rows.flatten(0, -2))
+        self._tokens += sum(tap.routed.counts) if tap.routed else len(rows)
+        return slopes.square() * self.power.mean()
+
+    def result(self) -> Tensor:
+        hessian = self._hessian.result()
+        # Few tokens show correlations that aren't there, so a rare expert gets plain GPTQ.
+        distrust = 1 + hessian.shape[-1] / self._tokens.clamp(min=1)[..., None]
+        hessian.diagonal(0, -2, -1).mul_(distrust.to(hessian))
+        return hessian
+
+
+def _joined(seen: list[tuple[Tap, Tensor]], tokens: int) -> tuple[Tap, Tensor]:
+    """One input feeds all these layers, and each of their experts sees some of its tokens."""
+    if not (whole := next((tap for tap, _ in seen if not tap.routed), None)):
+        inputs = seen[0][0].inputs.new_zeros(tokens, seen[0][0].inputs.shape[-1])
+        for tap, _ in seen:
+            assert tap.routed
+            inputs[tap.routed.tokens] = tap.inputs
+        whole = Tap(inputs, inputs[:, :0])
+    total = whole.inputs.new_zeros(len(whole.inputs), 1, dtype=torch.float32)
+    for tap, effects in seen:
+        if tap.routed:
+            add_rows(total, tap.routed.tokens, effects)
+        else:
+            total += effects
+    return whole, total
 
 
 def _token_weights(sizes: Tensor, effects: Tensor) -> Tensor:
     """A blend of GPTQ's weights, and of those by the tokens' effects on the KL, of equal mass."""
     plain = capped(sizes.where(effects > 0, torch.nan))  # padding has no effect
-    if len(sizes) < FEW_TOKENS:
-        return plain
     weighted = effects * _capped(sizes * effects)
-    weighted *= ((plain * sizes).norm() / (weighted * sizes).norm()).nan_to_num(0.0, 0.0)
-    return torch.lerp(weighted.square(), plain.square(), _PLAIN_SHARE).sqrt()
+    weighted *= (_norms(plain * sizes, -2) / _norms(weighted * sizes, -2)).nan_to_num(0.0, 0.0)
+    blend = torch.lerp(weighted.square(), plain.square(), _PLAIN_SHARE).sqrt()
+    return blend.where((effects > 0).sum(-2, True) >= FEW_TOKENS, plain)
 
 
 def _capped(sizes: Tensor) -> Tensor:
     return capped(sizes.where(sizes > 0, torch.nan), _LOUDEST)
 
 
-def _norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
-
-
-def _gathered(taps: list[Tap], tokens: int) -> Tensor:
-    inputs = taps[0].inputs.new_zeros(tokens, taps[0].inputs.shape[1])
-    for tap in taps:
-        inputs[tap.tokens] = tap.inputs
-    return inputs
+def _norms(rows: Tensor, dim: int = -1) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=dim, keepdim=True, dtype=torch.float32)

@@ -3,6 +3,8 @@ cancel the output error of the columns that were rounded before it.
 
 Given the gradients at the layer's output, rows make up for earlier rows' errors in the same way,
 as in YAQA (Tseng et al., 2025, arXiv 2505.22988). Neither order leaves a trace in the result.
+
+Every tensor may have an axis of experts in front. They then take each step together.
 """
 
 from dataclasses import dataclass
@@ -12,8 +14,10 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from distquant.model.deferred import Some
 from distquant.model.kernels import linear
 from distquant.quant.formats import WeightFormat
+from distquant.quant.ranges import typical
 from distquant.quant.rounding import decode
 from distquant.quant.scales import candidate_scales
 
@@ -30,37 +34,38 @@ _ROW_TURNS = 8  # rows are rounded in this many chunks
 
 
 def capped(sizes: Tensor, most: float = _LOUDEST) -> Tensor:
-    """Weights that hold tokens of these `sizes` to `most` times the median, and drop those of NaN.
+    """Weights that hold tokens of these `sizes`, [..., n, 1], to `most` medians. NaN drops one.
 
     A few tokens, mostly first ones, are thousands of times the rest in some layers. At full
     weight, every other token's accuracy would be traded for theirs.
     """
-    return (most * sizes.nanmedian() / sizes).clamp_(max=1).nan_to_num_(0.0)
+    return (most * sizes.nanmedian(-2, True).values / sizes).clamp_(max=1).nan_to_num_(0.0)
 
 
 class Hessian:
     """Accumulates the sum of x x^T over one site's inputs. Only the lower triangle is computed."""
 
-    def __init__(self, channels: int, device: torch.device) -> None:
-        self._sum = torch.zeros(channels, channels, device=device)
+    def __init__(self, channels: int, device: torch.device, experts: int = 0) -> None:
+        self._sum = torch.zeros(*[experts] * bool(experts), channels, channels, device=device)
 
-    def observe(self, inputs: Tensor, padding: Tensor | None) -> None:
-        """`inputs` is [sequences, positions, channels]."""
+    def observe(self, inputs: Tensor, padding: Tensor | None, experts: Some = ...) -> None:
+        """`inputs` is [tokens, channels], or that for each of some `experts`."""
         sizes = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
         if padding is not None:
-            sizes.masked_fill_(padding[..., None], torch.nan)
-        self.add((inputs * capped(sizes)).flatten(0, 1))
+            sizes.masked_fill_(padding.view_as(sizes), torch.nan)
+        self.add(inputs * capped(sizes), experts)
 
-    def add(self, rows: Tensor) -> None:
-        channels = rows.t().contiguous()
-        height = -(-len(channels) // _STRIPS)
-        for start in range(0, len(channels), height):
+    def add(self, rows: Tensor, experts: Some = ...) -> None:
+        channels, width = rows.mT.contiguous(), rows.shape[-1]
+        height = -(-width // _STRIPS)
+        for start in range(0, width, height):
             end = start + height
-            self._sum[start:end, :end] += linear(channels[start:end], channels[:end])
+            strip = linear(channels[..., start:end, :], channels[..., :end, :])
+            self._sum[experts, start:end, :end] += strip
 
     def result(self) -> Tensor:
         lower = self._sum.tril_()
-        return lower.add_(lower.tril(-1).t())
+        return lower.add_(lower.tril(-1).mT)
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,12 @@ class Feedback:
     ) -> "Feedback":
         """`smoothing` divides the inputs that `hessian` saw. Groups whose scales are to be
         searched are kept together, as a stretch each."""
-        size, width = _sizes(hessian, _QUIET), len(hessian)
+        size, width = _sizes(hessian, _QUIET), hessian.shape[-1]
         smoothed = size if smoothing is None else size / smoothing
-        groups = smoothed.view(-1, group_size or width)
-        starts = torch.arange(0, width, groups.shape[1], device=size.device)[:, None]
-        order = groups.argsort(dim=1, stable=True) + starts
-        order = order[groups.square().sum(1).argsort(stable=True)].flatten()
+        groups = smoothed.unflatten(-1, (-1, group_size or width))
+        starts = torch.arange(0, width, groups.shape[-1], device=size.device)[:, None]
+        order = groups.argsort(stable=True) + starts
+        order = _rows(order, groups.square().sum(-1).argsort(stable=True)).flatten(-2)
         edges = [*range(0, width, group_size or _COLUMNS), width]
         damping = _SEARCH_DAMPING if group_size else _DAMPING
         return cls._factorized(hessian, size, smoothed, order, edges, damping)
@@ -95,7 +100,7 @@ class Feedback:
     @classmethod
     def of_gradients(cls, hessian: Tensor, power: Tensor) -> "Feedback":
         """`power` is each row's mean square, which its errors grow with."""
-        size, count = _sizes(hessian, _QUIET_GRADIENT), len(hessian)
+        size, count = _sizes(hessian, _QUIET_GRADIENT), hessian.shape[-1]
         # Rows in one chunk can't help each other, so the strongest rows' chunks are the smallest.
         edges = [count - ceil(count * (n / _ROW_TURNS) ** 2) for n in range(_ROW_TURNS, -1, -1)]
         order = (size * power.sqrt()).argsort(stable=True)
@@ -111,34 +116,43 @@ class Feedback:
         edges: list[int],
         damping: float,
     ) -> "Feedback":
-        stretches, size = [slice(*pair) for pair in pairwise(edges)], size[order]
+        stretches, size = [slice(*pair) for pair in pairwise(edges)], size.gather(-1, order)
         # As correlations, a few huge channels neither set the damping nor exhaust float32. A dead
         # channel correlates with nothing, so it keeps its weights, rounded to nearest.
-        correlations = hessian.index_select(0, order).gather(1, order.expand_as(hessian))
-        correlations.div_(size).div_(size[:, None])
+        correlations = _rows(hessian, order).gather(-1, order[..., None, :].expand_as(hessian))
+        correlations.div_(size[..., None, :]).div_(size[..., None])
+        scales = smoothed.gather(-1, order) / smoothed.median(-1, True).values
         for added in (damping, _LAST_DAMPING):
-            correlations.diagonal().fill_(1 + added)
+            correlations.diagonal(0, -2, -1).fill_(1 + added)
             factor, failed = torch.linalg.cholesky_ex(correlations, upper=True)
-            if failed or not factor.mul_(smoothed[order] / smoothed.median()).isfinite().all():
-                continue
-            for own in stretches:
-                later = factor[own, own.stop :]
-                later.copy_(torch.linalg.solve_triangular(factor[own, own], later, upper=True))
-            return cls(order, stretches, factor)
-        # The squares overflowed, and this gives nearest rounding.
-        return cls(order, stretches, correlations.zero_().fill_diagonal_(1))
+            sound = (failed == 0) & factor.mul_(scales[..., None, :]).isfinite().all(-1).all(-1)
+            if hessian.dim() == 3 or sound:  # to know whether an expert failed, we would wait
+                break
+        # Where the squares overflowed, the identity gives nearest rounding.
+        factor.masked_fill_(~sound[..., None, None], 0).diagonal(0, -2, -1).add_(~sound[..., None])
+        for own in stretches:
+            later = factor[..., own, own.stop :]
+            later.copy_(torch.linalg.solve_triangular(factor[..., own, own], later, upper=True))
+        return cls(order, stretches, factor)
 
     def correction(self, own: slice, errors: Tensor) -> Tensor | float:
         """What a stretch adds to its weights. `errors` are in `order`, and later ones count."""
-        if own.stop == len(errors) or own.start == own.stop:
+        if own.stop == errors.shape[-2] or own.start == own.stop:
             return 0.0
-        return linear(self.shares[own, own.stop :].contiguous(), errors[own.stop :].t())
+        later = slice(own.stop, None)
+        return linear(self.shares[..., own, later].contiguous(), errors[..., later, :].mT)
 
 
 def _sizes(hessian: Tensor, quiet: float) -> Tensor:
-    power = hessian.diagonal()
-    typical = torch.where(power > 0, power, torch.nan).nanmedian().nan_to_num(1.0)
-    return (power + quiet * typical).sqrt()
+    power = hessian.diagonal(0, -2, -1)
+    return (power + quiet * typical(power, power > 0)).sqrt()
+
+
+def _rows(tensor: Tensor, picks: Tensor) -> Tensor:
+    """Some rows of a matrix; or of each expert's, who may have picks of their own."""
+    if picks.dim() == 1:
+        return tensor.index_select(-2, picks)
+    return tensor[torch.arange(len(picks), device=picks.device)[:, None], picks]
 
 
 @dataclass(frozen=True)
@@ -152,13 +166,13 @@ class Grid:
     signed: bool = False
 
     @classmethod
-    def joined(cls, grids: list["Grid"], picks: list[Tensor]) -> "Grid":
-        """For the picked rows of several matrices in one format."""
+    def joined(cls, grids: list["Grid"], picks: list[Tensor], axis: int) -> "Grid":
+        """For the picked rows of several matrices in one format, all along one `axis`."""
 
         def join(name: str) -> Tensor | None:
             parts = zip((getattr(grid, name) for grid in grids), picks, strict=True)
-            own = [part[rows] for part, rows in parts if part is not None]
-            return torch.cat(own) if own else None
+            own = [_rows(part, rows).flatten(axis, -2) for part, rows in parts if part is not None]
+            return torch.cat(own, axis) if own else None
 
         tensors = join("scale"), join("zero_point"), join("global_scale")
         return cls(grids[0].fmt, *tensors, grids[0].signed)
@@ -175,14 +189,20 @@ class Matrix:
 def gptq_codes(matrices: list[Matrix], columns: Feedback) -> list[tuple[Tensor, Tensor]]:
     """The codes and scales of matrices that share an input and a format."""
     turns = [_RowTurns(matrix) for matrix in matrices]
+    axis = columns.order.dim() - 1  # to GPTQ, experts that share their input are just more rows
     for turn in reversed(range(len(turns[0].stretches))):
         picks = [each.picks(turn) for each in turns]
-        if not any(sizes := [len(rows) for rows in picks]):
+        if not any(rows.numel() for rows in picks):
             continue
-        grid = Grid.joined([matrix.grid for matrix in matrices], picks)
-        rounded = _round_columns(torch.cat([each.targets(turn) for each in turns]), grid, columns)
-        for each, codes, scale in zip(turns, *(t.split(sizes) for t in rounded), strict=True):
-            each.take(turn, codes, scale)
+        grid = Grid.joined([matrix.grid for matrix in matrices], picks, axis)
+        targets = [each.targets(turn) for each in turns]
+        shapes = [own.shape[axis:-1] for own in targets]
+        rows = torch.cat([own.flatten(axis, -2) for own in targets], axis)
+        del targets
+        sizes = [shape.numel() for shape in shapes]
+        rounded = (t.split(sizes, axis) for t in _round_columns(rows, grid, columns))
+        for each, shape, codes, scale in zip(turns, shapes, *rounded, strict=True):
+            each.take(turn, codes.unflatten(axis, shape), scale.unflatten(axis, shape))
     return [each.result() for each in turns]
 
 
@@ -191,60 +211,61 @@ class _RowTurns:
 
     def __init__(self, matrix: Matrix) -> None:
         self._matrix, weight, rows = matrix, matrix.weight, matrix.rows
-        self._order = rows.order if rows else torch.arange(len(weight), device=weight.device)
-        self.stretches = rows.stretches if rows else [slice(0, len(weight))]
+        self._order = rows.order if rows else torch.arange(weight.shape[-2], device=weight.device)
+        self.stretches = rows.stretches if rows else [slice(0, weight.shape[-2])]
         self._errors = torch.empty_like(weight if rows else weight[:0], dtype=torch.float32)
         self._done: list[tuple[Tensor, Tensor]] = []
 
     def picks(self, turn: int) -> Tensor:
-        return self._order[self.stretches[turn]]
+        return self._order[..., self.stretches[turn]]
 
     def targets(self, turn: int) -> Tensor:
-        targets = self._matrix.weight[self.picks(turn)].float()
+        targets = _rows(self._matrix.weight, self.picks(turn)).float()
         if rows := self._matrix.rows:
             targets += rows.correction(self.stretches[turn], self._errors) / self._divisor(turn)
         return targets
 
     def take(self, turn: int, codes: Tensor, scale: Tensor) -> None:
         self._done.insert(0, (codes, scale))
-        if self._matrix.rows and len(codes):
+        if self._matrix.rows and codes.numel():
             picks, zero_point = self.picks(turn), self._matrix.grid.zero_point
-            values = decode(codes, scale, None if zero_point is None else zero_point[picks])
-            errors = self._matrix.weight[picks] - values
-            self._errors[self.stretches[turn]] = errors * self._divisor(turn)
+            values = decode(codes, scale, None if zero_point is None else _rows(zero_point, picks))
+            errors = _rows(self._matrix.weight, picks) - values
+            self._errors[..., self.stretches[turn], :] = errors * self._divisor(turn)
 
     def result(self) -> tuple[Tensor, Tensor]:
         back = self._order.argsort()
-        codes, scale = (torch.cat(parts)[back] for parts in zip(*self._done, strict=True))
+        codes, scale = (_rows(torch.cat(own, -2), back) for own in zip(*self._done, strict=True))
         return codes, scale
 
     def _divisor(self, turn: int) -> Tensor | float:
         divisor = self._matrix.divisor
-        return 1.0 if divisor is None else divisor[self.picks(turn), None]
+        return 1.0 if divisor is None else _rows(divisor[..., None], self.picks(turn))
 
 
 def _round_columns(targets: Tensor, grid: Grid, feedback: Feedback) -> tuple[Tensor, Tensor]:
     # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
-    columns, fmt = targets.t().contiguous().index_select(0, feedback.order), grid.fmt
+    columns, fmt, order = _rows(targets.mT.contiguous(), feedback.order), grid.fmt, feedback.order
     codes, found = torch.empty_like(columns, dtype=fmt.codes.dtype), list[Tensor]()
     for own in reversed(feedback.stretches):
-        wanted, factor = columns[own] + feedback.correction(own, columns), feedback.shares[own, own]
+        wanted = columns[..., own, :] + feedback.correction(own, columns)
+        factor = feedback.shares[..., own, own]
         if grid.scale is None:
             rounded, steps = _round_group(wanted, factor, grid)
             found.insert(0, steps)
             values = rounded * steps
         else:
-            groups = feedback.order[own] // (len(columns) // grid.scale.shape[1])
-            steps, zero_point = grid.scale.t()[groups], grid.zero_point
-            zeros = 0.0 if zero_point is None else zero_point.t()[groups]
+            groups = order[..., own] // (order.shape[-1] // grid.scale.shape[-1])
+            steps, zero_point = _rows(grid.scale.mT, groups), grid.zero_point
+            zeros = 0.0 if zero_point is None else _rows(zero_point.mT, groups)
             rounded = _in_turn((wanted / steps).add_(zeros), factor, fmt, steps)
             values = (rounded - zeros).mul_(steps)
-        codes[own] = rounded
-        columns[own] -= values
-    codes = codes.index_select(0, feedback.order.argsort()).t().contiguous()
+        codes[..., own, :] = rounded
+        columns[..., own, :] -= values
+    codes = _rows(codes, order.argsort()).mT.contiguous()
     if grid.scale is not None:
         return codes, grid.scale
-    return codes, torch.cat(found)[feedback.order[:: fmt.group_size].argsort()].t()
+    return codes, _rows(torch.cat(found, -2), order[..., :: fmt.group_size].argsort()).mT
 
 
 def _round_group(wanted: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
@@ -252,13 +273,15 @@ def _round_group(wanted: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Te
 
     A scale that is chosen beforehand suits weights which the feedback has moved since.
     """
-    outer = None if grid.global_scale is None else grid.global_scale[:, 0]
-    scales = candidate_scales(wanted.amin(0), wanted.amax(0), grid.fmt, outer, grid.signed)
-    errors = (wanted[:, None] / scales).flatten(1)
-    codes = _in_turn(errors, factor, grid.fmt).unflatten(1, scales.shape)
-    costs = (factor @ errors).square_().sum(0).view_as(scales).mul_(scales.square())
-    best = costs.min(0, keepdim=True).indices
-    return codes.gather(1, best.expand(len(codes), 1, -1))[:, 0], scales.gather(0, best)
+    outer = None if grid.global_scale is None else grid.global_scale[..., 0]
+    scales = candidate_scales(wanted.amin(-2), wanted.amax(-2), grid.fmt, outer, grid.signed)
+    scales = scales.movedim(0, -2)
+    errors = (wanted[..., None, :] / scales[..., None, :, :]).flatten(-2)
+    codes = _in_turn(errors, factor, grid.fmt).unflatten(-1, scales.shape[-2:])
+    costs = (factor @ errors).square_().sum(-2).view(scales.shape).mul_(scales.square())
+    best = costs.min(-2, keepdim=True).indices
+    chosen = codes.gather(-2, best[..., None, :].expand(*codes.shape[:-2], 1, -1))
+    return chosen[..., 0, :], scales.gather(-2, best)
 
 
 def _in_turn(
@@ -267,12 +290,14 @@ def _in_turn(
     """The codes of one stretch, [columns, rows]. It is given in codes' units, and left as their
     errors. `steps` are the sizes of those units, where they differ between columns."""
     codes, number, lowest = scaled.clone(), fmt.codes, fmt.lowest
-    shares = (factor / factor.diagonal()[:, None]).triu_(1)
-    for i in reversed(range(len(codes))):
-        code, error, later = codes[i], scaled[i], scaled[i + 1 :].t()
+    shares = (factor / factor.diagonal(0, -2, -1)[..., None]).triu_(1)
+    for i in reversed(range(codes.shape[-2])):
+        code, error = codes.select(-2, i), scaled.select(-2, i)
+        later, share = scaled[..., i + 1 :, :], shares[..., i, i + 1 :]
+        pushed = later.t() @ share if later.dim() == 2 else (share[:, None] @ later)[:, 0]
         if steps is None:
-            error.sub_(number.nearest(code.addmv_(later, shares[i, i + 1 :]), lowest))
+            error.sub_(number.nearest(code.add_(pushed), lowest))
         else:
-            code.addcdiv_(later @ shares[i, i + 1 :], steps[i])
-            error.sub_(number.nearest(code, lowest)).mul_(steps[i])
+            code.addcdiv_(pushed, step := steps.select(-2, i))
+            error.sub_(number.nearest(code, lowest)).mul_(step)
     return codes

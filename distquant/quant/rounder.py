@@ -1,15 +1,15 @@
 """Finding the codes of one block's matrices, by the plan's rounding method."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import real
+from distquant.model.deferred import Some, at_once, by_runs, mapped, real, runs_of
 from distquant.model.families import Site
-from distquant.model.layout import BlockLayout, Linear, Tensors, keyed
+from distquant.model.layout import BlockLayout, Linear, Tensors
 from distquant.quant.fisher import gradients_key
 from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
@@ -33,130 +33,168 @@ def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
 
 
 class Rounder:
+    """A layer of experts is rounded a run of them at a time."""
+
     def __init__(self, smoothed: Smoothed, layout: BlockLayout, plan: Plan, index: int) -> None:
-        self.tensors = layout.unstacked(smoothed.tensors)
-        self._smoothed, self._layout, self._plan, self._index = smoothed, layout, plan, index
-        matrices = keyed(layout.linears.values()).items()
-        self._formats = {key: fmt for key, each in matrices if (fmt := plan.rounds(index, each))}
+        self._smoothed, self._layout, self._plan = smoothed, layout, plan
+        self._formats = {e: fmt for e in layout.linears.values() if (fmt := plan.rounds(index, e))}
+        self._values = at_once(next(iter(smoothed.tensors.values())).device)
         self._peaks = self._shared_peaks()
 
     def to_nearest(self, statistics: Statistics | None) -> Tensors:
         stored: Tensors = {}
-        for name, fmt, matrices in self._alike():
+        for name, fmt, layers in self._alike():
             seen, costs = statistics.sites.get(name) if statistics else None, None
-            if self._searches(fmt) and seen and seen.tokens:  # imported maxima have no tokens
-                scales = self._smoothed.scales.get(name, 1.0)
-                costs = group_costs(
-                    input_power(seen.with_first_tokens()) / scales**2, seen.rows, fmt
-                )
-            for key in matrices:
-                stored |= self._nearest(key, costs)
+            if self._searches(fmt) and seen and seen.rows.shape[-2]:  # imported maxima have none
+                work = partial(self._costs, name, seen, fmt)
+                costs = by_runs(runs_of(seen.rows.shape, self._values), work)["costs"]
+            for layer in layers:
+                stored |= self._nearest(layer, costs)
         return stored
-
-    def _nearest(self, key: str, costs: Tensor | None = None) -> Tensors:
-        weight, fmt, outer = self._weight(key), self._formats[key], self._global_scale(key)
-        if self._searches(fmt):
-            scale, zero_point = searched_scale(weight, fmt, costs, outer), None
-            codes = encode(weight, scale, fmt)
-        else:
-            codes, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
-        return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(key)
 
     def with_feedback(self, hessians: Tensors, statistics: Statistics) -> Tensors:
         stored: Tensors = {}
-
-        @lru_cache(maxsize=1)  # experts share the one of `down`, and come one after another
-        def rows(key: str) -> Feedback | None:
-            wanted = self._plan.method.needs_gradients
-            return (
-                Feedback.of_gradients(hessians[key], hessians[f"{key}.power"]) if wanted else None
-            )
-
-        for name, fmt, matrices in self._alike():
+        for name, fmt, layers in self._alike():
             if name not in hessians:
-                stored |= {n: t for key in matrices for n, t in self._nearest(key).items()}
+                stored |= {n: t for layer in layers for n, t in self._nearest(layer).items()}
                 continue
-            size = fmt.group_size if self._searches(fmt) else None
-            hessian = hessians[name]
-            if size or self._plan.method.needs_gradients:
-                hessian = _with_first_tokens(hessian, statistics.sites[name])
-            columns = Feedback.of_inputs(hessian, self._smoothed.scales.get(name), size)
-            for keys in _chunks(matrices):
-                own = {key: rows(gradients_key(key, matrices[key])) for key in keys}
-                stored |= self._together(own, columns)
+            seen = statistics.sites[name]
+            columns = _for_each_run(partial(self._columns, name, seen, fmt), hessians[name])
+            for together in _chunks(layers):
+                rows = {layer: self._rows(layer, hessians) for layer in together}
+                *experts, height, width = together[0].shape
+                shape = (*experts, len(together) * height + width, width)  # with the Hessian
+                work = partial(self._together, rows, columns)
+                stored |= by_runs(runs_of(shape, GPTQ_VALUES), work)
         return stored
 
-    def _alike(self) -> Iterator[tuple[str, WeightFormat, dict[str, Linear]]]:
-        """The matrices that share an input and a format, after the key of that input."""
-        inputs = {
-            n: fed for site in self._layout.sites for n, fed in self._layout.fed_by(site).items()
-        }
+    def _alike(self) -> Iterator[tuple[str, WeightFormat, list[Linear]]]:
+        """The layers that share an input and a format, after the name of that input's site."""
+        inputs = {site.name: self._layout.consumers(site) for site in self._layout.sites}
         # A registered family's sites may leave layers out.
         watched = {role for site in self._layout.sites for role in site.consumers}
-        inputs[""] = keyed([e for role, e in self._layout.linears.items() if role not in watched])
+        inputs[""] = [each for role, each in self._layout.linears.items() if role not in watched]
         for name, fed in inputs.items():
             for fmt in dict.fromkeys(filter(None, map(self._formats.get, fed))):
-                yield name, fmt, {key: e for key, e in fed.items() if self._formats.get(key) == fmt}
+                yield name, fmt, [each for each in fed if self._formats.get(each) == fmt]
 
-    def _together(self, rows: dict[str, Feedback | None], columns: Feedback) -> Tensors:
-        matrices, stored = [self._matrix(key, own) for key, own in rows.items()], Tensors()
-        rounded = gptq_codes(matrices, columns)
-        for key, matrix, (codes, scale) in zip(rows, matrices, rounded, strict=True):
+    def _costs(self, site: str, seen: SiteStatistics, fmt: WeightFormat, run: Some) -> Tensors:
+        power, scales = input_power(seen[run].with_first_tokens()), self._smoothed.scales.get(site)
+        power = power if scales is None else power / scales[run] ** 2
+        return {"costs": group_costs(power, seen.rows[run], fmt)}
+
+    def _nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
+        def rounded(run: Some) -> Tensors:
+            weight, fmt, outer = (
+                self._weight(layer, run),
+                self._formats[layer],
+                self._outer(layer, run),
+            )
+            if self._searches(fmt):
+                own = costs[run] if costs is not None and costs.dim() == 4 else costs
+                scale, zero_point = searched_scale(weight, fmt, own, outer), None
+                codes = encode(weight, scale, fmt)
+            else:
+                codes, scale, zero_point = quantize(weight, fmt, self._peak(layer, run))
+            return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(layer.role)
+
+        return by_runs(runs_of(layer.shape, self._values), rounded)
+
+    def _columns(
+        self, site: str, seen: SiteStatistics, fmt: WeightFormat, hessian: Tensor, run: Some
+    ) -> Feedback:
+        size, scales = (
+            fmt.group_size if self._searches(fmt) else None,
+            self._smoothed.scales.get(site),
+        )
+        if size or self._plan.method.needs_gradients:
+            hessian = _with_first_tokens(hessian, seen[run])
+        return Feedback.of_inputs(hessian, None if scales is None else scales[run], size)
+
+    def _rows(self, layer: Linear, hessians: Tensors) -> "_Feedbacks | None":
+        if not self._plan.method.needs_gradients:
+            return None
+        hessian, power = (hessians[gradients_key(layer) + end] for end in ("", ".power"))
+        return _for_each_run(lambda own, run: Feedback.of_gradients(own, power[run]), hessian)
+
+    def _together(
+        self, rows: dict[Linear, "_Feedbacks | None"], columns: "_Feedbacks", run: Some
+    ) -> Tensors:
+        matrices = [
+            self._matrix(layer, run, own(run) if own else None) for layer, own in rows.items()
+        ]
+        rounded, stored = gptq_codes(matrices, columns(run)), Tensors()
+        for layer, matrix, (codes, scale) in zip(rows, matrices, rounded, strict=True):
             fmt, zero_point = matrix.grid.fmt, matrix.grid.zero_point
-            scale = scale[:1] if fmt.per in ("tensor", "fused") else scale
-            weight = Weight.of(fmt, codes, scale, zero_point, self._global_scale(key))
-            stored |= weight.to_tensors(key)
+            scale = scale[..., :1, :] if fmt.per in ("tensor", "fused") else scale
+            weight = Weight.of(fmt, codes, scale, zero_point, self._outer(layer, run))
+            stored |= weight.to_tensors(layer.role)
         return stored
 
-    def _matrix(self, key: str, rows: Feedback | None) -> Matrix:
-        weight, fmt = self._weight(key), self._formats[key]
+    def _matrix(self, layer: Linear, run: Some, rows: Feedback | None) -> Matrix:
+        weight, fmt = self._weight(layer, run), self._formats[layer]
         if self._searches(fmt):
-            outer, signed = self._global_scale(key), self._plan.scales == "signed"
-            outer = None if outer is None else outer.expand(len(weight), 1)
+            outer, signed = self._outer(layer, run), self._plan.scales == "signed"
+            outer = None if outer is None else outer[..., None].expand(*weight.shape[:-1], 1)
             grid = Grid(fmt, global_scale=outer, signed=signed)
         else:
-            _, scale, zero_point = quantize(weight, fmt, self._peaks.get(key))
-            grid = Grid(fmt, scale.expand(len(weight), -1), zero_point)
-        return Matrix(weight, grid, rows, self._smoothed.divisors.get(key))
+            _, scale, zero_point = quantize(weight, fmt, self._peak(layer, run))
+            grid = Grid(fmt, scale.expand(*weight.shape[:-1], -1), zero_point)
+        divisor = self._smoothed.divisors.get(layer.role)
+        return Matrix(weight, grid, rows, None if divisor is None else divisor[run])
 
-    def _weight(self, key: str) -> Tensor:
-        return real(self.tensors[f"{key}.weight"])
+    def _weight(self, layer: Linear, run: Some) -> Tensor:
+        return real(self._smoothed.tensors[f"{layer.role}.weight"][run])
 
     def _searches(self, fmt: WeightFormat) -> bool:
         return fmt.searched and self._plan.scales != "max"
 
-    def _global_scale(self, key: str) -> Tensor | None:
-        if not (fmt := self._formats[key]).has_global_scale:
-            return None
-        return global_scale(self._peaks[key], GLOBAL_ROOM if self._searches(fmt) else 1.0)
+    def _peak(self, layer: Linear, run: Some) -> Tensor | None:
+        return self._peaks[layer][run] if layer in self._peaks else None
 
-    def _shared_peaks(self) -> Tensors:
-        """For the matrices that share a scale with those that a server fuses them with."""
-        sharing = (
-            k for k, fmt in self._formats.items() if fmt.per == "fused" or fmt.has_global_scale
-        )
-        own, linears = {key: absmax(self._weight(key)) for key in sharing}, self._layout.linears
-        return {
-            key: torch.stack([own[k] for k in fused if k in own]).max()
-            for linear in linears.values()
-            for key, *fused in zip(
-                linear.keys, *(each.keys for each in self._layout.fused_with(linear)), strict=True
-            )
-            if key in own
+    def _outer(self, layer: Linear, run: Some) -> Tensor | None:
+        """The global scale."""
+        if not (fmt := self._formats[layer]).has_global_scale:
+            return None
+        return global_scale(self._peaks[layer][run], GLOBAL_ROOM if self._searches(fmt) else 1.0)
+
+    def _shared_peaks(self) -> dict[Linear, Tensor]:
+        """For the layers that share a scale with those that a server fuses them with."""
+        peak, tensors = partial(absmax, dim=(-2, -1)), self._smoothed.tensors
+        own = {
+            layer: mapped(peak, tensors[f"{layer.role}.weight"], layer.shape)
+            for layer, fmt in self._formats.items()
+            if fmt.per == "fused" or fmt.has_global_scale
         }
+        return {
+            layer: torch.stack([own[e] for e in self._layout.fused_with(layer) if e in own]).amax(0)
+            for layer in own
+        }
+
+
+_Feedbacks = Callable[[Some], Feedback]
+
+
+def _for_each_run(make: Callable[[Tensor, Some], Feedback], hessian: Tensor) -> _Feedbacks:
+    """A Hessian that all the experts share is factorized once."""
+    if hessian.dim() == 3:
+        return lambda run: make(hessian[run], run)
+    shared = make(hessian, ...)
+    return lambda _: shared
 
 
 def _with_first_tokens(hessian: Tensor, seen: SiteStatistics) -> Tensor:
     """Its loudest tokens were capped, which leaves out most of what first tokens do."""
-    if not (len(seen.first_rows) and seen.tokens):
-        return hessian
-    tokens = (hessian.diagonal() / input_power(seen)).median()
-    rows = seen.first_rows.float() * (tokens * FIRST_TOKEN_SHARE / len(seen.first_rows)).sqrt()
-    return torch.addmm(hessian, rows.t(), rows)
+    tokens = (hessian.diagonal(0, -2, -1) / input_power(seen)).median(-1, True).values
+    share = (tokens * FIRST_TOKEN_SHARE / seen.first_sampled).sqrt()
+    rows = seen.first_rows.float() * share[..., None]
+    return (torch.addmm if hessian.dim() == 2 else torch.baddbmm)(hessian, rows.mT, rows)
 
 
-def _chunks(matrices: dict[str, Linear]) -> Iterator[list[str]]:
-    """Their size depends on the shapes alone."""
-    keys = list(matrices)
-    count = max(1, GPTQ_VALUES // max(prod(each.shape[-2:]) for each in matrices.values()))
-    return (keys[start : start + count] for start in range(0, len(keys), count))
+def _chunks(layers: list[Linear]) -> Iterator[list[Linear]]:
+    """The layers that are rounded together, by their shapes alone."""
+    if stacks := [layer for layer in layers if layer.experts]:
+        yield stacks
+    if dense := [layer for layer in layers if not layer.experts]:
+        count = max(1, GPTQ_VALUES // max(prod(layer.shape) for layer in dense))
+        yield from (dense[start : start + count] for start in range(0, len(dense), count))

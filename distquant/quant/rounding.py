@@ -3,11 +3,14 @@
 Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
 A tile's scale is repeated for its rows, and a global scale is divided out already.
 Zero points form the same grid. They are float32 too, and not whole numbers.
+
+A stack of experts has one more axis in front: of its matrices, of their scales and of their peaks.
 """
 
 import torch
 from torch import Tensor
 
+from distquant.model.kernels import divide
 from distquant.quant.formats import InputFormat, WeightFormat
 from distquant.quant.numbers import NUMBERS, Number, power_of_two_below
 
@@ -23,20 +26,20 @@ def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = Fals
 
 def scale_for(peak: Tensor, number: Number) -> Tensor:
     """The scale that maps `peak` to the largest code; 1 where all values are zero."""
-    scale = (peak / number.largest).clamp(min=_TINY)
+    scale = divide(peak, number.largest).clamp(min=_TINY)
     return torch.where(peak == 0, 1.0, scale)
 
 
 def static_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
-    """The calibrated scale of inputs up to `peak`."""
+    """[..., 1]: the calibrated scale of inputs up to `peak`."""
     # Files hold the global scale, and its reciprocal is the same again when it is read back.
-    return 1 / global_scale(peak) if fmt.scale == "e4m3" else scale_for(peak, fmt.codes)
+    return 1 / global_scale(peak) if fmt.scale == "e4m3" else scale_for(peak[..., None], fmt.codes)
 
 
 def global_scale(peak: Tensor, room: float = 1.0) -> Tensor:
     """What multiplies NVFP4's group scales into E4M3's range, with `room` for larger ones."""
     scale = _E4M3.largest * NUMBERS["fp4"].largest / room / peak
-    return torch.where(peak > _NEGLIGIBLE, scale, 1.0).reshape(1)
+    return torch.where(peak > _NEGLIGIBLE, scale, 1.0)[..., None]
 
 
 def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | None) -> Tensor:
@@ -47,7 +50,7 @@ def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | 
         return (power_of_two_below(raised) / 4).clamp_(_TINY, 2.0**125)
     if fmt.scale == "e4m3":
         assert outer is not None
-        scale = _E4M3.nearest(outer * (peaks / fmt.codes.largest))
+        scale = _E4M3.nearest(outer * divide(peaks, fmt.codes.largest))
         return scale.masked_fill_(scale == 0, 0.125).div_(outer)
     return scale_for(peaks, fmt.codes)
 
@@ -55,28 +58,27 @@ def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | 
 def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
     """`peak` is the largest magnitude under a scale that covers more than `weight` alone."""
     if fmt.per == "channel":
-        return scale_for(absmax(weight, 1, keepdim=True), fmt.codes)
+        return scale_for(absmax(weight, -1, keepdim=True), fmt.codes)
     if peak is None and (fmt.has_global_scale or not fmt.group_size):
-        peak = absmax(weight)
+        peak = absmax(weight, (-2, -1))
     if fmt.group_size:
-        peaks = absmax(weight.unflatten(1, (-1, fmt.group_size)), 2)
+        peaks = absmax(weight.unflatten(-1, (-1, fmt.group_size)), -1)
         if fmt.per == "block":
-            peaks = torch.cat(
-                [rows.amax(0).expand_as(rows) for rows in peaks.split(fmt.group_size)]
-            )
-        scale = group_scale(peaks, fmt, None if peak is None else global_scale(peak))
+            tiles = peaks.split(fmt.group_size, -2)
+            peaks = torch.cat([rows.amax(-2, True).expand_as(rows) for rows in tiles], -2)
+        scale = group_scale(peaks, fmt, None if peak is None else global_scale(peak)[..., None])
         return _up_to_float16(scale) if fmt.scale_dtype == "float16" else scale
     assert peak is not None
     if fmt.torch_rule:
-        return (peak.reshape(1, 1) / 127.5).clamp(min=torch.finfo(torch.float32).eps)
-    return scale_for(peak.reshape(1, 1), fmt.codes)
+        return divide(peak[..., None, None], 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    return scale_for(peak[..., None, None], fmt.codes)
 
 
 def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
-    grouped = weight.unflatten(1, (scale.shape[1], -1))
+    grouped = weight.unflatten(-1, (scale.shape[-1], -1))
     # torch multiplies by the reciprocal, which rounds some ties apart.
     scaled = grouped * (1 / scale[..., None]) if fmt.torch_rule else grouped / scale[..., None]
-    return fmt.codes.saturated(scaled, fmt.lowest).flatten(1).to(fmt.codes.dtype)
+    return fmt.codes.saturated(scaled, fmt.lowest).flatten(-2).to(fmt.codes.dtype)
 
 
 def quantize(
@@ -90,10 +92,10 @@ def quantize(
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    values = codes.float().unflatten(1, (scale.shape[1], -1)) * scale[..., None]
+    values = codes.float().unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
     if zero_point is not None:
         values -= (zero_point * scale)[..., None]
-    return values.flatten(1)
+    return values.flatten(-2)
 
 
 def round_weight(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
@@ -112,7 +114,8 @@ def round_input(inputs: Tensor, fmt: InputFormat, static: Tensor | None) -> Tens
     """Round [..., tokens, channels] as a server would before the matrix product."""
     if fmt.per == "group":
         groups = inputs.unflatten(-1, (-1, fmt.group_size))
-        scale = group_scale(absmax(groups, -1, True), fmt, None if static is None else 1 / static)
+        outer = None if static is None else 1 / static[..., None, None]
+        scale = group_scale(absmax(groups, -1, True), fmt, outer)
         return round_to(groups, scale, fmt.codes).flatten(-2)
     if fmt.per == "token":
         peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
@@ -125,19 +128,19 @@ def round_input(inputs: Tensor, fmt: InputFormat, static: Tensor | None) -> Tens
         step = (peak / 128).clamp(min=_TINY)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
     assert static is not None
-    return round_to(inputs, static, fmt.codes)
+    return round_to(inputs, static[..., None], fmt.codes)
 
 
 def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:
     """The operations and their order are those of MediaPipe's converter."""
-    grouped = weight.unflatten(1, (-1, fmt.group_size or weight.shape[1]))
-    least, greatest = grouped.amin(2).float(), grouped.amax(2).float()
+    grouped = weight.unflatten(-1, (-1, fmt.group_size or weight.shape[-1]))
+    least, greatest = grouped.amin(-1).float(), grouped.amax(-1).float()
     lowest, highest = fmt.lowest, fmt.codes.largest
-    scale = (greatest - least) / (highest - lowest)
+    scale = divide(greatest - least, highest - lowest)
     scale = torch.where(scale < _TINY, 1.0, scale)
     zero_point = lowest - least / scale
     codes = (grouped / scale[..., None]).add_(zero_point[..., None])
-    return fmt.codes.saturated(codes, lowest).flatten(1).to(fmt.codes.dtype), scale, zero_point
+    return fmt.codes.saturated(codes, lowest).flatten(-2).to(fmt.codes.dtype), scale, zero_point
 
 
 def _up_to_float16(scale: Tensor) -> Tensor:

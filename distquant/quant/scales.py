@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from distquant.model.deferred import CPU_VALUES
+from distquant.model.kernels import constant, divide
 from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import group_scale
 
@@ -17,7 +19,6 @@ _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
 _E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
 _LARGEST_E4M3 = 0x7E
 _TRUST = 0.85  # correlations count this much, and less where the sampled rows are few
-_VALUES = 1 << 18  # weights that a CPU searches together, so that they stay in its cache
 
 
 def candidate_scales(
@@ -30,18 +31,19 @@ def candidate_scales(
     """
     peaks, ones = torch.maximum(greatest, -least), (1,) * least.dim()
     if fmt.scale == "e8m0":  # the peak lands from 3 to 6, or is clipped from twice that
-        return group_scale(peaks * peaks.new_tensor([7 / 6, 7 / 12]).view(-1, *ones), fmt, None)
+        ratios = constant((7 / 6, 7 / 12), peaks.device)
+        return group_scale(peaks * ratios.view(-1, *ones), fmt, None)
     if fmt.scale == "e4m3":
         assert outer is not None
-        first = (peaks * (outer * _E4M3_START / fmt.codes.largest)).clamp_(2**-9, 448)
+        first = (peaks * divide(outer * _E4M3_START, fmt.codes.largest)).clamp_(2**-9, 448)
         steps = torch.arange(_E4M3_STEPS, dtype=torch.uint8, device=first.device).view(-1, *ones)
         octets = (first.to(torch.float8_e4m3fn).view(torch.uint8) + steps).clamp_(max=_LARGEST_E4M3)
         return octets.view(torch.float8_e4m3fn).float().div_(outer)
     turned = (greatest > -least) & signed
     least, greatest = torch.where(turned, -greatest, least), torch.where(turned, -least, greatest)
-    unclipped = torch.maximum(greatest / fmt.codes.largest, least / fmt.lowest)
+    unclipped = torch.maximum(divide(greatest, fmt.codes.largest), divide(least, fmt.lowest))
     half = torch.finfo(torch.float16)
-    scales = unclipped * unclipped.new_tensor(_RATIOS).view(-1, *ones)
+    scales = unclipped * constant(_RATIOS, peaks.device).view(-1, *ones)
     scales = scales.clamp_(half.tiny * half.eps, half.max).half().float()
     return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales))
 
@@ -52,12 +54,12 @@ def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
     ModelOpt's local Hessian measures each group's covariance. Here the sampled `rows` give the
     correlations and `power` the channels' mean squares, so no other statistic has to be stored.
     """
-    groups = rows.float().unflatten(1, (-1, fmt.group_size)).permute(1, 2, 0)
-    groups = normalize(groups.nan_to_num(0.0, 0.0, 0.0), dim=2)
-    trust = _TRUST * len(rows) / (len(rows) + groups.shape[1])
-    correlations = (groups @ groups.mT).mul_(trust)
-    correlations.diagonal(dim1=1, dim2=2).fill_(1)
-    sizes = (power / power.max()).sqrt().view(len(groups), 1, -1)
+    groups = rows.float().unflatten(-1, (-1, fmt.group_size)).movedim(-3, -1)
+    groups = normalize(groups.nan_to_num(0.0, 0.0, 0.0), dim=-1)
+    count = rows.any(-1).sum(-1).double()[..., None, None, None]  # a stack's are padded with zeros
+    correlations = (groups @ groups.mT).mul_((_TRUST * count / (count + groups.shape[-2])).float())
+    correlations.diagonal(dim1=-2, dim2=-1).fill_(1)
+    sizes = (power / power.amax(-1, True)).sqrt().unflatten(-1, (-1, 1, fmt.group_size))
     return torch.linalg.cholesky_ex(correlations, upper=True).L * sizes
 
 
@@ -68,17 +70,19 @@ def searched_scale(
 
     Without the `costs` that `group_costs` gives, all channels count alike.
     """
-    rows = max(1, _VALUES // weight.shape[1]) if weight.is_cpu else 1024
-    return torch.cat([_search(chunk.float(), fmt, costs, outer) for chunk in weight.split(rows)])
+    rows = max(1, CPU_VALUES // weight.shape[-1]) if weight.device.type == "cpu" else 1024
+    outer = None if outer is None else outer[..., None]
+    found = [_search(chunk.float(), fmt, costs, outer) for chunk in weight.split(rows, -2)]
+    return torch.cat(found, -2)
 
 
 def _search(
     weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
 ) -> Tensor:
-    # [groups, channels, rows], so that every operation runs along the rows.
-    grouped = weight.t().contiguous().unflatten(0, (-1, fmt.group_size))
-    scales, errors = candidate_scales(grouped.amin(1), grouped.amax(1), fmt, outer), []
-    for scale in scales[:, :, None]:
+    # [..., groups, channels, rows], so that every operation runs along the rows.
+    grouped = weight.mT.contiguous().unflatten(-2, (-1, fmt.group_size))
+    scales, errors = candidate_scales(grouped.amin(-2), grouped.amax(-2), fmt, outer), []
+    for scale in scales[..., None, :]:
         error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped)
-        errors.append((error if costs is None else costs @ error).square_().sum(1))
-    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0].t()
+        errors.append((error if costs is None else costs @ error).square_().sum(-2))
+    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0].mT

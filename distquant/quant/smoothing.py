@@ -1,32 +1,32 @@
 """Folding SmoothQuant's scales into a block, so that it computes what it did before."""
 
 from dataclasses import dataclass, field
+from math import isnan
 
 import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import Deferred, LazyTensors, real
+from distquant.model.deferred import Deferred, LazyTensors, Some, at_once, by_runs, real, runs_of
 from distquant.model.families import Site
-from distquant.model.layout import BlockLayout, Linear, numbered
+from distquant.model.layout import BlockLayout, Linear, Tensors
 from distquant.quant.alpha import SiteProblem, choose_scales
-from distquant.quant.formats import FLOAT
+from distquant.quant.formats import FLOAT, LayerFormat
 from distquant.quant.plan import Plan, Smoothing
 from distquant.quant.ranges import input_range
-from distquant.quant.statistics import Statistics
+from distquant.quant.statistics import SiteStatistics, Statistics
 
 
 @dataclass
 class Smoothed:
     tensors: LazyTensors  # the whole block by role, with `ROLE.smoother` where nothing folds
-    # The tensors that differ, as files name them. Each is in float32, and had this type if it is
-    # no linear layer's weight.
+    # The tensors that differ. Each is in float32, and had this type if it is no layer's weight.
     changed: dict[str, torch.dtype | None] = field(default_factory=dict)
-    # These go by the names of the statistics, so a site inside the experts has one for each.
-    scales: dict[str, Tensor] = field(default_factory=dict)  # what divides the site's input
-    alphas: dict[str, float | None] = field(default_factory=dict)  # None: left unsmoothed
+    scales: dict[str, Tensor] = field(default_factory=dict)  # what divides each site's input
+    # By `site_keys`, so each expert has its own. None: left unsmoothed.
+    alphas: dict[str, float | None] = field(default_factory=dict)
     v_scales: Tensor | None = None  # what divides V's channels
-    divisors: dict[str, Tensor] = field(default_factory=dict)  # of matrices' rows, by their keys
+    divisors: dict[str, Tensor] = field(default_factory=dict)  # of matrices' rows, by role
 
 
 def site_smoothing(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Smoothing:
@@ -53,44 +53,59 @@ def smooth_block(
 ) -> Smoothed:
     """`tensors` are left as they are. A smoothed matrix is computed only when it is used."""
     smoothed, layout = Smoothed(dict(tensors)), arch.block(index)
-    # Every site sees these original weights, so the order of the sites doesn't matter.
-    matrices = layout.unstacked(tensors)
     for site in (site for site in layout.sites if smooths(site, layout, plan, index)):
-        consumers, keys = layout.consumers(site), layout.site_keys(site)
-        fmt = plan.layer(index, _coarsest(site, layout, plan, index))
+        keys, fmt = layout.site_keys(site), plan.layer(index, _coarsest(site, layout, plan, index))
         smoothed.alphas |= dict.fromkeys(keys)
         # Spared layers gain nothing, and no target applies a vector to a float layer's input.
-        spared = all(plan.spares(index, linear) for linear in consumers)
+        spared = all(plan.spares(index, linear) for linear in layout.consumers(site))
         if spared or (fmt == FLOAT and not (site.norm or site.producer)):
             continue
-        for expert, (key, fed) in enumerate(layout.fed_by(site).items()):
-            seen = statistics.sites[key]
-            producer = site.producer and layout.linears[site.producer].keys[expert]
-            problem = SiteProblem(
-                seen,
-                # A fixed alpha is the paper's formula, on the maxima as they were seen.
-                input_range(seen, fmt.input, searched=True) if plan.alpha is None else seen.peak,
-                [matrices[f"{name}.weight"] for name in fed],
-                matrices.get(f"{producer}.weight"),
-                fmt,
-                site.sharing,
-                plan.method.needs_hessians,
-            )
-            scales, smoothed.alphas[key] = choose_scales(problem, plan.alpha)
-            if smoothed.alphas[key] is not None:
-                smoothed.scales[key] = scales
-        if not smoothed.scales.keys().isdisjoint(keys):
+        # Every site sees the original weights, so the order of the sites doesn't matter.
+        chosen = _chosen(tensors, statistics.sites[site.name], layout, site, fmt, plan)
+        alphas = zip(keys, chosen["alphas"].flatten().tolist(), strict=True)
+        if used := {key: alpha for key, alpha in alphas if not isnan(alpha)}:
+            smoothed.alphas |= used
+            smoothed.scales[site.name] = chosen["scales"]
             _fold(smoothed, layout, site)
     return smoothed
 
 
+def _chosen(
+    tensors: LazyTensors,
+    seen: SiteStatistics,
+    layout: BlockLayout,
+    site: Site,
+    fmt: LayerFormat,
+    plan: Plan,
+) -> Tensors:
+    """The site's `scales` and `alphas`."""
+    weights = {each: tensors[f"{each.role}.weight"] for each in layout.consumers(site)}
+    producer, values = tensors.get(f"{site.producer}.weight"), at_once(seen.absmax.device)
+
+    def choose(experts: Some) -> Tensors:
+        own = seen[experts]
+        problem = SiteProblem(
+            own,
+            # A fixed alpha is the paper's formula, on the maxima as they were seen.
+            input_range(own, fmt.input, searched=True) if plan.alpha is None else own.peak,
+            [
+                weight[run]
+                for layer, weight in weights.items()
+                for run in ([experts] if site.per_expert else runs_of(layer.shape, values))
+            ],
+            None if producer is None else producer[experts],
+            fmt,
+            site.sharing,
+            plan.method.needs_hessians,
+        )
+        return dict(zip(("scales", "alphas"), choose_scales(problem, plan.alpha), strict=True))
+
+    return by_runs(runs_of(next(iter(weights)).shape if site.per_expert else (), values), choose)
+
+
 def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
     """Multiply the consumers' columns by the site's scales, and divide what makes its input."""
-    tensors, keys, new = smoothed.tensors, layout.site_keys(site), LazyTensors()
-    found = [smoothed.scales.get(key) for key in keys]
-    scales = next(each for each in found if each is not None)
-    if site.per_expert:
-        scales = torch.stack([torch.ones_like(scales) if each is None else each for each in found])
+    tensors, scales, new = smoothed.tensors, smoothed.scales[site.name], LazyTensors()
     if site.norm:
         norm, offset = real(tensors[f"{site.norm}.weight"]), site.norm_offset
         smoothed.scales[site.name] = scales = representable_scales(norm, scales, offset)
@@ -101,21 +116,19 @@ def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
     if site.producer:
         name = f"{site.producer}.weight"
         new[name] = Deferred(torch.div, (tensors[name], divisor[..., None]))
-        smoothed.divisors |= layout.unstacked({site.producer: divisor})
-    if not (maker := site.norm or site.producer):
-        new |= {f"{role}.smoother": scales.clone() for role in site.consumers}
-    elif f"{maker}.bias" in tensors:
+        smoothed.divisors[site.producer] = divisor
+    if (maker := site.norm or site.producer) and f"{maker}.bias" in tensors:
         new[f"{maker}.bias"] = real(tensors[f"{maker}.bias"]) / divisor
     for role in site.readers:
         new[f"{role}.weight"] = real(tensors[f"{role}.weight"]) * scales
     for linear in layout.consumers(site):
         own = scales.expand(linear.experts, -1) if linear.experts else scales
-        new[f"{linear.role}.weight"] = Deferred(torch.mul, (tensors[f"{linear.role}.weight"], own))
+        name = f"{linear.role}.weight"
+        new[name] = Deferred(torch.mul, (tensors[name], own[..., None, :]))
+        new |= {} if maker else {f"{linear.role}.smoother": own.clone()}
     for name, tensor in new.items():
         before = tensors.get(name) if isinstance(tensor, Tensor) else None
-        for expert, key in enumerate(numbered(name, layout.experts)):
-            if not site.per_expert or found[expert] is not None:
-                smoothed.changed.setdefault(key, None if before is None else real(before).dtype)
+        smoothed.changed.setdefault(name, None if before is None else real(before).dtype)
     tensors.update(new)
 
 

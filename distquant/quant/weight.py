@@ -26,7 +26,7 @@ _UNPACK = {"int4": unpack_int4, "fp4": unpack_fp4}
 
 @dataclass(frozen=True)
 class Weight:
-    """One [out, in] linear layer, or a chunk of its rows."""
+    """One [out, in] linear layer, a chunk of its rows, or a stack of experts."""
 
     stored: Tensor  # codes, or floats if there is no scale
     stored_scale: Tensor | None = None  # in float32, or in its format's `scale_dtype`
@@ -47,11 +47,11 @@ class Weight:
         global_scale: Tensor | None = None,
     ) -> "Weight":
         """From codes and scales as `decode` takes them."""
-        scale = scale if global_scale is None else scale * global_scale
+        scale = scale if global_scale is None else scale * global_scale[..., None]
         scale = exponents_of(scale) if fmt.scale == "e8m0" else scale
         scale = scale.to(getattr(torch, fmt.scale_dtype))
         plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
-        if fmt.codes.bits != 4 or codes.shape[1] % 2:
+        if fmt.codes.bits != 4 or codes.shape[-1] % 2:
             return plain
         pack = pack_fp4 if fmt.codes.label == "float" else pack_int4
         return replace(plain, stored=pack(codes), kind=fmt.number)
@@ -82,7 +82,7 @@ class Weight:
         if (scale := self.stored_scale) is None:
             return None
         scale = powers_of(scale) if scale.dtype == torch.uint8 else scale.float()
-        return scale if self.global_scale is None else scale / self.global_scale
+        return scale if self.global_scale is None else scale / self.global_scale[..., None]
 
     def floats(self) -> Tensor:
         scale = self.scale

@@ -1,6 +1,7 @@
 """SmoothQuant's own statistics file: each linear module's path -> its input channels' maxima."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,12 +23,15 @@ from distquant.store.run import statistics_file
 def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
     scales: Tensors = {}
     for index, layout in enumerate(arch.layouts):
-        modules = {key: module for module, keys, _ in layout.stored_modules() for key in keys}
-        for site, key, watched in _inputs(arch, index):
-            peak = _stored_peak(run_folder, index, key)
-            fed = (arch.stored_name(index, modules[name]) for name in layout.fed_by(site)[key])
-            scales |= dict.fromkeys((watched, *fed), peak)
-    return scales | {arch.family.outer["head"]: _stored_peak(run_folder, arch.blocks, HEAD_SITE)}
+        for site in layout.sites:
+            watched = numbered(layout.watched_at(site), layout.experts)
+            fed = [numbered(each.module, each.experts) for each in layout.consumers(site)]
+            for number, peak in enumerate(_stored_peaks(run_folder, index, layout.site_keys(site))):
+                own = (each[number : number + 1] if site.per_expert else each for each in fed)
+                modules = (watched[number], *chain(*own))
+                scales |= {arch.stored_name(index, module): peak for module in modules}
+    (head,) = _stored_peaks(run_folder, arch.blocks, [HEAD_SITE])
+    return scales | {arch.family.outer["head"]: head}
 
 
 def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensors:
@@ -88,9 +92,10 @@ def _check_vector(vector: Tensor, width: int, where: str) -> None:
         )
 
 
-def _stored_peak(run_folder: Path, position: int, site: str) -> Tensor:
+def _stored_peaks(run_folder: Path, position: int, keys: Iterable[str]) -> list[Tensor]:
     with safe_open(run_folder / statistics_file(position), "pt") as file:
-        return torch.maximum(*(file.get_tensor(f"{site}.{n}") for n in ("absmax", "first_absmax")))
+        read = file.get_tensor
+        return [read(f"{key}.absmax").maximum(read(f"{key}.first_absmax")) for key in keys]
 
 
 def _inputs(arch: Architecture, index: int) -> Iterator[tuple[Site, str, str]]:

@@ -15,7 +15,7 @@ from distquant.config import DataOptions
 from distquant.errors import UserError
 from distquant.model.layout import Tensors
 from distquant.model.source import Source
-from distquant.quant.batches import Batch, digest, make_batches
+from distquant.quant.batches import Batch, digest, make_batches, usual_batch_tokens
 from distquant.quant.plan import Plan
 from distquant.store import act_scales
 from distquant.store.run import (
@@ -49,7 +49,9 @@ class Calibration:
         return len({token for row in self.rows for token in row})
 
     def batches(self) -> list[Batch]:
-        return make_batches(self.rows, self.record.settings["batch_size"]) if self.rows else []
+        if not self.rows:
+            return []
+        return make_batches(self.rows, self.record.settings["batch_size"], self.record.batch_tokens)
 
 
 def choose_calibration(
@@ -68,8 +70,10 @@ def choose_calibration(
     options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
-    batches = make_batches(rows, options.batch_size)
-    record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)))
+    size = usual_batch_tokens(source.expert_share)
+    size = run.calibration.batch_tokens if run.calibration and same_data and same_model else size
+    batches = make_batches(rows, options.batch_size, size)
+    record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)), size)
     return Calibration(record, rows, origins=data.origins(options))
 
 

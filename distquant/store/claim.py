@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from rich.filesize import decimal
 
+from distquant.base import remote
 from distquant.base.files import atomic
 from distquant.config import ExportConfig, NumberOptions, QuantizeConfig
 from distquant.config.files import CONFIG_VERSION, read_config_file
@@ -182,7 +183,7 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         config,
         model=run.model.name,
         revision=run.model.revision,
-        out=str(run.folder),
+        out=remote.url_of(run.folder),
         dtype=run.model.dtype,
         cache_dir=run.model.cache_dir,
         overwrite=False,

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from distquant.base import remote
 from distquant.base.files import (
     PARTIAL,
     atomic,
@@ -28,7 +29,8 @@ from distquant.quant.plan import Plan
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Raise this with any change to the statistics or the codes that the same inputs give.
+# Raise this with any change to the statistics or the codes that the same inputs give. The order of
+# a sum doesn't count, as that differs between processors too.
 ARITHMETIC = 1
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
@@ -89,6 +91,7 @@ class CalibrationRecord:
     digest: str  # of the micro-batches
     samples: int
     tokens: int
+    batch_tokens: int = 2048  # of a micro-batch, unless the settings give its samples
 
     @property
     def imported(self) -> bool:
@@ -159,6 +162,7 @@ class Run:
         for name in (MANIFEST, SPARE):
             with atomic(self.folder / name) as path:
                 path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+        remote.push(self.folder)
 
     def add_result(self, plan: Plan, target: str) -> str:
         """The name of the result with this plan, which is made up if there is none yet."""

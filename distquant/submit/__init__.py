@@ -18,6 +18,9 @@ def main(argv: list[str]) -> int:
         )
         kind.set_defaults(submit=module.submit)
         module.add_arguments(kind)
+        kind.add_argument(
+            "--no-check", action="store_true", help="queue it without the checks of --dry-run"
+        )
     options = parser.parse_args(argv[:split])
     command = argv[split + 1 :]
     command = command[1:] if command[:1] == ["distquant"] else command

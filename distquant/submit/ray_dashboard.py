@@ -50,7 +50,6 @@ def _proxies(url: str, has_secret: bool) -> dict[str, str]:
 
 def connect(url: str, login: Login) -> Any:
     head.check_token_file()
-    import ray
     from ray.exceptions import AuthenticationError
     from ray.job_submission import JobSubmissionClient
 
@@ -73,9 +72,4 @@ def connect(url: str, login: Login) -> Any:
             f"No Ray Jobs server answers at {url} ({first_line(error)}). Check that the cluster "
             "and any tunnel to it are up, and that this is the dashboard's port (usually 8265)."
         ) from None
-    if client._server_ray_version.split(".")[:2] != ray.__version__.split(".")[:2]:
-        raise UserError(
-            f"The cluster runs Ray {client._server_ray_version}, and this distquant needs Ray "
-            f"{ray.__version__}. Start the cluster from an environment with this distquant in it."
-        )
     return client

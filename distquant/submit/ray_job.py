@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import distquant
+from distquant.base.remote import is_url
 from distquant.config.arguments import build_parser
-from distquant.config.options import local_path, path, spelling
+from distquant.config.options import local_path, path_or_url, spelling
 from distquant.errors import UserError, first_line
 from distquant.submit.ray_dashboard import connect, dashboard_url, split_login
 
@@ -44,6 +45,10 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     address, login = split_login(options.address)
     url = dashboard_url(address)
     check_paths(config)
+    if not options.no_check and hasattr(config, "dry_run"):
+        from distquant.submit.checks import check_exports
+
+        check_exports(config)
     with tempfile.TemporaryDirectory(prefix="dq-job-") as folder:
         line = entrypoint(options.python, pack(command, Path(folder)))
         # We choose the job's id, so that we can stop a job whose submission was interrupted.
@@ -62,7 +67,7 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
 def check_paths(config: Any) -> None:
     """A job starts in a temporary folder on the head, which holds only what `pack` put there."""
     for name, label, given in _paths(config):
-        if not given or Path(given).is_absolute() or _is_on_the_hub(name, given):
+        if not given or Path(given).is_absolute() or is_url(given) or _is_on_the_hub(name, given):
             continue
         fate = "would vanish with" if name in ("out", "cache_dir") else "won't be in"
         raise UserError(
@@ -78,7 +83,7 @@ def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | Non
         name, value = spec.name, getattr(config, spec.name)
         if is_dataclass(value):
             yield from _paths(value, name)
-        elif spec.metadata["parse"] in (path, local_path) or name == "data":
+        elif spec.metadata["parse"] in (local_path, path_or_url) or name == "data":
             place = "grid" if name in grid else section
             label = f"`{name}` in `{place}`" if place else spelling(spec)
             for each in grid.get(name, [value]):

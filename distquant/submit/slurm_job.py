@@ -7,16 +7,20 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from distquant.cluster import slurm_launcher
+from distquant.cluster.session import environment
 from distquant.cluster.slurm_queue import duration_seconds, slurm, wait_for_end
 from distquant.errors import UserError
+from distquant.submit import slurm_request
 
 log = logging.getLogger(__name__)
 
 WARNING_SECONDS = 300
+_SITE_SETTINGS = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 _SBATCH_FLAGS = {
     "nodes": "N",
     "gpus-per-node": "[TYPE:]N",
@@ -58,14 +62,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     slurm_launcher.check_command(config)
-    directives = _directives(options, command)
+    directives = _directives(options, command, {})  # so that their mistakes are refused at once
+    if not options.print:
+        _check_log(_log_file(options.log, "JOB"))
+    directives = _directives(options, command, slurm_request.defaults(options, config))
     script = _script(directives, options, command)
     if options.print:
         sys.stdout.write(script)
         return 0
-    _check_log(_log_file(options.log, "JOB"))
     # The directives are flags too, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
-    answer = slurm("sbatch", "--parsable", *directives, stdin=os.fsencode(script)).split()
+    with environment(_outside_any_job(os.environ)):
+        answer = slurm("sbatch", "--parsable", *directives, stdin=os.fsencode(script)).split()
     if not answer:  # with --test-only, sbatch submits nothing
         return 0
     job = answer[-1]
@@ -86,11 +93,23 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     return code
 
 
-def _directives(options: argparse.Namespace, command: list[str]) -> list[str]:
+def _outside_any_job(variables: Mapping[str, str]) -> dict[str, str]:
+    """A job that is submitted from another would inherit its memory and its CPU binding, which
+    are fatal to our srun."""
+    inherited = {n for n in variables if n.startswith(("SLURM_", "SLURMD_"))} - _SITE_SETTINGS
+    dropped = inherited if "SLURM_JOB_ID" in variables else set()
+    return {name: value for name, value in variables.items() if name not in dropped}
+
+
+def _directives(
+    options: argparse.Namespace, command: list[str], defaults: dict[str, str]
+) -> list[str]:
     """The job's options for sbatch. The user's come last, so that they override ours."""
     given = {name: value for name in _SBATCH_FLAGS if (value := getattr(options, name))}
     if given.get("gpus-per-node") == "0":
         del given["gpus-per-node"]
+    if "gpus-per-node" in given and any(o.startswith("--gres=gpu") for o in options.sbatch_arg):
+        raise UserError("Slurm takes --gpus-per-node or --gres=gpu, and not both. Drop one.")
     limit = duration_seconds(given.get("time", "")) or math.inf  # to Slurm, 0 is no limit
     directives = [
         f"--job-name=distquant-{command[0]}",
@@ -99,7 +118,7 @@ def _directives(options: argparse.Namespace, command: list[str]) -> list[str]:
         "--requeue",
         f"--signal=B:USR1@{math.ceil(min(WARNING_SECONDS, limit / 4))}",
         "--ntasks-per-node=1",
-        *(f"--{name}={value}" for name, value in given.items()),
+        *(f"--{name}={value}" for name, value in (defaults | given).items()),
         *options.sbatch_arg,
     ]
     for directive in directives:

@@ -25,7 +25,8 @@ BlockReader = Callable[[int | None], "NamedTensors"]
 
 class Writer(Protocol):
     """A writer sets `MIXES` if its layers may differ in recipe, and `SIGNED_SCALES` if its
-    consumers read negative scales rightly."""
+    consumers read negative scales rightly. One with several consumers gives `consumers(result)`:
+    the names of those that would run it."""
 
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
 

@@ -66,7 +66,16 @@ def test_the_rings_gradients_are_autograds_on_the_whole_model(name, tiny, data, 
     wanted, compared = autograds(tiny(name), batch, 1), 0
     for index, layout in enumerate(arch.layouts):
         prefix = f"{arch.family.blocks}.{index}."
-        got = {f"{k}.weight": t.gradients.T @ t.inputs for k, t in taps[index][1].items()}
+        got = {
+            f"{layout.linears[role].keys[expert]}.weight": gradients
+            for role, own in taps[index][1].items()
+            for tap in own
+            for expert, gradients in zip(
+                tap.routed.numbers if tap.routed else [0],
+                (tap.gradients.mT @ tap.inputs).view(-1, *layout.linears[role].shape[-2:]),
+                strict=True,
+            )
+        }
         for module, keys, linears in layout.stored_modules():
             parts = [got.get(f"{key}.weight") for key in keys]
             if not linears[0].experts:

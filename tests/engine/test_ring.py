@@ -19,7 +19,7 @@ from distquant.engine.ring import run_ring
 from distquant.errors import UserError, WorkerLost
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.quant.batches import make_batches
+from distquant.quant.batches import TokenCounts, make_batches
 
 
 @pytest.fixture(scope="module")
@@ -80,9 +80,10 @@ def test_a_stage_must_see_each_micro_batch_once(tiny, tmp_path, steps):
             return super().call(worker, method, *args)
 
     job = QuantizationJob({}, make_batches([[1, 2, 3]] * 3, 1))
-    source = open_source(locate(str(tiny())))
+    source, pool = open_source(locate(str(tiny()))), Forgetful(WorkerOptions(), 0)
+    needs = memory.needs_of(source, [], TokenCounts())
     with pytest.raises(WorkerLost, match="micro-batches went missing"):
-        list(run_ring(Forgetful(0), job, source, tmp_path, [EMBEDDING], "Calibrating"))
+        list(run_ring(pool, job, source, tmp_path, [EMBEDDING], "Calibrating", needs))
 
 
 def test_only_a_fault_that_repeats_stops_the_job():

@@ -90,9 +90,13 @@ def test_statistics_equal_those_of_hooks(case):
         statistics = read_statistics(case.run, index)
         layout = arch.block(index)
         modules = {key: module for module, keys, _ in layout.stored_modules() for key in keys}
-        sites = [(site, *pair) for site in layout.sites for pair in layout.fed_by(site).items()]
+        sites = [
+            (site, key, layout.consumers(site)[-1].keys[expert if site.per_expert else -1])
+            for site in layout.sites
+            for expert, key in enumerate(layout.site_keys(site))
+        ]
         assert statistics.sites.keys() == {key for _, key, _ in sites}
-        for site, key, (*_, consumer) in sites:
+        for site, key, consumer in sites:
             seen = inputs[f"{family.blocks}.{index}.{modules[consumer]}"]
             first, later = (torch.cat(rows).float() for rows in zip(*seen, strict=True))
             got = statistics.sites[key]

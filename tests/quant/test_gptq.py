@@ -149,8 +149,8 @@ def test_the_hessian_leaves_out_padding(layer, dtype):
     inputs[4:, 50:] = 1e3
     padding = torch.arange(100) >= torch.tensor([80, 3, 1])[:, None]
     hessian = Hessian(WIDTH, inputs.device)
-    hessian.observe(inputs[:3], None)
-    hessian.observe(inputs[3:], padding)
+    hessian.observe(inputs[:3].flatten(0, 1), None)
+    hessian.observe(inputs[3:].flatten(0, 1), padding)
     real = torch.cat([inputs[:3].flatten(0, 1), inputs[3:][~padding]]).double()
     assert relative_error(hessian.result(), real.T @ real) < 1e-6
 
@@ -159,7 +159,7 @@ def test_a_huge_first_token_does_not_spoil_the_rest(layer):
     weight, inputs = layer
     inputs[0] = torch.randn(WIDTH) * 1e5
     hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
-    hessian.observe(inputs[None], None)
+    hessian.observe(inputs, None)
     nearest, scale, _ = quantize(weight, fmt)
     feedback = Feedback.of_inputs(hessian.result())
     ((better, _),) = gptq_codes([Matrix(weight, Grid(fmt, scale))], feedback)

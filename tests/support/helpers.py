@@ -84,7 +84,7 @@ def stored_result(run_folder, name=None):
 
 
 def read_statistics(run_folder, position):
-    return Statistics.from_tensors(load_file(run_folder / statistics_file(position)))
+    return Statistics.from_tensors(load_file(run_folder / statistics_file(position)), None)
 
 
 @torch.no_grad()
@@ -94,7 +94,7 @@ def simulated_logits(result, tokens):
     runner = Runner(source, torch.device("cpu"))
     (batch,) = make_batches(tokens.tolist(), len(tokens))
     job = ScoringJob((Variant(plan, result.folder.name),), [batch])
-    context, states = Context(source, runner, result.folder.parent.parent), None
+    context, states = Context(source, runner, result.folder.parent.parent, None), None
     for position in range(EMBEDDING, source.arch.blocks):
         states = job.stage(context, position, job.read(source, position)).step(batch, states)
     outside = runner.placed(read_stage(source, source.arch.blocks), source.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +10,15 @@ from torch import Tensor, nn
 
 from distquant.engine.job import Context
 from distquant.errors import UserError
-from distquant.model.deferred import LazyTensors
-from distquant.model.experts import UP, Experts
+from distquant.model.deferred import LazyTensors, at_once, runs_of
+from distquant.model.experts import INNER_SITE, UP, Experts, Routed
 from distquant.model.families import Site
-from distquant.model.layout import Tensors
+from distquant.model.layout import Tensors, numbered
 from distquant.model.states import HIDDEN, States, flat, within, without
 from distquant.quant.batches import Batch
 from distquant.quant.gptq import Hessian
-from distquant.quant.statistics import (
-    FEW_TOKENS,
-    HEAD_SITE,
-    PROBE,
-    PROBE_TOKENS,
-    ExpertObserver,
-    Positions,
-    SiteObserver,
-    SiteStatistics,
-    Statistics,
-    cache_absmax,
-)
+from distquant.quant.observers import ExpertObserver, Positions, SiteObserver, cache_absmax
+from distquant.quant.statistics import HEAD_SITE, PROBE, PROBE_TOKENS, SiteStatistics, Statistics
 
 
 class BlockCalibration:
@@ -45,20 +35,19 @@ class BlockCalibration:
         self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
         self._module = context.runner.block(index, tensors, self._dtype)
         self._sites: dict[str, SiteObserver] = {}
-        self._expert_sites: dict[str, ExpertObserver] = {}
+        self._inner: ExpertObserver | None = None
         self._hessians: dict[str, Hessian] = {}
         self._observed: Tensors = {}
         self._probe: States = {}
         self._layout, like = context.source.arch.block(index), _like(context)
         for site in self._layout.sites:
-            channels = self._layout.channels(site)
-            for key in self._layout.site_keys(site):
-                if observing and site.per_expert:
-                    self._expert_sites[key] = ExpertObserver(batches, channels, like)
-                elif observing:
-                    self._sites[key] = SiteObserver(batches, channels, like)
-                if site in hessian_sites:
-                    self._hessians[key] = Hessian(channels, context.runner.device)
+            channels, experts = self._layout.channels(site), self._layout.experts * site.per_expert
+            if observing and experts:
+                self._inner = ExpertObserver(batches, experts, channels, like)
+            elif observing:
+                self._sites[site.name] = SiteObserver(batches, channels, like)
+            if site in hessian_sites:
+                self._hessians[site.name] = Hessian(channels, context.runner.device, experts)
 
     def step(self, batch: Batch, states: States) -> States:
         positions, probe = Positions.of(batch, states[HIDDEN].device), within(states, PROBE)
@@ -75,45 +64,48 @@ class BlockCalibration:
         return output | flat(run(probe), PROBE) if probe else output
 
     def statistics(self) -> Statistics:
-        sites = {name: seen.result() for name, seen in (self._sites | self._expert_sites).items()}
-        for expert, key in enumerate(self._expert_sites):
-            if sites[key].tokens < FEW_TOKENS:
-                sites[key] = sites[key].topped_up(self._stand_ins(sites, expert))
+        sites = {name: seen.result() for name, seen in self._sites.items()}
+        if self._inner:
+            if len(starved := self._inner.starved()):
+                self._inner.top_up(starved, self._stand_ins(sites, starved))
+            sites[INNER_SITE] = self._inner.result()
         statistics = Statistics(sites, probe=self._probe, **self._observed)
         return _checked(statistics, f"Block {self._index}", self._dtype)
 
     def hessians(self) -> Tensors:
         return {name: hessian.result() for name, hessian in self._hessians.items()}
 
-    def _stand_ins(self, sites: dict[str, SiteStatistics], expert: int) -> Tensor:
-        """An expert's inner values for the block's sampled tokens, wherever those were routed."""
+    def _stand_ins(self, sites: dict[str, SiteStatistics], starved: Tensor) -> Tensor:
+        """Experts' inner values for the block's sampled tokens, wherever those were routed."""
         (seen,) = (sites[site.name] for site in self._layout.sites if UP in site.consumers)
-        return self._experts.inner(seen.rows if len(seen.rows) else seen.first_rows, expert)
+        (experts,) = (module for module in self._module.modules() if isinstance(module, Experts))
+        rows = seen.rows if len(seen.rows) else seen.first_rows
+        shape = (len(starved), *self._layout.linears[UP].shape[1:])
+        runs = (starved[run] for run in runs_of(shape, at_once(rows.device)))
+        return torch.cat([experts.inner(rows.expand(len(run), -1, -1), run) for run in runs])
 
     def _watched_at(self, site: Site) -> str:
         name, form = self._layout.watched_at(site), self._layout.form
         return name.rpartition(".")[0] if form and form.repeated and name == form.module else name
 
-    @cached_property
-    def _experts(self) -> Experts:
-        return next(module for module in self._module.modules() if isinstance(module, Experts))
-
     def _observe(
         self, site: Site, positions: Positions, _: nn.Module, args: Any, kwargs: Any
     ) -> None:
-        inputs, padding, key = (*args, *kwargs.values())[0], positions.padding, site.name
+        inputs, hessian = (*args, *kwargs.values())[0], self._hessians.get(site.name)
         if site.per_expert:
-            key, tokens = self._layout.site_keys(site)[args[1]], self._experts.tokens
-            if key in self._expert_sites:
-                self._expert_sites[key].observe(inputs, tokens, positions)
-            inputs = inputs[None]
-            padding = None if padding is None else padding.view(1, -1)[:, tokens]
-        else:  # some families flatten the sequences
-            inputs = inputs.reshape(-1, positions.length, inputs.shape[-1])
-            if key in self._sites:
-                self._sites[key].observe(inputs, positions)
-        if key in self._hessians:
-            self._hessians[key].observe(inputs, padding)
+            routed: Routed = args[1]
+            if self._inner:
+                self._inner.observe(inputs, routed, positions)
+            if hessian:
+                counted = routed.real & positions.kinds[routed.tokens].any(-1)
+                hessian.observe(inputs, ~counted, routed.some)
+            return
+        # Some families flatten the sequences.
+        inputs = inputs.reshape(-1, positions.length, inputs.shape[-1])
+        if site.name in self._sites:
+            self._sites[site.name].observe(inputs, positions)
+        if hessian:
+            hessian.observe(inputs.flatten(0, 1), positions.padding)
 
     def _observe_cache(
         self, positions: Positions, keys: Tensor, values: Tensor
@@ -151,6 +143,8 @@ def _checked(statistics: Statistics, where: str, dtype: torch.dtype) -> Statisti
         ranges["keys"] = statistics.k_absmax
     for name, values in ranges.items():
         if not values.isfinite().all():
+            if "*" in name:
+                name = numbered(name, len(values))[int(values.isfinite().all(1).int().argmin())]
             remedy = (
                 "float16 ends at 65,504: use --dtype bfloat16 or float32."
                 if dtype == torch.float16

@@ -13,14 +13,14 @@ from torch import Tensor
 from distquant.base.files import atomic, json_text, read_json
 from distquant.engine.backward import Observing, run_backwards
 from distquant.engine.job import Context, StageProducts
-from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.memory import needs_of
 from distquant.engine.pool import Supervisor
-from distquant.model.deferred import LazyTensors, real
-from distquant.model.gradients import Tap
-from distquant.model.kernels import linear
-from distquant.model.layout import Linear, keyed
+from distquant.model.deferred import Lazy, LazyTensors, Some, picked
+from distquant.model.gradients import Taps
+from distquant.model.kernels import add_rows, linear
+from distquant.model.layout import Linear
 from distquant.model.source import Source
-from distquant.quant.batches import Batch
+from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.block import quantize_block, with_codes
 from distquant.quant.layer_groups import all_groups
 from distquant.quant.plan import Plan
@@ -64,27 +64,25 @@ class _Costs:
     def __init__(self, plans: list[Plan], context: Context, index: int, own: LazyTensors) -> None:
         source, statistics = context.source, context.statistics(index, own)
         self._context, self._index, self._tokens = context, index, 0
-        self._exact = source.arch.block(index).unstacked(own)
+        self._exact = own
         self._blocks = {plan: _Rounded(source, plan, index, own, statistics) for plan in plans}
         groups = (group for group in all_groups(source.arch) if group.block == index)
-        self._groups = {group.names[0]: keyed(group.linears) for group in groups}
+        self._groups = {group.names[0]: group.linears for group in groups}
         self._sums = torch.zeros(len(plans), len(self._groups), device=context.runner.device)
 
-    def observe(self, taps: dict[str, Tap], batch: Batch) -> None:
+    def observe(self, taps: Taps, batch: Batch) -> None:
         self._tokens += int(batch.lengths.sum())
-        for column, matrices in enumerate(self._groups.values()):
+        for column, layers in enumerate(self._groups.values()):
             changes = self._sums.new_zeros(len(self._blocks), batch.tokens.size)
-            for key in (key for key in matrices if key in taps):
-                tap = taps[key]
+            for layer, tap in ((e, tap) for e in layers for tap in taps.get(e.role, ())):
                 inputs, gradients = tap.inputs.float(), tap.gradients.float()
-                exact = linear(inputs, real(self._exact[f"{key}.weight"]).to(inputs))
+                exact = linear(inputs, _part(self._exact[f"{layer.role}.weight"], tap.some, inputs))
                 for change, block in zip(changes, self._blocks.values(), strict=True):
-                    errors = block.outputs(key, matrices[key], inputs) - exact
-                    effects = (errors * gradients).sum(1)
-                    if tap.tokens is None:  # a model with several streams has several rows a token
+                    effects = ((block.outputs(layer, tap.some, inputs) - exact) * gradients).sum(-1)
+                    if tap.routed:
+                        add_rows(change, tap.routed.tokens, effects)
+                    else:  # a model with several streams has several rows a token
                         change += effects.view(len(change), -1).sum(1)
-                    else:
-                        change[tap.tokens] += effects
             # Attention adds up a sequence's errors, so they are summed before they are squared.
             by_sequence = changes.unflatten(1, batch.tokens.shape).sum(2)
             self._sums[:, column] += by_sequence.square().sum(1) / 2
@@ -107,15 +105,22 @@ class _Rounded:
         smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
         stored = quantize_block(smoothed, statistics, source, plan, index)
         self._tensors = with_codes(layout, smoothed.tensors, stored)
-        fed = (pair for site in layout.sites for pair in layout.fed_by(site).items())
-        self._scales = {key: smoothed.scales.get(site) for site, keys in fed for key in keys}
-        self._divisors = smoothed.divisors
+        self._sites = {role: site for site in layout.sites for role in site.consumers}
+        self._scales, self._divisors = smoothed.scales, smoothed.divisors
 
-    def outputs(self, key: str, layer: Linear, inputs: Tensor) -> Tensor:
-        if (scales := self._scales.get(key)) is not None:
-            inputs = inputs / scales.to(inputs)
+    def outputs(self, layer: Linear, experts: Some, inputs: Tensor) -> Tensor:
+        if (site := self._sites.get(layer.role)) and site.name in self._scales:
+            scales = _part(self._scales[site.name], experts if site.per_expert else ..., inputs)
+            inputs = inputs / scales[..., None, :]
         if fmt := self._plan.layer(self._index, layer).input:
-            static = self._tensors.get(f"{key}.input_scale")
-            inputs = round_input(inputs, fmt, None if static is None else real(static).to(inputs))
-        outputs = linear(inputs, real(self._tensors[f"{key}.weight"]).to(inputs))
-        return outputs * self._divisors[key].to(inputs) if key in self._divisors else outputs
+            static = self._tensors.get(f"{layer.role}.input_scale")
+            static = None if static is None else _part(static, experts, inputs)
+            inputs = round_input(inputs, fmt, static)
+        outputs = linear(inputs, _part(self._tensors[f"{layer.role}.weight"], experts, inputs))
+        if layer.role not in self._divisors:
+            return outputs
+        return outputs * _part(self._divisors[layer.role], experts, inputs)[..., None, :]
+
+
+def _part(tensor: Lazy, experts: Some, like: Tensor) -> Tensor:
+    return picked(tensor, experts).to(like)

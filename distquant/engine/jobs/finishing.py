@@ -1,22 +1,21 @@
 """What a worker does with a block once the text has passed: smooth, check, round and save it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from functools import partial
+from math import isfinite, prod
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from distquant.base.tensorfile import save_tensors
 from distquant.engine.job import (
     Context,
     StageProducts,
 )
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.errors import UserError
-from distquant.model.deferred import LazyTensors, real
-from distquant.model.layout import Tensors, numbered
+from distquant.model.deferred import LazyTensors, mapped, real
+from distquant.model.layout import BlockLayout, Tensors, numbered
 from distquant.model.runner import Runner
 from distquant.model.states import HIDDEN
 from distquant.model.stepping import token_shape
@@ -57,18 +56,21 @@ class FinishingBlock(ABC):
 
     def finish(self) -> StageProducts:
         source, index, tensors = self.context.source, self.index, self.tensors
-        _check_weights(tensors, index)
+        layout = source.arch.block(index) if index < source.arch.blocks else None
+        _check_weights(tensors, layout, index)
         seen, notes = self.gathered(), dict[str, Any]()
         for name, plan in self.plans.items():
-            layout, smoothed, notes[name] = source.arch.block(index), Smoothed(tensors), {}
+            assert layout is not None
+            smoothed, notes[name] = Smoothed(tensors), {}
+            self.context.saver.make_room()
             if seen.statistics and plan.is_smoothed:
                 smoothed = smooth_block(tensors, seen.statistics, source.arch, plan, index)
                 drift = _drift(self.context.runner, index, tensors, smoothed, seen.statistics)
                 notes[name] = {"alphas": smoothed.alphas, "drift": drift}
             if seen.statistics and plan.needs_statistics and layout.experts:
-                notes[name]["idle_experts"] = seen.statistics.idle_experts(layout)
+                notes[name]["idle_experts"] = seen.statistics.idle_experts()
             stored = quantize_block(smoothed, seen.statistics, source, plan, index, seen.hessians)
-            save_tensors(self.context.folder / result_file(name, index), stored)
+            self.context.saver.save(result_file(name, index), stored, layout.unstacked)
             del stored  # before the next plan's codes are made
         return StageProducts((*seen.files, *(result_file(n, index) for n in self.plans)), notes)
 
@@ -89,7 +91,7 @@ def _drift(
     tipped = bool(layout.experts) * len(drifts) // prod(token_shape(probe))  # its streams
     drift = float(drifts[-1 - tipped if len(drifts) > tipped else -1])
     if not drift <= SMOOTHING_TOLERANCE:
-        peak, name = max((float(absmax(t)), n) for n, t in _floats(tensors))
+        peak, name = max((peak, name) for name, peak in _peaks(tensors, layout).items())
         if peak > _HUGE_WEIGHT or not size.isfinite().all():
             raise UserError(
                 f"Block {index} overflows float32, or loses all precision in it. Its largest "
@@ -102,18 +104,23 @@ def _drift(
     return drift
 
 
-def _floats(tensors: LazyTensors) -> Iterator[tuple[str, Tensor]]:
-    """Stacked experts come one at a time."""
+def _peaks(tensors: LazyTensors, layout: BlockLayout | None) -> dict[str, float]:
+    """Each float tensor's largest magnitude, and each expert's."""
+    peaks = {}
     for name, tensor in tensors.items():
-        for expert, key in enumerate(numbered(name, len(tensor) if "*" in name else 0)):
-            made = real(tensor[expert] if "*" in name else tensor)
-            if made.is_floating_point() and made.numel():
-                yield key, made
+        if layout and "*" in name:
+            shape = layout.linears[name.partition(".")[0]].shape
+            peak = partial(absmax, dim=(1, 2) if name.endswith(".weight") else 1)
+            peaks[name] = mapped(peak, tensor, shape)
+        elif (made := real(tensor)).is_floating_point() and made.numel():
+            peaks[name] = absmax(made)[None]
+    keys = [key for name, own in peaks.items() for key in numbered(name, len(own))]
+    return dict(zip(keys, torch.cat([*peaks.values()]).tolist(), strict=True)) if keys else {}
 
 
-def _check_weights(tensors: LazyTensors, index: int) -> None:
-    for name, tensor in _floats(tensors):
-        if not (tensor.amax().isfinite() and tensor.amin().isfinite()):
+def _check_weights(tensors: LazyTensors, layout: BlockLayout | None, index: int) -> None:
+    for name, peak in _peaks(tensors, layout).items():
+        if not isfinite(peak):
             raise UserError(
                 f"Block {index} has a non-finite value in {name}. Check the checkpoint, or use a "
                 "wider --dtype."

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
-from distquant.base.tensorfile import save_tensors
 from distquant.engine.backward import Observing, kept_outputs, run_backwards
 from distquant.engine.job import (
     EMBEDDING,
@@ -15,21 +14,20 @@ from distquant.engine.job import (
 )
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.jobs.finishing import FinishingBlock, Gathered
-from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.memory import needs_of
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.receipts import note_device, record
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.model.deferred import LazyTensors
 from distquant.model.families import Site
-from distquant.model.gradients import Tap
+from distquant.model.gradients import Taps
 from distquant.model.source import Source
 from distquant.model.states import States
-from distquant.quant.batches import Batch
+from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.fisher import Fisher
 from distquant.quant.plan import Plan
 from distquant.quant.rounder import hessian_sites
-from distquant.quant.statistics import Statistics
 from distquant.store.calibration import Calibration, guard, save_act_scales, save_inputs
 from distquant.store.run import (
     ACT_SCALES,
@@ -85,7 +83,9 @@ def store_results(
                 kept = kept_outputs(
                     [p for p in positions if p < len(blocks)], min(later), needs, pool
                 )
-            for stage in run_ring(pool, job, source, run.folder, positions, label, schedule, kept):
+            for stage in run_ring(
+                pool, job, source, run.folder, positions, label, needs, schedule, kept
+            ):
                 record(run, stage)
 
     def observers() -> dict[int, Observing]:
@@ -113,7 +113,6 @@ class QuantizationJob:
     batches: list[Batch]  # empty if neither statistics nor Hessians are to be gathered
     restored: int | None = None  # the stage whose outputs come from the snapshot
     stored: frozenset[int] = frozenset()  # stages whose statistics are read, though text passes
-    streams = 1
 
     def observes(self, position: int) -> bool:
         return bool(self.batches) and position not in self.stored
@@ -160,9 +159,9 @@ class _QuantizationStage(FinishingBlock):
         if isinstance(calibration, BlockCalibration):
             hessians = {key: each.to(device) for key, each in calibration.hessians().items()}
         if calibration is not None and self._job.observes(self.index):
-            observed, name = calibration.statistics().to_tensors(), statistics_file(self.index)
-            save_tensors(self.context.folder / name, observed)
-            return Gathered(Statistics.from_tensors(observed, device), hessians, (name,))
+            observed, name = calibration.statistics().to("cpu"), statistics_file(self.index)
+            self.context.saver.save(name, observed.to_tensors())
+            return Gathered(observed.to(device), hessians, (name,))
         stored = self._job.inputs(self.index)
         return Gathered(
             self.context.statistics(self.index, self.tensors) if stored else None, hessians
@@ -179,7 +178,7 @@ class _BestRounding(FinishingBlock):
         layout = context.source.arch.block(index)
         self._fisher = Fisher(layout, _sites(self), tensors, context.runner.device)
 
-    def observe(self, taps: dict[str, Tap], batch: Batch) -> None:
+    def observe(self, taps: Taps, batch: Batch) -> None:
         self._fisher.observe(taps, batch.tokens.size)
 
     def gathered(self) -> Gathered:

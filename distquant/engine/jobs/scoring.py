@@ -23,7 +23,7 @@ from distquant.engine.job import (
     read_stage,
 )
 from distquant.engine.jobs.simulation import SimulatedBlock
-from distquant.engine.memory import TokenCounts, variants_that_fit
+from distquant.engine.memory import needs_of, variants_that_fit
 from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import first_line
@@ -31,8 +31,8 @@ from distquant.model.deferred import LazyTensors
 from distquant.model.kernels import linear
 from distquant.model.source import Source
 from distquant.model.states import States, flat, within
-from distquant.quant.batches import Batch
-from distquant.quant.block import quantize_block, rounded_by_target, with_codes
+from distquant.quant.batches import Batch, TokenCounts
+from distquant.quant.block import quantize_block, rounded_by_target, stacked, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.formats import LayerFormat
 from distquant.quant.plan import Plan
@@ -123,7 +123,9 @@ def _score_group(job: "ScoringJob", source: Source, folder: Path, pool: Pool) ->
     blocks, scores = source.arch.blocks, [Scored() for _ in job.variants]
     positions = range(EMBEDDING, blocks + 1) if job.batches else range(blocks)
     label = "Scoring" if job.batches else "Measuring"
-    for stage in run_ring(pool, job, source, folder, list(positions), label):
+    plans = [replace(variant.plan.to_nearest(), max_size=None) for variant in job.variants]
+    needs = needs_of(source, plans, TokenCounts.of(job.batches)).with_streams(job.streams)
+    for stage in run_ring(pool, job, source, folder, list(positions), label, needs):
         for number, scored in enumerate(scores):
             scored.failure = scored.failure or stage.report.failures.get(number)
             if number in stage.report.sites:
@@ -161,6 +163,7 @@ class ScoringJob:
 
     @property
     def streams(self) -> int:
+        """How many versions of the states travel together."""
         return 1 + len(self.variants)
 
     @property
@@ -174,8 +177,7 @@ class ScoringJob:
     def read(self, source: Source, position: int) -> LazyTensors:
         tensors = read_stage(source, position, head=True)
         if source.original is not source:
-            original = replace(source.original, copy_into=source.copy_into)
-            own = read_stage(original, position, head=True)
+            own = read_stage(source.original, position, head=True)
             tensors |= {_ORIGINAL + name: tensor for name, tensor in own.items()}
         return tensors
 
@@ -247,8 +249,8 @@ class _Blocks:
         if variant.stored_as is None:
             stored = quantize_block(smoothed, statistics, source, plan, index)
         else:
-            device = str(next(iter(tensors.values())).device)
-            stored = load_file(self._context.folder / result_file(variant.stored_as, index), device)
+            stored = load_file(self._context.folder / result_file(variant.stored_as, index))
+            stored = stacked(layout, stored, tensors)
         block = with_codes(layout, tensors, stored)
         if plan.rounded_by_target:
             block = with_codes(layout, block, rounded_by_target(block, layout, plan, index))

@@ -12,14 +12,14 @@ from torch import Tensor
 from distquant.base.files import write_json
 from distquant.engine.job import Context, Stage, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
-from distquant.engine.memory import TokenCounts, needs_of
+from distquant.engine.memory import needs_of
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.ring import run_ring
 from distquant.model.deferred import LazyTensors
 from distquant.model.layout import keyed
 from distquant.model.source import Source
 from distquant.model.states import HIDDEN
-from distquant.quant.batches import Batch
+from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.block import quantize_block, with_codes
 from distquant.quant.layer_groups import quantized_groups
 from distquant.quant.plan import Plan
@@ -44,8 +44,8 @@ def score_harm(run: Run, source: Source, plans: list[Plan], workers: Supervisor)
     blocks = list(range(source.arch.blocks))
     while job.plans.keys() - run.files.keys():
         with workers.surviving() as pool:
-            check_workers(pool, needs_of(source, plans, TokenCounts()))
-            stages = list(run_ring(pool, job, source, run.folder, blocks, "Scoring layers"))
+            check_workers(pool, needs := needs_of(source, plans, TokenCounts()))
+            stages = list(run_ring(pool, job, source, run.folder, blocks, "Scoring layers", needs))
             for name in job.plans:
                 harm = {layer: value for s in stages for layer, value in s.report[name].items()}
                 write_json(run.folder / name, harm)
@@ -67,7 +67,6 @@ def _scored(plan: Plan) -> Plan:
 @dataclass(frozen=True)
 class _SensitivityJob:
     plans: dict[str, Plan]
-    streams = 1
 
     @property
     def batches(self) -> list[Batch]:
@@ -105,8 +104,8 @@ class _SensitivityStage:
         stored = quantize_block(smoothed, statistics, self.context.source, plan, index)
         expected, harm = SimulatedBlock(runner, index, smoothed.tensors, None)(probe)[HIDDEN], {}
         for group in (group for group in quantized_groups(plan, arch) if group.block == index):
-            keys = keyed(group.linears)
-            own = {name: t for name, t in stored.items() if name.partition(".")[0] in keys}
+            keys, roles = keyed(group.linears), {linear.role for linear in group.linears}
+            own = {name: t for name, t in stored.items() if name.partition(".")[0] in roles}
             others = (f"{index}.{key}" for key in keyed(layout.linears.values()) if key not in keys)
             alone = replace(plan, float_layers=tuple(others))
             block = SimulatedBlock(runner, index, with_codes(layout, smoothed.tensors, own), alone)

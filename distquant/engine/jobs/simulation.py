@@ -1,5 +1,6 @@
 """A block that computes as a server would, in float arithmetic on rounded values."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,6 @@ class SimulatedBlock:
         dtype: torch.dtype | None = None,
     ) -> None:
         layout, self._dtype = runner.arch.block(index), dtype or torch.float32
-        tensors = layout.unstacked(tensors)
         module = runner.block(index, tensors, self._dtype, brief=dtype is None)
         self._run, self._hooks = partial(runner.run, module, index), list[_InputHook]()
 
@@ -37,11 +37,10 @@ class SimulatedBlock:
             return real(tensors[name]).to(runner.device) if name in tensors else None
 
         for name, (linear, *_) in layout.modules.items():
-            vectors = [(vector(f"{k}.smoother"), vector(f"{k}.input_scale")) for k in linear.keys]
+            smoother, scale = (vector(f"{linear.role}.{n}") for n in ("smoother", "input_scale"))
             fmt = plan.layer(index, linear).input if plan else None
-            if fmt is not None or vectors[0][0] is not None:
-                hook = _InputHook(vectors, fmt)
-                self._hooks += [] if linear.experts else [hook]  # an expert's rows are one call
+            if fmt is not None or smoother is not None:
+                self._hooks.append(hook := _InputHook(smoother, scale, fmt))
                 module.get_submodule(name).register_forward_pre_hook(hook)
         if plan and plan.kv_cache and layout.attention:
             round_k, round_v = (
@@ -65,19 +64,20 @@ def in_float32(probe: States, device: torch.device) -> States:
     return {key: tensor.to(device) for key, tensor in floats.items()}
 
 
+@dataclass
 class _InputHook:
-    def __init__(
-        self, vectors: list[tuple[Tensor | None, Tensor | None]], fmt: InputFormat | None
-    ) -> None:
-        """`vectors` are the smoother and the static scale of one matrix, or of each expert's."""
-        self._vectors, self._fmt, self.sequences = vectors, fmt, 1
+    smoother: Tensor | None
+    scale: Tensor | None
+    fmt: InputFormat | None
+    sequences: int = 1
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        inputs, *expert = args
-        smoother, scale = self._vectors[expert[0] if expert else 0]
-        if smoother is not None:
-            inputs = (inputs / smoother).to(inputs.dtype)
-        if self._fmt is not None:
+        inputs, *routed = args
+        experts = routed[0].some if routed else ...
+        if self.smoother is not None:
+            inputs = (inputs / self.smoother[experts][..., None, :]).to(inputs.dtype)
+        if self.fmt is not None:  # each sequence is one call, as are each expert's rows
             calls = inputs.unflatten(0, (self.sequences, -1)) if inputs.dim() == 2 else inputs
-            inputs = round_input(calls, self._fmt, scale).view_as(inputs)
-        return inputs, *expert
+            scale = None if self.scale is None else self.scale[experts]
+            inputs = round_input(calls, self.fmt, scale).view_as(inputs)
+        return inputs, *routed

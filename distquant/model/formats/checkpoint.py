@@ -96,13 +96,35 @@ class CodedRead(DerivedRead):
 Checkpoint = dict[str, Stored]
 
 
-def redirected(stored: Stored, to: Callable[[FileRead], Callable[[slice], Tensor]]) -> Stored:
+def redirected(stored: Stored, to: Callable[[Any], Callable[[slice], Tensor]]) -> Stored:
     """With each read of a file replaced."""
     if isinstance(read := stored.read, DerivedRead):
         parts = tuple(redirected(part, to) for part in read.parts)
         return replace(stored, read=replace(read, parts=parts))
-    assert isinstance(read, FileRead)
     return replace(stored, read=to(read))
+
+
+def eager(stored: Stored, device: torch.device | None = None) -> Stored:
+    """For tensors that will be used whole. Its files are read and not mapped, since each page
+    fault takes a round trip on NFS. Any decoding is done on `device`."""
+
+    def reading(read: Any) -> Callable[[slice], Tensor]:
+        own = replace(read, function=_copy_record) if _is_plain(read) else read
+        return lambda rows: own(rows).to(device)
+
+    return redirected(stored, reading)
+
+
+def read_into(tensor: Tensor, stored: Stored) -> bool:
+    """Fill a tensor straight from the file, if that holds its very bytes."""
+    read: Any = stored.read
+    if possible := _is_plain(read) and stored.dtype == tensor.dtype:
+        read.key.mapper.fill(read.path, read.key.start, tensor)
+    return possible
+
+
+def _is_plain(read: object) -> bool:
+    return isinstance(read, FileRead) and read.function is _read_record and not read.key.view
 
 
 def shard_names(weight_file: Path) -> list[str]:
@@ -190,6 +212,14 @@ def _read_record(path: Path, record: _Record, rows: slice) -> Tensor:
     if record.view is None:
         return _take(flat.view(record.shape), rows)
     return _take(flat.as_strided(record.shape, *record.view), rows)
+
+
+def _copy_record(path: Path, record: _Record, rows: slice) -> Tensor:
+    if not (record.shape and record.size and (wanted := range(record.shape[0])[rows])):
+        return _read_record(path, record, rows)
+    copy = torch.empty(wanted[-1] + 1 - wanted[0], *record.shape[1:], dtype=record.dtype)
+    record.mapper.fill(path, record.start + wanted[0] * (record.size // record.shape[0]), copy)
+    return copy[:: wanted.step]
 
 
 def _read_old_pickle(path: Path, record: _Record, rows: slice) -> Tensor:

@@ -25,28 +25,46 @@ class Decoder:
     rows: range | None = None  # those that are this matrix's, if the codes hold several
 
     def __call__(self, *arguments: Any) -> Tensor:
-        values, by_row = self.apart(*arguments)
-        values, width = values.float(), self.tile[1]
-        whole = values.shape[1] // width
-        values[:, : whole * width].unflatten(1, (whole, width)).mul_(by_row[:, :whole, None])
-        values[:, whole * width :].mul_(by_row[:, -1:])
-        return values
+        return self._multiplied(*self.apart(*arguments))
 
-    def apart(self, codes: Stored, scale: Stored, *rest: Any) -> tuple[Tensor, Tensor]:
+    def of_stack(self, codes: Tensor, scale: Tensor, *outer: Tensor) -> Tensor:
+        """From tensors that hold a matrix for each of some experts."""
+        rows = self._own(ALL_ROWS)
+        by_row = self._scales((len(codes),), codes.shape[1], rows, scale, *outer)
+        return self._multiplied(self.unpack(codes[:, rows]).flatten(2), by_row)
+
+    def apart(self, codes: Stored, *rest: Any) -> tuple[Tensor, Tensor]:
         """The codes of some rows, which come last in `rest`, and those rows' float32 scales."""
-        *outer, rows = rest
-        if self.rows is not None:
-            rows = slice(self.rows[rows].start, self.rows[rows].stop, self.rows[rows].step)
-        grid = scale.read(ALL_ROWS).reshape(ceil(codes.shape[0] / self.tile[0]), -1)
-        wanted = torch.arange(codes.shape[0], device=grid.device)[rows] // self.tile[0]
-        if grid.dtype in EXPONENTS:
-            by_row = powers_of(grid.view(torch.uint8)[wanted])
-        else:
-            by_row = grid[wanted].float()
-        by_row = by_row / self.global_scale(*outer) if outer else by_row
-        return self.unpack(codes.read(rows)).flatten(1), by_row
+        *scales, rows = rest
+        by_row = self._scales(
+            (), codes.shape[0], self._own(rows), *(s.read(ALL_ROWS) for s in scales)
+        )
+        return self.unpack(codes.read(self._own(rows))).flatten(1), by_row
 
     def global_scale(self, stored: Stored) -> Tensor:
         """[1], as a divisor."""
-        scale = stored.read(ALL_ROWS).float().reshape(1)
-        return 1 / scale if self.inverted else scale
+        return self._divisor(stored.read(ALL_ROWS)).reshape(1)
+
+    def _divisor(self, outer: Tensor) -> Tensor:
+        return 1 / outer.float() if self.inverted else outer.float()
+
+    def _own(self, rows: slice) -> slice:
+        own = None if self.rows is None else self.rows[rows]
+        return rows if own is None else slice(own.start, own.stop, own.step)
+
+    def _scales(
+        self, experts: tuple[int, ...], height: int, rows: slice, scale: Tensor, *outer: Tensor
+    ) -> Tensor:
+        grid = scale.reshape(*experts, ceil(height / self.tile[0]), -1)
+        wanted = torch.arange(height, device=grid.device)[rows] // self.tile[0]
+        if grid.dtype in EXPONENTS:
+            return powers_of(grid.view(torch.uint8)[..., wanted, :])
+        by_row = grid[..., wanted, :].float()
+        return by_row / self._divisor(*outer).reshape(*experts, 1, 1) if outer else by_row
+
+    def _multiplied(self, codes: Tensor, by_row: Tensor) -> Tensor:
+        values, width = codes.float(), self.tile[1]
+        whole = values.shape[-1] // width
+        values[..., : whole * width].unflatten(-1, (whole, width)).mul_(by_row[..., :whole, None])
+        values[..., whole * width :].mul_(by_row[..., -1:])
+        return values

@@ -1,9 +1,10 @@
-"""Finding a model's files: in a folder or on the hub, or else saying what is there instead."""
+"""Finding a model's files: in a folder, a bucket or the hub, or saying what is there instead."""
 
 import glob
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,12 +12,14 @@ from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 from torch import Tensor
 
+from distquant.base import remote
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
 from distquant.model.companions import HUB_PATTERNS, module_folders
 from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
 
 ADAPTER_CONFIG = "adapter_config.json"
+_META_FILES = ("params.json", "consolidated.*.pth", "checklist.chk")
 _FROM_GGUF = (
     "Pass the Hugging Face model that it was made from. If there is none, load it with "
     "transformers' `from_pretrained(FOLDER, gguf_file=NAME)` and `save_pretrained` the result."
@@ -25,9 +28,9 @@ _FROM_GGUF = (
 
 @dataclass(frozen=True)
 class Location:
-    name: str  # a hub id, or an absolute path
+    name: str  # a hub id, a URL or an absolute path
     folder: Path
-    revision: str | None = None  # the hub commit; None for a folder
+    revision: str | None = None  # the hub commit, or a digest of a URL's objects; None for a folder
     cache_dir: str | None = None
 
 
@@ -99,7 +102,8 @@ def _download_weights(location: Location, names: list[str], required: bool = Tru
 
 
 def _download(location: Location, patterns: list[str], required: bool = True) -> Path:
-    name = location.name
+    if remote.is_url(name := location.name):
+        return _download_objects(location, patterns)
     try:
         return Path(
             hub.snapshot_download(
@@ -135,6 +139,19 @@ def _download(location: Location, patterns: list[str], required: bool = True) ->
             f"({first_line(error)}). Check the spelling, set HF_TOKEN for a private model, or "
             "pass a folder."
         ) from None
+
+
+def _download_objects(location: Location, patterns: list[str]) -> Path:
+    """Meta's shards can't be listed without being read, so they come with the small files."""
+
+    def wanted(name: str) -> bool:
+        own = (p for p in (*patterns, *_META_FILES) if p.count("/") == name.count("/"))
+        return any(fnmatchcase(name, pattern) for pattern in own)
+
+    folder = remote.snapshot(location.name, location.cache_dir, wanted)
+    if location.folder not in (Path(), folder):
+        raise UserError(f"{location.name} has changed while it was read. Run the command again.")
+    return folder
 
 
 def _file_error(path: Path) -> UserError:

@@ -1,4 +1,4 @@
-"""Mapping one tensor's bytes of a file, for as long as the tensor lives.
+"""Reading one tensor's bytes of a file, or mapping them for as long as the tensor lives.
 
 safetensors and torch map a whole file for each tensor, and Python's `mmap` holds a file descriptor
 for each mapping. A block of experts has hundreds of tensors, so we call the C library.
@@ -29,13 +29,24 @@ class Mapper:
     def __reduce__(self) -> tuple[Any, ...]:
         return Mapper, ()
 
-    def map(self, path: Path, start: int, size: int, dtype: torch.dtype) -> Tensor:
-        if not size:
-            return torch.empty(0, dtype=dtype)
+    def fill(self, path: Path, start: int, tensor: Tensor) -> None:
+        """`tensor` is contiguous."""
+        rest = tensor.view(-1).view(torch.uint8).numpy().data
+        while rest:  # one call gives 2 GB at most
+            if not (count := os.preadv(self._open(path), [rest], start)):
+                raise OSError(f"{path} has been cut short")
+            rest, start = rest[count:], start + count
+
+    def _open(self, path: Path) -> int:
         if path not in self._descriptors:
             self._descriptors[path] = opened = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, opened)
-        descriptor, skipped = self._descriptors[path], start % mmap.ALLOCATIONGRANULARITY
+        return self._descriptors[path]
+
+    def map(self, path: Path, start: int, size: int, dtype: torch.dtype) -> Tensor:
+        if not size:
+            return torch.empty(0, dtype=dtype)
+        descriptor, skipped = self._open(path), start % mmap.ALLOCATIONGRANULARITY
         if os.fstat(descriptor).st_size < start + size:  # reading would kill the process
             raise OSError(f"{path} has been cut short")
         access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distquant.model.kernels import constant
+
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -28,9 +30,8 @@ def pack_words(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_words(packed: Tensor, bits: int, columns: int) -> Tensor:
     octets = packed.view(torch.uint8)
-    return (unpack_int4(octets ^ 0x88) if bits == 4 else (octets ^ 0x80).view(torch.int8))[
-        :, :columns
-    ]
+    codes = unpack_int4(octets ^ 0x88) if bits == 4 else (octets ^ 0x80).view(torch.int8)
+    return codes[..., :columns]
 
 
 def pack_fp4(values: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def pack_fp4(values: Tensor) -> Tensor:
 def unpack_fp4(packed: Tensor) -> Tensor:
     """E2M1, the first of each pair in the low half of a byte. A code's top bit is its sign."""
     octets = packed.view(torch.uint8)
-    values = torch.tensor([*_FP4, *(-value for value in _FP4)], device=packed.device)
+    values = constant((*_FP4, *(-value for value in _FP4)), packed.device)
     return values[torch.stack([octets & 0x0F, octets >> 4], -1).flatten(-2).int()]
 
 

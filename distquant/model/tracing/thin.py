@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distquant.model.experts import Experts, StackedLinear, expert_layers, forms_in, names_apart
+from distquant.model.deferred import Some
+from distquant.model.experts import (
+    Experts,
+    Routed,
+    StackedLinear,
+    expert_layers,
+    forms_in,
+    names_apart,
+)
 from distquant.model.skeleton import build_skeleton
 
 _RANK, _EXPERTS = 8, 3
@@ -56,8 +64,16 @@ class _Draws:
 class _FewExperts(Experts):
     """The router chooses among all of them, but every third one is the same."""
 
-    def picks(self, chosen: Tensor) -> Iterator[tuple[int, Tensor]]:
-        return super().picks(chosen % _EXPERTS)
+    def routes(self, chosen: Tensor, tokens: Tensor) -> Iterator[tuple[Routed, Tensor]]:
+        return super().routes(chosen if self._form.repeated else chosen % _EXPERTS, tokens)
+
+
+def _stack_of(shape: tuple[int, ...], few: list[Any]) -> StackedLinear:
+    def product(rows: Tensor, experts: Some) -> Tensor:
+        numbers = (torch.arange(shape[0])[experts] % _EXPERTS).tolist()
+        return torch.stack([few[n](own) for n, own in zip(numbers, rows, strict=True)])
+
+    return StackedLinear(shape, product)
 
 
 def thin_copy(config_json: dict[str, Any]) -> Any:
@@ -84,10 +100,10 @@ def thin_copy(config_json: dict[str, Any]) -> Any:
         if type(module).__name__.endswith("Mixer") and hasattr(module, "chunk_size"):
             module.chunk_size = 4
     for form in forms_in(model, names_apart(model)):
-        stacks = []
-        for layer in expert_layers(model, form).values():
-            few = [draws.product(layer.shape) for _ in range(_EXPERTS)]
-            stacks.append(StackedLinear([few[n % _EXPERTS] for n in range(layer.experts)]))
+        stacks = [
+            _stack_of(layer.shape, [draws.product(layer.shape) for _ in range(_EXPERTS)])
+            for layer in expert_layers(model, form).values()
+        ]
         model.set_submodule(
             form.module, _FewExperts(model.get_submodule(form.module), form, stacks)
         )

@@ -21,6 +21,7 @@ from distquant.writers.hf.labels import SCHEMES, tensorrt_labels
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.reader import read_back as read_back
 from distquant.writers.hf.servers import EXPERTS_APART_IN_VLLM, describe_servers
+from distquant.writers.hf.servers import consumers as consumers
 from distquant.writers.hf.weights import weight_files
 from distquant.writers.side_files import copied_companions
 

@@ -93,6 +93,18 @@ def describe_servers(result: Result, folder: Path) -> list[str]:
     return [f"{name}: {_line(use, check(plan, source))}" for name, (use, check) in servers.items()]
 
 
+def consumers(result: Result) -> list[str]:
+    """Those that run it."""
+    checks = {
+        "transformers": _transformers,
+        "vLLM": _vllm,
+        "SGLang": _sglang,
+        "TensorRT-LLM": _tensorrt,
+    }
+    found = {name: check(result.plan, result.source) for name, check in checks.items()}
+    return [name for name, each in found.items() if not any(isinstance(f, _Obstacle) for f in each)]
+
+
 def _line(command: str, findings: _Findings) -> str:
     remarks = []
     for finding in findings:

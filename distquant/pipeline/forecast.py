@@ -1,0 +1,89 @@
+"""What a job will need of a cluster, from the model's config: workers, memory, disk and time."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+from distquant.cluster.allocation import cores
+from distquant.config import QuantizeConfig
+from distquant.engine.memory import CLEAR_MISS, PROCESS_BYTES, Capacity, Needs, needs_of
+from distquant.engine.pool import fewest_workers, plan_ring
+from distquant.engine.timing import READING, WRITING, block_time, cpu_rates, ring_seconds
+from distquant.model.source import Source
+from distquant.quant.batches import TokenCounts
+from distquant.quant.plan import Plan
+from distquant.store.result import export_bytes, result_bytes
+from distquant.writers.request import Export
+
+H100_BYTES = 80 * 10**9
+_WORKER_BYTES = 120 * 10**9  # of the host's, at most: an eighth of a usual node's
+_CPUS_FOR_A_GPU = 4  # to compute, read, save and hand on at once
+_CPUS_ALONE = 16
+_RAY_BYTES = 2 * 10**9  # its daemons, and our driver
+_STORE_SHARE = 0.3  # of a node's memory, that Ray gives its object store
+_START_SECONDS, _RAY_START_SECONDS = 6, 15
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to ask a scheduler for. All but the time is for each node."""
+
+    cpus: int
+    memory: int
+    minutes: int
+
+
+@dataclass(frozen=True)
+class Forecast:
+    source: Source
+    work: TokenCounts
+    needs: Needs
+    has: Capacity  # what each worker is taken to have
+    workers: int
+    span: int
+    disk: dict[str, int]
+    seconds: float
+
+    def request(self, nodes: int) -> Request:
+        each, (host, _) = (
+            ceil(self.workers / nodes),
+            self.needs.against(self.has, self.span)["host"],
+        )
+        memory = CLEAR_MISS * each * host + _RAY_BYTES + each * PROCESS_BYTES
+        # A lone worker keeps the states itself.
+        states = self.needs.hidden * (2 / nodes if self.workers > 1 else 1)
+        memory = max(memory / (1 - _STORE_SHARE), states / _STORE_SHARE)
+        cpus = _CPUS_FOR_A_GPU * each if self.has.gpus else max(_CPUS_ALONE, each)
+        # Generous, since storage may be far slower than we assume. A job that ends early is free.
+        return Request(cpus, ceil(memory), 30 * (1 + ceil(4 * self.seconds / 1800)))
+
+
+def forecast(config: QuantizeConfig, source: Source, exports: list[Export], gpus: int) -> Forecast:
+    """For that many GPUs, which are taken to be H100s; or for this machine's cores."""
+    arch, plans, each = source.arch, [*{e.plan: None for e in exports}], config.gpus_per_worker
+    work = TokenCounts()
+    if any(export.needs_statistics for export in exports) and not config.act_scales:
+        length = min(config.seq_len, arch.max_positions)
+        work = TokenCounts.at_most(config.samples, length, config.batch_size, source.expert_share)
+    needs = needs_of(source, plans, work)
+    has = Capacity(_WORKER_BYTES * each, H100_BYTES * each * bool(gpus), each > 1)
+    most = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)
+    workers, span = plan_ring(config, [has] * most, needs, arch.blocks)
+    time = (
+        needs.time if gpus else block_time(source, plans, work, cpu_rates(max(1, cores() // most)))
+    )
+    # The way back runs each block forwards, and then backwards at about the same cost.
+    time = replace(time, running=time.running * (1 + 2 * sum(map(_backward_laps, plans))))
+    disk = {
+        "statistics": needs.statistics,
+        "snapshots": 2 * needs.hidden + needs.kept,
+        "results": sum(result_bytes(source, plan) for plan in plans),
+        "exports": sum(export_bytes(source, export.plan) for export in exports),
+    }
+    seconds = _START_SECONDS + _RAY_START_SECONDS * (most > 1)
+    seconds += ceil(ring_seconds(time, arch.blocks, workers, span))
+    writing = disk["exports"] * (1 / READING + 1 / WRITING) / most
+    return Forecast(source, work, needs, has, workers, span, disk, seconds + writing)
+
+
+def _backward_laps(plan: Plan) -> int:
+    return plan.method.needs_gradients + (plan.max_size is not None)

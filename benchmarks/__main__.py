@@ -10,6 +10,8 @@ ON_CPU = [
     accuracy.accuracy,
     accuracy.second_model,
     against_peers.speed,
+    against_peers.speed_4_bits,
+    against_peers.speed_experts,
     against_peers.memory,
     against_peers.sweep,
     experts.idle_experts,

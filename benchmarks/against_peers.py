@@ -1,26 +1,58 @@
 """Whole process against whole process: the same samples, dtype and cores."""
 
 import json
+import subprocess
 import sys
+from functools import partial
 
 from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
 
+_GPUS = "import torch; print(torch.cuda.device_count())"
 
-def speed(bench: Bench) -> None:
-    """SmolLM2-135M, 32 samples. The tools take turns, and each one's best round counts."""
-    cases = {"fp8": ("llm-compressor", "modelopt"), "int8": ("llm-compressor",)}
+
+def race(bench: Bench, model: object, recipe: str, peers: dict[str, str], *flags: object) -> None:
+    """The tools take turns, and each one's best round counts. `peers` gives each one's recipe."""
+    times: dict[str, list[float]] = {name: [] for name in ("distquant", *peers)}
+    for _ in range(bench.rounds):
+        ours = bench.distquant("quantize", *bench.job(model, recipe), *flags)
+        times["distquant"].append(ours.seconds)
+        for peer, theirs in peers.items():
+            times[peer].append(bench.peer(peer, *bench.job(model, theirs)).seconds)
+    for peer, theirs in peers.items():
+        best, ours = min(times[peer]), min(times["distquant"])
+        rounds = (", ".join(f"{t:.1f}" for t in times[name]) for name in (peer, "distquant"))
+        row(recipe, f"{peer}, {theirs}", best, ours, best / ours, " / ".join(rounds))
+
+
+def _start(bench: Bench) -> None:
     header("Recipe", "Peer", "Peer, s", "distquant, s", "Times as fast", "Every round, peer / ours")
     bench.distquant("quantize", *bench.job(SMOL, "w8"))  # so that no timed run downloads
-    for recipe, peers in cases.items():
-        times: dict[str, list[float]] = {name: [] for name in ("distquant", *peers)}
-        for _ in range(bench.rounds):
-            times["distquant"].append(bench.distquant("quantize", *bench.job(SMOL, recipe)).seconds)
-            for peer in peers:
-                times[peer].append(bench.peer(peer, *bench.job(SMOL, recipe)).seconds)
-        for peer in peers:
-            theirs, ours = min(times[peer]), min(times["distquant"])
-            rounds = (", ".join(f"{t:.0f}" for t in times[name]) for name in (peer, "distquant"))
-            row(recipe, peer, theirs, ours, theirs / ours, " / ".join(rounds))
+
+
+def speed(bench: Bench) -> None:
+    """SmolLM2-135M, 32 samples, in 8 bits."""
+    _start(bench)
+    race(bench, SMOL, "fp8", dict.fromkeys(("bare", "llm-compressor", "modelopt"), "fp8"))
+    race(bench, SMOL, "int8", {"llm-compressor": "int8"})
+
+
+def speed_4_bits(bench: Bench) -> None:
+    """The same, against the method of llm-compressor's that comes closest in accuracy."""
+    _start(bench)
+    race(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq"})
+    race(bench, SMOL, "w4", {"llm-compressor": "w4-awq"})
+
+
+def speed_experts(bench: Bench) -> None:
+    """A random Qwen3-MoE of 4 blocks and width 512, whose tokens each take 8 experts."""
+    _start(bench)
+    race(bench, bench.model("moe128", 4), "fp8", {"llm-compressor": "fp8"})
+    header("Recipe", "16 experts, CPU s", "160 experts, CPU s", "Ratio", "The ring's ratio")
+    for recipe in ("fp8", "w4"):
+        jobs = (bench.job(bench.model(f"moe{count}", 4), recipe) for count in (16, 160))
+        few, many = (bench.distquant("quantize", *job) for job in jobs)
+        rings = many.stage_seconds("Calibrating") / few.stage_seconds("Calibrating")
+        row(recipe, few.cpu_seconds, many.cpu_seconds, many.cpu_seconds / few.cpu_seconds, rings)
 
 
 def memory(bench: Bench) -> None:
@@ -50,21 +82,30 @@ def sweep(bench: Bench) -> None:
 
 
 def gpu(bench: Bench) -> None:
-    """Four blocks of Llama-3 8B's and 70B's shapes, with 512 samples in bfloat16, on every GPU."""
-    header("Shape", "Tool", "Recipe", "Time, s", "Host peak, GB")
-    for shape in ("8b", "70b"):
-        for tool, recipe in [
-            ("distquant", "fp8"),
-            ("distquant", "int8"),
-            ("llm-compressor", "fp8"),
-            ("llm-compressor", "int8"),
-            ("modelopt", "fp8"),
-        ]:
-            job = bench.job(bench.model(shape, 4), recipe, samples=512, dtype="bfloat16")
-            ours = tool == "distquant"
-            run = (
-                bench.distquant("quantize", *job, "--device", "cuda")
-                if ours
-                else bench.peer(tool, *job)
+    """512 samples in bfloat16, through a few blocks of real shapes."""
+    header("Shape", "Tool", "Settings", "Time, s", "The ring, s", "Host peak, GB")
+    count = subprocess.check_output([sys.executable, "-c", _GPUS], text=True).strip()
+    cases = {
+        ("8b", 8): [
+            *("fp8 --workers 1", "int8 --workers 1", "nvfp4 --workers 1"),
+            *(f"fp8 --workers {count} --span {span}" for span in (1, 4) if int(count) > 1),
+        ],
+        ("30b-a3b", 2): ["fp8 --workers 1"],
+        ("70b", 2): ["fp8 --workers 1"],
+    }
+    for (shape, blocks), settings in cases.items():
+        job = partial(bench.job, bench.model(shape, blocks), samples=512, dtype="bfloat16")
+        for recipe, *flags in map(str.split, settings):
+            run = bench.distquant("quantize", *job(recipe), *flags, "--device", "cuda")
+            ring = run.stage_seconds("Calibrating")
+            row(
+                shape,
+                "distquant",
+                " ".join([recipe, *flags]),
+                run.seconds,
+                ring,
+                run.peak_bytes / 1e9,
             )
-            row(shape, tool, recipe, run.seconds, run.peak_bytes / 1e9)
+        for peer in ("llm-compressor", "modelopt") if shape == "8b" else ():
+            run = bench.peer(peer, *job("fp8"))
+            row(shape, peer, "fp8", run.seconds, "", run.peak_bytes / 1e9)

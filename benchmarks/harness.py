@@ -76,7 +76,8 @@ class Bench:
         return float(number) / (1000 if unit == "M" else 1)
 
     def peer(self, name: str, *args: object) -> Measured:
-        return measure(python_of(name), HERE / "peers" / f"run_{name.replace('-', '_')}.py", *args)
+        python = sys.executable if name == "bare" else python_of(name)
+        return measure(python, HERE / "peers" / f"run_{name.replace('-', '_')}.py", *args)
 
 
 def row(*cells: object) -> None:

@@ -10,6 +10,7 @@ import torch
 from distquant.base.files import checksum
 from distquant.base.tensorfile import save_tensors
 from distquant.cluster.session import private_ray
+from distquant.engine.devices import Copier
 from distquant.engine.hidden import Parcel
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
@@ -29,7 +30,7 @@ def report(name: str, amount: float, unit: str, work) -> None:
 
 class Relay:
     def step(self, parcel: Parcel) -> Parcel:
-        return Parcel.of(parcel.open(CPU))
+        return Parcel.of(parcel.open(Copier(CPU)))
 
 
 torch.set_grad_enabled(False)

@@ -28,7 +28,14 @@ def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:
     }
 
 
+def _qwen3_moe(experts: int) -> dict:
+    sizes = {"head_dim": 64, "moe_intermediate_size": 256, "num_experts_per_tok": 8}
+    return _llama(512, 1024, 8, 2) | sizes | {"model_type": "qwen3_moe", "num_experts": experts}
+
+
 SHAPES = {
+    **{f"moe{experts}": _qwen3_moe(experts) for experts in (16, 128, 160)},
+    "30b-a3b": _qwen3_moe(128) | {"hidden_size": 2048, "moe_intermediate_size": 768},
     "1b": _llama(2048, 5632, 32, 4),
     "8b": _llama(4096, 14336, 32, 8),
     "70b": _llama(8192, 28672, 64, 8),

@@ -11,7 +11,9 @@ RUN apt-get update \
 COPY pyproject.toml README.md constraints.txt /src/
 COPY distquant /src/distquant
 # boto3 is for the autoscaler on AWS.
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src "ray[default]" boto3 \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[gcs,s3]" boto3 \
     && rm -rf /src
 
+# GKE mounts the driver here, and sets no search path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV RAY_USAGE_STATS_ENABLED=0 HF_HUB_DISABLE_TELEMETRY=1

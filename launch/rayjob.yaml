@@ -1,4 +1,4 @@
-# For KubeRay: one run on a cluster of its own, whose GPU pods start when distquant asks for them.
+# For KubeRay 1.5.1 or later: one run on a cluster of its own, whose GPU pods start when distquant asks for them.
 # Set the image, the command and a storage class that many nodes can write, then see docs/ray.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -19,7 +19,7 @@ spec:
   # A Ray job inherits OMP_NUM_THREADS=1, which would hold every worker to one thread.
   entrypoint: >-
     env -u OMP_NUM_THREADS python -m distquant quantize Qwen/Qwen2.5-7B-Instruct
-    --out /data/runs/qwen --ray auto --workers 4 --resource-timeout 1800
+    --out /data/runs/qwen --ray auto --device cuda --workers 4 --resource-timeout 1800
   backoffLimit: 2 # a retry resumes from the volume
   shutdownAfterJobFinishes: true
   rayClusterSpec:

@@ -15,6 +15,11 @@ from warm_workers import warm_workers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
+# No cloud library asks a metadata server for credentials, nor reaches its real storage.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+os.environ.update(
+    dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"), "http://127.0.0.1:1")
+)
 os.environ["PATH"] = needs.PATH
 if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are running tests too
     os.environ["OMP_NUM_THREADS"] = "1"

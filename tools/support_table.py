@@ -181,7 +181,7 @@ EVIDENCE = (
     ),
 )
 
-_ALL = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
+_ALL: tuple[str, ...] = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
 _ALL += ("fp8-block", "nvfp4", "nvfp4-weights", "mxfp4", "mxfp4-weights")
 # What tests/writers/test_hf_vllm.py runs in vLLM: it takes its cases from here.
 VLLM_RUNS: dict[str, tuple[str, ...]] = {

@@ -1,4 +1,4 @@
-"""Quantize with llm-compressor: static FP8, SmoothQuant and per-token INT8, or 4-bit weights."""
+"""Quantize with llm-compressor: static FP8, SmoothQuant and per-token INT8, or 4 bits."""
 
 import torch
 from common import load, parse_job
@@ -27,9 +27,13 @@ def w4(modifier: type) -> object:
 RECIPES = {
     "fp8": lambda: [preset("FP8")],
     "int8": lambda: [SmoothQuantModifier(smoothing_strength=0.5), preset("W8A8")],
+    "nvfp4-gptq": lambda: [GPTQModifier(targets="Linear", scheme="NVFP4", ignore=IGNORE)],
     "w4-gptq": lambda: [w4(GPTQModifier)],
     "w4-awq": lambda: [AWQModifier(), w4(QuantizationModifier)],
 }
+
+# Ranges need only one pass, with each expert on its own tokens.
+FASTEST = {"propagate_error": False, "moe_calibrate_all_experts": False}
 
 job = parse_job()
 if job.recipe == "w4-awq" and not torch.cuda.is_available():
@@ -43,6 +47,7 @@ oneshot(
     num_calibration_samples=job.samples,
     max_seq_length=job.seq_len,
     shuffle_calibration_samples=False,
+    **FASTEST if job.recipe == "fp8" else {},
 )
 model.save_pretrained(job.out, save_compressed=True)
 tokenizer.save_pretrained(job.out)

@@ -13,7 +13,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 @torch.no_grad()
 def calibrate(model: torch.nn.Module) -> None:
     for row in rows:
-        model(torch.tensor([row], device=device), use_cache=False)
+        model.model(torch.tensor([row], device=device), use_cache=False)  # it needs no logits
 
 
 model = mtq.quantize(model.to(device), {"fp8": mtq.FP8_DEFAULT_CFG}[job.recipe], calibrate)

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 UNBOUNDED = 2**31 - 1  # KubeRay's own default for maxReplicas
 READ_SECONDS = 120
+_POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 AutoscalerConfig = dict[str, Any]
 
@@ -88,7 +89,8 @@ def _kuberay_config() -> AutoscalerConfig | None:
     # KubeRay lets the head read its RayCluster when it autoscales. Otherwise the head may have
     # no permission, or no credentials at all.
     try:
-        namespace = Path(node_provider.IN_CLUSTER_TOKEN_PATH).with_name("namespace").read_text()
+        token = getattr(node_provider, "IN_CLUSTER_TOKEN_PATH", _POD_TOKEN)  # new Rays name it
+        namespace = Path(token).with_name("namespace").read_text()
         cluster = node_provider.KubernetesHttpApiClient(namespace).get(f"rayclusters/{name}")
     except FileNotFoundError:
         return None

@@ -6,6 +6,7 @@ A patch fails if its target is gone, so a changed Ray stops the run before anyth
 
 import functools
 import importlib
+import inspect
 import logging
 import os
 import secrets
@@ -168,7 +169,13 @@ def _connection() -> Iterator[None]:
             yield
         finally:
             with _keeping_sigterm_handler():
-                ray.shutdown(wait_for_processes=True)
+                ray.shutdown(**_if_taken(ray.shutdown, wait_for_processes=True))
+
+
+def _if_taken(function: Any, **options: Any) -> dict[str, Any]:
+    """Those of these conveniences that this version of Ray has."""
+    taken = inspect.signature(function).parameters
+    return {name: value for name, value in options.items() if name in taken}
 
 
 def _init(address: str, **options: Any) -> None:
@@ -181,8 +188,9 @@ def _init(address: str, **options: Any) -> None:
 def _join(address: str) -> None:
     from ray._private import services
 
+    find_node = services.get_node_to_connect_for_driver
     find_node = functools.partial(
-        services.get_node_to_connect_for_driver, timeout_seconds=CONNECT_SECONDS
+        find_node, **_if_taken(find_node, timeout_seconds=CONNECT_SECONDS)
     )
     try:
         with patch.object(services, "get_node_to_connect_for_driver", find_node):

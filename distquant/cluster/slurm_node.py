@@ -58,9 +58,9 @@ def _start_daemons(ip: str, head: str | None, share: Allocation, folder: str, sp
     """The system chooses every port, so that jobs can share a node."""
     from ray._private import node, parameter, ray_constants, utils
 
-    store = min(
-        utils.resolve_object_store_memory(share.memory), utils.get_shared_memory_bytes() * 0.9
-    )
+    usual = share.memory * ray_constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
+    most = ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+    store = min(usual, most, utils.get_shared_memory_bytes() * 0.9)
     store = int(max(store, ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES))
     settings = parameter.RayParams(
         node_ip_address=ip,

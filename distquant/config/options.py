@@ -60,7 +60,7 @@ def path(text: str) -> str:
 def local_path(text: str) -> str:
     """A place on a mounted disk, which may not exist yet."""
     if re.match(r"[A-Za-z][\w+.-]+://", text):
-        raise ValueError("that kind of URL is not taken here. Mount or copy it, and give a path")
+        raise ValueError("it is a URL that can't be used here. Mount or copy it, and give a path")
     try:
         os.path.realpath(path(text)).encode()
         Path(path(text)).stat()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from distquant.base.files import read_json
+from distquant.base.remote import is_url
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture, describe
 from distquant.model.families import FAMILIES, Family, family_of
@@ -176,7 +177,7 @@ def source_on_this_node(source: Source) -> Source:
             "a disk that all nodes share, or pass a hub id."
         )
     here = locate(location.name, _cache_here(location), location.revision)
-    if here.revision != location.revision:
+    if is_url(location.name) and here.revision != location.revision:
         raise UserError(f"{location.name} has changed since the job began. Run it again.")
 
     def fetching(read: FileRead) -> partial[Tensor]:

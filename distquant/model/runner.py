@@ -76,7 +76,7 @@ class Runner(Stepper):
         devices, products = self._devices[:1] if deferred else self._devices, []
         for number, device in enumerate(devices):
             share = partial(_share, number, len(devices), device, dtype)
-            own = weight
+            own: Lazy = Deferred(real, (weight,))  # which is then cast and moved on each use
             if not deferred:
                 is_ready = isinstance(weight, Tensor) and weight.dtype == dtype
                 own = share(weight) if is_ready else mapped(share, weight, layer.shape)

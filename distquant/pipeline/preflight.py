@@ -64,8 +64,9 @@ def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -
     if config.act_scales and not Path(config.act_scales).is_file():
         problems.append(f"There is no file {config.act_scales}. Check --act-scales.")
     try:
-        if not is_run(folder := remote.local_folder(config.out)):  # which may need much less
-            check_disk(folder, sum(expected.disk.values()))
+        # A run that has begun may need much less, and a URL's mirror may lie on another machine.
+        if not (remote.is_url(config.out) or is_run(Path(config.out))):
+            check_disk(Path(config.out), sum(expected.disk.values()))
         if expected.has.gpus:
             memory.check_memory(expected.needs, expected.has, expected.span, "an H100's node")
     except UserError as error:
@@ -83,7 +84,7 @@ def dry_run(config: QuantizeConfig) -> tuple[str, list[str]]:
     """The report, and what stands in the job's way."""
     checked = check_job(config, planned_gpus(config))
     rows = [*_resources(config, checked.forecast), *checked.verdicts]
-    rows += [] if checked.problems else [("Submit", _submit_line(config, checked.forecast))]
+    rows.append(("Submit", _submit_line(config, checked.forecast)))
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label + ':':{width + 1}} {text}" for label, text in rows), checked.problems
 

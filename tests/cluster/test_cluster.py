@@ -157,7 +157,7 @@ def test_a_node_completes_a_cache_that_holds_only_the_config(site, text_file, tm
 def test_a_worker_that_keeps_dying_stops_the_job(site, text_file, tmp_path):
     command = quantize(site.model, text_file, tmp_path / "deadly", *site.on_cpus)
     job = site.jobs.run(*command, status=2)
-    assert "A worker died 3 times during block 3" in job.err and "Lower --batch-size" in job.err
+    assert "A worker died 3 times during block 3" in job.err and "Lower --span" in job.err
     assert job.err.count("Resuming at block 3") == 2
 
 

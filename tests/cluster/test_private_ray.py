@@ -93,6 +93,13 @@ def test_private_ray_stays_on_loopback(user, tmp_path):
     assert list(Path(user["HOME"]).iterdir()) == list(Path(user["TMPDIR"]).iterdir()) == []
 
 
+@pytest.mark.needs("strace")
+def test_a_slurm_node_stays_on_loopback(user, tmp_path):
+    seen = drive(user, "slurm_node", under=[*without_network(), *strace(log := tmp_path / "trace")])
+    assert len(seen["nodes"]) == 2
+    assert beyond_loopback(seen["listeners"]) == beyond_loopback(traced_hosts(log)) == set()
+
+
 def test_private_ray_leaves_another_cluster_alone(user, cluster):
     address, variables = cluster
     environment = user | variables | {"RAY_ADDRESS": address}

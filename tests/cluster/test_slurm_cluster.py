@@ -123,6 +123,7 @@ def test_a_sweep_runs_as_a_job(seen, folder):
     assert seen["sweep"]["exit"] == 0, seen["sweep"]["log"]
     fp8, w8 = json.loads((folder / "work/sweep/results.json").read_text())
     assert fp8["kl"] > w8["kl"] > 0 and "Worker 1:" in seen["sweep"]["log"]
+    assert seen["sweep"]["log"].count("with 4 CPU(s), 1 GPU(s)") == 2  # though it named no CPUs
 
 
 def test_wait_gives_the_commands_exit_code(seen):

@@ -36,7 +36,7 @@ def reference(jobs, command, tmp_path_factory):
 
 @pytest.mark.slow
 def test_three_workers_give_the_bytes_of_one(jobs, command, reference, tmp_path):
-    job = jobs.run(*command(tmp_path, "--workers", 3))
+    job = jobs.run(*command(tmp_path, "--workers", 3, "--span", 2))
     pids = {pid for _, pid, _ in job.workers}
     assert len(pids) == 3 and job.err.count("threads: 1") == 3
     assert_same_run(tmp_path, reference)

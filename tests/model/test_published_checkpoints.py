@@ -6,6 +6,8 @@ The names, types and shapes are those that transformers' and vLLM's loaders expe
 import json
 import re
 import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import models
 import pytest
@@ -82,7 +84,7 @@ def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, d
     stack = source_of(folder).block(2)["expert*_up.weight"]
     assert isinstance(stack, Deferred) and next(held(stack)).dtype == torch.float8_e4m3fn
     assert torch.equal(
-        real(stack[3]), decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
+        real(stack[3:4])[0], decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
     )
 
     written, tensors, summary = export(folder, *data, "--recipe", "int8")
@@ -364,6 +366,7 @@ def test_a_dry_run_plans_the_largest_models_from_their_configs(config, size, mem
     """A block's codes and its new ones are a byte each for a weight; Qwen3's source has two."""
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = ("--out", tmp_path / "run", "--dry-run", "--workers", 8)
-    report = distquant("quantize", tmp_path, *flags).out
+    with patch.object(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**13)):
+        report = distquant("quantize", tmp_path, *flags).out
     assert f"{size} in bfloat16" in report and "Export hf-fp8: possible" in report
     assert memory[0] < float(re.search(r"([\d.]+) GB a GPU", report)[1]) < memory[1]

@@ -236,7 +236,7 @@ def test_smoothing_survives_offloading(model, data, tmp_path, monkeypatch):
     """Weights are always read from disk; here the hidden states and statistics are too."""
     before, flags = digests(model), ("--recipe", "int8", *data)
     resident, smoothed, _ = quantize(model, tmp_path / "a", *flags)
-    monkeypatch.setattr(memory.Capacity, "home_for", lambda *_: "disk")
+    monkeypatch.setattr(memory.Needs, "home", lambda *_: "disk")
     _, plain, _ = quantize(model, tmp_path / "b", *flags, "--smooth", "none", "--kv-cache", "fp8")
     others = ("--smooth", "all", "--kv-cache", "none")
     distquant("export", tmp_path / "b", *others, "--out", tmp_path / "offloaded")

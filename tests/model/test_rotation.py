@@ -59,7 +59,7 @@ def test_every_way_of_reading_gives_the_same_bits_rounded_once(tiny, monkeypatch
     source = rotated(tiny(TIED, dtype=torch.bfloat16))
     exact = replace(source, dtype=torch.float32)
     expected = {name: exact.read(name).bfloat16() for name in source.checkpoint}
-    monkeypatch.setattr(rotation, "_CACHED_VALUES", 1)
+    monkeypatch.setattr(rotation, "at_once", lambda _: 1)
     monkeypatch.setattr(source_module, "_COPIED_VALUES", 700)
     travelled = replace(pickle.loads(pickle.dumps(source)), copy_into="host")
     for name, tensor in expected.items():

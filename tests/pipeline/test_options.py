@@ -64,7 +64,7 @@ def test_a_spared_layer_may_have_any_width(tiny):
 @pytest.mark.parametrize(
     ("flag", "place", "words"),
     [
-        ("--out", "s3://bucket/run", "is a URL"),
+        ("--out", "hdfs://host/run", "is a URL"),
         ("--cache-dir", "gs://bucket", "is a URL"),
         ("--act-scales", "file:///scales.pt", "is a URL"),
         ("--out", os.fsdecode(b"caf\xe9"), "not UTF-8"),

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 import shutil
 from types import SimpleNamespace
 
 import pytest
 from helpers import distquant, refusal, stored_result
 
+from distquant.config.arguments import parse_command
 from distquant.store.result import export_bytes, result_bytes
 
 LLAMA_405B = {
@@ -24,6 +26,21 @@ LLAMA_405B = {
 }
 
 
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """A dry run's rows, for a model's config and on a large disk."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**13))
+
+    def rows(config, *flags, status=0):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        flags = ("--out", tmp_path / "run", "--dry-run", *flags)
+        lines = distquant("quantize", tmp_path, *flags, status=status).out.splitlines()
+        return dict(re.split(r": +", line, maxsplit=1) for line in lines)
+
+    return rows
+
+
+@pytest.mark.usefixtures("plan")
 def test_a_dry_run_needs_only_the_config_of_405b(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
     command = ("quantize", tmp_path, "--out", tmp_path / "run", "--dry-run", "--workers", 16)
@@ -53,11 +70,47 @@ def test_disk_estimates_are_close(recipe, tiny, data, tmp_path):
 
 def test_too_little_disk_is_refused_first(tiny, data, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert "1.0 kB free" in refusal("quantize", tiny(), "--out", tmp_path, *data)
+    for flags in ((), ("--dry-run",)):
+        assert "1.0 kB free" in refusal("quantize", tiny(), "--out", tmp_path, *data, *flags)
 
 
-def test_too_small_an_allocation_is_refused_first(tiny, data, tmp_path, monkeypatch):
-    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
-    assert "of host memory, and has 104.9 MB" in refusal(
-        "quantize", tiny(), "--out", tmp_path, *data
-    )
+@pytest.mark.parametrize(("unit", "megabytes"), [("NODE", 100), ("CPU", 25), ("GPU", 50)])
+def test_too_small_an_allocation_is_refused_first(
+    unit, megabytes, tiny, data, tmp_path, monkeypatch
+):
+    for name, value in {f"MEM_PER_{unit}": megabytes, "CPUS_ON_NODE": 4, "GPUS_ON_NODE": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    err = refusal("quantize", tiny(), "--out", tmp_path, *data)
+    assert "of host memory, and has 104.9 MB" in err
+
+
+def test_the_submit_line_asks_for_enough_and_holds_the_same_job(plan, text_file, tmp_path):
+    flags = ["--device", "cuda", "--workers", "16", "--recipe", "nvfp4", "--alpha", "0.5", "--pack"]
+    flags += ["--layers", "self_attn=fp8", "--data", f"{text_file},weight=3", "--column=-it's $x"]
+    rows = plan(LLAMA_405B, *flags)
+    words = shlex.split(rows["Submit"])
+    asked = dict(zip(*[iter(words[3 : words.index("--")])] * 2, strict=True))
+    assert [asked[f"--{n}"] for n in ("nodes", "gpus-per-node", "cpus-per-task")] == [
+        "2",
+        "8",
+        "32",
+    ]
+    each = float(re.search(r"([\d.]+) GB beside a GPU", rows["Host memory"])[1])
+    assert 8 * each < int(asked["--mem"][:-1]) < 20 * each and "H100" in rows["Time's method"]
+    typed = parse_command(["quantize", str(tmp_path), "--out", str(tmp_path / "run"), *flags])[1]
+    assert parse_command(words[words.index("--") + 1 :])[1] == typed
+
+
+def test_the_statistics_of_experts_are_estimated_by_their_share(tiny, data, tmp_path):
+    sizes = {"num_experts": 16, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    command = ("quantize", tiny("qwen3_moe", **sizes), "--out", tmp_path, *data, "--samples", 100)
+    estimate = re.search(r"statistics ([\d.]+) (k|M)B", distquant(*command, "--dry-run").out)
+    distquant(*command)
+    size = (tmp_path / "calibration/block-0000.safetensors").stat().st_size
+    assert float(estimate[1]) * {"k": 1e3, "M": 1e6}[estimate[2]] == pytest.approx(size, rel=0.25)
+
+
+def test_a_dry_run_names_missing_data_and_an_export_that_no_server_loads(tiny, tmp_path):
+    command = ("quantize", tiny("mixtral"), "--out", tmp_path, "--dry-run")
+    assert "Runs in NO SERVER" in distquant(*command, "--recipe", "int8-static").out
+    assert "There is no file" in refusal(*command, "--data", "absent.jsonl")

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,7 +24,7 @@ COMMAND = ("--", "quantize", "model", "--out", "run")
 
 
 def script(*flags, command=COMMAND):
-    return distquant("submit", "slurm", "--print", *flags, *command).out
+    return distquant("submit", "slurm", "--print", "--no-check", *flags, *command).out
 
 
 def directives(*flags):
@@ -81,12 +82,36 @@ def test_the_warning_leaves_a_short_job_time_to_work(limit, seconds):
         (("--log", "no/such/folder.log", *COMMAND), "Can't write the job's log"),
         ((*COMMAND, "--ray", "auto"), "starts its own Ray"),
         ((*COMMAND, "--samples", "many"), "--samples can't be"),
+        (("--gpus-per-node", 1, "--sbatch-arg=--gres=gpu:1", *COMMAND), "not both"),
         (COMMAND, "login node"),
     ],
 )
 def test_mistakes_are_refused_before_the_queue(arguments, message, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert message in refusal("submit", "slurm", *arguments)
+    assert message in refusal("submit", "slurm", "--no-check", *arguments)
+
+
+def test_a_job_is_checked_before_the_queue(tiny, tmp_path):
+    def problem(model, *flags):
+        return refusal("submit", "slurm", "--print", "--", "quantize", model, "--out", "r", *flags)
+
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    assert "unheard_of" in problem(tmp_path) and "--no-check" in problem(tmp_path)
+    assert "There is no file" in problem(tiny(), "--data", "absent.jsonl")
+    assert "--tp" in problem(tiny(), "--export", "tensorrt-llm", "--tp", 3)
+
+
+def test_eight_gpus_come_with_cpus_and_memory(tiny, monkeypatch, tmp_path):
+    def asked(*flags):
+        job = ("--", "quantize", tiny(num_hidden_layers=8), "--out", "run", "--workers", 8)
+        text = distquant(
+            "submit", "slurm", "--print", "--gpus-per-node", "h100:8", *flags, *job
+        ).out
+        return dict(re.findall(r"#SBATCH --(cpus-per-task|mem)=(\d+)", text))
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert asked()["cpus-per-task"] == "32" and int(asked()["mem"]) > 8 * 1000
+    assert asked("--cpus-per-task", 9, "--sbatch-arg=--mem-per-gpu=1G") == {"cpus-per-task": "9"}
 
 
 def test_submitting_imports_neither_torch_nor_ray():

@@ -22,11 +22,13 @@ PACKAGES = {
     "make": "make",
     "mount": "mount",
     "munged": "munge",
+    "nsenter": "util-linux",
     "sbatch": "slurm-wlm",
     "setpriv": "util-linux",
     "slurmctld": "slurm-wlm",
     "slurmd": "slurm-wlm",
     "strace": "strace",
+    "tc": "iproute2",
     "unshare": "util-linux",
 }
 
@@ -55,6 +57,16 @@ NEEDS = {
     "strace": Need("strace", ["strace", "-o", os.devnull]),
     "mounts": Need(
         "unshare mount hostname", apart(("mount", "-t", "tmpfs", "x", "/tmp"), ("hostname", "x"))
+    ),
+    "minio": Need("micromamba"),
+    "links": Need(
+        "unshare nsenter mount ip tc",
+        apart(
+            ("ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far"),
+            ("tc", "qdisc", "add", "dev", "near", "root", "tbf", "rate", 8, "burst", 8, "limit", 8),
+            namespaces=["--net"],
+        ),
+        root=True,
     ),
     "loopback": Need("unshare ip", ONLY_LOOPBACK),
     "slurm": Need(

@@ -14,7 +14,10 @@ import psutil
 import pytest
 from ray_cluster import two_node_cluster
 
+from distquant.cluster import session
+from distquant.cluster.allocation import Allocation
 from distquant.cluster.session import existing_ray, private_ray
+from distquant.cluster.slurm_node import _ray_node
 from distquant.errors import UserError
 
 
@@ -94,6 +97,18 @@ def existing_under(tmp, *tracer):
         token = {"RAY_AUTH_TOKEN_PATH": variables["RAY_AUTH_TOKEN_PATH"]}
         command = [*tracer, sys.executable, __file__, "existing", address]
         return json.loads(subprocess.check_output(command, env=os.environ | token))
+
+
+def slurm_node():
+    """A job's head, as the launcher starts it on one machine, and a driver that joins it."""
+    variables = session.new_cluster_environment(os.environ) | session.LOOPBACK_ONLY
+    os.environ.update(variables, RAY_AUTH_TOKEN="0" * 64, SLURMD_NODENAME="n1")
+    with (
+        session.ray_settings(dict(os.environ)),
+        _ray_node("127.0.0.1", None, Allocation(2, 0, 2**30)) as node,
+    ):
+        command = [sys.executable, __file__, "existing", node.gcs_address]
+        return {"nodes": json.loads(subprocess.check_output(command)), "listeners": listeners()}
 
 
 def attempts(cases):

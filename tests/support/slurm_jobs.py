@@ -81,9 +81,9 @@ class Job:
         return seen | fields | {"log": self.log}
 
 
-def submit(*arguments, log=None, **options):
+def submit(*arguments, log=None, sizes=(*SMALL, "--no-check"), **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    waiter = subprocess.Popen([*SUBMIT, "--wait", *SMALL, *arguments], **pipes, **options)
+    waiter = subprocess.Popen([*SUBMIT, "--wait", *sizes, *arguments], **pipes, **options)
     number = waiter.stdout.readline().strip()
     assert number, waiter.stderr.read()
     return Job(number, log and log.format(number), waiter)
@@ -186,7 +186,10 @@ def sweep(model, text, env):
     sizes = {"data": text, "samples": 4, "seq_len": 48}
     config = {"model": model, **sizes, "grid": {"recipe": ["fp8", "w8"]}, "eval": sizes}
     Path("sweep.yaml").write_text(json.dumps(config))
-    return submit("--nodes=2", "--", "sweep", "sweep.yaml", "--out", "sweep", env=env).end()
+    # As from inside another job, and with the CPUs and memory left to distquant.
+    env = env | {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "1", "SLURM_CPU_BIND": "mask_cpu:0x0"}
+    command = ("--nodes=2", "--gpus-per-node=1", "--", "sweep", "sweep.yaml", "--out", "sweep")
+    return submit(*command, sizes=["--time=60"], env=env).end()
 
 
 def processes_beyond(known):

@@ -1,0 +1,58 @@
+"""MinIO, a real S3-compatible server, from conda-forge. It and its clients ask no other host."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import filelock
+from environments import HOME
+
+BUCKET = "runs"
+_PACKAGE = "minio-server=2025.01.20.14.49.07"
+_QUIET = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+
+
+def minio():
+    program = HOME / _PACKAGE.replace("=", "-") / "bin/minio"
+    HOME.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(HOME / "minio.lock"):
+        if not program.exists():
+            create = ["create", "-qy", "-p", program.parents[1], "-c", "conda-forge", _PACKAGE]
+            subprocess.run(["micromamba", *create], check=True, stdout=subprocess.DEVNULL)
+    return program
+
+
+@contextmanager
+def serving(folder, host="127.0.0.1"):
+    """Gives the variables for a client."""
+    with socket.create_server((host, 0)) as free:
+        port = free.getsockname()[1]
+    (folder / "disk" / BUCKET).mkdir(parents=True)
+    login = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "made-up-secret"}
+    command = [minio(), "server", folder / "disk", "--address", f"{host}:{port}", "--quiet"]
+    env = {"HOME": str(folder), "PATH": os.environ["PATH"], "CI": "1"} | _QUIET | login
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _answers(host, port):
+                assert server.poll() is None
+                time.sleep(0.1)
+            yield {
+                "AWS_ENDPOINT_URL": f"http://{host}:{port}",
+                "AWS_ACCESS_KEY_ID": login["MINIO_ROOT_USER"],
+                "AWS_SECRET_ACCESS_KEY": login["MINIO_ROOT_PASSWORD"],
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "no_proxy": host,
+            }
+        finally:
+            server.kill()
+
+
+def _answers(host, port):
+    with socket.socket() as link:
+        if link.connect_ex((host, port)):
+            return False
+        link.sendall(b"GET /minio/health/cluster HTTP/1.0\r\n\r\n")
+        return b" 200 " in link.recv(100)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distquant.model.experts import Routed
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
@@ -85,7 +86,6 @@ class ExpertObserver:
         self._first_absmax = torch.zeros_like(self._absmax)
         self._square_sum = torch.zeros_like(self._absmax, dtype=torch.float64)
         self._tokens = like.new_zeros(experts, dtype=torch.int64)
-        self._topped_up = torch.zeros_like(self._tokens, dtype=torch.bool)
 
     def observe(self, inputs: Tensor, routed: Routed, positions: Positions) -> None:
         """`inputs` is [experts, rows, channels]."""
@@ -105,28 +105,24 @@ class ExpertObserver:
         """The experts that saw too few tokens to show their range."""
         return (self._tokens < FEW_TOKENS).nonzero()[:, 0]
 
-    def top_up(self, experts: Tensor, stand_ins: Tensor) -> None:
-        """Add what these experts make of tokens that went elsewhere."""
-        more = self._rows.new_zeros(len(self._rows), *stand_ins.shape[1:])
-        self._rows = torch.cat([self._rows, more.index_copy_(0, experts, stand_ins)], 1)
-        self._topped_up.index_fill_(0, experts, True)
-        self._filled = torch.cat([self._filled, self._topped_up[:, None].expand(more.shape[:2])], 1)
-        peaks = _STAND_IN_MARGIN * absmax(stand_ins, 1)
-        self._absmax[experts] = self._absmax[experts].maximum(peaks)
-
-    def result(self) -> SiteStatistics:
+    def result(self, starved: Tensor, stand_ins: Tensor) -> SiteStatistics:
+        """`stand_ins` are what the `starved` experts make of tokens that went elsewhere."""
         first_rows, first = self._packed(slice(self._first_slots))
         rows, later = self._packed(slice(self._first_slots, None))
-        measured = (self._square_sum / self._tokens.clamp(min=1)[:, None]).float()
-        sampled = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square_()
+        mean_square = (self._square_sum / self._tokens.clamp(min=1)[:, None]).float()
+        if len(starved):
+            added, longest = stand_ins.shape[1], int(later[starved].max())
+            rows = pad(rows, (0, 0, 0, max(0, longest + added - rows.shape[1])))
+            places = later[starved, None] + torch.arange(added, device=rows.device)
+            rows[starved[:, None], places] = stand_ins
+            later[starved] += added
+            norms = torch.linalg.vector_norm(rows[starved], dim=1, dtype=torch.float32)
+            mean_square[starved] = norms.square_() / later[starved, None]
+            peaks = _STAND_IN_MARGIN * absmax(stand_ins, 1)
+            self._absmax[starved] = self._absmax[starved].maximum(peaks)
+        counts = torch.stack([later, first], 1)
         return SiteStatistics(
-            absmax=self._absmax,
-            mean_square=(sampled / later[:, None]).where(self._topped_up[:, None], measured),
-            rows=rows,
-            first_absmax=self._first_absmax,
-            first_rows=first_rows,
-            tokens=self._tokens,
-            counts=torch.stack([later, first], 1),
+            self._absmax, mean_square, rows, self._first_absmax, first_rows, self._tokens, counts
         )
 
     def _packed(self, slots: slice) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import gc
 import json
 import weakref
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -96,8 +97,10 @@ def test_cuda_that_cannot_start_is_refused_and_never_replaced_by_the_cpu(tiny, d
     assert "12040" in err and f"torch {torch.__version__} was built" in err
 
 
-def test_a_worker_computes_without_tf32_or_cudnns_attention(monkeypatch):
-    monkeypatch.setattr(matmul := torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_a_worker_computes_without_tf32_or_cudnns_attention(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     with devices.exact_arithmetic():
         assert matmul.fp32_precision == "ieee" and not torch.backends.cuda.cudnn_sdp_enabled()
     assert matmul.fp32_precision == "tf32"

@@ -84,8 +84,10 @@ class Bucket:
         with self._asking("write to"):
             try:
                 self._storage.pipe_file(self._key(name), content, mode=mode)
-            except FileExistsError:
-                return False
+            except OSError:  # the libraries differ in which
+                if mode == "create" and self._storage.exists(self._key(name)):
+                    return False
+                raise
         return True
 
     def delete(self, name: str) -> None:

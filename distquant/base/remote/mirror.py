@@ -117,6 +117,7 @@ class _Mirror:
         job has written there since."""
         there = {name: version for name, (version, _) in self.bucket.contents().items()}
         usable = [name for name in there if not name.startswith(tuple(unfinished))]
+        self.folder.mkdir(exist_ok=True)
         here, known = self._files(), self._known
         records = (
             {n for n in names if PurePosixPath(n).name in _RECORDS} for names in (there, known)

@@ -66,9 +66,8 @@ class BlockCalibration:
     def statistics(self) -> Statistics:
         sites = {name: seen.result() for name, seen in self._sites.items()}
         if self._inner:
-            if len(starved := self._inner.starved()):
-                self._inner.top_up(starved, self._stand_ins(sites, starved))
-            sites[INNER_SITE] = self._inner.result()
+            starved = self._inner.starved()
+            sites[INNER_SITE] = self._inner.result(starved, self._stand_ins(sites, starved))
         statistics = Statistics(sites, probe=self._probe, **self._observed)
         return _checked(statistics, f"Block {self._index}", self._dtype)
 
@@ -82,7 +81,8 @@ class BlockCalibration:
         rows = seen.rows if len(seen.rows) else seen.first_rows
         shape = (len(starved), *self._layout.linears[UP].shape[1:])
         runs = (starved[run] for run in runs_of(shape, at_once(rows.device)))
-        return torch.cat([experts.inner(rows.expand(len(run), -1, -1), run) for run in runs])
+        inner = [experts.inner(rows.expand(len(run), -1, -1), run) for run in runs]
+        return torch.cat(inner) if inner else rows[:0]
 
     def _watched_at(self, site: Site) -> str:
         name, form = self._layout.watched_at(site), self._layout.form

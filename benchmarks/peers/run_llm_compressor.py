@@ -33,7 +33,8 @@ RECIPES = {
 }
 
 # Ranges need only one pass, with each expert on its own tokens.
-FASTEST = {"propagate_error": False, "moe_calibrate_all_experts": False}
+# The sequential pipeline would trace the model first.
+FASTEST = {"pipeline": "basic", "moe_calibrate_all_experts": False}
 
 job = parse_job()
 if job.recipe == "w4-awq" and not torch.cuda.is_available():

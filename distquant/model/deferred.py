@@ -50,7 +50,8 @@ def real(tensor: Lazy) -> Tensor:
 
 def picked(tensor: Lazy, experts: Some) -> Tensor:
     """Some experts of a stack, which may lie on another device than their numbers do."""
-    return real(tensor[experts.to(tensor.device) if isinstance(experts, Tensor) else experts])
+    experts = experts.to(tensor.device) if isinstance(experts, Tensor) else experts
+    return real(tensor if experts is ... else tensor[experts])
 
 
 def held(tensor: Lazy) -> Iterator[Tensor]:

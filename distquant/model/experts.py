@@ -23,6 +23,7 @@ INNER_SITE = "expert*_out"
 # Outside transformers' common interface for experts, but with the same parameters.
 _REPEATED = ("Llama4TextExperts",)
 # Experts run together if they have this share of the busiest one's rows, or if it has few.
+# More rows are padded to a multiple of that few, since kernels are planned anew for each shape.
 _ALIKE, _FEW_ROWS = 0.6, 32
 
 
@@ -144,7 +145,8 @@ class Experts(nn.Module):
         numbers, counts = torch.stack([order, loads[:, 0]]).tolist()
         sizes = _batch_sizes(counts, max(sides), min(sides), at_once(chosen.device))
         for start, end in pairwise(accumulate(sizes, initial=0)):
-            places, own = torch.arange(counts[start], device=chosen.device), slice(start, end)
+            rows = counts[start] + -counts[start] % _FEW_ROWS * (counts[start] > _FEW_ROWS)
+            places, own = torch.arange(rows, device=chosen.device), slice(start, end)
             taken = picks[starts[own] + places.minimum(loads[own] - 1)]
             real = places < loads[own]
             yield Routed(numbers[own], counts[own], order[own], tokens[taken], real), taken

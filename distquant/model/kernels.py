@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 ATTENTION = "distquant_sdpa"
 _QUERY_ROWS = 64
 _TORCH_KEY_TILE = 512
+_PACKED_VALUES, _USUAL_ROWS = 1 << 21, 2048
 
 # torch gives float32 products, attention's too, to MKL. On Intel's processors nothing here beats
 # that, but on AMD's it runs at half speed. oneDNN, also inside torch, does not.
@@ -37,6 +38,15 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if _SLOW_MKL and inputs.device.type == "cpu" and inputs.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)
+
+
+def packed(weight: Tensor) -> Tensor:
+    """For many calls of `linear`, and nothing else. oneDNN would rearrange it in each, which takes
+    a tenth of a small matrix's time. A large one's copy isn't worth its memory."""
+    takes_it = _SLOW_MKL and weight.device.type == "cpu" and weight.dtype == torch.float32
+    if takes_it and weight.numel() <= _PACKED_VALUES:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return weight
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from distquant.model.architecture import Architecture
 from distquant.model.deferred import Deferred, Lazy, LazyTensors, Some, mapped, picked, real
 from distquant.model.experts import Experts, StackedLinear
-from distquant.model.kernels import linear
+from distquant.model.kernels import linear, packed
 from distquant.model.layout import Linear, fuse
 from distquant.model.skeleton import build_skeleton
 from distquant.model.source import Source
@@ -61,7 +61,8 @@ class Runner(Stepper):
             # Models ask a layer's weight for its type and device. None may use its values.
             unusable = torch.full((), torch.nan, dtype=dtype, device=self.device)
             dense.weight = nn.Parameter(unusable.expand_as(dense.weight), requires_grad=False)
-            dense.forward = partial(_product, weight, bias)
+            quick = packed(weight) if isinstance(weight, Tensor) else weight
+            dense.forward = partial(_dense_product, weight, quick, bias)
         if form := layout.form:
             block.set_submodule(
                 form.module, Experts(block.get_submodule(form.module), form, stacked)
@@ -95,6 +96,10 @@ def _share(number: int, of: int, device: torch.device, dtype: torch.dtype, stack
 def is_large(arch: Architecture, index: int) -> bool:
     linears = arch.block(index).linears.values()
     return sum(prod(each.shape) for each in linears if each.experts) > RESIDENT_VALUES
+
+
+def _dense_product(weight: Lazy, quick: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return _product(weight if inputs.requires_grad else quick, bias, inputs)
 
 
 def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some = ...) -> Tensor:

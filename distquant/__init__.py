@@ -14,11 +14,12 @@ from distquant.api import (
     register_recipe,
     sweep,
 )
-from distquant.errors import UserError
+from distquant.errors import GateFailed, UserError
 from distquant.model.families import Site
 from distquant.quant.formats import InputFormat, WeightFormat
 
 __all__ = [
+    "GateFailed",
     "InputFormat",
     "Output",
     "Site",

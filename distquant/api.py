@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,6 +36,7 @@ class Output:
     run: Path  # for a URL, its local mirror
     exports: list[Path]
     summary: str  # what the command prints
+    scores: Sequence[Scores] = ()  # of each export, if `eval` or `max_kl` was given
 
 
 def quantize(
@@ -43,11 +44,13 @@ def quantize(
 ) -> Output:
     """Calibrate, quantize and export, as `distquant quantize` does."""
     settings = _build(configs.QuantizeConfig, config, options | {"model": model, "data": data})
-    from distquant.pipeline import job, preflight
+    from distquant.evaluation import gate, shipping
+    from distquant.pipeline import preflight
 
     if settings.dry_run:
         return Output(remote.local_folder(settings.out), [], preflight.dry_run(settings)[0])
-    return in_local_folders(lambda here: _output(job.quantize(here)), settings)
+    output = in_local_folders(lambda here: _output(*shipping.quantize(here)), settings)
+    return gate.passed(output, output.scores)
 
 
 def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
@@ -60,12 +63,15 @@ def export(run: PathLike | None = None, *, config: Config = None, **options: Any
 
 def evaluate(
     run: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
-) -> Scores:
-    """Score a run's result, as `distquant eval` does."""
+) -> Any:
+    """Score a run's result, as `distquant eval` does; or with a `reference`, a list of scores for
+    the checkpoints `run` and `others`."""
     settings = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
-    from distquant.evaluation import runs
+    from distquant.evaluation import checkpoints, gate, runs
 
-    return in_local_folders(runs.evaluate, settings)
+    if settings.reference:
+        return gate.passed(rows := checkpoints.compare(settings), rows)
+    return gate.passed(scores := in_local_folders(runs.evaluate, settings), [scores])
 
 
 def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
@@ -106,10 +112,11 @@ def register_family(model_type: str, *, like: str | None = "llama", **changes: A
     FAMILIES[model_type] = replace(base, **changes, added=True)
 
 
-def _output(report: FinishedJob) -> Output:
+def _output(report: FinishedJob, scores: Sequence[Scores] = ()) -> Output:
     from distquant.cli.summary import describe_job
 
-    return Output(report.run.folder, [w.folder for w in report.written], describe_job(report))
+    exports = [written.folder for written in report.written]
+    return Output(report.run.folder, exports, describe_job(report, scores), scores)
 
 
 def _build(kind: type[ConfigT], config: Config, options: dict[str, Any]) -> ConfigT:

@@ -18,6 +18,14 @@ class Stopped(Exception):
     """The job was asked to stop, and has saved its place. The same command again goes on."""
 
 
+class GateFailed(Exception):
+    """The KL is over --max-kl. All else was done, and `result` is what would have been returned."""
+
+    def __init__(self, message: str, result: object) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class WorkerLost(Exception):
     """A worker or its node died. The work since the last snapshot can be done again."""
 

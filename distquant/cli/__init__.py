@@ -23,12 +23,13 @@ from distquant.config import (
     VerifyConfig,
 )
 from distquant.config.arguments import parse_command
-from distquant.errors import Stopped, UserError
+from distquant.errors import GateFailed, Stopped, UserError
 from distquant.store.places import in_local_folders
 
 
 def _quantize(config: QuantizeConfig) -> str:
     from distquant.cli import summary
+    from distquant.evaluation import gate, shipping
     from distquant.pipeline import job, preflight
 
     if config.dry_run:
@@ -37,8 +38,11 @@ def _quantize(config: QuantizeConfig) -> str:
             print(report)
             raise UserError(problems[0])
         return report
-    do = job.prepare if isinstance(config, PrepareConfig) else job.quantize
-    return summary.describe_job(do(config))
+    is_early = isinstance(config, PrepareConfig)
+    done, scores = (job.prepare(config), []) if is_early else shipping.quantize(config)
+    if config.json:
+        return gate.passed(json.dumps(summary.job_json(done, scores)), scores)
+    return gate.passed(summary.describe_job(done, scores), scores)
 
 
 def _export(config: ExportConfig) -> str:
@@ -50,10 +54,16 @@ def _export(config: ExportConfig) -> str:
 
 def _eval(config: EvalConfig) -> str:
     from distquant.cli import summary
-    from distquant.evaluation import runs
+    from distquant.evaluation import checkpoints, gate, runs
 
+    if config.reference:
+        rows = checkpoints.compare(config)
+        text = summary.describe_checkpoints(rows, checkpoints.report_folder(config))
+        whole = {"reference": config.reference, "folders": list(map(asdict, rows))}
+        return gate.passed(json.dumps(whole) if config.json else text, rows)
     scores = runs.evaluate(config)
-    return json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
+    text = json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
+    return gate.passed(text, [scores])
 
 
 def _sweep(config: SweepConfig) -> str:
@@ -135,6 +145,10 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2
+    except GateFailed as failure:
+        print(failure.result)
+        print(f"distquant: gate failed: {failure}", file=sys.stderr)
+        return 3
     except Stopped:
         print("distquant: stopped as asked. The same command again goes on.", file=sys.stderr)
         return early_warning.EXIT_STATUS

@@ -1,18 +1,25 @@
 """What a command prints when it is done."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path, PosixPath
 from statistics import median
+from textwrap import indent
 from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.base import remote
 from distquant.base.files import folder_bytes
-from distquant.engine.jobs.scoring import Figures
+from distquant.evaluation.checkpoints import CheckpointScores, difference_text
+from distquant.evaluation.report.tables import aligned, kl_text
 from distquant.evaluation.runs import Scores
 from distquant.model.companions import left_behind
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
+from distquant.quant.figures import Figures
 from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import CALIBRATION, Run
@@ -22,7 +29,7 @@ _LISTED = 12
 _UNSMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth norms"}
 
 
-def describe_job(report: FinishedJob) -> str:
+def describe_job(report: FinishedJob, scores: Sequence[Scores] = ()) -> str:
     run = report.run
     lines = [f"Model: {report.source.describe()}", f"Run: {shown(run.folder)}"]
     if not report.written:
@@ -31,9 +38,38 @@ def describe_job(report: FinishedJob) -> str:
         counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
         counts = "from --act-scales" if run.calibration.imported else counts
         lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
-    for item in report.written:
+    for item, own in zip_longest(report.written, scores):
         lines += ["", *describe_export(item, _details(run, item))]
+        lines += [indent(describe_scores(own), "  ")] if own else []
     return "\n".join(lines)
+
+
+def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
+    exports = [
+        {
+            "path": remote.url_of(item.folder),
+            "target": item.export.target,
+            "recipe": item.export.plan.name,
+            "size_bytes": folder_bytes(item.folder),
+            "reused": item.reused,
+            "scores": own and asdict(own),
+        }
+        for item, own in zip_longest(report.written, scores)
+    ]
+    location = report.source.location
+    named = {"model": location.name, "revision": location.revision}
+    return named | {"run": remote.url_of(report.run.folder), "exports": exports}
+
+
+def describe_checkpoints(rows: list[CheckpointScores], report: Path | None) -> str:
+    table = [["folder", "formats", "KL", "less the first's", "perplexity", "top-1", "size"]]
+    for row in rows:
+        figures = f"{row.perplexity:.3f}", f"{row.top1_agreement:.1%}", decimal(row.size_bytes)
+        table.append([row.folder, row.formats, kl_text(row), difference_text(row), *figures])
+    first = rows[0]
+    title = f"On {first.windows} windows of {first.seq_len} tokens"
+    title += f", where the float perplexity is {first.float_perplexity:.3f}"
+    return "\n".join([title, *aligned(table), *([f"Wrote {report}/report.html"] if report else [])])
 
 
 def describe_export(item: FinishedExport, details: list[str]) -> list[str]:

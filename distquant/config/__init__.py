@@ -276,6 +276,21 @@ SECTIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalText(DataOptions):
+    data: str | tuple[DataSource, ...] = data_option("wikitext")
+    samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
+
+
+def _eval_text(given: dict[str, Any]) -> EvalText:
+    return parse_options(EvalText, given, {})
+
+
+def _max_kl() -> Any:
+    return option(None, _weight, "X", "exit with 3 if the KL from the float model is greater")
+
+
+@dataclass(frozen=True, kw_only=True)
 class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Calibrate a model, quantize it and export it."""
 
@@ -294,6 +309,9 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
         _DTYPES,
         "type to compute in and to keep float tensors in; auto is the checkpoint's",
     )
+    eval: EvalText | None = section(None, _eval_text)  # each export is then scored on it
+    max_kl: float | None = _max_kl()
+    json: bool = switch("print one JSON object")
     dry_run: bool = switch("print what the job needs, and whether each export is possible")
     overwrite: bool = switch("replace work that distquant made there with other settings")
     trust_remote_code: bool = switch("allow the model repository's tokenizer code to run")
@@ -329,20 +347,15 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     group_size: int | None = _or_the_runs("group_size")  # type: ignore[assignment]
     kv_cache: str | None = _or_the_runs("kv_cache")  # type: ignore[assignment]
     to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    dtype: str = choice("auto", _DTYPES, "type to ship float tensors in; auto is the run's")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
     out: str | None = option(None, path_or_url, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvalText(DataOptions):
-    data: str | tuple[DataSource, ...] = data_option("wikitext")
-    samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
-    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
-
-
 def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    fixed = {"out", "dry_run", "overwrite", *(spec.name for spec in fields(WorkerOptions))}
+    fixed = {"out", "dry_run", "overwrite", "eval", "max_kl", "json"}
+    fixed |= {*(spec.name for spec in fields(WorkerOptions))}
     specs = {spec.name: spec for spec in fields(QuantizeConfig)}
     check_keys(given, specs)
     grid = {}
@@ -371,9 +384,13 @@ class SweepConfig(QuantizeConfig):
         (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
     )
     grid: dict[str, tuple[Any, ...]] = section({}, _grid)
-    eval: EvalText = section(EvalText(), lambda given: parse_options(EvalText, given, {}))
+    eval: EvalText = section(EvalText(), _eval_text)
 
     def __post_init__(self) -> None:
+        if self.max_kl or self.json:
+            raise UserError(
+                "A sweep has no gate, and writes results.json. Drop --max-kl and --json."
+            )
         if not self.model and "model" not in self.grid:
             raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
         if any(len(targets) > 1 for targets in (self.export, *self.grid.get("export", ()))):
@@ -394,8 +411,24 @@ class ReportConfig(RunOptions, WorkerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(RunOptions, EvalText, WorkerOptions):
-    """Score a run's quantized model against the float one."""
+    """Score a run's quantized model, or anyone's checkpoints, against the float one."""
 
+    others: tuple[str, ...] = option(
+        (),
+        path_or_url,
+        "FOLDER",
+        "more checkpoints, beside the first",
+        positional=True,
+        repeated=True,
+    )
+    reference: str | None = option(
+        None, path_or_url, "MODEL", "the float model: RUN is then a quantized checkpoint of it"
+    )
+    dtype: str | None = choice(None, _DTYPES, "to compute checkpoints in (default: float32)")
+    out: str | None = option(
+        None, local_path, "DIR", "for checkpoints' report (default: distquant-eval, for several)"
+    )
+    max_kl: float | None = _max_kl()
     recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
     json: bool = switch("print one JSON object")
 

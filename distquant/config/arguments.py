@@ -1,8 +1,10 @@
 """From a command line to a command's validated config."""
 
 import argparse
+import json
+import shlex
 from collections.abc import Collection
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, asdict, fields
 from typing import Any
 
 from distquant import __version__, config
@@ -38,13 +40,14 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
 
 def as_arguments(options: Any, leave_out: Collection[str] = ()) -> list[str]:
     """What a user would type for these options, after the command's name."""
-    words: list[str] = []
+    places, words = list[str](), list[str]()
     for spec in fields(options):
         value = getattr(options, spec.name)
         if value == spec.default or spec.name in leave_out or spec.metadata.get("section"):
             continue
         if spec.metadata.get("positional"):
-            words.insert(0, f"./{value}" if value.startswith("-") else value)
+            given = value if isinstance(value, tuple) else [value]
+            places += [f"./{each}" if each.startswith("-") else each for each in given]
         elif spec.metadata.get("switch"):
             words.append(spelling(spec))
         else:
@@ -52,7 +55,17 @@ def as_arguments(options: Any, leave_out: Collection[str] = ()) -> list[str]:
                 text = f"{each:f}".rstrip("0").rstrip(".") if isinstance(each, float) else str(each)
                 pair = [spelling(spec), text]
                 words += ["=".join(pair)] if text.startswith("-") else pair
-    return words
+    return places + words
+
+
+def as_command(name: str, options: Any, leave_out: Collection[str] = ()) -> str:
+    """For a shell. Sections have no flags, so a comment gives them."""
+    command = shlex.join(["distquant", *name.split(), *as_arguments(options, leave_out)])
+    sections = {
+        s.name: getattr(options, s.name) for s in fields(options) if "section" in s.metadata
+    }
+    given = {key: asdict(v) if key == "eval" else v for key, v in sections.items() if v}
+    return command + f"  # with a --config of {json.dumps(given, default=str)}" * bool(given)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -91,7 +104,8 @@ def _add_option(section: Any, spec: Field[Any]) -> None:
     default = ", ".join(spec.default) if isinstance(spec.default, tuple) else spec.default
     text = about["help"] + (f" (default: {default})" if default and default is not MISSING else "")
     if about.get("positional"):
-        section.add_argument(spec.name, nargs="?", metavar=about["metavar"], help=text)
+        count = "*" if about.get("repeated") else "?"
+        section.add_argument(spec.name, nargs=count, metavar=about["metavar"], help=text)
     elif about.get("switch"):
         section.add_argument(spelling(spec), action="store_const", const="true", help=text)
     else:

@@ -68,7 +68,7 @@ class Supervisor:
         self._gpus = local_gpus(options)
         self._count = None if self._address else worker_count(options, self._gpus, blocks)
         self._pool: Pool | None = None
-        self._first: list[WorkerInfo] = []
+        self.first: list[WorkerInfo] = []  # the workers that the job began with
         self._session: ExitStack | None = None
         self._losses: Counter[str | None] = Counter()  # by place in the job; None is a start
 
@@ -94,7 +94,7 @@ class Supervisor:
                 self._pool = self._start()
             except WorkerLost as lost:
                 self._count_loss(lost, None)
-        self._first = self._first or self._pool.workers
+        self.first = self.first or self._pool.workers
         # Each lost node may spoil one start, which is no sign of a fault that repeats.
         self._losses[None] = 0
         try:
@@ -135,7 +135,7 @@ class Supervisor:
             )
         from distquant.engine.ray_pool import RayPool
 
-        return RayPool(self.options, self._blocks, self._first)
+        return RayPool(self.options, self._blocks, self.first)
 
 
 def check_workers(pool: Pool, needs: Needs) -> None:

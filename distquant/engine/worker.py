@@ -207,8 +207,10 @@ class Worker:
         into: Any = "pinned" if self._copier.pins else "host"
         source = replace(self._context.source, copy_into=into, device=self._devices[0])
         tensors = self._job.read(source, position)
-        is_block = 0 <= position < source.arch.blocks
-        return tensors, digest_of(tensors.values()) if is_block and tensors else ""
+        if not (tensors and 0 <= position < source.arch.blocks):
+            return tensors, ""
+        plain = source.unmerged.block(position) if source.adapter_digest else tensors
+        return tensors, digest_of(plain.values())
 
     def _receipt(self, turn: Turn, products: StageProducts, weights: str) -> StageReceipt:
         numbers, contents = range(len(self._job.batches)), {}

@@ -9,22 +9,31 @@ from pathlib import Path
 
 from distquant import data
 from distquant.base.files import folder_bytes
-from distquant.config import DataOptions, EvalConfig, EvalText, ReportConfig, group
-from distquant.engine.jobs.scoring import Figures, Variant, score, while_decoding
+from distquant.config import DataOptions, EvalConfig, EvalText, QuantizeConfig, ReportConfig, group
+from distquant.config.arguments import as_command
+from distquant.config.files import read_config_file
+from distquant.config.options import parse_options
+from distquant.engine.jobs.scoring import Variant, score, while_decoding
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
+from distquant.evaluation import gate, provenance
 from distquant.evaluation.report import write_report
 from distquant.evaluation.sweep_folder import is_sweep, read_sweep
 from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
+from distquant.model.formats.hub import CARD
 from distquant.model.source import Source
+from distquant.pipeline.card import add_scores
 from distquant.quant.batches import digest, make_batches
+from distquant.quant.figures import Figures
 from distquant.store.calibration import Rows, check_tokens, stored_calibration, within_positions
 from distquant.store.claim import source_of
 from distquant.store.run import (
+    CONFIG,
     EXPORTS,
     TOKENS,
     Run,
     arithmetic_of,
+    is_run,
     reading_run,
     result_file,
     statistics_file,
@@ -42,40 +51,70 @@ class Scores(Figures):
     windows: int
     seq_len: int
     decode: Figures | None  # with one input scale a call, the figures above are for prefill
+    gate: str | None  # why it failed --max-kl
 
 
 def evaluate(config: EvalConfig) -> Scores:
-    with reading_run(Path(config.run)) as run:
-        return _evaluate(run, config)
+    if config.others or config.dtype or config.out:
+        raise UserError("Several folders, --dtype and --out are for checkpoints. Give --reference.")
+    if not is_run(folder := Path(config.run)) and (folder / "config.json").is_file():
+        raise UserError(f"{folder} is a checkpoint. Give its float model as --reference.")
+    with reading_run(folder) as run:
+        name, source = choose_result(run, config.recipe), source_of(run, config.model)
+        text, command = group(config, DataOptions), as_command("eval", config)
+        windows = windows_for(text, source, config.trust_remote_code)
+        with Supervisor(config, source.arch.blocks) as workers:
+            test = Test(text, windows, config.max_kl, command)
+            return score_result(run, source, name, config.recipe, test, workers)
 
 
-def _evaluate(run: Run, config: EvalConfig) -> Scores:
-    name = choose_result(run, config.recipe)
-    plan, source = run.results[name].plan, source_of(run, config.model)
-    _check_intact(run, [result_file(name, index) for index in range(source.arch.blocks)])
-    windows = windows_for(group(config, DataOptions), source, config.trust_remote_code)
+@dataclass(frozen=True)
+class Test:
+    text: DataOptions
+    windows: Rows
+    max_kl: float | None
+    command: str  # for the report
+
+
+def score_result(
+    run: Run, source: Source, name: str, wanted: str | None, test: Test, workers: Supervisor
+) -> Scores:
+    """Also keeps the scores, for the report and in the cards. `wanted` is as for --recipe."""
+    plan, blocks, windows = run.results[name].plan, range(source.arch.blocks), test.windows
+    _check_intact(run, [result_file(name, index) for index in blocks])
     if plan.needs_statistics:
         warn_if_calibrated_on(run, source, windows)
-    batches = make_batches(windows, config.batch_size)
+    batches = make_batches(windows, test.text.batch_size)
     variants = [Variant(p, name) for p in dict.fromkeys([plan, while_decoding(plan)])]
-    with Supervisor(config, source.arch.blocks) as workers:
-        found = list(score(variants, batches, source, run.folder, workers))
+    found = list(score(variants, batches, source, run.folder, workers))
     if failure := next((scored.failure for scored in found if scored.failure), None):
         raise UserError(failure)
-    if size := _exported_size(run, name, config.recipe):
+    exports = _exports_of(run, name, wanted)
+    if size := next(filter(None, map(_size_of, exports)), None):
         for scored in found:
             scored.figures = scored.figures and replace(scored.figures, size_bytes=size)
+    figures, facts = found[0].figures, provenance.of_scoring(test.text, workers, test.command)
+    assert figures is not None
     with suppress(OSError):  # kept for `distquant report`, unless the run is read-only
-        save_trial(
-            run.folder, replace(_trial(run, name), text=digest(batches), figures=found[0].figures)
-        )
+        trial = replace(_trial(run, name), text=digest(batches), figures=figures, facts=facts)
+        save_trial(run.folder, trial)
+    for folder in exports:
+        add_scores(folder, figures, test.text, windows)
+    refusal = None
+    if test.max_kl and (worse := next((s for s in found if gate.fails(s, test.max_kl)), None)):
+        current = run.results[name].arithmetic == arithmetic_of(plan)
+        if current and not run.lacks([statistics_file(index) for index in blocks]):
+            (measured,) = score(variants[:1], [], source, run.folder, workers, diagnose=True)
+            worse.blocks = measured.blocks
+        refusal = gate.verdict(plan.name, worse, test.max_kl, source.arch, plan)
     return Scores(
-        **vars(found[0].figures),
+        **vars(figures),
         result=name,
         recipe=plan.name,
         windows=len(windows),
         seq_len=len(windows[0]),
         decode=found[1].figures if len(found) > 1 else None,
+        gate=refusal,
     )
 
 
@@ -132,14 +171,17 @@ def _spans(tokens: Sequence[int]) -> list[int]:
 
 
 def choose_result(run: Run, wanted: str | None) -> str:
-    """By recipe, by TARGET:RECIPE or by a result's own name, as long as that is clear."""
+    """By recipe, TARGET:RECIPE, or a result's or an export's name, as long as that is clear."""
 
     def spellings(name: str) -> list[str | None]:
         recipe, targets = run.results[name].plan.name, run.results[name].targets
-        return [None, name, recipe, *(f"{target}:{recipe}" for target in targets)]
+        exports = (folder.name for folder in _exports_of(run, name, None))
+        return [None, name, recipe, *(f"{target}:{recipe}" for target in targets), *exports]
 
     finished = _finished(run)
     matches = [name for name in finished if wanted in spellings(name)]
+    # One that ships another type is chosen only by its own name, or its export's.
+    matches = [name for name in matches if not run.results[name].plan.dtype] or matches
     if len(matches) == 1:
         return matches[0]
     listing = "".join(
@@ -154,12 +196,16 @@ def choose_result(run: Run, wanted: str | None) -> str:
 def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     """A run's results as trials: with their last scores, and measured if there are statistics."""
     names, source = _finished(run), source_of(run, config.model)
-    trials = []
+    trials, made = [], provenance.of_run(run)
+    with suppress(UserError):  # the user may have removed its config
+        last = parse_options(QuantizeConfig, read_config_file(str(run.folder / CONFIG)), {})
+        made["Last quantized by"] = as_command("quantize", last)
     for name in names:
         unscored = _trial(run, name)
         scored = read_trial(run.folder, unscored.name)
         current = scored and run.vouches_for(scored.weights)
-        trials.append(replace(scored if scored and current else unscored, name=name))
+        trial = scored if scored and current else unscored
+        trials.append(replace(trial, name=name, facts=made | trial.facts))
     blocks = range(source.arch.blocks)
     if any(statistics_file(index) not in run.files for index in blocks):
         return trials
@@ -193,11 +239,17 @@ def _trial(run: Run, result: str) -> Trial:
     )
 
 
-def _exported_size(run: Run, result: str, wanted: str | None) -> int | None:
-    """That of the result's export, if the run holds one; for TARGET:RECIPE, of that target's."""
+def _exports_of(run: Run, result: str, wanted: str | None) -> list[Path]:
+    """The result's exports; for TARGET:RECIPE, that target's."""
     plan, target = run.results[result].plan.to_json(), (wanted or "").rpartition(":")[0]
     alike = (n for n, r in run.exports.items() if r["plan"] == plan and target in ("", r["target"]))
-    return next(filter(None, (folder_bytes(run.folder / EXPORTS / name) for name in alike)), None)
+    return [run.folder / EXPORTS / name for name in alike]
+
+
+def _size_of(export: Path) -> int:
+    """Without its card, which the scores themselves change."""
+    card = export / CARD
+    return folder_bytes(export) - (card.stat().st_size if card.is_file() else 0)
 
 
 def _finished(run: Run) -> list[str]:

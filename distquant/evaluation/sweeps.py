@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -20,10 +21,13 @@ from distquant.config import (
     SweepConfig,
     group,
 )
+from distquant.config.arguments import as_command
 from distquant.engine.jobs.scoring import Variant, score
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
+from distquant.evaluation import provenance
 from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
+from distquant.evaluation.shipping import text_to_score
 from distquant.evaluation.sweep_folder import (
     CALIBRATIONS,
     choose_trials,
@@ -105,7 +109,6 @@ def check_trials(config: SweepConfig, gpus: int) -> list[DryRun | str]:
             checked.append(found.problems[0] if found.problems else found)
         except UserError as error:
             checked.append(str(error))
-    data.check_sources(config.eval)
     if all(isinstance(each, str) for each in checked):
         raise UserError(f"Every trial would fail. {checked[0]}")
     return checked
@@ -143,7 +146,7 @@ def _run_group(
         # The text to score on is checked before the long work, from the model's small files.
         revision = commit_of(run, first) or first.revision
         outline = open_source(locate(first.model, first.cache_dir, revision), weights=False)
-        text = replace(config.eval, cache_dir=config.eval.cache_dir or config.cache_dir)
+        text = text_to_score(config)
         windows = windows_for(text, outline, config.trust_remote_code)
         workers_for = cache(lambda blocks: stack.enter_context(Supervisor(config, blocks)))
         source, plans = plan_trials(run, [point.config for point in points], workers_for)
@@ -175,9 +178,11 @@ def _run_group(
             same = known and (known.text, known.arithmetic) == (trial.text, trial.arithmetic)
             if not (same and known and known.figures and run.vouches_for(known.weights)):
                 unscored.setdefault(name, trial)
-        _score_trials(
-            list(unscored.values()), batches, run, source, folder, workers_for(source.arch.blocks)
-        )
+        workers = workers_for(source.arch.blocks)
+        for trial in _scored(list(unscored.values()), batches, run, source, workers):
+            scoring = provenance.of_scoring(text, workers, as_command("sweep", config))
+            save_trial(folder, replace(trial, facts=provenance.of_run(run) | scoring))
+            remote.push(folder)
     return {
         n: replace(read_trial(folder, t.name) or t, options=t.options) for n, t in trials.items()
     }
@@ -188,14 +193,9 @@ def _asked_recipe(config: QuantizeConfig) -> str:
     return recipe or config.recipe or TARGETS[target]
 
 
-def _score_trials(
-    trials: list[Trial],
-    batches: list[Batch],
-    run: Run,
-    source: Source,
-    folder: Path,
-    workers: Supervisor,
-) -> None:
+def _scored(
+    trials: list[Trial], batches: list[Batch], run: Run, source: Source, workers: Supervisor
+) -> Iterator[Trial]:
     def variant(plan: Plan | None) -> Variant:
         """Only blocks that took Hessians are stored: statistics give any other again."""
         assert plan is not None
@@ -209,11 +209,7 @@ def _score_trials(
     for trial, scored in zip(trials, scores, strict=True):
         if scored.failure:
             log.warning("Trial %s failed: %s", trial.name, scored.failure)
-        save_trial(
-            folder,
-            replace(trial, figures=scored.figures, error=scored.failure, blocks=scored.blocks),
-        )
-        remote.push(folder)
+        yield replace(trial, figures=scored.figures, error=scored.failure, blocks=scored.blocks)
 
 
 def export(config: ExportConfig) -> FinishedJob:
@@ -254,5 +250,6 @@ def _export_config(config: ExportConfig, trial: Trial) -> ExportConfig:
         if v != getattr(LayoutOptions, k)
     }
     name = "-".join([config.to, trial.name, *(f"{k}{v}" for k, v in given.items())])
+    name += f"-{config.dtype}" * (config.dtype != "auto")
     out = config.out or str(folder / EXPORTS / name)
     return replace(config, **settings | given, run=str(folder / trial.run), out=out)

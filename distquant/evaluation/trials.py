@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base.files import read_json, refuse_later_version, write_json
-from distquant.engine.jobs.scoring import Figures
 from distquant.errors import UserError
 from distquant.quant.diagnosis import SiteDiagnosis
+from distquant.quant.figures import Figures
 from distquant.quant.plan import Plan
 from distquant.store.run import Run, content_digest
 
@@ -29,10 +29,13 @@ class Trial:
     figures: Figures | None = None
     error: str | None = None
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)  # of its scoring: see provenance.py
 
     @property
     def quantized(self) -> bool:
-        return self.plan is not None and any(fmt.weight for fmt in self.plan.formats)
+        if self.plan is None:  # another tool's checkpoint, or a trial that failed
+            return self.figures is not None and self.options["recipe"] != "float"
+        return any(fmt.weight for fmt in self.plan.formats)
 
     def row(self) -> dict[str, Any]:
         """As in results.json and results.csv."""

@@ -24,6 +24,7 @@ _READ_BY_LOADERS = re.compile(
 _LICENCE = re.compile(r"(?i:licen[cs]e|notice|use_policy)([-_.][A-Z\d.]+)*(\.txt|\.md)?")
 # What an export replaces with files of its own.
 _REPLACED = re.compile(
+    r"README\.md|adapter_(config\.json|model\.\w+)|"
     r"(source_|hf_quant_)?config\.json|(params|distquant)\.json|checklist\.chk"
     r"|(model|pytorch_model|consolidated|layers_)[-.\dof]*\.(safetensors|bin|pth)(\.index\.json)?"
 )
@@ -55,6 +56,11 @@ def companions(folder: Path) -> dict[str, Path]:
         for name, path in files.items()
         if name in named or _READ_BY_LOADERS.fullmatch(name) or _LICENCE.fullmatch(name)
     }
+
+
+def is_tokenizers(name: str) -> bool:
+    """Of the companions: one that belongs to the tokenizer."""
+    return not (_LICENCE.fullmatch(name) or re.search("generat|processor|_parser", name))
 
 
 def module_folders(folder: Path) -> list[str]:

@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from distquant.base.remote import is_url
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture, describe
 from distquant.model.families import FAMILIES, Family, family_of
+from distquant.model.formats.adapter import ADAPTER_FILES, Adapter, merged, open_adapter
 from distquant.model.formats.checkpoint import (
     FLOAT_TYPES,
     WEIGHT_FILES,
@@ -28,12 +30,11 @@ from distquant.model.formats.checkpoint import (
     redirected,
 )
 from distquant.model.formats.hub import (
-    ADAPTER_CONFIG,
     Location,
     fetch_weights,
     folder_error,
     has_weights,
-    locate,
+    locate_alone,
     read_downloading,
 )
 from distquant.model.formats.meta.files import is_meta_folder
@@ -63,10 +64,12 @@ def open_source(
     weights: bool = True,
     rotate: bool = False,
     layout: dict[str, Any] | None = None,
+    to_quantize: bool = True,
 ) -> Source:
     """Without `weights` none are fetched, and absent ones are taken to match the config. `layout`
     is one that a run has stored."""
-    name, folder, labels = location.name, location.folder, Labels()
+    adapter, whole = open_adapter(location.folder, location.name), location.weights
+    name, folder, labels = whole.name, whole.folder, Labels()
     if is_meta := is_meta_folder(folder):
         config_json, checkpoint = open_meta_folder(folder)
     else:
@@ -75,14 +78,18 @@ def open_source(
     # In 16 bits, it shows which tensors transformers keeps in float32.
     skeleton = build_skeleton(config_json, torch.bfloat16)
     arch = architecture_of(config_json, skeleton, layout)
-    head = f"{arch.family.outer['head']}.weight"
+    embedding, head = (f"{arch.family.outer[role]}.weight" for role in ("embedding", "head"))
+    if adapter and (table := adapter.saved(embedding)) and table.shape[0] != arch.vocab_size:
+        config_json.get("text_config", config_json)["vocab_size"] = table.shape[0]
+        skeleton = build_skeleton(config_json, torch.bfloat16)
+        arch = architecture_of(config_json, skeleton, layout)
     if rotate:  # refuse before any download
         check_rotatable(skeleton, arch)
     carried, extras, names = Checkpoint(), Checkpoint(), DiskNames()
     if not is_meta:
-        _check_before_download(location, labels)
-        if weights or has_weights(location):
-            checkpoint = _float_checkpoint(location, labels)
+        _check_before_download(whole, labels)
+        if weights or has_weights(whole):
+            checkpoint = _float_checkpoint(whole, labels, to_quantize)
             if config_json["model_type"] in LANGUAGE_MODELS:
                 checkpoint, carried = split_checkpoint(checkpoint)
             found = sort_tensors(checkpoint, skeleton, arch)
@@ -94,6 +101,8 @@ def open_source(
             if head in skeleton.all_tied_weights_keys:
                 del checkpoint[head]
     tied = head in skeleton.all_tied_weights_keys and _tie(checkpoint, arch)
+    if adapter and (is_meta or has_weights(whole)):
+        checkpoint, carried, tied = _adapted(adapter, checkpoint, carried, arch, names, tied)
     for copied, original in skeleton.all_tied_weights_keys.items():  # such as a head's bias
         if original in checkpoint and copied in arch.outside:
             checkpoint.setdefault(copied, checkpoint[original])
@@ -121,8 +130,28 @@ def open_source(
         names,
         _float32_tensors(checkpoint | carried | extras, skeleton, arch, own),
         readable_bits(labels),
+        adapter_digest=adapter and adapter.digest,
     )
     return _rotated(source) if rotate else source
+
+
+def _adapted(
+    adapter: Adapter,
+    own: Checkpoint,
+    carried: Checkpoint,
+    arch: Architecture,
+    names: DiskNames,
+    tied: bool,
+) -> tuple[Checkpoint, Checkpoint, bool]:
+    log.info("Merging the LoRA adapter in %s, a tensor at a time", adapter.name)
+    spelt = names.of if arch.family.added else arch.family.stored_name
+    embedding, head = (arch.family.outer[role] for role in ("embedding", "head"))
+    if tied and not adapter.saved(f"{head}.weight") and not adapter.unties(embedding, head):
+        own = {name: stored for name, stored in own.items() if name != f"{head}.weight"}
+    tensors = merged(adapter, own | carried, spelt, arch.family.transposed)
+    own = {name: stored for name, stored in tensors.items() if name not in carried}
+    tied = tied and not adapter.unties(embedding, head) and _tie(own, arch)
+    return own, {name: tensors[name] for name in carried}, tied
 
 
 def architecture_of(
@@ -169,18 +198,30 @@ def _float32_tensors(
 def source_on_this_node(source: Source) -> Source:
     """A worker uses the driver's files where it sees them, and else fetches the shards it reads."""
     location = source.location
-    if has_weights(location) or is_meta_folder(location.folder):
+    if location.base is None:
+        return _seen_from_here(source, location, has_weights(location))
+    has_adapter = any((location.folder / name).exists() for name in ADAPTER_FILES)
+    base = _seen_from_here(source, location.base, has_weights(location.base))
+    both = _seen_from_here(replace(base, location=location), location, has_adapter)
+    here = base.location if base is not source else location.base
+    return replace(both, location=replace(both.location, base=here))
+
+
+def _seen_from_here(source: Source, location: Location, is_here: bool) -> Source:
+    if is_here or is_meta_folder(location.folder):
         return source
     if location.revision is None:
         raise UserError(
             f"The node {socket.gethostname()} can't see the model in {location.folder}. Put it on "
             "a disk that all nodes share, or pass a hub id."
         )
-    here = locate(location.name, _cache_here(location), location.revision)
+    here = locate_alone(location.name, _cache_here(location), location.revision)
     if is_url(location.name) and here.revision != location.revision:
         raise UserError(f"{location.name} has changed since the job began. Run it again.")
 
-    def fetching(read: FileRead) -> partial[Tensor]:
+    def fetching(read: Any) -> Callable[[slice], Tensor]:
+        if not (isinstance(read, FileRead) and read.path.is_relative_to(location.folder)):
+            return read
         return partial(read_downloading, here, str(read.path.relative_to(location.folder)), read)
 
     checkpoint, carried, extras = (
@@ -201,8 +242,6 @@ def _cache_here(location: Location) -> str | None:
 
 def _check_before_download(location: Location, labels: Labels) -> None:
     folder, name = location.folder, location.name
-    if (folder / ADAPTER_CONFIG).exists():
-        raise folder_error(folder, name, "weights")
     if labels and not readable_bits(labels) and not has_weights(location):
         if location.revision is None:  # a config alone, whose labels are all that there is
             raise quantized_error(name, "its config.json says so")
@@ -210,14 +249,14 @@ def _check_before_download(location: Location, labels: Labels) -> None:
             check_names(read_json(index).get("weight_map", ()), name)
 
 
-def _float_checkpoint(location: Location, labels: Labels) -> Checkpoint:
+def _float_checkpoint(location: Location, labels: Labels, to_quantize: bool) -> Checkpoint:
     fetch_weights(location)
     if not any((location.folder / name).exists() for name in WEIGHT_FILES):
         raise folder_error(location.folder, location.name, "weights")
     stored = open_checkpoint(location.folder)
     checkpoint = dequantized(stored, labels)
     check_float(checkpoint, labels, location.name)
-    if checkpoint.keys() != stored.keys():
+    if to_quantize and checkpoint.keys() != stored.keys():
         log.warning(
             "%s is quantized already, so weights that change their format are dequantized and "
             "rounded a second time. A float original would give those a better result.",

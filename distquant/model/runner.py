@@ -26,7 +26,7 @@ class Runner(Stepper):
     def __init__(self, source: Source, device: torch.device, *more: torch.device) -> None:
         """Hidden states live on `device`. Linear layers are spread over it and `more`."""
         super().__init__(build_skeleton(source.config_json, source.dtype), source.arch, device)
-        self._devices = (device, *more)
+        self.devices = (device, *more)
 
     def block(
         self, index: int, tensors: LazyTensors, dtype: torch.dtype, brief: bool = False
@@ -35,7 +35,7 @@ class Runner(Stepper):
         on a `brief` probe makes each matrix as it is used."""
         layout, prefix = self.arch.block(index), f"{self.arch.family.blocks}.{index}"
         sizes = {name: sum(prod(e.shape) for e in own) for name, own in layout.modules.items()}
-        places = spread({n: size for n, size in sizes.items() if "*" not in n}, self._devices)
+        places = spread({n: size for n, size in sizes.items() if "*" not in n}, self.devices)
         matrices = {f"{role}.weight" for role in layout.linears}
         others = {n: real(t) for n, t in tensors.items() if n not in matrices and "*" not in n}
         state = layout.by_module(others)
@@ -49,7 +49,7 @@ class Runner(Stepper):
         stacked = []
         for name, linears in layout.modules.items():
             if linears[0].experts:
-                deferred = brief or (len(self._devices) == 1 and is_large(self.arch, index))
+                deferred = brief or (len(self.devices) == 1 and is_large(self.arch, index))
                 stacked.append(self._stacked(linears[0], tensors, dtype, deferred))
                 continue
             parts = tuple(tensors[f"{each.role}.weight"] for each in linears)
@@ -74,7 +74,7 @@ class Runner(Stepper):
     ) -> StackedLinear:
         """Each of several devices takes some of every expert's rows."""
         weight, bias = tensors[f"{layer.role}.weight"], tensors.get(f"{layer.role}.bias")
-        devices, products = self._devices[:1] if deferred else self._devices, []
+        devices, products = self.devices[:1] if deferred else self.devices, []
         for number, device in enumerate(devices):
             share = partial(_share, number, len(devices), device, dtype)
             own: Lazy = Deferred(real, (weight,))  # which is then cast and moved on each use

@@ -16,8 +16,9 @@ from distquant.base.files import read_json
 from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture
-from distquant.model.companions import companions
+from distquant.model.companions import companions, is_tokenizers
 from distquant.model.deferred import Deferred, Lazy, LazyTensors
+from distquant.model.formats.adapter import unmerged
 from distquant.model.formats.checkpoint import (
     ALL_ROWS,
     FLOAT_TYPES,
@@ -25,9 +26,11 @@ from distquant.model.formats.checkpoint import (
     CodedRead,
     Stored,
     eager,
+    files_of,
     read_into,
 )
 from distquant.model.formats.hub import (
+    CARD,
     Location,
 )
 from distquant.model.formats.meta.tokenizer import companion_folder
@@ -60,11 +63,17 @@ class Source:
     names: DiskNames = field(default_factory=DiskNames)  # where the family's table doesn't say
     float32: frozenset[str] = frozenset()  # the tensors that stay in float32, whatever `dtype` is
     stored_bits: int | None = None  # of a code, if its config says that it is quantized
+    adapter_digest: str | None = None  # of a LoRA adapter that is merged in
     checks_values: bool = False  # refuse a tensor that is not finite, as it is read
     shapes_only: bool = False  # read meta tensors, to lay out a file before filling it
     copy_into: Literal["host", "pinned"] | None = None  # read at once; a mapping reads on first use
     device: torch.device | None = None  # decodes and rotates what is read at once
     rotated_from: "Source | None" = None
+
+    @property
+    def has_weights(self) -> bool:
+        """An outline has only their shapes."""
+        return any(files_of(stored) for stored in self.checkpoint.values())
 
     @property
     def rotated(self) -> bool:
@@ -78,6 +87,17 @@ class Source:
         return replace(
             self, config_json=old.config_json, config=old.config, tied=old.tied, rotated_from=None
         )
+
+    @property
+    def unmerged(self) -> "Source":
+        """What digests are taken of, besides the adapter's own file."""
+        if not self.adapter_digest:
+            return self
+        return replace(self, checkpoint=unmerged(self.checkpoint), carried=unmerged(self.carried))
+
+    def in_type(self, dtype: str | None) -> "Source":
+        """As an export in another type than the run's reads it."""
+        return replace(self, dtype=getattr(torch, dtype), checks_values=True) if dtype else self
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         tensor = self._read(name, rows)
@@ -185,7 +205,10 @@ class Source:
 
     @property
     def _small_files(self) -> Path:
-        return companion_folder(self.location.folder, self.arch.vocab_size)
+        """An adapter that brings a tokenizer may have added tokens, or changed the template."""
+        has_own = (self.location.folder / "tokenizer_config.json").exists()
+        location = self.location if has_own else self.location.weights
+        return companion_folder(location.folder, self.arch.vocab_size)
 
     def describe(self) -> str:
         size = f"{decimal(self.float_bytes)} in {self.dtype_name}{', rotated' * self.rotated}"
@@ -193,7 +216,15 @@ class Source:
 
     def companions(self) -> dict[str, Path]:
         """The tokenizer's files, the generation settings and the licence."""
-        return companions(self._small_files)
+        own = companions(self._small_files)
+        others = companions(self.location.base.folder) if self.location.base else {}
+        return {name: path for name, path in others.items() if not is_tokenizers(name)} | own
+
+    @property
+    def card(self) -> Path | None:
+        """The model's own. An adapter's comes before its base's."""
+        cards = (each.folder / CARD for each in (self.location, self.location.weights))
+        return next((path for path in cards if path.is_file()), None)
 
     @property
     def class_name(self) -> str:
@@ -216,7 +247,8 @@ class Source:
         """The config and a sample of every tensor: it tells a fine-tune from its base, and
         survives a move or resharding, without reading 800 GB. Rotation doesn't change it."""
         digest = hashlib.sha256(settings_text(self.original.config_json).encode())
-        for name, stored in sorted((self.checkpoint | self.carried).items()):
+        digest.update((self.adapter_digest or "").encode())
+        for name, stored in sorted(unmerged(self.checkpoint | self.carried).items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
             digest.update(as_bytes(_sample(stored)).data)
         return digest.hexdigest()

@@ -11,6 +11,7 @@ from distquant.base.files import checksum, json_text
 from distquant.engine.jobs.costs import Costs
 from distquant.errors import UserError
 from distquant.model.source import Source
+from distquant.pipeline.card import CARD_BYTES
 from distquant.pipeline.export_folder import FORMAT_VERSION
 from distquant.quant.layer_groups import Group
 from distquant.store.result import Result
@@ -20,7 +21,8 @@ from distquant.writers.request import Export
 
 
 def exact_bytes(export: Export, source: Source) -> int:
-    """Of every file that the export will have, from shapes alone. A trial counts as `hf`."""
+    """Of every file that the export will have, from shapes alone, with room for its card. A trial
+    counts as `hf`."""
     export, sizes, checksums = replace(export, target=export.target or "hf"), [], {}
     files = writer_for(export.target).files(Result(source, export.plan).shapes(), export.layout)
     with TemporaryDirectory() as scratch:
@@ -32,7 +34,7 @@ def exact_bytes(export: Export, source: Source) -> int:
     digest = content_digest(None)  # all digests are as long
     record = export.identity(source, digest) | {"weights": digest, "arithmetic": ARITHMETIC}
     record |= {"format_version": FORMAT_VERSION, "files": checksums}
-    return sum(sizes) + len(json_text(record).encode())
+    return sum(sizes) + len(json_text(record).encode()) + CARD_BYTES
 
 
 def check_budget(export: Export, source: Source) -> None:
@@ -50,7 +52,9 @@ def within_budget(export: Export, source: Source, before: Costs, after: Costs) -
 
     def added(group: Group) -> float:
         low, high = (each.layer(group.block, group.linears[0]).weight for each in (plan, promoted))
-        bits = (high.bits if high else 8 * source.dtype.itemsize) - (low.bits if low else 0)
+        bits = (high.bits if high else 8 * source.in_type(plan.dtype).dtype.itemsize) - (
+            low.bits if low else 0
+        )
         return sum(prod(linear.shape) for linear in group.linears) * bits / 8
 
     gains = {g: before[g.names[0]] - after[g.names[0]] for g in export.promotable(source)}

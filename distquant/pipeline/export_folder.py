@@ -27,8 +27,10 @@ from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
+from distquant.model.formats.hub import CARD
 from distquant.model.opening import source_on_this_node
 from distquant.model.source import Source
+from distquant.pipeline.card import write_card
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files, writer_for
@@ -103,7 +105,13 @@ class Destination:
                 log.warning("%s is incomplete or altered, and will be written again.", folder)
         return cls(export, folder, identity, False, overwrite, held)
 
-    def write(self, result: Result, pool: Pool | None, max_size: int | None = None) -> None:
+    def write(
+        self,
+        result: Result,
+        pool: Pool | None,
+        max_size: int | None = None,
+        card: str | None = None,
+    ) -> None:
         export = self.export
         with atomic_folder(self.folder) as building:
             checksums = _write_files(_FileTasks(export, result, building), pool)
@@ -112,6 +120,7 @@ class Destination:
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
             record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
             write_json(building / RECORD, record)
+            write_card(building, self.folder, card)
             check_size(building, max_size)
             # Again, since the user may have worked in the folder while the job ran.
             _refuse_foreign(self.folder, self.held)
@@ -172,9 +181,13 @@ def _parses(path: Path) -> bool:
     return False
 
 
+def own_files(record: Record) -> set[str]:
+    return {RECORD, *record["files"], *[CARD] * (record.get("target") == "hf")}
+
+
 def _refuse_foreign(folder: Path, record: Record) -> None:
     """distquant writes no link, so a link is the user's whatever its name."""
-    ours = {Path(name) for name in (RECORD, *record["files"])}
+    ours = {Path(name) for name in own_files(record)}
     ours |= {name.parent for name in ours}
     for name in entries(folder):
         if Path(name) not in ours or (folder / name).is_symlink():

@@ -14,7 +14,7 @@ from distquant.config import TARGETS, LayoutOptions, VerifyConfig
 from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline.export_folder import RECORD, Record, read_record
+from distquant.pipeline.export_folder import RECORD, Record, own_files, read_record
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
 from distquant.store.result import Result
@@ -155,7 +155,7 @@ def _verify_export(folder: Path, config: VerifyConfig) -> str:
     if bad := damaged(folder, record["files"]):
         raise UserError(f"{folder}: {_some(bad)} truncated or altered. Export it again.")
     # Loaders pick files by pattern. `kept` are those that `compat` found there before the export.
-    listed = {RECORD, *record["files"], *record.get("kept", ())}
+    listed = {*own_files(record), *record.get("kept", ())}
     if stray := [name for name in _files_in(folder) if name not in listed]:
         raise UserError(f"{folder}: {_some(stray)} no part of the export. Move that elsewhere.")
     tensors = len(_contents(folder, record))

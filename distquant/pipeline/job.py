@@ -12,6 +12,7 @@ from distquant.config import (
     DataOptions,
     ExportConfig,
     LayoutOptions,
+    NumberOptions,
     QuantizeConfig,
     group,
 )
@@ -26,6 +27,7 @@ from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.pipeline import preflight
 from distquant.pipeline.budget import check_budget, within_budget
+from distquant.pipeline.card import card_for
 from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
 from distquant.quant.batches import TokenCounts
 from distquant.quant.keep_float import most_harmful
@@ -88,6 +90,7 @@ class CheckedJob:
     source: Source
     calibration: Calibration | None  # None if no export needs statistics
     overwrite: bool
+    numbers: NumberOptions  # for the card
     out: str | None = None  # the folder of its one export, if that lies outside the run
     max_size: int | None = None  # of that export
 
@@ -129,9 +132,9 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
         if remade or not destination.finished or _is_outdated(run, destination.held, wanted.plan):
             early_warning.stop_if_received()
             destination = replace(destination, identity=identity, finished=False)
-            write = partial(
-                destination.write, result, max_size=job.max_size or wanted.plan.max_size
-            )
+            card = card_for(run, wanted, result, job.numbers) if wanted.target == "hf" else None
+            size = job.max_size or wanted.plan.max_size
+            write = partial(destination.write, result, max_size=size, card=card)
             write(None) if workers.in_process else workers.attempt(write)
         # An export that was finished is listed too, since its job may have died before that.
         if folder.parent == run.folder / EXPORTS:
@@ -159,7 +162,8 @@ def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
         source = source_of(run, config.model)
         imported = run.calibration is not None and run.calibration.imported
         try:
-            (wanted,) = plan_exports([config.to], with_runs_settings(config, run), source, imported)
+            settled = with_runs_settings(config, run)
+            (wanted,) = plan_exports([config.to], settled, source, imported)
         except UserError as refusal:
             raise NotPlanned(str(refusal)) from None
         if not config.trial:
@@ -167,7 +171,8 @@ def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
         calibration = None
         if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
-        job = CheckedJob(run, source, calibration, config.overwrite, config.out, max_size)
+        numbers = group(settled, NumberOptions)
+        job = CheckedJob(run, source, calibration, config.overwrite, numbers, config.out, max_size)
         destinations = _destinations(job, [wanted])
         with Supervisor(config, source.arch.blocks) as workers:
             return _run(job, destinations, workers)
@@ -179,7 +184,10 @@ def convert(config: ConvertConfig) -> FinishedExport:
     source.check_tokenizer_file()
     # No worker reads these blocks, so they are checked as they are written.
     result = Result(replace(source, checks_values=True), wanted.plan)
-    if (folder := Path(config.out).resolve()) == source.location.folder:
+    if (folder := Path(config.out).resolve()) in (
+        source.location.folder,
+        source.location.weights.folder,
+    ):
         raise UserError("--out is the source itself. Convert into another folder.")
     identity = wanted.identity(source, None)
     destination = Destination.check(wanted, folder, source, identity, config.overwrite)
@@ -221,7 +229,7 @@ def plan_trials(
     check_claim(run, source, calibration, shared.overwrite)
     workers = workers_for(source.arch.blocks)
     claim(run, source, calibration, shared)
-    job = CheckedJob(run, source, calibration, shared.overwrite)
+    job = CheckedJob(run, source, calibration, shared.overwrite, group(shared, NumberOptions))
 
     def store_those_with_hessians() -> None:
         settled = (t for t in trials if isinstance(t, Export) and not t.undecided)
@@ -253,7 +261,7 @@ def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destinati
     if (source := with_weights(outline, config)) is not outline:
         exports = plan_exports(config.export, config, source, imported)
     check_claim(run, source, calibration, config.overwrite)
-    job = CheckedJob(run, source, calibration, config.overwrite)
+    job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
     return job, _destinations(job, exports)
 
 

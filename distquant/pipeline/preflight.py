@@ -1,6 +1,5 @@
 """Will the job fit? `--dry-run` prints the answer, and a real run refuses on it."""
 
-import shlex
 import shutil
 from dataclasses import dataclass
 from math import ceil
@@ -11,7 +10,7 @@ from rich.filesize import decimal
 from distquant import data
 from distquant.base import remote
 from distquant.config import DataOptions, QuantizeConfig, group
-from distquant.config.arguments import as_arguments
+from distquant.config.arguments import as_command
 from distquant.engine import memory
 from distquant.engine.pool import local_gpus
 from distquant.errors import UserError
@@ -61,6 +60,8 @@ def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -
     expected = forecast(config, source, exports, gpus)
     if expected.work.tokens:
         data.check_sources(group(config, DataOptions))
+    if config.eval:
+        data.check_sources(config.eval)
     if config.act_scales and not Path(config.act_scales).is_file():
         problems.append(f"There is no file {config.act_scales}. Check --act-scales.")
     try:
@@ -149,8 +150,8 @@ def _submit_line(config: QuantizeConfig, expected: Forecast) -> str:
     flags: list[object] = ["--nodes", nodes, *["--gpus-per-node", gpus] * bool(expected.has.gpus)]
     flags += ["--cpus-per-task", request.cpus, "--mem", f"{ceil(request.memory / 2**30)}G"]
     flags += ["--time", f"{request.minutes // 60}:{request.minutes % 60:02}:00"]
-    job = as_arguments(config, leave_out=("dry_run", "ray"))
-    return shlex.join(["distquant", "submit", "slurm", *map(str, flags), "--", "quantize", *job])
+    name = " ".join(["submit slurm", *map(str, flags), "-- quantize"])
+    return as_command(name, config, leave_out=("dry_run", "ray"))
 
 
 def _free_disk(folder: Path) -> int:

@@ -131,7 +131,8 @@ def quantize_block(
             stored[name] = real(tensor)
         elif not (kind == "weight" and has_codes(stored, role)):
             shape = layout.linears[role].shape if role in layout.linears else ()
-            stored[name] = mapped(methodcaller("to", own or source.dtype), tensor, shape)
+            dtype = own if own not in (None, source.dtype) else source.in_type(plan.dtype).dtype
+            stored[name] = mapped(methodcaller("to", dtype), tensor, shape)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)

@@ -126,6 +126,7 @@ class Plan:
     mix: tuple[Part, ...] = optional(())
     max_size: int | None = optional(None)  # the last part of `mix` is what fits in this many bytes
     published: tuple[str, ...] = optional(())  # layers that keep the source's own codes
+    dtype: str | None = optional(None)  # of the floats that it ships, where that is not the run's
 
     def __post_init__(self) -> None:
         check_known("rounding", self.rounding, ROUNDING_METHODS)
@@ -227,6 +228,8 @@ class Plan:
             parts.append(f"{len(self.float_layers)} layers in float")
         if self.kv_cache:
             parts.append(f"{self.kv_cache} KV cache")
+        if self.dtype:
+            parts.append(f"floats in {self.dtype}")
         return ", ".join(parts)
 
     def to_json(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from math import isnan
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ def smooth_block(
         if used := {key: alpha for key, alpha in alphas if not isnan(alpha)}:
             smoothed.alphas |= used
             smoothed.scales[site.name] = chosen["scales"]
-            _fold(smoothed, layout, site)
+            _fold(smoothed, layout, site, plan.dtype and getattr(torch, plan.dtype))
     return smoothed
 
 
@@ -103,12 +104,13 @@ def _chosen(
     return by_runs(runs_of(next(iter(weights)).shape if site.per_expert else (), values), choose)
 
 
-def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
-    """Multiply the consumers' columns by the site's scales, and divide what makes its input."""
+def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site, shipped: Any) -> None:
+    """Multiply the consumers' columns by the site's scales, and divide what makes its input. A norm
+    is then exact in the type that it is `shipped` in, or else in its own."""
     tensors, scales, new = smoothed.tensors, smoothed.scales[site.name], LazyTensors()
     if site.norm:
         norm, offset = real(tensors[f"{site.norm}.weight"]), site.norm_offset
-        smoothed.scales[site.name] = scales = representable_scales(norm, scales, offset)
+        smoothed.scales[site.name] = scales = representable_scales(norm, scales, offset, shipped)
         new[f"{site.norm}.weight"] = (norm.float() + offset) / scales - offset
     divisor = scales
     if site.sharing:
@@ -132,16 +134,19 @@ def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site) -> None:
     tensors.update(new)
 
 
-def representable_scales(norm: Tensor, scales: Tensor, offset: float = 0.0) -> Tensor:
-    """The nearest scales for which `(offset + norm) / scales - offset` is exact in the norm's type.
+def representable_scales(
+    norm: Tensor, scales: Tensor, offset: float = 0.0, dtype: Any = None
+) -> Tensor:
+    """The nearest scales for which `(offset + norm) / scales - offset` is exact in `dtype`,
+    which is the norm's own unless it is given.
 
     Otherwise rounding the folded norm to 16 bits would put an error on every channel.
     """
-    gain = norm.float() + offset
+    gain, dtype = norm.float() + offset, dtype or norm.dtype
     # Where the norm adds an offset, a gain below the type's step would round to zero.
-    wanted = (gain / scales).abs().clamp(min=offset * torch.finfo(norm.dtype).eps) * gain.sign()
-    folded = (wanted - offset).to(norm.dtype).float() + offset
+    wanted = (gain / scales).abs().clamp(min=offset * torch.finfo(dtype).eps) * gain.sign()
+    folded = (wanted - offset).to(dtype).float() + offset
     usable = folded.isfinite() & (folded != 0)
     # A zero gain stays zero under any scale. One that would overflow or vanish is left alone.
-    exact = scales if norm.dtype == torch.float32 and not offset else gain / folded
+    exact = scales if dtype == torch.float32 and not offset else gain / folded
     return torch.where(usable, exact, torch.where(gain == 0, scales, 1.0))

@@ -8,13 +8,15 @@ from typing import Any
 import yaml
 from rich.filesize import decimal
 
+from distquant import data
 from distquant.base import remote
 from distquant.base.files import atomic
 from distquant.config import ExportConfig, NumberOptions, QuantizeConfig
 from distquant.config.files import CONFIG_VERSION, read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
-from distquant.model.formats.hub import has_weights, locate
+from distquant.model.formats.hub import locate
+from distquant.model.formats.meta.files import is_meta_folder
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.store.calibration import Calibration
@@ -34,13 +36,13 @@ def outline_for(run: Run, config: QuantizeConfig) -> Source:
     return open_model(
         config,
         commit_of(run, config),
-        Path(config.model).is_dir(),
+        Path(config.model, "config.json").is_file() or is_meta_folder(Path(config.model)),
         None if config.overwrite else run.layout,
     )
 
 
 def with_weights(outline: Source, config: QuantizeConfig) -> Source:
-    if outline.location.revision is None or has_weights(outline.location):
+    if outline.has_weights:
         return outline
     return open_source(outline.location, config.dtype, True, config.rotate, outline.arch.to_json())
 
@@ -188,8 +190,10 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         cache_dir=run.model.cache_dir,
         overwrite=False,
         trust_remote_code=False,
+        json=False,
         **(calibration.settings if calibration else {}),
     )
     content = {"version": CONFIG_VERSION, **asdict(resolved)}
+    content["eval"] = config.eval and data.settings_of(config.eval)
     with atomic(run.folder / CONFIG) as path:
         path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -14,6 +14,8 @@ T = TypeVar("T")
 def in_local_folders(command: Callable[[Any], T], config: Any) -> T:
     """Models and data are fetched where they are opened, since a run records their URLs."""
     places = {name: getattr(config, name, None) for name in ("run", "path", "out")}
+    if getattr(config, "reference", None):  # `eval` then takes models
+        del places["run"]
     urls = {name: str(place) for name, place in places.items() if remote.is_url(place)}
     if not urls or getattr(config, "dry_run", False):
         return command(config)

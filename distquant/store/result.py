@@ -31,6 +31,9 @@ class Result:
     plan: Plan
     folder: Path | None = None  # the stored blocks; None if the plan changes nothing in them
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", self.source.in_type(self.plan.dtype))
+
     @property
     def arch(self) -> Architecture:
         return self.source.arch
@@ -131,6 +134,7 @@ def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
 
 def export_bytes(source: Source, plan: Plan) -> int:
     """An estimate: the tensors, their scales and the side files, without a format's overhead."""
+    source = source.in_type(plan.dtype)
     arch, size = source.arch, source.dtype.itemsize
     table, total = (arch.vocab_size, arch.embedding_size), float(source.float_bytes)
     rounded: list[tuple[tuple[int, ...], WeightFormat | None]] = [(table, plan.embedding)]

@@ -57,9 +57,9 @@ def complete_digests(run: Run, source: Source) -> None:
 
 def _stamp(source: Source) -> str:
     """A hub commit never changes. No tool sets a file's change time back, as some do its date."""
-    if source.location.revision:
-        return source.location.revision
-    folder = source.location.folder
+    if (location := source.location.weights).revision:
+        return location.revision
+    folder = location.folder
     listed = (folder / name for name in WEIGHT_FILES if (folder / name).is_file())
     shards = (folder / name for path in listed for name in (path.name, *shard_names(path)))
     paths = [*shards, *folder.glob("*.pth")]
@@ -68,6 +68,7 @@ def _stamp(source: Source) -> str:
 
 
 def _digest(source: Source, part: str) -> str:
+    source = source.unmerged
     if part != _OUTER:
         return digest_of(source.block(int(part)).values())
     blocks, tensors = f"{source.arch.family.blocks}.", source.checkpoint | source.carried

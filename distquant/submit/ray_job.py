@@ -45,6 +45,8 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     address, login = split_login(options.address)
     url = dashboard_url(address)
     check_paths(config)
+    if getattr(config, "others", None) and not config.out:
+        raise UserError("The report would vanish with the job's temporary folder. Give --out.")
     if not options.no_check and hasattr(config, "dry_run"):
         from distquant.submit.checks import check_exports
 
@@ -87,8 +89,11 @@ def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | Non
             place = "grid" if name in grid else section
             label = f"`{name}` in `{place}`" if place else spelling(spec)
             for each in grid.get(name, [value]):
-                names = [source.data for source in each] if isinstance(each, tuple) else [each]
-                yield from ((name, label, given) for given in names)
+                names = [getattr(n, "data", n) for n in each] if isinstance(each, tuple) else [each]
+                kind = (
+                    "checkpoint" if name == "run" and getattr(config, "reference", None) else name
+                )
+                yield from ((kind, label, given) for given in names)
 
 
 def _is_on_the_hub(option: str, name: str) -> bool:
@@ -96,7 +101,9 @@ def _is_on_the_hub(option: str, name: str) -> bool:
         from distquant.data import is_local
 
         return not is_local(name)
-    if option not in ("model", "source") or os.path.lexists(name):
+    if option not in ("model", "source", "reference", "checkpoint", "others") or os.path.lexists(
+        name
+    ):
         return False
     from huggingface_hub.utils import validate_repo_id
 

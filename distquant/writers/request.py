@@ -84,7 +84,8 @@ class Export:
         plan, signs = asked, asked.scales == "signed"
         if self.target:
             _check_known(self.target, asked, source)
-            plan = writer_for(self.target).resolve(asked, source, self.layout)
+            plan = writer_for(self.target).resolve(asked, source.in_type(asked.dtype), self.layout)
+            plan = replace(plan, dtype=asked.dtype)
             signs &= getattr(writer_for(self.target), "SIGNED_SCALES", False)
         if plan.method.needs_hessians and plan.rounded_by_target:
             raise UserError(
@@ -116,7 +117,7 @@ class Export:
             value if isinstance(value, str) else name if value is True else f"{name}{value}"
             for name, value in options.items()
         ]
-        return "-".join([self.target, self.plan.name, *suffixes])
+        return "-".join([self.target, self.plan.name, *suffixes, *filter(None, [self.plan.dtype])])
 
     def identity(self, source: Source, calibration: str | None) -> dict[str, Any]:
         """All that its bytes depend on. It holds no path, time or worker count."""
@@ -133,7 +134,11 @@ class Export:
 
 
 def plan_export(
-    request: str, numbers: NumberOptions, layout: LayoutOptions, source: Source
+    request: str,
+    numbers: NumberOptions,
+    layout: LayoutOptions,
+    source: Source,
+    dtype: str | None = None,
 ) -> Export:
     """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
     target, _, recipe = request.partition(":")
@@ -147,7 +152,7 @@ def plan_export(
             numbers.group_size,
             numbers.rounding,
         )
-        return replace(plan, scales=_SCALE_RULES[numbers.scales])
+        return replace(plan, scales=_SCALE_RULES[numbers.scales], dtype=dtype)
 
     asked = plan_of(recipe or numbers.recipe or TARGETS[target or "hf"])
     named = keep_float.named_layers(numbers.keep_float, source.arch)
@@ -210,7 +215,9 @@ def plan_exports(
     numbers = group(config, NumberOptions)
     numbers = replace(numbers, alpha=0.5) if imported and numbers.alpha == "auto" else numbers
     layout = group(config, LayoutOptions)
-    exports = [plan_export(request, numbers, layout, source) for request in requests]
+    is_other = isinstance(config, ExportConfig) and config.dtype not in ("auto", source.dtype_name)
+    dtype = config.dtype if is_other else None
+    exports = [plan_export(request, numbers, layout, source, dtype) for request in requests]
     if imported and any(export.to_spare for export in exports):
         raise UserError(
             "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "

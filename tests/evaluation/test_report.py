@@ -12,11 +12,11 @@ import pytest
 import yaml
 from helpers import distquant
 
-from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.report import write_report
 from distquant.evaluation.sweep_folder import choose_trials, read_sweep
 from distquant.evaluation.trials import Trial
 from distquant.quant.diagnosis import SiteDiagnosis
+from distquant.quant.figures import Figures
 from distquant.quant.plan import RECIPES, Plan
 
 SITES = ("attn_in", "attn_out", "mlp_in", "mlp_out")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import digests, distquant, refusal, relative_error
 from models import edit_config, edit_tensors
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
@@ -157,21 +157,6 @@ def test_a_non_finite_final_norm_reaches_no_export(target, model, tmp_path):
     )
     assert "non-finite value in final_norm.weight" in output.err
     assert not list(tmp_path.glob("a/exports/*"))
-
-
-def test_a_lora_adapter_says_how_to_merge_it(tmp_path):
-    (adapter := tmp_path / "adapter").mkdir()
-    settings = {"peft_type": "LORA", "base_model_name_or_path": "some/base"}
-    (adapter / "adapter_config.json").write_text(json.dumps(settings))
-    save_file({"lora_A.weight": torch.ones(2, 2)}, adapter / "adapter_model.safetensors")
-    assert "Merge it into some/base" in refused(adapter)
-    (adapter / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
-    assert "merge_and_unload" in refused(adapter)
-
-
-def test_an_adapter_beside_whole_weights_is_refused(model):
-    (model / "adapter_config.json").write_text("{}")
-    assert "merge_and_unload" in refused(model)
 
 
 def test_own_code_is_taken_only_where_transformers_has_the_same_model(model, tmp_path):

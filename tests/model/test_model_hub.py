@@ -19,7 +19,7 @@ W8 = ("--recipe", "w8")
 
 @pytest.fixture
 def hub(tiny, monkeypatch, tmp_path):
-    adapter = {"adapter_config.json": json.dumps({"base_model_name_or_path": "a/model"}).encode()}
+    adapter = {"adapter_config.json": json.dumps({"peft_type": "IA3"}).encode()}
     repositories = {"a/model": model_repository(tiny()), "a/lora": adapter}
     with serve(repositories | {"a/model-GGUF": {"model.gguf": b"GGUF"}}) as hub:
         point_at(hub.url, monkeypatch, tmp_path)
@@ -85,7 +85,7 @@ def test_mistakes_are_found_before_weights_are_downloaded(hub, data, tmp_path):
     [
         ("a/model", "is gated. Accept its terms"),
         ("a/absent", "No such model"),
-        ("a/lora", "Merge it into a/model"),
+        ("a/lora", "another kind than plain LoRA: IA3"),
         ("a/model-GGUF", "holds GGUF files"),
     ],
 )

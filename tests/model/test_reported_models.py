@@ -78,9 +78,7 @@ def test_fp8_in_tiles_is_read_as_transformers_reads_it(model, data, tmp_path):
     assert "fits no layout" in refusal("quantize", model, "--out", tmp_path / "b", *data)
 
 
-def test_an_integer_source_is_read_only_if_it_is_packed(tiny, data, tmp_path):
-    source, _, _ = quantize(tiny(), tmp_path / "a", "--recipe", "int8", *data)
-    assert "already quantized" in refusal("quantize", source, "--out", tmp_path / "b", *data)
+def test_an_integer_source_is_read(tiny, data, tmp_path):
     source, _, _ = quantize(tiny(), tmp_path / "c", "--recipe", "w8")
     folder, _, _ = quantize(source, tmp_path / "d", *SMOOTH_ONLY, *data)
     assert logit_error(folder, source) < 1e-5

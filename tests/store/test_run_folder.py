@@ -88,8 +88,8 @@ def test_the_users_folder_is_refused_even_with_overwrite(place, quantize, tmp_pa
 
 def test_the_users_file_in_an_export_is_never_lost(quantize, tmp_path):
     quantize()
-    (tmp_path / "run/exports/hf-fp8/README.md").write_text("mine")
-    assert "README.md" in quantize("--kv-cache", "fp8", "--overwrite", status=2).err
+    (tmp_path / "run/exports/hf-fp8/NOTES.md").write_text("mine")
+    assert "NOTES.md" in quantize("--kv-cache", "fp8", "--overwrite", status=2).err
 
 
 def test_an_unwritable_folder_is_named(quantize, tmp_path):

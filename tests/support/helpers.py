@@ -70,7 +70,8 @@ def small_groups(request):
 
 
 def digests(folder):
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    """Of all files but model cards, which say where the model and the text came from."""
+    files = (p for p in sorted(folder.rglob("*")) if p.is_file() and p.name != "README.md")
     found = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
     assert found
     return found

@@ -70,12 +70,14 @@ def _check_ours(bucket: Bucket, may_be_empty: bool) -> None:
 @contextmanager
 def _reading(copy: "_Mirror", lease: Lease, mode: str) -> Iterator[None]:
     copy.pull(lease.unfinished)
-    yield
     try:
-        for name in copy.changed() if mode == "annotate" else ():
-            copy.upload(name)
-    except UserError as error:
-        log.warning("%s The result is only in %s.", error, copy.folder)
+        yield
+    finally:  # scores that fail a gate are kept too
+        try:
+            for name in copy.changed() if mode == "annotate" else ():
+                copy.upload(name)
+        except UserError as error:
+            log.warning("%s The result is only in %s.", error, copy.folder)
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """Scoring on the ring. The float model's hidden states and every variant's travel together, so
 each block is read once, and the reference is run once, however many variants there are."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from operator import methodcaller
 from pathlib import Path
-from statistics import fmean, stdev
+from typing import TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -27,40 +27,35 @@ from distquant.engine.memory import needs_of, variants_that_fit
 from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import first_line
-from distquant.model.deferred import LazyTensors
+from distquant.model.deferred import Deferred, LazyTensors
 from distquant.model.kernels import linear
+from distquant.model.opening import source_on_this_node
+from distquant.model.runner import Runner
 from distquant.model.source import Source
-from distquant.model.states import States, flat, within
+from distquant.model.states import HIDDEN, States, flat, within
 from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.block import quantize_block, rounded_by_target, stacked, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
+from distquant.quant.figures import Figures, WindowScore, figures_of
 from distquant.quant.formats import LayerFormat
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
+from distquant.quant.served import Served
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.store.result import Result, export_bytes
 from distquant.store.run import result_file, statistics_file
 
+T = TypeVar("T")
 LOGIT_ROWS = 128  # logits exist for this many tokens at a time
 _STREAMS = "streams"  # the float model's states, then each variant's
-_ORIGINAL = "original/"  # marks the float model's tensors, where the source is a rotation of it
 
 
 @dataclass(frozen=True)
 class Variant:
     plan: Plan
     stored_as: str | None = None  # a result's name; None: quantize each block as it comes
-
-
-@dataclass(frozen=True)
-class WindowScore:
-    """Means over one window's tokens."""
-
-    float_loss: float
-    loss: float
-    kl: float
-    agreement: float
+    served: Served | None = None  # or it is a checkpoint of its own, with this plan
 
 
 @dataclass
@@ -70,16 +65,7 @@ class StageScores:
     failures: dict[int, str] = field(default_factory=dict)
     sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
     windows: dict[int, list[WindowScore]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Figures:
-    float_perplexity: float
-    perplexity: float
-    kl: float
-    kl_stderr: float | None  # over windows; None with a single one
-    top1_agreement: float
-    size_bytes: int
+    drifts: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -87,6 +73,9 @@ class Scored:
     figures: Figures | None = None
     failure: str | None = None
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
+    windows: list[WindowScore] = field(default_factory=list)
+    # After each block: a token's squared distance from its float state, over that one's length.
+    drifts: list[float] = field(default_factory=list)
 
 
 def score(
@@ -130,29 +119,18 @@ def _score_group(job: "ScoringJob", source: Source, folder: Path, pool: Pool) ->
             scored.failure = scored.failure or stage.report.failures.get(number)
             if number in stage.report.sites:
                 scored.blocks.append(stage.report.sites[number])
+            if number in stage.report.drifts:
+                scored.drifts.append(stage.report.drifts[number])
             if number in stage.report.windows and not scored.failure:
+                scored.windows = stage.report.windows[number]
                 size = export_bytes(source, job.variants[number].plan)
-                scored.figures = _figures(stage.report.windows[number], size)
+                scored.figures = figures_of(scored.windows, size)
                 if scored.figures is None:
                     scored.failure = (
                         f"The logits are non-finite on this text in {source.dtype_name}. Use a "
                         "wider --dtype."
                     )
     return scores
-
-
-def _figures(windows: list[WindowScore], size: int) -> Figures | None:
-    float_loss, loss, kl, agreement = map(fmean, zip(*map(astuple, windows), strict=True))
-    if not (math.isfinite(kl) and loss < 700 and float_loss < 700):  # exp would overflow
-        return None
-    return Figures(
-        float_perplexity=math.exp(float_loss),
-        perplexity=math.exp(loss),
-        kl=kl,
-        kl_stderr=stdev(w.kl for w in windows) / len(windows) ** 0.5 if len(windows) > 1 else None,
-        top1_agreement=agreement,
-        size_bytes=size,
-    )
 
 
 @dataclass(frozen=True)
@@ -168,42 +146,96 @@ class ScoringJob:
 
     @property
     def reads_statistics(self) -> bool:
-        return self.diagnose or any(variant.stored_as is None for variant in self.variants)
+        return self.diagnose or not all(v.stored_as or v.served for v in self.variants)
 
     def inputs(self, position: int) -> list[str]:
         names = [result_file(v.stored_as, position) for v in self.variants if v.stored_as]
         return names + [statistics_file(position)] * self.reads_statistics
 
     def read(self, source: Source, position: int) -> LazyTensors:
-        tensors = read_stage(source, position, head=True)
-        if source.original is not source:
-            own = read_stage(source.original, position, head=True)
-            tensors |= {_ORIGINAL + name: tensor for name, tensor in own.items()}
+        """The run's source, and then under `NUMBER|` those of the streams that have their own."""
+        tensors, how = read_stage(source, position, head=True), (source.copy_into, source.device)
+        for number, other in self._others(source).items():
+            own = read_stage(replace(other, copy_into=how[0], device=how[1]), position, head=True)
+            tensors |= {f"{number}|{name}": tensor for name, tensor in own.items()}
         return tensors
 
     def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
-        original = {n.removeprefix(_ORIGINAL): t for n, t in tensors.items() if _ORIGINAL in n}
-        tensors = {name: tensor for name, tensor in tensors.items() if _ORIGINAL not in name}
+        parts: dict[str, LazyTensors] = {}
+        for name, tensor in tensors.items():
+            parts.setdefault(name.rpartition("|")[0], {})[name.rpartition("|")[2]] = tensor
+        models = [
+            _Model(context, parts.get(str(n), parts.get("", {}))) for n in range(self.streams)
+        ]
+        for number, source in self._checkpoints.items():
+            if number not in self._runners:
+                self._runners[number] = Runner(source, *context.runner.devices)
+            own = replace(context, source=source, runner=self._runners[number])
+            models[number] = replace(models[number], context=own)
         if position == EMBEDDING:
-            return _Embeddings(self, context, original or tensors, tensors)
+            return _Embeddings(self, *models)
         if position < context.source.arch.blocks:
-            return _Blocks(self, context, position, original or tensors, tensors)
-        return _Heads(self, context, original or tensors, tensors)
+            return _Blocks(self, position, *models)
+        return _Heads(self, *models)
+
+    def _others(self, source: Source) -> dict[int, Source]:
+        """The float model is the original, where the run's source is a rotation of it."""
+        return ({0: source.original} if source.rotated else {}) | self._checkpoints
+
+    @cached_property
+    def _checkpoints(self) -> dict[int, Source]:
+        served = enumerate((variant.served for variant in self.variants), 1)
+        return {number: source_on_this_node(each.source) for number, each in served if each}
+
+    @cached_property
+    def _runners(self) -> dict[int, Runner]:
+        return {}
+
+
+@dataclass(frozen=True)
+class _Model:
+    """What one stream goes through in a stage."""
+
+    context: Context
+    tensors: LazyTensors
+
+    def with_table(self, role: str, plan: Plan) -> LazyTensors:
+        """Outside the blocks, with the embedding or the head as the target holds it."""
+        source, tensors = self.context.source, _as_shipped(self.tensors, self.context.source, plan)
+        if not (plan.embedding if role == "embedding" else plan.head.weight):
+            return tensors
+        table = Result(source, plan).table(role)
+        return tensors | {f"{role}.weight": torch.cat([c.floats().to(source.dtype) for c in table])}
+
+
+def _shared(
+    job: ScoringJob, models: tuple[_Model, ...], role: str, make: Callable[..., T]
+) -> list[T]:
+    """For each variant. Those whose tables are alike share one, since a table is large."""
+    made: dict[object, T] = {}
+    keys = [
+        (id(m.tensors), v.plan.embedding, v.plan.head.weight, v.plan.dtype)
+        for m, v in zip(models, job.variants, strict=True)
+    ]
+    for key, model, variant in zip(keys, models, job.variants, strict=True):
+        if key not in made:
+            made[key] = make(model.context, model.with_table(role, variant.plan))
+    return [made[key] for key in keys]
+
+
+def _as_shipped(tensors: LazyTensors, source: Source, plan: Plan) -> LazyTensors:
+    """Rounded to the export's type for floats, though still computed in the run's."""
+    if not plan.dtype:
+        return tensors
+    cast = methodcaller("to", getattr(torch, plan.dtype))
+    floats = (n for n, t in tensors.items() if isinstance(t, Deferred) or t.dtype == source.dtype)
+    return tensors | {name: Deferred(cast, (tensors[name],)) for name in floats}
 
 
 class _Embeddings:
-    def __init__(
-        self, job: ScoringJob, context: Context, original: LazyTensors, own: LazyTensors
-    ) -> None:
-        plans = {variant.plan.embedding: variant.plan for variant in job.variants}
-        stages = {
-            fmt: EmbeddingStage(
-                context, _with_table(own, "embedding", context, plan) if fmt else own
-            )
-            for fmt, plan in plans.items()
-        }
-        self._stages = [EmbeddingStage(context, original)]
-        self._stages += [stages[variant.plan.embedding] for variant in job.variants]
+    def __init__(self, job: ScoringJob, exact: _Model, *models: _Model) -> None:
+        self._stages = [EmbeddingStage(exact.context, exact.tensors)]
+        self._stages += _shared(job, models, "embedding", EmbeddingStage)
 
     def step(self, batch: Batch, states: None) -> States:
         return flat([stage.step(batch, states) for stage in self._stages], _STREAMS)
@@ -213,36 +245,42 @@ class _Embeddings:
 
 
 class _Blocks:
-    def __init__(
-        self, job: ScoringJob, context: Context, index: int, original: LazyTensors, own: LazyTensors
-    ) -> None:
-        self._job, self._context, self._index, self._report = job, context, index, StageScores()
-        self._float = context.runner.block(index, original, context.source.dtype)
-        statistics = context.statistics(index, own) if job.reads_statistics else None
+    def __init__(self, job: ScoringJob, index: int, exact: _Model, *models: _Model) -> None:
+        self._job, self._index, self._report = job, index, StageScores()
+        context = self._context = exact.context
+        self._float = context.runner.block(index, exact.tensors, context.source.dtype)
+        statistics = context.statistics(index, exact.tensors) if job.reads_statistics else None
         self._variants: dict[int, SimulatedBlock] = {}
-        for number, variant in enumerate(job.variants):
+        self._drifts: dict[int, list[Tensor]] = {}
+        for number, (variant, model) in enumerate(zip(job.variants, models, strict=True)):
             with self._failure_kept(number):
-                block = self._block(number, variant, own, statistics)
+                block = self._block(number, variant, model.tensors, statistics)
                 self._variants[number] = SimulatedBlock(
-                    context.runner, index, block, variant.plan, context.source.dtype
+                    model.context.runner, index, block, variant.plan, context.source.dtype
                 )
 
     def step(self, batch: Batch, states: States) -> States:
         context, streams = self._context, _streams(states, self._job)
         exact = context.runner.run(self._float, self._index, streams[0], context.source.dtype)
         output = [exact] * len(streams)  # which a variant that has failed goes on with
+        sizes = exact[HIDDEN].float().square().sum(-1)
         for number, block in self._variants.items():
             with self._failure_kept(number):
                 output[1 + number] = block(streams[1 + number])
+                errors = (output[1 + number][HIDDEN] - exact[HIDDEN]).float().square().sum(-1)
+                self._drifts.setdefault(number, []).append((errors / sizes).nanmean())
         return flat(output, _STREAMS)
 
     def finish(self) -> StageProducts:
+        self._report.drifts = {n: float(torch.stack(d).mean()) for n, d in self._drifts.items()}
         return StageProducts(report=self._report)
 
     def _block(
         self, number: int, variant: Variant, tensors: LazyTensors, statistics: Statistics | None
     ) -> LazyTensors:
         source, plan, index = self._context.source, variant.plan, self._index
+        if variant.served:
+            return tensors | variant.served.scales[index]
         layout, smoothed = source.arch.block(index), Smoothed(tensors)
         if statistics is not None and (self._job.diagnose or variant.stored_as is None):
             smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
@@ -251,7 +289,7 @@ class _Blocks:
         else:
             stored = load_file(self._context.folder / result_file(variant.stored_as, index))
             stored = stacked(layout, stored, tensors)
-        block = with_codes(layout, tensors, stored)
+        block = with_codes(layout, _as_shipped(tensors, source, plan), stored)
         if plan.rounded_by_target:
             block = with_codes(layout, block, rounded_by_target(block, layout, plan, index))
         if statistics is not None and self._job.diagnose:
@@ -285,16 +323,10 @@ class _Head:
 
 
 class _Heads:
-    def __init__(
-        self, job: ScoringJob, context: Context, original: LazyTensors, own: LazyTensors
-    ) -> None:
-        plans = {variant.plan.head.weight: variant.plan for variant in job.variants}
-        heads = {
-            fmt: _Head(context, _with_table(own, "head", context, plan) if fmt else own)
-            for fmt, plan in plans.items()
-        }
-        self._job, self._float = job, _Head(context, original)
-        self._heads = [(heads[v.plan.head.weight], v.plan.head.input) for v in job.variants]
+    def __init__(self, job: ScoringJob, exact: _Model, *models: _Model) -> None:
+        self._job, self._float = job, _Head(exact.context, exact.tensors)
+        formats = (variant.plan.head.input for variant in job.variants)
+        self._heads = list(zip(_shared(job, models, "head", _Head), formats, strict=True))
         self._windows: list[Tensor] = []
 
     def step(self, batch: Batch, states: States) -> None:
@@ -335,9 +367,3 @@ class _Heads:
 
 def _streams(states: States, job: ScoringJob) -> list[States]:
     return [within(states, f"{_STREAMS}/#{number}") for number in range(job.streams)]
-
-
-def _with_table(tensors: LazyTensors, role: str, context: Context, plan: Plan) -> LazyTensors:
-    table = Result(context.source, plan).table(role)
-    rounded = torch.cat([chunk.floats().to(context.source.dtype) for chunk in table])
-    return tensors | {f"{role}.weight": rounded}

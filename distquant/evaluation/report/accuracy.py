@@ -5,7 +5,6 @@ from xml.etree.ElementTree import Element
 
 from rich.filesize import decimal
 
-from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.report.chart import (
     COLOURS,
     Axis,
@@ -18,6 +17,7 @@ from distquant.evaluation.report.chart import (
 from distquant.evaluation.report.markup import tag
 from distquant.evaluation.report.tables import kl_text, settings, varied_options
 from distquant.evaluation.trials import Trial
+from distquant.quant.figures import Figures
 
 Scored = list[tuple[Trial, Figures]]  # lowest KL first
 

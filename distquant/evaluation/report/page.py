@@ -81,9 +81,23 @@ def _model_section(folder: Path, model: str, trials: list[Trial]) -> Element:
         section.extend(_failures(failed, varied_options(trials)))
     if scored:
         section.extend(_accuracy(scored, best, varied))
-    if listed:
+    if any(trial.plan for trial in listed):
         section.extend(_diagnoses(listed, best, varied))
+    section.extend(_facts(trials))
     return section
+
+
+def _facts(trials: list[Trial]) -> list[Element]:
+    """Each distinct one once."""
+    found: dict[str, dict[str, None]] = {}
+    for label, text in (fact for trial in trials for fact in trial.facts.items()):
+        found.setdefault(label, {})[text] = None
+    entries = [
+        part
+        for label, texts in found.items()
+        for part in (tag("dt", label), *(tag("dd", tag("code", text)) for text in texts))
+    ]
+    return [tag("h3", "How this was measured"), tag("dl", *entries)] if entries else []
 
 
 def _results(trials: list[Trial], best: Trial | None, varied: list[str]) -> list[Element]:

@@ -7,8 +7,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.files import atomic, write_json
-from distquant.engine.jobs.scoring import Figures
 from distquant.evaluation.trials import Trial
+from distquant.quant.figures import Figures
 
 
 def write_tables(folder: Path, trials: list[Trial]) -> None:
@@ -54,13 +54,17 @@ def terminal_table(trials: list[Trial]) -> str:
                 decimal(figures.size_bytes),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
     for trial in trials:
         if trial.error:
             options = ", ".join(f"{name} {shown(trial.options.get(name))}" for name in varied)
             lines.append(f"{trial.name} ({options}): {trial.error}")
     return "\n".join(lines)
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def shown(value: Any) -> str:

@@ -104,6 +104,13 @@ def redirected(stored: Stored, to: Callable[[Any], Callable[[slice], Tensor]]) -
     return replace(stored, read=to(read))
 
 
+def files_of(stored: Stored) -> list[FileRead]:
+    """The reads that it is made from. Of codes and scales, the codes' comes first."""
+    if isinstance(read := stored.read, DerivedRead):
+        return [each for part in read.parts for each in files_of(part)]
+    return [read] if isinstance(read, FileRead) else []
+
+
 def eager(stored: Stored, device: torch.device | None = None) -> Stored:
     """For tensors that will be used whole. Its files are read and not mapped, since each page
     fault takes a round trip on NFS. Any decoding is done on `device`."""

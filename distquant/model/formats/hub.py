@@ -2,7 +2,7 @@
 
 import glob
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,12 +13,12 @@ from huggingface_hub.utils import disable_progress_bars
 from torch import Tensor
 
 from distquant.base import remote
-from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
 from distquant.model.companions import HUB_PATTERNS, module_folders
+from distquant.model.formats.adapter import ADAPTER_CONFIG, ADAPTER_FILES, read_settings
 from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
 
-ADAPTER_CONFIG = "adapter_config.json"
+CARD = "README.md"
 _META_FILES = ("params.json", "consolidated.*.pth", "checklist.chk")
 _FROM_GGUF = (
     "Pass the Hugging Face model that it was made from. If there is none, load it with "
@@ -32,10 +32,43 @@ class Location:
     folder: Path
     revision: str | None = None  # the hub commit, or a digest of a URL's objects; None for a folder
     cache_dir: str | None = None
+    base: "Location | None" = None  # if this holds only an adapter
+
+    @property
+    def weights(self) -> "Location":
+        """Where the config and the whole weights are."""
+        return self.base or self
 
 
 def locate(model: str, cache_dir: str | None = None, revision: str | None = None) -> Location:
     """Find a model and its small files. Weights come later, once the job is known to be sound."""
+    location = locate_alone(model, cache_dir, revision)
+    if not (location.folder / ADAPTER_CONFIG).is_file():
+        return location
+    settings = read_settings(location.folder, model)
+    # A trainer may leave the base's config.json beside its adapter.
+    if (location.folder / "config.json").is_file():
+        fetch_weights(location)
+        if any((location.folder / name).exists() for name in WEIGHT_FILES):
+            return location
+    named = str(settings.get("base_model_name_or_path") or "")
+    try:
+        if not named:
+            raise UserError("It names none.")
+        base = locate_alone(
+            named, cache_dir, None if Path(named).is_dir() else settings.get("revision")
+        )
+        if (base.folder / ADAPTER_CONFIG).is_file():
+            raise UserError(f"{named} is an adapter too.")
+    except UserError as error:
+        raise UserError(
+            f"Can't find the base of the adapter {model}. {error} Correct "
+            f"`base_model_name_or_path` in its {ADAPTER_CONFIG}."
+        ) from None
+    return replace(location, base=base)
+
+
+def locate_alone(model: str, cache_dir: str | None, revision: str | None) -> Location:
     if Path(model).is_dir():
         if revision:
             raise UserError(f"{model} is a folder, so it has no revisions. Leave out --revision.")
@@ -47,7 +80,7 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
     patterns = [
         "config.json",
         "hf_quant_config.json",
-        ADAPTER_CONFIG,
+        *(ADAPTER_CONFIG, *ADAPTER_FILES),
         "*.index.json",
         *HUB_PATTERNS,
     ]
@@ -57,6 +90,8 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
         location = replace(location, folder=folder, revision=folder.name)
         if subfolders := module_folders(folder):
             _download(location, [f"{glob.escape(name)}/*" for name in subfolders])
+        with suppress(UserError):  # an offline cache may lack it
+            _download(location, [CARD, "config.json", ADAPTER_CONFIG])
     return location
 
 
@@ -162,13 +197,6 @@ def _file_error(path: Path) -> UserError:
 
 def folder_error(folder: Path, name: str, lacks: str) -> UserError:
     """For a model that `lacks` its config or its weights."""
-    if (folder / ADAPTER_CONFIG).is_file():
-        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
-        return UserError(
-            f"{name} holds an adapter (LoRA) that is not merged. Merge it into {base} with PEFT's "
-            "`merge_and_unload()`, `save_pretrained` the result and its tokenizer, and pass that "
-            f"folder. If the weights beside it hold it already, remove {ADAPTER_CONFIG}."
-        )
     # Of a hub repository only the small files are here, so its name must tell.
     if "gguf" in Path(name).name.lower() or any(folder.glob("*.[gG][gG][uU][fF]")):
         return UserError(f"{name} holds GGUF files, which distquant doesn't read. {_FROM_GGUF}")

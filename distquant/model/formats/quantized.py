@@ -1,7 +1,7 @@
 """A checkpoint that was published quantized, read as the floats that its codes stand for.
 
 These are FP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss have their experts), and
-compressed-tensors' packed integers, as Kimi has them. Every layout multiplies a code by its scale,
+compressed-tensors' integers, as Kimi has them. Every layout multiplies a code by its scale,
 `weight_scale_inv` included. A scale serves the whole matrix, a row, or a tile.
 """
 
@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from distquant.errors import UserError
-from distquant.model.formats.checkpoint import ALL_ROWS, FLOAT_TYPES, Checkpoint, CodedRead, Stored
+from distquant.model.formats.checkpoint import (
+    ALL_ROWS,
+    FLOAT_TYPES,
+    Checkpoint,
+    CodedRead,
+    DerivedRead,
+    Stored,
+)
 from distquant.model.formats.codes import EXPONENTS, Decoder
 from distquant.model.formats.packing import unpack_fp4, unpack_words
 
@@ -26,6 +33,7 @@ _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")  # compressed-tensors
 # These were made for the source's codes, so new codes have no use for them.
 _DROPPED = (
     *("weight_scale", "weight_scale_inv", "weight_shape", *_GLOBAL_SCALES),
+    *("weight_zero_point", "input_zero_point"),
     *("input_scale", "input_global_scale", "input_scale_ub", "activation_scale", "output_scale"),
     *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"),
 )
@@ -69,9 +77,10 @@ def _modelopt_bits(algorithm: str) -> int:
 def _group_bits(group: dict[str, Any], storage: str | None) -> int:
     scheme = group.get("weights") or {}
     is_int = scheme.get("type", "int") == "int"
-    if scheme.get("num_bits") not in (4, 8) or not scheme.get("symmetric", True):
+    if scheme.get("num_bits") not in (4, 8):
         return 0
-    return scheme["num_bits"] * (storage == "pack-quantized" or not is_int)
+    is_plain = storage == "int-quantized" and scheme["num_bits"] == 8
+    return scheme["num_bits"] * (storage == "pack-quantized" or is_plain or not is_int)
 
 
 def check_float(checkpoint: Checkpoint, labels: Labels, name: str) -> None:
@@ -120,12 +129,27 @@ def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:
             continue
         decoder = Decoder(coded.number, coded.unpack, tile, f"{module}.weight_scale_2" in outer)
         parts = tuple(checkpoint[part] for part in (name, scale, *outer))
-        read = CodedRead(decoder, parts, len(coded.shape) == 3, coded.turned)
+        read: DerivedRead = CodedRead(decoder, parts, len(coded.shape) == 3, coded.turned)
         shape = (*coded.shape[:-2], *coded.shape[:-3:-1]) if coded.turned else coded.shape
+        if (zeros := checkpoint.get(f"{module}.weight_zero_point")) and coded.number[0] == "i":
+            shift = partial(_less_zero_points, int(coded.number[3:]), tile[1])
+            read = DerivedRead(shift, (Stored(shape, dtype, read), checkpoint[scale], zeros))
         del plain[name]
         plain.pop(scale, None)
         plain[coded.name] = Stored(shape, dtype, read)
     return plain
+
+
+def _less_zero_points(
+    bits: int, width: int, values: Stored, scale: Stored, zeros: Stored, rows: slice
+) -> Tensor:
+    """Packed zero points share their words down the rows, where codes share theirs along them."""
+    height, points = values.shape[0], zeros.read(ALL_ROWS)
+    if points.dtype == torch.int32:
+        points = unpack_words(points.t().contiguous(), bits, height).t()
+    shifts = (points.float() * scale.read(ALL_ROWS).float()).view(-1, *points.shape[1:] or [1])
+    shifts = shifts.expand(height, -1)[rows].repeat_interleave(width, 1)
+    return values.read(rows) - shifts[:, : values.shape[1]]
 
 
 def _coded(name: str, checkpoint: Checkpoint, labels: Labels) -> _Coded | None:
@@ -138,6 +162,8 @@ def _coded(name: str, checkpoint: Checkpoint, labels: Labels) -> _Coded | None:
     if codes.dtype == (torch.int8 if method == "fp8" else torch.uint8) and len(shape) == 2:
         own = name.removesuffix("_packed")
         return _Coded(own, (shape[0], 2 * shape[1]), "fp4", unpack_fp4, scales)
+    if codes.dtype == torch.int8 and name.endswith(".weight") and len(shape) == 2:
+        return _Coded(name, shape, "int8", Tensor.float, scales)
     if name.endswith("_proj_blocks") and len(shape) == 4 and method == "mxfp4":
         own, shape = name.removesuffix("_blocks"), (*shape[:2], 2 * prod(shape[2:]))
         return _Coded(own, shape, "fp4", unpack_fp4, (f"{own}_scales",), turned=True)

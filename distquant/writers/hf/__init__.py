@@ -3,6 +3,7 @@
 For FP8 and INT8 it also holds `hf_quant_config.json`, which TensorRT-LLM prefers to those labels.
 """
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from distquant.writers.side_files import copied_companions
 
 LAYOUT: tuple[str, ...] = ()
 MIXES = SIGNED_SCALES = True
+SOURCE_CARD = "SOURCE_README.md"
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -66,6 +68,8 @@ def files(result: Result, layout: LayoutOptions) -> Files:
     written: Files = {"config.json": partial(write_json, content=model_config(result))}
     if labels := tensorrt_labels(result):
         written["hf_quant_config.json"] = partial(write_json, content=labels)
+    if card := result.source.card:
+        written[SOURCE_CARD] = partial(shutil.copyfile, card)
     return written | copied_companions(result.source) | weight_files(result)
 
 

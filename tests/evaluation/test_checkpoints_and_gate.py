@@ -1,0 +1,166 @@
+"""Scoring anyone's checkpoint, with transformers as the judge, and the gate."""
+
+import json
+import re
+import shlex
+import subprocess
+from statistics import fmean, stdev
+
+import models
+import pytest
+import torch
+from environments import python_of
+from helpers import ROOT, distquant, refusal
+
+import distquant as api
+from distquant.config import EvalText
+from distquant.evaluation.runs import windows_for
+from distquant.model.formats.hub import locate
+from distquant.model.opening import open_source
+
+THEIRS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W4A16_ASYM", "NVFP4")
+
+
+@pytest.fixture(scope="module")
+def text(text_file):
+    return ("--data", text_file, "--samples", 6, "--seq-len", 64)
+
+
+def scores(*args, status=0):
+    return json.loads(distquant("eval", *args, "--json", status=status).out)
+
+
+def windows_kls(reference, folder, text_file):
+    """By transformers and compressed-tensors, which decodes FP4 to bfloat16."""
+    options = EvalText(data=str(text_file), samples=6, seq_len=64)
+    tokens = torch.tensor(windows_for(options, open_source(locate(str(reference))), False))
+    theirs = models.load(folder)
+    theirs.register_forward_pre_hook(lambda model, _: model.float() and None)
+    want, got = (m(tokens).logits.log_softmax(-1) for m in (models.load(reference), theirs))
+    return (want.exp() * (want - got)).sum(-1).mean(1).tolist()
+
+
+@pytest.mark.slow
+def test_llm_compressors_folders_score_as_in_transformers(tiny, text, text_file, tmp_path):
+    model = tiny(**models.TILED)
+    oracle = ROOT / "tests/support/oracles/llm_compressor_folders.py"
+    command = [python_of("llm-compressor"), oracle, model, text_file, tmp_path, *THEIRS]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    folders = [tmp_path / scheme for scheme in THEIRS]
+    rows = scores(*folders, "--reference", model, *text, "--out", tmp_path / "report")["folders"]
+    wanted = [windows_kls(model, folder, text_file) for folder in folders]
+    for row, kls in zip(rows, wanted, strict=True):
+        assert row["kl"] == pytest.approx(fmean(kls), rel=0.05), row
+    differences = [own - first for own, first in zip(wanted[4], wanted[0], strict=True)]
+    assert rows[4]["kl_difference"] == pytest.approx(fmean(differences), rel=0.05)
+    assert rows[4]["kl_difference_stderr"] == pytest.approx(stdev(differences) / 6**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama", ("--recipe", "int8-static", "--kv-cache", "fp8", "--rotate")),
+        ("mixtral", ("--recipe", "nvfp4", "--layers", "self_attn=fp8")),
+        ("phi3", ("--recipe", "mxfp4", "--keep-float", "down_proj")),
+        ("qwen3_5_moe", ("--recipe", "fp8")),
+        ("gemma3", ("--recipe", "int8")),
+    ],
+)
+def test_our_export_scores_from_its_files_as_its_run_does(name, flags, tiny, data, text, tmp_path):
+    distquant("quantize", tiny(name), "--out", tmp_path, *data, *flags)
+    (export,) = (tmp_path / "exports").iterdir()
+    (row,) = scores(export, "--reference", tiny(name), *text)["folders"]
+    assert row["kl"] == pytest.approx(scores(tmp_path, *text)["kl"], rel=0.02)
+
+
+def test_deepseeks_layout_scores_as_the_same_codes_do_in_compressed_tensors(tiny, text, tmp_path):
+    distquant("quantize", model := tiny(**models.TILED), "--out", tmp_path, "--recipe", "fp8-block")
+    want, export = scores(tmp_path, *text)["kl"], tmp_path / "exports/hf-fp8-block"
+    labels = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    models.edit_config(export, quantization_config=labels)
+    models.edit_tensors(
+        export, lambda own: {re.sub("scale$", "scale_inv", n): t for n, t in own.items()}
+    )
+    assert scores(export, "--reference", model, *text)["folders"][0]["kl"] == pytest.approx(want)
+
+
+@pytest.fixture(scope="module")
+def run(tiny, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gated")
+    distquant(
+        "quantize", tiny(), "--out", folder, *data, "--export", "hf:nvfp4", "--export", "hf:w8"
+    )
+    return folder
+
+
+def test_several_folders_give_one_table_and_one_report(run, tiny, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = (run / "exports/hf-w8", run / "exports/hf-nvfp4", tiny())
+    lines = distquant("eval", *folders, "--reference", tiny(), *text).out.splitlines()
+    assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3]) and "float    0.0000" in lines[4]
+    page = (tmp_path / "distquant-eval/report.html").read_text()
+    for words in (
+        "hf-nvfp4",
+        "fingerprint",
+        f"torch {torch.__version__}",
+        "1 on cpu",
+        "--reference",
+    ):
+        assert words in page
+
+
+def test_mistakes_are_named(run, tiny, text):
+    export = run / "exports/hf-w8"
+    assert "as --reference" in refusal("eval", export, *text)
+    assert "is a run" in refusal("eval", run, "--reference", tiny(), *text)
+    assert "blocks 3" in refusal("eval", export, "--reference", tiny(num_hidden_layers=2), *text)
+
+
+def test_the_gates_advice_helps(run, tiny, data, text, tmp_path):
+    kl = scores(run, "--recipe", "nvfp4", *text)["kl"]
+    assert scores(run, "--recipe", "nvfp4", *text, "--max-kl", kl * 1.01)["gate"] is None
+    failed = distquant("eval", run, "--recipe", "nvfp4", *text, "--max-kl", kl * 0.9, status=3)
+    assert "KL from float" in failed.out and "--rounding best" in failed.err
+    advice = shlex.split(re.search(r"(--keep-float [^;]+);", failed.err)[1])
+    config = {"eval": {"data": str(text[1]), "samples": 6, "seq_len": 64}, "max_kl": kl * 0.9}
+    (tmp_path / "gate.yaml").write_text(json.dumps(config))
+    command = (
+        "quantize",
+        tiny(),
+        *data,
+        "--recipe",
+        "nvfp4",
+        "--config",
+        tmp_path / "gate.yaml",
+        "--json",
+    )
+    (export,) = json.loads(distquant(*command, "--out", tmp_path / "a", status=3).out)["exports"]
+    assert export["scores"]["kl"] == kl and "over --max-kl" in export["scores"]["gate"]
+    (export,) = json.loads(distquant(*command, "--out", tmp_path / "b", *advice).out)["exports"]
+    assert export["scores"]["kl"] < 0.9 * kl
+    assert "Kept" in distquant("quantize", "--config", tmp_path / "b/config.yaml").out
+
+
+def test_a_checkpoint_fails_the_gate_by_its_blocks(run, tiny, text_file):
+    options = {"data": text_file, "samples": 2, "seq_len": 32, "max_kl": 1e-6}
+    with pytest.raises(api.GateFailed, match=r"--keep-float model\.layers\.\d") as failure:
+        api.evaluate(run / "exports/hf-nvfp4", reference=tiny(), **options)
+    assert failure.value.result[0].kl > 1e-6
+
+
+def test_the_gate_scores_each_targets_own_head(tiny, data, text_file, tmp_path):
+    text = {"data": text_file, "samples": 4, "seq_len": 64}
+    exports = ["hf:w8", "mediapipe:w8"]
+    output = api.quantize(tiny(), out=tmp_path, export=exports, eval=text)
+    assert output.scores[1].kl > 1.1 * output.scores[0].kl > 0
+
+
+def test_a_wrong_test_text_is_refused_before_calibration(tiny, data, tmp_path):
+    (tmp_path / "gate.yaml").write_text("eval: {data: absent.txt}")
+    flags = ("--out", tmp_path / "run", "--config", tmp_path / "gate.yaml")
+    assert "no file" in refusal("quantize", tiny(), *data, *flags)

@@ -13,6 +13,7 @@ import secrets
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -181,7 +182,8 @@ def _if_taken(function: Any, **options: Any) -> dict[str, Any]:
 def _init(address: str, **options: Any) -> None:
     import ray
 
-    with _keeping_sigterm_handler():
+    with _keeping_sigterm_handler(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
 
 

@@ -118,21 +118,22 @@ class Experts(nn.Module):
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         """Takes [tokens, channels], and the router's choices and shares: [tokens, choices]."""
         hidden, *routing = (*args, *kwargs.values())
-        output, count = torch.zeros_like(hidden), self._layers[0].shape[0]
+        # Rounded once, as transformers does, so that the experts' order doesn't show.
+        output, count = torch.zeros_like(hidden, dtype=torch.float32), self._layers[0].shape[0]
         if self._form.repeated:
             tokens, picks = len(hidden) // count, torch.arange(len(hidden), device=hidden.device)
             chosen = (picks // tokens).where(hidden.any(-1), count)
             for routed, rows in self.routes(chosen, picks % tokens):
                 result = self._run(take_rows(hidden, rows), routed)
                 add_rows(output, rows, result * routed.real[..., None])
-            return output
+            return output.to(hidden.dtype)
         chosen, shares = routing
         picks = torch.arange(chosen.numel(), device=hidden.device)
         for routed, own in self.routes(chosen.flatten(), picks // chosen.shape[-1]):
             result = self._run(take_rows(hidden, routed.tokens), routed)
             weights = take_rows(shares.flatten(), own) * routed.real
             add_rows(output, routed.tokens, result * weights[..., None])
-        return output
+        return output.to(hidden.dtype)
 
     def routes(self, chosen: Tensor, tokens: Tensor) -> Iterator[tuple[Routed, Tensor]]:
         """From each pick's expert and token: each batch of experts, and its rows' picks. A choice

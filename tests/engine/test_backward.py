@@ -9,8 +9,8 @@ import models
 import pytest
 import torch
 from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
+from ring_case import warned_once_made
 
-from distquant.base import early_warning
 from distquant.engine import memory
 from distquant.model import runner
 from distquant.model.gradients import RandomSigns
@@ -183,9 +183,7 @@ def test_large_inputs_are_kept_for_few_blocks(
 @pytest.mark.slow
 @pytest.mark.parametrize("damage", [None, "after-0000", "gradients-*"])
 def test_a_stopped_lap_resumes(command, reference, tmp_path, damage, one_thread):
-    with patch.object(
-        early_warning.received, "is_set", lambda: any(tmp_path.glob("results/*/*4.*"))
-    ):
+    with warned_once_made("results/.*/block-0004"):
         distquant(*command(tmp_path), status=75)
     assert len(list(tmp_path.glob("results/*/*"))) == 4
     assert sorted(path.name for path in (tmp_path / "backward").iterdir())[-2:] == [

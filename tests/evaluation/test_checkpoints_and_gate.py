@@ -5,10 +5,12 @@ import re
 import shlex
 import subprocess
 from statistics import fmean, stdev
+from unittest.mock import patch
 
 import models
 import pytest
 import torch
+from compressed_tensors.quantization.utils import helpers
 from environments import python_of
 from helpers import ROOT, distquant, refusal
 
@@ -30,13 +32,25 @@ def scores(*args, status=0):
     return json.loads(distquant("eval", *args, "--json", status=status).out)
 
 
+def widen(layer, _):
+    layer.weight.data = layer.weight.data.float()
+
+
+def servers_range(scheme, device, original=helpers.calculate_range):
+    least, greatest = original(scheme, device)
+    return -greatest if scheme.type == "int" else least, greatest
+
+
 def windows_kls(reference, folder, text_file):
     """By transformers and compressed-tensors, which decodes FP4 to bfloat16."""
     options = EvalText(data=str(text_file), samples=6, seq_len=64)
     tokens = torch.tensor(windows_for(options, open_source(locate(str(reference))), False))
     theirs = models.load(folder)
-    theirs.register_forward_pre_hook(lambda model, _: model.float() and None)
-    want, got = (m(tokens).logits.log_softmax(-1) for m in (models.load(reference), theirs))
+    for layer in (each for each in theirs.modules() if isinstance(each, torch.nn.Linear)):
+        layer.register_forward_pre_hook(widen)
+    # At run time it spreads INT8 over 127.5 steps each way. Servers take 127, and so do we.
+    with patch.object(helpers, "calculate_range", servers_range):
+        want, got = (m(tokens).logits.log_softmax(-1) for m in (models.load(reference), theirs))
     return (want.exp() * (want - got)).sum(-1).mean(1).tolist()
 
 
@@ -102,7 +116,9 @@ def test_several_folders_give_one_table_and_one_report(run, tiny, text, tmp_path
     monkeypatch.chdir(tmp_path)
     folders = (run / "exports/hf-w8", run / "exports/hf-nvfp4", tiny())
     lines = distquant("eval", *folders, "--reference", tiny(), *text).out.splitlines()
-    assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3]) and "float    0.0000" in lines[4]
+    assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3]) and re.search(
+        r"float +0\.0000", lines[4]
+    )
     page = (tmp_path / "distquant-eval/report.html").read_text()
     for words in (
         "hf-nvfp4",

@@ -5,17 +5,15 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import models
 import pytest
 import torch
 from helpers import distquant, refusal, relative_error, simulated_logits, stored_result
-from ring_case import assert_same_run, with_one_thread
+from ring_case import assert_same_run, warned_once_made, with_one_thread
 from safetensors.torch import load_file
 
 import distquant as api
-from distquant.base import early_warning
 from distquant.store.run import read_run
 from distquant.writers.hf.servers import EXPERTS_APART_IN_VLLM
 from tools.survey import check_ranges
@@ -113,9 +111,8 @@ def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs,
     jobs.run(*command, tmp_path / "two", "--workers", 2, **warm)
     assert_same_run(tmp_path / "two", one)
 
-    first_block = (resumed := tmp_path / "resumed") / "calibration/block-0000.safetensors"
-    with patch.object(early_warning.received, "is_set", first_block.exists):
-        with_one_thread(*command, resumed, status=75)
+    with warned_once_made("calibration/block-0000"):
+        with_one_thread(*command, resumed := tmp_path / "resumed", status=75)
     snapshot = load_file(resumed / "snapshots/after-0001/batch-000000.safetensors")
     assert read_run(resumed).snapshot == 1 and (len(snapshot) > 1) == (name in TREES)
     assert "Resuming at block 2" in with_one_thread(*command, resumed).err
@@ -129,7 +126,7 @@ def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs,
 
 def test_experts_that_no_loader_takes_are_refused(tiny, tmp_path):
     command = ("quantize", tiny("gpt_oss"), "--out", tmp_path, "--recipe", "w8")
-    assert "Use --keep-float mlp.experts" in refusal(*command)
+    assert "--keep-float mlp.experts" in refusal(*command)
     assert "doesn't know the family" in refusal(*command, "--export", "tensorrt-llm")
 
 

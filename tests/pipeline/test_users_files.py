@@ -5,15 +5,14 @@ import os
 import shutil
 import stat
 from pathlib import Path
-from unittest.mock import patch
 
 import models
 import pytest
 from helpers import digests, distquant, refusal
 from mediapipe_tools import any_size_combines
+from ring_case import warned_once_made
 
 import distquant as api
-from distquant.base import early_warning
 from distquant.writers import writer_for
 
 W8 = ("--recipe", "w8")
@@ -193,8 +192,7 @@ def test_the_calibration_is_no_more_readable_than_its_text(
     if not same_group and other_group() == os.getegid():
         wanted = ({0o640}, {0o750})  # this user has no second group
     flags = ("--data", "texts", "--samples", 4, "--seq-len", 32, "--checkpoint-every", 0)
-    first_block = Path("run/calibration/block-0000.safetensors")
-    with patch.object(early_warning.received, "is_set", first_block.exists):
+    with warned_once_made("block-0000"):
         distquant("quantize", tiny(), "--out", "run", *flags, status=75)
     assert list(Path("run").glob("snapshots/*/*")) and modes_of_the_text() == wanted
     distquant("export", "run")

@@ -7,8 +7,8 @@ import models
 import pytest
 import torch
 from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
+from ring_case import warned_once_made
 
-from distquant.base import early_warning
 from distquant.quant import gptq
 from distquant.quant.formats import INT8_ROWS, MXFP4, NVFP4, WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Hessian, Matrix, gptq_codes
@@ -221,7 +221,7 @@ def test_a_later_export_makes_its_own_pass(finished, calibrated, tmp_path):
 @pytest.mark.parametrize(("recipe", "resumes"), [("int8", True), ("fp8", False)])
 def test_a_stopped_pass_resumes_only_its_own_plans(finished, calibrated, tmp_path, recipe, resumes):
     run = shutil.copytree(calibrated, tmp_path / "run")
-    with patch.object(early_warning.received, "is_set", lambda: len([*run.glob("results/*")]) > 2):
+    with warned_once_made("block-0000"):
         distquant("export", run, "--to", "hf:int8", *GPTQ, status=75)
     distquant("export", run, "--to", "hf:w8", "--smooth", "all")
     assert read_run(run).snapshot == 1

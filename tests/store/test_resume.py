@@ -1,13 +1,11 @@
 """A damaged file in the run folder is noticed and made again, never used."""
 
 import shutil
-from unittest.mock import patch
 
 import pytest
 from helpers import distquant, refusal
-from ring_case import assert_same_run, evaluate, quantize
+from ring_case import assert_same_run, evaluate, quantize, warned_once_made
 
-from distquant.base import early_warning
 from distquant.store.run import read_run
 
 
@@ -44,8 +42,7 @@ def finished(command, tmp_path_factory):
 def stopped(command, tmp_path_factory):
     """A run with a snapshot after block 1."""
     folder = tmp_path_factory.mktemp("stopped")
-    first_block = folder / "calibration/block-0000.safetensors"
-    with patch.object(early_warning.received, "is_set", first_block.exists):
+    with warned_once_made("block-0000"):
         distquant(*command(folder), status=75)
     assert read_run(folder).snapshot == 1
     return folder

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 from helpers import digests, distquant, refusal
 from models import edit_tensors
+from ring_case import warned_once_made
 
-from distquant.base import early_warning
 from distquant.store import run as run_module
 from distquant.store import weights
 
@@ -96,8 +96,7 @@ def test_a_sweep_scores_changed_weights_again(model, text_file, tmp_path):
 def test_blocks_of_two_rules_are_never_mixed(model, data, tmp_path, monkeypatch):
     distquant("quantize", model, "--out", "run", *W8)
     command = ("quantize", model, "--out", "run", *data, "--checkpoint-every", 0)
-    first = tmp_path / "run/calibration/block-0000.safetensors"
-    with patch.object(early_warning.received, "is_set", first.exists):
+    with warned_once_made("block-0000"):
         distquant(*command, status=75)
     assert "unfinished, so not checked" in distquant("verify", "run").out
     monkeypatch.setattr(run_module, "ARITHMETIC", run_module.ARITHMETIC + 1)

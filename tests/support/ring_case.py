@@ -1,10 +1,16 @@
 """The job that the ring's tests run in every way, and what it must leave each time."""
 
+import re
 import shutil
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from helpers import digests, distquant
 from safetensors.torch import load_file, save_file
+
+from distquant.base import early_warning
+from distquant.engine.saving import Saver
 
 # Some micro-batches pass 100 kB, from which size Ray sends them through its object store.
 DATA = ("--samples", 20, "--seq-len", 96, "--batch-size", 6)
@@ -32,6 +38,24 @@ def with_one_thread(*args, status=0):
         return distquant(*args, status=status)
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def warned_once_made(ending):
+    """The early warning comes as a worker in this process hands over a file for saving."""
+    names = []
+
+    def save(saver, name, *args, original=Saver.save):
+        names.append(name)
+        original(saver, name, *args)
+
+    with (
+        patch.object(Saver, "save", save),
+        patch.object(
+            early_warning.received, "is_set", lambda: any(map(re.compile(ending).search, names))
+        ),
+    ):
+        yield
 
 
 def snapshot_dropped(position):

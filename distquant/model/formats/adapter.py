@@ -32,7 +32,8 @@ _VARIANTS = {
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PAIR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(\.weight)?")
 # Each class and each wrapper puts its own choice of these before a module's name.
-_WRAPPERS = {"base_model", "model", "language_model", "transformer", "base_layer"}
+_WRAPPERS = {"base_model", "model", "language_model", "transformer", "vision_model"}
+_WRAPPERS |= {"base_layer", "modules_to_save"}
 
 
 class MergedRead(DerivedRead):
@@ -104,7 +105,7 @@ def merged(
     for name, stored in adapter.tensors.items():
         if pair := _PAIR.fullmatch(name):
             pairs.setdefault(pair[1], {})[f"{pair[2] or ''}{pair[3]}"] = stored
-        else:  # as PEFT does, which copies it into the base's own parameter
+        elif "original_module" not in name:  # as PEFT does, in the base's own type
             own = base[find(name)]
             read = DerivedRead(partial(_cast, own.dtype), (stored,))
             base[find(name)] = Stored(stored.shape, own.dtype, read)

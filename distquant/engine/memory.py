@@ -45,6 +45,11 @@ class Capacity:
     spread: bool = False  # it has several, so it smooths and rounds on the host
 
 
+def usual_gpus(count: int) -> Capacity:
+    """For planning, before any worker has started: H100s, each with an eighth of a usual node."""
+    return Capacity(120 * 10**9 * max(count, 1), 80 * 10**9 * count, count > 1)
+
+
 def hidden_bytes(source: Source, tokens: int) -> int:
     return tokens * source.arch.state_size * source.dtype.itemsize
 

@@ -13,10 +13,11 @@ from rich.filesize import decimal
 
 from distquant.cluster.allocation import cores
 from distquant.config import WorkerOptions, ray_address
-from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory
-from distquant.engine.timing import quickest
+from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory, usual_gpus
+from distquant.engine.timing import job_seconds, quickest
 from distquant.engine.worker import ObjectStore, Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
+from distquant.quant.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,11 @@ class Supervisor:
     def in_process(self) -> bool:
         return self._count == 1
 
+    def expect(self, needs: Needs, plans: list[Plan]) -> None:
+        """A job that is short on one GPU is over before a private Ray has started on several."""
+        if self._gpus and self._count and self._pool is None:
+            self._count = pool_size(self.options, self._count, needs, plans, self._blocks)
+
     @contextmanager
     def surviving(self) -> Iterator[Pool]:
         """Lend the pool. If a worker dies, the body ends there without an error, and the next
@@ -136,6 +142,18 @@ class Supervisor:
         from distquant.engine.ray_pool import RayPool
 
         return RayPool(self.options, self._blocks, self.first)
+
+
+def pool_size(
+    options: WorkerOptions, most: int, needs: Needs, plans: list[Plan], blocks: int
+) -> int:
+    """`most` workers with GPUs, or 1 if that would be as quick and the user named no number."""
+    time, has = needs.time.with_laps(plans), usual_gpus(options.gpus_per_worker)
+
+    def seconds(size: int) -> float:
+        return job_seconds(time, blocks, *plan_ring(options, [has] * size, needs, blocks), size)
+
+    return most if options.workers else min((1, most), key=seconds)
 
 
 def check_workers(pool: Pool, needs: Needs) -> None:

@@ -15,6 +15,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import block_result_bytes
 
 READING, WRITING, HANDING_ON = 2.4e9, 1.6e9, 1.9e9  # bytes a second, for one worker
+_START_SECONDS, _RAY_START_SECONDS = 6, 15
 _AS_QUICK = (
     1.03  # a shorter span that is this close wins: it needs less memory, and loses less work
 )
@@ -47,6 +48,11 @@ class BlockTime:
     saving: float
     hand_off: float  # of all the states, which is needed once for a span
     batches: int
+
+    def with_laps(self, plans: list[Plan]) -> "BlockTime":
+        """Each way back runs a block forwards, and then backwards at about the same cost."""
+        back = sum(plan.method.needs_gradients + (plan.max_size is not None) for plan in plans)
+        return replace(self, running=self.running * (1 + 2 * back))
 
     def with_streams(self, streams: int) -> "BlockTime":
         return replace(self, running=streams * self.running, hand_off=streams * self.hand_off)
@@ -112,6 +118,13 @@ def ring_seconds(time: BlockTime, blocks: int, workers: int, span: int) -> float
     lap = max(busy, span * time.reading, span * time.saving, 2 * hop * workers * (workers > 1))
     behind = 2 * hop * ((turns - 1) % workers)
     return span * time.reading + (laps - 1) * lap + behind + busy + span * time.saving
+
+
+def job_seconds(time: BlockTime, blocks: int, workers: int, span: int, pool: int) -> float:
+    """Also starting a `pool` of that size, and its workers' writing an export of the blocks."""
+    exporting = blocks * time.saving * (1 + WRITING / READING) / pool
+    start = _START_SECONDS + _RAY_START_SECONDS * (pool > 1)
+    return start + ring_seconds(time, blocks, workers, span) + exporting
 
 
 def quickest(time: BlockTime, blocks: int, workers: range, spans: range) -> tuple[int, int]:

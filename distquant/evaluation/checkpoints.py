@@ -55,7 +55,7 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
         found = list(score(variants, batches, reference, Path(scratch), workers))
     facts = provenance.of_source(reference)
     facts |= provenance.of_scoring(text, workers, as_command("eval", config))
-    rows, trials = [], []
+    rows, trials = list[CheckpointScores](), list[Trial]()
     for name, model, scored in zip(names, models, found, strict=True):
         if scored.figures is None:
             raise UserError(f"{name}: {scored.failure}")

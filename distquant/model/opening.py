@@ -130,7 +130,7 @@ def open_source(
         names,
         _float32_tensors(checkpoint | carried | extras, skeleton, arch, own),
         readable_bits(labels),
-        adapter_digest=adapter and adapter.digest,
+        adapter_digest=adapter.digest if adapter else None,
     )
     return _rotated(source) if rotate else source
 

@@ -1,26 +1,22 @@
 """What a job will need of a cluster, from the model's config: workers, memory, disk and time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil
 
 from distquant.cluster.allocation import cores
 from distquant.config import QuantizeConfig
-from distquant.engine.memory import CLEAR_MISS, PROCESS_BYTES, Capacity, Needs, needs_of
-from distquant.engine.pool import fewest_workers, plan_ring
-from distquant.engine.timing import READING, WRITING, block_time, cpu_rates, ring_seconds
+from distquant.engine.memory import CLEAR_MISS, PROCESS_BYTES, Capacity, Needs, needs_of, usual_gpus
+from distquant.engine.pool import fewest_workers, plan_ring, pool_size
+from distquant.engine.timing import block_time, cpu_rates, job_seconds
 from distquant.model.source import Source
 from distquant.quant.batches import TokenCounts
-from distquant.quant.plan import Plan
 from distquant.store.result import export_bytes, result_bytes
 from distquant.writers.request import Export
 
-H100_BYTES = 80 * 10**9
-_WORKER_BYTES = 120 * 10**9  # of the host's, at most: an eighth of a usual node's
 _CPUS_FOR_A_GPU = 4  # to compute, read, save and hand on at once
 _CPUS_ALONE = 16
 _RAY_BYTES = 2 * 10**9  # its daemons, and our driver
 _STORE_SHARE = 0.3  # of a node's memory, that Ray gives its object store
-_START_SECONDS, _RAY_START_SECONDS = 6, 15
 
 
 @dataclass(frozen=True)
@@ -65,25 +61,18 @@ def forecast(config: QuantizeConfig, source: Source, exports: list[Export], gpus
         length = min(config.seq_len, arch.max_positions)
         work = TokenCounts.at_most(config.samples, length, config.batch_size, source.expert_share)
     needs = needs_of(source, plans, work)
-    has = Capacity(_WORKER_BYTES * each, H100_BYTES * each * bool(gpus), each > 1)
+    has = usual_gpus(each * bool(gpus))
     most = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)
+    most = pool_size(config, most, needs, plans, arch.blocks) if gpus else most
     workers, span = plan_ring(config, [has] * most, needs, arch.blocks)
     time = (
         needs.time if gpus else block_time(source, plans, work, cpu_rates(max(1, cores() // most)))
     )
-    # The way back runs each block forwards, and then backwards at about the same cost.
-    time = replace(time, running=time.running * (1 + 2 * sum(map(_backward_laps, plans))))
     disk = {
         "statistics": needs.statistics,
         "snapshots": 2 * needs.hidden + needs.kept,
         "results": sum(result_bytes(source, plan) for plan in plans),
         "exports": sum(export_bytes(source, export.plan) for export in exports),
     }
-    seconds = _START_SECONDS + _RAY_START_SECONDS * (most > 1)
-    seconds += ceil(ring_seconds(time, arch.blocks, workers, span))
-    writing = disk["exports"] * (1 / READING + 1 / WRITING) / most
-    return Forecast(source, work, needs, has, workers, span, disk, seconds + writing)
-
-
-def _backward_laps(plan: Plan) -> int:
-    return plan.method.needs_gradients + (plan.max_size is not None)
+    seconds = job_seconds(time.with_laps(plans), arch.blocks, workers, span, most)
+    return Forecast(source, work, needs, has, workers, span, disk, seconds)

@@ -106,7 +106,9 @@ def quantize(config: QuantizeConfig) -> FinishedJob:
 def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) -> FinishedJob:
     """The long work, from top to bottom. Each step does only what the run lacks."""
     run, source, exports = job.run, job.source, [each.export for each in destinations]
-    listed = dict(run.files)
+    listed, plans = dict(run.files), [wanted.plan for wanted in exports]
+    work = TokenCounts.of(job.calibration.batches() if job.calibration else [])
+    workers.expect(needs_of(source, plans, work), plans)
 
     # 1. Calibrate, and in the same pass smooth and round the blocks of every settled plan.
     settled = _add_results(run, [wanted for wanted in exports if not wanted.undecided])

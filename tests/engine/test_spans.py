@@ -19,7 +19,7 @@ from ring_case import evaluate, quantize
 from distquant.config import WorkerOptions
 from distquant.engine import devices
 from distquant.engine.memory import Capacity, check_memory, needs_of
-from distquant.engine.pool import check_workers, plan_ring
+from distquant.engine.pool import check_workers, plan_ring, pool_size
 from distquant.engine.timing import BlockTime, quickest, ring_seconds
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
@@ -75,6 +75,14 @@ def test_the_default_span_comes_from_depth_and_memory(needs):
     small = replace(H100, gpus=needs.gpu(2) * 5 // 4 + 1)
     assert shape(8)[1] > shape(8, small)[1] == 2
     assert shape(2, small)[0] == 1 and shape(2, small, workers=2, span=3) == (2, 3)
+
+
+def test_a_short_job_starts_no_ray_for_a_second_gpu(needs):
+    def size(most, recipe, **options):
+        return pool_size(WorkerOptions(**options), most, needs, [recipe], 32)
+
+    quick, slow = recipe_plan("fp8"), recipe_plan("fp8", rounding="best")
+    assert (size(2, quick), size(2, quick, workers=2), size(8, slow)) == (1, 2, 8)
 
 
 def test_the_memory_check_counts_the_span_and_the_states(needs, caplog):

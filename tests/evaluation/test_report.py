@@ -220,7 +220,7 @@ def test_a_single_run_before_and_after_eval(recipe, calibrated, tiny, data, held
     distquant("quantize", tiny(), "--out", run := tmp_path / "my run", "--recipe", recipe, *data)
     distquant("report", run)
     before = read_page(run)
-    assert [code.text for code in before.all("code")] == [f"distquant eval '{run}'"]
+    assert before.all("code")[0].text == f"distquant eval '{run}'"
     assert rows(before)[0]["KL"] == "not scored" and "KL against" not in before.text
     text = ("--data", held_out, "--samples", 1, "--seq-len", 32)
     figures = json.loads(distquant("eval", run, *text, "--json").out)

@@ -25,7 +25,8 @@ def test_links_lead_somewhere(page):
 
 def test_commands_parse(monkeypatch):
     monkeypatch.chdir(ROOT)
-    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    pages = (page for page in PAGES if page.name != "shipping.md")  # another test runs its commands
+    text = "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
     lines = [
         line
         for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)

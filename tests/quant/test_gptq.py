@@ -79,15 +79,15 @@ def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
     outer = global_scale(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
     hessian, own = inputs.T @ inputs, None if outer is None else outer.expand(200, 1)
 
-    def error(grid, size):
-        ((codes, scale),) = gptq_codes(
-            [Matrix(weight, grid)], Feedback.of_inputs(hessian, None, size)
-        )
+    def error(grid):
+        """With the same order and damping for both."""
+        feedback = Feedback.of_inputs(hessian, None, fmt.group_size)
+        ((codes, scale),) = gptq_codes([Matrix(weight, grid)], feedback)
         assert torch.equal(Weight.of(fmt, codes, scale, None, outer).floats(), decode(codes, scale))
         return (inputs @ (decode(codes, scale) - weight).T).norm()
 
-    fixed = error(Grid(fmt, searched_scale(weight, fmt, None, outer)), None)
-    searched, signed = (error(Grid(fmt, None, None, own, s), fmt.group_size) for s in (False, True))
+    fixed = error(Grid(fmt, searched_scale(weight, fmt, None, outer)))
+    searched, signed = (error(Grid(fmt, None, None, own, s)) for s in (False, True))
     assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
 
 

@@ -13,6 +13,7 @@ ON_CPU = [
     against_peers.speed_4_bits,
     against_peers.speed_experts,
     against_peers.memory,
+    against_peers.eval_memory,
     against_peers.sweep,
     experts.idle_experts,
     experts.large_block,
@@ -42,7 +43,8 @@ if unknown := set(options.parts) - PARTS.keys():
 for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
     if not path.is_file() and (
         flag == "--data"
-        or {"sweep", "accuracy", "second_model", "idle_experts"} & set(options.parts or PARTS)
+        or {"sweep", "eval_memory", "accuracy", "second_model", "idle_experts"}
+        & set(options.parts or PARTS)
     ):
         parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
 

@@ -10,10 +10,10 @@ OURS = [
     *("fp8", "fp8 --rounding best", "fp8-dynamic", "w8"),
     *("int8", "int8 --rotate --rounding gptq", "int8-static", "int8-static --keep-float auto:6"),
     *("w4", "w4 --rounding best", "nvfp4", "nvfp4 --rounding best"),
-    *("nvfp4-weights", "mxfp4", "mxfp4-weights"),
+    *("nvfp4 --layers self_attn=fp8", "nvfp4-weights", "mxfp4", "mxfp4-weights"),
 ]
 THEIRS = {
-    "llm-compressor": ["fp8", "int8", "w4-gptq", "w4-awq"],
+    "llm-compressor": ["fp8", "int8", "w4-gptq", "w4-awq", "nvfp4-gptq"],
     "auto-round": ["w4-light", "w4-default"],
 }
 SECOND_MODEL = "HuggingFaceTB/SmolLM2-360M"
@@ -27,7 +27,17 @@ def accuracy(bench: Bench) -> None:
         first, other = (json.loads(measure(*command, skip).out) for skip in (0, 40))
         size = sum(path.stat().st_size for path in folder.iterdir())
         kls = (f"{each['kl']:.4f}" for each in (first, other))
-        row(tool, setting, *kls, first["perplexity"], size / 1e6, round(cpu_seconds))
+        text = ("--data", bench.test_text, "--samples", 8, "--json")
+        ours = json.loads(bench.distquant("eval", folder, "--reference", SMOL, *text).out)
+        row(
+            tool,
+            setting,
+            *kls,
+            f"{ours['folders'][0]['kl']:.4f}",
+            first["perplexity"],
+            size / 1e6,
+            round(cpu_seconds),
+        )
         return size
 
     def ours(setting: str) -> int:
@@ -35,7 +45,7 @@ def accuracy(bench: Bench) -> None:
         took = bench.distquant("quantize", *bench.job(SMOL, recipe), *flags).cpu_seconds
         return scored("distquant", setting, took, *(bench.work / "out/exports").iterdir())
 
-    header("Tool", "Setting", "KL", "KL, other windows", "Perplexity", "MB", "CPU, s")
+    header("Tool", "Setting", "KL", "KL, other windows", "By eval", "Perplexity", "MB", "CPU, s")
     sizes = {setting: ours(setting) for setting in OURS}
     ours(f"w4 --promote-to w8 --max-size {sizes['w4'] + (sizes['w8'] - sizes['w4']) // 4}")
     for peer, recipes in THEIRS.items():

@@ -66,6 +66,18 @@ def memory(bench: Bench) -> None:
         row(peer, 22, bench.peer(peer, *job).peak_bytes / 1e9)
 
 
+def eval_memory(bench: Bench) -> None:
+    """Peak memory of scoring a checkpoint of that Llama's blocks, on 2 windows."""
+    header("Blocks", "Peak, GB")
+    for blocks in (3, 12):
+        bench.distquant("quantize", *bench.job(model := bench.model("1b", blocks), "w8"))
+        text = ("--reference", model, "--data", bench.test_text, "--samples", 2)
+        row(
+            blocks,
+            bench.distquant("eval", bench.work / "out/exports/hf-w8", *text).peak_bytes / 1e9,
+        )
+
+
 def sweep(bench: Bench) -> None:
     """configs/sweep.yaml's 12 trials, against 12 times one llm-compressor run and its scoring."""
     config = bench.work / "sweep.yaml"

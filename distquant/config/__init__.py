@@ -1,24 +1,33 @@
 """Every option of every command. A field here is both a flag and a key of a YAML config."""
 
 import math
-import re
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from distquant.config.files import key_name
 from distquant.config.options import (
     check_keys,
     choice,
-    data_path,
     integer,
     local_path,
-    one_of,
     option,
     parse_options,
     parse_value,
     path_or_url,
     section,
     switch,
+)
+from distquant.config.values import TARGETS as TARGETS
+from distquant.config.values import DataSource as DataSource
+from distquant.config.values import (
+    data_option,
+    parse_alpha,
+    parse_bits,
+    parse_layers,
+    parse_positive,
+    parse_seconds,
+    parse_size,
+    parse_target,
+    ray_address,
 )
 from distquant.errors import UserError
 from distquant.quant.formats import GROUP_SIZE
@@ -27,145 +36,11 @@ from distquant.quant.plan import RECIPES, Smoothing
 
 GroupT = TypeVar("GroupT")
 
-# Target -> its default recipe.
-TARGETS = {
-    "hf": "fp8",
-    "tensorrt-llm": "fp8",
-    "npz": "int8-npu",
-    "meta": "float",
-    "meta-chunks": "float",
-    "mediapipe": "int8",
-    "mediapipe-bins": "w8",
-}
-
 _BITS_HELP = "mediapipe and mediapipe-bins: bits of"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 MAX_TRIALS = 10_000
-MAX_SOURCES = 1000
-MAX_PATTERNS = 1000
 MAX_SWEPT_SOURCES = 50_000  # over all of a sweep's trials
-
-
-def _alpha(text: str) -> float | str:
-    if text.lower() == "auto":
-        return "auto"
-    if not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
-        raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
-    return float(text)
-
-
-def _seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal():
-        raise ValueError("give a number of seconds")
-    return float(text)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b?)", text.lower())
-    if not match:
-        raise ValueError("give a size such as 800MB or 4.5GB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-
-
-def ray_address(text: str) -> str:
-    """The refusal leaves the address out, so that a password reaches no log or saved config."""
-    if "@" in text:
-        raise UserError("A Ray address takes no user or password. Give the head's HOST:PORT.")
-    return text
-
-
-def _bits(text: str) -> int:
-    return int(one_of(text, ("4", "8")))
-
-
-def _target(text: str) -> str:
-    target, colon, recipe = (part.strip() for part in text.partition(":"))
-    return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
-
-
-def _layers(given: Any) -> tuple[str, ...]:
-    """Each as `PATTERN=RECIPE`. A config may also give them as keys and values."""
-    settings = given if isinstance(given, list) else [given]
-    pairs: list[tuple[str, ...]] = []
-    for setting in settings:
-        if isinstance(setting, dict):
-            pairs += setting.items()
-        elif not (isinstance(setting, str) and setting.strip().lower() == "none"):
-            pairs.append(str(setting).rpartition("=")[::2])
-    if len(pairs) > MAX_PATTERNS:
-        raise UserError(f"--layers has {len(pairs):,} patterns. Give {MAX_PATTERNS:,} at most.")
-    for pattern, recipe in pairs:
-        if not pattern.strip() or str(recipe).strip().lower().replace("_", "-") not in RECIPES:
-            typed = f"{pattern}={recipe}".removeprefix("=")
-            raise UserError(
-                f"--layers can't be {typed!r}: give PATTERN=RECIPE, such as self_attn=fp8, with "
-                f"one of {', '.join(RECIPES)}."
-            )
-    return tuple(f"{pattern.strip()}={one_of(name.strip(), RECIPES)}" for pattern, name in pairs)
-
-
-def _weight(text: str) -> float:
-    if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) and 0 < float(text) <= 1e12):
-        raise ValueError("give a positive number, such as 3 or 0.25")
-    return float(text)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSource:
-    """One source of a mix. What it leaves unset comes from the command's own options."""
-
-    data: str = option(MISSING, data_path, "NAME|PATH", "a hub data set, a file or a folder")
-    weight: float = option(1.0, _weight, "W", "its share of the samples, against the others'")
-    split: str | None = option(None, str, "NAME", "as --split")
-    data_config: str | None = option(None, str, "NAME", "as --data-config")
-    column: str | None = option(None, str, "NAME", "as --column")
-
-    def __str__(self) -> str:
-        """As it is typed after --data."""
-        own = {key: value for key, value in vars(self).items() if value and key != "data"}
-        own["weight"] = f"{self.weight:g}"
-        return ",".join([self.data, *(f"{key}={value}" for key, value in own.items())])
-
-
-SOURCE_KEYS = tuple(spec.name for spec in fields(DataSource))
-
-
-def source_keys(text: str) -> dict[str, Any]:
-    """The keys of `NAME,weight=3,split=test`. Any other comma belongs to the name."""
-    keys: dict[str, Any] = {}
-    while "," in text:
-        name, _, setting = text.rpartition(",")
-        typed, equals, value = setting.partition("=")
-        if not equals or key_name(typed) not in set(SOURCE_KEYS) - {"data", *keys}:
-            break
-        text, keys[key_name(typed)] = name, value
-    return {"data": text, **keys}
-
-
-def _data(given: Any) -> str | tuple[DataSource, ...]:
-    """One source with no settings stays a plain name. Anything else becomes `DataSource`s."""
-    entries = given if isinstance(given, list) else [given]
-    if not 0 < len(entries) <= MAX_SOURCES:
-        raise UserError(f"`data` has {len(entries):,} sources. Give from 1 to {MAX_SOURCES:,}.")
-    sources = []
-    for entry in entries:
-        keys = source_keys(entry) if isinstance(entry, str) else entry
-        if not (isinstance(keys, dict) and "data" in keys):
-            raise UserError(
-                "Each source in `data` is a name, or keys such as {data: NAME, weight: 3}."
-            )
-        try:
-            sources.append(parse_options(DataSource, keys, {}))
-        except UserError as error:
-            raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
-    only_a_name = sources == [DataSource(data=sources[0].data)]
-    return sources[0].data if only_a_name else tuple(sources)
-
-
-def data_option(default: str) -> Any:
-    about = "cnn_dailymail, pileval, wikitext, a hub data set, a file or a folder; repeat to mix"
-    return option(default, _data, "NAME|PATH[,weight=W]", about, repeated=True, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +66,7 @@ class NumberOptions:
         None, ("all", "norms", "none"), "sites that SmoothQuant treats (default: the recipe's)"
     )
     alpha: float | Literal["auto"] = option(
-        "auto", _alpha, "auto|A", "smoothing strength; auto chooses it for each site"
+        "auto", parse_alpha, "auto|A", "smoothing strength; auto chooses it for each site"
     )
     rounding: str | None = choice(
         None,
@@ -205,7 +80,7 @@ class NumberOptions:
     )
     layers: tuple[str, ...] = option(
         (),
-        _layers,
+        parse_layers,
         "PATTERN=RECIPE",
         "repeatable: give some layers another recipe, or none",
         repeated=True,
@@ -215,7 +90,10 @@ class NumberOptions:
         None, RECIPES, "for the layers that gain most, within --max-size"
     )
     max_size: int | None = option(
-        None, _size, "SIZE", "of the export, such as 4.5GB: for --promote-to, or for --trial best"
+        None,
+        parse_size,
+        "SIZE",
+        "of the export, such as 4.5GB: for --promote-to, or for --trial best",
     )
     keep_float: tuple[str, ...] = option(
         (),
@@ -243,7 +121,7 @@ class WorkerOptions:
     )
     resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
     checkpoint_every: float | None = option(
-        None, _seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
+        None, parse_seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
     )
 
 
@@ -260,9 +138,13 @@ class LayoutOptions:
     context_length: int | None = option(
         None, integer(16, _MILLION), "N", "mediapipe: tokens in the KV cache"
     )
-    attention_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} attention weights")
-    feed_forward_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} feed-forward weights")
-    embedding_bits: int | None = option(None, _bits, "4|8", f"{_BITS_HELP} the embedding and head")
+    attention_bits: int | None = option(None, parse_bits, "4|8", f"{_BITS_HELP} attention weights")
+    feed_forward_bits: int | None = option(
+        None, parse_bits, "4|8", f"{_BITS_HELP} feed-forward weights"
+    )
+    embedding_bits: int | None = option(
+        None, parse_bits, "4|8", f"{_BITS_HELP} the embedding and head"
+    )
     backend: str = choice("cpu", ("cpu", "gpu"), "mediapipe-bins: the device that will run it")
     asymmetric: bool = switch("mediapipe-bins: round with zero points")
 
@@ -287,7 +169,9 @@ def _eval_text(given: dict[str, Any]) -> EvalText:
 
 
 def _max_kl() -> Any:
-    return option(None, _weight, "X", "exit with 3 if the KL from the float model is greater")
+    return option(
+        None, parse_positive, "X", "exit with 3 if the KL from the float model is greater"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,7 +182,7 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     out: str = option(MISSING, path_or_url, "RUN", "the run folder")
     revision: str | None = option(None, str, "NAME", "a hub model's branch, tag or commit")
     export: tuple[str, ...] = option(
-        ("hf",), _target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
+        ("hf",), parse_target, "TARGET[:RECIPE]", f"repeatable: {', '.join(TARGETS)}", repeated=True
     )
     rotate: bool = switch("fold a rotation into the residual stream first; unties the head")
     act_scales: str | None = option(
@@ -346,7 +230,7 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     keep_float: tuple[str, ...] | None = _or_the_runs("keep_float")  # type: ignore[assignment]
     group_size: int | None = _or_the_runs("group_size")  # type: ignore[assignment]
     kv_cache: str | None = _or_the_runs("kv_cache")  # type: ignore[assignment]
-    to: str = option("hf", _target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
+    to: str = option("hf", parse_target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     dtype: str = choice("auto", _DTYPES, "type to ship float tensors in; auto is the run's")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
     out: str | None = option(None, path_or_url, "DIR", "default: RUN/exports/TARGET-RECIPE")
@@ -381,7 +265,11 @@ class SweepConfig(QuantizeConfig):
 
     model: str = option("", path_or_url, "MODEL", "a hub id or a folder")
     export: tuple[str, ...] = option(
-        (), _target, "TARGET[:RECIPE]", "score trials as this target rounds them", repeated=True
+        (),
+        parse_target,
+        "TARGET[:RECIPE]",
+        "score trials as this target rounds them",
+        repeated=True,
     )
     grid: dict[str, tuple[Any, ...]] = section({}, _grid)
     eval: EvalText = section(EvalText(), _eval_text)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base import remote
-from distquant.config import SOURCE_KEYS, DataOptions, DataSource, source_keys
+from distquant.config import DataOptions, DataSource
+from distquant.config.values import SOURCE_KEYS, source_keys
 from distquant.data import files, hub
 from distquant.data.columns import Content, column_contents, is_blank, plain_name
 from distquant.data.folders import data_files, files_under, has_split

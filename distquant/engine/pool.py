@@ -12,7 +12,8 @@ import torch
 from rich.filesize import decimal
 
 from distquant.cluster.allocation import cores
-from distquant.config import WorkerOptions, ray_address
+from distquant.config import WorkerOptions
+from distquant.config.values import ray_address
 from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory, usual_gpus
 from distquant.engine.timing import job_seconds, quickest
 from distquant.engine.worker import ObjectStore, Worker, WorkerInfo

@@ -22,6 +22,7 @@ from distquant.config import DataOptions, DataSource, NumberOptions, QuantizeCon
 from distquant.config.arguments import as_command
 from distquant.model.formats.hub import CARD, Location
 from distquant.quant.figures import Figures
+from distquant.quant.keep_float import auto_count
 from distquant.quant.layer_groups import all_groups
 from distquant.quant.plan import Part
 from distquant.store.result import Result, quantized_share
@@ -157,10 +158,9 @@ def _named(settings: dict[str, Any]) -> str:
 
 def _commands(run: Run, export: Export, result: Result, numbers: NumberOptions) -> list[str]:
     assert run.model is not None
+    had_text = export.needs_statistics or auto_count(numbers.keep_float)
     name, asked = _hub_id(result.source.location), export.asked or export.plan
-    settings = (
-        _public(run.calibration.settings) if run.calibration and export.needs_statistics else {}
-    )
+    settings = _public(run.calibration.settings) if run.calibration and had_text else {}
     config = QuantizeConfig(
         model=name or "MODEL",
         revision=run.model.revision if name else None,

@@ -131,7 +131,9 @@ def quantize_block(
             stored[name] = real(tensor)
         elif not (kind == "weight" and has_codes(stored, role)):
             shape = layout.linears[role].shape if role in layout.linears else ()
-            dtype = own if own not in (None, source.dtype) else source.in_type(plan.dtype).dtype
+            module = f"{source.arch.family.blocks}.{index}.{layout.norms.get(role)}"
+            stays = own not in (None, source.dtype) or f"{module}.{kind}" in source.float32
+            dtype = own if stays else source.in_type(plan.dtype).dtype
             stored[name] = mapped(methodcaller("to", dtype), tensor, shape)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)

@@ -1,7 +1,6 @@
 """The checks of `--dry-run`, made before a job waits in a queue. They import torch."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from distquant.config import QuantizeConfig, RunOptions, SweepConfig, WorkerOptions, group
@@ -53,7 +52,11 @@ def check_exports(config: Any) -> None:
 def _of_the_run(config: Any, gpus: int) -> list[Forecast]:
     """Going on with a run takes about what making it did. An earlier job may yet make it."""
     try:
-        made = parse_options(QuantizeConfig, read_config_file(str(Path(config.run, CONFIG))), {})
+        if reference := getattr(config, "reference", None):  # `eval` of checkpoints
+            sizes = {"samples": config.samples, "seq_len": config.seq_len}
+            made = QuantizeConfig(model=reference, out="", dtype=config.dtype or "float32", **sizes)
+        else:
+            made = parse_options(QuantizeConfig, read_config_file(f"{config.run}/{CONFIG}"), {})
         made = replace(made, model=config.model or made.model, **vars(group(config, WorkerOptions)))
         source = open_model(made, weights=False)
         return [forecast(made, source, plan_exports(made.export, made, source, False), gpus)]

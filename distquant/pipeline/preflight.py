@@ -54,7 +54,7 @@ def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -
             problems.append(str(error))
         else:
             exports.append(export)
-            verdicts.append((f"Export {export.name}", _verdict(export, source)))
+            verdicts += [(f"Export {export.name}", _verdict(export, source))] if request else []
     if source_is_own and not problems:
         check_honoured(config, exports, source.arch)
     expected = forecast(config, source, exports, gpus)
@@ -97,8 +97,8 @@ def _verdict(export: Export, source: Source) -> str:
         size += f", and more for the layers that auto:{export.to_spare} will spare"
     if export.plan.max_size:
         size += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
-    consumers = getattr(writer_for(export.target or "hf"), "consumers", None)
-    if export.target and consumers:
+    consumers = getattr(writer_for(export.target), "consumers", None)
+    if consumers:
         size += f". Runs in {', '.join(consumers(Result(source, export.plan))) or 'NO SERVER'}"
     return f"possible, about {size}"
 

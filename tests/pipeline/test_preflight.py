@@ -114,3 +114,18 @@ def test_a_dry_run_names_missing_data_and_an_export_that_no_server_loads(tiny, t
     command = ("quantize", tiny("mixtral"), "--out", tmp_path, "--dry-run")
     assert "Runs in NO SERVER" in distquant(*command, "--recipe", "int8-static").out
     assert "There is no file" in refusal(*command, "--data", "absent.jsonl")
+
+
+def test_a_sweeps_dry_run_checks_every_trial(tiny, text_file, tmp_path):
+    sizes = {"data": str(text_file), "samples": 4}
+    config = {
+        "model": str(tiny()),
+        **sizes,
+        "grid": {"recipe": ["fp8", "fp8-block"]},
+        "eval": sizes,
+    }
+    (file := tmp_path / "sweep.yaml").write_text(json.dumps(config))
+    command = ("sweep", file, "--out", tmp_path / "sweep", "--dry-run")
+    count, failure = distquant(*command).out.splitlines()
+    assert count.startswith("2 trials") and failure.startswith("Trial 2 would fail")
+    assert "Every trial would fail" in refusal(*command, "--recipe", "fp8-block")

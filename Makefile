@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A file stays on one process, since its tests share a cluster or a run.
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+# A file stays on one process, since its tests share a cluster or a run. Three keep two cores busy.
+PYTEST := $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 export HF_HUB_DISABLE_TELEMETRY := 1
 # Or each process that a test starts compiles its modules again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -47,7 +47,7 @@ def drive(environment, *arguments, under=()):
 
 
 def strace(log):
-    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    calls = "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"
     return ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", str(log)]
 
 
@@ -57,7 +57,15 @@ def without_network():
 
 
 def traced_hosts(log):
-    return re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', log.read_text())
+    """Older Rays bind to every address to see if a port is free, and never listen there."""
+    by_thread = sorted(log.read_text().splitlines(), key=lambda line: line.split()[0])
+    calls = [line for line in by_thread if " resumed>" not in line]
+    used = (
+        call
+        for call, following in zip(calls, [*calls[1:], ""], strict=True)
+        if not (" bind(" in call and '"0.0.0.0"' in call and " listen(" not in following)
+    )
+    return re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', "\n".join(used))
 
 
 def beyond_loopback(hosts):

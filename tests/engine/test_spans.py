@@ -20,6 +20,7 @@ from distquant.config import WorkerOptions
 from distquant.engine import devices
 from distquant.engine.memory import Capacity, check_memory, needs_of
 from distquant.engine.pool import check_workers, plan_ring, pool_size
+from distquant.engine.saving import Saver
 from distquant.engine.timing import BlockTime, quickest, ring_seconds
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
@@ -121,10 +122,15 @@ def test_a_block_is_freed_without_the_collector(name, tiny, data, tmp_path):
         held.extend((index, weakref.ref(t)) for t in tensors.values())
         return original(runner, index, tensors, *args, **options)
 
+    def save(saver, *args, original=Saver.save):
+        """A block's norms go into its file as they are, so they live until that is written."""
+        original(saver, *args)
+        saver._thread.submit(int).result()
+
     held, flags = [], ("--recipe", "int8", "--rounding", "gptq", "--kv-cache", "fp8")
     gc.disable()
     try:
-        with patch.object(Runner, "block", block):
+        with patch.object(Runner, "block", block), patch.object(Saver, "save", save):
             distquant("quantize", tiny(name), "--out", tmp_path, *data, *flags)
     finally:
         gc.enable()

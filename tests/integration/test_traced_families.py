@@ -101,7 +101,7 @@ def test_a_dry_run_needs_only_the_config(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", models.NAMED)
+@pytest.mark.parametrize("name", [*TREES, "deepseek_v3", "llama4", "qwen3_5_moe", "nemotron_h"])
 def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs, warm, tmp_path):
     """In bfloat16, where transformers keeps some tensors in float32."""
     model = tiny(name, dtype=torch.bfloat16)

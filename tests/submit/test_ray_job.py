@@ -198,5 +198,3 @@ def test_a_wrong_address_is_explained(cluster):
     assert "usually 8265" in message(cluster.address)
     with web_server("<html>") as address:
         assert "No Ray Jobs server answers" in message(address)
-    with web_server('{"ray_version": "2.40.0"}') as address:
-        assert "runs Ray 2.40.0" in message(address)

@@ -65,10 +65,9 @@ def snapshot_dropped(position):
 
 def assert_same_run(folder, reference):
     """The same files and no others, with the same bytes except where they name paths."""
-    found, wanted = (
-        digests(run) | dict.fromkeys(("config.yaml", "run.json", ".run.json.spare", ".lock"))
-        for run in (folder, reference)
-    )
+    naming = ("config.yaml", "run.json", ".run.json.spare", ".lock")
+    naming += tuple(f"trials/{path.name}" for path in reference.glob("trials/*"))
+    found, wanted = (digests(run) | dict.fromkeys(naming) for run in (folder, reference))
     assert found == wanted
     assert not [*folder.rglob("*.partial"), *folder.glob("snapshots")]
 

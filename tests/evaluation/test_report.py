@@ -226,7 +226,7 @@ def test_a_single_run_before_and_after_eval(recipe, calibrated, tiny, data, held
     figures = json.loads(distquant("eval", run, *text, "--json").out)
     distquant("report", run)
     after = read_page(run)
-    assert "not scored" not in after.text and before.all("code")[0].text not in after.text
+    assert "For the missing scores" in before.text and "For the missing scores" not in after.text
     assert rows(after)[0]["KL"] == f"{figures['kl']:.4f}"
     plot = Plot(after, "KL against size")
     assert plot.figure.all("circle")[0].number("cy") == plot.at("y", figures["kl"])

@@ -19,7 +19,7 @@ packages:
 	$(PYTHON) tests/support/needs.py
 
 quick: .venv/.dev
-	$(PYTEST) -m 'not slow and not gpu'
+	$(PYTEST) -m 'not slow and not gpu and not thorough'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

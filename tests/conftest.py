@@ -78,6 +78,10 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=turn)
     thin_out(items)
+    for item in items:
+        sample = item.get_closest_marker("sampled")
+        if sample and not any(each in item.callspec.id for each in sample.args):
+            item.add_marker("thorough")
 
 
 def pytest_collection_finish():

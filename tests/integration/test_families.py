@@ -28,6 +28,7 @@ from distquant.store.run import statistics_file
 SAMPLES = 24
 QUICK = (("llama", "bfloat16"), ("gpt2", "float32"), ("llama-biased-tied", "float32"))
 QUICK += (("qwen3_moe-mixed", "float32"),)
+IN_16_BITS = ("llama", "gpt2", "gemma3", "mixtral", "qwen3_moe-mixed", "falcon-40b")
 # The most that each may move the logits. Random models are far touchier than trained ones.
 RECIPES = {"fp8": 0.5, "fp8-dynamic": 0.5, "int8": 0.25, "int8-static": 0.25, "w8": 0.1, "w4": 0.7}
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
@@ -57,7 +58,11 @@ class Case:
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((name, dtype), marks=() if (name, dtype) in QUICK else pytest.mark.slow)
+        pytest.param(
+            (name, dtype),
+            marks=[pytest.mark.slow] * ((name, dtype) not in QUICK)
+            + [pytest.mark.thorough] * (dtype == "bfloat16" and name not in IN_16_BITS),
+        )
         for name in models.CONFIGS
         for dtype in ("float32", "bfloat16")
     ],

@@ -25,35 +25,32 @@ pytestmark = pytest.mark.slow
 
 CNN = ("--data", SHARED / "data/cnn_dailymail.jsonl", "--samples", 32, "--dtype", "float32")
 WIKITEXT = ("--data", SHARED / "data/wikitext2-test.txt", "--samples", 8)
-KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029}
+KL_LIMITS = {"int8": 0.013, "int8-static": 0.066, "fp8": 0.029, "nvfp4": 0.21}
 DOCS_KL_LIMITS = {"int8": 0.010, "int8-static": 0.045, "fp8": 0.038}  # a third over what they give
 
 
 @pytest.fixture(scope="module")
 def smol_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("smol")
-    exports = [flag for recipe in (*KL_LIMITS, "nvfp4") for flag in ("--export", f"hf:{recipe}")]
+    exports = [flag for recipe in KL_LIMITS for flag in ("--export", f"hf:{recipe}")]
     distquant("quantize", SMOL, "--out", run, *CNN, *exports)
     return run
 
 
 @needs_shared
+@pytest.mark.sampled("int8", "fp8")  # transformers takes minutes over FP4
 @pytest.mark.parametrize("recipe", KL_LIMITS)
 def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
     command = [sys.executable, SHARED / "tools/score.py", SMOL, smol_run / f"exports/hf-{recipe}"]
     outside = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert outside["kl"] <= KL_LIMITS[recipe]
-    if recipe == "int8":
+    if recipe in ("int8", "nvfp4"):
         ours = json.loads(distquant("eval", smol_run, "--recipe", recipe, *WIKITEXT, "--json").out)
+    if recipe == "nvfp4":
+        assert ours["kl"] == pytest.approx(outside["kl"], rel=0.05)
+    if recipe == "int8":
         assert ours["float_perplexity"] == pytest.approx(outside["float_perplexity"], rel=1e-4)
         assert ours["perplexity"] == pytest.approx(outside["perplexity"], rel=0.01)
-
-
-@needs_shared
-def test_accuracy_of_nvfp4(smol_run):
-    """By `eval`, since transformers takes minutes over FP4. On small models they must agree."""
-    scores = json.loads(distquant("eval", smol_run, "--recipe", "nvfp4", *WIKITEXT, "--json").out)
-    assert 0.21 / 4 < scores["kl"] <= 0.21
 
 
 def test_accuracy_on_pythons_own_documentation(tmp_path):
@@ -90,6 +87,7 @@ def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_p
     assert relative_error(smoothed(tokens).logits, logits) < 1e-4
 
 
+@pytest.mark.thorough
 def test_the_same_bytes_for_one_and_three_workers(data, tmp_path):
     flags = ("--recipe", "int8-static", "--kv-cache", "fp8", "--batch-size", 3)
     for workers in (1, 3):

@@ -20,6 +20,7 @@ from tools.survey import check_ranges
 
 QUICK = ("glm_moe_dsa",)
 TREES = ("deepseek_v4", "glm_moe_dsa", "gemma4")  # these hand on more than hidden states
+sampled = pytest.mark.sampled(*TREES, "deepseek_v3", "llama4", "qwen3_5_moe", "nemotron_h")
 ROWS = [models.tokenizer()(text)["input_ids"][:64] for text in models.TEXTS[:12]]
 WINDOWS = models.some_tokens(4 * 48).view(4, 48)
 each_family = [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in models.NAMED]
@@ -81,6 +82,7 @@ def test_float_perplexity_is_transformers(case):
 
 
 @pytest.mark.slow
+@sampled
 def test_a_sweep_finds_gptq_better_than_nearest(case, tmp_path):
     text = {"data": ROWS, "samples": 12, "seq_len": 64}
     held = {"data": [row[:32] for row in ROWS if len(row) >= 32], "samples": 8, "seq_len": 32}
@@ -101,7 +103,8 @@ def test_a_dry_run_needs_only_the_config(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*TREES, "deepseek_v3", "llama4", "qwen3_5_moe", "nemotron_h"])
+@sampled
+@pytest.mark.parametrize("name", models.NAMED)
 def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs, warm, tmp_path):
     """In bfloat16, where transformers keeps some tensors in float32."""
     model = tiny(name, dtype=torch.bfloat16)

@@ -124,6 +124,7 @@ def test_ctrl_c_stops_the_job_and_its_workers(cluster, tiny, text_file, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_runs_as_a_job(cluster, tiny, text_file, tmp_path):
     text = {"data": str(text_file), "samples": 2, "seq_len": 32}
     sweep = {"model": str(tiny("llama")), "grid": {"recipe": ["int8", "w8"]}, "eval": text}

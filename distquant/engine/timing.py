@@ -133,6 +133,7 @@ def quickest(time: BlockTime, blocks: int, workers: range, spans: range) -> tupl
     best = {}
     for count in workers:
         seconds = {span: ring_seconds(time, blocks, count, span) for span in spans}
-        span = min(s for s in spans if seconds[s] <= _AS_QUICK * min(seconds.values()))
+        limit = _AS_QUICK * min(seconds.values())
+        span = min(s for s in spans if seconds[s] <= limit)
         best[count, span] = seconds[span]
     return min(best, key=best.__getitem__)

@@ -174,14 +174,18 @@ def _commands(run: Run, export: Export, result: Result, numbers: NumberOptions) 
 
 
 def _code(text: str) -> str:
-    """Markdown leaves what is between backticks alone, if there are more of them than inside."""
     text = " ".join(text.split())
     text = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
-    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    ticks = _ticks(text, least=1)
     return f"{ticks}{' ' * ('`' in text)}{text}{' ' * ('`' in text)}{ticks}"
 
 
 def _fenced(lines: list[str]) -> str:
     text = "\n".join(lines)
-    ticks = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    ticks = _ticks(text, least=3)
     return f"{ticks}\n{text}\n{ticks}"
+
+
+def _ticks(text: str, least: int) -> str:
+    """Markdown leaves what is between backticks alone, if there are more of them than inside."""
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))

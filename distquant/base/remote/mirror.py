@@ -187,5 +187,6 @@ class _Mirror:
             if path.name != ".lock" and not any(part.endswith(PARTIAL) for part in name.parts):
                 with suppress(FileNotFoundError):
                     if path.is_file():
-                        found[str(name)] = [path.stat().st_size, path.stat().st_mtime_ns]
+                        stat = path.stat()
+                        found[str(name)] = [stat.st_size, stat.st_mtime_ns]
         return found

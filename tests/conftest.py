@@ -14,7 +14,7 @@ from jobs import forked_jobs
 from warm_workers import warm_workers
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["DO_NOT_TRACK"] = "1"
+os.environ["DO_NOT_TRACK"] = os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # No cloud library asks a metadata server for credentials, nor reaches its real storage.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 os.environ.update(

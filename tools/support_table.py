@@ -26,8 +26,8 @@ from distquant.model.source import Source
 from distquant.quant.formats import FP8_BLOCK, MXFP4
 from distquant.quant.plan import RECIPES, Plan
 from distquant.store.result import Result
-from distquant.writers.hf.servers import describe_servers
 from distquant.writers.request import plan_export
+from distquant.writers.servers import consumers, servers_of
 from tools.survey import REFUSED, RIGHT, UNBUILT, VERDICTS, WRONG
 from tools.tiny_models import NAMED, named_model
 
@@ -61,11 +61,15 @@ class Evidence:
 
 
 # `run`: the real consumer runs the target's files in the tests. `matched`: they equal a reference.
-PROOFS = dict.fromkeys(("hf", "meta", "mediapipe"), "run")
+PROOFS = dict.fromkeys(("hf", "modelopt", "ryzen-ai", "meta", "mediapipe"), "run")
 PROOFS |= dict.fromkeys(("tensorrt-llm", "npz", "meta-chunks", "mediapipe-bins"), "matched")
 
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
+
+_MODELOPTS = ("fp8", "fp8-block", "nvfp4", "nvfp4-weights")
+# What tests/writers/test_hf_vllm.py gives to vLLM's ModelOpt loader.
+VLLM_MODELOPT = dict.fromkeys(("llama", "mixtral"), _MODELOPTS)
 
 EVIDENCE = (
     Evidence(
@@ -97,6 +101,32 @@ EVIDENCE = (
         ("float",),
         "test_smoothing_alone_keeps_the_logits",
         "transformers gives the original's logits from a float export",
+    ),
+    Evidence(
+        "modelopt",
+        tuple(VLLM_MODELOPT),
+        _MODELOPTS,
+        "test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export",
+        "vLLM's ModelOpt loader gives the logits of the matching `hf` export, with stand-in "
+        "arithmetic where [that has one](#in-vllm)",
+    ),
+    Evidence(
+        "modelopt",
+        ("llama", "qwen3_moe"),
+        (*_MODELOPTS, "w4"),
+        "test_names_shapes_types_and_labels_equal_modelopts",
+        "names, shapes, types and labels equal those of ModelOpt's own export, but for "
+        "[experts in block FP8](targets/modelopt.md#where-it-differs-from-modelopt)",
+        level="matched",
+        but=(("qwen3_moe", "fp8-block"),),
+    ),
+    Evidence(
+        "ryzen-ai",
+        (*_LLAMAS, "phi3"),
+        ("w4",),
+        "test_onnxruntime_gives_the_logits_that_eval_simulates",
+        "onnxruntime-genai 0.14's model builder, which is AMD's first step, makes ONNX of it, and "
+        "onnxruntime gives the logits that `eval` simulates",
     ),
     Evidence(
         "tensorrt-llm",
@@ -221,7 +251,7 @@ the limits and the other cases. An FP8 KV cache always has a stand-in.
 _SURVEY = """\
 ## Every causal architecture
 
-A family with no table above is [traced](models.md), and only `hf` takes it. \
+A family with no table above is [traced](models.md), and only `hf` and `modelopt` take it. \
 `python -m tools.survey` builds a tiny random model of each of the {total} causal architectures in \
 transformers {version}, by one rule. Right means that the ranges are those of transformers' \
 whole-model pass, that smoothing alone keeps the logits, that most of the blocks' weights are \
@@ -242,7 +272,9 @@ _REASONS = {
 
 _DEVICES = {
     "hf": "vLLM, SGLang or TensorRT-LLM on a GPU",
+    "modelopt": "TensorRT-LLM itself, which has never loaded one; SGLang; vLLM on a GPU",
     "tensorrt-llm": "TensorRT-LLM, on any GPU",
+    "ryzen-ai": "AMD's last step, `model_generate`, which needs Windows; a Ryzen AI NPU",
     "npz": "a Ryzen AI NPU",
     "meta": "Meta's code on a GPU",
     "meta-chunks": "tt-metal, on any Tenstorrent device",
@@ -361,7 +393,7 @@ def _section(target: str, sources: dict[str, Source]) -> str:
 def _vllm_cell(recipe: str, row: str, source: Source) -> str:
     if (plan := _plan("hf", recipe, source)) is None:
         return "-"
-    if not any("vllm serve" in line for line in describe_servers(Result(source, plan), Path())):
+    if "vLLM" not in consumers(servers_of("hf"), Result(source, plan)):
         return "no"
     if recipe in VLLM_LOADS.get(row, ()):
         return "loaded"

@@ -24,6 +24,7 @@ from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import CALIBRATION, Run
 from distquant.writers import writer_for
+from distquant.writers.servers import servers_of
 
 _LISTED = 12
 _UNSMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth norms"}
@@ -83,7 +84,7 @@ def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
             *details,
             f"Not copied from the model's folder, as no loader reads them: {names}",
         ]
-    if (extras := item.result.source.extras) and export.target != "hf":
+    if (extras := item.result.source.extras) and not servers_of(export.target):
         details = [*details, f"Left out, as no block uses it: {next(iter(extras))}. hf keeps it."]
     verb = "Kept" if item.reused else "Wrote"
     headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"

@@ -17,7 +17,9 @@ from distquant.quant.plan import RECIPES
 # Target -> its default recipe.
 TARGETS = {
     "hf": "fp8",
+    "modelopt": "fp8",
     "tensorrt-llm": "fp8",
+    "ryzen-ai": "w4",
     "npz": "int8-npu",
     "meta": "float",
     "meta-chunks": "float",

@@ -31,11 +31,9 @@ class Context:
     saver: Saver  # into that folder
 
     def statistics(self, index: int, weights: LazyTensors) -> Statistics:
-        """A block's stored statistics, on the device that holds its `weights`."""
-        stored, layout = (
-            load_file(self.folder / statistics_file(index)),
-            self.source.arch.block(index),
-        )
+        """A stage's stored statistics, on the device that holds its `weights`."""
+        stored, arch = load_file(self.folder / statistics_file(index)), self.source.arch
+        layout = arch.block(index) if index < arch.blocks else None
         return Statistics.from_tensors(stored, layout).to(next(iter(weights.values())).device)
 
 

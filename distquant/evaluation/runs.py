@@ -81,7 +81,7 @@ def score_result(
 ) -> Scores:
     """Also keeps the scores, for the report and in the cards. `wanted` is as for --recipe."""
     plan, blocks, windows = run.results[name].plan, range(source.arch.blocks), test.windows
-    _check_intact(run, [result_file(name, index) for index in blocks])
+    _check_intact(run, run.result_files(name))
     if plan.needs_statistics:
         warn_if_calibrated_on(run, source, windows)
     batches = make_batches(windows, test.text.batch_size)

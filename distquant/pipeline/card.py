@@ -1,4 +1,4 @@
-"""The model card of an `hf` export. It is published, so it names nothing of this machine.
+"""The model card of an export for servers. It is published, so it names nothing of this machine.
 
 It is the user's to edit, so the export's record doesn't list it. Its last line is a digest of the
 rest, by which we know a card that is still ours to write.
@@ -27,8 +27,9 @@ from distquant.quant.layer_groups import all_groups
 from distquant.quant.plan import Part
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import Run
-from distquant.writers.hf import SOURCE_CARD, consumers, next_steps
+from distquant.writers.hf.folder import SOURCE_CARD
 from distquant.writers.request import Export
+from distquant.writers.servers import consumers, describe_servers, servers_of
 
 CARD_BYTES = 6000  # a size budget leaves this for it
 _HERE = "THIS_MODEL"
@@ -36,7 +37,9 @@ _SCORES = re.compile(r"(?m)^## Scores\n(?s:.*?)(?=^## )")
 _LONGEST = 600  # characters of a list of layers
 
 
-def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -> str:
+def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -> str | None:
+    if not (servers := servers_of(export.target)):
+        return None
     source, plan, location = result.source, export.plan, result.source.location
     base = _hub_id(location) or _hub_id(location.weights)
     front: dict[str, Any] = {"base_model": base, "base_model_relation": "quantized"}
@@ -52,8 +55,8 @@ def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -
         f"In {source.dtype_name}": _code(", ".join(_float_layers(result))),
         "Calibration": _calibration(run) if plan.needs_statistics else "none",
     }
-    serving = [line for line in next_steps(result, export.layout, Path(_HERE)) if _HERE in line]
-    able = consumers(result)
+    serving = [line for line in describe_servers(servers, result, Path(_HERE)) if _HERE in line]
+    able = consumers(servers, result)
     judge = "vllm" if "vLLM" in able else "hf" if "transformers" in able else None
     lm_eval = f"lm_eval --model {judge} --model_args pretrained={_HERE} --tasks lambada_openai"
     parts = [
@@ -167,9 +170,11 @@ def _commands(run: Run, export: Export, result: Result, numbers: NumberOptions) 
         out="RUN",
         dtype=run.model.dtype,
         rotate=run.model.rotated,
+        export=(export.target,),
         **vars(replace(numbers, recipe=asked.alias or asked.recipe)) | settings,
     )
-    again = shlex.join(["distquant", "export", "RUN", "--dtype", str(export.plan.dtype)])
+    to = ["--to", export.target] * (export.target != "hf")
+    again = shlex.join(["distquant", "export", "RUN", *to, "--dtype", str(export.plan.dtype)])
     return [as_command("quantize", config), *[again] * bool(export.plan.dtype)]
 
 

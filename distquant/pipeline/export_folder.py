@@ -23,6 +23,7 @@ from distquant.base.files import (
     write_json,
 )
 from distquant.base.progress import progress
+from distquant.config import TARGETS
 from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
@@ -35,6 +36,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import Files, writer_for
 from distquant.writers.request import Export
+from distquant.writers.servers import servers_of
 from distquant.writers.verification import check_units
 
 log = logging.getLogger(__name__)
@@ -182,7 +184,8 @@ def _parses(path: Path) -> bool:
 
 
 def own_files(record: Record) -> set[str]:
-    return {RECORD, *record["files"], *[CARD] * (record.get("target") == "hf")}
+    has_card = record.get("target") in TARGETS and bool(servers_of(record["target"]))
+    return {RECORD, *record["files"], *[CARD] * has_card}
 
 
 def _refuse_foreign(folder: Path, record: Record) -> None:

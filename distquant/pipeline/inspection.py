@@ -15,6 +15,7 @@ from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.pipeline.export_folder import RECORD, Record, own_files, read_record
+from distquant.pipeline.foreign import is_modelopts, verify_modelopts
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
 from distquant.store.result import Result
@@ -26,7 +27,6 @@ from distquant.store.run import (
     Run,
     is_run,
     read_run,
-    result_file,
     result_folder,
 )
 from distquant.writers import writer_for
@@ -150,6 +150,8 @@ def _exports_of(run_folder: Path) -> list[Path]:
 
 def _verify_export(folder: Path, config: VerifyConfig) -> str:
     if not (folder / RECORD).is_file():
+        if is_modelopts(folder):
+            return verify_modelopts(folder)
         raise UserError(f"There is no {folder / RECORD}. Pass a run folder or a finished export.")
     record = _open_record(folder)
     if bad := damaged(folder, record["files"]):
@@ -244,7 +246,7 @@ def _stored_result(folder: Path, record: Record, run: Run, model: str | None) ->
         bad = sorted({file for file, _ in known["files"].items() ^ record["files"].items()})
         if bad and known | {"files": None} == record | {"files": None}:
             raise UserError(f"{folder}: {_some(bad)} not as the run wrote it. Export it again.")
-    if bad := run.lacks([result_file(name, index) for index in range(run.model.blocks)]):
+    if bad := run.lacks(run.result_files(name)):
         raise UserError(f"{run.folder}: {_some(bad)} missing or altered. Export it again.")
     return Result(source_of(run, model), plan, run.folder / result_folder(name))
 

@@ -49,7 +49,6 @@ from distquant.store.run import (
     KEPT,
     Run,
     read_run,
-    result_file,
     result_folder,
     writing_run,
 )
@@ -129,12 +128,12 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
         # What the result was made from is known only now, and may have changed with this job.
         identity = destination.identity | _origin(run, wanted.plan)
         # Another processor may have made a damaged block again with other last digits.
-        blocks = (result_file(name, index) for index in range(source.arch.blocks))
+        blocks = run.result_files(name)
         remade = any(listed.get(file, run.files[file]) != run.files[file] for file in blocks)
         if remade or not destination.finished or _is_outdated(run, destination.held, wanted.plan):
             early_warning.stop_if_received()
             destination = replace(destination, identity=identity, finished=False)
-            card = card_for(run, wanted, result, job.numbers) if wanted.target == "hf" else None
+            card = card_for(run, wanted, result, job.numbers)
             size = job.max_size or wanted.plan.max_size
             write = partial(destination.write, result, max_size=size, card=card)
             write(None) if workers.in_process else workers.attempt(write)

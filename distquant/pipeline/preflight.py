@@ -20,8 +20,8 @@ from distquant.pipeline.forecast import Forecast, forecast
 from distquant.store.claim import open_model
 from distquant.store.result import Result, export_bytes, quantized_share
 from distquant.store.run import is_run
-from distquant.writers import writer_for
 from distquant.writers.request import Export, check_honoured, plan_exports
+from distquant.writers.servers import consumers, servers_of
 
 _GPUS_ON_A_NODE = 8
 
@@ -97,9 +97,9 @@ def _verdict(export: Export, source: Source) -> str:
         size += f", and more for the layers that auto:{export.to_spare} will spare"
     if export.plan.max_size:
         size += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
-    consumers = getattr(writer_for(export.target), "consumers", None)
-    if consumers:
-        size += f". Runs in {', '.join(consumers(Result(source, export.plan))) or 'NO SERVER'}"
+    if servers := servers_of(export.target):
+        able = consumers(servers, Result(source, export.plan))
+        size += f". Runs in {', '.join(able) or 'NO SERVER'}"
     return f"possible, about {size}"
 
 

@@ -15,7 +15,7 @@ from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
 from distquant.quant.ranges import input_range
 from distquant.quant.rounder import Rounder
-from distquant.quant.rounding import scale_for, static_scale
+from distquant.quant.rounding import as_served, scale_for, static_scale
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
 from distquant.quant.weight import CODES, SCALES, Weight, has_codes
@@ -95,7 +95,11 @@ def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
             grid = (rows, columns // (fmt.group_size or columns))
             scale = one.new_empty((1, 1) if fmt.per in ("tensor", "fused") else grid)
             codes = one.new_empty(rows, columns, dtype=fmt.codes.dtype)
-            weight = Weight.of(fmt, codes, scale, None, one if fmt.has_global_scale else None)
+            zero_point, outer = (
+                scale if fmt.asymmetric else None,
+                one if fmt.has_global_scale else None,
+            )
+            weight = Weight.of(fmt, codes, scale, zero_point, outer)
             stored |= {n: t for key in linear.keys for n, t in weight.to_tensors(key).items()}
         if layer.input and layer.input.calibrated:
             stored |= {f"{key}.input_scale": one for key in linear.keys}
@@ -152,9 +156,7 @@ def _input_scales(
                 continue
             searched = plan.alpha is None and layout.site_keys(site)[0] in smoothed.alphas
             ranges = input_range(statistics.sites[site.name], fmt, searched)
-            peak = (ranges / smoothed.scales.get(site.name, 1.0)).amax(-1)
-            if fmt.codes.label == "float":  # servers run all experts as one kernel, with one scale
-                peak = peak.max()
+            peak = as_served((ranges / smoothed.scales.get(site.name, 1.0)).amax(-1), fmt)
             scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)
             stored[f"{linear.role}.input_scale"] = scale.contiguous()
     return stored

@@ -35,7 +35,8 @@ class WeightFormat:
     - `block`: each square tile with sides of `group_size`
 
     An `asymmetric` integer format spreads all its codes from the least value under a scale to the
-    greatest, so each scale has a zero point. It is for `channel` and `group` only.
+    greatest, so each scale has a zero point. It is for `channel` and `group` only. With
+    `whole_zero_points`, that point is itself a code.
     """
 
     number: str
@@ -43,6 +44,7 @@ class WeightFormat:
     group_size: int | None = None
     asymmetric: bool = False
     scale: ScaleType = optional("float")
+    whole_zero_points: bool = optional(False)
 
     def __post_init__(self) -> None:
         check_known("number", self.number, NUMBERS)
@@ -50,6 +52,8 @@ class WeightFormat:
         _check_groups(self)
         if self.asymmetric and (self.codes.label != "int" or self.per not in ("channel", "group")):
             raise UserError("Only integers, per channel or per group, can be `asymmetric`.")
+        if self.whole_zero_points and not (self.asymmetric and self.searched):
+            raise UserError("`whole_zero_points` are for asymmetric groups of 4 bits or fewer.")
 
     @property
     def codes(self) -> Number:
@@ -62,7 +66,8 @@ class WeightFormat:
     @property
     def searched(self) -> bool:
         """With so few codes, it pays to search for each group's scale. See scales.py."""
-        return self.codes.bits == 4 and self.per == "group" and not self.asymmetric
+        on_a_grid = self.whole_zero_points or not self.asymmetric
+        return self.codes.bits <= 4 and self.per == "group" and on_a_grid
 
     @property
     def has_global_scale(self) -> bool:
@@ -81,8 +86,9 @@ class WeightFormat:
 
     @property
     def bits(self) -> float:
-        """For each weight, with its share of a group's scale."""
+        """For each weight, with its share of a group's scale and zero point."""
         scale = {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
+        scale += self.codes.bits * self.whole_zero_points
         return self.codes.bits + (scale / (self.group_size or 1) if self.per == "group" else 0)
 
     @property

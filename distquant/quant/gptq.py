@@ -19,7 +19,7 @@ from distquant.model.kernels import linear
 from distquant.quant.formats import WeightFormat
 from distquant.quant.ranges import typical
 from distquant.quant.rounding import decode
-from distquant.quant.scales import candidate_scales
+from distquant.quant.scales import candidates
 
 # Added to the diagonal of the correlations. The more freedom rounding has, the more it would fit
 # the calibration text, so searched groups and gradients get more.
@@ -186,8 +186,8 @@ class Matrix:
     divisor: Tensor | None = None  # what smoothing divided its rows by, after gradients were seen
 
 
-def gptq_codes(matrices: list[Matrix], columns: Feedback) -> list[tuple[Tensor, Tensor]]:
-    """The codes and scales of matrices that share an input and a format."""
+def gptq_codes(matrices: list[Matrix], columns: Feedback) -> list[list[Tensor]]:
+    """The codes, scales and any zero points of matrices that share an input and a format."""
     turns = [_RowTurns(matrix) for matrix in matrices]
     axis = columns.order.dim() - 1  # to GPTQ, experts that share their input are just more rows
     for turn in reversed(range(len(turns[0].stretches))):
@@ -201,8 +201,8 @@ def gptq_codes(matrices: list[Matrix], columns: Feedback) -> list[tuple[Tensor, 
         del targets
         sizes = [shape.numel() for shape in shapes]
         rounded = (t.split(sizes, axis) for t in _round_columns(rows, grid, columns))
-        for each, shape, codes, scale in zip(turns, shapes, *rounded, strict=True):
-            each.take(turn, codes.unflatten(axis, shape), scale.unflatten(axis, shape))
+        for each, shape, *parts in zip(turns, shapes, *rounded, strict=True):
+            each.take(turn, [part.unflatten(axis, shape) for part in parts])
     return [each.result() for each in turns]
 
 
@@ -214,7 +214,7 @@ class _RowTurns:
         self._order = rows.order if rows else torch.arange(weight.shape[-2], device=weight.device)
         self.stretches = rows.stretches if rows else [slice(0, weight.shape[-2])]
         self._errors = torch.empty_like(weight if rows else weight[:0], dtype=torch.float32)
-        self._done: list[tuple[Tensor, Tensor]] = []
+        self._done: list[list[Tensor]] = []
 
     def picks(self, turn: int) -> Tensor:
         return self._order[..., self.stretches[turn]]
@@ -225,63 +225,58 @@ class _RowTurns:
             targets += rows.correction(self.stretches[turn], self._errors) / self._divisor(turn)
         return targets
 
-    def take(self, turn: int, codes: Tensor, scale: Tensor) -> None:
-        self._done.insert(0, (codes, scale))
-        if self._matrix.rows and codes.numel():
-            picks, zero_point = self.picks(turn), self._matrix.grid.zero_point
-            values = decode(codes, scale, None if zero_point is None else _rows(zero_point, picks))
-            errors = _rows(self._matrix.weight, picks) - values
+    def take(self, turn: int, rounded: list[Tensor]) -> None:
+        self._done.insert(0, rounded)
+        if self._matrix.rows and rounded[0].numel():
+            errors = _rows(self._matrix.weight, self.picks(turn)) - decode(*rounded)
             self._errors[..., self.stretches[turn], :] = errors * self._divisor(turn)
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self) -> list[Tensor]:
         back = self._order.argsort()
-        codes, scale = (_rows(torch.cat(own, -2), back) for own in zip(*self._done, strict=True))
-        return codes, scale
+        return [_rows(torch.cat(own, -2), back) for own in zip(*self._done, strict=True)]
 
     def _divisor(self, turn: int) -> Tensor | float:
         divisor = self._matrix.divisor
         return 1.0 if divisor is None else _rows(divisor[..., None], self.picks(turn))
 
 
-def _round_columns(targets: Tensor, grid: Grid, feedback: Feedback) -> tuple[Tensor, Tensor]:
+def _round_columns(targets: Tensor, grid: Grid, feedback: Feedback) -> list[Tensor]:
     # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
     columns, fmt, order = _rows(targets.mT.contiguous(), feedback.order), grid.fmt, feedback.order
-    codes, found = torch.empty_like(columns, dtype=fmt.codes.dtype), list[Tensor]()
+    codes, found = torch.empty_like(columns, dtype=fmt.codes.dtype), list[list[Tensor]]()
+    given = [each for each in (grid.scale, grid.zero_point) if each is not None]
     for own in reversed(feedback.stretches):
         wanted = columns[..., own, :] + feedback.correction(own, columns)
         factor = feedback.shares[..., own, own]
-        if grid.scale is None:
-            rounded, steps = _round_group(wanted, factor, grid)
-            found.insert(0, steps)
-            values = rounded * steps
+        if given:
+            groups = order[..., own] // (order.shape[-1] // given[0].shape[-1])
+            steps, *zeros = (_rows(each.mT, groups) for each in given)
+            rounded = _in_turn(sum(zeros, wanted / steps), factor, fmt, steps)
         else:
-            groups = order[..., own] // (order.shape[-1] // grid.scale.shape[-1])
-            steps, zero_point = _rows(grid.scale.mT, groups), grid.zero_point
-            zeros = 0.0 if zero_point is None else _rows(zero_point.mT, groups)
-            rounded = _in_turn((wanted / steps).add_(zeros), factor, fmt, steps)
-            values = (rounded - zeros).mul_(steps)
+            rounded, steps, *zeros = _round_group(wanted, factor, grid)
+            found.insert(0, [steps, *zeros])
         codes[..., own, :] = rounded
-        columns[..., own, :] -= values
-    codes = _rows(codes, order.argsort()).mT.contiguous()
-    if grid.scale is not None:
-        return codes, grid.scale
-    return codes, _rows(torch.cat(found, -2), order[..., :: fmt.group_size].argsort()).mT
+        columns[..., own, :] -= (rounded - zeros[0] if zeros else rounded) * steps
+    back = order[..., :: fmt.group_size].argsort()
+    grids = given or [_rows(torch.cat(own, -2), back).mT for own in zip(*found, strict=True)]
+    return [_rows(codes, order.argsort()).mT.contiguous(), *grids]
 
 
-def _round_group(wanted: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+def _round_group(wanted: Tensor, factor: Tensor, grid: Grid) -> list[Tensor]:
     """Round one group's columns under every candidate scale, and keep each row's cheapest.
 
     A scale that is chosen beforehand suits weights which the feedback has moved since.
     """
     outer = None if grid.global_scale is None else grid.global_scale[..., 0]
-    scales = candidate_scales(wanted.amin(-2), wanted.amax(-2), grid.fmt, outer, grid.signed)
-    scales = scales.movedim(0, -2)
-    errors = (wanted[..., None, :] / scales[..., None, :, :]).flatten(-2)
+    tried = candidates(wanted.amin(-2), wanted.amax(-2), grid.fmt, outer, grid.signed)
+    scales, *zeros = (each.movedim(0, -2) for each in tried if each is not None)
+    errors = wanted[..., None, :] / scales[..., None, :, :]
+    errors = (errors.add_(zeros[0][..., None, :, :]) if zeros else errors).flatten(-2)
     codes = _in_turn(errors, factor, grid.fmt).unflatten(-1, scales.shape[-2:])
     costs = (factor @ errors).square_().sum(-2).view(scales.shape).mul_(scales.square())
     best = costs.min(-2, keepdim=True).indices
     chosen = codes.gather(-2, best[..., None, :].expand(*codes.shape[:-2], 1, -1))
-    return chosen[..., 0, :], scales.gather(-2, best)
+    return [chosen[..., 0, :], *(each.gather(-2, best) for each in (scales, *zeros))]
 
 
 def _in_turn(

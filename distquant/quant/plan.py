@@ -127,6 +127,8 @@ class Plan:
     max_size: int | None = optional(None)  # the last part of `mix` is what fits in this many bytes
     published: tuple[str, ...] = optional(())  # layers that keep the source's own codes
     dtype: str | None = optional(None)  # of the floats that it ships, where that is not the run's
+    # The head is rounded from statistics, and stored after the last block. See head.py.
+    stored_head: bool = optional(False)
 
     def __post_init__(self) -> None:
         check_known("rounding", self.rounding, ROUNDING_METHODS)

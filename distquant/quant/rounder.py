@@ -15,8 +15,8 @@ from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
-from distquant.quant.rounding import absmax, encode, global_scale, quantize
-from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_scale
+from distquant.quant.rounding import absmax, global_scale, quantize
+from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
 from distquant.quant.weight import Weight
@@ -92,8 +92,7 @@ class Rounder:
             )
             if self._searches(fmt):
                 own = costs[run] if costs is not None and costs.dim() == 4 else costs
-                scale, zero_point = searched_scale(weight, fmt, own, outer), None
-                codes = encode(weight, scale, fmt)
+                codes, scale, zero_point = searched_codes(weight, fmt, own, outer)
             else:
                 codes, scale, zero_point = quantize(weight, fmt, self._peak(layer, run))
             return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(layer.role)
@@ -124,8 +123,8 @@ class Rounder:
             self._matrix(layer, run, own(run) if own else None) for layer, own in rows.items()
         ]
         rounded, stored = gptq_codes(matrices, columns(run)), Tensors()
-        for layer, matrix, (codes, scale) in zip(rows, matrices, rounded, strict=True):
-            fmt, zero_point = matrix.grid.fmt, matrix.grid.zero_point
+        for layer, matrix, (codes, scale, *zeros) in zip(rows, matrices, rounded, strict=True):
+            fmt, zero_point = matrix.grid.fmt, zeros[0] if zeros else None
             scale = scale[..., :1, :] if fmt.per in ("tensor", "fused") else scale
             weight = Weight.of(fmt, codes, scale, zero_point, self._outer(layer, run))
             stored |= weight.to_tensors(layer.role)

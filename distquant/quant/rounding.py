@@ -2,7 +2,7 @@
 
 Scales are float32 and form a grid over an [out, in] matrix: [1, 1], [out, 1] or [out, groups].
 A tile's scale is repeated for its rows, and a global scale is divided out already.
-Zero points form the same grid. They are float32 too, and not whole numbers.
+Zero points form the same grid. They are float32 too, and only some formats' are whole numbers.
 
 A stack of experts has one more axis in front: of its matrices, of their scales and of their peaks.
 """
@@ -34,6 +34,11 @@ def static_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
     """[..., 1]: the calibrated scale of inputs up to `peak`."""
     # Files hold the global scale, and its reciprocal is the same again when it is read back.
     return 1 / global_scale(peak) if fmt.scale == "e4m3" else scale_for(peak[..., None], fmt.codes)
+
+
+def as_served(by_expert: Tensor, fmt: InputFormat) -> Tensor:
+    """Static ranges or scales. In FP8 and FP4, servers run all experts as one kernel, with one."""
+    return by_expert.max().expand_as(by_expert).clone() if fmt.codes.label == "float" else by_expert
 
 
 def global_scale(peak: Tensor, room: float = 1.0) -> Tensor:
@@ -74,21 +79,26 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
     return scale_for(peak[..., None, None], fmt.codes)
 
 
-def encode(weight: Tensor, scale: Tensor, fmt: WeightFormat) -> Tensor:
+def encode(
+    weight: Tensor, scale: Tensor, fmt: WeightFormat, zero_point: Tensor | None = None
+) -> Tensor:
     grouped = weight.unflatten(-1, (scale.shape[-1], -1))
     # torch multiplies by the reciprocal, which rounds some ties apart.
     scaled = grouped * (1 / scale[..., None]) if fmt.torch_rule else grouped / scale[..., None]
+    scaled = scaled if zero_point is None else scaled.add_(zero_point[..., None])
     return fmt.codes.saturated(scaled, fmt.lowest).flatten(-2).to(fmt.codes.dtype)
 
 
 def quantize(
     weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes, scales and zero points. `weight_scale` and `encode` know only symmetric formats."""
-    if fmt.asymmetric:
-        return _quantize_asymmetric(weight, fmt)
-    scale = weight_scale(weight, fmt, peak)
-    return encode(weight, scale, fmt), scale, None
+    """Codes, scales and zero points."""
+    scale, zero_point = (
+        _asymmetric_scale(weight, fmt)
+        if fmt.asymmetric
+        else (weight_scale(weight, fmt, peak), None)
+    )
+    return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 
 def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
@@ -131,16 +141,18 @@ def round_input(inputs: Tensor, fmt: InputFormat, static: Tensor | None) -> Tens
     return round_to(inputs, static[..., None], fmt.codes)
 
 
-def _quantize_asymmetric(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor, Tensor]:
-    """The operations and their order are those of MediaPipe's converter."""
+def _asymmetric_scale(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor]:
+    """With its zero point. The operations and their order are those of MediaPipe's converter."""
     grouped = weight.unflatten(-1, (-1, fmt.group_size or weight.shape[-1]))
     least, greatest = grouped.amin(-1).float(), grouped.amax(-1).float()
-    lowest, highest = fmt.lowest, fmt.codes.largest
-    scale = divide(greatest - least, highest - lowest)
+    if fmt.whole_zero_points:  # a code must stand for zero
+        least, greatest = least.clamp(max=0), greatest.clamp(min=0)
+    scale = divide(greatest - least, fmt.codes.largest - fmt.lowest)
     scale = torch.where(scale < _TINY, 1.0, scale)
-    zero_point = lowest - least / scale
-    codes = (grouped / scale[..., None]).add_(zero_point[..., None])
-    return fmt.codes.saturated(codes, lowest).flatten(-2).to(fmt.codes.dtype), scale, zero_point
+    if not fmt.whole_zero_points:
+        return scale, fmt.lowest - least / scale
+    scale = _up_to_float16(scale)
+    return scale, (fmt.lowest - least / scale).round_()
 
 
 def _up_to_float16(scale: Tensor) -> Tensor:

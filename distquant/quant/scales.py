@@ -10,10 +10,12 @@ from torch.nn.functional import normalize
 from distquant.model.deferred import CPU_VALUES
 from distquant.model.kernels import constant, divide
 from distquant.quant.formats import WeightFormat
-from distquant.quant.rounding import group_scale
+from distquant.quant.rounding import encode, group_scale
 
 # INT4's scales to try, as multiples of the one that maps a group's extreme to the last code.
 _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
+# With zero points, each of these is tried under the two that best centre the group's range.
+_ASYMMETRIC_RATIOS = tuple(1.02 - 0.04 * step for step in range(7))
 # NVFP4's are this many E4M3 numbers in a row, from a little below that one. Larger scales often
 # win, since FP4's last step is its widest, so the global scale leaves them room.
 _E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
@@ -21,12 +23,25 @@ _LARGEST_E4M3 = 0x7E
 _TRUST = 0.85  # correlations count this much, and less where the sampled rows are few
 
 
-def candidate_scales(
+def candidates(
     least: Tensor, greatest: Tensor, fmt: WeightFormat, outer: Tensor | None, signed: bool = False
-) -> Tensor:
-    """[candidates, ...] for groups with these extremes. `outer` is any global scale.
+) -> tuple[Tensor, Tensor | None]:
+    """Scales and any zero points, [candidates, ...], for groups with these extremes. `outer` is
+    any global scale."""
+    if not fmt.asymmetric:
+        return _symmetric_scales(least, greatest, fmt, outer, signed), None
+    least, greatest = least.clamp(max=0), greatest.clamp(min=0)
+    unclipped = divide(greatest - least, fmt.codes.largest - fmt.lowest)
+    scales = _multiples(unclipped, _ASYMMETRIC_RATIOS, fmt).masked_fill_(unclipped == 0, 1.0)
+    below = (-0.5 - (least + greatest) / (2 * scales)).floor_()
+    zero_points = torch.cat([below, below + 1]).clamp_(fmt.lowest, fmt.codes.largest)
+    return torch.cat([scales, scales]), zero_points
 
-    INT4 has one more code below zero than above. A `signed` scale turns that side to the group's
+
+def _symmetric_scales(
+    least: Tensor, greatest: Tensor, fmt: WeightFormat, outer: Tensor | None, signed: bool
+) -> Tensor:
+    """INT4 has one more code below zero than above. A `signed` scale turns that side to the group's
     extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
     """
     peaks, ones = torch.maximum(greatest, -least), (1,) * least.dim()
@@ -42,10 +57,15 @@ def candidate_scales(
     turned = (greatest > -least) & signed
     least, greatest = torch.where(turned, -greatest, least), torch.where(turned, -least, greatest)
     unclipped = torch.maximum(divide(greatest, fmt.codes.largest), divide(least, fmt.lowest))
-    half = torch.finfo(torch.float16)
-    scales = unclipped * constant(_RATIOS, peaks.device).view(-1, *ones)
-    scales = scales.clamp_(half.tiny * half.eps, half.max).half().float()
+    scales = _multiples(unclipped, _RATIOS, fmt)
     return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales))
+
+
+def _multiples(scale: Tensor, ratios: tuple[float, ...], fmt: WeightFormat) -> Tensor:
+    """As float16 holds them. With fewer than 4 bits, the best scale clips far more."""
+    ratios, half = tuple(r ** (5 - fmt.codes.bits) for r in ratios), torch.finfo(torch.float16)
+    scales = scale * constant(ratios, scale.device).view(-1, *(1,) * scale.dim())
+    return scales.clamp_(half.tiny * half.eps, half.max).half().float()
 
 
 def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
@@ -63,26 +83,33 @@ def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
     return torch.linalg.cholesky_ex(correlations, upper=True).L * sizes
 
 
-def searched_scale(
+def searched_codes(
     weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None = None
-) -> Tensor:
-    """For each group, the scale with the least squared error in the layer's output.
-
-    Without the `costs` that `group_costs` gives, all channels count alike.
-    """
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As `quantize`, but each group gets the scale with the least squared error in the layer's
+    output. Without the `costs` that `group_costs` gives, all channels count alike."""
     rows = max(1, CPU_VALUES // weight.shape[-1]) if weight.device.type == "cpu" else 1024
     outer = None if outer is None else outer[..., None]
     found = [_search(chunk.float(), fmt, costs, outer) for chunk in weight.split(rows, -2)]
-    return torch.cat(found, -2)
+    scale, *shifts = (torch.cat(own, -2) for own in zip(*found, strict=True))
+    zero_point = shifts[0] if shifts else None
+    return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 
 def _search(
     weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
-) -> Tensor:
+) -> list[Tensor]:
+    """The scales, and then any zero points."""
     # [..., groups, channels, rows], so that every operation runs along the rows.
     grouped = weight.mT.contiguous().unflatten(-2, (-1, fmt.group_size))
-    scales, errors = candidate_scales(grouped.amin(-2), grouped.amax(-2), fmt, outer), []
-    for scale in scales[..., None, :]:
-        error = fmt.codes.nearest(grouped / scale, fmt.lowest).mul_(scale).sub_(grouped)
+    (scales, zero_points), errors = candidates(grouped.amin(-2), grouped.amax(-2), fmt, outer), []
+    for number, scale in enumerate(scales[..., None, :]):
+        if zero_points is None:
+            steps = fmt.codes.nearest(grouped / scale, fmt.lowest)
+        else:
+            zeros = zero_points[number, ..., None, :]
+            steps = fmt.codes.nearest((grouped / scale).add_(zeros), fmt.lowest).sub_(zeros)
+        error = steps.mul_(scale).sub_(grouped)
         errors.append((error if costs is None else costs @ error).square_().sum(-2))
-    return scales.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0].mT
+    best = torch.stack(errors).min(0, keepdim=True).indices
+    return [each.gather(0, best)[0].mT for each in (scales, zero_points) if each is not None]

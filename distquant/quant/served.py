@@ -22,11 +22,24 @@ from distquant.model.formats.quantized import Labels
 from distquant.model.layout import Linear, Tensors, numbered
 from distquant.model.skeleton import read_config
 from distquant.model.source import Source
-from distquant.quant.formats import InputFormat, LayerFormat
+from distquant.quant.formats import (
+    FLOAT,
+    FP8,
+    FP8_BLOCK,
+    FP8_DYNAMIC,
+    MXFP4,
+    NVFP4,
+    InputFormat,
+    LayerFormat,
+)
 from distquant.quant.plan import FLOAT_PLAN, Part, Plan, layer_name
+from distquant.quant.rounding import as_served
 
-_METHODS = (None, "compressed-tensors", "fp8", "mxfp4")
-_SCALES = ("weight_scale", "weight_scale_inv", "scale")
+_METHODS = (None, "compressed-tensors", "fp8", "mxfp4", "modelopt")
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale")
+# ModelOpt's algorithms whose inputs a server rounds.
+_MODELOPT = {"FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8_DYNAMIC, "NVFP4": NVFP4, "MXFP4": MXFP4}
+_MODELOPT |= dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), FP8_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -40,36 +53,47 @@ class Served:
 def served(source: Source) -> Served:
     folder, name = source.location.weights.folder, source.location.name
     labels, files = read_config(folder, name)[1], open_checkpoint(folder)
-    if labels.get("quant_method") not in _METHODS or "quant_algo" in labels:
+    if labels.get("quant_method") not in _METHODS:
         raise UserError(
-            f"{name} is labelled for {labels.get('quant_method') or 'ModelOpt'}. `eval` reads "
-            "compressed-tensors' layout and DeepSeek's FP8."
+            f"{name} is labelled for {labels['quant_method']}. `eval` reads the layouts of "
+            "compressed-tensors and ModelOpt, and DeepSeek's FP8."
         )
     layers: dict[InputFormat, list[str]] = {}
     scales, arch = tuple(Tensors() for _ in source.arch.layouts), source.arch
     for index, linear in arch.linears():
-        modules = _modules_on_disk(source, index, linear)
-        if any(f"{modules[0]}.{kind}" in files for kind in _SCALES):
+        modules = modules_on_disk(source, index, linear)
+        if any(f"{modules[0]}.{kind}" in files for kind in WEIGHT_SCALES):
             own = f"{arch.family.blocks}.{index}.{linear.module.replace('*', '0')}"
             if fmt := _input_format(labels, (modules[0], own), name):
                 layers.setdefault(fmt, []).append(layer_name(index, linear))
-                scales[index].update(_input_scales(files, modules, linear, fmt, name))
-    cache = labels.get("kv_cache_scheme")
+                kind = "input_global_scale" if fmt.per == "group" else "input_scale"
+                kind = "input_scale" if "quant_algo" in labels else kind
+                scales[index].update(_input_scales(files, modules, kind, linear, fmt, name))
+    cache = _cache_number(labels, name)
     for index in range(arch.blocks) if cache else ():
         scales[index].update(_cache_scales(files, source, index))
     mix = tuple(
         Part("inputs", LayerFormat(None, f), "none", tuple(own)) for f, own in layers.items()
     )
-    plan = replace(FLOAT_PLAN, mix=mix, kv_cache=_number(cache, name) if cache else None)
-    return Served(source, plan, scales, _describe(labels))
+    formats = _describe(labels) + ", KV cache" * bool(cache)
+    return Served(source, replace(FLOAT_PLAN, mix=mix, kv_cache=cache), scales, formats)
 
 
-def _modules_on_disk(source: Source, index: int, linear: Linear) -> list[str]:
+def modelopt_algorithm(labels: Labels, module: str) -> str:
+    """In a mix, experts may go by the module that holds them. Empty where the labels name none."""
+    layers, holders = labels.get("quantized_layers"), (module.rsplit(".", n)[0] for n in range(3))
+    own = next((layers[name] for name in holders if name in layers), {}) if layers else labels
+    return str(own.get("quant_algo") or "").upper()
+
+
+def modules_on_disk(source: Source, index: int, linear: Linear) -> list[str]:
     names = numbered(f"{source.arch.family.blocks}.{index}.{linear.module}.weight", linear.experts)
     return [files_of(source.checkpoint[name])[0].key.name.rpartition(".")[0] for name in names]
 
 
 def _input_format(labels: Labels, names: tuple[str, ...], model: str) -> InputFormat | None:
+    if "quant_algo" in labels:
+        return _MODELOPT.get(modelopt_algorithm(labels, names[0]), FLOAT).input
     if labels.get("quant_method") == "fp8":
         if labels.get("activation_scheme") == "static":
             return InputFormat("fp8", "static")
@@ -111,25 +135,35 @@ def _number(scheme: dict[str, Any], model: str) -> str:
 
 
 def _input_scales(
-    files: Checkpoint, modules: list[str], linear: Linear, fmt: InputFormat, model: str
+    files: Checkpoint, modules: list[str], kind: str, linear: Linear, fmt: InputFormat, model: str
 ) -> Tensors:
     if not fmt.calibrated:
         return {}
-    kind = "input_global_scale" if fmt.per == "group" else "input_scale"
     if lacking := [module for module in modules if f"{module}.{kind}" not in files]:
         raise UserError(f"{model} lacks {lacking[0]}.{kind}, which its labels call for.")
     scales = torch.stack([_scalar(files[f"{module}.{kind}"]) for module in modules])
-    scales = 1 / scales if fmt.per == "group" else scales
-    if fmt.codes.label == "float":  # servers run all experts as one kernel, with one scale
-        scales = scales.max().expand_as(scales).clone()
+    scales = as_served(1 / scales if kind == "input_global_scale" else scales, fmt)
     return {f"{linear.role}.input_scale": scales if linear.experts else scales[0]}
+
+
+def _cache_number(labels: Labels, model: str) -> str | None:
+    cache = labels.get("kv_cache_scheme") or labels.get("kv_cache_quant_algo")
+    if isinstance(cache, str) and cache.lower() not in ("fp8", "int8", "none"):
+        raise UserError(f"{model} has a KV cache in {cache}, which `eval` can't simulate.")
+    if isinstance(cache, str):
+        return None if cache.lower() == "none" else cache.lower()
+    return _number(cache, model) if cache else None
 
 
 def _cache_scales(files: Checkpoint, source: Source, index: int) -> Tensors:
     """A server takes a scale that is missing to be 1."""
     module = f"{source.arch.family.blocks}.{index}.{source.arch.block(index).attention}"
-    found = {n: files.get(source.stored_name(f"{module}.{n}")) for n in ("k_scale", "v_scale")}
-    return {name: _scalar(stored) if stored else torch.ones(1) for name, stored in found.items()}
+    scales = dict.fromkeys(("k_scale", "v_scale"), torch.ones(1))
+    for name in scales:
+        for place in (module, f"{module}.{name[0]}_proj"):  # the second is ModelOpt's
+            if stored := files.get(source.stored_name(f"{place}.{name}")):
+                scales[name] = _scalar(stored)
+    return scales
 
 
 def _scalar(stored: Stored) -> torch.Tensor:
@@ -138,6 +172,9 @@ def _scalar(stored: Stored) -> torch.Tensor:
 
 def _describe(labels: Labels) -> str:
     """Such as `W4A16`, or `FP4 W4A4 + FP8 W8A8`."""
+    if "quant_algo" in labels:
+        layers = (labels.get("quantized_layers") or {"": labels}).values()
+        return " + ".join(dict.fromkeys(str(layer.get("quant_algo")) for layer in layers))
     if not (groups := labels.get("config_groups")):
         return str(labels.get("quant_method") or "float")
     words = []
@@ -146,4 +183,4 @@ def _describe(labels: Labels) -> str:
         kind = "FP" if weights.get("type") == "float" else "INT"
         bits = weights.get("num_bits", 16)
         words.append(f"{kind}{bits} W{bits}A{inputs.get('num_bits', 16)}")
-    return " + ".join(dict.fromkeys(words)) + ", KV cache" * bool(labels.get("kv_cache_scheme"))
+    return " + ".join(dict.fromkeys(words))

@@ -61,9 +61,14 @@ class Result:
         return Block.of(layout, unchanged, stored)
 
     def table(self, role: str, rows: range | None = None) -> Iterator[Weight]:
-        """The embedding or the head, in chunks of rows. Rounding these needs no statistics, so
-        it happens here and they are never stored."""
+        """The embedding or the head, in chunks of rows. Unless the run stores the head, rounding
+        these needs no statistics, and happens here."""
         fmt = self.plan.embedding if role == "embedding" else self.plan.head.weight
+        if role == "head" and (stored := self._stored_head()):
+            pieces = (tensor.split(self._chunk_rows) for tensor in stored.values())
+            chunks = (dict(zip(stored, own, strict=True)) for own in zip(*pieces, strict=True))
+            yield from (Weight.taken_from(chunk, role) for chunk in chunks)
+            return
         peak = None
         if fmt is not None and fmt.per in ("tensor", "fused"):
             peak = torch.stack([absmax(chunk.values) for chunk in self._chunks(role, None)]).max()
@@ -75,6 +80,8 @@ class Result:
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor | None:
         """The source's tensor, if it is finite. Blocks are checked as they are quantized."""
+        if name == "final_norm.weight" and (smoothed := self._stored_head(name)):
+            return smoothed[name][rows]
         tensor = self.source.outer(name, rows)
         return None if tensor is None else finite(tensor, name)
 
@@ -97,24 +104,36 @@ class Result:
         write_safetensors(path, tensors(self.shapes()), tensors(self))
         return path.stat().st_size
 
+    def _stored_head(self, prefix: str = "head.") -> Tensors:
+        if not (self.plan.stored_head and self.folder):
+            return {}
+        stored = load_file(self.folder / block_file(self.arch.blocks))
+        device = "meta" if self.source.shapes_only else "cpu"
+        return {name: t.to(device) for name, t in stored.items() if name.startswith(prefix)}
+
+    @property
+    def _chunk_rows(self) -> int:
+        return max(1, CHUNK_VALUES // self.arch.hidden_size)
+
     def _chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
         if rows is None:
             rows = range(self.source.checkpoint[self.arch.outer[f"{role}.weight"]].shape[0])
-        step = max(1, CHUNK_VALUES // self.arch.hidden_size)
-        for start in range(rows.start, rows.stop, step):
-            chunk = slice(start, min(start + step, rows.stop))
+        for start in range(rows.start, rows.stop, self._chunk_rows):
+            chunk = slice(start, min(start + self._chunk_rows, rows.stop))
             values = self.outer(f"{role}.weight", chunk)
             assert values is not None
             yield Weight(values, bias=self.outer(f"{role}.bias", chunk))
 
 
 def quantized_share(source: Source, plan: Plan) -> float:
-    """Of all the checkpoint's values."""
+    """Of all the export's values."""
     arch = source.arch
     taken = sum(prod(each.shape) for i, each in arch.linears() if plan.layer(i, each).weight)
-    tables = bool(plan.embedding) + bool(plan.head.weight)
-    taken += arch.vocab_size * arch.embedding_size * (min(tables, 1) if source.tied else tables)
-    return taken * source.dtype.itemsize / source.float_bytes
+    table, total = arch.vocab_size * arch.embedding_size, source.float_bytes / source.dtype.itemsize
+    taken += table * bool(plan.embedding)
+    if not source.tied or plan.head.weight != plan.embedding:  # two formats can't share a table
+        taken, total = taken + table * bool(plan.head.weight), total + table * source.tied
+    return taken / total
 
 
 def result_bytes(source: Source, plan: Plan) -> int:

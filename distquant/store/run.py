@@ -257,9 +257,13 @@ class Run:
         for folder in doomed:
             shutil.rmtree(self.folder / folder, ignore_errors=True)
 
+    def result_files(self, name: str) -> list[str]:
+        assert self.model is not None
+        stages = range(self.model.blocks + self.results[name].plan.stored_head)
+        return [result_file(name, position) for position in stages]
+
     def finished_results(self) -> list[str]:
-        blocks = range(self.model.blocks if self.model else 0)
-        return [n for n in self.results if all(result_file(n, i) in self.files for i in blocks)]
+        return [name for name in self.results if self.files.keys() >= {*self.result_files(name)}]
 
     def discard(self, calibration_only: bool) -> None:
         """Forget the statistics and what was made from them, or else everything."""

@@ -24,9 +24,9 @@ BlockReader = Callable[[int | None], "NamedTensors"]
 
 
 class Writer(Protocol):
-    """A writer sets `MIXES` if its layers may differ in recipe, and `SIGNED_SCALES` if its
-    consumers read negative scales rightly. One with several consumers gives `consumers(result)`:
-    the names of those that would run it."""
+    """A writer sets `ANY_MODEL` if it takes traced families, classifiers and mixes of recipes, and
+    `SIGNED_SCALES` if its consumers read negative scales rightly. One that servers load as it is
+    lists them in `SERVERS`, and its exports get a model card."""
 
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
 

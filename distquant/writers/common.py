@@ -18,12 +18,15 @@ T = TypeVar("T")
 
 
 def check_scheme(
-    target: str, plan: Plan, schemes: Collection[LayerFormat], remedy: str = ""
+    target: str, plan: Plan, schemes: Collection[LayerFormat], advice: str = ""
 ) -> None:
     """Refuse a plan whose layers the target has no label for."""
-    if not {fmt.scheme for fmt in plan.formats or [plan.attention]} <= {*schemes}:
-        remedy = remedy or f"Use one of {', '.join(SCHEME_NAMES[scheme] for scheme in schemes)}"
-        raise UserError(f"The {target} target has no `{plan.recipe}`. {remedy}.")
+    for fmt in plan.formats or [plan.attention]:
+        if fmt.scheme not in schemes:
+            names = ", ".join(SCHEME_NAMES[scheme] for scheme in schemes)
+            names = f"one of {names}" if len(schemes) > 1 else f"{target}:{names}"
+            message = f"The {target} target has no `{SCHEME_NAMES[fmt.scheme]}`. Use {names}."
+            raise UserError(f"{message} {advice}".strip())
 
 
 def refuse_kv_cache(target: str, plan: Plan) -> None:

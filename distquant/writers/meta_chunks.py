@@ -28,7 +28,7 @@ LAYOUT = ("chunk_size",)
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta-chunks", plan, source)
-    remedy = "Tenstorrent's loader takes floats. Use meta-chunks:float, with --smooth all to smooth"
+    remedy = "Tenstorrent's loader takes floats, which --smooth all smooths."
     check_scheme("meta-chunks", plan, [FLOAT], remedy)
     return plan
 

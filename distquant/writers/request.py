@@ -272,21 +272,21 @@ def _unused_layout(config: LayoutOptions, exports: list[Export]) -> list[Field[A
 
 def _check_known(target: str, plan: Plan, source: Source) -> None:
     """Refuse what a writer would get wrong without being able to tell."""
-    arch = source.arch
-    if target != "hf" and not source.generates:
+    arch, particular = source.arch, not getattr(writer_for(target), "ANY_MODEL", False)
+    if particular and not source.generates:
         raise UserError(
             f"{target} would make a text generator of this {source.class_name}. Export it as hf."
         )
     if any(fmt.scheme not in SCHEME_NAMES for fmt in plan.formats):
         raise UserError(f"No target stores the formats of `{plan.name}`. A sweep can score it.")
-    if plan.mix and not getattr(writer_for(target), "MIXES", False):
+    if plan.mix and particular:
         raise UserError(
             f"{target} has one recipe for all layers, and can't take `{plan.name}`. Export it as "
-            "hf, or name a recipe with no --layers and no --promote-to."
+            "hf or modelopt, or name a recipe with no --layers and no --promote-to."
         )
-    if arch.family.added and target != "hf":
+    if arch.family.added and particular:
         raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
-    if target != "hf" and (unnamed := [name for b in arch.layouts for name in b.unnamed]):
+    if particular and (unnamed := [name for b in arch.layouts for name in b.unnamed]):
         raise UserError(
             f"This is a variant of `{arch.model_type}` that {target} doesn't know: its blocks "
             f"hold {unnamed[0]}. Export it as hf."

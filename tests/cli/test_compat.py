@@ -79,6 +79,56 @@ def test_nvidias_equals_the_printed_command(path, nvidia):
     assert digests(Path(path)) == digests(run_elsewhere(command))
 
 
+@pytest.mark.parametrize(
+    ("flags", "plain", "algorithms"),
+    [
+        ("--kv_cache_dtype int8", "tensorrt-llm:float", (None, "INT8")),
+        ("--qformat fp8 --kv_cache_dtype fp8 --pp_size 3", "tensorrt-llm:fp8", ("FP8", "FP8")),
+        ("--qformat int4_awq --awq_block_size 64", "tensorrt-llm:w4", ("W4A16_AWQ", None)),
+        ("--qformat int8_wo --device cpu --device_map auto", "tensorrt-llm:w8", ("W8A16", None)),
+        ("--qformat nvfp4 --tp_size 2 --batch_size 2", "modelopt:nvfp4", ("NVFP4", None)),
+        (
+            "--qformat fp8 --target modelopt --calib_max_seq_length 48",
+            "modelopt:fp8",
+            ("FP8", None),
+        ),
+    ],
+)
+def test_nvidias_later_flags(flags, plain, algorithms, tiny, text_file):
+    given = ("--model_dir", tiny(**models.TILED), "--calib_dataset", text_file, "--calib_size", 6)
+    for _ in range(2):  # the second finds the files of the first
+        output = distquant("compat", "nvidia", *given, "--output_dir", "out", *flags.split())
+    command = printed(output)
+    assert (value(command, "--export"), value(command, "--dtype")) == (plain, "float16")
+    assert digests(Path("out")) == digests(run_elsewhere(command))
+    is_engine = plain.startswith("tensorrt-llm")
+    assert ("trtllm-build --" in output.out, "--backend pytorch" in output.out) == (
+        is_engine,
+        not is_engine,
+    )
+    labels = read_json(Path("out", "config.json" if is_engine else "hf_quant_config.json"))[
+        "quantization"
+    ]
+    assert (labels["quant_algo"], labels["kv_cache_quant_algo"]) == algorithms
+
+
+@pytest.mark.parametrize(
+    ("flags", "equivalent"),
+    [
+        ("--qformat w4a8_awq", "--qformat int4_awq or nvfp4"),
+        ("--autoq_format fp8,int4_awq --auto_quantize_bits 5.8", "--promote-to"),
+        ("--nemo_ckpt_path a.nemo", "--model_dir"),
+        ("--quantize_lm_head", "stays in float"),
+        ("--cp_size 2", "Leave out --cp_size"),
+        ("--qformat nvfp4 --target tensorrt-llm", "export to modelopt"),
+        ("--output_dir a --export_path b", "Give one"),
+    ],
+)
+def test_nvidias_flags_that_we_lack_name_our_equivalent(flags, equivalent, nvidia):
+    assert equivalent in refusal(*nvidia, *flags.split())
+    assert not list(Path().iterdir())
+
+
 def test_nvidias_again_replaces_only_its_own_files(nvidia, monkeypatch):
     folder = Path("exported_model")
     distquant(*nvidia, "--tp_size", 2)

@@ -42,4 +42,8 @@ def test_a_new_family_is_claimed_only_where_a_test_takes_every_family(monkeypatc
     monkeypatch.setattr(support_table, "FAMILIES", ["llama", "gemma", "ernie4_5"])
     monkeypatch.setitem(VARIANTS, "ernie4_5", {"ernie4_5": {"head_dim": 64}})
     sections = support_table.page().partition("\n## Every")[0].split("\n## [")[1:]
-    assert [text.split("]")[0] for text in sections if "ernie4_5" in text] == ["hf", "npz"]
+    assert [text.split("]")[0] for text in sections if "ernie4_5" in text] == [
+        "hf",
+        "modelopt",
+        "npz",
+    ]

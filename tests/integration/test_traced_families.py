@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import distquant as api
 from distquant.store.run import read_run
-from distquant.writers.hf.servers import EXPERTS_APART_IN_VLLM
+from distquant.writers.servers import EXPERTS_APART_IN_VLLM
 from tools.survey import check_ranges
 
 QUICK = ("glm_moe_dsa",)

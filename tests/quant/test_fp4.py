@@ -27,7 +27,7 @@ from distquant.quant.rounding import (
     round_weight,
     static_scale,
 )
-from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_scale
+from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.weight import Weight
 
 PRESETS = {"NVFP4": NVFP4, "MXFP4": MXFP4, "FP8_BLOCK": FP8_BLOCK}
@@ -50,7 +50,7 @@ def stored(weight, fmt, searched):
     """Through the run folder's packing."""
     room = GLOBAL_ROOM if searched else 1.0
     outer = global_scale(absmax(weight), room) if fmt.has_global_scale else None
-    scale = searched_scale(weight, fmt, None, outer) if searched else quantize(weight, fmt)[1]
+    scale = searched_codes(weight, fmt, None, outer)[1] if searched else quantize(weight, fmt)[1]
     codes = encode(weight, scale, fmt)
     found = Weight.taken_from(Weight.of(fmt, codes, scale, None, outer).to_tensors("q"), "q")
     assert torch.equal(found.values.float(), codes.float()) and torch.equal(found.scale, scale)
@@ -133,6 +133,6 @@ def test_the_search_gains_from_each_thing_that_it_knows_of_the_inputs(layer):
 
     errors = [error(round_weight(weight, fmt))]
     for costs in (None, *(group_costs(power, rows, fmt) for rows in (inputs[:0], inputs[:256]))):
-        scale = searched_scale(weight, fmt, costs, outer if fmt.has_global_scale else None)
+        scale = searched_codes(weight, fmt, costs, outer if fmt.has_global_scale else None)[1]
         errors.append(error(decode(encode(weight, scale, fmt), scale)))
     assert errors[3] < errors[2] < min(errors[:2]), errors

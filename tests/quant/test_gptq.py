@@ -13,7 +13,7 @@ from distquant.quant import gptq
 from distquant.quant.formats import INT8_ROWS, MXFP4, NVFP4, WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Hessian, Matrix, gptq_codes
 from distquant.quant.rounding import decode, global_scale, quantize
-from distquant.quant.scales import GLOBAL_ROOM, searched_scale
+from distquant.quant.scales import GLOBAL_ROOM, searched_codes
 from distquant.quant.weight import Weight
 from distquant.store.run import read_run
 
@@ -86,7 +86,7 @@ def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
         assert torch.equal(Weight.of(fmt, codes, scale, None, outer).floats(), decode(codes, scale))
         return (inputs @ (decode(codes, scale) - weight).T).norm()
 
-    fixed = error(Grid(fmt, searched_scale(weight, fmt, None, outer)))
+    fixed = error(Grid(fmt, searched_codes(weight, fmt, None, outer)[1]))
     searched, signed = (error(Grid(fmt, None, None, own, s)) for s in (False, True))
     assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
 

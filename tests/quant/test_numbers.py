@@ -20,7 +20,7 @@ from distquant.quant.formats import InputFormat, WeightFormat
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.quant.plan import RECIPES, Plan, recipe_plan
 from distquant.quant.rounding import decode, encode, quantize, round_input, weight_scale
-from distquant.quant.scales import searched_scale
+from distquant.quant.scales import searched_codes
 from distquant.quant.smoothing import representable_scales
 
 FORMATS = [
@@ -67,7 +67,7 @@ def test_asymmetric_rounding_errs_by_half_a_step_at_most(number, weight, shift):
 @given(weight=matrices())
 def test_searched_scales_fit_float16_and_beat_the_plain_ones(weight):
     fmt = WeightFormat("int4", "group", 16)
-    scale = searched_scale(weight, fmt, None)
+    scale = searched_codes(weight, fmt, None)[1]
     assert (scale > 0).all() and torch.equal(scale.half().float(), scale)
     error = (decode(encode(weight, scale, fmt), scale) - weight).norm()
     assert error <= 1.01 * (decode(*quantize(weight, fmt)) - weight).norm()

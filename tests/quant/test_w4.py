@@ -11,7 +11,7 @@ from test_numbers import matrices
 from distquant.quant.alpha import SiteProblem, choose_scales
 from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.rounding import decode, encode, round_weight
-from distquant.quant.scales import group_costs, searched_scale
+from distquant.quant.scales import group_costs, searched_codes
 from distquant.quant.statistics import SiteStatistics
 
 INT4 = WeightFormat("int4", "group", 32)
@@ -20,13 +20,13 @@ W4 = ("--recipe", "w4", "--group-size", 32)
 
 def searched(weight, power=None):
     costs = None if power is None else group_costs(power, weight[:0], INT4)
-    scale = searched_scale(weight, INT4, costs)
+    scale = searched_codes(weight, INT4, costs)[1]
     return decode(encode(weight, scale, INT4), scale)
 
 
 @given(matrices())
 def test_scales_are_positive_float16_numbers(weight):
-    scale = searched_scale(weight, INT4, None)
+    scale = searched_codes(weight, INT4, None)[1]
     assert torch.equal(scale, scale.half().float()) and scale.isfinite().all() and scale.min() > 0
     assert not searched(weight)[weight == 0].any()
 
@@ -34,7 +34,7 @@ def test_scales_are_positive_float16_numbers(weight):
 def test_the_search_uses_every_code_and_spares_loud_channels():
     torch.manual_seed(0)
     weight, size = torch.randn(64, 128), torch.randn(128).exp()
-    codes = encode(weight, searched_scale(weight, INT4, None), INT4)
+    codes = encode(weight, searched_codes(weight, INT4, None)[1], INT4)
     assert codes.unique().tolist() == list(range(-8, 8))
     aware, blind, plain = (
         relative_error(values * size, weight * size)

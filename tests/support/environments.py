@@ -1,6 +1,7 @@
 """Oracles whose dependencies conflict with ours, each in a virtual environment of its own."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -25,3 +26,13 @@ def python_of(name):
             subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
             (folder / "ready").touch()
     return python
+
+
+def run_modelopt(folder, **request):
+    (folder / "jobs.json").write_text(json.dumps(request, default=str))
+    oracle = ROOT / "tests/support/oracles/modelopt_export.py"
+    command, env = [python_of("modelopt"), oracle, folder / "jobs.json"], {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr

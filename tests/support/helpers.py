@@ -98,7 +98,8 @@ def simulated_logits(result, tokens):
     context, states = Context(source, runner, result.folder.parent.parent, None), None
     for position in range(EMBEDDING, source.arch.blocks):
         states = job.stage(context, position, job.read(source, position)).step(batch, states)
-    outside = runner.placed(read_stage(source, source.arch.blocks), source.dtype)
+    outside = {name: result.outer(name) for name in read_stage(source, source.arch.blocks)}
+    outside = runner.placed(outside, source.dtype)
     hidden = runner.finale(outside, within(states, "streams/#1"))
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, None)

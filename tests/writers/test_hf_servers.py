@@ -9,7 +9,8 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant.plan import recipe_plan
 from distquant.store.result import Result
-from distquant.writers.hf.servers import describe_servers
+from distquant.writers import hf
+from distquant.writers.servers import describe_servers
 
 SERVERS = {"transformers", "vLLM", "SGLang", "TensorRT-LLM"}
 UNTIED = {"tie_word_embeddings": False}
@@ -17,7 +18,9 @@ PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 
 
 def summary(model, plan):
-    lines = describe_servers(Result(open_source(locate(str(model))), plan), Path("FOLDER"))
+    lines = describe_servers(
+        hf.SERVERS, Result(open_source(locate(str(model))), plan), Path("FOLDER")
+    )
     return dict(line.split(": ", 1) for line in lines)
 
 

@@ -1,4 +1,4 @@
-"""hf exports in vLLM's own engine, on a CPU, against transformers and against `eval`'s simulation.
+"""hf and modelopt exports in vLLM's engine, on a CPU, against transformers and `eval`'s simulation.
 
 A new family or recipe goes into `VLLM_RUNS` in tools/support_table.py, and so into docs/support.md.
 Arithmetic that vLLM lacks on a CPU goes into tests/support/oracles/vllm_stand_ins.py.
@@ -19,8 +19,8 @@ from vllm_environment import Refused, running_vllm
 from distquant.quant.formats import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
-from distquant.writers.hf.servers import TRACED_IN_VLLM
-from tools.support_table import VLLM_LOADS, VLLM_RUNS, needs_stand_in
+from distquant.writers.servers import TRACED_IN_VLLM
+from tools.support_table import VLLM_LOADS, VLLM_MODELOPT, VLLM_RUNS, needs_stand_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
 
@@ -102,8 +102,9 @@ def calibrated_scales(result):
     return sorted({scale.item() for scale in scales if scale is not None})
 
 
-def check(export, vllm, folder=None):
-    """vLLM runs the model that was quantized, from `folder` if that is given."""
+def check(export, vllm, folder=None, labelled_as=None):
+    """vLLM runs the model that was quantized, from `folder` if that is given. transformers is given
+    the same, or the one that is `labelled_as` it can read."""
     folder, plan, experts = folder or export.folder, export.result.plan, export.result.arch.experts
     answer = vllm(folder)
     got, exact = answer["logits"], in_transformers(export.model)
@@ -114,7 +115,7 @@ def check(export, vllm, folder=None):
     rounds = any(fmt.input for fmt in plan.formats)
     unlike = any(fmt.scheme == INT8 or fmt.weight.number == "fp4" for fmt in plan.formats)
     if not (unlike or plan.kv_cache or (experts and (rounds or plan.max_size))):
-        references.append(in_transformers(folder))
+        references.append(in_transformers(labelled_as or folder))
     # A code that flips on a tie disturbs one prompt, but a fault in the files disturbs all.
     best_or_worst = min if rounds or plan.kv_cache else max
     assert max(best_or_worst(kl(want, got)) for want in references) < SAME, "the logits differ"
@@ -195,6 +196,53 @@ def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
 def test_options_and_unusual_models(name, request_, changes, export, vllm):
     answer = check_offered(export(name, request_, **changes), vllm)
     assert ("cache" in answer["stand_ins"]) == ("--kv-cache" in request_)
+
+
+MODELOPT = [(name, each) for name, recipes in VLLM_MODELOPT.items() for each in recipes]
+MODELOPT += [
+    ("llama-biased-tied", "fp8 --kv-cache fp8 --keep-float 0.self_attn.k_proj"),
+    ("llama", "nvfp4 --layers self_attn=fp8 --layers 1.mlp=nvfp4-weights --layers 2.mlp=float"),
+    ("qwen3_moe-mixed", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
+    ("mixtral", "fp8 --layers 1.*.experts=nvfp4 --keep-float 2.*.experts"),
+    ("mixtral", "fp8-block --layers self_attn=fp8"),
+    ("deepseek_v3", "fp8 --layers mlp.experts=nvfp4"),
+    ("qwen3_vl", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
+    ("phi3", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
+    ("gemma3", "nvfp4 --layers self_attn=fp8 --keep-float 1.mlp"),
+]
+WITH_CACHE = ("mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "opt")
+OTHER_FAMILIES = [
+    pytest.param(name, "fp8" + " --kv-cache fp8" * (name in WITH_CACHE), marks=pytest.mark.thorough)
+    for name, recipes in VLLM_RUNS.items()
+    if "fp8" in recipes and name not in VLLM_MODELOPT
+]
+
+
+@pytest.mark.parametrize(("name", "request_"), MODELOPT + OTHER_FAMILIES)
+def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(name, request_, export, vllm):
+    made = export(name, request_)
+    run = made.folder.parent.parent
+    lines = distquant("export", run, "--to", "modelopt").out
+    (folder,) = run.glob("exports/modelopt-*")
+    assert "vllm serve" in lines and len(list(run.glob("results/*"))) == 1  # the same codes
+    check(made, vllm, folder, labelled_as=made.folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "error"),
+    [
+        ("llama", "--recipe w4", "ModelOpt currently only"),
+        ("bloom", "", "_repack_qkv"),
+        ("gptj", "--kv-cache fp8", "no attribute `attn`"),
+    ],
+)
+def test_what_we_say_vllms_modelopt_loader_refuses_it_does(
+    name, flags, error, tiny, data, tmp_path, vllm
+):
+    job = ("quantize", tiny(name, **sizes(name, "fp8-block")), "--out", tmp_path, *data)
+    assert "vllm serve" not in distquant(*job, "--export", "modelopt", *flags.split()).out
+    with pytest.raises(Refused, match=error):
+        vllm(next(tmp_path.glob("exports/*")))
 
 
 def test_shards(export, vllm, monkeypatch):

@@ -1,15 +1,13 @@
 """Both of TensorRT-LLM's layouts against NVIDIA ModelOpt, calibrated on the same tokens."""
 
 import json
-import os
-import subprocess
 from dataclasses import asdict, dataclass
 
 import models
 import pytest
 import torch
-from environments import python_of
-from helpers import ROOT, distquant, relative_error, stored_result
+from environments import run_modelopt
+from helpers import distquant, relative_error, stored_result
 from safetensors.torch import load_file
 
 from distquant.config import LayoutOptions
@@ -73,15 +71,7 @@ def modelopt(model_of, tmp_path_factory):
         asdict(job) | {"model": str(model_of(job)), "out": str(out / str(job))}
         for job in (*WHOLE, INT8, SMOOTHED, AWQ, HF)
     ]
-    (out / "jobs.json").write_text(json.dumps({"rows": rows, "jobs": jobs}))
-    command = [
-        python_of("modelopt"),
-        ROOT / "tests/support/oracles/modelopt_export.py",
-        out / "jobs.json",
-    ]
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    run_modelopt(out, rows=rows, jobs=jobs)
     return out
 
 

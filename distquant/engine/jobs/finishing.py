@@ -20,6 +20,7 @@ from distquant.model.runner import Runner
 from distquant.model.states import HIDDEN
 from distquant.model.stepping import token_shape
 from distquant.quant.block import quantize_block
+from distquant.quant.head import quantize_head
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax
 from distquant.quant.smoothing import Smoothed, smooth_block
@@ -60,9 +61,12 @@ class FinishingBlock(ABC):
         _check_weights(tensors, layout, index)
         seen, notes = self.gathered(), dict[str, Any]()
         for name, plan in self.plans.items():
-            assert layout is not None
-            smoothed, notes[name] = Smoothed(tensors), {}
             self.context.saver.make_room()
+            if layout is None:
+                head = quantize_head(tensors, seen.statistics, source.arch, plan)
+                self.context.saver.save(result_file(name, index), head)
+                continue
+            smoothed, notes[name] = Smoothed(tensors), {}
             if seen.statistics and plan.is_smoothed:
                 smoothed = smooth_block(tensors, seen.statistics, source.arch, plan, index)
                 drift = _drift(self.context.runner, index, tensors, smoothed, seen.statistics)

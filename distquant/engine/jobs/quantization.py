@@ -54,7 +54,7 @@ def store_results(
     resuming, going on after a lost worker and rebuilding a damaged file are all this one loop."""
     blocks, batches = range(source.arch.blocks), calibration.batches() if calibration else []
     # From here on, the manifest alone says what is done.
-    run.forget_damaged([result_file(name, index) for name in plans for index in blocks])
+    run.forget_damaged([file for name in plans for file in run.result_files(name)])
     if calibration is not None:
         _open_calibration(run, source, calibration, plans)
     run.forget_other_arithmetic(list(plans))
@@ -64,10 +64,11 @@ def store_results(
     forward = {name: plan for name, plan in plans.items() if name not in backward}
     needs = needs_of(source, list(plans.values()), TokenCounts.of(batches))
     had_text_to_pass = False
-    while (needed := _needing_text(run, source, forward) if batches else set()) or _lacking(
-        run, forward
-    ):
-        job = QuantizationJob(_lacking(run, forward), [])
+    while True:
+        job = QuantizationJob(_lacking(run, forward) | _lacking_heads(run, plans), [])
+        needed = _needing_text(run, source, forward) if batches else set()
+        if not (needed or job.plans):
+            break
         positions, label, schedule, kept = list(job.plans), "Quantizing", None, {}
         if needed and calibration:
             job, had_text_to_pass = _with_text(job, run, source, batches, min(needed)), True
@@ -124,7 +125,9 @@ class QuantizationJob:
         return [statistics_file(position)] if needed and not self.observes(position) else []
 
     def read(self, source: Source, position: int) -> LazyTensors:
-        return {} if position == self.restored else read_stage(source, position)
+        if position == self.restored:
+            return {}
+        return read_stage(source, position, head=position in self.plans)
 
     def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
         if position == self.restored:
@@ -141,7 +144,7 @@ class _QuantizationStage(FinishingBlock):
         super().__init__(context, position, tensors, job.plans.get(position, {}))
         self._job = job
         self._calibration: BlockCalibration | HeadCalibration | None = None
-        if position == context.source.arch.blocks:
+        if job.batches and position == context.source.arch.blocks:
             self._calibration = HeadCalibration(context, tensors, job.batches)
         elif job.batches:
             self._calibration = BlockCalibration(
@@ -217,6 +220,14 @@ def _lacking(run: Run, plans: dict[str, Plan]) -> dict[int, dict[str, Plan]]:
         for index in range(run.model.blocks)
     }
     return {index: results for index, results in lacking.items() if results}
+
+
+def _lacking_heads(run: Run, plans: dict[str, Plan]) -> dict[int, dict[str, Plan]]:
+    """As `_lacking`, for the stage after the last block. No method needs text for it."""
+    assert run.model is not None
+    heads = {name: plan for name, plan in plans.items() if plan.stored_head}
+    lacking = {n: p for n, p in heads.items() if result_file(n, run.model.blocks) not in run.files}
+    return {run.model.blocks: lacking} if lacking else {}
 
 
 def _needing_text(run: Run, source: Source, plans: dict[str, Plan]) -> set[int]:

@@ -38,11 +38,13 @@ from distquant.quant.block import quantize_block, rounded_by_target, stacked, wi
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.figures import Figures, WindowScore, figures_of
 from distquant.quant.formats import LayerFormat
+from distquant.quant.head import quantize_head
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.served import Served
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
+from distquant.quant.weight import Weight
 from distquant.store.result import Result, export_bytes
 from distquant.store.run import result_file, statistics_file
 
@@ -199,9 +201,19 @@ class _Model:
     context: Context
     tensors: LazyTensors
 
-    def with_table(self, role: str, plan: Plan) -> LazyTensors:
+    def with_table(self, role: str, variant: Variant) -> LazyTensors:
         """Outside the blocks, with the embedding or the head as the target holds it."""
-        source, tensors = self.context.source, _as_shipped(self.tensors, self.context.source, plan)
+        source, plan = self.context.source, variant.plan
+        tensors = _as_shipped(self.tensors, source, plan)
+        if role == "head" and plan.stored_head:
+            if variant.stored_as:
+                file = result_file(variant.stored_as, source.arch.blocks)
+                stored = load_file(self.context.folder / file)
+            else:
+                statistics = self.context.statistics(source.arch.blocks, self.tensors)
+                stored = quantize_head(self.tensors, statistics, source.arch, plan)
+            head = Weight.taken_from(stored, role).floats().to(source.dtype)
+            return {**tensors, **stored, "head.weight": head}
         if not (plan.embedding if role == "embedding" else plan.head.weight):
             return tensors
         table = Result(source, plan).table(role)
@@ -214,12 +226,18 @@ def _shared(
     """For each variant. Those whose tables are alike share one, since a table is large."""
     made: dict[object, T] = {}
     keys = [
-        (id(m.tensors), v.plan.embedding, v.plan.head.weight, v.plan.dtype)
+        (
+            id(m.tensors),
+            v.plan.embedding,
+            v.plan.head.weight,
+            v.plan.dtype,
+            v.plan.stored_head and v.plan,
+        )
         for m, v in zip(models, job.variants, strict=True)
     ]
     for key, model, variant in zip(keys, models, job.variants, strict=True):
         if key not in made:
-            made[key] = make(model.context, model.with_table(role, variant.plan))
+            made[key] = make(model.context, model.with_table(role, variant))
     return [made[key] for key in keys]
 
 

@@ -20,6 +20,11 @@ def unpack_int4(packed: Tensor) -> Tensor:
     return torch.stack([signed << 4 >> 4, signed >> 4], -1).flatten(-2)
 
 
+def unpack_row_pairs(packed: Tensor) -> Tensor:
+    """ModelOpt's INT4, where two rows share their bytes."""
+    return unpack_int4(packed.T).T
+
+
 def pack_words(codes: Tensor, bits: int) -> Tensor:
     """compressed-tensors' `pack-quantized`: a row's codes in int32s, the first in the lowest
     bits. It makes them unsigned by adding half their range, which flips each one's top bit."""

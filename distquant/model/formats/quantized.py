@@ -1,8 +1,8 @@
 """A checkpoint that was published quantized, read as the floats that its codes stand for.
 
-These are FP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss have their experts), and
-compressed-tensors' integers, as Kimi has them. Every layout multiplies a code by its scale,
-`weight_scale_inv` included. A scale serves the whole matrix, a row, or a tile.
+These are FP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss have their experts), and the integers
+of compressed-tensors and ModelOpt. Every layout multiplies a code by its scale, `weight_scale_inv`
+included. A scale serves the whole matrix, a row, or a tile.
 """
 
 import re
@@ -25,7 +25,7 @@ from distquant.model.formats.checkpoint import (
     Stored,
 )
 from distquant.model.formats.codes import EXPONENTS, Decoder
-from distquant.model.formats.packing import unpack_fp4, unpack_words
+from distquant.model.formats.packing import unpack_fp4, unpack_row_pairs, unpack_words
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALE_TYPES = (*FLOAT_TYPES, *EXPONENTS, torch.float8_e4m3fn)
@@ -35,6 +35,7 @@ _DROPPED = (
     *("weight_scale", "weight_scale_inv", "weight_shape", *_GLOBAL_SCALES),
     *("weight_zero_point", "input_zero_point"),
     *("input_scale", "input_global_scale", "input_scale_ub", "activation_scale", "output_scale"),
+    "pre_quant_scale",
     *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"),
 )
 # What GPTQ, AWQ, bitsandbytes, HQQ, compressed-tensors, ModelOpt and gpt-oss keep beside codes.
@@ -70,8 +71,9 @@ def readable_bits(labels: Labels) -> int | None:
 
 
 def _modelopt_bits(algorithm: str) -> int:
-    plain_fp4 = algorithm.removeprefix("W4A16_") in ("NVFP4", "MXFP4")
-    return 8 if algorithm.startswith("FP8") else 4 * plain_fp4
+    if algorithm.upper().startswith(("FP8", "W8A16")):
+        return 8
+    return 4 * (algorithm in ("NVFP4", "MXFP4", "W4A16_NVFP4", "W4A16_MXFP4", "W4A16_AWQ"))
 
 
 def _group_bits(group: dict[str, Any], storage: str | None) -> int:
@@ -117,6 +119,8 @@ def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:
         return checkpoint
     # The model's own type is its embedding's. Reads give float32, so they are rounded only once.
     dtype = max(floats, key=lambda stored: prod(stored.shape)).dtype
+    if "quant_algo" in labels:
+        checkpoint = checkpoint | _int4_codes(checkpoint)
     plain = {n: s for n, s in checkpoint.items() if n.rpartition(".")[2] not in _DROPPED}
     for name in checkpoint:
         coded = _coded(name, checkpoint, labels) if name in plain else None
@@ -134,10 +138,31 @@ def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:
         if (zeros := checkpoint.get(f"{module}.weight_zero_point")) and coded.number[0] == "i":
             shift = partial(_less_zero_points, int(coded.number[3:]), tile[1])
             read = DerivedRead(shift, (Stored(shape, dtype, read), checkpoint[scale], zeros))
+        if vector := checkpoint.get(f"{module}.pre_quant_scale"):
+            read = DerivedRead(_times_columns, (Stored(shape, dtype, read), vector))
         del plain[name]
         plain.pop(scale, None)
         plain[coded.name] = Stored(shape, dtype, read)
     return plain
+
+
+def _int4_codes(checkpoint: Checkpoint) -> Checkpoint:
+    """ModelOpt's, with a byte for each. It packs two rows together, and FP4's scales are bytes."""
+    return {
+        name: Stored((2 * s.shape[0], *s.shape[1:]), torch.int8, DerivedRead(_from_pairs, (s,)))
+        for name, s in checkpoint.items()
+        if s.dtype == torch.uint8 and (scale := checkpoint.get(f"{name}_scale"))
+        if scale.dtype in FLOAT_TYPES
+    }
+
+
+def _from_pairs(packed: Stored, rows: slice) -> Tensor:
+    return unpack_row_pairs(packed.read(ALL_ROWS))[rows]
+
+
+def _times_columns(values: Stored, vector: Stored, rows: slice) -> Tensor:
+    """A server multiplies the layer's input by this vector, which comes to the same."""
+    return values.read(rows) * vector.read(ALL_ROWS).float()
 
 
 def _less_zero_points(
@@ -182,8 +207,9 @@ def _tile(coded: _Coded, scale: Stored, labels: Labels) -> tuple[int, int]:
     *experts, rows, columns = coded.shape
     stated = [labels.get("weight_block_size")]
     stated += [scheme.get("block_structure") for scheme in _weight_schemes(labels)]
-    stated += [(1, size) for s in _weight_schemes(labels) if (size := s.get("group_size"))]
-    stated += [(128, 128)] * ("quant_algo" in labels)  # ModelOpt states none
+    stated += [(128, 128)] * ("quant_algo" in labels and coded.number == "fp8")  # it may state none
+    schemes = (*_weight_schemes(labels), labels, *(labels.get("quantized_layers") or {}).values())
+    stated += [(1, size) for scheme in schemes if (size := scheme.get("group_size"))]
     # A small matrix may have just one of the stated tiles, and then counts as tiled.
     tiles = [*stated, (rows, columns), (1, columns)]
     if coded.number == "fp4":

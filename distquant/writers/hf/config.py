@@ -6,17 +6,17 @@ from typing import Any
 from distquant.model.source import Source
 from distquant.store.result import Result
 from distquant.writers.common import portable_config, without_origin
-from distquant.writers.hf.labels import quantization_config
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def model_config(result: Result) -> dict[str, Any]:
+def model_config(result: Result, labels: dict[str, Any] | None = None) -> dict[str, Any]:
     """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
     source = result.source
+    tied = source.tied and not result.plan.head.weight
     config = portable_config(source)
     config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
-    config |= {"architectures": [source.class_name], "tie_word_embeddings": source.tied}
+    config |= {"architectures": [source.class_name], "tie_word_embeddings": tied}
     for name in source.config.sub_configs.keys() | {"text_config", "vision_config"}:
         if isinstance(own := config.get(name), dict):
             config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
@@ -24,16 +24,14 @@ def model_config(result: Result) -> dict[str, Any]:
     if source.has_vision:
         language = config.setdefault("text_config", {})
     if isinstance(config.get("text_config"), dict):  # some loaders ask this one
-        config["text_config"]["tie_word_embeddings"] = source.tied
+        config["text_config"]["tie_word_embeddings"] = tied
     if _has_new_rope_keys(language, source):
         language |= _old_rope_keys(source.config)
     if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
         language["num_experts"] = source.config.num_experts
     if result.plan.kv_cache and not hasattr(source.config.get_text_config(), "num_key_value_heads"):
         config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
-    if result.plan.attention.weight or result.plan.kv_cache:
-        config["quantization_config"] = quantization_config(result)
-    return config
+    return config | ({"quantization_config": labels} if labels else {})
 
 
 def _has_new_rope_keys(stated: dict[str, Any], source: Source) -> bool:

@@ -1,4 +1,4 @@
-"""Reading an hf export back."""
+"""Reading a Hugging Face folder of ours back, in any dialect."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,59 +6,62 @@ from pathlib import Path
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
-from distquant.config import LayoutOptions
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
-from distquant.model.formats.packing import powers_of, unpack_fp4, unpack_words
 from distquant.model.formats.stacks import stacked_names, taken_apart
 from distquant.model.layout import unfuse
-from distquant.quant.formats import WeightFormat
-from distquant.quant.rounding import decode
+from distquant.quant.weight import Weight
 from distquant.store.result import Result
 from distquant.writers import BlockReader
 from distquant.writers.common import row_slices
+from distquant.writers.hf.weights import Dialect
 from distquant.writers.listing import Entry, list_tensor_files
 
 _QUANTIZED = (
     *("weight_packed", "weight_shape", "weight_scale", "weight_global_scale"),
-    *("input_scale", "input_global_scale"),
+    *("input_scale", "input_global_scale", "weight_scale_2", "weight_scale_inv"),
+    *("weight_zero_point", "pre_quant_scale"),
 )
 _MXFP4_STACKS = {"_blocks": "weight_packed", "_scales": "weight_scale"}  # gpt-oss's
-_CACHE_SCALES = ("k_scale", "v_scale")
 
 
 def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("*.safetensors"))
 
 
-def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
-    checkpoint = open_checkpoint(folder)
-    return lambda i: _outer(checkpoint, shapes) if i is None else _block(checkpoint, shapes, i)
+def block_reader(dialect: Dialect, folder: Path, shapes: Result) -> BlockReader:
+    opened = dialect, open_checkpoint(folder), shapes
+    return lambda index: _outer(*opened) if index is None else _block(*opened, index)
 
 
-def _block(checkpoint: Checkpoint, shapes: Result, block: int) -> NamedTensors:
-    own, state = shapes.arch.block(block), _block_state(checkpoint, shapes, block)
+def _block(dialect: Dialect, checkpoint: Checkpoint, shapes: Result, block: int) -> NamedTensors:
+    own = shapes.arch.block(block)
+    caches = {f"{own.attention}.{dialect.cache_scale.format(c)}": f"{c}_scale" for c in "kv"}
+    state = _block_state(checkpoint, shapes, block, caches)
     for module, keys, linears in own.stored_modules():
         if fmt := shapes.plan.layer(block, linears[0]).weight:
-            parts = unfuse(linears, _dequantized(state, module, fmt))
-            yield from zip((f"{key}.weight" for key in keys), parts, strict=True)
-        if (scale := state.pop(f"{module}.input_global_scale", None)) is not None:
-            yield from ((f"{key}.input_scale", 1 / scale) for key in keys)
-        if (scale := state.pop(f"{module}.input_scale", None)) is not None:
-            yield from ((f"{key}.input_scale", scale) for key in keys)
-    for name in _CACHE_SCALES:
-        if (scale := state.pop(f"{own.attention}.{name}", None)) is not None:
-            yield name, scale
+            names = {kind: f"{module}.{kind}" for kind in ("weight", *_QUANTIZED)}
+            weight = dialect.unpack({k: state.pop(n) for k, n in names.items() if n in state}, fmt)
+            for key, part in zip(keys, unfuse(linears, weight.floats()), strict=True):
+                small = {
+                    "weight": part,
+                    "input_scale": weight.input_scale,
+                    "smoother": weight.smoother,
+                }
+                yield from ((f"{key}.{kind}", t) for kind, t in small.items() if t is not None)
+    yield from ((key, state.pop(name)) for name, key in caches.items() if name in state)
     yield from own.by_role(state).items()
 
 
-def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str, Tensor]:
+def _block_state(
+    checkpoint: Checkpoint, shapes: Result, block: int, more: Iterable[str]
+) -> dict[str, Tensor]:
     """By the model's own names, from the block's root."""
     layout, source = shapes.arch.block(block), shapes.source
 
     def stored(name: str) -> Stored | None:
         return checkpoint.get(source.stored_name(f"{shapes.arch.family.blocks}.{block}.{name}"))
 
-    names = [*source.block_names(block), *(f"{layout.attention}.{name}" for name in _CACHE_SCALES)]
+    names = [*source.block_names(block), *more]
     names += [f"{module}.{kind}" for module, *_ in layout.stored_modules() for kind in _QUANTIZED]
     found = {name: tensor for name in names if (tensor := stored(name))}
     if form := layout.form:
@@ -73,22 +76,16 @@ def _block_state(checkpoint: Checkpoint, shapes: Result, block: int) -> dict[str
     return {name: tensor.read(ALL_ROWS) for name, tensor in found.items()}
 
 
-def _dequantized(state: dict[str, Tensor], module: str, fmt: WeightFormat) -> Tensor:
-    codes, scale = state.pop(f"{module}.weight", None), state.pop(f"{module}.weight_scale")
-    if fmt.number == "fp4":
-        codes = unpack_fp4(state.pop(f"{module}.weight_packed").flatten(1))
-    elif codes is None:
-        columns = int(state.pop(f"{module}.weight_shape")[1])
-        codes = unpack_words(state.pop(f"{module}.weight_packed"), fmt.codes.bits, columns)
-    scale = powers_of(scale) if fmt.scale == "e8m0" else scale.float().view(len(scale), -1)
-    if fmt.per == "block":
-        scale = scale.repeat_interleave(fmt.group_size or 1, 0)[: len(codes)]
-    return decode(codes, scale / state.pop(f"{module}.weight_global_scale", 1.0))
-
-
-def _outer(checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
+def _outer(dialect: Dialect, checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
     names = dict(shapes.arch.outer)
-    if shapes.source.tied:
+    if fmt := shapes.plan.head.weight:
+        module = names.pop("head.weight").removesuffix("weight")
+        own = {n.removeprefix(module): s for n, s in checkpoint.items() if n.startswith(module)}
+        head = dialect.unpack({kind: stored.read(ALL_ROWS) for kind, stored in own.items()}, fmt)
+        for rows in row_slices(head.stored.shape):
+            parts = {name: tensor[rows] for name, tensor in head.to_tensors("head").items()}
+            yield "head.weight", Weight.taken_from(parts, "head").floats()
+    elif shapes.source.tied:
         names["head.weight"] = names["embedding.weight"]
     for key, name in names.items():
         if stored := checkpoint.get(shapes.source.stored_name(name)):

@@ -1,38 +1,48 @@
-"""The safetensors shards, under the model's own names."""
+"""The safetensors shards of a Hugging Face folder, under the model's own names."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors, whole_shapes
 from distquant.model.experts import DOWN
-from distquant.model.formats.packing import pack_words
 from distquant.model.formats.stacks import put_together, stacked_names
 from distquant.model.layout import ExpertsForm, Linear, Tensors, fuse
-from distquant.model.source import finite
+from distquant.model.source import Source
 from distquant.model.vision import STORED_PREFIX
-from distquant.quant.formats import WeightFormat
+from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers import Files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, mxfp4_stacks
-from distquant.writers.hf.labels import storage_of
 
 SHARD_BYTES = 5 * 10**9
 
 Unit = Callable[[Result], NamedTensors]
 
 
-def weight_files(result: Result) -> Files:
+@dataclass(frozen=True)
+class Dialect:
+    """How one tool's folders hold a quantized module. Its tensors go by their names' last part."""
+
+    pack: Callable[[Weight, LayerFormat, Linear, Source], Tensors]
+    unpack: Callable[[Tensors, WeightFormat], Weight]  # the inverse
+    cache_scale: str = "{0}_scale"  # the name of K's or V's, from the attention module
+    scalar: tuple[int, ...] = (1,)  # the shape of such a scale
+
+
+def weight_files(result: Result, dialect: Dialect) -> Files:
     """Whole units to a shard. One shard is `model.safetensors`; more get an index."""
-    units: list[Unit] = [partial(_block, index=index) for index in range(result.arch.blocks)]
+    units: list[Unit] = [partial(_outer, dialect)]
+    units += [partial(_block, dialect, index) for index in range(result.arch.blocks)]
+    units += [_carried] * bool(result.source.carried or result.source.extras)
     shards: list[list[Unit]] = [[]]
     shard_of: dict[str, int] = {}
     filled = total = 0
-    for unit in (_outer, *units, *[_carried] * bool(result.source.carried or result.source.extras)):
+    for unit in units:
         shapes = whole_shapes(unit(result.shapes()))
         size = sum(tensor.nbytes for tensor in shapes.values())
         if filled and filled + size > SHARD_BYTES:
@@ -61,14 +71,20 @@ def _write_shard(result: Result, units: list[Unit], path: Path) -> int:
     )
 
 
-def _outer(result: Result) -> NamedTensors:
+def _outer(dialect: Dialect, result: Result) -> NamedTensors:
     source = result.source
     for key, own in result.arch.outer.items():
         name, role = source.stored_name(own), key.removesuffix(".weight")
-        if role not in TABLES:
-            yield name, finite(source.read(own), key)
-        elif not (role == "head" and source.tied):
+        if role == "head" and result.plan.head.weight:
+            shape, module = source.checkpoint[own].shape, name.removesuffix(".weight")
+            head = Linear(role, module, shape, "feed_forward", (role,))
+            whole = _fused(list(result.table(role)), result.plan.head.weight, [head])
+            packed = dialect.pack(whole, result.plan.head, head, source)
+            yield from ((f"{module}.{kind}", tensor) for kind, tensor in packed.items())
+        elif role in TABLES and not (role == "head" and source.tied):
             yield from ((name, chunk.values) for chunk in result.table(role))
+        elif role not in TABLES and (tensor := result.outer(key)) is not None:
+            yield name, tensor
 
 
 def _carried(result: Result) -> NamedTensors:
@@ -79,7 +95,7 @@ def _carried(result: Result) -> NamedTensors:
     yield from ((prefix + name, source.read_carried(name)) for name in source.extras)
 
 
-def _block(result: Result, index: int) -> NamedTensors:
+def _block(dialect: Dialect, index: int, result: Result) -> NamedTensors:
     arch, block = result.arch, result.block(index)
     layout, own = arch.block(index), dict(block.others)
     for key, weight in block.weights.items():
@@ -88,12 +104,13 @@ def _block(result: Result, index: int) -> NamedTensors:
     tensors = layout.by_module(own)
     for module, keys, linears in layout.stored_modules():
         if (fmt := result.plan.layer(index, linears[0])).weight:
-            parts = [block.weights[key] for key in keys]
-            quantized = _quantized(parts, fmt.weight, linears, storage_of(fmt, arch))
-            tensors |= {f"{module}.{kind}": tensor for kind, tensor in quantized.items()}
-    if block.k_scale is not None and block.v_scale is not None:
-        attention = layout.attention
-        tensors |= {f"{attention}.k_scale": block.k_scale, f"{attention}.v_scale": block.v_scale}
+            fused = _fused([block.weights[key] for key in keys], fmt.weight, linears)
+            packed = dialect.pack(fused, fmt, linears[0], result.source)
+            tensors |= {f"{module}.{kind}": tensor for kind, tensor in packed.items()}
+    for letter, scale in (("k", block.k_scale), ("v", block.v_scale)):
+        if scale is not None:
+            name = f"{layout.attention}.{dialect.cache_scale.format(letter)}"
+            tensors[name] = scale.view(dialect.scalar)
     prefix, stored_name = f"{arch.family.blocks}.{index}.", result.source.stored_name
     form = stacked_form(result, index)
     if layout.form and has_mxfp4_stacks(result.plan, arch):
@@ -115,25 +132,9 @@ def stacked_form(result: Result, index: int) -> ExpertsForm | None:
     return None if apart else layout.form
 
 
-def _quantized(
-    parts: list[Weight], fmt: WeightFormat, linears: list[Linear], storage: str
-) -> Tensors:
-    """One module's tensors. Fused parts share their input, and any scale for a whole matrix."""
-    first, scales = parts[0], [part.stored_scale for part in parts if part.stored_scale is not None]
-    scale = scales[0].view(1) if fmt.per in ("tensor", "fused") else fuse(linears, *scales)
-    scale = scale[:: fmt.group_size] if fmt.per == "block" else scale
-    tensors = {"weight_scale": scale.to(getattr(torch, fmt.scale_dtype))}
-    if first.global_scale is not None:
-        tensors["weight_global_scale"] = first.global_scale
-        tensors |= (
-            {} if first.input_scale is None else {"input_global_scale": 1 / first.input_scale}
-        )
-    elif first.input_scale is not None:
-        tensors["input_scale"] = first.input_scale
-    if fmt.number == "fp4":  # as the run holds them
-        return tensors | {"weight_packed": fuse(linears, *(part.stored for part in parts))}
-    codes = fuse(linears, *(part.values for part in parts))
-    if storage != "pack-quantized":
-        return tensors | {"weight": codes}
-    words = pack_words(codes, fmt.codes.bits)
-    return tensors | {"weight_packed": words, "weight_shape": torch.tensor(codes.shape)}
+def _fused(parts: list[Weight], fmt: WeightFormat, linears: list[Linear]) -> Weight:
+    """One module's layers. They share their input, and any scale for a whole matrix."""
+    by_row = ("stored",) if fmt.per in ("tensor", "fused") else ("stored", "stored_scale")
+    names = (*by_row, *["zero_point"] * fmt.asymmetric)
+    joined: Any = {name: fuse(linears, *(getattr(part, name) for part in parts)) for name in names}
+    return replace(parts[0], **joined)

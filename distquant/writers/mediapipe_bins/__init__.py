@@ -40,7 +40,7 @@ _RELEASES = {"cpu": "0.10.35", "gpu": "0.10.21"}
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model(source)
-    check_scheme("mediapipe-bins", plan, (W8, W4), "Use w8 or w4")
+    check_scheme("mediapipe-bins", plan, (W8, W4))
     refuse_kv_cache("mediapipe-bins", plan)
     if plan.float_layers:
         raise UserError(

@@ -48,7 +48,7 @@ _INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     check_model("meta", plan, source)
     _check_shards(source, layout.shards)
-    remedy = "Use meta:fp8-dynamic, or meta:float, with --smooth all for smoothed weights"
+    remedy = "For smoothed weights, give meta:float --smooth all."
     check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), remedy)
     if plan.attention.scheme == FP8_DYNAMIC:
         plan = _fp8_plan(plan, source.arch)

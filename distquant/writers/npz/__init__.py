@@ -42,7 +42,7 @@ PICKLE = "quantized.pth"
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
     _check_model(source)
-    check_scheme("npz", plan, [INT8_NPU], "It has one INT8 scale a matrix. Use npz:int8-npu")
+    check_scheme("npz", plan, [INT8_NPU], "For 4 bits and today's Ryzen AI, export to ryzen-ai.")
     refuse_kv_cache("npz", plan)
     if plan.float_layers:
         raise UserError(
@@ -89,7 +89,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    lines = ["This is the layout of Ryzen AI 1.0 and 1.1. Releases from 1.4 on can't use it."]
+    lines = ["This is the layout of Ryzen AI 1.0 and 1.1. For 1.8, export to ryzen-ai."]
     lines += language_model_only(result.source)
     if result.plan.is_smoothed:
         lines.append(

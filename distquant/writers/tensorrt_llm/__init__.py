@@ -88,7 +88,7 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
     lines = [
         f"Build: {shlex.join(build)}",
         f"Serve: {shlex.join(serve)}",
-        "For TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: export to hf:fp8, "
+        "For TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: export to modelopt, "
         "which says whether its PyTorch backend takes this model.",
     ]
     if attention_windows(source):

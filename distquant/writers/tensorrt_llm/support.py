@@ -41,12 +41,15 @@ _FIXED: dict[str, dict[str, object]] = {
 }
 _WEIGHT_ONLY_MULTIPLE = 64
 _GROUP_SIZES = (64, 128)
+_LATER = "For NVFP4 and block FP8, which its PyTorch backend runs, export to modelopt."
 
 
 def check_support(plan: Plan, source: Source, layout: LayoutOptions) -> None:
-    check_scheme("tensorrt-llm", plan, ALGORITHMS)
+    check_scheme("tensorrt-llm", plan, ALGORITHMS, _LATER)
     if lacking := next(_lacking(source), None):
-        raise UserError(f"TensorRT-LLM's engines have no {lacking}. Use the hf target.")
+        raise UserError(
+            f"TensorRT-LLM's engines have no {lacking}. Use the hf target, or modelopt."
+        )
     _check_tp(source.arch, layout.tp)
     _check_pp(source, layout.pp)
     _check_groups(plan, source.arch, layout.tp)

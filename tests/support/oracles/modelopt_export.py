@@ -8,8 +8,10 @@ from pathlib import Path
 
 import modelopt.torch.quantization as mtq
 import torch
-from modelopt.torch.export import export_hf_checkpoint
+from modelopt.torch.export import export_hf_checkpoint, unified_export_hf
 from modelopt.torch.export.trtllm import model_config_export
+from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 RECIPES = {
@@ -17,9 +19,18 @@ RECIPES = {
     "fp8-dynamic": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
     "int8-static": mtq.INT8_DEFAULT_CFG,
     "w4": mtq.INT4_AWQ_CFG,
+    "w8": mtq.INT8_WEIGHT_ONLY_CFG,
+    "fp8-block": mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG,
+    "nvfp4": mtq.NVFP4_DEFAULT_CFG,
+    "nvfp4-weights": mtq.W4A16_NVFP4_CFG,
     "int8-smoothed": mtq.INT8_SMOOTHQUANT_CFG
     | {"algorithm": {"method": "smoothquant", "alpha": 0.5}},
 }
+FP8_ATTENTION = [
+    {"quantizer_name": f"*self_attn*{kind}_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}}
+    for kind in ("weight", "input")
+]
+RECIPES["mix"] = RECIPES["nvfp4"] | {"quant_cfg": RECIPES["nvfp4"]["quant_cfg"] + FP8_ATTENTION}
 write_config = model_config_export.convert_to_tensorrt_llm_config
 
 
@@ -78,6 +89,9 @@ def run(job, rows):
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
     model = mtq.quantize(load(job["model"]), recipe, calibrate)
     if job["target"] == "hf":
+        if "windows" in job:  # its own simulation, once fused layers share their scales as on disk
+            unified_export_hf.requantize_resmooth_fused_llm_layers(model)
+            torch.save(model(torch.tensor(job["windows"])).logits, f"{job['out']}.logits")
         export_hf_checkpoint(model, export_dir=job["out"])
     else:
         model_config_export.export_tensorrt_llm_checkpoint(
@@ -88,8 +102,23 @@ def run(job, rows):
         )
 
 
+def decode_nvfp4(folder):
+    """Anyone's folder, by ModelOpt's own tensor class."""
+    stored, decoded = load_file(f"{folder}/model.safetensors"), {}
+    for name in (name for name in stored if f"{name}_scale_2" in stored):
+        shape = torch.Size((len(stored[name]), 2 * stored[name].shape[1]))
+        decoded[name] = NVFP4QTensor(shape, torch.float32, stored[name]).dequantize(
+            scale=stored[f"{name}_scale"],
+            double_scale=stored[f"{name}_scale_2"],
+            block_sizes={-1: 16},
+        )
+    torch.save(decoded, f"{folder}.decoded")
+
+
 model_config_export.convert_to_tensorrt_llm_config = config_of_any_family
 request = json.loads(Path(sys.argv[1]).read_text())
 with torch.no_grad():
     for job in request["jobs"]:
         run(job, request["rows"])
+    for folder in request.get("decode", ()):
+        decode_nvfp4(folder)

@@ -26,10 +26,16 @@ TIMEOUT = 600
 LONGEST = 64
 
 
+def is_weight_only(module):
+    """ModelOpt's loader gives such a layer an input scale too, which nothing reads."""
+    spec = getattr(getattr(module, "quant_method", None), "spec", None)
+    return spec is not None and spec.activation is None
+
+
 def loaded_scales(model):
     """Those that calibration found. FP8 hides a wrong one, if it is off by a power of two."""
     scales = set()
-    for module in model.modules():
+    for module in (each for each in model.modules() if not is_weight_only(each)):
         for name in ("input_scale", "input_global_scale", "w13_input_scale", "w2_input_scale"):
             if isinstance(scale := getattr(module, name, None), torch.Tensor):
                 scales |= set(scale.flatten().tolist())
@@ -112,7 +118,10 @@ def track_by_parameter(
         # Weight-only NVFP4 experts get input scales too, which nothing reads.
         for prefix, module in model.named_modules():
             if getattr(getattr(module, "quant_method", None), "use_a16", False):
-                loaded |= {f"{prefix}.{name}_input_global_scale" for name in ("w13", "w2")}
+                kinds = ("input_global_scale", "input_scale")
+                loaded |= {f"{prefix}.{n}_{kind}" for n in ("w13", "w2") for kind in kinds}
+            if is_weight_only(module):
+                loaded.add(f"{prefix}.input_scale")
     track(loader, model, loaded, *args, **kwargs)
 
 

@@ -5,6 +5,7 @@ Labels, parameters and loading stay vLLM's. To add a format, register a kernel i
 
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm import BlockScaledMMLinearKernel as blocks
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.model_executor.layers.quantization import mxfp4 as gpt_oss_experts
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4 as mxfp4_experts,
@@ -65,9 +67,8 @@ def round_input(values, labels, static):
         return values
     if labels.strategy == "group":  # as a token is, but for each group
         groups = values.unflatten(-1, (-1, labels.group_size))
-        return round_input(groups, labels.model_copy(update={"strategy": "token"}), None).flatten(
-            -2
-        )
+        by_token = SimpleNamespace(strategy="token", type=labels.type, dynamic=True)
+        return round_input(groups, by_token, None).flatten(-2)
     top = 448 if labels.type == "float" else 127
     peak = values.abs().amax(-1, keepdim=True).clamp(min=1e-12)
     scale = peak / top if labels.dynamic else static.max()
@@ -186,6 +187,30 @@ def decode_nvfp4_experts(method, layer):
             setattr(layer, f"{name}_input_scale", 1 / inputs)
 
 
+def decode_modelopt_fp8_experts(method, layer):
+    method.input_quant = SimpleNamespace(strategy="tensor", type="float", dynamic=False)
+    decode_experts(method, layer)
+
+
+def decode_deepseek_experts(method, layer):
+    method.input_quant = SimpleNamespace(strategy="group", type="float", group_size=128)
+    for name in ("w13", "w2"):
+        setattr(layer, f"{name}_weight_scale", getattr(layer, f"{name}_weight_scale_inv"))
+    decode_experts(method, layer)
+
+
+def decode_modelopt_nvfp4_experts(method, layer):
+    own = SimpleNamespace()
+    for name in ("w13", "w2"):
+        setattr(own, f"{name}_weight_packed", getattr(layer, f"{name}_weight"))
+        setattr(own, f"{name}_weight_scale", getattr(layer, f"{name}_weight_scale"))
+        setattr(own, f"{name}_weight_global_scale", 1 / getattr(layer, f"{name}_weight_scale_2"))
+        setattr(own, f"{name}_input_global_scale", 1 / getattr(layer, f"{name}_input_scale"))
+        if method.use_a16:
+            setattr(layer, f"{name}_input_scale", None)
+    decode_nvfp4_experts(method, own)
+
+
 def decode_mxfp4_experts(method, layer):
     parts = (
         [getattr(layer, f"{n}_weight_{k}") for k in ("packed", "scale")] for n in ("w13", "w2")
@@ -238,7 +263,7 @@ def load_with_float_cache(runner, *args, load=StandaloneCPUModelRunner.load_mode
     load(runner, *args, **kwargs)
     runner.cache_config.cache_dtype, runner.kv_cache_dtype = "auto", runner.dtype
     for layer in runner.model.modules():
-        if hasattr(layer, "_k_scale_float") and layer.kv_cache_dtype == "fp8":
+        if hasattr(layer, "_k_scale_float") and layer.kv_cache_dtype.startswith("fp8"):
             layer.kv_cache_dtype = layer.impl.kv_cache_dtype = "auto"
             layer.kv_cache_torch_dtype = runner.dtype
             layer.forward = round_cache.__get__(layer)  # some callers skip hooks
@@ -268,12 +293,20 @@ def add_stand_ins():
     kernels.register_linear_kernel(PackedKernel, PlatformEnum.CPU, "mp")
     kernels._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [BlockKernel]
     kernels.register_linear_kernel(Mxfp4Kernel, PlatformEnum.CPU, "mxfp4")
-    nvfp4_layers.init_nvfp4_linear_kernel = nvfp4_kernel
+    nvfp4_layers.init_nvfp4_linear_kernel = modelopt.init_nvfp4_linear_kernel = nvfp4_kernel
+    for labels in (
+        modelopt.ModelOptFp8Config,
+        modelopt.ModelOptNvFp4Config,
+        modelopt.ModelOptMixedPrecisionConfig,
+    ):
+        labels.get_supported_act_dtypes = classmethod(lambda _: [torch.float32])
 
     StandaloneCPUModelRunner.load_model = load_with_float_cache
     CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
 
-    fp8_experts.select_fp8_moe_backend = lambda **_: (None, ExpertsKernel)
+    for module in (fp8_experts, modelopt, fp8):
+        module.select_fp8_moe_backend = lambda **_: (None, ExpertsKernel)
+    modelopt.select_nvfp4_moe_backend = lambda **_: (None, ExpertsKernel)
     int8_experts.select_int8_moe_backend = lambda **_: (None, ExpertsKernel)
     # As on CUDA, since no other backend takes a scale for each row.
     marlin = packed_experts.WNA16MoEBackend.MARLIN
@@ -289,6 +322,9 @@ def add_stand_ins():
         (packed_experts.CompressedTensorsWNA16MoEMethod, decode_experts, run_experts),
         (nvfp4_experts.CompressedTensorsW4A4Nvfp4MoEMethod, decode_nvfp4_experts, run_experts),
         (mxfp4_experts.CompressedTensorsW4A4Mxfp4MoEMethod, decode_mxfp4_experts, run_experts),
+        (modelopt.ModelOptFp8MoEMethod, decode_modelopt_fp8_experts, run_experts),
+        (modelopt.ModelOptNvFp4FusedMoE, decode_modelopt_nvfp4_experts, run_experts),
+        (fp8.Fp8MoEMethod, decode_deepseek_experts, run_experts),
         (gpt_oss_experts.GptOssMxfp4MoEMethod, decode_gpt_oss_experts, run_gpt_oss_experts),
     ):
         method.process_weights_after_loading, method.apply = decode, run

@@ -1,0 +1,50 @@
+"""What every target that is a Hugging Face folder refuses and writes, whatever its labels."""
+
+import shutil
+from functools import partial
+from typing import Any
+
+from distquant.base.files import write_json
+from distquant.errors import UserError
+from distquant.model.architecture import Architecture
+from distquant.quant.plan import Plan
+from distquant.store.result import Result
+from distquant.writers import Files
+from distquant.writers.hf.config import model_config
+from distquant.writers.hf.weights import Dialect, weight_files
+from distquant.writers.servers import EXPERTS_APART_IN_VLLM
+from distquant.writers.side_files import copied_companions
+
+SOURCE_CARD = "SOURCE_README.md"
+
+
+def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
+    if arch.family.transposed and (plan.attention.weight or plan.kv_cache):
+        raise UserError(
+            f"A quantized GPT-2 can't be exported as {target}: transformers misreads quantized "
+            "Conv1D layers. Use hf:float with no --kv-cache, or --export tensorrt-llm."
+        )
+    if plan.kv_cache and not any(layout.attention for layout in arch.layouts):
+        raise UserError(
+            f"`{arch.model_type}` caches something other than each block's own keys and "
+            "values, so it has no place for their scales. Leave out --kv-cache."
+        )
+    # Quantized experts are a matrix each. A loader that wants them stacked finds none, and
+    # transformers then draws them at random.
+    for index, linear in arch.linears():
+        form = arch.block(index).form
+        readable = form and (form.loads_apart or arch.model_type in EXPERTS_APART_IN_VLLM)
+        if form and linear.experts and plan.layer(index, linear).weight and not readable:
+            own = "hf with --recipe mxfp4-weights alone, " * (arch.model_type == "gpt_oss")
+            raise UserError(
+                f"No loader is known to take the experts of `{arch.model_type}` in {plan.name}: "
+                f"transformers has them only stacked and in float. Use {own}--keep-float "
+                f"{form.module}, or a sweep to score the recipe."
+            )
+
+
+def folder_files(result: Result, dialect: Dialect, labels: dict[str, Any] | None) -> Files:
+    written: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
+    if card := result.source.card:
+        written[SOURCE_CARD] = partial(shutil.copyfile, card)
+    return written | copied_companions(result.source) | weight_files(result, dialect)

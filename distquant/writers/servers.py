@@ -1,0 +1,191 @@
+"""What vLLM, SGLang and TensorRT-LLM make of a model, whatever its folder's labels. vLLM's part is
+tested, and the others were read in their loaders' source. A server that would run another model
+gets no command."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from distquant.model.source import Source
+from distquant.quant.formats import FLOAT, LayerFormat
+from distquant.quant.plan import Plan
+from distquant.store.result import Result
+from distquant.writers import writer_for
+
+_TENSORRT_FAMILIES = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma3_text",
+    "phi3",
+)
+# Traced families whose exports vLLM has loaded in the tests. For its sake, the first few may hold
+# their experts apart, though transformers doesn't read that.
+EXPERTS_APART_IN_VLLM = ("gemma4", "gemma4_text", "llama4", "llama4_text", "qwen3_vl_moe")
+TRACED_IN_VLLM = (
+    *EXPERTS_APART_IN_VLLM,
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen2_moe", "deepseek_v3", "deepseek_v32"),
+    *("deepseek_v4", "kimi_k25", "glm4_moe", "glm_moe_dsa", "minimax_m2", "nemotron_h", "gpt_oss"),
+    *("granite", "olmo2", "cohere2", "smollm3", "gpt_neox", "qwen3_vl", "mistral3"),
+)
+UNCHECKED = "its loader has not been checked against this family"
+_SGLANG_LACKS = {"falcon": "Falcon", "bloom": "BLOOM"}
+_SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
+NO_CACHE = "leave out --kv-cache"
+ENGINE = "for the trtllm-build of releases up to 1.2, export to tensorrt-llm"
+# Family -> the settings that a server's own model code fixes. It refuses or ignores other values.
+_Fixed = dict[str, dict[str, object]]
+_SILU: dict[str, object] = {"hidden_act": "silu"}
+_GPT2: dict[str, object] = {
+    "scale_attn_by_inverse_layer_idx": False,
+    "reorder_and_upcast_attn": False,
+    "scale_attn_weights": True,
+}
+_VLLM_FIXES: _Fixed = dict.fromkeys(("mistral", "mixtral", "qwen3", "qwen3_moe"), _SILU) | {
+    "gpt2": _GPT2,
+    "falcon": {"activation": "gelu"},
+    "gemma2": {"hidden_activation": "gelu_pytorch_tanh"},
+}
+_TENSORRT_FIXES: _Fixed = dict.fromkeys(set(_TENSORRT_FAMILIES) - {"gemma3_text"}, _SILU)
+_SGLANG_FIXES: _Fixed = _VLLM_FIXES | _TENSORRT_FIXES
+_SGLANG_FIXES["gpt2"] = _GPT2 | {"activation_function": "gelu_new"}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a server can't be used. A plain string is a remark on one that runs the same model."""
+
+    reason: str
+
+
+Findings = Iterator[Obstacle | str]
+Servers = dict[str, Callable[[Plan, Source], Findings]]  # a target's checks, by the server's name
+
+
+def servers_of(target: str) -> Servers:
+    return getattr(writer_for(target), "SERVERS", {})
+
+
+def describe_servers(servers: Servers, result: Result, folder: Path) -> list[str]:
+    path, source = shlex.quote(str(folder)), result.source
+    kind = "ImageTextToText" if source.arch.towers else "CausalLM"
+    commands = {
+        "transformers": f"AutoModelFor{kind}.from_pretrained({str(folder)!r})",
+        "vLLM": f"vllm serve {path}",
+        "SGLang": f"python -m sglang.launch_server --model-path {path}",
+        "TensorRT-LLM": f"trtllm-serve {path} --backend pytorch",
+    }
+    return [
+        f"{n}: {_line(commands[n], check(result.plan, source))}" for n, check in servers.items()
+    ]
+
+
+def consumers(servers: Servers, result: Result) -> list[str]:
+    """Those that run it."""
+    found = {name: check(result.plan, result.source) for name, check in servers.items()}
+    return [name for name, each in found.items() if not any(isinstance(f, Obstacle) for f in each)]
+
+
+def _line(command: str, findings: Findings) -> str:
+    remarks = []
+    for finding in findings:
+        if isinstance(finding, Obstacle):
+            return finding.reason
+        remarks.append(finding)
+    return f"{command}  # {'; '.join(remarks)}" if remarks else command
+
+
+def schemes_of(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerFormat]]:
+    """Those of all quantized layers; and those of the experts, with float."""
+    own = {(plan.layer(i, each), bool(each.experts)) for i, each in source.arch.linears()}
+    return {fmt.scheme for fmt, _ in own} - {FLOAT}, {fmt.scheme for fmt, stack in own if stack}
+
+
+def in_vllm(plan: Plan, source: Source) -> Findings:
+    family = source.arch.model_type
+    if source.arch.family.added and family not in TRACED_IN_VLLM:
+        yield UNCHECKED
+    yield from _fixed_settings(source, _VLLM_FIXES)
+    if family in ("deepseek_v3", "deepseek_v32", "kimi_k25", "glm_moe_dsa") and source.tied:
+        yield Obstacle("DO NOT USE: it would leave this model's tied head unset")
+    if family == "deepseek_v4" and plan.attention.weight:
+        yield Obstacle("takes this family quantized only in its published block FP8")
+    if family == "falcon" and source.arch.intermediate_size != 4 * source.arch.hidden_size:
+        yield Obstacle("has no Falcon with an `ffn_hidden_size` other than 4 times its width")
+    if family == "qwen3" and len(set(source.config.layer_types)) > 1:
+        yield Obstacle("would ignore a sliding window that only some of a Qwen3's layers have")
+    if not (source.arch.found or _has_windows(source)) and _short_window(source):
+        yield Obstacle("would apply a `sliding_window` that this family lacks; remove that key")
+    if family in ("gemma2", "bloom") and not source.tied:
+        yield Obstacle("fails to load this family with a head of its own")
+
+
+def in_sglang(plan: Plan, source: Source) -> Findings:
+    family = source.arch.model_type
+    if source.arch.found:
+        yield Obstacle(UNCHECKED)
+    if family in _SGLANG_LACKS:
+        yield Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
+    yield from _fixed_settings(source, _SGLANG_FIXES)
+    yield from _dense_blocks(source)
+    if family.startswith(("gemma", "gpt2")) and not source.tied:
+        yield Obstacle("DO NOT USE: it would skip this model's own head, with no error")
+    if source.arch.experts and source.tied:
+        yield Obstacle("DO NOT USE: it would leave this model's tied head unset, with no error")
+    if plan.kv_cache and family == "gemma":
+        yield Obstacle(f"fails to load the first Gemma's KV scales; {NO_CACHE}")
+    if plan.kv_cache == "int8":
+        yield Obstacle(f"would ignore an INT8 KV cache; {NO_CACHE}")
+    if plan.kv_cache and family in _SGLANG_DROPS_KV_SCALES:
+        yield Obstacle(f"would run this family's KV cache at scale 1; {NO_CACHE}")
+    if plan.kv_cache:
+        yield "needs release 1.0.1 or later, for the KV scales"
+    if family not in ("gemma2", "gemma3_text"):
+        yield from _ignored_window(source)
+
+
+def in_tensorrt(plan: Plan, source: Source) -> Findings:
+    family = source.arch.model_type
+    if not source.arch.found and family not in _TENSORRT_FAMILIES:
+        yield Obstacle(f"its PyTorch backend lacks this family; {ENGINE}")
+    yield from _fixed_settings(source, _TENSORRT_FIXES)
+    yield from _dense_blocks(source)
+    if family == "phi3" and plan.attention.weight:
+        yield Obstacle(f"some releases would drop the scales of Phi-3's fused layers; {ENGINE}")
+    if not source.arch.found and family not in ("mistral", "mixtral", "gemma3_text"):
+        yield from _ignored_window(source)
+    if source.dtype_name == "float32":
+        yield "wants a 16-bit --dtype"
+
+
+def _fixed_settings(source: Source, fixes: _Fixed) -> Findings:
+    for key, fixed in fixes.get(source.arch.model_type, {}).items():
+        if (value := getattr(source.config, key)) != fixed:
+            yield Obstacle(f"has this family only with `{key}` {fixed}, and not {value}")
+
+
+def _dense_blocks(source: Source) -> Findings:
+    if source.arch.family.router and not all(layout.experts for layout in source.arch.layouts):
+        yield Obstacle("gives every block experts, and some of this model's are dense")
+
+
+def _has_windows(source: Source) -> bool:
+    """A config of any other family may still hold the key, which its attention never reads."""
+    return hasattr(type(source.config), "sliding_window")
+
+
+def _short_window(source: Source) -> int | None:
+    """The config's window, if a token can slide out of it in any layer."""
+    window = getattr(source.config, "sliding_window", None)
+    kinds = getattr(source.config, "layer_types", None) or ["sliding_attention"]
+    slides = window and window < source.arch.max_positions and "sliding_attention" in kinds
+    return window if slides else None
+
+
+def _ignored_window(source: Source) -> Findings:
+    if _has_windows(source) and (window := _short_window(source)):
+        yield Obstacle(f"would ignore the sliding window, and differ past {window} tokens")

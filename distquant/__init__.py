@@ -10,8 +10,10 @@ from distquant.api import (
     evaluate,
     export,
     quantize,
+    read_statistics,
     register_family,
     register_recipe,
+    register_rounding,
     sweep,
 )
 from distquant.errors import GateFailed, UserError
@@ -28,7 +30,9 @@ __all__ = [
     "evaluate",
     "export",
     "quantize",
+    "read_statistics",
     "register_family",
     "register_recipe",
+    "register_rounding",
     "sweep",
 ]

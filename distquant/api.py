@@ -3,9 +3,10 @@ mapping of the same keys, and keyword arguments that win over either."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,12 +18,16 @@ from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Corrections, Family
 from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.quant.numbers import ROUNDING_METHODS, RoundingMethod
 from distquant.quant.plan import RECIPES, Recipe, Smoothing
 from distquant.store.places import in_local_folders
 
 if TYPE_CHECKING:
     from distquant.evaluation.runs import Scores
     from distquant.pipeline.job import FinishedJob
+    from distquant.quant.statistics import SiteStatistics
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 Config = PathLike | Mapping[str, Any] | None
@@ -56,30 +61,61 @@ def quantize(
 def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
     """Add a target to a run, or export a sweep's `trial`, as `distquant export` does."""
     settings = _build(configs.ExportConfig, config, options | {"run": run})
-    from distquant.evaluation import sweeps
+    from distquant.evaluation import chosen
 
-    return in_local_folders(lambda here: _output(sweeps.export(here)), settings)
+    return in_local_folders(lambda here: _output(chosen.export(here)), settings)
 
 
 def evaluate(
     run: PathLike | None = None, *, config: Config = None, data: Data = None, **options: Any
 ) -> Any:
-    """Score a run's result, as `distquant eval` does; or with a `reference`, a list of scores for
-    the checkpoints `run` and `others`."""
+    """Score a run's result, as `distquant eval` does; or give a list of scores, for a sweep's
+    trials or, with a `reference`, for the checkpoints `run` and `others`."""
     settings = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
-    from distquant.evaluation import checkpoints, gate, runs
+    from distquant.evaluation import checkpoints, chosen, gate
 
     if settings.reference:
         return gate.passed(rows := checkpoints.compare(settings), rows)
-    return gate.passed(scores := in_local_folders(runs.evaluate, settings), [scores])
+    scores = in_local_folders(chosen.evaluate, settings)
+    return gate.passed(scores, scores if isinstance(scores, list) else [scores])
 
 
 def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
     """Run a grid of trials, as `distquant sweep` does. Returns the rows of results.json."""
     settings = _build(configs.SweepConfig, config, options | {"data": data})
-    from distquant.evaluation import sweeps
+    from distquant.evaluation import outline, sweeps
 
-    return [trial.row() for trial in in_local_folders(sweeps.sweep, settings)]
+    if settings.dry_run:
+        log.info("%s", outline.outline(settings))
+        return []
+    return [trial.row() for trial in in_local_folders(sweeps.sweep, settings)[0]]
+
+
+def read_statistics(run: PathLike, block: int) -> dict[str, SiteStatistics]:
+    """What calibration saw at each of a block's inputs, before any smoothing. The number after the
+    last block's gives the head's input."""
+    from safetensors.torch import load_file
+
+    from distquant.quant.statistics import Statistics
+    from distquant.store.run import reading_run, statistics_file
+
+    with reading_run(Path(run)) as held:
+        if held.lacks([name := statistics_file(block)]):
+            raise UserError(f"{run} has no intact statistics for block {block}.")
+        return Statistics.from_tensors(load_file(held.folder / name), None).sites
+
+
+def register_rounding(
+    name: str, function: Callable[..., Any], *, needs_hessians: bool = False
+) -> None:
+    """Add a rounding method for this process. `function(weight, statistics, format)` returns the
+    codes and their scales, and their zero points if the format has any. See docs/python.md."""
+    _check_name(name)
+    if name in ROUNDING_METHODS and not ROUNDING_METHODS[name].function:
+        raise UserError(f"`{name}` is a built-in method. Choose another name.")
+    if not callable(function):
+        raise UserError("A rounding method is a function of a weight, its statistics and a format.")
+    ROUNDING_METHODS[name] = RoundingMethod(name, needs_hessians, function=function)
 
 
 def register_recipe(
@@ -92,8 +128,7 @@ def register_recipe(
 ) -> None:
     """Add a recipe for this process, or replace a built-in one. A sweep can score any; targets
     take those that are stored as a built-in recipe is."""
-    if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
-        raise UserError(f"{name!r} must be a name of lower-case letters, digits and dashes.")
+    _check_name(name)
     RECIPES[name] = Recipe(LayerFormat(weights, inputs), smooth, rounding)
 
 
@@ -110,6 +145,11 @@ def register_family(model_type: str, *, like: str | None = "llama", **changes: A
         known = [name for name, family in FAMILIES.items() if isinstance(family, Family)]
         raise UserError(f"`like` can't be {like!r}: choose one of {', '.join(known)}.")
     FAMILIES[model_type] = replace(base, **changes, added=True)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+        raise UserError(f"{name!r} must be a name of lower-case letters, digits and dashes.")
 
 
 def _output(report: FinishedJob, scores: Sequence[Scores] = ()) -> Output:

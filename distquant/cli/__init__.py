@@ -17,6 +17,7 @@ from distquant.config import (
     ExportConfig,
     InspectConfig,
     PrepareConfig,
+    PrepareSweepConfig,
     QuantizeConfig,
     ReportConfig,
     SweepConfig,
@@ -47,35 +48,39 @@ def _quantize(config: QuantizeConfig) -> str:
 
 def _export(config: ExportConfig) -> str:
     from distquant.cli import summary
-    from distquant.evaluation import sweeps
+    from distquant.evaluation import chosen
 
-    return summary.describe_job(sweeps.export(config))
+    return summary.describe_job(chosen.export(config))
 
 
 def _eval(config: EvalConfig) -> str:
     from distquant.cli import summary
-    from distquant.evaluation import checkpoints, gate, runs
+    from distquant.evaluation import checkpoints, chosen, gate
 
     if config.reference:
         rows = checkpoints.compare(config)
         text = summary.describe_checkpoints(rows, checkpoints.report_folder(config))
         whole = {"reference": config.reference, "folders": list(map(asdict, rows))}
         return gate.passed(json.dumps(whole) if config.json else text, rows)
-    scores = runs.evaluate(config)
-    text = json.dumps(asdict(scores)) if config.json else summary.describe_scores(scores)
-    return gate.passed(text, [scores])
+    found = chosen.evaluate(config)
+    scores = found if isinstance(found, list) else [found]
+    text = "\n".join(summary.describe_scores(each, isinstance(found, list)) for each in scores)
+    return gate.passed(json.dumps(found, default=asdict) if config.json else text, scores)
 
 
 def _sweep(config: SweepConfig) -> str:
-    from distquant.evaluation import report, sweeps
+    from distquant.evaluation import outline, sweeps
+    from distquant.evaluation.report.tables import terminal_table
 
     if config.dry_run:
-        return sweeps.outline(config)
-    trials = sweeps.sweep(config)
-    table = report.terminal_table(trials)
-    if not any(trial.figures for trial in trials):
-        raise UserError(f"Every trial failed.\n{table}")
-    return f"{table}\n\nWrote results.csv, results.json and report.html in {config.out}"
+        return outline.outline(config)
+    if isinstance(config, PrepareSweepConfig):
+        return f"Prepared {sweeps.prepare(config)} calibrations. The sweep now runs offline."
+    trials, succeeded = sweeps.sweep(config)
+    if not succeeded:
+        raise UserError(f"Every trial failed.\n{terminal_table([t for t in trials if t.error])}")
+    wrote = f"Wrote results.csv, the tables, the charts and report.html in {config.out}"
+    return f"{terminal_table(trials)}\n\n{wrote}"
 
 
 def _report(config: ReportConfig) -> str:
@@ -141,7 +146,9 @@ def main(argv: list[str] | None = None) -> int:
 
             return compat.main(argv[1:])
         name, config = parse_command(argv)
-        print(in_local_folders(ACTIONS[name], config))
+        print(
+            in_local_folders(_sweep if isinstance(config, SweepConfig) else ACTIONS[name], config)
+        )
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2

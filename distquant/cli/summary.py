@@ -13,8 +13,8 @@ from rich.filesize import decimal
 
 from distquant.base import remote
 from distquant.base.files import folder_bytes
-from distquant.evaluation.checkpoints import CheckpointScores, difference_text
-from distquant.evaluation.report.tables import aligned, kl_text
+from distquant.evaluation.checkpoints import CheckpointScores
+from distquant.evaluation.report.tables import aligned, plus_minus
 from distquant.evaluation.runs import Scores
 from distquant.model.companions import left_behind
 from distquant.pipeline.job import FinishedExport, FinishedJob
@@ -66,7 +66,11 @@ def describe_checkpoints(rows: list[CheckpointScores], report: Path | None) -> s
     table = [["folder", "formats", "KL", "less the first's", "perplexity", "top-1", "size"]]
     for row in rows:
         figures = f"{row.perplexity:.3f}", f"{row.top1_agreement:.1%}", decimal(row.size_bytes)
-        table.append([row.folder, row.formats, kl_text(row), difference_text(row), *figures])
+        gap = row.kl_difference
+        behind = (
+            "-" if gap is None else "+" * (gap >= 0) + plus_minus(gap, row.kl_difference_stderr)
+        )
+        table.append([row.folder, row.formats, plus_minus(row.kl, row.kl_stderr), behind, *figures])
     first = rows[0]
     title = f"On {first.windows} windows of {first.seq_len} tokens"
     title += f", where the float perplexity is {first.float_perplexity:.3f}"
@@ -91,7 +95,7 @@ def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
     return [headline, *(f"  {line}" for line in (*details, *steps))]
 
 
-def describe_scores(scores: Scores) -> str:
+def describe_scores(scores: Scores, is_trial: bool = False) -> str:
     def lines(figures: Figures) -> list[str]:
         change = figures.perplexity / figures.float_perplexity - 1
         return [
@@ -101,7 +105,8 @@ def describe_scores(scores: Scores) -> str:
             f"  Top-1 agreement        {figures.top1_agreement:.1%}",
         ]
 
-    title = f"{scores.recipe}, on {scores.windows} windows of {scores.seq_len} tokens"
+    name = scores.result if is_trial else scores.recipe
+    title = f"{name}, on {scores.windows} windows of {scores.seq_len} tokens"
     if scores.decode is None:
         return "\n".join([title, *lines(scores)])
     prefill = ["Prefill, with one input scale for a whole window:", *lines(scores)]

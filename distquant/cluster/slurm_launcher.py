@@ -167,10 +167,13 @@ def saved_files(config: Any) -> set[Path]:
     places = [place for name in ("run", "out") if (place := getattr(config, name, None))]
     urls = list(filter(remote.is_url, places))
     return {Path(url, name) for url in urls for name in remote.Bucket(url).contents()} | {
-        path
-        for folder in (Path(place) for place in places if place not in urls)
-        for path in folder.rglob("*")
-        if path.is_file() and not any(p.endswith(PARTIAL) for p in path.relative_to(folder).parts)
+        Path(folder, name)
+        for place in (place for place in places if place not in urls)
+        for folder, _, names in os.walk(
+            place
+        )  # which, unlike a glob, lets folders vanish meanwhile
+        for name in names
+        if not any(part.endswith(PARTIAL) for part in Path(folder, name).relative_to(place).parts)
     }
 
 

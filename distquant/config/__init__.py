@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import MISSING, dataclass, field, fields
+from operator import mul
+from statistics import fmean
 from typing import Any, Literal, TypeVar
 
+from distquant.base.remote import is_url
 from distquant.config.options import (
     check_keys,
     choice,
@@ -16,6 +19,7 @@ from distquant.config.options import (
     section,
     switch,
 )
+from distquant.config.plugins import parse_plugin
 from distquant.config.values import TARGETS as TARGETS
 from distquant.config.values import DataSource as DataSource
 from distquant.config.values import (
@@ -23,6 +27,7 @@ from distquant.config.values import (
     parse_alpha,
     parse_bits,
     parse_layers,
+    parse_part,
     parse_positive,
     parse_seconds,
     parse_size,
@@ -40,6 +45,7 @@ _BITS_HELP = "mediapipe and mediapipe-bins: bits of"
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MILLION = 1_000_000
 MAX_TRIALS = 10_000
+MAX_TEXTS = 100
 MAX_SWEPT_SOURCES = 50_000  # over all of a sweep's trials
 
 
@@ -57,6 +63,20 @@ class DataOptions:
     )
     seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
     cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
+
+
+CALIBRATION_OPTIONS = frozenset({"act_scales", *(spec.name for spec in fields(DataOptions))})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PluginOptions:
+    plugin: tuple[str, ...] = option(
+        (),
+        parse_plugin,
+        "MODULE|FILE",
+        "repeatable: Python code that registers recipes, rounding methods or families",
+        repeated=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +122,9 @@ class NumberOptions:
         "repeatable: layers to spare, the N most harmed, or none",
         repeated=True,
     )
-    group_size: int = option(GROUP_SIZE, integer(16, 4096), "N", "w4: weights that share a scale")
+    group_size: int = option(
+        GROUP_SIZE, integer(16, 4096), "N", "w4, w3, w2: weights that share a scale"
+    )
     kv_cache: str = choice("none", ("fp8", "int8", "none"), "add calibrated K and V scales")
 
 
@@ -175,7 +197,7 @@ def _max_kl() -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
+class QuantizeConfig(PluginOptions, DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
     """Calibrate a model, quantize it and export it."""
 
     model: str = option(MISSING, path_or_url, "MODEL", "a hub id or a folder", positional=True)
@@ -202,11 +224,11 @@ class QuantizeConfig(DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
 
 
 class PrepareConfig(QuantizeConfig):
-    """Fetch the model and the data, so that the same `quantize` then needs no network."""
+    """Fetch the model and the data, so that the same `quantize` or `sweep` needs no network."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class RunOptions(PluginOptions):
     run: str = option(MISSING, path_or_url, "RUN", "a run folder", positional=True)
     model: str | None = option(
         None, path_or_url, "MODEL", "where the source model is now, if it moved"
@@ -233,12 +255,15 @@ class ExportConfig(RunOptions, NumberOptions, WorkerOptions, LayoutOptions):
     to: str = option("hf", parse_target, "TARGET[:RECIPE]", f"one of {', '.join(TARGETS)}")
     dtype: str = choice("auto", _DTYPES, "type to ship float tensors in; auto is the run's")
     trial: str | None = option(None, str.lower, "NAME|best", "which trial, if RUN is a sweep")
+    test_text: str | None = option(
+        None, str, "NAME", "part of the name of the text that `best` goes by (default: the first)"
+    )
     out: str | None = option(None, path_or_url, "DIR", "default: RUN/exports/TARGET-RECIPE")
     overwrite: bool = switch("replace an export that was made with other settings")
 
 
 def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    fixed = {"out", "dry_run", "overwrite", "eval", "max_kl", "json"}
+    fixed = {"out", "dry_run", "overwrite", "eval", "max_kl", "json", "plugin"}
     fixed |= {*(spec.name for spec in fields(WorkerOptions))}
     specs = {spec.name: spec for spec in fields(QuantizeConfig)}
     check_keys(given, specs)
@@ -252,10 +277,6 @@ def _grid(given: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
             raise UserError(f"`{name}` lacks a value in the grid. Give a list, such as [a, b].")
         spec, values = specs[name], values if isinstance(values, list) else [values]
         grid[str(name)] = tuple(spec.default if v is None else parse_value(spec, v) for v in values)
-    if (trials := math.prod(map(len, grid.values()))) > MAX_TRIALS:
-        raise UserError(
-            f"The grid has {trials:,} trials, and the limit is {MAX_TRIALS:,}. Split it."
-        )
     return grid
 
 
@@ -271,30 +292,59 @@ class SweepConfig(QuantizeConfig):
         "score trials as this target rounds them",
         repeated=True,
     )
-    grid: dict[str, tuple[Any, ...]] = section({}, _grid)
-    eval: EvalText = section(EvalText(), _eval_text)
+    grid: tuple[dict[str, tuple[Any, ...]], ...] = section(({},), _grid, repeated=True)
+    eval: tuple[EvalText, ...] = section((EvalText(),), _eval_text, repeated=True)  # type: ignore[assignment]
+    part: str | None = option(
+        None, parse_part, "I/N", "do only that share of the calibrations, beside other jobs"
+    )
 
     def __post_init__(self) -> None:
         if self.max_kl or self.json:
             raise UserError(
                 "A sweep has no gate, and writes results.json. Drop --max-kl and --json."
             )
-        if not self.model and "model" not in self.grid:
+        if not self.model and any("model" not in grid for grid in self.grid):
             raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
-        if any(len(targets) > 1 for targets in (self.export, *self.grid.get("export", ()))):
+        exports = (each for grid in self.grid for each in grid.get("export", ()))
+        if any(len(targets) > 1 for targets in (self.export, *exports)):
             raise UserError("A trial has one target. To compare several, list them in the grid.")
-        mixes = self.grid.get("data", (self.data,))
-        each = sum(1 if isinstance(mix, str) else len(mix) for mix in mixes) / len(mixes)
-        if (count := round(each * math.prod(map(len, self.grid.values())))) > MAX_SWEPT_SOURCES:
+        if self.part and is_url(self.out):
+            raise UserError("The parts of a sweep share a folder, so --out can't be a URL.")
+        if len(self.eval) > MAX_TEXTS:
+            raise UserError(f"`eval` has {len(self.eval):,} texts. Give {MAX_TEXTS} at most.")
+        sizes = [math.prod(map(len, grid.values())) for grid in self.grid]
+        if sum(sizes) > MAX_TRIALS:
+            raise UserError(
+                f"The grid has {sum(sizes):,} trials, and the limit is {MAX_TRIALS:,}. Split it."
+            )
+        mixes = (grid.get("data", (self.data,)) for grid in self.grid)
+        each = (fmean(1 if isinstance(mix, str) else len(mix) for mix in own) for own in mixes)
+        if (count := round(sum(map(mul, each, sizes)))) > MAX_SWEPT_SOURCES:
             raise UserError(
                 f"The trials name {count:,} sources of data in all, and the limit is "
                 f"{MAX_SWEPT_SOURCES:,}. Split the sweep, or put a mix's files in one folder."
             )
 
 
+class PrepareSweepConfig(SweepConfig):
+    """`prepare sweep ...`"""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReportConfig(RunOptions, WorkerOptions):
-    """Write report.html for a run or a sweep."""
+    """Write the tables, the charts and report.html for runs and sweeps."""
+
+    others: tuple[str, ...] = option(
+        (),
+        local_path,
+        "FOLDER",
+        "more of them, to join with the first",
+        positional=True,
+        repeated=True,
+    )
+    out: str | None = option(
+        None, local_path, "DIR", "default: RUN itself, or distquant-report for several"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,12 +367,14 @@ class EvalConfig(RunOptions, EvalText, WorkerOptions):
         None, local_path, "DIR", "for checkpoints' report (default: distquant-eval, for several)"
     )
     max_kl: float | None = _max_kl()
-    recipe: str | None = option(None, str.lower, "NAME", "which result, if the run holds several")
+    recipe: str | None = option(
+        None, str.lower, "NAME", "which result or trials, if there are several"
+    )
     json: bool = switch("print one JSON object")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertConfig(LayoutOptions):
+class ConvertConfig(PluginOptions, LayoutOptions):
     """Convert between Hugging Face folders, Meta shards and layer chunks, with no calibration."""
 
     source: str = option(MISSING, path_or_url, "SOURCE", "a hub id or a folder", positional=True)
@@ -345,7 +397,7 @@ class InspectConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyConfig:
+class VerifyConfig(PluginOptions):
     """Read an export back, and check it against its checksums and its run."""
 
     run: str | None = option(None, path_or_url, "RUN", "the export's run, if it lies elsewhere")
@@ -353,7 +405,11 @@ class VerifyConfig:
         None, path_or_url, "MODEL", "a conversion's source, or a model that moved"
     )
     path: str = option(
-        MISSING, path_or_url, "PATH", "an export, or a run with its exports", positional=True
+        MISSING,
+        path_or_url,
+        "PATH",
+        "an export, or a run or a sweep with its exports",
+        positional=True,
     )
 
 

@@ -31,10 +31,15 @@ WRAPPERS = {
 
 def parse_command(argv: list[str]) -> tuple[str, Any]:
     """The name and the validated config of one of `COMMANDS`."""
+    if argv[:2] == ["prepare", "sweep"]:
+        swept = parse_command(argv[1:])[1]
+        return "prepare", config.group(swept, config.PrepareSweepConfig)
     flags = vars(build_parser().parse_args(argv))
     name, config_file = flags.pop("command"), flags.pop("config", None)
+    file = read_config_file(config_file) if config_file else {}
+    is_sweep = name == "prepare" and ("grid" in file or isinstance(file.get("eval"), list))
     return name, parse_options(
-        COMMANDS[name], read_config_file(config_file) if config_file else {}, flags
+        config.PrepareSweepConfig if is_sweep else COMMANDS[name], file, flags
     )
 
 
@@ -64,8 +69,8 @@ def as_command(name: str, options: Any, leave_out: Collection[str] = ()) -> str:
     sections = {
         s.name: getattr(options, s.name) for s in fields(options) if "section" in s.metadata
     }
-    given = {key: asdict(v) if key == "eval" else v for key, v in sections.items() if v}
-    return command + f"  # with a --config of {json.dumps(given, default=str)}" * bool(given)
+    given = {key: value for key, value in sections.items() if value not in (None, ({},))}
+    return command + f"  # with a --config of {json.dumps(given, default=asdict)}" * bool(given)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ from distquant.errors import UserError
 
 CONFIG_VERSION = 1
 MAX_BYTES = 100_000
-MAX_DEPTH = 5  # `grid: {data: [[{data: a}, b]]}` is the deepest that means anything
+MAX_DEPTH = 6  # `grid: [{data: [[{data: a}, b]]}]` is the deepest that means anything
 MAX_VALUES = 100_000  # aliases can multiply a small file
 _PASTED = {
     b"```": "\nRemove the Markdown code fence.",

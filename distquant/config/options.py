@@ -100,18 +100,24 @@ def spelling(spec: Field[Any]) -> str:
     return "--" + spec.name.replace("_", "-")
 
 
-def section(default: Any, parse: Callable[[dict[str, Any]], Any]) -> Any:
-    """A config key that holds keys of its own. It has no flag."""
-    return field(default_factory=lambda: default, metadata={"parse": parse, "section": True})
+def section(default: Any, parse: Callable[[dict[str, Any]], Any], repeated: bool = False) -> Any:
+    """A config key that holds keys of its own, or a list of such if `repeated`. It has no flag."""
+    about = {"parse": parse, "section": True, "repeated": repeated}
+    return field(default_factory=lambda: default, metadata=about)
 
 
 def parse_options(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
     """Validate flags over a config file's keys. Their values are text, or lists of text."""
     specs = {spec.name: spec for spec in fields(kind)}  # type: ignore[arg-type]
     check_keys([*file, *flags], specs)
-    if isinstance(file.get("grid"), dict):  # a flag wins over the grid too
-        file = file | {"grid": {k: v for k, v in file["grid"].items() if k not in flags}}
+    if file.get("grid"):  # a flag wins over the grids too
+        grids = _sections("grid", file["grid"], repeated=True)
+        file = file | {"grid": [{k: v for k, v in g.items() if k not in flags} for g in grids]}
     given = {name: value for name, value in (file | flags).items() if value is not None}
+    if "plugin" in given:  # first, since other options may name what it registers
+        from distquant.config.plugins import load_plugins
+
+        load_plugins(parse_value(specs["plugin"], given["plugin"]))
     for name, spec in specs.items():
         if spec.default is MISSING and spec.default_factory is MISSING and name not in given:
             raise UserError(f"{spelling(spec)} is missing. Pass it, or set `{name}` in the config.")
@@ -126,14 +132,22 @@ def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
             raise UserError(f"{getattr(key, 'where', '')}unknown key `{key}`. {hint}")
 
 
+def _sections(name: str, value: Any, repeated: bool) -> list[dict[str, Any]]:
+    sections = value if repeated and isinstance(value, list) else [value]
+    if not (sections and all(isinstance(each, dict) for each in sections)):
+        raise UserError(
+            f"`{name}` takes indented `key: value` lines{', or a list of such' * repeated}."
+        )
+    return sections
+
+
 def parse_value(spec: Field[Any], value: Any) -> Any:
+    repeated = bool(spec.metadata.get("repeated"))
     if spec.metadata.get("section"):
-        if not isinstance(value, dict):
-            raise UserError(f"`{spec.name}` takes indented `key: value` lines.")
-        return spec.metadata["parse"](value)
+        sections = tuple(map(spec.metadata["parse"], _sections(spec.name, value, repeated)))
+        return sections if repeated else sections[0]
     if spec.metadata.get("whole"):
         return spec.metadata["parse"](value)
-    repeated = spec.metadata.get("repeated")
     if isinstance(value, list) and not repeated:
         raise UserError(f"`{spec.name}` takes one value, not a list.")
     parsed = []

@@ -59,6 +59,13 @@ def ray_address(text: str) -> str:
     return text
 
 
+def parse_part(text: str) -> str:
+    match = re.fullmatch(r"(\d{1,6}) */ *(\d{1,6})", text)
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise ValueError("give a part and the number of parts, from 1/N to N/N")
+    return f"{int(match[1])}/{int(match[2])}"
+
+
 def parse_bits(text: str) -> int:
     return int(one_of(text, ("4", "8")))
 

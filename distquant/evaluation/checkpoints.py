@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from distquant.base.files import folder_bytes
 from distquant.config import DataOptions, EvalConfig, group
@@ -12,16 +13,15 @@ from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import gate, provenance
 from distquant.evaluation.report import write_report
-from distquant.evaluation.runs import windows_for
-from distquant.evaluation.trials import Trial
+from distquant.evaluation.texts import read_text
 from distquant.model.formats.checkpoint import files_of
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
-from distquant.quant.batches import make_batches
 from distquant.quant.figures import Figures, mean_and_error
 from distquant.quant.served import served
 from distquant.store.run import is_run
+from distquant.store.trials import Trial
 
 REPORT_FOLDER = "distquant-eval"
 MAX_FOLDERS = 100
@@ -40,19 +40,16 @@ class CheckpointScores(Figures):
 
 
 def compare(config: EvalConfig) -> list[CheckpointScores]:
-    names, text = [config.run, *config.others], group(config, DataOptions)
+    names = [config.run, *config.others]
     _check_options(config, names)
     located = locate(str(config.reference), config.cache_dir)
     outline = open_source(located, config.dtype or "float32", weights=False, to_quantize=False)
-    windows = windows_for(text, outline, config.trust_remote_code)
+    text = read_text(group(config, DataOptions), outline, config.trust_remote_code)
     reference = open_source(located, config.dtype or "float32", to_quantize=False)
     models = [served(_open(name, reference, config)) for name in names]
-    variants, batches = (
-        [Variant(m.plan, served=m) for m in models],
-        make_batches(windows, text.batch_size),
-    )
+    variants = [Variant(model.plan, served=model) for model in models]
     with Supervisor(config, reference.arch.blocks) as workers, TemporaryDirectory() as scratch:
-        found = list(score(variants, batches, reference, Path(scratch), workers))
+        found = list(score(variants, text.batches, reference, Path(scratch), workers))
     facts = provenance.of_source(reference)
     facts |= provenance.of_scoring(text, workers, as_command("eval", config))
     rows, trials = list[CheckpointScores](), list[Trial]()
@@ -62,24 +59,21 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
         figures = replace(scored.figures, size_bytes=_size(model.source))
         pairs = zip(scored.windows, found[0].windows, strict=True)
         difference, error = mean_and_error([own.kl - first.kl for own, first in pairs])
-        refusal = None
-        if config.max_kl and gate.fails(scored, config.max_kl):
-            refusal = gate.verdict(name, scored, config.max_kl, model.source.arch, None)
         rows.append(
-            row := CheckpointScores(
+            CheckpointScores(
                 **vars(figures),
                 folder=name,
                 formats=model.formats,
-                windows=len(windows),
-                seq_len=len(windows[0]),
+                windows=len(text.windows),
+                seq_len=len(text.windows[0]),
                 kl_difference=difference if trials else None,
                 kl_difference_stderr=error if trials else None,
-                gate=refusal,
+                gate=gate.verdict(name, scored, config.max_kl, model.source.arch, None),
             )
         )
-        options = {"model": located.name, "recipe": model.formats, "alpha": None}
-        options |= {"KL less the first's": difference_text(row)} if config.others else {}
-        trials.append(Trial(name=name, options=options, figures=figures, facts=facts))
+        options = {"model": located.name, "recipe": model.formats}
+        score_of: Any = {"figures": figures, "windows": scored.windows, "test": text.name}
+        trials.append(Trial(name=name, options=options, facts=facts, **score_of))
     if folder := report_folder(config):
         write_report(folder, trials)
     return rows
@@ -87,11 +81,6 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
 
 def report_folder(config: EvalConfig) -> Path | None:
     return Path(config.out or REPORT_FOLDER) if config.out or config.others else None
-
-
-def difference_text(row: CheckpointScores) -> str:
-    error = "" if row.kl_difference_stderr is None else f" ± {row.kl_difference_stderr:.4f}"
-    return "-" if row.kl_difference is None else f"{row.kl_difference:+.4f}{error}"
 
 
 def _check_options(config: EvalConfig, names: list[str]) -> None:

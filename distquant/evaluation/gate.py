@@ -23,13 +23,12 @@ def passed(result: T, scores: Iterable[Any]) -> T:
     return result
 
 
-def fails(scored: Scored, max_kl: float | None) -> bool:
-    return bool(max_kl and scored.figures and scored.figures.kl > max_kl)
-
-
-def verdict(name: str, scored: Scored, max_kl: float, arch: Architecture, plan: Plan | None) -> str:
-    """`plan` is None for another tool's checkpoint."""
-    assert scored.figures is not None
+def verdict(
+    name: str, scored: Scored, max_kl: float | None, arch: Architecture, plan: Plan | None
+) -> str | None:
+    """None if it passes. `plan` is None for another tool's checkpoint."""
+    if not (max_kl and scored.figures and scored.figures.kl > max_kl):
+        return None
     lines = [f"{name} has a KL of {scored.figures.kl:.4g}, over --max-kl {max_kl:g}."]
     worst = _worst_sites(scored, arch) or _worst_blocks(scored, arch)
     if worst:

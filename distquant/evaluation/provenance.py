@@ -6,12 +6,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from distquant import __version__, data
+from distquant import __version__
 from distquant.cluster.allocation import cores
-from distquant.config import DataOptions
 from distquant.engine.pool import Supervisor
 from distquant.model.source import Source
 from distquant.store.run import Run
+from distquant.store.study import Text
 
 Facts = dict[str, str]
 
@@ -23,7 +23,8 @@ def of_run(run: Run) -> Facts:
     if record := run.calibration:
         sizes = "" if record.imported else f": {record.samples} samples, {record.tokens:,} tokens"
         facts["Calibration"] = _settings(record.settings) + sizes
-    return facts | ({"Quantized on": run.device} if run.device else {})
+    known = {"Quantized on": run.device, "Plugins": "; ".join(run.plugins)}
+    return facts | {label: fact for label, fact in known.items() if fact}
 
 
 def of_source(source: Source) -> Facts:
@@ -31,7 +32,7 @@ def of_source(source: Source) -> Facts:
     return {"Model": _model(where.name, where.revision, source.fingerprint, source.dtype_name)}
 
 
-def of_scoring(text: DataOptions, workers: Supervisor, command: str) -> Facts:
+def of_scoring(text: Text, workers: Supervisor, command: str) -> Facts:
     """Call this once the workers have started."""
     libraries = (f"{name} {version(name)}" for name in ("torch", "transformers"))
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
@@ -39,7 +40,7 @@ def of_scoring(text: DataOptions, workers: Supervisor, command: str) -> Facts:
     devices = [worker.device for worker in workers.first]
     counts = ", ".join(f"{devices.count(name)} on {name}" for name in dict.fromkeys(devices))
     return {
-        "Test text": _settings(data.settings_of(text)),
+        "Test text": _settings(text.settings),
         "Versions": ", ".join(
             [f"distquant {__version__}", *libraries, f"Python {platform.python_version()}"]
         ),

@@ -1,15 +1,13 @@
 """`distquant eval` and `distquant report`: a run's stored results, against the float model."""
 
-import logging
-from collections import Counter
-from collections.abc import Sequence
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from distquant import data
 from distquant.base.files import folder_bytes
-from distquant.config import DataOptions, EvalConfig, EvalText, QuantizeConfig, ReportConfig, group
+from distquant.config import DataOptions, EvalConfig, QuantizeConfig, ReportConfig, group
 from distquant.config.arguments import as_command
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
@@ -18,19 +16,16 @@ from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import gate, provenance
 from distquant.evaluation.report import write_report
-from distquant.evaluation.sweep_folder import is_sweep, read_sweep
-from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
+from distquant.evaluation.texts import read_text, warn_if_calibrated_on
 from distquant.model.formats.hub import CARD
 from distquant.model.source import Source
 from distquant.pipeline.card import add_scores
-from distquant.quant.batches import digest, make_batches
 from distquant.quant.figures import Figures
-from distquant.store.calibration import Rows, check_tokens, stored_calibration, within_positions
+from distquant.quant.plan import Plan
 from distquant.store.claim import source_of
 from distquant.store.run import (
     CONFIG,
     EXPORTS,
-    TOKENS,
     Run,
     arithmetic_of,
     is_run,
@@ -38,10 +33,21 @@ from distquant.store.run import (
     result_file,
     statistics_file,
 )
+from distquant.store.study import Study, Text, is_sweep
+from distquant.store.trials import (
+    Trial,
+    comparable,
+    in_effect,
+    latest,
+    read_trial,
+    run_options,
+    save_trial,
+    shown_options,
+    trial_files,
+    trial_name,
+)
 
-log = logging.getLogger(__name__)
-
-_SPAN = 24  # two texts don't share this many tokens in a row by chance
+JOINED_REPORT = "distquant-report"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,25 +59,42 @@ class Scores(Figures):
     decode: Figures | None  # with one input scale a call, the figures above are for prefill
     gate: str | None  # why it failed --max-kl
 
+    @classmethod
+    def of(
+        cls,
+        figures: Figures,
+        result: str,
+        plan: Plan,
+        text: Text,
+        decode: Figures | None,
+        gate: str | None,
+    ) -> "Scores":
+        count, length = len(text.windows), len(text.windows[0])
+        return cls(
+            **vars(figures),
+            result=result,
+            recipe=plan.name,
+            windows=count,
+            seq_len=length,
+            decode=decode,
+            gate=gate,
+        )
+
 
 def evaluate(config: EvalConfig) -> Scores:
-    if config.others or config.dtype or config.out:
-        raise UserError("Several folders, --dtype and --out are for checkpoints. Give --reference.")
     if not is_run(folder := Path(config.run)) and (folder / "config.json").is_file():
         raise UserError(f"{folder} is a checkpoint. Give its float model as --reference.")
     with reading_run(folder) as run:
         name, source = choose_result(run, config.recipe), source_of(run, config.model)
-        text, command = group(config, DataOptions), as_command("eval", config)
-        windows = windows_for(text, source, config.trust_remote_code)
+        text = read_text(group(config, DataOptions), source, config.trust_remote_code)
         with Supervisor(config, source.arch.blocks) as workers:
-            test = Test(text, windows, config.max_kl, command)
+            test = Test(text, config.max_kl, as_command("eval", config))
             return score_result(run, source, name, config.recipe, test, workers)
 
 
 @dataclass(frozen=True)
 class Test:
-    text: DataOptions
-    windows: Rows
+    text: Text
     max_kl: float | None
     command: str  # for the report
 
@@ -80,94 +103,50 @@ def score_result(
     run: Run, source: Source, name: str, wanted: str | None, test: Test, workers: Supervisor
 ) -> Scores:
     """Also keeps the scores, for the report and in the cards. `wanted` is as for --recipe."""
-    plan, blocks, windows = run.results[name].plan, range(source.arch.blocks), test.windows
+    plan, blocks, text = run.results[name].plan, range(source.arch.blocks), test.text
     _check_intact(run, run.result_files(name))
     if plan.needs_statistics:
-        warn_if_calibrated_on(run, source, windows)
-    batches = make_batches(windows, test.text.batch_size)
+        warn_if_calibrated_on(run, source, [text])
     variants = [Variant(p, name) for p in dict.fromkeys([plan, while_decoding(plan)])]
-    found = list(score(variants, batches, source, run.folder, workers))
+    found = list(score(variants, text.batches, source, run.folder, workers))
     if failure := next((scored.failure for scored in found if scored.failure), None):
         raise UserError(failure)
     exports = _exports_of(run, name, wanted)
     if size := next(filter(None, map(_size_of, exports)), None):
         for scored in found:
             scored.figures = scored.figures and replace(scored.figures, size_bytes=size)
-    figures, facts = found[0].figures, provenance.of_scoring(test.text, workers, test.command)
+    figures, facts = found[0].figures, provenance.of_scoring(text, workers, test.command)
     assert figures is not None
+    trial = replace(_trial(run, name), text=text.digest, test=text.name, scored_at=time.time())
     with suppress(OSError):  # kept for `distquant report`, unless the run is read-only
-        trial = replace(_trial(run, name), text=digest(batches), figures=figures, facts=facts)
-        save_trial(run.folder, trial)
+        save_trial(
+            run.folder, replace(trial, figures=figures, windows=found[0].windows, facts=facts)
+        )
     for folder in exports:
-        add_scores(folder, figures, test.text, windows)
-    refusal = None
-    if test.max_kl and (worse := next((s for s in found if gate.fails(s, test.max_kl)), None)):
-        current = run.results[name].arithmetic == arithmetic_of(plan)
-        if current and not run.lacks([statistics_file(index) for index in blocks]):
-            (measured,) = score(variants[:1], [], source, run.folder, workers, diagnose=True)
-            worse.blocks = measured.blocks
-        refusal = gate.verdict(plan.name, worse, test.max_kl, source.arch, plan)
-    return Scores(
-        **vars(figures),
-        result=name,
-        recipe=plan.name,
-        windows=len(windows),
-        seq_len=len(windows[0]),
-        decode=found[1].figures if len(found) > 1 else None,
-        gate=refusal,
-    )
+        add_scores(folder, figures, text)
+    worse = max(found, key=lambda scored: scored.figures.kl if scored.figures else 0.0)
+    verdict = partial(gate.verdict, plan.name, worse, test.max_kl, source.arch, plan)
+    current = run.results[name].arithmetic == arithmetic_of(plan)
+    if verdict() and current and not run.lacks([statistics_file(index) for index in blocks]):
+        (measured,) = score(variants[:1], [], source, run.folder, workers, diagnose=True)
+        worse.blocks = measured.blocks
+    return Scores.of(figures, name, plan, text, found[1].figures if found[1:] else None, verdict())
 
 
 def report(config: ReportConfig) -> Path:
-    folder = Path(config.run)
-    if is_sweep(folder):
-        write_report(folder, read_sweep(folder))
-    else:
-        with reading_run(folder) as run:
-            write_report(folder, _run_trials(run, config))
-    return folder / "report.html"
-
-
-def windows_for(options: DataOptions, source: Source, trust_remote_code: bool) -> Rows:
-    if not source.generates:
-        raise UserError(
-            f"{source.location.name} is a {source.class_name}, so it has no perplexity. Export it "
-            "with `distquant quantize`, and score that on its own task."
-        )
-    if options.seq_len != EvalText.seq_len and options.seq_len > source.arch.max_positions:
-        raise UserError(
-            f"The model has {source.arch.max_positions} positions, so it can't score windows of "
-            f"{options.seq_len}. Lower --seq-len."
-        )
-    tokenizer = source.tokenizer(trust_remote_code)
-    windows = data.evaluation_windows(
-        within_positions(options, source), tokenizer, source.arch.vocab_size
-    )
-    check_tokens(windows, source)
-    return windows
-
-
-def warn_if_calibrated_on(run: Run, source: Source, windows: Rows) -> None:
-    """Compares tokens, so it sees the same text under another name or in another format."""
-    if run.lacks([TOKENS]):
-        return
-    rows = {tuple(row) for row in stored_calibration(run, source, []).rows}
-    spans = [_spans(row) for row in rows]
-    counts = Counter(span for row in spans for span in set(row))
-    # Text that several rows share, such as a system prompt, is no sign. Nor is a span that
-    # reaches into such text, since its few other tokens may match by chance.
-    own = {
-        span
-        for row in spans
-        for at, span in enumerate(row)
-        if at % 4 == 0 and all(counts[near] == 1 for near in row[max(0, at - _SPAN) : at + _SPAN])
-    }
-    if any(own.intersection(_spans(window)) for window in windows):
-        log.warning("This is the calibration text, so the scores flatter. Score on other data.")
-
-
-def _spans(tokens: Sequence[int]) -> list[int]:
-    return [hash(tuple(tokens[at : at + _SPAN])) for at in range(len(tokens) - _SPAN + 1)]
+    """Of one run or sweep, or of several together. The same score in two of them counts once."""
+    trials = list[Trial]()
+    for folder in map(Path, (config.run, *config.others)):
+        if is_sweep(folder):
+            trials += Study(folder).table()
+        else:
+            with reading_run(folder) as run:
+                trials += _run_trials(run, config)
+    out = Path(config.out or (JOINED_REPORT if config.others else config.run))
+    if out.is_file() or (config.out and (is_run(out) or is_sweep(out))):
+        raise UserError(f"{out} is a file, a run or a sweep. Give --out a folder of its own.")
+    write_report(out, comparable(latest(trials)))
+    return out / "report.html"
 
 
 def choose_result(run: Run, wanted: str | None) -> str:
@@ -194,18 +173,19 @@ def choose_result(run: Run, wanted: str | None) -> str:
 
 
 def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
-    """A run's results as trials: with their last scores, and measured if there are statistics."""
+    """A run's results as trials, scored on each text, and measured if there are statistics."""
     names, source = _finished(run), source_of(run, config.model)
     trials, made = [], provenance.of_run(run)
     with suppress(UserError):  # the user may have removed its config
         last = parse_options(QuantizeConfig, read_config_file(str(run.folder / CONFIG)), {})
         made["Last quantized by"] = as_command("quantize", last)
+    stored = latest(
+        [t for t in map(read_trial, trial_files(run.folder)) if t and run.vouches_for(t.weights)]
+    )
     for name in names:
         unscored = _trial(run, name)
-        scored = read_trial(run.folder, unscored.name)
-        current = scored and run.vouches_for(scored.weights)
-        trial = scored if scored and current else unscored
-        trials.append(replace(trial, name=name, facts=made | trial.facts))
+        for trial in [t for t in stored if t.name == unscored.name] or [unscored]:
+            trials.append(replace(trial, options=unscored.options, facts=made | trial.facts))
     blocks = range(source.arch.blocks)
     if any(statistics_file(index) not in run.files for index in blocks):
         return trials
@@ -219,7 +199,7 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     ]
     with Supervisor(config, source.arch.blocks) as workers:
         scores = score(variants, [], source, run.folder, workers, diagnose=True)
-        measured = {v.stored_as: m for v, m in zip(variants, scores, strict=True)}
+        measured = {trial_name(run, v.plan): m for v, m in zip(variants, scores, strict=True)}
     return [
         replace(t, blocks=m.blocks, error=m.failure) if (m := measured.get(t.name)) else t
         for t in trials
@@ -227,10 +207,9 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
 
 
 def _trial(run: Run, result: str) -> Trial:
-    assert run.model is not None
     record = run.results[result]
-    options = {"model": run.model.name, **plan_options(record.plan)}
-    options |= {"kv_cache": record.plan.kv_cache or "none", "export": " ".join(record.targets)}
+    own = {"kv_cache": record.plan.kv_cache or "none", "export": record.targets}
+    options = in_effect(shown_options(run_options(run) | own), record.plan)
     return Trial(
         name=trial_name(run, record.plan),
         options=options,

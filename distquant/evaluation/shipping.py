@@ -6,7 +6,8 @@ from pathlib import Path
 from distquant.config import EvalText, QuantizeConfig
 from distquant.config.arguments import as_command
 from distquant.engine.pool import Supervisor
-from distquant.evaluation.runs import Scores, Test, score_result, windows_for
+from distquant.evaluation.runs import Scores, Test, score_result
+from distquant.evaluation.texts import read_text
 from distquant.pipeline import job
 from distquant.store.claim import outline_for
 from distquant.store.run import Run, is_run, read_run, reading_run
@@ -17,10 +18,11 @@ def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
     if not (config.eval or config.max_kl):
         return job.quantize(config), []
     # The text is checked before the long work, from the model's small files.
-    text, folder = text_to_score(config), Path(config.out)
+    options, folder = config.eval or EvalText(), Path(config.out)
+    options = replace(options, cache_dir=options.cache_dir or config.cache_dir)
     outline = outline_for(read_run(folder) if is_run(folder) else Run(folder), config)
-    windows = windows_for(text, outline, config.trust_remote_code)
-    test = Test(text, windows, config.max_kl, as_command("quantize", config))
+    text = read_text(options, outline, config.trust_remote_code)
+    test = Test(text, config.max_kl, as_command("quantize", config))
     done = job.quantize(config)
     with reading_run(folder) as run, Supervisor(config, done.source.arch.blocks) as workers:
         scores = []
@@ -28,8 +30,3 @@ def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
             name, wanted = run.result_named(export.plan) or "", f"{export.target}:"
             scores.append(score_result(run, done.source, name, wanted, test, workers))
     return done, scores
-
-
-def text_to_score(config: QuantizeConfig) -> EvalText:
-    text = config.eval or EvalText()
-    return replace(text, cache_dir=text.cache_dir or config.cache_dir)

@@ -1,255 +1,228 @@
 """`distquant sweep`: one calibration for all trials that can share it, scored together."""
 
-import itertools
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
 
 from distquant import data
-from distquant.base import remote
-from distquant.config import (
-    TARGETS,
-    DataOptions,
-    ExportConfig,
-    LayoutOptions,
-    NumberOptions,
-    QuantizeConfig,
-    SweepConfig,
-    group,
-)
+from distquant.config import DataOptions, QuantizeConfig, SweepConfig, group
 from distquant.config.arguments import as_command
 from distquant.engine.jobs.scoring import Variant, score
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import provenance
-from distquant.evaluation.runs import warn_if_calibrated_on, windows_for
-from distquant.evaluation.shipping import text_to_score
-from distquant.evaluation.sweep_folder import (
-    CALIBRATIONS,
-    choose_trials,
-    is_sweep,
-    write_results,
-    writing_sweep,
-)
-from distquant.evaluation.trials import Trial, plan_options, read_trial, save_trial, trial_name
-from distquant.model.formats.hub import locate
-from distquant.model.opening import open_source
+from distquant.evaluation.grid import Point, calibrations_of, texts_of, without_folders
+from distquant.evaluation.report import write_report
+from distquant.evaluation.texts import text_for_study, text_key, warn_if_calibrated_on
 from distquant.model.source import Source
 from distquant.pipeline import job
-from distquant.pipeline.export_folder import TooLarge
-from distquant.pipeline.job import FinishedJob, plan_trials
-from distquant.pipeline.preflight import DryRun, check_job, planned_gpus
-from distquant.quant.batches import Batch, digest, make_batches
-from distquant.quant.plan import RECIPES, Plan
-from distquant.store.claim import commit_of, open_model
-from distquant.store.run import EXPORTS, Run, arithmetic_of, content_digest, read_run, writing_run
+from distquant.quant.figures import figures_of
+from distquant.quant.plan import Plan
+from distquant.store.calibration import calibration_for, save_inputs
+from distquant.store.claim import commit_of, outline_for
+from distquant.store.run import Run, arithmetic_of, content_digest, is_run, writing_run
+from distquant.store.study import CALIBRATIONS, Study, Text, writing_study
+from distquant.store.trials import Options, Trial, in_effect, trial_name
+from distquant.store.weights import have_changed
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_SHOWN = ("model", "recipe", "smooth", "alpha", "rounding")
+
+def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
+    """Every trial in the folder, and whether any that this job was asked for has a score."""
+    groups, texts = calibrations_of(config), texts_of(config)
+    keys = [p.key(text) for points in groups.values() for p in points for text in texts]
+    part, parts = map(int, (config.part or "1/1").split("/"))
+    own, succeeded = list(groups.items())[part - 1 :: parts], False
+    with writing_study(Path(config.out), shared=parts > 1) as study:
+        grid = study.begin_grid(content_digest(keys)[:12])
+        for number, (key, points) in enumerate(own, 1):
+            done = len(done_points(study) & {*keys})
+            told = "Calibration %d of %d. The study has %d of its %d scores."
+            log.info(told, number, len(own), done, len({*keys}))
+            with writing_run(study.folder / place_of(study, key, points[0].config)) as run:
+                try:
+                    succeeded |= _run_group(config, study, run, points, grid)
+                except UserError as error:  # a fault of the model, text or workers fails the group
+                    if len(groups) == 1:
+                        raise
+                    for point in points:
+                        _failed(study, point, grid, error)
+        with study.turn():
+            write_report(study.folder, trials := study.table())
+        log.info(
+            "The study has %d of its %d scores.", len(done_points(study) & {*keys}), len({*keys})
+        )
+    return trials, succeeded or not own
 
 
-@dataclass(frozen=True)
-class _Point:
-    """One point of the grid."""
-
-    number: int
-    config: QuantizeConfig
-    options: dict[str, Any]
-
-    def failed(self, error: Exception) -> Trial:
-        log.warning("Trial %d failed: %s", self.number + 1, error)
-        return Trial(name=f"failed-{self.number + 1}", options=self.options, error=str(error))
-
-
-def sweep(config: SweepConfig) -> list[Trial]:
-    """Returns the grid's trials in order, without duplicates."""
-    groups: dict[str, list[_Point]] = {}
-    for point in grid_points(config):
-        groups.setdefault(_calibration_key(point.config), []).append(point)
-    found: dict[int, Trial] = {}
-    with writing_sweep(Path(config.out)) as folder:
+def prepare(config: SweepConfig) -> int:
+    """All of `sweep` that needs the network. Returns the number of calibrations."""
+    groups = calibrations_of(config)
+    with writing_study(Path(config.out)) as study:
         for key, points in groups.items():
-            try:
-                found |= _run_group(config, points, folder, f"{CALIBRATIONS}/{key}")
-            except UserError as error:  # a fault of the model, text or workers fails the group
-                if len(groups) == 1:
-                    raise
-                found |= {point.number: point.failed(error) for point in points}
-        trials: dict[str, Trial] = {}
-        for number in sorted(found):
-            trials.setdefault(found[number].name, found[number])
-        if dropped := len(found) - len(trials):
-            log.info("Dropped %d duplicate trials", dropped)
-        write_results(folder, list(trials.values()))
-    return list(trials.values())
+            with writing_run(study.folder / place_of(study, key, points[0].config)) as run:
+                checked, *_ = _open_group(config, study, run, points)
+                assert checked.calibration is not None
+                save_inputs(run, checked.calibration, checked.source)
+                run.commit()
+    return len(groups)
 
 
-def outline(config: SweepConfig) -> str:
-    """For --dry-run."""
-    points, checked = grid_points(config), check_trials(config, planned_gpus(config))
-    keys = {_calibration_key(point.config) for point in points}
-    lines = [f"{len(points)} trials before duplicates are dropped, from {len(keys)} calibrations"]
-    failures = ((n, problem) for n, problem in enumerate(checked, 1) if isinstance(problem, str))
-    return "\n".join([*lines, *(f"Trial {n} would fail: {problem}" for n, problem in failures)])
+def done_points(study: Study) -> set[str]:
+    return {key for trial in study.trials() if trial.figures for key in trial.points}
 
 
-def check_trials(config: SweepConfig, gpus: int) -> list[DryRun | str]:
-    """For each trial, what it needs or why it would fail. A sweep goes on unless all do."""
-    checked, sources = list[DryRun | str](), dict[str, Source]()
-    for one in (point.config for point in grid_points(config)):
-        try:
-            if (key := _calibration_key(one)) not in sources:
-                sources[key] = open_model(one, weights=False)
-            found = check_job(one, gpus, sources[key])
-            checked.append(found.problems[0] if found.problems else found)
-        except UserError as error:
-            checked.append(str(error))
-    if all(isinstance(each, str) for each in checked):
-        raise UserError(f"Every trial would fail. {checked[0]}")
-    return checked
+def place_of(study: Study, key: str, config: QuantizeConfig) -> str:
+    """A calibration is named by its paths. If they have changed, it is known by its content."""
+    if not is_run(study.folder / (place := f"{CALIBRATIONS}/{key}")):
+        with suppress(UserError):  # the job itself will say what is wrong
+            return next((p for p, run in study.runs().items() if _holds(run, config)), place)
+    return place
 
 
-def grid_points(config: SweepConfig) -> list[_Point]:
-    base, points = group(config, QuantizeConfig), []
-    for number, values in enumerate(itertools.product(*config.grid.values())):
-        one = replace(base, **dict(zip(config.grid, values, strict=True)))
-        shown = {name: getattr(one, name) for name in (*_ALWAYS_SHOWN, *config.grid)}
-        shown = {
-            name: " ".join(map(str, v)) if isinstance(v, tuple) else v for name, v in shown.items()
-        }
-        points.append(_Point(number, one, shown))
-    return points
+def _holds(run: Run, config: QuantizeConfig) -> bool:
+    asked = data.settings_of(group(config, DataOptions))
+    asked = {"act_scales": str(Path(config.act_scales).resolve())} if config.act_scales else asked
+    held, model = run.calibration, run.model
+    if not (held and model and without_folders(held.settings) == without_folders(asked)):
+        return False
+    source, is_local = outline_for(run, config), Path(config.model).is_dir()
+    same = source.fingerprint == model.fingerprint if is_local else commit_of(run, config)
+    if not same or (source.dtype_name, source.rotated) != (model.dtype, model.rotated):
+        return False
+    wanted = calibration_for(run, config, source, []).record
+    return wanted.digest == held.digest and not (is_local and have_changed(run, source))
 
 
-def _calibration_key(config: QuantizeConfig) -> str:
-    settings = data.settings_of(group(config, DataOptions))
-    settings |= {
-        name: getattr(config, name)
-        for name in ("model", "revision", "dtype", "rotate", "act_scales")
-    }
-    for name in ("model", "act_scales"):
-        if settings[name] and Path(settings[name]).exists():
-            settings[name] = str(Path(settings[name]).resolve())
-    return content_digest(settings)[:8]
+def _open_group(
+    config: SweepConfig, study: Study, run: Run, points: list[Point]
+) -> tuple[job.CheckedJob, list[job.Asked], list[Text]]:
+    """The texts to score on are checked before the long work, from the model's small files."""
+    outline, options = outline_for(run, points[0].config), texts_of(config)
+    Supervisor(config, outline.arch.blocks)  # it checks the workers' options
+    texts = [text_for_study(study, each, outline, config.trust_remote_code) for each in options]
+    checked, asked = job.open_trials(run, outline, [point.config for point in points])
+    for each, text in zip(options, texts, strict=True):
+        study.keep_text(text_key(each, outline), text, data.origins(each))
+    return checked, asked, texts
 
 
-def _run_group(
-    config: SweepConfig, points: list[_Point], folder: Path, place: str
-) -> dict[int, Trial]:
-    first = points[0].config
-    with writing_run(folder / place) as run, ExitStack() as stack:
-        # The text to score on is checked before the long work, from the model's small files.
-        revision = commit_of(run, first) or first.revision
-        outline = open_source(locate(first.model, first.cache_dir, revision), weights=False)
-        text = text_to_score(config)
-        windows = windows_for(text, outline, config.trust_remote_code)
-        workers_for = cache(lambda blocks: stack.enter_context(Supervisor(config, blocks)))
-        source, plans = plan_trials(run, [point.config for point in points], workers_for)
-        warn_if_calibrated_on(run, source, windows)
-        batches, trials = make_batches(windows, text.batch_size), {}
-        unscored: dict[str, Trial] = {}
-        for point, plan in zip(points, plans, strict=True):
+def _run_group(config: SweepConfig, study: Study, run: Run, points: list[Point], grid: int) -> bool:
+    checked, asked, texts = _open_group(config, study, run, points)
+    wanted: list[tuple[Trial, Text]] = []
+    with Supervisor(config, checked.source.arch.blocks) as workers:
+        for point, plan in zip(points, job.settle_trials(checked, asked, workers), strict=True):
             if isinstance(plan, UserError):
-                trials[point.number] = point.failed(plan)
+                _failed(study, point, grid, plan)
                 continue
-            name, options = trial_name(run, plan), point.options | plan_options(plan)
-            settings = asdict(group(point.config, NumberOptions)) | asdict(
-                group(point.config, LayoutOptions)
-            )
-            settings["recipe"] = (
-                _asked_recipe(point.config) if point.config.layers else plan.alias or plan.recipe
-            )
-            trial = Trial(
-                name=name,
-                options=options,
-                settings=settings,
-                plan=plan,
-                run=place,
-                text=digest(batches),
-                weights=run.weights.digest if run.weights else None,
-                arithmetic=arithmetic_of(plan),
-            )
-            trials[point.number], known = trial, read_trial(folder, name)
-            same = known and (known.text, known.arithmetic) == (trial.text, trial.arithmetic)
-            if not (same and known and known.figures and run.vouches_for(known.weights)):
-                unscored.setdefault(name, trial)
-        workers = workers_for(source.arch.blocks)
-        for trial in _scored(list(unscored.values()), batches, run, source, workers):
-            scoring = provenance.of_scoring(text, workers, as_command("sweep", config))
-            save_trial(folder, replace(trial, facts=provenance.of_run(run) | scoring))
-            remote.push(folder)
-    return {
-        n: replace(read_trial(folder, t.name) or t, options=t.options) for n, t in trials.items()
+            (study.folder / _failure(point).file).unlink(missing_ok=True)
+            trial = new_trial(study, run, plan, point.options, point.settings)
+            for number, (options, text) in enumerate(zip(texts_of(config), texts, strict=True)):
+                order, key = [grid, point.number, number], point.key(options)
+                wanted.append((replace(trial, order=order, points=[key]), text))
+        warn_if_calibrated_on(run, checked.source, texts)
+        scored = with_scores(
+            study, run, checked.source, wanted, workers, as_command("sweep", config)
+        )
+    return any(trial.figures for trial in scored)
+
+
+def _failure(point: Point) -> Trial:
+    return Trial(name=f"failed-{point.key()[:8]}", options=point.options)
+
+
+def _failed(study: Study, point: Point, grid: int, error: Exception) -> None:
+    log.warning("Trial %d failed: %s", point.number + 1, error)
+    study.save(replace(_failure(point), error=str(error), order=[grid, point.number]))
+
+
+def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Options) -> Trial:
+    return Trial(
+        name=trial_name(run, plan),
+        options=in_effect(options, plan),
+        settings=settings,
+        plan=plan,
+        run=str(run.folder.relative_to(study.folder)),
+        weights=run.weights.digest if run.weights else None,
+        arithmetic=arithmetic_of(plan),
+    )
+
+
+def with_scores(
+    study: Study,
+    run: Run,
+    source: Source,
+    wanted: list[tuple[Trial, Text]],
+    workers: Supervisor,
+    command: str,
+) -> list[Trial]:
+    """These trials of one run, each with its score on its text. Only new ones are run."""
+    known = {
+        (t.name, t.text): t for t in study.trials() if t.figures and run.vouches_for(t.weights)
     }
+    found: dict[tuple[str, str | None], Trial] = {}
+    for trial, text in wanted:
+        key, asked = (trial.name, text.digest), replace(trial, text=text.digest, test=text.name)
+        old = known.get(key) if key in known and known[key].arithmetic == trial.arithmetic else None
+        first = found.get(key) or (_renamed(old, asked) if old else asked)
+        found[key] = replace(first, points=sorted({*first.points, *asked.points}))
+    texts, lacking = {text.digest: text for _, text in wanted}, defaultdict[str, list[Trial]](list)
+    for trial in found.values():
+        if not trial.figures:
+            lacking[trial.name].append(trial)
+        elif trial != known[trial.name, trial.text]:
+            study.save(trial)
+    # A trial is rounded once for all its texts, so those that lack the same ones go together.
+    alike = defaultdict[tuple[str, ...], list[list[Trial]]](list)
+    for each in lacking.values():
+        alike[tuple(str(trial.text) for trial in each)].append(each)
+    for digests, trials in alike.items():
+        own = [texts[digest] for digest in digests]
+        for trial in _scored(trials, own, run, source, workers, command):
+            study.save(trial)
+            found[trial.name, trial.text] = trial
+    return list(found.values())
 
 
-def _asked_recipe(config: QuantizeConfig) -> str:
-    target, _, recipe = (config.export or ("hf",))[0].partition(":")
-    return recipe or config.recipe or TARGETS[target]
+def _renamed(old: Trial, asked: Trial) -> Trial:
+    """A score keeps its place in the table, and takes today's names for its model and texts."""
+    names = {key: asked.options[key] for key in ("model", "data")}
+    return replace(old, options=asked.options | old.options | names, test=asked.test)
 
 
 def _scored(
-    trials: list[Trial], batches: list[Batch], run: Run, source: Source, workers: Supervisor
+    trials: list[list[Trial]],
+    texts: list[Text],
+    run: Run,
+    source: Source,
+    workers: Supervisor,
+    command: str,
 ) -> Iterator[Trial]:
-    def variant(plan: Plan | None) -> Variant:
-        """Only blocks that took Hessians are stored: statistics give any other again."""
-        assert plan is not None
-        return Variant(plan, run.result_named(plan) if plan.method.needs_hessians else None)
-
-    if trials:
-        log.info("Scoring %d new trials", len(trials))
-    scores = score(
-        [variant(t.plan) for t in trials], batches, source, run.folder, workers, diagnose=True
-    )
-    for trial, scored in zip(trials, scores, strict=True):
+    """`trials` holds each one once for each text."""
+    log.info("Scoring %d new trials", len(trials))
+    plans = [own[0].plan for own in trials if own[0].plan]
+    # Only blocks that took Hessians are stored: statistics give any other again.
+    variants = [Variant(p, run.result_named(p) if p.method.needs_hessians else None) for p in plans]
+    batches = [batch for text in texts for batch in text.batches]
+    edges = list(pairwise(accumulate((len(text.windows) for text in texts), initial=0)))
+    scores = score(variants, batches, source, run.folder, workers, diagnose=True)
+    for own, scored in zip(trials, scores, strict=True):
         if scored.failure:
-            log.warning("Trial %s failed: %s", trial.name, scored.failure)
-        yield replace(trial, figures=scored.figures, error=scored.failure, blocks=scored.blocks)
-
-
-def export(config: ExportConfig) -> FinishedJob:
-    """`distquant export`. For a sweep, the first of the chosen trials that can be written."""
-    folder = Path(config.run)
-    if not is_sweep(folder):
-        if config.trial:
-            raise UserError(f"--trial chooses within a sweep, and {folder} is none.")
-        return job.export(config)
-    if ":" in config.to or any(vars(group(replace(config, max_size=None), NumberOptions)).values()):
-        raise UserError("A trial fixes the recipe and its options. Leave those out.")
-    refusals = []
-    for trial in choose_trials(folder, config.trial, config.max_size, config.model):
-        try:
-            return job.export(_export_config(config, trial), config.max_size)
-        except (job.NotPlanned, TooLarge) as refusal:
-            refusals.append(f"{trial.name}: {refusal}")
-            log.info("Passing over %s", refusals[-1])
-    raise UserError(f"No chosen trial can be exported. {refusals[0]}")
-
-
-def _export_config(config: ExportConfig, trial: Trial) -> ExportConfig:
-    """The plain export that gives this trial."""
-    folder = Path(config.run)
-    assert trial.plan is not None
-    run = read_run(folder / trial.run)
-    if trial_name(run, trial.plan) != trial.name or not run.vouches_for(trial.weights):
-        raise UserError(f"The statistics of {trial.name} have been replaced. Sweep again.")
-    if not RECIPES.keys() >= {*trial.plan.name.split("+")}:
-        raise job.NotPlanned("Its recipe was registered by a program. Export it from that program.")
-    log.info("Exporting trial %s", trial.name)
-    settings: dict[str, Any] = {"max_size": None} | {
-        k: tuple(v) if isinstance(v, list) else v for k, v in trial.settings.items()
-    }
-    given = {
-        k: v
-        for k, v in asdict(group(config, LayoutOptions)).items()
-        if v != getattr(LayoutOptions, k)
-    }
-    name = "-".join([config.to, trial.name, *(f"{k}{v}" for k, v in given.items())])
-    name += f"-{config.dtype}" * (config.dtype != "auto")
-    out = config.out or str(folder / EXPORTS / name)
-    return replace(config, **settings | given, run=str(folder / trial.run), out=out)
+            log.warning("Trial %s failed: %s", own[0].name, scored.failure)
+        for trial, text, (start, end) in zip(own, texts, edges, strict=True):
+            windows = scored.windows[start:end] if scored.figures else []
+            yield replace(
+                trial,
+                figures=scored.figures and figures_of(windows, scored.figures.size_bytes),
+                windows=windows,
+                error=scored.failure,
+                blocks=scored.blocks,
+                facts=provenance.of_run(run) | provenance.of_scoring(text, workers, command),
+                scored_at=time.time(),
+            )

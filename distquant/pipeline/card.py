@@ -15,10 +15,10 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from distquant import __version__, data
+from distquant import __version__
 from distquant.base import remote
 from distquant.base.files import atomic
-from distquant.config import DataOptions, DataSource, NumberOptions, QuantizeConfig
+from distquant.config import DataSource, NumberOptions, QuantizeConfig
 from distquant.config.arguments import as_command
 from distquant.model.formats.hub import CARD, Location
 from distquant.quant.figures import Figures
@@ -27,6 +27,7 @@ from distquant.quant.layer_groups import all_groups
 from distquant.quant.plan import Part
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import Run
+from distquant.store.study import Text
 from distquant.writers.hf.folder import SOURCE_CARD
 from distquant.writers.request import Export
 from distquant.writers.servers import consumers, describe_servers, servers_of
@@ -83,11 +84,12 @@ def write_card(folder: Path, old: Path, text: str | None) -> None:
         (folder / CARD).write_text(text, encoding="utf-8")
 
 
-def add_scores(folder: Path, figures: Figures, text: DataOptions, windows: list[list[int]]) -> None:
+def add_scores(folder: Path, figures: Figures, text: Text) -> None:
     error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
     scores = (
-        f"## Scores\n\nAgainst the float model, on {len(windows)} windows of {len(windows[0])} "
-        f"tokens of {_named(data.settings_of(text))}, with the server's rounding simulated.\n\n"
+        f"## Scores\n\nAgainst the float model, on {len(text.windows)} windows of "
+        f"{len(text.windows[0])} tokens of {_named(text.settings)}, with the server's rounding "
+        "simulated.\n\n"
         "| KL | Perplexity | Float perplexity | Top-1 agreement |\n|---|---|---|---|\n"
         f"| {figures.kl:.4f}{error} | {figures.perplexity:.3f} | {figures.float_perplexity:.3f} | "
         f"{figures.top1_agreement:.1%} |\n\n"

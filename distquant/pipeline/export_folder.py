@@ -34,6 +34,7 @@ from distquant.model.source import Source
 from distquant.pipeline.card import write_card
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
+from distquant.store.run import Run
 from distquant.writers import Files, writer_for
 from distquant.writers.request import Export
 from distquant.writers.servers import servers_of
@@ -66,6 +67,16 @@ def read_record(folder: Path) -> Record:
     if record.get("format_version") != FORMAT_VERSION or not record.keys() >= keys:
         raise UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
     return record
+
+
+def made_from(record: Record, run: Run) -> bool:
+    """Whether the run holds the weights and the statistics behind an export."""
+    assert run.model is not None
+    needs_statistics = Plan.from_json(record["plan"]).needs_statistics
+    calibration = run.calibration.digest if run.calibration and needs_statistics else None
+    held = [run.model.fingerprint, run.model.dtype, run.model.rotated, calibration]
+    own = [record.get(key) for key in ("model", "dtype", "rotation", "calibration")]
+    return own == held and run.vouches_for(record.get("weights"))
 
 
 @dataclass(frozen=True)

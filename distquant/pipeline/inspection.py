@@ -14,7 +14,7 @@ from distquant.config import TARGETS, LayoutOptions, VerifyConfig
 from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline.export_folder import RECORD, Record, own_files, read_record
+from distquant.pipeline.export_folder import RECORD, Record, made_from, own_files, read_record
 from distquant.pipeline.foreign import is_modelopts, verify_modelopts
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
@@ -29,6 +29,8 @@ from distquant.store.run import (
     read_run,
     result_folder,
 )
+from distquant.store.study import Study, is_sweep
+from distquant.store.trials import read_trial, trial_files
 from distquant.writers import writer_for
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.verification import check_units
@@ -110,6 +112,8 @@ def _inspect_run(folder: Path) -> Listing:
 
 def verify(config: VerifyConfig) -> str:
     path = Path(config.path)
+    if is_sweep(path):
+        return _verify_sweep(path, config)
     if not is_run(path):
         return _verify_export(path, config)
     run = read_run(path)
@@ -121,6 +125,16 @@ def verify(config: VerifyConfig) -> str:
     gone = [path / EXPORTS / name for name in run.exports if not (path / EXPORTS / name).exists()]
     lines += [f"{export}: no longer there, so not checked" for export in gone]
     return "\n".join(lines if len(lines) > 1 else [*lines, "It holds no export."])
+
+
+def _verify_sweep(path: Path, config: VerifyConfig) -> str:
+    files, runs = trial_files(path), Study(path).runs()
+    if bad := [file.name for file in files if read_trial(file) is None]:
+        raise UserError(f"{path}: {_some(bad)} damaged. Run the same sweep again.")
+    for place, run in runs.items():
+        _check_run(run, path / place)
+    lines = [f"{path}: its {len(files)} scores and {len(runs)} calibrations are intact"]
+    return "\n".join([*lines, *(_verify_export(export, config) for export in _exports_of(path))])
 
 
 def _check_run(run: Run, path: Path) -> None:
@@ -215,9 +229,9 @@ def _origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None
     """The result that an export was made from, if it can be found."""
     plan, parent = Plan.from_json(record["plan"]), folder.resolve().parent
     if config.run:
-        return _stored_result(folder, record, read_run(Path(config.run)), config.model)
-    if parent.name == EXPORTS and is_run(parent.parent):
-        return _stored_result(folder, record, read_run(parent.parent), config.model)
+        return _stored_result(folder, record, Path(config.run), config.model)
+    if parent.name == EXPORTS and (is_run(parent.parent) or is_sweep(parent.parent)):
+        return _stored_result(folder, record, parent.parent, config.model)
     if config.model is None:
         return None
     if plan != FLOAT_PLAN or record.get("rotation"):
@@ -228,18 +242,17 @@ def _origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None
     return Result(source, plan)
 
 
-def _stored_result(folder: Path, record: Record, run: Run, model: str | None) -> Result:
-    assert run.model is not None
+def _stored_result(folder: Path, record: Record, place: Path, model: str | None) -> Result:
+    """`place` is a run, or a sweep."""
     plan = Plan.from_json(record["plan"])
-    name = next((n for n in run.finished_results() if run.results[n].plan == plan), None)
-    calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
-    made_from = [record.get(key) for key in ("model", "dtype", "rotation", "calibration")]
-    held = [run.model.fingerprint, run.model.dtype, run.model.rotated, calibration]
-    if name is None or made_from != held or not run.vouches_for(record.get("weights")):
+    runs = Study(place).runs().values() if is_sweep(place) else [read_run(place)]
+    held = ((r, n) for r in runs for n in r.finished_results() if r.results[n].plan == plan)
+    if not (found := next((each for each in held if made_from(record, each[0])), None)):
         raise UserError(
-            f"By its {RECORD}, {folder} was not made from what {run.folder} now holds. Pass its "
+            f"By its {RECORD}, {folder} was not made from what {place} now holds. Pass its "
             "own --run, or export it again."
         )
+    run, name = found
     # The run's copy of the checksums also covers what no reader yields: settings, the tokenizer,
     # and tensors that are stored more than once.
     for known in run.exports.values():

@@ -9,7 +9,6 @@ from distquant.base import early_warning
 from distquant.base.files import read_json
 from distquant.config import (
     ConvertConfig,
-    DataOptions,
     ExportConfig,
     LayoutOptions,
     NumberOptions,
@@ -38,6 +37,7 @@ from distquant.store.calibration import Calibration
 from distquant.store.claim import (
     check_claim,
     claim,
+    note_plugins,
     outline_for,
     source_of,
     with_runs_settings,
@@ -61,9 +61,7 @@ from distquant.writers.request import (
 )
 from distquant.writers.verification import holds_result
 
-
-class NotPlanned(UserError):
-    """The target refuses these settings. It may take those of another trial."""
+Asked = Export | UserError  # a trial's plan, or why it can have none
 
 
 @dataclass(frozen=True)
@@ -162,11 +160,8 @@ def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
         imported = run.calibration is not None and run.calibration.imported
-        try:
-            settled = with_runs_settings(config, run)
-            (wanted,) = plan_exports([config.to], settled, source, imported)
-        except UserError as refusal:
-            raise NotPlanned(str(refusal)) from None
+        settled = with_runs_settings(config, run)
+        (wanted,) = plan_exports([config.to], settled, source, imported)
         if not config.trial:
             check_honoured(config, [wanted], source.arch)
         calibration = None
@@ -175,6 +170,7 @@ def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
         numbers = group(settled, NumberOptions)
         job = CheckedJob(run, source, calibration, config.overwrite, numbers, config.out, max_size)
         destinations = _destinations(job, [wanted])
+        note_plugins(run, config)
         with Supervisor(config, source.arch.blocks) as workers:
             return _run(job, destinations, workers)
 
@@ -202,25 +198,20 @@ def convert(config: ConvertConfig) -> FinishedExport:
     return FinishedExport(wanted, result, folder, destination.finished)
 
 
-def plan_trials(
-    run: Run,
-    configs: list[QuantizeConfig],
-    workers_for: Callable[[int], Supervisor],
-) -> tuple[Source, list[Plan | UserError]]:
-    """Calibrate once for configs that share a model and data, and store only GPTQ's results.
-
-    A config's plan is that of its first export; with none, the recipe's own.
-    """
-    shared = configs[0]
-    outline, trials = outline_for(run, shared), list[Export | UserError]()
-    calibration = _calibration(run, shared, outline, [])
+def open_trials(
+    run: Run, outline: Source, configs: list[QuantizeConfig]
+) -> tuple[CheckedJob, list[Asked]]:
+    """Claim the run for configs that share a model and data. A config's plan is that of its first
+    export; with none, the recipe's own."""
+    shared, trials = configs[0], list[Asked]()
+    calibration = store.calibration_for(run, shared, outline, [])
     source = with_weights(outline, shared)
     for config in configs:
         try:
             requests, imported = config.export[:1] or [""], bool(shared.act_scales)
             (wanted,) = plan_exports(requests, config, source, imported)
             if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
-                _calibration(run, shared, source, [wanted.plan])
+                store.calibration_for(run, shared, source, [wanted.plan])
             check_bits(config, [wanted])
             check_budget(wanted, source)
             store.check_variety(calibration, wanted.plan)
@@ -228,14 +219,27 @@ def plan_trials(
         except UserError as error:
             trials.append(error)
     check_claim(run, source, calibration, shared.overwrite)
-    workers = workers_for(source.arch.blocks)
     claim(run, source, calibration, shared)
-    job = CheckedJob(run, source, calibration, shared.overwrite, group(shared, NumberOptions))
+    return CheckedJob(run, source, calibration, shared.overwrite, NumberOptions()), trials
+
+
+def reopened(run: Run, model: str | None) -> CheckedJob:
+    """For more trials from a run's own statistics."""
+    source = source_of(run, model)
+    calibration = store.stored_calibration(run, source, []) if run.calibration else None
+    return CheckedJob(run, source, calibration, False, NumberOptions())
+
+
+def settle_trials(
+    job: CheckedJob, asked: list[Asked], workers: Supervisor
+) -> list[Plan | UserError]:
+    """Calibrate once, and choose any layers. Only the results that take Hessians are stored."""
+    run, trials = job.run, list(asked)
 
     def store_those_with_hessians() -> None:
         settled = (t for t in trials if isinstance(t, Export) and not t.undecided)
         plans = _add_results(run, [t for t in settled if t.plan.method.needs_hessians])
-        store_results(run, source, calibration, plans, workers)
+        store_results(run, job.source, job.calibration, plans, workers)
 
     store_those_with_hessians()
     if undecided := [t for t in trials if isinstance(t, Export) and t.undecided]:
@@ -247,7 +251,7 @@ def plan_trials(
                 trials[number] = error
         if any(each.plan.method.needs_hessians for each in undecided):
             store_those_with_hessians()
-    return source, [trial.plan if isinstance(trial, Export) else trial for trial in trials]
+    return [trial.plan if isinstance(trial, Export) else trial for trial in trials]
 
 
 def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destination]]:
@@ -257,22 +261,13 @@ def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destinati
     check_honoured(config, exports, outline.arch)
     outline.check_tokenizer_file()
     plans = [wanted.plan for wanted in exports if wanted.needs_statistics]
-    calibration = _calibration(run, config, outline, plans) if plans else None
+    calibration = store.calibration_for(run, config, outline, plans) if plans else None
     # Plan again once the weights are here: their type, or a head of their own, may be news.
     if (source := with_weights(outline, config)) is not outline:
         exports = plan_exports(config.export, config, source, imported)
     check_claim(run, source, calibration, config.overwrite)
     job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
     return job, _destinations(job, exports)
-
-
-def _calibration(
-    run: Run, config: QuantizeConfig, source: Source, plans: list[Plan]
-) -> Calibration:
-    if config.act_scales:
-        return store.imported_calibration(Path(config.act_scales), source, plans)
-    options = group(config, DataOptions)
-    return store.choose_calibration(run, options, source, config.trust_remote_code)
 
 
 def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:

@@ -16,7 +16,7 @@ from distquant.engine.pool import local_gpus
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
-from distquant.pipeline.forecast import Forecast, forecast
+from distquant.pipeline.forecast import Forecast, duration, forecast
 from distquant.store.claim import open_model
 from distquant.store.result import Result, export_bytes, quantized_share
 from distquant.store.run import is_run
@@ -31,6 +31,7 @@ class DryRun:
     forecast: Forecast
     verdicts: list[tuple[str, str]]  # on each export
     problems: list[str]
+    exports: list[Export]  # those that are possible
 
 
 def check_disk(folder: Path, need: int) -> None:
@@ -72,7 +73,7 @@ def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -
             memory.check_memory(expected.needs, expected.has, expected.span, "an H100's node")
     except UserError as error:
         problems.append(str(error))
-    return DryRun(expected, verdicts, problems)
+    return DryRun(expected, verdicts, problems, exports)
 
 
 def planned_gpus(config: QuantizeConfig) -> int:
@@ -132,15 +133,9 @@ def _resources(config: QuantizeConfig, expected: Forecast) -> list[tuple[str, st
             "Disk",
             f"{decimal(total)} ({parts}); {decimal(free)} free{', too little' * (total > free)}",
         ),
-        ("Time", f"about {_duration(expected.seconds)}, besides downloads"),
+        ("Time", f"about {duration(expected.seconds)}, besides downloads"),
         ("Time's method", f"counted bytes and operations, at assumed rates for {rates}"),
     ]
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _submit_line(config: QuantizeConfig, expected: Forecast) -> str:

@@ -121,11 +121,10 @@ def quantize_block(
     # Statistics that are at hand for another plan's sake must not change this plan's result.
     statistics, layout = statistics if plan.needs_statistics else None, source.arch.block(index)
     rounder, stored = Rounder(smoothed, layout, plan, index), {}
-    if plan.method.needs_hessians:
-        assert hessians is not None and statistics, (
-            "this method runs only within a pass over the text"
-        )
-        stored = rounder.with_feedback(hessians, statistics)
+    if plan.method.needs_text:
+        assert statistics and (hessians is not None or not plan.method.needs_hessians)
+        rounded = rounder.by_added_method if plan.added_method else rounder.with_feedback
+        stored = rounded(hessians or {}, statistics)
     elif not plan.rounded_by_target:
         stored = rounder.to_nearest(statistics)
     stored |= stacked(layout, published_codes(source, plan, index), {})

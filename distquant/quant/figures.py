@@ -39,5 +39,14 @@ def figures_of(windows: list[WindowScore], size: int) -> Figures | None:
     )
 
 
+def perplexity_error(windows: list[WindowScore]) -> float | None:
+    """Its standard error, given the float model's. Windows differ far more than the two models do,
+    so each is paired with the float model's on the same window."""
+    if len(windows) < 2:
+        return None
+    error = mean_and_error([window.loss - window.float_loss for window in windows])[1]
+    return math.exp(fmean(window.loss for window in windows)) * (error or 0.0)
+
+
 def mean_and_error(values: list[float]) -> tuple[float, float | None]:
     return fmean(values), stdev(values) / len(values) ** 0.5 if values[1:] else None

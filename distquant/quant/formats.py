@@ -171,6 +171,10 @@ INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
 INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
 W8 = LayerFormat(INT8_ROWS)
 W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
+W3, W2 = (
+    LayerFormat(WeightFormat(number, "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
+    for number in ("int3", "int2")
+)
 FP8_BLOCK = LayerFormat(
     WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
 )

@@ -5,9 +5,12 @@ Imports no torch until there is a tensor, so that the command line can list them
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
 
 from distquant.errors import UserError
 
@@ -65,6 +68,8 @@ NUMBERS = {
     "fp8": Number(8, 448.0, "float", "float8_e4m3fn"),
     "int8": Number(8, 127.0, "int", "int8", torch_rule=True),
     "int4": Number(4, 7.0, "int", "int8"),
+    "int3": Number(3, 3.0, "int", "int8"),
+    "int2": Number(2, 1.0, "int", "int8"),
     "fp4": Number(4, 6.0, "float", "float8_e4m3fn"),  # which holds every E2M1 value exactly
 }
 
@@ -76,6 +81,13 @@ class RoundingMethod:
     # results can't be made again from the statistics.
     needs_hessians: bool = False
     needs_gradients: bool = False  # its pass goes backwards
+    # One that a user has added. A plan holds the digest, so that changed code makes a new result.
+    digest: str | None = None
+    function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def needs_text(self) -> bool:
+        return self.needs_hessians or self.digest is not None
 
 
 ROUNDING_METHODS = {
@@ -83,6 +95,22 @@ ROUNDING_METHODS = {
     "gptq": RoundingMethod("GPTQ", needs_hessians=True),
     "best": RoundingMethod("best rounding", needs_hessians=True, needs_gradients=True),
 }
+
+
+def rounding_method(name: str) -> RoundingMethod:
+    method = ROUNDING_METHODS[name]
+    return replace(method, digest=_code_digest(method.function)) if method.function else method
+
+
+@cache
+def _code_digest(function: Any) -> str:
+    """Of its code and the values that it refers to, wherever in a file it stands. The hasher
+    knows a function that can be imported only by its name, so its whole module counts too."""
+    from datasets.fingerprint import Hasher
+
+    name = getattr(function, "func", function).__module__  # `func` is a partial's
+    module = sys.modules.get(name) if name != "__main__" else None
+    return str(Hasher.hash([function, module and inspect.getsource(module)]))
 
 
 def check_known(key: str, value: object, known: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from distquant.errors import UserError
 from distquant.quant.formats import (
     FLOAT,
     FP8,
@@ -24,6 +25,8 @@ from distquant.quant.formats import (
     MXFP4_WEIGHTS,
     NVFP4,
     NVFP4_WEIGHTS,
+    W2,
+    W3,
     W4,
     W8,
     InputFormat,
@@ -31,7 +34,13 @@ from distquant.quant.formats import (
     WeightFormat,
     optional,
 )
-from distquant.quant.numbers import NUMBERS, ROUNDING_METHODS, RoundingMethod, check_known
+from distquant.quant.numbers import (
+    NUMBERS,
+    ROUNDING_METHODS,
+    RoundingMethod,
+    check_known,
+    rounding_method,
+)
 
 if TYPE_CHECKING:
     from distquant.model.layout import Linear
@@ -61,6 +70,8 @@ BUILT_IN = {
     "int8-npu": Recipe(INT8_NPU, "all"),
     "w8": Recipe(W8),
     "w4": Recipe(W4, "all"),
+    "w3": Recipe(W3, "all"),
+    "w2": Recipe(W2, "all"),
     "nvfp4": Recipe(NVFP4, "all"),
     "nvfp4-weights": Recipe(NVFP4_WEIGHTS, "all"),
     "mxfp4": Recipe(MXFP4, "all"),
@@ -68,7 +79,8 @@ BUILT_IN = {
     "float": Recipe(FLOAT),
 }
 RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one
-SCHEME_NAMES = {recipe.layer.scheme: name for name, recipe in BUILT_IN.items()}
+# Those that some target stores. The rest can only be scored.
+SCHEME_NAMES = {r.layer.scheme: name for name, r in BUILT_IN.items() if r.layer.bits >= 4}
 
 
 @dataclass(frozen=True)
@@ -129,15 +141,18 @@ class Plan:
     dtype: str | None = optional(None)  # of the floats that it ships, where that is not the run's
     # The head is rounded from statistics, and stored after the last block. See head.py.
     stored_head: bool = optional(False)
+    # What `rounding` names, if a user added it. The plan then opens without their code.
+    added_method: RoundingMethod | None = optional(None)
 
     def __post_init__(self) -> None:
-        check_known("rounding", self.rounding, ROUNDING_METHODS)
+        if not self.added_method:
+            check_known("rounding", self.rounding, ROUNDING_METHODS)
         if self.kv_cache:
             check_known("kv_cache", self.kv_cache, NUMBERS)
 
     @property
     def method(self) -> RoundingMethod:
-        return ROUNDING_METHODS[self.rounding]
+        return self.added_method or ROUNDING_METHODS[self.rounding]
 
     @property
     def name(self) -> str:
@@ -202,13 +217,12 @@ class Plan:
 
     @property
     def needs_statistics(self) -> bool:
-        searched = self.is_smoothed or self.method.needs_hessians or self.max_size is not None
+        searched = self.is_smoothed or self.method.needs_text or self.max_size is not None
         return self.has_static_inputs or searched or self.kv_cache is not None
 
     def to_nearest(self) -> Plan:
-        return replace(
-            self, rounding="nearest", scales="max" if self.scales == "max" else "positive"
-        )
+        scales: ScaleRule = "max" if self.scales == "max" else "positive"
+        return replace(self, rounding="nearest", added_method=None, scales=scales)
 
     def with_formats(self, change: Callable[[LayerFormat], LayerFormat]) -> Plan:
         """With each layer's format changed, the head's too."""
@@ -246,8 +260,11 @@ class Plan:
             inputs = InputFormat(**fields["input"]) if fields["input"] else None
             return LayerFormat(weight(fields["weight"]), inputs)
 
+        method = RoundingMethod(**stored["added_method"]) if "added_method" in stored else None
+        loaded = rounding_method(name) if (name := stored["rounding"]) in ROUNDING_METHODS else None
         return replace(
             cls(**stored),
+            added_method=loaded if method and loaded == method else method,
             attention=layer(stored["attention"]),
             feed_forward=layer(stored["feed_forward"]),
             head=layer(stored["head"]),
@@ -264,7 +281,7 @@ class Plan:
 
 def _to_json(value: Any) -> Any:
     if is_dataclass(value):
-        own = ((spec, getattr(value, spec.name)) for spec in fields(value))
+        own = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
         return {s.name: _to_json(v) for s, v in own if not (s.metadata and v == s.default)}
     return list(map(_to_json, value)) if isinstance(value, tuple) else value
 
@@ -286,12 +303,20 @@ def recipe_plan(
     if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.has_any_group_size:
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
     known = SCHEME_NAMES.get(layer.scheme, name)
+    rounding = (rounding or recipe.rounding) if layer.weight else "nearest"
+    method = rounding_method(rounding)
+    if method.function and layer.weight and layer.weight.per in ("fused", "block"):
+        raise UserError(
+            f"`{rounding}` rounds one matrix's rows, and `{name}` shares a scale between matrices "
+            "or within tiles. Use another recipe, such as fp8-dynamic."
+        )
     return Plan(
         recipe=known,
         alias=None if known == name else name,
         attention=layer,
         feed_forward=layer,
-        rounding=(rounding or recipe.rounding) if layer.weight else "nearest",
+        rounding=rounding,
+        added_method=method if method.function else None,
         smooth=smooth,
         alpha=None if smooth == "none" else alpha,
         kv_cache=kv_cache,

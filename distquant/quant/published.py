@@ -32,7 +32,7 @@ def with_published(plan: Plan, source: Source, signs: bool) -> Plan:
     if not kept or any(plan.rounds(index, linear) for index, linear in source.arch.linears()):
         return plan
     mix = tuple(replace(part, smooth="none") for part in plan.mix)
-    return replace(plan, smooth="none", alpha=None, rounding="nearest", scales="positive", mix=mix)
+    return replace(plan.to_nearest(), smooth="none", alpha=None, scales="positive", mix=mix)
 
 
 def published_codes(source: Source, plan: Plan, index: int) -> Tensors:

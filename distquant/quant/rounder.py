@@ -10,6 +10,7 @@ from torch import Tensor
 from distquant.model.deferred import Some, at_once, by_runs, mapped, real, runs_of
 from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Linear, Tensors
+from distquant.quant.added import added_codes, after_smoothing
 from distquant.quant.fisher import gradients_key
 from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
@@ -67,6 +68,27 @@ class Rounder:
                 work = partial(self._together, rows, columns)
                 stored |= by_runs(runs_of(shape, GPTQ_VALUES), work)
         return stored
+
+    def by_added_method(self, hessians: Tensors, statistics: Statistics) -> Tensors:
+        stored: Tensors = {}
+        for name, _, layers in self._alike():
+            for layer in layers:
+                if not name:  # no site watches its input
+                    stored |= self._nearest(layer)
+                    continue
+                hessian = hessians[name] if self._plan.method.needs_hessians else None
+                work = partial(self._added, layer, name, statistics.sites[name], hessian)
+                stored |= by_runs(runs_of(layer.shape, self._values), work)
+        return stored
+
+    def _added(
+        self, layer: Linear, site: str, seen: SiteStatistics, hessian: Tensor | None, run: Some
+    ) -> Tensors:
+        own, fmt = ... if seen.counts is None else run, self._formats[layer]
+        parts = (t if t is None else t[own] for t in (self._smoothed.scales.get(site), hessian))
+        inputs = after_smoothing(seen[own], *parts)
+        found = added_codes(self._plan, self._weight(layer, run), inputs, fmt)
+        return Weight.of(fmt, *found, self._outer(layer, run)).to_tensors(layer.role)
 
     def _alike(self) -> Iterator[tuple[str, WeightFormat, list[Linear]]]:
         """The layers that share an input and a format, after the name of that input's site."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import starmap
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class SiteStatistics:
     first_rows: Tensor  # [n, channels], the first token of the first few sequences
     tokens: Tensor  # the number of later tokens
     counts: Tensor | None = None  # [experts, 2]: of each one's own `rows` and `first_rows`
+    hessian: Tensor | None = None  # [channels, channels]; only for an added rounding method
 
     @classmethod
     def stack_of(cls, experts: list["SiteStatistics"]) -> "SiteStatistics":
@@ -49,11 +50,11 @@ class SiteStatistics:
     def apart(self) -> Iterator["SiteStatistics"]:
         """The inverse of `stack_of`."""
         assert self.counts is not None
-        each = zip(*(getattr(self, name) for name in _STORED), strict=True)
-        for own, (later, first) in zip(
-            starmap(SiteStatistics, each), self.counts.tolist(), strict=True
-        ):
-            yield replace(own, rows=own.rows[:later], first_rows=own.first_rows[:first])
+        for number, (later, first) in enumerate(self.counts.tolist()):
+            own = self.map(itemgetter(number))
+            yield replace(
+                own, rows=own.rows[:later], first_rows=own.first_rows[:first], counts=None
+            )
 
     def __getitem__(self, experts: Some) -> "SiteStatistics":
         return self.map(lambda tensor: tensor[experts])

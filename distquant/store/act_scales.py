@@ -49,7 +49,7 @@ def read_act_scales(path: Path, arch: Architecture, plans: list[Plan]) -> Tensor
         )
     if any(plan.max_size for plan in plans):
         raise UserError("--act-scales holds only maxima, and --promote-to needs text. Use --data.")
-    if any(plan.method.needs_hessians for plan in plans):
+    if any(plan.method.needs_text for plan in plans):
         raise UserError(
             "--act-scales holds only maxima, and GPTQ needs text. Calibrate on --data, or use "
             "--rounding nearest."

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from distquant import data
 from distquant.base.files import atomic, checksum, readers_of, restrict
 from distquant.base.tensorfile import save_tensors
-from distquant.config import DataOptions
+from distquant.config import DataOptions, QuantizeConfig, group
 from distquant.errors import UserError
 from distquant.model.layout import Tensors
 from distquant.model.source import Source
@@ -54,30 +54,38 @@ class Calibration:
         return make_batches(self.rows, self.record.settings["batch_size"], self.record.batch_tokens)
 
 
-def choose_calibration(
-    run: Run,
-    options: DataOptions,
-    source: Source,
-    trust_remote_code: bool,
+def calibration_for(
+    run: Run, config: QuantizeConfig, source: Source, plans: list[Plan]
 ) -> Calibration:
     """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
+    if config.act_scales:
+        return _imported(Path(config.act_scales), source, plans)
+    options = group(config, DataOptions)
     settings = data.settings_of(options)
     on_the_hub = all(data.is_on_the_hub(each.data) for each in data.sources_of(options))
     same_data = run.calibration and run.calibration.settings == settings
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
         return replace(stored_calibration(run, source, []), origins=data.origins(options))
-    options, tokenizer = within_positions(options, source), source.tokenizer(trust_remote_code)
+    options, tokenizer = (
+        within_positions(options, source),
+        source.tokenizer(config.trust_remote_code),
+    )
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
-    size = usual_batch_tokens(source.expert_share)
-    size = run.calibration.batch_tokens if run.calibration and same_data and same_model else size
+    size, held = usual_batch_tokens(source.expert_share), run.calibration
+    if (
+        held
+        and same_model
+        and held.digest == digest(make_batches(rows, options.batch_size, held.batch_tokens))
+    ):
+        size = held.batch_tokens  # another release's, which the run's statistics were summed by
     batches = make_batches(rows, options.batch_size, size)
     record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)), size)
     return Calibration(record, rows, origins=data.origins(options))
 
 
-def imported_calibration(file: Path, source: Source, plans: list[Plan]) -> Calibration:
+def _imported(file: Path, source: Source, plans: list[Plan]) -> Calibration:
     maxima = act_scales.read_act_scales(file, source.arch, plans)
     record = CalibrationRecord({"act_scales": str(file.resolve())}, checksum(file), 0, 0)
     return Calibration(record, [], maxima, (file,))
@@ -116,7 +124,7 @@ def check_tokens(rows: Rows, source: Source) -> None:
 def check_variety(calibration: Calibration, plan: Plan) -> None:
     """Text like "Hello world" would give a model with hundreds of times the usual error."""
     distinct = calibration.distinct_tokens
-    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_hessians or plan.max_size
+    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_text or plan.max_size
     if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
         raise UserError(
             f"The calibration text has only {distinct} distinct tokens, and fitting "
@@ -148,11 +156,14 @@ def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
 
 
 def guard(run: Run, name: str, calibration: Calibration) -> None:
-    """Make a folder of the run no more readable than the text: tokens, sampled activations and
-    hidden states can all be decoded to it. Files then take their modes from the folder."""
-    folder, origins = run.folder / name, calibration.origins
-    folder.mkdir(exist_ok=True)
-    bits = 0o700 if origins is None else (run.folder / CALIBRATION).stat().st_mode & 0o777
+    guard_folder(run.folder / name, calibration.origins, run.folder / CALIBRATION)
+
+
+def guard_folder(folder: Path, origins: tuple[Path, ...] | None, like: Path | None = None) -> None:
+    """Make a folder no more readable than the text: tokens, sampled activations and hidden states
+    can all be decoded to it. Files then take their modes from the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    bits = 0o700 if origins is None else (like or folder).stat().st_mode & 0o777
     for origin in origins or ():
         bits &= readers_of(origin, folder)
     restrict(folder, bits)

@@ -11,9 +11,10 @@ from rich.filesize import decimal
 from distquant import data
 from distquant.base import remote
 from distquant.base.files import atomic
-from distquant.config import ExportConfig, NumberOptions, QuantizeConfig
+from distquant.config import ExportConfig, NumberOptions, PluginOptions, QuantizeConfig
 from distquant.config.files import CONFIG_VERSION, read_config_file
 from distquant.config.options import parse_options
+from distquant.config.plugins import describe_plugins
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.formats.meta.files import is_meta_folder
@@ -109,7 +110,11 @@ def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
     if ":" in config.to or config.recipe:  # a mix and a budget belong to their recipe
         stored |= dict.fromkeys(("layers", "promote_to", "max_size"))
     held = {} if config.trial else {name: stored.get(name) for name in unset}
-    numbers = parse_options(NumberOptions, held, {})
+    try:
+        numbers = parse_options(NumberOptions, held, {})
+    except UserError as error:  # a run never loads code by itself
+        hint = f" The run was made with --plugin {', '.join(run.plugins)}." * bool(run.plugins)
+        raise UserError(f"{error}{hint}") from None
     return replace(config, **{name: getattr(numbers, name) for name in unset})
 
 
@@ -157,8 +162,13 @@ def claim(run: Run, source: Source, wanted: Calibration | None, config: Quantize
     )
     run.layout = source.arch.to_json()
     note_weights(run, source)
+    note_plugins(run, config)
     run.commit()
     _save_config(run, config, wanted.record if wanted else run.calibration)
+
+
+def note_plugins(run: Run, config: PluginOptions) -> None:
+    run.plugins = list(dict.fromkeys([*run.plugins, *describe_plugins(config.plugin)]))
 
 
 def _other_model(run: Run, source: Source) -> bool:

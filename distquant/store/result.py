@@ -153,6 +153,10 @@ def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
 
 def export_bytes(source: Source, plan: Plan) -> int:
     """An estimate: the tensors, their scales and the side files, without a format's overhead."""
+    return tensor_bytes(source, plan) + sum(p.stat().st_size for p in source.companions().values())
+
+
+def tensor_bytes(source: Source, plan: Plan) -> int:
     source = source.in_type(plan.dtype)
     arch, size = source.arch, source.dtype.itemsize
     table, total = (arch.vocab_size, arch.embedding_size), float(source.float_bytes)
@@ -164,4 +168,4 @@ def export_bytes(source: Source, plan: Plan) -> int:
         rounded += [(each.shape, plan.layer(i, each).weight) for i, each in arch.linears()]
     for shape, fmt in ((shape, fmt) for shape, fmt in rounded if fmt):
         total -= prod(shape) * (size - fmt.bits / 8 - 4 / shape[-1] * (fmt.per == "channel"))
-    return ceil(total) + sum(path.stat().st_size for path in source.companions().values())
+    return ceil(total)

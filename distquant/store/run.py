@@ -132,6 +132,7 @@ class Run:
     weights: WeightsRecord | None = None
     arithmetic: int = 1  # that of the statistics
     layout: dict[str, Any] | None = None  # one that was found by tracing, so no upgrade changes it
+    plugins: list[str] = field(default_factory=list)  # that any of its jobs loaded
 
     @property
     def has_work(self) -> bool:
@@ -154,7 +155,7 @@ class Run:
             "device": self.device,
             "weights": vars(self.weights) if self.weights else None,
             "arithmetic": self.arithmetic,
-        } | ({"layout": self.layout} if self.layout else {})
+        } | {key: own for key in ("layout", "plugins") if (own := getattr(self, key))}
         manifest["checksum"] = content_digest(manifest)
         # A line for each key: this runs after every block, and json's own indenting is slow.
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
@@ -304,6 +305,7 @@ def read_run(folder: Path) -> Run:
         weights=WeightsRecord(**manifest["weights"]) if manifest.get("weights") else None,
         arithmetic=manifest.get("arithmetic", 1),
         layout=manifest.get("layout"),
+        plugins=manifest.get("plugins", []),
     )
 
 
@@ -342,7 +344,7 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not is_ours(folder):
-            _refuse_foreign(folder)
+            refuse_foreign(folder)
         lock = locked(folder / _LOCK, folder)
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
@@ -366,6 +368,12 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
 def reading_run(folder: Path) -> Iterator[Run]:
     """Any number of commands may read a run at once, but none may write it meanwhile."""
     read_run(folder)
+    with shared_lock(folder):
+        yield read_run(folder)
+
+
+@contextmanager
+def shared_lock(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
@@ -375,10 +383,10 @@ def reading_run(folder: Path) -> Iterator[Run]:
             raise UserError(f"Another job is writing {folder}. Wait until it ends.") from None
         except OSError:
             pass  # a read-only run can't be given a lock, and needs none
-        yield read_run(folder)
+        yield
 
 
-def _refuse_foreign(folder: Path) -> None:
+def refuse_foreign(folder: Path) -> None:
     names = [
         p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
     ]

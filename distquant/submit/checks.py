@@ -7,7 +7,7 @@ from distquant.config import QuantizeConfig, RunOptions, SweepConfig, WorkerOpti
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
-from distquant.evaluation import sweeps
+from distquant.evaluation.outline import check_trials
 from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.preflight import check_job
@@ -22,8 +22,8 @@ def checked_forecasts(config: Any, gpus: int) -> list[Forecast]:
     """One for each job that the command will run, as far as we can tell them."""
     try:
         if isinstance(config, SweepConfig):
-            runs = [run for run in sweeps.check_trials(config, gpus) if not isinstance(run, str)]
-            return [run.forecast for run in runs]
+            found = (each for own in check_trials(config, gpus).values() for _, each in own)
+            return [each.forecast for each in found if not isinstance(each, str)]
         if isinstance(config, QuantizeConfig):
             if (checked := check_job(config, gpus)).problems:
                 raise UserError(checked.problems[0])

@@ -12,7 +12,8 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import distquant
 from distquant.base.remote import is_url
 from distquant.config.arguments import build_parser
 from distquant.config.options import local_path, path_or_url, spelling
+from distquant.config.plugins import is_file
 from distquant.errors import UserError, first_line
 from distquant.submit.ray_dashboard import connect, dashboard_url, split_login
 
@@ -52,7 +54,9 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
 
         check_exports(config)
     with tempfile.TemporaryDirectory(prefix="dq-job-") as folder:
-        line = entrypoint(options.python, pack(command, Path(folder)))
+        line = entrypoint(
+            options.python, pack(command, Path(folder), getattr(config, "plugin", ()))
+        )
         # We choose the job's id, so that we can stop a job whose submission was interrupted.
         job = Job(connect(url, login), f"distquant-{secrets.token_hex(6)}")
         try:
@@ -80,15 +84,16 @@ def check_paths(config: Any) -> None:
 
 def _paths(config: Any, section: str = "") -> Iterator[tuple[str, str, str | None]]:
     """Each path option's name, label and value, including those in a sweep's sections and grid."""
-    grid = getattr(config, "grid", {})
+    grids: Any = getattr(config, "grid", ({},))
     for spec in fields(config):
         name, value = spec.name, getattr(config, spec.name)
-        if is_dataclass(value):
-            yield from _paths(value, name)
+        if name == "eval" and value:
+            for text in value if isinstance(value, tuple) else [value]:
+                yield from _paths(text, name)
         elif spec.metadata["parse"] in (local_path, path_or_url) or name == "data":
-            place = "grid" if name in grid else section
+            place = "grid" if any(name in grid for grid in grids) else section
             label = f"`{name}` in `{place}`" if place else spelling(spec)
-            for each in grid.get(name, [value]):
+            for each in (each for grid in grids for each in grid.get(name, [value])):
                 names = [getattr(n, "data", n) for n in each] if isinstance(each, tuple) else [each]
                 kind = (
                     "checkpoint" if name == "run" and getattr(config, "reference", None) else name
@@ -113,17 +118,26 @@ def _is_on_the_hub(option: str, name: str) -> bool:
     return False
 
 
-def pack(command: list[str], folder: Path) -> list[str]:
-    """Put this very distquant and the config file in `folder`. Returns the command to run there."""
+def pack(command: list[str], folder: Path, plugins: tuple[str, ...] = ()) -> list[str]:
+    """Put this very distquant, the config and the plugins' files in `folder`. Returns the command
+    to run there."""
     ours = Path(distquant.__file__).parent
     shutil.copytree(ours, folder / PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
-    if not (file := getattr(build_parser().parse_args(command), "config", None)):
-        return command
-    if not Path(file).is_file():
-        raise UserError(f"The config {file} is a pipe, and can't be sent. Save it in a file.")
-    shutil.copyfile(file, folder / SHIPPED_CONFIG)
-    end = command.index("--") if "--" in command else len(command)
-    return [*command[:end], "--config", SHIPPED_CONFIG, *command[end:]]  # the last --config wins
+    end, flags = command.index("--") if "--" in command else len(command), list[str]()
+    words = command[command[:2] == ["prepare", "sweep"] :]
+    if file := getattr(build_parser().parse_args(words), "config", None):
+        if not Path(file).is_file():
+            raise UserError(f"The config {file} is a pipe, and can't be sent. Save it in a file.")
+        shutil.copyfile(file, folder / SHIPPED_CONFIG)
+        flags += ["--config", SHIPPED_CONFIG]  # the last --config wins
+    for number, plugin in enumerate(plugins):
+        if is_file(plugin):
+            shipped = f"{PACKAGE}/plugin-{number}-{Path(plugin).name}"
+            shutil.copyfile(plugin, folder / shipped)
+        flags += ["--plugin", shipped if is_file(plugin) else plugin]
+    pairs = pairwise(["", *command[:end]])
+    kept = (word for last, word in pairs if "--plugin" not in (last, word.partition("=")[0]))
+    return [*kept, *flags, *command[end:]]
 
 
 def entrypoint(python: str, command: list[str]) -> str:

@@ -8,12 +8,14 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distquant.cluster import slurm_launcher
 from distquant.cluster.session import environment
 from distquant.cluster.slurm_queue import duration_seconds, slurm, wait_for_end
+from distquant.config import SweepConfig
 from distquant.errors import UserError
 from distquant.submit import slurm_request
 
@@ -39,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, metavar in _SBATCH_FLAGS.items():
         group.add_argument(f"--{name}", dest=name, metavar=metavar)
     parser.add_argument(
+        "--array",
+        metavar="N[%K]",
+        help="divide a sweep's calibrations among N jobs, of which K at most run at once",
+    )
+    parser.add_argument(
         "--sbatch-arg",
         action="append",
         default=[],
@@ -62,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     slurm_launcher.check_command(config)
+    options.array = options.array and _array(options.array, config)
     directives = _directives(options, command, {})  # so that their mistakes are refused at once
     if not options.print:
         _check_log(_log_file(options.log, "JOB"))
@@ -78,7 +86,7 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
     job = answer[-1]
     number = job.partition(";")[0]
     print(number, flush=True)
-    where = f"Its log is {_log_file(options.log, number)}."
+    where = f"Its log is {_log_file(options.log, f'{number}_TASK' if options.array else number)}."
     if any(option.startswith(("--output", "-o")) for option in options.sbatch_arg):
         where = f"`scontrol show job {number}` names its log."
     log.info("Submitted job %s. %s", number, where)
@@ -91,6 +99,20 @@ def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
         raise
     log.info("Job %s ended: %s, exit code %d. %s", number, state, code, where)
     return code
+
+
+def _array(text: str, config: Any) -> tuple[int, str]:
+    """The number of jobs, and sbatch's limit on those that run at once."""
+    if not (match := re.fullmatch(r"([1-9]\d{0,5})(%[1-9]\d{0,5})?", text.strip())):
+        raise UserError("--array takes a number of jobs, such as 8, or 8%2 to run two at a time.")
+    if type(config) is not SweepConfig or config.part:
+        raise UserError("--array divides a whole `sweep`. Give that command, with no --part.")
+    from distquant.evaluation.grid import calibrations_of
+
+    replace(config, part="1/1")  # which refuses what can't be done in parts
+    if (most := len(calibrations_of(config))) < int(match[1]):
+        log.info("The sweep has only %d calibrations, so the array has as many jobs.", most)
+    return min(most, int(match[1])), match[2] or ""
 
 
 def _outside_any_job(variables: Mapping[str, str]) -> dict[str, str]:
@@ -113,7 +135,8 @@ def _directives(
     limit = duration_seconds(given.get("time", "")) or math.inf  # to Slurm, 0 is no limit
     directives = [
         f"--job-name=distquant-{command[0]}",
-        f"--output={_log_pattern(options.log)}",
+        f"--output={_log_pattern(options.log, '%A_%a' if options.array else '%j')}",
+        *(["--array=1-{}{}".format(*options.array)] if options.array else []),
         "--open-mode=append",
         "--requeue",
         f"--signal=B:USR1@{math.ceil(min(WARNING_SECONDS, limit / 4))}",
@@ -134,9 +157,9 @@ def _log_file(given: str | None, job: str) -> Path:
     return Path(given or default).expanduser().absolute()
 
 
-def _log_pattern(given: str | None) -> str:
+def _log_pattern(given: str | None, job: str) -> str:
     """Slurm expands % in the whole path, working folder included, unless it has a backslash."""
-    path = _log_file(given, "%j")
+    path = _log_file(given, job)
     if "\\" in str(path):
         return str(path).replace("\\", "\\\\")
     name = path.name.replace("%", "%%") if given else path.name
@@ -159,6 +182,9 @@ def _script(directives: list[str], options: argparse.Namespace, command: list[st
     launcher = [sys.executable, "-m", slurm_launcher.__name__]
     launcher += [f"--interface={options.interface}"] if options.interface else []
     launcher += [f"--srun-arg={option}" for option in options.srun_arg]
+    end = command.index("--") if "--" in command else len(command)
+    words = [*map(shlex.quote, [*launcher, "--", *command[:end]])]
+    words += [f'--part "$SLURM_ARRAY_TASK_ID/{options.array[0]}"'] if options.array else []
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_quote_directive(directive)}" for directive in directives),
@@ -167,7 +193,7 @@ def _script(directives: list[str], options: argparse.Namespace, command: list[st
         "trap '' USR1  # the early warning is for the launcher",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *options.setup,
-        f"exec {shlex.join([*launcher, '--', *command])}",
+        " ".join(["exec", *words, *map(shlex.quote, command[end:])]),
     ]
     return "\n".join(lines) + "\n"
 

@@ -87,7 +87,7 @@ class Export:
             plan = writer_for(self.target).resolve(asked, source.in_type(asked.dtype), self.layout)
             plan = replace(plan, dtype=asked.dtype)
             signs &= getattr(writer_for(self.target), "SIGNED_SCALES", False)
-        if plan.method.needs_hessians and plan.rounded_by_target:
+        if plan.method.needs_text and plan.rounded_by_target:
             raise UserError(
                 f"{self.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
                 "lost. Use --rounding nearest."
@@ -183,6 +183,10 @@ def _with_budget(
         )
     if to_spare:
         raise UserError("--keep-float auto:N can't go with a budget. Use --promote-to float.")
+    if plan.attention.bits < 4:
+        raise UserError(
+            f"No target stores `{plan.name}`, so it has no size to budget. Use --layers."
+        )
     higher = plan_of(numbers.promote_to)
     if higher.attention.bits <= plan.attention.bits:
         raise UserError(

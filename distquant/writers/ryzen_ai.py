@@ -31,7 +31,9 @@ LAYOUT: tuple[str, ...] = ()
 _GROUP_SIZES = (32, 64, 128)
 _HEAD_GROUP_SIZE = 32  # its errors go straight into the logits
 # Of the families that AMD lists, those that we write, with the rope scaling that the builder knows.
-_FAMILIES = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), ("default", "llama3", "linear"))
+_FAMILIES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("llama", "mistral", "qwen2", "qwen3"), ("default", "llama3", "linear")
+)
 _FAMILIES |= {"phi3": ("default", "longrope")}
 _ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs that an int32 holds, from its lowest bits
 _COLUMNS = 256  # that are packed at once
@@ -68,7 +70,7 @@ def _misread(source: Source) -> Iterator[str]:
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
-    labels = {
+    labels: dict[str, Any] = {
         "quant_method": "quark",
         "quant_mode": "eager_mode",
         "global_quant_config": _labels(result.plan.attention),

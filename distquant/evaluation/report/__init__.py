@@ -1,6 +1,14 @@
-"""A list of trials as a table for the terminal, CSV, JSON and one offline page."""
+"""Trials as tables for a terminal, a spreadsheet and a paper, as charts, and as one page."""
 
-from distquant.evaluation.report.page import write_report
-from distquant.evaluation.report.tables import terminal_table, write_tables
+from pathlib import Path
 
-__all__ = ["terminal_table", "write_report", "write_tables"]
+from distquant.evaluation.report.tables import write_tables
+from distquant.store.trials import Trial
+
+
+def write_report(folder: Path, trials: list[Trial]) -> None:
+    """The `trials` are `comparable`."""
+    from distquant.evaluation.report.page import write_page  # most commands need no matplotlib
+
+    write_tables(folder, trials)
+    write_page(folder, trials)

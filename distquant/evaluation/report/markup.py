@@ -1,14 +1,13 @@
-"""HTML and SVG as a tree. A string becomes text or an attribute's value, never markup."""
+"""HTML as a tree. A string becomes text or an attribute's value, never markup."""
 
 from xml.etree.ElementTree import Element, tostring
 
 
-def tag(name: str, /, *children: Element | str, **attributes: str | float) -> Element:
-    """`class_` stands for `class`, and `aria_label` for `aria-label`."""
+def tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
+    """`class_` stands for `class`, and `http_equiv` for `http-equiv`."""
     element = Element(name)
     for key, value in attributes.items():
-        text = value if isinstance(value, str) else f"{round(value, 1):g}"
-        element.set(key.rstrip("_").replace("_", "-"), text)
+        element.set(key.rstrip("_").replace("_", "-"), value)
     for child in children:
         if not isinstance(child, str):
             element.append(child)
@@ -35,6 +34,6 @@ def table(labels: list[str], numbers: list[str], rows: list[Element]) -> Element
     return tag("div", whole, class_="scroll")
 
 
-def row(labels: list[Element | str], numbers: list[str], **attributes: str) -> Element:
+def row(labels: list[str], numbers: list[str], **attributes: str) -> Element:
     cells = [tag("td", label) for label in labels]
     return tag("tr", *cells, *(tag("td", text, class_="number") for text in numbers), **attributes)

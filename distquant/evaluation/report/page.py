@@ -1,37 +1,39 @@
 """report.html: one file that needs no network and runs no script."""
 
+import base64
+import math
 import shlex
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
-from rich.filesize import decimal
-
 from distquant.base.files import atomic
-from distquant.evaluation.report.accuracy import Scored, accuracy_charts
+from distquant.evaluation.replicates import Replicates, best_of, ranked, verdict
+from distquant.evaluation.report import charts, tables
 from distquant.evaluation.report.markup import document, note, row, table, tag
-from distquant.evaluation.report.sites import site_charts
-from distquant.evaluation.report.tables import kl_text, settings, shown, varied_options
-from distquant.evaluation.trials import Trial
+from distquant.evaluation.report.tables import settings, shown, varied_options
+from distquant.quant.diagnosis import describe_idle_experts
+from distquant.store.trials import Trial
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _ACCURACY = (
-    "KL is the divergence from the float model's predictions, so lower is better. A bar is one "
-    "standard error over the scored windows, each way. Every chart has its own scale. Point at a "
-    "dot to see its trial."
+    "KL is the divergence from the float model's predictions, so lower is better. ± is one "
+    "standard error over the scored windows. For a difference, and for perplexity against the "
+    "float model's, the windows are paired."
 )
 _SITES = (
     "A site is an input that linear layers share. Its error is that of those layers' outputs on "
     "sampled calibration rows, as a share of their root mean square. A channel's range is its "
-    "largest magnitude, over that of the median channel: the line is the widest channel, and the "
-    "shade covers 99% of them."
+    "largest magnitude: the line is the widest channel, and the shade covers 99% of them. These "
+    "are the best trials of each recipe, and sites.csv has them all."
 )
+_WORST_SITES, _MOST_DIAGNOSES = 5, 6
 
 
-def write_report(folder: Path, trials: list[Trial]) -> None:
-    """Write `report.html` in `folder`."""
-    # Each KL is from the model's own float version, so models are never ranked together.
+def write_page(folder: Path, trials: list[Trial]) -> None:
+    """Also saves each chart."""
     models: dict[str, list[Trial]] = {}
     for trial in trials:
         models.setdefault(trial.options["model"], []).append(trial)
@@ -46,8 +48,10 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
     )
     body = tag("body", tag("h1", title), note(_counts(trials)))
     if len(models) > 1:
-        body.append(tag("ul", *(tag("li", _link(model, f"model-{model}")) for model in models)))
-    body.extend(_model_section(folder, model, members) for model, members in models.items())
+        links = (tag("a", m, href=f"#{quote(f'model-{m}', errors='replace')}") for m in models)
+        body.append(tag("ul", *(tag("li", link) for link in links)))
+    with charts.style():
+        body.extend(_model_section(folder, model, own) for model, own in models.items())
     with atomic(folder / "report.html") as path:
         page = document(tag("html", head, body, lang="en"))
         # A model's path may hold bytes that are not UTF-8.
@@ -55,36 +59,120 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
 
 
 def _counts(trials: list[Trial]) -> str:
-    scored, failed = sum(bool(t.figures) for t in trials), sum(bool(t.error) for t in trials)
-    return f"{len(trials)} trial{'s' * (len(trials) != 1)}: {scored} scored, {failed} failed."
-
-
-def _link(text: str, target: str) -> Element:
-    return tag("a", text, href=f"#{quote(target, errors='replace')}")
+    every, scored, failed = (
+        len({trial.name for trial in own})
+        for own in (trials, (t for t in trials if t.figures), (t for t in trials if t.error))
+    )
+    return f"{every} trial{'s' * (every != 1)}: {scored} scored, {failed} failed."
 
 
 def _model_section(folder: Path, model: str, trials: list[Trial]) -> Element:
-    scored = sorted(((t, t.figures) for t in trials if t.figures), key=lambda pair: pair[1].kl)
-    unscored = [trial for trial in trials if not (trial.figures or trial.error)]
-    listed = [trial for trial, _ in scored] + unscored
-    best = next((trial for trial, _ in scored if trial.quantized), None)
-    varied = varied_options(listed)
-    section = tag("section", tag("h2", model), id=f"model-{model}")
-    if listed:
-        section.extend(_results(listed, best, varied))
-        section.extend(_mixes(listed))
-    if unscored:
+    section, varied = tag("section", tag("h2", model), id=f"model-{model}"), varied_options(trials)
+    groups = ranked(trials)
+    for (_, test), rows in groups.items():
+        section.extend(_results(folder, model, test, rows))
+    if unscored := [trial for trial in trials if not (trial.figures or trial.error)]:
         command = tag("code", shlex.join(["distquant", "eval", str(folder)]))
         again = ", with --recipe if the run has several results. Then make this report again."
+        section.extend(_listing("Not scored", {t.name: [settings(t, varied)] for t in unscored}))
         section.append(tag("p", "For the missing scores, run ", command, again))
-    if failed := [trial for trial in trials if trial.error]:
-        section.extend(_failures(failed, varied_options(trials)))
-    if scored:
-        section.extend(_accuracy(scored, best, varied))
-    if any(trial.plan for trial in listed):
-        section.extend(_diagnoses(listed, best, varied))
+    failed = {t.name: [settings(t, varied), t.error] for t in trials if t.error}
+    section.extend(_listing("Failed", failed, "failures scroll"))
+    mixes = {
+        t.name: [part.describe() for part in t.plan.mix] for t in trials if t.plan and t.plan.mix
+    }
+    section.extend(_listing("Layers with another recipe", mixes))
+    by_rank = [row.first for rows in groups.values() for row in rows if row.first.quantized]
+    if any(trial.plan for trial in trials):
+        section.extend(_diagnoses(folder, [*by_rank, *unscored], varied))
     section.extend(_facts(trials))
     return section
+
+
+def _results(folder: Path, model: str, test: str, rows: list[Replicates]) -> list[Element]:
+    labels, heads, cells = tables.table(rows)
+    lines = [
+        row(own[: len(labels)], own[len(labels) :], class_="best" if each is best_of(rows) else "")
+        for each, own in zip(rows, cells, strict=True)
+    ]
+    firsts = [each.first for each in rows]
+    with_text = next((trial for trial in firsts if trial.options.get("data")), firsts[0])
+    same = settings(
+        with_text, [n for n in with_text.options if n not in (*labels, "model", "seed")]
+    )
+    figures = [
+        _figure(f"KL against {name}", charts.against_option(rows, name), folder, model, test, name)
+        for name in labels[1:]
+        if len({shown(trial.options[name]) for trial in firsts}) > 1
+    ]
+    figures.append(
+        _figure("KL against size", charts.against_size(rows), folder, model, test, "size")
+    )
+    float_perplexity = f"The float model's perplexity is {rows[0].mean('float_perplexity'):.3f}."
+    return [
+        tag("h3", f"On {test}"),
+        tag("p", verdict(rows)),
+        table(labels, heads, lines),
+        note(f"{float_perplexity} {_ACCURACY}", f" Throughout: {same}." * bool(same)),
+        tag("div", *figures, class_="charts"),
+    ]
+
+
+def _figure(caption: str, figure: Any, folder: Path, *name: str) -> Element:
+    """As an image, whose text can't be taken for markup."""
+    source = base64.b64encode(charts.save(figure, folder, *name)).decode()
+    image = tag("img", src=f"data:image/svg+xml;base64,{source}", alt=caption)
+    return tag("figure", tag("figcaption", caption), image)
+
+
+def _listing(title: str, entries: dict[str, list[str]], kind: str = "") -> list[Element]:
+    items = (
+        tag("li", tag("b", name), *(tag("p", p) for p in own)) for name, own in entries.items()
+    )
+    return [tag("h3", title), tag("ul", *items, class_=kind)] if entries else []
+
+
+def _diagnoses(folder: Path, trials: list[Trial], varied: list[str]) -> list[Element]:
+    """For the first of each recipe's `trials`."""
+    firsts: dict[str, Trial] = {}
+    for trial in (trial for trial in trials if any(trial.blocks)):
+        firsts.setdefault(trial.options["recipe"], trial)
+    needs = "the statistics of a calibration, and a result by this release's arithmetic"
+    parts = [tag("h3", "Errors and channel ranges")]
+    parts.append(note(_SITES if firsts else f"Not measured: that needs {needs}."))
+    for trial in list(firsts.values())[:_MOST_DIAGNOSES]:
+        blocks, name = trial.blocks, trial.name
+        idle = {
+            i: [n for own in b.values() for n in own.idle_experts] for i, b in enumerate(blocks)
+        }
+        figures = [
+            _figure(
+                "Error by block and site", charts.errors_by_block(blocks), folder, name, "errors"
+            ),
+            _figure("Channel ranges", charts.ranges_by_block(blocks), folder, name, "ranges"),
+            _worst_sites(trial),
+        ]
+        summary = tag("summary", tag("b", name), f" {settings(trial, varied)}")
+        opened = {} if parts[2:] else {"open": ""}
+        body = tag("div", *figures, class_="charts"), *map(note, describe_idle_experts(idle))
+        parts.append(tag("details", summary, *body, **opened))
+    return parts
+
+
+def _worst_sites(trial: Trial) -> Element:
+    found = [
+        (seen.error, index, site, seen)
+        for index, block in enumerate(trial.blocks)
+        for site, seen in block.items()
+        if seen.error is not None and math.isfinite(seen.error)
+    ]
+    rows = []
+    for error, index, site, seen in sorted(found, key=lambda each: -each[0])[:_WORST_SITES]:
+        alpha = shown(None if seen.alpha is None else round(seen.alpha, 3))
+        numbers = [f"{error:.2%}", alpha, f"{seen.before[-1]:,.1f}", f"{seen.after[-1]:,.1f}"]
+        rows.append(row([str(index), site], numbers))
+    listing = table(["block", "site"], ["error", "alpha", "widest before", "widest after"], rows)
+    return tag("figure", tag("figcaption", "Sites with the largest error"), listing)
 
 
 def _facts(trials: list[Trial]) -> list[Element]:
@@ -98,79 +186,3 @@ def _facts(trials: list[Trial]) -> list[Element]:
         for part in (tag("dt", label), *(tag("dd", tag("code", text)) for text in texts))
     ]
     return [tag("h3", "How this was measured"), tag("dl", *entries)] if entries else []
-
-
-def _results(trials: list[Trial], best: Trial | None, varied: list[str]) -> list[Element]:
-    rows = []
-    for trial in trials:
-        name = tag("span", _link(trial.name, trial.name) if any(trial.blocks) else trial.name)
-        if trial is best:
-            name.append(tag("b", "best", class_="badge"))
-        labels = [shown(trial.options.get(option)) for option in varied]
-        rows.append(row([name, *labels], _numbers(trial), class_="best" if trial is best else ""))
-    numbers = ["KL", "perplexity", "float perplexity", "top-1 agreement", "size"]
-    remarks = []
-    if best:
-        remarks.append("The best trial is the quantized one with the lowest KL.")
-    common = [name for name in trials[0].options if name not in (*varied, "model")]
-    if same := settings(trials[0], common):
-        remarks.append(f"Throughout: {same}.")
-    return [table(["trial", *varied], numbers, rows), note(" ".join(remarks))]
-
-
-def _mixes(trials: list[Trial]) -> list[Element]:
-    items = [
-        tag("li", tag("b", trial.name), *(tag("p", part.describe()) for part in trial.plan.mix))
-        for trial in trials
-        if trial.plan and trial.plan.mix
-    ]
-    return [tag("h3", "Layers with another recipe"), tag("ul", *items)] if items else []
-
-
-def _numbers(trial: Trial) -> list[str]:
-    if not (figures := trial.figures):
-        return ["not scored", "-", "-", "-", "-"]
-    return [
-        kl_text(figures),
-        f"{figures.perplexity:,.3f}",
-        f"{figures.float_perplexity:,.3f}",
-        f"{figures.top1_agreement:.1%}",
-        decimal(figures.size_bytes),
-    ]
-
-
-def _failures(failed: list[Trial], varied: list[str]) -> list[Element]:
-    items = [
-        tag("li", tag("b", trial.name), f" {settings(trial, varied)}", tag("p", str(trial.error)))
-        for trial in failed
-    ]
-    return [tag("h3", "Failed"), tag("ul", *items, class_="failures scroll")]
-
-
-def _accuracy(scored: Scored, best: Trial | None, varied: list[str]) -> list[Element]:
-    parts = [tag("h3", "Accuracy"), note(_ACCURACY)]
-    if len({trial.text for trial, _ in scored}) > 1:
-        warning = "These trials were scored on different text, so their figures don't compare."
-        parts.append(tag("p", warning, class_="warning"))
-    return [*parts, tag("div", *accuracy_charts(scored, best, varied), class_="charts")]
-
-
-def _diagnoses(trials: list[Trial], best: Trial | None, varied: list[str]) -> list[Element]:
-    measured = [trial for trial in trials if any(trial.blocks)]
-    parts = [tag("h3", "Errors and channel ranges")]
-    if measured:
-        parts.append(note(_SITES))
-    opened = next((trial for trial in measured if trial is best), measured[0] if measured else None)
-    for trial in measured:
-        kl = f"; KL {kl_text(trial.figures)}" if trial.figures else ""
-        summary = tag("summary", tag("b", trial.name), f" {settings(trial, varied)}{kl}")
-        # A browser opens a closed <details> when a link leads inside it.
-        details = tag("details", summary, tag("div", *site_charts(trial.blocks), id=trial.name))
-        if trial is opened:
-            details.set("open", "")
-        parts.append(details)
-    if lacking := len(trials) - len(measured):
-        which = f" for {lacking} of these trials" if measured else ""
-        needs = "the statistics of a calibration, and a result by this release's arithmetic"
-        parts.append(note(f"Not measured{which}: that needs {needs}."))
-    return parts

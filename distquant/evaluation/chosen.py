@@ -66,16 +66,15 @@ def export(config: ExportConfig) -> job.FinishedJob:
             # The first seed: the one with the lowest KL owes that to chance.
             trial = min(row.trials, key=lambda trial: trial.order)
             log.info("Exporting trial %s, with a KL of %.4g", trial.name, row.mean("kl"))
+            scores = (trial.figures, text) if text and trial.figures else None
             try:
-                done = job.export(_export_config(study, config, trial), config.max_size)
+                done = job.export(_export_config(study, config, trial), config.max_size, scores)
             except TooLarge as refusal:
                 refusals.insert(0, f"{trial.name}: {refusal}")
                 log.info("Passing over %s", refusals[0])
                 continue
             if config.trial == "best":
                 log.info("On %s: %s", trial.test, verdict(rows[number:]))
-            if text and trial.figures:
-                add_scores(done.written[0].folder, trial.figures, text)
             return done
     raise UserError(f"No chosen trial can be exported. {refusals[0]}")
 

@@ -185,7 +185,10 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     for name in names:
         unscored = _trial(run, name)
         for trial in [t for t in stored if t.name == unscored.name] or [unscored]:
-            trials.append(replace(trial, options=unscored.options, facts=made | trial.facts))
+            shown = trial.name if config.others else name  # runs may share a result's name
+            trials.append(
+                replace(trial, name=shown, options=unscored.options, facts=made | trial.facts)
+            )
     blocks = range(source.arch.blocks)
     if any(statistics_file(index) not in run.files for index in blocks):
         return trials
@@ -199,9 +202,11 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
     ]
     with Supervisor(config, source.arch.blocks) as workers:
         scores = score(variants, [], source, run.folder, workers, diagnose=True)
-        measured = {trial_name(run, v.plan): m for v, m in zip(variants, scores, strict=True)}
+        measured = {v.plan: m for v, m in zip(variants, scores, strict=True)}
     return [
-        replace(t, blocks=m.blocks, error=m.failure) if (m := measured.get(t.name)) else t
+        replace(t, blocks=m.blocks, error=m.failure)
+        if (m := t.plan and measured.get(t.plan))
+        else t
         for t in trials
     ]
 

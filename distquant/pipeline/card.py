@@ -73,7 +73,7 @@ def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -
         "## Making it again",
         _fenced(_commands(run, export, result, numbers)),
     ]
-    return _signed("\n\n".join(parts) + "\n\n")
+    return "\n\n".join(parts) + "\n\n"
 
 
 def write_card(folder: Path, old: Path, text: str | None) -> None:
@@ -81,10 +81,10 @@ def write_card(folder: Path, old: Path, text: str | None) -> None:
     if (old / CARD).is_file() and _ours(old) is None:
         (folder / CARD).write_bytes((old / CARD).read_bytes())
     elif text is not None:
-        (folder / CARD).write_text(text, encoding="utf-8")
+        (folder / CARD).write_text(_signed(text), encoding="utf-8")
 
 
-def add_scores(folder: Path, figures: Figures, text: Text) -> None:
+def with_scores(card: str, figures: Figures, text: Text) -> str:
     error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
     scores = (
         f"## Scores\n\nAgainst the float model, on {len(text.windows)} windows of "
@@ -94,9 +94,13 @@ def add_scores(folder: Path, figures: Figures, text: Text) -> None:
         f"| {figures.kl:.4f}{error} | {figures.perplexity:.3f} | {figures.float_perplexity:.3f} | "
         f"{figures.top1_agreement:.1%} |\n\n"
     )
+    return _SCORES.sub(lambda _: scores, card, 1)
+
+
+def add_scores(folder: Path, figures: Figures, text: Text) -> None:
     if (card := _ours(folder)) is not None:
         with suppress(OSError), atomic(folder / CARD) as path:  # a run may be read-only
-            path.write_text(_signed(_SCORES.sub(lambda _: scores, card, 1)), encoding="utf-8")
+            path.write_text(_signed(with_scores(card, figures, text)), encoding="utf-8")
 
 
 def _signed(text: str) -> str:

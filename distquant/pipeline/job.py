@@ -26,9 +26,10 @@ from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.pipeline import preflight
 from distquant.pipeline.budget import check_budget, within_budget
-from distquant.pipeline.card import card_for
+from distquant.pipeline.card import card_for, with_scores
 from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
 from distquant.quant.batches import TokenCounts
+from distquant.quant.figures import Figures
 from distquant.quant.keep_float import most_harmful
 from distquant.quant.layer_groups import groups_of
 from distquant.quant.plan import Plan
@@ -52,6 +53,7 @@ from distquant.store.run import (
     result_folder,
     writing_run,
 )
+from distquant.store.study import Text
 from distquant.writers.request import (
     Export,
     check_bits,
@@ -90,6 +92,7 @@ class CheckedJob:
     numbers: NumberOptions  # for the card
     out: str | None = None  # the folder of its one export, if that lies outside the run
     max_size: int | None = None  # of that export
+    scores: tuple[Figures, Text] | None = None  # for its card, which counts towards that size
 
 
 def quantize(config: QuantizeConfig) -> FinishedJob:
@@ -132,6 +135,7 @@ def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) 
             early_warning.stop_if_received()
             destination = replace(destination, identity=identity, finished=False)
             card = card_for(run, wanted, result, job.numbers)
+            card = with_scores(card, *job.scores) if card and job.scores else card
             size = job.max_size or wanted.plan.max_size
             write = partial(destination.write, result, max_size=size, card=card)
             write(None) if workers.in_process else workers.attempt(write)
@@ -154,7 +158,9 @@ def prepare(config: QuantizeConfig) -> FinishedJob:
         return FinishedJob(run, job.source, [])
 
 
-def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
+def export(
+    config: ExportConfig, max_size: int | None = None, scores: tuple[Figures, Text] | None = None
+) -> FinishedJob:
     """An export over `max_size` is dropped again."""
     read_run(Path(config.run))  # so that a mistyped path is refused, not made
     with writing_run(Path(config.run)) as run:
@@ -168,7 +174,9 @@ def export(config: ExportConfig, max_size: int | None = None) -> FinishedJob:
         if wanted.needs_statistics:
             calibration = store.stored_calibration(run, source, [wanted.plan])
         numbers = group(settled, NumberOptions)
-        job = CheckedJob(run, source, calibration, config.overwrite, numbers, config.out, max_size)
+        job = CheckedJob(
+            run, source, calibration, config.overwrite, numbers, config.out, max_size, scores
+        )
         destinations = _destinations(job, [wanted])
         note_plugins(run, config)
         with Supervisor(config, source.arch.blocks) as workers:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distquant.model.deferred import LazyTensors, Some, at_once, by_runs, real, runs_of
 from distquant.model.families import Site
+from distquant.model.kernels import linear
 from distquant.model.layout import BlockLayout, Tensors
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
@@ -50,8 +51,8 @@ def diagnose(
                 )
                 given = rows.expand(*exact.shape[:-2], -1, -1)
                 scale = None if static is None else real(static[run])
-                want = given @ exact.float().mT
-                got = (round_input(given, fmt, scale) if fmt else given) @ own.float().mT
+                want = linear(given, exact.float())
+                got = linear(round_input(given, fmt, scale) if fmt else given, own.float())
                 noise += (got - want).square().view(*noise.shape[:-1], -1).sum(-1, True)
                 signal += want.square().view(*noise.shape[:-1], -1).sum(-1, True)
         return {"error": (noise / signal).sqrt(), "before": seen.peak, "after": seen.peak / scales}

@@ -17,6 +17,8 @@ from distquant.quant.plan import Plan, Smoothing
 from distquant.quant.ranges import input_range
 from distquant.quant.statistics import SiteStatistics, Statistics
 
+Choices = dict[tuple[Any, ...], Tensors]
+
 
 @dataclass
 class Smoothed:
@@ -50,10 +52,20 @@ def _coarsest(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Linear
 
 
 def smooth_block(
-    tensors: LazyTensors, statistics: Statistics, arch: Architecture, plan: Plan, index: int
+    tensors: LazyTensors,
+    statistics: Statistics,
+    arch: Architecture,
+    plan: Plan,
+    index: int,
+    known: Choices | None = None,
 ) -> Smoothed:
-    """`tensors` are left as they are. A smoothed matrix is computed only when it is used."""
-    smoothed, layout = Smoothed(dict(tensors)), arch.block(index)
+    """`tensors` are left as they are. A smoothed matrix is computed only when it is used. Plans
+    for the same block may share what is `known`, so that no search is repeated."""
+    smoothed, layout, known = (
+        Smoothed(dict(tensors)),
+        arch.block(index),
+        {} if known is None else known,
+    )
     for site in (site for site in layout.sites if smooths(site, layout, plan, index)):
         keys, fmt = layout.site_keys(site), plan.layer(index, _coarsest(site, layout, plan, index))
         smoothed.alphas |= dict.fromkeys(keys)
@@ -62,7 +74,9 @@ def smooth_block(
         if spared or (fmt == FLOAT and not (site.norm or site.producer)):
             continue
         # Every site sees the original weights, so the order of the sites doesn't matter.
-        chosen = _chosen(tensors, statistics.sites[site.name], layout, site, fmt, plan)
+        if (asked := (site.name, fmt, plan.alpha, plan.method.needs_hessians)) not in known:
+            known[asked] = _chosen(tensors, statistics.sites[site.name], layout, site, fmt, plan)
+        chosen = known[asked]
         alphas = zip(keys, chosen["alphas"].flatten().tolist(), strict=True)
         if used := {key: alpha for key, alpha in alphas if not isnan(alpha)}:
             smoothed.alphas |= used

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import models
 import pytest
 import slurm_jobs
 from helpers import ROOT, digests
@@ -37,7 +38,17 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def seen(folder, job):
+def study(folder, tiny, text_file):
+    (folder / "test.txt").write_text("\n".join(models.TEXTS[100:]))
+    grid = {"model": [str(tiny()), str(tiny("gpt2"))], "recipe": ["fp8", "int8", "int8-static"]}
+    texts = [{"data": str(folder / "test.txt"), "samples": 2, "seq_len": n} for n in (24, 32)]
+    config = {"data": str(text_file), "samples": 6, "seq_len": 32, "device": "cpu", "eval": texts}
+    (folder / "study.yaml").write_text(json.dumps(config | {"grid": grid | {"seed": [1, 2, 3]}}))
+    return folder / "study.yaml"
+
+
+@pytest.fixture(scope="module")
+def seen(folder, job, study):
     for name in ("t", "home", "work"):
         (folder / name).mkdir()
     (folder / "home/ray_bootstrap_config.yaml").write_text("{}")  # no cloud metadata queries
@@ -124,6 +135,17 @@ def test_a_sweep_runs_as_a_job(seen, folder):
     fp8, w8 = json.loads((folder / "work/sweep/results.json").read_text())
     assert fp8["kl"] > w8["kl"] > 0 and "Worker 1:" in seen["sweep"]["log"]
     assert seen["sweep"]["log"].count("with 4 CPU(s), 1 GPU(s)") == 2  # though it named no CPUs
+
+
+def test_an_array_with_a_killed_task_gives_the_table_of_one_process(seen, folder, study, tmp_path):
+    first, second = seen["study"]["tasks"]
+    assert seen["study"]["killed"]["State"] == "FAILED"
+    assert (first["State"], second["State"], second["RestartCnt"]) == ("COMPLETED",) * 2 + ("1",)
+    assert second["log"].partition("start 2")[2].count("Scoring 3 new") <= 2, second["log"]
+    with_one_thread("sweep", study, "--out", tmp_path)
+    assert len(json.loads((tmp_path / "results.json").read_text())) == 2 * 3 * 3 * 2
+    for name in ("results.csv", "summary.csv", "table.md"):
+        assert (folder / "work/study" / name).read_text() == (tmp_path / name).read_text()
 
 
 def test_wait_gives_the_commands_exit_code(seen):

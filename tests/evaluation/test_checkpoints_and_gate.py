@@ -16,7 +16,7 @@ from helpers import ROOT, distquant, refusal
 
 import distquant as api
 from distquant.config import EvalText
-from distquant.evaluation.runs import windows_for
+from distquant.evaluation.texts import read_text
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 
@@ -44,7 +44,7 @@ def servers_range(scheme, device, original=helpers.calculate_range):
 def windows_kls(reference, folder, text_file):
     """By transformers and compressed-tensors, which decodes FP4 to bfloat16."""
     options = EvalText(data=str(text_file), samples=6, seq_len=64)
-    tokens = torch.tensor(windows_for(options, open_source(locate(str(reference))), False))
+    tokens = torch.tensor(read_text(options, open_source(locate(str(reference))), False).windows)
     theirs = models.load(folder)
     for layer in (each for each in theirs.modules() if isinstance(each, torch.nn.Linear)):
         layer.register_forward_pre_hook(widen)

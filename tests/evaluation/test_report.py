@@ -1,7 +1,10 @@
+import csv
 import json
 import math
 import random
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass, field, replace
 from html.parser import HTMLParser
 from urllib.parse import unquote
@@ -11,16 +14,16 @@ import numpy as np
 import pytest
 import yaml
 from helpers import distquant
+from markdown_it import MarkdownIt
 
-from distquant.evaluation.report import write_report
-from distquant.evaluation.sweep_folder import choose_trials, read_sweep
-from distquant.evaluation.trials import Trial
+from distquant.evaluation.replicates import difference, ranked, verdict
+from distquant.evaluation.report import charts, write_report
 from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import Figures
+from distquant.quant.figures import WindowScore, figures_of
 from distquant.quant.plan import RECIPES, Plan
+from distquant.store.trials import Trial, comparable
 
 SITES = ("attn_in", "attn_out", "mlp_in", "mlp_out")
-PIXEL = 0.2  # coordinates are rounded to a tenth
 
 
 @dataclass
@@ -42,9 +45,6 @@ class Node:
             found += child.all(tag, kind)
         return found
 
-    def number(self, name):
-        return float(self.attributes[name])
-
 
 class Parser(HTMLParser):
     def __init__(self):
@@ -53,7 +53,7 @@ class Parser(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.open[-1].children.append(node := Node(tag, dict(attrs)))
-        if tag != "meta":
+        if tag not in ("meta", "img"):
             self.open.append(node)
 
     def handle_endtag(self, tag):
@@ -71,80 +71,14 @@ def read_page(folder):
     nodes = page.all()
     ids = {node.attributes.get("id") for node in nodes}
     for node in nodes:
-        assert node.tag not in ("script", "img", "link", "iframe", "image", "use", "object")
-        assert not any(name == "src" or name.startswith("on") for name in node.attributes)
-        assert not re.search("nan|inf", node.attributes.get("d", ""))
+        assert node.tag not in ("script", "link", "iframe", "svg", "object")
+        assert not any(name.startswith("on") for name in node.attributes)
+        assert node.attributes.get("src", "data:").startswith("data:")
         if href := node.attributes.get("href"):
             assert href[0] == "#" and unquote(href[1:]) in ids
         if node.tag == "style":
             assert not re.search(r"url\(|@import", node.text)
     return page
-
-
-class Plot:
-    """A chart, read as a person reads it: by the labels on its axes."""
-
-    def __init__(self, parent, caption):
-        (self.figure,) = [f for f in parent.all("figure") if f.children[0].text == caption]
-        self.log = "log scale" in self.figure.text or caption.startswith("Channel")
-        self.ticks = {
-            axis: {text.text: text.number(axis) for text in self.figure.all("text", axis)}
-            for axis in "xy"
-        }
-        self.marks = {g.all("title")[0].text.split("\n")[0]: g for g in self.figure.all("g")}
-
-    def at(self, axis, value):
-        if isinstance(value, str):
-            return self.ticks[axis][value]
-        scale = math.log if self.log and axis == "y" else float
-        ticks = {k: v for k, v in self.ticks[axis].items() if k[0].isdigit()}
-        values = [scale(float(label.rstrip("%"))) for label in ticks]
-        line = np.polyfit(values, list(ticks.values()), 1)
-        return pytest.approx(np.polyval(line, scale(value)), abs=PIXEL)
-
-    def check_trial(self, trial, x):
-        mark, kl, error = self.marks[trial.name], trial.figures.kl, trial.figures.kl_stderr
-        dot = mark.all("circle")[0]
-        assert dot.number("cx") == self.at("x", x)
-        assert dot.number("cy") == self.at("y", "≈ 0" if self.log and kl == 0 else kl)
-        bars = [[bar.number("y1"), bar.number("y2")] for bar in mark.all("line")]
-        assert bars == ([[self.at("y", kl - error), self.at("y", kl + error)]] if error else [])
-
-    def check_curve(self, name, values):
-        (line,) = self.marks[name].all("path", "line")
-        drawn = re.findall(r"([\d.]+),([\d.]+)", line.attributes["d"])
-        wanted = [(self.at("x", i), self.at("y", v)) for i, v in enumerate(values) if v is not None]
-        assert [(float(x), float(y)) for x, y in drawn] == wanted
-
-
-def check_accuracy(section, trials):
-    by_size = Plot(section, "KL against size")
-    scale = 1e9 if "size in GB" in by_size.figure.text else 1e6
-    smoothed = {t.options["recipe"] for t in trials if t.options["alpha"] is not None}
-    by_alpha = {recipe: Plot(section, f"KL against alpha: {recipe}") for recipe in smoothed}
-    assert len(by_size.marks) == len(trials)
-    for trial in trials:
-        by_size.check_trial(trial, trial.figures.size_bytes / scale)
-        recipe, alpha = trial.options["recipe"], trial.options["alpha"]
-        if recipe in smoothed:
-            by_alpha[recipe].check_trial(trial, "none" if alpha is None else alpha)
-
-
-def check_sites(page, trial):
-    (details,) = [d for d in page.all("details") if d.all("b")[0].text == trial.name]
-    errors = Plot(details, "Error by block and site")
-    for site in SITES:
-        found = [block[site] for block in trial.blocks]
-        errors.check_curve(site, [f.error and 100 * f.error for f in found])
-        ranges = Plot(details, f"Channel ranges: {site}")
-        if trial.options["smooth"] == "none":
-            ranges.check_curve("not smoothed", [f.before[-1] for f in found])
-        else:
-            ranges.check_curve("before", [f.before[-1] for f in found])
-            ranges.check_curve("after", [f.after[-1] for f in found])
-    worst = max((b[s].error or 0, i, s) for i, b in enumerate(trial.blocks) for s in SITES)
-    first = rows(details)[0]
-    assert (first["error"], int(first["block"]), first["site"]) == (f"{worst[0]:.2%}", *worst[1:])
 
 
 def rows(parent):
@@ -153,8 +87,15 @@ def rows(parent):
     return [dict(zip(names, (c.text for c in line.all("td")), strict=True)) for line in body]
 
 
+def read_csv(file):
+    with file.open(encoding="utf-8-sig", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
 def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options):
-    rng, layer = random.Random(kl), RECIPES[recipe].layer
+    """`kl` is each window's, or their mean."""
+    rng, layer = random.Random(name), RECIPES[recipe].layer
+    kls = kl if isinstance(kl, list) else [0.9 * kl, 1.1 * kl]
 
     def site():
         before, after = (
@@ -162,26 +103,39 @@ def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options)
         )
         return SiteDiagnosis(rng.uniform(0.005, 0.04), 0.5, before, after)
 
-    smooth = "none" if alpha is None else "all"
+    plan = Plan(recipe=recipe, attention=layer, feed_forward=layer)
+    if alpha is not None:
+        plan = replace(plan, smooth="all", alpha=None if alpha == "auto" else alpha)
+    windows = [WindowScore(3.0 + n, 3.0 + n + own, own, 0.9) for n, own in enumerate(kls)]
     return Trial(
         name=name,
-        options={"model": "m", "recipe": recipe, "smooth": smooth, "alpha": alpha} | options,
-        plan=Plan(recipe=recipe, attention=layer, feed_forward=layer),
-        figures=Figures(
-            float_perplexity=20.0,
-            perplexity=20 + kl,
-            kl=kl,
-            kl_stderr=kl / 10,
-            top1_agreement=0.9,
-            size_bytes=size,
-        ),
+        options={"model": "m", "data": "news", "seed": None, "recipe": recipe} | options,
+        plan=plan,
+        text="digest",
+        test="wiki",
+        windows=windows,
+        figures=figures_of(windows, size),
         blocks=[{name: site() for name in SITES} for _ in range(blocks)],
     )
 
 
+def ranking(trials):
+    (own,) = ranked(comparable(trials)).values()
+    return own
+
+
 def page_of(trials, folder):
-    write_report(folder, trials)
+    write_report(folder, comparable(trials))
     return read_page(folder)
+
+
+def points(figure):
+    """(x, y, half of the error bar), as matplotlib holds them."""
+    found = []
+    for dots, _, (bars,) in figure.axes[0].containers:
+        halves = [(top - bottom) / 2 for (_, bottom), (_, top) in bars.get_segments()]
+        found += zip(*dots.get_data(), halves, strict=True)
+    return np.array(sorted(found), float)
 
 
 @pytest.fixture
@@ -190,7 +144,31 @@ def held_out(tmp_path):
     return tmp_path / "held-out.txt"
 
 
-def test_a_sweep_shows_its_trials_and_report_makes_the_same_page(
+def test_seeds_make_one_row_and_one_curve_and_best_goes_by_the_mean():
+    kls = {0.5: [0.010, 0.030, 0.032], 0.8: [0.020, 0.021, 0.022]}  # 0.5 has the luckiest seed
+    own = ranking(
+        [made_up(f"{a}-{s}", kl, alpha=a, seed=s) for a in kls for s, kl in enumerate(kls[a])]
+    )
+    assert [[t.name for t in row.trials] for row in own] == [
+        [f"{alpha}-{seed}" for seed in range(3)] for alpha in (0.8, 0.5)
+    ]
+    assert "The best is 0.8-0, by the mean of 3 seeds" in verdict(own)
+    assert "within the noise" in verdict(own)
+    wanted = [[alpha, np.mean(own), np.std(own, ddof=1)] for alpha, own in kls.items()]
+    assert points(charts.against_option(own, "alpha")) == pytest.approx(np.array(wanted))
+
+
+def test_a_small_steady_lead_is_beyond_the_noise_since_windows_are_paired():
+    first, gaps = np.array([0.01, 0.05, 0.02, 0.09]), np.array([1.0, 1.1, 0.9, 1.2]) / 1000
+    own = ranking([made_up("a", [*first]), made_up("b", [*(first + gaps)], alpha=0.8)])
+    assert difference(own[1], own[0]) == pytest.approx((gaps.mean(), gaps.std(ddof=1) / 2))
+    assert own[0].kl_stderr > 10 * gaps.mean() and "beyond the noise" in verdict(own)
+    perplexity = own[0].mean("perplexity")
+    assert own[0].perplexity_stderr == pytest.approx(perplexity * first.std(ddof=1) / 2)
+
+
+@pytest.mark.slow
+def test_a_sweep_shows_its_trials_and_report_makes_the_same_files(
     tiny, text_file, held_out, tmp_path
 ):
     grid = {"recipe": ["float", "int8", "w4"], "alpha": [0.5, 0.8, "auto"]}
@@ -198,125 +176,137 @@ def test_a_sweep_shows_its_trials_and_report_makes_the_same_page(
     config |= {"grid": grid, "eval": {"data": str(held_out), "samples": 3, "seq_len": 32}}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(config))
     distquant("sweep", tmp_path / "sweep.yaml", "--out", run := tmp_path / "run")
-    page, trials = read_page(run), read_sweep(run)
-    scored, failed = [t for t in trials if t.figures], [t for t in trials if t.error]
+    page, trials = read_page(run), json.loads((run / "results.json").read_text())
+    scored, failed = [t for t in trials if not t["error"]], [t for t in trials if t["error"]]
     assert len(scored) == 4 and failed, "groups of 64 don't divide this model's widths"
-    check_accuracy(page, scored)
-    for trial in (t for t in scored if t.quantized):
-        check_sites(page, trial)
     assert [row["KL"] for row in rows(page)] == sorted(
-        f"{t.figures.kl:.4f} ± {t.figures.kl_stderr:.4f}" for t in scored
+        f"{t['kl']:.4f} ± {t['kl_stderr']:.4f}" for t in scored
     )
     (best,) = page.all("tr", "best")
-    assert best.all("a")[0].text == choose_trials(run, "best", None, None)[0].name
-    assert [p.text for p in page.all("ul", "failures")[0].all("p")] == [t.error for t in failed]
+    assert best.all("td")[0].text in distquant("export", run, "--trial", "best").err
+    assert all(t["error"] in page.all("ul", "failures")[0].text for t in failed)
+    sites = read_csv(run / "sites.csv")
+    assert len({(row["trial"], row["block"], row["site"]) for row in sites}) == len(sites)
+    assert {row["site"] for row in sites} == {*SITES}
+    windows = [w for w in read_csv(run / "windows.csv") if w["trial"] == scored[1]["trial"]]
+    assert np.mean([float(window["kl"]) for window in windows]) == pytest.approx(scored[1]["kl"])
+    drawn = {path.name: path.read_bytes() for path in (run / "charts").iterdir()}
+    assert len(drawn) == 2 * len(page.all("img")) and any("_alpha_" in name for name in drawn)
+    shutil.rmtree(run / "charts")
     (run / "report.html").unlink()
     assert "report.html" in distquant("report", run).out
     assert read_page(run) == page
+    assert drawn == {path.name: path.read_bytes() for path in (run / "charts").iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "calibrated"), [("int8", True), ("w8", False)])
 def test_a_single_run_before_and_after_eval(recipe, calibrated, tiny, data, held_out, tmp_path):
     distquant("quantize", tiny(), "--out", run := tmp_path / "my run", "--recipe", recipe, *data)
     distquant("report", run)
     before = read_page(run)
     assert before.all("code")[0].text == f"distquant eval '{run}'"
-    assert rows(before)[0]["KL"] == "not scored" and "KL against" not in before.text
-    text = ("--data", held_out, "--samples", 1, "--seq-len", 32)
-    figures = json.loads(distquant("eval", run, *text, "--json").out)
+    assert "Not scored" in before.text and "KL against" not in before.text
+    text = ("--data", held_out, "--seq-len", 32, "--json")
+    kls = [json.loads(distquant("eval", run, *text, "--samples", n).out)["kl"] for n in (1, 2)]
     distquant("report", run)
     after = read_page(run)
     assert "For the missing scores" in before.text and "For the missing scores" not in after.text
-    assert rows(after)[0]["KL"] == f"{figures['kl']:.4f}"
-    plot = Plot(after, "KL against size")
-    assert plot.figure.all("circle")[0].number("cy") == plot.at("y", figures["kl"])
+    assert {float(row["kl"]) for row in read_csv(run / "results.csv")} == {*kls}
     for page in (before, after):
         assert ("Error by block and site" in page.text) == calibrated
         assert ("Not measured" in page.text) != calibrated
 
 
-def test_models_are_ranked_apart_and_float_is_never_best(tmp_path):
-    first = [
-        made_up("exact", 0.0, "float", None, size=4 * 10**11),
-        made_up("unsmoothed", 0.6, alpha=None, size=10**11),
-        made_up("zero", 0.04, alpha=0.0, size=10**11),
-        made_up("chosen", 0.002, alpha="auto", size=10**11),
+def test_models_and_texts_are_ranked_apart_and_float_is_never_best():
+    trials = [
+        made_up("exact", 0.0, "float", None),
+        made_up("unsmoothed", 0.6, alpha=None),
+        made_up("chosen", 0.002, alpha="auto"),
+        made_up("worse", 0.9, model="n"),
+        replace(made_up("elsewhere", 0.001), text="another digest"),  # under the same name
     ]
-    second = [made_up("worse", 0.9, model="n"), made_up("lossless", 0.0, alpha=1.0, model="n")]
-    third = [made_up("only", 0.0, "float", None, model="o")]
-    page = page_of([*second, *third, *first], tmp_path)
-    for section, trials in zip(page.all("section"), (second, third, first), strict=True):
-        check_accuracy(section, trials)
-    best = [line.all("span")[0].children[0] for line in page.all("tr", "best")]
-    assert best == ["lossless", "chosen"]
+    verdicts = {place: verdict(own) for place, own in ranked(comparable(trials)).items()}
+    assert {place: text.split()[3] for place, text in verdicts.items()} == {
+        ("m", "wiki #digest"): "chosen.",
+        ("n", "wiki"): "worse.",
+        ("m", "wiki #anothe"): "elsewhere.",
+    }
 
 
-def test_200_trials_are_all_plotted_under_a_short_legend(tmp_path):
+def test_200_trials_are_all_plotted_under_a_short_legend():
     rng = random.Random(0)
     trials = [
-        made_up(f"t{n}", 10 ** rng.uniform(-3, 0), alpha=n % 10 / 10, samples=n // 10)
+        made_up(f"t{n}", 10 ** rng.uniform(-3, 0), alpha=n % 10 / 10, samples=1 + n // 10)
         for n in range(200)
     ]
-    page = page_of(trials, tmp_path)
-    check_accuracy(page, trials)
-    assert len(rows(page)) == 200
-    legend = Plot(page, "KL against alpha: int8").figure.all("li")
-    assert [key.text for key in legend[8:]] == ["12 more", "best"]
-
-
-@pytest.mark.parametrize("blocks", [2, 3, 126])
-def test_any_depth_and_an_unmeasured_site(blocks, tmp_path):
-    trial = made_up("deep", 0.01, blocks=blocks)
-    trial.blocks[1]["mlp_in"] = replace(trial.blocks[1]["mlp_in"], error=None)
-    page = page_of([trial], tmp_path)
-    check_sites(page, trial)
-    labels = Plot(page, "Error by block and site").ticks["x"]
-    assert 2 <= len(labels) <= 7 and all(int(label) < blocks for label in labels)
-    assert (tmp_path / "report.html").stat().st_size < 50_000
-
-
-def test_dead_and_overflowed_sites_leave_the_rest_readable(tmp_path):
-    trial = made_up("odd", 0.01, blocks=1)
-    trial.blocks[0]["attn_in"] = SiteDiagnosis(math.nan, None, [math.inf] * 6, [math.nan] * 6)
-    trial.blocks[0]["mlp_in"] = SiteDiagnosis(None, None, [0.0] * 6, [0.0] * 6)
-    (details,) = page_of([trial], tmp_path).all("details")
-    assert {row["site"] for row in rows(details)} == {"attn_out", "mlp_out"}
-
-
-def test_scores_on_different_text_are_flagged(tmp_path):
-    trials = [made_up("a", 0.1), made_up("b", 0.2, alpha=0.8)]
-    assert "different text" not in page_of(trials, tmp_path).text
-    assert "different text" in page_of([trials[0], replace(trials[1], text="x")], tmp_path).text
-
-
-def test_names_stay_text(tmp_path):
-    def page_with(name):
-        trials = [
-            made_up(f"{name}{n}", 0.1, blocks=2, model=name, data=f"{name}{n}") for n in (1, 2)
+    for option in ("alpha", "samples"):
+        wanted = [
+            (t.options[option], t.figures.kl, t.figures.kl_stderr) for t in comparable(trials)
         ]
-        for trial in trials:
-            trial.options["recipe"] = name
-            trial.blocks[:] = [{name: block["mlp_in"]} for block in trial.blocks]
-        trials.append(Trial(name="failed-1", options={"model": f"{name}!"}, error=name))
-        return page_of(trials, tmp_path / name.replace("/", ""))
+        figure = charts.against_option(ranking(trials), option)
+        assert points(figure) == pytest.approx(np.array(sorted(wanted)))
+    assert [text.get_text() for text in figure.legends[0].texts[8:]] == ["2 more", "best"]
 
-    hostile = 'é"\' onload="x"></title></svg><script>alert(1)</script><!-- &amp;'
-    plain, page = page_with("PLAIN"), page_with(hostile)
-    assert [(n.tag, list(n.attributes)) for n in page.all()] == [
-        (n.tag, list(n.attributes)) for n in plain.all()
+
+def test_each_site_is_a_curve_with_gaps_where_nothing_was_measured():
+    blocks = made_up("deep", 0.01, blocks=126).blocks
+    blocks[1]["mlp_in"] = SiteDiagnosis(None, None, [math.inf] * 6, [math.nan] * 6)
+    errors, ranges = charts.errors_by_block(blocks), charts.ranges_by_block(blocks)
+    for site, line, panel in zip(SITES, errors.axes[0].lines, ranges.axes, strict=True):
+        found = [block[site] for block in blocks]
+        np.testing.assert_equal(line.get_ydata(), [f.error or math.nan for f in found])
+        np.testing.assert_equal(panel.lines[1].get_ydata(), [f.after[-1] for f in found])
+
+
+HOSTILE = '=é"\' onload="x"></title><script>a</script><!-- &amp; | $x^{ \\input{y} % _*[1]'
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    trials = [
+        made_up(f"t{n}", 0.1 * n, blocks=2, model=HOSTILE, data=f"{HOSTILE}{n}") for n in (1, 2)
     ]
-    for got, want in zip(page.all("section"), plain.all("section"), strict=True):
-        assert got.text == want.text.replace("PLAIN", hostile)
-        assert got.attributes["id"] == want.attributes["id"].replace("PLAIN", hostile)
+    for trial in trials:
+        trial.blocks[:] = [{HOSTILE: block["mlp_in"]} for block in trial.blocks]
+    trials.append(Trial(name="failed-1", options={"model": HOSTILE, "recipe": "w4"}, error=HOSTILE))
+    write_report(folder := tmp_path_factory.mktemp("hostile"), comparable(trials))
+    return folder
+
+
+@pytest.mark.slow
+def test_names_stay_text(hostile):
+    page, parser = read_page(hostile), Parser()
+    assert page.all("h2")[0].text == HOSTILE and rows(page)[0]["data"] == f"{HOSTILE}1"
+    parser.feed(MarkdownIt().enable("table").render((hostile / "table.md").read_text()))
+    assert rows(parser.open[0]) == rows(page)
+    for name in ("results.csv", "summary.csv", "sites.csv"):
+        assert read_csv(hostile / name)[0]["model"] == f"'{HOSTILE}"
+
+
+@pytest.mark.slow
+@pytest.mark.needs("latex")
+def test_latex_compiles_the_table_and_a_chart(hostile):
+    chart = next((hostile / "charts").glob("*.pdf")).name
+    paper = r"\documentclass{article}\usepackage{graphicx}\begin{document}\input{table}"
+    (hostile / "paper.tex").write_text(
+        rf"{paper}\includegraphics{{charts/{chart}}}\end{{document}}"
+    )
+    command = ["pdflatex", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]
+    done = subprocess.run(command, cwd=hostile, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
 
 
 def test_a_failed_write_keeps_the_earlier_page(tmp_path, monkeypatch):
-    def disk_full(path, text, **_):
-        path.write_bytes(text[:100].encode())
-        raise OSError("No space left on device")
+    write_text = type(tmp_path).write_text
 
-    page = page_of([made_up("earlier", 0.1)], tmp_path)
+    def disk_full(path, text, **options):
+        write_text(path, text[:100], **options)
+        if "report" in path.name:
+            raise OSError("No space left on device")
+
+    page = page_of([Trial(name="earlier", options={"model": "m"}, error="x")], tmp_path)
     monkeypatch.setattr(type(tmp_path), "write_text", disk_full)
     with pytest.raises(OSError, match="No space"):
-        write_report(tmp_path, [made_up("later", 0.2)])
-    assert read_page(tmp_path) == page and len(list(tmp_path.iterdir())) == 1
+        write_report(tmp_path, [Trial(name="later", options={"model": "m"}, error="y")])
+    assert read_page(tmp_path) == page and not list(tmp_path.glob(".*"))

@@ -125,14 +125,14 @@ def test_best_is_the_lowest_kl_that_is_quantized_and_fits(sweep, tmp_path):
         w4["trial"]
         in distquant("export", run, "--trial", "best", "--max-size", w8["size_bytes"] - 1).err
     )
-    assert "smallest has" in refusal("export", run, "--trial", "best", "--max-size", "1kB")
+    assert "over --max-size" in refusal("export", run, "--trial", "best", "--max-size", "1kB")
     assert w8["trial"] in refusal("export", run)
     assert "fixes the recipe" in refusal("export", run, "--trial", "best", "--recipe", "int8")
 
 
 def test_a_damaged_trial_is_scored_again(sweep, tmp_path):
     rows = sweep({"recipe": ["int8", "w8"]}).rows
-    path = tmp_path / f"run/trials/{rows[0]['trial']}.json"
+    (path,) = tmp_path.glob(f"run/trials/{rows[0]['trial']}.*")
     path.write_text(path.read_text().replace('"kl": ', '"kl": 1'))
     again = sweep({"recipe": ["int8", "w8"]})
     assert "Scoring 1 new" in again.err and again.rows == rows

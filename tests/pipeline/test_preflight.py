@@ -126,6 +126,7 @@ def test_a_sweeps_dry_run_checks_every_trial(tiny, text_file, tmp_path):
     }
     (file := tmp_path / "sweep.yaml").write_text(json.dumps(config))
     command = ("sweep", file, "--out", tmp_path / "sweep", "--dry-run")
-    count, failure = distquant(*command).out.splitlines()
+    count, cost, failure = distquant(*command).out.splitlines()
     assert count.startswith("2 trials") and failure.startswith("Trial 2 would fail")
+    assert "0 are done" in count and "1 new calibration" in cost
     assert "Every trial would fail" in refusal(*command, "--recipe", "fp8-block")

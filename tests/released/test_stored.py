@@ -131,13 +131,21 @@ def test_a_half_finished_run_resumes(release):
 @pytest.mark.slow
 def test_a_sweep_is_reused_extended_and_exported(release):
     rows = json.loads(Path("sweep/results.json").read_text())
+
+    def released_columns():
+        return [
+            {k: r[k] for k in rows[0]} for r in json.loads(Path("sweep/results.json").read_text())
+        ]
+
+    distquant("report", "sweep")
+    assert released_columns() == rows
     output = distquant(*release["sweep"])
     assert "Calibrating" not in output.err and "Scoring" not in output.err
-    assert json.loads(Path("sweep/results.json").read_text()) == rows
+    assert released_columns() == rows
     grid = Path("sweep.yaml")
     grid.write_text(grid.read_text().replace("[int8, fp8]", "[int8, fp8, w8]"))
     assert "Scoring 2 new trials" in distquant(*release["sweep"]).err
-    assert json.loads(Path("sweep/results.json").read_text())[:4] == rows
+    assert released_columns()[:4] == rows
     distquant("export", "sweep", "--trial", rows[1]["trial"], "--out", "chosen")
     assert json.loads(Path("chosen/distquant.json").read_text())["plan"]["rounding"] == "gptq"
 

@@ -23,6 +23,7 @@ PACKAGES = {
     "mount": "mount",
     "munged": "munge",
     "nsenter": "util-linux",
+    "pdflatex": "texlive-latex-base",
     "sbatch": "slurm-wlm",
     "setpriv": "util-linux",
     "slurmctld": "slurm-wlm",
@@ -58,6 +59,7 @@ NEEDS = {
     "mounts": Need(
         "unshare mount hostname", apart(("mount", "-t", "tmpfs", "x", "/tmp"), ("hostname", "x"))
     ),
+    "latex": Need("pdflatex"),
     "minio": Need("micromamba"),
     "links": Need(
         "unshare nsenter mount ip tc",

@@ -192,6 +192,18 @@ def sweep(model, text, env):
     return submit(*command, sizes=["--time=60"], env=env).end()
 
 
+def study_with_a_killed_task(env):
+    flags = [*SMALL, "--no-check", "--array=2", "--", "sweep", "../study.yaml", "--out", "study"]
+    array = run(*SUBMIT, *flags, env=env)
+    tasks = [Job(f"{array}_{n}", f"distquant-{array}_{n}.log") for n in (1, 2)]
+    tasks[1].says("Calibration 2 of")
+    Job(tasks[1].field("JobID")).driver().kill()
+    killed = tasks[1].end()
+    run("scontrol", "requeue", tasks[1].id)
+    tasks[1].says("start 2")
+    return {"killed": killed, "tasks": [task.end() for task in tasks]}
+
+
 def processes_beyond(known):
     def left():
         others = (p for p in psutil.process_iter(["cmdline"]) if p.pid not in known)
@@ -239,6 +251,7 @@ def observe(warm, folder, model, *flags):
     troubled.driver().resume()
     seen["sweep"] = sweep(model, text=flags[1], env=warm)
     seen["troubled"] = troubled.end()
+    seen["study"] = study_with_a_killed_task(warm)
     return seen | {"processes_left": processes_beyond(daemons)}
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from distquant.base.files import read_json
 from distquant.config import EvalText, LayoutOptions
-from distquant.evaluation.runs import windows_for
+from distquant.evaluation.texts import read_text
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.writers.modelopt import read_back
@@ -52,7 +52,7 @@ def ours(tiny, data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def windows(tiny, text_file):
     options = EvalText(data=str(text_file), samples=4, seq_len=64)
-    return windows_for(options, open_source(locate(str(tiny(**SIZES)))), False)
+    return read_text(options, open_source(locate(str(tiny(**SIZES)))), False).windows
 
 
 @pytest.fixture(scope="module")

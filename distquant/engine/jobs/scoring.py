@@ -42,7 +42,7 @@ from distquant.quant.head import quantize_head
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.served import Served
-from distquant.quant.smoothing import Smoothed, smooth_block
+from distquant.quant.smoothing import Choices, Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.quant.weight import Weight
 from distquant.store.result import Result, export_bytes
@@ -270,6 +270,7 @@ class _Blocks:
         statistics = context.statistics(index, exact.tensors) if job.reads_statistics else None
         self._variants: dict[int, SimulatedBlock] = {}
         self._drifts: dict[int, list[Tensor]] = {}
+        self._known: Choices = {}
         for number, (variant, model) in enumerate(zip(job.variants, models, strict=True)):
             with self._failure_kept(number):
                 block = self._block(number, variant, model.tensors, statistics)
@@ -301,7 +302,7 @@ class _Blocks:
             return tensors | variant.served.scales[index]
         layout, smoothed = source.arch.block(index), Smoothed(tensors)
         if statistics is not None and (self._job.diagnose or variant.stored_as is None):
-            smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
+            smoothed = smooth_block(tensors, statistics, source.arch, plan, index, self._known)
         if variant.stored_as is None:
             stored = quantize_block(smoothed, statistics, source, plan, index)
         else:

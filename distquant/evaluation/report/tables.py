@@ -172,14 +172,14 @@ def _markdown(title: str, labels: list[str], heads: list[str], cells: list[list[
 
 
 def _latex(title: str, labels: list[str], heads: list[str], cells: list[list[str]]) -> str:
-    """For booktabs. A paper has no use for the trials' names."""
+    """It needs no package. A paper has no use for the trials' names."""
 
     def plain(text: str) -> str:
         return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
 
     head, *body = (" & ".join(map(plain, row[1:])) + r" \\" for row in (labels + heads, *cells))
     lines = [r"\begin{table}", r"\centering", r"\small", rf"\caption{{{plain(title)}.}}"]
-    lines += [rf"\begin{{tabular}}{{{'l' * len(labels[1:])}{'r' * len(heads)}}}", r"\toprule"]
+    lines += [rf"\begin{{tabular}}{{{'l' * len(labels[1:])}{'r' * len(heads)}}}", r"\hline"]
     return "\n".join(
-        [*lines, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+        [*lines, head, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
     )

@@ -79,7 +79,7 @@ def eval_memory(bench: Bench) -> None:
 
 
 def sweep(bench: Bench) -> None:
-    """configs/sweep.yaml's 12 trials, against 12 times one llm-compressor run and its scoring."""
+    """configs/sweep.yaml's 12 trials, against one unscored run, and one of llm-compressor's, scored."""
     config = bench.work / "sweep.yaml"
     text = (HERE.parent / "configs/sweep.yaml").read_text()
     config.write_text(text.replace("data: wikitext", f"data: {json.dumps(str(bench.test_text))}"))
@@ -88,8 +88,9 @@ def sweep(bench: Bench) -> None:
     one += measure(
         sys.executable, HERE / "score.py", SMOL, bench.work / "out", bench.test_text
     ).seconds
-    header("Sweep, s", "One llm-compressor trial, s", "Sweep over 12 of those")
-    row(ours.seconds, one, ours.seconds / (12 * one))
+    unscored = bench.distquant("quantize", *bench.job(SMOL, "int8")).seconds
+    header("Sweep, s", "One unscored run, s", "Runs", "One llm-compressor trial, s", "Trials")
+    row(ours.seconds, unscored, ours.seconds / unscored, one, ours.seconds / one)
     print(f"\n{ours.out}")
 
 

@@ -139,6 +139,7 @@ def test_smoothing_alone_keeps_the_logits(case):
     assert sum(not torch.equal(before, after) for before, after in pairs) >= 6
 
 
+@pytest.mark.sampled("llama", "mixtral", "moe", "gemma3-", "phi3", "falcon-7b", "bloom", "gpt2")
 def test_transformers_computes_what_eval_simulates(case):
     if case.name == "gpt2":
         assert "Conv1D" in distquant("export", case.run, "--to", "hf:fp8", status=2).err

@@ -38,7 +38,7 @@ def smol_run(tmp_path_factory):
 
 
 @needs_shared
-@pytest.mark.sampled("int8", "fp8")  # transformers takes minutes over FP4
+@pytest.mark.thorough  # the next test guards the same recipes, in a tenth of the time
 @pytest.mark.parametrize("recipe", KL_LIMITS)
 def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
     command = [sys.executable, SHARED / "tools/score.py", SMOL, smol_run / f"exports/hf-{recipe}"]

@@ -103,7 +103,7 @@ def test_a_dry_run_needs_only_the_config(case, tmp_path):
 
 
 @pytest.mark.slow
-@sampled
+@pytest.mark.sampled("deepseek_v32", "gemma4", "nemotron_h")
 @pytest.mark.parametrize("name", models.NAMED)
 def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs, warm, tmp_path):
     """In bfloat16, where transformers keeps some tensors in float32."""

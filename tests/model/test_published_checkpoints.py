@@ -362,6 +362,7 @@ def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, 
         (QWEN3_235B, "470.2 GB", (7, 11)),
     ],
 )
+@pytest.mark.sampled("1.3 TB", "470.2 GB")
 def test_a_dry_run_plans_the_largest_models_from_their_configs(config, size, memory, tmp_path):
     """A block's codes and its new ones are a byte each for a weight; Qwen3's source has two."""
     (tmp_path / "config.json").write_text(json.dumps(config))

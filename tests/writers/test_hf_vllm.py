@@ -131,6 +131,10 @@ def check_offered(export, vllm):
     return check(export, vllm)
 
 
+@pytest.mark.sampled(
+    *("llama-", "mixtral-fp8", "mixtral-nvfp4", "mixtral-w4", "qwen3-", "qwen3_moe", "gemma3-"),
+    *("phi3", "falcon-7b", "gpt2", "deepseek_v3", "qwen3_vl-", "llama4-fp8", "gpt_oss-mxfp4"),
+)
 @pytest.mark.parametrize(
     ("name", "recipe"), [(name, each) for name, recipes in VLLM_RUNS.items() for each in recipes]
 )
@@ -141,6 +145,7 @@ def test_vllm_gives_the_logits_of_each_family_and_recipe(name, recipe, export, v
     assert bool(answer["stand_ins"]) == needs_stand_in(made.result.plan, made.result.source)
 
 
+@pytest.mark.sampled("qwen3_5_moe", "deepseek_v32")
 @pytest.mark.parametrize(
     ("name", "recipe"), [(name, each) for name, recipes in VLLM_LOADS.items() for each in recipes]
 )
@@ -193,6 +198,7 @@ def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
         ("phi3", "nvfp4", {}),
     ],
 )
+@pytest.mark.sampled("llama", "qwen3_moe-mixed", "mixtral-fp8")
 def test_options_and_unusual_models(name, request_, changes, export, vllm):
     answer = check_offered(export(name, request_, **changes), vllm)
     assert ("cache" in answer["stand_ins"]) == ("--kv-cache" in request_)
@@ -219,6 +225,7 @@ OTHER_FAMILIES = [
 
 
 @pytest.mark.parametrize(("name", "request_"), MODELOPT + OTHER_FAMILIES)
+@pytest.mark.sampled("llama-", "qwen3_moe-mixed", "mixtral-fp8")
 def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(name, request_, export, vllm):
     made = export(name, request_)
     run = made.folder.parent.parent
@@ -297,6 +304,7 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
         ("kimi_k25", "fp8-dynamic", {"tie_word_embeddings": True}, "not initialized.*lm_head"),
     ],
 )
+@pytest.mark.sampled("llama", "mixtral", "falcon-7b-w8", "bloom-fp8", "mistral")
 def test_what_we_say_vllm_refuses_it_does(name, request_, changes, error, export, vllm):
     made = export(name, request_, **changes)
     assert "vllm serve" not in made.advice

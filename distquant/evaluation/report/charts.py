@@ -110,10 +110,16 @@ def _kl_chart(
     curves: dict[str, list[Replicates]] = {}
     for row in (row for row in rows if not is_log or row.mean("kl") >= _NEGLIGIBLE):
         curves.setdefault(series(row), []).append(row)
-    figure, handles = Figure((5.2, 3.1 + 0.17 * min(len(curves), 9)), layout="constrained"), {}
+    # Where there are more curves than colours, a colour stands for a recipe.
+    many = len(curves) > len(_COLOURS)
+    keys = {name: own[0].first.options["recipe"] if many else name for name, own in curves.items()}
+    if len(labels := list(dict.fromkeys(keys.values()))) == 1 and many:
+        keys, labels = {name: name for name in curves}, list(curves)
+    figure, handles = Figure((5.2, 3.1 + 0.17 * min(len(labels), 9)), layout="constrained"), {}
     axes = figure.add_subplot()
-    for number, (label, own) in enumerate(curves.items()):
-        own, known = sorted(own, key=across), number < len(_COLOURS)
+    for name, own in curves.items():
+        number, own = labels.index(keys[name]), sorted(own, key=across)
+        known = number < len(_COLOURS)
         look: Any = {"color": _COLOURS[number] if known else _GREY, "zorder": 3 if known else 2}
         xs, ys = [across(row) for row in own], [row.mean("kl") for row in own]
         bars = [(row.spread("kl") if has_seeds else row.kl_stderr) or 0.0 for row in own]
@@ -122,7 +128,7 @@ def _kl_chart(
         line = [(x, y) for x, y in zip(xs, ys, strict=True) if x in joined]
         if len(line) > 1:
             axes.plot(*zip(*line, strict=True), lw=1.2, **look)
-        handles[_short(label) if known else f"{len(curves) - len(_COLOURS)} more"] = dots[0]
+        handles[_short(keys[name]) if known else f"{len(labels) - len(_COLOURS)} more"] = dots[0]
     if (best := best_of(rows)) and any(best in own for own in curves.values()):
         ring = {"ms": 11, "mfc": "none", "mec": "black", "zorder": 4}
         (handles["best"],) = axes.plot(across(best), best.mean("kl"), "o", **ring)  # type: ignore[arg-type]

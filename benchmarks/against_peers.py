@@ -79,7 +79,7 @@ def eval_memory(bench: Bench) -> None:
 
 
 def sweep(bench: Bench) -> None:
-    """configs/sweep.yaml's 12 trials, against one unscored run, and one of llm-compressor's, scored."""
+    """configs/sweep.yaml's 12 trials, against an unscored run and a peer's scored one."""
     config = bench.work / "sweep.yaml"
     text = (HERE.parent / "configs/sweep.yaml").read_text()
     config.write_text(text.replace("data: wikitext", f"data: {json.dumps(str(bench.test_text))}"))

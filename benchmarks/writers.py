@@ -14,7 +14,7 @@ import gc, json, resource, sys, time
 gc.set_threshold(200_000)
 import transformers.models.llama.modeling_llama
 from distquant import cli
-import distquant.cli.summary, distquant.evaluation.sweeps
+import distquant.cli.summary, distquant.evaluation.chosen
 from distquant.writers import mediapipe_bins
 mediapipe_bins.check_sizes = lambda arch: None  # our Falcon is shallower than the one that combines
 base, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, time.perf_counter()
@@ -25,6 +25,7 @@ print(json.dumps([time.perf_counter() - started, base]))
 EXPORTS = {
     "hf": ("hf:fp8",),
     "tensorrt-llm, TP 2": ("tensorrt-llm:fp8", "--tp", 2),
+    "modelopt": ("modelopt:fp8",),
     "npz": ("npz", "--smooth", "none"),
     "meta, 2 shards": ("meta", "--shards", 2),
     "meta-chunks": ("meta-chunks",),

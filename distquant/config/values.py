@@ -5,12 +5,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from distquant.config.files import key_name
-from distquant.config.options import (
-    data_path,
-    one_of,
-    option,
-    parse_options,
-)
+from distquant.config.options import data_path, one_of, option, parse_options
 from distquant.errors import UserError
 from distquant.quant.plan import RECIPES
 

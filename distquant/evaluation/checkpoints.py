@@ -43,6 +43,7 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     names = [config.run, *config.others]
     _check_options(config, names)
     located = locate(str(config.reference), config.cache_dir)
+    # The text is checked from the model's small files, before its weights are fetched.
     outline = open_source(located, config.dtype or "float32", weights=False, to_quantize=False)
     text = read_text(group(config, DataOptions), outline, config.trust_remote_code)
     reference = open_source(located, config.dtype or "float32", to_quantize=False)

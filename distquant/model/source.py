@@ -29,10 +29,7 @@ from distquant.model.formats.checkpoint import (
     files_of,
     read_into,
 )
-from distquant.model.formats.hub import (
-    CARD,
-    Location,
-)
+from distquant.model.formats.hub import CARD, Location
 from distquant.model.formats.meta.tokenizer import companion_folder
 from distquant.model.layout import numbered
 from distquant.model.names import DiskNames

@@ -41,10 +41,8 @@ class Forecast:
     seconds: float
 
     def request(self, nodes: int) -> Request:
-        each, (host, _) = (
-            ceil(self.workers / nodes),
-            self.needs.against(self.has, self.span)["host"],
-        )
+        each = ceil(self.workers / nodes)
+        (host, _) = self.needs.against(self.has, self.span)["host"]
         memory = CLEAR_MISS * each * host + _RAY_BYTES + each * PROCESS_BYTES
         # A lone worker keeps the states itself.
         states = self.needs.hidden * (2 / nodes if self.workers > 1 else 1)
@@ -86,11 +84,9 @@ def forecast(
 
 def scoring_seconds(expected: Forecast, plans: list[Plan], work: TokenCounts) -> float:
     """For the float model and each plan, side by side. The head is one worker's."""
-    arch, rates, streams = (
-        expected.source.arch,
-        _rates(expected.has, expected.workers),
-        1 + len(plans),
-    )
+    arch = expected.source.arch
+    rates = _rates(expected.has, expected.workers)
+    streams = 1 + len(plans)
     time = block_time(expected.source, [plan.to_nearest() for plan in plans], work, rates)
     time = replace(time.with_streams(streams), saving=0.0)
     head = 2 * streams * work.tokens * arch.vocab_size * arch.hidden_size / rates.float32_flops

@@ -45,14 +45,7 @@ from distquant.store.claim import (
     with_weights,
 )
 from distquant.store.result import Result, export_bytes, result_bytes
-from distquant.store.run import (
-    EXPORTS,
-    KEPT,
-    Run,
-    read_run,
-    result_folder,
-    writing_run,
-)
+from distquant.store.run import EXPORTS, KEPT, Run, read_run, result_folder, writing_run
 from distquant.store.study import Text
 from distquant.writers.request import (
     Export,

@@ -105,12 +105,10 @@ def _verdict(export: Export, source: Source) -> str:
 
 
 def _resources(config: QuantizeConfig, expected: Forecast) -> list[tuple[str, str]]:
-    needs, count, span, spread = (
-        expected.needs,
-        expected.workers,
-        expected.span,
-        expected.has.spread,
-    )
+    needs = expected.needs
+    count = expected.workers
+    span = expected.span
+    spread = expected.has.spread
     # One worker keeps the hidden states itself. More pass them through Ray's object store.
     kept = needs.hidden * (count == 1 and needs.home(expected.has, span) == "device")
     store = f"{decimal(2 * needs.hidden)} over all nodes, or the rest spills to disk"

@@ -95,10 +95,8 @@ def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
             grid = (rows, columns // (fmt.group_size or columns))
             scale = one.new_empty((1, 1) if fmt.per in ("tensor", "fused") else grid)
             codes = one.new_empty(rows, columns, dtype=fmt.codes.dtype)
-            zero_point, outer = (
-                scale if fmt.asymmetric else None,
-                one if fmt.has_global_scale else None,
-            )
+            zero_point = scale if fmt.asymmetric else None
+            outer = one if fmt.has_global_scale else None
             weight = Weight.of(fmt, codes, scale, zero_point, outer)
             stored |= {n: t for key in linear.keys for n, t in weight.to_tensors(key).items()}
         if layer.input and layer.input.calibrated:

@@ -107,11 +107,9 @@ class Rounder:
 
     def _nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
         def rounded(run: Some) -> Tensors:
-            weight, fmt, outer = (
-                self._weight(layer, run),
-                self._formats[layer],
-                self._outer(layer, run),
-            )
+            weight = self._weight(layer, run)
+            fmt = self._formats[layer]
+            outer = self._outer(layer, run)
             if self._searches(fmt):
                 own = costs[run] if costs is not None and costs.dim() == 4 else costs
                 codes, scale, zero_point = searched_codes(weight, fmt, own, outer)
@@ -124,10 +122,8 @@ class Rounder:
     def _columns(
         self, site: str, seen: SiteStatistics, fmt: WeightFormat, hessian: Tensor, run: Some
     ) -> Feedback:
-        size, scales = (
-            fmt.group_size if self._searches(fmt) else None,
-            self._smoothed.scales.get(site),
-        )
+        size = fmt.group_size if self._searches(fmt) else None
+        scales = self._smoothed.scales.get(site)
         if size or self._plan.method.needs_gradients:
             hessian = _with_first_tokens(hessian, seen[run])
         return Feedback.of_inputs(hessian, None if scales is None else scales[run], size)

@@ -67,10 +67,8 @@ def calibration_for(
     same_model = run.model and run.model.fingerprint == source.fingerprint
     if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
         return replace(stored_calibration(run, source, []), origins=data.origins(options))
-    options, tokenizer = (
-        within_positions(options, source),
-        source.tokenizer(config.trust_remote_code),
-    )
+    options = within_positions(options, source)
+    tokenizer = source.tokenizer(config.trust_remote_code)
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
     size, held = usual_batch_tokens(source.expert_share), run.calibration

@@ -1,30 +1,20 @@
 """The run folder and its manifest, `run.json`. A file counts only once the manifest lists it."""
 
-import fcntl
 import hashlib
 import json
 import logging
-import os
-import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from distquant.base import remote
-from distquant.base.files import (
-    PARTIAL,
-    atomic,
-    checksum,
-    damaged,
-    locked,
-    read_json,
-    refuse_later_version,
-)
+from distquant.base.files import atomic, checksum, damaged, read_json, refuse_later_version
 from distquant.errors import UserError
 from distquant.quant.plan import Plan
+from distquant.store.locks import locked_folder, shared_lock
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +33,6 @@ SNAPSHOTS, BACKWARD = "snapshots", "backward"
 # back; and the gradients at a block's input.
 RESUMING, KEPT, GRADIENTS = f"{SNAPSHOTS}/after", f"{BACKWARD}/after", f"{BACKWARD}/gradients"
 SPARE = ".run.json.spare"
-_LOCK = ".lock"
-_TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
 
 
 def arithmetic_of(plan: Plan) -> int:
@@ -338,67 +326,8 @@ def writing_run(folder: Path) -> Iterator[Run]:
 
 
 @contextmanager
-def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[None]:
-    """Hold a folder that is ours or empty. One that doesn't become ours is removed again."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if not is_ours(folder):
-            refuse_foreign(folder)
-        lock = locked(folder / _LOCK, folder)
-    except OSError as error:
-        raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
-    try:
-        with lock:
-            _remove_leftovers(folder)
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # the job's own error says more
-                    _remove_leftovers(folder)
-    finally:
-        if not is_ours(folder):
-            (folder / _LOCK).unlink(missing_ok=True)
-            for path in created:
-                with suppress(OSError):
-                    path.rmdir()
-
-
-@contextmanager
 def reading_run(folder: Path) -> Iterator[Run]:
     """Any number of commands may read a run at once, but none may write it meanwhile."""
     read_run(folder)
     with shared_lock(folder):
         yield read_run(folder)
-
-
-@contextmanager
-def shared_lock(folder: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        try:
-            lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another job is writing {folder}. Wait until it ends.") from None
-        except OSError:
-            pass  # a read-only run can't be given a lock, and needs none
-        yield
-
-
-def refuse_foreign(folder: Path) -> None:
-    names = [
-        p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
-    ]
-    if names:
-        raise UserError(
-            f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
-            "or empty folder."
-        )
-
-
-def _remove_leftovers(folder: Path) -> None:
-    """What a killed job or worker was in the middle of writing."""
-    for path in [path for path in folder.rglob(f".*{PARTIAL}") if _TEMPORARY.fullmatch(path.name)]:
-        # Workers may outlive their job by a moment, and still be at work in there.
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

@@ -26,7 +26,8 @@ from distquant.base.files import (
 from distquant.errors import UserError
 from distquant.quant.batches import Batch, digest, make_batches
 from distquant.store.calibration import Rows, guard_folder
-from distquant.store.run import Run, is_run, locked_folder, read_run, refuse_foreign, shared_lock
+from distquant.store.locks import locked_folder, refuse_foreign, shared_lock
+from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
     Trial,
     comparable,

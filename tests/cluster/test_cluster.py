@@ -13,14 +13,7 @@ import pytest
 from jobs import forked_jobs
 from needs import apart
 from ray_cluster import empty_cluster
-from ring_case import (
-    BLOCKS,
-    assert_same_run,
-    evaluate,
-    quantize,
-    snapshot_dropped,
-    with_overflow,
-)
+from ring_case import BLOCKS, assert_same_run, evaluate, quantize, snapshot_dropped, with_overflow
 from warm_workers import warm_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mounts")]

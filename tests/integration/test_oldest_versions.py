@@ -18,6 +18,7 @@ CORE = (
     "tests/cluster/test_private_ray.py::test_private_ray_stays_on_loopback",
     "tests/cluster/test_private_ray.py::test_a_slurm_node_stays_on_loopback",
     "tests/engine/test_ring.py::test_three_workers_give_the_bytes_of_one",
+    "tests/evaluation/test_report.py::test_names_stay_text",
     "tests/data/test_data_tokens.py",
 )
 

@@ -104,6 +104,19 @@ def test_a_packed_job_needs_nothing_from_here(command, tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("__pycache__"))
 
 
+@pytest.mark.parametrize("flags", ["--plugin own.py --plugin=json", "--config mine.yaml"])
+def test_a_packed_job_brings_its_plugins(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("plugin: [own.py, json]\n")
+    Path("own.py").write_text("# mine")
+    command = f"quantize m --out /run {flags}".split()
+    shipped = ray_job.pack(command, tmp_path / "job", parse_command(command)[1].plugin)
+    Path("own.py").unlink()
+    monkeypatch.chdir("job")
+    file, module = parse_command(shipped)[1].plugin
+    assert (Path(file).read_text(), module) == ("# mine", "json")
+
+
 def test_a_config_in_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="Save it in a file"):

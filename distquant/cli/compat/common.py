@@ -9,13 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distquant.base.files import (
-    atomic,
-    atomic_folder,
-    checksum,
-    entries,
-    read_json,
-)
+from distquant.base.files import atomic, atomic_folder, checksum, entries, read_json
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
 

@@ -19,13 +19,7 @@ from distquant.base.files import (
     read_json,
     write_json,
 )
-from distquant.cli.compat.common import (
-    DEFAULT,
-    Add,
-    open_outline,
-    plain,
-    typed,
-)
+from distquant.cli.compat.common import DEFAULT, Add, open_outline, plain, typed
 from distquant.config import ConvertConfig, LayoutOptions, group
 from distquant.errors import UserError
 

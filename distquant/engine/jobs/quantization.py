@@ -5,13 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from distquant.engine.backward import Observing, kept_outputs, run_backwards
-from distquant.engine.job import (
-    EMBEDDING,
-    Context,
-    EmbeddingStage,
-    Stage,
-    read_stage,
-)
+from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Stage, read_stage
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.jobs.finishing import FinishingBlock, Gathered
 from distquant.engine.memory import needs_of

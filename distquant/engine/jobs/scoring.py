@@ -329,10 +329,8 @@ class _Blocks:
 class _Head:
     def __init__(self, context: Context, tensors: LazyTensors) -> None:
         self._runner = runner = context.runner
-        outside, head = (
-            runner.placed(tensors, context.source.dtype),
-            runner.arch.family.outer["head"],
-        )
+        outside = runner.placed(tensors, context.source.dtype)
+        head = runner.arch.family.outer["head"]
         self.finale = partial(runner.finale, outside)
         self._weight, self._bias = outside[f"{head}.weight"], outside.get(f"{head}.bias")
 

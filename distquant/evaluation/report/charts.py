@@ -56,10 +56,8 @@ def against_option(rows: list[Replicates], option: str) -> Figure:
     """A curve joins the rows that differ in this option alone."""
     values = list(dict.fromkeys(row.first.options[option] for row in rows))
     numbers = sorted(value for value in values if type(value) in (int, float))
-    unset, words = (
-        [v for v in values if v in (None, "")],
-        [v for v in values if v not in (None, "", *numbers)],
-    )
+    unset = [v for v in values if v in (None, "")]
+    words = [v for v in values if v not in (None, "", *numbers)]
     places = {value: value for value in numbers}
     if unset or words:  # such as an alpha of `auto`
         places = {
@@ -68,11 +66,8 @@ def against_option(rows: list[Replicates], option: str) -> Figure:
         }
     others = [name for name in varied_options([row.first for row in rows]) if name != option]
     # An option that only follows from this one, as smoothing does from a recipe, parts no curves.
-    others = [
-        n
-        for n in others
-        if len({(r.first.options[option], r.first.options[n]) for r in rows}) > len(values)
-    ]
+    each = [row.first.options for row in rows]
+    others = [n for n in others if len({(own[option], own[n]) for own in each}) > len(values)]
     figure, axes = _kl_chart(
         rows,
         lambda row: places[row.first.options[option]],

@@ -41,10 +41,8 @@ def _affixes(text: TextFormat) -> dict[str, tuple[str, str]]:
     chat = text.chat
     assert chat is not None
     later = chat.user_prefix.lstrip()
-    gap, user_prefix = (
-        chat.user_prefix.removesuffix(later),
-        later.removeprefix(text.piece(text.start)),
-    )
+    gap = chat.user_prefix.removesuffix(later)
+    user_prefix = later.removeprefix(text.piece(text.start))
     return {
         "user": (user_prefix, chat.user_suffix),
         "model": (chat.answer_prefix, chat.model_suffix + gap),

@@ -1,0 +1,74 @@
+"""Holding a run's or a sweep's folder: alone to write it, or beside other readers."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from distquant.base.files import PARTIAL, locked
+from distquant.errors import UserError
+
+_LOCK = ".lock"
+_TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
+
+
+@contextmanager
+def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[None]:
+    """Hold a folder that is ours or empty. One that doesn't become ours is removed again."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not is_ours(folder):
+            refuse_foreign(folder)
+        lock = locked(folder / _LOCK, folder)
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
+    try:
+        with lock:
+            _remove_leftovers(folder)
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # the job's own error says more
+                    _remove_leftovers(folder)
+    finally:
+        if not is_ours(folder):
+            (folder / _LOCK).unlink(missing_ok=True)
+            for path in created:
+                with suppress(OSError):
+                    path.rmdir()
+
+
+@contextmanager
+def shared_lock(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is writing {folder}. Wait until it ends.") from None
+        except OSError:
+            pass  # a read-only run can't be given a lock, and needs none
+        yield
+
+
+def refuse_foreign(folder: Path) -> None:
+    names = [
+        p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
+    ]
+    if names:
+        raise UserError(
+            f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
+            "or empty folder."
+        )
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """What a killed job or worker was in the middle of writing."""
+    for path in [path for path in folder.rglob(f".*{PARTIAL}") if _TEMPORARY.fullmatch(path.name)]:
+        # Workers may outlive their job by a moment, and still be at work in there.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

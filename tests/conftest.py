@@ -113,6 +113,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def charts_only_where_tested(request, monkeypatch):
+    """Drawing them takes longer than a tiny model's whole sweep."""
+    if request.path.stem != "test_report":
+        monkeypatch.setattr("distquant.evaluation.report.charts.save", lambda *_: b"")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("llama", num_hidden_layers=4)` is the folder of such a model. Don't change it."""

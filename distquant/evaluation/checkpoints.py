@@ -12,7 +12,7 @@ from distquant.engine.jobs.scoring import Variant, score
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import gate, provenance
-from distquant.evaluation.report import write_report
+from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.texts import read_text
 from distquant.model.formats.checkpoint import files_of
 from distquant.model.formats.hub import locate
@@ -91,8 +91,8 @@ def _check_options(config: EvalConfig, names: list[str]) -> None:
         raise UserError(f"`eval` takes {MAX_FOLDERS} folders at most. Split them.")
     if run := next((name for name in names if is_run(Path(name))), None):
         raise UserError(f"{run} is a run. With --reference, give a folder in {run}/exports.")
-    if (folder := report_folder(config)) and folder.is_file():
-        raise UserError(f"{folder} is a file. Give --out a folder for the report.")
+    if folder := report_folder(config):
+        check_report_folder(folder)
 
 
 def _open(name: str, reference: Source, config: EvalConfig) -> Source:

@@ -136,6 +136,8 @@ def _candidates(study: Study, config: ExportConfig) -> list[Trial]:
         raise UserError(
             f"{config.run} has no scored, quantized trial. Run `distquant sweep` again."
         )
+    runs = study.runs()  # whose weights may have been replaced since
+    scored = [t for t in scored if t.run in runs and runs[t.run].vouches_for(t.weights)] or scored
     models = sorted({trial.options["model"] for trial in scored})
     return _of_one_model(scored, config.model, models) if models[1:] else scored
 

@@ -15,7 +15,7 @@ from distquant.engine.jobs.scoring import Variant, score, while_decoding
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import gate, provenance
-from distquant.evaluation.report import write_report
+from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.texts import read_text, warn_if_calibrated_on
 from distquant.model.formats.hub import CARD
 from distquant.model.source import Source
@@ -37,14 +37,13 @@ from distquant.store.study import Study, Text, is_sweep
 from distquant.store.trials import (
     Trial,
     comparable,
-    in_effect,
     latest,
     read_trial,
     run_options,
     save_trial,
     shown_options,
     trial_files,
-    trial_name,
+    unscored,
 )
 
 JOINED_REPORT = "distquant-report"
@@ -135,16 +134,15 @@ def score_result(
 
 def report(config: ReportConfig) -> Path:
     """Of one run or sweep, or of several together. The same score in two of them counts once."""
-    trials = list[Trial]()
+    trials, out = list[Trial](), Path(config.run)
+    if config.out or config.others:
+        check_report_folder(out := Path(config.out or JOINED_REPORT))
     for folder in map(Path, (config.run, *config.others)):
         if is_sweep(folder):
             trials += Study(folder).table()
         else:
             with reading_run(folder) as run:
                 trials += _run_trials(run, config)
-    out = Path(config.out or (JOINED_REPORT if config.others else config.run))
-    if out.is_file() or (config.out and (is_run(out) or is_sweep(out))):
-        raise UserError(f"{out} is a file, a run or a sweep. Give --out a folder of its own.")
     write_report(out, comparable(latest(trials)))
     return out / "report.html"
 
@@ -183,12 +181,10 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
         [t for t in map(read_trial, trial_files(run.folder)) if t and run.vouches_for(t.weights)]
     )
     for name in names:
-        unscored = _trial(run, name)
-        for trial in [t for t in stored if t.name == unscored.name] or [unscored]:
+        own = _trial(run, name)
+        for trial in [t for t in stored if t.name == own.name] or [own]:
             shown = trial.name if config.others else name  # runs may share a result's name
-            trials.append(
-                replace(trial, name=shown, options=unscored.options, facts=made | trial.facts)
-            )
+            trials.append(replace(trial, name=shown, options=own.options, facts=made | trial.facts))
     blocks = range(source.arch.blocks)
     if any(statistics_file(index) not in run.files for index in blocks):
         return trials
@@ -214,13 +210,7 @@ def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
 def _trial(run: Run, result: str) -> Trial:
     record = run.results[result]
     own = {"kv_cache": record.plan.kv_cache or "none", "export": record.targets}
-    options = in_effect(shown_options(run_options(run) | own), record.plan)
-    return Trial(
-        name=trial_name(run, record.plan),
-        options=options,
-        plan=record.plan,
-        weights=run.weights.digest if run.weights else None,
-    )
+    return unscored(run, record.plan, shown_options(run_options(run) | own))
 
 
 def _exports_of(run: Run, result: str, wanted: str | None) -> list[Path]:

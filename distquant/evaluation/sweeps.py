@@ -27,7 +27,7 @@ from distquant.store.calibration import calibration_for, save_inputs
 from distquant.store.claim import commit_of, outline_for
 from distquant.store.run import Run, arithmetic_of, content_digest, is_run, writing_run
 from distquant.store.study import CALIBRATIONS, Study, Text, writing_study
-from distquant.store.trials import Options, Trial, in_effect, trial_name
+from distquant.store.trials import Options, Trial, unscored
 from distquant.store.weights import have_changed
 
 log = logging.getLogger(__name__)
@@ -143,15 +143,9 @@ def _failed(study: Study, point: Point, grid: int, error: Exception) -> None:
 
 
 def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Options) -> Trial:
-    return Trial(
-        name=trial_name(run, plan),
-        options=in_effect(options, plan),
-        settings=settings,
-        plan=plan,
-        run=str(run.folder.relative_to(study.folder)),
-        weights=run.weights.digest if run.weights else None,
-        arithmetic=arithmetic_of(plan),
-    )
+    place = str(run.folder.relative_to(study.folder))
+    trial = replace(unscored(run, plan, options), settings=settings, run=place)
+    return replace(trial, arithmetic=arithmetic_of(plan))
 
 
 def with_scores(
@@ -193,6 +187,7 @@ def with_scores(
 def _renamed(old: Trial, asked: Trial) -> Trial:
     """A score keeps its place in the table, and takes today's names for its model and texts."""
     names = {key: asked.options[key] for key in ("model", "data")}
+    old = replace(old, fingerprint=asked.fingerprint, calibration=asked.calibration)
     return replace(old, options=asked.options | old.options | names, test=asked.test)
 
 

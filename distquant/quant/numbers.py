@@ -98,7 +98,8 @@ ROUNDING_METHODS = {
 
 
 def rounding_method(name: str) -> RoundingMethod:
-    method = ROUNDING_METHODS[name]
+    if (method := ROUNDING_METHODS.get(name)) is None:
+        raise UserError(f"The rounding method `{name}` is not loaded. Pass its --plugin.")
     return replace(method, digest=_code_digest(method.function)) if method.function else method
 
 

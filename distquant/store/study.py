@@ -154,6 +154,8 @@ class Study:
         run = self.runs().get(trial.run)
         options = shown_options((run_options(run) if run else {}) | trial.settings) | trial.options
         options = in_effect(options, trial.plan) if trial.plan else options
+        if run and run.model and run.vouches_for(trial.weights):
+            trial = replace(trial, fingerprint=run.model.fingerprint)
         return replace(trial, options=options, order=[-1, listed.get(trial.name, len(listed))])
 
 

@@ -1,7 +1,7 @@
 """A trial is one plan on one model and calibration. Its score on each text is a file."""
 
 import logging
-from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ class Trial:
     order: list[int] = field(default_factory=list)  # its grid in the study, and its place in that
     points: list[str] = field(default_factory=list)  # those of any grid that this score serves
     scored_at: float = 0.0
+    fingerprint: str | None = None  # the model's, which covers its config
+    calibration: str | None = None  # a digest of its tokens, if the plan takes any
 
     @property
     def quantized(self) -> bool:
@@ -70,6 +72,18 @@ def trial_name(run: Run, plan: Plan) -> str:
     model = [run.model.fingerprint, run.model.dtype, run.model.rotated]
     calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
     return f"{plan.name}-{content_digest([model, calibration, plan.to_json()])[:8]}"
+
+
+def unscored(run: Run, plan: Plan, options: Options) -> Trial:
+    assert run.model is not None
+    return Trial(
+        name=trial_name(run, plan),
+        options=in_effect(options, plan),
+        plan=plan,
+        weights=run.weights.digest if run.weights else None,
+        fingerprint=run.model.fingerprint,
+        calibration=run.calibration.digest if run.calibration and plan.needs_statistics else None,
+    )
 
 
 def shown_options(values: dict[str, Any], also: Any = ()) -> dict[str, Any]:
@@ -140,27 +154,37 @@ def latest(trials: list[Trial]) -> list[Trial]:
 
 def comparable(trials: list[Trial]) -> list[Trial]:
     """With the same options in each, and one name for each model and each text, wherever those
-    lay when it was scored. Two texts never share a name."""
+    lay when it was scored. Things that differ never share a name."""
     by_age = sorted(trials, key=lambda trial: trial.scored_at)
-    models = {t.weights: t.options["model"] for t in by_age if t.weights}
+    models = {_model_of(t): t.options["model"] for t in by_age if t.weights}
     tests = {t.text: t.test for t in by_age if t.test}
-    names = dict.fromkeys(name for trial in trials for name in trial.options)
-    methods = {(t.plan.rounding, t.plan.method.digest) for t in trials if t.plan}
-    versions = Counter(name for name, _ in methods)
-    named, texts = [], defaultdict[tuple[str, str], set[str]](set)
+    names, named = dict.fromkeys(name for trial in trials for name in trial.options), []
     for trial in trials:
         options = {name: trial.options.get(name, _shown(_DEFAULTS.get(name))) for name in names}
-        options["model"] = models.get(trial.weights or "", options["model"])
+        options["model"] = models.get(_model_of(trial), options["model"])
         test = trial.text and tests.get(trial.text, f"text {trial.text[:6]}")
-        if test and trial.text:
-            texts[options["model"], test].add(trial.text)
         options = in_effect(options, trial.plan) if trial.plan else options
-        if trial.plan and versions[trial.plan.rounding] > 1:  # a user's method has changed
-            options["rounding"] += f" #{str(trial.plan.method.digest)[:6]}"
-        named.append(replace(trial, options=options, test=test))
-    return [
-        replace(t, test=f"{t.test} #{t.text[:6]}")
-        if t.text and t.test and len(texts[t.options["model"], t.test]) > 1
-        else t
-        for t in named
-    ]
+        named.append(replace(trial, options=options | {"test": test}))
+    # Weights in another type, or rotated, have another digest.
+    _tell_apart(named, "model", ("dtype", "rotate"), lambda t: t.weights and _model_of(t))
+    _tell_apart(named, "test", ("model",), lambda t: t.text)
+    _tell_apart(named, "rounding", (), lambda t: t.plan and t.plan.method.digest)
+    _tell_apart(named, "data", (*names, "test"), lambda t: t.calibration)
+    return [replace(trial, test=trial.options.pop("test")) for trial in named]
+
+
+def _model_of(trial: Trial) -> str:
+    return content_digest([trial.weights, trial.fingerprint])
+
+
+def _tell_apart(
+    trials: list[Trial], option: str, beside: Iterable[str], content: Callable[[Trial], Any]
+) -> None:
+    """Where one name, `beside` the same other options, has stood for several contents, as an
+    edited file's does: the newest keeps it, and the others are numbered."""
+    contents, keys = dict[Any, dict[Any, None]](), (option, *beside)
+    for trial in sorted(filter(content, trials), key=lambda trial: -trial.scored_at):
+        seen = contents.setdefault(tuple(map(trial.options.get, keys)), {})
+        seen[content(trial)] = None
+        if age := list(seen).index(content(trial)):
+            trial.options[option] = f"{trial.options.get(option)} (version -{age})"

@@ -55,7 +55,7 @@ def test_a_config_as_people_save_it(content, tmp_path):
         ("\tsamples: 1", "Indent with spaces"),
         ("```", "Markdown code fence"),
         ("samples:\u00a01\nseed: 0", "no-break space"),
-        ("data: [[[[[a]]]]]", "nested over 5 deep"),
+        ("data: [[[[[[a]]]]]]", "nested over 6 deep"),
         ("samples: " + "[" * 5000, "not valid YAML"),
         ("#" * 200_000, "over 100,000 bytes"),
     ],

@@ -224,13 +224,13 @@ def test_models_and_texts_are_ranked_apart_and_float_is_never_best():
         made_up("unsmoothed", 0.6, alpha=None),
         made_up("chosen", 0.002, alpha="auto"),
         made_up("worse", 0.9, model="n"),
-        replace(made_up("elsewhere", 0.001), text="another digest"),  # under the same name
+        replace(made_up("elsewhere", 0.001), text="edited", scored_at=-1),  # under the same name
     ]
     verdicts = {place: verdict(own) for place, own in ranked(comparable(trials)).items()}
     assert {place: text.split()[3] for place, text in verdicts.items()} == {
-        ("m", "wiki #digest"): "chosen.",
+        ("m", "wiki"): "chosen.",
         ("n", "wiki"): "worse.",
-        ("m", "wiki #anothe"): "elsewhere.",
+        ("m", "wiki (version -1)"): "elsewhere.",
     }
 
 

@@ -65,6 +65,28 @@ def test_a_project_that_is_moved_calibrates_nothing_again(tmp_path, monkeypatch)
     assert results()[:2] == first and len(list(Path("study/calibrations").iterdir())) == 2
 
 
+def test_scores_from_before_an_edit_are_kept_and_are_no_replicates():
+    def negated(tensors):
+        return tensors | {"model.norm.weight": -tensors["model.norm.weight"]}
+
+    sweep(grid := {"recipe": ["int8"], "seed": [1, 2]})
+    Path("text.jsonl").write_text(Path("text.jsonl").read_text().replace("e", "a"))
+    sweep(grid, "--overwrite")
+    models.edit_tensors(Path("model"), negated)
+    sweep(grid, "--overwrite")
+    old = "model (version -1)"
+    wanted = [("model", "text.jsonl"), (old, "text.jsonl"), (old, "text.jsonl (version -1)")]
+    assert sorted((row["model"], row["data"]) for row in results()) == sorted(2 * wanted)
+    assert Path("study/summary.csv").read_text().count(",1 2,") == 3
+    newest = next(row for row in results() if row["model"] == "model")
+    assert newest["trial"] in distquant("export", "study", "--trial", "best").out
+
+
+def test_a_report_replaces_no_file_of_the_users():
+    Path("table.tex").write_text("mine")
+    assert "holds table.tex" in refusal("report", "a", "b", "--out", ".")
+
+
 def test_parts_and_joined_folders_give_the_table_of_one_process():
     grid = {"recipe": ["int8", "w8"], "seed": [1, 2, 3]}
     sweep(grid, out="whole")

@@ -144,7 +144,7 @@ def test_a_flag_wins_over_the_grid(sweep):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough  # a Slurm test sweeps on two workers too
 def test_two_workers_give_the_same_figures(sweep, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     grid = {"recipe": ["int8", "fp8"], "rounding": ["nearest", "gptq"]}

@@ -205,6 +205,7 @@ def assert_holds_rounded_weights(model, result, case):
         ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
     ],
 )
+@pytest.mark.sampled("mixtral")
 def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, jobs, warm, tmp_path):
     command = ("quantize", tiny(name, dtype=torch.bfloat16), *data, "--batch-size", 3, *flags)
     for workers in (1, 2):

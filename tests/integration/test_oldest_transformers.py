@@ -44,6 +44,7 @@ def old_runs(tiny, data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)
+@pytest.mark.sampled("llama", "mixtral", "moe", "gemma3", "gpt2", "falcon-7b")
 def test_it_finds_the_same_ranges_and_exports_the_same_model(name, old_runs, tiny, data, tmp_path):
     distquant(*command(name, tiny(name), tmp_path, data))
     runs = (old_runs / name, tmp_path)

@@ -70,6 +70,7 @@ def test_accuracy_on_pythons_own_documentation(tmp_path):
 
 
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+@pytest.mark.sampled("gpt2")
 def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_path):
     flags = ("--recipe", "float", "--smooth", "all", "--alpha", 0.8, "--dtype", "float32")
     distquant("quantize", name, "--out", tmp_path, *data, *flags)

@@ -63,6 +63,7 @@ def test_ranges_are_the_whole_models_and_smoothing_keeps_its_logits(case):
     assert stored_result(case.run, "float").arch.hands_on_a_tree == (case.name in TREES)
 
 
+@sampled
 def test_transformers_computes_what_eval_simulates(case):
     summary = distquant("export", case.run, "--to", "hf:w8", *unloadable(case.name)).out
     assert "whose values equal the run's" in distquant("verify", case.run).out
@@ -82,7 +83,7 @@ def test_float_perplexity_is_transformers(case):
 
 
 @pytest.mark.slow
-@sampled
+@pytest.mark.sampled("deepseek_v4", "qwen3_5_moe", "gemma4")
 def test_a_sweep_finds_gptq_better_than_nearest(case, tmp_path):
     text = {"data": ROWS, "samples": 12, "seq_len": 64}
     held = {"data": [row[:32] for row in ROWS if len(row) >= 32], "samples": 8, "seq_len": 32}
@@ -93,7 +94,7 @@ def test_a_sweep_finds_gptq_better_than_nearest(case, tmp_path):
     )
     assert 0 < gptq["kl"] < nearest["kl"]
     site = stored_result(case.run, "float").arch.block(0).sites[0].name
-    assert site in (tmp_path / "report.html").read_text()
+    assert site in (tmp_path / "sites.csv").read_text()
 
 
 def test_a_dry_run_needs_only_the_config(case, tmp_path):

@@ -25,6 +25,7 @@ def made(tiny, data, tmp_path_factory):
     """Two runs, which between them hold every target, and what the first command printed."""
     llama, falcon = tmp_path_factory.mktemp("llama"), tmp_path_factory.mktemp("falcon")
     exports = [flag for target in LLAMA_TARGETS for flag in ("--export", target)]
+    exports += ["--group-size", 32]
     output = distquant("quantize", tiny(), "--out", llama, *data, *exports, *LAYOUT)
     with any_size_combines():
         distquant("quantize", tiny("falcon-rw"), "--out", falcon, "--export", "mediapipe-bins")
@@ -114,7 +115,8 @@ def test_inspect_accounts_for_every_weight(target, export, tiny):
     source = load_file(
         tiny("llama" if target in LLAMA_TARGETS else "falcon-rw") / "model.safetensors"
     )
-    values = sum(int(np.prod(tensor["shape"])) for tensor in tensors)
+    packed = {"int32": 8}  # codes of 4 bits
+    values = sum(int(np.prod(t["shape"])) * packed.get(t["dtype"], 1) for t in tensors)
     assert 1 <= values / sum(tensor.numel() for tensor in source.values()) < 1.2
     assert sum(t["size"] for t in tensors) <= sum(p.stat().st_size for p in folder.rglob("*"))
     scales = [tensor["scales"] for tensor in tensors if tensor["scales"]]

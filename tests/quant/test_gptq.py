@@ -42,7 +42,7 @@ def both_roundings(weight, inputs, fmt, smoothing=None):
     """GPTQ's values, and the nearest ones."""
     nearest, scale, zero_point = quantize(weight, fmt)
     matrix = Matrix(weight, Grid(fmt, scale.expand(len(weight), -1), zero_point))
-    ((codes, _),) = gptq_codes([matrix], Feedback.of_inputs(inputs.T @ inputs, smoothing))
+    ((codes, *_),) = gptq_codes([matrix], Feedback.of_inputs(inputs.T @ inputs, smoothing))
     lowest, highest = fmt.lowest, fmt.codes.largest
     assert codes.dtype == fmt.codes.dtype
     assert lowest <= codes.float().min() and codes.float().max() <= highest
@@ -104,7 +104,7 @@ def test_rows_make_up_for_each_other_where_their_gradients_agree(layer, fmt, row
     def values(feedback, divisor=None):
         own = weight if divisor is None else weight / divisor[:, None]
         grid = Grid(fmt, *quantize(own, fmt)[1:])
-        ((codes, scale),) = gptq_codes([Matrix(own, grid, feedback, divisor)], columns)
+        ((codes, scale, *_),) = gptq_codes([Matrix(own, grid, feedback, divisor)], columns)
         return decode(codes, scale, grid.zero_point)
 
     both, one = ((gradients @ (values(f) - weight) @ inputs.T).norm() for f in (feedback, None))

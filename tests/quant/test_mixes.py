@@ -265,7 +265,7 @@ def test_a_sweep_scores_mixes_and_budgets_and_exports_them(budgeted, data, tmp_p
     assert [row["recipe"] for row in rows] == ["nvfp4"] * 2 + ["mxfp4+nvfp4"] * 2
     for row in rows[1:3]:
         (folder,) = api.export(tmp_path, trial=row["trial"]).exports
-        stored = read_json(tmp_path / f"trials/{row['trial']}.json")["trial"]["plan"]
+        stored = read_json(next(tmp_path.glob(f"trials/{row['trial']}.*")))["trial"]["plan"]
         assert read_json(folder / "distquant.json")["plan"] == stored
     budgets = {
         "recipe": "w4",
@@ -273,10 +273,10 @@ def test_a_sweep_scores_mixes_and_budgets_and_exports_them(budgeted, data, tmp_p
         "promote_to": "w8",
         "grid": {"max_size": [size, high]},
     }
-    small, large = api.sweep(common, **budgets)
+    *_, small, large = api.sweep(common, **budgets)
     assert (
         large["kl"] < small["kl"]
         and "Layers with another" in (tmp_path / "report.html").read_text()
     )
-    (folder,) = api.export(tmp_path, trial="best", max_size=size).exports
+    (folder,) = api.export(tmp_path, trial=small["trial"], max_size=size).exports
     assert digests(folder) == digests(run / "exports/hf-w4+w8")

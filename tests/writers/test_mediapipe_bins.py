@@ -208,7 +208,7 @@ def test_asymmetric_codes_span_each_range(number, limit, per, group_size):
         ("falcon-rw", {"multi_query": True}, (), "`multi_query`"),
         ("falcon-rw", {"activation": "relu"}, (), "`activation`"),
         ("falcon-rw", {"layer_norm_epsilon": 1e-3}, (), "`layer_norm_epsilon`"),
-        ("falcon-rw", {}, ("--recipe", "int8"), "Use w8 or w4"),
+        ("falcon-rw", {}, ("--recipe", "int8"), "Use one of w8, w4"),
         ("falcon-rw", {}, ("--kv-cache", "int8"), "Leave out --kv-cache"),
         ("falcon-rw", {}, ("--asymmetric",), "reads no zero points"),
         ("falcon-rw", {}, ("--recipe", "w4", "--group-size", 32), "Leave out --group-size"),

@@ -136,7 +136,7 @@ def test_fp8_is_in_the_inner_feed_forwards(tiny, tmp_path):
         ("llama", {}, "meta:fp8-dynamic --meta-layout llama2", "no FP8"),
         ("llama", {}, "meta --shards 3", "Use one of 1, 2, 4, 8."),
         ("llama", {"vocab_size": 321}, "meta --shards 2", "vocabulary (321). Use one of 1."),
-        ("llama", {}, "meta:fp8", "no `fp8`. Use meta:fp8-dynamic"),
+        ("llama", {}, "meta:fp8", "no `fp8`. Use one of fp8-dynamic"),
         ("llama", {}, "meta:int8", "meta:float"),
         ("llama", {}, "meta-chunks:fp8", "meta-chunks:float"),
         ("llama", {}, "meta --kv-cache fp8", "Leave out --kv-cache"),

@@ -345,7 +345,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
         ("falcon-7b", {"rope_parameters": YARN}, "fp8", "rope scaling `yarn` for `falcon`"),
         ("gemma2", {}, "int8", "residual stream. Use one of fp8, int8-static, float."),
         ("gemma2", {}, "fp8 --pp 3", "sliding window"),
-        ("gemma3", {}, "fp8", "rope scaling `linear` for `gemma3_text`. Use the hf target."),
+        ("gemma3", {}, "fp8", "rope scaling `linear` for `gemma3_text`. Use the hf target"),
         ("gemma3_text", GEMMA3, "fp8-dynamic", "norms of queries and keys"),
         ("gemma3_text", GEMMA3 | {"layer_types": IRREGULAR}, "fp8", "every Nth layer"),
         ("phi3", {}, "fp8 --pp 3", "no pipeline stages"),

@@ -75,7 +75,7 @@ def _sweep(config: SweepConfig) -> str:
     if config.dry_run:
         return outline.outline(config)
     if isinstance(config, PrepareSweepConfig):
-        return f"Prepared {sweeps.prepare(config)} calibrations. The sweep now runs offline."
+        return f"The sweep now runs offline. Calibrations prepared: {sweeps.prepare(config)}."
     trials, succeeded = sweeps.sweep(config)
     if not succeeded:
         raise UserError(f"Every trial failed.\n{terminal_table([t for t in trials if t.error])}")

@@ -62,16 +62,24 @@ def outline(config: SweepConfig) -> str:
         disk += expected.disk["statistics"] * is_new + expected.disk["results"]
         calibrations += is_new
     lines = [
-        f"{len(verdicts)} trials before duplicates are dropped, from {len(checked)} calibrations, "
-        f"on {len(texts)} test text{'s' * (len(texts) > 1)}. {finished} are done."
+        f"{_some(len(verdicts), 'trial')} before duplicates are dropped, from "
+        f"{_some(len(checked), 'calibration')}, on {_some(len(texts), 'test text')}. "
+        f"{finished} are done."
     ]
     if seconds:
         lines.append(
-            f"The rest take {calibrations} new calibrations, about {duration(sum(seconds))} on "
-            f"{'H100s' if gpus else 'these cores'}, and {decimal(disk)} of disk. With --array "
-            f"{len(seconds)}, the longest job takes about {duration(max(seconds))}."
+            f"The rest take {_some(calibrations, 'new calibration')}, {decimal(disk)} of disk, and "
+            f"about {duration(sum(seconds))} on {'H100s' if gpus else 'these cores'}."
+        )
+    if seconds[1:]:
+        lines.append(
+            f"With --array {len(checked)}, the longest job takes {duration(max(seconds))}."
         )
     lines += [
         f"Trial {p.number + 1} would fail: {why}" for p, why in verdicts if isinstance(why, str)
     ]
     return "\n".join(lines)
+
+
+def _some(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"

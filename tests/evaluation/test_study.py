@@ -107,7 +107,7 @@ def test_parts_and_joined_folders_give_the_table_of_one_process():
 def test_prepare_leaves_a_sweep_nothing_to_fetch(monkeypatch):
     monkeypatch.setattr("distquant.data.is_on_the_hub", lambda name: True)
     prepared = sweep(grid := {"seed": [1, 2]}, before=["prepare"])
-    assert "Prepared 2 calibrations" in prepared.out and "Calibrating" not in prepared.err
+    assert "Calibrations prepared: 2" in prepared.out and "Calibrating" not in prepared.err
     for reader in ("calibration_rows", "evaluation_windows"):
         monkeypatch.setattr(f"distquant.data.{reader}", lambda *_: pytest.fail("It read the data"))
     sweep(grid)

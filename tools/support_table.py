@@ -313,7 +313,7 @@ def page() -> str:
 
 def needs_stand_in(plan: Plan, source: Source) -> bool:
     """With AVX2, vLLM has kernels for float layers, and for most dense ones with rounded inputs."""
-    own = plan.attention.input and plan.attention not in (FP8_BLOCK, MXFP4)
+    own = plan.attention.input and plan.attention.scheme not in (FP8_BLOCK, MXFP4)
     return bool(plan.attention.weight) and bool(source.arch.experts or not own)
 
 

@@ -15,7 +15,8 @@ from distquant.quant.numbers import NUMBERS, Number, check_known
 WeightGranularity = Literal["tensor", "fused", "channel", "group", "block"]
 InputGranularity = Literal["static", "token", "call", "group"]
 # NVFP4's scales are E4M3, under one global scale for a matrix. MXFP4's are E8M0: powers of two.
-ScaleType = Literal["float", "e4m3", "e8m0"]
+# Block FP8's may be powers of two as well, but its loaders want them in float32.
+ScaleType = Literal["float", "e4m3", "e8m0", "power_of_two"]
 
 
 def optional(default: Any) -> Any:
@@ -135,7 +136,9 @@ def _check_groups(fmt: WeightFormat | InputFormat) -> None:
         raise UserError('`group_size` and per="group" go together. Give both, or neither.')
     if fmt.group_size is not None and not (type(fmt.group_size) is int and fmt.group_size > 0):
         raise UserError(f"`group_size` must be a positive whole number, not {fmt.group_size!r}.")
-    if fmt.scale != "float" and (fmt.number, fmt.per) != ("fp4", "group"):
+    if fmt.scale == "power_of_two" and (fmt.number, fmt.per) != ("fp8", "block"):
+        raise UserError('Only "fp8" with per="block" takes scale="power_of_two".')
+    if fmt.scale in ("e4m3", "e8m0") and (fmt.number, fmt.per) != ("fp4", "group"):
         raise UserError(f'Only "fp4" with per="group" takes scales in {fmt.scale}.')
 
 
@@ -154,11 +157,18 @@ class LayerFormat:
     @property
     def scheme(self) -> LayerFormat:
         """What a consumer must understand, and so what a writer has a label for: the format, with
-        any group size and any headroom taken as the usual one."""
-        weight, inputs = self.weight, self.input
+        any group size and any headroom taken as the usual one, and any float32 scale as a float."""
+        weight = self.with_any_scales().weight
+        inputs = self.input
         if weight and weight.has_any_group_size:
             weight = replace(weight, group_size=GROUP_SIZE)
         return LayerFormat(weight, inputs and replace(inputs, headroom=1.0))
+
+    def with_any_scales(self) -> LayerFormat:
+        """Drop the rule that float32 scales are powers of two, which no file's layout shows."""
+        if self.weight and self.weight.scale == "power_of_two":
+            return replace(self, weight=replace(self.weight, scale="float"))
+        return self
 
 
 GROUP_SIZE = 64
@@ -177,6 +187,10 @@ W3, W2 = (
 )
 FP8_BLOCK = LayerFormat(
     WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
+)
+# With DeepGEMM's kernels, servers round block FP8 a second time unless its scales are like these.
+FP8_BLOCK_POWERS = replace(
+    FP8_BLOCK, weight=WeightFormat("fp8", "block", 128, scale="power_of_two")
 )
 NVFP4_WEIGHTS = LayerFormat(WeightFormat("fp4", "group", 16, scale="e4m3"))
 NVFP4 = replace(NVFP4_WEIGHTS, input=InputFormat("fp4", "group", group_size=16, scale="e4m3"))

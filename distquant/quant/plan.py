@@ -15,7 +15,7 @@ from distquant.errors import UserError
 from distquant.quant.formats import (
     FLOAT,
     FP8,
-    FP8_BLOCK,
+    FP8_BLOCK_POWERS,
     FP8_DYNAMIC,
     GROUP_SIZE,
     INT8,
@@ -64,7 +64,7 @@ class Recipe:
 BUILT_IN = {
     "fp8": Recipe(FP8),
     "fp8-dynamic": Recipe(FP8_DYNAMIC),
-    "fp8-block": Recipe(FP8_BLOCK),
+    "fp8-block": Recipe(FP8_BLOCK_POWERS),
     "int8": Recipe(INT8, "all"),
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
     "int8-npu": Recipe(INT8_NPU, "all"),

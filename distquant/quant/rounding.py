@@ -17,6 +17,7 @@ from distquant.quant.numbers import NUMBERS, Number, power_of_two_below
 _E4M3 = NUMBERS["fp8"]
 _TINY = torch.finfo(torch.float32).tiny
 _NEGLIGIBLE = 1e-30  # under a smaller peak, a global scale would overflow or its quotients vanish
+_LEAST_TILE_PEAK = 1e-4  # DeepGEMM scales a tile as if its peak were at least this
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
@@ -57,6 +58,10 @@ def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | 
         assert outer is not None
         scale = _E4M3.nearest(outer * divide(peaks, fmt.codes.largest))
         return scale.masked_fill_(scale == 0, 0.125).div_(outer)
+    if fmt.scale == "power_of_two":  # the least one that clips nothing
+        scale = scale_for(peaks.clamp(min=_LEAST_TILE_PEAK), fmt.codes)
+        below = power_of_two_below(scale)
+        return torch.where(below < scale, 2 * below, below)
     return scale_for(peaks, fmt.codes)
 
 

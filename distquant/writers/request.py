@@ -18,7 +18,7 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
-from distquant.quant.formats import FLOAT, GROUP_SIZE
+from distquant.quant.formats import FLOAT, GROUP_SIZE, LayerFormat
 from distquant.quant.layer_groups import (
     Group,
     all_groups,
@@ -99,6 +99,7 @@ class Export:
             )
         check_widths(plan, source.arch)
         plan = with_published(_with_usable_scales(plan, signs), source, signs)
+        plan = _without_unused_powers(plan, source.arch)
         return Export(self.target, plan, self.layout, asked)
 
     @property
@@ -206,6 +207,14 @@ def _with_usable_scales(plan: Plan, signs: bool) -> Plan:
     signed = signs and integers and plan.method.needs_gradients
     kept = signed or (plan.scales == "max" and plan.has_searched_scales)
     return plan if kept else replace(plan, scales="positive")
+
+
+def _without_unused_powers(plan: Plan, arch: Architecture) -> Plan:
+    """If all of block FP8 keeps the source's codes, the plan must not claim powers of two."""
+    rounded = (plan.rounds(index, linear) for index, linear in arch.linears())
+    if not plan.published or any(fmt and fmt.scale == "power_of_two" for fmt in rounded):
+        return plan
+    return plan.with_formats(LayerFormat.with_any_scales)
 
 
 def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Export:

@@ -95,7 +95,7 @@ def _sglang(plan: Plan, source: Source) -> Findings:
     yield from in_sglang(plan, source)
     if experts & _MXFP4S:
         yield Obstacle("DO NOT USE: it would skip MXFP4 experts, or fail on them; use nvfp4")
-    if FP8_BLOCK in schemes and plan.attention != FP8_BLOCK:
+    if FP8_BLOCK in schemes and plan.attention.scheme != FP8_BLOCK:
         yield Obstacle("takes fp8-block in a mix only as --recipe, and not in --layers")
     if experts & _INT8S:
         yield Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")

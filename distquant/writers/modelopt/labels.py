@@ -28,7 +28,8 @@ def own_labels(result: Result) -> Labels:
             name = source.stored_name(f"{module}.weight").removesuffix(".weight")
             # A block's experts go by the module that holds them.
             layers[name.rpartition(".0.")[0] if linear.experts else name] = _algorithm(fmt, linear)
-            by_layer |= bool(linear.experts) and fmt == FP8_BLOCK  # vLLM takes those only in a mix
+            if linear.experts and fmt.scheme == FP8_BLOCK:  # vLLM takes those only in a mix
+                by_layer = True
     first, *others = layers.values()
     if by_layer or any(other != first for other in others):
         first = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

@@ -145,7 +145,8 @@ def _failed(study: Study, point: Point, grid: int, error: Exception) -> None:
 def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Options) -> Trial:
     place = str(run.folder.relative_to(study.folder))
     trial = replace(unscored(run, plan, options), settings=settings, run=place)
-    return replace(trial, arithmetic=arithmetic_of(plan))
+    is_stored = plan.method.needs_hessians
+    return replace(trial, arithmetic=run.arithmetic_for(plan) if is_stored else arithmetic_of(plan))
 
 
 def with_scores(

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # Raise this with any change to the statistics or the codes that the same inputs give. The order of
-# a sum doesn't count, as that differs between processors too.
+# a sum counts only where `arithmetic_of` says so, as it differs between processors too.
 ARITHMETIC = 1
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
@@ -36,8 +36,17 @@ SPARE = ".run.json.spare"
 
 
 def arithmetic_of(plan: Plan) -> int:
-    """A change to one method counts here, so that other results can still be resumed."""
-    return ARITHMETIC + (plan.has_searched_scales and plan.needs_statistics)
+    """Return the version of the rules that round this plan.
+
+    A change to one method counts here, so that other methods' results can still be resumed.
+    """
+    version = ARITHMETIC
+    if plan.has_searched_scales and plan.needs_statistics:
+        version += 1
+    # With error feedback, another order of a sum changes many codes, and not just a near tie.
+    if plan.method.needs_hessians:
+        version += 1
+    return version
 
 
 def block_file(index: int) -> str:
@@ -163,6 +172,14 @@ class Run:
 
     def result_named(self, plan: Plan) -> str | None:
         return next((name for name, record in self.results.items() if record.plan == plan), None)
+
+    def arithmetic_for(self, plan: Plan) -> int:
+        """Return the version of the rules behind this plan's blocks: a finished result keeps its
+        own, and any other will be made by today's."""
+        name = self.result_named(plan)
+        if name is not None and name in self.finished_results():
+            return self.results[name].arithmetic
+        return arithmetic_of(plan)
 
     def lacks(self, names: list[str]) -> list[str]:
         """Those of these files that were never finished, or have changed since."""

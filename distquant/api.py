@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from distquant import config as configs
 from distquant.base import remote
+from distquant.config.arguments import parse_request
 from distquant.config.files import key_name, read_config_file
-from distquant.config.options import parse_options
 from distquant.errors import UserError
 from distquant.model.families import FAMILIES, Corrections, Family
 from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
@@ -164,7 +164,7 @@ def _build(kind: type[ConfigT], config: Config, options: dict[str, Any]) -> Conf
     if isinstance(config, str | os.PathLike):
         given = read_config_file(os.fspath(config))
     overrides = {key: value for key, value in _as_text(options).items() if value is not None}
-    return parse_options(kind, given, overrides)
+    return parse_request(kind, given, overrides)
 
 
 def _as_text(value: Any, key: str = "", in_grid: bool = False) -> Any:

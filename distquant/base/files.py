@@ -15,9 +15,8 @@ from typing import Any
 import filelock
 import xxhash
 
+from distquant.base.paths import PARTIAL, is_lock
 from distquant.errors import UserError
-
-PARTIAL = ".partial"
 
 
 @contextmanager
@@ -142,11 +141,13 @@ def restrict(folder: Path, bits: int) -> None:
 
 
 def entries(folder: Path) -> list[str]:
-    """The files, links and empty folders below `folder`, by their relative paths."""
+    """The files, links and empty folders below `folder`, by their relative paths. Our own locks
+    are left out."""
     leaves = (
         p for p in folder.rglob("*") if p.is_symlink() or not (p.is_dir() and any(p.iterdir()))
     )
-    return sorted(str(path.relative_to(folder)) for path in leaves)
+    names = (str(path.relative_to(folder)) for path in leaves)
+    return sorted(name for name in names if not is_lock(name))
 
 
 def is_start_of(part: Path, whole: Path) -> bool:
@@ -196,4 +197,5 @@ def refuse_later_version(stored: dict[str, Any], ours: int, where: Path) -> None
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    paths = (folder / name for name in entries(folder))
+    return sum(path.stat().st_size for path in paths if path.is_file())

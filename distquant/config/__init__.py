@@ -6,7 +6,7 @@ from operator import mul
 from statistics import fmean
 from typing import Any, Literal
 
-from distquant.base.remote import is_url
+from distquant.base.paths import is_url
 from distquant.config.groups import CALIBRATION_OPTIONS as CALIBRATION_OPTIONS
 from distquant.config.groups import SECTIONS as SECTIONS
 from distquant.config.groups import DataOptions as DataOptions

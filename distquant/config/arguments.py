@@ -9,7 +9,8 @@ from typing import Any
 
 from distquant import __version__, config
 from distquant.config.files import read_config_file
-from distquant.config.options import parse_options, spelling
+from distquant.config.options import ConfigT, parse_options, spelling
+from distquant.config.plugins import load_plugins
 
 COMMANDS: dict[str, type] = {
     "quantize": config.QuantizeConfig,
@@ -38,9 +39,17 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
     name, config_file = flags.pop("command"), flags.pop("config", None)
     file = read_config_file(config_file) if config_file else {}
     is_sweep = name == "prepare" and ("grid" in file or isinstance(file.get("eval"), list))
-    return name, parse_options(
-        config.PrepareSweepConfig if is_sweep else COMMANDS[name], file, flags
-    )
+    kind = config.PrepareSweepConfig if is_sweep else COMMANDS[name]
+    return name, parse_request(kind, file, flags)
+
+
+def parse_request(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
+    """Validate what the user has passed to a command. Only this loads plugins, and it does so
+    first, since other options may name what they register."""
+    if issubclass(kind, config.PluginOptions):
+        named = {"plugin": (file | flags).get("plugin")}
+        load_plugins(parse_options(config.PluginOptions, named, {}).plugin)
+    return parse_options(kind, file, flags)
 
 
 def as_arguments(options: Any, leave_out: Collection[str] = ()) -> list[str]:

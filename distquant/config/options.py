@@ -9,7 +9,7 @@ from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distquant.base.remote import is_url
+from distquant.base.paths import is_url
 from distquant.errors import UserError
 
 Parser = Callable[[str], Any]
@@ -107,17 +107,16 @@ def section(default: Any, parse: Callable[[dict[str, Any]], Any], repeated: bool
 
 
 def parse_options(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
-    """Validate flags over a config file's keys. Their values are text, or lists of text."""
+    """Validate flags over a config file's keys. Their values are text, or lists of text.
+
+    This runs no plugin, so it is safe on a config that was stored in someone else's run.
+    """
     specs = {spec.name: spec for spec in fields(kind)}  # type: ignore[arg-type]
     check_keys([*file, *flags], specs)
     if file.get("grid"):  # a flag wins over the grids too
         grids = _sections("grid", file["grid"], repeated=True)
         file = file | {"grid": [{k: v for k, v in g.items() if k not in flags} for g in grids]}
     given = {name: value for name, value in (file | flags).items() if value is not None}
-    if "plugin" in given:  # first, since other options may name what it registers
-        from distquant.config.plugins import load_plugins
-
-        load_plugins(parse_value(specs["plugin"], given["plugin"]))
     for name, spec in specs.items():
         if spec.default is MISSING and spec.default_factory is MISSING and name not in given:
             raise UserError(f"{spelling(spec)} is missing. Pass it, or set `{name}` in the config.")

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import distquant
-from distquant.base.remote import is_url
+from distquant.base.paths import is_url
 from distquant.config.arguments import build_parser
 from distquant.config.options import local_path, path_or_url, spelling
 from distquant.config.plugins import is_file

@@ -1,27 +1,79 @@
 """The tokenizer and the other small files, as an export carries them."""
 
+import re
 import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from distquant.base.files import checksum, read_json, write_json
+from distquant.base.paths import is_url
+from distquant.model.formats.adapter import ADAPTER_CONFIG
 from distquant.model.source import Source
 from distquant.store.run import content_digest
 from distquant.writers import Files
 
+_LOCAL_BASE = "local-model"
 _USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
 def copied_companions(source: Source, prefix: str = "") -> Files:
-    """Byte for byte, but for tokenizer settings that only transformers 5 would read rightly."""
+    """Copy each file byte for byte, unless it is a config that names a path of the machine that
+    saved it, or has tokenizer settings that only transformers 5 would read rightly."""
     paths = source.companions()
     files: Files = {name: partial(shutil.copyfile, path) for name, path in paths.items()}
-    if paths.keys() >= {"tokenizer_config.json", "tokenizer.json"}:
-        settings = read_json(paths["tokenizer_config.json"])
-        if (portable := _for_transformers_4(settings, paths["tokenizer.json"])) != settings:
-            files["tokenizer_config.json"] = partial(write_json, content=portable)
+    for name, path in paths.items():
+        if not name.endswith("config.json"):
+            continue
+        settings = read_json(path)
+        portable = without_paths(settings)
+        if name == "tokenizer_config.json" and "tokenizer.json" in paths:
+            portable = _for_transformers_4(portable, paths["tokenizer.json"])
+        if portable != settings:
+            files[name] = partial(write_json, content=portable)
     return {prefix + name: write for name, write in files.items()}
+
+
+def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys in which transformers notes where it loaded from. It sets them on loading."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            kept[key] = without_paths(value)
+        elif not (key.endswith(("name_or_path", "_file")) and _is_path(value)):
+            kept[key] = value
+    return kept
+
+
+def copy_card(source: Source, path: Path) -> None:
+    """Copy the source's model card. PEFT and the trainers write the path of a local base model
+    into it, and an export gets published, so that path is taken out."""
+    assert source.card is not None
+    card = source.card.read_bytes().decode(errors="surrogateescape")
+    for name in sorted(_local_bases(source, card), key=len, reverse=True):
+        # A name of one word may be a plain word too, where it is not given as the base.
+        before = "" if "/" in name else r"base_model:(?:adapter:)?\s*(?:- )?|\[|huggingface\.co/"
+        card = re.sub(rf"({before}){re.escape(name)}(?![\w-])", rf"\1{_LOCAL_BASE}", card)
+    path.write_bytes(card.encode(errors="surrogateescape"))
+
+
+def _local_bases(source: Source, card: str) -> set[str]:
+    """The names by which a card may call a base that is not on the hub."""
+    stated = re.findall(r"(?m)^(?:- )?base_model:(?:adapter:)?\s*(?:- )?(.+)", card)
+    names = {name.strip().strip("'\"") for name in stated}
+    local = {name for name in names if _is_path(name)}
+    base = source.location.base
+    if base and (base.revision is None or is_url(base.name)):
+        named = read_json(source.location.folder / ADAPTER_CONFIG)["base_model_name_or_path"]
+        local |= {base.name, named}
+    return local
+
+
+def _is_path(value: object) -> bool:
+    """Whether this has a folder in it, and yet can't be a hub id, which is OWNER/NAME."""
+    if not isinstance(value, str) or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value):
+        return False
+    return "/" in value or "\\" in value
 
 
 def side_files_digest(source: Source) -> str:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from distquant.base import folders
 from distquant.base.files import PARTIAL, locked, read_json, write_json
 from distquant.base.remote.bucket import Bucket, home_of, side_by_side
 from distquant.base.remote.lease import Lease
@@ -88,7 +89,8 @@ def _writing(copy: "_Mirror", lease: Lease) -> Iterator[None]:
         _WRITING[copy.folder], copy.lease = copy, lease
         copy.save_state(ahead=True)
         try:
-            yield
+            with folders.standing_in(copy.folder, copy.bucket.url, copy.push):
+                yield
         except BaseException:
             with suppress(UserError):  # the job's own error says more
                 copy.push(last=True)

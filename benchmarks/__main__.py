@@ -24,11 +24,11 @@ ON_CPU = [
     ring.parts,
     writers.writers,
 ]
-PARTS = {part.__name__: part for part in (*ON_CPU, against_peers.gpu)}
+PARTS = {part.__name__: part for part in ON_CPU}
 DATA = HERE.parent.parent / "shared/data"
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Prints Markdown tables.")
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but gpu)")
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
 parser.add_argument(
     "--data", type=Path, default=DATA / "cnn_dailymail.jsonl", help="jsonl with an `article` column"
 )

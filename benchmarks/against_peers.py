@@ -1,13 +1,9 @@
 """Whole process against whole process: the same samples, dtype and cores."""
 
 import json
-import subprocess
 import sys
-from functools import partial
 
 from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
-
-_GPUS = "import torch; print(torch.cuda.device_count())"
 
 
 def race(bench: Bench, model: object, recipe: str, peers: dict[str, str], *flags: object) -> None:
@@ -92,33 +88,3 @@ def sweep(bench: Bench) -> None:
     header("Sweep, s", "One unscored run, s", "Runs", "One llm-compressor trial, s", "Trials")
     row(ours.seconds, unscored, ours.seconds / unscored, one, ours.seconds / one)
     print(f"\n{ours.out}")
-
-
-def gpu(bench: Bench) -> None:
-    """512 samples in bfloat16, through a few blocks of real shapes."""
-    header("Shape", "Tool", "Settings", "Time, s", "The ring, s", "Host peak, GB")
-    count = subprocess.check_output([sys.executable, "-c", _GPUS], text=True).strip()
-    cases = {
-        ("8b", 8): [
-            *("fp8 --workers 1", "int8 --workers 1", "nvfp4 --workers 1"),
-            *(f"fp8 --workers {count} --span {span}" for span in (1, 4) if int(count) > 1),
-        ],
-        ("30b-a3b", 2): ["fp8 --workers 1"],
-        ("70b", 2): ["fp8 --workers 1"],
-    }
-    for (shape, blocks), settings in cases.items():
-        job = partial(bench.job, bench.model(shape, blocks), samples=512, dtype="bfloat16")
-        for recipe, *flags in map(str.split, settings):
-            run = bench.distquant("quantize", *job(recipe), *flags, "--device", "cuda")
-            ring = run.stage_seconds("Calibrating")
-            row(
-                shape,
-                "distquant",
-                " ".join([recipe, *flags]),
-                run.seconds,
-                ring,
-                run.peak_bytes / 1e9,
-            )
-        for peer in ("llm-compressor", "modelopt") if shape == "8b" else ():
-            run = bench.peer(peer, *job("fp8"))
-            row(shape, peer, "fp8", run.seconds, "", run.peak_bytes / 1e9)

@@ -25,9 +25,8 @@ from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.formats import FP8_BLOCK, MXFP4
 from distquant.quant.plan import RECIPES, Plan
-from distquant.store.result import Result
+from distquant.writers.consumers import support_of
 from distquant.writers.request import plan_export
-from distquant.writers.servers import consumers, servers_of
 from tools.survey import REFUSED, RIGHT, UNBUILT, VERDICTS, WRONG
 from tools.tiny_models import NAMED, named_model
 
@@ -393,7 +392,7 @@ def _section(target: str, sources: dict[str, Source]) -> str:
 def _vllm_cell(recipe: str, row: str, source: Source) -> str:
     if (plan := _plan("hf", recipe, source)) is None:
         return "-"
-    if "vLLM" not in consumers(servers_of("hf"), Result(source, plan)):
+    if "vLLM" not in support_of("hf", plan, source).able:
         return "no"
     if recipe in VLLM_LOADS.get(row, ()):
         return "loaded"

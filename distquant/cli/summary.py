@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from distquant.base import remote
+from distquant.base import folders
 from distquant.base.files import folder_bytes
 from distquant.evaluation.checkpoints import CheckpointScores
 from distquant.evaluation.report.tables import aligned, plus_minus
@@ -48,7 +48,7 @@ def describe_job(report: FinishedJob, scores: Sequence[Scores] = ()) -> str:
 def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
     exports = [
         {
-            "path": remote.url_of(item.folder),
+            "path": folders.address(item.folder),
             "target": item.export.target,
             "recipe": item.export.plan.name,
             "size_bytes": folder_bytes(item.folder),
@@ -59,7 +59,7 @@ def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
     ]
     location = report.source.location
     named = {"model": location.name, "revision": location.revision}
-    return named | {"run": remote.url_of(report.run.folder), "exports": exports}
+    return named | {"run": folders.address(report.run.folder), "exports": exports}
 
 
 def describe_checkpoints(rows: list[CheckpointScores], report: Path | None) -> str:

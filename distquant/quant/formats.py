@@ -136,8 +136,8 @@ def _check_groups(fmt: WeightFormat | InputFormat) -> None:
         raise UserError('`group_size` and per="group" go together. Give both, or neither.')
     if fmt.group_size is not None and not (type(fmt.group_size) is int and fmt.group_size > 0):
         raise UserError(f"`group_size` must be a positive whole number, not {fmt.group_size!r}.")
-    if fmt.scale == "power_of_two" and (fmt.number, fmt.per) != ("fp8", "block"):
-        raise UserError('Only "fp8" with per="block" takes scale="power_of_two".')
+    if fmt.scale == "power_of_two" and not (fmt.number == "fp8" and fmt.group_size):
+        raise UserError('Only "fp8" in blocks or groups takes scale="power_of_two".')
     if fmt.scale in ("e4m3", "e8m0") and (fmt.number, fmt.per) != ("fp4", "group"):
         raise UserError(f'Only "fp4" with per="group" takes scales in {fmt.scale}.')
 

@@ -13,6 +13,7 @@ from distquant.model.source import Source
 from distquant.quant.formats import LayerFormat
 from distquant.quant.plan import SCHEME_NAMES, Plan
 from distquant.store.result import CHUNK_VALUES
+from distquant.writers.side_files import without_paths
 
 T = TypeVar("T")
 
@@ -40,7 +41,8 @@ def portable_config(source: Source) -> dict[str, Any]:
 
 def without_origin(config: dict[str, Any]) -> dict[str, Any]:
     """Without the keys that point to where the model came from."""
-    return {key: value for key, value in config.items() if key not in ("auto_map", "_name_or_path")}
+    pointers = ("auto_map", "_name_or_path", "transformers_weights")
+    return without_paths({key: value for key, value in config.items() if key not in pointers})
 
 
 def read_module(file: Checkpoint, module: str, role: str) -> NamedTensors:

@@ -32,6 +32,7 @@ from distquant.quant.published import with_published
 from distquant.quant.widths import check_widths
 from distquant.writers import writer_for
 from distquant.writers.bits import BITS_OPTIONS
+from distquant.writers.consumers import check_consumed
 from distquant.writers.side_files import side_files_digest
 
 log = logging.getLogger(__name__)
@@ -165,12 +166,15 @@ def plan_export(
     export = Export(target, asked, layout, asked)
     # A target may give a float recipe's layers formats of its own, or refuse some that are named.
     if asked.attention == FLOAT and (plain := export.sparing((), source)).plan.is_float:
+        check_consumed(target, plain.plan, source)
         return plain
     export = export.sparing(named, source)
     if count:
         export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
     if numbers.promote_to:  # refuse now what the target would refuse once layers are promoted
-        export.promoting(export.promotable(source), source)
+        promoted = export.promoting(export.promotable(source), source)
+        check_consumed(target, promoted.plan, source)
+    check_consumed(target, export.plan, source)
     return replace(export, to_spare=count, to_promote=bool(numbers.promote_to))
 
 

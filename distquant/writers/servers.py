@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
 from distquant.model.source import Source
 from distquant.quant.formats import FLOAT, LayerFormat
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import writer_for
+from distquant.writers.hf_classes import model_class
+from distquant.writers.parallelism import parallel_limits
 
 _TENSORRT_FAMILIES = (
     "llama",
@@ -37,6 +41,7 @@ _SGLANG_LACKS = {"falcon": "Falcon", "bloom": "BLOOM"}
 _SGLANG_DROPS_KV_SCALES = ("qwen2", "qwen3", "qwen3_moe", "mixtral", "opt")
 NO_CACHE = "leave out --kv-cache"
 ENGINE = "for the trtllm-build of releases up to 1.2, export to tensorrt-llm"
+_ROUNDS_AGAIN = "DeepGEMM rounds weights again unless their scales are powers of two"
 # Family -> the settings that a server's own model code fixes. It refuses or ignores other values.
 _Fixed = dict[str, dict[str, object]]
 _SILU: dict[str, object] = {"hidden_act": "silu"}
@@ -62,12 +67,28 @@ class Obstacle:
     reason: str
 
 
-Findings = Iterator[Obstacle | str]
+@dataclass(frozen=True)
+class Option:
+    """A setting without which the server would fail. Its command gets it."""
+
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """The server gets a command, but nobody has run or read its loader for such a model."""
+
+    remark: str
+
+
+Findings = Iterator[Obstacle | Option | Unchecked | str]
 Servers = dict[str, Callable[[Plan, Source], Findings]]  # a target's checks, by the server's name
 
 
 def servers_of(target: str) -> Servers:
-    return getattr(writer_for(target), "SERVERS", {})
+    """Empty for a target that no server loads as it is, and for a trial that has no target."""
+    return getattr(writer_for(target), "SERVERS", {}) if target else {}
 
 
 def describe_servers(servers: Servers, result: Result, folder: Path) -> list[str]:
@@ -95,7 +116,7 @@ def _line(command: str, findings: Findings) -> str:
     for finding in findings:
         if isinstance(finding, Obstacle):
             return finding.reason
-        remarks.append(finding)
+        remarks.append(str(finding))
     return f"{command}  # {'; '.join(remarks)}" if remarks else command
 
 
@@ -107,8 +128,12 @@ def schemes_of(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerF
 
 def in_vllm(plan: Plan, source: Source) -> Findings:
     family = source.arch.model_type
-    if source.arch.family.added and family not in TRACED_IN_VLLM:
-        yield UNCHECKED
+    if not source.generates:
+        yield Unchecked(_unchecked_class(source))
+    elif source.arch.family.added and family not in TRACED_IN_VLLM:
+        yield Unchecked(UNCHECKED)
+    if _is_mislabelled(source):  # it would serve embeddings
+        yield Option("runner", "generate")
     yield from _fixed_settings(source, _VLLM_FIXES)
     if family in ("deepseek_v3", "deepseek_v32", "kimi_k25", "glm_moe_dsa") and source.tied:
         yield Obstacle("DO NOT USE: it would leave this model's tied head unset")
@@ -122,12 +147,16 @@ def in_vllm(plan: Plan, source: Source) -> Findings:
         yield Obstacle("would apply a `sliding_window` that this family lacks; remove that key")
     if family in ("gemma2", "bloom") and not source.tied:
         yield Obstacle("fails to load this family with a head of its own")
+    yield from parallel_limits(plan, source.arch, "--enable-expert-parallel")
+    if _has_other_block_scales(plan, source):
+        yield _ROUNDS_AGAIN
 
 
 def in_sglang(plan: Plan, source: Source) -> Findings:
     family = source.arch.model_type
-    if source.arch.found:
+    if source.arch.family.added:
         yield Obstacle(UNCHECKED)
+    yield from _only_generators(source)
     if family in _SGLANG_LACKS:
         yield Obstacle(f"has no {_SGLANG_LACKS[family]} of its own")
     yield from _fixed_settings(source, _SGLANG_FIXES)
@@ -146,12 +175,16 @@ def in_sglang(plan: Plan, source: Source) -> Findings:
         yield "needs release 1.0.1 or later, for the KV scales"
     if family not in ("gemma2", "gemma3_text"):
         yield from _ignored_window(source)
+    yield from parallel_limits(plan, source.arch, "--ep-size")
+    if _has_other_block_scales(plan, source):
+        yield f"on Blackwell, {_ROUNDS_AGAIN}"
 
 
 def in_tensorrt(plan: Plan, source: Source) -> Findings:
     family = source.arch.model_type
     if not source.arch.found and family not in _TENSORRT_FAMILIES:
         yield Obstacle(f"its PyTorch backend lacks this family; {ENGINE}")
+    yield from _only_generators(source)
     yield from _fixed_settings(source, _TENSORRT_FIXES)
     yield from _dense_blocks(source)
     if family == "phi3" and plan.attention.weight:
@@ -160,6 +193,30 @@ def in_tensorrt(plan: Plan, source: Source) -> Findings:
         yield from _ignored_window(source)
     if source.dtype_name == "float32":
         yield "wants a 16-bit --dtype"
+
+
+def _has_other_block_scales(plan: Plan, source: Source) -> bool:
+    """Whether some block FP8 may have scales that aren't powers of two, as published ones do."""
+    for index, linear in source.arch.linears():
+        fmt = plan.layer(index, linear).weight
+        if fmt and fmt.per == "block" and (fmt.scale == "float" or plan.keeps_codes(index, linear)):
+            return True
+    return False
+
+
+def _only_generators(source: Source) -> Findings:
+    if not source.generates or _is_mislabelled(source):
+        yield Obstacle(_unchecked_class(source))
+
+
+def _is_mislabelled(source: Source) -> bool:
+    """Whether a text generator's config names the bare model. Servers go by that name."""
+    bare = MODEL_MAPPING_NAMES.get(source.config_json["model_type"])
+    return source.generates and source.class_name == bare != model_class(source)
+
+
+def _unchecked_class(source: Source) -> str:
+    return f"its loader has not been checked against a {source.class_name}"
 
 
 def _fixed_settings(source: Source, fixes: _Fixed) -> Findings:

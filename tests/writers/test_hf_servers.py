@@ -3,14 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+import models
 import pytest
 
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant.plan import recipe_plan
-from distquant.store.result import Result
-from distquant.writers import hf
-from distquant.writers.servers import describe_servers
+from distquant.writers.consumers import support_of
 
 SERVERS = {"transformers", "vLLM", "SGLang", "TensorRT-LLM"}
 UNTIED = {"tie_word_embeddings": False}
@@ -18,9 +17,7 @@ PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 
 
 def summary(model, plan):
-    lines = describe_servers(
-        hf.SERVERS, Result(open_source(locate(str(model))), plan), Path("FOLDER")
-    )
+    lines = support_of("hf", plan, open_source(locate(str(model)))).lines(Path("FOLDER"))
     return dict(line.split(": ", 1) for line in lines)
 
 
@@ -92,4 +89,7 @@ def test_sglang_is_offered_kv_scales_only_in_a_release_that_reads_them(tiny):
 
 def test_transformers_takes_no_float_experts_beside_labels(tiny):
     plan = replace(recipe_plan("w8"), float_layers=("0.expert0_down",))
-    assert refusing(summary(tiny("mixtral"), plan)) == {"transformers", "TensorRT-LLM"}
+    assert refusing(summary(tiny("mixtral", **models.TILED), plan)) == {
+        "transformers",
+        "TensorRT-LLM",
+    }

@@ -190,10 +190,10 @@ def test_refusals_come_before_calibration(flags, told, tiny, data, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "able"),
     [
-        ("llama", "--recipe nvfp4 --kv-cache fp8", "TensorRT-LLM, vLLM, SGLang"),
+        ("llama", "--recipe nvfp4 --kv-cache fp8", "vLLM, SGLang"),
+        ("llama", "--recipe nvfp4", "TensorRT-LLM, vLLM, SGLang"),
         ("llama", "--recipe w4", "TensorRT-LLM"),
         ("qwen3_moe", "--recipe fp8-block", "TensorRT-LLM, vLLM"),
-        ("qwen3_moe", "--recipe w4", "NO SERVER"),
     ],
 )
 def test_the_servers_that_are_named(name, flags, able, tiny, data, tmp_path):

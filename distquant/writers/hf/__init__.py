@@ -13,6 +13,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files
 from distquant.writers.common import check_scheme
+from distquant.writers.consumers import support_of
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
 from distquant.writers.hf.labels import SCHEMES, quantization_config, tensorrt_labels
@@ -20,7 +21,6 @@ from distquant.writers.hf.reader import block_reader
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.hf.servers import SERVERS as SERVERS
 from distquant.writers.hf.tensors import COMPRESSED_TENSORS
-from distquant.writers.servers import describe_servers
 
 LAYOUT: tuple[str, ...] = ()
 ANY_MODEL = SIGNED_SCALES = True
@@ -42,7 +42,8 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    return describe_servers(SERVERS, result, folder)
+    support = support_of("hf", result.plan, result.source)
+    return support.lines(folder) + support.notes
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:

@@ -1,10 +1,10 @@
 """What every target that is a Hugging Face folder refuses and writes, whatever its labels."""
 
-import shutil
 from functools import partial
 from typing import Any
 
 from distquant.base.files import write_json
+from distquant.base.paths import SOURCE_CARD
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.quant.plan import Plan
@@ -13,9 +13,7 @@ from distquant.writers import Files
 from distquant.writers.hf.config import model_config
 from distquant.writers.hf.weights import Dialect, weight_files
 from distquant.writers.servers import EXPERTS_APART_IN_VLLM
-from distquant.writers.side_files import copied_companions
-
-SOURCE_CARD = "SOURCE_README.md"
+from distquant.writers.side_files import copied_companions, copy_card
 
 
 def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
@@ -45,6 +43,6 @@ def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
 
 def folder_files(result: Result, dialect: Dialect, labels: dict[str, Any] | None) -> Files:
     written: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
-    if card := result.source.card:
-        written[SOURCE_CARD] = partial(shutil.copyfile, card)
+    if result.source.card:
+        written[SOURCE_CARD] = partial(copy_card, result.source)
     return written | copied_companions(result.source) | weight_files(result, dialect)

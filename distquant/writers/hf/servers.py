@@ -1,5 +1,7 @@
 """Which servers take compressed-tensors' labels for a plan. See docs/targets/hf.md."""
 
+from distquant.model.experts import DOWN
+from distquant.model.layout import Linear
 from distquant.model.source import Source
 from distquant.quant.formats import (
     FLOAT,
@@ -13,15 +15,18 @@ from distquant.quant.formats import (
     NVFP4_WEIGHTS,
     W4,
     W8,
+    LayerFormat,
 )
 from distquant.quant.plan import Plan
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks
+from distquant.writers.parallelism import MOST_RANKS, most_ranks
 from distquant.writers.servers import (
     ENGINE,
     NO_CACHE,
     UNCHECKED,
     Findings,
     Obstacle,
+    Option,
     Servers,
     in_sglang,
     in_tensorrt,
@@ -46,7 +51,8 @@ def _transformers(plan: Plan, source: Source) -> Findings:
     if schemes & (_NVFP4S | _MXFP4S):
         if source.arch.model_type == "falcon":
             yield Obstacle("fails to load this family in FP4; use --recipe int8 or fp8")
-        yield "runs FP4 only in bfloat16"
+        if source.dtype_name != "bfloat16":  # compressed-tensors decodes FP4 to that type
+            yield Option("dtype", "bfloat16")
     form = next((layout.form for layout in source.arch.layouts if layout.form), None)
     if form and not (form.loads_apart or form.repeated):
         if experts - {FLOAT}:
@@ -86,8 +92,36 @@ def _vllm(plan: Plan, source: Source) -> Findings:
     yield from _groups(plan, _VLLM_GROUPS)
     if MXFP4_WEIGHTS in schemes and not has_mxfp4_stacks(plan, source.arch):
         yield "from Blackwell on, it rounds the inputs too, as for mxfp4"
-    if plan.scales == "signed":
-        yield "for Marlin's INT8 inputs, export with --scales positive"
+    if W8 in experts:
+        yield from _w8_experts_in_vllm(experts, source)
+    if experts & _MXFP4S and not has_mxfp4_stacks(plan, source.arch):
+        yield from _mxfp4_experts_in_vllm(plan, source)
+
+
+def _w8_experts_in_vllm(experts: set[LayerFormat], source: Source) -> Findings:
+    """Only Marlin takes experts with a scale for each row, and an H100 would get Humming."""
+    if any(down.shape[-2] % 128 for _, down in _experts_down(source)):
+        yield Obstacle("has w8 experts only with a hidden size that is a multiple of 128")
+    if INT8 in experts:  # the option is for all experts, and Marlin has no kernel for these
+        yield Obstacle("has no one kernel for experts in w8 and in int8; give them one recipe")
+    yield Option("moe_backend", "marlin")
+
+
+def _mxfp4_experts_in_vllm(plan: Plan, source: Source) -> Findings:
+    """On Blackwell it pads their scales to tiles of 128, and then fails if that added any."""
+    ranks = min(
+        most_ranks(down.shape[-1], 128) if down.shape[-2] % 128 == 0 else 0
+        for index, down in _experts_down(source)
+        if plan.layer(index, down) in _MXFP4S
+    )
+    if ranks == 0:
+        yield "not on Blackwell, where the experts' widths must be multiples of 128"
+    elif ranks < MOST_RANKS:
+        yield f"on Blackwell, add --enable-expert-parallel for tensor parallelism over {ranks}"
+
+
+def _experts_down(source: Source) -> list[tuple[int, Linear]]:
+    return [(index, linear) for index, linear in source.arch.linears() if linear.role == DOWN]
 
 
 def _sglang(plan: Plan, source: Source) -> Findings:
@@ -97,6 +131,8 @@ def _sglang(plan: Plan, source: Source) -> Findings:
         yield Obstacle("DO NOT USE: it would skip MXFP4 experts, or fail on them; use nvfp4")
     if FP8_BLOCK in schemes and plan.attention.scheme != FP8_BLOCK:
         yield Obstacle("takes fp8-block in a mix only as --recipe, and not in --layers")
+    if experts & {W8, W4} and schemes - {W8, W4}:  # it asks the mix's own label for their packing
+        yield Obstacle("refuses w4 or w8 experts in a mix with any other recipe than these two")
     if experts & _INT8S:
         yield Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")
     if INT8_STATIC in schemes:

@@ -13,13 +13,13 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files
 from distquant.writers.common import check_scheme
+from distquant.writers.consumers import support_of
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.reader import block_reader
 from distquant.writers.hf.reader import contents as contents
 from distquant.writers.modelopt.labels import ALGORITHMS, config_labels, own_labels
 from distquant.writers.modelopt.servers import SERVERS as SERVERS
 from distquant.writers.modelopt.tensors import MODELOPT
-from distquant.writers.servers import describe_servers
 
 LAYOUT: tuple[str, ...] = ()
 ANY_MODEL = True
@@ -51,7 +51,8 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    return describe_servers(SERVERS, result, folder)
+    support = support_of("modelopt", result.plan, result.source)
+    return support.lines(folder) + support.notes
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:

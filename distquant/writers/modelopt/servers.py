@@ -4,10 +4,12 @@ from distquant.model.source import Source
 from distquant.quant.formats import FP8_BLOCK, NVFP4_WEIGHTS, W4
 from distquant.quant.plan import Plan
 from distquant.writers.servers import (
+    NO_CACHE,
     UNCHECKED,
     Findings,
     Obstacle,
     Servers,
+    Unchecked,
     in_sglang,
     in_tensorrt,
     in_vllm,
@@ -21,13 +23,13 @@ def _tensorrt(plan: Plan, source: Source) -> Findings:
     schemes, experts = schemes_of(plan, source)
     yield from in_tensorrt(plan, source)
     if source.arch.found:
-        yield UNCHECKED
+        yield Unchecked(UNCHECKED)
     if W4 in experts:
         yield Obstacle("has no kernel for experts in w4; give them nvfp4 or fp8, or export to hf")
     if schemes & {FP8_BLOCK, NVFP4_WEIGHTS} or len(schemes) > 1:
         yield "needs release 1.3 or later"
     if plan.kv_cache:
-        yield "runs an FP8 KV cache at scale 1, as for ModelOpt's own folders"
+        yield Obstacle(f"would ignore the KV scales, and run the cache at scale 1; {NO_CACHE}")
 
 
 def _vllm(plan: Plan, source: Source) -> Findings:
@@ -50,4 +52,13 @@ def _sglang(plan: Plan, source: Source) -> Findings:
         yield Obstacle("takes block FP8 under other labels and names; export to hf")
 
 
-SERVERS: Servers = {"TensorRT-LLM": _tensorrt, "vLLM": _vllm, "SGLang": _sglang}
+def _transformers(plan: Plan, source: Source) -> Findings:
+    yield Obstacle("DO NOT USE: it would skip ModelOpt's labels and scales; export to hf")
+
+
+SERVERS: Servers = {
+    "TensorRT-LLM": _tensorrt,
+    "vLLM": _vllm,
+    "SGLang": _sglang,
+    "transformers": _transformers,
+}

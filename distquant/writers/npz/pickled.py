@@ -73,7 +73,7 @@ def _empty_model(result: Result) -> Any:
     config = AutoConfig.for_model(**json.loads(json.dumps(float_config(result))))
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if (settings := result.source.location.folder / "generation_config.json").is_file():
+    if settings := result.source.companions().get("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(read_json(settings))
     return model
 

@@ -6,7 +6,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # Or each process that a test starts compiles its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test packages quick lint benchmark gpu
+.PHONY: demo test packages quick lint benchmark pack gpu gpu-test gpu-benchmark
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -29,9 +29,18 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: .venv/.dev
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks gpu $(ARGS)
+# Where there is a network, this gathers what the three targets below need.
+pack: .venv/.dev
+	$(BIN)/python -m tools.pack $(ARGS)
+
+# These install nothing, and run on the node's own Python and torch. See docs/gpu.md.
+gpu: gpu-test gpu-benchmark
+
+gpu-test:
+	$(PYTHON) -m tools.bare_node test $(ARGS)
+
+gpu-benchmark:
+	$(PYTHON) -m tools.bare_node benchmark $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -36,6 +36,7 @@ def _qwen3_moe(experts: int) -> dict:
 SHAPES = {
     **{f"moe{experts}": _qwen3_moe(experts) for experts in (16, 128, 160)},
     "30b-a3b": _qwen3_moe(128) | {"hidden_size": 2048, "moe_intermediate_size": 768},
+    "tiny": _llama(128, 256, 4, 2),
     "1b": _llama(2048, 5632, 32, 4),
     "8b": _llama(4096, 14336, 32, 8),
     "70b": _llama(8192, 28672, 64, 8),
@@ -55,8 +56,9 @@ SHAPES = {
 }
 
 
-def write_model(folder: Path, shape: str, blocks: int) -> None:
-    config = SHAPES[shape] | {"num_hidden_layers": blocks, "max_position_embeddings": 2048}
+def write_model(folder: Path, sizes: dict, blocks: int, tokenizer: Path) -> None:
+    """`tokenizer` is the folder of a model whose vocabulary fits these sizes."""
+    config = sizes | {"num_hidden_layers": blocks, "max_position_embeddings": 2048}
     config |= {"dtype": "bfloat16", "tie_word_embeddings": False}
     skeleton = build_skeleton(config)
     config["architectures"] = [type(skeleton).__name__]
@@ -71,10 +73,11 @@ def write_model(folder: Path, shape: str, blocks: int) -> None:
     )
     folder.mkdir(parents=True, exist_ok=True)
     write_safetensors(folder / "model.safetensors", shapes, tensors)
-    for path in locate("HuggingFaceTB/SmolLM2-135M").folder.glob("tokenizer*.json"):
+    for path in tokenizer.glob("tokenizer*.json"):
         shutil.copyfile(path, folder / path.name)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 if __name__ == "__main__":
-    write_model(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    smol = locate("HuggingFaceTB/SmolLM2-135M").folder
+    write_model(Path(sys.argv[1]), SHAPES[sys.argv[2]], int(sys.argv[3]), smol)

@@ -1,11 +1,12 @@
 # One image for the head and the workers. From the repository's root:
-#   docker build -f launch/Dockerfile -t REGISTRY/distquant:0.1.0 .
+#   docker build -f launch/Dockerfile -t REGISTRY/distquant:0.2.0 .
 # torch's wheels bring their own CUDA libraries, so the host supplies only the driver.
 FROM python:3.11-slim-bookworm
 
 # `ray up` needs ssh and rsync in the container, and some of KubeRay's probes need wget.
+# Triton builds its launchers with a C compiler, against the Python.h that this image has already.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md constraints.txt /src/

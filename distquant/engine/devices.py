@@ -1,7 +1,7 @@
 """A worker's devices: finding them, their settings, and copies that don't hold them up."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,18 +50,34 @@ def exact_arithmetic() -> Iterator[None]:
         yield
 
 
+def without_torchs_triton() -> AbstractContextManager[object]:
+    """Keep torch to its compiled kernels, so that a node needs no C compiler.
+
+    torch 2.13 sends every batched outer product to Triton, the rotary tables' among them, and has
+    no fallback where Triton can't build its launcher. Our own kernels have one.
+    """
+    overrides = getattr(torch.backends, "python_native", None)  # older versions have none
+    return overrides.triton.disabled() if overrides else nullcontext()
+
+
 class Copier:
     """Copies through pinned memory, on a stream for each direction, while the GPU computes. torch
     keeps a pool of pinned buffers, and lends one again once its copy has ended."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pins = device, device.type == "cuda"
-        self._in, self._out = (torch.cuda.Stream(device) if self.pins else None for _ in range(2))
+        self.device = device
+        self.pins = device.type == "cuda"
+        self._in = torch.cuda.Stream(device) if self.pins else None
+        self._out = torch.cuda.Stream(device) if self.pins else None
+
+    def staged(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor of the host into memory that `to_device` takes. Any thread may do this."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.pins).copy_(tensor)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         """`tensor` is pinned, if this `pins`."""
         if self._in is None:
-            return tensor.to(self.device)
+            return tensor.to(self.device, non_blocking=True)
         with torch.cuda.stream(self._in):
             copy = tensor.to(self.device, non_blocking=True)
         computing = torch.cuda.current_stream(self.device)
@@ -72,7 +88,7 @@ class Copier:
     def to_host(self, tensors: Tensors) -> Callable[[], Tensors]:
         """Starts the copies. What it returns waits for them, in any thread."""
         if self._out is None:
-            copies = {name: tensor.cpu() for name, tensor in tensors.items()}
+            copies = {name: t.to(CPU, non_blocking=True) for name, t in tensors.items()}
             return lambda: copies
         self._out.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._out):

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 from safetensors.torch import load_file
 
+from distquant.engine.devices import Copier
 from distquant.engine.job import Context, StageProducts
 from distquant.model.states import States
 from distquant.quant.batches import Batch
@@ -21,7 +23,8 @@ class Schedule:
     def __init__(self, every: float | None, snapshot_bytes: int, series: str = RESUMING) -> None:
         self.series = series
         default = max(_SHORTEST_INTERVAL, 25 * snapshot_bytes / _SLOW_DISK)
-        self._every, self._last = default if every is None else every, time.monotonic()
+        self._every = default if every is None else every
+        self._last = time.monotonic()
 
     def due(self) -> bool:
         if time.monotonic() - self._last < self._every:
@@ -31,10 +34,23 @@ class Schedule:
 
 
 def saved_states(context: Context, position: int, series: str) -> Iterator[States]:
-    """Each micro-batch's in turn, on the device."""
-    for number in count():
+    """Yield each micro-batch's states in turn, on the device.
+
+    A thread reads the next file into pinned memory meanwhile, so the device waits for neither the
+    disk nor the copy. The read past the last file fails, and nobody asks for its result.
+    """
+    copier = Copier(context.runner.device)
+
+    def read(number: int) -> States:
         saved = load_file(context.folder / snapshot_file(position, number, series))
-        yield {key: tensor.to(context.runner.device, copy=True) for key, tensor in saved.items()}
+        return {key: copier.staged(tensor) for key, tensor in saved.items()}
+
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(read, 0)
+        for following in count(1):
+            states = reading.result()
+            reading = reader.submit(read, following)
+            yield {key: copier.to_device(tensor) for key, tensor in states.items()}
 
 
 class RestoreStage:

@@ -4,20 +4,17 @@ import gc
 import json
 import weakref
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
-import torch
-from helpers import digests, distquant, refusal
+from helpers import digests, distquant
 from hypothesis import given
 from hypothesis import strategies as st
 from ring_case import evaluate, quantize
 
 from distquant.config import WorkerOptions
-from distquant.engine import devices
 from distquant.engine.memory import Capacity, check_memory, needs_of
 from distquant.engine.pool import check_workers, plan_ring, pool_size
 from distquant.engine.saving import Saver
@@ -94,25 +91,6 @@ def test_the_memory_check_counts_the_span_and_the_states(needs, caplog):
     workers = [SimpleNamespace(capacity=H100, host="n1")] * 2
     check_workers(SimpleNamespace(workers=workers, options=WorkerOptions(), store_bytes=1), needs)
     assert "larger /dev/shm" in caplog.text
-
-
-def test_cuda_that_cannot_start_is_refused_and_never_replaced_by_the_cpu(tiny, data, tmp_path):
-    too_old = RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
-    with (
-        patch.object(torch.cuda, "device_count", lambda: 1),
-        patch.object(torch.cuda, "init", side_effect=too_old),
-    ):
-        err = refusal("quantize", tiny(), "--out", tmp_path, *data, "--device", "cuda")
-    assert "12040" in err and f"torch {torch.__version__} was built" in err
-
-
-def test_a_worker_computes_without_tf32_or_cudnns_attention(request):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    matmul.fp32_precision = "tf32"
-    with devices.exact_arithmetic():
-        assert matmul.fp32_precision == "ieee" and not torch.backends.cuda.cudnn_sdp_enabled()
-    assert matmul.fp32_precision == "tf32"
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])

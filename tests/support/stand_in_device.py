@@ -14,7 +14,6 @@ from collections import Counter
 from unittest.mock import patch
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -24,6 +23,9 @@ COUNTS = Counter()
 # The host has to wait for these, since their result or its size depends on the values.
 _WAITS = {"_local_scalar_dense", "nonzero", "bincount", "equal", "masked_select", "_unique2"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_PICKING = {"index", "index_select", "gather", "embedding"}  # they read only what they give
+_PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
+_FREE = {"_unsafe_view", "unsqueeze_", "squeeze_", "detach_"}  # views in all but their schemas
 
 
 class OnDevice(torch.Tensor):
@@ -48,28 +50,81 @@ class OnDevice(torch.Tensor):
         return _run(op, args, dict(kwargs or {}))
 
 
+def evaluate(op, args, kwargs):
+    """Run an operation on what the tensors hold. `benchmarks/counts.py` puts another here."""
+    if "device" in kwargs:
+        kwargs = kwargs | {"device": torch.device("cpu")}
+    return op(*args, **kwargs)
+
+
 def _run(op, args, kwargs):
-    name, to = op.overloadpacket.__name__, kwargs.get("device")
+    name = op.overloadpacket.__name__
+    if kwargs.get("device") is None:
+        kwargs.pop("device", None)
     if name in ("copy_", "_to_copy"):
-        is_here = isinstance(args[-1 if name == "_to_copy" else 1], OnDevice)
-        goes_here = isinstance(args[0], OnDevice) if to is None else to.type == DEVICE.type
-        if is_here != goes_here:
-            source = args[name == "copy_"]
-            _count_copy(source, goes_here, kwargs.get("non_blocking") or args[2:] == (True,))
+        stays = _count_copy(name, args, kwargs)
     else:
+        stays = kwargs.get("device", DEVICE).type == DEVICE.type
         _check_devices(name, args, kwargs)
     masks = name in _INDEXING and any(t is not None and t.dtype == torch.bool for t in args[1])
     COUNTS["syncs"] += name in _WAITS or masks
-    COUNTS["launches"] += not (op.is_view or "empty" in name)
     if name in ("div", "div_") and "rounding_mode" not in kwargs and _is_number(args[1]):
         reciprocal = float(1 / torch.tensor(float(args[1]), dtype=torch.float32))
-        op, args = aten.mul_ if name == "div_" else aten.mul, (args[0], reciprocal)
-    given = {id(t.held): t for t in tree_leaves((args, kwargs)) if isinstance(t, OnDevice)}
-    args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
-    result = op(*args, **kwargs | ({} if to is None else {"device": torch.device("cpu")}))
-    if (to is not None and to.type != DEVICE.type) or (name == "copy_" and id(result) not in given):
-        return result
-    return tree_map_only(torch.Tensor, lambda t: _wrapped(t, given.get(id(t)), op), result)
+        op = aten.mul_.Tensor if name == "div_" else aten.mul.Tensor
+        args = (args[0], reciprocal)
+    given = {id(t.held): t for t in tensors_in(args, kwargs) if isinstance(t, OnDevice)}
+    args, kwargs = mapped(lambda t: t.held if isinstance(t, OnDevice) else t, (args, kwargs))
+    result = evaluate(op, args, kwargs)
+    if not (op.is_view or "empty" in name or name in _FREE):
+        _count_launch(name, args, kwargs, result)
+    return mapped(lambda t: _wrapped(t, given.get(id(t)), op), result) if stays else result
+
+
+def tensors_in(*trees):
+    """Like `mapped`, this is several times as quick as torch's pytrees."""
+    for tree in trees:
+        if isinstance(tree, torch.Tensor):
+            yield tree
+        elif isinstance(tree, list | tuple):
+            yield from tensors_in(*tree)
+        elif isinstance(tree, dict):
+            yield from tensors_in(*tree.values())
+
+
+def mapped(function, tree):
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        return type(tree)([mapped(function, each) for each in tree])
+    if isinstance(tree, dict):
+        return {key: mapped(function, each) for key, each in tree.items()}
+    return tree
+
+
+def _count_launch(name, args, kwargs, result):
+    """Count the operations of a product or a factorization, and the bytes of anything else."""
+    COUNTS["launches"] += 1
+    if name in _PRODUCTS:
+        left = [*tensors_in(args)][-2]
+        kind = "float32 flops" if left.dtype == torch.float32 else "flops"
+        COUNTS[kind] += 2 * result.numel() * left.shape[-1]
+    elif name == "linalg_cholesky_ex":
+        COUNTS["float32 flops"] += args[0].numel() * args[0].shape[-1] // 3
+    elif name == "linalg_solve_triangular":
+        COUNTS["float32 flops"] += result.numel() * args[0].shape[-1]
+    elif name in _PICKING:
+        COUNTS["traffic"] += 2 * _bytes_of(result)
+    elif name in _INDEXING:
+        COUNTS["traffic"] += 2 * _bytes_of(args[2])
+    elif name == "copy_" or name.endswith(("_like", "zeros", "full", "fill_", "zero_")):
+        COUNTS["traffic"] += _bytes_of(args[1:], result)
+    else:
+        COUNTS["traffic"] += _bytes_of(args, kwargs, result)
+
+
+def _bytes_of(*trees):
+    """An expanded tensor is read only once."""
+    return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors_in(*trees))
 
 
 def _wrapped(values, argument, op):
@@ -88,23 +143,27 @@ def _is_number(value):
     return not isinstance(value, OnDevice)
 
 
-def _count_copy(source, to_device, non_blocking):
-    COUNTS["copies"] += 1
-    COUNTS["bytes in" if to_device else "bytes out"] += source.numel() * source.itemsize
-    COUNTS["syncs"] += not non_blocking
+def _count_copy(name, args, kwargs):
+    """Count a copy between the host and the device. Return whether the result is on the device."""
+    source = args[1] if name == "copy_" else args[0]
+    to_device = kwargs.get("device", args[0].device).type == DEVICE.type
+    if to_device != isinstance(source, OnDevice):
+        COUNTS["copies"] += 1
+        COUNTS["bytes in" if to_device else "bytes out"] += source.nbytes
+        COUNTS["syncs"] += not (kwargs.get("non_blocking") or args[2:] == (True,))
+    return to_device
 
 
 def _check_devices(name, args, kwargs):
     """A lone number may stay on the host, and so may the indices into a tensor on the device."""
     if name in _INDEXING and isinstance(args[0], OnDevice):
         args = (args[0], args[2:])
-    tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
-    if any(t.dim() and not isinstance(t, OnDevice) for t in tensors):
+    if any(t.dim() and not isinstance(t, OnDevice) for t in tensors_in(args, kwargs)):
         raise RuntimeError(f"{name} was given tensors of the host and of the device")
 
 
-def _register():
-    """What no tensor of ours takes part in."""
+def register():
+    """Take the operations that no tensor of ours is given to. Keep what this returns."""
     kernels = torch.library.Library("aten", "IMPL")
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_out):
         kernels.impl(op, lambda *args, op=op, **kwargs: _run(op, args, kwargs), "PrivateUse1")
@@ -138,7 +197,7 @@ def _observe(command, changes):
 
 
 if __name__ == "__main__":
-    _kept = _register()
+    _kept = register()
     gc.set_threshold(200_000)
     torch.set_num_threads(1)
     torch.autograd.set_multithreading_enabled(False)

@@ -1,0 +1,35 @@
+"""Some published models, by their configs alone, and the jobs that docs/scaling.md estimates."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.random_model import SHAPES
+from distquant.config import QuantizeConfig
+from distquant.pipeline.preflight import DryRun, check_job
+
+_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+MODELS = {
+    "llama-8b": SHAPES["8b"] | {"num_hidden_layers": 32, "vocab_size": 128256},
+    "llama-70b": SHAPES["70b"] | {"num_hidden_layers": 80, "vocab_size": 128256},
+    "deepseek-v3": {"model_type": "deepseek_v3", "quantization_config": _FP8},
+}
+METHODS: dict[str, dict[str, Any]] = {
+    "fp8": {"recipe": "fp8"},
+    "nvfp4": {"recipe": "nvfp4"},
+    "gptq": {"recipe": "w4", "rounding": "gptq"},
+    "best": {"recipe": "w4", "rounding": "best"},
+    "promote": {"recipe": "nvfp4", "promote_to": "fp8", "max_size": 10**12},
+}
+
+
+def planned_job(model: dict[str, Any], options: dict[str, Any], gpus: int) -> DryRun:
+    """Return the dry run of a job in bfloat16, on the default amount of text."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(model | {"dtype": "bfloat16"}))
+        return check_job(QuantizeConfig(model=folder, out=f"{folder}/run", **options), gpus)

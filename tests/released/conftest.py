@@ -7,12 +7,20 @@ from filelock import FileLock
 from write_release import HERE, PLACE
 
 
-@pytest.fixture(params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name.split(".")[0])
+def pytest_generate_tests(metafunc):
+    """A test runs on every release, unless it names its own."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "release" in metafunc.fixturenames and not any("release" in m.args[0] for m in marks):
+        commits = sorted(path.name.split(".")[0] for path in HERE.glob("*.tar.xz"))
+        metafunc.parametrize("release", commits, indirect=True)
+
+
+@pytest.fixture
 def release(request, monkeypatch):
     """What a released commit wrote, unpacked in the working folder. Gives its commands."""
     with FileLock(f"{PLACE}.lock", mode=0o666):
         shutil.rmtree(PLACE, ignore_errors=True)
-        with tarfile.open(request.param) as archive:
+        with tarfile.open(HERE / f"{request.param}.tar.xz") as archive:
             archive.extractall(PLACE, filter="data")
         monkeypatch.chdir(PLACE)
         commands = json.loads((PLACE / "commands.json").read_text())

@@ -1,6 +1,7 @@
 """What a released commit stored still opens: today's code verifies, resumes and extends it."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -21,8 +22,24 @@ FINISHED = {
     "vision": "fp8",
     "auto": "fp8",
     "rotated": "fp8-dynamic",
+    "fp4": "w8",
+    "mix": "fp8",
+    "best": "fp8",
+    "budget": "fp8",
+    "gated": "w8",
 }
-RUNS = [pytest.param(r, marks=[pytest.mark.slow] * (r != "experts")) for r in FINISHED]
+ONLY_LATER = ("fp4", "mix", "best", "budget", "gated")  # the first release had none of these
+FIRST, LATER = "e235c5d", "121e7bb"
+every_run = pytest.mark.parametrize(
+    ("release", "run"),
+    [
+        pytest.param(commit, run, marks=() if run == "experts" else pytest.mark.slow)
+        for commit in (FIRST, LATER)
+        for run in FINISHED
+        if commit == LATER or run not in ONLY_LATER
+    ],
+    indirect=["release"],
+)
 EVAL = ("--data", "other.txt", "--samples", 2, "--seq-len", 16, "--json")
 
 
@@ -41,7 +58,7 @@ def stored(run):
     return {name: digest for name, digest in digests(Path(run)).items() if "/" in name}
 
 
-@pytest.mark.parametrize("run", RUNS)
+@every_run
 def test_a_run_verifies_and_is_reused(run, release, tiny_bins):
     before, exports = stored(run), len(manifest(run)["exports"])
     assert distquant("verify", run).out.count("whose values equal the run's") == exports
@@ -52,7 +69,7 @@ def test_a_run_verifies_and_is_reused(run, release, tiny_bins):
         assert not any(word in output.err for word in ("Calibrating", "Quantizing", "Scoring"))
 
 
-@pytest.mark.parametrize("run", RUNS)
+@every_run
 def test_stored_results_give_the_same_exports(run, release, tiny_bins):
     before = stored(run)
     shutil.rmtree(f"{run}/exports")
@@ -66,7 +83,7 @@ def test_stored_results_give_the_same_exports(run, release, tiny_bins):
     distquant("verify", run)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@every_run
 def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
     lost = {path: load_file(path) for path in Path(run).glob("*/**/block-0001.safetensors")}
     for path in lost:
@@ -75,7 +92,8 @@ def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
     distquant("verify", run)
     for path, old in lost.items():  # another processor may round the last digits differently
         new = load_file(path)
-        if path.parent.name.startswith("w4"):  # made anew, and packed
+        if path.parent.name.startswith("w4") and not any(".int4" in name for name in old):
+            # The first release's codes are made anew, and packed.
             assert {name.replace(".int4", ".codes") for name in new if "norm" not in name} == {
                 name for name in old if "norm" not in name
             }
@@ -84,7 +102,7 @@ def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
         assert all(new[name].shape == old[name].shape for name in old if "rows" not in name)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@every_run
 def test_a_run_takes_another_recipe(run, release):
     before, recipe = stored(run), FINISHED[run]
     flags = ("--to", f"hf:{recipe}", "--rounding", "nearest", "--keep-float", "none")
@@ -129,6 +147,30 @@ def test_a_half_finished_run_resumes(release):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", [LATER], indirect=True)
+def test_a_half_finished_backward_pass_resumes(release):
+    assert "unfinished" in distquant("verify", "half-back", status=2).err
+    assert "Calibrating" not in distquant(*release["half-back"]).err
+    distquant("verify", "half-back")
+    logits = [
+        models.load(Path(run, "exports/hf-w4"))(torch.arange(32)[None]).logits
+        for run in ("half-back", "best")
+    ]
+    assert relative_error(*logits) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [LATER], indirect=True)
+def test_a_report_is_replaced_unless_it_was_edited(release):
+    table = Path("report/table.tex")
+    written = table.stat().st_mtime
+    os.utime(table, (written + 3600, written + 3600))
+    assert "holds table.tex" in distquant(*release["report"], status=2).err
+    os.utime(table, (written, written))
+    distquant(*release["report"])
+
+
+@pytest.mark.slow
 def test_a_sweep_is_reused_extended_and_exported(release):
     rows = json.loads(Path("sweep/results.json").read_text())
 
@@ -164,6 +206,7 @@ def test_scores_and_a_conversion_are_kept(release):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", [FIRST], indirect=True)
 def test_overwrite_keeps_nothing_that_a_release_left_unvouched(release):
     distquant(*release["vision"])
     assert "Calibrating" in distquant(*release["vision"], "--overwrite").err

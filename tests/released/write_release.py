@@ -1,12 +1,14 @@
 """`python tests/released/write_release.py COMMIT` has that commit write COMMIT.tar.xz, here.
 
 The archive holds tiny random models, what the commit stored for them, and its user docs.
-`commands.json` in it says how each folder was made.
+`commands.json` in it says how each folder was made. The runs below are those of the newest release,
+so an older archive holds only some of them.
 """
 
 import json
 import os
 import random
+import re
 import shutil
 import string
 import subprocess
@@ -42,7 +44,19 @@ RUNS = {
     "auto": "llama --recipe int8-static --keep-float auto:2 --keep-float 0.self_attn.o_proj",
     "rotated": "llama --recipe w8 --rotate",
     "half": "llama --recipe int8 --rounding gptq --checkpoint-every 0",
+    "fp4": "llama --export hf:nvfp4 --export modelopt:nvfp4 --export hf:mxfp4 --kv-cache fp8",
+    "mix": "qwen3_moe --recipe nvfp4 --layers self_attn=fp8",
+    "best": "llama --recipe w4 --group-size 32 --rounding best",
+    "budget": "llama --recipe w4 --group-size 32 --promote-to w8 --max-size 87kB",
+    "gated": "llama --recipe fp8 --config gate.yaml",
+    "half-back": "llama --recipe w4 --group-size 32 --rounding best --checkpoint-every 0",
 }
+# Each of these runs is interrupted as it is about to finish a file whose path matches.
+INTERRUPTED = {"half": "calibration/block-0002", "half-back": "results/.*/block-0000"}
+GATE = """\
+eval: {data: other.txt, samples: 2, seq_len: 16}
+max_kl: 0.5
+"""
 SWEEP = """\
 model: llama
 out: sweep
@@ -73,15 +87,20 @@ def write_inputs():
         lines = ("".join(pick(string.ascii_letters + string.digits + "  ", k=40)) for _ in range(8))
         Path(name).write_text("\n".join(lines))
     Path("sweep.yaml").write_text(SWEEP)
+    Path("gate.yaml").write_text(GATE)
 
 
 def interrupt_half_way(event, details):
-    if event == "os.rename" and "half/calibration/block-0002" in str(details[1]):
-        raise KeyboardInterrupt
+    if event != "os.rename":
+        return
+    for run, pattern in INTERRUPTED.items():
+        if re.search(f"/{run}/{pattern}", str(details[1])):
+            raise KeyboardInterrupt
 
 
 def write_outputs(checkout):
-    sys.path.insert(0, checkout)
+    from mediapipe_tools import any_size_combines
+
     from distquant import __file__ as imported
     from distquant.cli import main
 
@@ -89,10 +108,13 @@ def write_outputs(checkout):
     commands = {run: f"quantize {flags} {DATA} --out {run}" for run, flags in RUNS.items()}
     commands["scores"] = "eval vision --data other.txt --samples 2 --seq-len 16"
     commands["sweep"] = "sweep sweep.yaml"
+    commands["report"] = "report dense --out report"
     commands["converted"] = "convert llama --to meta --shards 2 --out converted"
     sys.addaudithook(interrupt_half_way)
     for name, command in commands.items():
-        assert main(command.split()) == (130 if name == "half" else 0), command
+        with any_size_combines():  # `bins` is of a model that a real job refuses as too small
+            status = main(command.split())
+        assert status == (130 if name in INTERRUPTED else 0), command
     Path("commands.json").write_text(json.dumps(commands, indent=1))
 
 
@@ -108,9 +130,10 @@ if __name__ == "__main__":
     try:
         os.chdir(PLACE)
         unpack(commit, DOCS, "manual")
-        write_inputs()
         with tempfile.TemporaryDirectory() as checkout:
             unpack(commit, ["distquant"], checkout)
+            sys.path.insert(0, checkout)
+            write_inputs()
             write_outputs(checkout)
         with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz") as archive:
             archive.add(".")

@@ -11,8 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from distquant import commands
 from distquant import config as configs
 from distquant.base import remote
+from distquant.base.paths import statistics_file
+from distquant.cli import output
+from distquant.commands.locations import in_local_folders
 from distquant.config.arguments import parse_request
 from distquant.config.files import key_name, read_config_file
 from distquant.errors import UserError
@@ -20,11 +24,9 @@ from distquant.model.families import FAMILIES, Corrections, Family
 from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
 from distquant.quant.numbers import ROUNDING_METHODS, RoundingMethod
 from distquant.quant.plan import RECIPES, Recipe, Smoothing
-from distquant.store.places import in_local_folders
 
 if TYPE_CHECKING:
     from distquant.evaluation.runs import Scores
-    from distquant.pipeline.job import FinishedJob
     from distquant.quant.statistics import SiteStatistics
 
 log = logging.getLogger(__name__)
@@ -49,21 +51,13 @@ def quantize(
 ) -> Output:
     """Calibrate, quantize and export, as `distquant quantize` does."""
     settings = _build(configs.QuantizeConfig, config, options | {"model": model, "data": data})
-    from distquant.evaluation import gate, shipping
-    from distquant.pipeline import preflight
-
-    if settings.dry_run:
-        return Output(remote.local_folder(settings.out), [], preflight.dry_run(settings)[0])
-    output = in_local_folders(lambda here: _output(*shipping.quantize(here)), settings)
-    return gate.passed(output, output.scores)
+    return commands.run(settings, _output)
 
 
 def export(run: PathLike | None = None, *, config: Config = None, **options: Any) -> Output:
     """Add a target to a run, or export a sweep's `trial`, as `distquant export` does."""
     settings = _build(configs.ExportConfig, config, options | {"run": run})
-    from distquant.evaluation import chosen
-
-    return in_local_folders(lambda here: _output(chosen.export(here)), settings)
+    return commands.run(settings, _output)
 
 
 def evaluate(
@@ -72,23 +66,13 @@ def evaluate(
     """Score a run's result, as `distquant eval` does; or give a list of scores, for a sweep's
     trials or, with a `reference`, for the checkpoints `run` and `others`."""
     settings = _build(configs.EvalConfig, config, options | {"run": run, "data": data})
-    from distquant.evaluation import checkpoints, chosen, gate
-
-    if settings.reference:
-        return gate.passed(rows := checkpoints.compare(settings), rows)
-    scores = in_local_folders(chosen.evaluate, settings)
-    return gate.passed(scores, scores if isinstance(scores, list) else [scores])
+    return commands.run(settings, lambda _, outcome: outcome.result)
 
 
 def sweep(config: Config = None, *, data: Data = None, **options: Any) -> list[dict[str, Any]]:
     """Run a grid of trials, as `distquant sweep` does. Returns the rows of results.json."""
     settings = _build(configs.SweepConfig, config, options | {"data": data})
-    from distquant.evaluation import outline, sweeps
-
-    if settings.dry_run:
-        log.info("%s", outline.outline(settings))
-        return []
-    return [trial.row() for trial in in_local_folders(sweeps.sweep, settings)[0]]
+    return commands.run(settings, _rows)
 
 
 def read_statistics(run: PathLike, block: int) -> dict[str, SiteStatistics]:
@@ -97,10 +81,12 @@ def read_statistics(run: PathLike, block: int) -> dict[str, SiteStatistics]:
     from safetensors.torch import load_file
 
     from distquant.quant.statistics import Statistics
-    from distquant.store.run import reading_run, statistics_file
+    from distquant.store.run import reading_run
 
-    with reading_run(Path(run)) as held:
-        if held.lacks([name := statistics_file(block)]):
+    name = statistics_file(block)
+    place = _build(configs.InspectConfig, None, {"path": run})
+    with in_local_folders(place) as local, reading_run(Path(local.path)) as held:
+        if held.lacks([name]):
             raise UserError(f"{run} has no intact statistics for block {block}.")
         return Statistics.from_tensors(load_file(held.folder / name), None).sites
 
@@ -152,11 +138,19 @@ def _check_name(name: str) -> None:
         raise UserError(f"{name!r} must be a name of lower-case letters, digits and dashes.")
 
 
-def _output(report: FinishedJob, scores: Sequence[Scores] = ()) -> Output:
-    from distquant.cli.summary import describe_job
+def _output(config: Any, outcome: commands.Outcome) -> Output:
+    summary = output.text(config, outcome)
+    if getattr(config, "dry_run", False):
+        return Output(remote.local_folder(config.out), [], summary)
+    exports = [written.folder for written in outcome.result.written]
+    return Output(outcome.result.run.folder, exports, summary, outcome.scores)
 
-    exports = [written.folder for written in report.written]
-    return Output(report.run.folder, exports, describe_job(report, scores), scores)
+
+def _rows(config: configs.SweepConfig, outcome: commands.Outcome) -> list[dict[str, Any]]:
+    if config.dry_run:
+        log.info("%s", output.text(config, outcome))
+        return []
+    return [trial.row() for trial in outcome.result]
 
 
 def _build(kind: type[ConfigT], config: Config, options: dict[str, Any]) -> ConfigT:

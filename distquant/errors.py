@@ -9,6 +9,14 @@ class UserError(Exception):
         super().__init__(re.sub(r"(:/+)[^\s/@:]*:\S*@", r"\1", message))
 
 
+class Impossible(UserError):
+    """A dry run has found that the job can't be done. `result` is its whole report."""
+
+    def __init__(self, message: str, result: object) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

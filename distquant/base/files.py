@@ -84,6 +84,23 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
 
 
+@contextmanager
+def scratch_folder(place: Path) -> Iterator[Path]:
+    """Yield an empty, hidden folder beside `place`, and remove it afterwards. Jobs that name the
+    same place take turns."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    scratch = place.with_name(f".{place.name}.{'1' * 32}{PARTIAL}")
+    lock = place.with_name(f".{place.name}.{'0' * 32}{PARTIAL}")
+    with filelock.FileLock(lock):
+        shutil.rmtree(scratch, ignore_errors=True)  # of a job that was killed
+        try:
+            scratch.mkdir()
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
 def locked(lock: Path, folder: Path | str) -> AbstractContextManager[object]:
     """The system drops this lock with its process, so a killed job never blocks the next."""
     try:
@@ -148,6 +165,15 @@ def entries(folder: Path) -> list[str]:
     )
     names = (str(path.relative_to(folder)) for path in leaves)
     return sorted(name for name in names if not is_lock(name))
+
+
+def link_or_copy(existing: Path, new: Path) -> None:
+    """Give a file a second name."""
+    new.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(existing, new)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(existing, new)
 
 
 def is_start_of(part: Path, whole: Path) -> bool:

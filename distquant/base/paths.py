@@ -44,8 +44,8 @@ FOLDER_LOCK = ".lock"
 URL_LOCKS = ".locks"
 PARTIAL = ".partial"  # ends the name of a file or folder that is still being written
 
-# The files that say what a folder holds. Each may count on the files of those before it.
-RECORDS = (RECORD, REPORT_RECORD, SPARE, MANIFEST, SWEEP)
+# The files that say what a folder holds. They are uploaded in this order.
+RECORDS = (SWEEP, RECORD, REPORT_RECORD, SPARE, MANIFEST)
 
 URL_SCHEMES = ("s3", "gs")
 
@@ -95,7 +95,7 @@ def is_lock(name: str) -> bool:
 
 def is_partial(name: str) -> bool:
     """Whether this is, or lies in, something that `atomic` or a worker has yet to finish."""
-    pattern = rf"\.(.*\.[0-9a-f]{{32}}|spill-\w+){re.escape(PARTIAL)}"
+    pattern = rf"(\.(.*\.)?[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}"
     return any(re.fullmatch(pattern, part) for part in name.split("/"))
 
 

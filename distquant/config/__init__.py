@@ -36,6 +36,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 MAX_TRIALS = 10_000
 MAX_TEXTS = 100
 MAX_SWEPT_SOURCES = 50_000  # over all of a sweep's trials
+NOT_FOR_SWEEPS = ("max_kl", "json")
 
 
 def _eval_text(given: dict[str, Any]) -> EvalText:
@@ -67,7 +68,9 @@ class QuantizeConfig(PluginOptions, DataOptions, NumberOptions, WorkerOptions, L
         _DTYPES,
         "type to compute in and to keep float tensors in; auto is the checkpoint's",
     )
-    eval: EvalText | None = section(None, _eval_text)  # each export is then scored on it
+    eval: EvalText | None = section(
+        None, _eval_text, "repeatable: score each export on this text, as in data=test.jsonl"
+    )
     max_kl: float | None = _max_kl()
     json: bool = switch("print one JSON object")
     dry_run: bool = switch("print what the job needs, and whether each export is possible")
@@ -151,7 +154,7 @@ class SweepConfig(QuantizeConfig):
     )
 
     def __post_init__(self) -> None:
-        if self.max_kl or self.json:
+        if any(getattr(self, name) for name in NOT_FOR_SWEEPS):
             raise UserError(
                 "A sweep has no gate, and writes results.json. Drop --max-kl and --json."
             )

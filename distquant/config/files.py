@@ -22,6 +22,7 @@ class Key(str):
     """A key that knows where it was typed."""
 
     where = ""
+    is_blank = False  # nothing follows its colon, not even `null`
 
 
 def key_name(typed: str) -> str:
@@ -68,6 +69,7 @@ class _Reader:
         for typed, item in node.value:
             key = Key(key_name(typed.value if isinstance(typed, yaml.ScalarNode) else "?"))
             key.where = f"{self._where(typed)}: "
+            key.is_blank = item.tag.endswith(":null") and not item.value
             if key in values:
                 raise UserError(f"{key.where}`{key}` is set twice. Keep one.")
             values[key] = self.value(item, depth + 1)

@@ -9,11 +9,15 @@ from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distquant.base.paths import is_url
+from distquant.base.paths import is_url, stays_inside
 from distquant.errors import UserError
 
 Parser = Callable[[str], Any]
 ConfigT = TypeVar("ConfigT")
+
+# A script that fills in a config may leave a key blank. With these, going on by the default would
+# drop a check unseen, or take another text or model.
+_NEED_A_VALUE = ("max_kl", "max_size", "eval", "data", "revision")
 
 
 def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, **extra: Any) -> Any:
@@ -53,8 +57,9 @@ def integer(low: int, high: int) -> Parser:
 
 
 def path(text: str) -> str:
-    """A path or a hub id. No shell expands the ~ in a config file, so we do."""
-    return str(Path(text).expanduser()) if text.startswith("~") else text
+    """A path or a hub id. No shell expands the ~ in a config file, so we do, by a shell's rule:
+    it stays as it is unless it names a user."""
+    return os.path.expanduser(text)  # noqa: PTH111
 
 
 def local_path(text: str) -> str:
@@ -76,8 +81,9 @@ def path_or_url(text: str) -> str:
     """Also a place in object storage. The refusal leaves a URL out, since it may hold a key."""
     if not is_url(url := re.sub(r"^\w+(?=://)", lambda scheme: scheme[0].lower(), text)):
         return local_path(text)
-    bucket, *folders = url.partition("://")[2].rstrip("/").split("/")
-    if not re.fullmatch(r"[\w.-]+", bucket) or "?" in url or {"", ".", ".."} & {*folders}:
+    key = url.partition("://")[2].rstrip("/")
+    bucket = key.partition("/")[0]
+    if not re.fullmatch(r"[\w.-]+", bucket) or "?" in url or not stays_inside(key):
         raise UserError(
             "A URL must be s3://BUCKET/PATH or gs://BUCKET/PATH, with no key, query or empty part. "
             "Credentials come from the environment."
@@ -100,9 +106,15 @@ def spelling(spec: Field[Any]) -> str:
     return "--" + spec.name.replace("_", "-")
 
 
-def section(default: Any, parse: Callable[[dict[str, Any]], Any], repeated: bool = False) -> Any:
-    """A config key that holds keys of its own, or a list of such if `repeated`. It has no flag."""
+def section(
+    default: Any, parse: Callable[[dict[str, Any]], Any], help: str = "", repeated: bool = False
+) -> Any:
+    """A config key that holds keys of its own, or a list of such if `repeated`.
+
+    A single section is also a flag, which is given once for each key: `--eval samples=8`.
+    """
     about = {"parse": parse, "section": True, "repeated": repeated}
+    about |= {"metavar": "KEY=VALUE", "help": help}
     return field(default_factory=lambda: default, metadata=about)
 
 
@@ -116,6 +128,10 @@ def parse_options(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, An
     if file.get("grid"):  # a flag wins over the grids too
         grids = _sections("grid", file["grid"], repeated=True)
         file = file | {"grid": [{k: v for k, v in g.items() if k not in flags} for g in grids]}
+    for key in file:
+        if getattr(key, "is_blank", False) and key in _NEED_A_VALUE and key not in flags:
+            where = getattr(key, "where", "")
+            raise UserError(f"{where}`{key}` has no value. Give it one, or remove the line.")
     given = {name: value for name, value in (file | flags).items() if value is not None}
     for name, spec in specs.items():
         if spec.default is MISSING and spec.default_factory is MISSING and name not in given:
@@ -134,9 +150,8 @@ def check_keys(keys: Iterable[str], known: Collection[str]) -> None:
 def _sections(name: str, value: Any, repeated: bool) -> list[dict[str, Any]]:
     sections = value if repeated and isinstance(value, list) else [value]
     if not (sections and all(isinstance(each, dict) for each in sections)):
-        raise UserError(
-            f"`{name}` takes indented `key: value` lines{', or a list of such' * repeated}."
-        )
+        or_more = ", or a list of such" if repeated else ""
+        raise UserError(f"`{name}` takes indented `key: value` lines{or_more}.")
     return sections
 
 

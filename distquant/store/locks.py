@@ -2,17 +2,14 @@
 
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from distquant.base.files import PARTIAL, locked
+from distquant.base.files import locked
+from distquant.base.paths import FOLDER_LOCK, PARTIAL, is_lock, is_partial
 from distquant.errors import UserError
-
-_LOCK = ".lock"
-_TEMPORARY = re.compile(rf"(.*\.[0-9a-f]{{32}}|\.spill-\w+){re.escape(PARTIAL)}")
 
 
 @contextmanager
@@ -23,7 +20,7 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
         folder.mkdir(parents=True, exist_ok=True)
         if not is_ours(folder):
             refuse_foreign(folder)
-        lock = locked(folder / _LOCK, folder)
+        lock = locked(folder / FOLDER_LOCK, folder)
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Use another folder.") from None
     try:
@@ -36,7 +33,7 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
                     _remove_leftovers(folder)
     finally:
         if not is_ours(folder):
-            (folder / _LOCK).unlink(missing_ok=True)
+            (folder / FOLDER_LOCK).unlink(missing_ok=True)
             for path in created:
                 with suppress(OSError):
                     path.rmdir()
@@ -46,7 +43,7 @@ def locked_folder(folder: Path, is_ours: Callable[[Path], bool]) -> Iterator[Non
 def shared_lock(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            lock = os.open(folder / _LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
+            lock = os.open(folder / FOLDER_LOCK, os.O_RDONLY | os.O_CREAT, 0o666)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -57,9 +54,7 @@ def shared_lock(folder: Path) -> Iterator[None]:
 
 
 def refuse_foreign(folder: Path) -> None:
-    names = [
-        p.name for p in folder.iterdir() if p.name != _LOCK and not _TEMPORARY.fullmatch(p.name)
-    ]
+    names = [p.name for p in folder.iterdir() if not (is_lock(p.name) or is_partial(p.name))]
     if names:
         raise UserError(
             f"{folder} holds files that distquant didn't write, such as {min(names)}. Use a new "
@@ -69,6 +64,9 @@ def refuse_foreign(folder: Path) -> None:
 
 def _remove_leftovers(folder: Path) -> None:
     """What a killed job or worker was in the middle of writing."""
-    for path in [path for path in folder.rglob(f".*{PARTIAL}") if _TEMPORARY.fullmatch(path.name)]:
-        # Workers may outlive their job by a moment, and still be at work in there.
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    for path in [path for path in folder.rglob(f".*{PARTIAL}") if is_partial(path.name)]:
+        if path.is_dir():
+            # Workers may outlive their job by a moment, and still be at work in there.
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from distquant.cluster import slurm_launcher
 from distquant.cluster.session import environment
 from distquant.cluster.slurm_queue import duration_seconds, slurm, wait_for_end
 from distquant.config import SweepConfig
+from distquant.config.options import path as expanded
 from distquant.errors import UserError
 from distquant.submit import slurm_request
 
@@ -154,7 +155,7 @@ def _directives(
 def _log_file(given: str | None, job: str) -> Path:
     """Where a path has a backslash, Slurm can't put the job's id into it."""
     default = "distquant.log" if "\\" in str(Path.cwd()) else f"distquant-{job}.log"
-    return Path(given or default).expanduser().absolute()
+    return Path(expanded(given or default)).absolute()
 
 
 def _log_pattern(given: str | None, job: str) -> str:

@@ -1,10 +1,12 @@
 """Runs, models and data in object storage, on a real S3-compatible server."""
 
-import importlib
 import itertools
 import json
+import os
 import re
 import shutil
+import threading
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import fsspec
@@ -15,11 +17,10 @@ from helpers import digests, distquant, refusal
 from ring_case import assert_same_run, evaluate, quantize
 
 import distquant as api
-from distquant.base import remote
+from distquant.base import folders, remote
+from distquant.base.files import entries, write_json
 from distquant.base.remote import lease
 from distquant.errors import UserError
-
-mirror = importlib.import_module("distquant.base.remote.mirror")
 
 
 def on_a_server(test):
@@ -72,17 +73,30 @@ def downloaded(s3, url, folder):
 
 
 def failing_from(pattern, error, order=None):
-    """No upload gets through from the first whose name holds `pattern`."""
+    """No upload gets through from the first whose name matches `pattern`."""
     failed = []
 
     def upload(bucket, path, name, original=remote.Bucket.upload):
-        if failed or (pattern and pattern in name):
+        if failed or (pattern and re.search(pattern, name)):
             failed.append(name)
             raise error
         (order if order is not None else []).append(name)
         return original(bucket, path, name)
 
     return patch.object(remote.Bucket, "upload", upload)
+
+
+@contextmanager
+def stalling():
+    """Gives a function that stops the heartbeat of the first lock that is taken."""
+    taken = []
+
+    def take(self, original=lease.Lease.take):
+        taken.append(self)
+        original(self)
+
+    with patch.object(lease.Lease, "take", take):
+        yield lambda: taken[0]._ended.set()
 
 
 @on_a_server
@@ -96,7 +110,7 @@ def test_every_command_works_on_a_new_machine(
     assert_same_run(downloaded(s3, url, tmp_path / "copy"), reference)
     assert order[-1] == "run.json"
     export = [name for name in order if name.startswith("exports/hf")]
-    assert export[-1].endswith("distquant.json")
+    assert export[-1].endswith("/distquant.json")
     config = yaml.safe_load((tmp_path / "copy/config.yaml").read_text())
     assert (config["model"], config["data"], config["out"]) == (model[:-1], text, url)
 
@@ -142,19 +156,20 @@ def test_a_failed_upload_loses_nothing(
 def test_a_second_job_is_refused_and_a_dead_ones_lock_is_taken(
     s3, url, new_machine, command, reference, tmp_path, monkeypatch
 ):
-    with pytest.raises(UserError, match="taken over"), remote.mirror(url, "write") as folder:
+    first = pytest.raises(UserError, match="taken over")
+    with first, stalling() as stall, remote.open_url(url, "write") as folder:
         (folder / "late.txt").write_text("from a job that stalled")
         new_machine()
         assert f"Another job is using {url}" in refusal(*command(url))
         monkeypatch.setattr(lease, "DEAD_SECONDS", 0.5)
-        mirror._WRITING[folder].lease._ended.set()  # it stalls
+        stall()
         assert "is locked" in distquant(*command(url)).err
     assert_same_run(downloaded(s3, url, tmp_path / "copy"), reference)
 
 
 @on_a_server
 def test_two_jobs_that_start_together_get_one_lock(url):
-    first, second = (lease.Lease(remote.Bucket(url)) for _ in range(2))
+    first, second = (lease.Lease(url) for _ in range(2))
     first.take()
     with pytest.raises(UserError, match="Another job is using"):
         second.take()
@@ -185,6 +200,175 @@ def test_a_sweep_and_its_export(s3, url, new_machine, tiny, text_file, tmp_path)
     new_machine()
     (local,) = api.export(url, trial="best", out=f"{url}-best").exports
     assert digests(downloaded(s3, f"{url}-best", tmp_path / "copy")) == digests(local)
+
+
+@pytest.fixture
+def plain_run(tiny, tmp_path):
+    distquant("quantize", tiny(), "--recipe", "w8", "--out", tmp_path / "run")
+    return tmp_path / "run"
+
+
+@on_a_server
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("name", ["model.safetensors", "distquant.json$"])
+def test_a_cut_upload_costs_no_file_of_the_users(name, moved, s3, url, new_machine, plain_run):
+    with failing_from(name, UserError("The network is down.")):
+        distquant("export", plain_run, "--out", url, status=2)
+    s3.pipe_file(f"{url}/other/model.safetensors", b"the only copy")
+    if moved:
+        new_machine()
+    distquant("export", plain_run, "--to", "hf:fp8-dynamic", "--out", url, status=2)
+    assert s3.cat_file(f"{url}/other/model.safetensors") == b"the only copy"
+    if moved and name == "model.safetensors":  # the first machine has all the rest to upload
+        assert not s3.exists(f"{url}/distquant.json")
+
+    s3.rm_file(f"{url}/other/model.safetensors")
+    distquant("export", plain_run, "--out", url)
+    s3.get(f"{url}/", f"{plain_run.parent}/copy/", recursive=True)
+    assert (
+        digests(plain_run / "exports/hf-w8").items() <= digests(plain_run.parent / "copy").items()
+    )
+    assert not s3.glob(f"{url}/*.unfinished")
+
+
+@on_a_server
+def test_an_export_that_is_downloaded_with_its_locks_is_whole(s3, url, plain_run, tmp_path):
+    distquant("export", plain_run, "--out", url)
+    s3.get(f"{url}/", f"{tmp_path}/copy/", recursive=True)
+    assert (tmp_path / "copy/.locks").is_dir()
+    assert "equal the run's" in distquant("verify", tmp_path / "copy", "--run", plain_run).out
+    distquant("export", plain_run, "--to", "meta", "--out", tmp_path / "copy", "--overwrite")
+
+
+@on_a_server
+def test_an_export_that_replaces_another_leaves_none_of_its_files(s3, url, plain_run, tmp_path):
+    for out in (url, tmp_path / "folder"):
+        distquant("export", plain_run, "--out", out)
+        distquant("export", plain_run, "--to", "meta:float", "--out", out, "--overwrite")
+    names = entries(downloaded(s3, url, tmp_path / "copy"))
+    assert names == entries(tmp_path / "folder")
+
+
+@on_a_server
+def test_work_at_a_returned_path_reaches_the_url(s3, url, tiny):
+    output = api.quantize(tiny(), out=url, recipe="fp8-dynamic")
+    api.export(output.run, to="hf:w8")
+    assert s3.exists(f"{url}/exports/hf-w8/distquant.json")
+
+    card, card_url = output.exports[0] / "README.md", f"{url}/exports/hf-fp8-dynamic/README.md"
+    card.write_text(card.read_text() + "My notes\n")
+    distquant("verify", url)
+    assert "My notes" in card.read_text() and b"My notes" not in s3.cat_file(card_url)
+    api.export(url, to="hf:w8")
+    assert b"My notes" in s3.cat_file(card_url)
+
+    card.write_text("Mine")
+    s3.pipe_file(card_url, b"A colleague's")
+    assert f"You have changed {card}" in refusal("export", url, "--to", "hf:w8")
+    assert (card.read_text(), s3.cat_file(card_url)) == ("Mine", b"A colleague's")
+
+
+@on_a_server
+def test_a_failed_jobs_files_are_set_aside_once_another_has_written(s3, url, new_machine, tiny):
+    job = ("quantize", tiny(), "--out", url, "--recipe")
+    with failing_from("hf-w8/model", UserError("The network is down.")):
+        distquant(*job, "w8", status=2)
+    (remote.local_folder(url) / "notes.txt").write_text("mine")
+    with patch.dict(os.environ):
+        new_machine()
+        distquant(*job, "fp8-dynamic")
+    assert "set-aside" in distquant(*job, "w8").err
+    (notes,) = remote.local_folder(url).parent.rglob("notes.txt")
+    assert notes.read_text() == "mine"
+    assert distquant("verify", url).out.count("whose values equal the run's") == 2
+
+
+@on_a_server
+def test_an_object_that_is_edited_during_a_job_stays(s3, url, tiny):
+    distquant("quantize", tiny(), "--recipe", "w8", "--out", url)
+    card = "exports/hf-w8/README.md"
+    with pytest.raises(UserError, match="was changed while"), remote.open_url(url, "write") as here:
+        (here / card).write_text("The job's")
+        s3.pipe_file(f"{url}/{card}", b"Mine")
+    assert s3.cat_file(f"{url}/{card}") == b"Mine"
+
+
+@on_a_server
+def test_scoring_keeps_writers_out_and_yields_once_it_stalls(
+    s3, url, new_machine, tiny, monkeypatch
+):
+    job = ("quantize", tiny(), "--recipe", "w8", "--out", url)
+    distquant(*job)
+    card = "exports/hf-w8/README.md"
+    scoring = pytest.raises(UserError, match="taken over")
+    with scoring, stalling() as stall, remote.open_url(url, "annotate") as here:
+        (here / card).write_text("Old scores")
+        new_machine()
+        assert "Another job is using" in refusal(*job)
+        monkeypatch.setattr(lease, "DEAD_SECONDS", 0.5)
+        stall()
+        distquant(*job, "--dtype", "bfloat16", "--overwrite")
+    assert b"bfloat16" in s3.cat_file(f"{url}/{card}")
+
+
+@on_a_server
+def test_a_read_only_run_is_scored(s3, url, tiny, text_file):
+    distquant("quantize", tiny(), "--recipe", "w8", "--out", url)
+    before = s3.find(url)
+
+    async def denied(*args, **options):
+        raise PermissionError("Access Denied")
+
+    with patch.object(type(s3), "_pipe_file", denied):
+        scored = distquant("eval", url, "--data", text_file, "--samples", 2, "--seq-len", 32)
+    assert "KL" in scored.out and "read-only" in scored.err and s3.find(url) == before
+
+
+@on_a_server
+def test_a_commit_does_not_wait_and_goes_up_as_it_was(s3, url):
+    go_on, sent = threading.Event(), []
+
+    def upload(bucket, path, name, original=remote.Bucket.upload):
+        assert go_on.wait(60)
+        sent.append((name, path.read_text()))
+        return original(bucket, path, name)
+
+    with patch.object(remote.Bucket, "upload", upload), remote.open_url(url, "write") as here:
+        write_json(here / "block", 1)
+        write_json(here / "run.json", {"files": ["block"]})
+        folders.committed(here)
+        (here / "block").unlink()
+        write_json(here / "run.json", {"files": []})
+        go_on.set()
+    assert [name for name, _ in sent] == ["block", "run.json", "run.json"]
+    assert "block" in sent[1][1] and not s3.exists(f"{url}/block")
+
+
+@on_a_server
+def test_a_backward_pass_uploads_no_inputs_and_resumes_elsewhere(
+    s3, url, new_machine, tiny, data, tmp_path
+):
+    job = ("quantize", tiny(), *data, "--recipe", "w4", "--group-size", 32, "--rounding", "best")
+    job += ("--checkpoint-every", 0, "--out")
+    with failing_from("results/.*/block-0000", UserError("The network is down."), order := []):
+        distquant(*job, url, status=2)
+    assert any("backward/gradients" in name for name in order)
+    assert not any("backward/after" in name for name in order)
+    new_machine()
+    assert "Resuming backwards" in distquant(*job, url).err
+    distquant(*job, tmp_path / "folder")
+    assert_same_run(downloaded(s3, url, tmp_path / "copy"), tmp_path / "folder")
+
+
+@on_a_server
+def test_a_large_object_survives_a_dropped_connection(s3, url, tmp_path, monkeypatch):
+    content = os.urandom(1 << 20) * 60  # past the size from which s3fs would read it in parts
+    (tmp_path / "up").write_bytes(content)
+    remote.Bucket(url).upload(tmp_path / "up", "large")
+    with object_store.dropping_once(os.environ["AWS_ENDPOINT_URL"], after=5 << 20) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.address)
+        remote.Bucket(url, shares_connections=False).download("large", tmp_path / "down")
+    assert proxy.dropped and (tmp_path / "down").read_bytes() == content
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from distquant.quant.smoothing import smooth_block
 
 # Lowest first.
 LAYERS = """errors base model quant config data store writers cluster engine pipeline evaluation
-    submit cli api __init__ __main__""".split()  # noqa: SIM905
+    commands submit cli api __init__ __main__""".split()  # noqa: SIM905
 PACKAGE = ROOT / "distquant"
 
 

@@ -1,10 +1,14 @@
 """MinIO, a real S3-compatible server, from conda-forge. It and its clients ask no other host."""
 
 import os
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
 
 import filelock
 from environments import HOME
@@ -48,6 +52,35 @@ def serving(folder, host="127.0.0.1"):
             }
         finally:
             server.kill()
+
+
+@contextmanager
+def dropping_once(endpoint, after):
+    """A proxy on loopback. It cuts the first connection that has brought this many bytes."""
+    server = urlsplit(endpoint)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((server.hostname, server.port)) as far, suppress(OSError):
+                other = {self.request: far, far: self.request}
+                brought = 0
+                while proxy.dropped or brought < after:
+                    end = select.select(list(other), [], [])[0][0]
+                    chunk = end.recv(1 << 16)
+                    if not chunk:
+                        return
+                    other[end].sendall(chunk)
+                    brought += len(chunk)
+                proxy.dropped = True
+
+    proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+    proxy.daemon_threads = True
+    proxy.dropped = False
+    proxy.address = f"http://127.0.0.1:{proxy.server_address[1]}"
+    threading.Thread(target=proxy.serve_forever, daemon=True).start()
+    with proxy:
+        yield proxy
+        proxy.shutdown()
 
 
 def _answers(host, port):

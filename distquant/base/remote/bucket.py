@@ -12,16 +12,23 @@ import filelock
 from rich.filesize import decimal
 
 from distquant.base.files import atomic
+from distquant.base.paths import is_lock, is_url, stays_inside
 from distquant.errors import UserError, first_line
 
 EXTRAS = {"s3": "s3", "gs": "gcs"}  # by the URL's scheme
-LOCKS = ".locks"
 MAX_DATA_BYTES = 20 * 10**9
-_AT_ONCE = 8  # transfers
+_AT_ONCE = 8  # files in transfer
+# s3fs holds each part in memory until it is sent, so uploads take 400 MB at most.
+_PARTS_AT_ONCE = 3
+_PART_BYTES = 16 * 2**20
+_CLIENT = {"s3": {"config_kwargs": {"max_pool_connections": _AT_ONCE * _PARTS_AT_ONCE}}}
+_UPLOAD = {"s3": {"chunksize": _PART_BYTES, "max_concurrency": _PARTS_AT_ONCE}}
+# s3fs resumes after a dropped connection only where it reads an object as one stream.
+_DOWNLOAD = {"s3": {"max_concurrency": 1}}
 
 
-def is_url(place: object) -> bool:
-    return isinstance(place, str) and place.startswith(tuple(f"{scheme}://" for scheme in EXTRAS))
+class Denied(UserError):
+    """This machine's credentials don't allow it."""
 
 
 def local_folder(place: str) -> Path:
@@ -36,14 +43,21 @@ def home_of(url: str, cache_dir: str | None = None) -> Path:
 
 
 class Bucket:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, shares_connections: bool = True) -> None:
         import fsspec
 
-        self.url, (scheme, _, self._root) = url, url.partition("://")
+        self.url = url
+        self._scheme, _, self._root = url.partition("://")
         try:
-            self._storage: Any = fsspec.filesystem(scheme, use_listings_cache=False)
+            self._storage: Any = fsspec.filesystem(
+                self._scheme,
+                use_listings_cache=False,
+                skip_instance_cache=not shares_connections,
+                **_CLIENT.get(self._scheme, {}),
+            )
         except ImportError:
-            raise UserError(f"{url} needs `pip install 'distquant[{EXTRAS[scheme]}]'`.") from None
+            extra = EXTRAS[self._scheme]
+            raise UserError(f"{url} needs `pip install 'distquant[{extra}]'`.") from None
 
     def listing(self, folder: str = "") -> dict[str, tuple[str, int]]:
         """Each object's version and size, by its name below the URL. The URL's own is ""."""
@@ -55,21 +69,22 @@ class Bucket:
         # Consoles mark a folder with an empty object.
         files = {key: i for key, i in found.items() if i["type"] == "file" and key[-1] != "/"}
         named = {key[len(self._root) + 1 :]: _version(info) for key, info in files.items()}
-        if odd := [n for n in named if n and {"", ".", ".."} & {*n.split("/")}]:
+        if odd := [name for name in named if name and not stays_inside(name)]:
             raise UserError(f"{self.url} holds {odd[0]!r}, which no file can be called. Remove it.")
         return named
 
     def contents(self) -> dict[str, tuple[str, int]]:
-        return {n: each for n, each in self.listing().items() if not n.startswith(f"{LOCKS}/")}
+        return {name: each for name, each in self.listing().items() if not is_lock(name)}
 
     def download(self, name: str, path: Path) -> None:
         with atomic(path) as temporary, self._asking("read"):
-            self._storage.get_file(self._key(name), str(temporary))
+            options = _DOWNLOAD.get(self._scheme, {})
+            self._storage.get_file(self._key(name), str(temporary), **options)
 
     def upload(self, path: Path, name: str) -> str:
         """Returns its version. An object appears whole, or not at all."""
         with self._asking("write to"):
-            self._storage.put_file(str(path), self._key(name))
+            self._storage.put_file(str(path), self._key(name), **_UPLOAD.get(self._scheme, {}))
             return _version(self._storage.info(self._key(name)))[0]
 
     def read(self, name: str) -> bytes | None:
@@ -102,7 +117,10 @@ class Bucket:
         try:
             yield
         except Exception as error:  # each cloud's library has its own, and has retried already
-            raise UserError(
+            # s3fs has a type for this, and gcsfs only a word.
+            is_denied = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
+            kind = Denied if is_denied else UserError
+            raise kind(
                 f"Can't {verb} {self.url} ({first_line(error)}). Check the bucket, the network and "
                 "this machine's credentials, then run the command again."
             ) from None
@@ -120,7 +138,8 @@ def side_by_side(work: Callable[[str], object], names: Iterable[str]) -> None:
 def snapshot(url: str, cache_dir: str | None, wanted: Callable[[str], bool]) -> Path:
     """A folder with the `wanted` objects of a model. It is named for the versions of the files at
     the top, so as in the hub's cache, a file that is there is the right one."""
-    found = (bucket := Bucket(url)).contents()
+    bucket = Bucket(url)
+    found = bucket.contents()
     if not (top := {name: each for name, each in found.items() if name and "/" not in name}):
         raise UserError(f"No such model: {url} is no folder with files in it. Check the URL.")
     return _copy(bucket, cache_dir, top, {name: name for name in found if wanted(name)})
@@ -136,8 +155,9 @@ def fetched(url: str) -> Path:
             f"{url} holds {decimal(size)}, and it would be downloaded whole. Name a file or a "
             f"folder of up to {decimal(MAX_DATA_BYTES)}."
         )
-    own = PurePosixPath(url).name
-    return _copy(bucket, None, found, {name: f"{own}/{name}" for name in found}) / own
+    last_part = PurePosixPath(url).name
+    places = {name: f"{last_part}/{name}" for name in found}
+    return _copy(bucket, None, found, places) / last_part
 
 
 def _copy(bucket: Bucket, cache_dir: str | None, versions: dict, places: dict[str, str]) -> Path:

@@ -13,31 +13,33 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from distquant.base.remote.bucket import LOCKS, Bucket
+from distquant.base.paths import URL_LOCKS
+from distquant.base.remote.bucket import Bucket
 from distquant.errors import UserError
 
 log = logging.getLogger(__name__)
 
-BEAT_SECONDS, DEAD_SECONDS = 5.0, 60.0
+BEAT_SECONDS = 5.0
+DEAD_SECONDS = 60.0
 
 
 class Lease:
-    def __init__(self, bucket: Bucket) -> None:
+    def __init__(self, url: str) -> None:
         """Waits until no job is writing there, or refuses."""
-        self._bucket, self._ended, self._writing = bucket, threading.Event(), threading.Lock()
+        # A heartbeat that queued behind large uploads would look like a dead job's.
+        self._bucket = Bucket(url, shares_connections=False)
+        self._ended = threading.Event()
+        self._writing = threading.Lock()
         self._number, first = self._newest()
         if first.get("held"):
-            log.info(
-                "%s is locked. Waiting up to %d s to see if its job lives", bucket.url, DEAD_SECONDS
-            )
-        state, deadline = first, time.monotonic() + DEAD_SECONDS
+            log.info("%s is locked. Waiting up to %d s to see if its job lives", url, DEAD_SECONDS)
+        state = first
+        deadline = time.monotonic() + DEAD_SECONDS
         while state.get("held") and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 5)
             self._number, state = self._newest()
             if state.get("held") and state != first:
                 raise self._taken()
-        # Folders whose upload began and didn't end. What they hold counts for nothing.
-        self.unfinished: list[str] = state.get("unfinished", [])
 
     def take(self) -> None:
         self._number += 1
@@ -50,19 +52,14 @@ class Lease:
         if self._numbers()[-1:] != [self._number]:
             raise UserError(f"Another job has taken over {self._bucket.url}, so this one stops.")
 
-    def note_unfinished(self, folders: list[str]) -> None:
-        if folders != self.unfinished:
-            self.unfinished = folders
-            self._write(held=True)
-
     def release(self) -> None:
         self._ended.set()
         self._write(held=False)
         # The newest stays, so that numbers only grow, unless there is nothing to guard.
-        for number in (
-            n for n in self._numbers() if n < self._number + (not self._bucket.contents())
-        ):
-            self._bucket.delete(_name(number))
+        first_kept = self._number if self._bucket.contents() else self._number + 1
+        for number in self._numbers():
+            if number < first_kept:
+                self._bucket.delete(_name(number))
 
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_SECONDS):
@@ -72,11 +69,11 @@ class Lease:
     def _write(self, held: bool, mode: str = "overwrite") -> bool:
         with self._writing:
             held = held and not self._ended.is_set()
-            state = {"held": held and uuid.uuid4().hex, "unfinished": self.unfinished}
+            state = {"held": held and uuid.uuid4().hex}
             return self._bucket.write(_name(self._number), json.dumps(state).encode(), mode)
 
     def _numbers(self) -> list[int]:
-        names = (name.removeprefix(f"{LOCKS}/") for name in self._bucket.listing(LOCKS))
+        names = (name.removeprefix(f"{URL_LOCKS}/") for name in self._bucket.listing(URL_LOCKS))
         return sorted(int(name) for name in names if name.isdecimal())
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
@@ -88,4 +85,4 @@ class Lease:
 
 
 def _name(number: int) -> str:
-    return f"{LOCKS}/{number:06}"
+    return f"{URL_LOCKS}/{number:06}"

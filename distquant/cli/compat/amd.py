@@ -7,8 +7,9 @@ import logging
 import os
 from pathlib import Path
 
-from distquant.cli import ACTIONS
+from distquant import commands
 from distquant.cli.compat.common import DEFAULT, Add, check_replaceable, plain, publish, typed
+from distquant.cli.output import printed
 from distquant.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def amd(flags: argparse.Namespace) -> str:
         raise UserError(f"--model_name {name} is a path. Name a folder in llama-2-wts-hf.")
     model, weights = Path("llama-2-wts-hf", name), Path(f"weights_{name}")
     if flags.action == "read":
-        return ACTIONS["inspect"](plain("inspect", weights, overwrite=False))
+        return commands.run(plain("inspect", weights, overwrite=False), printed)
     if not model.is_dir():  # or it would be taken for a hub id
         raise UserError(f"There is no {model}. Run this beside it, or check --model_name.")
     runs = {each: Path(f"{weights}-{each}-run") for each in _AMD_MODES}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distquant.base.files import atomic, atomic_folder, checksum, entries, read_json
+from distquant.base.files import atomic, atomic_folder, checksum, entries, link_or_copy, read_json
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
 
@@ -65,16 +63,8 @@ def publish(exported: Path, place: Path) -> None:
     """Give a file or folder a second name, whole or not at all."""
     if not exported.is_dir():
         with atomic(place) as new:
-            _link(exported, new)
+            link_or_copy(exported, new)
         return
     with atomic_folder(place) as new:
         for name in entries(exported):
-            (new / name).parent.mkdir(exist_ok=True)
-            _link(exported / name, new / name)
-
-
-def _link(existing: str | Path, new: str | Path) -> None:
-    try:
-        os.link(existing, new)
-    except OSError:  # some file systems have no hard links
-        shutil.copyfile(existing, new)
+            link_or_copy(exported / name, new / name)

@@ -15,6 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distquant.base.files import atomic
+from distquant.base.logs import printable
+from distquant.base.paths import CHARTS
 from distquant.evaluation.replicates import Replicates, best_of
 from distquant.evaluation.report.tables import settings, varied_options
 from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis
@@ -47,7 +49,7 @@ def save(figure: Figure, folder: Path, *name: str) -> bytes:
     for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
         figure.savefig(saved.setdefault(kind, io.BytesIO()), format=kind, metadata={date: None})
         figure.set_layout_engine("none")  # once is enough
-        with atomic(folder / "charts" / f"{stem}.{kind}") as path:
+        with atomic(folder / CHARTS / f"{stem}.{kind}") as path:
             path.write_bytes(saved[kind].getvalue())
     return saved["svg"].getvalue()
 
@@ -206,5 +208,5 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
 
 def _short(label: str, most: int = _LONGEST_LABEL) -> str:
     """Its end, which is where paths differ."""
-    label = " ".join(label.encode(errors="replace").decode().split())
+    label = printable(" ".join(label.encode(errors="replace").decode().split()))
     return label if len(label) <= most else f"...{label[3 - most :]}"

@@ -2,6 +2,8 @@
 
 from xml.etree.ElementTree import Element, tostring
 
+from distquant.base.logs import printable
+
 
 def tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
     """`class_` stands for `class`, and `http_equiv` for `http-equiv`."""
@@ -19,7 +21,7 @@ def tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
 
 
 def document(root: Element) -> str:
-    return f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n"
+    return printable(f"<!doctype html>\n{tostring(root, encoding='unicode', method='html')}\n")
 
 
 def note(*children: Element | str) -> Element:

@@ -10,6 +10,8 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from distquant.base.files import atomic
+from distquant.base.folders import address
+from distquant.base.paths import REPORT_PAGE
 from distquant.evaluation.replicates import Replicates, best_of, ranked, verdict
 from distquant.evaluation.report import charts, tables
 from distquant.evaluation.report.markup import document, note, row, table, tag
@@ -32,12 +34,12 @@ _SITES = (
 _WORST_SITES, _MOST_DIAGNOSES = 5, 6
 
 
-def write_page(folder: Path, trials: list[Trial]) -> None:
-    """Also saves each chart."""
+def write_page(folder: Path, trials: list[Trial], home: Path) -> None:
+    """Write the page and each chart into `folder`, from where they will be moved to `home`."""
     models: dict[str, list[Trial]] = {}
     for trial in trials:
         models.setdefault(trial.options["model"], []).append(trial)
-    title = f"distquant report: {folder.resolve().name}"
+    title = f"distquant report: {home.resolve().name}"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -51,8 +53,8 @@ def write_page(folder: Path, trials: list[Trial]) -> None:
         links = (tag("a", m, href=f"#{quote(f'model-{m}', errors='replace')}") for m in models)
         body.append(tag("ul", *(tag("li", link) for link in links)))
     with charts.style():
-        body.extend(_model_section(folder, model, own) for model, own in models.items())
-    with atomic(folder / "report.html") as path:
+        body.extend(_model_section(folder, home, *each) for each in models.items())
+    with atomic(folder / REPORT_PAGE) as path:
         page = document(tag("html", head, body, lang="en"))
         # A model's path may hold bytes that are not UTF-8.
         path.write_text(page, encoding="utf-8", errors="replace")
@@ -66,13 +68,13 @@ def _counts(trials: list[Trial]) -> str:
     return f"{every} trial{'s' * (every != 1)}: {scored} scored, {failed} failed."
 
 
-def _model_section(folder: Path, model: str, trials: list[Trial]) -> Element:
+def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) -> Element:
     section, varied = tag("section", tag("h2", model), id=f"model-{model}"), varied_options(trials)
     groups = ranked(trials)
     for (_, test), rows in groups.items():
         section.extend(_results(folder, model, test, rows))
     if unscored := [trial for trial in trials if not (trial.figures or trial.error)]:
-        command = tag("code", shlex.join(["distquant", "eval", str(folder)]))
+        command = tag("code", shlex.join(["distquant", "eval", address(home)]))
         again = ", with --recipe if the run has several results. Then make this report again."
         section.extend(_listing("Not scored", {t.name: [settings(t, varied)] for t in unscored}))
         section.append(tag("p", "For the missing scores, run ", command, again))

@@ -55,7 +55,9 @@ def manifest(run):
 
 
 def stored(run):
-    return {name: digest for name, digest in digests(Path(run)).items() if "/" in name}
+    """Without its scores, which a gated run takes again each time."""
+    found = digests(Path(run))
+    return {name: found[name] for name in found if "/" in name and not name.startswith("trials/")}
 
 
 @every_run
@@ -66,7 +68,8 @@ def test_a_run_verifies_and_is_reused(run, release, tiny_bins):
     for command in (release[run], ("quantize", "--config", f"{run}/config.yaml")):
         output = distquant(*command)
         assert output.out.count("Kept ") == exports and stored(run) == before
-        assert not any(word in output.err for word in ("Calibrating", "Quantizing", "Scoring"))
+        assert "Calibrating" not in output.err and "Quantizing" not in output.err
+        assert "Scoring" not in output.err or run == "gated"
 
 
 @every_run
@@ -131,11 +134,17 @@ def test_stored_scores_of_layers_serve_another_count(run, recipe, release):
     assert new and new < old
 
 
-def test_a_half_finished_run_resumes(release):
-    assert "unfinished" in distquant("verify", "half", status=2).err
-    done = {name: digest for name, digest in stored("half").items() if "snapshots" not in name}
-    assert "Resuming at block 2" in distquant(*release["half"]).err
+def test_a_half_finished_calibration_resumes(release):
+    done = {name: digest for name, digest in stored("half").items() if "calibration" in name}
+    assert "Resuming at block 2" in distquant(*release["half"], "--rounding", "nearest").err
     assert stored("half").items() > done.items()
+    distquant("verify", "half")
+
+
+def test_a_half_finished_result_is_finished(release):
+    """GPTQ's arithmetic has changed since, so its blocks start over, and no result mixes two."""
+    assert "unfinished" in distquant("verify", "half", status=2).err
+    assert "starting over" in distquant(*release["half"]).err
     distquant("verify", "half")
     distquant(*release["half"], "--out", "whole")
     logits = [

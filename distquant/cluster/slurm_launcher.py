@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base import early_warning, remote
-from distquant.base.files import PARTIAL
 from distquant.base.logs import log_to_stderr
+from distquant.base.paths import PARTIAL, is_url
 from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
 from distquant.cluster.slurm_step import RayStep, Signalled, ray_step
 from distquant.config.arguments import parse_command
@@ -165,7 +165,7 @@ def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
 def saved_files(config: Any) -> set[Path]:
     """The command's finished files. A job must add one to be requeued, so it can't loop forever."""
     places = [place for name in ("run", "out") if (place := getattr(config, name, None))]
-    urls = list(filter(remote.is_url, places))
+    urls = list(filter(is_url, places))
     return {Path(url, name) for url in urls for name in remote.Bucket(url).contents()} | {
         Path(folder, name)
         for place in (place for place in places if place not in urls)

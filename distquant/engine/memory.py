@@ -78,24 +78,37 @@ class Needs:
     stride: int  # which keeps the input of one in this many blocks
     time: BlockTime  # on a GPU
 
-    def gpu(self, span: int = 1, spread: bool = False) -> int:
-        return CUDA_BYTES + self.on_gpu + self._busy(span, 0 if spread else self.finishing)
+    def gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
+        parts = self._busy(span, 0 if spread else self.finishing)
+        parts["working_room"] += self.on_gpu
+        return {"cuda": CUDA_BYTES, **parts}
 
-    def on_cpu(self, span: int = 1) -> int:
-        return PROCESS_BYTES + self._busy(span, self.finishing) + span * self.read_ahead
+    def cpu_parts(self, span: int = 1) -> dict[str, int]:
+        parts = self._busy(span, self.finishing)
+        return {"python": PROCESS_BYTES, **parts, "next_span": span * self.read_ahead}
 
-    def beside_gpu(self, span: int = 1, spread: bool = False) -> int:
+    def beside_gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
         """This span and the next are pinned, as are the results that wait for the disk."""
         unsaved = min(span * self.result, UNSAVED_BYTES["gpu"] + self.result)
-        on_host = self.resident - self.read_ahead + self.finishing if spread else 0
-        pinned = max(span * self.pinned, _pinned(self.table)) + span * self.pinned
-        return PROCESS_BYTES + pinned + ceil(1.5 * unsaved) + on_host
+        return {
+            "python": PROCESS_BYTES,
+            "this_span": max(span * self.pinned, _pinned(self.table)),
+            "next_span": span * self.pinned,
+            "unsaved_results": ceil(1.5 * unsaved),
+            "working_room": self.resident - self.read_ahead + self.finishing if spread else 0,
+        }
+
+    def gpu(self, span: int = 1, spread: bool = False) -> int:
+        return sum(self.gpu_parts(span, spread).values())
+
+    def on_cpu(self, span: int = 1) -> int:
+        return sum(self.cpu_parts(span).values())
 
     def against(self, has: Capacity, span: int) -> dict[str, tuple[int, int]]:
         """For each kind of memory, the need and the supply."""
         if not has.gpus:
             return {"host": (self.on_cpu(span), has.host)}
-        host = self.beside_gpu(span, has.spread)
+        host = sum(self.beside_gpu_parts(span, has.spread).values())
         return {"GPU": (self.gpu(span, has.spread), has.gpus), "host": (host, has.host)}
 
     def longest_span(self, has: Capacity, blocks: int) -> int:
@@ -116,9 +129,11 @@ class Needs:
         more = {name: streams * getattr(self, name) for name in ("resident", "hidden", "table")}
         return replace(self, **more, time=self.time.with_streams(streams))
 
-    def _busy(self, span: int, finishing: int) -> int:
-        blocks = span * self.resident + max(self.running, finishing)
-        return max(blocks, self.table) if span == 1 else blocks + self.table
+    def _busy(self, span: int, finishing: int) -> dict[str, int]:
+        parts = {"this_span": span * self.resident, "working_room": max(self.running, finishing)}
+        # The embedding joins a longer span. Beside spans of 1 it has a turn of its own.
+        table = self.table if span > 1 else max(0, self.table - sum(parts.values()))
+        return parts | {"embedding": table}
 
 
 def reads_ahead(source: Source, on_gpu: bool) -> bool:

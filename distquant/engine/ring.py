@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base import early_warning
-from distquant.base.files import PARTIAL, atomic
+from distquant.base.files import atomic
+from distquant.base.paths import PARTIAL
 from distquant.base.progress import progress
 from distquant.engine.job import EMBEDDING, Job, Tasks
 from distquant.engine.memory import Home, Needs

@@ -5,7 +5,15 @@ from math import ceil
 
 from distquant.cluster.allocation import cores
 from distquant.config import QuantizeConfig
-from distquant.engine.memory import CLEAR_MISS, PROCESS_BYTES, Capacity, Needs, needs_of, usual_gpus
+from distquant.engine.memory import (
+    CLEAR_MISS,
+    PROCESS_BYTES,
+    Capacity,
+    Home,
+    Needs,
+    needs_of,
+    usual_gpus,
+)
 from distquant.engine.pool import fewest_workers, plan_ring, pool_size
 from distquant.engine.timing import H100, Rates, block_time, cpu_rates, job_seconds, ring_seconds
 from distquant.model.source import Source
@@ -22,11 +30,17 @@ _STORE_SHARE = 0.3  # of a node's memory, that Ray gives its object store
 
 @dataclass(frozen=True)
 class Request:
-    """What to ask a scheduler for. All but the time is for each node."""
+    """What to ask a scheduler for. Workers, CPUs and memory are for each node."""
 
+    nodes: int
+    workers: int
     cpus: int
-    memory: int
+    memory_parts: dict[str, int]
     minutes: int
+
+    @property
+    def memory(self) -> int:
+        return sum(self.memory_parts.values())
 
 
 @dataclass(frozen=True)
@@ -40,16 +54,42 @@ class Forecast:
     disk: dict[str, int]
     seconds: float
 
+    @property
+    def object_store(self) -> int:
+        """Several workers hand the hidden states on through Ray. A lone one keeps them itself."""
+        return 2 * self.needs.hidden if self.workers > 1 else 0
+
+    def gpu_memory(self) -> dict[str, int]:
+        """Return what a worker holds on its GPUs, by purpose."""
+        parts = self.needs.gpu_parts(self.span, self.has.spread)
+        return parts | self._states_at("device")
+
+    def host_memory(self) -> dict[str, int]:
+        """Return what a worker holds in its node's memory, by purpose."""
+        if not self.has.gpus:
+            return self.needs.cpu_parts(self.span) | self._states_at("device")
+        return self.needs.beside_gpu_parts(self.span, self.has.spread) | self._states_at("host")
+
     def request(self, nodes: int) -> Request:
-        each = ceil(self.workers / nodes)
-        (host, _) = self.needs.against(self.has, self.span)["host"]
-        memory = CLEAR_MISS * each * host + _RAY_BYTES + each * PROCESS_BYTES
-        # A lone worker keeps the states itself.
-        states = self.needs.hidden * (2 / nodes if self.workers > 1 else 1)
-        memory = max(memory / (1 - _STORE_SHARE), states / _STORE_SHARE)
-        cpus = _CPUS_FOR_A_GPU * each if self.has.gpus else max(_CPUS_ALONE, each)
+        workers = ceil(self.workers / nodes)
+        in_workers = workers * sum(self.host_memory().values())
+        parts = {
+            "workers": in_workers,
+            "margin": ceil((CLEAR_MISS - 1) * in_workers),
+            "ray_and_driver": _RAY_BYTES + workers * PROCESS_BYTES,
+        }
+        # Ray takes its share of the node whether or not the hidden states need that much.
+        others = sum(parts.values())
+        node = max(others / (1 - _STORE_SHARE), self.object_store / nodes / _STORE_SHARE)
+        parts["object_store"] = ceil(node - others)
+        cpus = _CPUS_FOR_A_GPU * workers if self.has.gpus else max(_CPUS_ALONE, workers)
         # Generous, since storage may be far slower than we assume. A job that ends early is free.
-        return Request(cpus, ceil(memory), 30 * (1 + ceil(4 * self.seconds / 1800)))
+        minutes = 30 * (1 + ceil(4 * self.seconds / 1800))
+        return Request(nodes, workers, cpus, parts, minutes)
+
+    def _states_at(self, home: Home) -> dict[str, int]:
+        is_here = self.workers == 1 and self.needs.home(self.has, self.span) == home
+        return {"hidden_states": self.needs.hidden if is_here else 0}
 
 
 def forecast(

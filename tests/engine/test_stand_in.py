@@ -15,7 +15,7 @@ FEW, MANY = 4, 40
 ROUNDINGS = {
     "fp8": ("--recipe", "fp8"),
     "search": ("--recipe", "nvfp4"),
-    "gptq": ("--recipe", "int8-static", "--rounding", "gptq"),
+    "gptq": ("--recipe", "fp8", "--smooth", "all", "--rounding", "gptq"),
     "best": ("--recipe", "w4", "--group-size", 32, "--rounding", "best"),
 }
 # These need no sums, so a device has no excuse for another byte.

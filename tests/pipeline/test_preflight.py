@@ -8,8 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import distquant, refusal, stored_result
+from rich.filesize import decimal
 
 from distquant.config.arguments import parse_command
+from distquant.pipeline import preflight
+from distquant.pipeline.forecast import duration
 from distquant.store.result import export_bytes, result_bytes
 
 LLAMA_405B = {
@@ -35,7 +38,7 @@ def plan(tmp_path, monkeypatch):
         (tmp_path / "config.json").write_text(json.dumps(config))
         flags = ("--out", tmp_path / "run", "--dry-run", *flags)
         lines = distquant("quantize", tmp_path, *flags, status=status).out.splitlines()
-        return dict(re.split(r": +", line, maxsplit=1) for line in lines)
+        return dict(re.split(r": +", line, maxsplit=1) for line in lines if line[0] != " ")
 
     return rows
 
@@ -95,10 +98,52 @@ def test_the_submit_line_asks_for_enough_and_holds_the_same_job(plan, text_file,
         "8",
         "32",
     ]
-    each = float(re.search(r"([\d.]+) GB beside a GPU", rows["Host memory"])[1])
+    each = float(re.search(r"([\d.]+) GB for each GPU worker", rows["Host memory"])[1])
     assert 8 * each < int(asked["--mem"][:-1]) < 20 * each and "H100" in rows["Time's method"]
     typed = parse_command(["quantize", str(tmp_path), "--out", str(tmp_path / "run"), *flags])[1]
     assert parse_command(words[words.index("--") + 1 :])[1] == typed
+
+
+def gigabytes_in(text):
+    sizes = re.findall(r"([\d.]+) ([MG])B", text)
+    return [float(number) / {"M": 1000, "G": 1}[unit] for number, unit in sizes]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_time_is_called_a_floor_and_each_memory_is_the_sum_of_its_parts(device, plan):
+    rows = plan(LLAMA_405B, "--device", device, "--workers", 16)
+    assert "or more. This is a floor" in rows["Time"]
+    for label in ("Device memory", "Host memory"):
+        total, *parts = gigabytes_in(rows[label])
+        assert len(parts) > 2 and sum(parts) == pytest.approx(total, abs=0.3)
+    asked = re.search(r"--mem (\d+)G", rows["Submit"])[1]
+    assert rows["Node memory"].startswith(f"{asked}G (workers ")
+    assert sum(gigabytes_in(rows["Node memory"])) == pytest.approx(int(asked) * 1.074, abs=1.3)
+
+
+def test_an_impossible_job_gets_no_time_and_no_submit_line(plan):
+    rows = plan(LLAMA_405B, "--export", "tensorrt-llm", "--tp", 3, status=2)
+    assert rows["Export tensorrt-llm"].startswith("impossible")
+    assert not {"Time", "Time's method", "Node memory", "Submit"} & rows.keys()
+
+
+def test_the_forecast_as_data_agrees_with_the_text(plan, tmp_path):
+    def forecast(*flags):
+        words = ["quantize", str(tmp_path), "--out", str(tmp_path / "run"), "--json", *flags]
+        return json.loads(json.dumps(preflight.dry_run_json(parse_command(words)[1])[0]))
+
+    flags = ("--device", "cuda", "--workers", "16")
+    rows = plan(LLAMA_405B, *flags)
+    found = forecast(*flags)
+    assert found["possible"] and (found["workers"], found["submit"]["nodes"]) == (16, 2)
+    assert found["submit"]["command"] == rows["Submit"]
+    assert rows["Time"].startswith(duration(found["floor_seconds"]))
+    assert rows["Host memory"].startswith(decimal(sum(found["host_bytes"].values())))
+    assert found["exports"][0]["size_bytes"] == pytest.approx(410.1e9, rel=1e-3)
+
+    refused = forecast("--export", "tensorrt-llm", "--tp", "3")
+    assert refused["problems"] == [refused["exports"][0]["reason"]]
+    assert (refused["possible"], refused["floor_seconds"], refused["submit"]) == (False, None, None)
 
 
 def test_the_statistics_of_experts_are_estimated_by_their_share(tiny, data, tmp_path):
@@ -112,7 +157,7 @@ def test_the_statistics_of_experts_are_estimated_by_their_share(tiny, data, tmp_
 
 def test_a_dry_run_names_missing_data_and_an_export_that_no_server_loads(tiny, tmp_path):
     command = ("quantize", tiny("mixtral"), "--out", tmp_path, "--dry-run")
-    assert "Runs in NO SERVER" in distquant(*command, "--recipe", "int8-static").out
+    assert "Nothing would load" in refusal(*command, "--recipe", "int8-static")
     assert "There is no file" in refusal(*command, "--data", "absent.jsonl")
 
 

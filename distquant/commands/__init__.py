@@ -59,7 +59,7 @@ def _dry_run(config: QuantizeConfig) -> Outcome:
 
     if isinstance(config, SweepConfig):
         return Outcome(outline.outline(config))
-    report, problems = preflight.dry_run(config)
+    report, problems = preflight.dry_run_json(config) if config.json else preflight.dry_run(config)
     return Outcome(report, problems=problems)
 
 

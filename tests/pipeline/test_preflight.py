@@ -11,7 +11,6 @@ from helpers import distquant, refusal, stored_result
 from rich.filesize import decimal
 
 from distquant.config.arguments import parse_command
-from distquant.pipeline import preflight
 from distquant.pipeline.forecast import duration
 from distquant.store.result import export_bytes, result_bytes
 
@@ -128,9 +127,9 @@ def test_an_impossible_job_gets_no_time_and_no_submit_line(plan):
 
 
 def test_the_forecast_as_data_agrees_with_the_text(plan, tmp_path):
-    def forecast(*flags):
-        words = ["quantize", str(tmp_path), "--out", str(tmp_path / "run"), "--json", *flags]
-        return json.loads(json.dumps(preflight.dry_run_json(parse_command(words)[1])[0]))
+    def forecast(*flags, status=0):
+        command = ("quantize", tmp_path, "--out", tmp_path / "run", "--dry-run", "--json")
+        return json.loads(distquant(*command, *flags, status=status).out)
 
     flags = ("--device", "cuda", "--workers", "16")
     rows = plan(LLAMA_405B, *flags)
@@ -141,7 +140,7 @@ def test_the_forecast_as_data_agrees_with_the_text(plan, tmp_path):
     assert rows["Host memory"].startswith(decimal(sum(found["host_bytes"].values())))
     assert found["exports"][0]["size_bytes"] == pytest.approx(410.1e9, rel=1e-3)
 
-    refused = forecast("--export", "tensorrt-llm", "--tp", "3")
+    refused = forecast("--export", "tensorrt-llm", "--tp", 3, status=2)
     assert refused["problems"] == [refused["exports"][0]["reason"]]
     assert (refused["possible"], refused["floor_seconds"], refused["submit"]) == (False, None, None)
 

@@ -19,6 +19,7 @@ from distquant.quant.formats import (
 )
 from distquant.quant.plan import Plan
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks
+from distquant.writers.hf.trial import trial_failure
 from distquant.writers.parallelism import MOST_RANKS, most_ranks
 from distquant.writers.servers import (
     ENGINE,
@@ -75,6 +76,8 @@ def _transformers(plan: Plan, source: Source) -> Findings:
             yield "leaves the experts' inputs unrounded"
     if plan.kv_cache and source.arch.model_type in ("falcon", "bloom"):
         yield Obstacle(f"would ignore this family's KV scales; {NO_CACHE}")
+    if source.arch.family.added and (failure := trial_failure(plan, source)):
+        yield Obstacle(failure)
 
 
 def _vllm(plan: Plan, source: Source) -> Findings:

@@ -64,7 +64,7 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
             small[key] = VOCABULARY
         elif key in _EXPERTS:
             small[key] = min(value, 4)
-        elif key in _CHOICES:
+        elif key in (*_CHOICES, "index_n_heads"):
             small[key] = min(value, 2)
         elif key in _GROUPS:
             small[key] = 1

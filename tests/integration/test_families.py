@@ -200,7 +200,10 @@ def assert_holds_rounded_weights(model, result, case):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("mixtral", ("--recipe", "int8-static", "--rounding", "gptq", "--keep-float", "auto:1")),
+        (
+            "mixtral",
+            ("--recipe", "fp8", "--smooth", "all", "--rounding", "gptq", "--keep-float", "auto:1"),
+        ),
         ("qwen3_moe-mixed", ("--recipe", "w4", "--group-size", 32, "--keep-float", "auto:2")),
         ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
     ],

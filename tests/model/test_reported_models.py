@@ -203,7 +203,7 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
 
 @pytest.mark.parametrize(
     "flags",
-    [("fp8",), ("int8-static",), ("w4", "--group-size", 32), ("int8", "--rounding", "gptq")],
+    [("fp8",), ("nvfp4",), ("w4", "--group-size", 32), ("int8", "--rounding", "gptq")],
     ids=lambda flags: flags[0],
 )
 @pytest.mark.slow

@@ -188,8 +188,15 @@ def test_transformers_gets_a_command_only_for_experts_that_it_reads(
         assert (relative_error(got, simulated) < 1e-4) == works
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt"])
-@pytest.mark.parametrize(("number", "largest"), [("fp8", 448), ("int8", 127)])
+@pytest.mark.parametrize(
+    ("name", "number", "largest"),
+    [
+        (name, number, largest)
+        for number, largest in (("fp8", 448), ("int8", 127))
+        for name in ("llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt")
+        if (name, number) != ("falcon-40b", "int8")  # nothing loads that
+    ],
+)
 def test_kv_scales_are_the_smoothed_models_own_ranges(name, number, largest, tiny, data, tmp_path):
     flags = (*data, "--smooth", "all", "--alpha", "0.5")
     plain, _ = export(tiny(name), tmp_path / "plain", "float", *flags)

@@ -78,6 +78,12 @@ def exact_gelu_in_bloom(monkeypatch):
     monkeypatch.setattr(BloomGelu, "forward", lambda _, x: torch.nn.functional.gelu(x))
 
 
+@pytest.fixture
+def unrefused(monkeypatch):
+    """Write even an export that nothing loads, to show that vLLM does fail on it."""
+    monkeypatch.setattr("distquant.writers.request.check_consumed", lambda *_: None)
+
+
 def prompts():
     return models.some_tokens(PROMPTS[0] * PROMPTS[1]).view(PROMPTS)
 
@@ -243,6 +249,7 @@ def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(name, request_,
         ("gptj", "--kv-cache fp8", "no attribute `attn`"),
     ],
 )
+@pytest.mark.usefixtures("unrefused")
 def test_what_we_say_vllms_modelopt_loader_refuses_it_does(
     name, flags, error, tiny, data, tmp_path, vllm
 ):
@@ -305,6 +312,7 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
     ],
 )
 @pytest.mark.sampled("llama", "mixtral", "falcon-7b-w8", "bloom-fp8", "mistral")
+@pytest.mark.usefixtures("unrefused")
 def test_what_we_say_vllm_refuses_it_does(name, request_, changes, error, export, vllm):
     made = export(name, request_, **changes)
     assert "vllm serve" not in made.advice

@@ -25,8 +25,9 @@ from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.formats import FP8_BLOCK, MXFP4
 from distquant.quant.plan import RECIPES, Plan
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import verdict_of
 from distquant.writers.request import plan_export
+from tools.consumer_table import UNUSUAL, consumers_section, markdown, unusual_section
 from tools.survey import REFUSED, RIGHT, UNBUILT, VERDICTS, WRONG
 from tools.tiny_models import NAMED, named_model
 
@@ -117,7 +118,7 @@ EVIDENCE = (
         "names, shapes, types and labels equal those of ModelOpt's own export, but for "
         "[experts in block FP8](targets/modelopt.md#where-it-differs-from-modelopt)",
         level="matched",
-        but=(("qwen3_moe", "fp8-block"),),
+        but=(("qwen3_moe", "fp8-block"), ("qwen3_moe", "w4")),
     ),
     Evidence(
         "ryzen-ai",
@@ -306,6 +307,9 @@ def page() -> str:
     with TemporaryDirectory() as scratch, patch.object(Source, "_check_vocabulary"):
         sources = dict(_sources(Path(scratch)))
         sections = {target: _section(target, sources) for target in TARGETS}
+        for target in ("hf", "modelopt"):
+            sections[target] += "\n" + consumers_section(target, sources)
+        sections["hf"] += "\n" + _unusual_section(Path(scratch))
         sections["hf"] += "\n" + _vllm_section(sources | dict(_traced(Path(scratch))))
         return "\n".join([_INTRODUCTION, *sections.values(), _survey_section()])
 
@@ -317,20 +321,37 @@ def needs_stand_in(plan: Plan, source: Source) -> bool:
 
 
 def _sources(scratch: Path) -> Iterator[tuple[str, Source]]:
-    """A model without weights for each row. Some targets look at its tokenizer."""
-    words = Tokenizer(models.BPE({"</s>": 0, "a": 1}, []))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
     for family in FAMILIES:
         for row, settings in VARIANTS.get(family, {family: {}}).items():
-            config = {"model_type": family, "num_hidden_layers": 4, "dtype": "bfloat16"}
-            write_json(scratch / row / "config.json", config | settings)
-            tokenizer.save_pretrained(scratch / row)
-            yield row, open_source(locate(str(scratch / row)), weights=False)
+            yield row, _outline(family, settings, scratch / row)
+
+
+def _outline(family: str, settings: dict[str, Any], folder: Path) -> Source:
+    """A model without weights. Some targets look at its tokenizer."""
+    config = {"model_type": family, "num_hidden_layers": 4, "dtype": "bfloat16"}
+    write_json(folder / "config.json", config | settings)
+    words = Tokenizer(models.BPE({"</s>": 0, "a": 1}, []))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder)
+    return open_source(locate(str(folder)), weights=False)
+
+
+def _unusual_section(scratch: Path) -> str:
+    unusual = {}
+    usual = {}
+    for family, variants in UNUSUAL.items():
+        plain = _outline(family, {}, scratch / f"usual {family}")
+        for difference, settings in variants.items():
+            row = f"{family} with {difference}"
+            unusual[row] = _outline(family, settings, scratch / row)
+            usual[row] = plain
+    return unusual_section(unusual, usual)
 
 
 def _traced(scratch: Path) -> Iterator[tuple[str, Source]]:
     for family in NAMED:
-        named_model(family).config.save_pretrained(scratch / family)
+        # The tests' Nemotron has experts narrower than any kernel takes, and no real one has.
+        widths = {"moe_latent_size": 128} if family == "nemotron_h" else {}
+        named_model(family, **widths).config.save_pretrained(scratch / family)
         yield family, open_source(locate(str(scratch / family)), weights=False)
 
 
@@ -383,7 +404,7 @@ def _section(target: str, sources: dict[str, Source]) -> str:
     if not rows:
         raise UserError(f"The {target} target refuses everything. Install its extra.")
     recipes = [recipe for recipe in RECIPES if any(recipe in taken[row] for row in rows)]
-    lines = [f"## [{target}](targets/{target}.md)", "", *_table(cells, rows, recipes), ""]
+    lines = [f"## [{target}](targets/{target}.md)", "", _table(cells, rows, recipes), ""]
     lines += [f"- `{e.test}`: {e.claim}." for e in EVIDENCE if e.target == target]
     lines.append(f"- Never run on the device: {_DEVICES.get(target, 'any')}.")
     return "\n".join(lines) + "\n"
@@ -392,7 +413,7 @@ def _section(target: str, sources: dict[str, Source]) -> str:
 def _vllm_cell(recipe: str, row: str, source: Source) -> str:
     if (plan := _plan("hf", recipe, source)) is None:
         return "-"
-    if "vLLM" not in support_of("hf", plan, source).able:
+    if verdict_of("vLLM", "hf", plan, source).obstacle:
         return "no"
     if recipe in VLLM_LOADS.get(row, ()):
         return "loaded"
@@ -405,13 +426,13 @@ def _vllm_section(sources: dict[str, Source]) -> str:
     rows = [row for row in sources if "," not in row]
     cells = {row: {each: _vllm_cell(each, row, sources[row]) for each in RECIPES} for row in rows}
     recipes = [recipe for recipe in RECIPES if any(cells[row][recipe] != "-" for row in rows)]
-    return "\n".join(["### In vLLM", "", *_table(cells, rows, recipes), "", _VLLM_NOTES])
+    return "\n".join(["### In vLLM", "", _table(cells, rows, recipes), "", _VLLM_NOTES])
 
 
-def _table(cells: dict[str, dict[str, str]], rows: list[str], recipes: list[str]) -> list[str]:
-    table = [["Family", *(f"`{recipe}`" for recipe in recipes)], ["---"] * (len(recipes) + 1)]
+def _table(cells: dict[str, dict[str, str]], rows: list[str], recipes: list[str]) -> str:
+    table = [["Family", *(f"`{recipe}`" for recipe in recipes)]]
     table += [[row, *(cells[row][recipe] for recipe in recipes)] for row in rows]
-    return [f"| {' | '.join(line)} |" for line in table]
+    return markdown(table)
 
 
 if __name__ == "__main__":

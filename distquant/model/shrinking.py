@@ -14,6 +14,7 @@ VOCABULARY = 512
 _WIDTH = 256  # every format's groups and tiles divide this
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
+_LIKE_HIDDEN = ("out_hidden_size", "attention_hidden_size", "lru_width")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _CHOICES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
@@ -75,7 +76,7 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
         elif key == "mamba_n_heads" and not config.get("mamba_d_ssm"):
             # Together they span a multiple of the hidden size.
             small[key] = value * small_hidden // hidden
-        elif key in _HIDDEN or key == "out_hidden_size":
+        elif key in (*_HIDDEN, *_LIKE_HIDDEN):
             small[key] = min(value, small_hidden)
         elif any(word in key for word in _INNER_WIDTHS):
             small[key] = min(value, _WIDTH)

@@ -12,7 +12,7 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.writers.hf_classes import loader_name
-from distquant.writers.servers import Findings, Obstacle, Option, Unchecked, servers_of
+from distquant.writers.servers import Obstacle, Option, Unchecked, servers_of
 
 _SERVE = {
     "vLLM": "vllm serve {}",
@@ -31,22 +31,6 @@ class Verdict:
     checked: bool = True  # False if it gets a command that nobody has checked for this model
     options: dict[str, str] = field(default_factory=dict)  # those that its command needs
     remarks: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, consumer: str, findings: Findings) -> "Verdict":
-        """Stop at the first obstacle, since the later findings may be slow to make."""
-        verdict = cls(consumer)
-        for finding in findings:
-            if isinstance(finding, Obstacle):
-                return cls(consumer, finding.reason)
-            if isinstance(finding, Option):
-                verdict.options[finding.name] = finding.value
-            elif isinstance(finding, Unchecked):
-                verdict.checked = False
-                verdict.remarks.append(finding.remark)
-            else:
-                verdict.remarks.append(finding)
-        return verdict
 
 
 @dataclass(frozen=True)
@@ -110,19 +94,32 @@ class Support:
 
 def support_of(target: str, plan: Plan, source: Source) -> Support:
     """Reads no weights, so it can be asked before there are any."""
-    source = source.in_type(plan.dtype)
-    verdicts = [Verdict.of(name, rules(plan, source)) for name, rules in servers_of(target).items()]
+    verdicts = [verdict_of(consumer, target, plan, source) for consumer in servers_of(target)]
     return Support(source, verdicts, _notes(plan, source) if verdicts else [])
+
+
+def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdict:
+    """Stop at the first obstacle, since the later findings may be slow to make."""
+    verdict = Verdict(consumer)
+    for finding in servers_of(target)[consumer](plan, source.in_type(plan.dtype)):
+        if isinstance(finding, Obstacle):
+            return Verdict(consumer, finding.reason)
+        if isinstance(finding, Option):
+            verdict.options[finding.name] = finding.value
+        elif isinstance(finding, Unchecked):
+            verdict.checked = False
+            verdict.remarks.append(finding.remark)
+        else:
+            verdict.remarks.append(finding)
+    return verdict
 
 
 def check_consumed(target: str, plan: Plan, source: Source) -> None:
     """Refuse an export for servers that every consumer would fail on, or run as another model."""
-    source = source.in_type(plan.dtype)
-    servers = servers_of(target)
     reasons = []
     # transformers is asked last, since its verdict may take a trial load.
-    for name in sorted(servers, key=lambda name: name == "transformers"):
-        obstacle = Verdict.of(name, servers[name](plan, source)).obstacle
+    for name in sorted(servers_of(target), key=lambda name: name == "transformers"):
+        obstacle = verdict_of(name, target, plan, source).obstacle
         if obstacle is None:
             return
         reasons.append(f"{name}: {obstacle}.")

@@ -43,7 +43,7 @@ def logit_error(folder, reference):
 
 
 def assert_sound_scales(tensors):
-    scales = [tensor for name, tensor in tensors.items() if name.endswith("_scale")]
+    scales = [tensor.float() for name, tensor in tensors.items() if name.endswith("_scale")]
     assert scales and all(scale.isfinite().all() and (scale > 0).all() for scale in scales)
 
 

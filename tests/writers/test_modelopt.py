@@ -23,6 +23,7 @@ FLAGS = {name: f"--recipe {name}" for name in ("fp8", "fp8-block", "nvfp4", "nvf
 FLAGS["w4"] = "--recipe w4 --group-size 128"
 FLAGS["mix"] = "--recipe nvfp4 --layers self_attn=fp8 --kv-cache fp8"
 CASES = [(name, recipe) for name in ("llama", "qwen3_moe") for recipe in FLAGS]
+WRITTEN = [case for case in CASES if case != ("qwen3_moe", "w4")]  # nothing loads that one
 SIMULATED = [("llama", "fp8"), ("llama", "fp8-dynamic"), ("llama", "w4"), ("llama", "w8")]
 SIMULATED += [("qwen3_moe", "w4")]
 # Every matrix has several tiles each way: ModelOpt gives a single tile's scale no shape.
@@ -76,7 +77,7 @@ def labels_of(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "recipe"), CASES)
+@pytest.mark.parametrize(("name", "recipe"), WRITTEN)
 def test_names_shapes_types_and_labels_equal_modelopts(name, recipe, ours, theirs):
     folders = ours(name, recipe), theirs / f"{name}-{recipe}"
     got, want = (

@@ -5,6 +5,7 @@ from distquant.model.layout import Linear
 from distquant.model.source import Source
 from distquant.quant.formats import (
     FLOAT,
+    FP8,
     FP8_BLOCK,
     FP8_DYNAMIC,
     INT8,
@@ -38,8 +39,9 @@ from distquant.writers.servers import (
 # The group sizes that each server's CUDA kernels take.
 _VLLM_GROUPS = (32, 64, 128, 256)
 _SGLANG_GROUPS = (32, 64, 128)
-_INT8S, _NVFP4S, _MXFP4S = {INT8, INT8_STATIC}, {NVFP4, NVFP4_WEIGHTS}, {MXFP4, MXFP4_WEIGHTS}
-_MODELOPT = "export to modelopt"
+_INT8S = {INT8, INT8_STATIC}
+_NVFP4S = {NVFP4, NVFP4_WEIGHTS}
+_MXFP4S = {MXFP4, MXFP4_WEIGHTS}
 
 
 def _transformers(plan: Plan, source: Source) -> Findings:
@@ -81,13 +83,14 @@ def _transformers(plan: Plan, source: Source) -> Findings:
 
 
 def _vllm(plan: Plan, source: Source) -> Findings:
-    family, (schemes, experts) = source.arch.model_type, schemes_of(plan, source)
+    family = source.arch.model_type
+    schemes, experts = schemes_of(plan, source)
     yield from in_vllm(plan, source)
     if family == "falcon" and schemes & {W8, W4}:
         yield Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
     # vLLM reorders every tensor of BLOOM's fused layer by head, even a single scale or a shape.
     if family == "bloom" and schemes - {FP8_DYNAMIC, INT8, *_MXFP4S}:
-        yield Obstacle(f"fails to load BLOOM in {plan.name}; use --recipe fp8-dynamic or int8")
+        yield Obstacle("fails to load BLOOM in this recipe; use --recipe fp8-dynamic or int8")
     if INT8_STATIC in experts:
         yield Obstacle("refuses static INT8 experts; use --recipe int8")
     if plan.kv_cache == "int8":
@@ -146,27 +149,31 @@ def _sglang(plan: Plan, source: Source) -> Findings:
 
 
 def _tensorrt(plan: Plan, source: Source) -> Findings:
-    experts, scheme = source.arch.experts, plan.attention.scheme
-    if source.arch.found:
-        yield Obstacle(f"{UNCHECKED}; for NVIDIA's own layout, {_MODELOPT}")
+    scheme = plan.attention.scheme
+    schemes, experts = schemes_of(plan, source)
+    has_experts = bool(experts)
+    # Only point to the other target where TensorRT-LLM would run that export.
+    fits_modelopt = schemes <= {FP8, FP8_BLOCK, W4, *_NVFP4S} and W4 not in experts
+    remedy = "; export to modelopt" if fits_modelopt else ""
+    if source.arch.family.added:
+        yield Obstacle(f"{UNCHECKED}{remedy}")
     yield from in_tensorrt(plan, source)
     if plan.mix:
-        yield Obstacle(
-            f"DO NOT USE: it would take the first recipe of a mix for every layer; {_MODELOPT}"
-        )
+        yield Obstacle(f"DO NOT USE: it would take a mix's first recipe for every layer{remedy}")
     if scheme in (*_NVFP4S, *_MXFP4S):
-        remedy = f"; {_MODELOPT}" * (scheme in _NVFP4S)
         yield Obstacle(f"fails to load FP4 under compressed-tensors' names{remedy}")
-    if experts and scheme == FP8_BLOCK:
-        yield Obstacle(f"DO NOT USE: it would leave these experts' scales unset; {_MODELOPT}")
-    if experts and scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
+    if has_experts and scheme == FP8_BLOCK:
+        yield Obstacle(f"DO NOT USE: it would leave these experts' scales unset{remedy}")
+    if has_experts and scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
         yield Obstacle(f"has no kernel for experts in {plan.recipe}; use --recipe fp8")
     if scheme in (INT8, INT8_STATIC):
         yield Obstacle(f"its PyTorch backend has no kernel for {plan.recipe}; {ENGINE}")
-    if scheme in (W8, W4) or (scheme == FLOAT and plan.kv_cache):
-        yield Obstacle(f"refuses these labels; {f'{_MODELOPT}, or ' * (scheme == W4)}{ENGINE}")
+    if scheme in (W8, W4):
+        yield Obstacle(f"can't load {plan.recipe} from this folder{remedy or f'; {ENGINE}'}")
     if scheme == FP8_DYNAMIC:
         yield "releases up to 1.2 may reject the scales' shape"
+    if plan.kv_cache and scheme == FLOAT:
+        yield Obstacle(f"can't load KV scales beside float weights; {NO_CACHE}, or {ENGINE}")
     if plan.kv_cache:
         yield Obstacle(f"would ignore the KV scales; {NO_CACHE}, or {ENGINE}")
 

@@ -27,6 +27,7 @@ from distquant.model.opening import source_on_this_node
 from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States
+from distquant.quant.fused import self_test
 from distquant.store.run import snapshot_file
 from distquant.store.weights import digest_of
 
@@ -49,6 +50,7 @@ class WorkerInfo:
     threads: int
     capacity: memory.Capacity
     gpu_problem: str  # why it computes on the CPU, though it was given GPUs
+    kernel_problem: str = ""  # why it does without the fused kernels, which failed their self-test
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Worker:
         reuse_freed_memory()
         self._devices, self._gpu_problem = devices.find_devices(gpus)
         self._gpus, self._store, self._copier = gpus, store, devices.Copier(self._devices[0])
+        with torch.no_grad(), devices.exact_arithmetic():
+            self._kernel_problem = self_test.choose_kernels(self._devices[0])
         self._of_the_job = ExitStack()
         self.end()
 
@@ -89,6 +93,7 @@ class Worker:
             torch.get_num_threads(),
             memory.Capacity(allocation(os.environ).memory, sum(sizes), len(sizes) > 1),
             self._gpu_problem,
+            self._kernel_problem,
         )
 
     def begin(

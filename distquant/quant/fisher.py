@@ -12,7 +12,7 @@ from distquant.model.families import Site
 from distquant.model.gradients import Tap, Taps
 from distquant.model.kernels import add_rows
 from distquant.model.layout import BlockLayout, Linear, Tensors
-from distquant.quant.gptq import Hessian, capped
+from distquant.quant.hessian import Hessian, capped
 from distquant.quant.statistics import FEW_TOKENS
 
 _LOUDEST = 8.0  # a token's input times its gradient counts as at most this many median ones
@@ -54,7 +54,7 @@ class Fisher:
                 seen = [_joined(seen, tokens)]
             for tap, effects in seen:
                 weights = _token_weights(_norms(tap.inputs), effects.sqrt())
-                self._inputs[site].add(tap.inputs * weights, tap.some)
+                self._inputs[site].add(tap.inputs, weights, tap.some)
 
     def result(self) -> Tensors:
         """By the sites' names, and by `gradients_key`, with the rows' powers under `KEY.power`."""
@@ -81,20 +81,20 @@ class _Gradients:
     def observe(self, tap: Tap) -> Tensor:
         """Returns each token's effect on the KL."""
         sizes, slopes = _norms(tap.inputs), _norms(tap.gradients)
-        rows = tap.gradients * (sizes * _capped(sizes * slopes))
+        weights = sizes * _capped(sizes * slopes)
         if tap.routed and self._apart:
-            self._hessian.add(rows, tap.some)
+            self._hessian.add(tap.gradients, weights, tap.some)
             self._tokens[tap.routed.numbers] += torch.tensor(tap.routed.counts)
             return slopes.square() * self.power[tap.some].mean(-1)[:, None, None]
-        self._hessian.add(rows.flatten(0, -2))
-        self._tokens += sum(tap.routed.counts) if tap.routed else len(rows)
+        self._hessian.add(tap.gradients.flatten(0, -2), weights.flatten(0, -2))
+        self._tokens += sum(tap.routed.counts) if tap.routed else len(weights)
         return slopes.square() * self.power.mean()
 
     def result(self) -> Tensor:
         hessian = self._hessian.result()
         # Few tokens show correlations that aren't there, so a rare expert gets plain GPTQ.
         distrust = 1 + hessian.shape[-1] / self._tokens.clamp(min=1)[..., None]
-        hessian.diagonal(0, -2, -1).mul_(distrust.to(hessian))
+        hessian.diagonal(0, -2, -1).mul_(distrust.float().to(hessian.device, non_blocking=True))
         return hessian
 
 

@@ -4,295 +4,209 @@ cancel the output error of the columns that were rounded before it.
 Given the gradients at the layer's output, rows make up for earlier rows' errors in the same way,
 as in YAQA (Tseng et al., 2025, arXiv 2505.22988). Neither order leaves a trace in the result.
 
-Every tensor may have an axis of experts in front. They then take each step together.
+A chunk of rows, at a panel of columns, needs its own errors at the panels that are done, and the
+errors of the chunks ahead of it at this panel. So the chunks move as a wavefront: all take each
+step together, each one panel behind the one before. Experts take each step together too.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import pairwise
-from math import ceil
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from distquant.model.deferred import Some
-from distquant.model.kernels import linear
-from distquant.quant.formats import WeightFormat
-from distquant.quant.ranges import typical
-from distquant.quant.rounding import decode
-from distquant.quant.scales import candidates
+from distquant.model.kernels import constant
+from distquant.quant import fused, stretch
+from distquant.quant.feedback import ColumnFeedback, RowFeedback, diagonal_blocks, picked_rows
+from distquant.quant.stretch import Grid, Rounded
 
-# Added to the diagonal of the correlations. The more freedom rounding has, the more it would fit
-# the calibration text, so searched groups and gradients get more.
-_DAMPING, _SEARCH_DAMPING, _GRADIENT_DAMPING = 0.1, 0.4, 1.0
-_LAST_DAMPING = 4.0  # if factorizing fails
-# What a silent channel is taken to carry, as a share of the median channel's power.
-_QUIET, _QUIET_GRADIENT = 0.01, 0.2
-_LOUDEST = 4.0  # a token counts as at most this many times the median one in its micro-batch
-_STRIPS = 6  # the Hessian is summed in this many bands of rows, each up to its diagonal
-_COLUMNS = 64  # columns that are rounded one by one between two matrix products
-_ROW_TURNS = 8  # rows are rounded in this many chunks
+_CODE_TYPE = torch.bfloat16  # holds every format's codes exactly, and can be indexed on any device
 
 
-def capped(sizes: Tensor, most: float = _LOUDEST) -> Tensor:
-    """Weights that hold tokens of these `sizes`, [..., n, 1], to `most` medians. NaN drops one.
-
-    A few tokens, mostly first ones, are thousands of times the rest in some layers. At full
-    weight, every other token's accuracy would be traded for theirs.
-    """
-    return (most * sizes.nanmedian(-2, True).values / sizes).clamp_(max=1).nan_to_num_(0.0)
-
-
-class Hessian:
-    """Accumulates the sum of x x^T over one site's inputs. Only the lower triangle is computed."""
-
-    def __init__(self, channels: int, device: torch.device, experts: int = 0) -> None:
-        self._sum = torch.zeros(*[experts] * bool(experts), channels, channels, device=device)
-
-    def observe(self, inputs: Tensor, padding: Tensor | None, experts: Some = ...) -> None:
-        """`inputs` is [tokens, channels], or that for each of some `experts`."""
-        sizes = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        if padding is not None:
-            sizes.masked_fill_(padding.view_as(sizes), torch.nan)
-        self.add(inputs * capped(sizes), experts)
-
-    def add(self, rows: Tensor, experts: Some = ...) -> None:
-        channels, width = rows.mT.contiguous(), rows.shape[-1]
-        height = -(-width // _STRIPS)
-        for start in range(0, width, height):
-            end = start + height
-            strip = linear(channels[..., start:end, :], channels[..., :end, :])
-            self._sum[experts, start:end, :end] += strip
-
-    def result(self) -> Tensor:
-        lower = self._sum.tril_()
-        return lower.add_(lower.tril(-1).mT)
+def gptq_codes(
+    weight: Tensor, grid: Grid, columns: ColumnFeedback, rows: RowFeedback | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the codes, scales and zero points of an [out, in] matrix, or of a stack of experts."""
+    wavefront = _Wavefront(weight, grid, columns, rows)
+    for step in reversed(range(wavefront.steps)):
+        wavefront.take_step(step)
+    return wavefront.result()
 
 
-@dataclass(frozen=True)
-class Feedback:
-    """How a matrix's columns, or its rows, make up for each other's errors.
+class _Wavefront:
+    """A matrix while it is rounded. Its tensors are [columns, experts, rows], sorted and padded as
+    the feedback is. With no feedback between rows, they are all one tile and one chunk.
 
-    With H = R^T R, the cost of the errors e is |R e|^2. R is upper triangular, so a stretch can
-    zero its own terms once all later ones are rounded. Rounding goes from the last to the first.
+    At step s, chunk c is at panel s - c. The *front* is those cells, side by side.
     """
 
-    order: Tensor  # weakest first
-    stretches: list[slice]  # of that order
-    # Within a stretch, R. To its right, how much of each later error is added to its weights.
-    shares: Tensor
+    def __init__(
+        self, weight: Tensor, grid: Grid, columns: ColumnFeedback, rows: RowFeedback | None
+    ) -> None:
+        self._shape = weight.shape
+        self._grid = grid
+        self._columns = columns
+        self._rows = rows
+        # A weight gives way to its error once it is rounded. Weaker rows make up for that.
+        self._weights = self._arranged(weight, padding=0.0)
+        # Weaker columns make up for the error from the target, which the rows' feedback has moved.
+        self._target_errors = torch.empty_like(self._weights)
+        self._codes = torch.empty_like(self._weights, dtype=_CODE_TYPE)
+        width, self._experts, height = self._weights.shape
+        self._stretch = columns.within.shape[-1]
+        self._panels = width // columns.panel
+        self._edges = rows.edges if rows else (0, 1)
+        self._tile_rows = height // self._edges[-1]
+        self.steps = self._panels + len(self._edges) - 2
 
-    @classmethod
-    def of_inputs(
-        cls, hessian: Tensor, smoothing: Tensor | None = None, group_size: int | None = None
-    ) -> "Feedback":
-        """`smoothing` divides the inputs that `hessian` saw. Groups whose scales are to be
-        searched are kept together, as a stretch each."""
-        size, width = _sizes(hessian, _QUIET), hessian.shape[-1]
-        smoothed = size if smoothing is None else size / smoothing
-        groups = smoothed.unflatten(-1, (-1, group_size or width))
-        starts = torch.arange(0, width, groups.shape[-1], device=size.device)[:, None]
-        order = groups.argsort(stable=True) + starts
-        order = _rows(order, groups.square().sum(-1).argsort(stable=True)).flatten(-2)
-        edges = [*range(0, width, group_size or _COLUMNS), width]
-        damping = _SEARCH_DAMPING if group_size else _DAMPING
-        return cls._factorized(hessian, size, smoothed, order, edges, damping)
+        chunk_of_tile = []
+        for chunk, (first, last) in enumerate(pairwise(self._edges)):
+            chunk_of_tile += [chunk] * (last - first)
+        self._chunk_of_tile = constant(tuple(chunk_of_tile), weight.device, torch.int64)
+        chunk_of_row = self._chunk_of_tile[:, None].expand(-1, self._tile_rows).flatten()
+        places = torch.arange(columns.panel, device=weight.device)[:, None, None]
+        self._columns_at_step_0 = places - chunk_of_row * columns.panel
 
-    @classmethod
-    def of_gradients(cls, hessian: Tensor, power: Tensor) -> "Feedback":
-        """`power` is each row's mean square, which its errors grow with."""
-        size, count = _sizes(hessian, _QUIET_GRADIENT), hessian.shape[-1]
-        # Rows in one chunk can't help each other, so the strongest rows' chunks are the smallest.
-        edges = [count - ceil(count * (n / _ROW_TURNS) ** 2) for n in range(_ROW_TURNS, -1, -1)]
-        order = (size * power.sqrt()).argsort(stable=True)
-        return cls._factorized(hessian, size, size, order, edges, _GRADIENT_DAMPING)
+        # The scales, then any zero points: those given for each weight, or found for each stretch.
+        given = [tensor for tensor in (grid.scale, grid.zero_point) if tensor is not None]
+        self._given = [self._arranged(tensor, padding=1.0) for tensor in given]
+        shape = (width // self._stretch, self._experts, height)
+        searched = 0 if given else 1 + grid.fmt.asymmetric
+        self._found = [self._weights.new_empty(shape) for _ in range(searched)]
 
-    @classmethod
-    def _factorized(
-        cls,
-        hessian: Tensor,
-        size: Tensor,
-        smoothed: Tensor,
-        order: Tensor,
-        edges: list[int],
-        damping: float,
-    ) -> "Feedback":
-        stretches, size = [slice(*pair) for pair in pairwise(edges)], size.gather(-1, order)
-        # As correlations, a few huge channels neither set the damping nor exhaust float32. A dead
-        # channel correlates with nothing, so it keeps its weights, rounded to nearest.
-        correlations = _rows(hessian, order).gather(-1, order[..., None, :].expand_as(hessian))
-        correlations.div_(size[..., None, :]).div_(size[..., None])
-        scales = smoothed.gather(-1, order) / smoothed.median(-1, True).values
-        for added in (damping, _LAST_DAMPING):
-            correlations.diagonal(0, -2, -1).fill_(1 + added)
-            factor, failed = torch.linalg.cholesky_ex(correlations, upper=True)
-            sound = (failed == 0) & factor.mul_(scales[..., None, :]).isfinite().all(-1).all(-1)
-            if hessian.dim() == 3 or sound:  # to know whether an expert failed, we would wait
-                break
-        # Where the squares overflowed, the identity gives nearest rounding.
-        factor.masked_fill_(~sound[..., None, None], 0).diagonal(0, -2, -1).add_(~sound[..., None])
-        for own in stretches:
-            later = factor[..., own, own.stop :]
-            later.copy_(torch.linalg.solve_triangular(factor[..., own, own], later, upper=True))
-        return cls(order, stretches, factor)
+    def take_step(self, step: int) -> None:
+        chunks = range(max(0, step - self._panels + 1), min(step + 1, len(self._edges) - 1))
+        tiles = slice(self._edges[chunks.start], self._edges[chunks.stop])
+        rows = slice(tiles.start * self._tile_rows, tiles.stop * self._tile_rows)
+        columns = self._columns_at_step_0[..., rows] + step * self._columns.panel
+        front = columns.expand(-1, self._experts, -1)
 
-    def correction(self, own: slice, errors: Tensor) -> Tensor | float:
-        """What a stretch adds to its weights. `errors` are in `order`, and later ones count."""
-        if own.stop == errors.shape[-2] or own.start == own.stop:
-            return 0.0
-        later = slice(own.stop, None)
-        return linear(self.shares[..., own, later].contiguous(), errors[..., later, :].mT)
+        weights, *given = (t[..., rows].gather(0, front) for t in (self._weights, *self._given))
+        targets = self._with_row_feedback(weights, step, chunks)
+        wanted = self._with_column_feedback(targets, step, chunks)
+        stretches = self._round_panel(wanted, targets, given, step - self._chunk_of_tile[tiles])
 
+        codes, values, *found = (
+            torch.cat(parts).view(-1, *front.shape[1:])
+            for parts in zip(*stretches, strict=True)
+            if parts[0] is not None
+        )
+        self._codes[..., rows].scatter_(0, front, codes.to(_CODE_TYPE))
+        self._target_errors[..., rows].scatter_(0, front, targets - values)
+        if self._rows:
+            self._weights[..., rows].scatter_(0, front, weights - values)
+        for whole, part in zip(self._found, found, strict=True):
+            whole[..., rows].scatter_(0, front[:: self._stretch] // self._stretch, part)
 
-def _sizes(hessian: Tensor, quiet: float) -> Tensor:
-    power = hessian.diagonal(0, -2, -1)
-    return (power + quiet * typical(power, power > 0)).sqrt()
+    def result(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        grid = self._grid
+        del self._weights, self._target_errors, self._given  # to make room for the copies below
+        codes = self._restored(self._codes, self._columns.order).to(grid.fmt.codes.dtype)
+        if grid.scale is not None:
+            return codes, grid.scale, grid.zero_point
+        groups = self._columns.order[:, :: self._stretch]
+        scale, *zero_points = (self._restored(found, groups) for found in self._found)
+        return codes, scale, zero_points[0] if zero_points else None
 
-
-def _rows(tensor: Tensor, picks: Tensor) -> Tensor:
-    """Some rows of a matrix; or of each expert's, who may have picks of their own."""
-    if picks.dim() == 1:
-        return tensor.index_select(-2, picks)
-    return tensor[torch.arange(len(picks), device=picks.device)[:, None], picks]
-
-
-@dataclass(frozen=True)
-class Grid:
-    """What some rows are rounded to. Each tensor has a row for each of them."""
-
-    fmt: WeightFormat
-    scale: Tensor | None = None  # None: each group's is searched as its turn comes
-    zero_point: Tensor | None = None
-    global_scale: Tensor | None = None
-    signed: bool = False
-
-    @classmethod
-    def joined(cls, grids: list["Grid"], picks: list[Tensor], axis: int) -> "Grid":
-        """For the picked rows of several matrices in one format, all along one `axis`."""
-
-        def join(name: str) -> Tensor | None:
-            parts = zip((getattr(grid, name) for grid in grids), picks, strict=True)
-            own = [_rows(part, rows).flatten(axis, -2) for part, rows in parts if part is not None]
-            return torch.cat(own, axis) if own else None
-
-        tensors = join("scale"), join("zero_point"), join("global_scale")
-        return cls(grids[0].fmt, *tensors, grids[0].signed)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    weight: Tensor  # [out, in]
-    grid: Grid
-    rows: Feedback | None = None
-    divisor: Tensor | None = None  # what smoothing divided its rows by, after gradients were seen
-
-
-def gptq_codes(matrices: list[Matrix], columns: Feedback) -> list[list[Tensor]]:
-    """The codes, scales and any zero points of matrices that share an input and a format."""
-    turns = [_RowTurns(matrix) for matrix in matrices]
-    axis = columns.order.dim() - 1  # to GPTQ, experts that share their input are just more rows
-    for turn in reversed(range(len(turns[0].stretches))):
-        picks = [each.picks(turn) for each in turns]
-        if not any(rows.numel() for rows in picks):
-            continue
-        grid = Grid.joined([matrix.grid for matrix in matrices], picks, axis)
-        targets = [each.targets(turn) for each in turns]
-        shapes = [own.shape[axis:-1] for own in targets]
-        rows = torch.cat([own.flatten(axis, -2) for own in targets], axis)
-        del targets
-        sizes = [shape.numel() for shape in shapes]
-        rounded = (t.split(sizes, axis) for t in _round_columns(rows, grid, columns))
-        for each, shape, *parts in zip(turns, shapes, *rounded, strict=True):
-            each.take(turn, [part.unflatten(axis, shape) for part in parts])
-    return [each.result() for each in turns]
-
-
-class _RowTurns:
-    """A matrix while its rows are rounded. With no gradients, they all go in one turn."""
-
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix, weight, rows = matrix, matrix.weight, matrix.rows
-        self._order = rows.order if rows else torch.arange(weight.shape[-2], device=weight.device)
-        self.stretches = rows.stretches if rows else [slice(0, weight.shape[-2])]
-        self._errors = torch.empty_like(weight if rows else weight[:0], dtype=torch.float32)
-        self._done: list[list[Tensor]] = []
-
-    def picks(self, turn: int) -> Tensor:
-        return self._order[..., self.stretches[turn]]
-
-    def targets(self, turn: int) -> Tensor:
-        targets = _rows(self._matrix.weight, self.picks(turn)).float()
-        if rows := self._matrix.rows:
-            targets += rows.correction(self.stretches[turn], self._errors) / self._divisor(turn)
+    def _with_row_feedback(self, weights: Tensor, step: int, chunks: range) -> Tensor:
+        if self._rows is None:
+            return weights
+        targets = weights.clone()
+        for columns, rows, cell in self._cells(targets, step, chunks):
+            errors = self._weights[columns, :, rows.stop :].transpose(0, 1)
+            if errors.numel():
+                shares = self._rows.shares[:, rows, rows.stop :].mT
+                cell.baddbmm_(errors, shares.expand(self._experts, -1, -1))
         return targets
 
-    def take(self, turn: int, rounded: list[Tensor]) -> None:
-        self._done.insert(0, rounded)
-        if self._matrix.rows and rounded[0].numel():
-            errors = _rows(self._matrix.weight, self.picks(turn)) - decode(*rounded)
-            self._errors[..., self.stretches[turn], :] = errors * self._divisor(turn)
+    def _with_column_feedback(self, targets: Tensor, step: int, chunks: range) -> Tensor:
+        wanted = targets.clone()
+        for columns, rows, cell in self._cells(wanted, step, chunks):
+            errors = self._target_errors[columns.stop :, :, rows].transpose(0, 1)
+            if errors.numel():
+                shares = self._columns.shares[:, columns, columns.stop :]
+                cell.baddbmm_(shares.expand(self._experts, -1, -1), errors)
+        return wanted
 
-    def result(self) -> list[Tensor]:
-        back = self._order.argsort()
-        return [_rows(torch.cat(own, -2), back) for own in zip(*self._done, strict=True)]
+    def _cells(
+        self, front: Tensor, step: int, chunks: range
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield each chunk's columns and rows, and its part of `front` with the experts first."""
+        width = self._columns.panel
+        heights = [self._edges[c + 1] - self._edges[c] for c in chunks]
+        cells = front.transpose(0, 1).split([tiles * self._tile_rows for tiles in heights], -1)
+        for chunk, cell in zip(chunks, cells, strict=True):
+            first_column = (step - chunk) * width
+            first_row = self._edges[chunk] * self._tile_rows
+            columns = slice(first_column, first_column + width)
+            yield columns, slice(first_row, first_row + cell.shape[-1]), cell
 
-    def _divisor(self, turn: int) -> Tensor | float:
-        divisor = self._matrix.divisor
-        return 1.0 if divisor is None else _rows(divisor[..., None], self.picks(turn))
+    def _round_panel(
+        self, wanted: Tensor, targets: Tensor, given: list[Tensor], panels: Tensor
+    ) -> list[Rounded]:
+        """Round the front's stretches, the last first. `panels` says where each tile is."""
+        width = self._columns.panel
+        wanted, targets, *given = (
+            tensor.view(width, -1, self._tile_rows) for tensor in (wanted, targets, *given)
+        )
+        within = self._by_tile(self._columns.within.unflatten(1, (self._panels, -1)), panels)
+        if width > self._stretch:
+            shares = self._by_tile(diagonal_blocks(self._columns.shares, width), panels)
+        grid = self._grid
+        outer = grid.global_scale
+        if outer is not None:
+            outer = outer.reshape(-1, 1).expand(self._experts, len(panels)).flatten()
+        round_stretch = _stretch_rounder(wanted.device, self._stretch)
+        errors = torch.empty_like(wanted)
+        stretches: list[Rounded] = []
+        for start in reversed(range(0, width, self._stretch)):
+            here = slice(start, start + self._stretch)
+            if here.stop < width:
+                later = errors[here.stop :].transpose(0, 1)
+                wanted[here].transpose(0, 1).baddbmm_(shares[:, here, here.stop :], later)
+            scales = [tensor[here] for tensor in given]
+            scale, zero_point, *_ = (*scales, None, None)
+            stretch_grid = Grid(grid.fmt, scale, zero_point, outer, grid.signed)
+            rounded = round_stretch(wanted[here], within[:, start // self._stretch], stretch_grid)
+            if start:
+                torch.sub(targets[here], rounded.values, out=errors[here])
+            stretches.insert(0, rounded)
+        return stretches
+
+    def _by_tile(self, by_panel: Tensor, panels: Tensor) -> Tensor:
+        """From [experts, panels, ...], return what each expert's each tile needs."""
+        picked = by_panel.index_select(1, panels)
+        return picked.expand(self._experts, *picked.shape[1:]).flatten(0, 1)
+
+    def _arranged(self, tensor: Tensor, padding: float) -> Tensor:
+        """Lay out a value for each weight, or for each group of them, as the class describes."""
+        *experts, height, width = self._shape
+        order = self._columns.order // (width // tensor.shape[-1])
+        stack = tensor.expand(*experts, height, -1).reshape(-1, height, tensor.shape[-1])
+        if self._rows:
+            stack = picked_rows(stack, self._rows.order)
+        stack = picked_rows(stack.mT.contiguous(), order)
+        added_rows = self._rows.shares.shape[-1] - height if self._rows else 0
+        added_columns = self._columns.shares.shape[-1] - width
+        if added_rows or added_columns:
+            stack = pad(stack, (added_rows, 0, added_columns, 0), value=padding)
+        return stack.transpose(0, 1).float().contiguous()
+
+    def _restored(self, arranged: Tensor, order: Tensor) -> Tensor:
+        """The inverse of `_arranged`, for a tensor whose columns were sorted by `order`."""
+        stack = arranged[-order.shape[1] :, :, -self._shape[-2] :].transpose(0, 1)
+        stack = picked_rows(stack, order.argsort()).mT.contiguous()
+        if self._rows:
+            stack = picked_rows(stack, self._rows.order.argsort())
+        return stack.view(*self._shape[:-1], -1)
 
 
-def _round_columns(targets: Tensor, grid: Grid, feedback: Feedback) -> list[Tensor]:
-    # [in, out], so that a column is contiguous. Once it is rounded, its error takes its place.
-    columns, fmt, order = _rows(targets.mT.contiguous(), feedback.order), grid.fmt, feedback.order
-    codes, found = torch.empty_like(columns, dtype=fmt.codes.dtype), list[list[Tensor]]()
-    given = [each for each in (grid.scale, grid.zero_point) if each is not None]
-    for own in reversed(feedback.stretches):
-        wanted = columns[..., own, :] + feedback.correction(own, columns)
-        factor = feedback.shares[..., own, own]
-        if given:
-            groups = order[..., own] // (order.shape[-1] // given[0].shape[-1])
-            steps, *zeros = (_rows(each.mT, groups) for each in given)
-            rounded = _in_turn(sum(zeros, wanted / steps), factor, fmt, steps)
-        else:
-            rounded, steps, *zeros = _round_group(wanted, factor, grid)
-            found.insert(0, [steps, *zeros])
-        codes[..., own, :] = rounded
-        columns[..., own, :] -= (rounded - zeros[0] if zeros else rounded) * steps
-    back = order[..., :: fmt.group_size].argsort()
-    grids = given or [_rows(torch.cat(own, -2), back).mT for own in zip(*found, strict=True)]
-    return [_rows(codes, order.argsort()).mT.contiguous(), *grids]
+def _stretch_rounder(
+    device: torch.device, columns: int
+) -> Callable[[Tensor, Tensor, Grid], Rounded]:
+    if fused.enabled_on(device) and columns <= fused.MOST_STRETCH_COLUMNS:
+        from distquant.quant.fused.stretch import round_stretch
 
-
-def _round_group(wanted: Tensor, factor: Tensor, grid: Grid) -> list[Tensor]:
-    """Round one group's columns under every candidate scale, and keep each row's cheapest.
-
-    A scale that is chosen beforehand suits weights which the feedback has moved since.
-    """
-    outer = None if grid.global_scale is None else grid.global_scale[..., 0]
-    tried = candidates(wanted.amin(-2), wanted.amax(-2), grid.fmt, outer, grid.signed)
-    scales, *zeros = (each.movedim(0, -2) for each in tried if each is not None)
-    errors = wanted[..., None, :] / scales[..., None, :, :]
-    errors = (errors.add_(zeros[0][..., None, :, :]) if zeros else errors).flatten(-2)
-    codes = _in_turn(errors, factor, grid.fmt).unflatten(-1, scales.shape[-2:])
-    costs = (factor @ errors).square_().sum(-2).view(scales.shape).mul_(scales.square())
-    best = costs.min(-2, keepdim=True).indices
-    chosen = codes.gather(-2, best[..., None, :].expand(*codes.shape[:-2], 1, -1))
-    return [chosen[..., 0, :], *(each.gather(-2, best) for each in (scales, *zeros))]
-
-
-def _in_turn(
-    scaled: Tensor, factor: Tensor, fmt: WeightFormat, steps: Tensor | None = None
-) -> Tensor:
-    """The codes of one stretch, [columns, rows]. It is given in codes' units, and left as their
-    errors. `steps` are the sizes of those units, where they differ between columns."""
-    codes, number, lowest = scaled.clone(), fmt.codes, fmt.lowest
-    shares = (factor / factor.diagonal(0, -2, -1)[..., None]).triu_(1)
-    for i in reversed(range(codes.shape[-2])):
-        code, error = codes.select(-2, i), scaled.select(-2, i)
-        later, share = scaled[..., i + 1 :, :], shares[..., i, i + 1 :]
-        pushed = later.t() @ share if later.dim() == 2 else (share[:, None] @ later)[:, 0]
-        if steps is None:
-            error.sub_(number.nearest(code.add_(pushed), lowest))
-        else:
-            code.addcdiv_(pushed, step := steps.select(-2, i))
-            error.sub_(number.nearest(code, lowest)).mul_(step)
-    return codes
+        return round_stretch
+    return stretch.round_stretch

@@ -11,13 +11,15 @@ from distquant.model.architecture import Architecture
 from distquant.model.deferred import LazyTensors, real
 from distquant.model.layout import Tensors
 from distquant.quant.alpha import smoothing_scales
-from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
+from distquant.quant.feedback import ColumnFeedback
+from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
 from distquant.quant.rounding import quantize
 from distquant.quant.scales import searched_codes
 from distquant.quant.smoothing import representable_scales
 from distquant.quant.statistics import HEAD_SITE, SiteStatistics, Statistics
+from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
 
 _ALPHA, _EXTENT = 1 / 3, 0.75  # GPTQ evens out the rest
@@ -40,12 +42,10 @@ def quantize_head(
         stored["final_norm.weight"] = ((norm.float() + offset) / scales - offset).to(shipped)
     columns, parts = None, []
     if seen and plan.scales != "max":
-        columns = Feedback.of_inputs(
-            seen.rows.float().T @ seen.rows.float(), scales, fmt.group_size
-        )
+        columns = ColumnFeedback.of(seen.rows.float().T @ seen.rows.float(), scales, fmt.group_size)
     for rows in (chunk if scales is None else chunk * scales for chunk in chunks):
         if columns:
-            (rounded,) = gptq_codes([Matrix(rows, Grid(fmt))], columns)
+            rounded = gptq_codes(rows, Grid(fmt), columns)
             parts.append(Weight.of(fmt, *rounded).to_tensors("head"))
         else:
             own = quantize(rows, fmt) if plan.scales == "max" else searched_codes(rows, fmt, None)

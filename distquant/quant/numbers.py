@@ -35,19 +35,39 @@ class Number:
 
         return getattr(torch, self.storage)
 
-    def nearest(self, scaled: torch.Tensor, lowest: float | None = None) -> torch.Tensor:
-        """The nearest codes, in place and still as floats."""
-        codes = self.saturated(scaled, lowest)
+    @property
+    def mantissa_bits(self) -> int | None:
+        """Of a float: E2M1 has one, and E4M3 three. Integers are evenly spaced, and have None."""
+        return self.bits // 2 - 1 if self.label == "float" else None
+
+    @property
+    def finest_step(self) -> float:
+        """The least positive code."""
+        if self.mantissa_bits is None:
+            return 1.0
+        exponent_bits = self.bits - 1 - self.mantissa_bits
+        return 2.0 ** (2 - 2 ** (exponent_bits - 1) - self.mantissa_bits)
+
+    def nearest(
+        self, scaled: torch.Tensor, lowest: float | None = None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Return the nearest codes, still as floats. They are written to `out`, or in place."""
+        codes = self.saturated(scaled, lowest, out)
         needs_cast = self.label == "float" and self.bits == 8
         return codes.copy_(codes.to(self.dtype)) if needs_cast else codes
 
-    def saturated(self, scaled: torch.Tensor, lowest: float | None = None) -> torch.Tensor:
-        """In place: values whose cast to `dtype` is the nearest code. A cast alone would truncate
-        to an integer, and overflow to NaN in FP8."""
-        scaled.clamp_(lowest or -self.largest, self.largest)
+    def saturated(
+        self, scaled: torch.Tensor, lowest: float | None = None, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """As `nearest`, but return values whose cast to `dtype` is the nearest code. A cast alone
+        would truncate to an integer, and overflow to NaN in FP8."""
+        import torch
+
+        limits = (lowest or -self.largest, self.largest)
+        values = scaled.clamp_(*limits) if out is None else torch.clamp(scaled, *limits, out=out)
         if self.label == "int":
-            return scaled.round_()
-        return _nearest_fp4(scaled) if self.bits == 4 else scaled
+            return values.round_()
+        return _nearest_fp4(values) if self.bits == 4 else values
 
 
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:

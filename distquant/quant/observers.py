@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distquant.model.experts import Routed
+from distquant.quant import fused
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, Batch
 from distquant.quant.rounding import absmax
 from distquant.quant.statistics import FEW_TOKENS, SiteStatistics
@@ -55,6 +56,12 @@ class SiteObserver:
         """`inputs` is [sequences, positions, channels]."""
         slots, sequences, places = positions.sampled
         self._rows[slots] = inputs[sequences, places].to(self._rows.dtype)
+        if fused.enabled_on(inputs.device):
+            from distquant.quant.fused.statistics import add_statistics
+
+            figures = (self._absmax, self._first_absmax, self._square_sum)
+            add_statistics(inputs.flatten(0, 1)[None], positions.kinds[None], None, *figures)
+            return
         self._first_absmax = torch.maximum(self._first_absmax, absmax(inputs[:, 0], 0))
         # One float32 copy serves both reductions. Reducing each sequence first lets threads
         # read memory in order.
@@ -94,12 +101,19 @@ class ExpertObserver:
         rows = torch.searchsorted(tokens, wanted).clamp_(max=tokens.shape[1] - 1)
         self._rows[routed.experts[:, None], slots] = inputs.take_along_dim(rows[..., None], 1)
         self._filled[routed.experts[:, None], slots] = tokens.gather(1, rows) == wanted
-        later, first = (positions.kinds[tokens] & routed.real[..., None]).split(1, -1)
+        kinds = positions.kinds[tokens] & routed.real[..., None]
+        later, first = kinds.split(1, -1)
+        self._tokens[some] += later.sum((1, 2))
+        if fused.enabled_on(inputs.device):
+            from distquant.quant.fused.statistics import add_statistics
+
+            figures = (self._absmax, self._first_absmax, self._square_sum)
+            add_statistics(inputs, kinds, routed.experts, *figures)
+            return
         magnitudes = inputs.abs().float()
         self._first_absmax[some] = self._first_absmax[some].maximum((magnitudes * first).amax(1))
         self._absmax[some] = self._absmax[some].maximum(magnitudes.mul_(later).amax(1))
         self._square_sum[some] += magnitudes.square_().sum(1)
-        self._tokens[some] += later.sum((1, 2))
 
     def starved(self) -> Tensor:
         """The experts that saw too few tokens to show their range."""

@@ -2,27 +2,33 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import prod
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from distquant.model.deferred import Some, at_once, by_runs, mapped, real, runs_of
+from distquant.model.experts import DOWN
 from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Linear, Tensors
+from distquant.quant import fused
 from distquant.quant.added import added_codes, after_smoothing
+from distquant.quant.feedback import ColumnFeedback, RowFeedback
 from distquant.quant.fisher import gradients_key
 from distquant.quant.formats import WeightFormat
-from distquant.quant.gptq import Feedback, Grid, Matrix, gptq_codes
+from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
-from distquant.quant.rounding import absmax, global_scale, quantize
+from distquant.quant.rounding import absmax, global_scale, quantize, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
+from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
 
-GPTQ_VALUES = 1 << 27  # weights that GPTQ rounds together, at most, unless one matrix is larger
+# As many experts as have this many weights take each of GPTQ's steps together. The number is fixed,
+# since a batched product may sum in another order for another size of batch.
+CPU_GPTQ_VALUES, GPTQ_VALUES = 1 << 24, 1 << 29
 
 
 def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
@@ -31,6 +37,27 @@ def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
         return []
     rounded = {role for role, linear in layout.linears.items() if plan.rounds(index, linear)}
     return [site for site in layout.sites if rounded.intersection(site.consumers)]
+
+
+def gptq_runs(layer: Linear, on_gpu: bool) -> list[Some]:
+    """Return the runs of a layer's experts that GPTQ rounds together."""
+    *experts, height, width = layer.shape
+    # Each expert has one square factor of its own: `down` for its columns, the others for their
+    # rows. The factor of the residual stream's side is shared, and takes no room here.
+    side = width if layer.role == DOWN else height
+    values = GPTQ_VALUES if on_gpu else CPU_GPTQ_VALUES
+    return runs_of((*experts, max(height * width, side**2), 1), values)
+
+
+def searched_weight(
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
+) -> Weight:
+    """Round to nearest under searched scales, as `scales.searched_codes` does, and pack."""
+    if fused.enabled_on(weight.device) and fmt.group_size in fused.GROUP_SIZES:
+        from distquant.quant.fused.groups import round_groups
+
+        return round_groups(weight, fmt, costs, outer)
+    return Weight.of(fmt, *searched_codes(weight, fmt, costs, outer), outer)
 
 
 class Rounder:
@@ -61,12 +88,10 @@ class Rounder:
                 continue
             seen = statistics.sites[name]
             columns = _for_each_run(partial(self._columns, name, seen, fmt), hessians[name])
-            for together in _chunks(layers):
-                rows = {layer: self._rows(layer, hessians) for layer in together}
-                *experts, height, width = together[0].shape
-                shape = (*experts, len(together) * height + width, width)  # with the Hessian
-                work = partial(self._together, rows, columns)
-                stored |= by_runs(runs_of(shape, GPTQ_VALUES), work)
+            for layer in layers:
+                work = partial(self._gptq, layer, columns, self._rows(layer, hessians))
+                stored |= by_runs(gptq_runs(layer, not hessians[name].is_cpu), work)
+                del work  # before the next layer's factor is made
         return stored
 
     def by_added_method(self, hessians: Tensors, statistics: Statistics) -> Tensors:
@@ -111,54 +136,49 @@ class Rounder:
             fmt = self._formats[layer]
             outer = self._outer(layer, run)
             if self._searches(fmt):
-                own = costs[run] if costs is not None and costs.dim() == 4 else costs
-                codes, scale, zero_point = searched_codes(weight, fmt, own, outer)
-            else:
-                codes, scale, zero_point = quantize(weight, fmt, self._peak(layer, run))
-            return Weight.of(fmt, codes, scale, zero_point, outer).to_tensors(layer.role)
+                run_costs = costs[run] if costs is not None and costs.dim() == 4 else costs
+                return searched_weight(weight, fmt, run_costs, outer).to_tensors(layer.role)
+            nearest = quantize(weight, fmt, self._peak(layer, run))
+            return Weight.of(fmt, *nearest, outer).to_tensors(layer.role)
 
         return by_runs(runs_of(layer.shape, self._values), rounded)
 
     def _columns(
         self, site: str, seen: SiteStatistics, fmt: WeightFormat, hessian: Tensor, run: Some
-    ) -> Feedback:
+    ) -> ColumnFeedback:
         size = fmt.group_size if self._searches(fmt) else None
         scales = self._smoothed.scales.get(site)
         if size or self._plan.method.needs_gradients:
             hessian = _with_first_tokens(hessian, seen[run])
-        return Feedback.of_inputs(hessian, None if scales is None else scales[run], size)
+        return ColumnFeedback.of(hessian, None if scales is None else scales[run], size)
 
-    def _rows(self, layer: Linear, hessians: Tensors) -> "_Feedbacks | None":
+    def _rows(self, layer: Linear, hessians: Tensors) -> Callable[[Some], RowFeedback | None]:
         if not self._plan.method.needs_gradients:
-            return None
-        hessian, power = (hessians[gradients_key(layer) + end] for end in ("", ".power"))
-        return _for_each_run(lambda own, run: Feedback.of_gradients(own, power[run]), hessian)
-
-    def _together(
-        self, rows: dict[Linear, "_Feedbacks | None"], columns: "_Feedbacks", run: Some
-    ) -> Tensors:
-        matrices = [
-            self._matrix(layer, run, own(run) if own else None) for layer, own in rows.items()
-        ]
-        rounded, stored = gptq_codes(matrices, columns(run)), Tensors()
-        for layer, matrix, (codes, scale, *zeros) in zip(rows, matrices, rounded, strict=True):
-            fmt, zero_point = matrix.grid.fmt, zeros[0] if zeros else None
-            scale = scale[..., :1, :] if fmt.per in ("tensor", "fused") else scale
-            weight = Weight.of(fmt, codes, scale, zero_point, self._outer(layer, run))
-            stored |= weight.to_tensors(layer.role)
-        return stored
-
-    def _matrix(self, layer: Linear, run: Some, rows: Feedback | None) -> Matrix:
-        weight, fmt = self._weight(layer, run), self._formats[layer]
-        if self._searches(fmt):
-            outer, signed = self._outer(layer, run), self._plan.scales == "signed"
-            outer = None if outer is None else outer[..., None].expand(*weight.shape[:-1], 1)
-            grid = Grid(fmt, global_scale=outer, signed=signed)
-        else:
-            _, scale, zero_point = quantize(weight, fmt, self._peak(layer, run))
-            grid = Grid(fmt, scale.expand(*weight.shape[:-1], -1), zero_point)
+            return lambda _: None
+        power = hessians[f"{gradients_key(layer)}.power"]
         divisor = self._smoothed.divisors.get(layer.role)
-        return Matrix(weight, grid, rows, None if divisor is None else divisor[run])
+
+        def feedback(hessian: Tensor, run: Some) -> RowFeedback:
+            return RowFeedback.of(hessian, power[run], None if divisor is None else divisor[run])
+
+        return _for_each_run(feedback, hessians[gradients_key(layer)])
+
+    def _gptq(
+        self,
+        layer: Linear,
+        columns: Callable[[Some], ColumnFeedback],
+        rows: Callable[[Some], RowFeedback | None],
+        run: Some,
+    ) -> Tensors:
+        weight = self._weight(layer, run)
+        fmt = self._formats[layer]
+        outer = self._outer(layer, run)
+        if self._searches(fmt):
+            grid = Grid(fmt, global_scale=outer, signed=self._plan.scales == "signed")
+        else:
+            grid = Grid(fmt, *scales_of(weight, fmt, self._peak(layer, run)))
+        rounded = gptq_codes(weight, grid, columns(run), rows(run))
+        return Weight.of(fmt, *rounded, outer).to_tensors(layer.role)
 
     def _weight(self, layer: Linear, run: Some) -> Tensor:
         return real(self._smoothed.tensors[f"{layer.role}.weight"][run])
@@ -189,10 +209,12 @@ class Rounder:
         }
 
 
-_Feedbacks = Callable[[Some], Feedback]
+_Feedback = TypeVar("_Feedback")
 
 
-def _for_each_run(make: Callable[[Tensor, Some], Feedback], hessian: Tensor) -> _Feedbacks:
+def _for_each_run(
+    make: Callable[[Tensor, Some], _Feedback], hessian: Tensor
+) -> Callable[[Some], _Feedback]:
     """A Hessian that all the experts share is factorized once."""
     if hessian.dim() == 3:
         return lambda run: make(hessian[run], run)
@@ -206,12 +228,3 @@ def _with_first_tokens(hessian: Tensor, seen: SiteStatistics) -> Tensor:
     share = (tokens * FIRST_TOKEN_SHARE / seen.first_sampled).sqrt()
     rows = seen.first_rows.float() * share[..., None]
     return (torch.addmm if hessian.dim() == 2 else torch.baddbmm)(hessian, rows.mT, rows)
-
-
-def _chunks(layers: list[Linear]) -> Iterator[list[Linear]]:
-    """The layers that are rounded together, by their shapes alone."""
-    if stacks := [layer for layer in layers if layer.experts]:
-        yield stacks
-    if dense := [layer for layer in layers if not layer.experts]:
-        count = max(1, GPTQ_VALUES // max(prod(layer.shape) for layer in dense))
-        yield from (dense[start : start + count] for start in range(0, len(dense), count))

@@ -94,15 +94,20 @@ def encode(
     return fmt.codes.saturated(scaled, fmt.lowest).flatten(-2).to(fmt.codes.dtype)
 
 
+def scales_of(
+    weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the scales that clip nothing, and any zero points."""
+    if fmt.asymmetric:
+        return _asymmetric_scale(weight, fmt)
+    return weight_scale(weight, fmt, peak), None
+
+
 def quantize(
     weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes, scales and zero points."""
-    scale, zero_point = (
-        _asymmetric_scale(weight, fmt)
-        if fmt.asymmetric
-        else (weight_scale(weight, fmt, peak), None)
-    )
+    """Return the nearest codes, with their scales and zero points."""
+    scale, zero_point = scales_of(weight, fmt, peak)
     return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 

@@ -19,8 +19,23 @@ _ASYMMETRIC_RATIOS = tuple(1.02 - 0.04 * step for step in range(7))
 # NVFP4's are this many E4M3 numbers in a row, from a little below that one. Larger scales often
 # win, since FP4's last step is its widest, so the global scale leaves them room.
 _E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
+# Under MXFP4's, the peak lands from 3 to 6, or is clipped from twice that.
+_E8M0_RATIOS = (7 / 6, 7 / 12)
 _LARGEST_E4M3 = 0x7E
 _TRUST = 0.85  # correlations count this much, and less where the sampled rows are few
+
+
+def candidate_table(fmt: WeightFormat) -> tuple[tuple[float, int], ...]:
+    """Return, for each candidate, a ratio to the scale that clips nothing, and a number of steps
+    to go up from there: through E4M3's numbers, or else through the zero points."""
+    if fmt.scale == "e8m0":
+        return tuple((ratio, 0) for ratio in _E8M0_RATIOS)
+    if fmt.scale == "e4m3":
+        return tuple((_E4M3_START, step) for step in range(_E4M3_STEPS))
+    power = 5 - fmt.codes.bits  # with fewer than 4 bits, the best scale clips far more
+    if fmt.asymmetric:
+        return tuple((ratio**power, step) for step in (0, 1) for ratio in _ASYMMETRIC_RATIOS)
+    return tuple((ratio**power, 0) for ratio in _RATIOS)
 
 
 def candidates(
@@ -28,43 +43,35 @@ def candidates(
 ) -> tuple[Tensor, Tensor | None]:
     """Scales and any zero points, [candidates, ...], for groups with these extremes. `outer` is
     any global scale."""
-    if not fmt.asymmetric:
-        return _symmetric_scales(least, greatest, fmt, outer, signed), None
-    least, greatest = least.clamp(max=0), greatest.clamp(min=0)
-    unclipped = divide(greatest - least, fmt.codes.largest - fmt.lowest)
-    scales = _multiples(unclipped, _ASYMMETRIC_RATIOS, fmt).masked_fill_(unclipped == 0, 1.0)
-    below = (-0.5 - (least + greatest) / (2 * scales)).floor_()
-    zero_points = torch.cat([below, below + 1]).clamp_(fmt.lowest, fmt.codes.largest)
-    return torch.cat([scales, scales]), zero_points
-
-
-def _symmetric_scales(
-    least: Tensor, greatest: Tensor, fmt: WeightFormat, outer: Tensor | None, signed: bool
-) -> Tensor:
-    """INT4 has one more code below zero than above. A `signed` scale turns that side to the group's
-    extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
-    """
-    peaks, ones = torch.maximum(greatest, -least), (1,) * least.dim()
-    if fmt.scale == "e8m0":  # the peak lands from 3 to 6, or is clipped from twice that
-        ratios = constant((7 / 6, 7 / 12), peaks.device)
-        return group_scale(peaks * ratios.view(-1, *ones), fmt, None)
+    table = constant(candidate_table(fmt), least.device)
+    ratios, steps = table.T.view(2, -1, *(1,) * least.dim())
+    peaks = torch.maximum(greatest, -least)
+    if fmt.scale == "e8m0":
+        return group_scale(peaks * ratios, fmt, None), None
     if fmt.scale == "e4m3":
         assert outer is not None
-        first = (peaks * divide(outer * _E4M3_START, fmt.codes.largest)).clamp_(2**-9, 448)
-        steps = torch.arange(_E4M3_STEPS, dtype=torch.uint8, device=first.device).view(-1, *ones)
-        octets = (first.to(torch.float8_e4m3fn).view(torch.uint8) + steps).clamp_(max=_LARGEST_E4M3)
-        return octets.view(torch.float8_e4m3fn).float().div_(outer)
+        first = (peaks * divide(outer * ratios[0], fmt.codes.largest)).clamp_(2**-9, 448)
+        octets = first.to(torch.float8_e4m3fn).view(torch.uint8) + steps.to(torch.uint8)
+        return octets.clamp_(max=_LARGEST_E4M3).view(torch.float8_e4m3fn).float().div_(outer), None
+    if fmt.asymmetric:
+        least = least.clamp(max=0)
+        greatest = greatest.clamp(min=0)
+        unclipped = divide(greatest - least, fmt.codes.largest - fmt.lowest)
+        scales = _as_float16(unclipped * ratios).masked_fill_(unclipped == 0, 1.0)
+        centred = (-0.5 - (least + greatest) / (2 * scales)).floor_()
+        return scales, (centred + steps).clamp_(fmt.lowest, fmt.codes.largest)
+    # Integers have one more code below zero than above. A `signed` scale turns that side to the
+    # group's extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
     turned = (greatest > -least) & signed
-    least, greatest = torch.where(turned, -greatest, least), torch.where(turned, -least, greatest)
-    unclipped = torch.maximum(divide(greatest, fmt.codes.largest), divide(least, fmt.lowest))
-    scales = _multiples(unclipped, _RATIOS, fmt)
-    return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales))
+    below = torch.where(turned, -greatest, least)
+    above = torch.where(turned, -least, greatest)
+    unclipped = torch.maximum(divide(above, fmt.codes.largest), divide(below, fmt.lowest))
+    scales = _as_float16(unclipped * ratios)
+    return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales)), None
 
 
-def _multiples(scale: Tensor, ratios: tuple[float, ...], fmt: WeightFormat) -> Tensor:
-    """As float16 holds them. With fewer than 4 bits, the best scale clips far more."""
-    ratios, half = tuple(r ** (5 - fmt.codes.bits) for r in ratios), torch.finfo(torch.float16)
-    scales = scale * constant(ratios, scale.device).view(-1, *(1,) * scale.dim())
+def _as_float16(scales: Tensor) -> Tensor:
+    half = torch.finfo(torch.float16)
     return scales.clamp_(half.tiny * half.eps, half.max).half().float()
 
 

@@ -45,12 +45,15 @@ class Weight:
         scale: Tensor,
         zero_point: Tensor | None = None,
         global_scale: Tensor | None = None,
+        packed: bool = False,
     ) -> "Weight":
-        """From codes and scales as `decode` takes them."""
+        """From codes and scales as `decode` takes them, unless the codes are `packed` already."""
         scale = scale if global_scale is None else scale * global_scale[..., None]
         scale = exponents_of(scale) if fmt.scale == "e8m0" else scale
         scale = scale.to(getattr(torch, fmt.scale_dtype))
         plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
+        if packed:
+            return replace(plain, kind=fmt.number)
         if fmt.codes.bits != 4 or codes.shape[-1] % 2:
             return plain
         pack = pack_fp4 if fmt.codes.label == "float" else pack_int4

@@ -1,6 +1,7 @@
 """GPTQ: its arithmetic, and its pass over the calibration text."""
 
 import shutil
+from itertools import pairwise
 from unittest.mock import patch
 
 import models
@@ -9,11 +10,14 @@ import torch
 from helpers import digests, distquant, refusal, relative_error, simulated_logits, stored_result
 from ring_case import warned_once_made
 
-from distquant.quant import gptq
+from distquant.quant import feedback as feedback_module
+from distquant.quant.feedback import ColumnFeedback, RowFeedback
 from distquant.quant.formats import INT8_ROWS, MXFP4, NVFP4, WeightFormat
-from distquant.quant.gptq import Feedback, Grid, Hessian, Matrix, gptq_codes
+from distquant.quant.gptq import gptq_codes
+from distquant.quant.hessian import Hessian
 from distquant.quant.rounding import decode, global_scale, quantize
 from distquant.quant.scales import GLOBAL_ROOM, searched_codes
+from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
 from distquant.store.run import read_run
 
@@ -41,8 +45,8 @@ def layer():
 def both_roundings(weight, inputs, fmt, smoothing=None):
     """GPTQ's values, and the nearest ones."""
     nearest, scale, zero_point = quantize(weight, fmt)
-    matrix = Matrix(weight, Grid(fmt, scale.expand(len(weight), -1), zero_point))
-    ((codes, *_),) = gptq_codes([matrix], Feedback.of_inputs(inputs.T @ inputs, smoothing))
+    columns = ColumnFeedback.of(inputs.T @ inputs, smoothing)
+    codes, *_ = gptq_codes(weight, Grid(fmt, scale, zero_point), columns)
     lowest, highest = fmt.lowest, fmt.codes.largest
     assert codes.dtype == fmt.codes.dtype
     assert lowest <= codes.float().min() and codes.float().max() <= highest
@@ -64,7 +68,7 @@ def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
     inputs, fmt = inputs.double(), WeightFormat("int4", "group", 32)
     hessian, step = inputs.T @ inputs, decode(torch.ones_like(weight), quantize(weight, fmt)[1])
     power = hessian.diagonal()
-    power.copy_((power + gptq._QUIET * power.median()) * (1 + gptq._DAMPING))
+    power.copy_((power + feedback_module._QUIET * power.median()) * (1 + feedback_module._DAMPING))
     wanted, inverse = weight.double(), hessian.inverse()
     for i in power.argsort(descending=True):
         rounded = (wanted[:, i] / step[:, i]).round().clamp(-8, 7) * step[:, i]
@@ -77,17 +81,17 @@ def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
 def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
     weight, inputs = torch.randn(200, WIDTH), layer[1] / layer[1].std(0)
     outer = global_scale(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
-    hessian, own = inputs.T @ inputs, None if outer is None else outer.expand(200, 1)
+    hessian = inputs.T @ inputs
 
     def error(grid):
         """With the same order and damping for both."""
-        feedback = Feedback.of_inputs(hessian, None, fmt.group_size)
-        ((codes, scale),) = gptq_codes([Matrix(weight, grid)], feedback)
+        feedback = ColumnFeedback.of(hessian, None, fmt.group_size)
+        codes, scale, _ = gptq_codes(weight, grid, feedback)
         assert torch.equal(Weight.of(fmt, codes, scale, None, outer).floats(), decode(codes, scale))
         return (inputs @ (decode(codes, scale) - weight).T).norm()
 
     fixed = error(Grid(fmt, searched_codes(weight, fmt, None, outer)[1]))
-    searched, signed = (error(Grid(fmt, None, None, own, s)) for s in (False, True))
+    searched, signed = (error(Grid(fmt, None, None, outer, s)) for s in (False, True))
     assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
 
 
@@ -96,27 +100,66 @@ def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
 def test_rows_make_up_for_each_other_where_their_gradients_agree(layer, fmt, rows):
     weight, inputs = torch.randn(rows, WIDTH), layer[1]
     gradients = torch.randn(600, 1) @ torch.randn(1, rows).sign() + 0.1 * torch.randn(600, rows)
-    columns, feedback = (
-        Feedback.of_inputs(inputs.T @ inputs),
-        Feedback.of_gradients(gradients.T @ gradients, weight.square().mean(1)),
-    )
+    columns = ColumnFeedback.of(inputs.T @ inputs)
 
-    def values(feedback, divisor=None):
-        own = weight if divisor is None else weight / divisor[:, None]
-        grid = Grid(fmt, *quantize(own, fmt)[1:])
-        ((codes, scale, *_),) = gptq_codes([Matrix(own, grid, feedback, divisor)], columns)
-        return decode(codes, scale, grid.zero_point)
+    def values(with_rows, divisor=None):
+        divided = weight if divisor is None else weight / divisor[:, None]
+        feedback = RowFeedback.of(gradients.T @ gradients, weight.square().mean(1), divisor)
+        grid = Grid(fmt, *quantize(divided, fmt)[1:])
+        return decode(*gptq_codes(divided, grid, columns, feedback if with_rows else None))
 
-    both, one = ((gradients @ (values(f) - weight) @ inputs.T).norm() for f in (feedback, None))
+    both, one = ((gradients @ (values(f) - weight) @ inputs.T).norm() for f in (True, False))
     assert both < 0.9 * one
     divisor = 2.0 ** torch.randint(-2, 3, (rows,))  # as smoothing divides a producer's rows
-    assert torch.equal(values(feedback, divisor) * divisor[:, None], values(feedback))
+    assert torch.equal(values(True, divisor) * divisor[:, None], values(True))
+
+
+def share_of_equal_rows(first, second):
+    """Sums in another order tip a few near ties, and each changes the rest of its row."""
+    return torch.isclose(first, second, rtol=1e-4).all(-1).float().mean()
+
+
+@pytest.mark.parametrize("fmt", [WeightFormat("int4", "group", 32), MXFP4.weight], ids=str)
+def test_the_wavefront_equals_rounding_one_chunk_of_rows_after_another(layer, fmt):
+    weight, inputs = torch.randn(128, WIDTH), layer[1]
+    gradients = torch.randn(600, 8) @ torch.randn(8, 128) + torch.randn(600, 128)
+    columns = ColumnFeedback.of(inputs.T @ inputs, None, fmt.group_size)
+    rows = RowFeedback.of(gradients.T @ gradients, weight.square().mean(1))
+    together = decode(*gptq_codes(weight, Grid(fmt), columns, rows))[rows.order[0]]
+    ordered = weight[rows.order[0]]
+    for first, last in pairwise(rows.edges):
+        chunk, later = slice(2 * first, 2 * last), slice(2 * last, None)
+        targets = ordered[chunk] + rows.shares[0, chunk, later] @ (ordered - together)[later]
+        alone = decode(*gptq_codes(targets, Grid(fmt), columns))
+        assert share_of_equal_rows(alone, together[chunk]) > 0.9
+
+
+@pytest.mark.parametrize("shared", ["columns", "rows"])
+@pytest.mark.parametrize("fmt", [NVFP4.weight, INT8_ROWS], ids=str)
+def test_experts_that_step_together_get_the_codes_that_they_would_alone(fmt, shared):
+    weights = torch.randn(3, 20, 96) * torch.tensor([1.0, 5.0, 0.1])[:, None, None]
+    inputs, gradients = torch.randn(3, 50, 96), torch.randn(3, 50, 20)
+    hessians = {"columns": inputs.mT @ inputs, "rows": gradients.mT @ gradients}
+
+    def rounded(experts):
+        weight = weights[experts]
+        picked = {side: each[0 if side == shared else experts] for side, each in hessians.items()}
+        columns = ColumnFeedback.of(picked["columns"], None, fmt.group_size)
+        rows = RowFeedback.of(picked["rows"], torch.ones(20))
+        if fmt.searched:
+            grid = Grid(fmt, global_scale=global_scale(weight.abs().amax((-2, -1)), GLOBAL_ROOM))
+        else:
+            grid = Grid(fmt, quantize(weight, fmt)[1])
+        return decode(*gptq_codes(weight, grid, columns, rows))
+
+    alone = torch.stack([rounded(expert) for expert in range(3)])
+    assert share_of_equal_rows(rounded(...), alone) > 0.9
 
 
 def test_smoothing_rescales_the_hessian(layer):
     weight, inputs = layer
     smoothing = 2.0 ** torch.randint(-3, 4, (WIDTH,))
-    with patch.object(gptq, "_QUIET", 0.0):
+    with patch.object(feedback_module, "_QUIET", 0.0):
         rescaled, _ = both_roundings(weight, inputs, INT8_ROWS, smoothing)
         assert torch.equal(rescaled, both_roundings(weight, inputs / smoothing, INT8_ROWS)[0])
 
@@ -161,8 +204,8 @@ def test_a_huge_first_token_does_not_spoil_the_rest(layer):
     hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
     hessian.observe(inputs, None)
     nearest, scale, _ = quantize(weight, fmt)
-    feedback = Feedback.of_inputs(hessian.result())
-    ((better, _),) = gptq_codes([Matrix(weight, Grid(fmt, scale))], feedback)
+    feedback = ColumnFeedback.of(hessian.result())
+    better, *_ = gptq_codes(weight, Grid(fmt, scale), feedback)
     errors = [(inputs[1:] @ (decode(c, scale) - weight).T).norm() for c in (better, nearest)]
     assert errors[0] < 0.6 * errors[1]
 

@@ -16,7 +16,7 @@ from distquant.model.families import Site
 from distquant.model.layout import Tensors, numbered
 from distquant.model.states import HIDDEN, States, flat, within, without
 from distquant.quant.batches import Batch
-from distquant.quant.gptq import Hessian
+from distquant.quant.hessian import Hessian
 from distquant.quant.observers import ExpertObserver, Positions, SiteObserver, cache_absmax
 from distquant.quant.statistics import HEAD_SITE, PROBE, PROBE_TOKENS, SiteStatistics, Statistics
 

@@ -1,0 +1,101 @@
+"""Trying the kernels against their references, before a worker relies on them.
+
+Triton compiles on the node, with whatever driver and C compiler it finds there. So a kernel that
+passed every test elsewhere may fail to build, or be built wrongly.
+"""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from distquant.errors import first_line
+from distquant.quant import fused
+from distquant.quant.batches import make_batches
+from distquant.quant.feedback import ColumnFeedback
+from distquant.quant.formats import FP8_DYNAMIC, NVFP4, W4, WeightFormat
+from distquant.quant.gptq import gptq_codes
+from distquant.quant.hessian import Hessian
+from distquant.quant.observers import Positions, SiteObserver
+from distquant.quant.rounder import searched_weight
+from distquant.quant.rounding import absmax, decode, global_scale, scales_of
+from distquant.quant.scales import GLOBAL_ROOM, group_costs
+from distquant.quant.stretch import Grid
+
+_ROWS, _COLUMNS, _TOKENS = 96, 64, 80
+# A near tie may be rounded either way, and GPTQ then takes another path for the rest of that row.
+_ROWS_THAT_MAY_DIFFER = 0.05
+
+
+def choose_kernels(device: torch.device) -> str:
+    """Switch the kernels on if `device` runs them rightly. If it should but doesn't, return why."""
+    is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not is_interpreted:
+        return ""
+    problem = _first_problem(device)
+    fused.switch(device, not problem)
+    return problem
+
+
+@cache
+def _first_problem(device: torch.device) -> str:
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.randn(_COLUMNS, generator=generator).exp()
+    common = torch.randn(_TOKENS, 1, generator=generator)
+    inputs = (torch.randn(_TOKENS, _COLUMNS, generator=generator) + common) * sizes
+    weight = torch.randn(_ROWS, _COLUMNS, generator=generator)
+    inputs = inputs.to(device, torch.bfloat16)
+    weight = weight.to(device, torch.bfloat16)
+    # Each gives a matrix, whose rows must be this close with and without the kernel.
+    checks: dict[str, tuple[Callable[[], Tensor], float]] = {
+        "statistics": (partial(_statistics, inputs), 1e-5),
+        "Hessians": (partial(_hessian, inputs), 1e-2),
+        "4-bit groups": (partial(_nearest, weight, inputs, W4.weight), 1e-5),
+        "GPTQ in NVFP4": (partial(_gptq, weight, inputs, NVFP4.weight), 1e-5),
+        "GPTQ in FP8": (partial(_gptq, weight, inputs, FP8_DYNAMIC.weight), 1e-5),
+    }
+    for name, (compute, tolerance) in checks.items():
+        fused.switch(device, False)
+        wanted = compute()
+        fused.switch(device, True)
+        try:
+            found = compute()
+            agrees = (found - wanted).norm(dim=1) <= tolerance * wanted.norm(dim=1)
+            share = float(agrees.float().mean())
+        except Exception as error:  # Triton, its compilers and the driver each raise their own
+            return f"the kernel for {name} won't run ({type(error).__name__}: {first_line(error)})"
+        if share < 1 - _ROWS_THAT_MAY_DIFFER:
+            return f"the kernel for {name} differs from its reference"
+    return ""
+
+
+def _statistics(inputs: Tensor) -> Tensor:
+    (batch,) = make_batches([[0] * (_TOKENS // 2), [0] * (_TOKENS // 4)])
+    observer = SiteObserver([batch], _COLUMNS, inputs)
+    observer.observe(inputs.view(2, -1, _COLUMNS), Positions.of(batch, inputs.device))
+    seen = observer.result()
+    return torch.stack([seen.absmax, seen.first_absmax, seen.mean_square])
+
+
+def _hessian(inputs: Tensor) -> Tensor:
+    hessian = Hessian(_COLUMNS, inputs.device)
+    hessian.observe(inputs, None)
+    return hessian.result()
+
+
+def _nearest(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor:
+    assert fmt is not None
+    costs = group_costs(inputs.float().square().mean(0), inputs, fmt)
+    return searched_weight(weight, fmt, costs, None).floats()
+
+
+def _gptq(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor:
+    assert fmt is not None
+    columns = ColumnFeedback.of(inputs.float().T @ inputs.float(), None, fmt.group_size)
+    if fmt.searched:
+        grid = Grid(fmt, global_scale=global_scale(absmax(weight), GLOBAL_ROOM))
+    else:
+        grid = Grid(fmt, *scales_of(weight, fmt))
+    return decode(*gptq_codes(weight, grid, columns))

@@ -78,7 +78,7 @@ class Worker:
         reuse_freed_memory()
         self._devices, self._gpu_problem = devices.find_devices(gpus)
         self._gpus, self._store, self._copier = gpus, store, devices.Copier(self._devices[0])
-        with torch.no_grad(), devices.exact_arithmetic():
+        with torch.no_grad(), devices.exact_arithmetic(), devices.without_torchs_triton():
             self._kernel_problem = self_test.choose_kernels(self._devices[0])
         self._of_the_job = ExitStack()
         self.end()
@@ -104,6 +104,7 @@ class Worker:
         self.end()
         self._job, self._home, self._visible = job, home, (folder / witness).exists()
         hold = self._of_the_job.enter_context
+        hold(devices.without_torchs_triton())
         if not self._visible:
             folder = Path(hold(tempfile.TemporaryDirectory(prefix="distquant-")))
         if home == "disk":

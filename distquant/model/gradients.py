@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from distquant.model.deferred import Some
+from distquant.model.determinism import deterministic_attention
 from distquant.model.experts import Routed
 from distquant.model.kernels import linear
 from distquant.model.layout import Linear, unfuse
@@ -120,5 +121,6 @@ def _leaves(states: States) -> States:
 
 
 def _gradients(outputs: list[Tensor], given: list[Tensor], leaves: States) -> States:
-    found = torch.autograd.grad(outputs, list(leaves.values()), given, allow_unused=True)
+    with deterministic_attention(outputs):
+        found = torch.autograd.grad(outputs, list(leaves.values()), given, allow_unused=True)
     return {key: each for key, each in zip(leaves, found, strict=True) if each is not None}

@@ -60,10 +60,10 @@ class ColumnFeedback:
         panel = panel_columns(stretch, hessian.device)
         factor = _padded(_factor(hessian, size, scales, order, damping), panel)
         blocks = diagonal_blocks(factor, stretch)
-        identity = torch.eye(stretch, device=factor.device)
+        diagonals = blocks.diagonal(0, -2, -1)
+        identity = torch.ones_like(diagonals).diag_embed()
         inverses = torch.linalg.solve_triangular(blocks, identity, upper=True)
         shares = (inverses @ factor.unflatten(1, (-1, stretch))).flatten(1, 2)
-        diagonals = blocks.diagonal(0, -2, -1)
         within = (-inverses * diagonals[..., None, :]).triu_(1) + diagonals.diag_embed()
         return cls(order, shares, within.contiguous(), panel)
 

@@ -16,7 +16,7 @@ from distquant.engine.job import Context, StageProducts
 from distquant.engine.memory import needs_of
 from distquant.engine.pool import Supervisor
 from distquant.model.deferred import Lazy, LazyTensors, Some, picked
-from distquant.model.gradients import Taps
+from distquant.model.gradients import Tap, Taps
 from distquant.model.kernels import add_rows, linear
 from distquant.model.layout import Linear
 from distquant.model.source import Source
@@ -74,18 +74,33 @@ class _Costs:
         self._tokens += int(batch.lengths.sum())
         for column, layers in enumerate(self._groups.values()):
             changes = self._sums.new_zeros(len(self._blocks), batch.tokens.size)
-            for layer, tap in ((e, tap) for e in layers for tap in taps.get(e.role, ())):
-                inputs, gradients = tap.inputs.float(), tap.gradients.float()
-                exact = linear(inputs, _part(self._exact[f"{layer.role}.weight"], tap.some, inputs))
-                for change, block in zip(changes, self._blocks.values(), strict=True):
-                    effects = ((block.outputs(layer, tap.some, inputs) - exact) * gradients).sum(-1)
-                    if tap.routed:
-                        add_rows(change, tap.routed.tokens, effects)
-                    else:  # a model with several streams has several rows a token
-                        change += effects.view(len(change), -1).sum(1)
+            for layer in layers:
+                for tap in taps.get(layer.role, ()):
+                    self._add_effects(changes, layer, tap)
             # Attention adds up a sequence's errors, so they are summed before they are squared.
             by_sequence = changes.unflatten(1, batch.tokens.shape).sum(2)
             self._sums[:, column] += by_sequence.square().sum(1) / 2
+
+    def _add_effects(self, changes: Tensor, layer: Linear, tap: Tap) -> None:
+        """Add, for each plan and token, the layer's output error times the gradient there.
+
+        The output error is (W' - W) x' + W (x' - x). The two differences are taken in float32, so
+        the products can be in the model's own type, and on a GPU's tensor cores.
+        """
+        weight = picked(self._exact[f"{layer.role}.weight"], tap.some).to(tap.inputs.device)
+        input_gradients = None
+        for change, block in zip(changes, self._blocks.values(), strict=True):
+            inputs = block.inputs(layer, tap)
+            weight_errors = block.weight(layer, tap) - weight
+            effects = _dot(_back_through(weight_errors, tap.gradients), inputs)
+            if inputs is not tap.inputs:
+                if input_gradients is None:
+                    input_gradients = _back_through(weight, tap.gradients)
+                effects += _dot(input_gradients, inputs - tap.inputs)
+            if tap.routed:
+                add_rows(change, tap.routed.tokens, effects)
+            else:  # a model with several streams has several rows a token
+                change += effects.view(len(change), -1).sum(1)
 
     def finish(self) -> StageProducts:
         files = tuple(_file(plan, self._index) for plan in self._blocks)
@@ -96,7 +111,7 @@ class _Costs:
 
 
 class _Rounded:
-    """One plan's block, as layers that take and give the float block's unsmoothed values."""
+    """One plan's block, with its smoothing undone, so that it can be set beside the float block."""
 
     def __init__(
         self, source: Source, plan: Plan, index: int, tensors: LazyTensors, statistics: Statistics
@@ -108,19 +123,45 @@ class _Rounded:
         self._sites = {role: site for site in layout.sites for role in site.consumers}
         self._scales, self._divisors = smoothed.scales, smoothed.divisors
 
-    def outputs(self, layer: Linear, experts: Some, inputs: Tensor) -> Tensor:
-        if (site := self._sites.get(layer.role)) and site.name in self._scales:
-            scales = _part(self._scales[site.name], experts if site.per_expert else ..., inputs)
-            inputs = inputs / scales[..., None, :]
-        if fmt := self._plan.layer(self._index, layer).input:
-            static = self._tensors.get(f"{layer.role}.input_scale")
-            static = None if static is None else _part(static, experts, inputs)
-            inputs = round_input(inputs, fmt, static)
-        outputs = linear(inputs, _part(self._tensors[f"{layer.role}.weight"], experts, inputs))
-        if layer.role not in self._divisors:
-            return outputs
-        return outputs * _part(self._divisors[layer.role], experts, inputs)[..., None, :]
+    def inputs(self, layer: Linear, tap: Tap) -> Tensor:
+        """Return the layer's inputs once they are rounded, or `tap.inputs` if they are not."""
+        fmt = self._plan.layer(self._index, layer).input
+        if fmt is None:
+            return tap.inputs
+        static = self._tensors.get(f"{layer.role}.input_scale")
+        static = None if static is None else _part(static, tap.some, tap.inputs)
+        scales = self._input_scales(layer, tap)
+        if scales is None:
+            return round_input(tap.inputs.float(), fmt, static)
+        return round_input(tap.inputs / scales, fmt, static) * scales
+
+    def weight(self, layer: Linear, tap: Tap) -> Tensor:
+        weight = _part(self._tensors[f"{layer.role}.weight"], tap.some, tap.inputs)
+        scales = self._input_scales(layer, tap)
+        if scales is not None:
+            weight = weight / scales
+        if layer.role in self._divisors:
+            weight = weight * _part(self._divisors[layer.role], tap.some, tap.inputs)[..., None]
+        return weight
+
+    def _input_scales(self, layer: Linear, tap: Tap) -> Tensor | None:
+        site = self._sites.get(layer.role)
+        if site is None or site.name not in self._scales:
+            return None
+        experts = tap.some if site.per_expert else ...
+        return _part(self._scales[site.name], experts, tap.inputs)[..., None, :]
 
 
 def _part(tensor: Lazy, experts: Some, like: Tensor) -> Tensor:
-    return picked(tensor, experts).to(like)
+    return picked(tensor, experts).to(like.device, torch.float32)
+
+
+def _back_through(weight: Tensor, gradients: Tensor) -> Tensor:
+    """Return the gradients at the input of a layer with this weight."""
+    # The product of a small error and a small gradient would vanish in float16.
+    dtype = torch.float32 if gradients.dtype == torch.float32 else torch.bfloat16
+    return linear(gradients.to(dtype), weight.to(dtype).mT)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second.float()).sum(-1)

@@ -68,8 +68,8 @@ def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
 
 @cache
 def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Making it anew would wait for the device each time. Never write into it."""
-    return torch.tensor(values, dtype=dtype).to(device)
+    """Return a small tensor that is copied to the device only once. Never write into it."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def divide(tensor: Tensor, number: float) -> Tensor:

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 from collections import defaultdict
+from importlib.util import find_spec
 
 import needs
 import pytest
@@ -116,7 +117,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def charts_only_where_tested(request, monkeypatch):
     """Drawing them takes longer than a tiny model's whole sweep."""
-    if request.path.stem != "test_report":
+    if request.path.stem != "test_report" and find_spec("matplotlib"):
         monkeypatch.setattr("distquant.evaluation.report.charts.save", lambda *_: b"")
 
 

@@ -8,7 +8,15 @@ from typing import Any
 
 from distquant.base.paths import is_url
 from distquant.base.remote import Mode, mirrored_url, open_url
-from distquant.config import EvalConfig, ExportConfig, InspectConfig, ReportConfig, VerifyConfig
+from distquant.config import (
+    ConvertConfig,
+    EvalConfig,
+    ExportConfig,
+    InspectConfig,
+    ReportConfig,
+    VerifyConfig,
+)
+from distquant.errors import UserError
 
 
 @contextmanager
@@ -17,6 +25,8 @@ def in_local_folders(config: Any) -> Iterator[Any]:
 
     Models and data are fetched where they are opened, since a run records their URLs.
     """
+    if isinstance(config, ConvertConfig) and is_url(config.out) and config.out == config.source:
+        raise UserError("--out is the source itself. Convert into another folder.")
     opened: dict[str, Path] = {}
     folders = {}
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base import remote
+from distquant.base.paths import is_url
 from distquant.config import DataOptions, DataSource
 from distquant.config.values import SOURCE_KEYS, source_keys
 from distquant.data import files, hub
@@ -81,14 +82,14 @@ def origins(options: DataOptions) -> tuple[Path, ...] | None:
     Such rows come from Python, or from a hub data set other than the public ones in `hub.NAMED`.
     """
     names = [source.data for source in sources_of(options) if not hub.short_name(source.data)]
-    if not all(map(is_local, names)) or any(map(remote.is_url, names)):
+    if not all(map(is_local, names)) or any(map(is_url, names)):
         return None
     return tuple(file for name in names for file in files_under(Path(name)))
 
 
 def _absolute(data: str) -> str:
     # Path.resolve would raise on a link that loops, which gets its message when it is read.
-    return os.path.realpath(data) if is_local(data) and not remote.is_url(data) else str(data)
+    return os.path.realpath(data) if is_local(data) and not is_url(data) else str(data)
 
 
 def names_a_source(value: Any) -> bool:
@@ -128,7 +129,7 @@ def local_files(source: DataSource, *, evaluating: bool) -> list[str]:
 
 
 def _on_disk(data: str) -> str:
-    return str(remote.fetched(data)) if remote.is_url(data) else data
+    return str(remote.fetched(data)) if is_url(data) else data
 
 
 def refuse_unused(options: DataOptions) -> None:
@@ -147,7 +148,7 @@ def refuse_unused(options: DataOptions) -> None:
 def check_sources(options: DataOptions) -> None:
     """As far as that takes no reading."""
     for source in sources_of(options):
-        if not remote.is_url(source.data):
+        if not is_url(source.data):
             local_files(source, evaluating=False)
         elif not remote.Bucket(source.data).contents():
             raise UserError(f"There is nothing at {source.data}. Check the URL.")

@@ -59,8 +59,9 @@ def copy_card(source: Source, path: Path) -> None:
 
 def _local_bases(source: Source, card: str) -> set[str]:
     """The names by which a card may call a base that is not on the hub."""
-    stated = re.findall(r"(?m)^(?:- )?base_model:(?:adapter:)?\s*(?:- )?(.+)", card)
-    names = {name.strip().strip("'\"") for name in stated}
+    listed = r"(?m)^(?:- )?base_model:(?:adapter:)?(.*(?:\n *- (?!base_model:).*)*)"
+    lines = "\n".join(re.findall(listed, card)).splitlines()
+    names = {line.strip(" -'\"") for line in lines}
     local = {name for name in names if _is_path(name)}
     base = source.location.base
     if base and (base.revision is None or is_url(base.name)):

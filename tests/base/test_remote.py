@@ -384,6 +384,11 @@ def test_a_wrong_url_is_refused_and_no_key_is_shown(place, message):
     assert message in err and "hunter2" not in err
 
 
+def test_a_url_is_not_converted_into_itself():
+    flags = ("--to", "meta", "--out", "s3://bucket/model/", "--overwrite")
+    assert "the source itself" in refusal("convert", "s3://bucket/model", *flags)
+
+
 def test_a_missing_extra_is_named():
     with patch.object(fsspec, "filesystem", side_effect=ImportError):
         assert "distquant[gcs]" in refusal("verify", "gs://bucket/run")

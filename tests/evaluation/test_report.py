@@ -8,14 +8,16 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from html.parser import HTMLParser
 from urllib.parse import unquote
+from xml.etree import ElementTree
 
 import models
 import numpy as np
 import pytest
 import yaml
-from helpers import distquant
+from helpers import digests, distquant
 from markdown_it import MarkdownIt
 
+from distquant.errors import UserError
 from distquant.evaluation.replicates import difference, ranked, verdict
 from distquant.evaluation.report import charts, write_report
 from distquant.quant.diagnosis import SiteDiagnosis
@@ -309,4 +311,35 @@ def test_a_failed_write_keeps_the_earlier_page(tmp_path, monkeypatch):
     monkeypatch.setattr(type(tmp_path), "write_text", disk_full)
     with pytest.raises(OSError, match="No space"):
         write_report(tmp_path, [Trial(name="later", options={"model": "m"}, error="y")])
-    assert read_page(tmp_path) == page and not list(tmp_path.glob(".*"))
+    assert read_page(tmp_path) == page and not list(tmp_path.glob("*.partial"))
+
+
+FAILED = [Trial(name="earlier", options={"model": "m"}, error="x")]
+
+
+@pytest.mark.parametrize("name", ["report.html", "results.csv", "sites.csv", "table.tex"])
+@pytest.mark.parametrize("after_a_report", [False, True])
+def test_a_report_replaces_no_file_of_the_users(name, after_a_report, tmp_path):
+    if after_a_report:
+        write_report(tmp_path, FAILED)
+    (tmp_path / name).write_text("mine")
+    before = digests(tmp_path)
+    with pytest.raises(UserError, match=f"holds {name}"):
+        write_report(tmp_path, FAILED)
+    assert digests(tmp_path) == before
+
+
+def test_a_report_removes_its_outdated_charts_and_no_others(hostile, tmp_path):
+    folder = shutil.copytree(hostile, tmp_path / "report")
+    edited = next((folder / "charts").glob("*.svg"))
+    edited.write_text("mine")
+    (folder / "charts/mine.pdf").write_text("mine")
+    write_report(folder, FAILED)
+    assert {*(folder / "charts").iterdir()} == {edited, folder / "charts/mine.pdf"}
+
+
+def test_an_escape_character_leaves_a_chart_valid(tmp_path):
+    diagnosis = SiteDiagnosis(**dict.fromkeys(SiteDiagnosis.__dataclass_fields__) | {"error": 0.1})
+    with charts.style():
+        svg = charts.save(charts.errors_by_block([{"a\x1bb": diagnosis}]), tmp_path, "errors")
+    assert ElementTree.fromstring(svg).tag.endswith("svg")

@@ -82,6 +82,13 @@ class Jobs:
             if job.status is None:
                 job.kill()
 
+    def killed(self, *args, before, nth, **variables):
+        """A job that is killed at that operation, unless it has ended by then."""
+        job = self._start(args, before, nth, variables)
+        if job.status is None:
+            job.kill()
+        return job
+
     def as_they_see(self, path):
         """The way to a path through the jobs' own mounts."""
         return Path(f"/proc/{self._server.pid}/root{path}")

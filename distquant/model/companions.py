@@ -26,6 +26,7 @@ _LICENCE = re.compile(r"(?i:licen[cs]e|notice|use_policy)([-_.][A-Z\d.]+)*(\.txt
 _REPLACED = re.compile(
     r"README\.md|adapter_(config\.json|model\.\w+)|"
     r"(source_|hf_quant_)?config\.json|(params|distquant)\.json|checklist\.chk"
+    r"|[\w.-]*mtp[\w.-]*\.safetensors"
     r"|(model|pytorch_model|consolidated|layers_)[-.\dof]*\.(safetensors|bin|pth)(\.index\.json)?"
 )
 # What to fetch from the hub. Which of it travels is decided once it is here.

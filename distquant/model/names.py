@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.formats.checkpoint import Checkpoint, Stored
+from distquant.model.formats.checkpoint import Checkpoint, Stored, equal, files_of
 from distquant.model.formats.stacks import stacked_names, taken_apart
 from distquant.model.layout import ExpertsForm
 
@@ -77,15 +77,26 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
         if spare or not (in_blocks or new in outside):
             others[name] = stored
             continue
-        on_disk[new], flips = name, _is_turned(new, converters, arch.model_type)
+        on_disk[new] = name
+        flips = _is_turned(new, converters, arch.model_type)
         shape = tuple(state[new].shape) if flips and new in state else stored.shape
         if flips and shape[-1] != shape[-2]:  # transformers tells by the shape alone
             turned.add(new.rpartition(".")[2])
-        own |= _apart(new, stored, stacks, stored.shape != shape)
+        for key, part in _apart(new, stored, stacks, stored.shape != shape).items():
+            if key in own and not equal(part, own[key]):
+                raise _held_twice(files_of(own[key])[0].key.name, name)
+            own[key] = part
     if not arch.family.added:  # its table has its published names
         return Sorted(own, others, DiskNames())
     names = _with_modules(_as_published(on_disk, renamings, arch), arch)
     return Sorted(own, others, DiskNames(names, frozenset(turned)))
+
+
+def _held_twice(first: str, second: str) -> UserError:
+    return UserError(
+        f"The model holds one tensor twice, with different values: as {first}, and as {second}. "
+        "Remove the one that you don't mean."
+    )
 
 
 def expected_tensors(skeleton: Any, arch: Architecture, dtype: torch.dtype | None) -> Checkpoint:

@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,18 @@ import torch
 from torch import Tensor
 
 from distquant.base.files import read_json
-from distquant.base.remote import is_url
+from distquant.base.paths import is_url
 from distquant.errors import UserError
+from distquant.model.adapting import adapted, is_merged_already, set_vocabulary, trained_config
 from distquant.model.architecture import Architecture, describe
 from distquant.model.families import FAMILIES, Family, family_of
-from distquant.model.formats.adapter import ADAPTER_FILES, Adapter, merged, open_adapter
+from distquant.model.formats.adapter import ADAPTER_FILES, Adapter, check_unwrapped, open_adapter
 from distquant.model.formats.checkpoint import (
     FLOAT_TYPES,
     WEIGHT_FILES,
     Checkpoint,
     FileRead,
-    Stored,
+    equal,
     open_checkpoint,
     redirected,
 )
@@ -43,15 +44,17 @@ from distquant.model.formats.quantized import (
     Labels,
     check_float,
     check_names,
+    coded_read,
     dequantized,
     quantized_error,
     readable_bits,
 )
 from distquant.model.names import DiskNames, check_tensors, expected_tensors, sort_tensors
+from distquant.model.own_code import check_own_code, check_own_tensors
 from distquant.model.rotation import check_rotatable
 from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config, settings_digest
 from distquant.model.source import Source
-from distquant.model.task import check_own_code, generates
+from distquant.model.task import generates
 from distquant.model.tracing import find_architecture, proven
 from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
 
@@ -68,90 +71,127 @@ def open_source(
 ) -> Source:
     """Without `weights` none are fetched, and absent ones are taken to match the config. `layout`
     is one that a run has stored."""
-    adapter, whole = open_adapter(location.folder, location.name), location.weights
-    name, folder, labels = whole.name, whole.folder, Labels()
-    if is_meta := is_meta_folder(folder):
-        config_json, checkpoint = open_meta_folder(folder)
+    adapter = open_adapter(location.folder, location.name)
+    whole = location.weights
+    is_meta = is_meta_folder(whole.folder)
+    if is_meta:
+        config_json, checkpoint = open_meta_folder(whole.folder)
+        labels = Labels()
     else:
-        config_json, labels = read_config(folder, name)
-        check_own_code(config_json, [], name)
-    # In 16 bits, it shows which tensors transformers keeps in float32.
-    skeleton = build_skeleton(config_json, torch.bfloat16)
-    arch = architecture_of(config_json, skeleton, layout)
-    embedding, head = (f"{arch.family.outer[role]}.weight" for role in ("embedding", "head"))
-    if adapter and (table := adapter.saved(embedding)) and table.shape[0] != arch.vocab_size:
-        config_json.get("text_config", config_json)["vocab_size"] = table.shape[0]
-        skeleton = build_skeleton(config_json, torch.bfloat16)
-        arch = architecture_of(config_json, skeleton, layout)
+        config_json, labels = read_config(whole.folder, whole.name)
+        check_own_code(config_json, whole.folder, whole.name)
+    config_json = trained_config(location, config_json)
+    skeleton, arch = _laid_out(config_json, layout, adapter)
     if rotate:  # refuse before any download
         check_rotatable(skeleton, arch)
-    carried, extras, names = Checkpoint(), Checkpoint(), DiskNames()
-    if not is_meta:
+    head = f"{arch.family.outer['head']}.weight"
+    if is_meta:
+        tensors = _Tensors(checkpoint)
+    else:
         _check_before_download(whole, labels)
         if weights or has_weights(whole):
-            checkpoint = _float_checkpoint(whole, labels, to_quantize)
-            if config_json["model_type"] in LANGUAGE_MODELS:
-                checkpoint, carried = split_checkpoint(checkpoint)
-            found = sort_tensors(checkpoint, skeleton, arch)
-            checkpoint, names = found.own, found.names
-            carried, extras = (found.others, extras) if arch.towers else (carried, found.others)
-            check_own_code(config_json, list(extras), name)
+            tensors = _sorted(
+                _float_checkpoint(whole, labels, to_quantize), config_json, skeleton, arch
+            )
+            check_own_tensors(config_json, tensors.extras, whole.name)
         else:
-            checkpoint = expected_tensors(skeleton, arch, _stated_type(config_json, labels))
+            tensors = _Tensors(expected_tensors(skeleton, arch, _stated_type(config_json, labels)))
             if head in skeleton.all_tied_weights_keys:
-                del checkpoint[head]
-    tied = head in skeleton.all_tied_weights_keys and _tie(checkpoint, arch)
+                del tensors.model[head]
+    tensors.tied = head in skeleton.all_tied_weights_keys and _tie(tensors.model, arch)
     if adapter and (is_meta or has_weights(whole)):
-        checkpoint, carried, tied = _adapted(adapter, checkpoint, carried, arch, names, tied)
+        trained = _adapted(adapter, tensors, skeleton, arch)
+        if location.base is None and is_merged_already(location, trained.model | trained.carried):
+            log.info("The weights in %s hold its adapter already", location.name)
+            adapter = None
+        else:
+            log.info("Merging the LoRA adapter in %s, a tensor at a time", location.name)
+            tensors = trained
     for copied, original in skeleton.all_tied_weights_keys.items():  # such as a head's bias
-        if original in checkpoint and copied in arch.outside:
-            checkpoint.setdefault(copied, checkpoint[original])
-    is_generator = generates(config_json, folder, head in checkpoint)
-    if not is_generator and head not in checkpoint:
-        tied = _tie(checkpoint, arch)  # the embedding stands in for a head, which no export gets
-    if rotate and (extras or not is_generator):
+        if original in tensors.model and copied in arch.outside:
+            tensors.model.setdefault(copied, tensors.model[original])
+    is_generator = generates(config_json, whole.folder, head in tensors.model)
+    if not is_generator and head not in tensors.model:
+        # The embedding stands in for a head, which no export gets.
+        tensors.tied = _tie(tensors.model, arch)
+    if rotate and (tensors.extras or not is_generator):
         raise UserError(
-            f"--rotate would change the hidden states that {next(iter(extras), 'this model')} "
-            "takes or gives. Leave it out."
+            "--rotate would change the hidden states that "
+            f"{next(iter(tensors.extras), 'this model')} takes or gives. Leave it out."
         )
-    checkpoint = check_tensors(checkpoint, skeleton, arch, name)
-    own = _own_type(checkpoint, arch)
+    checkpoint = check_tensors(tensors.model, skeleton, arch, whole.name)
+    stored_type = _own_type(checkpoint, arch)
     source = Source(
         location,
         config_json,
         skeleton.config,
         arch,
         checkpoint,
-        own if dtype == "auto" else getattr(torch, dtype),
-        tied,
-        carried,
-        extras,
+        stored_type if dtype == "auto" else getattr(torch, dtype),
+        tensors.tied,
+        tensors.carried,
+        tensors.extras,
         is_generator,
-        names,
-        _float32_tensors(checkpoint | carried | extras, skeleton, arch, own),
+        tensors.names,
+        _float32_tensors(
+            checkpoint | tensors.carried | tensors.extras, skeleton, arch, stored_type
+        ),
         readable_bits(labels),
         adapter_digest=adapter.digest if adapter else None,
     )
     return _rotated(source) if rotate else source
 
 
-def _adapted(
-    adapter: Adapter,
-    own: Checkpoint,
-    carried: Checkpoint,
-    arch: Architecture,
-    names: DiskNames,
-    tied: bool,
-) -> tuple[Checkpoint, Checkpoint, bool]:
-    log.info("Merging the LoRA adapter in %s, a tensor at a time", adapter.name)
-    spelt = names.of if arch.family.added else arch.family.stored_name
-    embedding, head = (arch.family.outer[role] for role in ("embedding", "head"))
-    if tied and not adapter.saved(f"{head}.weight") and not adapter.unties(embedding, head):
-        own = {name: stored for name, stored in own.items() if name != f"{head}.weight"}
-    tensors = merged(adapter, own | carried, spelt, arch.family.transposed)
-    own = {name: stored for name, stored in tensors.items() if name not in carried}
-    tied = tied and not adapter.unties(embedding, head) and _tie(own, arch)
-    return own, {name: tensors[name] for name in carried}, tied
+@dataclass
+class _Tensors:
+    """A checkpoint's tensors, sorted as a `Source` holds them."""
+
+    model: Checkpoint
+    carried: Checkpoint = field(default_factory=dict)
+    extras: Checkpoint = field(default_factory=dict)
+    names: DiskNames = field(default_factory=DiskNames)
+    tied: bool = False
+
+
+def _laid_out(
+    config_json: dict[str, Any], layout: dict[str, Any] | None, adapter: Adapter | None
+) -> tuple[Any, Architecture]:
+    """Build the skeleton, and find its layout. An adapter's embedding may grow the config."""
+    # In 16 bits, it shows which tensors transformers keeps in float32.
+    skeleton = build_skeleton(config_json, torch.bfloat16)
+    arch = architecture_of(config_json, skeleton, layout)
+    table = adapter.saved(f"{arch.family.outer['embedding']}.weight") if adapter else None
+    if table and table.shape and table.shape[0] != arch.vocab_size:
+        set_vocabulary(config_json, table.shape[0])
+        return _laid_out(config_json, layout, None)
+    return skeleton, arch
+
+
+def _sorted(
+    checkpoint: Checkpoint, config_json: dict[str, Any], skeleton: Any, arch: Architecture
+) -> _Tensors:
+    tower = Checkpoint()
+    if config_json["model_type"] in LANGUAGE_MODELS:
+        checkpoint, tower = split_checkpoint(checkpoint)
+    found = sort_tensors(checkpoint, skeleton, arch)
+    if arch.towers:
+        return _Tensors(found.own, carried=found.others, names=found.names)
+    return _Tensors(found.own, carried=tower, extras=found.others, names=found.names)
+
+
+def _adapted(adapter: Adapter, base: _Tensors, skeleton: Any, arch: Architecture) -> _Tensors:
+    spelt = base.names.of if arch.family.added else arch.family.stored_name
+    embedding = arch.family.outer["embedding"]
+    head = arch.family.outer["head"]
+    stays_tied = base.tied and not adapter.unties(embedding, head)
+    if base.tied and not stays_tied:
+        adapter = adapter.with_grown_head(embedding, head, base.model[f"{head}.weight"])
+    tensors = adapted(adapter, base.model | base.carried, spelt, skeleton, arch)
+    model = {name: tensors[name] for name in base.model}
+    if stays_tied and model[f"{head}.weight"] is base.model[f"{head}.weight"]:
+        del model[f"{head}.weight"]  # it follows the embedding, which may have changed
+    carried = {name: tensors[name] for name in base.carried}
+    return replace(base, model=model, carried=carried, tied=stays_tied and _tie(model, arch))
 
 
 def architecture_of(
@@ -254,9 +294,10 @@ def _float_checkpoint(location: Location, labels: Labels, to_quantize: bool) -> 
     if not any((location.folder / name).exists() for name in WEIGHT_FILES):
         raise folder_error(location.folder, location.name, "weights")
     stored = open_checkpoint(location.folder)
+    check_unwrapped(stored, location.name)
     checkpoint = dequantized(stored, labels)
     check_float(checkpoint, labels, location.name)
-    if to_quantize and checkpoint.keys() != stored.keys():
+    if to_quantize and any(map(coded_read, checkpoint.values())):
         log.warning(
             "%s is quantized already, so weights that change their format are dequantized and "
             "rounded a second time. A float original would give those a better result.",
@@ -278,12 +319,7 @@ def _tie(checkpoint: Checkpoint, arch: Architecture) -> bool:
     """List one tensor under both names. Like transformers, keep two that differ apart."""
     names = [f"{arch.family.outer[role]}.weight" for role in ("embedding", "head")]
     found = [checkpoint[name] for name in names if name in checkpoint]
-    if len(found) == 2 and not _equal(*found):
+    if len(found) == 2 and not equal(*found):
         return False
     checkpoint.update({name: found[0] for name in names if found})
     return True
-
-
-def _equal(first: Stored, second: Stored) -> bool:
-    chunks = (slice(start, start + 1024) for start in range(0, first.shape[0], 1024))
-    return all(torch.equal(first.read(rows), second.read(rows)) for rows in chunks)

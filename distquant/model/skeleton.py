@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from transformers.initialization import no_init_weights
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
 from distquant.model.families import FAMILIES, Corrections
+from distquant.model.formats.checkpoint import check_named_weights
 from distquant.model.formats.hub import folder_error
 from distquant.model.formats.quantized import Labels
 from distquant.model.kernels import ATTENTION
@@ -30,6 +33,7 @@ _LIMITS = {
     ("n_positions",): (1, 1 << 17),  # GPT-J keeps a table of this length in every block
 }
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
+_SPEAKING = ("qwen2_5_omni", "qwen3_omni_moe")
 _LARGEST_BUFFER = 1 << 25
 _RECORDING = ("output_hidden_states", "output_attentions", "output_router_logits")
 
@@ -44,6 +48,7 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
     found = [part.pop(key, None) for part in (config, text) for key in keys]
     if (folder / "hf_quant_config.json").exists():
         found.append(read_json(folder / "hf_quant_config.json").get("quantization"))
+    check_named_weights(config, folder, name)
     config["model_type"] = model_type = model_type_of(config)
     if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING):
         raise UserError(
@@ -51,11 +56,20 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
             f"{transformers.__version__}, and distquant runs only transformers' code. A later "
             "release of it may have this family."
         )
+    if model_type in _SPEAKING:
+        raise UserError(
+            f"{name} is a `{model_type}`, which holds a second model that generates audio, and "
+            "distquant takes one language model. Load its `thinker` in transformers, "
+            "`save_pretrained` that, and pass its folder."
+        )
     if generator_class(config) is None or config.get("is_encoder_decoder"):
         raise UserError(f"{name} is a `{model_type}`, which is no causal language model. Use one.")
     if language_config(config).get("use_bidirectional_attention") in (True, "all"):
         raise UserError(f"{name} attends both ways, as an encoder does. Use a causal model.")
-    return config, next(filter(None, found), {})
+    labels = next(filter(None, found), {})
+    if not isinstance(labels, dict):
+        raise UserError(f"The `quantization_config` of {name} must be a JSON object. Correct it.")
+    return config, labels
 
 
 def settings_text(config_json: dict[str, Any]) -> str:
@@ -81,39 +95,70 @@ def check_sizes(config: dict[str, Any]) -> None:
         check_sizes(config["text_config"])
 
 
-def build_skeleton(config_json: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:
-    """The model with its parameters on the meta device. Never runs a repository's own code."""
+def parse_config(config_json: dict[str, Any]) -> Any:
+    """Return the config as transformers understands it, defaults included."""
     fields = {k: v for k, v in language_config(config_json).items() if k != "auto_map"}
     check_sizes(fields)
+    with _blaming_the_config():
+        # A copy, since it changes nested settings. JSON has its own spelling of infinity.
+        config = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(fields))
+        for part in (config, config.get_text_config()):
+            part.update({key: False for key in _RECORDING if getattr(part, key, False)})
+    return config
+
+
+def build_skeleton(config_json: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:
+    """The model with its parameters on the meta device. Never runs a repository's own code."""
+    config = parse_config(config_json)
+    fields = language_config(config_json)
     # BLOOM has only eager attention, and torch's kernels can't cap scores as Gemma 2 does.
     attention: str | None = "eager" if fields["model_type"] in ("bloom", "gemma2") else ATTENTION
     entry = FAMILIES.get(fields["model_type"], Corrections())
     if isinstance(entry, Corrections) or getattr(entry, "added", False):
         attention = None  # transformers' own choice
-    try:
-        # A copy, since it changes nested settings. JSON has its own spelling of infinity.
-        config = AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(fields))
-        for part in (config, config.get_text_config()):
-            part.update({key: False for key in _RECORDING if getattr(part, key, False)})
+    with _blaming_the_config():
         kind = getattr(transformers, generator_class(fields) or "")
         with init_empty_weights(), _LargeOnMeta(), no_init_weights():  # drawing is slow
             skeleton = kind._from_config(config, dtype=dtype, attn_implementation=attention)
+    return skeleton.eval()
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # each family validates its config with errors of its own
+        check_memory(error)
         detail = " ".join(str(error).split()) or first_line(error)
         detail = f"it knows no {detail}" if isinstance(error, KeyError) else detail
         raise UserError(f"transformers rejects config.json: {detail}. Correct it.") from None
-    return skeleton.eval()
+
+
+def check_memory(error: Exception) -> None:
+    """Raise an error that says so, if the cause of this one is no fault of the model's."""
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        raise OutOfMemory(
+            "This process ran out of memory while it looked at the model's layout. Raise its "
+            "limit (see `ulimit -a`), or use another machine."
+        ) from None
+
+
+class OutOfMemory(UserError):
+    """The machine stopped the work, and the model didn't."""
 
 
 class _LargeOnMeta(TorchFunctionMode):
     """accelerate moves a parameter to the meta device only once it exists, so that buffers stay
-    real. One stack of experts can be larger than the machine's memory."""
+    real. One stack of experts can be larger than the machine's memory. Smaller matrices fragment
+    the heap as they come and go, until it is as large as all of them together."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
             unreal = function(*args, **kwargs | {"device": "meta"})
-            if unreal.numel() > _LARGEST_BUFFER:
+            # A buffer is made for its values, so a matrix that has none is a parameter.
+            is_weight = function is torch.empty and unreal.dim() > 1
+            if is_weight or unreal.numel() > _LARGEST_BUFFER:
                 return unreal
         return function(*args, **kwargs)
 

@@ -13,10 +13,12 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from distquant.base.files import read_json
+from distquant.base.paths import CARD
 from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError, first_line
+from distquant.model.adapter_files import trained_files
 from distquant.model.architecture import Architecture
-from distquant.model.companions import companions, is_tokenizers
+from distquant.model.companions import companions
 from distquant.model.deferred import Deferred, Lazy, LazyTensors
 from distquant.model.formats.adapter import unmerged
 from distquant.model.formats.checkpoint import (
@@ -29,7 +31,7 @@ from distquant.model.formats.checkpoint import (
     files_of,
     read_into,
 )
-from distquant.model.formats.hub import CARD, Location
+from distquant.model.formats.hub import Location
 from distquant.model.formats.meta.tokenizer import companion_folder
 from distquant.model.layout import numbered
 from distquant.model.names import DiskNames
@@ -202,10 +204,9 @@ class Source:
 
     @property
     def _small_files(self) -> Path:
-        """An adapter that brings a tokenizer may have added tokens, or changed the template."""
-        has_own = (self.location.folder / "tokenizer_config.json").exists()
-        location = self.location if has_own else self.location.weights
-        return companion_folder(location.folder, self.arch.vocab_size)
+        """An adapter may have added tokens, or changed the template."""
+        folder = companion_folder(self.location.weights.folder, self.arch.vocab_size)
+        return trained_files(self.location.folder, folder) if self.location.base else folder
 
     def describe(self) -> str:
         size = f"{decimal(self.float_bytes)} in {self.dtype_name}{', rotated' * self.rotated}"
@@ -213,9 +214,7 @@ class Source:
 
     def companions(self) -> dict[str, Path]:
         """The tokenizer's files, the generation settings and the licence."""
-        own = companions(self._small_files)
-        others = companions(self.location.base.folder) if self.location.base else {}
-        return {name: path for name, path in others.items() if not is_tokenizers(name)} | own
+        return companions(self._small_files)
 
     @property
     def card(self) -> Path | None:

@@ -1,6 +1,5 @@
-"""What a checkpoint is for, and whether transformers' code for its family is really its own."""
+"""What a checkpoint is for, and which of transformers' classes it is."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,21 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
-from distquant.errors import UserError
-
+# transformers has no list of the language models behind an audio tower. It counts them among the
+# multimodal ones, or else among those from sequence to sequence, beside true encoder-decoders.
+_WITH_AUDIO = {
+    model_type: name
+    for model_type, name in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.items()
+    if model_type.startswith(("audioflamingo", "musicflamingo"))
+} | {
+    model_type: name
+    for model_type, name in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.items()
+    if model_type not in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+}
 _GENERATORS = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    _WITH_AUDIO,
 )
 _TASKS = (
     *_GENERATORS,
@@ -21,8 +30,6 @@ _TASKS = (
     modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
 )
-# Layers for predicting several tokens at once, which only servers use.
-_KNOWN_EXTRAS = re.compile(r"(.*\.)?(mtp[._]|layers\.\d+\.)")
 
 
 def model_type_of(config: dict[str, Any]) -> Any:
@@ -34,7 +41,7 @@ def model_type_of(config: dict[str, Any]) -> Any:
 
 
 def generator_class(config: dict[str, Any]) -> str | None:
-    """transformers' class that generates text. For a vision checkpoint, it holds the tower too."""
+    """transformers' class that generates text. It holds any vision or audio tower too."""
     known = _classes_of(config["model_type"], _GENERATORS)
     named = [name for name in known if _is_among(name, config.get("architectures") or ())]
     return next(iter(named or (known[::-1] if "text_config" in config else known)), None)
@@ -52,11 +59,15 @@ def generates(config: dict[str, Any], folder: Path, has_head: bool) -> bool:
     name, model_type = class_name(config), config["model_type"]
     bare = name == modeling_auto.MODEL_MAPPING_NAMES.get(model_type)
     embeds = (folder / "modules.json").exists()
-    return _is_generator(config) or (bare and has_head and not embeds)
+    return is_generator(config) or (bare and has_head and not embeds)
 
 
-def _is_generator(config: dict[str, Any]) -> bool:
+def is_generator(config: dict[str, Any]) -> bool:
     return _is_among(class_name(config), _classes_of(config["model_type"], _GENERATORS))
+
+
+def is_transformers_class(name: str, model_type: str) -> bool:
+    return _is_among(name, _classes_of(model_type))
 
 
 def _classes_of(model_type: str, tasks: tuple[Any, ...] = _TASKS) -> list[str]:
@@ -67,23 +78,3 @@ def _is_among(name: str, classes: Iterable[str]) -> bool:
     """A model's makers and transformers may spell it differently: `KimiK25`, `Kimi_K25`."""
     first, *others = (str(each).lower().replace("_", "") for each in (name, *classes))
     return first in others
-
-
-def check_own_code(config: dict[str, Any], extras: list[str], name: str) -> None:
-    """Blocks always run transformers' code. A repository's own code is taken to be the same model
-    only if its classes have transformers' names, and it has no tensor that those would drop."""
-    own = {k: v for k, v in (config.get("auto_map") or {}).items() if k.startswith("AutoModel")}
-    if not own:
-        return
-    model_type, known = config["model_type"], _classes_of(config["model_type"])
-    classes = [str(value).rpartition(".")[2] for value in own.values()]
-    classes += config.get("architectures") or ()
-    signs = [f"the class {each}" for each in classes if not _is_among(each, known)]
-    if _is_generator(config):
-        signs += [f"the tensor {each}" for each in extras if not _KNOWN_EXTRAS.match(each)]
-    if signs:
-        raise UserError(
-            f"{name} has its own model code, with {signs[0]}, which transformers' `{model_type}` "
-            "lacks, and distquant runs only transformers' code. If the two do compute the same, "
-            "remove `auto_map` from config.json."
-        )

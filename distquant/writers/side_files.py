@@ -8,7 +8,7 @@ from typing import Any
 
 from distquant.base.files import checksum, read_json, write_json
 from distquant.base.paths import is_url
-from distquant.model.formats.adapter import ADAPTER_CONFIG
+from distquant.model.formats.adapter_settings import ADAPTER_CONFIG
 from distquant.model.source import Source
 from distquant.store.run import content_digest
 from distquant.writers import Files

@@ -76,7 +76,6 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
     path = model / "tokenizer_config.json"
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
     path.write_text(json.dumps(json.loads(path.read_text()) | own))
-    edit_config(model, auto_map={"AutoModelForCausalLM": "tokenization_own.LlamaForCausalLM"})
     message = refused(model, *data)
     assert "--trust-remote-code" in message
     assert not (tmp_path / "ran").exists()

@@ -1,10 +1,12 @@
-"""A PEFT LoRA adapter, merged into each of its base's tensors as that is read."""
+"""A PEFT LoRA adapter, merged into each of its base's tensors as that is read.
+
+Every tensor of the adapter goes to exactly one of the base's, or the adapter is refused.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -12,133 +14,206 @@ from torch import Tensor
 
 from distquant.base.files import checksum, read_json
 from distquant.errors import UserError
+from distquant.model.formats.adapter_settings import (
+    ADAPTER_CONFIG,
+    MERGE_WITH_PEFT,
+    AdapterSettings,
+    read_settings,
+)
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, DerivedRead, Stored, open_file
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_WAY_OUT = "Merge it with PEFT's `merge_and_unload()`, `save_pretrained` that, and pass its folder."
-# Settings under which an adapter computes something other than W + scale B A.
-_VARIANTS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QALoRA",
-    "use_bdlora": "BD-LoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow",
-    "lora_bias": "LoRA with a bias of its own",
-    "layer_replication": "LoRA with replicated layers",
-    "target_parameters": "LoRA on parameters, such as stacked experts",
-    "trainable_token_indices": "LoRA with trainable tokens",
-}
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_PAIR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(\.weight)?")
-# Each class and each wrapper puts its own choice of these before a module's name.
-_WRAPPERS = {"base_model", "model", "language_model", "transformer", "vision_model"}
-_WRAPPERS |= {"base_layer", "modules_to_save"}
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT takes the first
+SAVE_AGAIN = "Save it again; under DeepSpeed's ZeRO-3 or FSDP, gather the parameters first."
+_HALF = re.compile(r"(?P<module>.*)\.lora_(?P<table>embedding_)?(?P<half>[AB])(\.weight)?")
+_PEFT_PREFIX = "base_model.model."
+_PEFT_WRAPPERS = ("base_layer", "modules_to_save")
+_STILL_WRAPPED = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)(\.|$)")
+# Each class of a family, and each release of transformers, puts its choice of these in a name.
+_CONTAINERS = ("base_model", "model", "language_model", "transformer")
 
 
 class MergedRead(DerivedRead):
-    """Its first part is the base's tensor."""
+    """Its parts are the base's tensor, A and B."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Stored
+    b: Stored
+    is_table: bool  # it adapts an embedding
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """Names are those of the model that was trained, without PEFT's additions."""
+
     name: str
-    settings: dict[str, Any]
-    tensors: Checkpoint
+    settings: AdapterSettings
+    pairs: dict[str, Pair]  # by module
+    whole: Checkpoint  # tensors that take the place of the base's
     digest: str
 
     def saved(self, name: str) -> Stored | None:
-        """What it holds in place of one of the base's tensors."""
-        return next((t for own, t in self.tensors.items() if _bare(own) == _bare(name)), None)
+        """Return what the adapter holds in place of one of the base's tensors."""
+        found = (stored for key, stored in self.whole.items() if bare(key) == bare(name))
+        return next(found, None)
 
     def unties(self, embedding: str, head: str) -> bool:
         """Whether it trained one of two tied modules. A grown table alone stays tied."""
-        if self.settings.get("ensure_weight_tying"):
+        if self.settings.ensure_weight_tying:
             return False
-        trained = [_bare(pair[1]) for pair in map(_PAIR.fullmatch, self.tensors) if pair]
-        copied = [_bare(name) for name in self.settings.get("modules_to_save") or ()]
-        return any(_bare(m) in trained or _bare(m)[-1:] in copied for m in (embedding, head))
+        adapted = {bare(module) for module in self.pairs}
+        return any(bare(m) in adapted or self.settings.saves(m) for m in (embedding, head))
 
-
-def read_settings(folder: Path, name: str) -> dict[str, Any]:
-    settings = read_json(folder / ADAPTER_CONFIG)
-    kind, start = str(settings.get("peft_type")), str(settings.get("init_lora_weights"))
-    other = [kind] * (kind != "LORA") + [v for key, v in _VARIANTS.items() if settings.get(key)]
-    other += [f"LoRA that began from {start}"] * start.lower().startswith(_CHANGE_THE_BASE)
-    if (task := settings.get("task_type")) not in (None, "CAUSAL_LM"):
-        other.append(f"LoRA for {task}")
-    if other:
-        raise UserError(
-            f"{name} holds an adapter of another kind than plain LoRA: {other[0]}. {_WAY_OUT}"
-        )
-    return settings
+    def with_grown_head(self, embedding: str, head: str, old: Stored) -> "Adapter":
+        """A tied head grows with its embedding. If PEFT then adapts the embedding alone, it saves
+        the grown table under that name alone."""
+        table = self.saved(f"{embedding}.weight")
+        if table is None or table.shape == old.shape or self.saved(f"{head}.weight"):
+            return self
+        if self.settings.saves(embedding):  # this table was trained, and the head's wasn't
+            return self
+        return replace(self, whole=self.whole | {f"{head}.weight": table})
 
 
 def open_adapter(folder: Path, name: str) -> Adapter | None:
     if not (folder / ADAPTER_CONFIG).is_file():
         return None
     settings = read_settings(folder, name)
-    if not (file := next((folder / n for n in ADAPTER_FILES if (folder / n).is_file()), None)):
+    file = next((folder / each for each in ADAPTER_FILES if (folder / each).is_file()), None)
+    if file is None:
         raise UserError(
             f"{name} has an {ADAPTER_CONFIG}, and no {ADAPTER_FILES[0]}. Restore that; or if the "
             f"weights there hold the adapter already, remove {ADAPTER_CONFIG}."
         )
-    scaling = [settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-    return Adapter(name, settings, open_file(file), f"{checksum(file)}{scaling}")
+    pairs, whole = _sort_tensors(open_file(file), name)
+    # Stored runs hold this digest, so it takes the values as the file spells them.
+    stated = read_json(folder / ADAPTER_CONFIG)
+    scaling = [stated.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+    return Adapter(name, settings, pairs, whole, f"{checksum(file)}{scaling}")
+
+
+def check_unwrapped(checkpoint: Checkpoint, name: str) -> None:
+    """Refuse a whole model that was saved with PEFT's layers still in it."""
+    if wrapped := next(filter(_STILL_WRAPPED.search, checkpoint), None):
+        raise UserError(
+            f"{name} was saved with its LoRA neither merged nor apart: it holds {wrapped}. "
+            f"{MERGE_WITH_PEFT}"
+        )
+
+
+def _sort_tensors(tensors: Checkpoint, name: str) -> tuple[dict[str, Pair], Checkpoint]:
+    halves: dict[tuple[str, bool], dict[str, Stored]] = {}
+    whole: Checkpoint = {}
+    for key, stored in tensors.items():
+        if 0 in stored.shape:
+            raise UserError(f"The adapter in {name} has no values in {key}. {SAVE_AGAIN}")
+        words = key.removeprefix(_PEFT_PREFIX).split(".")
+        if "original_module" in words:  # the base's copy of a module that was trained whole
+            continue
+        plain = ".".join(word for word in words if word not in _PEFT_WRAPPERS)
+        if match := _HALF.fullmatch(plain):
+            halves.setdefault((match["module"], bool(match["table"])), {})[match["half"]] = stored
+        elif plain not in whole or "modules_to_save" not in words:  # PEFT saves some twice
+            whole[plain] = stored
+    pairs = {}
+    for (module, is_table), found in halves.items():
+        if module in pairs or [len(stored.shape) for stored in found.values()] != [2, 2]:
+            raise UserError(
+                f"The adapter in {name} doesn't have one matrix A and one matrix B for {module}. "
+                f"{SAVE_AGAIN}"
+            )
+        pairs[module] = Pair(found["A"], found["B"], is_table)
+    if not pairs:
+        raise UserError(f"The adapter in {name} has none of its LoRA's tensors. {SAVE_AGAIN}")
+    return pairs, whole
+
+
+def bare(name: str) -> tuple[str, ...]:
+    """Reduce a name to what all classes of its family agree on."""
+    words = [word for word in name.split(".") if word not in _CONTAINERS]
+    # Within a tower, `vision_model` is a level that transformers 5 leaves out. At the top, as in
+    # Llama 4, it is all that tells the tower's blocks from the language model's.
+    return (*words[:1], *(word for word in words[1:] if word != "vision_model"))
+
+
+def find_places(adapter: Adapter, base: Checkpoint, spelt: Callable[[str], str]) -> dict[str, str]:
+    """Map each tensor that the adapter changes, from the adapter's name for it to the base's.
+
+    `spelt` gives a name as it is on disk, which an adapter from an older transformers has.
+    """
+    candidates: dict[tuple[str, ...], set[str]] = {}
+    for name in base:
+        for spelling in (name, spelt(name)):
+            candidates.setdefault(bare(spelling), set()).add(name)
+    places: dict[str, str] = {}
+    for key in dict.fromkeys([*adapter.whole, *(f"{module}.weight" for module in adapter.pairs)]):
+        found = sorted(candidates.get(bare(key), ()))
+        found = [key] if key in found else found
+        if len(found) != 1:
+            why = f"could be {' or '.join(found)} of its base" if found else "its base lacks"
+            raise UserError(
+                f"The adapter in {adapter.name} has {key}, which {why}. {MERGE_WITH_PEFT}"
+            )
+        places[key] = found[0]
+    last_keys = {place: key for key, place in places.items()}
+    for key, place in places.items():
+        if last_keys[place] != key:
+            raise UserError(
+                f"The adapter in {adapter.name} has both {key} and {last_keys[place]}, which are "
+                f"one tensor of its base. {SAVE_AGAIN}"
+            )
+    return places
 
 
 def merged(
-    adapter: Adapter, base: Checkpoint, spelt: Callable[[str], str], transposed: bool
+    adapter: Adapter, base: Checkpoint, places: dict[str, str], transposed: bool
 ) -> Checkpoint:
-    """`spelt` gives a name as it is on disk, which an adapter from an older transformers has. In a
-    `transposed` model, the blocks' weights are [in, out]."""
-    names, base = {_bare(each): name for name in base for each in (spelt(name), name)}, dict(base)
-    pairs: dict[str, dict[str, Stored]] = {}
-
-    def find(name: str) -> str:
-        if _bare(name) not in names:
+    """Apply the adapter. In a `transposed` model, the blocks' weights are [in, out]."""
+    tensors = dict(base)
+    for key, stored in adapter.whole.items():
+        original = base[places[key]]
+        # A grown vocabulary adds rows. The config has grown with it, and is checked later.
+        fixed = slice(None) if _in_a_block(key) else slice(1, None)
+        if stored.shape[fixed] != original.shape[fixed]:
+            raise _misfit(adapter, key)
+        # As PEFT does, it is loaded in the base's type.
+        read = DerivedRead(partial(_cast, original.dtype), (stored,))
+        tensors[places[key]] = Stored(stored.shape, original.dtype, read)
+    for module, pair in adapter.pairs.items():
+        name = places[f"{module}.weight"]
+        weight = tensors[name]
+        turned = pair.is_table or (transposed and _in_a_block(name))
+        if (pair.b.shape[0], pair.a.shape[1]) != (weight.shape[::-1] if turned else weight.shape):
+            raise _misfit(adapter, module)
+        rank = adapter.settings.rank(module)
+        if (pair.a.shape[0], pair.b.shape[1]) != (rank, rank):
             raise UserError(
-                f"The adapter in {adapter.name} has {name}, which its base lacks. {_WAY_OUT}"
+                f"The adapter in {adapter.name} has a rank of {pair.a.shape[0]} in {module}, and "
+                f"its {ADAPTER_CONFIG} says {rank}. Use the one that belongs to these tensors."
             )
-        return names[_bare(name)]
-
-    for name, stored in adapter.tensors.items():
-        if pair := _PAIR.fullmatch(name):
-            pairs.setdefault(pair[1], {})[f"{pair[2] or ''}{pair[3]}"] = stored
-        elif "original_module" not in name:  # as PEFT does, in the base's own type
-            own = base[find(name)]
-            read = DerivedRead(partial(_cast, own.dtype), (stored,))
-            base[find(name)] = Stored(stored.shape, own.dtype, read)
-    for module, halves in pairs.items():
-        weight, is_table = base[name := find(f"{module}.weight")], "embedding_A" in halves
-        a, b = (halves.get("embedding_" * is_table + half) for half in "AB")
-        turned = is_table or (transposed and any(map(str.isdecimal, name.split("."))))
-        if not (a and b) or (b.shape[0], a.shape[1])[:: -1 if turned else 1] != weight.shape:
-            raise UserError(
-                f"The adapter's {module} doesn't fit that of its base. Check {ADAPTER_CONFIG}."
-            )
-        merge = partial(_merge, _scale(adapter.settings, module, a.shape[0]), turned, weight.dtype)
-        base[name] = replace(weight, read=MergedRead(merge, (weight, a, b)))
-    return base
+        merge = partial(_merge, adapter.settings.scale(module), turned, weight.dtype)
+        tensors[name] = replace(weight, read=MergedRead(merge, (weight, pair.a, pair.b)))
+    return tensors
 
 
 def unmerged(checkpoint: Checkpoint) -> Checkpoint:
-    """For digests, since a product's last digits may differ between processors."""
+    """Digests are of these tensors, since a product's last digits may differ between processors."""
     return {
-        n: s.read.parts[0] if isinstance(s.read, MergedRead) else s for n, s in checkpoint.items()
+        name: stored.read.parts[0] if isinstance(stored.read, MergedRead) else stored
+        for name, stored in checkpoint.items()
     }
 
 
-def _bare(name: str) -> tuple[str, ...]:
-    return tuple(word for word in name.split(".") if word not in _WRAPPERS)
+def _in_a_block(name: str) -> bool:
+    return any(word.isdecimal() for word in name.split("."))
 
 
-def _scale(settings: dict[str, Any], module: str, rank: int) -> float:
-    """Each pair's rank is in its shapes, so `rank_pattern` needn't be read."""
-    own, patterns = module.removeprefix("base_model.model."), settings.get("alpha_pattern") or {}
-    key = next((key for key in patterns if re.match(rf"(.*\.)?({key})$", own)), None)
-    alpha = settings.get("lora_alpha", 8) if key is None else patterns[key]
-    return alpha / (sqrt(rank) if settings.get("use_rslora") else rank)
+def _misfit(adapter: Adapter, key: str) -> UserError:
+    return UserError(
+        f"In {adapter.name}, the adapter's {key} doesn't fit that of its base. Check "
+        f"`base_model_name_or_path` in its {ADAPTER_CONFIG}."
+    )
 
 
 def _cast(dtype: Any, stored: Stored, rows: slice) -> Tensor:
@@ -148,7 +223,8 @@ def _cast(dtype: Any, stored: Stored, rows: slice) -> Tensor:
 def _merge(
     scale: float, turned: bool, dtype: Any, weight: Stored, a: Stored, b: Stored, rows: slice
 ) -> Tensor:
-    """In float32, and rounded once to the base's type, as PEFT does."""
-    down, up = a.read(ALL_ROWS).float(), b.read(ALL_ROWS).float()
+    """Add in float32, and round once to the base's type, as PEFT does."""
+    down = a.read(ALL_ROWS).float()
+    up = b.read(ALL_ROWS).float()
     delta = (up @ down[:, rows]).t() if turned else up[rows] @ down
     return (weight.read(rows) + delta * scale).to(dtype).contiguous()

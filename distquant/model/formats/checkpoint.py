@@ -3,10 +3,13 @@
 import json
 import logging
 import pickle
+import re
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,10 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+DRAFT_FILES = "*mtp*.safetensors"  # as they are usually named
+_DRAFT_TENSOR = re.compile(r"(.*\.)?(?P<layer>mtp[._]|layers\.\d+\.)")
+# A shard that no index lists is left from an earlier save. The others are another format's.
+_OF_A_SET = re.compile(r"model-\d+-of-\d+\.|adapter_model|consolidated")
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALL_ROWS = slice(None)
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
@@ -134,6 +141,14 @@ def _is_plain(read: object) -> bool:
     return isinstance(read, FileRead) and read.function is _read_record and not read.key.view
 
 
+def equal(first: Stored, second: Stored) -> bool:
+    """Compare their values, some rows at a time."""
+    if first.shape != second.shape:
+        return False
+    chunks = (slice(start, start + 1024) for start in range(0, prod(first.shape[:1]), 1024))
+    return all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in chunks)
+
+
 def shard_names(weight_file: Path) -> list[str]:
     if weight_file.suffix != ".json":
         return [weight_file.name]
@@ -144,13 +159,102 @@ def shard_names(weight_file: Path) -> list[str]:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    found = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    found = _weight_file(folder)
     if found is None:
         raise UserError(f"{folder} has no weights. It needs one of {', '.join(WEIGHT_FILES)}.")
-    checkpoint: Checkpoint = {}
-    for name in shard_names(found):
-        checkpoint |= open_file(folder / name)
+    checkpoint = _open_listed(found)
+    _check_not_stale(found, checkpoint)
+    for path in _draft_files(folder, checkpoint):
+        checkpoint = open_file(path) | checkpoint
     return checkpoint
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    """List the files that `open_checkpoint` may read, without opening any but the indexes."""
+    return [*_listed(folder), *_unlisted(folder)]
+
+
+def is_draft(name: str) -> bool:
+    """Whether a tensor that the model doesn't use may be of a layer that predicts further tokens,
+    which only servers run."""
+    return _DRAFT_TENSOR.match(name) is not None
+
+
+def check_named_weights(config: dict[str, Any], folder: Path, name: str) -> None:
+    """transformers reads the file that config.json names, if it names one, and servers don't."""
+    named = config.get("transformers_weights")
+    found = _weight_file(folder)
+    if named and named not in ([found.name] if found else WEIGHT_FILES):
+        raise UserError(
+            f"The config.json of {name} says that its weights are in {named}, and servers would "
+            "not look there. Give that file the usual name, and remove `transformers_weights`."
+        )
+
+
+def _weight_file(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+
+
+def _open_listed(weight_file: Path) -> Checkpoint:
+    """Of a tensor that several shards hold, take the one that the index names."""
+    homes = read_json(weight_file)["weight_map"] if weight_file.suffix == ".json" else {}
+    checkpoint: Checkpoint = {}
+    for shard in shard_names(weight_file):
+        for name, stored in open_file(weight_file.parent / shard).items():
+            if name not in checkpoint or homes.get(name) == shard:
+                checkpoint[name] = stored
+    return checkpoint
+
+
+def _check_not_stale(weight_file: Path, checkpoint: Checkpoint) -> None:
+    """Saving shards over one whole file, or the reverse, can leave both. transformers then reads
+    the whole file, and vLLM the shards."""
+    index = weight_file.with_name(f"{weight_file.name}.index.json")
+    shards = shard_names(index) if index.is_file() else [weight_file.name]
+    if weight_file.name in shards or not all((index.parent / n).is_file() for n in shards):
+        return
+    sharded = _open_listed(index)
+    for name in sorted(checkpoint.keys() | sharded.keys()):
+        if not (name in checkpoint and name in sharded and equal(checkpoint[name], sharded[name])):
+            raise UserError(
+                f"{index.parent} holds two models, which differ in {name}: {weight_file.name}, and "
+                f"the shards of {index.name}. Remove the one that you don't mean."
+            )
+
+
+def _listed(folder: Path) -> list[Path]:
+    present = [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]
+    names = (name for path in present for name in (path.name, *shard_names(path)))
+    return [folder / name for name in dict.fromkeys(names)]
+
+
+def _unlisted(folder: Path) -> list[Path]:
+    listed = _listed(folder)
+    paths = sorted(folder.glob("[!.]*.safetensors"))
+    return [path for path in paths if path not in listed and not _OF_A_SET.match(path.name)]
+
+
+def _draft_files(folder: Path, checkpoint: Checkpoint) -> list[Path]:
+    """Find the draft layers that were added beside the model's files, and left out of its index.
+
+    Servers read those. No loader reads another unlisted file, such as a trainer's value head.
+    """
+    found = []
+    for path in _unlisted(folder):
+        if path.match(DRAFT_FILES):
+            found.append(path)
+            continue
+        with suppress(UserError):  # it needn't even be sound
+            names = open_file(path)
+            if names and all(_is_new_draft(name, checkpoint) for name in names):
+                found.append(path)
+    return found
+
+
+def _is_new_draft(name: str, checkpoint: Checkpoint) -> bool:
+    """A draft layer is one that the model lacks altogether. Its blocks' names look alike."""
+    layer = _DRAFT_TENSOR.match(name)
+    return layer is not None and not any(layer["layer"] in each for each in checkpoint)
 
 
 def open_file(path: Path) -> Checkpoint:

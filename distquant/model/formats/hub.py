@@ -13,12 +13,21 @@ from huggingface_hub.utils import disable_progress_bars
 from torch import Tensor
 
 from distquant.base import remote
+from distquant.base.files import read_json
+from distquant.base.paths import CARD, is_url
 from distquant.errors import UserError, first_line
 from distquant.model.companions import HUB_PATTERNS, module_folders
-from distquant.model.formats.adapter import ADAPTER_CONFIG, ADAPTER_FILES, read_settings
-from distquant.model.formats.checkpoint import WEIGHT_FILES, FileRead, shard_names
+from distquant.model.formats.adapter import ADAPTER_FILES
+from distquant.model.formats.adapter_settings import ADAPTER_CONFIG, read_settings
+from distquant.model.formats.checkpoint import (
+    DRAFT_FILES,
+    WEIGHT_FILES,
+    FileRead,
+    Stored,
+    open_file,
+    shard_names,
+)
 
-CARD = "README.md"
 _META_FILES = ("params.json", "consolidated.*.pth", "checklist.chk")
 _FROM_GGUF = (
     "Pass the Hugging Face model that it was made from. If there is none, load it with "
@@ -45,21 +54,16 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
     location = locate_alone(model, cache_dir, revision)
     if not (location.folder / ADAPTER_CONFIG).is_file():
         return location
-    settings = read_settings(location.folder, model)
-    # A trainer may leave the base's config.json beside its adapter.
+    read_settings(location.folder, model)  # an adapter of another kind needs no download
+    # A trainer may leave a config.json beside its adapter, with or without whole weights.
     if (location.folder / "config.json").is_file():
         fetch_weights(location)
         if any((location.folder / name).exists() for name in WEIGHT_FILES):
             return location
-    named = str(settings.get("base_model_name_or_path") or "")
     try:
-        if not named:
-            raise UserError("It names none.")
-        base = locate_alone(
-            named, cache_dir, None if Path(named).is_dir() else settings.get("revision")
-        )
+        base = locate_base(location)
         if (base.folder / ADAPTER_CONFIG).is_file():
-            raise UserError(f"{named} is an adapter too.")
+            raise UserError(f"{base.name} is an adapter too.")
     except UserError as error:
         raise UserError(
             f"Can't find the base of the adapter {model}. {error} Correct "
@@ -68,15 +72,27 @@ def locate(model: str, cache_dir: str | None = None, revision: str | None = None
     return replace(location, base=base)
 
 
+def locate_base(adapter: Location) -> Location:
+    """Find the model that an adapter names as its base."""
+    settings = read_settings(adapter.folder, adapter.name)
+    named = settings.base_model_name_or_path
+    if not named:
+        raise UserError("The adapter names none.")
+    revision = None if Path(named).is_dir() else settings.revision
+    return locate_alone(named, adapter.cache_dir, revision)
+
+
 def locate_alone(model: str, cache_dir: str | None, revision: str | None) -> Location:
+    cache_dir = cache_dir and str(Path(cache_dir).resolve())
     if Path(model).is_dir():
         if revision:
             raise UserError(f"{model} is a folder, so it has no revisions. Leave out --revision.")
         folder = Path(model).resolve()
-        return Location(str(folder), folder)
+        is_adapter = (folder / ADAPTER_CONFIG).is_file()  # its base may have to be downloaded
+        return Location(str(folder), folder, None, cache_dir if is_adapter else None)
     if Path(model).exists() or model.lower().endswith(".gguf"):
         raise _file_error(Path(model))
-    location = Location(model, Path(), revision, cache_dir and str(Path(cache_dir).resolve()))
+    location = Location(model, Path(), revision, cache_dir)
     patterns = [
         "config.json",
         "hf_quant_config.json",
@@ -117,7 +133,25 @@ def fetch_weights(location: Location) -> None:
             missing = [n for n in shard_names(path) if not (location.folder / n).exists()]
             if missing:
                 _download_weights(location, missing)
+            _download_weights(location, [DRAFT_FILES, "config.json"], required=False)
             return
+
+
+def fetch_tensor(location: Location, name: str) -> Stored:
+    """Return one of a model's tensors. Of a sharded one, download only the shard that has it."""
+    for kind in WEIGHT_FILES:
+        path = location.folder / kind
+        if path.suffix == ".json":
+            shard = read_json(path).get("weight_map", {}).get(name) if path.exists() else None
+            if shard is None or shard not in shard_names(path):
+                continue
+            path = location.folder / shard
+        if location.revision is not None and not path.exists():
+            wanted = str(path.relative_to(location.folder))
+            _download_weights(location, [wanted, "config.json"], required=False)
+        if path.exists() and name in (tensors := open_file(path)):
+            return tensors[name]
+    raise UserError(f"{location.name} has no {name}.")
 
 
 def _is_here(weight_file: Path) -> bool:
@@ -137,7 +171,7 @@ def _download_weights(location: Location, names: list[str], required: bool = Tru
 
 
 def _download(location: Location, patterns: list[str], required: bool = True) -> Path:
-    if remote.is_url(name := location.name):
+    if is_url(name := location.name):
         return _download_objects(location, patterns)
     try:
         return Path(

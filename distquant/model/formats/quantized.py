@@ -7,7 +7,7 @@ included. A scale serves the whole matrix, a row, or a tile.
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -23,6 +23,7 @@ from distquant.model.formats.checkpoint import (
     CodedRead,
     DerivedRead,
     Stored,
+    equal,
 )
 from distquant.model.formats.codes import EXPONENTS, Decoder
 from distquant.model.formats.packing import unpack_fp4, unpack_row_pairs, unpack_words
@@ -30,14 +31,16 @@ from distquant.model.formats.packing import unpack_fp4, unpack_row_pairs, unpack
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALE_TYPES = (*FLOAT_TYPES, *EXPONENTS, torch.float8_e4m3fn)
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")  # compressed-tensors', and ModelOpt's
-# These were made for the source's codes, so new codes have no use for them.
-_DROPPED = (
-    *("weight_scale", "weight_scale_inv", "weight_shape", *_GLOBAL_SCALES),
-    *("weight_zero_point", "input_zero_point"),
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", *_GLOBAL_SCALES)
+# A server rounds activations and its cache with these. They were made for the source's codes, so
+# new codes have no use for them.
+RUN_TIME_TENSORS = (
     *("input_scale", "input_global_scale", "input_scale_ub", "activation_scale", "output_scale"),
-    "pre_quant_scale",
     *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale"),
+    *("input_zero_point", "output_zero_point", "k_zero_point", "v_zero_point", "q_zero_point"),
 )
+# These lie beside a layer's weight, and are no tensors of the model.
+LAYER_TENSORS = (*_WEIGHT_SCALES, "weight_shape", "weight_zero_point", "pre_quant_scale")
 # What GPTQ, AWQ, bitsandbytes, HQQ, compressed-tensors, ModelOpt and gpt-oss keep beside codes.
 _QUANTIZED_NAMES = re.compile(
     r"\.(qweight|qzeros|absmax|SCB|W_q|weight_packed|weight_scale\w*|weight_g_idx|\w+_proj_blocks)$"
@@ -64,14 +67,25 @@ def readable_bits(labels: Labels) -> int | None:
         layers = (labels.get("quantized_layers") or {"": labels}).values()
         bits = [_modelopt_bits(str(layer.get("quant_algo"))) for layer in layers]
     else:
-        groups = (labels.get("config_groups") or {}).values()
+        groups = config_groups(labels)
         bits = [_group_bits(each, each.get("format") or labels.get("format")) for each in groups]
     # A transform runs at serving time, so the weights alone are another model.
     return None if labels.get("transform_config") else min(bits, default=0) or None
 
 
+def config_groups(labels: Labels) -> list[dict[str, Any]]:
+    """Return compressed-tensors' groups, in the file's order."""
+    groups = labels.get("config_groups") or {}
+    if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
+        raise UserError(
+            "The `config_groups` in config.json must spell out each group's scheme, as servers "
+            "need them to. Export the model again."
+        )
+    return list(groups.values())
+
+
 def _modelopt_bits(algorithm: str) -> int:
-    if algorithm.upper().startswith(("FP8", "W8A16")):
+    if algorithm.upper().startswith(("FP8", "MXFP8", "W8A16", "INT8_PB_WO")):
         return 8
     return 4 * (algorithm in ("NVFP4", "MXFP4", "W4A16_NVFP4", "W4A16_MXFP4", "W4A16_AWQ"))
 
@@ -92,6 +106,8 @@ def check_float(checkpoint: Checkpoint, labels: Labels, name: str) -> None:
         raise quantized_error(name, f"it holds {signs[0]}, of type {checkpoint[signs[0]].dtype}")
     if labels.get("transform_config"):
         raise quantized_error(name, "its weights go with transforms that a server applies")
+    if encoding := labels.get("weight_scale_encoding"):
+        raise quantized_error(name, f"its `weight_scale_encoding` is {encoding}")
 
 
 def check_names(names: Iterable[str], name: str) -> None:
@@ -113,37 +129,79 @@ def _holds_codes(name: str, stored: Stored) -> bool:
 
 
 def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:
-    """Codes that have no scale are left as they are, for the caller to refuse."""
+    """Decode each layer's weight. Codes that have no scale are left, for the caller to refuse."""
     floats = [stored for stored in checkpoint.values() if stored.dtype in FLOAT_TYPES]
-    if not (floats and readable_bits(labels)):
+    if not (floats and labels):
         return checkpoint
+    plain = {n: s for n, s in checkpoint.items() if n.rpartition(".")[2] not in RUN_TIME_TENSORS}
+    if not readable_bits(labels):  # its weights may be floats all the same, beside a KV cache's
+        return plain
     # The model's own type is its embedding's. Reads give float32, so they are rounded only once.
     dtype = max(floats, key=lambda stored: prod(stored.shape)).dtype
     if "quant_algo" in labels:
         checkpoint = checkpoint | _int4_codes(checkpoint)
-    plain = {n: s for n, s in checkpoint.items() if n.rpartition(".")[2] not in _DROPPED}
-    for name in checkpoint:
-        coded = _coded(name, checkpoint, labels) if name in plain else None
-        scale = coded and next((n for n in coded.scales if n in checkpoint), None)
-        if not (coded and scale and checkpoint[scale].dtype in _SCALE_TYPES):
-            continue
-        module, tile = name.rpartition(".")[0], _tile(coded, checkpoint[scale], labels)
-        outer = [own for kind in _GLOBAL_SCALES if (own := f"{module}.{kind}") in checkpoint]
-        if bool(outer) != (coded.number == "fp4" and checkpoint[scale].dtype in _FP8):
-            continue
-        decoder = Decoder(coded.number, coded.unpack, tile, f"{module}.weight_scale_2" in outer)
-        parts = tuple(checkpoint[part] for part in (name, scale, *outer))
-        read: DerivedRead = CodedRead(decoder, parts, len(coded.shape) == 3, coded.turned)
-        shape = (*coded.shape[:-2], *coded.shape[:-3:-1]) if coded.turned else coded.shape
-        if (zeros := checkpoint.get(f"{module}.weight_zero_point")) and coded.number[0] == "i":
-            shift = partial(_less_zero_points, int(coded.number[3:]), tile[1])
-            read = DerivedRead(shift, (Stored(shape, dtype, read), checkpoint[scale], zeros))
-        if vector := checkpoint.get(f"{module}.pre_quant_scale"):
-            read = DerivedRead(_times_columns, (Stored(shape, dtype, read), vector))
-        del plain[name]
-        plain.pop(scale, None)
-        plain[coded.name] = Stored(shape, dtype, read)
+    plain = {n: checkpoint[n] for n in plain if n.rpartition(".")[2] not in LAYER_TENSORS}
+    for name in list(plain):
+        coded = _coded(name, checkpoint, labels)
+        if coded and (decoded := _decoded(name, coded, checkpoint, labels, dtype)):
+            if coded.name != name and coded.name in checkpoint:
+                raise _ambiguous(name, coded.name)
+            for part in (name, *coded.scales):
+                plain.pop(part, None)
+            plain[coded.name] = decoded
+    for name, vector in checkpoint.items():  # a layer that stays in float may have one too
+        weight = name.replace(".pre_quant_scale", ".weight")
+        if weight != name and weight in plain:
+            read = DerivedRead(_times_columns, (plain[weight], vector))
+            plain[weight] = replace(plain[weight], read=read)
     return plain
+
+
+def _decoded(
+    name: str, coded: _Coded, checkpoint: Checkpoint, labels: Labels, dtype: Any
+) -> Stored | None:
+    module = name.rpartition(".")[0]
+    scale = _one_of(coded.scales, checkpoint)
+    outer = _one_of([f"{module}.{kind}" for kind in _GLOBAL_SCALES], checkpoint)
+    if scale is None or checkpoint[scale].dtype not in _SCALE_TYPES:
+        return None
+    tile = _tile(coded, checkpoint[scale], labels)
+    if bool(outer) != (coded.number == "fp4" and checkpoint[scale].dtype in _FP8):
+        return None
+    decoder = Decoder(coded.number, coded.unpack, tile, outer == f"{module}.weight_scale_2")
+    parts = tuple(checkpoint[part] for part in (name, scale, outer) if part)
+    shape = (*coded.shape[:-2], *coded.shape[:-3:-1]) if coded.turned else coded.shape
+    values = Stored(shape, dtype, CodedRead(decoder, parts, len(coded.shape) == 3, coded.turned))
+    zeros = checkpoint.get(f"{module}.weight_zero_point")
+    if zeros is None:
+        return values
+    if not coded.number.startswith("int"):  # floats have no zero point, so it must say nothing
+        return None if zeros.read(ALL_ROWS).float().any() else values
+    shift = partial(_less_zero_points, int(coded.number.removeprefix("int")), tile[1])
+    return replace(values, read=DerivedRead(shift, (values, checkpoint[scale], zeros)))
+
+
+def _one_of(names: Iterable[str], checkpoint: Checkpoint) -> str | None:
+    """Tools have different names for one tensor, and a layer must have just one of them."""
+    found = [name for name in names if name in checkpoint]
+    if len(found) > 1 and not equal(checkpoint[found[0]], checkpoint[found[1]]):
+        raise _ambiguous(*found[:2])
+    return found[0] if found else None
+
+
+def _ambiguous(first: str, second: str) -> UserError:
+    return UserError(
+        f"The model holds both {first} and {second}, of which a loader reads only one. Remove the "
+        "other."
+    )
+
+
+def coded_read(stored: Stored) -> CodedRead | None:
+    """Find the codes behind a weight, under any zero points, smoothing or transposing."""
+    read = stored.read
+    if isinstance(read, CodedRead):
+        return read
+    return coded_read(read.parts[0]) if isinstance(read, DerivedRead) and read.parts else None
 
 
 def _int4_codes(checkpoint: Checkpoint) -> Checkpoint:
@@ -207,7 +265,8 @@ def _tile(coded: _Coded, scale: Stored, labels: Labels) -> tuple[int, int]:
     *experts, rows, columns = coded.shape
     stated = [labels.get("weight_block_size")]
     stated += [scheme.get("block_structure") for scheme in _weight_schemes(labels)]
-    stated += [(128, 128)] * ("quant_algo" in labels and coded.number == "fp8")  # it may state none
+    if "quant_algo" in labels and coded.number == "fp8":  # ModelOpt may state no size
+        stated.append((1, 32) if scale.dtype in EXPONENTS else (128, 128))
     schemes = (*_weight_schemes(labels), labels, *(labels.get("quantized_layers") or {}).values())
     stated += [(1, size) for scheme in schemes if (size := scheme.get("group_size"))]
     # A small matrix may have just one of the stated tiles, and then counts as tiled.
@@ -225,4 +284,4 @@ def _tile(coded: _Coded, scale: Stored, labels: Labels) -> tuple[int, int]:
 
 
 def _weight_schemes(labels: Labels) -> list[dict[str, Any]]:
-    return [group.get("weights") or {} for group in (labels.get("config_groups") or {}).values()]
+    return [group.get("weights") or {} for group in config_groups(labels)]

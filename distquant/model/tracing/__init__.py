@@ -16,7 +16,14 @@ from distquant.model.architecture import Architecture
 from distquant.model.experts import forms_in, names_apart
 from distquant.model.families import Corrections
 from distquant.model.layout import BlockLayout
-from distquant.model.skeleton import build_skeleton, kept_in_float32, settings_digest, settings_text
+from distquant.model.skeleton import (
+    OutOfMemory,
+    build_skeleton,
+    check_memory,
+    kept_in_float32,
+    settings_digest,
+    settings_text,
+)
 from distquant.model.tracing.layers import Subject, find_layout
 from distquant.model.tracing.proof import SHAPE, Proof
 
@@ -105,7 +112,10 @@ def _refusing(config_json: dict[str, Any]) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
+    except OutOfMemory:
+        raise
     except Exception as error:  # each architecture fails in its own way
+        check_memory(error)
         reason = error if isinstance(error, UserError) else f"tracing fails ({first_line(error)})"
         raise UserError(
             f"distquant can't run this `{config_json['model_type']}` block by block: {reason}."

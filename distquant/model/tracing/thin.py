@@ -97,7 +97,7 @@ def thin_copy(config_json: dict[str, Any]) -> Any:
         module.forward = draws.product(module.weight.shape, module.bias)
     for module in in_blocks.values():
         # Mamba pads the text to whole chunks, whose cost is their square and whose size is free.
-        if type(module).__name__.endswith("Mixer") and hasattr(module, "chunk_size"):
+        if hasattr(module, "chunk_size") and hasattr(module, "A_log"):
             module.chunk_size = 4
     for form in forms_in(model, names_apart(model)):
         stacks = [

@@ -1,0 +1,280 @@
+"""Another tool's checkpoint: each label and scale is used as a server would, or is refused.
+
+The checkpoints are written here, with compressed-tensors' own presets as their labels.
+"""
+
+import json
+import shutil
+
+import models
+import pytest
+import torch
+from compressed_tensors.quantization import preset_name_to_scheme
+from safetensors.torch import load_file
+
+from distquant.errors import UserError
+from distquant.model.formats.hub import locate
+from distquant.model.formats.packing import pack_fp4
+from distquant.model.opening import open_source
+from distquant.quant.formats import InputFormat
+from distquant.quant.numbers import NUMBERS
+from distquant.quant.served import served
+
+BLOCK = "model.layers.1."
+UP = f"{BLOCK}mlp.up_proj"
+CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+
+
+def group(preset, targets=("Linear",), **changes):
+    return json.loads(preset_name_to_scheme(preset, list(targets)).model_dump_json()) | changes
+
+
+def labels(*groups, **changes):
+    named = {f"group_{number}": each for number, each in enumerate(groups)}
+    stated = {"quant_method": "compressed-tensors", "config_groups": named, "ignore": ["lm_head"]}
+    return stated | changes
+
+
+def fp8(weight, per_row=True):
+    peak = weight.abs().amax(1, keepdim=True) if per_row else weight.abs().max().view(1)
+    return {"weight": (weight / peak * 448).to(torch.float8_e4m3fn), "weight_scale": peak / 448}
+
+
+def static_fp8(weight):
+    return fp8(weight, per_row=False) | {"input_scale": weight.abs().max().view(1)}
+
+
+def mxfp8(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    powers = (groups.abs().amax(2) / 448).log2().ceil()
+    codes = (groups / 2 ** powers[..., None]).flatten(1).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": (powers + 127).to(torch.uint8)}
+
+
+def nvfp4(weight):
+    outer = (448 * 6 / weight.abs().max()).view(1)
+    groups = weight.unflatten(1, (-1, 16)) * outer
+    scale = (groups.abs().amax(2) / 6).clamp(max=448).to(torch.float8_e4m3fn)
+    codes = pack_fp4(NUMBERS["fp4"].nearest(groups / scale.float()[..., None]).flatten(1))
+    scales = {"weight_global_scale": outer, "input_global_scale": outer / 100}
+    return {"weight_packed": codes, "weight_scale": scale, **scales}
+
+
+def modelopts_nvfp4(weight):
+    packed, scale, outer, inputs = nvfp4(weight).values()
+    scales = {"weight_scale_2": 1 / outer, "input_scale": 1 / inputs}
+    return {"weight": packed, "weight_scale": scale, **scales}
+
+
+@pytest.fixture
+def checkpoint(tiny, tmp_path):
+    def write(stated, encode, more=None, family="llama", layers="_proj"):
+        def change(tensors):
+            for name in [name for name in tensors if name.endswith(f"{layers}.weight")]:
+                parts = encode(tensors.pop(name))
+                tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
+            return {name: t for name, t in (tensors | (more or {})).items() if t is not None}
+
+        folder = shutil.copytree(tiny(family), tmp_path / "theirs", dirs_exist_ok=True)
+        models.edit_tensors(folder, change)
+        models.edit_config(folder, quantization_config=stated)
+        return folder
+
+    return write
+
+
+def opened(folder):
+    return open_source(locate(str(folder)), to_quantize=False)
+
+
+def input_format(model, role):
+    return model.plan.layer(1, model.source.arch.block(1).linears[role]).input
+
+
+DYNAMIC = group("FP8_DYNAMIC")
+ONE = torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("stated", "words"),
+    [
+        (labels(DYNAMIC, next_years_label=True), "`next_years_label`"),
+        (labels(DYNAMIC | {"output_activations": CACHE}), "`output_activations`"),
+        (labels(DYNAMIC, sparsity_config={"format": "sparse-bitmask"}), "`sparsity_config`"),
+        (labels(DYNAMIC, ignore=["re:.*up_proj"]), "is quantized, and its labels say in float"),
+        (labels(group("FP8_DYNAMIC", ["re:.*attn.*"])), "its labels say in float"),
+        (labels(group("W8A8"), format="int-quantized"), "is in fp8, and its labels say int8"),
+        (labels(group("FP8")), "for 1 by 64 weights, and its labels say for 64 by 64"),
+        (labels(DYNAMIC, kv_cache_scheme=CACHE | {"dynamic": True}), "dynamic scales"),
+        (labels(DYNAMIC, kv_cache_scheme=CACHE | {"symmetric": False}), "zero points"),
+        (
+            labels(DYNAMIC | {"input_activations": CACHE}),
+            "lacks model.layers.0.self_attn.q_proj.in",
+        ),
+        (labels(DYNAMIC | {"input_activations": CACHE | {"strategy": "channel"}}), "per channel"),
+        (labels(group("FP8_DYNAMIC", ["re:*"])), "no pattern"),
+        (labels(["Linear"]), "must spell out"),
+        (
+            labels(group("FP8_DYNAMIC", ["re:model.*"]), group("NVFP4", ["re:.*mlp.*"])),
+            r"vLLM takes `re:model\.\*` and transformers `re:\.\*mlp\.\*`",
+        ),
+        ({"quant_method": "fp8", "activation_scheme": "none"}, "`activation_scheme` of none"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "`kv_cache_scheme`"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_NEW"}, "`quant_algo` of FP8_NEW"),
+    ],
+)
+def test_a_label_that_is_not_used_is_named(stated, words, checkpoint):
+    with pytest.raises(UserError, match=words):
+        served(opened(checkpoint(stated, fp8)))
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({f"{UP}.weight": torch.ones(160, 64)}, "up_proj was saved uncompressed"),
+        ({f"{UP}.weight": torch.ones(160, 64), f"{UP}.weight_scale": None}, "up_proj is in float"),
+        ({f"{UP}.input_scale": ONE}, "up_proj.input_scale, which its labels don't call for"),
+        ({f"{UP}.output_scale": ONE}, "up_proj.output_scale"),
+        ({f"{UP}.input_zero_point": ONE}, "up_proj.input_zero_point"),
+        ({f"{UP}.weight_zero_point": torch.ones(160, 1)}, "up_proj.weight"),
+        ({f"{UP}.weight_scale_inv": torch.ones(160, 1)}, "holds both"),
+        ({f"{BLOCK}self_attn.k_scale": ONE}, "self_attn.k_scale"),
+        ({f"{BLOCK}self_attn.q_scale": ONE}, "self_attn.q_scale"),
+        ({"lm_head.input_scale": ONE}, "lm_head.input_scale"),
+        ({"lm_head.smooth_scale": ONE}, "lm_head.smooth_scale"),
+    ],
+)
+def test_a_tensor_that_is_not_used_is_named(more, words, checkpoint):
+    with pytest.raises(UserError, match=words):
+        served(opened(checkpoint(labels(DYNAMIC), fp8, more)))
+
+
+def test_what_cannot_change_a_score_is_let_through(checkpoint):
+    draft = {f"mtp.fc.{kind}": t for kind, t in static_fp8(torch.ones(4, 4)).items()}
+    zeros = {f"{UP}.weight_zero_point": torch.zeros(160, 1), f"{UP}.input_zero_point": 0 * ONE}
+    stated = labels(DYNAMIC, sparsity_config={}, version="0.9", global_compression_ratio=1.5)
+    assert served(opened(checkpoint(stated, fp8, draft | zeros))).formats == "FP8 W8A8"
+
+
+def test_a_head_whose_inputs_are_rounded_is_refused(checkpoint):
+    head = {f"lm_head.{kind}": t for kind, t in fp8(torch.randn(models.VOCAB, 64)).items()}
+    with pytest.raises(UserError, match="round the inputs of lm_head"):
+        served(opened(checkpoint(labels(DYNAMIC, ignore=[]), fp8, head)))
+
+
+def test_overlapping_targets_are_taken_where_the_loaders_agree(checkpoint):
+    weights_only = group("FP8_DYNAMIC", ["re:.*mlp.*"], input_activations=None)
+    stated = labels(weights_only, group("FP8_DYNAMIC", ["re:model.*"]))
+    model = served(opened(checkpoint(stated, fp8)))
+    assert input_format(model, "up") is None and input_format(model, "q").per == "token"
+
+
+@pytest.mark.parametrize(
+    ("stated", "encode", "outer", "inputs"),
+    [
+        (labels(group("NVFP4")), nvfp4, "weight_global_scale", "input_global_scale"),
+        ({"quant_algo": "NVFP4"}, modelopts_nvfp4, "weight_scale_2", "input_scale"),
+    ],
+)
+def test_fused_nvfp4_runs_under_the_largest_numbers(stated, encode, outer, inputs, checkpoint):
+    folder = checkpoint(stated, encode)
+    tensors = load_file(folder / "model.safetensors")
+    largest = {
+        f"{BLOCK}self_attn.{role}_proj.{kind}": torch.stack(
+            [tensors[f"{BLOCK}self_attn.{each}_proj.{kind}"] for each in "qkv"]
+        ).amax(0)
+        for role in "qkv"
+        for kind in (outer, inputs)
+    }
+    model = served(opened(folder))
+    got = {role: model.source.block(1)[f"{role}.weight"] for role in "qkv"}
+    as_stored = opened(folder).block(1)
+    assert sum(torch.equal(got[role], as_stored[f"{role}.weight"]) for role in "qkv") == 1
+    want = opened(checkpoint(stated, encode, largest)).block(1)
+    scale = largest[f"{BLOCK}self_attn.q_proj.{inputs}"]
+    for role in "qkv":
+        assert torch.equal(got[role], want[f"{role}.weight"])
+        assert model.scales[1][f"{role}.input_scale"] == (
+            1 / scale if "global" in inputs else scale
+        )
+
+
+def test_an_experts_up_runs_under_its_gates_global_scale(checkpoint):
+    stated = labels(group("NVFP4"), ignore=["lm_head", "re:.*gate$"])
+    folder = checkpoint(stated, nvfp4, family="qwen3_moe")
+    source, tensors = opened(folder), load_file(folder / "model.safetensors")
+    gate, up = (f"{BLOCK}mlp.experts.2.{role}_proj.weight" for role in ("gate", "up"))
+    ratio = tensors[f"{up}_global_scale"] / tensors[f"{gate}_global_scale"]
+    assert ratio != 1
+    torch.testing.assert_close(served(source).source.read(up), source.read(up) * ratio)
+
+
+def test_fused_fp8_is_rounded_again_to_the_largest_scale(checkpoint):
+    folder = checkpoint(labels(group("FP8")), static_fp8)
+    source, tensors = opened(folder), load_file(folder / "model.safetensors")
+    model = served(source)
+    modules = {role: f"{BLOCK}mlp.{role}_proj" for role in ("gate", "up")}
+    scale = max(tensors[f"{module}.weight_scale"] for module in modules.values())
+    inputs = max(tensors[f"{module}.input_scale"] for module in modules.values())
+    for role, module in modules.items():
+        codes = (source.read(f"{module}.weight") / scale).to(torch.float8_e4m3fn)
+        assert torch.equal(model.source.read(f"{module}.weight"), codes.float() * scale)
+        assert model.scales[1][f"{role}.input_scale"] == inputs
+
+
+def test_mistrals_name_for_the_input_scale_is_read(checkpoint):
+    def encode(weight):
+        codes, scale = fp8(weight, per_row=False).values()
+        return {"weight": codes, "weight_scale_inv": scale[0], "activation_scale": ONE[0] / 4}
+
+    model = served(
+        opened(checkpoint({"quant_method": "fp8", "activation_scheme": "static"}, encode))
+    )
+    assert input_format(model, "down").per == "static"
+    assert model.scales[1]["down.input_scale"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [labels(group("MXFP8")), {"quant_method": "modelopt", "quant_algo": "MXFP8"}],
+)
+def test_mxfp8_has_powers_of_two_for_its_weights_and_inputs(stated, checkpoint, tiny):
+    model = served(opened(checkpoint(stated, mxfp8)))
+    codes, powers = mxfp8(load_file(tiny() / "model.safetensors")[f"{UP}.weight"]).values()
+    want = codes.float() * 2 ** (powers.float() - 127).repeat_interleave(32, 1)
+    assert torch.equal(model.source.read(f"{UP}.weight"), want)
+    inputs = InputFormat("fp8", "group", group_size=32, scale="power_of_two")
+    assert input_format(model, "up") == inputs
+
+
+def test_stacked_experts_in_fp8_have_their_inputs_rounded(tiny, tmp_path):
+    def publish(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            experts, rows, columns = tensors[name].shape
+            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.full((experts, rows // 32, columns // 32), 0.01)
+
+    models.random_model("mixtral").save_pretrained(tmp_path, save_original_format=False)
+    models.edit_tensors(tmp_path, publish)
+    stated = {"quant_method": "fp8", "weight_block_size": [32, 32], "scale_fmt": "ue8m0"}
+    models.edit_config(tmp_path, quantization_config=stated | {"ignored_layers": ["self_attn"]})
+    inputs = InputFormat("fp8", "group", group_size=32, scale="power_of_two")
+    assert input_format(served(opened(tmp_path)), "expert*_up") == inputs
+
+
+def test_a_cache_may_have_a_scale_for_each_head_and_float_weights(checkpoint):
+    scales = torch.tensor([0.5, 2.0]).view(2, 1, 1)
+    stated = labels(kv_cache_scheme=CACHE | {"strategy": "attn_head"})
+    folder = checkpoint(
+        stated, lambda weight: {"weight": weight}, {f"{BLOCK}self_attn.k_scale": scales}
+    )
+    model = served(opened(folder))
+    assert model.plan.kv_cache == "fp8" and torch.equal(model.scales[1]["k_scale"], scales)
+
+
+def test_smoothing_counts_on_a_layer_that_stays_in_float(checkpoint, tiny):
+    weight = load_file(tiny() / "model.safetensors")[f"{UP}.weight"]
+    vector = torch.linspace(0.5, 2, 64)
+    stated = {"quant_algo": "FP8", "exclude_modules": ["*up_proj", "*gate_proj", "*self_attn*"]}
+    folder = checkpoint(stated, static_fp8, {f"{UP}.pre_quant_scale": vector}, layers="down_proj")
+    assert torch.equal(served(opened(folder)).source.read(f"{UP}.weight"), weight * vector)

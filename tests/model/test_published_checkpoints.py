@@ -337,12 +337,10 @@ def test_no_label_of_a_tower_takes_in_the_language_model(tmp_path):
 
 def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, monkeypatch):
     def results(out):
-        flags = ("--recipe", "int8-static", "--rounding", "gptq", "--out", folder.parent / out)
+        flags = ("--recipe", "int8", "--rounding", "gptq", "--out", folder.parent / out)
         distquant("quantize", folder, *data, *flags)
         scores = distquant("eval", folder.parent / out, *data[:2], "--samples", 2, "--seq-len", 32)
-        return scores.out, (
-            folder.parent / out / "exports/hf-int8-static/model.safetensors"
-        ).read_bytes()
+        return scores.out, (folder.parent / out / "exports/hf-int8/model.safetensors").read_bytes()
 
     folder = copy("qwen2_moe")
     models.edit_tensors(folder, lambda tensors: in_block_fp8(tensors, r"\.experts\.") and None)

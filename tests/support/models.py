@@ -149,8 +149,13 @@ def load(folder, dtype=torch.float32, ignored=None):
 
     It may pass over those whose names hold all the words in `ignored`.
     """
-    kind = getattr(transformers, generator_class(PreTrainedConfig.get_config_dict(folder)[0]))
-    model, info = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    config = PreTrainedConfig.get_config_dict(folder)[0]
+    kind = getattr(transformers, generator_class(config))
+    options = {}
+    if config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        # Where Triton is installed, transformers would fetch a kernel from the hub.
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model, info = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     if ignored:
         unexpected = info["unexpected_keys"]
         info["unexpected_keys"] = [k for k in unexpected if not all(w in k for w in ignored)]

@@ -24,6 +24,7 @@ from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import CALIBRATION, Run
 from distquant.writers import writer_for
+from distquant.writers.consumers import support_of
 from distquant.writers.servers import servers_of
 
 _LISTED = 12
@@ -39,9 +40,10 @@ def describe_job(report: FinishedJob, scores: Sequence[Scores] = ()) -> str:
         counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
         counts = "from --act-scales" if run.calibration.imported else counts
         lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
-    for item, own in zip_longest(report.written, scores):
+    for item, scored in zip_longest(report.written, scores):
         lines += ["", *describe_export(item, _details(run, item))]
-        lines += [indent(describe_scores(own), "  ")] if own else []
+        if scored:
+            lines.append(indent(describe_scores(scored), "  "))
     return "\n".join(lines)
 
 
@@ -53,9 +55,9 @@ def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
             "recipe": item.export.plan.name,
             "size_bytes": folder_bytes(item.folder),
             "reused": item.reused,
-            "scores": own and asdict(own),
+            "scores": scored and asdict(scored),
         }
-        for item, own in zip_longest(report.written, scores)
+        for item, scored in zip_longest(report.written, scores)
     ]
     location = report.source.location
     named = {"model": location.name, "revision": location.revision}
@@ -63,36 +65,51 @@ def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
 
 
 def describe_checkpoints(rows: list[CheckpointScores], report: Path | None) -> str:
-    table = [["folder", "formats", "KL", "less the first's", "perplexity", "top-1", "size"]]
+    table = [["folder", "formats", "KL", "KL minus the first's", "perplexity", "top-1", "size"]]
     for row in rows:
-        figures = f"{row.perplexity:.3f}", f"{row.top1_agreement:.1%}", decimal(row.size_bytes)
-        gap = row.kl_difference
-        behind = (
-            "-" if gap is None else "+" * (gap >= 0) + plus_minus(gap, row.kl_difference_stderr)
-        )
-        table.append([row.folder, row.formats, plus_minus(row.kl, row.kl_stderr), behind, *figures])
+        kl = plus_minus(row.kl, row.kl_stderr)
+        figures = [f"{row.perplexity:.3f}", f"{row.top1_agreement:.1%}", decimal(row.size_bytes)]
+        table.append([row.folder, row.formats, kl, _kl_difference(row), *figures])
     first = rows[0]
     title = f"On {first.windows} windows of {first.seq_len} tokens"
     title += f", where the float perplexity is {first.float_perplexity:.3f}"
     return "\n".join([title, *aligned(table), *([f"Wrote {report}/report.html"] if report else [])])
 
 
+def _kl_difference(row: CheckpointScores) -> str:
+    if row.kl_difference is None:
+        return "-"
+    sign = "+" if row.kl_difference >= 0 else ""
+    return sign + plus_minus(row.kl_difference, row.kl_difference_stderr)
+
+
 def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
-    export, folder = item.export, shown(item.folder)
-    size = folder_bytes(item.folder)
-    steps = writer_for(export.target).next_steps(item.result, export.layout, folder)
-    if left := left_behind(item.result.source.location.folder):
-        more = f" and {len(left) - _LISTED} more" if len(left) > _LISTED else ""
-        names = ", ".join(left[:_LISTED]) + more
-        details = [
-            *details,
-            f"Not copied from the model's folder, as no loader reads them: {names}",
-        ]
-    if (extras := item.result.source.extras) and not servers_of(export.target):
-        details = [*details, f"Left out, as no block uses it: {next(iter(extras))}. hf keeps it."]
+    export = item.export
+    folder = shown(item.folder)
     verb = "Kept" if item.reused else "Wrote"
-    headline = f"{verb} {folder} ({decimal(size)}): {export.target}, {export.plan.describe()}"
-    return [headline, *(f"  {line}" for line in (*details, *steps))]
+    size = decimal(folder_bytes(item.folder))
+    lines = [
+        *details,
+        *_left_out(item),
+        *writer_for(export.target).next_steps(item.result, export.layout, folder),
+        *support_of(export.target, export.plan, item.result.source).notes,
+    ]
+    headline = f"{verb} {folder} ({size}): {export.target}, {export.plan.describe()}"
+    return [headline, *(f"  {line}" for line in lines)]
+
+
+def _left_out(item: FinishedExport) -> list[str]:
+    """The source's files and tensors that this export lacks."""
+    source = item.result.source
+    lines = []
+    if left := left_behind(source.location.folder):
+        names = ", ".join(left[:_LISTED])
+        if len(left) > _LISTED:
+            names += f" and {len(left) - _LISTED} more"
+        lines.append(f"Not copied from the model's folder, as no loader reads them: {names}")
+    if source.extras and not servers_of(item.export.target):
+        lines.append(f"Left out, as no block uses it: {next(iter(source.extras))}. hf keeps it.")
+    return lines
 
 
 def describe_scores(scores: Scores, is_trial: bool = False) -> str:
@@ -134,14 +151,17 @@ def _details(run: Run, item: FinishedExport) -> list[str]:
 
 
 def _share(result: Result) -> list[str]:
-    source, plan, arch = result.source, result.plan, result.arch
+    source = result.source
+    plan = result.plan
     if not (share := quantized_share(source, plan)):
         return []
     tables = {"the embedding": plan.embedding, "the head": plan.head.weight}
     kept = [name for name, fmt in tables.items() if fmt is None]
-    kept += dict.fromkeys(name for layout in arch.layouts for name in layout.ignore)
-    kept += ["the layers of --keep-float"] * bool(plan.float_layers)
-    kept += ["all outside the language model"] * bool(source.carried or source.extras)
+    kept += dict.fromkeys(name for layout in result.arch.layouts for name in layout.ignore)
+    if plan.float_layers:
+        kept.append("the layers of --keep-float")
+    if source.carried or source.extras:
+        kept.append("all outside the language model")
     rest = f" In float: {', '.join(kept)}." if kept else ""
     return [f"Quantized {share:.1%} of the weights.{rest}"]
 
@@ -151,9 +171,9 @@ def _mix(result: Result) -> list[str]:
     lines = [f"In {part.describe()}." for part in plan.mix]
     if plan.max_size:
         lines[-1] = f"To fit {decimal(plan.max_size)}, promoted to {plan.mix[-1].describe()}."
-    return lines + [f"Kept the source's codes in {len(plan.published)} layers."] * bool(
-        plan.published
-    )
+    if plan.published:
+        lines.append(f"Kept the source's codes in {len(plan.published)} layers.")
+    return lines
 
 
 def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:

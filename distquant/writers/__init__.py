@@ -26,7 +26,8 @@ BlockReader = Callable[[int | None], "NamedTensors"]
 class Writer(Protocol):
     """A writer sets `ANY_MODEL` if it takes traced families, classifiers and mixes of recipes, and
     `SIGNED_SCALES` if its consumers read negative scales rightly. One that servers load as it is
-    lists them in `SERVERS`, and its exports get a model card."""
+    lists their rules in `SERVERS`, from which `consumers.py` makes its table, and its exports get
+    a model card."""
 
     LAYOUT: tuple[str, ...]  # the layout options that this target reads
 

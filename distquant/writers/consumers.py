@@ -8,6 +8,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
@@ -95,7 +96,7 @@ class Support:
 def support_of(target: str, plan: Plan, source: Source) -> Support:
     """Reads no weights, so it can be asked before there are any."""
     verdicts = [verdict_of(consumer, target, plan, source) for consumer in servers_of(target)]
-    return Support(source, verdicts, _notes(plan, source) if verdicts else [])
+    return Support(source, verdicts, _notes(plan, source, is_served=bool(verdicts)))
 
 
 def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdict:
@@ -130,16 +131,30 @@ def check_consumed(target: str, plan: Plan, source: Source) -> None:
         )
 
 
-def _notes(plan: Plan, source: Source) -> list[str]:
-    """What was trained beside the source relies on its inner values, and not only its logits."""
+def _notes(plan: Plan, source: Source, is_served: bool) -> list[str]:
+    notes = []
+    # What was trained beside the source relies on its inner values, and not only on its logits.
     if source.rotated:
-        return [
+        notes.append(
             "Its hidden states are rotated, so the source's EAGLE and Medusa draft models and its "
             "LoRA adapters no longer fit. To use those, leave out --rotate."
-        ]
-    if plan.is_smoothed:
-        return [
-            "Smoothing rescaled its layers' inputs, so the source's LoRA adapters no longer fit. "
+        )
+    elif is_served and plan.is_smoothed:
+        notes.append(
+            "Smoothing rescales its layers' inputs, so the source's LoRA adapters no longer fit. "
             "Quantize the adapter itself, or use --smooth none."
-        ]
-    return []
+        )
+    # No command has that flag, since running a repository's code is the user's decision.
+    if is_served and _tokenizer_is_code(source):
+        notes.append(
+            "Its tokenizer is code in this folder. If you trust it, add your server's flag for "
+            "that, such as --trust-remote-code, without which it won't start."
+        )
+    return notes
+
+
+def _tokenizer_is_code(source: Source) -> bool:
+    files = source.companions()
+    if "tokenizer.json" in files or "tokenizer_config.json" not in files:
+        return False
+    return "auto_map" in read_json(files["tokenizer_config.json"])

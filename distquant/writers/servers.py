@@ -122,8 +122,9 @@ def _line(command: str, findings: Findings) -> str:
 
 def schemes_of(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerFormat]]:
     """Those of all quantized layers; and those of the experts, with float."""
-    own = {(plan.layer(i, each), bool(each.experts)) for i, each in source.arch.linears()}
-    return {fmt.scheme for fmt, _ in own} - {FLOAT}, {fmt.scheme for fmt, stack in own if stack}
+    layers = {(plan.layer(i, linear), bool(linear.experts)) for i, linear in source.arch.linears()}
+    quantized = {fmt.scheme for fmt, _ in layers} - {FLOAT}
+    return quantized, {fmt.scheme for fmt, is_experts in layers if is_experts}
 
 
 def in_vllm(plan: Plan, source: Source) -> Findings:

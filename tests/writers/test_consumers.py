@@ -186,6 +186,14 @@ def test_smoothing_is_said_to_part_a_model_from_its_adapters(outline):
     assert not support(source, "hf:int8", smooth="none").notes
 
 
+def test_a_tokenizer_that_is_code_is_named_and_never_trusted_unasked(outline, tmp_path):
+    settings = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    found = support(outline(NARROW_HEADS), "hf:w8")
+    assert "--trust-remote-code" in found.notes[0]
+    assert "trust" not in "".join(found.lines(Path("F")))
+
+
 def test_w8_experts_get_vllms_only_kernel_for_them(outline):
     source = outline(QWEN3_235B)
     found = support(source, "hf:w4", layers=("1.*.experts=w8",))

@@ -42,8 +42,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    support = support_of("hf", result.plan, result.source)
-    return support.lines(folder) + support.notes
+    return support_of("hf", result.plan, result.source).lines(folder)
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:

@@ -71,9 +71,9 @@ def _quantize(config: QuantizeConfig) -> Outcome:
 
 
 def _prepare(config: PrepareConfig) -> Outcome:
-    from distquant.pipeline import job
+    from distquant.evaluation import shipping
 
-    return Outcome(job.prepare(config))
+    return Outcome(shipping.prepare(config))
 
 
 def _export(config: ExportConfig) -> Outcome:
@@ -126,9 +126,9 @@ def _prepare_sweep(config: PrepareSweepConfig) -> Outcome:
 
 
 def _report(config: ReportConfig) -> Outcome:
-    from distquant.evaluation import runs
+    from distquant.evaluation import reporting
 
-    return Outcome(runs.report(config))
+    return Outcome(reporting.report(config))
 
 
 def _convert(config: ConvertConfig) -> Outcome:

@@ -7,11 +7,11 @@ from itertools import count
 
 from safetensors.torch import load_file
 
+from distquant.base.paths import RESUMING, snapshot_file
 from distquant.engine.devices import Copier
 from distquant.engine.job import Context, StageProducts
 from distquant.model.states import States
 from distquant.quant.batches import Batch
-from distquant.store.run import RESUMING, snapshot_file
 
 _SLOW_DISK = 200e6  # bytes a second
 _SHORTEST_INTERVAL = 30.0

@@ -2,25 +2,26 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from distquant.base.files import folder_bytes
 from distquant.config import DataOptions, EvalConfig, group
 from distquant.config.arguments import as_command
-from distquant.engine.jobs.scoring import Variant, score
+from distquant.engine.jobs.readers import Checkpoint
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
-from distquant.evaluation import gate, provenance
+from distquant.evaluation import facts, gate
 from distquant.evaluation.report import check_report_folder, write_report
+from distquant.evaluation.scoring import Reference, Subject, score
 from distquant.evaluation.texts import read_text
 from distquant.model.formats.checkpoint import files_of
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.figures import Figures, mean_and_error
-from distquant.quant.served import served
+from distquant.quant.served import Served, served
 from distquant.store.run import is_run
+from distquant.store.scores import Score
+from distquant.store.texts import Text
 from distquant.store.trials import Trial
 
 REPORT_FOLDER = "distquant-eval"
@@ -29,11 +30,13 @@ MAX_FOLDERS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointScores(Figures):
+    """A checkpoint's score, as `eval --json` prints it and `distquant.evaluate` returns it."""
+
     folder: str
     formats: str
     windows: int
     seq_len: int
-    # Its KL less the first folder's. Both saw the same windows, so the error is a paired one.
+    # Its KL minus the first folder's. Both saw the same windows, so the error is a paired one.
     kl_difference: float | None
     kl_difference_stderr: float | None
     gate: str | None  # why it failed --max-kl
@@ -46,38 +49,43 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     # The text is checked from the model's small files, before its weights are fetched.
     outline = open_source(located, config.dtype or "float32", weights=False, to_quantize=False)
     text = read_text(group(config, DataOptions), outline, config.trust_remote_code)
-    reference = open_source(located, config.dtype or "float32", to_quantize=False)
-    models = [served(_open(name, reference, config)) for name in names]
-    variants = [Variant(model.plan, served=model) for model in models]
-    with Supervisor(config, reference.arch.blocks) as workers, TemporaryDirectory() as scratch:
-        found = list(score(variants, text.batches, reference, Path(scratch), workers))
-    facts = provenance.of_source(reference)
-    facts |= provenance.of_scoring(text, workers, as_command("eval", config))
-    rows, trials = list[CheckpointScores](), list[Trial]()
-    for name, model, scored in zip(names, models, found, strict=True):
-        if scored.figures is None:
-            raise UserError(f"{name}: {scored.failure}")
-        figures = replace(scored.figures, size_bytes=_size(model.source))
-        pairs = zip(scored.windows, found[0].windows, strict=True)
-        difference, error = mean_and_error([own.kl - first.kl for own, first in pairs])
-        rows.append(
-            CheckpointScores(
-                **vars(figures),
-                folder=name,
-                formats=model.formats,
-                windows=len(text.windows),
-                seq_len=len(text.windows[0]),
-                kl_difference=difference if trials else None,
-                kl_difference_stderr=error if trials else None,
-                gate=gate.verdict(name, scored, config.max_kl, model.source.arch, None),
-            )
-        )
-        options = {"model": located.name, "recipe": model.formats}
-        score_of: Any = {"figures": figures, "windows": scored.windows, "test": text.name}
-        trials.append(Trial(name=name, options=options, facts=facts, **score_of))
+    source = open_source(located, config.dtype or "float32", to_quantize=False)
+    models = [served(_open(name, source, config)) for name in names]
+    subjects = [Subject(Checkpoint(model.plan, model), _size(model.source)) for model in models]
+    with Supervisor(config, source.arch.blocks) as workers:
+        reference = Reference(source, None, workers, as_command("eval", config))
+        scores = [found for (found,) in score(subjects, [text], reference)]
+    rows: list[CheckpointScores] = []
+    trials = []
+    for name, model, found in zip(names, models, scores, strict=True):
+        if found.error:
+            raise UserError(f"{name}: {found.error}")
+        rows.append(_row(name, model, found, scores[0] if rows else None, text, config.max_kl))
+        trial = Trial(name=name, options={"model": located.name, "recipe": model.formats})
+        trials.append(trial.with_score(replace(found, facts=facts.of_source(source) | found.facts)))
     if folder := report_folder(config):
         write_report(folder, trials)
     return rows
+
+
+def _row(
+    name: str, model: Served, found: Score, first: Score | None, text: Text, max_kl: float | None
+) -> CheckpointScores:
+    assert found.figures is not None
+    difference = error = None
+    if first is not None:
+        pairs = zip(found.windows, first.windows, strict=True)
+        difference, error = mean_and_error([window.kl - other.kl for window, other in pairs])
+    return CheckpointScores(
+        **vars(found.figures),
+        folder=name,
+        formats=model.formats,
+        windows=text.summary.windows,
+        seq_len=text.summary.seq_len,
+        kl_difference=difference,
+        kl_difference_stderr=error,
+        gate=gate.verdict(name, found, max_kl, model.source),
+    )
 
 
 def report_folder(config: EvalConfig) -> Path | None:
@@ -96,11 +104,18 @@ def _check_options(config: EvalConfig, names: list[str]) -> None:
 
 
 def _open(name: str, reference: Source, config: EvalConfig) -> Source:
-    source = open_source(locate(name, config.cache_dir), reference.dtype_name, to_quantize=False)
+    """Open a checkpoint in the reference's type, so that bfloat16's noise is no part of its score.
+    One in float16 stays so, since that has little noise but may overflow."""
+    located = locate(name, config.cache_dir)
+    source = open_source(located, "auto", to_quantize=False)
+    if config.dtype or source.dtype_name != "float16":
+        source = replace(source, dtype=reference.dtype)
     for size in ("model_type", "blocks", "hidden_size", "vocab_size"):
-        if (own := getattr(source.arch, size)) != (wanted := getattr(reference.arch, size)):
+        found = getattr(source.arch, size)
+        wanted = getattr(reference.arch, size)
+        if found != wanted:
             raise UserError(
-                f"{name} has {size} {own}, and {config.reference} has {wanted}. Give as "
+                f"{name} has {size} {found}, and {config.reference} has {wanted}. Give as "
                 "--reference the model that it was made from."
             )
     return source

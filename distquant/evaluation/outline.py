@@ -5,6 +5,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from distquant import data
+from distquant.base.paths import statistics_file
 from distquant.config import SweepConfig
 from distquant.errors import UserError
 from distquant.evaluation.grid import Point, calibrations_of, texts_of
@@ -13,7 +14,6 @@ from distquant.pipeline.forecast import duration, forecast, scoring_seconds
 from distquant.pipeline.preflight import DryRun, check_job, planned_gpus
 from distquant.quant.batches import TokenCounts
 from distquant.store.claim import open_model
-from distquant.store.run import statistics_file
 from distquant.store.study import Study
 
 Checked = list[tuple[Point, DryRun | str]]  # what each point needs, or why it would fail
@@ -40,8 +40,11 @@ def check_trials(config: SweepConfig, gpus: int) -> dict[str, Checked]:
 
 
 def outline(config: SweepConfig) -> str:
-    gpus, texts, study = planned_gpus(config), texts_of(config), Study(Path(config.out))
-    checked, done = check_trials(config, gpus), done_points(study)
+    gpus = planned_gpus(config)
+    texts = texts_of(config)
+    study = Study(Path(config.out))
+    checked = check_trials(config, gpus)
+    done = done_points(study.table())
     verdicts = sorted((pair for own in checked.values() for pair in own), key=lambda p: p[0].number)
     finished = sum(all(point.key(text) in done for text in texts) for point, _ in verdicts)
     seconds, disk, calibrations = list[float](), 0, 0
@@ -82,4 +85,4 @@ def outline(config: SweepConfig) -> str:
 
 
 def _some(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
+    return f"1 {thing}" if count == 1 else f"{count} {thing}s"

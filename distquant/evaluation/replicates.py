@@ -60,7 +60,12 @@ def ranked(trials: list[Trial]) -> dict[tuple[str, str], list[Replicates]]:
 
 
 def best_of(rows: list[Replicates]) -> Replicates | None:
-    return next((row for row in rows if row.first.quantized), None)
+    return next(iter(_contenders(rows)), None)
+
+
+def _contenders(rows: list[Replicates]) -> list[Replicates]:
+    """A trial whose weights or text have been replaced can't be exported, so it is never best."""
+    return [row for row in rows if row.first.quantized and not row.first.outdated]
 
 
 def difference(row: Replicates, other: Replicates) -> tuple[float, float | None]:
@@ -71,16 +76,17 @@ def difference(row: Replicates, other: Replicates) -> tuple[float, float | None]
     if not pairs and row.kl_stderr is not None and other.kl_stderr is not None:
         error = hypot(row.kl_stderr, other.kl_stderr)
     seeds = [sd / sqrt(len(r.trials)) for r in (row, other) if (sd := r.spread("kl")) is not None]
-    errors = seeds + [error] * (error is not None)
+    errors = seeds if error is None else [*seeds, error]
     return row.mean("kl") - other.mean("kl"), hypot(*filter(None, errors)) if errors else None
 
 
 def verdict(rows: list[Replicates]) -> str:
     """On the best of the ranked `rows`, and whether its lead is more than noise."""
-    if not (rows := [row for row in rows if row.first.quantized]):
+    rows = _contenders(rows)
+    if not rows:
         return ""
     best, *others = rows
-    seeds = f", by the mean of {len(best.trials)} seeds" * bool(best.trials[1:])
+    seeds = f", by the mean of {len(best.trials)} seeds" if len(best.trials) > 1 else ""
     if not others:
         return f"The best is {best.first.name}{seeds}."
     lead, error = difference(others[0], best)

@@ -12,8 +12,9 @@ from distquant.engine.jobs.costs import Costs
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.card import CARD_BYTES
-from distquant.pipeline.export_folder import FORMAT_VERSION
+from distquant.pipeline.export_folder import record_of
 from distquant.quant.layer_groups import Group
+from distquant.store.provenance import Provenance
 from distquant.store.result import Result
 from distquant.store.run import ARITHMETIC, content_digest
 from distquant.writers import writer_for
@@ -23,7 +24,9 @@ from distquant.writers.request import Export
 def exact_bytes(export: Export, source: Source) -> int:
     """Of every file that the export will have, from shapes alone, with room for its card. A trial
     counts as `hf`."""
-    export, sizes, checksums = replace(export, target=export.target or "hf"), [], {}
+    export = replace(export, target=export.target or "hf")
+    sizes = []
+    checksums = {}
     files = writer_for(export.target).files(Result(source, export.plan).shapes(), export.layout)
     with TemporaryDirectory() as scratch:
         for name, write in files.items():
@@ -31,9 +34,21 @@ def exact_bytes(export: Export, source: Source) -> int:
             told = write(path)
             sizes.append(told if isinstance(told, int) else path.stat().st_size)
             checksums[name] = checksum(path)
-    digest = content_digest(None)  # all digests are as long
-    record = export.identity(source, digest) | {"weights": digest, "arithmetic": ARITHMETIC}
-    record |= {"format_version": FORMAT_VERSION, "files": checksums}
+    # All digests are as long. A dry run may have no weights to take the real ones from.
+    digest = content_digest(None)
+    provenance = Provenance(
+        model=digest,
+        weights=digest,
+        dtype=source.dtype_name,
+        rotation=source.rotated,
+        side_files=digest,
+        calibration=digest,
+        plan=export.plan,
+        target=export.target,
+        layout=export.layout_used,
+        arithmetic=ARITHMETIC,
+    )
+    record = record_of(provenance, checksums)
     return sum(sizes) + len(json_text(record).encode()) + CARD_BYTES
 
 

@@ -22,68 +22,119 @@ from distquant.base.files import (
     read_json,
     write_json,
 )
+from distquant.base.paths import CARD, RECORD, stays_inside
 from distquant.base.progress import progress
 from distquant.config import TARGETS
 from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
-from distquant.model.formats.hub import CARD
 from distquant.model.opening import source_on_this_node
 from distquant.model.source import Source
 from distquant.pipeline.card import write_card
-from distquant.quant.plan import Plan
+from distquant.pipeline.card_marks import Card
+from distquant.store.provenance import NO_CALIBRATION, Provenance, differences
 from distquant.store.result import Result
-from distquant.store.run import Run
+from distquant.store.run import Run, content_digest
 from distquant.writers import Files, writer_for
 from distquant.writers.request import Export
 from distquant.writers.servers import servers_of
+from distquant.writers.side_files import side_files_digest
 from distquant.writers.verification import check_units
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECORD = "distquant.json"
-_DIFFERENCES = {
-    "side_files": "other side files (such as a chat template or generation settings)",
-    "weights": "other weights",
-}
 
 Record = dict[str, Any]
+_NO_RECORD: Record = {"files": {}}
 
 
 class TooLarge(UserError):
     """Only a written export shows its exact size. One that is too large is dropped again."""
 
 
-def check_size(folder: Path, max_size: int | None) -> None:
-    if max_size is not None and (size := folder_bytes(folder)) > max_size:
-        raise TooLarge(f"Its export has {size:,} bytes, which is over --max-size.")
+@dataclass(frozen=True)
+class SizeLimit:
+    max_size: int
+    reserved: int = 0  # for what the caller will add to a new export
+
+    def check(self, folder: Path, is_new: bool) -> None:
+        size = folder_bytes(folder) + (self.reserved if is_new else 0)
+        if size > self.max_size:
+            raise TooLarge(f"Its export has {size:,} bytes, which is over --max-size.")
 
 
 def read_record(folder: Path) -> Record:
     record = read_json(folder / RECORD)
+    damage = UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
     keys = {"target", "plan", "layout", "model", "dtype", "calibration", "files"}
     if record.get("format_version") != FORMAT_VERSION or not record.keys() >= keys:
-        raise UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
+        raise damage
+    try:
+        Provenance.from_json(record)
+        names = [*record["files"].keys(), *record.get("kept", ())]
+    except (TypeError, KeyError, AttributeError, ValueError):
+        raise damage from None
+    if outside := [name for name in names if not stays_inside(name)]:
+        raise UserError(f"{folder / RECORD} names {outside[0]!r}, which is outside the export.")
     return record
 
 
-def made_from(record: Record, run: Run) -> bool:
-    """Whether the run holds the weights and the statistics behind an export."""
-    assert run.model is not None
-    needs_statistics = Plan.from_json(record["plan"]).needs_statistics
-    calibration = run.calibration.digest if run.calibration and needs_statistics else None
-    held = [run.model.fingerprint, run.model.dtype, run.model.rotated, calibration]
-    own = [record.get(key) for key in ("model", "dtype", "rotation", "calibration")]
-    return own == held and run.vouches_for(record.get("weights"))
+def record_of(provenance: Provenance, checksums: dict[str, str]) -> Record:
+    return {"format_version": FORMAT_VERSION, **provenance.to_json(), "files": checksums}
+
+
+def files_digest(record: Record) -> str:
+    """Return what a score knows an export's bytes by."""
+    return content_digest(record["files"])
+
+
+def provenance_of(export: Export, source: Source, calibration: str | None = None) -> Provenance:
+    """Describe an export that is asked for. Its weights' digest and its arithmetic come from the
+    run, once the work is done."""
+    return replace(
+        Provenance.of_source(source),
+        traced_layout=None,
+        side_files=side_files_digest(source),
+        calibration=calibration if export.plan.needs_statistics else NO_CALIBRATION,
+        plan=export.plan,
+        target=export.target,
+        layout=export.layout_used,
+    )
+
+
+def changes_since(record: Record, run: Run) -> list[str]:
+    """Say how an export's weights or statistics differ from those that the run now holds."""
+    held = Provenance.from_json(record)
+    assert held.plan is not None
+    return differences(held, Provenance.of_result(run, held.plan))
+
+
+def changes_from(
+    record: Record, wanted: Provenance, source: Source, trusting: bool = True
+) -> list[str]:
+    """Say how an export differs from the wanted one. A `trusting` caller accepts one from a
+    release that recorded no side files, if its copies of them are the source's."""
+    held = Provenance.from_json(record)
+    if trusting and held.side_files is None:
+        copies = {Path(name).name: digest for name, digest in record["files"].items()}
+        companions = source.companions().items()
+        if all(name not in copies or copies[name] == checksum(path) for name, path in companions):
+            held = replace(held, side_files=wanted.side_files)
+    return differences(held, wanted)
+
+
+def held_record(folder: Path, known: Record | None = None) -> Record | None:
+    """`known` is the run's copy of the record, which shows whether the folder's was edited."""
+    return known or (read_record(folder) if (folder / RECORD).exists() else None)
 
 
 @dataclass(frozen=True)
 class Destination:
     export: Export
     folder: Path
-    identity: Record
+    provenance: Provenance
     finished: bool  # the folder already holds this export, intact
     overwrite: bool
     held: Record  # the record of what the folder holds
@@ -94,17 +145,20 @@ class Destination:
         export: Export,
         folder: Path,
         source: Source,
-        identity: Record,
+        wanted: Provenance,
         overwrite: bool,
         known: Record | None = None,
     ) -> "Destination":
         """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
         _check_writable(folder)
-        held = known or (read_record(folder) if (folder / RECORD).exists() else {"files": {}})
-        changed = differences(held, identity, source, trusting=not overwrite)
+        held = held_record(folder, known)
+        if held is None:
+            _refuse_foreign(folder, _NO_RECORD)
+            return cls(export, folder, wanted, False, overwrite, _NO_RECORD)
+        changed = changes_from(held, wanted, source, trusting=not overwrite)
         faulty = faulty_files(folder, held)
         if not changed and not faulty:
-            return cls(export, folder, identity, True, overwrite, held)
+            return cls(export, folder, wanted, True, overwrite, held)
         _refuse_foreign(folder, held)
         if present := entries(folder):
             if changed and not overwrite:
@@ -116,14 +170,14 @@ class Destination:
                 refuse_edits(folder, [name for name in faulty if name in present])
             if not changed:
                 log.warning("%s is incomplete or altered, and will be written again.", folder)
-        return cls(export, folder, identity, False, overwrite, held)
+        return cls(export, folder, wanted, False, overwrite, held)
 
     def write(
         self,
         result: Result,
         pool: Pool | None,
-        max_size: int | None = None,
-        card: str | None = None,
+        limit: SizeLimit | None = None,
+        card: Card | None = None,
     ) -> None:
         export = self.export
         with atomic_folder(self.folder) as building:
@@ -131,33 +185,14 @@ class Destination:
             # The cheap part of `distquant verify`: every file opens, and one block reads back.
             list(writer_for(export.target).contents(building))
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
-            record = {"format_version": FORMAT_VERSION, **self.identity, "files": checksums}
-            write_json(building / RECORD, record)
+            write_json(building / RECORD, record_of(self.provenance, checksums))
             write_card(building, self.folder, card)
-            check_size(building, max_size)
+            if limit is not None:
+                limit.check(building, is_new=True)
             # Again, since the user may have worked in the folder while the job ran.
             _refuse_foreign(self.folder, self.held)
             if not self.overwrite:
                 refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
-
-
-def differences(held: Record, wanted: Record, source: Source, trusting: bool = True) -> list[str]:
-    """How an export differs from the wanted one, in words. A `trusting` caller accepts one from
-    a release that recorded less."""
-    if trusting and "side_files" not in held:
-        copies = {Path(name).name: digest for name, digest in held["files"].items()}
-        companions = source.companions().items()
-        if all(name not in copies or copies[name] == checksum(path) for name, path in companions):
-            held = {"side_files": wanted["side_files"]} | held
-    found = []
-    for key in (key for key in wanted if held.get(key) != wanted[key]):
-        if key == "plan" and key in held:
-            plans = [Plan.from_json(each[key]).describe() for each in (held, wanted)]
-            fields = [name for name, value in wanted[key].items() if held[key].get(name) != value]
-            found.append(f"another plan ({plans[0]}; not {plans[1]}: see {', '.join(fields)})")
-        else:
-            found.append(_DIFFERENCES.get(key, f"another {key}"))
-    return found
 
 
 def faulty_files(folder: Path, record: Record) -> list[str]:
@@ -196,7 +231,7 @@ def _parses(path: Path) -> bool:
 
 def own_files(record: Record) -> set[str]:
     has_card = record.get("target") in TARGETS and bool(servers_of(record["target"]))
-    return {RECORD, *record["files"], *[CARD] * has_card}
+    return {RECORD, *record["files"], *([CARD] if has_card else [])}
 
 
 def _refuse_foreign(folder: Path, record: Record) -> None:

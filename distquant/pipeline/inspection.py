@@ -10,25 +10,26 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.files import damaged
+from distquant.base.paths import (
+    CALIBRATION,
+    CALIBRATIONS,
+    EXPORTS,
+    MANIFEST,
+    RECORD,
+    SPARE,
+    is_lock,
+    result_folder,
+)
 from distquant.config import TARGETS, LayoutOptions, VerifyConfig
 from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline.export_folder import RECORD, Record, made_from, own_files, read_record
+from distquant.pipeline.export_folder import Record, changes_since, own_files, read_record
 from distquant.pipeline.foreign import is_modelopts, verify_modelopts
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
 from distquant.store.result import Result
-from distquant.store.run import (
-    CALIBRATION,
-    EXPORTS,
-    MANIFEST,
-    SPARE,
-    Run,
-    is_run,
-    read_run,
-    result_folder,
-)
+from distquant.store.run import Run, is_run, read_run
 from distquant.store.study import Study, is_sweep
 from distquant.store.trials import read_trial, trial_files
 from distquant.writers import writer_for
@@ -118,8 +119,14 @@ def verify(config: VerifyConfig) -> str:
         return _verify_export(path, config)
     run = read_run(path)
     _check_run(run, path)
+    unfinished = _unfinished(run) + [f"{EXPORTS}/{name}" for name in run.awaited]
+    # A job that chooses layers lists no result until it has chosen. A sweep's runs may need none.
+    is_sweeps = path.resolve().parent.name == CALIBRATIONS
+    has_nothing = run.has_work and not run.results and not is_sweeps
+    if has_nothing or (run.awaited and not _exports_of(path)):
+        raise UserError(f"{path}: its job is unfinished. Run the same command again.")
     lines = [f"{path}: its {len(run.files)} files are intact"]
-    lines += [f"{path / name}: unfinished, so not checked" for name in _unfinished(run)]
+    lines += [f"{path / name}: unfinished, so not checked" for name in unfinished]
     lines += [_verify_export(e, replace(config, run=config.path)) for e in _exports_of(path)]
     # An export that is gone is no failure, since users move exports away.
     gone = [path / EXPORTS / name for name in run.exports if not (path / EXPORTS / name).exists()]
@@ -189,7 +196,8 @@ def _files_in(folder: Path) -> list[str]:
     """A folder's files, leaving out those that file managers hide there, which no loader takes."""
     paths = (path for path in folder.rglob("*") if not path.is_dir())
     shown = (p for p in paths if not p.name.startswith(".") or p.suffix in _TENSOR_FILES)
-    return sorted(str(path.relative_to(folder)) for path in shown)
+    names = (str(path.relative_to(folder)) for path in shown)
+    return sorted(name for name in names if not is_lock(name))
 
 
 @contextmanager
@@ -247,7 +255,7 @@ def _stored_result(folder: Path, record: Record, place: Path, model: str | None)
     plan = Plan.from_json(record["plan"])
     runs = Study(place).runs().values() if is_sweep(place) else [read_run(place)]
     held = ((r, n) for r in runs for n in r.finished_results() if r.results[n].plan == plan)
-    if not (found := next((each for each in held if made_from(record, each[0])), None)):
+    if not (found := next((each for each in held if not changes_since(record, each[0])), None)):
         raise UserError(
             f"By its {RECORD}, {folder} was not made from what {place} now holds. Pass its "
             "own --run, or export it again."

@@ -1,12 +1,13 @@
 """The job, top to bottom: check everything, run the ring for what is missing, then export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from distquant.base import early_warning
 from distquant.base.files import read_json
+from distquant.base.paths import EXPORTS, KEPT, result_folder
 from distquant.config import (
     ConvertConfig,
     ExportConfig,
@@ -26,10 +27,16 @@ from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.pipeline import preflight
 from distquant.pipeline.budget import check_budget, within_budget
-from distquant.pipeline.card import card_for, with_scores
-from distquant.pipeline.export_folder import RECORD, Destination, Record, check_size, read_record
+from distquant.pipeline.card import card_for
+from distquant.pipeline.export_folder import (
+    Destination,
+    Record,
+    SizeLimit,
+    held_record,
+    provenance_of,
+    read_record,
+)
 from distquant.quant.batches import TokenCounts
-from distquant.quant.figures import Figures
 from distquant.quant.keep_float import most_harmful
 from distquant.quant.layer_groups import groups_of
 from distquant.quant.plan import Plan
@@ -44,19 +51,11 @@ from distquant.store.claim import (
     with_runs_settings,
     with_weights,
 )
+from distquant.store.provenance import Provenance, differences
 from distquant.store.result import Result, export_bytes, result_bytes
-from distquant.store.run import EXPORTS, KEPT, Run, read_run, result_folder, writing_run
-from distquant.store.study import Text
-from distquant.writers.request import (
-    Export,
-    check_bits,
-    check_honoured,
-    plan_conversion,
-    plan_exports,
-)
+from distquant.store.run import Run, read_run, writing_run
+from distquant.writers.request import Export, check_honoured, plan_conversion, plan_exports
 from distquant.writers.verification import holds_result
-
-Asked = Export | UserError  # a trial's plan, or why it can have none
 
 
 @dataclass(frozen=True)
@@ -84,60 +83,45 @@ class CheckedJob:
     overwrite: bool
     numbers: NumberOptions  # for the card
     out: str | None = None  # the folder of its one export, if that lies outside the run
-    max_size: int | None = None  # of that export
-    scores: tuple[Figures, Text] | None = None  # for its card, which counts towards that size
+    limit: SizeLimit | None = None  # on that export
 
 
 def quantize(config: QuantizeConfig) -> FinishedJob:
     with writing_run(Path(config.out)) as run:
         job, destinations = _check(run, config)
         with Supervisor(config, job.source.arch.blocks) as workers:
+            run.awaited = [each.folder.name for each in destinations if not each.finished]
             claim(run, job.source, job.calibration, config)
-            return _run(job, destinations, workers)
+            checksums = dict(run.files)
+            settled = make_results(job, _expected(job, destinations, workers), workers)
+            return _write_exports(job, destinations, settled, checksums, workers)
 
 
-def _run(job: CheckedJob, destinations: list[Destination], workers: Supervisor) -> FinishedJob:
-    """The long work, from top to bottom. Each step does only what the run lacks."""
-    run, source, exports = job.run, job.source, [each.export for each in destinations]
-    listed, plans = dict(run.files), [wanted.plan for wanted in exports]
-    work = TokenCounts.of(job.calibration.batches() if job.calibration else [])
-    workers.expect(needs_of(source, plans, work), plans)
+def make_results(
+    job: CheckedJob,
+    exports: list[Export],
+    workers: Supervisor,
+    is_stored: Callable[[Plan], bool] = lambda _: True,
+) -> list[Export | UserError]:
+    """Do the long work, of which each step does only what the run lacks. Return each export with
+    all its layers chosen, or the reason why its target refuses that choice."""
+    run = job.run
+
+    def listed(wanted: Iterable[Export | UserError]) -> dict[str, Plan]:
+        settled = (each for each in wanted if isinstance(each, Export) and not each.undecided)
+        return {run.add_result(e.plan, e.target): e.plan for e in settled if is_stored(e.plan)}
 
     # 1. Calibrate, and in the same pass smooth and round the blocks of every settled plan.
-    settled = _add_results(run, [wanted for wanted in exports if not wanted.undecided])
-    store_results(run, source, job.calibration, settled, workers)
+    first = listed(exports)
+    store_results(run, job.source, job.calibration, first, workers)
 
     # 2. For `--keep-float auto:N` and `--promote-to`, score the layers, and choose among them.
-    if any(wanted.undecided for wanted in exports):
-        exports = list(map(_deciding(job, exports, workers), exports))
-        destinations = _destinations(job, exports)
-        store_results(run, source, job.calibration, _add_results(run, exports), workers)
+    decided = _with_chosen_layers(job, exports, workers)
 
-    # 3. Write each export from its stored result.
-    written = []
-    for destination in destinations:
-        wanted, folder = destination.export, destination.folder
-        name = run.add_result(wanted.plan, wanted.target)
-        result = Result(source, wanted.plan, run.folder / result_folder(name))
-        # What the result was made from is known only now, and may have changed with this job.
-        identity = destination.identity | _origin(run, wanted.plan)
-        # Another processor may have made a damaged block again with other last digits.
-        blocks = run.result_files(name)
-        remade = any(listed.get(file, run.files[file]) != run.files[file] for file in blocks)
-        if remade or not destination.finished or _is_outdated(run, destination.held, wanted.plan):
-            early_warning.stop_if_received()
-            destination = replace(destination, identity=identity, finished=False)
-            card = card_for(run, wanted, result, job.numbers)
-            card = with_scores(card, *job.scores) if card and job.scores else card
-            size = job.max_size or wanted.plan.max_size
-            write = partial(destination.write, result, max_size=size, card=card)
-            write(None) if workers.in_process else workers.attempt(write)
-        # An export that was finished is listed too, since its job may have died before that.
-        if folder.parent == run.folder / EXPORTS:
-            run.exports[folder.name] = read_record(folder)
-            run.commit()
-        written.append(FinishedExport(wanted, result, folder, destination.finished))
-    return FinishedJob(run, source, written)
+    # 3. Round the plans that waited for that choice.
+    if (plans := listed(decided)) != first:
+        store_results(run, job.source, job.calibration, plans, workers)
+    return decided
 
 
 def prepare(config: QuantizeConfig) -> FinishedJob:
@@ -151,29 +135,44 @@ def prepare(config: QuantizeConfig) -> FinishedJob:
         return FinishedJob(run, job.source, [])
 
 
-def export(
-    config: ExportConfig, max_size: int | None = None, scores: tuple[Figures, Text] | None = None
-) -> FinishedJob:
-    """An export over `max_size` is dropped again."""
+def export(config: ExportConfig) -> FinishedJob:
+    """Add a target to a run. Options that are not given are those of its last `quantize`."""
     read_run(Path(config.run))  # so that a mistyped path is refused, not made
     with writing_run(Path(config.run)) as run:
         source = source_of(run, config.model)
-        imported = run.calibration is not None and run.calibration.imported
         settled = with_runs_settings(config, run)
-        (wanted,) = plan_exports([config.to], settled, source, imported)
-        if not config.trial:
-            check_honoured(config, [wanted], source.arch)
-        calibration = None
-        if wanted.needs_statistics:
-            calibration = store.stored_calibration(run, source, [wanted.plan])
-        numbers = group(settled, NumberOptions)
-        job = CheckedJob(
-            run, source, calibration, config.overwrite, numbers, config.out, max_size, scores
-        )
-        destinations = _destinations(job, [wanted])
-        note_plugins(run, config)
-        with Supervisor(config, source.arch.blocks) as workers:
-            return _run(job, destinations, workers)
+        wanted = _planned(settled, run, source)
+        check_honoured(config, [wanted], source.arch)
+        return _export(settled, run, source, wanted, None)
+
+
+def export_as_given(config: ExportConfig, limit: SizeLimit | None) -> FinishedJob:
+    """Export with a config that gives every option. One over the `limit` is dropped again."""
+    with writing_run(Path(config.run)) as run:
+        source = source_of(run, config.model)
+        return _export(config, run, source, _planned(config, run, source), limit)
+
+
+def _planned(config: ExportConfig, run: Run, source: Source) -> Export:
+    imported = run.calibration is not None and run.calibration.imported
+    (wanted,) = plan_exports([config.to], config, source, imported)
+    return wanted
+
+
+def _export(
+    config: ExportConfig, run: Run, source: Source, wanted: Export, limit: SizeLimit | None
+) -> FinishedJob:
+    calibration = None
+    if wanted.needs_statistics:
+        calibration = store.stored_calibration(run, source, [wanted.plan])
+    numbers = group(config, NumberOptions)
+    job = CheckedJob(run, source, calibration, config.overwrite, numbers, config.out, limit)
+    destinations = _destinations(job, [wanted])
+    note_plugins(run, config)
+    with Supervisor(config, source.arch.blocks) as workers:
+        checksums = dict(run.files)
+        settled = make_results(job, _expected(job, destinations, workers), workers)
+        return _write_exports(job, destinations, settled, checksums, workers)
 
 
 def convert(config: ConvertConfig) -> FinishedExport:
@@ -187,8 +186,8 @@ def convert(config: ConvertConfig) -> FinishedExport:
         source.location.weights.folder,
     ):
         raise UserError("--out is the source itself. Convert into another folder.")
-    identity = wanted.identity(source, None)
-    destination = Destination.check(wanted, folder, source, identity, config.overwrite)
+    provenance = provenance_of(wanted, source)
+    destination = Destination.check(wanted, folder, source, provenance, config.overwrite)
     if destination.finished and not holds_result(wanted.target, result, wanted.layout, folder):
         if not config.overwrite:
             raise UserError(f"{folder} holds an export with other weights. Pass --overwrite.")
@@ -199,65 +198,10 @@ def convert(config: ConvertConfig) -> FinishedExport:
     return FinishedExport(wanted, result, folder, destination.finished)
 
 
-def open_trials(
-    run: Run, outline: Source, configs: list[QuantizeConfig]
-) -> tuple[CheckedJob, list[Asked]]:
-    """Claim the run for configs that share a model and data. A config's plan is that of its first
-    export; with none, the recipe's own."""
-    shared, trials = configs[0], list[Asked]()
-    calibration = store.calibration_for(run, shared, outline, [])
-    source = with_weights(outline, shared)
-    for config in configs:
-        try:
-            requests, imported = config.export[:1] or [""], bool(shared.act_scales)
-            (wanted,) = plan_exports(requests, config, source, imported)
-            if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
-                store.calibration_for(run, shared, source, [wanted.plan])
-            check_bits(config, [wanted])
-            check_budget(wanted, source)
-            store.check_variety(calibration, wanted.plan)
-            trials.append(wanted)
-        except UserError as error:
-            trials.append(error)
-    check_claim(run, source, calibration, shared.overwrite)
-    claim(run, source, calibration, shared)
-    return CheckedJob(run, source, calibration, shared.overwrite, NumberOptions()), trials
-
-
-def reopened(run: Run, model: str | None) -> CheckedJob:
-    """For more trials from a run's own statistics."""
-    source = source_of(run, model)
-    calibration = store.stored_calibration(run, source, []) if run.calibration else None
-    return CheckedJob(run, source, calibration, False, NumberOptions())
-
-
-def settle_trials(
-    job: CheckedJob, asked: list[Asked], workers: Supervisor
-) -> list[Plan | UserError]:
-    """Calibrate once, and choose any layers. Only the results that take Hessians are stored."""
-    run, trials = job.run, list(asked)
-
-    def store_those_with_hessians() -> None:
-        settled = (t for t in trials if isinstance(t, Export) and not t.undecided)
-        plans = _add_results(run, [t for t in settled if t.plan.method.needs_hessians])
-        store_results(run, job.source, job.calibration, plans, workers)
-
-    store_those_with_hessians()
-    if undecided := [t for t in trials if isinstance(t, Export) and t.undecided]:
-        decided = _deciding(job, undecided, workers)
-        for number, trial in enumerate(trials):
-            try:
-                trials[number] = decided(trial) if isinstance(trial, Export) else trial
-            except UserError as error:
-                trials[number] = error
-        if any(each.plan.method.needs_hessians for each in undecided):
-            store_those_with_hessians()
-    return [trial.plan if isinstance(trial, Export) else trial for trial in trials]
-
-
 def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destination]]:
     """Everything that can be refused before the long work. It changes nothing in the folder."""
-    outline, imported = outline_for(run, config), bool(config.act_scales)
+    outline = outline_for(run, config)
+    imported = bool(config.act_scales)
     exports = plan_exports(config.export, config, outline, imported)
     check_honoured(config, exports, outline.arch)
     outline.check_tokenizer_file()
@@ -272,64 +216,85 @@ def _check(run: Run, config: QuantizeConfig) -> tuple[CheckedJob, list[Destinati
 
 
 def _destinations(job: CheckedJob, exports: list[Export]) -> list[Destination]:
-    run, source, out = job.run, job.source, job.out
-    digest, destinations = job.calibration.record.digest if job.calibration else None, []
-    for wanted in dict.fromkeys(exports):
-        folder = Path(out).resolve() if out else run.folder / EXPORTS / wanted.name
-        known = None if out else run.exports.get(wanted.name)
-        held = known or (read_record(folder) if (folder / RECORD).is_file() else None)
-        if wanted.to_promote:
-            check_budget(wanted, source)
-        identity = _forecast(wanted, source, held).identity(source, digest)
-        if held and not run.vouches_for(held.get("weights")):
-            identity["weights"] = "not those of the export that is there"
-        if job.calibration and run.result_named(wanted.plan) not in run.finished_results():
-            store.check_variety(job.calibration, wanted.plan)
-        destinations.append(
-            Destination.check(wanted, folder, source, identity, job.overwrite, known)
-        )
-    if destinations[0].finished:
-        check_size(destinations[0].folder, job.max_size)
-    unwritten = [d for d in destinations if not d.finished]
-    new_plans = {d.export.plan for d in unwritten} - {r.plan for r in run.results.values()}
-    results = sum(result_bytes(source, plan) for plan in new_plans)
-    written = sum(export_bytes(source, d.export.plan) for d in unwritten)
-    if job.calibration and not run.saved(KEPT, 1):  # a backward lap's inputs, unless it has begun
-        results += needs_of(source, [*new_plans], TokenCounts.of(job.calibration.batches())).kept
-    preflight.check_disk(run.folder, results + (0 if out else written))
-    preflight.check_disk(destinations[0].folder, written)
+    destinations = [_destination(job, wanted) for wanted in dict.fromkeys(exports)]
+    if job.limit and destinations[0].finished:
+        job.limit.check(destinations[0].folder, is_new=False)
+    _check_disk(job, destinations)
     return destinations
 
 
+def _destination(job: CheckedJob, wanted: Export) -> Destination:
+    run = job.run
+    folder = Path(job.out).resolve() if job.out else run.folder / EXPORTS / wanted.name
+    known = None if job.out else run.exports.get(wanted.name)
+    if wanted.to_promote:
+        check_budget(wanted, job.source)
+    if job.calibration and run.result_named(wanted.plan) not in run.finished_results():
+        store.check_variety(job.calibration, wanted.plan)
+    expected = _forecast(wanted, job.source, held_record(folder, known))
+    digest = job.calibration.record.digest if job.calibration else None
+    provenance = replace(
+        provenance_of(expected, job.source, digest),
+        groups_to_spare=expected.to_spare,
+        weights=run.weights.digest if run.weights else None,
+        weights_assumed=bool(run.weights and run.weights.assumed),
+    )
+    return Destination.check(wanted, folder, job.source, provenance, job.overwrite, known)
+
+
+def _check_disk(job: CheckedJob, destinations: list[Destination]) -> None:
+    run = job.run
+    source = job.source
+    unwritten = [each.export.plan for each in destinations if not each.finished]
+    new_plans = set(unwritten) - {record.plan for record in run.results.values()}
+    results = sum(result_bytes(source, plan) for plan in new_plans)
+    written = sum(export_bytes(source, plan) for plan in unwritten)
+    if job.calibration and not run.saved(KEPT, 1):  # a backward pass's inputs, unless it has begun
+        results += needs_of(source, [*new_plans], TokenCounts.of(job.calibration.batches())).kept
+    preflight.check_disk(run.folder, results + (0 if job.out else written))
+    preflight.check_disk(destinations[0].folder, written)
+
+
 def _forecast(wanted: Export, source: Source, record: Record | None) -> Export:
-    """Before layers are chosen, only an export with as many spared, or with the same budget, can
-    be this one."""
-    if wanted.to_promote and record and (parts := Plan.from_json(record["plan"]).mix):
-        chosen = (g for g in wanted.promotable(source) if g.names[0] in parts[-1].layers)
-        return wanted.promoting(chosen, source)
-    if not wanted.to_spare:
+    """Before layers are chosen, take those of the export that is there, if it could be this one:
+    if it has the same budget, or as many layers spared."""
+    if record is None or not wanted.undecided:
         return wanted
-    held = Plan.from_json(record["plan"]).float_layers if record else ()
-    before, after = (len(groups_of(ls, source.arch)) for ls in (wanted.plan.float_layers, held))
-    layers = held if after == before + wanted.to_spare else ("undecided",)
-    return replace(wanted, plan=replace(wanted.plan, float_layers=layers))
+    held = Plan.from_json(record["plan"])
+    if wanted.to_promote:
+        if not held.mix:
+            return wanted
+        chosen = (g for g in wanted.promotable(source) if g.names[0] in held.mix[-1].layers)
+        return wanted.promoting(chosen, source)
+    named = len(groups_of(wanted.plan.float_layers, source.arch))
+    if len(groups_of(held.float_layers, source.arch)) != named + wanted.to_spare:
+        return wanted
+    return replace(wanted, plan=replace(wanted.plan, float_layers=held.float_layers), to_spare=0)
 
 
-def _add_results(run: Run, exports: list[Export]) -> dict[str, Plan]:
-    """List the exports' results in the run. Returns their plans, by name."""
-    return {run.add_result(e.plan, e.target or "sweep"): e.plan for e in exports}
+def _expected(
+    job: CheckedJob, destinations: list[Destination], workers: Supervisor
+) -> list[Export]:
+    """Tell the workers how much work these exports are, so that no more start than would help."""
+    exports = [each.export for each in destinations]
+    plans = [wanted.plan for wanted in exports]
+    work = TokenCounts.of(job.calibration.batches() if job.calibration else [])
+    workers.expect(needs_of(job.source, plans, work), plans)
+    return exports
 
 
-def _deciding(
+def _with_chosen_layers(
     job: CheckedJob, exports: list[Export], workers: Supervisor
-) -> Callable[[Export], Export]:
-    """Score the layers for all these exports. Returns what gives each its chosen layers."""
-    run, source, costs = job.run, job.source, {}
+) -> list[Export | UserError]:
+    """Score the layers once for all these exports, and give each its choice."""
+    run = job.run
+    source = job.source
     if sparing := [wanted.plan for wanted in exports if wanted.to_spare]:
         score_harm(run, source, sparing, workers)
     promoted = {
         e.plan: e.promoting(e.promotable(source), source).plan for e in exports if e.to_promote
     }
+    costs = {}
     if plans := [*promoted, *promoted.values()]:
         assert job.calibration is not None
         measured = measure_costs(run, source, job.calibration, plans, workers)
@@ -343,18 +308,75 @@ def _deciding(
         harm = read_json(run.folder / harm_file(wanted.plan))
         return wanted.sparing(most_harmful(wanted.plan, source.arch, harm, wanted.to_spare), source)
 
-    return decided
+    outcomes: list[Export | UserError] = []
+    for wanted in exports:
+        try:
+            outcomes.append(decided(wanted))
+        except UserError as refusal:
+            outcomes.append(refusal)
+    return outcomes
 
 
-def _origin(run: Run, plan: Plan) -> Record:
-    assert run.weights is not None
-    return {
-        "weights": run.weights.digest,
-        "arithmetic": run.results[run.result_named(plan) or ""].arithmetic,
-    }
+def _write_exports(
+    job: CheckedJob,
+    destinations: list[Destination],
+    settled: list[Export | UserError],
+    checksums: dict[str, str],
+    workers: Supervisor,
+) -> FinishedJob:
+    """Write each export from its stored result. `checksums` are the run's from before this job."""
+    run = job.run
+    exports = []
+    for outcome in settled:
+        if isinstance(outcome, UserError):
+            raise outcome
+        exports.append(outcome)
+    if any(each.export.undecided for each in destinations):
+        destinations = _destinations(job, exports)
+    written = []
+    for destination in destinations:
+        written.append(_write_export(job, destination, checksums, workers))
+        # An export that was finished is listed too, since its job may have died before that.
+        if destination.folder.parent == run.folder / EXPORTS:
+            run.exports[destination.folder.name] = read_record(destination.folder)
+            run.awaited = [name for name in run.awaited if name != destination.folder.name]
+            run.commit()
+    return FinishedJob(run, job.source, written)
 
 
-def _is_outdated(run: Run, held: Record, plan: Plan) -> bool:
-    """Whether the result was made anew, from other weights or by other rules, since this export."""
-    other_rules = held.get("arithmetic", 1) != _origin(run, plan)["arithmetic"]
-    return other_rules or not run.vouches_for(held.get("weights"))
+def _write_export(
+    job: CheckedJob, destination: Destination, checksums: dict[str, str], workers: Supervisor
+) -> FinishedExport:
+    run = job.run
+    wanted = destination.export
+    name = run.add_result(wanted.plan, wanted.target)
+    result = Result(job.source, wanted.plan, run.folder / result_folder(name))
+    # What the result was made from is known only now, and may have changed with this job.
+    made = replace(Provenance.of_result(run, wanted.plan), arithmetic=run.results[name].arithmetic)
+    # Another processor may have made a damaged block again with other last digits.
+    blocks = run.result_files(name)
+    remade = any(checksums.get(file, run.files[file]) != run.files[file] for file in blocks)
+    is_reused = (
+        destination.finished
+        and not remade
+        and not differences(Provenance.from_json(destination.held), made)
+    )
+    if not is_reused:
+        early_warning.stop_if_received()
+        provenance = replace(
+            destination.provenance, weights=made.weights, arithmetic=made.arithmetic
+        )
+        limit = job.limit
+        if limit is None and wanted.plan.max_size:
+            limit = SizeLimit(wanted.plan.max_size)
+        write = partial(
+            replace(destination, provenance=provenance).write,
+            result,
+            limit=limit,
+            card=card_for(run, wanted, result, job.numbers),
+        )
+        if workers.in_process:
+            write(None)
+        else:
+            workers.attempt(write)
+    return FinishedExport(wanted, result, destination.folder, is_reused)

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from distquant.base.paths import statistics_file
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.families import Site
@@ -17,7 +18,6 @@ from distquant.model.states import HIDDEN
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooths
 from distquant.quant.statistics import HEAD_SITE, PROBE_TOKENS, SiteStatistics, Statistics
-from distquant.store.run import statistics_file
 
 
 def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:

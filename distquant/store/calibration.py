@@ -10,6 +10,14 @@ from safetensors.torch import load_file
 
 from distquant import data
 from distquant.base.files import atomic, checksum, readers_of, restrict
+from distquant.base.paths import (
+    ACT_SCALES,
+    BACKWARD,
+    CALIBRATION,
+    SNAPSHOTS,
+    TOKENS,
+    statistics_file,
+)
 from distquant.base.tensorfile import save_tensors
 from distquant.config import DataOptions, QuantizeConfig, group
 from distquant.errors import UserError
@@ -18,16 +26,7 @@ from distquant.model.source import Source
 from distquant.quant.batches import Batch, digest, make_batches, usual_batch_tokens
 from distquant.quant.plan import Plan
 from distquant.store import act_scales
-from distquant.store.run import (
-    ACT_SCALES,
-    BACKWARD,
-    CALIBRATION,
-    SNAPSHOTS,
-    TOKENS,
-    CalibrationRecord,
-    Run,
-    statistics_file,
-)
+from distquant.store.run import CalibrationRecord, Run
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ import yaml
 from rich.filesize import decimal
 
 from distquant import data
-from distquant.base import remote
+from distquant.base import folders
 from distquant.base.files import atomic
+from distquant.base.paths import CONFIG
 from distquant.config import ExportConfig, NumberOptions, PluginOptions, QuantizeConfig
 from distquant.config.files import CONFIG_VERSION, read_config_file
 from distquant.config.options import parse_options
@@ -21,15 +22,11 @@ from distquant.model.formats.meta.files import is_meta_folder
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.store.calibration import Calibration
-from distquant.store.run import CONFIG, CalibrationRecord, ModelRecord, Run
-from distquant.store.weights import have_changed, note_weights
+from distquant.store.provenance import Provenance, differences
+from distquant.store.run import CalibrationRecord, ModelRecord, Run
+from distquant.store.weights import note_weights
 
 log = logging.getLogger(__name__)
-
-_OTHER_LAYOUT = (
-    "work on another layout of this model. It needs the `register_family` call that it was made "
-    "with, and a transformers that names the model's modules as that one did"
-)
 
 
 def outline_for(run: Run, config: QuantizeConfig) -> Source:
@@ -89,13 +86,11 @@ def source_of(run: Run, moved_to: str | None) -> Source:
     revision = record.revision if moved_to in (None, record.name) else None
     location = locate(moved_to or record.name, record.cache_dir, revision)
     source = open_source(location, record.dtype, True, record.rotated, run.layout)
-    if source.fingerprint != record.fingerprint or have_changed(run, source):
+    if changes := model_changes(run, source):
         raise UserError(
-            f"{source.location.name} is not the model that {run.folder} was made from: its "
-            "config or weights differ. Pass the original as --model."
+            f"{source.location.name} is not the model that {run.folder} was made from. That holds "
+            f"work on {' and '.join(changes)}. Pass the original as --model."
         )
-    if source.arch.to_json() != run.layout:
-        raise UserError(f"{run.folder} holds {_OTHER_LAYOUT}.")
     return source
 
 
@@ -109,30 +104,37 @@ def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
     stored["recipe"] = None if ":" in config.to or len(named) != 1 else named.pop()
     if ":" in config.to or config.recipe:  # a mix and a budget belong to their recipe
         stored |= dict.fromkeys(("layers", "promote_to", "max_size"))
-    held = {} if config.trial else {name: stored.get(name) for name in unset}
+    held = {name: stored.get(name) for name in unset}
     try:
         numbers = parse_options(NumberOptions, held, {})
     except UserError as error:  # a run never loads code by itself
-        hint = f" The run was made with --plugin {', '.join(run.plugins)}." * bool(run.plugins)
+        hint = f" The run was made with --plugin {', '.join(run.plugins)}." if run.plugins else ""
         raise UserError(f"{error}{hint}") from None
     return replace(config, **{name: getattr(numbers, name) for name in unset})
+
+
+def model_changes(run: Run, source: Source) -> list[str]:
+    """Say how the model that the run holds work on differs from this one."""
+    if run.model is None:
+        return []
+    return differences(Provenance.of_run(run), Provenance.of_source(source, run))
+
+
+def calibration_changes(run: Run, wanted: Calibration | None) -> list[str]:
+    if run.calibration is None or wanted is None:
+        return []
+    held = Provenance().with_calibration(run.calibration)
+    return differences(held, Provenance().with_calibration(wanted.record))
 
 
 def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite: bool) -> None:
     if overwrite or not run.has_work:
         return
-    if _other_model(run, source):
-        assert run.model is not None
-        held = f"work on other weights or another dtype ({run.model.name}, {run.model.dtype})"
-        if run.model.fingerprint == source.fingerprint and run.layout != source.arch.to_json():
-            held = _OTHER_LAYOUT
-        if run.model.rotated != source.rotated:
-            held = f"work that was made {'with' if run.model.rotated else 'without'} --rotate"
-    elif _other_calibration(run, wanted):
-        assert run.calibration and wanted
-        stored, asked = run.calibration.settings, wanted.record.settings
-        changes = [f"{k} {v}, not {asked.get(k)}" for k, v in stored.items() if v != asked.get(k)]
-        held = f"another calibration ({'; '.join(changes) or 'the text has changed'})"
+    assert run.model is not None
+    if changes := model_changes(run, source):
+        held = f"work on {' and '.join(changes)}, from {run.model.name}"
+    elif changes := calibration_changes(run, wanted):
+        held = " and ".join(changes)
     else:
         return
     raise UserError(
@@ -145,18 +147,18 @@ def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite:
 def claim(run: Run, source: Source, wanted: Calibration | None, config: QuantizeConfig) -> None:
     """Call this after every check, since it discards what `check_claim` allowed to go."""
     asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
-    if (config.overwrite and not _is_vouched_for(run, source)) or _other_model(run, source):
+    if (config.overwrite and not _is_vouched_for(run, source)) or model_changes(run, source):
         run.discard(calibration_only=False)
-    elif _other_calibration(run, wanted):
+    elif calibration_changes(run, wanted):
         run.discard(calibration_only=True)
-    where, blocks = source.location, source.arch.blocks
+    where = source.location
     run.model = ModelRecord(
         where.name,
         where.revision,
         where.cache_dir,
         source.fingerprint,
         source.dtype_name,
-        blocks,
+        source.arch.blocks,
         source.rotated,
         asked,
     )
@@ -171,21 +173,10 @@ def note_plugins(run: Run, config: PluginOptions) -> None:
     run.plugins = list(dict.fromkeys([*run.plugins, *describe_plugins(config.plugin)]))
 
 
-def _other_model(run: Run, source: Source) -> bool:
-    old, new = run.model, (source.fingerprint, source.dtype_name, source.rotated)
-    if old is None or run.layout != source.arch.to_json():
-        return old is not None
-    return (old.fingerprint, old.dtype, old.rotated) != new or have_changed(run, source)
-
-
 def _is_vouched_for(run: Run, source: Source) -> bool:
     """Only digests from the time of the work, or a hub commit, show which weights it had."""
     pinned = run.model and run.model.revision and run.model.revision == source.location.revision
     return bool(not run.has_work or pinned or (run.weights and not run.weights.assumed))
-
-
-def _other_calibration(run: Run, wanted: Calibration | None) -> bool:
-    return bool(run.calibration and wanted and run.calibration.digest != wanted.record.digest)
 
 
 def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:
@@ -195,7 +186,7 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         config,
         model=run.model.name,
         revision=run.model.revision,
-        out=remote.url_of(run.folder),
+        out=folders.address(run.folder),
         dtype=run.model.dtype,
         cache_dir=run.model.cache_dir,
         overwrite=False,

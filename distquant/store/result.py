@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from distquant.base.paths import block_file
 from distquant.base.pthfile import write_pth
 from distquant.base.tensorfile import NamedTensors, safetensors_bytes, write_safetensors
 from distquant.model.architecture import Architecture
@@ -19,7 +20,6 @@ from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax, quantize
 from distquant.quant.weight import Weight, has_codes
-from distquant.store.run import block_file
 
 CHUNK_VALUES = 1 << 22
 TABLES = ("embedding", "head")

@@ -10,8 +10,25 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from distquant.base import remote
+from distquant.base import folders
 from distquant.base.files import atomic, checksum, damaged, read_json, refuse_later_version
+from distquant.base.paths import (
+    ACT_SCALES,
+    BACKWARD,
+    CALIBRATION,
+    GRADIENTS,
+    KEPT,
+    MANIFEST,
+    SNAPSHOTS,
+    SPARE,
+    TOKENS,
+    is_snapshot,
+    result_file,
+    result_folder,
+    snapshot_file,
+    statistics_file,
+    stays_inside,
+)
 from distquant.errors import UserError
 from distquant.quant.plan import Plan
 from distquant.store.locks import locked_folder, shared_lock
@@ -22,17 +39,6 @@ FORMAT_VERSION = 1
 # Raise this with any change to the statistics or the codes that the same inputs give. The order of
 # a sum counts only where `arithmetic_of` says so, as it differs between processors too.
 ARITHMETIC = 1
-MANIFEST = "run.json"
-CONFIG = "config.yaml"
-CALIBRATION = "calibration"
-TOKENS = f"{CALIBRATION}/tokens.safetensors"
-ACT_SCALES = f"{CALIBRATION}/act_scales.pt"
-EXPORTS = "exports"
-SNAPSHOTS, BACKWARD = "snapshots", "backward"
-# Series of saved states: to resume a forward lap from; blocks' outputs, which are kept for the way
-# back; and the gradients at a block's input.
-RESUMING, KEPT, GRADIENTS = f"{SNAPSHOTS}/after", f"{BACKWARD}/after", f"{BACKWARD}/gradients"
-SPARE = ".run.json.spare"
 
 
 def arithmetic_of(plan: Plan) -> int:
@@ -47,27 +53,6 @@ def arithmetic_of(plan: Plan) -> int:
     if plan.method.needs_hessians:
         version += 1
     return version
-
-
-def block_file(index: int) -> str:
-    return f"block-{index:04}.safetensors"
-
-
-def statistics_file(position: int) -> str:
-    """The position after the last block holds the statistics of the head's input."""
-    return f"{CALIBRATION}/{block_file(position)}"
-
-
-def snapshot_file(position: int, number: int, series: str = RESUMING) -> str:
-    return f"{series}-{position:04}/batch-{number:06}.safetensors"
-
-
-def result_folder(name: str) -> str:
-    return f"results/{name}"
-
-
-def result_file(name: str, index: int) -> str:
-    return f"{result_folder(name)}/{block_file(index)}"
 
 
 @dataclass(frozen=True)
@@ -130,6 +115,7 @@ class Run:
     arithmetic: int = 1  # that of the statistics
     layout: dict[str, Any] | None = None  # one that was found by tracing, so no upgrade changes it
     plugins: list[str] = field(default_factory=list)  # that any of its jobs loaded
+    awaited: list[str] = field(default_factory=list)  # exports that `quantize` has yet to write
 
     @property
     def has_work(self) -> bool:
@@ -152,7 +138,9 @@ class Run:
             "device": self.device,
             "weights": vars(self.weights) if self.weights else None,
             "arithmetic": self.arithmetic,
-        } | {key: own for key in ("layout", "plugins") if (own := getattr(self, key))}
+        }
+        optional = {"layout": self.layout, "plugins": self.plugins, "awaited": self.awaited}
+        manifest |= {key: value for key, value in optional.items() if value}
         manifest["checksum"] = content_digest(manifest)
         # A line for each key: this runs after every block, and json's own indenting is slow.
         lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
@@ -160,14 +148,15 @@ class Run:
         for name in (MANIFEST, SPARE):
             with atomic(self.folder / name) as path:
                 path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-        remote.push(self.folder)
+        folders.committed(self.folder)
 
     def add_result(self, plan: Plan, target: str) -> str:
-        """The name of the result with this plan, which is made up if there is none yet."""
+        """Return the name of the result with this plan, which is listed if there is none yet."""
         if (name := self.result_named(plan)) is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
             self.results[name] = ResultRecord(plan, arithmetic=arithmetic_of(plan))
-        self.results[name].targets = sorted({*self.results[name].targets, target})
+        if target:
+            self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
     def result_named(self, plan: Plan) -> str | None:
@@ -193,38 +182,32 @@ class Run:
 
     def forget_damaged(self, names: list[str]) -> None:
         for name in self.lacks(names):
-            if self.files.pop(name, None):
+            # The kept inputs are not uploaded, so they are missing on any other machine.
+            if self.files.pop(name, None) and not is_snapshot(name, KEPT):
                 log.warning("%s is missing or altered, and will be made again.", name)
 
     def forget_other_arithmetic(self, names: list[str]) -> None:
         """Start over those of these results, and the statistics, that another release left
         unfinished, so that no result mixes two rules. Finished ones stay as they are."""
         assert self.model is not None
-        folders = []
+        prefixes = []
         for name in set(names) - set(self.finished_results()):
             if self.results[name].arithmetic != (now := arithmetic_of(self.results[name].plan)):
                 self.results[name].arithmetic = now
-                folders.append(f"{result_folder(name)}/")
+                prefixes.append(f"{result_folder(name)}/")
         statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}
         if self.arithmetic != ARITHMETIC and not statistics <= self.files.keys():
             self.arithmetic, self.snapshot = ARITHMETIC, None
-            folders += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/", f"{BACKWARD}/"]
-        if older := [name for name in self.files if name.startswith(tuple(folders))]:
+            prefixes += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/", f"{BACKWARD}/"]
+        if older := [name for name in self.files if name.startswith(tuple(prefixes))]:
             log.info(
                 "Another release left this unfinished, and computed differently: starting over"
             )
             self.files = {name: self.files[name] for name in self.files.keys() - older}
 
-    def vouches_for(self, weights: str | None) -> bool:
-        """Whether an export or a trial that recorded this digest was made from the run's weights.
-        Releases that recorded none are trusted until the run is made anew."""
-        if self.weights is None or weights is None:
-            return self.weights is None or self.weights.assumed
-        return weights == self.weights.digest
-
     def keep_snapshot(self, position: int | None) -> None:
         """Make this the snapshot to resume from, and delete those before it; or delete all."""
-        folders = sorted((self.folder / SNAPSHOTS).glob("after-*"))
+        snapshots = sorted((self.folder / SNAPSHOTS).glob("after-*"))
         kept = None if position is None else Path(snapshot_file(position, 0)).parent
         self.snapshot = position
         self.files = {
@@ -233,7 +216,7 @@ class Run:
             if not name.startswith(f"{SNAPSHOTS}/") or Path(name).parent == kept
         }
         self.commit()
-        for folder in folders:
+        for folder in snapshots:
             # A worker may be writing a later snapshot, so only earlier ones are deleted.
             if kept is None or folder.name < kept.name:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -278,8 +261,8 @@ class Run:
             for name, record in self.results.items()
             if record.plan.needs_statistics or not calibration_only
         ]
-        folders = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
-        files = [name for name in self.files if name.startswith(folders)]
+        prefixes = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
+        files = [name for name in self.files if name.startswith(prefixes)]
         self.calibration = self.device = None
         self.weights = self.weights if calibration_only else None
         self.results = {name: record for name, record in self.results.items() if name not in gone}
@@ -288,7 +271,7 @@ class Run:
         self.drop_backward(None)
         for name in files:
             (self.folder / name).unlink(missing_ok=True)
-        for name in folders:
+        for name in prefixes:
             with suppress(OSError):  # it stays if the user keeps something in it
                 (self.folder / name).rmdir()
 
@@ -297,6 +280,9 @@ def read_run(folder: Path) -> Run:
     if not is_run(folder):
         raise UserError(f"{folder} is not a run folder. Pass the --out of `distquant quantize`.")
     manifest = _read_manifest(folder)
+    names = [*manifest["files"], *manifest["results"], *manifest["exports"]]
+    if outside := [name for name in names if not stays_inside(name)]:
+        raise UserError(f"{folder / MANIFEST} names {outside[0]!r}, which is outside the run.")
     calibration = manifest["calibration"]
     return Run(
         folder.resolve(),
@@ -311,6 +297,7 @@ def read_run(folder: Path) -> Run:
         arithmetic=manifest.get("arithmetic", 1),
         layout=manifest.get("layout"),
         plugins=manifest.get("plugins", []),
+        awaited=manifest.get("awaited", []),
     )
 
 

@@ -7,25 +7,16 @@ they are whatever files there are.
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from distquant.base import remote
-from distquant.base.files import (
-    PARTIAL,
-    atomic,
-    json_text,
-    read_json,
-    refuse_later_version,
-    write_json,
-)
+from distquant.base import folders
+from distquant.base.files import read_json, refuse_later_version, write_json
+from distquant.base.paths import CALIBRATIONS, PARTIAL, SWEEP
 from distquant.errors import UserError
-from distquant.quant.batches import Batch, digest, make_batches
-from distquant.store.calibration import Rows, guard_folder
 from distquant.store.locks import locked_folder, refuse_foreign, shared_lock
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
@@ -43,25 +34,7 @@ from distquant.store.trials import (
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-SWEEP, CALIBRATIONS, TEXTS = "sweep.json", "calibrations", "texts"
 _TURN = f".turn.{'0' * 32}{PARTIAL}"
-
-
-@dataclass(frozen=True)
-class Text:
-    """A test text, as one model's tokens."""
-
-    name: str
-    settings: dict[str, Any]  # its data options
-    windows: Rows
-
-    @cached_property
-    def batches(self) -> list[Batch]:
-        return make_batches(self.windows, self.settings["batch_size"])
-
-    @cached_property
-    def digest(self) -> str:
-        return digest(self.batches)
 
 
 def is_sweep(folder: Path) -> bool:
@@ -89,19 +62,35 @@ class Study:
         if "last" not in index:  # version 1 kept its failures in the list
             failed = (each for each in index.get("trials", ()) if each["error"])
             found += [Trial(**each, order=[-1, listed[each["name"]]]) for each in failed]
-        shown = (t for t in found if t.figures or t.order[0] == index.get("last", -1))
+        shown = [t for t in found if t.figures or t.order[0] == index.get("last", -1)]
+        # Tables compare trials alike, so an export's score stands in only where its trial has none.
+        unwritten = {(t.name, t.text) for t in shown if t.figures and not t.files}
+        shown = [t for t in shown if not t.files or (t.name, t.text) not in unwritten]
         return latest(sorted(shown, key=lambda trial: (trial.order, trial.name, trial.test or "")))
 
     def table(self) -> list[Trial]:
-        """The same, to be shown side by side. A calibration's text has one name, if it moved."""
+        """Return the trials to be shown side by side, with those marked that are outdated."""
+        self._runs.clear()  # this job may have changed them
+        runs = self.runs()
+        replaced = self._index().get("replaced_texts", ())
         trials = self.trials()
+        # A calibration's text has one name, if it has moved.
         by_age = sorted((t for t in trials if t.plan), key=lambda trial: trial.scored_at)
         data = {t.run: {"data": t.options["data"]} for t in by_age if t.options["data"]}
-        return comparable([replace(t, options=t.options | data.get(t.run, {})) for t in trials])
+        return comparable(
+            [
+                replace(
+                    trial,
+                    options=trial.options | data.get(trial.run, {}),
+                    outdated=_outdated(trial, runs.get(trial.run), replaced),
+                )
+                for trial in trials
+            ]
+        )
 
     def save(self, trial: Trial) -> None:
         save_trial(self.folder, trial)
-        remote.push(self.folder)
+        folders.committed(self.folder)
 
     def begin_grid(self, key: str) -> int:
         """Its number, which is the same for every job that has a part of it."""
@@ -112,19 +101,13 @@ class Study:
             write_json(self.folder / SWEEP, index)
         return grids.index(key)
 
-    def keep_text(self, key: str, text: Text, origins: tuple[Path, ...] | None) -> None:
-        """For nodes with no network, and for scoring an export. `key` says what was asked for."""
-        folder = self.folder / TEXTS / f"{key}-{text.digest[:16]}"
-        guard_folder(folder, origins)
-        with atomic(folder / "text.json", guarded=True) as path:
-            path.write_text(json_text(asdict(text)), encoding="utf-8")
-
-    def kept_text(self, key: str = "*", digest: str = "*") -> Text | None:
-        for path in sorted(self.folder.glob(f"{TEXTS}/{key}-{digest[:16]}/text.json")):
-            with suppress(UserError, TypeError, KeyError):  # one that is damaged is read again
-                if path.parent.name.endswith((text := Text(**read_json(path))).digest[:16]):
-                    return text
-        return None
+    def note_texts(self, replaced: set[str], current: set[str]) -> None:
+        """Record, by their digests, the calibrations whose text files now give other tokens."""
+        with self.turn():
+            index = self._index()
+            known = set(index.get("replaced_texts", ()))
+            if (now := (known | replaced) - current) != known:
+                write_json(self.folder / SWEEP, index | {"replaced_texts": sorted(now)})
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -154,9 +137,20 @@ class Study:
         run = self.runs().get(trial.run)
         options = shown_options((run_options(run) if run else {}) | trial.settings) | trial.options
         options = in_effect(options, trial.plan) if trial.plan else options
-        if run and run.model and run.vouches_for(trial.weights):
+        if run and run.model and trial.has_weights_of(run):
             trial = replace(trial, fingerprint=run.model.fingerprint)
         return replace(trial, options=options, order=[-1, listed.get(trial.name, len(listed))])
+
+
+def _outdated(trial: Trial, run: Run | None, replaced_texts: list[str]) -> tuple[str, ...]:
+    """Name the options that stand for other content now than when the trial was scored."""
+    if trial.plan is None or run is None:
+        return ()
+    if not trial.has_weights_of(run):
+        return ("model",)
+    if not trial.is_of(run) or trial.calibration in replaced_texts:
+        return ("data",)
+    return ()
 
 
 @contextmanager

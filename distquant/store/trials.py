@@ -1,50 +1,46 @@
 """A trial is one plan on one model and calibration. Its score on each text is a file."""
 
-import logging
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from distquant.base.files import read_json, refuse_later_version, write_json
+from distquant.base.paths import TRIALS
 from distquant.config import CALIBRATION_OPTIONS, DataSource, QuantizeConfig
 from distquant.errors import UserError
-from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import Figures, WindowScore, perplexity_error
+from distquant.quant.figures import Figures, perplexity_error
 from distquant.quant.plan import Plan
+from distquant.store.provenance import Provenance, differences
 from distquant.store.run import Run, content_digest
+from distquant.store.scores import Score, parse_score
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2  # 1 had a file for each trial, and none of the fields from `test` on
-TRIALS = "trials"
+# Version 1 had one file for each trial, with no windows. Version 2 never scored an export's files.
+FORMAT_VERSION = 3
 ALWAYS_SHOWN = ("model", "data", "samples", "seed", "recipe", "smooth", "alpha", "rounding")
 _DEFAULTS = {spec.name: spec.default for spec in fields(QuantizeConfig)} | {"export": ()}
+_SAME_CALIBRATION = ("model", "revision", "dtype", "rotate", *sorted(CALIBRATION_OPTIONS))
+_VERSION = re.compile(r" \(version -\d+\)$")
 
 Options = dict[str, Any]  # by config key
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Trial(Score):
+    """A score, with the plan behind it and its place in a table."""
+
     name: str
     options: Options  # as `shown_options` gives them
     settings: Options = field(default_factory=dict)  # the options that remake its plan
     plan: Plan | None = None  # None if it failed before it had one
-    run: str = "."  # the run folder with its statistics, from the folder that holds `trials/`
-    text: str | None = None  # a digest of the scored windows
-    weights: str | None = None  # a digest of the model's
+    calibration: str | None = None  # a digest of its tokens, if the plan takes any
     arithmetic: int = 1
-    figures: Figures | None = None
-    error: str | None = None
-    blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
-    facts: dict[str, str] = field(default_factory=dict)  # of its scoring: see provenance.py
-    test: str | None = None  # the text's name
-    windows: list[WindowScore] = field(default_factory=list)
+    run: str = "."  # the run folder with its statistics, from the folder that holds `trials/`
     order: list[int] = field(default_factory=list)  # its grid in the study, and its place in that
     points: list[str] = field(default_factory=list)  # those of any grid that this score serves
-    scored_at: float = 0.0
-    fingerprint: str | None = None  # the model's, which covers its config
-    calibration: str | None = None  # a digest of its tokens, if the plan takes any
+    # Its weights or its calibration text have changed since. This is found anew, and never stored.
+    outdated: tuple[str, ...] = ()  # the options that name what has changed
 
     @property
     def quantized(self) -> bool:
@@ -54,36 +50,66 @@ class Trial:
 
     @property
     def file(self) -> str:
-        """Named by all that its score depends on, so that no other score can replace it."""
-        depends_on = content_digest([self.text, self.weights, self.arithmetic])
-        return f"{TRIALS}/{self.name}.{depends_on[:12]}.json"
+        """Name it by all that its score depends on, so that no other score can replace it."""
+        depends_on: list[object] = [self.text, self.weights, self.arithmetic]
+        if self.files:
+            depends_on.append(self.files)
+        return f"{TRIALS}/{self.name}.{content_digest(depends_on)[:12]}.json"
+
+    def with_score(self, score: Score) -> "Trial":
+        return replace(self, **vars(score))
+
+    def is_of(self, run: Run) -> bool:
+        """Tell whether the run still holds the weights and the statistics behind this score."""
+        if self.plan is None or run.model is None:
+            return False
+        return self.has_weights_of(run) and self.name == trial_name(run, self.plan)
+
+    def has_weights_of(self, run: Run) -> bool:
+        now = Provenance.of_run(run)
+        # Version 1 recorded no fingerprint, and none has the rest but as a part of its name.
+        then = replace(now, model=self.fingerprint or now.model, weights=self.weights)
+        return not differences(then, now)
 
     def row(self) -> dict[str, Any]:
-        """As in results.json and results.csv."""
+        """Return it as in results.json and results.csv."""
         figures = {f.name: getattr(self.figures, f.name, None) for f in fields(Figures)}
         figures["perplexity_stderr"] = perplexity_error(self.windows)
         named = {"trial": self.name, **self.options, "test_text": self.test}
-        return named | figures | {"error": self.error}
+        caveats = {
+            "shared_calibration_rows": self.overlap.shared_rows if self.overlap else None,
+            "outdated": " ".join(self.outdated) or None,
+            "error": self.error,
+        }
+        return named | figures | caveats
 
 
 def trial_name(run: Run, plan: Plan) -> str:
-    """A hash of all that the quantized model depends on, so that duplicates get one name."""
-    assert run.model is not None
-    model = [run.model.fingerprint, run.model.dtype, run.model.rotated]
-    calibration = run.calibration.digest if run.calibration and plan.needs_statistics else None
-    return f"{plan.name}-{content_digest([model, calibration, plan.to_json()])[:8]}"
+    """Hash the provenance, so that duplicates get one name."""
+    made = Provenance.of_result(run, plan)
+    model = [made.model, made.dtype, made.rotation]
+    return f"{plan.name}-{content_digest([model, made.calibration or None, plan.to_json()])[:8]}"
 
 
 def unscored(run: Run, plan: Plan, options: Options) -> Trial:
-    assert run.model is not None
+    made = Provenance.of_result(run, plan)
     return Trial(
         name=trial_name(run, plan),
         options=in_effect(options, plan),
         plan=plan,
-        weights=run.weights.digest if run.weights else None,
-        fingerprint=run.model.fingerprint,
-        calibration=run.calibration.digest if run.calibration and plan.needs_statistics else None,
+        weights=made.weights,
+        fingerprint=made.model,
+        calibration=made.calibration or None,
+        arithmetic=run.arithmetic_for(plan),
     )
+
+
+def trial_of_result(run: Run, plan: Plan) -> Trial:
+    """Describe one of a plain run's results as a trial."""
+    result = run.result_named(plan)
+    targets = run.results[result].targets if result else []
+    options = run_options(run) | {"kv_cache": plan.kv_cache or "none", "export": targets}
+    return unscored(run, plan, shown_options(options))
 
 
 def shown_options(values: dict[str, Any], also: Any = ()) -> dict[str, Any]:
@@ -116,6 +142,7 @@ def in_effect(options: dict[str, Any], plan: Plan) -> dict[str, Any]:
 
 def save_trial(folder: Path, trial: Trial) -> None:
     content = asdict(trial) | {"plan": trial.plan and trial.plan.to_json()}
+    del content["outdated"]
     stored = {"format_version": FORMAT_VERSION, "checksum": content_digest(content)}
     write_json(folder / trial.file, stored | {"trial": content})
 
@@ -130,19 +157,17 @@ def read_trial(path: Path) -> Trial | None:
     content = stored.get("trial")
     if not isinstance(content, dict) or stored.get("checksum") != content_digest(content):
         return None
-    parts: dict[str, Any] = {
-        "plan": content["plan"] and Plan.from_json(content["plan"]),
-        "figures": content["figures"] and Figures(**content["figures"]),
-        "windows": [WindowScore(**window) for window in content.get("windows", ())],
-        "blocks": [
-            {s: SiteDiagnosis(**d) for s, d in block.items()} for block in content["blocks"]
-        ],
-    }
-    return Trial(**(content | parts))
+    plan = content["plan"] and Plan.from_json(content["plan"])
+    return Trial(**(parse_score(content) | {"plan": plan}))
 
 
 def trial_files(folder: Path) -> list[Path]:
     return sorted((folder / TRIALS).glob("[!.]*.json"))
+
+
+def stored_trials(folder: Path) -> list[Trial]:
+    """Read all the scores of a run or a sweep that are not damaged."""
+    return [trial for trial in map(read_trial, trial_files(folder)) if trial]
 
 
 def latest(trials: list[Trial]) -> list[Trial]:
@@ -158,7 +183,8 @@ def comparable(trials: list[Trial]) -> list[Trial]:
     by_age = sorted(trials, key=lambda trial: trial.scored_at)
     models = {_model_of(t): t.options["model"] for t in by_age if t.weights}
     tests = {t.text: t.test for t in by_age if t.test}
-    names, named = dict.fromkeys(name for trial in trials for name in trial.options), []
+    names = dict.fromkeys(name for trial in trials for name in trial.options)
+    named = []
     for trial in trials:
         options = {name: trial.options.get(name, _shown(_DEFAULTS.get(name))) for name in names}
         options["model"] = models.get(_model_of(trial), options["model"])
@@ -169,7 +195,7 @@ def comparable(trials: list[Trial]) -> list[Trial]:
     _tell_apart(named, "model", ("dtype", "rotate"), lambda t: t.weights and _model_of(t))
     _tell_apart(named, "test", ("model",), lambda t: t.text)
     _tell_apart(named, "rounding", (), lambda t: t.plan and t.plan.method.digest)
-    _tell_apart(named, "data", (*names, "test"), lambda t: t.calibration)
+    _tell_apart(named, "data", _SAME_CALIBRATION, lambda t: t.calibration)
     return [replace(trial, test=trial.options.pop("test")) for trial in named]
 
 
@@ -180,11 +206,17 @@ def _model_of(trial: Trial) -> str:
 def _tell_apart(
     trials: list[Trial], option: str, beside: Iterable[str], content: Callable[[Trial], Any]
 ) -> None:
-    """Where one name, `beside` the same other options, has stood for several contents, as an
-    edited file's does: the newest keeps it, and the others are numbered."""
-    contents, keys = dict[Any, dict[Any, None]](), (option, *beside)
-    for trial in sorted(filter(content, trials), key=lambda trial: -trial.scored_at):
-        seen = contents.setdefault(tuple(map(trial.options.get, keys)), {})
-        seen[content(trial)] = None
-        if age := list(seen).index(content(trial)):
-            trial.options[option] = f"{trial.options.get(option)} (version -{age})"
+    """Number the contents that one name has stood for, `beside` the same other options, as an
+    edited file's does. The newest keeps the name, unless it is outdated too."""
+    contents: dict[Any, list[Any]] = {}
+    known = (trial for trial in trials if content(trial))
+    for trial in sorted(known, key=lambda trial: (option in trial.outdated, -trial.scored_at)):
+        name = trial.options.get(option)
+        key = (name, *(trial.options.get(other) for other in beside))
+        # A table that was marked before it was joined with others needs no second mark.
+        lacks_mark = option in trial.outdated and not _VERSION.search(str(name))
+        seen = contents.setdefault(key, [None] if lacks_mark else [])
+        if content(trial) not in seen:
+            seen.append(content(trial))
+        if age := seen.index(content(trial)):
+            trial.options[option] = f"{name} (version -{age})"

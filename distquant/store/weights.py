@@ -11,7 +11,7 @@ import xxhash
 from distquant.base.progress import progress
 from distquant.base.tensorfile import as_bytes
 from distquant.model.deferred import Lazy, held
-from distquant.model.formats.checkpoint import ALL_ROWS, WEIGHT_FILES, shard_names
+from distquant.model.formats.checkpoint import ALL_ROWS, weight_paths
 from distquant.model.source import Source
 from distquant.store.run import Run, WeightsRecord, content_digest
 
@@ -25,18 +25,20 @@ def digest_of(tensors: Iterable[Lazy]) -> str:
     return digest.hexdigest()
 
 
-def have_changed(run: Run, source: Source) -> bool:
-    """Whether any weights that the run has used differ from the source's."""
+def weights_now(run: Run, source: Source) -> str | None:
+    """Return the run's digest if the source has the weights that the run has used. If not, return
+    the digest of the first part that differs, since reading further would tell nothing."""
     record = run.weights
-    if record is None or record.stamp == _stamp(source):
-        return False
-    with progress("Comparing the model with the run's", len(record.digests)) as advance:
-        for part, digest in record.digests.items():
-            if _digest(source, part) != digest:
-                return True
-            advance()
-    record.stamp = _stamp(source)
-    return False
+    if record is None:
+        return None
+    if record.stamp != _stamp(source):
+        with progress("Comparing the model with the run's", len(record.digests)) as advance:
+            for part, digest in record.digests.items():
+                if (found := _digest(source, part)) != digest:
+                    return found
+                advance()
+        record.stamp = _stamp(source)
+    return record.digest
 
 
 def note_weights(run: Run, source: Source) -> WeightsRecord:
@@ -60,9 +62,7 @@ def _stamp(source: Source) -> str:
     if (location := source.location.weights).revision:
         return location.revision
     folder = location.folder
-    listed = (folder / name for name in WEIGHT_FILES if (folder / name).is_file())
-    shards = (folder / name for path in listed for name in (path.name, *shard_names(path)))
-    paths = [*shards, *folder.glob("*.pth")]
+    paths = [*weight_paths(folder), *folder.glob("*.pth")]
     found = {str(path): path.stat() for path in paths if path.exists()}
     return content_digest({p: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for p, s in found.items()})
 

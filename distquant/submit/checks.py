@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from distquant.base.paths import CONFIG
 from distquant.config import QuantizeConfig, RunOptions, SweepConfig, WorkerOptions, group
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
@@ -12,7 +13,6 @@ from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.preflight import check_job
 from distquant.store.claim import open_model
-from distquant.store.run import CONFIG
 from distquant.writers.request import plan_exports
 
 _WAY_OUT = "If that holds only on this machine, give `submit` --no-check."

@@ -55,7 +55,9 @@ class Writer(Protocol):
         block None: `embedding.weight`, `head.weight` (a tied one too), `final_norm.weight` and so
         on, in chunks of rows if need be. `shapes` holds meta tensors only. A writer whose
         consumer defines some tensors in another way gives `as_stored(result)` to compare with,
-        and one that casts them gives a relative `TOLERANCE`.
+        and its inverse `as_computed(tensors, source)` for `eval`. One that casts them gives a
+        relative `TOLERANCE`. The function may have a method `codes(block, device)`, which leaves
+        the matrices undecoded, so that `eval` takes less memory.
         """
 
 

@@ -33,7 +33,6 @@ from distquant.quant.widths import check_widths
 from distquant.writers import writer_for
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.consumers import check_consumed
-from distquant.writers.side_files import side_files_digest
 
 log = logging.getLogger(__name__)
 
@@ -120,19 +119,6 @@ class Export:
             for name, value in options.items()
         ]
         return "-".join([self.target, self.plan.name, *suffixes, *filter(None, [self.plan.dtype])])
-
-    def identity(self, source: Source, calibration: str | None) -> dict[str, Any]:
-        """All that its bytes depend on. It holds no path, time or worker count."""
-        return {
-            "target": self.target,
-            "plan": self.plan.to_json(),
-            "layout": self.layout_used,
-            "model": source.fingerprint,
-            "dtype": source.dtype_name,
-            "rotation": source.rotated,
-            "side_files": side_files_digest(source),
-            "calibration": calibration if self.plan.needs_statistics else None,
-        }
 
 
 def plan_export(

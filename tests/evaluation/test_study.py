@@ -82,6 +82,49 @@ def test_scores_from_before_an_edit_are_kept_and_are_no_replicates():
     assert newest["trial"] in distquant("export", "study", "--trial", "best").out
 
 
+@pytest.mark.parametrize("later", [{"recipe": ["w8"]}, {"recipe": ["int8-static"], "seed": [2]}])
+def test_scores_on_an_edited_text_are_marked_whatever_is_swept_next(later):
+    sweep({"recipe": ["int8"]})
+    original = Path("text.jsonl").read_text()
+    Path("text.jsonl").write_text(original.replace("e", "a"))
+    output = sweep(later, "--overwrite")
+    old, new = results()
+    assert old["data"] == "text.jsonl (version -1)" and "version" not in str(new["data"])
+    assert f"The best is {new['trial']}." in output.out
+    assert new["trial"] in distquant("export", "study", "--trial", "best").out
+    distquant("report", "study")
+    assert results()[0] == old
+    Path("text.jsonl").write_text(original)
+    sweep({"recipe": ["int8"]}, "--overwrite")
+    assert results()[0]["data"] == "text.jsonl"
+
+
+def test_a_sweep_whose_only_trial_is_refused_calibrates_nothing():
+    grid = {"recipe": ["w4"]}  # groups of 64 don't divide this model's width
+    Path("sweep.yaml").write_text(yaml.safe_dump(BASE | {"grid": grid, "out": "study"}))
+    assert "--group-size" in refusal("sweep", "sweep.yaml")
+    assert "--group-size" in refusal("prepare", "sweep", "sweep.yaml")
+
+
+def test_the_gate_on_a_sweep_has_the_decode_figures_of_a_lone_run():
+    sweep({"export": ["npz"]})
+    data = ("--data", "text.jsonl", "--samples", 8, "--seq-len", 48)
+    distquant("quantize", "model", "--out", "lone", "--export", "npz", *data)
+    text = ("--data", "one.txt", "--samples", 3, "--seq-len", 48, "--json")
+    (trial,), lone = (json.loads(distquant("eval", run, *text).out) for run in ("study", "lone"))
+    assert trial["decode"]["kl"] == pytest.approx(lone["decode"]["kl"], rel=0.02)
+
+
+def test_the_card_of_a_sweeps_export_has_the_scores_of_its_files():
+    sweep({"recipe": ["int8"]})
+    distquant("export", "study", "--trial", "best")
+    (export,) = Path("study/exports").iterdir()
+    card = (export / "README.md").read_text()
+    assert f"| {results()[0]['kl']:.4f}" in card and len(results()) == 1
+    distquant("eval", export, "--data", "two.txt", "--samples", 3, "--seq-len", 48)
+    assert (export / "README.md").read_text().count("3 windows of 48") == 2
+
+
 def test_a_report_replaces_no_file_of_the_users():
     Path("table.tex").write_text("mine")
     assert "holds table.tex" in refusal("report", "a", "b", "--out", ".")
@@ -150,7 +193,7 @@ def test_eval_adds_a_text_to_every_trial_and_verify_finds_a_damaged_score():
     added = {row["trial"]: row["kl"] for row in results() if "two" in row["test_text"]}
     assert {each["result"]: each["kl"] for each in scores} == added and len(results()) == 4
     assert "On two.txt" in distquant("export", "study", "--trial", "best", "--test-text", "two").err
-    assert "4 scores" in distquant("verify", "study").out
+    assert "5 scores" in distquant("verify", "study").out, "the export's files have one too"
     path = next(Path("study/trials").iterdir())
     path.write_text(path.read_text().replace('"kl": ', '"kl": 1'))
     assert path.name in refusal("verify", "study")

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from helpers import digests, distquant, refusal
 
-from distquant.engine.jobs import scoring
+from distquant.engine.jobs import readers, scoring
 
 FIGURES = ("float_perplexity", "perplexity", "kl", "kl_stderr", "top1_agreement", "size_bytes")
 
@@ -101,14 +101,14 @@ def test_model_and_data_vary_and_failures_stop_nothing(sweep, tiny, tmp_path):
 
 
 def test_a_trial_that_breaks_on_the_ring_fails_alone(sweep, monkeypatch):
-    expected, quantize_block = sweep({"recipe": ["int8"]}, out="alone").rows, scoring.quantize_block
+    expected, quantize_block = sweep({"recipe": ["int8"]}, out="alone").rows, readers.quantize_block
 
     def broken(smoothed, statistics, source, plan, index):
         if (plan.recipe, index) == ("fp8", 1):
             raise RuntimeError("no such kernel")
         return quantize_block(smoothed, statistics, source, plan, index)
 
-    monkeypatch.setattr(scoring, "quantize_block", broken)
+    monkeypatch.setattr(readers, "quantize_block", broken)
     failed, scored = sweep({"recipe": ["fp8", "int8"]}).rows
     assert (failed["error"], failed["kl"], [scored]) == ("Block 1: no such kernel", None, expected)
 

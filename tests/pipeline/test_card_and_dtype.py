@@ -53,14 +53,20 @@ def test_users_text_stays_text(tiny, tmp_path):
     assert "base_model" not in card.data.to_dict() and str(tiny()) not in card.content
 
 
-def test_an_edited_card_passes_verify_and_is_never_written_over(tiny, data, tmp_path):
+def test_an_edited_card_passes_verify_and_keeps_the_edits_but_no_old_score(tiny, data, tmp_path):
     distquant(*(command := ("quantize", tiny(), "--out", tmp_path, *data)))
     card = tmp_path / "exports/hf-fp8/README.md"
-    card.write_text(mine := card.read_text().replace("## Using it", "Our thanks.\n\n## Using it"))
+    mine = card.read_text().replace("## Using it", "Our thanks.\n\n## Using it")
+    card.write_text(
+        mine.replace("---\n", "---\nbase_model: acme/base\n", 1), "utf-8-sig", None, "\r\n"
+    )
     assert "values equal" in distquant("verify", tmp_path).out
     distquant("eval", tmp_path, *data[:2], "--samples", 2, "--seq-len", 32)
+    assert "| KL |" in card.read_text()
     assert "Wrote" in distquant(*command, "--kv-cache", "fp8", "--overwrite").out
-    assert card.read_text() == mine
+    new = ModelCard.load(card)
+    assert new.data.base_model == "acme/base" and "Our thanks." in new.text
+    assert "fp8 KV cache" in new.text and "| KL |" not in new.text
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral"])
@@ -79,16 +85,6 @@ def test_floats_ship_in_bfloat16_with_exact_folds(name, tiny, data, tmp_path):
     assert scales.max() > 2 * scales.min()
     assert torch.equal(after[weight], (before[weight] * scales).bfloat16())
     assert distquant("verify", tmp_path).out.count("values equal") == 2
-
-
-def test_what_ships_in_bfloat16_is_what_is_scored(tiny, data, tmp_path):
-    distquant("quantize", tiny(), "--out", tmp_path, *data, "--recipe", "float")
-    distquant("export", tmp_path, "--dtype", "bfloat16")
-    text, export = (*data[:2], "--samples", 2, "--seq-len", 32, "--json"), "hf-float-bfloat16"
-    ours = json.loads(distquant("eval", tmp_path, "--recipe", export, *text).out)
-    files = distquant("eval", tmp_path / "exports" / export, "--reference", tiny(), *text).out
-    assert ours["kl"] == pytest.approx(json.loads(files)["folders"][0]["kl"], rel=0.01)
-    assert ours["kl"] > 1e-6 > json.loads(distquant("eval", tmp_path, *text).out)["kl"]
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ from helpers import digests, distquant, refusal, stored_result
 from distquant.config import QuantizeConfig
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
+from distquant.evaluation.planning import open_trials, settle_trials
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline import job
 from distquant.quant import keep_float
 from distquant.store.claim import outline_for
 from distquant.store.run import read_run, writing_run
@@ -148,7 +148,7 @@ def test_trials_share_statistics_and_store_only_gptq(fragile, text_file, tmp_pat
         replace(base, export=("npz",)),
     ]
     with writing_run(tmp_path) as run, Supervisor(base, 3) as workers:
-        plans = job.settle_trials(*job.open_trials(run, outline_for(run, base), configs), workers)
+        plans = settle_trials(*open_trials(run, outline_for(run, base), configs), workers)
     plain, failed, gptq, auto, auto_gptq, npz = plans
     assert isinstance(failed, UserError)
     assert auto.float_layers == auto_gptq.float_layers == ("0.gate", "0.up", "1.down")

@@ -113,6 +113,8 @@ def test_what_cannot_be_repaired_is_refused(command, finished, text_file, tmp_pa
     run = shutil.copytree(finished, tmp_path / "run")
     for path in (*run.glob("results/*/block-0001.*"), run / "calibration/tokens.safetensors"):
         alter(path)
+    distquant(*evaluate(run, text_file))  # the export is scored from its own files
+    shutil.rmtree(run / "exports")
     assert "block-0001.safetensors is damaged" in refusal(*evaluate(run, text_file))
     assert "none that are intact" in refusal("export", run, "--to", "hf:int8")
     for name in ("run.json", ".run.json.spare"):

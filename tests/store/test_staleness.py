@@ -62,7 +62,7 @@ def test_a_changed_model_is_refused_and_then_redone(how, edit, words, model, tmp
 def test_the_runs_other_exports_are_known_to_be_stale(model):
     distquant("quantize", model, "--out", "run", *W8, "--export", "hf", "--export", "meta:float")
     EDITS["matrix"][0](model)
-    assert "config or weights differ" in refusal("export", "run", "--to", "hf:fp8-dynamic")
+    assert "work on other weights" in refusal("export", "run", "--to", "hf:fp8-dynamic")
     distquant("quantize", model, "--out", "run", *W8, "--overwrite")
     assert "other weights" in refusal("export", "run", "--to", "meta:float")
 

@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 
 from distquant import cli
 from distquant.engine.job import EMBEDDING, Context, read_stage
-from distquant.engine.jobs.scoring import ScoringJob, Variant
+from distquant.engine.jobs.readers import Unwritten
+from distquant.engine.jobs.scoring import ScoringJob
 from distquant.model.runner import Runner
 from distquant.model.states import within
 from distquant.quant.batches import make_batches
@@ -94,7 +95,7 @@ def simulated_logits(result, tokens):
     source, plan = result.source, result.plan
     runner = Runner(source, torch.device("cpu"))
     (batch,) = make_batches(tokens.tolist(), len(tokens))
-    job = ScoringJob((Variant(plan, result.folder.name),), [batch])
+    job = ScoringJob((Unwritten(plan, result.folder.name),), [batch])
     context, states = Context(source, runner, result.folder.parent.parent, None), None
     for position in range(EMBEDDING, source.arch.blocks):
         states = job.stage(context, position, job.read(source, position)).step(batch, states)

@@ -39,8 +39,9 @@ def open_outline(model: str, dtype: str = "auto", cache_dir: str | None = None) 
 
 def check_replaceable(places: list[Path], runs: list[Path]) -> None:
     """A file may be replaced only if it is one that these runs exported."""
+    from distquant.base.paths import EXPORTS
     from distquant.pipeline.export_folder import RECORD
-    from distquant.store.run import EXPORTS, is_run, read_run
+    from distquant.store.run import is_run, read_run
 
     records = [r for run in runs if is_run(run) for r in read_run(run).exports.values()]
     ours = {digest for record in records for digest in record["files"].values()}

@@ -98,7 +98,13 @@ def _convert(config: ConvertConfig, source: Source) -> str:
     from distquant.cli import summary
     from distquant.model.formats.meta.params import PARAMS
     from distquant.pipeline import job
-    from distquant.pipeline.export_folder import RECORD, differences, read_record, refuse_edits
+    from distquant.pipeline.export_folder import (
+        RECORD,
+        changes_from,
+        provenance_of,
+        read_record,
+        refuse_edits,
+    )
     from distquant.writers.request import plan_conversion
 
     folder = Path(config.out).resolve()
@@ -113,7 +119,7 @@ def _convert(config: ConvertConfig, source: Source) -> str:
         return "\n".join(summary.describe_export(job.convert(config), []))
     wanted = plan_conversion(config.to, group(config, LayoutOptions), source)
     _check_kept(folder, theirs, source, config.shards)
-    same = earlier["files"] and not differences(earlier, wanted.identity(source, None), source)
+    same = earlier["files"] and not changes_from(earlier, provenance_of(wanted, source), source)
     if earlier["files"] and not (same or config.overwrite):
         raise UserError(f"{folder} holds another export. Pass --overwrite; your own files stay.")
     at_risk = [] if config.overwrite else [name for name in faulty if name in ours]

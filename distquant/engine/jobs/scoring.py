@@ -1,18 +1,18 @@
-"""Scoring on the ring. The float model's hidden states and every variant's travel together, so
-each block is read once, and the reference is run once, however many variants there are."""
+"""Scoring on the ring. The float model's hidden states travel together with those of every
+quantized model, so each block is read once and the reference is run once for them all."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from operator import methodcaller
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from distquant.base.paths import CARD, PARTIAL
 from distquant.engine import memory
 from distquant.engine.job import (
     EMBEDDING,
@@ -22,47 +22,32 @@ from distquant.engine.job import (
     StageProducts,
     read_stage,
 )
+from distquant.engine.jobs.readers import Checkpoint, FloatBlock, Reader, Written
 from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.engine.memory import needs_of, variants_that_fit
 from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.errors import first_line
-from distquant.model.deferred import Deferred, LazyTensors
+from distquant.model.deferred import LazyTensors
 from distquant.model.kernels import linear
 from distquant.model.opening import source_on_this_node
 from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import HIDDEN, States, flat, within
 from distquant.quant.batches import Batch, TokenCounts
-from distquant.quant.block import quantize_block, rounded_by_target, stacked, with_codes
-from distquant.quant.diagnosis import SiteDiagnosis, diagnose
-from distquant.quant.figures import Figures, WindowScore, figures_of
-from distquant.quant.formats import LayerFormat
-from distquant.quant.head import quantize_head
-from distquant.quant.plan import Plan
+from distquant.quant.diagnosis import SiteDiagnosis
+from distquant.quant.figures import WindowScore
 from distquant.quant.rounding import round_input
-from distquant.quant.served import Served
-from distquant.quant.smoothing import Choices, Smoothed, smooth_block
-from distquant.quant.statistics import Statistics
-from distquant.quant.weight import Weight
-from distquant.store.result import Result, export_bytes
-from distquant.store.run import result_file, statistics_file
+from distquant.quant.smoothing import Choices
 
 T = TypeVar("T")
 LOGIT_ROWS = 128  # logits exist for this many tokens at a time
-_STREAMS = "streams"  # the float model's states, then each variant's
-
-
-@dataclass(frozen=True)
-class Variant:
-    plan: Plan
-    stored_as: str | None = None  # a result's name; None: quantize each block as it comes
-    served: Served | None = None  # or it is a checkpoint of its own, with this plan
+_STREAMS = "streams"  # the float model's states, then each reader's
 
 
 @dataclass
 class StageScores:
-    """By the variant's number."""
+    """What one stage found, by the reader's number."""
 
     failures: dict[int, str] = field(default_factory=dict)
     sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
@@ -71,189 +56,189 @@ class StageScores:
 
 
 @dataclass
-class Scored:
-    figures: Figures | None = None
+class Measurements:
+    """What all the stages found for one reader. `evaluation/scoring.py` makes scores of it."""
+
     failure: str | None = None
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
     windows: list[WindowScore] = field(default_factory=list)
-    # After each block: a token's squared distance from its float state, over that one's length.
     drifts: list[float] = field(default_factory=list)
 
 
-def score(
-    variants: list[Variant],
-    batches: list[Batch],
-    source: Source,
-    folder: Path,
-    workers: Supervisor,
-    diagnose: bool = False,
-) -> Iterator[Scored]:
-    """Yields a group's scores as soon as it is done. With no batches, only diagnoses."""
-    if not variants:
+def measure(
+    readers: list[Reader], batches: list[Batch], source: Source, folder: Path, workers: Supervisor
+) -> Iterator[Measurements]:
+    """Take the readers round the ring in groups that fit a worker's memory, and yield a group's
+    measurements as soon as it is done. With no batches, they only diagnose."""
+    if not readers:
         return
     capacities = workers.attempt(lambda pool: [worker.capacity for worker in pool.workers])
     work = TokenCounts.of(batches)
     size = min(variants_that_fit(source, work, has.gpus or has.host) for has in capacities)
-    for start in range(0, len(variants), size):
-        job = ScoringJob(tuple(variants[start : start + size]), batches, diagnose)
-        yield from workers.attempt(partial(_score_group, job, source, folder))
+    for start in range(0, len(readers), size):
+        group = readers[start : start + size]
+        yield from workers.attempt(partial(_measure_group, group, batches, source, folder))
 
 
-def while_decoding(plan: Plan) -> Plan:
-    """While a model generates, each call is one token."""
+def _measure_group(
+    readers: list[Reader], batches: list[Batch], source: Source, folder: Path, pool: Pool
+) -> list[Measurements]:
+    blocks = source.arch.blocks
+    positions = range(EMBEDDING, blocks + 1) if batches else range(blocks)
+    label = "Scoring" if batches else "Measuring"
+    plans = [replace(reader.plan.to_nearest(), max_size=None) for reader in readers]
+    needs = needs_of(source, plans, TokenCounts.of(batches)).with_streams(1 + len(readers))
+    found = [Measurements() for _ in readers]
+    with ExitStack() as scratch:
+        job = ScoringJob(tuple(_reachable(readers, source, folder, pool, scratch)), batches)
+        for stage in run_ring(pool, job, source, folder, list(positions), label, needs):
+            for number, measurements in enumerate(found):
+                _add(measurements, stage.report, number)
+    return found
 
-    def per_token(layer: LayerFormat) -> LayerFormat:
-        if layer.input is None or layer.input.per != "call":
-            return layer
-        return replace(layer, input=replace(layer.input, per="token"))
 
-    return plan.with_formats(per_token)
+def _add(measurements: Measurements, report: StageScores, number: int) -> None:
+    measurements.failure = measurements.failure or report.failures.get(number)
+    if number in report.sites:
+        measurements.blocks.append(report.sites[number])
+    if number in report.drifts:
+        measurements.drifts.append(report.drifts[number])
+    if number in report.windows and not measurements.failure:
+        measurements.windows = report.windows[number]
 
 
-def _score_group(job: "ScoringJob", source: Source, folder: Path, pool: Pool) -> list[Scored]:
-    blocks, scores = source.arch.blocks, [Scored() for _ in job.variants]
-    positions = range(EMBEDDING, blocks + 1) if job.batches else range(blocks)
-    label = "Scoring" if job.batches else "Measuring"
-    plans = [replace(variant.plan.to_nearest(), max_size=None) for variant in job.variants]
-    needs = needs_of(source, plans, TokenCounts.of(job.batches)).with_streams(job.streams)
-    for stage in run_ring(pool, job, source, folder, list(positions), label, needs):
-        for number, scored in enumerate(scores):
-            scored.failure = scored.failure or stage.report.failures.get(number)
-            if number in stage.report.sites:
-                scored.blocks.append(stage.report.sites[number])
-            if number in stage.report.drifts:
-                scored.drifts.append(stage.report.drifts[number])
-            if number in stage.report.windows and not scored.failure:
-                scored.windows = stage.report.windows[number]
-                size = export_bytes(source, job.variants[number].plan)
-                scored.figures = figures_of(scored.windows, size)
-                if scored.figures is None:
-                    scored.failure = (
-                        f"The logits are non-finite on this text in {source.dtype_name}. Use a "
-                        "wider --dtype."
-                    )
-    return scores
+@dataclass(frozen=True)
+class _SeesFiles:
+    """Asks a worker whether it sees these very files. Its node may have others at their paths."""
+
+    stamps: dict[Path, tuple[int, int]]  # sizes, and times of change
+
+    @classmethod
+    def of(cls, folder: Path) -> "_SeesFiles":
+        # Another `eval` may be rewriting the card, under a hidden name at first.
+        paths = (path for path in folder.glob("[!.]*") if path.name != CARD)
+        return cls({path: _stamp(path) for path in paths})
+
+    def possible_here(self) -> bool:
+        return all(path.exists() and _stamp(path) == stamp for path, stamp in self.stamps.items())
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _reachable(
+    readers: list[Reader], source: Source, folder: Path, pool: Pool, scratch: ExitStack
+) -> Iterator[Reader]:
+    """Yield the readers, with each export that some worker can't see relayed by the driver."""
+    for reader in readers:
+        if isinstance(reader, Written) and not _all_see(pool, reader.folder):
+            relay = scratch.enter_context(TemporaryDirectory(PARTIAL, ".spill-", folder))
+            yield reader.relayed(source, folder, Path(relay).name)
+        else:
+            yield reader
+
+
+def _all_see(pool: Pool, export: Path) -> bool:
+    question = pool.share(_SeesFiles.of(export))
+    answers = [pool.call(worker, "take_tasks", question) for worker in range(len(pool.workers))]
+    return all(pool.get(answer) for answer in answers)
 
 
 @dataclass(frozen=True)
 class ScoringJob:
-    variants: tuple[Variant, ...]
+    readers: tuple[Reader, ...]
     batches: list[Batch]  # of whole windows, with no padding; none, to diagnose only
-    diagnose: bool = False
-
-    @property
-    def streams(self) -> int:
-        """How many versions of the states travel together."""
-        return 1 + len(self.variants)
-
-    @property
-    def reads_statistics(self) -> bool:
-        return self.diagnose or not all(v.stored_as or v.served for v in self.variants)
 
     def inputs(self, position: int) -> list[str]:
-        names = [result_file(v.stored_as, position) for v in self.variants if v.stored_as]
-        return names + [statistics_file(position)] * self.reads_statistics
+        return [name for reader in self.readers for name in reader.inputs(position)]
 
     def read(self, source: Source, position: int) -> LazyTensors:
-        """The run's source, and then under `NUMBER|` those of the streams that have their own."""
-        tensors, how = read_stage(source, position, head=True), (source.copy_into, source.device)
-        for number, other in self._others(source).items():
-            own = read_stage(replace(other, copy_into=how[0], device=how[1]), position, head=True)
-            tensors |= {f"{number}|{name}": tensor for name, tensor in own.items()}
+        """Read the run's source, and under `STREAM|` those of the streams that have another."""
+        tensors = read_stage(source, position, head=True)
+        others = dict(self._checkpoints)
+        if source.rotated:  # the float model is the original
+            others[0] = source.original
+        for stream, other in others.items():
+            other = replace(other, copy_into=source.copy_into, device=source.device)
+            for name, tensor in read_stage(other, position, head=True).items():
+                tensors[f"{stream}|{name}"] = tensor
         return tensors
 
     def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
-        parts: dict[str, LazyTensors] = {}
-        for name, tensor in tensors.items():
-            parts.setdefault(name.rpartition("|")[0], {})[name.rpartition("|")[2]] = tensor
+        by_stream: dict[str, LazyTensors] = {"": {}}
+        for key, tensor in tensors.items():
+            stream, _, name = key.rpartition("|")
+            by_stream.setdefault(stream, {})[name] = tensor
+        exact = by_stream.get("0", by_stream[""])
         models = [
-            _Model(context, parts.get(str(n), parts.get("", {}))) for n in range(self.streams)
+            _Model(
+                reader,
+                self._context_of(stream, reader, context),
+                by_stream.get(str(stream), by_stream[""]),
+            )
+            for stream, reader in enumerate(self.readers, 1)
         ]
-        for number, source in self._checkpoints.items():
-            if number not in self._runners:
-                self._runners[number] = Runner(source, *context.runner.devices)
-            own = replace(context, source=source, runner=self._runners[number])
-            models[number] = replace(models[number], context=own)
         if position == EMBEDDING:
-            return _Embeddings(self, *models)
+            return _Embeddings(context, exact, models)
         if position < context.source.arch.blocks:
-            return _Blocks(self, position, *models)
-        return _Heads(self, *models)
+            return _Blocks(context, position, exact, models)
+        return _Heads(context, exact, models)
 
-    def _others(self, source: Source) -> dict[int, Source]:
-        """The float model is the original, where the run's source is a rotation of it."""
-        return ({0: source.original} if source.rotated else {}) | self._checkpoints
+    def _context_of(self, stream: int, reader: Reader, context: Context) -> Context:
+        """A model with another config or another type than the float one needs its own skeleton."""
+        key: object
+        if stream in self._checkpoints:
+            key = stream
+            source = self._checkpoints[stream]
+        elif reader.dtype is not None:
+            key = reader.dtype
+            source = replace(context.source, dtype=reader.dtype)
+        else:
+            return context
+        if key not in self._runners:
+            self._runners[key] = Runner(source, *context.runner.devices)
+        return replace(context, source=source, runner=self._runners[key])
 
     @cached_property
     def _checkpoints(self) -> dict[int, Source]:
-        served = enumerate((variant.served for variant in self.variants), 1)
-        return {number: source_on_this_node(each.source) for number, each in served if each}
+        return {
+            stream: source_on_this_node(reader.served.source)
+            for stream, reader in enumerate(self.readers, 1)
+            if isinstance(reader, Checkpoint)
+        }
 
     @cached_property
-    def _runners(self) -> dict[int, Runner]:
+    def _runners(self) -> dict[object, Runner]:
         return {}
 
 
 @dataclass(frozen=True)
 class _Model:
-    """What one stream goes through in a stage."""
+    """One quantized model at one stage."""
 
-    context: Context
-    tensors: LazyTensors
-
-    def with_table(self, role: str, variant: Variant) -> LazyTensors:
-        """Outside the blocks, with the embedding or the head as the target holds it."""
-        source, plan = self.context.source, variant.plan
-        tensors = _as_shipped(self.tensors, source, plan)
-        if role == "head" and plan.stored_head:
-            if variant.stored_as:
-                file = result_file(variant.stored_as, source.arch.blocks)
-                stored = load_file(self.context.folder / file)
-            else:
-                statistics = self.context.statistics(source.arch.blocks, self.tensors)
-                stored = quantize_head(self.tensors, statistics, source.arch, plan)
-            head = Weight.taken_from(stored, role).floats().to(source.dtype)
-            return {**tensors, **stored, "head.weight": head}
-        if not (plan.embedding if role == "embedding" else plan.head.weight):
-            return tensors
-        table = Result(source, plan).table(role)
-        return tensors | {f"{role}.weight": torch.cat([c.floats().to(source.dtype) for c in table])}
+    reader: Reader
+    context: Context  # to compute in, which has the type that the model is shipped in
+    floats: LazyTensors  # what the reader starts from
 
 
-def _shared(
-    job: ScoringJob, models: tuple[_Model, ...], role: str, make: Callable[..., T]
+def _with_tables(
+    context: Context, models: list[_Model], table: str, make: Callable[[Context, LazyTensors], T]
 ) -> list[T]:
-    """For each variant. Those whose tables are alike share one, since a table is large."""
+    """Make something of each model's tensors outside the blocks, once for all that are alike."""
     made: dict[object, T] = {}
-    keys = [
-        (
-            id(m.tensors),
-            v.plan.embedding,
-            v.plan.head.weight,
-            v.plan.dtype,
-            v.plan.stored_head and v.plan,
-        )
-        for m, v in zip(models, job.variants, strict=True)
-    ]
-    for key, model, variant in zip(keys, models, job.variants, strict=True):
+    for model in models:
+        key = model.reader.tables_key()
         if key not in made:
-            made[key] = make(model.context, model.with_table(role, variant))
-    return [made[key] for key in keys]
-
-
-def _as_shipped(tensors: LazyTensors, source: Source, plan: Plan) -> LazyTensors:
-    """Rounded to the export's type for floats, though still computed in the run's."""
-    if not plan.dtype:
-        return tensors
-    cast = methodcaller("to", getattr(torch, plan.dtype))
-    floats = (n for n, t in tensors.items() if isinstance(t, Deferred) or t.dtype == source.dtype)
-    return tensors | {name: Deferred(cast, (tensors[name],)) for name in floats}
+            made[key] = make(model.context, model.reader.outer(context, table, model.floats))
+    return [made[model.reader.tables_key()] for model in models]
 
 
 class _Embeddings:
-    def __init__(self, job: ScoringJob, exact: _Model, *models: _Model) -> None:
-        self._stages = [EmbeddingStage(exact.context, exact.tensors)]
-        self._stages += _shared(job, models, "embedding", EmbeddingStage)
+    def __init__(self, context: Context, exact: LazyTensors, models: list[_Model]) -> None:
+        self._stages = [EmbeddingStage(context, exact)]
+        self._stages += _with_tables(context, models, "embedding", EmbeddingStage)
 
     def step(self, batch: Batch, states: None) -> States:
         return flat([stage.step(batch, states) for stage in self._stages], _STREAMS)
@@ -263,65 +248,59 @@ class _Embeddings:
 
 
 class _Blocks:
-    def __init__(self, job: ScoringJob, index: int, exact: _Model, *models: _Model) -> None:
-        self._job, self._index, self._report = job, index, StageScores()
-        context = self._context = exact.context
-        self._float = context.runner.block(index, exact.tensors, context.source.dtype)
-        statistics = context.statistics(index, exact.tensors) if job.reads_statistics else None
-        self._variants: dict[int, SimulatedBlock] = {}
+    def __init__(
+        self, context: Context, index: int, exact: LazyTensors, models: list[_Model]
+    ) -> None:
+        self._context = context
+        self._index = index
+        self._dtypes = [model.context.source.dtype for model in models]
+        self._report = StageScores()
+        self._float = context.runner.block(index, exact, context.source.dtype)
+        self._blocks: dict[int, SimulatedBlock] = {}
         self._drifts: dict[int, list[Tensor]] = {}
-        self._known: Choices = {}
-        for number, (variant, model) in enumerate(zip(job.variants, models, strict=True)):
+        statistics = None
+        if any(model.reader.reads_statistics for model in models):
+            statistics = context.statistics(index, exact)
+        choices: Choices = {}
+        for number, model in enumerate(models):
             with self._failure_kept(number):
-                block = self._block(number, variant, model.tensors, statistics)
-                self._variants[number] = SimulatedBlock(
-                    model.context.runner, index, block, variant.plan, context.source.dtype
+                floats = FloatBlock(index, model.floats, statistics, choices)
+                block = model.reader.block(context, floats)
+                if block.sites is not None:
+                    self._report.sites[number] = block.sites
+                plan = model.reader.simulated_plan
+                self._blocks[number] = SimulatedBlock(
+                    model.context.runner, index, block.tensors, plan, self._dtypes[number]
                 )
 
     def step(self, batch: Batch, states: States) -> States:
-        context, streams = self._context, _streams(states, self._job)
-        exact = context.runner.run(self._float, self._index, streams[0], context.source.dtype)
-        output = [exact] * len(streams)  # which a variant that has failed goes on with
+        context = self._context
+        given, *inputs = _streams(states, 1 + len(self._dtypes))
+        exact = context.runner.run(self._float, self._index, given, context.source.dtype)
         sizes = exact[HIDDEN].float().square().sum(-1)
-        for number, block in self._variants.items():
+        outputs: dict[int, States] = {}
+        for number, block in self._blocks.items():
             with self._failure_kept(number):
-                output[1 + number] = block(streams[1 + number])
-                errors = (output[1 + number][HIDDEN] - exact[HIDDEN]).float().square().sum(-1)
+                outputs[number] = block(inputs[number])
+                errors = (outputs[number][HIDDEN] - exact[HIDDEN]).float().square().sum(-1)
                 self._drifts.setdefault(number, []).append((errors / sizes).nanmean())
-        return flat(output, _STREAMS)
+        for number, dtype in enumerate(self._dtypes):
+            if number not in outputs:  # it has failed, and goes on with the float model's states
+                outputs[number] = exact | {HIDDEN: exact[HIDDEN].to(dtype)}
+        return flat([exact, *(outputs[number] for number in sorted(outputs))], _STREAMS)
 
     def finish(self) -> StageProducts:
-        self._report.drifts = {n: float(torch.stack(d).mean()) for n, d in self._drifts.items()}
+        for number, drifts in self._drifts.items():
+            self._report.drifts[number] = float(torch.stack(drifts).mean())
         return StageProducts(report=self._report)
-
-    def _block(
-        self, number: int, variant: Variant, tensors: LazyTensors, statistics: Statistics | None
-    ) -> LazyTensors:
-        source, plan, index = self._context.source, variant.plan, self._index
-        if variant.served:
-            return tensors | variant.served.scales[index]
-        layout, smoothed = source.arch.block(index), Smoothed(tensors)
-        if statistics is not None and (self._job.diagnose or variant.stored_as is None):
-            smoothed = smooth_block(tensors, statistics, source.arch, plan, index, self._known)
-        if variant.stored_as is None:
-            stored = quantize_block(smoothed, statistics, source, plan, index)
-        else:
-            stored = load_file(self._context.folder / result_file(variant.stored_as, index))
-            stored = stacked(layout, stored, tensors)
-        block = with_codes(layout, _as_shipped(tensors, source, plan), stored)
-        if plan.rounded_by_target:
-            block = with_codes(layout, block, rounded_by_target(block, layout, plan, index))
-        if statistics is not None and self._job.diagnose:
-            self._report.sites[number] = diagnose(block, smoothed, statistics, layout, plan, index)
-        return block
 
     @contextmanager
     def _failure_kept(self, number: int) -> Iterator[None]:
-        """One variant's fault must not cost the others their scores."""
+        """One model's fault must not cost the others their scores."""
         try:
             yield
         except Exception as error:
-            if len(self._job.variants) == 1 or memory.ran_out(error):
+            if len(self._dtypes) == 1 or memory.ran_out(error):
                 raise
             self._report.failures.setdefault(number, f"Block {self._index}: {first_line(error)}")
 
@@ -332,7 +311,8 @@ class _Head:
         outside = runner.placed(tensors, context.source.dtype)
         head = runner.arch.family.outer["head"]
         self.finale = partial(runner.finale, outside)
-        self._weight, self._bias = outside[f"{head}.weight"], outside.get(f"{head}.bias")
+        self._weight = outside[f"{head}.weight"]
+        self._bias = outside.get(f"{head}.bias")
 
     def log_probabilities(self, rows: Tensor) -> Tensor:
         scores = linear(rows.to(self._weight.dtype), self._weight, self._bias)
@@ -340,17 +320,18 @@ class _Head:
 
 
 class _Heads:
-    def __init__(self, job: ScoringJob, exact: _Model, *models: _Model) -> None:
-        self._job, self._float = job, _Head(exact.context, exact.tensors)
-        formats = (variant.plan.head.input for variant in job.variants)
-        self._heads = list(zip(_shared(job, models, "head", _Head), formats, strict=True))
+    def __init__(self, context: Context, exact: LazyTensors, models: list[_Model]) -> None:
+        self._float = _Head(context, exact)
+        heads = _with_tables(context, models, "head", _Head)
+        formats = [model.reader.simulated_plan.head.input for model in models]
+        self._heads = list(zip(heads, formats, strict=True))
         self._windows: list[Tensor] = []
 
     def step(self, batch: Batch, states: States) -> None:
-        exact, *variants = _streams(states, self._job)
+        exact, *quantized = _streams(states, 1 + len(self._heads))
         streams = [self._float.finale(exact)]
-        for (head, fmt), own in zip(self._heads, variants, strict=True):
-            inputs = head.finale(own)
+        for (head, fmt), last_states in zip(self._heads, quantized, strict=True):
+            inputs = head.finale(last_states)
             streams.append(round_input(inputs, fmt, None) if fmt else inputs)
         for window, tokens in enumerate(batch.tokens_on(streams[0].device)):
             chunks = (
@@ -365,15 +346,17 @@ class _Heads:
             )
 
     def finish(self) -> StageProducts:
-        by_variant = enumerate(torch.stack(self._windows, 1).tolist())
-        windows = {number: [WindowScore(*w) for w in scores] for number, scores in by_variant}
+        by_reader = enumerate(torch.stack(self._windows, 1).tolist())
+        windows = {number: [WindowScore(*w) for w in scores] for number, scores in by_reader}
         return StageProducts(report=StageScores(windows=windows))
 
-    def _score(self, targets: Tensor, reference: Tensor, *variants: Tensor) -> Tensor:
-        """[variants, the four figures, tokens]"""
+    def _score(self, targets: Tensor, reference: Tensor, *quantized: Tensor) -> Tensor:
+        """Return [models, the four figures, tokens]."""
         want = self._float.log_probabilities(reference)
-        probabilities, best, figures = want.exp(), want.argmax(-1), []
-        for (head, _), rows in zip(self._heads, variants, strict=True):
+        probabilities = want.exp()
+        best = want.argmax(-1)
+        figures = []
+        for (head, _), rows in zip(self._heads, quantized, strict=True):
             got = head.log_probabilities(rows)
             losses = [-p.gather(1, targets[:, None])[:, 0] for p in (want, got)]
             agreement = (got.argmax(-1) == best).float()
@@ -382,5 +365,5 @@ class _Heads:
         return torch.stack(figures)
 
 
-def _streams(states: States, job: ScoringJob) -> list[States]:
-    return [within(states, f"{_STREAMS}/#{number}") for number in range(job.streams)]
+def _streams(states: States, count: int) -> list[States]:
+    return [within(states, f"{_STREAMS}/#{number}") for number in range(count)]

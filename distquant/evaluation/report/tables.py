@@ -9,6 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.files import atomic, write_json
+from distquant.base.logs import printable
 from distquant.config import CALIBRATION_OPTIONS
 from distquant.evaluation.replicates import Replicates, best_of, difference, ranked, verdict
 from distquant.quant.diagnosis import QUANTILES
@@ -31,7 +32,7 @@ def write_tables(folder: Path, trials: list[Trial]) -> None:
     for name, spelt in (("table.md", _markdown), ("table.tex", _latex)):
         text = "\n".join(spelt(caption(*place, own), *table(own)) for place, own in groups.items())
         with atomic(folder / name) as path:
-            path.write_text(text, encoding="utf-8", errors="replace")
+            path.write_text(printable(text), encoding="utf-8", errors="replace")
 
 
 def table(rows: list[Replicates]) -> tuple[list[str], list[str], list[list[str]]]:
@@ -42,7 +43,7 @@ def table(rows: list[Replicates]) -> tuple[list[str], list[str], list[list[str]]
             "seeds": str(len(row.trials)),
             "KL": plus_minus(row.mean("kl"), row.kl_stderr),
             "sd over seeds": "-" if (sd := row.spread("kl")) is None else f"{sd:.4f}",
-            "less the best's": plus_minus(*difference(row, best))
+            "minus the best's KL": plus_minus(*difference(row, best))
             if best and row is not best
             else "-",
             "perplexity": plus_minus(row.mean("perplexity"), row.perplexity_stderr, 3),

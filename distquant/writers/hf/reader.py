@@ -1,14 +1,18 @@
 """Reading a Hugging Face folder of ours back, in any dialect."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
+from distquant.model.formats.packing import pack_int4
 from distquant.model.formats.stacks import stacked_names, taken_apart
-from distquant.model.layout import unfuse
+from distquant.model.layout import Linear, unfuse
+from distquant.quant.formats import WeightFormat
 from distquant.quant.weight import Weight
 from distquant.store.result import Result
 from distquant.writers import BlockReader
@@ -29,27 +33,81 @@ def contents(folder: Path) -> Iterable[Entry]:
 
 
 def block_reader(dialect: Dialect, folder: Path, shapes: Result) -> BlockReader:
-    opened = dialect, open_checkpoint(folder), shapes
-    return lambda index: _outer(*opened) if index is None else _block(*opened, index)
+    return _Reader(dialect, open_checkpoint(folder), shapes)
 
 
-def _block(dialect: Dialect, checkpoint: Checkpoint, shapes: Result, block: int) -> NamedTensors:
-    own = shapes.arch.block(block)
-    caches = {f"{own.attention}.{dialect.cache_scale.format(c)}": f"{c}_scale" for c in "kv"}
-    state = _block_state(checkpoint, shapes, block, caches)
-    for module, keys, linears in own.stored_modules():
-        if fmt := shapes.plan.layer(block, linears[0]).weight:
-            names = {kind: f"{module}.{kind}" for kind in ("weight", *_QUANTIZED)}
-            weight = dialect.unpack({k: state.pop(n) for k, n in names.items() if n in state}, fmt)
-            for key, part in zip(keys, unfuse(linears, weight.floats()), strict=True):
-                small = {
-                    "weight": part,
-                    "input_scale": weight.input_scale,
-                    "smoother": weight.smoother,
-                }
-                yield from ((f"{key}.{kind}", t) for kind, t in small.items() if t is not None)
-    yield from ((key, state.pop(name)) for name, key in caches.items() if name in state)
-    yield from own.by_role(state).items()
+@dataclass(frozen=True)
+class _Reader:
+    dialect: Dialect
+    checkpoint: Checkpoint
+    shapes: Result
+
+    def __call__(self, index: int | None) -> NamedTensors:
+        if index is None:
+            yield from _outer(self.dialect, self.checkpoint, self.shapes)
+            return
+        for name, found in self._block(index, torch.device("cpu")):
+            if isinstance(found, Weight):
+                yield f"{name}.weight", found.floats()
+            else:
+                yield name, found
+
+    def codes(self, index: int, device: torch.device) -> NamedTensors:
+        """Read a block with its matrices still in codes and scales, as a result holds them."""
+        for name, found in self._block(index, device):
+            if isinstance(found, Weight):
+                yield from found.to_tensors(name).items()
+            else:
+                yield name, found
+
+    def _block(self, index: int, device: torch.device) -> Iterator[tuple[str, Weight | Tensor]]:
+        """Dense layers are unpacked on `device`. Experts are many and small, so they stay on the
+        host until they are stacked."""
+        layout = self.shapes.arch.block(index)
+        caches = {
+            f"{layout.attention}.{self.dialect.cache_scale.format(letter)}": f"{letter}_scale"
+            for letter in "kv"
+        }
+        state = _block_state(self.checkpoint, self.shapes, index, caches)
+        for module, keys, linears in layout.stored_modules():
+            fmt = self.shapes.plan.layer(index, linears[0]).weight
+            if fmt is None:
+                continue
+            packed = {}
+            for kind in ("weight", *_QUANTIZED):
+                if (tensor := state.pop(f"{module}.{kind}", None)) is not None:
+                    stays = linears[0].experts or kind == "weight_shape"
+                    packed[kind] = tensor if stays else tensor.to(device)
+            weight = self.dialect.unpack(packed, fmt)
+            if linears[0].experts and fmt.number == "int4" and weight.kind == "codes":
+                weight = _two_to_a_byte(weight)
+            for key, part in zip(keys, _unfused(weight, fmt, linears), strict=True):
+                yield key, part
+                if weight.input_scale is not None:
+                    yield f"{key}.input_scale", weight.input_scale
+                if weight.smoother is not None:
+                    yield f"{key}.smoother", weight.smoother
+        yield from ((key, state.pop(name)) for name, key in caches.items() if name in state)
+        yield from layout.by_role(state).items()
+
+
+def _two_to_a_byte(weight: Weight) -> Weight:
+    if weight.stored.shape[-1] % 2:
+        return weight
+    return replace(weight, stored=pack_int4(weight.stored), kind="int4")
+
+
+def _unfused(weight: Weight, fmt: WeightFormat, linears: list[Linear]) -> list[Weight]:
+    """Split one module's rows among its layers. They share any scale for a whole matrix."""
+    by_row = {"stored": unfuse(linears, weight.stored)}
+    for name in ("stored_scale", "zero_point"):
+        tensor = getattr(weight, name)
+        if tensor is not None and fmt.per not in ("tensor", "fused"):
+            by_row[name] = unfuse(linears, tensor)
+    return [
+        replace(weight, **{name: parts[number] for name, parts in by_row.items()})  # type: ignore[arg-type]
+        for number in range(len(linears))
+    ]
 
 
 def _block_state(

@@ -21,6 +21,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from distquant.base.paths import block_file
 from distquant.errors import first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
@@ -31,7 +32,6 @@ from distquant.quant.formats import FLOAT
 from distquant.quant.plan import Plan
 from distquant.quant.widths import check_widths
 from distquant.store.result import Result
-from distquant.store.run import block_file
 from distquant.writers.hf.folder import folder_files
 from distquant.writers.hf.labels import quantization_config
 from distquant.writers.hf.tensors import COMPRESSED_TENSORS

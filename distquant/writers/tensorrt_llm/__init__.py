@@ -28,10 +28,10 @@ from distquant.writers.tensorrt_llm.model_config import (
 from distquant.writers.tensorrt_llm.names import algorithm, rank_file
 from distquant.writers.tensorrt_llm.ranks import rank_tensors
 from distquant.writers.tensorrt_llm.reader import read_back
-from distquant.writers.tensorrt_llm.stored import as_stored
+from distquant.writers.tensorrt_llm.stored import as_computed, as_stored
 from distquant.writers.tensorrt_llm.support import check_support
 
-__all__ = ["as_stored", "contents", "files", "next_steps", "read_back", "resolve"]
+__all__ = ["as_computed", "as_stored", "contents", "files", "next_steps", "read_back", "resolve"]
 
 LAYOUT = ("tp", "pp")
 TOLERANCE = 2**-8  # int8-static and w4 keep a smoother's reciprocal in the model's type

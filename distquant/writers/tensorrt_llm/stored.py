@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distquant.model.formats.checkpoint import ALL_ROWS
+from distquant.model.layout import Tensors
+from distquant.model.source import Source
 from distquant.quant.block import Block
 from distquant.store.result import Result
 
@@ -14,6 +17,27 @@ _OPT_PADDING_POSITIONS = 2  # rows before that of the first token
 
 def as_stored(result: Result) -> Result:
     return _Stored(result.source, result.plan, result.folder)
+
+
+def as_computed(tensors: Tensors, source: Source) -> Tensors:
+    """Undo `as_stored` on some tensors that were read back, for transformers' modules to run."""
+    arch = source.arch
+    tensors = dict(tensors)
+    if offset := arch.family.norm_offset:
+        for role in (*arch.family.norms, "final_norm"):
+            if role != "router" and f"{role}.weight" in tensors:
+                tensors[f"{role}.weight"] = tensors[f"{role}.weight"] - offset
+    if arch.model_type == "opt" and "positions.weight" in tensors:
+        padding = (0, 0, _OPT_PADDING_POSITIONS, 0)
+        tensors["positions.weight"] = pad(tensors["positions.weight"], padding)
+    if "project_in.weight" in arch.outer and "embedding.weight" in tensors:
+        # transformers' OPT needs the projections apart from the tables, and a product can't be
+        # taken apart. So these floats are the source's, and `verify` compares their products.
+        for role in ("embedding", "project_in", "project_out", "head"):
+            name = f"{role}.weight"
+            if name in tensors or role.startswith("project"):
+                tensors[name] = source.read(arch.outer[name])
+    return tensors
 
 
 class _Stored(Result):

@@ -11,7 +11,8 @@ from distquant.cluster.allocation import cores
 from distquant.engine.pool import Supervisor
 from distquant.model.source import Source
 from distquant.store.run import Run
-from distquant.store.study import Text
+from distquant.store.scores import Overlap
+from distquant.store.texts import Text
 
 Facts = dict[str, str]
 
@@ -32,15 +33,16 @@ def of_source(source: Source) -> Facts:
     return {"Model": _model(where.name, where.revision, source.fingerprint, source.dtype_name)}
 
 
-def of_scoring(text: Text, workers: Supervisor, command: str) -> Facts:
+def of_scoring(text: Text, overlap: Overlap | None, workers: Supervisor, command: str) -> Facts:
     """Call this once the workers have started."""
     libraries = (f"{name} {version(name)}" for name in ("torch", "transformers"))
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     processor = [*re.findall(r"model name\s*: (.*)", info), platform.machine()][0]
     devices = [worker.device for worker in workers.first]
     counts = ", ".join(f"{devices.count(name)} on {name}" for name in dict.fromkeys(devices))
+    shared = f"; {overlap.describe()}" if overlap else ""
     return {
-        "Test text": _settings(text.settings),
+        "Test text": _settings(text.settings) + shared,
         "Versions": ", ".join(
             [f"distquant {__version__}", *libraries, f"Python {platform.python_version()}"]
         ),

@@ -48,6 +48,7 @@ def _transformers(plan: Plan, source: Source) -> Findings:
     if not (plan.attention.weight or plan.kv_cache):
         return
     if has_mxfp4_stacks(plan, source.arch):
+        yield "where Triton is installed, it fetches its MXFP4 kernels from the hub"
         return
     yield "needs compressed-tensors"
     schemes, experts = schemes_of(plan, source)

@@ -54,7 +54,6 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
     small_hidden, small_heads = _attention_sizes(hidden, heads, config.get("head_dim"))
     if is_tower:  # text never reaches it, so it need only build
         small_hidden = _WIDTH
-        small_heads = 2
     small = dict(config)
     for key, value in config.items():
         if key.endswith(("token_id", "token_index")) and value:
@@ -69,6 +68,8 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
             small[key] = min(value, 2)
         elif key in _GROUPS:
             small[key] = 1
+        elif is_tower and key.endswith("heads"):
+            small[key] = 2
         elif key in _HEADS and value == heads:
             small[key] = small_heads
         elif key.endswith(("key_value_heads", "kv_heads")):

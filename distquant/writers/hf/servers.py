@@ -151,11 +151,8 @@ def _sglang(plan: Plan, source: Source) -> Findings:
 
 def _tensorrt(plan: Plan, source: Source) -> Findings:
     scheme = plan.attention.scheme
-    schemes, experts = schemes_of(plan, source)
-    has_experts = bool(experts)
-    # Only point to the other target where TensorRT-LLM would run that export.
-    fits_modelopt = schemes <= {FP8, FP8_BLOCK, W4, *_NVFP4S} and W4 not in experts
-    remedy = "; export to modelopt" if fits_modelopt else ""
+    has_experts = bool(source.arch.experts)
+    remedy = "; export to modelopt" if _fits_modelopt(plan, source) else ""
     if source.arch.family.added:
         yield Obstacle(f"{UNCHECKED}{remedy}")
     yield from in_tensorrt(plan, source)
@@ -179,10 +176,20 @@ def _tensorrt(plan: Plan, source: Source) -> Findings:
         yield Obstacle(f"would ignore the KV scales; {NO_CACHE}, or {ENGINE}")
 
 
+def _fits_modelopt(plan: Plan, source: Source) -> bool:
+    """Whether TensorRT-LLM would run these formats from that target, so that we may point to it."""
+    schemes, experts = schemes_of(plan, source)
+    takes_w4 = W4 not in experts and _w4_groups(plan) <= {64, 128}
+    return schemes <= {FP8, FP8_BLOCK, W4, *_NVFP4S} and takes_w4 and not plan.kv_cache
+
+
+def _w4_groups(plan: Plan) -> set[int | None]:
+    return {fmt.weight.group_size for fmt in plan.formats if fmt.weight and fmt.scheme == W4}
+
+
 def _groups(plan: Plan, sizes: tuple[int, ...]) -> Findings:
-    for size in {fmt.weight.group_size for fmt in plan.formats if fmt.weight and fmt.scheme == W4}:
-        if size not in sizes:
-            yield Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
+    for size in _w4_groups(plan).difference(sizes):
+        yield Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
 
 
 SERVERS: Servers = {

@@ -124,6 +124,10 @@ def describe_scores(scores: Scores, is_trial: bool = False) -> str:
 
     name = scores.result if is_trial else scores.recipe
     title = f"{name}, on {scores.windows} windows of {scores.seq_len} tokens"
+    if scores.export:
+        title += f", from the files of {scores.export}"
+    if scores.calibration_overlap:
+        title += f". Not held out: {scores.calibration_overlap.describe()}"
     if scores.decode is None:
         return "\n".join([title, *lines(scores)])
     prefill = ["Prefill, with one input scale for a whole window:", *lines(scores)]

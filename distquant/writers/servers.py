@@ -1,18 +1,15 @@
 """What vLLM, SGLang and TensorRT-LLM make of a model, whatever its folder's labels. vLLM's part is
 tested, and the others were read in their loaders' source. A server that would run another model
-gets no command."""
+gets no command. `consumers.py` turns these findings into the table that commands print."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from distquant.model.source import Source
 from distquant.quant.formats import FLOAT, LayerFormat
 from distquant.quant.plan import Plan
-from distquant.store.result import Result
 from distquant.writers import writer_for
 from distquant.writers.hf_classes import model_class
 from distquant.writers.parallelism import parallel_limits
@@ -89,35 +86,6 @@ Servers = dict[str, Callable[[Plan, Source], Findings]]  # a target's checks, by
 def servers_of(target: str) -> Servers:
     """Empty for a target that no server loads as it is, and for a trial that has no target."""
     return getattr(writer_for(target), "SERVERS", {}) if target else {}
-
-
-def describe_servers(servers: Servers, result: Result, folder: Path) -> list[str]:
-    path, source = shlex.quote(str(folder)), result.source
-    kind = "ImageTextToText" if source.arch.towers else "CausalLM"
-    commands = {
-        "transformers": f"AutoModelFor{kind}.from_pretrained({str(folder)!r})",
-        "vLLM": f"vllm serve {path}",
-        "SGLang": f"python -m sglang.launch_server --model-path {path}",
-        "TensorRT-LLM": f"trtllm-serve {path} --backend pytorch",
-    }
-    return [
-        f"{n}: {_line(commands[n], check(result.plan, source))}" for n, check in servers.items()
-    ]
-
-
-def consumers(servers: Servers, result: Result) -> list[str]:
-    """Those that run it."""
-    found = {name: check(result.plan, result.source) for name, check in servers.items()}
-    return [name for name, each in found.items() if not any(isinstance(f, Obstacle) for f in each)]
-
-
-def _line(command: str, findings: Findings) -> str:
-    remarks = []
-    for finding in findings:
-        if isinstance(finding, Obstacle):
-            return finding.reason
-        remarks.append(str(finding))
-    return f"{command}  # {'; '.join(remarks)}" if remarks else command
 
 
 def schemes_of(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerFormat]]:

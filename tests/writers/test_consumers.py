@@ -117,7 +117,9 @@ def test_the_trial_shrinks_a_model_of_real_size_and_sees_each_format_of_a_mix(ou
     assert "no attribute 'weight'" in mixed["transformers"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen2_audio", "gemma4_text", "bamba", "deepseek_v3", "phi"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "qwen2_audio", "gemma4_text", "bamba", "deepseek_v3", "phi"]
+)
 def test_shrinking_keeps_a_default_config_valid(family):
     config = shrunken(transformers.CONFIG_MAPPING[family]().to_dict(), 6)
     with torch.device("meta"):

@@ -17,7 +17,8 @@ def race(bench: Bench, model: object, recipe: str, peers: dict[str, str], *flags
     for peer, theirs in peers.items():
         best, ours = min(times[peer]), min(times["distquant"])
         rounds = (", ".join(f"{t:.1f}" for t in times[name]) for name in (peer, "distquant"))
-        row(recipe, f"{peer}, {theirs}", best, ours, best / ours, " / ".join(rounds))
+        settings = " ".join(map(str, (recipe, *flags)))
+        row(settings, f"{peer}, {theirs}", best, ours, best / ours, " / ".join(rounds))
 
 
 def _start(bench: Bench) -> None:
@@ -28,15 +29,29 @@ def _start(bench: Bench) -> None:
 def speed(bench: Bench) -> None:
     """SmolLM2-135M, 32 samples, in 8 bits."""
     _start(bench)
-    race(bench, SMOL, "fp8", dict.fromkeys(("bare", "llm-compressor", "modelopt"), "fp8"))
+    race(bench, SMOL, "fp8", dict.fromkeys(("llm-compressor", "modelopt"), "fp8"))
     race(bench, SMOL, "int8", {"llm-compressor": "int8"})
 
 
-def speed_4_bits(bench: Bench) -> None:
+def speed_nvfp4(bench: Bench) -> None:
     """The same, against the method of llm-compressor's that comes closest in accuracy."""
     _start(bench)
     race(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq"})
+
+
+def speed_w4(bench: Bench) -> None:
+    """The same in `w4`, against llm-compressor's AWQ and its GPTQ."""
+    _start(bench)
     race(bench, SMOL, "w4", {"llm-compressor": "w4-awq"})
+    race(bench, SMOL, "w4", {"llm-compressor": "w4-gptq"}, "--rounding", "gptq")
+
+
+def overhead(bench: Bench) -> None:
+    """The same, against only loading the model and passing the text through its blocks: with
+    our own matrix library for `fp8`, and in stock torch for `best`."""
+    _start(bench)
+    race(bench, SMOL, "fp8", {"bare": "tuned"})
+    race(bench, SMOL, "w4", {"bare": "stock"}, "--rounding", "best")
 
 
 def speed_experts(bench: Bench) -> None:

@@ -1,6 +1,7 @@
 """The least that any tool must do: load the model, and pass the rows through its blocks.
 
-It has distquant's own micro-batches, kernels and allocator settings.
+It has distquant's micro-batches. The recipe `tuned` also has its matrix library, attention and
+allocator settings, and `stock` has torch's.
 """
 
 import gc
@@ -14,14 +15,16 @@ from common import load, parse_job  # noqa: E402
 from distquant.model import kernels  # noqa: E402
 from distquant.quant.batches import make_batches  # noqa: E402
 
-kernels.reuse_freed_memory()
-model, _, rows = load(parse_job())
-model.set_attn_implementation(kernels.ATTENTION)
+job = parse_job()
+if job.recipe == "tuned":
+    kernels.reuse_freed_memory()
+model, _, rows = load(job)
 with torch.no_grad():
-    for layer in (each for each in model.model.modules() if isinstance(each, torch.nn.Linear)):
-        layer.forward = partial(
-            kernels.linear, weight=kernels.packed(layer.weight), bias=layer.bias
-        )
+    if job.recipe == "tuned":
+        model.set_attn_implementation(kernels.ATTENTION)
+        for layer in (each for each in model.model.modules() if isinstance(each, torch.nn.Linear)):
+            weight = kernels.packed(layer.weight)
+            layer.forward = partial(kernels.linear, weight=weight, bias=layer.bias)
     for batch in make_batches(rows):
         model.model(batch.tokens_on(model.device), use_cache=False)
 gc.freeze()

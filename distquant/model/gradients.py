@@ -76,7 +76,7 @@ def head_gradients(
         with torch.enable_grad():
             logits = runner.logits(scores.clone())
         given = signs.logit_gradients(logits.detach(), rows).to(logits.dtype)
-        slopes.append(torch.autograd.grad(logits, scores, given)[0] @ weight)
+        slopes.append(linear(torch.autograd.grad(logits, scores, given)[0], weight.mT))
     real = torch.arange(inputs.shape[1]) < torch.tensor(lengths)[:, None]
     given = torch.cat(slopes).view_as(inputs).to(inputs.dtype) * real.to(inputs.device)[..., None]
     return _gradients([inputs], [given], leaves)

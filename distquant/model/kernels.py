@@ -36,6 +36,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if weight.dim() == 3:
         return inputs @ weight.mT if bias is None else bias[:, None].baddbmm(inputs, weight.mT)
     if _SLOW_MKL and inputs.device.type == "cpu" and inputs.dtype == torch.float32:
+        # oneDNN takes a matrix with gaps in it through a kernel that is thousands of times slower.
+        if not (weight.is_mkldnn or weight.mT.is_contiguous()):
+            weight = weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return functional.linear(inputs, weight, bias)
 

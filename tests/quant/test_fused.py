@@ -7,6 +7,7 @@ computing is done in a process of its own.
 import json
 import multiprocessing
 import os
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -14,7 +15,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import relative_error
+from helpers import distquant, relative_error, stored_result
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from distquant.model.experts import Routed
@@ -275,3 +276,36 @@ def verdict(fault):
 )
 def test_the_self_test_keeps_faulty_kernels_off(compute, fault, problem):
     assert compute(verdict, fault) == (problem, not fault)
+
+
+def scored_job(out, kernels):
+    """Quantize the first block as users do. Returns the KL, the size of each matrix's errors, and
+    the kernels that were launched."""
+    from distquant.quant.fused import launch
+
+    real = real_blocks(1)
+    device = ("--device", DEVICE.type, "--workers", 1)
+    text = ("--data", real.calibration, "--samples", 8, "--dtype", "float32")
+    with (
+        patch.object(launch, "launch", wraps=launch.launch) as launched,
+        patch.object(fused, "enabled_on", fused.enabled_on if kernels else lambda _: False),
+    ):
+        method = ("--recipe", "w4", "--rounding", "best", "--smooth", "none")
+        distquant("quantize", real.model, "--out", out, *text, *method, *device)
+    scores = distquant("eval", out, "--data", real.held_out, "--samples", 8, *device, "--json").out
+    result = stored_result(out)
+    exact = result.source.block(0)
+    weights = result.block(0).weights.items()
+    errors = [float((weight.floats() - exact[f"{role}.weight"]).norm()) for role, weight in weights]
+    launches = Counter(call.args[0].__name__ for call in launched.mock_calls)
+    return json.loads(scores)["kl"], errors, launches
+
+
+def test_a_job_through_the_kernels_is_as_good_as_the_references(compute, tmp_path):
+    wanted_kl, wanted_errors, _ = compute(scored_job, tmp_path / "reference", False)
+    kl, errors, launches = compute(scored_job, tmp_path / "kernels", True)
+    assert launches.keys() == {"_round_stretch", "_add_products", "_add_statistics"}
+    assert errors == pytest.approx(wanted_errors, rel=0.03)
+    # One tie that tips changes all later codes. The KL of a lone block then moves with a standard
+    # deviation of 5%, between two runs of the reference too. The benchmark compares more blocks.
+    assert kl < 1.25 * wanted_kl

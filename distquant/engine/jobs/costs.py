@@ -87,14 +87,13 @@ class _Costs:
         The output error is (W' - W) x' + W (x' - x). The two differences are taken in float32, so
         the products can be in the model's own type, and on a GPU's tensor cores.
         """
-        weight = picked(self._exact[f"{layer.role}.weight"], tap.some).to(tap.inputs.device)
         input_gradients = None
         for change, block in zip(changes, self._blocks.values(), strict=True):
             inputs = block.inputs(layer, tap)
-            weight_errors = block.weight(layer, tap) - weight
-            effects = _dot(_back_through(weight_errors, tap.gradients), inputs)
+            effects = _dot(_back_through(block.weight_errors(layer, tap), tap.gradients), inputs)
             if inputs is not tap.inputs:
                 if input_gradients is None:
+                    weight = picked(self._exact[f"{layer.role}.weight"], tap.some)
                     input_gradients = _back_through(weight, tap.gradients)
                 effects += _dot(input_gradients, inputs - tap.inputs)
             if tap.routed:
@@ -122,6 +121,8 @@ class _Rounded:
         self._tensors = with_codes(layout, smoothed.tensors, stored)
         self._sites = {role: site for site in layout.sites for role in site.consumers}
         self._scales, self._divisors = smoothed.scales, smoothed.divisors
+        self._exact = tensors
+        self._dense_errors: dict[Linear, Tensor] = {}
 
     def inputs(self, layer: Linear, tap: Tap) -> Tensor:
         """Return the layer's inputs once they are rounded, or `tap.inputs` if they are not."""
@@ -135,7 +136,17 @@ class _Rounded:
             return round_input(tap.inputs.float(), fmt, static)
         return round_input(tap.inputs / scales, fmt, static) * scales
 
-    def weight(self, layer: Linear, tap: Tap) -> Tensor:
+    def weight_errors(self, layer: Linear, tap: Tap) -> Tensor:
+        """Return W' - W. A dense layer's is kept, since making it takes longer than using it."""
+        if layer in self._dense_errors:
+            return self._dense_errors[layer]
+        exact = _part(self._exact[f"{layer.role}.weight"], tap.some, tap.inputs)
+        errors = (self._weight(layer, tap) - exact).to(_product_type(tap.gradients))
+        if not layer.experts:
+            self._dense_errors[layer] = errors
+        return errors
+
+    def _weight(self, layer: Linear, tap: Tap) -> Tensor:
         weight = _part(self._tensors[f"{layer.role}.weight"], tap.some, tap.inputs)
         scales = self._input_scales(layer, tap)
         if scales is not None:
@@ -158,9 +169,13 @@ def _part(tensor: Lazy, experts: Some, like: Tensor) -> Tensor:
 
 def _back_through(weight: Tensor, gradients: Tensor) -> Tensor:
     """Return the gradients at the input of a layer with this weight."""
-    # The product of a small error and a small gradient would vanish in float16.
-    dtype = torch.float32 if gradients.dtype == torch.float32 else torch.bfloat16
-    return linear(gradients.to(dtype), weight.to(dtype).mT)
+    dtype = _product_type(gradients)
+    return linear(gradients.to(dtype), weight.to(gradients.device, dtype).mT)
+
+
+def _product_type(gradients: Tensor) -> torch.dtype:
+    """The product of a small error and a small gradient would vanish in float16."""
+    return torch.float32 if gradients.dtype == torch.float32 else torch.bfloat16
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

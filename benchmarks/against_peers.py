@@ -6,14 +6,21 @@ import sys
 from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
 
 
-def race(bench: Bench, model: object, recipe: str, peers: dict[str, str], *flags: object) -> None:
+def race(
+    bench: Bench,
+    model: object,
+    recipe: str,
+    peers: dict[str, str],
+    *flags: object,
+    samples: int = 32,
+) -> None:
     """The tools take turns, and each one's best round counts. `peers` gives each one's recipe."""
     times: dict[str, list[float]] = {name: [] for name in ("distquant", *peers)}
     for _ in range(bench.rounds):
-        ours = bench.distquant("quantize", *bench.job(model, recipe), *flags)
+        ours = bench.distquant("quantize", *bench.job(model, recipe, samples), *flags)
         times["distquant"].append(ours.seconds)
         for peer, theirs in peers.items():
-            times[peer].append(bench.peer(peer, *bench.job(model, theirs)).seconds)
+            times[peer].append(bench.peer(peer, *bench.job(model, theirs, samples)).seconds)
     for peer, theirs in peers.items():
         best, ours = min(times[peer]), min(times["distquant"])
         rounds = (", ".join(f"{t:.1f}" for t in times[name]) for name in (peer, "distquant"))
@@ -40,10 +47,10 @@ def speed_nvfp4(bench: Bench) -> None:
 
 
 def speed_w4(bench: Bench) -> None:
-    """The same in `w4`, against llm-compressor's AWQ and its GPTQ."""
+    """The same in `w4`, against llm-compressor's GPTQ; and on 8 samples, against its slow AWQ."""
     _start(bench)
-    race(bench, SMOL, "w4", {"llm-compressor": "w4-awq"})
-    race(bench, SMOL, "w4", {"llm-compressor": "w4-gptq"}, "--rounding", "gptq")
+    race(bench, SMOL, "w4", {"llm-compressor": "w4-awq-fast"}, samples=8)
+    race(bench, SMOL, "w4", {"llm-compressor": "w4-gptq-fast"}, "--rounding", "gptq")
 
 
 def overhead(bench: Bench) -> None:

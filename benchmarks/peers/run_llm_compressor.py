@@ -36,19 +36,24 @@ RECIPES = {
 # The sequential pipeline would trace the model first.
 FASTEST = {"pipeline": "basic", "moe_calibrate_all_experts": False}
 
+# A recipe that ends in `-fast` doesn't run each block a second time to carry its errors forward.
+FAST = "-fast"
+
 job = parse_job()
-if job.recipe == "w4-awq" and not torch.cuda.is_available():
+recipe = job.recipe.removesuffix(FAST)
+settings = FASTEST if recipe == "fp8" else {"propagate_error": not job.recipe.endswith(FAST)}
+if recipe == "w4-awq" and not torch.cuda.is_available():
     torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which needs a GPU
 model, tokenizer, rows = load(job)
 oneshot(
     model=model,
     processor=tokenizer,
     dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(r) for r in rows]}),
-    recipe=RECIPES[job.recipe](),
+    recipe=RECIPES[recipe](),
     num_calibration_samples=job.samples,
     max_seq_length=job.seq_len,
     shuffle_calibration_samples=False,
-    **FASTEST if job.recipe == "fp8" else {},
+    **settings,
 )
 model.save_pretrained(job.out, save_compressed=True)
 tokenizer.save_pretrained(job.out)

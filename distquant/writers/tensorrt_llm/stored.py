@@ -30,7 +30,7 @@ def as_computed(tensors: Tensors, source: Source) -> Tensors:
     if arch.model_type == "opt" and "positions.weight" in tensors:
         padding = (0, 0, _OPT_PADDING_POSITIONS, 0)
         tensors["positions.weight"] = pad(tensors["positions.weight"], padding)
-    if "project_in.weight" in arch.outer and "embedding.weight" in tensors:
+    if "project_in.weight" in arch.outer and tensors.keys() & {"embedding.weight", "head.weight"}:
         # transformers' OPT needs the projections apart from the tables, and a product can't be
         # taken apart. So these floats are the source's, and `verify` compares their products.
         for role in ("embedding", "project_in", "project_out", "head"):

@@ -195,6 +195,8 @@ def _choose_result(run: Run, wanted: str | None, records: dict[str, Record]) -> 
     matches = [name for name in finished if wanted in spellings(name)]
     # One that ships another type is chosen only by its own name, or its export's.
     matches = [name for name in matches if not run.results[name].plan.dtype] or matches
+    # So is one whose export has been replaced.
+    matches = [name for name in matches if run.results[name].targets] or matches
     if len(matches) == 1:
         return matches[0]
     listing = "".join(

@@ -42,7 +42,7 @@ def exact_bytes(export: Export, source: Source) -> int:
         dtype=source.dtype_name,
         rotation=source.rotated,
         side_files=digest,
-        calibration=digest,
+        calibration=digest if export.plan.needs_statistics else None,
         plan=export.plan,
         target=export.target,
         layout=export.layout_used,

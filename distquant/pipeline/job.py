@@ -338,8 +338,7 @@ def _write_exports(
         written.append(_write_export(job, destination, checksums, workers))
         # An export that was finished is listed too, since its job may have died before that.
         if destination.folder.parent == run.folder / EXPORTS:
-            run.exports[destination.folder.name] = read_record(destination.folder)
-            run.awaited = [name for name in run.awaited if name != destination.folder.name]
+            run.list_export(destination.folder.name, read_record(destination.folder))
             run.commit()
     return FinishedJob(run, job.source, written)
 

@@ -159,6 +159,19 @@ class Run:
             self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
+    def list_export(self, name: str, record: dict[str, Any]) -> None:
+        """List a written export. A result whose export it replaces is no longer for that target."""
+        replaced = self.exports.get(name)
+        self.exports[name] = record
+        self.awaited = [each for each in self.awaited if each != name]
+        if replaced is None:
+            return
+        plan = Plan.from_json(replaced["plan"])
+        target = replaced["target"]
+        plans = (Plan.from_json(r["plan"]) for r in self.exports.values() if r["target"] == target)
+        if (result := self.result_named(plan)) and plan not in plans:
+            self.results[result].targets = [t for t in self.results[result].targets if t != target]
+
     def result_named(self, plan: Plan) -> str | None:
         return next((name for name, record in self.results.items() if record.plan == plan), None)
 

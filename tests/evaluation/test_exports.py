@@ -178,6 +178,7 @@ def test_the_same_command_takes_each_flag_that_the_gate_advises(flags, data):
     for number, remedy in enumerate(advice):
         words = shlex.split(remedy.partition(" (")[0].replace("and a --max-size", "--max-size 1GB"))
         distquant(*command, "--out", shutil.copytree("run", f"run{number}"), *words)
+    assert scores("run0", *TEXT)["result"] != scores("run", *TEXT)["result"]
 
 
 def test_verify_fails_a_job_that_stopped_before_it_chose_its_layers(data):

@@ -242,8 +242,8 @@ class Written(Reader):
         for name, chunk in chunks:
             if name in matrices:
                 chunk = chunk.to(dtype)
-            elif name.endswith("_scale"):  # some targets keep one as a scalar
-                chunk = torch.atleast_1d(chunk)
+            elif name.endswith(".input_scale") or name in ("k_scale", "v_scale"):
+                chunk = torch.atleast_1d(chunk)  # some targets keep it as a scalar
             parts.setdefault(name, []).append(chunk)
         tensors = {}
         while parts:

@@ -12,7 +12,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -157,9 +156,8 @@ def on_shapes_alone() -> Iterator[None]:
         stack.enter_context(patch.object(stand_in_device, "evaluate", shapes_only.evaluate))
         attention = "torch.nn.functional.scaled_dot_product_attention"
         stack.enter_context(patch(attention, shapes_only.attention))
-        if find_spec("distquant.quant.fused"):
-            stack.enter_context(patch("distquant.quant.fused.enabled_on", lambda _: True))
-            stack.enter_context(patch("distquant.quant.fused.launch.launch", shapes_only.launch))
+        stack.enter_context(patch("distquant.quant.fused.enabled_on", lambda _: True))
+        stack.enter_context(patch("distquant.quant.fused.launch.launch", shapes_only.launch))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.no_grad())
         yield

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tests.support.stand_in_device import COUNTS, DEVICE, mapped, tensors_in
+from tests.support.stand_in_device import COUNTS, DEVICE, bytes_of, mapped, tensors_in
 
 META = torch.device("meta")
 _ROWS_OF_AN_EXPERT = 16  # the only integer that the host reads: a count of sampled rows
@@ -111,6 +111,14 @@ def _another_like(tensor: Tensor) -> Tensor:
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
     """Take the place of a Triton launch. Its outputs have their shapes already."""
     COUNTS.update({"launches": 1, f"launches of {kernel.__name__}": 1})
+    if kernel.__name__ != "_add_products":
+        COUNTS["traffic"] += bytes_of(args)
+        return
+    # A Hessian's kernel computes, reads and writes half of each matrix.
+    rows = next(tensors_in(args))
+    channels = rows.shape[-1]
+    COUNTS["flops"] += rows.numel() * channels
+    COUNTS["traffic"] += rows.nbytes + 4 * rows.shape[:-2].numel() * channels**2
 
 
 class _FlashAttention(torch.autograd.Function):

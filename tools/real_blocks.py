@@ -8,6 +8,7 @@ tokenizer splits at spaces. So the blocks see just what they would see in the wh
 import json
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from distquant.model.formats.hub import locate
@@ -48,6 +49,16 @@ class RealBlocks:
     @property
     def held_out(self) -> Path:
         return self.folder / "held-out.jsonl"
+
+    def with_plain_text(self, folder: Path) -> "RealBlocks":
+        """Write the same texts there as ordinary words, for a model with its own tokenizer."""
+        plain = RealBlocks(folder)
+        folder.mkdir()
+        for path in (self.calibration, self.held_out):
+            rows = (json.loads(line)["text"].split() for line in path.read_text().splitlines())
+            texts = map(decoders.ByteLevel().decode, rows)
+            (folder / path.name).write_text(_jsonl(texts))
+        return plain
 
 
 PACKED = RealBlocks(PACK / "smollm2")
@@ -83,10 +94,14 @@ def cut_from_the_hub(target: RealBlocks, blocks: int = BLOCKS) -> None:
     _save_model(target.model, config, tensors, blocks)
     _save_tokenizer(target.model, vocabulary)
 
-    rows = [tokens[start : start + ROW_TOKENS] for start in range(0, len(tokens), ROW_TOKENS)]
-    lines = [json.dumps({"text": " ".join(row)}) + "\n" for row in rows]
-    target.calibration.write_text("".join(lines[:CALIBRATION_ROWS]))
-    target.held_out.write_text("".join(lines[CALIBRATION_ROWS:]))
+    starts = range(0, len(tokens), ROW_TOKENS)
+    rows = [" ".join(tokens[start : start + ROW_TOKENS]) for start in starts]
+    target.calibration.write_text(_jsonl(rows[:CALIBRATION_ROWS]))
+    target.held_out.write_text(_jsonl(rows[CALIBRATION_ROWS:]))
+
+
+def _jsonl(texts: Iterable[str]) -> str:
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
 
 
 def _shorten(source: RealBlocks, target: RealBlocks, blocks: int) -> None:

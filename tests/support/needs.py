@@ -61,6 +61,7 @@ NEEDS = {
     ),
     "latex": Need("pdflatex"),
     "minio": Need("micromamba"),
+    "conda": Need("micromamba make"),
     "links": Need(
         "unshare nsenter mount ip tc",
         apart(

@@ -113,16 +113,16 @@ def _count_launch(name, args, kwargs, result):
     elif name == "linalg_solve_triangular":
         COUNTS["float32 flops"] += result.numel() * args[0].shape[-1]
     elif name in _PICKING:
-        COUNTS["traffic"] += 2 * _bytes_of(result)
+        COUNTS["traffic"] += 2 * bytes_of(result)
     elif name in _INDEXING:
-        COUNTS["traffic"] += 2 * _bytes_of(args[2])
+        COUNTS["traffic"] += 2 * bytes_of(args[2])
     elif name == "copy_" or name.endswith(("_like", "zeros", "full", "fill_", "zero_")):
-        COUNTS["traffic"] += _bytes_of(args[1:], result)
+        COUNTS["traffic"] += bytes_of(args[1:], result)
     else:
-        COUNTS["traffic"] += _bytes_of(args, kwargs, result)
+        COUNTS["traffic"] += bytes_of(args, kwargs, result)
 
 
-def _bytes_of(*trees):
+def bytes_of(*trees):
     """An expanded tensor is read only once."""
     return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors_in(*trees))
 

@@ -1,0 +1,125 @@
+"""Whole jobs, with a clock on their parts. A short job goes first, and compiles the kernels."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.profiler import ProfilerActivity
+from transformers import AutoModel
+
+from benchmarks.gpu.bench import Bench, Stopwatch, by_the_reference
+from distquant.engine import backward, devices
+from distquant.engine.jobs import finishing, quantization
+from distquant.engine.jobs.calibration import BlockCalibration
+from distquant.quant.batches import BATCH_TOKENS
+from distquant.quant.fisher import Fisher
+from tools.real_blocks import real_blocks
+
+BEST = ("--recipe", "w4", "--rounding", "best")
+_FEW_SAMPLES = 8
+
+
+def rounding(bench: Bench) -> None:
+    """Time one block's rounding under `best`, against its forward and backward passes."""
+    parts = {
+        "forward": (BlockCalibration, "step"),
+        "backward": (backward, "block_gradients"),  # it runs the block forwards again first
+        "hessians": (Fisher, "observe"),
+        "smoothing": (finishing, "smooth_block"),
+        "rounding": (finishing, "quantize_block"),
+    }
+    bench.quantize_random(1, _FEW_SAMPLES, *BEST)
+    watches = {part: Stopwatch(bench.device) for part in parts}
+    with ExitStack() as stack:
+        for part, function in parts.items():
+            stack.enter_context(watches[part].timing(*function))
+        bench.quantize_random(1, bench.sizes.samples, *BEST)
+    seconds = {f"{part}_seconds": watch.seconds for part, watch in watches.items()}
+    passes = seconds["forward_seconds"] + seconds["backward_seconds"]
+    ratio = seconds["rounding_seconds"] / passes
+    bench.record("rounding against the passes", **seconds, ratio=ratio, goal="at most 1")
+
+
+def ring(bench: Bench) -> None:
+    """Time the `fp8` ring, against stock transformers' pass through the same blocks."""
+    blocks = bench.sizes.ring_blocks
+    watch = Stopwatch(bench.device)
+    run_ring = quantization.run_ring
+
+    def timed_ring(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with watch.running():
+            yield from run_ring(*args, **kwargs)
+
+    bench.quantize_random(1, _FEW_SAMPLES, "--recipe", "fp8")
+    with patch.object(quantization, "run_ring", timed_ring):
+        bench.quantize_random(blocks, bench.sizes.samples, "--recipe", "fp8")
+    loading, passing = _bare_pass(bench, blocks)
+    bench.record(
+        "the fp8 ring against a bare pass",
+        blocks=blocks,
+        ring_seconds=watch.seconds,
+        bare_loading_seconds=loading,
+        bare_pass_seconds=passing,
+        ratio=watch.seconds / passing,
+        ratio_with_loading=watch.seconds / (loading + passing),
+        goal="at most 1.1",
+    )
+
+
+def _bare_pass(bench: Bench, blocks: int) -> tuple[float, float]:
+    """Return the seconds to load the model, and to pass as many micro-batches through it."""
+    sizes = bench.sizes
+    loading = Stopwatch(bench.device)
+    with loading.running():
+        model = AutoModel.from_pretrained(bench.random_model(blocks)).to(bench.device)
+    shape = (sizes.samples, sizes.sample_tokens)
+    tokens = torch.randint(model.config.vocab_size, shape, device=bench.device)
+    batches = tokens.split(BATCH_TOKENS // sizes.sample_tokens)
+    passing = Stopwatch(bench.device)
+    with torch.no_grad(), devices.exact_arithmetic():
+        model(batches[0], use_cache=False)
+        with passing.running():
+            for batch in batches:
+                model(batch, use_cache=False)
+    return loading.seconds, passing.seconds
+
+
+def kl(bench: Bench) -> None:
+    """Compare SmolLM2's KL under `w4 --rounding best`, through the kernels and by the reference."""
+    real = real_blocks(bench.sizes.real_blocks)
+    if bench.whole_model:
+        real = real.with_plain_text(bench.work / "plain")
+    model = bench.whole_model or real.model
+    text = ("--data", real.calibration, "--samples", bench.sizes.real_samples, "--dtype", "float32")
+    kls = {}
+    for name, context in {"kernels": nullcontext(), "reference": by_the_reference()}.items():
+        run = bench.fresh_run()
+        with context:
+            bench.distquant("quantize", model, "--out", run, *text, *BEST)
+        scores = bench.distquant("eval", run, "--data", real.held_out, "--json")
+        kls[name] = json.loads(scores)["kl"]
+    bench.record(
+        "the KL of w4 with best rounding",
+        model=bench.whole_model or f"SmolLM2's first {bench.sizes.real_blocks} of 30 blocks",
+        **kls,
+        ratio=kls["kernels"] / kls["reference"],
+        goal="0.97 to 1.03",
+    )
+
+
+def profile(bench: Bench) -> None:
+    """Profile one block under `fp8` and under `best`, on a few micro-batches."""
+    on_gpu = bench.device.type == "cuda"
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    for name, flags in {"fp8": ("--recipe", "fp8"), "best": BEST}.items():
+        with torch.profiler.profile(activities=activities) as profiler:
+            bench.quantize_random(1, min(32, bench.sizes.samples), *flags)
+        trace = bench.out / f"profile-{name}.json.gz"
+        profiler.export_chrome_trace(str(trace))
+        table = bench.out / f"profile-{name}.txt"
+        order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+        table.write_text(profiler.key_averages().table(sort_by=order, row_limit=40))
+        bench.record(f"the profile of {name}", table=table.name, trace=trace.name)

@@ -1,0 +1,99 @@
+"""The commands for a GPU node, rehearsed on a CPU in a bare image with no network."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from bare_image import bare_python
+from helpers import ROOT
+from needs import ONLY_LOOPBACK
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("loopback", "conda")]
+
+CHECKOUT = (
+    "benchmarks",
+    "distquant",
+    "requirements",
+    "tests",
+    "tools",
+    "Makefile",
+    "pyproject.toml",
+)
+ABSENT = ("ray", "datasets", "pyarrow", "transformers", "pytest")
+
+
+def succeed(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200, **options)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A copy of the working tree, packed here, where there is a network."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in CHECKOUT:
+        copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, folder / name)
+    succeed(sys.executable, "-m", "tools.pack", cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def make(checkout, tmp_path):
+    """Run a target on the node, whose home is empty, and return the folder of its results."""
+
+    def run(target, arguments=""):
+        variables = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], "OMP_NUM_THREADS": "1"}
+        words = ["make", target, f"PYTHON={bare_python()}", f"ARGS={arguments}"]
+        succeed(*ONLY_LOOPBACK, *words, cwd=checkout, env=variables | {"TRITON_INTERPRET": "1"})
+        return checkout / "runs/gpu"
+
+    return run
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_the_pack_is_small_and_neither_it_nor_the_image_has_ray(checkout):
+    wheels = list((checkout / ".pack/wheels").iterdir())
+    assert sum(wheel.stat().st_size for wheel in wheels) < 25 * 10**6
+    assert not {wheel.name.split("-")[0] for wheel in wheels} & {"ray", "datasets", "pyarrow"}
+    program = f"from importlib.util import find_spec; assert not any(map(find_spec, {ABSENT}))"
+    succeed(bare_python(), "-I", "-c", program)
+
+
+def test_the_gpus_tests_pass(make):
+    """Only the first cases of each, since the interpreter is slow."""
+    results = rows_of(make("gpu-test", "-m '(gpu or kernels) and not slow'") / "tests.jsonl")
+    passed = [row["test"] for row in results if row["outcome"] == "passed"]
+    for wanted in ("self_test", "real_blocks", "experts_lose", "same_bytes", "test_fused"):
+        assert any(wanted in test for test in passed), wanted
+
+
+def test_the_benchmark_gives_every_figure_and_a_profile(make):
+    out = make("gpu-benchmark")
+    rows = {row["what"]: row for row in rows_of(out / "benchmark.jsonl")}
+    node = rows["the node"]
+    assert node["rehearsal"] and node["python"].startswith("3.12") and node["triton"] == "3.6.0"
+    assert rows["rounding against the passes"]["ratio"] > 0
+    assert rows["the fp8 ring against a bare pass"]["ratio"] > 0
+    assert rows["the KL of w4 with best rounding"]["ratio"] == pytest.approx(1, abs=0.15)
+    assert sum("times_as_fast" in row for row in rows.values()) == 7
+    assert "aten::" in (out / "profile-best.txt").read_text()
+    assert (out / "profile-best.json.gz").stat().st_size > 0
+
+
+def test_results_outlast_a_run_that_is_killed(tmp_path):
+    (tmp_path / "test_killed.py").write_text(
+        "import os\ndef test_fails(): assert 1 == 2\ndef test_is_killed(): os._exit(9)\n"
+    )
+    options = ("-p", "tools.result_log", f"--result-log={tmp_path / 'log'}")
+    command = [sys.executable, "-m", "pytest", *options, "test_killed.py"]
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert subprocess.run(command, cwd=tmp_path, env=variables).returncode == 9
+    (result,) = rows_of(tmp_path / "log")
+    assert result["outcome"] == "failed" and "assert 1 == 2" in result["details"]

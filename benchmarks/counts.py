@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import shapes_only
 from benchmarks.harness import header, row
-from benchmarks.published import METHODS, MODELS, planned_job
+from benchmarks.published import METHODS, MODELS, in_float, planned_job
 from benchmarks.shapes_only import MEMORY
 from distquant.engine.devices import Copier
 from distquant.engine.job import EMBEDDING, Context, read_stage
@@ -164,7 +164,7 @@ def on_shapes_alone() -> Iterator[None]:
 
 
 def counted(model: str, method: str) -> dict[str, Counter]:
-    job = planned_job(MODELS[model], METHODS[method], gpus=1)
+    job = planned_job(in_float(MODELS[model]), METHODS[method], gpus=1)
     torch.manual_seed(0)
     gc.collect()  # the last block's tensors must not count towards this one's memory
     with tempfile.TemporaryDirectory() as folder, on_shapes_alone():

@@ -1,40 +1,45 @@
 """The estimates of docs/scaling.md, from the models' configs: python -m benchmarks.expected"""
 
-import json
-import tempfile
-from pathlib import Path
-
 from benchmarks.harness import header, row
-from benchmarks.random_model import SHAPES
-from distquant.config import QuantizeConfig
-from distquant.engine.timing import ring_seconds
-from distquant.pipeline.preflight import check_job
+from benchmarks.published import METHODS, MODELS, planned_job
+from distquant.engine.work import BlockWork, Work
+from distquant.pipeline.forecast import duration, forecast
+from distquant.pipeline.preflight import DryRun
 
-BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-MODELS = {
-    "Llama-3 8B": SHAPES["8b"] | {"num_hidden_layers": 32, "vocab_size": 128256},
-    "Llama-3 70B": SHAPES["70b"] | {"num_hidden_layers": 80, "vocab_size": 128256},
-    "DeepSeek-V3": {"model_type": "deepseek_v3", "quantization_config": BLOCK_FP8},
-}
-GPUS = (1, 2, 8, 16)
+GPUS = (1, 8, 16)
 
-blocks = []
-header("Model", *(f"{count} H100" for count in GPUS))
-for name, settings in MODELS.items():
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings | {"dtype": "bfloat16"}))
-        config = QuantizeConfig(model=folder, out=f"{folder}/run")
-        source = check_job(config, 1).forecast.source
-        jobs = [check_job(config, count, source).forecast for count in GPUS]
-    rings = (
-        ring_seconds(job.needs.time, source.arch.blocks, job.workers, job.span) for job in jobs
-    )
-    pairs = zip(rings, jobs, strict=True)
-    row(
-        name,
-        *(f"{ring:.0f} s, {job.seconds:.0f} s ({job.workers} x {job.span})" for ring, job in pairs),
-    )
-    blocks.append((name, jobs[0].needs.time))
-header("A block of", "Running, s", "Finishing, s", "Reading, s", "Saving, s", "A hand-off, s")
-for name, time in blocks:
-    row(name, time.running, time.finishing, time.reading, time.saving, time.hand_off)
+
+def job_row(job: DryRun) -> list[str]:
+    source = job.forecast.source
+    forecasts = (forecast(job.config, source, job.exports, gpus) for gpus in GPUS)
+    return [f"{duration(each.seconds)} ({each.workers} x {each.span})" for each in forecasts]
+
+
+def block_row(job: DryRun) -> list[object]:
+    """The counts are the last block's, and the times the average block's."""
+    source = job.forecast.source
+    plan = job.exports[0].plan
+    block = BlockWork(source, source.arch.blocks - 1, job.forecast.work, on_gpu=True)
+    work = sum(block.passes([plan]), Work()) + block.finishing(plan)
+    time = job.forecast.needs.time
+    counts = [f"{round(work.launches, -3):,.0f}", round(work.syncs), work.traffic / 1e12]
+    return [*counts, time.running, time.finishing, time.reading, time.saving]
+
+
+def main() -> None:
+    jobs = {
+        (model, method): planned_job(settings, options, gpus=1)
+        for model, settings in MODELS.items()
+        for method, options in METHODS.items()
+    }
+    header("Model", "Method", *(f"{count} H100" for count in GPUS))
+    for names, job in jobs.items():
+        row(*names, *job_row(job))
+    times = ("Passes, s", "Finishing, s", "Reading, s", "Saving, s")
+    header("A block of", "Method", "Launches", "Syncs", "Read and written, TB", *times)
+    for names, job in jobs.items():
+        row(*names, *block_row(job))
+
+
+if __name__ == "__main__":
+    main()

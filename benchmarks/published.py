@@ -28,6 +28,11 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
+def in_float(model: dict[str, Any]) -> dict[str, Any]:
+    """A config alone doesn't give published codes' shapes, so blocks are counted without them."""
+    return {name: value for name, value in model.items() if name != "quantization_config"}
+
+
 def planned_job(model: dict[str, Any], options: dict[str, Any], gpus: int) -> DryRun:
     """Return the dry run of a job in bfloat16, on the default amount of text."""
     with tempfile.TemporaryDirectory() as folder:

@@ -35,6 +35,7 @@ def environment(packages: Path) -> dict[str, str]:
         # The node's own plugins were made for its own pytest.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",  # or transformers wants to download some for each model it loads
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 

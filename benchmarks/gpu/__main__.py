@@ -8,11 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from distquant.quant.fused.self_test import choose_kernels
 
 from benchmarks.gpu import jobs, kernels
 from benchmarks.gpu.bench import FULL, REHEARSAL, Bench
 from distquant.engine import devices
+from distquant.quant.fused.self_test import choose_kernels
 
 # The figures that matter most come first, in case the run is cut off.
 _IN_ORDER = (jobs.rounding, jobs.ring, jobs.kl, kernels.kernels, jobs.profile)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity
-from transformers import AutoModel
+from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.bench import Bench, Stopwatch, by_the_reference
 from distquant.engine import backward, devices
@@ -74,7 +74,8 @@ def _bare_pass(bench: Bench, blocks: int) -> tuple[float, float]:
     sizes = bench.sizes
     loading = Stopwatch(bench.device)
     with loading.running():
-        model = AutoModel.from_pretrained(bench.random_model(blocks)).to(bench.device)
+        whole = AutoModelForCausalLM.from_pretrained(bench.random_model(blocks), use_kernels=False)
+        model = whole.model.to(bench.device)
     shape = (sizes.samples, sizes.sample_tokens)
     tokens = torch.randint(model.config.vocab_size, shape, device=bench.device)
     batches = tokens.split(BATCH_TOKENS // sizes.sample_tokens)

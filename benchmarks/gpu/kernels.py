@@ -4,21 +4,21 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from distquant.quant.feedback import ColumnFeedback
-from distquant.quant.hessian import Hessian
-from distquant.quant.stretch import Grid
 from torch import Tensor
 
 from benchmarks.gpu.bench import Bench, by_the_reference
 from benchmarks.random_model import SHAPES
 from distquant.engine import devices
 from distquant.quant.batches import BATCH_TOKENS, make_batches
+from distquant.quant.feedback import ColumnFeedback
 from distquant.quant.formats import FP8_DYNAMIC, NVFP4, W4, WeightFormat
 from distquant.quant.gptq import gptq_codes
+from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
 from distquant.quant.rounding import absmax, global_scale, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
+from distquant.quant.stretch import Grid
 
 Work = Callable[[], object]
 _ROUNDS = 3

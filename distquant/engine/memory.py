@@ -11,13 +11,14 @@ from rich.filesize import decimal
 from distquant.engine.timing import H100, BlockTime, block_time
 from distquant.errors import UserError
 from distquant.model.deferred import GPU_VALUES
+from distquant.model.experts import DOWN
 from distquant.model.layout import BlockLayout
 from distquant.model.runner import is_large
 from distquant.model.source import Source
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, TokenCounts
 from distquant.quant.fisher import fisher_values
 from distquant.quant.plan import FLOAT_PLAN, Plan
-from distquant.quant.rounder import GPTQ_VALUES
+from distquant.quant.rounder import gptq_runs
 from distquant.store.result import block_result_bytes
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ CLEAR_MISS = 1.25
 PROCESS_BYTES = 500 * 10**6
 CUDA_BYTES = 700 * 10**6
 KEPT_BYTES = 4 * 10**9  # of disk, for keeping every block's input for the way back
+_GPTQ_BYTES = 26  # for a weight: it, its errors, code and scale, and copies while they are sorted
 UNSAVED_BYTES = {"cpu": 64 * 10**6, "gpu": 4 * 10**9}  # that a worker lets wait for the disk
 
 Home = Literal["device", "host", "disk"]
@@ -174,27 +176,48 @@ def _block_needs(
     # Codes, or else smoothed floats. Matrices are in float32 one at a time.
     result = max((block_result_bytes(source, plan, index) for plan in plans), default=0)
     finishing = result + 12 * largest
+    on_gpu = 16 * min(GPU_VALUES, layout.experts * largest)
     resident = sum(tensors) + 2 * _statistics_bytes(layout, size, 1.0) * bool(work.tokens)
     if source.stored_bits and not is_large(source.arch, index):  # few experts are decoded too
         resident += size * sum(prod(each.shape) for each in linears if each.experts)
     if any(map(_goes_backwards, plans)):  # autograd keeps the activations, and we their gradients
         running *= 3
-        resident += 2 * result * any(plan.max_size is not None for plan in plans)
+    if any(plan.max_size is not None for plan in plans):
+        resident += 2 * result  # both recipes' codes
+        running += 8 * largest  # a matrix's errors, in float32
     if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
         resident += 4 * sum(
             len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites
         )
-        resident += 4 * fisher_values(layout) * any(p.method.needs_gradients for p in plans)
-        finishing += 16 * max(widest**2, min(sum(prod(e.shape) for e in linears), GPTQ_VALUES))
+        with_rows = any(plan.method.needs_gradients for plan in plans)
+        resident += 4 * fisher_values(layout) if with_rows else 0
+        on_cpu = _gptq_bytes(layout, with_rows, on_gpu=False)
+        finishing = result + on_cpu
+        on_gpu = max(on_gpu, _gptq_bytes(layout, with_rows, on_gpu=True) - on_cpu)
     return {
         "resident": resident,
         "running": running,
         "finishing": finishing,
-        "on_gpu": 16 * min(GPU_VALUES, layout.experts * largest),
+        "on_gpu": on_gpu,
         "read_ahead": sum(tensors),
         "pinned": sum(map(_pinned, tensors)),
         "result": result,
     }
+
+
+def _gptq_bytes(layout: BlockLayout, with_rows: bool, on_gpu: bool) -> int:
+    """Return the most that GPTQ holds. It takes one layer at a time, and a run of its experts."""
+    most = 0
+    for layer in layout.linears.values():
+        height, width = layer.shape[-2:]
+        experts = ceil((layer.experts or 1) / len(gptq_runs(layer, on_gpu)))
+        # Experts share the factor on the residual stream's side. Each has its own on the other.
+        columns = 4 * width**2 * (experts if layer.role == DOWN else 1)
+        rows = 4 * height**2 * (1 if layer.role == DOWN else experts) if with_rows else 0
+        rounding = _GPTQ_BYTES * experts * height * width
+        # While a factor is made, there are three matrices of its size.
+        most = max(most, 3 * columns, columns + 3 * rows, columns + rows + rounding)
+    return ceil(1.1 * most)  # for the sampled rows, and what else is small
 
 
 def _goes_backwards(plan: Plan) -> bool:

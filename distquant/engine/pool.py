@@ -90,7 +90,7 @@ class Supervisor:
     def expect(self, needs: Needs, plans: list[Plan]) -> None:
         """A job that is short on one GPU is over before a private Ray has started on several."""
         if self._gpus and self._count and self._pool is None:
-            self._count = pool_size(self.options, self._count, needs, plans, self._blocks)
+            self._count = pool_size(self.options, self._count, needs, self._blocks)
 
     @contextmanager
     def surviving(self) -> Iterator[Pool]:
@@ -145,14 +145,13 @@ class Supervisor:
         return RayPool(self.options, self._blocks, self.first)
 
 
-def pool_size(
-    options: WorkerOptions, most: int, needs: Needs, plans: list[Plan], blocks: int
-) -> int:
+def pool_size(options: WorkerOptions, most: int, needs: Needs, blocks: int) -> int:
     """`most` workers with GPUs, or 1 if that would be as quick and the user named no number."""
-    time, has = needs.time.with_laps(plans), usual_gpus(options.gpus_per_worker)
+    has = usual_gpus(options.gpus_per_worker)
 
     def seconds(size: int) -> float:
-        return job_seconds(time, blocks, *plan_ring(options, [has] * size, needs, blocks), size)
+        workers, span = plan_ring(options, [has] * size, needs, blocks)
+        return job_seconds(needs.time, blocks, workers, span, size)
 
     return most if options.workers else min((1, most), key=seconds)
 
@@ -177,6 +176,13 @@ def check_devices(workers: list[WorkerInfo], options: WorkerOptions) -> None:
                 "shows, or use --device cpu."
             )
         log.warning("%s. That worker computes on the CPU.", problem)
+    unfused = next((worker for worker in workers if worker.kernel_problem), None)
+    if unfused:
+        log.warning(
+            "On %s, %s. That worker uses torch's own operations, which are far slower for GPTQ.",
+            unfused.host,
+            unfused.kernel_problem,
+        )
 
 
 def ring_shape(pool: Pool, needs: Needs, stages: int) -> tuple[int, int]:

@@ -101,7 +101,9 @@ def forecast(
 ) -> Forecast:
     """For that many GPUs, which are taken to be H100s; or for this machine's cores. A sweep
     `calibrates` whatever it stores."""
-    arch, plans, each = source.arch, [*{e.plan: None for e in exports}], config.gpus_per_worker
+    arch = source.arch
+    plans = list(dict.fromkeys(export.plan for export in exports))
+    each = config.gpus_per_worker
     work = TokenCounts()
     if (calibrates or any(e.needs_statistics for e in exports)) and not config.act_scales:
         length = min(config.seq_len, arch.max_positions)
@@ -109,7 +111,7 @@ def forecast(
     needs = needs_of(source, plans, work)
     has = usual_gpus(each * bool(gpus))
     most = min(config.workers or fewest_workers(gpus // each or 1, arch.blocks), arch.blocks)
-    most = pool_size(config, most, needs, plans, arch.blocks) if gpus else most
+    most = pool_size(config, most, needs, arch.blocks) if gpus else most
     workers, span = plan_ring(config, [has] * most, needs, arch.blocks)
     time = block_time(source, plans, work, _rates(has, most))
     disk = {
@@ -118,7 +120,7 @@ def forecast(
         "results": sum(result_bytes(source, plan) for plan in plans),
         "exports": sum(export_bytes(source, export.plan) for export in exports),
     }
-    seconds = job_seconds(time.with_laps(plans), arch.blocks, workers, span, most)
+    seconds = job_seconds(time, arch.blocks, workers, span, most)
     return Forecast(source, work, needs, has, workers, span, disk, seconds)
 
 
@@ -127,7 +129,8 @@ def scoring_seconds(expected: Forecast, plans: list[Plan], work: TokenCounts) ->
     arch = expected.source.arch
     rates = _rates(expected.has, expected.workers)
     streams = 1 + len(plans)
-    time = block_time(expected.source, [plan.to_nearest() for plan in plans], work, rates)
+    rounded = [replace(plan.to_nearest(), max_size=None) for plan in plans]
+    time = block_time(expected.source, rounded, work, rates)
     time = replace(time.with_streams(streams), saving=0.0)
     head = 2 * streams * work.tokens * arch.vocab_size * arch.hidden_size / rates.float32_flops
     return ring_seconds(time, arch.blocks, expected.workers, expected.span) + head

@@ -7,11 +7,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import refusal
+from helpers import distquant, refusal
 from safetensors.torch import load_file, save_file
+from torch._native import registry
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from distquant.engine import devices, snapshots
 from distquant.model.runner import spread
+from distquant.quant.fused import self_test
 from distquant.store.run import KEPT, snapshot_file
 
 
@@ -32,6 +35,53 @@ def test_a_worker_computes_without_tf32_or_cudnns_attention(request):
     with devices.exact_arithmetic():
         assert matmul.fp32_precision == "ieee" and not torch.backends.cuda.cudnn_sdp_enabled()
     assert matmul.fp32_precision == "tf32"
+
+
+def test_a_worker_whose_kernels_fail_says_so_and_finishes(tiny, data, tmp_path):
+    problem = "the kernel for Hessians differs from its reference"
+    with patch.object(self_test, "choose_kernels", lambda _: problem):
+        err = distquant("quantize", tiny(), "--out", tmp_path, *data).err
+    assert err.count(f"{problem}. That worker uses torch's own operations") == 1
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_job_never_reaches_torchs_own_triton_kernels(tiny, data, tmp_path, request):
+    """torch registers its kernel only for CUDA, so this registers one in that way for the CPU."""
+
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    def is_outer_product(left, right):
+        return left.shape[2] == 1
+
+    request.addfinalizer(partial(torch.backends.python_native.disable_dispatch_keys, "CPU"))
+    registry.register_op_override("triton", "aten", "bmm", "CPU", is_outer_product, no_compiler)
+    registry._register_all_overrides()
+    distquant("quantize", tiny("qwen3_moe"), "--out", tmp_path, *data, "--rounding", "gptq")
+    with pytest.raises(RuntimeError, match="C compiler"):  # the caller's setting is back
+        torch.bmm(torch.ones(2, 3, 1), torch.ones(2, 1, 3))
+
+
+class StrictOperations(TorchDispatchMode):
+    """Notes which operations run in torch's strict deterministic mode, and which don't."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_mode = {True: set(), False: set()}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.by_mode[torch.get_deterministic_debug_mode() == 2].add(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon-7b"])
+def test_only_attentions_backward_pass_is_in_strict_mode(name, tiny, data, tmp_path):
+    with StrictOperations() as seen:
+        distquant("quantize", tiny(name), "--out", tmp_path, *data, "--rounding", "best")
+    backward = "_scaled_dot_product_flash_attention_for_cpu_backward"
+    assert seen.by_mode[True] - {"detach"} == {backward}
+    assert backward not in seen.by_mode[False]
+    assert torch.get_deterministic_debug_mode() == 0
 
 
 def test_the_next_saved_states_are_read_while_these_are_in_use(tmp_path):

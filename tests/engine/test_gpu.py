@@ -11,10 +11,10 @@ from unittest.mock import patch
 import models
 import pytest
 import torch
-from distquant.quant.fused import self_test
 from helpers import digests, distquant, distquant_process, relative_error
 
 from distquant.quant import fused
+from distquant.quant.fused import self_test
 from tools.real_blocks import real_blocks
 
 pytestmark = pytest.mark.gpu

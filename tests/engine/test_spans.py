@@ -55,12 +55,16 @@ def test_another_gpu_never_makes_the_estimate_longer(time, blocks):
 
 
 @pytest.fixture(scope="module")
-def needs(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("8b")).joinpath("config.json").write_text(
-        json.dumps(LLAMA_8B)
-    )
+def needs_for(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b")
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
     source = open_source(locate(str(folder)), weights=False)
-    return needs_of(source, [recipe_plan("fp8")], TokenCounts(512 * 512, 2048, 512))
+    return lambda plan: needs_of(source, [plan], TokenCounts(512 * 512, 2048, 512))
+
+
+@pytest.fixture(scope="module")
+def needs(needs_for):
+    return needs_for(recipe_plan("fp8"))
 
 
 def test_the_default_span_comes_from_depth_and_memory(needs):
@@ -75,9 +79,9 @@ def test_the_default_span_comes_from_depth_and_memory(needs):
     assert shape(2, small)[0] == 1 and shape(2, small, workers=2, span=3) == (2, 3)
 
 
-def test_a_short_job_starts_no_ray_for_a_second_gpu(needs):
-    def size(most, recipe, **options):
-        return pool_size(WorkerOptions(**options), most, needs, [recipe], 32)
+def test_a_short_job_starts_no_ray_for_a_second_gpu(needs_for):
+    def size(most, plan, **options):
+        return pool_size(WorkerOptions(**options), most, needs_for(plan), 32)
 
     quick, slow = recipe_plan("fp8"), recipe_plan("fp8", rounding="best")
     assert (size(2, quick), size(2, quick, workers=2), size(8, slow)) == (1, 2, 8)

@@ -9,7 +9,8 @@ import subprocess
 import filelock
 from environments import HOME
 
-_CONDA = ("python=3.12", "pytorch=2.10.0=cpu_mkl*", "numpy", "pip")
+# Triton 3.6's interpreter fails under numpy 2.5. A GPU doesn't use the interpreter.
+_CONDA = ("python=3.12", "pytorch=2.10.0=cpu_mkl*", "numpy=2.2", "pip")
 _PIP = ("triton==3.6.0", "pygments", "pyyaml", "regex", "sentencepiece")
 
 

@@ -114,8 +114,8 @@ def _count_launch(name, args, kwargs, result):
         COUNTS["float32 flops"] += result.numel() * args[0].shape[-1]
     elif name in _PICKING:
         COUNTS["traffic"] += 2 * bytes_of(result)
-    elif name in _INDEXING:
-        COUNTS["traffic"] += 2 * bytes_of(args[2])
+    elif name in _INDEXING or name == "scatter_":
+        COUNTS["traffic"] += 2 * bytes_of(args[2:])
     elif name == "copy_" or name.endswith(("_like", "zeros", "full", "fill_", "zero_")):
         COUNTS["traffic"] += bytes_of(args[1:], result)
     else:

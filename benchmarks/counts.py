@@ -22,6 +22,7 @@ from benchmarks import shapes_only
 from benchmarks.harness import header, row
 from benchmarks.published import METHODS, MODELS, in_float, planned_job
 from benchmarks.shapes_only import MEMORY
+from distquant.base.paths import statistics_file
 from distquant.engine.devices import Copier
 from distquant.engine.job import EMBEDDING, Context, read_stage
 from distquant.engine.jobs import costs, finishing, quantization
@@ -32,7 +33,6 @@ from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States
 from distquant.quant.batches import Batch, make_batches, usual_batch_tokens
-from distquant.store.run import statistics_file
 from distquant.writers.request import Export
 from tests.support import stand_in_device
 from tests.support.stand_in_device import COUNTS, DEVICE, OnDevice

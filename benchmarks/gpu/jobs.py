@@ -22,6 +22,11 @@ BEST = ("--recipe", "w4", "--rounding", "best")
 _FEW_SAMPLES = 8
 
 
+def _compile_kernels(bench: Bench, *flags: str) -> None:
+    if bench.device.type == "cuda":
+        bench.quantize_random(1, _FEW_SAMPLES, *flags)
+
+
 def rounding(bench: Bench) -> None:
     """Time one block's rounding under `best`, against its forward and backward passes."""
     parts = {
@@ -31,7 +36,7 @@ def rounding(bench: Bench) -> None:
         "smoothing": (finishing, "smooth_block"),
         "rounding": (finishing, "quantize_block"),
     }
-    bench.quantize_random(1, _FEW_SAMPLES, *BEST)
+    _compile_kernels(bench, *BEST)
     watches = {part: Stopwatch(bench.device) for part in parts}
     with ExitStack() as stack:
         for part, function in parts.items():
@@ -53,7 +58,7 @@ def ring(bench: Bench) -> None:
         with watch.running():
             yield from run_ring(*args, **kwargs)
 
-    bench.quantize_random(1, _FEW_SAMPLES, "--recipe", "fp8")
+    _compile_kernels(bench, "--recipe", "fp8")
     with patch.object(quantization, "run_ring", timed_ring):
         bench.quantize_random(blocks, bench.sizes.samples, "--recipe", "fp8")
     loading, passing = _bare_pass(bench, blocks)

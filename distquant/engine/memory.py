@@ -183,7 +183,8 @@ def _block_needs(
     if any(map(_goes_backwards, plans)):  # autograd keeps the activations, and we their gradients
         running *= 3
     if any(plan.max_size is not None for plan in plans):
-        resident += 2 * result  # both recipes' codes
+        dense = sum(prod(each.shape) for each in linears if not each.experts)
+        resident += 2 * (result + size * dense)  # both recipes' codes, and dense layers' errors
         running += 8 * largest  # a matrix's errors, in float32
     if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
         resident += 4 * sum(

@@ -36,7 +36,7 @@ class Work:
     traffic: float = 0  # bytes that all but matrix products read and write
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def times(self, count: float) -> "Work":
         return Work(*(count * amount for amount in astuple(self)))
@@ -71,7 +71,9 @@ class BlockWork:
 
     def finishing(self, plan: Plan) -> Work:
         """Check, smooth and round the block. A size budget first does that in both recipes."""
-        work = Work(launches=150, syncs=70, traffic=4 * self._weights)
+        # The host waits for each check, and for each statistic that it saves or loads.
+        work = Work(launches=150, syncs=105 if self._layout.experts else 65)
+        work += Work(syncs=30 if plan.method.needs_gradients else 0, traffic=4 * self._weights)
         work += self._smoothing(plan) + self._rounding(plan)
         if plan.max_size is not None:
             nearest = plan.to_nearest()
@@ -91,8 +93,9 @@ class BlockWork:
         decoded = self._source.stored_bits and is_large(self._source.arch, self._index)
         gathered = self._weights * (20 if decoded else 2 * self._size)
         work += self._each_batch(launches=40 * self._expert_runs(), syncs=1, traffic=gathered)
-        routed = self._copies(layout.linears[UP]) * self._source.arch.hidden_size
-        return work + self._each_token(values=13 * routed)
+        width = self._source.arch.hidden_size
+        work += Work(float32_flops=2 * text.tokens * layout.experts * width)  # the router
+        return work + self._each_token(values=13 * self._copies(layout.linears[UP]) * width)
 
     def _backward(self) -> Work:
         """It runs the block forwards again, and then backwards at about the same cost."""
@@ -125,12 +128,15 @@ class BlockWork:
         return work + self._each_batch(launches) + self._each_token(values=5 * copies * channels)
 
     def _costs(self) -> Work:
-        """For each micro-batch, two recipes' weights are decoded, and their inputs are rounded."""
-        launches = 63 * sum(map(self._runs, self._layers))
-        inputs = sum(self._copies(layer) * layer.shape[-1] for layer in self._layers)
+        """Two recipes round each input. Their weights' errors are worked out once for a dense
+        layer, and in each micro-batch for experts."""
         work = self._products(3 * self._met_weights())
-        work += self._each_batch(launches, traffic=81 * self._weights)
-        return work + Work(traffic=225 * self._text.tokens * inputs)
+        for layer in self._layers:
+            inputs = self._text.tokens * self._copies(layer) * layer.shape[-1]
+            work += self._each_batch(launches=44 * self._runs(layer)) + Work(traffic=225 * inputs)
+            errors = Work(launches=19 * self._runs(layer), traffic=81 * prod(layer.shape))
+            work += errors.times(self._text.batches if layer.experts else 1)
+        return work
 
     def _smoothing(self, plan: Plan) -> Work:
         """The search for alpha rounds a sample of the weights and of the inputs under each one."""

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch._native import registry
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from distquant.base.paths import KEPT, snapshot_file
 from distquant.engine import devices, snapshots
 from distquant.model.runner import spread
 from distquant.quant.fused import self_test
-from distquant.store.run import KEPT, snapshot_file
 
 
 def test_cuda_that_cannot_start_is_refused_and_never_replaced_by_the_cpu(tiny, data, tmp_path):

@@ -145,6 +145,17 @@ def test_the_forecast_as_data_agrees_with_the_text(plan, tmp_path):
     assert (refused["possible"], refused["floor_seconds"], refused["submit"]) == (False, None, None)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_size_budget_is_planned_from_the_config_alone(name, plan, tiny, tmp_path):
+    config = json.loads((tiny(name) / "config.json").read_text())
+    budget = ("--recipe", "nvfp4", "--promote-to", "fp8", "--max-size")
+    assert "up to 5.0 MB with the promoted layers" in str(plan(config, *budget, "5MB"))
+    assert "over --max-size" in str(plan(config, *budget, "1kB", status=2))
+    job = ("quantize", tmp_path, "--out", tmp_path / "run", *budget, "5MB")
+    resources = ("--cpus-per-task", 1, "--mem", "4G")  # with these it asks Slurm nothing
+    assert "#SBATCH" in distquant("submit", "slurm", *resources, "--print", "--", *job).out
+
+
 def test_the_statistics_of_experts_are_estimated_by_their_share(tiny, data, tmp_path):
     sizes = {"num_experts": 16, "moe_intermediate_size": 256, "num_hidden_layers": 1}
     command = ("quantize", tiny("qwen3_moe", **sizes), "--out", tmp_path, *data, "--samples", 100)

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 import xxhash
 
-from distquant.base.paths import PARTIAL, is_lock
+from distquant.base.paths import PARTIAL, is_url_lock
 from distquant.errors import UserError
 
 
@@ -158,13 +158,13 @@ def restrict(folder: Path, bits: int) -> None:
 
 
 def entries(folder: Path) -> list[str]:
-    """The files, links and empty folders below `folder`, by their relative paths. Our own locks
-    are left out."""
+    """The files, links and empty folders below `folder`, by their relative paths. The locks of a
+    URL that it was downloaded from are left out."""
     leaves = (
         p for p in folder.rglob("*") if p.is_symlink() or not (p.is_dir() and any(p.iterdir()))
     )
     names = (str(path.relative_to(folder)) for path in leaves)
-    return sorted(name for name in names if not is_lock(name))
+    return sorted(name for name in names if not is_url_lock(name))
 
 
 def link_or_copy(existing: Path, new: Path) -> None:

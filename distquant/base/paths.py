@@ -89,8 +89,13 @@ def is_record(name: str) -> bool:
 
 
 def is_lock(name: str) -> bool:
-    """A folder that was downloaded from a URL may hold that URL's locks too."""
-    return bool(re.search(rf"(^|/)({re.escape(FOLDER_LOCK)}|{re.escape(URL_LOCKS)}/\d+)$", name))
+    return PurePosixPath(name).name == FOLDER_LOCK or is_url_lock(name)
+
+
+def is_url_lock(name: str) -> bool:
+    """A folder that was downloaded from a URL may hold these too."""
+    path = PurePosixPath(name)
+    return path.parent.name == URL_LOCKS and path.name.isdecimal()
 
 
 def is_partial(name: str) -> bool:

@@ -250,6 +250,7 @@ class History(RuleBasedStateMachine):
         done = self.tally["quantize", 0]
         self.quantize("hf:int8", overwrite=True, gate=None, death=None)
         assert self.tally["quantize", 0] == done + 1
+        print("So far:", dict(self.tally))
 
     def command(self, *words, at=None):
         """Its exit status, which is negative if it was killed, and what it printed."""
@@ -347,5 +348,4 @@ def test_any_history_keeps_our_promises(storage, fresh, jobs, tmp_path):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(history, settings=limits)
-    print(sorted(tally.items(), key=str))
     assert tally["exports compared"] > HISTORIES

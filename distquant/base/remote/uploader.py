@@ -104,6 +104,7 @@ class Uploader:
 
     def _send(self, commit: _Commit) -> None:
         mirror = self._mirror
+        # A file that was already up when the commit was made has no link.
         changed = {name for name in mirror.changed(commit.files) if (commit.folder / name).exists()}
         # If the folder itself has been removed, that is no reason to empty the prefix.
         gone = set()

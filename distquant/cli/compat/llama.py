@@ -10,15 +10,8 @@ from math import lcm
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distquant.base.files import (
-    PARTIAL,
-    checksum,
-    copy_access,
-    damaged,
-    entries,
-    read_json,
-    write_json,
-)
+from distquant.base.files import checksum, copy_access, damaged, entries, read_json, write_json
+from distquant.base.paths import PARTIAL
 from distquant.cli.compat.common import DEFAULT, Add, open_outline, plain, typed
 from distquant.config import ConvertConfig, LayoutOptions, group
 from distquant.errors import UserError

@@ -237,7 +237,7 @@ def test_an_export_that_is_downloaded_with_its_locks_is_whole(s3, url, plain_run
     s3.get(f"{url}/", f"{tmp_path}/copy/", recursive=True)
     assert (tmp_path / "copy/.locks").is_dir()
     assert "equal the run's" in distquant("verify", tmp_path / "copy", "--run", plain_run).out
-    distquant("export", plain_run, "--to", "meta", "--out", tmp_path / "copy", "--overwrite")
+    distquant("export", plain_run, "--to", "hf:float", "--out", tmp_path / "copy", "--overwrite")
 
 
 @on_a_server

@@ -1,5 +1,6 @@
 """What a released commit's user docs show still works."""
 
+import argparse
 import importlib.util
 import re
 import shlex
@@ -12,6 +13,7 @@ import torch
 from helpers import ROOT, SMOL, distquant
 
 import distquant as api
+from distquant.cli.compat.nvidia import nvidia_flags
 from distquant.config.arguments import COMMANDS, parse_command
 from distquant.model.families import FAMILIES
 from distquant.quant.plan import RECIPES
@@ -53,6 +55,8 @@ def test_its_commands_and_configs_parse(release, monkeypatch):
     plain = [words[words.index("--") + 1 :] if "--" in words else words for words in commands(text)]
     for number, config in enumerate(blocks("yaml", text)):
         Path(f"configs/{number}.yaml").write_text(config)
+    for name, config in re.findall(r"Save this as `(.*?)`:\s*```yaml\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(config)
     for path in Path("configs").iterdir():
         command = ["sweep"] if "grid:" in path.read_text() else ["quantize", "MODEL"]
         plain.append([*command, "--config", str(path), "--out", "run"])
@@ -70,7 +74,11 @@ def test_its_flags_and_modules_exist(release, capsys):
         helps += subprocess.check_output(run, text=True)
     tables = "\n".join(line.split("|")[1] for line in text.splitlines() if line.startswith("| `--"))
     flags = set(re.findall(r"--[a-z][\w-]+", tables))
-    assert len(flags) > 40 and not flags - set(re.findall(r"--[\w-]+", helps))
+    assert len(flags) > 40
+    nvidias = argparse.ArgumentParser()
+    nvidia_flags(nvidias.add_argument)
+    for flag in flags - set(re.findall(r"--[\w-]+", helps)):  # its idle flags have no help
+        nvidias.parse_args([flag, "1"])
     scripts = "".join(path.read_text() for path in Path("manual/slurm").iterdir())
     modules = set(re.findall(r"-m (distquant[\w.]*)", text + scripts))
     assert "distquant.cluster.slurm_launcher" in modules
@@ -82,7 +90,9 @@ def test_its_flags_and_modules_exist(release, capsys):
 def test_its_quick_start_runs(small_configs):
     more = {"quantize": ("--data", "text.txt", "--workers", 1)}
     more["eval"] = ("--data", "other.txt", "--seq-len", 16)
-    for words in commands(shrunk(Path("manual/README.md").read_text()))[:4]:
+    readme = Path("manual/README.md").read_text()
+    small = next(block for block in blocks("sh", readme) if f"quantize {SMOL}" in block)
+    for words in commands(shrunk(f"```sh\n{small}```"))[:4]:
         distquant(*words, *more.get(words[0], ()))
     assert distquant("verify", "runs/smol").out.count("whose values equal") == 2
     assert Path("runs/sweep/report.html").exists()

@@ -18,7 +18,6 @@ from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory, usual
 from distquant.engine.timing import job_seconds, quickest
 from distquant.engine.worker import ObjectStore, Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
-from distquant.quant.plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ class Supervisor:
     def in_process(self) -> bool:
         return self._count == 1
 
-    def expect(self, needs: Needs, plans: list[Plan]) -> None:
+    def expect(self, needs: Needs) -> None:
         """A job that is short on one GPU is over before a private Ray has started on several."""
         if self._gpus and self._count and self._pool is None:
             self._count = pool_size(self.options, self._count, needs, self._blocks)

@@ -120,8 +120,8 @@ def _note_edited_texts(study: Study, groups: dict[str, list[Point]]) -> None:
     seed. Tokenize those again, so that their scores are marked if the files have been edited."""
     configs = [points[0].config for points in groups.values()]
     asked = [data.settings_of(group(config, DataOptions)) for config in configs]
-    replaced = set()
-    current = set()
+    replaced: set[str] = set()
+    current: set[str] = set()
     for run in Study(study.folder).runs().values():
         held = run.calibration
         if held is None or held.imported:
@@ -131,7 +131,7 @@ def _note_edited_texts(study: Study, groups: dict[str, list[Point]]) -> None:
             current.add(held.digest)
         elif config := next(alike, None):
             with suppress(UserError):  # an edit may have made those options impossible
-                again = replace(config, **held.settings | {"data": config.data})
+                again = replace(replace(config, **held.settings), data=config.data)
                 now = calibration_for(run, again, outline_for(run, again), [])
                 found = replaced if calibration_changes(run, now) else current
                 found.add(held.digest)

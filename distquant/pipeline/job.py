@@ -279,7 +279,7 @@ def _expected(
     exports = [each.export for each in destinations]
     plans = [wanted.plan for wanted in exports]
     work = TokenCounts.of(job.calibration.batches() if job.calibration else [])
-    workers.expect(needs_of(job.source, plans, work), plans)
+    workers.expect(needs_of(job.source, plans, work))
     return exports
 
 

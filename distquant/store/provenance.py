@@ -92,7 +92,7 @@ class Provenance:
     def to_json(self) -> dict[str, Any]:
         """Return the keys of an export's record. A conversion has no run, so it lacks two."""
         assert self.plan is not None
-        record = {
+        record: dict[str, Any] = {
             "target": self.target,
             "plan": self.plan.to_json(),
             "layout": self.layout,

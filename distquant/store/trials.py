@@ -157,8 +157,9 @@ def read_trial(path: Path) -> Trial | None:
     content = stored.get("trial")
     if not isinstance(content, dict) or stored.get("checksum") != content_digest(content):
         return None
-    plan = content["plan"] and Plan.from_json(content["plan"])
-    return Trial(**(parse_score(content) | {"plan": plan}))
+    parsed = parse_score(content)
+    parsed["plan"] = content["plan"] and Plan.from_json(content["plan"])
+    return Trial(**parsed)
 
 
 def trial_files(folder: Path) -> list[Path]:

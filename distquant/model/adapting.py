@@ -29,17 +29,32 @@ _TRAINERS_KEYS = {
 }
 
 
-def trained_config(location: Location, base_config: dict[str, Any]) -> dict[str, Any]:
+def trained_config(
+    adapter: Adapter, location: Location, base_config: dict[str, Any]
+) -> dict[str, Any]:
     """Return the base's config, with any settings that a config.json beside the adapter changes.
 
     That is where a trainer records what it changed, such as the rope scaling for a longer context.
     """
+    if base_config.get("has_lora_adapter"):  # as Granite Speech
+        raise UserError(
+            f"{location.name} applies its adapter only to prompts with audio, so it can't be "
+            "merged. Quantize the language model that it was made from instead."
+        )
     if location.base is None or not (location.folder / "config.json").is_file():
         return base_config
     stated = read_config(location.folder, location.name)[0]
     check_own_code(stated, location.folder, location.name)
     theirs = parse_config(stated)
     ours = parse_config(base_config)
+    rows = theirs.get_text_config().vocab_size
+    has_table = any(stored.shape[:1] == (rows,) for stored in adapter.whole.values())
+    if rows > ours.get_text_config().vocab_size and not has_table:
+        raise UserError(
+            f"The adapter in {location.name} lacks the embedding of {rows:,} tokens that the "
+            "config.json beside it says it was trained with. Save it again, with "
+            "`save_embedding_layers=True`."
+        )
     same_class = stated["model_type"] == base_config["model_type"]
     if not same_class:  # a trainer may have loaded only the language model of a vision checkpoint
         theirs = theirs.get_text_config()

@@ -80,7 +80,8 @@ def open_source(
     else:
         config_json, labels = read_config(whole.folder, whole.name)
         check_own_code(config_json, whole.folder, whole.name)
-    config_json = trained_config(location, config_json)
+    if adapter:
+        config_json = trained_config(adapter, location, config_json)
     skeleton, arch = _laid_out(config_json, layout, adapter)
     if rotate:  # refuse before any download
         check_rotatable(skeleton, arch)

@@ -64,9 +64,13 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], Labels]:
         )
     if generator_class(config) is None or config.get("is_encoder_decoder"):
         raise UserError(f"{name} is a `{model_type}`, which is no causal language model. Use one.")
-    if language_config(config).get("use_bidirectional_attention") in (True, "all"):
+    language = language_config(config)
+    if (
+        language.get("use_bidirectional_attention") in (True, "all")
+        or language.get("is_causal") is False
+    ):
         raise UserError(f"{name} attends both ways, as an encoder does. Use a causal model.")
-    labels = next(filter(None, found), {})
+    labels: Any = next(filter(None, found), {})
     if not isinstance(labels, dict):
         raise UserError(f"The `quantization_config` of {name} must be a JSON object. Correct it.")
     return config, labels

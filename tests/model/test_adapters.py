@@ -309,7 +309,10 @@ def test_a_config_beside_it_is_the_one_that_it_was_trained_under(tiny, tmp_path)
     assert opened(folder).fingerprint == fingerprint
     shutil.copy(longer / "config.json", folder)
     assert_computes(folder, model, tmp_path / "out")
-    models.edit_config(folder, model_type="mistral")
+    models.edit_config(folder, vocab_size=models.VOCAB + 2)
+    with pytest.raises(UserError, match="lacks the embedding of"):
+        opened(folder)
+    models.edit_config(folder, model_type="mistral", vocab_size=models.VOCAB)
     with pytest.raises(UserError, match="is of another model than its base"):
         opened(folder)
 
@@ -344,6 +347,13 @@ def test_its_small_files_count_without_a_whole_tokenizer(adapter):
     source = opened(adapter)
     assert source.tokenizer().chat_template == "tuned"
     assert source.companions()["generation_config.json"].read_text() == '{"top_k": 7}'
+
+
+def test_an_adapter_that_acts_only_on_audio_is_not_merged(adapter, tiny):
+    shutil.copytree(tiny("qwen2"), adapter, dirs_exist_ok=True)
+    models.edit_config(adapter, has_lora_adapter=True)
+    with pytest.raises(UserError, match="only to prompts with audio"):
+        opened(adapter)
 
 
 def test_a_whole_model_with_its_wrappers_on_is_told_to_merge(tiny, tmp_path):

@@ -90,6 +90,7 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
         ({"num_hidden_layers": 0}, "`num_hidden_layers` 0, and distquant takes from 1 to 1,000"),
         ({"num_hidden_layers": 10_000_000}, "takes from 1 to 1,000"),
         ({"hidden_act": "SILU"}, "it knows no 'SILU'"),
+        ({"is_causal": False}, "attends both ways"),
         ({"head_dim": 10**10}, "`head_dim`"),
         ({"auto_map": {"AutoModelForCausalLM": "own.ScaledLlama"}}, "the class ScaledLlama"),
         ({"auto_map": {"AutoModel": "other/repo--own.Encoder"}}, "the class Encoder"),

@@ -5,12 +5,16 @@ The checkpoints are written here, with compressed-tensors' own presets as their 
 
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import models
 import pytest
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
+from helpers import relative_error
 from safetensors.torch import load_file
+from vllm_environment import running_vllm
 
 from distquant.errors import UserError
 from distquant.model.formats.hub import locate
@@ -18,6 +22,7 @@ from distquant.model.formats.packing import pack_fp4
 from distquant.model.opening import open_source
 from distquant.quant.formats import InputFormat
 from distquant.quant.numbers import NUMBERS
+from distquant.quant.rounding import round_input
 from distquant.quant.served import served
 
 BLOCK = "model.layers.1."
@@ -68,14 +73,14 @@ def modelopts_nvfp4(weight):
 
 @pytest.fixture
 def checkpoint(tiny, tmp_path):
-    def write(stated, encode, more=None, family="llama", layers="_proj"):
+    def write(stated, encode, more=None, family="llama", layers="_proj", **sizes):
         def change(tensors):
             for name in [name for name in tensors if name.endswith(f"{layers}.weight")]:
                 parts = encode(tensors.pop(name))
                 tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
             return {name: t for name, t in (tensors | (more or {})).items() if t is not None}
 
-        folder = shutil.copytree(tiny(family), tmp_path / "theirs", dirs_exist_ok=True)
+        folder = shutil.copytree(tiny(family, **sizes), tmp_path / "theirs", dirs_exist_ok=True)
         models.edit_tensors(folder, change)
         models.edit_config(folder, quantization_config=stated)
         return folder
@@ -278,3 +283,42 @@ def test_smoothing_counts_on_a_layer_that_stays_in_float(checkpoint, tiny):
     stated = {"quant_algo": "FP8", "exclude_modules": ["*up_proj", "*gate_proj", "*self_attn*"]}
     folder = checkpoint(stated, static_fp8, {f"{UP}.pre_quant_scale": vector}, layers="down_proj")
     assert torch.equal(served(opened(folder)).source.read(f"{UP}.weight"), weight * vector)
+
+
+def logits_of(model, float_folder, tokens):
+    """transformers' float model, given the weights and the rounding of inputs that we found."""
+
+    def round_inputs(fmt, scale, _, args):
+        return round_input(args[0], fmt, scale)
+
+    whole = models.load(float_folder)
+    whole.load_state_dict({name: model.source.read(name) for name in model.source.checkpoint})
+    for index, linear in model.source.arch.linears():
+        if fmt := model.plan.layer(index, linear).input:
+            hook = partial(round_inputs, fmt, model.scales[index][f"{linear.role}.input_scale"])
+            whole.model.layers[index].get_submodule(linear.module).register_forward_pre_hook(hook)
+    return whole(tokens).logits
+
+
+def weights_in_nvfp4(weight):
+    return {kind: tensor for kind, tensor in nvfp4(weight).items() if "input" not in kind}
+
+
+@pytest.mark.slow
+@pytest.mark.needs("vllm")
+def test_vllm_runs_fused_layers_with_unequal_scales_as_we_say(checkpoint, tiny, tmp_path):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
+    tokens = models.some_tokens(20)
+    cases = [("FP8", "float-quantized", static_fp8)]
+    cases += [("NVFP4A16", "nvfp4-pack-quantized", weights_in_nvfp4)]
+    with running_vllm(tmp_path) as vllm:
+        for preset, storage, encode in cases:
+            folder = checkpoint(labels(group(preset), format=storage), encode, **sizes)
+            want = vllm(folder, tokens)["logits"]
+            model = served(opened(folder))
+            unfused = replace(model, source=opened(folder))
+            errors = [
+                relative_error(logits_of(each, tiny("llama", **sizes), tokens)[:, :-1], want)
+                for each in (model, unfused)
+            ]
+            assert errors[0] < 1e-3 and errors[1] > 1e-2, (preset, errors)

@@ -182,7 +182,8 @@ def _compressed_tensors(labels: Labels) -> Labelling:
     if (labels.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise Unsupported("the label `sparsity_config`")
     groups = config_groups(labels)
-    schemes = {}  # of a target that two groups list, both loaders take the later
+    # Of two groups that list one target, both loaders take the later.
+    schemes: dict[str, Scheme] = {}
     for group in groups:
         schemes |= dict.fromkeys(group.get("targets") or (), _group_scheme(group))
     ignored = _Targets(labels.get("ignore") or ())

@@ -36,10 +36,13 @@ settings.load_profile("seeded")
 
 LONGEST_FILES = (
     "test_hf_vllm",  # it builds vLLM on first use
+    "test_bare_node",
     "test_slurm_cluster",
     "test_traced_families",
     "test_tensorrt_llm_modelopt",  # this one and the next install an environment on first use
     "test_mediapipe_bins",
+    "test_histories",
+    "test_counts",
     "test_ray_job",
     "test_cluster",
     "test_ring",

@@ -25,9 +25,10 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import distquant
+from distquant.base.paths import statistics_file
 from distquant.errors import first_line
 from distquant.store.claim import source_of
-from distquant.store.run import read_run, statistics_file
+from distquant.store.run import read_run
 from tools.tiny_models import VOCAB, tiny_model
 
 VERDICTS = Path(__file__).with_name("survey.json")

@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from distquant.base import folders
 from distquant.base.files import folder_bytes
+from distquant.base.paths import CALIBRATION
 from distquant.evaluation.checkpoints import CheckpointScores
 from distquant.evaluation.report.tables import aligned, plus_minus
 from distquant.evaluation.runs import Scores
@@ -22,7 +23,7 @@ from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.figures import Figures
 from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
-from distquant.store.run import CALIBRATION, Run
+from distquant.store.run import Run
 from distquant.writers import writer_for
 from distquant.writers.consumers import support_of
 from distquant.writers.servers import servers_of

@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from distquant.base.paths import BACKWARD, GRADIENTS, KEPT, snapshot_file, statistics_file
 from distquant.engine.job import (
     EMBEDDING,
     Context,
@@ -35,7 +36,7 @@ from distquant.quant.batches import Batch
 from distquant.quant.rounding import absmax
 from distquant.quant.statistics import PROBE
 from distquant.store.calibration import Calibration, guard
-from distquant.store.run import BACKWARD, GRADIENTS, KEPT, Run, snapshot_file, statistics_file
+from distquant.store.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from safetensors.torch import load_file
 
+from distquant.base.paths import statistics_file
 from distquant.engine.saving import Saver
 from distquant.model.deferred import LazyTensors
 from distquant.model.runner import Runner
@@ -16,7 +17,6 @@ from distquant.model.source import Source
 from distquant.model.states import States, flat
 from distquant.quant.batches import Batch
 from distquant.quant.statistics import PROBE, PROBE_TOKENS, Statistics
-from distquant.store.run import statistics_file
 
 EMBEDDING = -1
 

@@ -2,9 +2,10 @@
 
 import logging
 
+from distquant.base.paths import snapshot_file
 from distquant.engine.worker import StageReceipt
 from distquant.errors import UserError
-from distquant.store.run import Run, snapshot_file
+from distquant.store.run import Run
 
 log = logging.getLogger(__name__)
 

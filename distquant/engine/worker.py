@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 
 from distquant.base.files import PARTIAL
+from distquant.base.paths import snapshot_file
 from distquant.cluster.allocation import allocation
 from distquant.engine import devices, memory
 from distquant.engine.hidden import Parcel
@@ -28,7 +29,6 @@ from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States
 from distquant.quant.fused import self_test
-from distquant.store.run import snapshot_file
 from distquant.store.weights import digest_of
 
 

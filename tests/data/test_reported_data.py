@@ -10,8 +10,9 @@ from helpers import distquant, refusal
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from distquant.base.paths import statistics_file
 from distquant.store.calibration import stored_calibration
-from distquant.store.run import read_run, statistics_file
+from distquant.store.run import read_run
 
 pytestmark = pytest.mark.usefixtures("any_text")
 SLOW = pytest.mark.slow

@@ -20,10 +20,10 @@ from ring_case import assert_same_run
 from safetensors.torch import load_file
 from whole_model import whole_model_pass
 
+from distquant.base.paths import statistics_file
 from distquant.model import kernels
 from distquant.quant.plan import BUILT_IN
 from distquant.quant.statistics import FEW_TOKENS
-from distquant.store.run import statistics_file
 
 SAMPLES = 24
 QUICK = (("llama", "bfloat16"), ("gpt2", "float32"), ("llama-biased-tied", "float32"))

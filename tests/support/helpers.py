@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from distquant import cli
+from distquant.base.paths import result_folder, statistics_file
 from distquant.engine.job import EMBEDDING, Context, read_stage
 from distquant.engine.jobs.readers import Unwritten
 from distquant.engine.jobs.scoring import ScoringJob
@@ -24,7 +25,7 @@ from distquant.quant.rounding import round_input
 from distquant.quant.statistics import Statistics
 from distquant.store.claim import source_of
 from distquant.store.result import Result
-from distquant.store.run import read_run, result_folder, statistics_file
+from distquant.store.run import read_run
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distquant.base.files import atomic, json_text, read_json
+from distquant.base.paths import CALIBRATION
 from distquant.engine.backward import Observing, run_backwards
 from distquant.engine.job import Context, StageProducts
 from distquant.engine.memory import needs_of
@@ -28,7 +29,7 @@ from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.store.calibration import Calibration
-from distquant.store.run import CALIBRATION, Run, content_digest
+from distquant.store.run import Run, content_digest
 
 Costs = dict[str, float]  # KL for each token, by each group's first layer
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from distquant.base.paths import result_file
 from distquant.engine.job import Context, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.errors import UserError
@@ -22,7 +23,6 @@ from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax
 from distquant.quant.smoothing import Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
-from distquant.store.run import result_file
 
 # How far smoothing may move a block's output, as a share of what the block adds to its input.
 # Float32 rounding gives about 1e-6, and a wrong fold about 1.

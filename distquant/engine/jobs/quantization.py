@@ -4,6 +4,14 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
+from distquant.base.paths import (
+    ACT_SCALES,
+    BACKWARD,
+    SNAPSHOTS,
+    result_file,
+    snapshot_file,
+    statistics_file,
+)
 from distquant.engine.backward import Observing, kept_outputs, run_backwards
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Stage, read_stage
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
@@ -23,15 +31,7 @@ from distquant.quant.fisher import Fisher
 from distquant.quant.plan import Plan
 from distquant.quant.rounder import hessian_sites
 from distquant.store.calibration import Calibration, guard, save_act_scales, save_inputs
-from distquant.store.run import (
-    ACT_SCALES,
-    BACKWARD,
-    SNAPSHOTS,
-    Run,
-    result_file,
-    snapshot_file,
-    statistics_file,
-)
+from distquant.store.run import Run
 from distquant.store.weights import complete_digests, note_weights
 
 log = logging.getLogger(__name__)

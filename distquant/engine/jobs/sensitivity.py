@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from distquant.base.files import write_json
+from distquant.base.paths import CALIBRATION, statistics_file
 from distquant.engine.job import Context, Stage, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.engine.memory import needs_of
@@ -25,7 +26,7 @@ from distquant.quant.layer_groups import quantized_groups
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooth_block
 from distquant.quant.statistics import Statistics
-from distquant.store.run import CALIBRATION, Run, content_digest, statistics_file
+from distquant.store.run import Run, content_digest
 
 Harm = dict[str, float]  # by each group's first layer, such as `11.down`
 

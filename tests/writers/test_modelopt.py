@@ -165,7 +165,7 @@ def test_verify_finds_what_is_wrong_in_modelopts_folder(tensor, change, told, th
     assert told in refusal("verify", folder)
 
 
-@pytest.mark.parametrize(("name", "recipe"), CASES)
+@pytest.mark.parametrize(("name", "recipe"), WRITTEN)
 def test_our_folder_verifies_and_scores_from_its_files_as_its_run_does(
     name, recipe, tiny, ours, text
 ):

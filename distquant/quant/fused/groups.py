@@ -59,7 +59,7 @@ def round_groups(
         ROWS=block_rows,
         # Three passes through the tensor cores keep 16 bits. The interpreter has only float32.
         PRECISION="ieee" if launch.INTERPRETED else "bf16x3",
-        num_warps=max(4, columns // 16),
+        num_warps=4 if columns <= 32 else 8,
     )
     return Weight.of(fmt, codes, scale, zero_point, outer, packed)
 

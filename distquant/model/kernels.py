@@ -48,7 +48,7 @@ def packed(weight: Tensor) -> Tensor:
     a tenth of a small matrix's time. A large one's copy isn't worth its memory."""
     takes_it = _SLOW_MKL and weight.device.type == "cpu" and weight.dtype == torch.float32
     if takes_it and weight.numel() <= _PACKED_VALUES:
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
     return weight
 
 

@@ -1,7 +1,7 @@
 """Building one block with its weights, from transformers' own modules."""
 
 import copy
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -61,8 +61,7 @@ class Runner(Stepper):
             # Models ask a layer's weight for its type and device. None may use its values.
             unusable = torch.full((), torch.nan, dtype=dtype, device=self.device)
             dense.weight = nn.Parameter(unusable.expand_as(dense.weight), requires_grad=False)
-            quick = packed(weight) if isinstance(weight, Tensor) else weight
-            dense.forward = partial(_dense_product, weight, quick, bias)
+            dense.forward = _DenseProduct(weight, bias)
         if form := layout.form:
             block.set_submodule(
                 form.module, Experts(block.get_submodule(form.module), form, stacked)
@@ -98,13 +97,27 @@ def is_large(arch: Architecture, index: int) -> bool:
     return sum(prod(each.shape) for each in linears if each.experts) > RESIDENT_VALUES
 
 
-def _dense_product(weight: Lazy, quick: Lazy, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return _product(weight if inputs.requires_grad else quick, bias, inputs)
+class _DenseProduct:
+    """A dense layer, whose weight is packed once for each direction that it is used in."""
+
+    def __init__(self, weight: Lazy, bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._forwards = packed(weight) if isinstance(weight, Tensor) else weight
+
+    @cached_property
+    def _backwards(self) -> Tensor | None:
+        return packed(self._weight.mT) if isinstance(self._weight, Tensor) else None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and torch.is_grad_enabled():
+            return _Differentiable.apply(self._forwards, self._backwards, self._bias, inputs, ...)
+        return _product(self._forwards, self._bias, inputs)
 
 
 def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some = ...) -> Tensor:
     if inputs.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(weight, bias, inputs, experts)
+        return _Differentiable.apply(weight, None, bias, inputs, experts)
     weight = _usable(weight, experts, inputs)
     bias = None if bias is None else _usable(bias, experts, inputs)
     return linear(inputs.to(weight.device), weight, bias).to(inputs.device)
@@ -116,20 +129,28 @@ def _usable(weight: Lazy, experts: Some, like: Tensor) -> Tensor:
 
 
 class _Differentiable(torch.autograd.Function):
-    """It makes a deferred matrix again on the way back, where autograd would keep every one."""
+    """A product that makes a deferred matrix again on the way back, where autograd would keep
+    every one. `turned` is the weight's transpose, if that is at hand."""
 
     @staticmethod
     def forward(
-        context: Any, weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some
+        context: Any,
+        weight: Lazy,
+        turned: Tensor | None,
+        bias: Tensor | None,
+        inputs: Tensor,
+        experts: Some,
     ) -> Tensor:
-        context.weight = weight, experts
+        context.layer = weight, turned, experts
         return _product(weight, bias, inputs, experts).detach()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, Tensor, None]:
-        (given,), (weight, experts) = gradients, context.weight
-        turned = _usable(weight, experts, given).mT
-        return None, None, _product(turned, None, given.contiguous()), None
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None, Tensor, None]:
+        (given,) = gradients
+        weight, turned, experts = context.layer
+        if turned is None:
+            turned = _usable(weight, experts, given).mT
+        return None, None, None, _product(turned, None, given.contiguous()), None
 
 
 def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:

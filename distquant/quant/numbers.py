@@ -17,6 +17,8 @@ from distquant.errors import UserError
 if TYPE_CHECKING:
     import torch
 
+_ONE_THREAD_VALUES = 1 << 15  # torch adds up to this many on one thread
+
 
 @dataclass(frozen=True)
 class Number:
@@ -66,7 +68,7 @@ class Number:
         limits = (lowest or -self.largest, self.largest)
         values = scaled.clamp_(*limits) if out is None else torch.clamp(scaled, *limits, out=out)
         if self.label == "int":
-            return values.round_()
+            return _nearest_integer(values)
         return _nearest_fp4(values) if self.bits == 4 else values
 
 
@@ -75,6 +77,14 @@ def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
     import torch
 
     return (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def _nearest_integer(values: torch.Tensor) -> torch.Tensor:
+    """On a CPU, `round` wakes every thread for as few as 2,048 values, which takes longer than
+    the work. Adding a number whose last float32 bit is 1 rounds in the same way, ties included."""
+    if values.is_cpu and values.itemsize == 4 and values.numel() <= _ONE_THREAD_VALUES:
+        return values.add_(1.5 * 2**23).sub_(1.5 * 2**23)
+    return values.round_()
 
 
 def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,7 @@ def speed(bench: Bench) -> None:
 def speed_nvfp4(bench: Bench) -> None:
     """The same, against the method of llm-compressor's that comes closest in accuracy."""
     _start(bench)
-    race(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq"})
+    race(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq-fast"})
 
 
 def speed_w4(bench: Bench) -> None:

@@ -1,4 +1,4 @@
-"""Models with experts: accuracy where some are nearly idle, and memory at DeepSeek-V3's sizes."""
+"""The accuracy of a model with experts, some of which are nearly idle."""
 
 import json
 import sys
@@ -34,22 +34,3 @@ def idle_experts(bench: Bench) -> None:
         if theirs:
             bench.peer("llm-compressor", *bench.job(model, theirs, 16))
             row(name, f"llm-compressor, {theirs}", *scored(bench.work / "out"))
-
-
-def large_block(bench: Bench) -> None:
-    """One block of DeepSeek-V3's shapes with 128 experts, in bfloat16, on 128 tokens."""
-    model = bench.model("deepseek-v3", 1)
-    size = (model / "model.safetensors").stat().st_size - 2 * 2 * 49152 * 7168  # less the tables
-    header("Recipe", "Block, GB", "Limit, GB", "Peak, GB", "Estimate, GB", "Ratio", "Time, s")
-    for recipe, *flags in (("fp8",), ("int8", "--alpha", 0.5)):
-        job = [
-            *bench.job(model, recipe, 1, "bfloat16"),
-            "--seq-len",
-            128,
-            "--device",
-            "cpu",
-            *flags,
-        ]
-        expected, run = bench.estimate(*job), bench.distquant("quantize", *job)
-        peak, name = run.peak_bytes / 1e9, " ".join(map(str, [recipe, *flags]))
-        row(name, size / 1e9, 2 * size / 1e9 + 1, peak, expected, expected / peak, run.seconds)

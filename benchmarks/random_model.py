@@ -35,14 +35,10 @@ def _qwen3_moe(experts: int) -> dict:
 
 SHAPES = {
     **{f"moe{experts}": _qwen3_moe(experts) for experts in (16, 128, 160)},
-    "30b-a3b": _qwen3_moe(128) | {"hidden_size": 2048, "moe_intermediate_size": 768},
     "tiny": _llama(128, 256, 4, 2),
     "1b": _llama(2048, 5632, 32, 4),
     "8b": _llama(4096, 14336, 32, 8),
     "70b": _llama(8192, 28672, 64, 8),
-    # transformers' defaults are DeepSeek-V3's sizes. These blocks all have experts, though fewer.
-    "deepseek-v3": {"model_type": "deepseek_v3", "vocab_size": 49152, "first_k_dense_replace": 0}
-    | {"n_routed_experts": 128},
     "falcon-rw-1b": {
         "model_type": "falcon",
         "hidden_size": 2048,

@@ -1,4 +1,4 @@
-"""The ring against itself: more workers, more samples, a kill, and its own estimate."""
+"""The ring against itself: more workers, a kill, and its own estimate."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from benchmarks.harness import HERE, SMOL, Bench, Measured, header, measure, row
+from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
 
 
 def workers(bench: Bench) -> None:
@@ -19,18 +19,6 @@ def workers(bench: Bench) -> None:
     header("1 worker, s", "2 workers, s", "Times as fast", "Every round")
     one, two = min(rings[1]), min(rings[2])
     row(one, two, one / two, " / ".join(", ".join(map(str, ring)) for ring in rings.values()))
-
-
-def samples(bench: Bench) -> None:
-    """Ten times the samples. The best round counts."""
-    runs: dict[int, list[Measured]] = {8: [], 80: []}
-    for count in (8, 80) * bench.rounds:
-        runs[count].append(bench.distquant("quantize", *bench.job(SMOL, "fp8", count)))
-    few, many = (min(rounds, key=lambda run: run.seconds) for rounds in runs.values())
-    header("Part", "8 samples, s", "80 samples, s", "Ratio")
-    row("Whole process", few.seconds, many.seconds, many.seconds / few.seconds)
-    rings = [run.stage_seconds("Calibrating") for run in (few, many)]
-    row("Ring", *rings, rings[1] / rings[0])
 
 
 def resume(bench: Bench) -> None:

@@ -14,8 +14,9 @@ from distquant.model.families import Site
 from distquant.model.layout import Linear
 from distquant.model.runner import is_large
 from distquant.model.source import Source
+from distquant.quant.alpha import SAMPLED_WEIGHT_ROWS
 from distquant.quant.batches import SAMPLED_ROWS, TokenCounts
-from distquant.quant.feedback import STRETCH_COLUMNS, chunk_edges
+from distquant.quant.feedback import GPU_PANEL_COLUMNS, STRETCH_COLUMNS, chunk_edges
 from distquant.quant.fisher import fisher_values
 from distquant.quant.formats import WeightFormat
 from distquant.quant.plan import Plan
@@ -23,8 +24,6 @@ from distquant.quant.rounder import gptq_runs
 from distquant.quant.smoothing import smooths
 
 _CANDIDATES = 12  # about this many scales are tried for a group, and alphas for a site
-_PANEL_COLUMNS = 128
-_SAMPLED_WEIGHT_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ class BlockWork:
             if plan.method.needs_hessians and not fmt.input:
                 tried = min(tried, 2)
             for layer in layers:
-                sampled = prod(layer.shape) * min(1, _SAMPLED_WEIGHT_ROWS / layer.shape[-2])
+                sampled = prod(layer.shape) * min(1, SAMPLED_WEIGHT_ROWS / layer.shape[-2])
                 work += Work(launches=40 * self._runs(layer), traffic=50 * prod(layer.shape))
                 work += Work(launches=55 * self._runs(layer), traffic=100 * sampled).times(tried)
             if fmt.input:
@@ -183,9 +182,9 @@ class BlockWork:
         height, width = layer.shape[-2:]
         weights = prod(layer.shape)
         runs = len(gptq_runs(layer, self._on_gpu))
-        steps = ceil(width / _PANEL_COLUMNS)
+        steps = ceil(width / GPU_PANEL_COLUMNS)
         stretch = fmt.group_size if fmt.searched and fmt.group_size else STRETCH_COLUMNS
-        launches = 14 + 3 * ceil(_PANEL_COLUMNS / stretch)
+        launches = 14 + 3 * ceil(GPU_PANEL_COLUMNS / stretch)
         work = Work(float32_flops=weights * width, traffic=135 * weights)
         if with_rows:
             steps += len(chunk_edges(height)) - 2
@@ -194,7 +193,7 @@ class BlockWork:
             work += _factorizing(height).times(factors)
             work += Work(float32_flops=weights * height, traffic=60 * weights)
         if not self._on_gpu:  # the reference takes a few operations for each column
-            launches += 6 * _PANEL_COLUMNS
+            launches += 6 * GPU_PANEL_COLUMNS
             work += Work(traffic=40 * weights * (_CANDIDATES if fmt.searched else 1))
         return work + Work(launches=runs * (60 + steps * launches))
 

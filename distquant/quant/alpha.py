@@ -20,7 +20,7 @@ ALPHAS = tuple(step / 20 for step in range(4, 21))
 # Feedback already spares the loud channels, which the estimate can't see, so it would overdo that.
 # The few that first tokens drive still need a full alpha.
 _ALPHA_WITH_FEEDBACK, _FIRST_TOKEN_ALPHA = 0.15, 0.4
-_WEIGHT_ROWS = 128  # rows of each matrix that the estimate samples
+SAMPLED_WEIGHT_ROWS = 128  # rows of each matrix that the estimate samples
 _FIRST_TOKEN_SHARE = 1 / 32  # for 8-bit inputs with a scale for each token
 _FLOOR = 1e-5  # the paper's least value for a weight's range and for a scale
 
@@ -128,7 +128,7 @@ def _estimated_errors(
         # A few matrices at a time, since a site may feed hundreds of experts.
         for weight, column in zip(map(real, problem.consumers), columns, strict=True):
             height = weight.shape[-2]
-            sample = weight[..., :: -(-height // _WEIGHT_ROWS), :].clone().float()
+            sample = weight[..., :: -(-height // SAMPLED_WEIGHT_ROWS), :].clone().float()
             for scales, error in tried:
                 smoothed = sample * scales[..., None, :]
                 rounded = round_weight(smoothed, fmt.weight, (column * scales).amax(-1))

@@ -25,7 +25,7 @@ _DAMPING, _SEARCH_DAMPING, _GRADIENT_DAMPING = 0.1, 0.4, 1.0
 _QUIET, _QUIET_GRADIENT = 0.01, 0.2
 
 STRETCH_COLUMNS = 64  # unless scales are searched, which makes each group a stretch
-_CPU_PANEL_COLUMNS, _GPU_PANEL_COLUMNS = 64, 128
+_CPU_PANEL_COLUMNS, GPU_PANEL_COLUMNS = 64, 128
 _ROW_CHUNKS = 8
 
 
@@ -111,7 +111,7 @@ def chunk_edges(rows: int) -> tuple[int, ...]:
 
 def panel_columns(stretch: int, device: torch.device) -> int:
     """Wide panels save launches. Narrow ones let the chunks of rows follow each other sooner."""
-    wanted = _CPU_PANEL_COLUMNS if device.type == "cpu" else _GPU_PANEL_COLUMNS
+    wanted = _CPU_PANEL_COLUMNS if device.type == "cpu" else GPU_PANEL_COLUMNS
     return stretch * max(1, wanted // stretch)
 
 

@@ -274,7 +274,7 @@ class _FileTasks:
 
 
 def _write_files(tasks: _FileTasks, pool: Pool | None) -> dict[str, str]:
-    last = [n for n in tasks.files if n in getattr(writer_for(tasks.export.target), "LAST", ())]
+    last = [n for n in tasks.files if n in writer_for(tasks.export.target).written_last]
     first = [name for name in tasks.files if name not in last]
     checksums = {}
     with progress(f"Writing {tasks.export.name}", len(tasks.files)) as advance:

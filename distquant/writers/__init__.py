@@ -1,65 +1,79 @@
-"""The export targets. Each is a module or package that satisfies `Writer`, imported when used."""
+"""The export targets. Each is a module or package with a record named `WRITER`.
+
+A target is imported only when it is used, since some need packages that are optional.
+"""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from distquant.base.tensorfile import NamedTensors
     from distquant.config import LayoutOptions
     from distquant.model.source import Source
     from distquant.quant.plan import Plan
     from distquant.store.result import Result
     from distquant.writers.listing import Entry
+    from distquant.writers.servers import Servers
 
 
-# Path inside the export -> the function that writes that file. The files are independent: any
-# process may write any of them, in any order. Only those that a writer names in a tuple `LAST`
-# are written after all the others, and may read them.
+# This maps a path inside the export to the function that writes that file. The files are
+# independent, so any process may write any of them, in any order.
 Files = dict[str, Callable[[Path], object]]
+
+# A block reader takes a block's index, or None for the tensors outside the blocks, and yields real
+# values, with the target's splits, orders and packing undone. It names them by role.
+#
+# - A block has `q.weight` (dequantized, [out, in]), `q.bias`, `attn_norm.weight` and so on. Where
+#   the target keeps them, it also has `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`.
+# - Outside the blocks are `embedding.weight`, `head.weight` (even if it is tied),
+#   `final_norm.weight` and so on. These may come in several chunks of rows.
 BlockReader = Callable[[int | None], "NamedTensors"]
 
 
-class Writer(Protocol):
-    """A writer sets `ANY_MODEL` if it takes traced families, classifiers and mixes of recipes, and
-    `SIGNED_SCALES` if its consumers read negative scales rightly. One that servers load as it is
-    lists their rules in `SERVERS`, from which `consumers.py` makes its table, and its exports get
-    a model card."""
+@dataclass(frozen=True, kw_only=True)
+class Writer:
+    """An export target: the functions that write and read its files, and what it can take."""
 
-    LAYOUT: tuple[str, ...]  # the layout options that this target reads
+    # Adapts a plan to the target, or raises a UserError that says what would work. It is called
+    # before calibration, and must read no weights, which may not be downloaded yet.
+    resolve: Callable[[Plan, Source, LayoutOptions], Plan]
+    # Lists the export's files. Listing is cheap, because each file's function does the work.
+    files: Callable[[Result, LayoutOptions], Files]
+    # Returns lines for the user on what loads the export in this folder, and what would misread it.
+    next_steps: Callable[[Result, LayoutOptions, Path], list[str]]
+    # Lists the tensors in an export's folder, without reading the large ones.
+    contents: Callable[[Path], Iterable[Entry]]
+    # Opens an export's files. The result that it is given has shapes only, in meta tensors.
+    read_back: Callable[[Path, Result, LayoutOptions], BlockReader]
 
-    def resolve(self, plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
-        """Adapt a recipe's plan to the target, or raise a UserError that says what would work.
-
-        Called before calibration. It reads no weights: there may be none yet.
-        """
-
-    def files(self, result: Result, layout: LayoutOptions) -> Files:
-        """List the export's files. Listing is cheap, and each file's function does the work."""
-
-    def next_steps(self, result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-        """Lines for the user: what takes this export, how, and what would misread it."""
-
-    def contents(self, folder: Path) -> Iterable[Entry]:
-        """The export's tensors, from its own files alone and without reading the large ones."""
-
-    def read_back(self, folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
-        """Open the files once, and return a function that gives one block's real values, with the
-        target's splits, orders and packing undone.
-
-        Names are by role: `q.weight` (dequantized, [out, in]), `q.bias`, `attn_norm.weight`, and
-        where the target keeps them `q.input_scale`, `q.smoother`, `k_scale` and `v_scale`. For
-        block None: `embedding.weight`, `head.weight` (a tied one too), `final_norm.weight` and so
-        on, in chunks of rows if need be. `shapes` holds meta tensors only. A writer whose
-        consumer defines some tensors in another way gives `as_stored(result)` to compare with,
-        and its inverse `as_computed(tensors, source)` for `eval`. One that casts them gives a
-        relative `TOLERANCE`. The function may have a method `codes(block, device)`, which leaves
-        the matrices undecoded, so that `eval` takes less memory.
-        """
+    # These are the fields of `LayoutOptions` that the target reads.
+    layout_options: tuple[str, ...] = ()
+    # A target that doesn't define the model's arithmetic itself can take traced families,
+    # classifiers and mixes of recipes.
+    takes_any_model: bool = False
+    # Only some consumers read a negative scale correctly.
+    takes_signed_scales: bool = False
+    # A target that servers load as it is lists their rules here. Its exports get a model card.
+    servers: Servers = field(default_factory=dict)
+    # These files are written after all the others, so they may read them.
+    written_last: tuple[str, ...] = ()
+    # `verify` allows this relative error, for a target that casts or inverts its scales.
+    tolerance: float = 0.0
+    # If the consumer defines some tensors differently, `as_stored` converts a result to its
+    # definitions for `verify`, and `as_computed` converts a block back for `eval`.
+    as_stored: Callable[[Result], Result] = lambda result: result
+    as_computed: Callable[[dict[str, Tensor], Source], dict[str, Tensor]] = lambda tensors, _: (
+        tensors
+    )
 
 
 def writer_for(target: str) -> Writer:
-    return cast(Writer, importlib.import_module(f"{__name__}.{target.replace('-', '_')}"))
+    module = importlib.import_module(f"{__name__}.{target.replace('-', '_')}")
+    return module.WRITER

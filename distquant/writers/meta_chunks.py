@@ -12,7 +12,7 @@ from distquant.model.source import Source
 from distquant.quant.formats import FLOAT
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
@@ -22,8 +22,6 @@ from distquant.writers.meta.common import (
     read_joined,
     small_files,
 )
-
-LAYOUT = ("chunk_size",)
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -62,3 +60,13 @@ def _chunk(result: Result, blocks: range) -> NamedTensors:
     if blocks.start == 0:
         yield from outer_tensors(result)
     yield from block_tensors(result, blocks)
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("chunk_size",),
+)

@@ -86,7 +86,7 @@ class Export:
             _check_known(self.target, asked, source)
             plan = writer_for(self.target).resolve(asked, source.in_type(asked.dtype), self.layout)
             plan = replace(plan, dtype=asked.dtype)
-            signs &= getattr(writer_for(self.target), "SIGNED_SCALES", False)
+            signs &= writer_for(self.target).takes_signed_scales
         if plan.method.needs_text and plan.rounded_by_target:
             raise UserError(
                 f"{self.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
@@ -105,7 +105,9 @@ class Export:
     @property
     def layout_used(self) -> dict[str, Any]:
         """The layout options that were given and that this target reads."""
-        values = {name: getattr(self.layout, name) for name in writer_for(self.target).LAYOUT}
+        values = {
+            name: getattr(self.layout, name) for name in writer_for(self.target).layout_options
+        }
         return {
             name: value for name, value in values.items() if value != getattr(LayoutOptions, name)
         }
@@ -275,7 +277,7 @@ def _unused_layout(config: LayoutOptions, exports: list[Export]) -> list[Field[A
 
 def _check_known(target: str, plan: Plan, source: Source) -> None:
     """Refuse what a writer would get wrong without being able to tell."""
-    arch, particular = source.arch, not getattr(writer_for(target), "ANY_MODEL", False)
+    arch, particular = source.arch, not writer_for(target).takes_any_model
     if particular and not source.generates:
         raise UserError(
             f"{target} would make a text generator of this {source.class_name}. Export it as hf."

@@ -20,14 +20,12 @@ from distquant.quant.formats import W4, LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
 from distquant.quant.weight import Weight
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.hf.folder import folder_files
-from distquant.writers.hf.reader import block_reader
-from distquant.writers.hf.reader import contents as contents
+from distquant.writers.hf.reader import block_reader, contents
 from distquant.writers.hf.weights import Dialect
 
-LAYOUT: tuple[str, ...] = ()
 _GROUP_SIZES = (32, 64, 128)
 _HEAD_GROUP_SIZE = 32  # its errors go straight into the logits
 # Of the families that AMD lists, those that we write, with the rope scaling that the builder knows.
@@ -143,3 +141,12 @@ def _codes(words: Tensor, outputs: int) -> Tensor:
 
 
 _QUARK = Dialect(_pack, _unpack)
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+)

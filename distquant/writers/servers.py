@@ -85,7 +85,7 @@ Servers = dict[str, Callable[[Plan, Source], Findings]]  # a target's checks, by
 
 def servers_of(target: str) -> Servers:
     """Empty for a target that no server loads as it is, and for a trial that has no target."""
-    return getattr(writer_for(target), "SERVERS", {}) if target else {}
+    return writer_for(target).servers if target else {}
 
 
 def schemes_of(plan: Plan, source: Source) -> tuple[set[LayerFormat], set[LayerFormat]]:

@@ -20,8 +20,8 @@ def check_units(
 ) -> int:
     """Compare blocks, and for None all outside them, with the result. Returns the tensor count."""
     writer, count = writer_for(target), 0
-    tolerance = getattr(writer, "TOLERANCE", 0.0)
-    result = writer.as_stored(result) if hasattr(writer, "as_stored") else result
+    tolerance = writer.tolerance
+    result = writer.as_stored(result)
     read = writer.read_back(folder, result.shapes(), layout)
     for unit in units:
         where = f"{folder}: " + ("" if unit is None else f"block {unit}'s ")

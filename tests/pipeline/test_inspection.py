@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import digests, distquant, refusal
+from helpers import digests, distquant, refusal, replace_in_writer
 from mediapipe_tools import any_size_combines
 from safetensors.torch import load_file, save_file
 
@@ -283,8 +283,7 @@ def test_an_interrupted_run_does_not_verify(tiny, data, tmp_path, monkeypatch):
 
 
 def break_half_way(monkeypatch, target, error):
-    writer = writer_for(target)
-    real = writer.files
+    real = writer_for(target).files
 
     def files(result, layout):
         written = real(result, layout)
@@ -297,7 +296,7 @@ def break_half_way(monkeypatch, target, error):
 
         return written | {name: write}
 
-    monkeypatch.setattr(writer, "files", files)
+    replace_in_writer(monkeypatch, target, files=files)
 
 
 @every_target

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import models
 import pytest
-from helpers import digests, distquant, refusal
+from helpers import digests, distquant, refusal, replace_in_writer
 from mediapipe_tools import any_size_combines
 from ring_case import warned_once_made
 
 import distquant as api
-from distquant.writers import writer_for
 
 W8 = ("--recipe", "w8")
 
@@ -93,7 +92,7 @@ def test_missing_and_truncated_files_are_repaired_and_keep_their_modes(written):
 
 def test_a_file_that_appears_while_the_job_runs_is_kept(tiny, monkeypatch):
     Path("out").mkdir()
-    monkeypatch.setattr(writer_for("hf"), "contents", lambda _: [Path("out/mine").touch()])
+    replace_in_writer(monkeypatch, "hf", contents=lambda _: [Path("out/mine").touch()])
     assert "such as mine" in refusal("convert", tiny(), "--to", "hf", "--out", "out")
     assert sorted(map(str, Path().rglob("*"))) == ["out", "out/mine"]
 

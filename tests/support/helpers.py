@@ -6,7 +6,7 @@ import io
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -26,6 +26,7 @@ from distquant.quant.statistics import Statistics
 from distquant.store.claim import source_of
 from distquant.store.result import Result
 from distquant.store.run import read_run
+from distquant.writers import writer_for
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -64,6 +65,12 @@ def distquant_process(*args, status=0, **variables):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stderr
     return Output(done.returncode, done.stdout, done.stderr)
+
+
+def replace_in_writer(monkeypatch, target, **functions):
+    """Replace some of a writer's functions until the test ends."""
+    module = f"distquant.writers.{target.replace('-', '_')}"
+    monkeypatch.setattr(f"{module}.WRITER", replace(writer_for(target), **functions))
 
 
 def small_groups(request):

@@ -227,7 +227,7 @@ def test_explicit_smoothers_in_sixteen_bits(dtype, tiny, data, tmp_path):
     flags = (*data, "--tp", 2, "--alpha", 0.5)
     for folder, result in export(model, tmp_path, ("int8", "int8-static", "w4"), *flags):
         assert result.block(0).weights["down"].smoother.std() > 0.1
-        check_read_back(folder, result, LayoutOptions(tp=2), tensorrt_llm.TOLERANCE)
+        check_read_back(folder, result, LayoutOptions(tp=2), tensorrt_llm.WRITER.tolerance)
         error = relative_error(simulated_logits(result, sequences()), exact)
         assert relative_error(engine_logits(folder, sequences()), exact) < 1.2 * error
 

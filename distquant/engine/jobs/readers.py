@@ -249,8 +249,7 @@ class Written(Reader):
         while parts:
             name, rows = parts.popitem()
             tensors[name] = rows[0] if len(rows) == 1 else torch.cat(rows)
-        writer = writer_for(self.target)
-        return writer.as_computed(tensors, source) if hasattr(writer, "as_computed") else tensors
+        return writer_for(self.target).as_computed(tensors, source)
 
 
 @dataclass(frozen=True)

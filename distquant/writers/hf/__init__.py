@@ -11,19 +11,15 @@ from distquant.config import LayoutOptions
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import check_scheme
 from distquant.writers.consumers import support_of
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
 from distquant.writers.hf.labels import SCHEMES, quantization_config, tensorrt_labels
-from distquant.writers.hf.reader import block_reader
-from distquant.writers.hf.reader import contents as contents
-from distquant.writers.hf.servers import SERVERS as SERVERS
+from distquant.writers.hf.reader import block_reader, contents
+from distquant.writers.hf.servers import SERVERS
 from distquant.writers.hf.tensors import COMPRESSED_TENSORS
-
-LAYOUT: tuple[str, ...] = ()
-ANY_MODEL = SIGNED_SCALES = True
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -47,3 +43,15 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
     return block_reader(COMPRESSED_TENSORS, folder, shapes)
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    takes_any_model=True,
+    takes_signed_scales=True,
+    servers=SERVERS,
+)

@@ -14,13 +14,12 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.common import language_model_only
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
-LAYOUT: tuple[str, ...] = ("context_length", *BITS_OPTIONS)
 LITERTLM, TASK = "model.litertlm", "model.task"
 
 
@@ -93,3 +92,13 @@ def _require_extra() -> None:
             "The mediapipe target needs Google's schema packages. Install them with "
             "`pip install 'distquant[mediapipe]'`."
         )
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("context_length", *BITS_OPTIONS),
+)

@@ -20,15 +20,13 @@ from distquant.model.source import Source
 from distquant.quant.formats import INT8_ROWS, W4, W8, LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.bits import BITS_OPTIONS, with_bits
 from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe_bins.layout import SCALE, Bin, bins_of, matrices, vectors
 from distquant.writers.mediapipe_bins.models import KNOWN, check_model, check_sizes, nearest_model
 from distquant.writers.side_files import copied_companions
-
-LAYOUT = ("backend", *BITS_OPTIONS, "asymmetric")
 
 INFO = "layer_info.txt"
 TOKENIZER = "tokenizer"
@@ -155,3 +153,13 @@ def _read_info(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
         name, dtype, sizes = line.removeprefix(_INFO_PREFIX).rsplit(".", 2)
         info[name] = dtype, tuple(int(size) for size in sizes.split("_") if size)
     return info
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("backend", *BITS_OPTIONS, "asymmetric"),
+)

@@ -26,7 +26,7 @@ from distquant.quant.formats import FLOAT, FP8_DYNAMIC, InputFormat
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import decode
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import check_scheme
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.meta.common import (
@@ -37,9 +37,6 @@ from distquant.writers.meta.common import (
     share,
     small_files,
 )
-
-LAYOUT = ("shards", "meta_layout")
-LAST = (CHECKLIST,)
 
 _FP8_ROLES = ("gate", "down", "up")
 _INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
@@ -209,3 +206,14 @@ def _scales(result: Result, rank: int, shards: int) -> NamedTensors:
             assert scale is not None
             rows = share(len(scale), rank, shards) if BLOCK[role].axis == 0 else ALL_ROWS
             yield _scale_key(index, role, rank), scale[rows, 0]
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("shards", "meta_layout"),
+    written_last=(CHECKLIST,),
+)

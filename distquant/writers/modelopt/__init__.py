@@ -11,19 +11,14 @@ from distquant.model.source import Source
 from distquant.quant.formats import W4
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import check_scheme
 from distquant.writers.consumers import support_of
 from distquant.writers.hf.folder import check_loadable, folder_files
-from distquant.writers.hf.reader import block_reader
-from distquant.writers.hf.reader import contents as contents
+from distquant.writers.hf.reader import block_reader, contents
 from distquant.writers.modelopt.labels import ALGORITHMS, config_labels, own_labels
-from distquant.writers.modelopt.servers import SERVERS as SERVERS
+from distquant.writers.modelopt.servers import SERVERS
 from distquant.writers.modelopt.tensors import MODELOPT
-
-LAYOUT: tuple[str, ...] = ()
-ANY_MODEL = True
-TOLERANCE = 2**-21  # a global scale is stored as its reciprocal
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
@@ -56,3 +51,15 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
     return block_reader(MODELOPT, folder, shapes)
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    takes_any_model=True,
+    servers=SERVERS,
+    tolerance=2**-21,  # A global scale is stored as its reciprocal.
+)

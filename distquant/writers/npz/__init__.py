@@ -18,7 +18,7 @@ from distquant.model.source import Source
 from distquant.quant.formats import INT8_NPU, LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files
+from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import (
     check_scheme,
     language_model_only,
@@ -30,8 +30,6 @@ from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_in, layers_of
 from distquant.writers.npz.pickled import write_model
 from distquant.writers.side_files import copied_companions
-
-LAYOUT = ("pth",)
 
 # AMD's reader opens every file in this folder as an npz, so nothing else may lie there.
 WEIGHTS = "weights"
@@ -150,3 +148,13 @@ def _read_layer(path: Path, layer: Layer) -> NamedTensors:
     if "bias" in arrays:
         biases = unfuse(layer.linears, arrays["bias"])
         yield from zip((f"{role}.bias" for role in roles), biases, strict=True)
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("pth",),
+)

@@ -14,7 +14,7 @@ from distquant.model.source import Source
 from distquant.quant.formats import FP8, W4, W8
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.result import Result
-from distquant.writers import Files
+from distquant.writers import Files, Writer
 from distquant.writers.common import language_model_only
 from distquant.writers.hf.config import model_config as hf_config
 from distquant.writers.listing import Entry, list_tensor_files
@@ -30,11 +30,6 @@ from distquant.writers.tensorrt_llm.ranks import rank_tensors
 from distquant.writers.tensorrt_llm.reader import read_back
 from distquant.writers.tensorrt_llm.stored import as_computed, as_stored
 from distquant.writers.tensorrt_llm.support import check_support
-
-__all__ = ["as_computed", "as_stored", "contents", "files", "next_steps", "read_back", "resolve"]
-
-LAYOUT = ("tp", "pp")
-TOLERANCE = 2**-8  # int8-static and w4 keep a smoother's reciprocal in the model's type
 
 _TOKENIZER = "tokenizer"
 _SERVE_OPTIONS = "serve.yaml"
@@ -105,3 +100,16 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
 
 def contents(folder: Path) -> Iterable[Entry]:
     return list_tensor_files(folder.glob("rank*.safetensors"))
+
+
+WRITER = Writer(
+    resolve=resolve,
+    files=files,
+    next_steps=next_steps,
+    contents=contents,
+    read_back=read_back,
+    layout_options=("tp", "pp"),
+    tolerance=2**-8,  # int8-static and w4 keep a smoother's reciprocal in the model's type.
+    as_stored=as_stored,
+    as_computed=as_computed,
+)

@@ -138,7 +138,7 @@ def test_a_run_keeps_its_layout(tiny, tmp_path, monkeypatch):
     api.quantize(tiny("glm_moe_dsa"), out=tmp_path, config=SMALL)
     found = arch_of(tiny("glm_moe_dsa"))
     assert Architecture.from_json(read_run(tmp_path).layout) == found
-    monkeypatch.setattr("distquant.model.opening.find_architecture", None)
+    monkeypatch.setattr("distquant.model.tracing.find_architecture", None)
     assert "Kept" in api.quantize(tiny("glm_moe_dsa"), out=tmp_path, config=SMALL).summary
     api.export(tmp_path, to="hf:fp8")
     assert "hf-fp8" in distquant("verify", tmp_path).out

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from distquant.errors import UserError, first_line
-from distquant.model.architecture import Architecture
+from distquant.model.architecture import Architecture, describe
 from distquant.model.experts import forms_in, names_apart
-from distquant.model.families import Corrections
+from distquant.model.families import FAMILIES, Corrections, Family, family_of
 from distquant.model.layout import BlockLayout
 from distquant.model.skeleton import (
     OutOfMemory,
@@ -26,6 +26,24 @@ from distquant.model.skeleton import (
 )
 from distquant.model.tracing.layers import Subject, find_layout
 from distquant.model.tracing.proof import SHAPE, Proof
+
+
+def architecture_of(
+    config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None = None
+) -> Architecture:
+    """Return a model's architecture. `stored` is a traced one that a run has kept, as JSON."""
+    family = family_of(skeleton.config)
+    if isinstance(family, Family):
+        arch = describe(skeleton, family)
+        return proven(config_json, arch) if family.added else arch
+    registered = skeleton.config.model_type in FAMILIES
+    if registered or not stored or stored["found_for"] != settings_digest(config_json):
+        return find_architecture(config_json, family)
+    arch = Architecture.from_json(stored)
+    modules = dict(skeleton.named_modules())
+    own = (f"{arch.family.blocks}.{i}.{e.module.partition('.*')[0]}" for i, e in arch.linears())
+    # Another transformers may have renamed modules, and the run then refuses the new layout.
+    return arch if modules.keys() >= {*own} else find_architecture(config_json, family)
 
 
 def find_architecture(config_json: dict[str, Any], corrections: Corrections) -> Architecture:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from distquant.config import NumberOptions
+from distquant.config import LayoutOptions, NumberOptions
 from distquant.errors import UserError
+from distquant.evaluation.scoring import Reference
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant.formats import GROUP_SIZE
-from distquant.quant.plan import RECIPES
+from distquant.quant.plan import RECIPES, Plan
 from distquant.store.run import Run
 from distquant.store.scores import Score
 from distquant.writers.request import Export, plan_export
@@ -45,6 +46,14 @@ def verdict(
     if remedies:
         lines.append(f"Try quantizing with {'; or '.join(remedies)}.")
     return " ".join(lines)
+
+
+def verdict_in_run(
+    name: str, score: Score, max_kl: float | None, reference: Reference, scored: Export | Plan
+) -> str | None:
+    """Say why a run's export, or a plan that has none, fails the gate. Return None if it passes."""
+    export = scored if isinstance(scored, Export) else Export("", scored, LayoutOptions())
+    return verdict(name, score, max_kl, reference.source, export, reference.run)
 
 
 def _sparing(modules: Iterable[str]) -> str:

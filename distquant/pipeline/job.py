@@ -368,11 +368,13 @@ def _write_export(
         limit = job.limit
         if limit is None and wanted.plan.max_size:
             limit = SizeLimit(wanted.plan.max_size)
+        asked = wanted.asked or wanted.plan
+        numbers = replace(job.numbers, recipe=asked.alias or asked.recipe)
         write = partial(
             replace(destination, provenance=provenance).write,
             result,
             limit=limit,
-            card=card_for(run, wanted, result, job.numbers),
+            card=card_for(run, wanted, result, numbers),
         )
         if workers.in_process:
             write(None)

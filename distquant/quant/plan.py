@@ -5,7 +5,7 @@ Imports no torch, so that the command line can list recipes at once.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -94,14 +94,18 @@ class Part:
 
     def describe(self) -> str:
         """Such as `w8: q, k, v in blocks 0-3, 11; down in block 2`."""
-        blocks: dict[str, list[int]] = {}
-        for block, _, role in (layer.partition(".") for layer in self.layers):
-            blocks.setdefault(role.replace("*", ""), []).append(int(block))
-        alike: dict[tuple[int, ...], list[str]] = {}
-        for role, own in blocks.items():
-            alike.setdefault(tuple(own), []).append(role)
-        places = (f"{', '.join(roles)} in {_spans(own)}" for own, roles in alike.items())
-        return f"{self.recipe}: {'; '.join(places) or 'no layer'}"
+        return f"{self.recipe}: {describe_layers(self.layers)}"
+
+
+def describe_layers(layers: Iterable[str]) -> str:
+    blocks: dict[str, list[int]] = {}
+    for block, _, role in (layer.partition(".") for layer in layers):
+        blocks.setdefault(role.replace("*", ""), []).append(int(block))
+    alike: dict[tuple[int, ...], list[str]] = {}
+    for role, own in blocks.items():
+        alike.setdefault(tuple(own), []).append(role)
+    places = (f"{', '.join(roles)} in {_spans(own)}" for own, roles in alike.items())
+    return "; ".join(places) or "no layer"
 
 
 def _spans(blocks: tuple[int, ...]) -> str:

@@ -18,8 +18,7 @@ from distquant.base.files import read_json
 from distquant.base.paths import is_url
 from distquant.errors import UserError
 from distquant.model.adapting import adapted, is_merged_already, set_vocabulary, trained_config
-from distquant.model.architecture import Architecture, describe
-from distquant.model.families import FAMILIES, Family, family_of
+from distquant.model.architecture import Architecture
 from distquant.model.formats.adapter import ADAPTER_FILES, Adapter, check_unwrapped, open_adapter
 from distquant.model.formats.checkpoint import (
     FLOAT_TYPES,
@@ -52,10 +51,10 @@ from distquant.model.formats.quantized import (
 from distquant.model.names import DiskNames, check_tensors, expected_tensors, sort_tensors
 from distquant.model.own_code import check_own_code, check_own_tensors
 from distquant.model.rotation import check_rotatable
-from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config, settings_digest
+from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config
 from distquant.model.source import Source
 from distquant.model.task import generates
-from distquant.model.tracing import find_architecture, proven
+from distquant.model.tracing import architecture_of
 from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
 
 log = logging.getLogger(__name__)
@@ -193,23 +192,6 @@ def _adapted(adapter: Adapter, base: _Tensors, skeleton: Any, arch: Architecture
         del model[f"{head}.weight"]  # it follows the embedding, which may have changed
     carried = {name: tensors[name] for name in base.carried}
     return replace(base, model=model, carried=carried, tied=stays_tied and _tie(model, arch))
-
-
-def architecture_of(
-    config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None = None
-) -> Architecture:
-    family = family_of(skeleton.config)
-    if isinstance(family, Family):
-        arch = describe(skeleton, family)
-        return proven(config_json, arch) if family.added else arch
-    registered = skeleton.config.model_type in FAMILIES
-    if registered or not stored or stored["found_for"] != settings_digest(config_json):
-        return find_architecture(config_json, family)
-    arch = Architecture.from_json(stored)
-    modules = dict(skeleton.named_modules())
-    own = (f"{arch.family.blocks}.{i}.{e.module.partition('.*')[0]}" for i, e in arch.linears())
-    # Another transformers may have renamed modules, and the run then refuses the new layout.
-    return arch if modules.keys() >= {*own} else find_architecture(config_json, family)
 
 
 def _stated_type(config_json: dict[str, Any], labels: Labels) -> torch.dtype:

@@ -1,12 +1,12 @@
-"""The ring, run backwards: gradients go from the head to the first block that needs them.
+"""The backward pass on the ring, from the head down to the lowest block that needs gradients.
 
-A block's gradients need its input, which a forward lap keeps on disk. Where all of those would be
-large, it keeps only some, and the stretches between are run again as their turn comes. The run's
-list of files says what is kept, so starting and resuming are one loop.
+A block's gradients need its input, which a forward pass keeps on disk. If all the inputs would be
+large, only some are kept, and the blocks between them run forwards again when the backward pass
+gets there. The run's manifest lists what is kept, so starting and resuming are the same loop.
 """
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,15 +18,17 @@ from distquant.engine.job import (
     EMBEDDING,
     Context,
     EmbeddingStage,
+    Job,
     Stage,
     StageProducts,
     read_stage,
 )
 from distquant.engine.memory import Needs
 from distquant.engine.pool import Pool, Supervisor, check_workers
-from distquant.engine.receipts import note_device, record
+from distquant.engine.recording import record_device, record_stage
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule, saved_states
+from distquant.engine.worker import StageReport
 from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors
 from distquant.model.gradients import Taps, block_gradients, head_gradients
@@ -42,14 +44,17 @@ log = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
-    """What is done with one block's gradients."""
+    """A consumer of one block's gradients, which makes Hessians or costs of them."""
 
-    def observe(self, taps: Taps, batch: Batch) -> None: ...
+    def observe(self, taps: Taps, batch: Batch) -> None:
+        """Take in each linear layer's inputs and output gradients, for one micro-batch."""
 
-    def finish(self) -> StageProducts: ...
+    def finish(self) -> StageProducts:
+        """Save the outcome, once every micro-batch has been observed."""
 
 
-# It is sent to the workers, and may read the block's statistics.
+# A function that builds an observer on a worker, from a block's index and weights. It must be
+# picklable, and it may read the block's statistics.
 Observing = Callable[[Context, int, LazyTensors], Observer]
 
 
@@ -62,73 +67,137 @@ def run_backwards(
     label: str,
     lacking: Callable[[], dict[int, Observing]],
 ) -> None:
-    """Go on until no block is `lacking` its observer's files."""
+    """Pass gradients backwards through the model, until every block's observer has saved its files.
+
+    `lacking` returns the observers of the blocks whose files the run doesn't have yet, by block.
+    """
     if not lacking():
         return
     run.forget_damaged([name for name in run.files if name.startswith(f"{BACKWARD}/")])
     guard(run, BACKWARD, calibration)
-    batches, head = calibration.batches(), source.arch.blocks
+    batches = calibration.batches()
     schedule = Schedule(workers.options.checkpoint_every, needs.hidden, GRADIENTS)
-    if saved := [p for p in run.saved(GRADIENTS, len(batches)) if p > max(lacking())]:
-        log.info("Resuming backwards at block %d", min(saved) - 1)
-    while wanted := lacking():
-        saved = [p for p in run.saved(GRADIENTS, len(batches)) if p > max(wanted)]
-        top, kept = min(saved, default=head + 1) - 1, run.saved(KEPT, len(batches))
+    backward_pass = _BackwardPass(run, source, batches, needs, schedule, label)
+
+    observers = lacking()
+    start = backward_pass.first_stage(max(observers))
+    if start != source.arch.blocks:
+        log.info("Resuming backwards at block %d", start)
+
+    while observers:
         with workers.surviving() as pool:
             check_workers(pool, needs)
-            note_device(run, pool.workers[0].device)
-            if top - 1 not in kept:
-                restored = max((position for position in kept if position < top), default=None)
-                positions = list(range(EMBEDDING if restored is None else restored, top))
-                saves = kept_outputs(positions[restored is not None :], min(wanted), needs, pool)
-                forward = _ForwardJob(batches, restored)
-                for stage in run_ring(
-                    pool,
-                    forward,
-                    source,
-                    run.folder,
-                    positions,
-                    "Running forwards",
-                    needs,
-                    None,
-                    saves,
-                ):
-                    record(run, stage)
-                continue
-            positions = _reach(top, min(wanted), kept)
-            saves = {positions[-1]: GRADIENTS} if positions[-1] > min(wanted) else {}
-            job = _BackwardJob(batches, top, head, wanted)
-            for stage in run_ring(
-                pool, job, source, run.folder, positions, label, needs, schedule, saves
-            ):
-                record(run, stage)
-                if snapshot_file(stage.position, 0, GRADIENTS) in stage.checksums:
-                    run.drop_backward(stage.position)
+            record_device(run, pool.workers[0].device)
+            backward_pass.advance(pool, observers)
+        observers = lacking()
     run.drop_backward(None)
 
 
-def kept_outputs(positions: list[int], lowest: int, needs: Needs, pool: Pool) -> dict[int, str]:
-    """Of these stages, those whose outputs are kept for the blocks from `lowest` on. The last ones
-    all are, since the way back starts there. A stretch is long enough to keep every worker busy."""
-    useful = [position for position in positions if position >= lowest - 1]
-    stride = max(needs.stride, len(pool.workers)) if needs.stride > 1 else 1
-    return dict.fromkeys((*useful[::stride], *useful[-stride:]), KEPT)
+def outputs_to_keep(
+    positions: list[int], lowest_block: int, needs: Needs, pool: Pool
+) -> dict[int, str]:
+    """Choose the stages whose outputs a forward pass saves, for a backward pass to `lowest_block`.
+
+    Return them as `run_ring` takes its `saves`. One in every `needs.stride` is kept, and so are all
+    of the last few, since the backward pass starts there.
+    """
+    useful = [position for position in positions if position >= lowest_block - 1]
+    stride = needs.stride
+    if stride > 1:
+        # The blocks between two kept outputs must be enough to keep every worker busy.
+        stride = max(stride, len(pool.workers))
+    return dict.fromkeys(useful[::stride] + useful[-stride:], KEPT)
 
 
-def _reach(top: int, lowest: int, kept: Collection[int]) -> list[int]:
-    """The stages from `top` down, as far as their inputs are kept."""
-    end = next((p for p in range(top, lowest - 1, -1) if p - 1 not in kept), lowest - 1)
-    return list(range(top, end, -1))
+@dataclass(frozen=True)
+class _BackwardPass:
+    """The driver's side of a backward pass. Its progress is in the run's manifest, and not here."""
+
+    run: Run
+    source: Source
+    batches: list[Batch]
+    needs: Needs
+    schedule: Schedule  # For snapshots of the gradients.
+    label: str
+
+    def first_stage(self, highest_block: int) -> int:
+        """Return the stage from which to go backwards, so that gradients reach `highest_block`.
+
+        That is the block below the nearest saved gradients, or the head if none are saved.
+        """
+        saved = self.run.saved(GRADIENTS, len(self.batches))
+        usable = [position for position in saved if position > highest_block]
+        return min(usable) - 1 if usable else self.source.arch.blocks
+
+    def advance(self, pool: Pool, observers: dict[int, Observing]) -> None:
+        """Go backwards as far as inputs are kept. If the next input isn't, compute it instead."""
+        first = self.first_stage(max(observers))
+        kept = self.run.saved(KEPT, len(self.batches))
+        if first - 1 in kept:
+            self._go_backwards(pool, first, kept, observers)
+        else:
+            self._recompute_inputs(pool, first, kept, min(observers))
+
+    def _recompute_inputs(
+        self, pool: Pool, stop: int, kept: Collection[int], lowest_block: int
+    ) -> None:
+        """Run forwards up to the input of stage `stop`, from the nearest kept output below it."""
+        restored = max((position for position in kept if position < stop), default=None)
+        if restored is None:
+            positions = list(range(EMBEDDING, stop))
+        else:
+            positions = list(range(restored, stop))
+        computed = [position for position in positions if position != restored]
+        saves = outputs_to_keep(computed, lowest_block, self.needs, pool)
+
+        job = _ForwardJob(self.batches, restored)
+        for stage in self._run_ring(pool, job, positions, "Running forwards", None, saves):
+            record_stage(self.run, stage)
+
+    def _go_backwards(
+        self, pool: Pool, first: int, kept: Collection[int], observers: dict[int, Observing]
+    ) -> None:
+        """Run backwards from stage `first`, through the stages whose inputs are kept."""
+        lowest_block = min(observers)
+        positions = []
+        for position in range(first, lowest_block - 1, -1):
+            if position - 1 not in kept:
+                break
+            positions.append(position)
+        # If blocks are left below these, the pass will go on from the last gradients.
+        saves = {positions[-1]: GRADIENTS} if positions[-1] > lowest_block else {}
+
+        job = _BackwardJob(self.batches, first, self.source.arch.blocks, observers)
+        for stage in self._run_ring(pool, job, positions, self.label, self.schedule, saves):
+            record_stage(self.run, stage)
+            if snapshot_file(stage.position, 0, GRADIENTS) in stage.checksums:
+                self.run.drop_backward(stage.position)
+
+    def _run_ring(
+        self,
+        pool: Pool,
+        job: Job,
+        positions: list[int],
+        label: str,
+        schedule: Schedule | None,
+        saves: dict[int, str],
+    ) -> Iterator[StageReport]:
+        return run_ring(
+            pool, job, self.source, self.run.folder, positions, label, self.needs, schedule, saves
+        )
 
 
 @dataclass(frozen=True)
 class _ForwardJob:
+    """A job that only runs blocks forwards, to compute the inputs that a backward pass needs."""
+
     batches: list[Batch]
-    restored: int | None  # the stage whose outputs are kept already
+    restored: int | None  # The stage whose outputs are read from the disk, and not computed.
 
     def inputs(self, position: int) -> list[str]:
-        numbers = range(len(self.batches) if position == self.restored else 0)
-        return [snapshot_file(position, number, KEPT) for number in numbers]
+        if position != self.restored:
+            return []
+        return _snapshot_files(position, KEPT, self.batches)
 
     def read(self, source: Source, position: int) -> LazyTensors:
         return {} if position == self.restored else read_stage(source, position)
@@ -142,8 +211,12 @@ class _ForwardJob:
 
 
 class _ForwardStage:
+    """A stage that runs one block, and observes nothing."""
+
     def __init__(self, context: Context, index: int, tensors: LazyTensors) -> None:
-        self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
+        self._runner = context.runner
+        self._index = index
+        self._dtype = context.source.dtype
         self._block = context.runner.block(index, tensors, self._dtype)
 
     def step(self, batch: Batch, states: States) -> States:
@@ -155,16 +228,20 @@ class _ForwardStage:
 
 @dataclass(frozen=True)
 class _BackwardJob:
+    """A job whose stages run from the top down, and hand on gradients in place of hidden states."""
+
     batches: list[Batch]
-    first: int  # the head, or the block below the gradients that were saved
-    head: int
+    first: int  # The position of the head, or of the block below the gradients that were saved.
+    head: int  # The position of the head.
     observers: dict[int, Observing]
 
     def inputs(self, position: int) -> list[str]:
-        series = [(position - 1, KEPT)]
-        series += [(position + 1, GRADIENTS)] * (position == self.first != self.head)
-        names = [snapshot_file(p, n, s) for p, s in series for n in range(len(self.batches))]
-        return names + [statistics_file(position)] * (position in self.observers)
+        names = _snapshot_files(position - 1, KEPT, self.batches)
+        if position == self.first and position != self.head:
+            names += _snapshot_files(position + 1, GRADIENTS, self.batches)
+        if position in self.observers:
+            names.append(statistics_file(position))
+        return names
 
     def read(self, source: Source, position: int) -> LazyTensors:
         return read_stage(source, position, head=True)
@@ -172,55 +249,76 @@ class _BackwardJob:
     def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
         if position == self.head:
             return _HeadStage(context, position, tensors)
-        observing = self.observers.get(position)
-        observer = observing(context, position, tensors) if observing else None
-        return _BackwardStage(context, position, tensors, observer, position == self.first)
+        build_observer = self.observers.get(position)
+        observer = build_observer(context, position, tensors) if build_observer else None
+        return _BackwardStage(context, position, tensors, observer, is_first=position == self.first)
 
 
 class _HeadStage:
+    """The stage that starts a backward pass, with the gradients of the last block's output."""
+
     def __init__(self, context: Context, position: int, tensors: LazyTensors) -> None:
-        self._runner, self._inputs = context.runner, saved_states(context, position - 1, KEPT)
-        self._outside, self._number = context.runner.placed(tensors, context.source.dtype), -1
+        self._runner = context.runner
+        self._inputs = saved_states(context, position - 1, KEPT)
+        self._outer_tensors = context.runner.placed(tensors, context.source.dtype)
+        self._batches_seen = 0
 
     def step(self, batch: Batch, states: None) -> States:
-        inputs, self._number = without(next(self._inputs), PROBE), self._number + 1
-        return head_gradients(self._runner, self._outside, inputs, batch.lengths, self._number)
+        inputs = without(next(self._inputs), PROBE)
+        number = self._batches_seen  # The micro-batch's number seeds its random gradients.
+        self._batches_seen += 1
+        return head_gradients(self._runner, self._outer_tensors, inputs, batch.lengths, number)
 
     def finish(self) -> StageProducts:
         return StageProducts()
 
 
 class _BackwardStage:
+    """A stage that turns the gradients of a block's output into those of its input."""
+
     def __init__(
         self,
         context: Context,
         index: int,
         tensors: LazyTensors,
         observer: Observer | None,
-        first: bool,
+        is_first: bool,
     ) -> None:
-        """The `first` stage of a lap is handed no gradients, and reads those that were saved."""
-        self._context, self._index, self._observer = context, index, observer
+        """If the stage `is_first` in its job, it reads saved gradients, since none are sent."""
+        self._context = context
+        self._index = index
+        self._observer = observer
         self._block = context.runner.block(index, tensors, context.source.dtype)
         self._inputs = saved_states(context, index - 1, KEPT)
-        self._saved = saved_states(context, index + 1, GRADIENTS) if first else None
-        self._sizes: list[Tensor] = []
+        self._saved_gradients = saved_states(context, index + 1, GRADIENTS) if is_first else None
+        # These are checked only at the end, since each check would make the host wait for the GPU.
+        self._gradient_peaks: list[Tensor] = []
 
     def step(self, batch: Batch, states: States) -> States:
-        after = next(self._saved) if self._saved else states
-        runner, dtype = self._context.runner, self._context.source.dtype
+        output_gradients = next(self._saved_gradients) if self._saved_gradients else states
         inputs = without(next(self._inputs), PROBE)
-        before, taps = block_gradients(runner, self._block, self._index, inputs, after, dtype)
-        self._sizes += [absmax(gradients) for gradients in before.values()]
+        input_gradients, taps = block_gradients(
+            self._context.runner,
+            self._block,
+            self._index,
+            inputs,
+            output_gradients,
+            self._context.source.dtype,
+        )
+        self._gradient_peaks += [absmax(gradient) for gradient in input_gradients.values()]
         if self._observer:
             self._observer.observe(taps, batch)
-        return before
+        return input_gradients
 
     def finish(self) -> StageProducts:
-        if self._sizes and not torch.stack(self._sizes).isfinite().all():
+        if self._gradient_peaks and not torch.stack(self._gradient_peaks).isfinite().all():
             raise UserError(
-                f"Block {self._index} has a non-finite gradient. Use a wider --dtype, or "
-                "--rounding gptq and no --promote-to, which need none."
+                f"Block {self._index} has a non-finite gradient. Use a wider --dtype, or leave out "
+                "--rounding best, --promote-to and --keep-float auto:N, which need gradients."
             )
-        del self._block  # it may hold a copy of the weights
+        del self._block  # It may hold a copy of the weights, and the observer needs the memory.
         return self._observer.finish() if self._observer else StageProducts()
+
+
+def _snapshot_files(position: int, series: str, batches: list[Batch]) -> list[str]:
+    return [snapshot_file(position, number, series) for number in range(len(batches))]

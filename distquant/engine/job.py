@@ -1,6 +1,7 @@
-"""What the ring runs. A job is a row of stages, and hidden states flow through them in order.
+"""The interfaces between the ring and the jobs that run on it.
 
-Stage `EMBEDDING` comes first, stage i is block i, and the stage after the last block is the head.
+A job is a sequence of stages, and hidden states flow through them in order. A stage is known by its
+position: the embedding is at `EMBEDDING`, block i is at i, and the head follows the last block.
 """
 
 from dataclasses import dataclass
@@ -23,78 +24,109 @@ EMBEDDING = -1
 
 @dataclass(frozen=True)
 class Context:
-    """What a worker lends to a stage."""
+    """The model, the runner and the files that a worker provides to each of its stages."""
 
     source: Source
     runner: Runner
-    folder: Path  # the run folder, or a local stand-in whose files travel through the driver
-    saver: Saver  # into that folder
+    # This is the run folder. On a node that can't see that, it is a temporary folder, whose files
+    # are sent to and from the driver.
+    folder: Path
+    saver: Saver  # Writes into `folder`.
 
     def statistics(self, index: int, weights: LazyTensors) -> Statistics:
-        """A stage's stored statistics, on the device that holds its `weights`."""
-        stored, arch = load_file(self.folder / statistics_file(index)), self.source.arch
+        """Load the stored statistics of stage `index`, onto the device that holds its `weights`."""
+        arch = self.source.arch
+        stored = load_file(self.folder / statistics_file(index))
         layout = arch.block(index) if index < arch.blocks else None
-        return Statistics.from_tensors(stored, layout).to(next(iter(weights.values())).device)
+        device = next(iter(weights.values())).device
+        return Statistics.from_tensors(stored, layout).to(device)
 
 
 @dataclass(frozen=True)
 class StageProducts:
-    files: tuple[str, ...] = ()  # written under `Context.folder`
+    """The files that a finished stage has saved, and any value that it returns to the driver."""
+
+    files: tuple[str, ...] = ()  # Paths relative to `Context.folder`.
     report: Any = None
 
 
 class Stage(Protocol):
-    def step(self, batch: Batch, states: Any) -> States | None:
-        """Take a micro-batch's states from the stage before, and return the next's."""
+    """A job's work on the embedding, on one block, or on the head."""
 
-    def finish(self) -> StageProducts: ...
+    def step(self, batch: Batch, states: Any) -> States | None:
+        """Process the previous stage's states for one micro-batch. Return the next stage's."""
+
+    def finish(self) -> StageProducts:
+        """Complete the stage, once every micro-batch has passed through it."""
 
 
 class Job(Protocol):
+    """A description of some work on the ring. It is pickled, and sent to every worker."""
+
     @property
-    def batches(self) -> list[Batch]: ...
+    def batches(self) -> list[Batch]:
+        """The micro-batches that pass through every stage, in order."""
 
     def inputs(self, position: int) -> list[str]:
-        """The files of the run folder that a stage reads."""
+        """Return the files of the run folder that the stage at `position` reads."""
 
     def read(self, source: Source, position: int) -> LazyTensors:
-        """The source's tensors that a stage needs. Called ahead of time, in another thread."""
+        """Read the weights that a stage needs. A worker may call this early, in another thread."""
 
-    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage: ...
+    def stage(self, context: Context, position: int, tensors: LazyTensors) -> Stage:
+        """Build the stage at `position`, from the `tensors` that `read` returned."""
 
 
 class Tasks(Protocol):
-    """Pieces of work that need no hidden states, and no order."""
+    """Independent pieces of work, such as an export's files, which can be done in any order."""
 
-    def possible_here(self) -> bool: ...
+    def possible_here(self) -> bool:
+        """Return whether this process's node can do the tasks."""
 
-    def run(self, name: str) -> Any: ...
+    def run(self, name: str) -> Any:
+        """Do one task, and return its outcome."""
 
 
 def read_stage(source: Source, position: int, head: bool = False) -> LazyTensors:
-    """What lies outside the blocks is small, but for the tables, which only one stage needs."""
+    """Read the model's tensors for the stage at `position`.
+
+    The embedding and the head both get every small tensor outside the blocks. Only the embedding
+    gets the embedding tables. The head's matrix is read only after the blocks, and only if `head`.
+    """
     arch = source.arch
     if 0 <= position < arch.blocks:
         return source.block(position)
-    names = [name for name in arch.outer if name != "head.weight" or (head and position > 0)]
-    if position != EMBEDDING:
-        names = [name for name in names if arch.outer[name] not in arch.tables]
-    return {name: source.read(arch.outer[name]) for name in names}
+
+    tensors: LazyTensors = {}
+    for name, stored_name in arch.outer.items():
+        if name == "head.weight" and not (head and position > 0):
+            continue
+        if stored_name in arch.tables and position != EMBEDDING:
+            continue
+        tensors[name] = source.read(stored_name)
+    return tensors
 
 
 class EmbeddingStage:
+    """The first stage, which turns a micro-batch's tokens into the first block's input."""
+
     def __init__(self, context: Context, tensors: LazyTensors, with_probe: bool = False) -> None:
-        """A tree of tensors can't be cut down to a probe later, so then one travels with it."""
-        self._runner = runner = context.runner
-        self._outside = runner.placed(tensors, context.source.dtype)
-        self._with_probe = with_probe and runner.arch.hands_on_a_tree
+        """Set `with_probe` if the blocks need a probe: a few tokens on which to check smoothing.
+
+        A block can slice its probe from plain hidden states. It can't slice a tree of tensors, so
+        for such a model a probe is embedded here, and travels with the first micro-batch.
+        """
+        self._runner = context.runner
+        self._outer_tensors = context.runner.placed(tensors, context.source.dtype)
+        self._probe_is_due = with_probe and context.runner.arch.hands_on_a_tree
 
     def step(self, batch: Batch, states: None) -> States:
         tokens = batch.tokens_on(self._runner.device)
-        embedded = self._runner.embed(self._outside, tokens)
-        if self._with_probe:
-            embedded |= flat(self._runner.embed(self._outside, tokens[:1, :PROBE_TOKENS]), PROBE)
-            self._with_probe = False
+        embedded = self._runner.embed(self._outer_tensors, tokens)
+        if self._probe_is_due:
+            probe = self._runner.embed(self._outer_tensors, tokens[:1, :PROBE_TOKENS])
+            embedded |= flat(probe, PROBE)
+            self._probe_is_due = False
         return embedded
 
     def finish(self) -> StageProducts:

@@ -1,4 +1,4 @@
-"""The memory that a worker has, and what a job will need of it, worked out from shapes alone."""
+"""The memory that a worker has, and the memory that a job needs, estimated from shapes alone."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -24,253 +24,389 @@ from distquant.store.result import block_result_bytes
 log = logging.getLogger(__name__)
 
 REMEDY = (
-    "Lower --span, --batch-size or --seq-len, or give a worker more: --gpus-per-worker, or memory."
+    "Lower --span, --batch-size or --seq-len, or give each worker more memory, as with "
+    "--gpus-per-worker."
 )
-HIDDEN_SHARE = 0.25  # of a memory, at most, for hidden states
-# Estimates are good to about a quarter, so only a need this far over the supply is refused. Nor
-# does a span, or states that stay on a GPU, take more than the supply over this.
+# The hidden states may take at most this share of a GPU's or a host's memory.
+HIDDEN_SHARE = 0.25
+# Estimates are good to about a quarter. So a job is refused only if it needs this many times the
+# memory that there is, and our own choices use at most the memory divided by this.
 CLEAR_MISS = 1.25
-# Python, torch and transformers, before any tensor; and CUDA's context on a GPU.
-PROCESS_BYTES = 500 * 10**6
-CUDA_BYTES = 700 * 10**6
-KEPT_BYTES = 4 * 10**9  # of disk, for keeping every block's input for the way back
-_GPTQ_BYTES = 26  # for a weight: it, its errors, code and scale, and copies while they are sorted
-UNSAVED_BYTES = {"cpu": 64 * 10**6, "gpu": 4 * 10**9}  # that a worker lets wait for the disk
+PROCESS_BYTES = 500 * 10**6  # Python, torch and transformers, before any tensor.
+CUDA_BYTES = 700 * 10**6  # CUDA's context on a GPU.
+# A backward pass keeps every block's input only if they all fit in this much disk.
+KEPT_BYTES = 4 * 10**9
+# A worker lets this many bytes of tensors wait for the disk.
+UNSAVED_BYTES = {"cpu": 64 * 10**6, "gpu": 4 * 10**9}
 
+_FLOAT32_BYTES = 4
+# GPTQ holds a weight, its errors, its code and scale, and copies of these while they are sorted.
+_GPTQ_BYTES_PER_WEIGHT = 26
+_GPTQ_MARGIN = 1.1  # For the sampled rows, and other small tensors.
+_USUAL_GPU_BYTES = 80 * 10**9
+_USUAL_HOST_BYTES_PER_GPU = 120 * 10**9
+
+# The place where a worker that is alone in the ring keeps the hidden states between its spans.
 Home = Literal["device", "host", "disk"]
 
 
 @dataclass(frozen=True)
 class Capacity:
-    host: int  # a worker's share of its node's
-    gpus: int = 0  # a worker's GPUs together
-    spread: bool = False  # it has several, so it smooths and rounds on the host
+    """The memory that one worker has, in bytes."""
+
+    host: int  # The worker's share of its node's memory.
+    gpus: int = 0  # The memory of all its GPUs together.
+    spread: bool = False  # Whether it has several GPUs, and so smooths and rounds on the host.
 
 
 def usual_gpus(count: int) -> Capacity:
-    """For planning, before any worker has started: H100s, each with an eighth of a usual node."""
-    return Capacity(120 * 10**9 * max(count, 1), 80 * 10**9 * count, count > 1)
+    """Return the capacity to assume for a worker with `count` GPUs, before any worker has started.
+
+    The GPUs are taken to be H100s, each with an eighth of a usual node's host memory.
+    """
+    return Capacity(
+        host=_USUAL_HOST_BYTES_PER_GPU * max(count, 1),
+        gpus=_USUAL_GPU_BYTES * count,
+        spread=count > 1,
+    )
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory and disk that a job needs, in bytes, and the time that its average block takes.
+
+    Memory is for one worker. The methods' totals leave out the hidden states, which can spill. In
+    the methods, `span` is the number of blocks that a worker holds, and `spread` is `Capacity`'s.
+    """
+
+    resident: int  # A block with its statistics and Hessians, for as long as its span lasts.
+    running: int  # Working room for passing one micro-batch through a block.
+    finishing: int  # Working room for smoothing and rounding a block.
+    gpu_extra: int  # Further working room on a GPU, which takes more experts at a time.
+    table: int  # The embedding table, or the head.
+    read_ahead: int  # A block that a CPU worker reads before its span starts.
+    pinned: int  # A block in pinned host memory, on its way to a GPU.
+    result: int  # A quantized block.
+    hidden: int  # The hidden states of all the micro-batches.
+    statistics: int  # Disk for all the blocks' statistics.
+    kept: int  # Disk for the inputs that a backward pass needs.
+    stride: int  # The input of one in this many blocks is kept for a backward pass.
+    time: BlockTime  # On an H100.
+
+    def gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
+        """Return a GPU worker's need of GPU memory, by purpose."""
+        parts = self._computing_parts(span, finishing=0 if spread else self.finishing)
+        parts["working_room"] += self.gpu_extra
+        return {"cuda": CUDA_BYTES, **parts}
+
+    def cpu_parts(self, span: int = 1) -> dict[str, int]:
+        """Return a CPU worker's need of memory, by purpose."""
+        parts = self._computing_parts(span, self.finishing)
+        return {"python": PROCESS_BYTES, **parts, "next_span": span * self.read_ahead}
+
+    def beside_gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
+        """Return a GPU worker's need of host memory, by purpose.
+
+        This span and the next are pinned, and so are the results that wait for the disk.
+        """
+        unsaved = min(span * self.result, UNSAVED_BYTES["gpu"] + self.result)
+        working_room = 0
+        if spread:
+            working_room = self.resident - self.read_ahead + self.finishing
+        return {
+            "python": PROCESS_BYTES,
+            "this_span": max(span * self.pinned, _pinned_bytes(self.table)),
+            "next_span": span * self.pinned,
+            "unsaved_results": ceil(1.5 * unsaved),  # Pinning adds about half, on average.
+            "working_room": working_room,
+        }
+
+    def gpu_bytes(self, span: int = 1, spread: bool = False) -> int:
+        """Return a GPU worker's whole need of GPU memory."""
+        return sum(self.gpu_parts(span, spread).values())
+
+    def cpu_bytes(self, span: int = 1) -> int:
+        """Return a CPU worker's whole need of memory."""
+        return sum(self.cpu_parts(span).values())
+
+    def needed_and_available(self, capacity: Capacity, span: int) -> dict[str, tuple[int, int]]:
+        """Return the bytes needed and available, for a worker's "GPU" memory and then "host"."""
+        if not capacity.gpus:
+            return {"host": (self.cpu_bytes(span), capacity.host)}
+        host_bytes = sum(self.beside_gpu_parts(span, capacity.spread).values())
+        return {
+            "GPU": (self.gpu_bytes(span, capacity.spread), capacity.gpus),
+            "host": (host_bytes, capacity.host),
+        }
+
+    def longest_span(self, capacity: Capacity, blocks: int) -> int:
+        """Return the longest span that fits in a worker's memory with a margin, or 1 if none."""
+
+        def fits(span: int) -> bool:
+            memories = self.needed_and_available(capacity, span).values()
+            return all(CLEAR_MISS * needed <= available for needed, available in memories)
+
+        return max(filter(fits, range(1, blocks + 1)), default=1)
+
+    def home(self, capacity: Capacity, span: int) -> Home:
+        """Return the fastest place with room for a lone worker's hidden states between spans."""
+        for kind, (needed, available) in self.needed_and_available(capacity, span).items():
+            room = min(HIDDEN_SHARE * available, available / CLEAR_MISS - needed)
+            if self.hidden <= room:
+                # For a CPU worker, the host is the device.
+                return "host" if capacity.gpus and kind == "host" else "device"
+        return "disk"
+
+    def with_streams(self, streams: int) -> "Needs":
+        """Return the needs of running this many versions of the model side by side."""
+        return replace(
+            self,
+            resident=streams * self.resident,
+            hidden=streams * self.hidden,
+            table=streams * self.table,
+            time=self.time.with_streams(streams),
+        )
+
+    def _computing_parts(self, span: int, finishing: int) -> dict[str, int]:
+        """Return the need of memory on the device that computes, by purpose."""
+        blocks = span * self.resident
+        working_room = max(self.running, finishing)
+        embedding = self.table
+        if span == 1:
+            # The embedding is then a span of its own, and counts only where it outweighs a block.
+            embedding = max(0, self.table - blocks - working_room)
+        return {"this_span": blocks, "working_room": working_room, "embedding": embedding}
+
+
+def needs_of(
+    source: Source, plans: list[Plan], work: TokenCounts, measures_costs: bool = False
+) -> Needs:
+    """Estimate what it takes to quantize a model by all these `plans`, with this much text.
+
+    Set `measures_costs` if a backward pass measures the layers' costs, even with no size budget.
+    """
+    measures_costs = measures_costs or any(plan.max_size is not None for plan in plans)
+    arch = source.arch
+    itemsize = source.dtype.itemsize
+    hidden = hidden_bytes(source, work.tokens)
+
+    stride = 1
+    if (arch.blocks + 1) * hidden > KEPT_BYTES:
+        # The square root takes the least disk, and costs one more forward pass in all.
+        stride = ceil(sqrt(arch.blocks + 1))
+    kept = 0
+    if _has_backward_pass(plans, measures_costs):
+        # These are the strided inputs, all those between two of them, and two sets of gradients.
+        kept = hidden * (arch.blocks // stride + stride + 2)
+
+    table = 0
+    statistics = 0
+    if work.tokens:
+        tables = [source.checkpoint[name] for name in arch.tables if name in source.checkpoint]
+        table = itemsize * sum(prod(tensor.shape) for tensor in tables)
+        for layout in arch.layouts:
+            statistics += _statistics_bytes(layout, itemsize, source.expert_share)
+
+    blocks = [
+        _block_needs(source, index, plans, work, measures_costs)
+        for index in _distinct_blocks(source)
+    ]
+    largest = {name: max(block[name] for block in blocks) for name in blocks[0]}
+    if not reads_ahead(source, on_gpu=False):
+        largest["read_ahead"] = 0
+    return Needs(
+        **largest,
+        table=table,
+        hidden=hidden,
+        stride=stride,
+        kept=kept,
+        statistics=statistics,
+        time=block_time(source, plans, work, H100, measures_costs),
+    )
+
+
+def check_memory(needs: Needs, capacity: Capacity, span: int, node: str) -> None:
+    """Refuse a job that clearly needs more memory than a worker has. Warn if it is a near miss."""
+    for kind, (needed, available) in needs.needed_and_available(capacity, span).items():
+        if needed <= available:
+            continue
+        problem = (
+            f"A worker needs about {decimal(needed)} of {kind} memory, and has "
+            f"{decimal(available)} on {node}."
+        )
+        if needed > CLEAR_MISS * available:
+            raise UserError(f"{problem} {REMEDY}")
+        log.warning("%s It may run out.", problem)
+
+
+def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
+    """Return how many quantized versions of a model can be scored at once in `memory` bytes.
+
+    Each version holds a block and hidden states, and so does the float model.
+    """
+    largest_block = max(source.block_size(index) for index in _distinct_blocks(source))
+    states = hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
+    per_variant = largest_block * source.dtype.itemsize + states
+
+    smoothing_plan = replace(FLOAT_PLAN, smooth="all")
+    fixed = needs_of(source, [smoothing_plan], work).cpu_bytes() + per_variant
+    # Count on only half the memory, since workers may share a machine.
+    return max(1, (memory // 2 - fixed) // per_variant)
 
 
 def hidden_bytes(source: Source, tokens: int) -> int:
+    """Return the size of the states that pass between two blocks, for this many tokens."""
     return tokens * source.arch.state_size * source.dtype.itemsize
 
 
+def reads_ahead(source: Source, on_gpu: bool) -> bool:
+    """Return whether a worker reads its next span's weights while it computes the current span.
+
+    A CPU doesn't for large blocks: reading ahead would save little time, and double the memory.
+    """
+    return on_gpu or not any(is_large(source.arch, index) for index in _distinct_blocks(source))
+
+
 def ran_out(error: Exception) -> bool:
+    """Return whether an error means that the host or a GPU ran out of memory."""
     # torch reports a failed allocation on the host as a plain RuntimeError.
     on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-@dataclass(frozen=True)
-class Needs:
-    """In bytes. Memory is for one worker, and leaves out the hidden states, which can spill."""
-
-    resident: int  # a block with its statistics and Hessians, for as long as its span lasts
-    running: int  # for a micro-batch
-    finishing: int
-    on_gpu: int  # a GPU's larger runs of experts add this
-    table: int  # the embedding, or the head
-    read_ahead: int  # on a CPU
-    pinned: int  # a block on its way to a GPU
-    result: int
-    hidden: int
-    statistics: int  # on disk
-    kept: int  # on disk, for a backward lap
-    stride: int  # which keeps the input of one in this many blocks
-    time: BlockTime  # on a GPU
-
-    def gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
-        parts = self._busy(span, 0 if spread else self.finishing)
-        parts["working_room"] += self.on_gpu
-        return {"cuda": CUDA_BYTES, **parts}
-
-    def cpu_parts(self, span: int = 1) -> dict[str, int]:
-        parts = self._busy(span, self.finishing)
-        return {"python": PROCESS_BYTES, **parts, "next_span": span * self.read_ahead}
-
-    def beside_gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
-        """This span and the next are pinned, as are the results that wait for the disk."""
-        unsaved = min(span * self.result, UNSAVED_BYTES["gpu"] + self.result)
-        return {
-            "python": PROCESS_BYTES,
-            "this_span": max(span * self.pinned, _pinned(self.table)),
-            "next_span": span * self.pinned,
-            "unsaved_results": ceil(1.5 * unsaved),
-            "working_room": self.resident - self.read_ahead + self.finishing if spread else 0,
-        }
-
-    def gpu(self, span: int = 1, spread: bool = False) -> int:
-        return sum(self.gpu_parts(span, spread).values())
-
-    def on_cpu(self, span: int = 1) -> int:
-        return sum(self.cpu_parts(span).values())
-
-    def against(self, has: Capacity, span: int) -> dict[str, tuple[int, int]]:
-        """For each kind of memory, the need and the supply."""
-        if not has.gpus:
-            return {"host": (self.on_cpu(span), has.host)}
-        host = sum(self.beside_gpu_parts(span, has.spread).values())
-        return {"GPU": (self.gpu(span, has.spread), has.gpus), "host": (host, has.host)}
-
-    def longest_span(self, has: Capacity, blocks: int) -> int:
-        def fits(span: int) -> bool:
-            return all(CLEAR_MISS * need <= have for need, have in self.against(has, span).values())
-
-        return max(filter(fits, range(1, blocks + 1)), default=1)
-
-    def home(self, has: Capacity, span: int) -> Home:
-        """Where a lone worker keeps the states between its spans."""
-        for kind, (need, have) in self.against(has, span).items():
-            if self.hidden <= min(HIDDEN_SHARE * have, have / CLEAR_MISS - need):
-                return "host" if has.gpus and kind == "host" else "device"
-        return "disk"
-
-    def with_streams(self, streams: int) -> "Needs":
-        """For that many versions of the model side by side."""
-        more = {name: streams * getattr(self, name) for name in ("resident", "hidden", "table")}
-        return replace(self, **more, time=self.time.with_streams(streams))
-
-    def _busy(self, span: int, finishing: int) -> dict[str, int]:
-        parts = {"this_span": span * self.resident, "working_room": max(self.running, finishing)}
-        # The embedding joins a longer span. Beside spans of 1 it has a turn of its own.
-        table = self.table if span > 1 else max(0, self.table - sum(parts.values()))
-        return parts | {"embedding": table}
-
-
-def reads_ahead(source: Source, on_gpu: bool) -> bool:
-    """On a CPU, reading a large block takes far less time than running it, and as much memory."""
-    return on_gpu or not any(is_large(source.arch, index) for index in _kinds(source))
-
-
-def needs_of(source: Source, plans: list[Plan], work: TokenCounts) -> Needs:
-    arch, size, hidden = source.arch, source.dtype.itemsize, hidden_bytes(source, work.tokens)
-    # The square root takes the least disk, for one more forward lap in all.
-    stride = ceil(sqrt(arch.blocks + 1)) if (arch.blocks + 1) * hidden > KEPT_BYTES else 1
-    needs = [_block_needs(source, index, plans, work) for index in _kinds(source)]
-    most = {name: max(each[name] for each in needs) for name in needs[0]}
-    table = sum(prod(source.checkpoint[n].shape) for n in arch.tables if n in source.checkpoint)
-    share = source.expert_share
-    statistics = sum(_statistics_bytes(layout, size, share) for layout in arch.layouts)
-    return Needs(
-        **most | {"read_ahead": most["read_ahead"] * reads_ahead(source, on_gpu=False)},
-        table=table * size * bool(work.tokens),
-        hidden=hidden,
-        stride=stride,
-        kept=hidden * (arch.blocks // stride + stride + 2) * any(map(_goes_backwards, plans)),
-        statistics=statistics * bool(work.tokens),
-        time=block_time(source, plans, work, H100),
-    )
-
-
 def _block_needs(
-    source: Source, index: int, plans: list[Plan], work: TokenCounts
+    source: Source, index: int, plans: list[Plan], text: TokenCounts, measures_costs: bool
 ) -> dict[str, int]:
-    """Those fields of `Needs` that depend on the kind of block."""
-    layout, size = source.arch.block(index), source.dtype.itemsize
-    tensors, linears = _tensor_bytes(source, index), layout.linears.values()
-    largest = max((prod(each.shape[-2:]) for each in linears), default=0)
-    widest = max((each.shape[-1] for each in linears), default=0)
-    # The feed-forward's three activations, the observer's float32 copy, and the residual's.
-    running = work.batch_tokens * (widest * (3 * size + 4) + 6 * source.arch.state_size * size)
-    # Codes, or else smoothed floats. Matrices are in float32 one at a time.
+    """Return the fields of `Needs` that depend on a block's layout, for block `index`."""
+    layout = source.arch.block(index)
+    linears = layout.linears.values()
+    itemsize = source.dtype.itemsize
+    tensor_sizes = _tensor_bytes(source, index)
+    largest_matrix = max((prod(linear.shape[-2:]) for linear in linears), default=0)
+
+    resident = sum(tensor_sizes)
+    if text.tokens:
+        resident += 2 * _statistics_bytes(layout, itemsize, expert_share=1.0)
+    if source.stored_bits and not is_large(source.arch, index):
+        # A small block holds its published experts in decoded form too.
+        resident += itemsize * sum(prod(linear.shape) for linear in linears if linear.experts)
+
+    running = _activation_bytes(source, layout, text.batch_tokens)
+    if _has_backward_pass(plans, measures_costs):
+        running *= 3  # Autograd keeps the activations, and we keep their gradients.
+
+    # Nearest rounding holds the result, and a few float32 copies of the matrices that it works on.
     result = max((block_result_bytes(source, plan, index) for plan in plans), default=0)
-    finishing = result + 12 * largest
-    on_gpu = 16 * min(GPU_VALUES, layout.experts * largest)
-    resident = sum(tensors) + 2 * _statistics_bytes(layout, size, 1.0) * bool(work.tokens)
-    if source.stored_bits and not is_large(source.arch, index):  # few experts are decoded too
-        resident += size * sum(prod(each.shape) for each in linears if each.experts)
-    if any(map(_goes_backwards, plans)):  # autograd keeps the activations, and we their gradients
-        running *= 3
-    if any(plan.max_size is not None for plan in plans):
-        dense = sum(prod(each.shape) for each in linears if not each.experts)
-        resident += 2 * (result + size * dense)  # both recipes' codes, and dense layers' errors
-        running += 8 * largest  # a matrix's errors, in float32
-    if any(plan.method.needs_hessians for plan in plans):  # the Hessians, and factorizing one
-        resident += 4 * sum(
-            len(layout.site_keys(s)) * layout.channels(s) ** 2 for s in layout.sites
-        )
-        with_rows = any(plan.method.needs_gradients for plan in plans)
-        resident += 4 * fisher_values(layout) if with_rows else 0
-        on_cpu = _gptq_bytes(layout, with_rows, on_gpu=False)
-        finishing = result + on_cpu
-        on_gpu = max(on_gpu, _gptq_bytes(layout, with_rows, on_gpu=True) - on_cpu)
+    finishing = result + 3 * _FLOAT32_BYTES * largest_matrix
+    gpu_extra = 4 * _FLOAT32_BYTES * min(GPU_VALUES, layout.experts * largest_matrix)
+
+    if measures_costs:
+        # Measuring holds two recipes' codes and errors: all the dense layers', and one more
+        # matrix's in float32.
+        dense_weights = sum(prod(linear.shape) for linear in linears if not linear.experts)
+        resident += 2 * (result + itemsize * dense_weights)
+        running += 2 * _FLOAT32_BYTES * largest_matrix
+
+    if any(plan.method.needs_hessians for plan in plans):
+        with_gradients = any(plan.method.needs_gradients for plan in plans)
+        resident += _hessian_bytes(layout, with_gradients)
+        gptq_on_cpu = _gptq_bytes(layout, with_gradients, on_gpu=False)
+        gptq_on_gpu = _gptq_bytes(layout, with_gradients, on_gpu=True)
+        finishing = result + gptq_on_cpu
+        gpu_extra = max(gpu_extra, gptq_on_gpu - gptq_on_cpu)
+
     return {
         "resident": resident,
         "running": running,
         "finishing": finishing,
-        "on_gpu": on_gpu,
-        "read_ahead": sum(tensors),
-        "pinned": sum(map(_pinned, tensors)),
+        "gpu_extra": gpu_extra,
+        "read_ahead": sum(tensor_sizes),
+        "pinned": sum(_pinned_bytes(size) for size in tensor_sizes),
         "result": result,
     }
 
 
-def _gptq_bytes(layout: BlockLayout, with_rows: bool, on_gpu: bool) -> int:
-    """Return the most that GPTQ holds. It takes one layer at a time, and a run of its experts."""
-    most = 0
+def _activation_bytes(source: Source, layout: BlockLayout, tokens: int) -> int:
+    """Return the most that a block's activations take while this many tokens pass through it."""
+    itemsize = source.dtype.itemsize
+    widest_input = max((linear.shape[-1] for linear in layout.linears.values()), default=0)
+    # The feed-forward network has three activations, and the observer makes a float32 copy of one.
+    feed_forward = widest_input * (3 * itemsize + _FLOAT32_BYTES)
+    residual_copies = 6 * source.arch.state_size * itemsize
+    return tokens * (feed_forward + residual_copies)
+
+
+def _hessian_bytes(layout: BlockLayout, with_gradients: bool) -> int:
+    """Return the size of the Hessians of a block's inputs and, if asked, of its gradients."""
+    values = sum(len(layout.site_keys(site)) * layout.channels(site) ** 2 for site in layout.sites)
+    if with_gradients:
+        values += fisher_values(layout)
+    return _FLOAT32_BYTES * values
+
+
+def _gptq_bytes(layout: BlockLayout, with_gradients: bool, on_gpu: bool) -> int:
+    """Return the peak memory of GPTQ, which takes one layer, or one chunk of experts, at a time.
+
+    It holds a Cholesky factor for the columns and, `with_gradients`, another for the rows.
+    """
+    peak = 0
     for layer in layout.linears.values():
         height, width = layer.shape[-2:]
         experts = ceil((layer.experts or 1) / len(gptq_runs(layer, on_gpu)))
         # Experts share the factor on the residual stream's side. Each has its own on the other.
-        columns = 4 * width**2 * (experts if layer.role == DOWN else 1)
-        rows = 4 * height**2 * (1 if layer.role == DOWN else experts) if with_rows else 0
-        rounding = _GPTQ_BYTES * experts * height * width
+        column_factors = _FLOAT32_BYTES * width**2 * (experts if layer.role == DOWN else 1)
+        row_factors = 0
+        if with_gradients:
+            row_factors = _FLOAT32_BYTES * height**2 * (1 if layer.role == DOWN else experts)
+        rounding = _GPTQ_BYTES_PER_WEIGHT * experts * height * width
+
         # While a factor is made, there are three matrices of its size.
-        most = max(most, 3 * columns, columns + 3 * rows, columns + rows + rounding)
-    return ceil(1.1 * most)  # for the sampled rows, and what else is small
+        factorizing_columns = 3 * column_factors
+        factorizing_rows = column_factors + 3 * row_factors
+        while_rounding = column_factors + row_factors + rounding
+        peak = max(peak, factorizing_columns, factorizing_rows, while_rounding)
+    return ceil(_GPTQ_MARGIN * peak)
 
 
-def _goes_backwards(plan: Plan) -> bool:
-    return plan.method.needs_gradients or plan.max_size is not None
+def _has_backward_pass(plans: list[Plan], measures_costs: bool) -> bool:
+    return measures_costs or any(plan.method.needs_gradients for plan in plans)
 
 
 def _tensor_bytes(source: Source, index: int) -> list[int]:
-    """A block as it is read: each layer, then all else. Published experts stay in their codes."""
-    size, linears = source.dtype.itemsize, source.arch.block(index).linears.values()
-    values = [prod(each.shape) for each in linears]
-    bits = [
-        source.stored_bits if each.experts and source.stored_bits else 8 * size for each in linears
-    ]
-    rest = (source.block_size(index) - sum(values)) * size
-    return [*(count * each // 8 for count, each in zip(values, bits, strict=True)), rest]
+    """Return the sizes in which a block is read: each linear layer's, and then all the rest's.
+
+    The experts of a checkpoint that was published in a quantized form stay in their codes.
+    """
+    itemsize = source.dtype.itemsize
+    sizes = []
+    other_values = source.block_size(index)
+    for linear in source.arch.block(index).linears.values():
+        bits = source.stored_bits if linear.experts and source.stored_bits else 8 * itemsize
+        sizes.append(prod(linear.shape) * bits // 8)
+        other_values -= prod(linear.shape)
+    return [*sizes, other_values * itemsize]
 
 
-def _pinned(size: int) -> int:
-    """torch rounds pinned memory up to a power of two."""
+def _pinned_bytes(size: int) -> int:
+    """Return the memory that pinning `size` bytes takes: torch rounds up to a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 
-def _statistics_bytes(layout: BlockLayout, size: int, expert_share: float) -> int:
-    """A file holds only those of the sampled rows that were routed to each expert."""
-    rows, total = SAMPLED_ROWS + SAMPLED_FIRST_TOKENS, 0.0
+def _statistics_bytes(layout: BlockLayout, itemsize: int, expert_share: float) -> int:
+    """Return the size of a block's statistics, if each expert keeps this share of sampled rows.
+
+    A file holds only the rows that were routed to each expert. In memory, each has room for all.
+    """
+    sampled_rows = SAMPLED_ROWS + SAMPLED_FIRST_TOKENS
+    total = 0.0
     for site in layout.sites:
-        each = rows * (expert_share if site.per_expert else 1) * size + 12
-        total += len(layout.site_keys(site)) * layout.channels(site) * each
+        rows = sampled_rows * expert_share if site.per_expert else sampled_rows
+        per_channel = rows * itemsize + 3 * _FLOAT32_BYTES  # The rows, and three summary figures.
+        total += len(layout.site_keys(site)) * layout.channels(site) * per_channel
     return ceil(total)
 
 
-def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
-    """How many quantized models can be scored at once: each has a block and hidden states."""
-    block = max(map(source.block_size, _kinds(source))) * source.dtype.itemsize
-    each = block + hidden_bytes(source, work.tokens + 2 * work.batch_tokens)
-    fixed = needs_of(source, [replace(FLOAT_PLAN, smooth="all")], work).on_cpu() + each
-    # Count on half the memory, since workers may share a machine.
-    return max(1, (memory // 2 - fixed) // each)
-
-
-def check_memory(needs: Needs, has: Capacity, span: int, node: str) -> None:
-    for kind, (need, have) in needs.against(has, span).items():
-        if need > have:
-            problem = (
-                f"A worker needs about {decimal(need)} of {kind} memory, and has {decimal(have)} "
-                f"on {node}."
-            )
-            if need > CLEAR_MISS * have:
-                raise UserError(f"{problem} {REMEDY}")
-            log.warning("%s It may run out.", problem)
-
-
-def _kinds(source: Source) -> list[int]:
-    """One block of each layout."""
-    return list({id(layout): index for index, layout in enumerate(source.arch.layouts)}.values())
+def _distinct_blocks(source: Source) -> list[int]:
+    """Return the index of one block for each distinct layout in the model."""
+    by_layout = {id(layout): index for index, layout in enumerate(source.arch.layouts)}
+    return list(by_layout.values())

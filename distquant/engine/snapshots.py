@@ -1,4 +1,8 @@
-"""A snapshot is every micro-batch's hidden states after one stage. The ring can restart there."""
+"""Snapshots: every micro-batch's hidden states after one stage, from which the ring can restart.
+
+Snapshots are kept in series, one for each purpose: resuming calibration, the blocks' inputs for a
+backward pass, and that pass's gradients.
+"""
 
 import time
 from collections.abc import Iterator
@@ -13,54 +17,60 @@ from distquant.engine.job import Context, StageProducts
 from distquant.model.states import States
 from distquant.quant.batches import Batch
 
-_SLOW_DISK = 200e6  # bytes a second
-_SHORTEST_INTERVAL = 30.0
+_SLOW_DISK_BYTES_PER_SECOND = 200e6
+# The default interval is this many times what a slow disk needs, which keeps it busy for 4% of it.
+_INTERVAL_IN_WRITE_TIMES = 25
+_SHORTEST_DEFAULT_SECONDS = 30.0
 
 
 class Schedule:
-    """Says when a snapshot is due. By default, even a slow disk is busy for 4% of the time."""
+    """A timer that says when the next snapshot of a series is due."""
 
     def __init__(self, every: float | None, snapshot_bytes: int, series: str = RESUMING) -> None:
+        """Take a snapshot `every` so many seconds, or by default as often as its size allows."""
+        if every is None:
+            seconds = _INTERVAL_IN_WRITE_TIMES * snapshot_bytes / _SLOW_DISK_BYTES_PER_SECOND
+            every = max(_SHORTEST_DEFAULT_SECONDS, seconds)
         self.series = series
-        default = max(_SHORTEST_INTERVAL, 25 * snapshot_bytes / _SLOW_DISK)
-        self._every = default if every is None else every
-        self._last = time.monotonic()
+        self._interval = every
+        self._last_time = time.monotonic()
 
     def due(self) -> bool:
-        if time.monotonic() - self._last < self._every:
+        """Return whether the interval has passed. If it has, start the next one."""
+        if time.monotonic() - self._last_time < self._interval:
             return False
-        self._last = time.monotonic()
+        self._last_time = time.monotonic()
         return True
 
 
 def saved_states(context: Context, position: int, series: str) -> Iterator[States]:
-    """Yield each micro-batch's states in turn, on the device.
+    """Yield each micro-batch's states, on the device, from the snapshot after stage `position`.
 
     A thread reads the next file into pinned memory meanwhile, so the device waits for neither the
-    disk nor the copy. The read past the last file fails, and nobody asks for its result.
+    disk nor the copy. The read past the last file fails, but nobody asks for its result.
     """
     copier = Copier(context.runner.device)
 
     def read(number: int) -> States:
         saved = load_file(context.folder / snapshot_file(position, number, series))
-        return {key: copier.staged(tensor) for key, tensor in saved.items()}
+        return {key: copier.copy_for_upload(tensor) for key, tensor in saved.items()}
 
-    with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(read, 0)
-        for following in count(1):
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(read, 0)
+        for next_number in count(1):
             states = reading.result()
-            reading = reader.submit(read, following)
+            reading = thread.submit(read, next_number)
             yield {key: copier.to_device(tensor) for key, tensor in states.items()}
 
 
 class RestoreStage:
-    """Stands in for the stage whose outputs a snapshot holds."""
+    """A stage that replays the outputs in a snapshot, in place of the stage that computed them."""
 
     def __init__(self, context: Context, position: int, series: str = RESUMING) -> None:
-        self._saved = saved_states(context, position, series)
+        self._outputs = saved_states(context, position, series)
 
     def step(self, batch: Batch, states: None) -> States:
-        return next(self._saved)
+        return next(self._outputs)
 
     def finish(self) -> StageProducts:
         return StageProducts()

@@ -1,4 +1,4 @@
-"""The job that the ring's tests run in every way, and what it must leave each time."""
+"""The job that the ring's tests run in every way, and the checks of what it leaves."""
 
 import re
 import shutil
@@ -16,64 +16,79 @@ from distquant.engine.saving import Saver
 DATA = ("--samples", 20, "--seq-len", 96, "--batch-size", 6)
 RECIPE = ("--recipe", "int8-static", "--kv-cache", "int8")
 TARGETS = ("--export", "hf", "--export", "tensorrt-llm", "--tp", 2)
-# More stages than two or three workers are sent ahead, so a fault at block 1 meets unsent work.
+# This is more stages than the driver sends ahead to two or three workers, so a fault at block 1
+# leaves some work unsent.
 BLOCKS = 9
 
 
-def quantize(model, text, out, *more):
+def quantize(model, text, out, *more_flags):
+    """Return the arguments of the job, which takes a snapshot after every span."""
     flags = (*DATA, *RECIPE, *TARGETS, "--checkpoint-every", 0)
-    return ("quantize", model, "--data", text, "--out", out, *flags, *more)
+    return ("quantize", model, "--data", text, "--out", out, *flags, *more_flags)
 
 
-def evaluate(run, text, *more):
+def evaluate(run, text, *more_flags):
+    """Return the arguments that score the job's `hf` export."""
     flags = ("--samples", 8, "--seq-len", 96, "--batch-size", 3, "--json")
-    return ("eval", run, "--recipe", "hf:int8-static", "--data", text, *flags, *more)
+    return ("eval", run, "--recipe", "hf:int8-static", "--data", text, *flags, *more_flags)
 
 
-def with_one_thread(*args, status=0):
-    """Run a command in this process, to get the bytes that workers with one thread must give."""
+@contextmanager
+def one_thread():
+    """Compute with one thread, to get the bytes that workers with one thread must give."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return distquant(*args, status=status)
+        yield
     finally:
         torch.set_num_threads(threads)
 
 
+def with_one_thread(*args, status=0):
+    """Run a command in this process, with one thread."""
+    with one_thread():
+        return distquant(*args, status=status)
+
+
 @contextmanager
-def warned_once_made(ending):
-    """The early warning comes as a worker in this process hands over a file for saving."""
-    names = []
+def warned_once_made(pattern):
+    """Give the early warning once this process starts to save a file that matches `pattern`."""
+    saved_names = []
 
     def save(saver, name, *args, original=Saver.save):
-        names.append(name)
+        saved_names.append(name)
         original(saver, name, *args)
+
+    def is_warned():
+        return any(re.search(pattern, name) for name in saved_names)
 
     with (
         patch.object(Saver, "save", save),
-        patch.object(
-            early_warning.received, "is_set", lambda: any(map(re.compile(ending).search, names))
-        ),
+        patch.object(early_warning.received, "is_set", is_warned),
     ):
         yield
 
 
 def snapshot_dropped(position):
-    """The driver's operation once it has committed the snapshot after stage `position` + 1."""
+    """Return a pattern for the driver's removal of the snapshot after stage `position`.
+
+    The driver does that as soon as it has committed the next snapshot.
+    """
     return rf"os\.rmdir .*snapshots/after-{position:04}"
 
 
 def assert_same_run(folder, reference):
-    """The same files and no others, with the same bytes except where they name paths."""
-    naming = ("config.yaml", "run.json", ".run.json.spare", ".lock")
-    naming += tuple(f"trials/{path.name}" for path in reference.glob("trials/*"))
-    found, wanted = (digests(run) | dict.fromkeys(naming) for run in (folder, reference))
-    assert found == wanted
-    assert not [*folder.rglob("*.partial"), *folder.glob("snapshots")]
+    """Assert that two runs have the same files, with the same bytes unless they hold paths."""
+    holding_paths = ["config.yaml", "run.json", ".run.json.spare", ".lock"]
+    holding_paths += [f"trials/{path.name}" for path in reference.glob("trials/*")]
+    blanked = dict.fromkeys(holding_paths)
+    assert digests(folder) | blanked == digests(reference) | blanked
+    assert not list(folder.rglob("*.partial"))
+    assert not (folder / "snapshots").exists()
 
 
 def with_overflow(model, folder, block):
-    """A copy whose weights are finite, and whose activations in this block are not."""
+    """Copy a model to `folder`, with finite weights that make one block's activations overflow."""
     shutil.copytree(model, folder)
     tensors = load_file(model / "model.safetensors")
     name = f"model.layers.{block}.post_attention_layernorm.weight"

@@ -1,1 +1,1 @@
-"""What runs on the ring. Each job's module also holds the function that drives it."""
+"""The jobs that run on the ring. Each job's module also holds the function that drives it."""

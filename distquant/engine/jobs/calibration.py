@@ -1,4 +1,4 @@
-"""Observing a block, or the final norm, while the calibration text passes through it."""
+"""Gather the statistics of a block, or of the head's input, while the calibration text passes."""
 
 from collections.abc import Container
 from contextlib import ExitStack
@@ -22,6 +22,12 @@ from distquant.quant.statistics import HEAD_SITE, PROBE, PROBE_TOKENS, SiteStati
 
 
 class BlockCalibration:
+    """Runs micro-batches through one block, and observes the inputs of its linear layers.
+
+    Each input that layers share is a site. The block also keeps a probe: its own input for a few
+    tokens, on which smoothing is checked later.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -31,124 +37,173 @@ class BlockCalibration:
         observing: bool = True,
         hessian_sites: Container[Site] = (),
     ) -> None:
-        """A block that is not `observing` records no statistics, and at most Hessians."""
-        self._runner, self._index, self._dtype = context.runner, index, context.source.dtype
+        """Sum a Hessian for each of the `hessian_sites` and, if `observing`, gather statistics."""
+        self._runner = context.runner
+        self._index = index
+        self._dtype = context.source.dtype
+        self._layout = context.source.arch.block(index)
         self._module = context.runner.block(index, tensors, self._dtype)
-        self._sites: dict[str, SiteObserver] = {}
-        self._inner: ExpertObserver | None = None
+
+        self._site_observers: dict[str, SiteObserver] = {}
+        self._expert_observer: ExpertObserver | None = None  # For the site inside the experts.
         self._hessians: dict[str, Hessian] = {}
-        self._observed: Tensors = {}
+        self._cache_maxima: Tensors = {}
         self._probe: States = {}
-        self._layout, like = context.source.arch.block(index), _like(context)
+
+        template = _activation_template(context)
         for site in self._layout.sites:
-            channels, experts = self._layout.channels(site), self._layout.experts * site.per_expert
+            channels = self._layout.channels(site)
+            experts = self._layout.experts if site.per_expert else 0
             if observing and experts:
-                self._inner = ExpertObserver(batches, experts, channels, like)
+                self._expert_observer = ExpertObserver(batches, experts, channels, template)
             elif observing:
-                self._sites[site.name] = SiteObserver(batches, channels, like)
+                self._site_observers[site.name] = SiteObserver(batches, channels, template)
             if site in hessian_sites:
                 self._hessians[site.name] = Hessian(channels, context.runner.device, experts)
 
     def step(self, batch: Batch, states: States) -> States:
-        positions, probe = Positions.of(batch, states[HIDDEN].device), within(states, PROBE)
-        self._probe = self._probe or probe or {HIDDEN: states[HIDDEN][:1, :PROBE_TOKENS].clone()}
-        run = partial(self._runner.run, self._module, self._index, dtype=self._dtype)
-        taps = self._sites and self._layout.attention
-        cache_hook = partial(self._observe_cache, positions) if taps else None
+        """Run one micro-batch through the block while observing it, and return the output."""
+        positions = Positions.of(batch, states[HIDDEN].device)
+        # Where the states are a tree of tensors, a probe travels with the first micro-batch.
+        travelling_probe = within(states, PROBE)
+        if not self._probe:
+            self._probe = travelling_probe or {HIDDEN: states[HIDDEN][:1, :PROBE_TOKENS].clone()}
+
+        cache_hook = None
+        if self._site_observers and self._layout.attention:
+            cache_hook = partial(self._observe_cache, positions)
+        run_block = partial(self._runner.run, self._module, self._index, dtype=self._dtype)
         with ExitStack() as hooks:
             for site in self._layout.sites:
-                module = self._module.get_submodule(self._watched_at(site))
-                hook = partial(self._observe, site, positions)
+                module = self._module.get_submodule(self._hooked_module_name(site))
+                hook = partial(self._observe_site, site, positions)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            output = run(without(states, PROBE), cache_hook=cache_hook)
-        return output | flat(run(probe), PROBE) if probe else output
+            output = run_block(without(states, PROBE), cache_hook=cache_hook)
+
+        if travelling_probe:
+            return output | flat(run_block(travelling_probe), PROBE)
+        return output
 
     def statistics(self) -> Statistics:
-        sites = {name: seen.result() for name, seen in self._sites.items()}
-        if self._inner:
-            starved = self._inner.starved()
-            sites[INNER_SITE] = self._inner.result(starved, self._stand_ins(sites, starved))
-        statistics = Statistics(sites, probe=self._probe, **self._observed)
-        return _checked(statistics, f"Block {self._index}", self._dtype)
+        """Return the statistics of all the micro-batches. Refuse any that are not finite."""
+        sites = {name: observer.result() for name, observer in self._site_observers.items()}
+        if self._expert_observer:
+            starved = self._expert_observer.starved()
+            substitutes = self._rows_for_starved_experts(sites, starved)
+            sites[INNER_SITE] = self._expert_observer.result(starved, substitutes)
+        statistics = Statistics(sites, probe=self._probe, **self._cache_maxima)
+        _check_finite(statistics, f"Block {self._index}", self._dtype)
+        return statistics
 
     def hessians(self) -> Tensors:
+        """Return the Hessians that were asked for, by their sites' names."""
         return {name: hessian.result() for name, hessian in self._hessians.items()}
 
-    def _stand_ins(self, sites: dict[str, SiteStatistics], starved: Tensor) -> Tensor:
-        """Experts' inner values for the block's sampled tokens, wherever those were routed."""
-        (seen,) = (sites[site.name] for site in self._layout.sites if UP in site.consumers)
-        (experts,) = (module for module in self._module.modules() if isinstance(module, Experts))
-        rows = seen.rows if len(seen.rows) else seen.first_rows
-        shape = (len(starved), *self._layout.linears[UP].shape[1:])
-        runs = (starved[run] for run in runs_of(shape, at_once(rows.device)))
-        inner = [experts.inner(rows.expand(len(run), -1, -1), run) for run in runs]
-        return torch.cat(inner) if inner else rows[:0]
+    def _rows_for_starved_experts(
+        self, sites: dict[str, SiteStatistics], starved: Tensor
+    ) -> Tensor:
+        """Return substitute activations for the experts that too few tokens were routed to.
 
-    def _watched_at(self, site: Site) -> str:
-        name, form = self._layout.watched_at(site), self._layout.form
-        return name.rpartition(".")[0] if form and form.repeated and name == form.module else name
+        `starved` holds those experts' numbers. Each of them is run on all the block's sampled
+        tokens, up to the input of its down projection. The result is [starved, rows, channels].
+        """
+        (input_site,) = [site for site in self._layout.sites if UP in site.consumers]
+        (experts,) = [module for module in self._module.modules() if isinstance(module, Experts)]
+        inputs = sites[input_site.name]
+        rows = inputs.rows if len(inputs.rows) else inputs.first_rows
 
-    def _observe(
+        stack_shape = (len(starved), *self._layout.linears[UP].shape[1:])
+        activations = []
+        for chunk in runs_of(stack_shape, at_once(rows.device)):
+            numbers = starved[chunk]
+            activations.append(experts.inner(rows.expand(len(numbers), -1, -1), numbers))
+        return torch.cat(activations) if activations else rows[:0]
+
+    def _hooked_module_name(self, site: Site) -> str:
+        """Return the name of the module whose first argument is the site's input."""
+        name = self._layout.watched_at(site)
+        form = self._layout.form
+        if form and form.repeated and name == form.module:
+            # These experts get a copy of every token for each expert. Their parent gets it once.
+            return name.rpartition(".")[0]
+        return name
+
+    def _observe_site(
         self, site: Site, positions: Positions, _: nn.Module, args: Any, kwargs: Any
     ) -> None:
-        inputs, hessian = (*args, *kwargs.values())[0], self._hessians.get(site.name)
+        """Add a module's input to its site's statistics and Hessian, as a forward pre-hook."""
+        inputs = args[0] if args else next(iter(kwargs.values()))
+        hessian = self._hessians.get(site.name)
+
         if site.per_expert:
             routed: Routed = args[1]
-            if self._inner:
-                self._inner.observe(inputs, routed, positions)
+            if self._expert_observer:
+                self._expert_observer.observe(inputs, routed, positions)
             if hessian:
+                # Leave out the rows that only fill up an expert's batch, and padding tokens.
                 counted = routed.real & positions.kinds[routed.tokens].any(-1)
                 hessian.observe(inputs, ~counted, routed.some)
             return
-        # Some families flatten the sequences.
+
+        # Some families flatten the sequences, so restore [sequences, positions, channels].
         inputs = inputs.reshape(-1, positions.length, inputs.shape[-1])
-        if site.name in self._sites:
-            self._sites[site.name].observe(inputs, positions)
+        if site.name in self._site_observers:
+            self._site_observers[site.name].observe(inputs, positions)
         if hessian:
             hessian.observe(inputs.flatten(0, 1), positions.padding)
 
     def _observe_cache(
         self, positions: Positions, keys: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor]:
-        for name, states in (("k_absmax", keys), ("v_absmax", values)):
-            seen = cache_absmax(states, positions)
-            self._observed[name] = torch.maximum(self._observed.get(name, seen), seen)
+        """Track the largest magnitudes of attention's keys and values. Return both unchanged."""
+        for name, tensor in (("k_absmax", keys), ("v_absmax", values)):
+            maxima = cache_absmax(tensor, positions)
+            earlier_maxima = self._cache_maxima.get(name, maxima)
+            self._cache_maxima[name] = torch.maximum(earlier_maxima, maxima)
         return keys, values
 
 
 class HeadCalibration:
-    """The head's input. The head itself is not run."""
+    """Observes the head's input, which is the final norm's output. The head itself is not run."""
 
     def __init__(self, context: Context, tensors: LazyTensors, batches: list[Batch]) -> None:
+        self._runner = context.runner
         self._dtype = context.source.dtype
-        self._finale = partial(context.runner.finale, context.runner.placed(tensors, self._dtype))
-        self._site = SiteObserver(batches, context.source.arch.embedding_size, _like(context))
+        self._outer_tensors = context.runner.placed(tensors, self._dtype)
+        channels = context.source.arch.embedding_size
+        self._observer = SiteObserver(batches, channels, _activation_template(context))
 
     def step(self, batch: Batch, states: States) -> None:
-        inputs = self._finale(without(states, PROBE))
-        self._site.observe(inputs, Positions.of(batch, inputs.device))
+        """Observe the head's input for one micro-batch, given the last block's output."""
+        inputs = self._runner.finale(self._outer_tensors, without(states, PROBE))
+        self._observer.observe(inputs, Positions.of(batch, inputs.device))
 
     def statistics(self) -> Statistics:
-        statistics = Statistics({HEAD_SITE: self._site.result()})
-        return _checked(statistics, "The last block's output", self._dtype)
+        """Return the statistics of all the micro-batches. Refuse any that are not finite."""
+        statistics = Statistics({HEAD_SITE: self._observer.result()})
+        _check_finite(statistics, "The last block's output", self._dtype)
+        return statistics
 
 
-def _like(context: Context) -> Tensor:
+def _activation_template(context: Context) -> Tensor:
+    """Return an empty tensor that tells an observer the type and device of the activations."""
     return torch.empty(0, dtype=context.source.dtype, device=context.runner.device)
 
 
-def _checked(statistics: Statistics, where: str, dtype: torch.dtype) -> Statistics:
-    ranges = {name: site.peak for name, site in statistics.sites.items()}
+def _check_finite(statistics: Statistics, subject: str, dtype: torch.dtype) -> None:
+    """Refuse statistics that hold an infinity or a NaN, and name the first site that has one."""
+    peaks_by_name = {name: site.peak for name, site in statistics.sites.items()}
     if statistics.k_absmax is not None:
-        ranges["keys"] = statistics.k_absmax
-    for name, values in ranges.items():
-        if not values.isfinite().all():
-            if "*" in name:
-                name = numbered(name, len(values))[int(values.isfinite().all(1).int().argmin())]
-            remedy = (
-                "float16 ends at 65,504: use --dtype bfloat16 or float32."
-                if dtype == torch.float16
-                else "The model's weights overflow or are damaged: check the checkpoint."
-            )
-            raise UserError(f"{where} has a non-finite activation at {name}. {remedy}")
-    return statistics
+        peaks_by_name["keys"] = statistics.k_absmax
+
+    for name, peaks in peaks_by_name.items():
+        if peaks.isfinite().all():
+            continue
+        if "*" in name:  # The peaks are [experts, channels], and the star stands for an expert.
+            first_bad_expert = int(peaks.isfinite().all(1).int().argmin())
+            name = numbered(name, len(peaks))[first_bad_expert]
+        if dtype == torch.float16:
+            remedy = "float16 ends at 65,504: use --dtype bfloat16 or float32."
+        else:
+            remedy = "The model's weights overflow or are damaged: check the checkpoint."
+        raise UserError(f"{subject} has a non-finite activation at {name}. {remedy}")

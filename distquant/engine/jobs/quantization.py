@@ -12,13 +12,13 @@ from distquant.base.paths import (
     snapshot_file,
     statistics_file,
 )
-from distquant.engine.backward import Observing, kept_outputs, run_backwards
+from distquant.engine.backward import Observing, outputs_to_keep, run_backwards
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Stage, read_stage
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
-from distquant.engine.jobs.finishing import FinishingBlock, Gathered
-from distquant.engine.memory import needs_of
+from distquant.engine.jobs.finishing import FinishingBlock, Observations
+from distquant.engine.memory import Needs, needs_of
 from distquant.engine.pool import Supervisor, check_workers
-from distquant.engine.receipts import note_device, record
+from distquant.engine.recording import record_device, record_stage
 from distquant.engine.ring import run_ring
 from distquant.engine.snapshots import RestoreStage, Schedule
 from distquant.model.deferred import LazyTensors
@@ -36,87 +36,55 @@ from distquant.store.weights import complete_digests, note_weights
 
 log = logging.getLogger(__name__)
 
+# Plans are keyed by the name of the result that each one makes in the run folder.
+Plans = dict[str, Plan]
+
 
 def store_results(
-    run: Run,
-    source: Source,
-    calibration: Calibration | None,
-    plans: dict[str, Plan],
-    workers: Supervisor,
+    run: Run, source: Source, calibration: Calibration | None, plans: Plans, workers: Supervisor
 ) -> None:
-    """Make whatever the run lacks of the statistics, and of these results' blocks. Starting,
-    resuming, going on after a lost worker and rebuilding a damaged file are all this one loop."""
-    blocks, batches = range(source.arch.blocks), calibration.batches() if calibration else []
-    # From here on, the manifest alone says what is done.
-    run.forget_damaged([file for name in plans for file in run.result_files(name)])
-    if calibration is not None:
-        _open_calibration(run, source, calibration, plans)
-    run.forget_other_arithmetic(list(plans))
-    note_weights(run, source)
-    run.commit()
-    backward = {name: plan for name, plan in plans.items() if plan.method.needs_gradients}
-    forward = {name: plan for name, plan in plans.items() if name not in backward}
+    """Compute and save whatever the run lacks of its statistics, and of these plans' blocks.
+
+    The run's manifest says what is done. So starting, resuming, going on after a lost worker and
+    rebuilding a damaged file all take the same path.
+    """
+    batches = calibration.batches() if calibration else []
+    _forget_unusable_files(run, source, calibration, plans)
     needs = needs_of(source, list(plans.values()), TokenCounts.of(batches))
-    had_text_to_pass = False
-    while True:
-        job = QuantizationJob(_lacking(run, forward) | _lacking_heads(run, plans), [])
-        needed = _needing_text(run, source, forward) if batches else set()
-        if not (needed or job.plans):
-            break
-        positions, label, schedule, kept = list(job.plans), "Quantizing", None, {}
-        if needed and calibration:
-            job, had_text_to_pass = _with_text(job, run, source, batches, min(needed)), True
-            guard(run, SNAPSHOTS, calibration)
-            start = EMBEDDING if job.restored is None else job.restored
-            positions, label = list(range(start, max(needed) + 1)), "Calibrating"
-            schedule = Schedule(workers.options.checkpoint_every, needs.hidden)
-        with workers.surviving() as pool:
-            check_workers(pool, needs)
-            note_device(run, pool.workers[0].device)
-            if needed and calibration and (later := _lacking(run, backward)):
-                guard(run, BACKWARD, calibration)  # keeping inputs now saves a forward lap
-                kept = kept_outputs(
-                    [p for p in positions if p < len(blocks)], min(later), needs, pool
-                )
-            for stage in run_ring(
-                pool, job, source, run.folder, positions, label, needs, schedule, kept
-            ):
-                record(run, stage)
+    passed_text = _run_forwards(run, source, calibration, batches, plans, workers, needs)
 
-    def observers() -> dict[int, Observing]:
-        return {i: partial(_BestRounding, own) for i, own in _lacking(run, backward).items()}
+    def lacking_observers() -> dict[int, Observing]:
+        lacking = _missing_blocks(run, _rounded_backwards(plans))
+        return {index: partial(_BestRounding, missing) for index, missing in lacking.items()}
 
     if calibration is not None:
-        run_backwards(run, source, calibration, workers, needs, "Rounding", observers)
+        run_backwards(run, source, calibration, workers, needs, "Rounding", lacking_observers)
     complete_digests(run, source)
     run.commit()
     if calibration is not None:
-        # A GPTQ pass that was interrupted keeps its snapshot while other recipes are made.
-        every_plan = {name: result.plan for name, result in run.results.items()}
-        every_plan = {n: p for n, p in every_plan.items() if not p.method.needs_gradients}
-        if had_text_to_pass or not _needing_text(run, source, every_plan):
-            run.keep_snapshot(None)
-        # A rotated model's maxima would be wrong for anyone who imported them.
-        if ACT_SCALES not in run.files and not source.rotated:
-            save_act_scales(run, calibration, source)
-            run.commit()
+        _close_calibration(run, source, calibration, passed_text)
 
 
 @dataclass(frozen=True)
 class QuantizationJob:
-    plans: dict[int, dict[str, Plan]]  # block -> the results that lack it, by name
-    batches: list[Batch]  # empty if neither statistics nor Hessians are to be gathered
-    restored: int | None = None  # the stage whose outputs come from the snapshot
-    stored: frozenset[int] = frozenset()  # stages whose statistics are read, though text passes
+    """A forward job, whose stages gather statistics and Hessians, quantize blocks, or do both."""
+
+    plans: dict[int, Plans]  # For each stage, the plans by which to quantize it.
+    batches: list[Batch]  # Empty if neither statistics nor Hessians are to be gathered.
+    restored: int | None = None  # The stage whose outputs come from the run's snapshot.
+    stored: frozenset[int] = frozenset()  # The stages whose statistics the run has already.
 
     def observes(self, position: int) -> bool:
+        """Return whether the stage at `position` gathers new statistics."""
         return bool(self.batches) and position not in self.stored
 
     def inputs(self, position: int) -> list[str]:
         if position == self.restored:
             return [snapshot_file(position, number) for number in range(len(self.batches))]
-        needed = any(plan.needs_statistics for plan in self.plans.get(position, {}).values())
-        return [statistics_file(position)] if needed and not self.observes(position) else []
+        plans = self.plans.get(position, {}).values()
+        if any(plan.needs_statistics for plan in plans) and not self.observes(position):
+            return [statistics_file(position)]
+        return []
 
     def read(self, source: Source, position: int) -> LazyTensors:
         if position == self.restored:
@@ -132,6 +100,8 @@ class QuantizationJob:
 
 
 class _QuantizationStage(FinishingBlock):
+    """A stage that observes any text that passes through a block or the head, then quantizes it."""
+
     def __init__(
         self, job: QuantizationJob, context: Context, position: int, tensors: LazyTensors
     ) -> None:
@@ -142,109 +112,241 @@ class _QuantizationStage(FinishingBlock):
             self._calibration = HeadCalibration(context, tensors, job.batches)
         elif job.batches:
             self._calibration = BlockCalibration(
-                context, position, tensors, job.batches, job.observes(position), _sites(self)
+                context,
+                position,
+                tensors,
+                job.batches,
+                observing=job.observes(position),
+                hessian_sites=_sites_needing_hessians(self),
             )
 
     def step(self, batch: Batch, states: States) -> States | None:
         assert self._calibration is not None
         return self._calibration.step(batch, states)
 
-    def gathered(self) -> Gathered:
-        calibration, self._calibration = self._calibration, None  # it may hold a copy of the block
-        # After the last block there may be no weights.
-        device, hessians = next((t.device for t in self.tensors.values()), None), {}
+    def observations(self) -> Observations:
+        """Return the Hessians and the statistics. Save new statistics, or load stored ones."""
+        # The calibration may hold a copy of the block, which should be freed before rounding.
+        calibration = self._calibration
+        self._calibration = None
+        # The stage after the last block may have no weights.
+        device = next((tensor.device for tensor in self.tensors.values()), None)
+
+        hessians = {}
         if isinstance(calibration, BlockCalibration):
-            hessians = {key: each.to(device) for key, each in calibration.hessians().items()}
+            hessians = {name: sums.to(device) for name, sums in calibration.hessians().items()}
+
         if calibration is not None and self._job.observes(self.index):
-            observed, name = calibration.statistics().to("cpu"), statistics_file(self.index)
-            self.context.saver.save(name, observed.to_tensors())
-            return Gathered(observed.to(device), hessians, (name,))
-        stored = self._job.inputs(self.index)
-        return Gathered(
-            self.context.statistics(self.index, self.tensors) if stored else None, hessians
-        )
+            statistics = calibration.statistics().to("cpu")
+            file = statistics_file(self.index)
+            self.context.saver.save(file, statistics.to_tensors())
+            return Observations(statistics.to(device), hessians, (file,))
+        if statistics_file(self.index) in self._job.inputs(self.index):
+            return Observations(self.context.statistics(self.index, self.tensors), hessians)
+        return Observations(None, hessians)
 
 
 class _BestRounding(FinishingBlock):
-    """Rounds a block against the gradients that pass through it on the way back."""
+    """The backward pass's observer for `--rounding best`.
 
-    def __init__(
-        self, plans: dict[str, Plan], context: Context, index: int, tensors: LazyTensors
-    ) -> None:
+    It sums Hessians from a block's inputs and gradients, and then rounds the block against them.
+    """
+
+    def __init__(self, plans: Plans, context: Context, index: int, tensors: LazyTensors) -> None:
         super().__init__(context, index, tensors, plans)
         layout = context.source.arch.block(index)
-        self._fisher = Fisher(layout, _sites(self), tensors, context.runner.device)
+        self._fisher = Fisher(layout, _sites_needing_hessians(self), tensors, context.runner.device)
 
     def observe(self, taps: Taps, batch: Batch) -> None:
         self._fisher.observe(taps, batch.tokens.size)
 
-    def gathered(self) -> Gathered:
+    def observations(self) -> Observations:
         device = next(iter(self.tensors.values())).device
-        hessians = {key: each.to(device) for key, each in self._fisher.result().items()}
-        return Gathered(self.context.statistics(self.index, self.tensors), hessians)
+        hessians = {name: sums.to(device) for name, sums in self._fisher.result().items()}
+        return Observations(self.context.statistics(self.index, self.tensors), hessians)
 
 
-def _sites(block: FinishingBlock) -> list[Site]:
-    """Those whose Hessians any of the block's plans needs."""
+def _sites_needing_hessians(block: FinishingBlock) -> list[Site]:
+    """Return the sites whose Hessians any of a block's plans needs, in the layout's order."""
     layout = block.context.source.arch.block(block.index)
-    needed = {s for plan in block.plans.values() for s in hessian_sites(layout, plan, block.index)}
+    needed: set[Site] = set()
+    for plan in block.plans.values():
+        needed.update(hessian_sites(layout, plan, block.index))
     return [site for site in layout.sites if site in needed]
 
 
-def _open_calibration(
-    run: Run, source: Source, calibration: Calibration, plans: dict[str, Plan]
+def _forget_unusable_files(
+    run: Run, source: Source, calibration: Calibration | None, plans: Plans
 ) -> None:
+    """Drop damaged and outdated files from the manifest, so that it alone says what is done."""
+    result_files = []
+    for name in plans:
+        result_files += run.result_files(name)
+    run.forget_damaged(result_files)
+    if calibration is not None:
+        _open_calibration(run, source, calibration, plans)
+    run.forget_other_arithmetic(list(plans))
+    note_weights(run, source)
+    run.commit()
+
+
+def _open_calibration(run: Run, source: Source, calibration: Calibration, plans: Plans) -> None:
+    """Store the calibration's inputs, check the stored statistics, and log if those are reused."""
     save_inputs(run, calibration, source)
-    run.forget_damaged([*map(statistics_file, range(source.arch.blocks + 1)), ACT_SCALES])
-    if not (_needing_text(run, source, {}) or calibration.record.imported):
-        again = _needing_text(run, source, plans)
-        label = next((p.method.label for p in plans.values() if p.method.label), "")
-        own_pass = (
-            f". {label[:1].upper()}{label[1:]} needs another pass over the run's tokens"
-            * bool(again)
-        )
-        log.info("Reusing the run's statistics%s", own_pass)
+    statistics_files = [statistics_file(position) for position in range(source.arch.blocks + 1)]
+    run.forget_damaged([*statistics_files, ACT_SCALES])
+    if _stages_without_statistics(run, source) or calibration.record.imported:
+        return
+
+    message = "Reusing the run's statistics"
+    if _stages_needing_text(run, source, plans):
+        method = next((plan.method.label for plan in plans.values() if plan.method.label), "")
+        message += f". {method[:1].upper()}{method[1:]} needs another pass over the run's tokens"
+    log.info("%s", message)
 
 
-def _lacking(run: Run, plans: dict[str, Plan]) -> dict[int, dict[str, Plan]]:
-    """Block -> the results that don't have it."""
-    assert run.model is not None
-    lacking = {
-        index: {name: p for name, p in plans.items() if result_file(name, index) not in run.files}
-        for index in range(run.model.blocks)
-    }
-    return {index: results for index, results in lacking.items() if results}
+def _run_forwards(
+    run: Run,
+    source: Source,
+    calibration: Calibration | None,
+    batches: list[Batch],
+    plans: Plans,
+    workers: Supervisor,
+    needs: Needs,
+) -> bool:
+    """Make the missing statistics, heads, and blocks whose rounding needs no gradients.
+
+    Return whether text had to pass through the model for that. The loop repeats only if a worker
+    is lost, or if blocks outside the text's range remain to be quantized.
+    """
+    forward_plans = _rounded_forwards(plans)
+    passed_text = False
+    while True:
+        missing = _missing_blocks(run, forward_plans) | _missing_heads(run, plans)
+        needing_text = _stages_needing_text(run, source, forward_plans) if batches else set()
+        if calibration and needing_text:
+            passed_text = True
+            job = _calibrating_job(run, source, missing, batches, min(needing_text))
+            guard(run, SNAPSHOTS, calibration)
+            start = EMBEDDING if job.restored is None else job.restored
+            positions = list(range(start, max(needing_text) + 1))
+            label = "Calibrating"
+            schedule = Schedule(workers.options.checkpoint_every, needs.hidden)
+        elif missing:
+            job = QuantizationJob(missing, batches=[])
+            positions = list(missing)
+            label = "Quantizing"
+            schedule = None
+        else:
+            return passed_text
+
+        with workers.surviving() as pool:
+            check_workers(pool, needs)
+            record_device(run, pool.workers[0].device)
+
+            saves = {}
+            awaiting_gradients = _missing_blocks(run, _rounded_backwards(plans))
+            if calibration and needing_text and awaiting_gradients:
+                # Keeping the blocks' inputs now spares the backward pass a forward one.
+                guard(run, BACKWARD, calibration)
+                before_head = [position for position in positions if position < source.arch.blocks]
+                saves = outputs_to_keep(before_head, min(awaiting_gradients), needs, pool)
+
+            for stage in run_ring(
+                pool, job, source, run.folder, positions, label, needs, schedule, saves
+            ):
+                record_stage(run, stage)
 
 
-def _lacking_heads(run: Run, plans: dict[str, Plan]) -> dict[int, dict[str, Plan]]:
-    """As `_lacking`, for the stage after the last block. No method needs text for it."""
-    assert run.model is not None
-    heads = {name: plan for name, plan in plans.items() if plan.stored_head}
-    lacking = {n: p for n, p in heads.items() if result_file(n, run.model.blocks) not in run.files}
-    return {run.model.blocks: lacking} if lacking else {}
-
-
-def _needing_text(run: Run, source: Source, plans: dict[str, Plan]) -> set[int]:
-    """The stages that lack statistics, or that lack a result which takes Hessians."""
-    needed = {p for p in range(source.arch.blocks + 1) if statistics_file(p) not in run.files}
-    for index, lacking in _lacking(run, plans).items():
-        if any(hessian_sites(source.arch.block(index), p, index) for p in lacking.values()):
-            needed.add(index)
-    return needed
-
-
-def _with_text(
-    job: QuantizationJob, run: Run, source: Source, batches: list[Batch], first_needed: int
+def _calibrating_job(
+    run: Run, source: Source, missing: dict[int, Plans], batches: list[Batch], first_needed: int
 ) -> QuantizationJob:
-    """The job with the text passing through it, from the run's snapshot if that can serve."""
+    """Return a job that passes the text through the model, and quantizes the `missing` blocks.
+
+    It resumes from the run's snapshot if that is whole, and lies before stage `first_needed`. A
+    snapshot that can't be used is deleted.
+    """
     if run.snapshot is not None:
-        if run.lacks([snapshot_file(run.snapshot, number) for number in range(len(batches))]):
+        snapshot_files = [snapshot_file(run.snapshot, number) for number in range(len(batches))]
+        if run.lacks(snapshot_files):
             log.warning("The snapshot is damaged, so calibration starts over.")
             run.keep_snapshot(None)
         elif first_needed <= run.snapshot:
-            log.info("Block %d is needed, before the snapshot: starting over", first_needed)
+            log.info(
+                "Block %d is needed, and lies before the snapshot: starting over", first_needed
+            )
             run.keep_snapshot(None)
         else:
             log.info("Resuming at block %d", run.snapshot + 1)
-    stored = frozenset(p for p in range(source.arch.blocks + 1) if statistics_file(p) in run.files)
-    return QuantizationJob(job.plans, batches, run.snapshot, stored)
+
+    stored = frozenset(range(source.arch.blocks + 1)) - _stages_without_statistics(run, source)
+    return QuantizationJob(missing, batches, run.snapshot, stored)
+
+
+def _close_calibration(
+    run: Run, source: Source, calibration: Calibration, passed_text: bool
+) -> None:
+    """Delete the snapshot unless a result still needs it, and save the activations' maxima."""
+    # A GPTQ pass that was interrupted keeps its snapshot while other recipes are made.
+    every_plan = {name: result.plan for name, result in run.results.items()}
+    if passed_text or not _stages_needing_text(run, source, _rounded_forwards(every_plan)):
+        run.keep_snapshot(None)
+    # A rotated model's maxima would be wrong for anyone who imported them.
+    if ACT_SCALES not in run.files and not source.rotated:
+        save_act_scales(run, calibration, source)
+        run.commit()
+
+
+def _rounded_forwards(plans: Plans) -> Plans:
+    """Return the plans whose rounding needs no gradients."""
+    return {name: plan for name, plan in plans.items() if not plan.method.needs_gradients}
+
+
+def _rounded_backwards(plans: Plans) -> Plans:
+    """Return the plans whose blocks are rounded during a backward pass."""
+    return {name: plan for name, plan in plans.items() if plan.method.needs_gradients}
+
+
+def _missing_blocks(run: Run, plans: Plans) -> dict[int, Plans]:
+    """Return, for each block that the run lacks in some of these plans' results, those plans."""
+    assert run.model is not None
+    missing = {}
+    for index in range(run.model.blocks):
+        unfinished = _plans_without_file(run, plans, index)
+        if unfinished:
+            missing[index] = unfinished
+    return missing
+
+
+def _missing_heads(run: Run, plans: Plans) -> dict[int, Plans]:
+    """Return the plans that store a head which the run lacks, keyed by the head's position.
+
+    No rounding method needs Hessians for the head, so it is always made in the forward job.
+    """
+    assert run.model is not None
+    head_position = run.model.blocks
+    with_head = {name: plan for name, plan in plans.items() if plan.stored_head}
+    unfinished = _plans_without_file(run, with_head, head_position)
+    return {head_position: unfinished} if unfinished else {}
+
+
+def _plans_without_file(run: Run, plans: Plans, position: int) -> Plans:
+    """Return the plans whose results have no file for the stage at `position`."""
+    return {
+        name: plan for name, plan in plans.items() if result_file(name, position) not in run.files
+    }
+
+
+def _stages_without_statistics(run: Run, source: Source) -> set[int]:
+    positions = range(source.arch.blocks + 1)
+    return {position for position in positions if statistics_file(position) not in run.files}
+
+
+def _stages_needing_text(run: Run, source: Source, plans: Plans) -> set[int]:
+    """Return the stages that lack statistics, or lack a result whose rounding needs Hessians."""
+    positions = _stages_without_statistics(run, source)
+    for index, unfinished in _missing_blocks(run, plans).items():
+        layout = source.arch.block(index)
+        if any(hessian_sites(layout, plan, index) for plan in unfinished.values()):
+            positions.add(index)
+    return positions

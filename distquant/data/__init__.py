@@ -1,4 +1,11 @@
-"""Rows to calibrate and evaluate on. `datasets` is imported only to read from the hub."""
+"""Read the text that calibration and evaluation use, and turn it into tokens.
+
+`sources` finds the rows, in local `files` and `folders` or on the `hub`. `columns` picks the text,
+chat or token ids out of each row, and `tokens` makes samples or windows of them.
+
+A run stores digests of its tokens, so the same file and options must always give the same tokens.
+The `datasets` package is imported only to read from the hub, since a compute node may lack it.
+"""
 
 from distquant.data.sources import (
     Texts,

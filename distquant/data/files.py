@@ -1,7 +1,7 @@
-"""Rows of a local file, read only as far as they are asked for.
+"""Read the rows of a local file, only as far as they are asked for.
 
-The builders of `datasets` are not used. Those for JSON and CSV guess types ("NA" turns null), and
-the one for Parquet starts threads that read the whole file, however few rows are taken.
+The builders of `datasets` are not used. Those for JSON and CSV guess types ("NA" turns null), the
+one for Parquet starts threads that read the whole file, and a compute node may lack the package.
 """
 
 import bz2
@@ -19,13 +19,12 @@ from typing import IO, Any
 from distquant.data import json_rows
 from distquant.data.columns import Row
 from distquant.data.csv_rows import csv_rows
-from distquant.data.limits import PER_VALUE, Meter
+from distquant.data.limits import BYTES_PER_VALUE, UnpackingMeter
 from distquant.data.tables import arrow_rows, parquet_rows
 from distquant.errors import UserError, first_line
 
 
 def _open_zstd(file: IO[bytes]) -> IO[bytes]:
-    # The zstandard package would end without an error on a truncated file.
     from pyarrow import input_stream
 
     return input_stream(file, compression="zstd")
@@ -42,6 +41,7 @@ FORMATS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
+# No one library will do: pyarrow has no xz, and fsspec reads a truncated .zst without an error.
 COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".gzip": gzip.open,
@@ -50,76 +50,123 @@ COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": _open_zstd,
     ".zstd": _open_zstd,
 }
-MAX_LINE = 200_000_000  # characters
+MAX_LINE_CHARACTERS = 200_000_000
+_PIECE_CHARACTERS = 1 << 16
+_READ_BYTES = 1 << 20
 
 
-def format_of(file: str) -> str | None:
-    """The format that a file's name stands for."""
+def file_format(file: str) -> str | None:
+    """Return the format that a file's name stands for, such as "csv" for rows.tsv.gz, or None."""
     path = Path(file)
-    return FORMATS.get((Path(path.stem) if _decompressor(file) else path).suffix.lower())
+    if _decompressor(file):
+        path = Path(path.stem)
+    return FORMATS.get(path.suffix.lower())
 
 
-def rows(file: str, column: str | None) -> Generator[Row, None, None]:
-    with _opened(file) as (content, meter):
-        for row in _rows_of(content, file, column):
+def read_rows(file: str, column: str | None) -> Generator[Row, None, None]:
+    """Yield a file's rows. `column` is the column that the user named, if any."""
+    with _open_decompressed(file) as (stream, meter):
+        for row in _parse_rows(stream, file, column):
             meter.end_row()
             yield row
 
 
-def _rows_of(content: IO[bytes], file: str, column: str | None) -> Iterator[Row]:
-    kind, size = format_of(file), Path(file).stat().st_size
-    if kind == "parquet" and _decompressor(file):
-        # Parquet's index is at its end, and a compressed stream can't seek there and back.
-        with tempfile.TemporaryFile() as unpacked:
-            shutil.copyfileobj(content, unpacked)
-            yield from parquet_rows(unpacked, file, size)
-    elif kind == "parquet":
-        yield from parquet_rows(content, file, size)
-    elif kind == "arrow":
-        yield from arrow_rows(content, file, size)
-    elif kind == "csv":
-        yield from csv_rows(_lines(content, file), column, file)
-    elif kind == "txt":
-        yield from ({"text": line.removesuffix("\n")} for line in _lines(content, file))
-    elif kind == "jsonl" or _holds_json_lines(file):
-        yield from json_rows.line_rows(_lines(content, file), file)
-    else:
-        yield from json_rows.document_rows(_text(content), file)
-
-
-def characters(file: str) -> Generator[str, None, None]:
-    """A text file as it is, in pieces, however long its lines are."""
-    with _opened(file) as (content, meter):
-        for piece in _lines(content, file, cut_at=1 << 16):
+def read_text_pieces(file: str) -> Generator[str, None, None]:
+    """Yield a text file's whole text in short pieces, however long its lines are."""
+    with _open_decompressed(file) as (stream, meter), _decode(stream) as text:
+        while piece := text.readline(_PIECE_CHARACTERS):
             meter.end_row()
             yield piece
+
+
+def cannot_open_error(error: OSError) -> UserError:
+    """Return the error for a data file or folder that the system would not open."""
+    cause = "it is a symbolic link that loops" if error.errno == errno.ELOOP else error.strerror
+    return UserError(f"Can't open {error.filename}: {cause}. Check --data.")
+
+
+def _parse_rows(stream: IO[bytes], file: str, column: str | None) -> Iterator[Row]:
+    """Yield the rows in a file's decompressed bytes, through the parser for its format."""
+    file_size = Path(file).stat().st_size
+    match file_format(file):
+        case "parquet" if _decompressor(file):
+            # Parquet's index is at its end, and a compressed stream can't seek there and back.
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(stream, unpacked)
+                yield from parquet_rows(unpacked, file, file_size)
+        case "parquet":
+            yield from parquet_rows(stream, file, file_size)
+        case "arrow":
+            yield from arrow_rows(stream, file, file_size)
+        case "csv":
+            yield from csv_rows(_read_lines(stream, file), column, file)
+        case "txt":
+            for line in _read_lines(stream, file):
+                yield {"text": line.removesuffix("\n")}
+        case "json" if not _holds_json_lines(file):
+            yield from json_rows.document_rows(_decode(stream), file)
+        case _:
+            yield from json_rows.line_rows(_read_lines(stream, file), file)
+
+
+def _holds_json_lines(file: str) -> bool:
+    """Return whether a .json file really holds JSON Lines, as C4's shards do."""
+    with _open_decompressed(file) as (stream, _), _decode(stream) as text:
+        return json_rows.starts_as_json_lines(text.read(json_rows.CHUNK_CHARACTERS))
+
+
+def _decode(stream: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(stream, encoding="utf-8-sig")
+
+
+def _read_lines(stream: IO[bytes], file: str) -> Iterator[str]:
+    """Yield a stream's lines as text, and refuse a line that is over the limit."""
+    with _decode(stream) as text:
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{file} has a line of over {MAX_LINE_CHARACTERS:,} characters. "
+                    "Save it with one row a line."
+                )
+            yield line
 
 
 def _decompressor(file: str) -> Callable[[IO[bytes]], Any] | None:
     return COMPRESSIONS.get(Path(file).suffix.lower())
 
 
-class _Metered(io.RawIOBase):
-    def __init__(self, unpacked: IO[bytes], meter: Meter) -> None:
-        self._unpacked, self._meter = unpacked, meter
+class _MeteredStream(io.RawIOBase):
+    """A decompressed stream that tells a meter how much memory its content will take."""
+
+    def __init__(self, stream: IO[bytes], meter: UnpackingMeter) -> None:
+        self._stream = stream
+        self._meter = meter
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._unpacked.read(min(len(buffer), 1 << 20))
-        self._meter.add(len(data) + PER_VALUE * (data.count(b",") + data.count(b"\n")))
-        buffer[: len(data)] = data
-        return len(data)
+        chunk = self._stream.read(min(len(buffer), _READ_BYTES))
+        values = chunk.count(b",") + chunk.count(b"\n")
+        self._meter.add(len(chunk) + BYTES_PER_VALUE * values)
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
 
 
 @contextmanager
-def _opened(file: str) -> Iterator[tuple[IO[bytes], Meter]]:
-    """The file's bytes, decompressed. Whatever goes wrong in reading them becomes a message."""
+def _open_decompressed(file: str) -> Iterator[tuple[IO[bytes], UnpackingMeter]]:
+    """Open a file's decompressed bytes, with the meter that limits how much they unpack to.
+
+    Any error that arises while the bytes are read or parsed becomes a `UserError`.
+    """
     try:
         with Path(file).open("rb") as raw:
-            meter, decompress = Meter(file, Path(file).stat().st_size), _decompressor(file)
-            yield io.BufferedReader(_Metered(decompress(raw), meter)) if decompress else raw, meter
+            meter = UnpackingMeter(file, Path(file).stat().st_size)
+            decompress = _decompressor(file)
+            if decompress:
+                yield io.BufferedReader(_MeteredStream(decompress(raw), meter)), meter
+            else:
+                yield raw, meter
     except UserError:
         raise
     except UnicodeError:
@@ -129,43 +176,10 @@ def _opened(file: str) -> Iterator[tuple[IO[bytes], Meter]]:
         ) from None
     except PermissionError:
         raise UserError(f"No permission to read {file}. Check its owner and mode.") from None
-    except Exception as error:  # Each decompressor and Arrow has error types of its own.
+    except Exception as error:  # Arrow and each decompressor have their own types of error.
         if isinstance(error, OSError) and error.filename:
-            raise cannot_open(error) from None
+            raise cannot_open_error(error) from None
         raise UserError(
             f"Can't read {file}: {first_line(error).rstrip('.')}. It is damaged, or is not what "
             "its name says. Save or download it again."
         ) from error
-
-
-def cannot_open(error: OSError) -> UserError:
-    cause = "it is a symbolic link that loops" if error.errno == errno.ELOOP else error.strerror
-    return UserError(f"Can't open {error.filename}: {cause}. Check --data.")
-
-
-def _text(content: IO[bytes]) -> IO[str]:
-    return io.TextIOWrapper(content, encoding="utf-8-sig")
-
-
-def _lines(content: IO[bytes], file: str, cut_at: int | None = None) -> Iterator[str]:
-    with _text(content) as stream:
-        while line := stream.readline(cut_at or MAX_LINE + 1):
-            if len(line) > MAX_LINE:
-                raise UserError(
-                    f"{file} has a line of over {MAX_LINE:,} characters. "
-                    "Save it with one row a line."
-                )
-            yield _not_utf16(line)
-
-
-def _not_utf16(text: str) -> str:
-    # UTF-16 without a byte order mark decodes as UTF-8, with a NUL beside each letter.
-    if text.count("\0") > max(1, len(text) // 4):
-        raise UnicodeError
-    return text
-
-
-def _holds_json_lines(file: str) -> bool:
-    """JSON Lines are often named .json, as C4's shards are."""
-    with _opened(file) as (content, _), _text(content) as stream:
-        return bool(json_rows.TWO_VALUES.match(_not_utf16(stream.read(json_rows.SMALL_DOCUMENT))))

@@ -1,9 +1,13 @@
-"""Rows of JSON Lines, or of one JSON document."""
+"""Read the rows of JSON Lines, or of one JSON document.
+
+The `json` module parses lines and small documents, and ijson streams a long list of rows. pyarrow's
+reader is not used: it turns "2024-01-02" into a date, and refuses both a row that is a string and
+a field whose type varies, as a chat message's content does.
+"""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
@@ -13,124 +17,196 @@ from distquant.data.columns import (
     MAX_DEPTH,
     TEXT_COLUMNS,
     Row,
-    by_plain_name,
+    by_normal_name,
     is_message,
-    too_deep,
+    nesting_error,
+    normal_name,
 )
 from distquant.data.exchanges import exchange_columns
-from distquant.data.limits import few_blanks
+from distquant.data.limits import limit_blanks
 from distquant.errors import UserError, first_line
 
-MAX_VALUE = 200_000_000  # characters that are parsed at once
-SMALL_DOCUMENT = 1_000_000  # characters; a longer list of rows is streamed
+MAX_VALUE_CHARACTERS = 200_000_000  # No longer value is parsed at once.
+CHUNK_CHARACTERS = 1_000_000  # A longer list of rows is streamed, in chunks of this size.
 
-# Within one document, a comma or a colon lies between any two values.
-TWO_VALUES = re.compile(r'\s*+.*[]}"]\s*\n\s*[\[{"]')
-_STRING = r'"(?:[^"\\]|\\.)*+"'
-# An object up to its first list, if that list holds objects and only plain values come before it.
-_WRAPPER = re.compile(
-    rf"\s*\{{(?:\s*{_STRING}\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,)*+\s*{_STRING}\s*:\s*\[(?=\s*\{{)"
-)
+_BYTE_ORDER_MARK = "\ufeff"
+# An object with one of these keys is itself a row, and no wrapper around a list of rows.
+_KEYS_OF_A_ROW = {*TEXT_COLUMNS, *CHAT_COLUMNS, "tools"}
+# Decimal keeps a number's digits, NaN counts as null, and a string may hold a typed tab.
+_DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda _: None, strict=False)
+
+
+def starts_as_json_lines(opening: str) -> bool:
+    """Return whether a file's first line is a whole JSON value, with more text below it."""
+    line, _, rest = opening.lstrip(_BYTE_ORDER_MARK).lstrip().partition("\n")
+    if not rest.strip():
+        return False
+    try:
+        _DECODER.decode(line.rstrip())
+    except (json.JSONDecodeError, RecursionError):
+        return False
+    return True
 
 
 def line_rows(lines: Iterable[str], file: str) -> Iterator[Row]:
-    lines = few_blanks(lines, file, lambda line: line.lstrip("\ufeff").strip())
-    # Files that were joined with `cat` have a byte order mark at each seam.
-    numbered = enumerate((line.lstrip("\ufeff").rstrip() for line in lines), 1)
-    values = (_loads(line, file, number) for number, line in numbered if line)
-    first = list(islice(values, 2))
-    return map(_row, _unwrapped(first[0]) if len(first) == 1 else chain(first, values))
+    """Return the rows of JSON Lines. A file of one line may hold a whole document instead."""
+    values = _parse_lines(lines, file)
+    first_values = list(islice(values, 2))
+    if len(first_values) == 1:
+        return map(_as_row, _unwrap_rows(first_values[0]))
+    return map(_as_row, chain(first_values, values))
 
 
 def document_rows(stream: IO[str], file: str) -> Iterator[Row]:
-    text = stream.read(SMALL_DOCUMENT)
-    if len(text) == SMALL_DOCUMENT and (prefix := _prefix_of_rows(text)):
-        from ijson import items, parse
+    """Return the rows of one JSON document. A long list is streamed, and the rest parsed whole."""
+    import ijson
 
-        events = _events(text, stream, 1 if prefix == "item" else 2, file)
-        return map(_row, items(parse(events), prefix))
-    text += stream.read(MAX_VALUE + 1 - len(text))
-    if len(text) > MAX_VALUE:
-        raise _too_large(file)
-    return map(_row, _unwrapped(_loads(text, file, 1)) if text.strip() else [])
+    opening = stream.read(CHUNK_CHARACTERS)
+    path = _path_to_rows(opening) if len(opening) == CHUNK_CHARACTERS else None
+    if path:
+        events = _stream_events(opening, stream, len(path), file)
+        return map(_as_row, ijson.items(ijson.parse(events), ".".join(path)))
+
+    text = opening + stream.read(MAX_VALUE_CHARACTERS + 1 - len(opening))
+    if len(text) > MAX_VALUE_CHARACTERS:
+        raise _too_large_error(file)
+    if not text.strip():
+        return iter(())
+    return map(_as_row, _unwrap_rows(_parse(text, file, 1)))
 
 
-def _row(value: Any) -> Row:
+def _as_row(value: Any) -> Row:
     return value if isinstance(value, dict) else {"text": value}
 
 
-def _loads(text: str, file: str, line: int) -> Any:
+def _parse_lines(lines: Iterable[str], file: str) -> Iterator[Any]:
+    """Yield the JSON value on each line that is not blank."""
+    # Files that were joined with `cat` have a byte order mark at each seam.
+    lines = (line.lstrip(_BYTE_ORDER_MARK) for line in lines)
+    for number, line in enumerate(limit_blanks(lines, file, str.strip), 1):
+        if line.strip():
+            yield _parse(line.rstrip(), file, number)
+
+
+def _parse(text: str, file: str, line_number: int) -> Any:
+    """Parse the JSON value that starts at a given line of a file, and place any error in it."""
     try:
-        # Decimal keeps a number's digits, and strict=False lets a typed tab stand in a string.
-        return json.loads(text, parse_float=Decimal, parse_constant=lambda _: None, strict=False)
+        return _DECODER.decode(text)
     except RecursionError:
-        raise too_deep(f"{file}: the value that starts at line {line}") from None
+        raise nesting_error(f"{file}: the value that starts at line {line_number}") from None
     except json.JSONDecodeError as error:
-        place = f"at line {line + error.lineno - 1}, column {error.colno}"
-        raise _invalid(file, place, error) from None
+        place = f"at line {line_number + error.lineno - 1}, column {error.colno}"
+        raise _invalid_json_error(file, place, error) from None
 
 
-def _prefix_of_rows(text: str) -> str | None:
-    """ijson's path to the rows of a document that starts with `text`, if they can be streamed."""
-    if wrapper := _WRAPPER.match(text):
-        opening = json.loads(wrapper[0] + "]}", strict=False)
-        is_one_row = by_plain_name(opening).keys() & {*TEXT_COLUMNS, *CHAT_COLUMNS, "tools"}
-        return None if is_one_row else f"{list(opening)[-1]}.item"
-    return "item" if text.lstrip().startswith("[") else None
+def _path_to_rows(opening: str) -> list[str] | None:
+    """Return ijson's path to the rows of a document that starts so, or None if they can't stream.
+
+    The rows can stream if the document is a list, or an object such as `{"version": 1, "data":
+    [{...}]}`, in which only plain values come before a list of objects.
+    """
+    from ijson import JSONError
+    from ijson.backends.python import basic_parse
+
+    if opening.lstrip().startswith("["):
+        return ["item"]
+
+    # A document that is not standard JSON is left to the `json` module, which accepts more.
+    with suppress(JSONError, ValueError), closing(basic_parse(opening.encode())) as events:
+        first_event, _ = next(events)
+        if first_event != "start_map":
+            return None
+        for event, key in events:
+            if event != "map_key" or normal_name(key) in _KEYS_OF_A_ROW:
+                return None
+            value_event, _ = next(events)
+            if value_event == "start_map":
+                return None
+            if value_event == "start_array":
+                item_event, _ = next(events)
+                return [key, "item"] if item_event == "start_map" else None
+    return None
 
 
-def _events(text: str, rest: IO[str], list_depth: int, file: str) -> Iterator[tuple[str, Any]]:
-    """ijson's events for `text` and the rest of its file, within the limits on a row."""
+def _stream_events(
+    opening: str, rest: IO[str], list_depth: int, file: str
+) -> Iterator[tuple[str, Any]]:
+    """Yield ijson's events for a document, and refuse a row that is too long or too deep.
+
+    `list_depth` is the number of containers around a row. The chunks are pushed to the parser,
+    because a parser that reads for itself can't be stopped inside one endless string.
+    """
     # ijson's C backend would turn half of a surrogate pair into "?" without an error.
     from ijson import JSONError, sendable_list
     from ijson.backends.python import basic_parse_coro
 
     events = sendable_list()
-    parser, depth, row_length = basic_parse_coro(events), 0, 0
+    parser = basic_parse_coro(events)
+    depth = 0
+    row_length = 0
+    chunk = opening
     try:
-        while text:
-            if (row_length := row_length + len(text)) > MAX_VALUE:
-                raise _too_large(file)
-            parser.send(text.encode())
+        while chunk:
+            row_length += len(chunk)
+            if row_length > MAX_VALUE_CHARACTERS:
+                raise _too_large_error(file)
+            parser.send(chunk.encode())
+
             for event, value in events:
-                depth += event.startswith("start_") - event.startswith("end_")
+                if event.startswith("start_"):
+                    depth += 1
+                elif event.startswith("end_"):
+                    depth -= 1
                 if depth > list_depth + 1 + MAX_DEPTH:
-                    raise too_deep(f"{file}: a row")
-                row_length = row_length if depth > list_depth else 0
+                    raise nesting_error(f"{file}: a row")
+                if depth <= list_depth:
+                    row_length = 0
                 yield event, value
             events.clear()
-            text = rest.read(SMALL_DOCUMENT)
+            chunk = rest.read(CHUNK_CHARACTERS)
         parser.close()
     except (JSONError, json.JSONDecodeError) as error:
-        raise _invalid(file, "in its list of rows", error) from None
+        raise _invalid_json_error(file, "in its list of rows", error) from None
     finally:
         with suppress(JSONError):  # Once enough rows are taken, the parser is left inside a value.
             parser.close()
 
 
-def _unwrapped(document: Any) -> list[Any]:
-    """The rows of `[...]`, `{"data": [{...}]}` or `{"text": [...]}`; anything else is one row."""
+def _unwrap_rows(document: Any) -> list[Any]:
+    """Return the rows of `[...]`, `{"data": [{...}]}` or `{"text": [...]}`.
+
+    Any other document is a single row.
+    """
+    if isinstance(document, list):
+        return document
     if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
-    others = by_plain_name({name: document[name] for name in document.keys() - lists.keys()})
-    is_chat = any(is_message(values[0]) for values in lists.values())
-    if is_chat or others.keys() & set(TEXT_COLUMNS) or exchange_columns(others):
         return [document]
-    tables = [rows for rows in lists.values() if isinstance(rows[0], dict)]
+
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    scalars = by_normal_name({key: value for key, value in document.items() if key not in lists})
+    is_chat = any(is_message(items[0]) for items in lists.values())
+    has_text = any(name in scalars for name in TEXT_COLUMNS)
+    if is_chat or has_text or exchange_columns(scalars):
+        return [document]
+
+    tables = [items for items in lists.values() if isinstance(items[0], dict)]
     if len(tables) == 1:
         return tables[0]
-    has_rows = any(isinstance(value, str | list) for values in lists.values() for value in values)
-    if has_rows and not tables and len(set(map(len, lists.values()))) == 1:
+
+    # What is left may be a table by columns. Lists of numbers alone are one row's token ids.
+    has_rows = any(isinstance(item, str | list) for item in chain.from_iterable(lists.values()))
+    lengths = {len(items) for items in lists.values()}
+    if has_rows and not tables and len(lengths) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return [document]
 
 
-def _invalid(file: str, place: str, error: Exception) -> UserError:
-    cause = f"{first_line(error):.100}"
+def _invalid_json_error(file: str, place: str, error: Exception) -> UserError:
     if isinstance(error, json.JSONDecodeError):
-        near = error.doc[max(error.pos - 10, 0) : error.pos + 20]
-        cause = f"{error.msg.removesuffix(' at')}, near {near!r}"
+        nearby = error.doc[max(error.pos - 10, 0) : error.pos + 20]
+        cause = f"{error.msg.removesuffix(' at')}, near {nearby!r}"
+    else:
+        cause = first_line(error)[:100]
     return UserError(
         f"{file} is not valid JSON {place} ({cause}). Save one whole row a line as .jsonl, or one "
         "list of rows as .json. JSON takes double quotes and null, and has no comments, trailing "
@@ -138,8 +214,8 @@ def _invalid(file: str, place: str, error: Exception) -> UserError:
     )
 
 
-def _too_large(file: str) -> UserError:
+def _too_large_error(file: str) -> UserError:
     return UserError(
-        f"{file} holds a JSON value that is too large to parse at once (over {MAX_VALUE:,} "
-        "characters). Save it as .jsonl, with one object a line."
+        f"{file} holds a JSON value that is too large to parse at once (over "
+        f"{MAX_VALUE_CHARACTERS:,} characters). Save it as .jsonl, with one object a line."
     )

@@ -1,4 +1,4 @@
-"""Limits that keep a small file from taking gigabytes or minutes."""
+"""Limits that keep a small file from taking gigabytes of memory or minutes to read."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -8,69 +8,82 @@ from distquant.errors import UserError
 
 ItemT = TypeVar("ItemT")
 
-# Text unpacks to a few times its size. A file may always unpack to this many times its own, and
-# beyond that to the three sizes below, in bytes.
-EXPANSION = 50
-MAX_ROW = 16_000_000
-MAX_GROUP = 500_000_000  # of a table's rows, which Arrow may unpack all at once
-MAX_TOTAL = 2_000_000_000
-PER_VALUE = 16  # bytes more for a comma or a line break, since parsing makes an object of each
+# Text unpacks to a few times its compressed size. A file may always unpack to this many times its
+# size, and beyond that up to the three sizes below.
+MAX_EXPANSION = 50
+MAX_ROW_BYTES = 16_000_000
+MAX_ROW_GROUP_BYTES = 500_000_000  # Arrow may unpack a whole row group or batch at once.
+MAX_TOTAL_BYTES = 2_000_000_000
+BYTES_PER_VALUE = 16  # Each comma or line break adds this, since parsing makes an object there.
 
 MAX_MESSAGES = 10_000
 
 MAX_BLANKS = 200_000
-BLANKS_PER_ROW = 100  # more are allowed for each row that is not blank
-_SPACES_PER_BLANK = 100
-_LOOK_AHEAD = 4_000_000  # characters
+BLANKS_PER_ROW = 100  # Each row that holds text allows this many more.
+_SPACES_PER_BLANK = 100  # A long line of white space counts as several blank rows.
+
+_LOOK_AHEAD_CHARACTERS = 4_000_000
 
 
-class Meter:
-    """Counts the bytes that a file of `size` bytes unpacks to."""
+class UnpackingMeter:
+    """A count of the bytes that a compressed file has unpacked to, which refuses too many."""
 
-    def __init__(self, file: str, size: int) -> None:
-        self._file, self._size = file, size
-        self._row = self._total = 0
+    def __init__(self, file: str, file_size: int) -> None:
+        self._file = file
+        self._file_size = file_size
+        self._row_bytes = 0
+        self._total_bytes = 0
 
     def add(self, count: int) -> None:
-        self._row += count
-        self._total += count
-        self.check(self._row, MAX_ROW, "before a row ends")
-        self.check(self._total, MAX_TOTAL, "in all")
+        """Count more unpacked bytes, and refuse if the row or the file is over its limit."""
+        self._row_bytes += count
+        self._total_bytes += count
+        self.check(self._row_bytes, MAX_ROW_BYTES, "before a row ends")
+        self.check(self._total_bytes, MAX_TOTAL_BYTES, "in all")
 
     def end_row(self) -> None:
-        self._row = 0
+        """Start counting the next row's bytes."""
+        self._row_bytes = 0
 
-    def check(self, count: int, floor: int, where: str) -> None:
-        if count > (limit := max(floor, EXPANSION * self._size)):
+    def check(self, count: int, allowed: int, scope: str) -> None:
+        """Refuse `count` bytes if they exceed both `allowed` and what the file's size explains."""
+        limit = max(allowed, MAX_EXPANSION * self._file_size)
+        if count > limit:
             raise UserError(
-                f"{self._file} unpacks to over {limit:,} bytes {where}, which is the limit for a "
-                f"file of {self._size:,} bytes. If it holds what you expect, save it uncompressed, "
-                "with shorter rows."
+                f"{self._file} unpacks to over {limit:,} bytes {scope}, which is the limit for a "
+                f"file of {self._file_size:,} bytes. If it holds what you expect, save it "
+                "uncompressed, with shorter rows."
             )
 
 
-def first_few(items: Iterator[ItemT], count: int, size: Callable[[ItemT], int]) -> list[ItemT]:
-    """The first `count` items, or fewer if they are large."""
-    taken, total = list[ItemT](), 0
+def look_ahead(items: Iterator[ItemT], count: int, length: Callable[[ItemT], int]) -> list[ItemT]:
+    """Take the next `count` items, or fewer once their lengths add up to millions of characters."""
+    taken = []
+    characters = 0
     for item in islice(items, count):
         taken.append(item)
-        if (total := total + size(item)) > _LOOK_AHEAD:
+        characters += length(item)
+        if characters > _LOOK_AHEAD_CHARACTERS:
             break
     return taken
 
 
-def few_blanks(
+def limit_blanks(
     items: Iterable[ItemT], source: str, is_filled: Callable[[ItemT], object] = bool
 ) -> Iterator[ItemT]:
-    """The same items, until too many are blank. Blank ones bring no sample nearer, so nothing
-    else would end the reading."""
-    allowed = MAX_BLANKS
+    """Yield every item, blank or not, but refuse the source once too many have been blank.
+
+    Reading stops when there are enough samples, so nothing else would end a flood of blank rows.
+    """
+    blanks_left = MAX_BLANKS
     for item in items:
         if is_filled(item):
-            allowed += BLANKS_PER_ROW
+            blanks_left += BLANKS_PER_ROW
         else:
-            allowed -= 1 + (len(item) // _SPACES_PER_BLANK if isinstance(item, str) else 0)
-        if allowed < 0:
+            blanks_left -= 1
+            if isinstance(item, str):
+                blanks_left -= len(item) // _SPACES_PER_BLANK
+        if blanks_left < 0:
             raise UserError(
                 f"{source} is blank beyond the limit of {MAX_BLANKS:,} rows or lines, plus "
                 f"{BLANKS_PER_ROW} for each that holds text. Remove the blank ones, or pass "

@@ -1,4 +1,8 @@
-"""Shuffling a stream through a buffer that is bounded in rows and in bytes."""
+"""Shuffle a stream through a buffer that is bounded in both rows and bytes.
+
+The shuffle of `datasets` bounds only the rows, and draws them in another order. The order must not
+change, since a run stores a digest of the tokens that its seed drew.
+"""
 
 import copy
 import io
@@ -7,7 +11,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from distquant.data.columns import too_deep
+from distquant.data.columns import nesting_error
 
 ItemT = TypeVar("ItemT")
 
@@ -16,38 +20,52 @@ BUFFER_BYTES = 256_000_000
 
 
 def shuffled(items: Iterable[ItemT], seed: int | None) -> Iterator[ItemT]:
+    """Yield the items in an order that the seed decides, or as they come if there is no seed."""
     if seed is None:
         yield from items
         return
-    # Of Random's methods, only random() is promised to repeat across Python versions.
-    draw = random.Random(seed).random
-    # Pickled, a row has a known size, and its token ids take a tenth of the memory.
-    rest, buffer, held = map(_pickled, items), list[bytes](), 0
+
+    generator = random.Random(seed)
+    # A pickled row has a known size, and its token ids take a tenth of the memory.
+    unread = map(_pickle, items)
+    buffer: list[bytes] = []
+    buffer_bytes = 0
     while True:
-        while len(buffer) < BUFFER_ROWS and held < BUFFER_BYTES and (row := next(rest, None)):
+        while len(buffer) < BUFFER_ROWS and buffer_bytes < BUFFER_BYTES:
+            row = next(unread, None)
+            if row is None:
+                break
             buffer.append(row)
-            held += len(row)
+            buffer_bytes += len(row)
         if not buffer:
             return
-        index = int(draw() * len(buffer))
+
+        # Of Random's methods, only random() is promised to repeat across Python versions.
+        index = int(generator.random() * len(buffer))
         buffer[index], buffer[-1] = buffer[-1], buffer[index]
-        held -= len(buffer[-1])
-        yield pickle.loads(buffer.pop())
+        row = buffer.pop()
+        buffer_bytes -= len(row)
+        yield pickle.loads(row)
 
 
 class _PlainPickler(pickle.Pickler):
-    """For a Python program's rows. A tensor's row would be pickled with the whole tensor."""
+    """A pickler that stores arrays as lists and mappings as dicts.
+
+    A Python program's row may be a view of a tensor, and pickle would store the whole tensor.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if hasattr(value, "tolist"):
             return copy.copy, (value.tolist(),)
-        return (dict, (list(value.items()),)) if isinstance(value, Mapping) else NotImplemented
+        if isinstance(value, Mapping):
+            return dict, (list(value.items()),)
+        return NotImplemented
 
 
-def _pickled(item: object) -> bytes:
+def _pickle(item: object) -> bytes:
     stream = io.BytesIO()
     try:
         _PlainPickler(stream, protocol=5).dump(item)
     except RecursionError:
-        raise too_deep(getattr(item, "where", "A row")) from None
+        raise nesting_error(getattr(item, "where", "A row")) from None
     return stream.getvalue()

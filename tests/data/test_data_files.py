@@ -1,4 +1,4 @@
-"""Local files, as people save them."""
+"""Local files give the same rows however people save them, or an error that names the cause."""
 
 import bz2
 import gzip
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from byte_tokens import byte_tokenizer, decoded
 from hub_standin import made_up, parquet
 from hypothesis import given
 from hypothesis import strategies as st
@@ -38,21 +39,22 @@ PACKERS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
+    # A .zst file may hold several frames, and some readers stop after the first.
     ".zst": lambda data: zstandard.compress(data[:9]) + zstandard.compress(data[9:]),
 }
 
 
-def letters(text, **_):
-    return {"input_ids": list(text.encode())}
-
-
 @pytest.fixture
 def read(tmp_path):
+    """`read(name, content)` saves a file, and returns the texts that calibration reads from it."""
+
     def read(name, content, **options):
         file = tmp_path / name
         file.write_bytes(content.encode() if isinstance(content, str) else content)
-        rows = calibration_rows(DataOptions(data=str(file), seq_len=10**6, **options), letters)
-        return [bytes(row).decode() for row in rows]
+        rows = calibration_rows(
+            DataOptions(data=str(file), seq_len=10**6, **options), byte_tokenizer
+        )
+        return decoded(rows)
 
     return read
 
@@ -103,6 +105,7 @@ def test_csv_layouts(read, content):
     ("name", "content"),
     [
         ("a.json", JSONL),
+        ("a.json", JSONL.replace("\n", "\n\ufeff")),
         ("a.json", "\n" + "\n\n".join(map(json.dumps, TEXTS))),
         ("a.jsonl", JSONL.replace('"text"', '"Text"', 2)),
         ("a.jsonl", json.dumps(RECORDS)),
@@ -129,14 +132,13 @@ def test_values_are_kept_whole(read):
 def test_choosing_the_column(read):
     assert read("a.csv", "Title, Summary \na,b\n", column=" summary") == ["b"]
     assert read("a.jsonl", '{"title": "a", "Article": "b"}') == ["b"]
-    assert (
-        read("a.csv", "review,kind\nso good,text\nso bad,text\n", column="review")[0] == "so good"
-    )
+    reviews = "review,kind\nso good,text\nso bad,text\n"
+    assert read("a.csv", reviews, column="review") == ["so good", "so bad"]
     with pytest.raises(UserError, match=r"which column.*`review`, `kind`"):
         read("a.csv", "review,kind\nso good,text\nso bad,video\n")
 
 
-def test_what_is_passed_over_gets_a_warning(read, caplog):
+def test_a_row_without_the_column_gets_a_warning(read, caplog):
     assert read("a.jsonl", '{"text": "a"}\n{"body": "b"}\n') == ["a"]
     assert "row 2 has no `text`" in caplog.text
 
@@ -185,8 +187,9 @@ def test_a_choice_that_the_file_cannot_honour_is_refused(read):
         ("a.jsonl", '{"text": "\\ud83d"}', None, "row 1 holds half of a Unicode"),
         ("a.txt", "café".encode("cp1252"), None, "not UTF-8.*Save it as UTF-8"),
         ("a.csv", "text\nabc".encode("utf-16"), None, "not UTF-8"),
-        *((f"a.{k}", JSONL.encode("utf-16-le"), None, "not UTF-8") for k in ("json", "jsonl")),
-        ("a.txt", "abc".encode("utf-16-le"), None, "not UTF-8"),
+        ("a.json", JSONL.encode("utf-16"), None, "not UTF-8"),
+        ("a.jsonl", JSONL.encode("utf-16"), None, "not UTF-8"),
+        ("a.txt", "abc".encode("utf-16"), None, "not UTF-8"),
         ("a.jsonl", gzip.compress(CLEAN["jsonl"]), None, r"if it is compressed.*\.gz"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"])[:-30], None, r"a\.jsonl\.gz.*damaged"),
         ("a.txt.zst", zstandard.compress(CLEAN["txt"] * 99)[:-9], None, "damaged"),
@@ -202,15 +205,15 @@ def test_bad_files(read, name, content, column, message):
         read(name, content, column=column)
 
 
-def test_limits(read, monkeypatch):
-    monkeypatch.setattr(json_rows, "SMALL_DOCUMENT", 10)
-    monkeypatch.setattr(json_rows, "MAX_VALUE", 100)
+def test_a_value_or_a_line_that_is_too_long_is_refused(read, monkeypatch):
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 10)
+    monkeypatch.setattr(json_rows, "MAX_VALUE_CHARACTERS", 100)
     with pytest.raises(UserError, match=r"too large.*one object a line"):
         read("a.json", json.dumps({"text": TEXTS * 9}, indent=1))
     with pytest.raises(UserError, match=r"too large.*one object a line"):
         read("a.json", json.dumps(["a", "b" * 200]))
     assert len(read("a.json", json.dumps(TEXTS * 9))) == 45
-    monkeypatch.setattr(files, "MAX_LINE", 100)
+    monkeypatch.setattr(files, "MAX_LINE_CHARACTERS", 100)
     with pytest.raises(UserError, match="a line of over 100 characters"):
         read("a.txt", "a" * 101)
 
@@ -230,7 +233,7 @@ def test_limits(read, monkeypatch):
     ids=lambda value: value[:16],
 )
 def test_faults_in_a_streamed_list(read, monkeypatch, ending, message):
-    monkeypatch.setattr(json_rows, "SMALL_DOCUMENT", 10)
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 10)
     with pytest.raises(UserError, match=message):
         read("a.json", '["a", "b", ' + ending)
 
@@ -243,9 +246,9 @@ def test_files_are_told_from_hub_sets(tmp_path, monkeypatch):
     for data in ("foo/cal.jsonl", "cal.CSV", "cal.txt.gz", "./cal", "a/b/c", "my rows"):
         assert is_local(data)
         with pytest.raises(UserError, match=r"no file .* Check the path"):
-            calibration_rows(DataOptions(data=data), letters)
+            calibration_rows(DataOptions(data=data), byte_tokenizer)
     with pytest.raises(UserError, match="folder has no data file"):
-        evaluation_windows(DataOptions(data="folder"), letters)
+        evaluation_windows(DataOptions(data="folder"), byte_tokenizer)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt", "csv"])
@@ -253,25 +256,48 @@ def test_only_the_start_of_a_huge_file_is_read(tmp_path, kind):
     rows = made_up("row", 1000)
     file = tmp_path / f"a.{kind}"
     with file.open("w") as stream:
-        stream.write("text\n" if kind == "csv" else "")
-        stream.writelines(f"{json.dumps(row) if kind == 'jsonl' else row}\n" for row in rows)
-        stream.truncate(8 << 30)  # A hole of NULs, which is an error to read.
+        if kind == "csv":
+            stream.write("text\n")
+        for row in rows:
+            line = json.dumps(row) if kind == "jsonl" else row
+            stream.write(f"{line}\n")
+        stream.truncate(8 << 30)  # The rest is one endless line, which is an error to read.
     options = DataOptions(data=str(file), samples=4, seq_len=5)
-    assert calibration_rows(options, letters) == [list(f"row {n}".encode()) for n in range(4)]
-    assert evaluation_windows(options, letters)[0] == list(b"row 0")
+    assert calibration_rows(options, byte_tokenizer) == [
+        list(f"row {n}".encode()) for n in range(4)
+    ]
+    assert evaluation_windows(options, byte_tokenizer)[0] == list(b"row 0")
 
 
 @pytest.mark.parametrize("opening", ["[", '{"version": 1.5, "name": "a [b]", "data": ['])
 @pytest.mark.parametrize("indent", [None, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_only_the_start_of_a_huge_json_document_is_read(tmp_path, opening, indent):
+    texts = made_up("row", 1200, 1000)
+    rows = [{"text": text} for text in texts]
     file = tmp_path / "a.json"
     with file.open("w") as stream:
-        rows = [{"text": row} for row in made_up("row", 1200, 1000)]
         stream.write(opening + json.dumps(rows, indent=indent)[1:-1])
         stream.truncate(8 << 30)
     options = DataOptions(data=str(file), samples=600, seq_len=10**6)
-    assert [{"text": bytes(r).decode()} for r in calibration_rows(options, letters)] == rows[:600]
+    assert decoded(calibration_rows(options, byte_tokenizer)) == texts[:600]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"data": RECORDS, "note": "a" * 100},
+        {"version": 1.5, "about": "a [b]", "a.b": RECORDS},
+        {"info": {"rows": [{"text": "no"}]}, "data": RECORDS},
+        {"tags": ["a"], "data": RECORDS},
+        {"score": float("nan"), "data": RECORDS},
+        {"text": TEXTS, "id": ["a" * 100] * 5},
+    ],
+    ids=lambda document: " ".join(document),
+)
+def test_a_long_document_gives_the_rows_that_a_short_one_would(read, monkeypatch, document):
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 60)
+    assert read("a.json", json.dumps(document)) == TEXTS
 
 
 STRINGS = st.text('a1 .,:[]{}"\\\n\0é\u2028\ufeff😀')
@@ -286,9 +312,9 @@ VALUES = st.recursive(
 def test_json_in_pieces_is_what_the_json_module_reads(values, size, as_lines):
     rows = [{"text": value} for value in values]
     text = "\n".join(map(json.dumps, rows)) if as_lines else json.dumps(rows, indent=1)
-    assert bool(json_rows.TWO_VALUES.match(text)) == as_lines
+    assert json_rows.starts_as_json_lines(text) == as_lines
     reader = json_rows.line_rows if as_lines else json_rows.document_rows
-    with patch.object(json_rows, "SMALL_DOCUMENT", size):
+    with patch.object(json_rows, "CHUNK_CHARACTERS", size):
         assert list(reader(io.StringIO(text), "a.json")) == rows
 
 
@@ -297,8 +323,8 @@ def test_only_the_start_of_a_parquet_row_group_is_read(tmp_path):
     pq.write_table(pa.table({"text": made_up("row", 40_000, 400)}), file)
     assert pq.read_metadata(file).num_row_groups == 1
     options = DataOptions(data=str(file), samples=4, seq_len=5)
-    calibration_rows(options, letters)  # so that imports are not counted
+    calibration_rows(options, byte_tokenizer)  # This read leaves imports out of the count.
     process = psutil.Process()
     before = process.io_counters().read_chars
-    assert calibration_rows(options, letters)[3] == list(b"row 3")
+    assert calibration_rows(options, byte_tokenizer)[3] == list(b"row 3")
     assert process.io_counters().read_chars - before < file.stat().st_size / 4

@@ -1,4 +1,4 @@
-"""Hub data sets, through the real `datasets`, against a stand-in on loopback."""
+"""Hub data sets are read through the real `datasets`, from a stand-in for the hub on loopback."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 
 import datasets
 import pytest
+from byte_tokens import byte_tokenizer, decoded
 from helpers import distquant
 from hub_standin import card, made_up, named_repositories, parquet, point_at, serve, wikitext_rows
 from huggingface_hub import constants
@@ -38,13 +39,10 @@ OTHERS = {
 }
 
 
-def letters(text, **_):
-    return {"input_ids": list(text.encode())}
-
-
 def read(data, **options):
-    rows = calibration_rows(DataOptions(data=data, **{"seq_len": 10_000, **options}), letters)
-    return [bytes(row).decode() for row in rows]
+    """Return the texts that calibration reads from a source."""
+    options = DataOptions(data=data, seq_len=10_000, **options)
+    return decoded(calibration_rows(options, byte_tokenizer))
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +60,14 @@ def large_server():
 
 @pytest.fixture
 def hub(request, monkeypatch, tmp_path):
-    """The stand-in. Looking up any other host is stopped, and fails the test."""
+    """Point the libraries at the stand-in. A look-up of any other host fails the test."""
     server = request.getfixturevalue(getattr(request, "param", "server"))
-    others, look_up = [], socket.getaddrinfo
+    other_hosts = []
+    look_up = socket.getaddrinfo
 
     def loopback_only(host, *rest, **more):
         if host != "127.0.0.1":
-            others.append(host)
+            other_hosts.append(host)
             raise socket.gaierror(host)
         return look_up(host, *rest, **more)
 
@@ -76,7 +75,7 @@ def hub(request, monkeypatch, tmp_path):
     point_at(server.url, monkeypatch, tmp_path)
     server.sent.clear()
     yield server
-    assert not others
+    assert not other_hosts
 
 
 @pytest.mark.parametrize(
@@ -100,9 +99,11 @@ def test_512_rows_cost_part_of_one_file(hub, name, label, size, capfd):
 
 def test_wikitext_calibrates_on_train_and_evaluates_on_test(hub):
     assert read("WikiText", samples=3) == wikitext_rows("wikitext-2-raw-v1", "train")[1:6:2]
-    windows = evaluation_windows(DataOptions(data="wikitext", samples=2, seq_len=300), letters)
+    windows = evaluation_windows(
+        DataOptions(data="wikitext", samples=2, seq_len=300), byte_tokenizer
+    )
     text = "\n\n".join(wikitext_rows("wikitext-2-raw-v1", "test"))
-    assert [bytes(window).decode() for window in windows] == [text[:300], text[300:600]]
+    assert decoded(windows) == [text[:300], text[300:600]]
 
 
 def test_split_configuration_and_column_can_be_chosen(hub):
@@ -116,7 +117,7 @@ def test_any_data_set(hub):
     assert read("some/shards") == ["0", "1"]
     assert read("hf://datasets/some/languages", data_config="fr") == ["Bonjour"]
     options = DataOptions(data="some/languages", data_config="fr", seq_len=5)
-    assert evaluation_windows(options, letters) == [list(b"Salut")]
+    assert evaluation_windows(options, byte_tokenizer) == [list(b"Salut")]
 
 
 def test_each_source_of_a_mix_has_its_own_settings(hub):
@@ -150,8 +151,10 @@ def test_a_name_that_is_a_folder_too_is_refused_with_both_spellings(hub, tmp_pat
 
 @pytest.fixture
 def waits(monkeypatch):
-    monkeypatch.setattr("time.sleep", (waits := []).append)
-    return waits
+    """Record the length of each sleep, instead of sleeping."""
+    seconds = []
+    monkeypatch.setattr("time.sleep", seconds.append)
+    return seconds
 
 
 @pytest.mark.parametrize(
@@ -174,7 +177,8 @@ def test_every_request_is_retried_and_the_wait_shown(
 
     monkeypatch.setattr(hub, "busy", busy_at_first)
     assert read(name, samples=1)[0].startswith(f"{label} 0 ")
-    assert waits == [wait] * len(seen) and len(seen) > 3
+    assert len(seen) > 3
+    assert waits == [wait] * len(seen)
     assert caplog.text.count(f"Retrying in {wait} s") == len(seen)
 
 
@@ -184,7 +188,7 @@ def test_every_request_is_retried_and_the_wait_shown(
     [({}, [1, 2, 4, 8, 16], "6 times"), ({"Retry-After": "3600"}, [], "wait 3600 s")],
 )
 def test_a_hub_that_stays_busy_is_named(hub, where, headers, expected, message, waits, monkeypatch):
-    monkeypatch.setattr(hub, "busy", lambda _, path: where in path and (503, headers))
+    monkeypatch.setattr(hub, "busy", lambda _, path: (503, headers) if where in path else None)
     with pytest.raises(UserError, match=f"^The hub answered 503.*{message}.*--data FILE"):
         read("wikitext")
     assert waits == expected
@@ -200,7 +204,8 @@ def test_the_librarys_own_wait_is_shown(hub, waits, monkeypatch, caplog):
 
     monkeypatch.setattr(hub, "busy", drop_once)
     assert read("some/shards") == ["0", "1"]
-    assert waits == [1] and "The connection to the hub broke. Retrying in 1 s" in caplog.text
+    assert waits == [1]
+    assert "The connection to the hub broke. Retrying in 1 s" in caplog.text
 
 
 def test_the_library_is_left_as_it_was(hub):
@@ -233,20 +238,18 @@ def test_downloads_go_to_the_cache_dir(hub, tmp_path):
         ("some/gated", {}, "gated.*hf auth login"),
     ],
 )
-def test_mistakes(hub, data, options, message):
+def test_a_mistake_is_named_with_its_remedy(hub, data, options, message):
     with pytest.raises(UserError, match=message):
         read(data, **options)
 
 
 def test_evaluation_never_falls_back_on_training_text(hub):
     with pytest.raises(UserError, match=r"no split `test` or `validation`.*--split.*train"):
-        evaluation_windows(DataOptions(data="some/reviews"), letters)
+        evaluation_windows(DataOptions(data="some/reviews"), byte_tokenizer)
 
 
 @pytest.mark.parametrize("offline", [False, True])
-def test_unreachable_hub_says_how_to_pass_a_file_without_retrying(monkeypatch, tmp_path, offline):
-    waits = []
-    monkeypatch.setattr("time.sleep", waits.append)
+def test_an_unreachable_hub_is_named_without_retrying(monkeypatch, tmp_path, offline, waits):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         point_at(f"http://127.0.0.1:{refusing.getsockname()[1]}", monkeypatch, tmp_path)
@@ -265,11 +268,13 @@ import sys
 from distquant.config import DataOptions
 from distquant.data import Texts, calibration_rows
 
-letters = lambda text, **_: {"input_ids": list(text.encode())}
-calibration_rows(DataOptions(data=Texts.of(["In hand"]), samples=1), letters)
+def byte_tokenizer(text, **_):
+    return {"input_ids": list(text.encode())}
+
+calibration_rows(DataOptions(data=Texts.of(["In hand"]), samples=1), byte_tokenizer)
 for data in (sys.argv[1], "cnn_dailymail"):
     assert "datasets" not in sys.modules
-    print(calibration_rows(DataOptions(data=data, samples=1, seq_len=5), letters))
+    print(calibration_rows(DataOptions(data=data, samples=1, seq_len=5), byte_tokenizer))
 """
     done = subprocess.run(
         [sys.executable, "-c", script, file],
@@ -279,4 +284,5 @@ for data in (sys.argv[1], "cnn_dailymail"):
         timeout=300,
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert [bytes(json.loads(line)[0]) for line in done.stdout.splitlines()] == [b"local", b"3.0.0"]
+    printed = [decoded(json.loads(line)) for line in done.stdout.splitlines()]
+    assert printed == [["local"], ["3.0.0"]]

@@ -1,4 +1,4 @@
-"""Small files that unpack to far more. Most tests lower the limits, so as to stay quick."""
+"""A small file that unpacks to far more is refused. Most tests lower the limits to stay quick."""
 
 import io
 import tracemalloc
@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from test_data_files import PACKERS, letters
+from byte_tokens import byte_tokenizer
+from test_data_files import PACKERS
 
 from distquant.config import DataOptions
 from distquant.data import calibration_rows, evaluation_windows, limits
@@ -17,8 +18,13 @@ both_readers = pytest.mark.parametrize("reader", [calibration_rows, evaluation_w
 
 
 @pytest.fixture
-def low(monkeypatch):
-    lowered = {"MAX_ROW": 50_000, "MAX_GROUP": 200_000, "MAX_TOTAL": 400_000, "MAX_BLANKS": 300}
+def low_limits(monkeypatch):
+    lowered = {
+        "MAX_ROW_BYTES": 50_000,
+        "MAX_ROW_GROUP_BYTES": 200_000,
+        "MAX_TOTAL_BYTES": 400_000,
+        "MAX_BLANKS": 300,
+    }
     for name, value in lowered.items():
         monkeypatch.setattr(limits, name, value)
 
@@ -27,13 +33,15 @@ def low(monkeypatch):
 def read(tmp_path):
     def read(name, content, reader=calibration_rows, **options):
         (tmp_path / name).write_bytes(content)
-        return reader(DataOptions(data=str(tmp_path / name), seq_len=4, **options), letters)
+        return reader(DataOptions(data=str(tmp_path / name), seq_len=4, **options), byte_tokenizer)
 
     return read
 
 
 def table(kind, values, compression="zstd"):
-    file, content = io.BytesIO(), pa.table({"text": values})
+    """Return the bytes of a Parquet or Arrow file with one column, `text`."""
+    file = io.BytesIO()
+    content = pa.table({"text": values})
     if kind == "parquet":
         pq.write_table(content, file, compression=compression)
     else:
@@ -45,24 +53,24 @@ def table(kind, values, compression="zstd"):
 
 @pytest.mark.parametrize("packing", [".gz", ".bz2", ".xz", ".zst"])
 @pytest.mark.parametrize("kind", ["jsonl", "json", "txt", "csv", "parquet", "arrow"])
-def test_a_long_row_is_refused(kind, packing, read, low):
+def test_a_long_row_is_refused(kind, packing, read, low_limits):
     content = table(kind, ["a" * 99_000], None) if kind == "arrow" else b'"' + b"a" * 99_000
     with pytest.raises(UserError, match=r"over 50,000 bytes before a row ends.*limit"):
         read(f"a.{kind}{packing}", PACKERS[packing](content))
 
 
-def test_values_count_for_more_than_their_bytes(read, low):
+def test_values_count_for_more_than_their_bytes(read, low_limits):
     with pytest.raises(UserError, match="before a row ends"):
         read("a.json.zst", zstandard.compress(b"[[" + b"0," * 5000 + b"0]]"))
     with pytest.raises(UserError, match="limit of 10,000 messages"):
         read("a.jsonl", b'{"messages": [' + b'"a",' * 10_000 + b'"a"]}\n{}')
 
 
-def test_an_uncompressed_file_has_no_such_limit(read, low):
+def test_an_uncompressed_file_has_no_such_limit(read, low_limits):
     assert read("a.txt", (b"a" * 99_000 + b"\n") * 9) == [list(b"aaaa")] * 9
 
 
-def test_many_long_rows_are_read_up_to_a_total(read, low):
+def test_many_long_rows_are_read_up_to_a_total(read, low_limits):
     content = zstandard.compress((b"a" * 10_000 + b"\n") * 99)
     assert len(read("a.txt.zst", content, samples=35)) == 35
     with pytest.raises(UserError, match="over 400,000 bytes in all"):
@@ -82,7 +90,7 @@ def test_many_long_rows_are_read_up_to_a_total(read, low):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_tables_that_are_compressed_within(kind, values, message, read, low):
+def test_tables_that_are_compressed_within(kind, values, message, read, low_limits):
     assert read(f"a.{kind}", table(kind, ["abcd"] * 3)) == [list(b"abcd")] * 3
     with pytest.raises(UserError, match=f"unpacks to over .* {message}"):
         read(f"a.{kind}", table(kind, values))
@@ -102,12 +110,12 @@ def test_tables_that_are_compressed_within(kind, values, message, read, low):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_endless_blanks_are_refused(kind, content, reader, read, low):
+def test_endless_blanks_are_refused(kind, content, reader, read, low_limits):
     with pytest.raises(UserError, match="blank beyond the limit of 300 rows or lines"):
         read(f"a.{kind}", content, reader)
 
 
-def test_each_row_of_text_allows_more_blanks(read, low):
+def test_each_row_of_text_allows_more_blanks(read, low_limits):
     assert len(read("a.txt", (b"a" + b"\n" * 100) * 20)) == 20
 
 

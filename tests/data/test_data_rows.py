@@ -1,4 +1,4 @@
-"""Chats, token ids and packing, against what transformers makes of the tidy form."""
+"""Chats, token ids and packed rows give the tokens that transformers makes of their tidy form."""
 
 import copy
 import json
@@ -60,6 +60,8 @@ def tokenizer():
 
 @pytest.fixture
 def read(tmp_path, tokenizer):
+    """`read(*rows)` saves rows as JSON Lines, and returns the token ids that are read back."""
+
     def read(*rows, tokenizer=tokenizer, reader=calibration_rows, **options):
         file = tmp_path / "rows.jsonl"
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -72,7 +74,13 @@ def templated(tokenizer, messages, tools=None):
     return tokenizer.apply_chat_template(messages, tools, return_dict=False)
 
 
-def changed(number, **message):
+def in_capitals(message):
+    capitalized = {key.title(): value for key, value in message.items()}
+    return capitalized | {"Role": message["role"].upper()}
+
+
+def tidy_except(number, **message):
+    """Return the tidy chat with one message replaced, but for its role."""
     return [*TIDY[:number], {"role": TIDY[number]["role"], **message}, *TIDY[number + 1 :]]
 
 
@@ -81,52 +89,54 @@ def changed(number, **message):
     [
         {"messages": TIDY, "id": "a", "source": "a forum"},
         {"dialog": TIDY, "source": "a forum"},
-        {
-            "Messages": [
-                {k.title(): v for k, v in m.items()} | {"Role": m["role"].upper()} for m in TIDY
-            ]
-        },
+        {"Messages": [in_capitals(message) for message in TIDY]},
         {"messages": json.dumps(TIDY), "tools": json.dumps(TOOLS)},
-        {"messages": changed(2, content=None, tool_calls=[{"function": AS_STRING}])},
-        {"messages": changed(2, tool_calls=json.dumps([AS_STRING]))},
-        {"messages": changed(2, function_call=AS_STRING)},
-        {"messages": changed(1, content=PARTS)},
-        {"messages": changed(3, content={"rain": True})},
-        {"messages": changed(4, content="Yes.", tool_calls=[], name=None)},
+        {"messages": tidy_except(2, content=None, tool_calls=[{"function": AS_STRING}])},
+        {"messages": tidy_except(2, tool_calls=json.dumps([AS_STRING]))},
+        {"messages": tidy_except(2, function_call=AS_STRING)},
+        {"messages": tidy_except(1, content=PARTS)},
+        {"messages": tidy_except(3, content={"rain": True})},
+        {"messages": tidy_except(4, content="Yes.", tool_calls=[], name=None)},
         {"conversations": SHAREGPT, "system": "Be brief.", "tools": json.dumps(TOOLS)},
     ],
 )
 def test_chats_as_they_are_published(read, tokenizer, row):
-    row, want = {"tools": TOOLS} | row, templated(tokenizer, TIDY, TOOLS)
-    assert "weather city=Paris hours=1.5" in tokenizer.decode(want)
-    assert read(row) == [want]
-    assert read(row, row, seq_len=20) == [want[:20]] * 2
+    row = {"tools": TOOLS} | row
+    expected = templated(tokenizer, TIDY, TOOLS)
+    assert "weather city=Paris hours=1.5" in tokenizer.decode(expected)
+    assert read(row) == [expected]
+    assert read(row, row, seq_len=20) == [expected[:20]] * 2
 
 
-@pytest.mark.parametrize("way", ["to_parquet", "save_to_disk", "in hand"])
+@pytest.mark.parametrize("way", ["to_parquet", "save_to_disk", "in memory"])
 @pytest.mark.parametrize("mixed_types", [False, True])
 def test_chats_that_went_through_datasets(tokenizer, tmp_path, way, mixed_types):
-    other = changed(2, content="", tool_calls=[{"function": {"name": "f", "arguments": {"n": 1}}}])
+    other = tidy_except(
+        2, content="", tool_calls=[{"function": {"name": "f", "arguments": {"n": 1}}}]
+    )
     table = datasets.Dataset.from_list(
         [{"messages": chat} for chat in (TIDY, other)],
         on_mixed_types="use_json" if mixed_types else None,
     )
-    data = Texts.of(table) if way == "in hand" else str(tmp_path / "rows.parquet")
-    if way != "in hand":
+    if way == "in memory":
+        data = Texts.of(table)
+    else:
+        data = str(tmp_path / "rows.parquet")
         getattr(table, way)(data)
-    want = [templated(tokenizer, chat) for chat in (TIDY, other)]
-    assert calibration_rows(DataOptions(data=data), tokenizer) == want
+    expected = [templated(tokenizer, chat) for chat in (TIDY, other)]
+    assert calibration_rows(DataOptions(data=data), tokenizer) == expected
 
 
 def test_one_file_may_hold_rows_of_every_kind(read, tokenizer):
-    chat, text = templated(tokenizer, HELLO), tokenizer("Hello")["input_ids"]
+    chat = templated(tokenizer, HELLO)
+    text = tokenizer("Hello")["input_ids"]
     rows = [{"text": "Hello"}, {"messages": HELLO}, {"input_ids": [5, 6]}, HELLO]
     rows.append({"conversations": ["Hello", "Hi"]})
-    want = [text, chat, [5, 6], chat, chat]
-    assert read(*rows) == want
-    sequence = [token for row in want for token in row]
+    expected = [text, chat, [5, 6], chat, chat]
+    assert read(*rows) == expected
+    sequence = [token for row in expected for token in row]
     windows = read(*rows, reader=evaluation_windows, samples=4, seq_len=11)
-    assert windows == [sequence[at : at + 11] for at in range(0, 44, 11)]
+    assert windows == [sequence[start : start + 11] for start in range(0, 44, 11)]
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
@@ -181,12 +191,12 @@ ONLY_USERS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfo
         (TEMPLATE, [{"role": "user", "said": "Hello"}], "no `content`, only `said`"),
         (
             TEMPLATE,
-            changed(2, tool_calls=[{"name": "f", "arguments": "{cut"}]),
+            tidy_except(2, tool_calls=[{"name": "f", "arguments": "{cut"}]),
             "not a JSON object",
         ),
-        (TEMPLATE, changed(2, tool_calls=[{"arguments": {}}]), "without a `name`"),
-        (TEMPLATE, changed(1, content=nested(100)), "nested over 100 deep"),
-        (TEMPLATE, changed(1, content="\ud83d"), "half of a Unicode"),
+        (TEMPLATE, tidy_except(2, tool_calls=[{"arguments": {}}]), "without a `name`"),
+        (TEMPLATE, tidy_except(1, content=nested(100)), "nested over 100 deep"),
+        (TEMPLATE, tidy_except(1, content="\ud83d"), "half of a Unicode"),
         (TEMPLATE, str(HELLO), "not a list in JSON"),
     ],
     ids=lambda value: str(value)[:16],
@@ -205,24 +215,27 @@ def test_padding_is_taken_off_token_ids(read, pad, side, masked):
     texts = [text + tokenizer.eos_token for text in ("Hi", "Hello to you all")]
     padded = tokenizer(texts, padding=True, padding_side=side, return_attention_mask=masked)
     rows = [dict(zip(padded, row, strict=True)) for row in zip(*padded.values(), strict=True)]
-    want = tokenizer(texts)["input_ids"]
-    assert read(*rows, tokenizer=tokenizer) == read(dict(padded), tokenizer=tokenizer) == want
+    expected = tokenizer(texts)["input_ids"]
+    assert read(*rows, tokenizer=tokenizer) == read(dict(padded), tokenizer=tokenizer) == expected
 
 
 def test_token_ids_in_every_container(read, tokenizer, tmp_path):
-    want, file = [[5, 6, 7], [8, 9]], tmp_path / "rows.csv"
+    expected = [[5, 6, 7], [8, 9]]
+    file = tmp_path / "rows.csv"
     file.write_text('Input_IDs;Attention_Mask\n"[5, 6, 7]";[1,1,1]\n[8, 9, 9];[1, 1, 0]\n')
-    in_hand = [
-        want,
-        [np.array(row) for row in want],
+    in_memory = [
+        expected,
+        [np.array(row) for row in expected],
         [
             {"input_ids": torch.tensor([row]), "attention_mask": torch.ones(1, len(row))}
-            for row in want
+            for row in expected
         ],
     ]
-    for data in (str(file), *map(Texts.of, in_hand)):
-        assert calibration_rows(DataOptions(data=data), tokenizer) == want
-    assert read(*({"tokens": row, "labels": [-100]} for row in want), column="tokens") == want
+    for data in (str(file), *map(Texts.of, in_memory)):
+        assert calibration_rows(DataOptions(data=data), tokenizer) == expected
+    assert (
+        read(*({"tokens": row, "labels": [-100]} for row in expected), column="tokens") == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -253,7 +266,10 @@ def test_packing_fills_samples_and_starts_each_with_a_row(read, tokenizer, caplo
     assert "only 3 of the 512 packed samples" in caplog.text
     packs = read(*models.TEXTS, pack=True, samples=6, seq_len=400)
     assert [(len(pack), pack[0]) for pack in packs] == [(400, tokenizer.bos_token_id)] * 6
-    assert packs[0] == [t for text in models.TEXTS for t in [*tokenizer(text).input_ids, eos]][:400]
+    joined = []
+    for text in models.TEXTS:
+        joined += [*tokenizer(text).input_ids, eos]
+    assert packs[0] == joined[:400]
 
 
 ASKED = [{"role": "user", "content": "Add\n\n1 and 2"}, {"role": "assistant", "content": "3"}]

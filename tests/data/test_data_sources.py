@@ -1,4 +1,4 @@
-"""Folders, and mixes of sources through every way in."""
+"""Folders are read in order, and a mix of sources is the same from flags, YAML and Python."""
 
 import gzip
 import json
@@ -8,6 +8,7 @@ import datasets
 import models
 import pytest
 import yaml
+from byte_tokens import byte_tokenizer, decoded
 from helpers import distquant as command
 from helpers import refusal
 from hub_standin import parquet
@@ -18,7 +19,7 @@ import distquant
 from distquant.config import DataOptions
 from distquant.config.arguments import parse_command
 from distquant.data import calibration_rows, evaluation_windows, folders
-from distquant.data.tokens import shares
+from distquant.data.tokens import apportion
 from distquant.errors import UserError
 from distquant.store.calibration import stored_calibration
 from distquant.store.run import read_run
@@ -28,12 +29,8 @@ SMALL = ("--samples", 4, "--seq-len", 16)
 MIX = ("--data", "a.txt,weight=3", "--data", "b, c.csv,column=said")
 
 
-def letters(text, **_):
-    return {"input_ids": list(text.encode())}
-
-
 def read(data, reader=calibration_rows, **options):
-    return [bytes(row).decode() for row in reader(DataOptions(data=data, **options), letters)]
+    return decoded(reader(DataOptions(data=data, **options), byte_tokenizer))
 
 
 def write(files):
@@ -49,14 +46,14 @@ def two_files(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_its_files_in_order(caplog):
-    beside = dict.fromkeys(["README.md", ".git/a.txt", "__MACOSX/a.txt", "photo.png"], "no")
+    not_data = dict.fromkeys(["README.md", ".git/a.txt", "__MACOSX/a.txt", "photo.png"], "no")
     files = {
         "part-10.jsonl.gz": gzip.compress(b'{"article": "c"}'),
         "part-2.CSV": "id;text\r\n1;b\r\n",
         "empty.txt": "",
         "more/train-times.parquet": parquet(content=["a"]),
     }
-    write({f"rows/{name}": content for name, content in (beside | files).items()})
+    write({f"rows/{name}": content for name, content in (not_data | files).items()})
     assert read("rows") == ["a", "b", "c"]
     assert "1 of 5 files, such as photo.png" in caplog.text
     write({"rows/part-11.jsonl": "{cut"})
@@ -94,20 +91,21 @@ def test_a_folders_limits(monkeypatch):
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=1, max_size=8), st.integers(1, 10**6))
 def test_shares_add_up_and_follow_the_weights(weights, total):
-    counts = shares(weights, total)
+    counts = apportion(weights, total)
     assert sum(counts) == total
-    assert counts == pytest.approx([total * w / sum(weights) for w in weights], abs=1)
+    exact = [total * weight / sum(weights) for weight in weights]
+    assert counts == pytest.approx(exact, abs=1)
 
 
 def sources(*flags):
+    """Return the value of `data` that these flags give."""
     return parse_command(["quantize", "m", "--out", "o", *flags])[1].data
 
 
 def test_each_source_gives_its_share(caplog):
     assert read(sources(*MIX), samples=4) == ["a1", "a2", "b1", "a3"]
-    assert read(sources(*MIX), evaluation_windows, samples=4, seq_len=3) == [
-        *("a1\n", "a2\n", "b1\n", "a3\n")
-    ]
+    windows = read(sources(*MIX), evaluation_windows, samples=4, seq_len=3)
+    assert windows == ["a1\n", "a2\n", "b1\n", "a3\n"]
     assert len(read(sources(*MIX), samples=8)) == 6
     assert "a.txt has only 4 of the 6" in caplog.text
     with pytest.raises(UserError, match=r"c\.csv would give none of the 1 samples"):
@@ -141,28 +139,35 @@ def test_a_mix_is_the_same_by_every_way_in(tiny, tmp_path, monkeypatch):
     write({"job.yaml": yaml.safe_dump(job | {"data": listed})})
     command("quantize", tiny(), "--out", "flags", *MIX, *SMALL)
     command("prepare", "--config", "job.yaml", "--out", "yaml")
-    in_hand = ["a.txt,weight=3", {"data": [{"said": "b1"}]}]
-    distquant.quantize(config=job, data=in_hand, out="python")
-    other = refusal("quantize", tiny(), "--out", "flags", *SMALL, "--data", "a.txt", *MIX[2:])
-    assert "another calibration" in other and "'weight': 3" in other
+    in_memory = ["a.txt,weight=3", {"data": [{"said": "b1"}]}]
+    distquant.quantize(config=job, data=in_memory, out="python")
+    message = refusal("quantize", tiny(), "--out", "flags", *SMALL, "--data", "a.txt", *MIX[2:])
+    assert "another calibration" in message
+    assert "'weight': 3" in message
     monkeypatch.chdir("yaml")
     command("prepare", "--config", "../flags/config.yaml", "--out", "../again")
-    want = models.tokenizer()(["a1", "a2", "b1", "a3"])["input_ids"]
-    assert [tokens(run) for run in ("flags", "yaml", "python", "again")] == [want] * 4
+    expected = models.tokenizer()(["a1", "a2", "b1", "a3"])["input_ids"]
+    assert [tokens(run) for run in ("flags", "yaml", "python", "again")] == [expected] * 4
 
 
 @pytest.mark.usefixtures("any_text")
 def test_a_sweep_calibrates_once_for_each_mix_and_packing(tiny, text_file):
     mix = [{"data": "a.txt", "weight": 3}, str(text_file)]
-    config = {"model": str(tiny()), "samples": 4, "seq_len": 16, "recipe": "fp8"}
-    config |= {"grid": {"data": ["a.txt", "./a.txt", mix], "pack": [False, True]}}
-    config |= {"eval": {"data": mix[1:] * 2, "samples": 2, "seq_len": 16}}
+    config = {
+        "model": str(tiny()),
+        "samples": 4,
+        "seq_len": 16,
+        "recipe": "fp8",
+        "grid": {"data": ["a.txt", "./a.txt", mix], "pack": [False, True]},
+        "eval": {"data": [str(text_file), str(text_file)], "samples": 2, "seq_len": 16},
+    }
     write({"sweep.yaml": yaml.safe_dump(config)})
     assert "from 4 calibrations" in command("sweep", "sweep.yaml", "--out", "o", "--dry-run").out
     config["grid"] = {"data": ["a.txt", mix]}
     alone, mixed = distquant.sweep(config, out="o")
     assert mixed["data"] == f"a.txt,weight=3 {text_file},weight=1"
-    assert 0 < alone["kl"] != mixed["kl"] > 0
+    assert min(alone["kl"], mixed["kl"]) > 0
+    assert alone["kl"] != mixed["kl"]
     assert json.loads(Path("o/results.json").read_text()) == [alone, mixed]
 
 

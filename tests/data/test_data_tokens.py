@@ -1,4 +1,4 @@
-"""Samples and windows, against what the tokenizer gives for the whole text."""
+"""Samples and windows hold the tokens that the tokenizer gives for the whole text."""
 
 import copy
 import itertools
@@ -27,7 +27,7 @@ def prose(seed, words):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """Byte-level BPE with a BOS and an EOS, no pad token, and truncation from the left."""
+    """Train a byte-level BPE with a BOS and an EOS, no pad token, and truncation from the left."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(
@@ -48,7 +48,7 @@ def tokenize_rows(texts, options, tokenizer):
     return calibration_rows(replace(options, data=Texts.of(texts)), tokenizer)
 
 
-def whole(tokenizer, text):
+def all_tokens(tokenizer, text):
     return tokenizer(text, verbose=False)["input_ids"]
 
 
@@ -62,7 +62,7 @@ def test_rows_are_the_start_of_the_whole_tokenization(tokenizer, seq_len):
     rows = tokenize_rows(
         ["", " \n", *texts, "more"], DataOptions(samples=5, seq_len=seq_len), tokenizer
     )
-    assert rows == [whole(tokenizer, text)[:seq_len] for text in texts]
+    assert rows == [all_tokens(tokenizer, text)[:seq_len] for text in texts]
 
 
 def test_the_tokenizer_is_left_as_it_was(tokenizer):
@@ -72,7 +72,7 @@ def test_the_tokenizer_is_left_as_it_was(tokenizer):
     rows = tokenize_rows([prose(1, 30)], DataOptions(seq_len=20), tokenizer)
     assert tokenizer.backend_tokenizer.to_str() == before
     assert (tokenizer.pad_token, tokenizer.truncation_side) == (None, "left")
-    assert rows == [whole(tokenizer, prose(1, 30))[:20]]
+    assert rows == [all_tokens(tokenizer, prose(1, 30))[:20]]
 
 
 def test_fewer_rows_are_used_with_a_warning(tokenizer, caplog):
@@ -110,11 +110,12 @@ def test_the_shuffle_holds_only_so_many_bytes(reader, row, tokenizer, monkeypatc
 
 
 def test_a_programs_tensors_are_shuffled_as_lists_are(tokenizer):
-    ids, mask = torch.arange(2, 42).view(10, 4), torch.tensor([[0, 1, 1, 1]] * 10)
-    rows = [{"input_ids": i, "attention_mask": m} for i, m in zip(ids, mask, strict=True)]
+    ids = torch.arange(2, 42).view(10, 4)
+    rows = [{"input_ids": row, "attention_mask": torch.tensor([0, 1, 1, 1])} for row in ids]
     options = DataOptions(samples=10, seed=1)
-    got = tokenize_rows(rows, options, tokenizer)
-    assert got == tokenize_rows(ids[:, 1:].tolist(), options, tokenizer) != sorted(got)
+    drawn = tokenize_rows(rows, options, tokenizer)
+    assert drawn == tokenize_rows(ids[:, 1:].tolist(), options, tokenizer)
+    assert drawn != sorted(drawn)
 
 
 def test_windows_are_cut_from_one_string(tokenizer, tmp_path):
@@ -122,7 +123,7 @@ def test_windows_are_cut_from_one_string(tokenizer, tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows))
     (tmp_path / "a.txt").write_text("".join(rows), encoding="utf-8")
     for name, text in (("a.jsonl", "\n\n".join(rows)), ("a.txt", "".join(rows))):
-        ids = whole(tokenizer, text)
+        ids = all_tokens(tokenizer, text)
         for count, size in ((1, 2), (7, 100), (20, 512)):
             options = DataOptions(data=str(tmp_path / name), samples=count, seq_len=size)
             assert evaluation_windows(options, tokenizer) == windows_of(ids, count, size)
@@ -132,7 +133,7 @@ def test_too_little_text_for_the_windows(tokenizer, tmp_path, caplog):
     file = tmp_path / "a.txt"
     file.write_text("the " * 25)
     windows = evaluation_windows(DataOptions(data=str(file), samples=5, seq_len=10), tokenizer)
-    assert windows == windows_of(whole(tokenizer, "the " * 25), 2, 10)
+    assert windows == windows_of(all_tokens(tokenizer, "the " * 25), 2, 10)
     assert "only 2 of the 5 windows" in caplog.text
     with pytest.raises(UserError, match=r"less than one window of 512.*--seq-len"):
         evaluation_windows(DataOptions(data=str(file)), tokenizer)
@@ -143,11 +144,11 @@ def test_too_little_text_for_the_windows(tokenizer, tmp_path, caplog):
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
 def test_real_text(tokenizer):
-    wiki, news = SHARED / "wikitext2-test.txt", SHARED / "cnn_dailymail.jsonl"
-    ids = whole(tokenizer, wiki.read_text(encoding="utf-8")[:100_000])
-    assert evaluation_windows(DataOptions(data=str(wiki), samples=8), tokenizer) == windows_of(
-        ids, 8, 512
-    )
+    wiki = SHARED / "wikitext2-test.txt"
+    news = SHARED / "cnn_dailymail.jsonl"
+    ids = all_tokens(tokenizer, wiki.read_text(encoding="utf-8")[:100_000])
+    windows = evaluation_windows(DataOptions(data=str(wiki), samples=8), tokenizer)
+    assert windows == windows_of(ids, 8, 512)
     articles = [json.loads(line)["article"] for line in news.read_bytes().splitlines()[:16]]
     rows = calibration_rows(DataOptions(data=str(news), samples=16), tokenizer)
-    assert rows == [whole(tokenizer, article)[:512] for article in articles]
+    assert rows == [all_tokens(tokenizer, article)[:512] for article in articles]

@@ -1,4 +1,4 @@
-"""Faults that users of other quantizers reported in data and tokenizers."""
+"""distquant is free of the faults in data and tokenizers that other quantizers' users reported."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ SLOW = pytest.mark.slow
 UNEQUAL = ["Hi there", models.TEXTS[0][:150], "a"]
 
 
-def saved(folder, rows):
+def save_rows(folder, rows):
     file = folder / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
@@ -30,14 +30,16 @@ def calibrated_on(run):
 
 
 def test_a_tokenizer_needs_no_pad_token_and_gets_none(tiny, tmp_path):
-    distquant("quantize", tiny(), "--out", tmp_path / "run", "--data", saved(tmp_path, UNEQUAL))
+    distquant("quantize", tiny(), "--out", tmp_path / "run", "--data", save_rows(tmp_path, UNEQUAL))
     export = tmp_path / "run/exports/hf-fp8"
     assert calibrated_on(tmp_path / "run") == models.tokenizer()(UNEQUAL)["input_ids"]
     assert AutoTokenizer.from_pretrained(export).pad_token is None
     assert (export / "tokenizer.json").read_bytes() == (tiny() / "tokenizer.json").read_bytes()
-    ours, theirs = (json.loads((f / "tokenizer_config.json").read_text()) for f in (export, tiny()))
-    respelled = dict.fromkeys(("tokenizer_class", "model_input_names"))  # for transformers 4
-    assert ours | respelled == theirs | respelled
+    exported = json.loads((export / "tokenizer_config.json").read_text())
+    original = json.loads((tiny() / "tokenizer_config.json").read_text())
+    # An export respells these two keys, so that transformers 4 can load it.
+    ignored = dict.fromkeys(("tokenizer_class", "model_input_names"))
+    assert exported | ignored == original | ignored
 
 
 @pytest.mark.parametrize(
@@ -49,13 +51,17 @@ def test_padding_is_no_part_of_the_statistics(tiny, tmp_path, batch_size, padded
     padded = [
         {"input_ids": [319] * 9 + row, "attention_mask": [0] * 9 + [1] * len(row)} for row in rows
     ]
-    flags = ("--data", saved(tmp_path, padded if padded_rows else UNEQUAL))
+    flags = ("--data", save_rows(tmp_path, padded if padded_rows else UNEQUAL))
     distquant("quantize", tiny(), "--out", tmp_path / "run", *flags, "--batch-size", batch_size)
-    model, seen = models.load(tiny()), []
-    last = model.model.layers[2].mlp.down_proj
-    last.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+
+    model = models.load(tiny())
+    layer_inputs = []
+    last_layer = model.model.layers[2].mlp.down_proj
+    last_layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.append(inputs[0][0]))
     values = [model(torch.tensor([row])).past_key_values.layers[2].values[0] for row in rows]
-    later = torch.cat([inputs[1:] for inputs in seen])
+    # The statistics leave out each row's first token.
+    later = torch.cat([inputs[1:] for inputs in layer_inputs])
+
     stored = load_file(tmp_path / "run" / statistics_file(2))
     torch.testing.assert_close(stored["mlp_out.absmax"], later.abs().amax(0))
     torch.testing.assert_close(stored["mlp_out.mean_square"], later.square().mean(0))
@@ -66,9 +72,10 @@ def test_padding_is_no_part_of_the_statistics(tiny, tmp_path, batch_size, padded
     "texts", [pytest.param(models.TEXTS[:10], marks=SLOW), ["a"]], ids=["ten rows", "one token"]
 )
 def test_fewer_rows_than_asked_for_are_used_and_counted(tiny, tmp_path, texts):
-    flags = ("--data", saved(tmp_path, texts), "--seq-len", 32, "--recipe", "int8-static")
+    flags = ("--data", save_rows(tmp_path, texts), "--seq-len", 32, "--recipe", "int8-static")
     output = distquant("quantize", tiny(), "--out", tmp_path / "run", *flags)
-    assert f"only {len(texts)} of the 512" in output.err and f"{len(texts)} samples" in output.out
+    assert f"only {len(texts)} of the 512" in output.err
+    assert f"{len(texts)} samples" in output.out
     record = read_run(tmp_path / "run").calibration
     lengths = [min(len(row), 32) for row in models.tokenizer()(texts)["input_ids"]]
     assert (record.samples, record.tokens) == (len(texts), sum(lengths))
@@ -85,13 +92,13 @@ BLANK = [
 
 @pytest.mark.parametrize("rows", [[], BLANK], ids=["no rows", "blank rows"])
 def test_empty_data_is_refused_before_the_work(tiny, tmp_path, rows):
-    flags = ("--out", tmp_path / "run", "--data", saved(tmp_path, rows))
+    flags = ("--out", tmp_path / "run", "--data", save_rows(tmp_path, rows))
     assert "rows.jsonl has no text" in refusal("quantize", tiny(), *flags)
     assert not (tmp_path / "run").exists()
 
 
 def test_blank_rows_do_not_count_as_samples(tiny, tmp_path):
-    file = saved(tmp_path, [*BLANK, "One", *BLANK, "Two", "Three"])
+    file = save_rows(tmp_path, [*BLANK, "One", *BLANK, "Two", "Three"])
     distquant("prepare", tiny(), "--out", tmp_path / "run", "--data", file, "--samples", 2)
     assert calibrated_on(tmp_path / "run") == models.tokenizer()(["One", "Two"])["input_ids"]
 
@@ -112,7 +119,8 @@ def test_tool_arguments_in_a_string_reach_the_template_as_a_mapping(tiny, tmp_pa
     tokenizer.save_pretrained(model)
     assert tokenizer.decode(tokenizer("Sum")["input_ids"]) == "<s>Sum"
     job = ("quantize", model, "--out", tmp_path / "run", "--data")
-    message = refusal(*job, saved(tmp_path, [chat("{}"), chat("a is 1")]))
-    assert "row 2" in message and "`arguments` are not a JSON object" in message
-    distquant(*job, saved(tmp_path, [chat('{"a": 1, "b": 2}')]))
+    message = refusal(*job, save_rows(tmp_path, [chat("{}"), chat("a is 1")]))
+    assert "row 2" in message
+    assert "`arguments` are not a JSON object" in message
+    distquant(*job, save_rows(tmp_path, [chat('{"a": 1, "b": 2}')]))
     assert tokenizer.batch_decode(calibrated_on(tmp_path / "run")) == ["<s>Sum a=1 b=2"]

@@ -1,4 +1,4 @@
-"""From a command line to a command's validated config."""
+"""Parse a command line into a validated config, and spell a config as a command line again."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from distquant import __version__, config
+from distquant.config import usage
 from distquant.config.files import key_name, read_config_file
 from distquant.config.options import ConfigT, parse_options, spelling
 from distquant.config.plugins import load_plugins
@@ -33,135 +34,210 @@ WRAPPERS = {
 
 
 def parse_command(argv: list[str]) -> tuple[str, Any]:
-    """The name and the validated config of one of `COMMANDS`."""
+    """Parse the arguments of one of the `COMMANDS`, and return its name and its config."""
     if argv[:2] == ["prepare", "sweep"]:
-        swept = parse_command(argv[1:])[1]
-        return "prepare", config.group(swept, config.PrepareSweepConfig)
+        _, sweep = parse_command(argv[1:])
+        return "prepare", config.group(sweep, config.PrepareSweepConfig)
+
     flags = vars(build_parser().parse_args(argv))
-    name, config_file = flags.pop("command"), flags.pop("config", None)
-    file = read_config_file(config_file) if config_file else {}
+    name = flags.pop("command")
+    config_file = flags.pop("config", None)
+    file_keys = read_config_file(config_file) if config_file else {}
     if "eval" in flags:
-        flags["eval"] = _section_keys(flags["eval"], file.get("eval"))
-    is_sweep = name == "prepare" and ("grid" in file or isinstance(file.get("eval"), list))
-    kind = config.PrepareSweepConfig if is_sweep else COMMANDS[name]
-    return name, parse_request(kind, file, flags)
+        flags["eval"] = _merge_eval_keys(flags["eval"], file_keys.get("eval"))
+
+    kind = COMMANDS[name]
+    describes_a_sweep = "grid" in file_keys or isinstance(file_keys.get("eval"), list)
+    if name == "prepare" and describes_a_sweep:
+        kind = config.PrepareSweepConfig
+    return name, parse_request(kind, file_keys, flags)
 
 
 def parse_request(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
-    """Validate what the user has passed to a command. Only this loads plugins, and it does so
-    first, since other options may name what they register."""
+    """Load the plugins that a user named, then validate their flags and config file as a `kind`.
+
+    The plugins come first, since other options may name what they register. Nothing else loads
+    them, so opening someone else's run never runs its code.
+    """
     if issubclass(kind, config.PluginOptions):
-        named = {"plugin": (file | flags).get("plugin")}
-        load_plugins(parse_options(config.PluginOptions, named, {}).plugin)
+        plugin_keys = {"plugin": (file | flags).get("plugin")}
+        load_plugins(parse_options(config.PluginOptions, plugin_keys, {}).plugin)
     return parse_options(kind, file, flags)
 
 
-def _section_keys(pairs: list[str], in_the_file: Any) -> dict[str, Any]:
-    """The keys that `--eval KEY=VALUE` gives, over those of the config's section."""
-    values: dict[str, list[str]] = {}
+def _merge_eval_keys(pairs: list[str], file_section: Any) -> dict[str, Any]:
+    """Return the config file's `eval` section, overridden by each `--eval KEY=VALUE`."""
+    keys: dict[str, Any] = {}
     for pair in pairs:
-        key, equals, value = pair.partition("=")
+        typed_key, equals, value = pair.partition("=")
         if not equals:
             raise UserError(f"--eval can't be {pair!r}: give KEY=VALUE, such as data=test.jsonl.")
-        values.setdefault(key_name(key), []).append(value)
-    # As with the flags themselves, `data` is repeated to mix, and otherwise the last one wins.
-    keys = {key: each if key == "data" else each[-1] for key, each in values.items()}
-    return in_the_file | keys if isinstance(in_the_file, dict) else keys
+        # As with the flags themselves, `data` is repeated to mix, and otherwise the last one wins.
+        key = key_name(typed_key)
+        if key == "data":
+            keys.setdefault(key, []).append(value)
+        else:
+            keys[key] = value
+    return file_section | keys if isinstance(file_section, dict) else keys
+
+
+def as_command(name: str, options: Any, leave_out: Collection[str] = ()) -> str:
+    """Spell a command for a shell, without the options that `leave_out` names.
+
+    A sweep's grids and test texts have no flags, so a comment after the command gives them.
+    """
+    command = shlex.join(["distquant", *name.split(), *as_arguments(options, leave_out)])
+
+    sections = {}
+    for spec in fields(options):
+        value = getattr(options, spec.name)
+        is_empty_grid = value == ({},)
+        if not _has_flag(spec) and not is_empty_grid:
+            sections[spec.name] = value
+    if not sections:
+        return command
+    return f"{command}  # with a --config of {json.dumps(sections, default=asdict)}"
 
 
 def as_arguments(options: Any, leave_out: Collection[str] = ()) -> list[str]:
-    """What a user would type for these options, after the command's name."""
-    places: list[str] = []
-    words: list[str] = []
+    """Return the arguments that a user would type after a command's name to get these options."""
+    positionals: list[str] = []
+    flags: list[str] = []
     for spec in fields(options):
         value = getattr(options, spec.name)
         if value in (None, spec.default) or spec.name in leave_out or not _has_flag(spec):
             continue
         if spec.metadata.get("positional"):
-            places += [f"./{text}" if text.startswith("-") else text for text in _typed(value)]
-        elif spec.metadata.get("switch"):
-            words.append(spelling(spec))
+            for text in _spell_value(value):
+                positionals.append(f"./{text}" if text.startswith("-") else text)
         else:
-            for text in _typed_section(value) if spec.metadata.get("section") else _typed(value):
-                pair = [spelling(spec), text]
-                words += ["=".join(pair)] if text.startswith("-") else pair
-    return places + words
+            flags += _spell_flag(spec, value)
+    return positionals + flags
 
 
-def _typed(value: Any) -> list[str]:
-    """One text for each time that the flag is given. A number keeps all its digits."""
-    values = value if isinstance(value, tuple) else [value]
-    return [f"{Decimal(str(v)).normalize():f}" if isinstance(v, float) else str(v) for v in values]
+def _spell_flag(spec: Field[Any], value: Any) -> list[str]:
+    """Return the arguments that give an option this value, repeating its flag as needed."""
+    flag = spelling(spec)
+    if spec.metadata.get("switch"):
+        return [flag]
+
+    texts = _spell_section(value) if spec.metadata.get("section") else _spell_value(value)
+    arguments = []
+    for text in texts:
+        if text.startswith("-"):
+            arguments.append(f"{flag}={text}")  # On its own, it would be taken for a flag.
+        else:
+            arguments += [flag, text]
+    return arguments
 
 
-def _typed_section(section: Any) -> list[str]:
-    """It always names the data, since the section's absence means something else."""
+def _spell_value(value: Any) -> list[str]:
+    """Return a value as text, or each item of a tuple. A float is spelled with no exponent."""
+    items = value if isinstance(value, tuple) else [value]
     return [
-        f"{spec.name}={text}"
-        for spec in fields(section)
-        if spec.name == "data" or getattr(section, spec.name) != spec.default
-        for text in _typed(getattr(section, spec.name))
+        f"{Decimal(str(item)).normalize():f}" if isinstance(item, float) else str(item)
+        for item in items
     ]
 
 
+def _spell_section(section: Any) -> list[str]:
+    """Return `KEY=VALUE` for each of a section's options that is not at its default.
+
+    `data` is always given, so that a section of defaults is not taken for an absent one.
+    """
+    pairs = []
+    for spec in fields(section):
+        value = getattr(section, spec.name)
+        if spec.name == "data" or value != spec.default:
+            pairs += [f"{spec.name}={text}" for text in _spell_value(value)]
+    return pairs
+
+
 def _has_flag(spec: Field[Any]) -> bool:
+    """Return whether an option has a flag. A list of sections can be given only in a config."""
     return not (spec.metadata.get("section") and spec.metadata["repeated"])
 
 
-def as_command(name: str, options: Any, leave_out: Collection[str] = ()) -> str:
-    """Spell a command for a shell. A sweep's grids and texts have no flags, so a comment gives
-    them."""
-    command = shlex.join(["distquant", *name.split(), *as_arguments(options, leave_out)])
-    sections = {s.name: getattr(options, s.name) for s in fields(options) if not _has_flag(s)}
-    given = {key: value for key, value in sections.items() if value != ({},)}
-    if not given:
-        return command
-    return f"{command}  # with a --config of {json.dumps(given, default=asdict)}"
-
-
 def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the whole command line. It leaves every value as text."""
     parser = argparse.ArgumentParser(
-        "distquant", description="Post-training quantization for LLMs at cluster scale."
+        "distquant",
+        description=usage.describe_with_examples(
+            "Post-training quantization for LLMs at cluster scale.", usage.OVERVIEW_EXAMPLES
+        ),
+        epilog="`distquant COMMAND --help` gives a command's examples and options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"distquant {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    commands = parser.add_subparsers(
+        title="Commands", dest="command", required=True, metavar="COMMAND"
+    )
     for name, kind in COMMANDS.items():
+        opening = usage.USAGES[name]
         command = commands.add_parser(
             name,
             help=kind.__doc__,
-            description=kind.__doc__,
-            argument_default=argparse.SUPPRESS,  # an absent flag leaves the config file's value
-            allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
+            usage=f"distquant {name} {opening.synopsis} [OPTIONS]",
+            description=usage.describe_with_examples(str(kind.__doc__), opening.examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=False,  # The flag is added to a group, since its own would be listed first.
+            argument_default=argparse.SUPPRESS,  # An absent flag leaves the config file's value.
+            allow_abbrev=False,  # An abbreviation would break when a later release adds a flag.
         )
-        if kind is config.SweepConfig:
-            command.add_argument(
-                "config", nargs="?", metavar="CONFIG", help="YAML with `grid` and `eval`"
-            )
-        command.add_argument("--config", metavar="FILE", help="YAML of these options; flags win")
-        sections: dict[str, Any] = {}
-        for base in (base for base in kind.__mro__ if base in config.SECTIONS):
-            section = command.add_argument_group(config.SECTIONS[base])
-            sections |= dict.fromkeys(getattr(base, "__dataclass_fields__", ()), section)
-        for spec in fields(kind):
-            if kind is config.SweepConfig and spec.name in config.NOT_FOR_SWEEPS:
-                # It is parsed all the same, so that the refusal can say why.
-                command.add_argument(spelling(spec), nargs="?", const="on", help=argparse.SUPPRESS)
-            elif _has_flag(spec):
-                _add_option(sections.get(spec.name, command), spec)
+        _add_options(command, kind, opening.common)
     for name, description in WRAPPERS.items():
         commands.add_parser(name, help=description)
     return parser
 
 
-def _add_option(section: Any, spec: Field[Any]) -> None:
-    about = spec.metadata
+def _add_options(command: argparse.ArgumentParser, kind: type, common: tuple[str, ...]) -> None:
+    """Add the options of the config class `kind` to a parser, in the groups that --help shows."""
+    groups = {title: command.add_argument_group(title) for title in usage.GROUP_ORDER}
+    specs = {spec.name: spec for spec in fields(kind) if _has_flag(spec)}
+    if kind is config.SweepConfig:
+        for name in config.NOT_FOR_SWEEPS:
+            # The flag is hidden but still parsed, so that the refusal can say why.
+            flag = spelling(specs.pop(name))
+            command.add_argument(flag, nargs="?", const="on", help=argparse.SUPPRESS)
+
+    for name in common:
+        if name == "config":
+            _add_config_option(groups[usage.COMMON_GROUP], kind)
+        else:
+            _add_option(groups[usage.COMMON_GROUP], specs.pop(name))
+    for name, spec in specs.items():
+        _add_option(groups[usage.group_title(kind, name)], spec)
+    groups[usage.OTHER_GROUP].add_argument(
+        "-h", "--help", action="help", help="print this help and exit"
+    )
+
+
+def _add_config_option(group: Any, kind: type) -> None:
+    """Add `--config`, which a sweep also takes as its first argument."""
+    if kind is config.SweepConfig:
+        help_text = "the YAML file with the sweep's `grid`, its `eval` texts and any other options"
+        group.add_argument("config", nargs="?", metavar="CONFIG", help=help_text)
+    help_text = "read options from this YAML file; flags override it"
+    group.add_argument("--config", metavar="FILE", help=help_text)
+
+
+def _add_option(group: Any, spec: Field[Any]) -> None:
+    """Add one dataclass field to a group of arguments, with its default after its help."""
+    metadata = spec.metadata
+    help_text = metadata["help"]
     default = ", ".join(spec.default) if isinstance(spec.default, tuple) else spec.default
-    text = about["help"] + (f" (default: {default})" if default and default is not MISSING else "")
-    if about.get("positional"):
-        count = "*" if about.get("repeated") else "?"
-        section.add_argument(spec.name, nargs=count, metavar=about["metavar"], help=text)
-    elif about.get("switch"):
-        section.add_argument(spelling(spec), action="store_const", const="true", help=text)
+    if default and default is not MISSING:
+        help_text += f" (default: {default})"
+
+    if metadata.get("positional"):
+        # Even a required argument may be absent here, since the config file may give it.
+        count = "*" if metadata.get("repeated") else "?"
+        group.add_argument(spec.name, nargs=count, metavar=metadata["metavar"], help=help_text)
+    elif metadata.get("switch"):
+        group.add_argument(spelling(spec), action="store_const", const="true", help=help_text)
     else:
-        action = "append" if about.get("repeated") or about.get("section") else "store"
-        section.add_argument(spelling(spec), action=action, metavar=about["metavar"], help=text)
+        action = "append" if metadata.get("repeated") or metadata.get("section") else "store"
+        group.add_argument(
+            spelling(spec), action=action, metavar=metadata["metavar"], help=help_text
+        )

@@ -21,147 +21,203 @@ from distquant.quant.plan import RECIPES, Smoothing
 
 GroupT = TypeVar("GroupT")
 
-_BITS_HELP = "mediapipe and mediapipe-bins: bits of"
+CACHE_DIR_HELP = "keep downloads from the hub in this folder"
+_BITS_HELP = "for mediapipe and mediapipe-bins, store {} in this many bits"
 _MILLION = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
-    data: str | tuple[DataSource, ...] = data_option("cnn_dailymail")
-    split: str | None = option(None, str, "NAME", "split of a hub data set or a folder")
-    data_config: str | None = option(None, str, "NAME", "configuration of a hub data set")
-    column: str | None = option(None, str, "NAME", "column of the text, the chats or the token ids")
-    samples: int = option(512, integer(1, _MILLION), "N", "non-blank rows to calibrate on")
-    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a sample, at most")
-    pack: bool = switch("fill each sample with as many rows as it takes; scoring always does")
-    batch_size: int | None = option(
-        None, integer(1, _MILLION), "N", "samples in a micro-batch (default: from the model)"
+    """The options that choose the calibration text, and say how it becomes tokens."""
+
+    data: str | tuple[DataSource, ...] = data_option("cnn_dailymail", "calibrate")
+    split: str | None = option(None, str, "NAME", "read this split of a hub data set or a folder")
+    data_config: str | None = option(None, str, "NAME", "read this configuration of a hub data set")
+    column: str | None = option(
+        None, str, "NAME", "take the text, the chats or the token ids from this column"
     )
-    seed: int | None = option(None, integer(0, 2**32 - 1), "N", "shuffle the rows first")
-    cache_dir: str | None = option(None, local_path, "DIR", "where hub downloads go")
+    samples: int = option(512, integer(1, _MILLION), "N", "calibrate on N rows that are not blank")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "cut each sample at N tokens")
+    pack: bool = switch("join short rows to fill each sample, as scoring always does")
+    batch_size: int | None = option(
+        None,
+        integer(1, _MILLION),
+        "N",
+        "put N samples in each micro-batch (default: chosen from the model's size)",
+    )
+    seed: int | None = option(
+        None, integer(0, 2**32 - 1), "N", "shuffle the rows with this seed (default: no shuffle)"
+    )
+    cache_dir: str | None = option(None, local_path, "DIR", CACHE_DIR_HELP)
 
 
 CALIBRATION_OPTIONS = frozenset({"act_scales", *(spec.name for spec in fields(DataOptions))})
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalText(DataOptions):
+    """The options that choose the text to score a model on."""
+
+    data: str | tuple[DataSource, ...] = data_option("wikitext", "score")
+    samples: int = option(64, integer(1, _MILLION), "N", "score N windows of the text")
+    seq_len: int = option(512, integer(2, _MILLION), "N", "put N tokens in each window")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PluginOptions:
+    """The option that loads a user's own code."""
+
     plugin: tuple[str, ...] = option(
         (),
         parse_plugin,
         "MODULE|FILE",
-        "repeatable: Python code that registers recipes, rounding methods or families",
+        "first run this Python code, which may register recipes, rounding methods or model "
+        "families; repeat for several",
         repeated=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class NumberOptions:
-    recipe: str | None = choice(None, RECIPES, "number formats (default: the target's own)")
+    """The options that choose each layer's number format, and how values are rounded to it."""
+
+    recipe: str | None = choice(
+        None,
+        RECIPES,
+        "quantize to this recipe's number formats (default: the target's own recipe)",
+    )
     smooth: Smoothing | None = choice(
-        None, ("all", "norms", "none"), "sites that SmoothQuant treats (default: the recipe's)"
+        None,
+        ("all", "norms", "none"),
+        "apply SmoothQuant to all layers' inputs, only to those that follow a norm, or to none "
+        "(default: the recipe's choice)",
     )
     alpha: float | Literal["auto"] = option(
-        "auto", parse_alpha, "auto|A", "smoothing strength; auto chooses it for each site"
+        "auto",
+        parse_alpha,
+        "auto|A",
+        "smooth with this strength, from 0 to 1; auto chooses one for each smoothed input",
     )
     rounding: str | None = choice(
         None,
         ROUNDING_METHODS,
-        "gptq needs a pass of its own, and best a backward one (default: the recipe's)",
+        "round the weights by this method; gptq takes a forward pass of its own, and best takes a "
+        "backward pass too (default: the recipe's method)",
     )
     scales: str = choice(
         "auto",
         ("auto", "positive", "max"),
-        "4-bit groups' scales: searched; searched and never negative; or from the largest weight",
+        "choose how 4-bit groups get their scales: auto searches for them, positive searches "
+        "among positive ones only, and max takes them from the largest weight",
     )
     layers: tuple[str, ...] = option(
         (),
         parse_layers,
         "PATTERN=RECIPE",
-        "repeatable: give some layers another recipe, or none",
+        "give another recipe to the layers that match, as in self_attn=fp8; repeat for several, "
+        "or give none to clear them",
         repeated=True,
         whole=True,
     )
     promote_to: str | None = choice(
-        None, RECIPES, "for the layers that gain most, within --max-size"
+        None,
+        RECIPES,
+        "give this wider recipe to the layers that gain most, as far as --max-size allows",
     )
     max_size: int | None = option(
         None,
         parse_size,
         "SIZE",
-        "of the export, such as 4.5GB: for --promote-to, or for --trial best",
+        "keep the export within this size, such as 4.5GB, with --promote-to or --trial best",
     )
     keep_float: tuple[str, ...] = option(
         (),
         str,
         "PATTERN|auto:N",
-        "repeatable: layers to spare, the N most harmed, or none",
+        "leave in float the layers that match, or the N fused groups of layers that cause most KL "
+        "divergence; repeat for several, or give none to clear them",
         repeated=True,
     )
     group_size: int = option(
-        GROUP_SIZE, integer(16, 4096), "N", "w4, w3, w2: weights that share a scale"
+        GROUP_SIZE, integer(16, 4096), "N", "let N weights share each scale in w4, w3 and w2"
     )
-    kv_cache: str = choice("none", ("fp8", "int8", "none"), "add calibrated K and V scales")
+    kv_cache: str = choice(
+        "none", ("fp8", "int8", "none"), "add calibrated scales for a KV cache of this type"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
+    """The options that say where the work runs. None of them changes a result."""
+
     workers: int | None = option(
-        None, integer(1, 4096), "N", "default: one per GPU, or one without GPUs"
+        None,
+        integer(1, 4096),
+        "N",
+        "divide the work among N workers (default: one for each GPU, or one if there is no GPU)",
     )
-    device: str = choice("auto", ("auto", "cpu", "cuda"), "what the workers compute on")
+    device: str = choice("auto", ("auto", "cpu", "cuda"), "compute on this kind of device")
     ray: str | None = option(
-        None, ray_address, "ADDRESS", "use this Ray cluster, not a private one"
+        None, ray_address, "ADDRESS", "use this Ray cluster instead of starting a private one"
     )
-    gpus_per_worker: int = option(1, integer(1, 64), "N", "for a block that one GPU can't hold")
+    gpus_per_worker: int = option(
+        1, integer(1, 64), "N", "give each worker N GPUs, if one GPU can't hold a block"
+    )
     span: int | None = option(
-        None, integer(1, 1000), "N", "blocks that a worker takes at once (default: from its memory)"
+        None,
+        integer(1, 1000),
+        "N",
+        "let a worker hold N consecutive blocks at once (default: chosen from its memory)",
     )
-    resource_timeout: int = option(600, integer(1, _MILLION), "SECONDS", "to wait for workers")
+    resource_timeout: int = option(
+        600, integer(1, _MILLION), "SECONDS", "wait this long for the cluster to provide workers"
+    )
     checkpoint_every: float | None = option(
-        None, parse_seconds, "SECONDS", "between snapshots (default: from their size, 30 at least)"
+        None,
+        parse_seconds,
+        "SECONDS",
+        "save a snapshot to resume from this often (default: chosen from the snapshot's size, and "
+        "at least 30)",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutOptions:
-    tp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: tensor-parallel ranks")
-    pp: int = option(1, integer(1, 1024), "N", "tensorrt-llm: pipeline stages")
-    pth: bool = switch("npz: also write the whole-model .pth that AMD's runtime loads")
-    shards: int = option(1, integer(1, 100), "N", "meta: model-parallel shards")
+    """The options that only one or two targets take, which shape those targets' files."""
+
+    tp: int = option(
+        1, integer(1, 1024), "N", "for tensorrt-llm, split the model over N tensor-parallel ranks"
+    )
+    pp: int = option(
+        1, integer(1, 1024), "N", "for tensorrt-llm, split the model into N pipeline stages"
+    )
+    pth: bool = switch("for npz, also write the whole-model .pth file that AMD's runtime loads")
+    shards: int = option(1, integer(1, 100), "N", "for meta, write N model-parallel shards")
     meta_layout: str = choice(
-        "auto", ("auto", "llama2", "llama3"), "meta: which of Meta's code bases will load it"
+        "auto",
+        ("auto", "llama2", "llama3"),
+        "for meta, lay the shards out for this one of Meta's code bases",
     )
-    chunk_size: int = option(5, integer(1, 1024), "N", "meta-chunks: layers in a file")
+    chunk_size: int = option(5, integer(1, 1024), "N", "for meta-chunks, put N layers in each file")
     context_length: int | None = option(
-        None, integer(16, _MILLION), "N", "mediapipe: tokens in the KV cache"
+        None, integer(16, _MILLION), "N", "for mediapipe, size the KV cache for N tokens"
     )
-    attention_bits: int | None = option(None, parse_bits, "4|8", f"{_BITS_HELP} attention weights")
+    attention_bits: int | None = option(
+        None, parse_bits, "4|8", _BITS_HELP.format("the attention weights")
+    )
     feed_forward_bits: int | None = option(
-        None, parse_bits, "4|8", f"{_BITS_HELP} feed-forward weights"
+        None, parse_bits, "4|8", _BITS_HELP.format("the feed-forward weights")
     )
     embedding_bits: int | None = option(
-        None, parse_bits, "4|8", f"{_BITS_HELP} the embedding and head"
+        None, parse_bits, "4|8", _BITS_HELP.format("the embedding and the head")
     )
-    backend: str = choice("cpu", ("cpu", "gpu"), "mediapipe-bins: the device that will run it")
-    asymmetric: bool = switch("mediapipe-bins: round with zero points")
-
-
-SECTIONS = {
-    DataOptions: "data",
-    NumberOptions: "numbers",
-    WorkerOptions: "workers",
-    LayoutOptions: "layout",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalText(DataOptions):
-    data: str | tuple[DataSource, ...] = data_option("wikitext")
-    samples: int = option(64, integer(1, _MILLION), "N", "windows to score")
-    seq_len: int = option(512, integer(2, _MILLION), "N", "tokens in a window")
+    backend: str = choice(
+        "cpu", ("cpu", "gpu"), "for mediapipe-bins, pack the weights for this kind of device"
+    )
+    asymmetric: bool = switch("for mediapipe-bins, round the weights with zero points")
 
 
 def group(config: Any, kind: type[GroupT]) -> GroupT:
-    """One group of a command's options, on its own."""
-    return kind(**{f.name: getattr(config, f.name) for f in fields(kind)})  # type: ignore[arg-type]
+    """Copy the options of the class `kind` out of a command's config, as an instance of `kind`."""
+    values = {spec.name: getattr(config, spec.name) for spec in fields(kind)}  # type: ignore[arg-type]
+    return kind(**values)

@@ -1,4 +1,4 @@
-"""From what a user types to an option's value: sizes, targets, patterns and sources of data."""
+"""Parsers for what a user types as an option's value: sizes, targets, patterns and data sources."""
 
 import re
 from dataclasses import MISSING, dataclass, fields
@@ -9,7 +9,7 @@ from distquant.config.options import data_path, one_of, option, parse_options
 from distquant.errors import UserError
 from distquant.quant.plan import RECIPES
 
-# Target -> its default recipe.
+# Each target maps to its default recipe.
 TARGETS = {
     "hf": "fp8",
     "modelopt": "fp8",
@@ -25,132 +25,182 @@ TARGETS = {
 MAX_SOURCES = 1000
 MAX_PATTERNS = 1000
 
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>i?)b?|b?)")
+_PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_LARGEST_NUMBER = 1e12
+
+
+def _is_plain_number(text: str) -> bool:
+    """Return whether text is digits with at most one point, and no sign or exponent."""
+    return text.replace(".", "", 1).isdecimal()
+
 
 def parse_alpha(text: str) -> float | str:
+    """Parse a smoothing strength, which is `auto` or a number from 0 to 1."""
     if text.lower() == "auto":
         return "auto"
-    if not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
+    if not (_is_plain_number(text) and float(text) <= 1):
         raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
     return float(text)
 
 
 def parse_seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal():
+    """Parse a number of seconds, which may be zero or have a fraction."""
+    if not _is_plain_number(text):
         raise ValueError("give a number of seconds")
     return float(text)
 
 
+def parse_positive(text: str) -> float:
+    """Parse a number above zero, which may have an exponent."""
+    if not (_NUMBER.fullmatch(text) and 0 < float(text) <= _LARGEST_NUMBER):
+        raise ValueError("give a positive number, such as 3 or 0.25")
+    return float(text)
+
+
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b?)", text.lower())
-    if not match:
+    """Parse a size such as `800MB` or `4.5GiB` into bytes."""
+    size = _SIZE.fullmatch(text.lower())
+    if not size:
         raise ValueError("give a size such as 800MB or 4.5GB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    base = 1024 if size["binary"] else 1000
+    return int(float(size["number"]) * base ** _PREFIX_POWERS[size["prefix"]])
 
 
 def ray_address(text: str) -> str:
-    """The refusal leaves the address out, so that a password reaches no log or saved config."""
+    """Parse a Ray cluster's address, and refuse one with a password in it."""
     if "@" in text:
+        # A ValueError's message would quote the address, and the password would reach a log.
         raise UserError("A Ray address takes no user or password. Give the head's HOST:PORT.")
     return text
 
 
 def parse_part(text: str) -> str:
+    """Parse `I/N`, which names one of N parts of a sweep, into its tidy spelling."""
     match = re.fullmatch(r"(\d{1,6}) */ *(\d{1,6})", text)
-    if not (match and 1 <= int(match[1]) <= int(match[2])):
-        raise ValueError("give a part and the number of parts, from 1/N to N/N")
-    return f"{int(match[1])}/{int(match[2])}"
+    if match:
+        part = int(match[1])
+        parts = int(match[2])
+        if 1 <= part <= parts:
+            return f"{part}/{parts}"
+    raise ValueError("give a part and the number of parts, from 1/N to N/N")
 
 
 def parse_bits(text: str) -> int:
+    """Parse a width of 4 or 8 bits."""
     return int(one_of(text, ("4", "8")))
 
 
 def parse_target(text: str) -> str:
-    target, colon, recipe = (part.strip() for part in text.partition(":"))
-    return one_of(target, TARGETS) + (f":{one_of(recipe, RECIPES)}" if colon else "")
+    """Parse `TARGET` or `TARGET:RECIPE` into its tidy spelling."""
+    typed_target, colon, typed_recipe = text.partition(":")
+    target = one_of(typed_target.strip(), TARGETS)
+    if not colon:
+        return target
+    return f"{target}:{one_of(typed_recipe.strip(), RECIPES)}"
 
 
 def parse_layers(given: Any) -> tuple[str, ...]:
-    """Each as `PATTERN=RECIPE`. A config may also give them as keys and values."""
+    """Parse the value of `--layers` into strings of the form `PATTERN=RECIPE`.
+
+    A config may also give the patterns as keys, with their recipes as values. `none` adds nothing.
+    """
     settings = given if isinstance(given, list) else [given]
-    pairs: list[tuple[str, ...]] = []
+    pairs: list[tuple[str, Any]] = []
     for setting in settings:
+        is_none = isinstance(setting, str) and setting.strip().lower() == "none"
         if isinstance(setting, dict):
             pairs += setting.items()
-        elif not (isinstance(setting, str) and setting.strip().lower() == "none"):
-            pairs.append(str(setting).rpartition("=")[::2])
+        elif not is_none:
+            pattern, _, recipe = str(setting).rpartition("=")
+            pairs.append((pattern, recipe))
     if len(pairs) > MAX_PATTERNS:
         raise UserError(f"--layers has {len(pairs):,} patterns. Give {MAX_PATTERNS:,} at most.")
-    for pattern, recipe in pairs:
-        if not pattern.strip() or str(recipe).strip().lower().replace("_", "-") not in RECIPES:
-            typed = f"{pattern}={recipe}".removeprefix("=")
-            raise UserError(
-                f"--layers can't be {typed!r}: give PATTERN=RECIPE, such as self_attn=fp8, with "
-                f"one of {', '.join(RECIPES)}."
-            )
-    return tuple(f"{pattern.strip()}={one_of(name.strip(), RECIPES)}" for pattern, name in pairs)
+    return tuple(_spell_layer_setting(pattern, recipe) for pattern, recipe in pairs)
 
 
-def parse_positive(text: str) -> float:
-    if not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) and 0 < float(text) <= 1e12):
-        raise ValueError("give a positive number, such as 3 or 0.25")
-    return float(text)
+def _spell_layer_setting(pattern: str, typed_recipe: Any) -> str:
+    """Return `PATTERN=RECIPE` in its tidy spelling. Refuse a blank pattern or an unknown recipe."""
+    recipe = str(typed_recipe).strip().lower().replace("_", "-")
+    if not pattern.strip() or recipe not in RECIPES:
+        typed = f"{pattern}={typed_recipe}".removeprefix("=")
+        raise UserError(
+            f"--layers can't be {typed!r}: give PATTERN=RECIPE, such as self_attn=fp8, with "
+            f"one of {', '.join(RECIPES)}."
+        )
+    return f"{pattern.strip()}={recipe}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSource:
-    """One source of a mix. What it leaves unset comes from the command's own options."""
+    """One source in a mix of data. What it leaves unset comes from the command's own options."""
 
-    data: str = option(MISSING, data_path, "NAME|PATH", "a hub data set, a file or a folder")
-    weight: float = option(
-        1.0, parse_positive, "W", "its share of the samples, against the others'"
-    )
-    split: str | None = option(None, str, "NAME", "as --split")
-    data_config: str | None = option(None, str, "NAME", "as --data-config")
-    column: str | None = option(None, str, "NAME", "as --column")
+    data: str = option(MISSING, data_path, "NAME|PATH", "the hub data set, file or folder to read")
+    weight: float = option(1.0, parse_positive, "W", "the source's relative share of the samples")
+    split: str | None = option(None, str, "NAME", "the source's own --split")
+    data_config: str | None = option(None, str, "NAME", "the source's own --data-config")
+    column: str | None = option(None, str, "NAME", "the source's own --column")
 
     def __str__(self) -> str:
-        """As it is typed after --data."""
-        own = {key: value for key, value in vars(self).items() if value and key != "data"}
-        own["weight"] = f"{self.weight:g}"
-        return ",".join([self.data, *(f"{key}={value}" for key, value in own.items())])
+        """Spell the source as it is typed after --data."""
+        settings = {key: value for key, value in vars(self).items() if value and key != "data"}
+        settings["weight"] = f"{self.weight:g}"
+        pairs = [f"{key}={value}" for key, value in settings.items()]
+        return ",".join([self.data, *pairs])
 
 
 SOURCE_KEYS = tuple(spec.name for spec in fields(DataSource))
 
 
 def source_keys(text: str) -> dict[str, Any]:
-    """The keys of `NAME,weight=3,split=test`. Any other comma belongs to the name."""
-    keys: dict[str, Any] = {}
-    while "," in text:
-        name, _, setting = text.rpartition(",")
-        typed, equals, value = setting.partition("=")
-        if not equals or key_name(typed) not in set(SOURCE_KEYS) - {"data", *keys}:
+    """Split `NAME,weight=3,split=test` into its keys, with NAME as `data`.
+
+    Settings are taken from the end. A comma that starts no new setting belongs to the name.
+    """
+    name = text
+    settings: dict[str, Any] = {}
+    while "," in name:
+        before, _, setting = name.rpartition(",")
+        typed_key, equals, value = setting.partition("=")
+        key = key_name(typed_key)
+        if not equals or key not in SOURCE_KEYS or key == "data" or key in settings:
             break
-        text, keys[key_name(typed)] = name, value
-    return {"data": text, **keys}
+        settings[key] = value
+        name = before
+    return {"data": name, **settings}
 
 
-def _data(given: Any) -> str | tuple[DataSource, ...]:
-    """One source with no settings stays a plain name. Anything else becomes `DataSource`s."""
+def _parse_data(given: Any) -> str | tuple[DataSource, ...]:
+    """Parse the value of `--data`. A single source with no settings stays a plain name."""
     entries = given if isinstance(given, list) else [given]
     if not 0 < len(entries) <= MAX_SOURCES:
         raise UserError(f"`data` has {len(entries):,} sources. Give from 1 to {MAX_SOURCES:,}.")
-    sources = []
-    for entry in entries:
-        keys = source_keys(entry) if isinstance(entry, str) else entry
-        if not (isinstance(keys, dict) and "data" in keys):
-            raise UserError(
-                "Each source in `data` is a name, or keys such as {data: NAME, weight: 3}."
-            )
-        try:
-            sources.append(parse_options(DataSource, keys, {}))
-        except UserError as error:
-            raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
-    only_a_name = sources == [DataSource(data=sources[0].data)]
-    return sources[0].data if only_a_name else tuple(sources)
+
+    sources = tuple(_parse_source(entry) for entry in entries)
+    first_name = sources[0].data
+    if sources == (DataSource(data=first_name),):
+        return first_name
+    return sources
 
 
-def data_option(default: str) -> Any:
-    about = "cnn_dailymail, pileval, wikitext, a hub data set, a file or a folder; repeat to mix"
-    return option(default, _data, "NAME|PATH[,weight=W]", about, repeated=True, whole=True)
+def _parse_source(entry: Any) -> DataSource:
+    """Parse one source, given as `NAME,weight=3` or as a mapping of the same keys."""
+    keys = source_keys(entry) if isinstance(entry, str) else entry
+    if not (isinstance(keys, dict) and "data" in keys):
+        raise UserError("Each source in `data` is a name, or keys such as {data: NAME, weight: 3}.")
+    try:
+        return parse_options(DataSource, keys, {})
+    except UserError as error:
+        # The message names the option by its flag, and there is no --weight.
+        raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
+
+
+def data_option(default: str, verb: str) -> Any:
+    """Declare the option `--data`. Its help opens with `verb`, which says what the text is for."""
+    help_text = (
+        f"{verb} on this text: a file, a folder, a hub data set, or one of cnn_dailymail, pileval "
+        "and wikitext; repeat to mix several"
+    )
+    metavar = "NAME|PATH[,weight=W]"
+    return option(default, _parse_data, metavar, help_text, repeated=True, whole=True)

@@ -1,4 +1,6 @@
-# One calibration, and each target's default recipe. Needs the `mediapipe` extra.
+# Export to six targets from one calibration, each with its default recipe. This needs the
+# `mediapipe` extra.
+#   distquant quantize --config configs/every-target.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 out: runs/every-target
 samples: 32

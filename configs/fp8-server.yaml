@@ -1,4 +1,4 @@
-# FP8 weights, activations and KV cache, for vLLM or SGLang.
+# Quantize the weights, the activations and the KV cache to FP8, for vLLM or SGLang.
 #   distquant quantize --config configs/fp8-server.yaml
 model: meta-llama/Llama-3.1-8B-Instruct
 out: runs/llama-8b-fp8

@@ -1,4 +1,5 @@
-# Twelve trials from one calibration:  distquant sweep configs/sweep.yaml
+# Score twelve combinations of settings, from one calibration.
+#   distquant sweep configs/sweep.yaml
 model: HuggingFaceTB/SmolLM2-135M
 out: runs/sweep
 dtype: float32

@@ -8,21 +8,30 @@ from pydoc_data.topics import topics
 from distquant.cli import main
 
 FOLDER = Path("runs/demo")
-calibration, held_out = FOLDER / "calibration.jsonl", FOLDER / "held-out.txt"
+CALIBRATION_FILE = FOLDER / "calibration.jsonl"
+HELD_OUT_FILE = FOLDER / "held-out.txt"
 
 pages = [text for _, text in sorted(topics.items()) if len(text) > 1500]
-scored = pages[::6]
-# Some pages repeat others, and the two parts must not overlap.
-others = [page for page in pages if not any(page[200:400] in text for text in scored)]
-FOLDER.mkdir(parents=True, exist_ok=True)
-calibration.write_text("".join(json.dumps({"text": page}) + "\n" for page in others), "utf-8")
-held_out.write_text("\n".join(scored), "utf-8")
+held_out_pages = pages[::6]
+# Some pages repeat others, so a passage of each is looked for in the held-out pages.
+calibration_pages = []
+for page in pages:
+    passage = page[200:400]
+    if not any(passage in held_out for held_out in held_out_pages):
+        calibration_pages.append(page)
 
-for command in (
+FOLDER.mkdir(parents=True, exist_ok=True)
+rows = [json.dumps({"text": page}) + "\n" for page in calibration_pages]
+CALIBRATION_FILE.write_text("".join(rows), "utf-8")
+HELD_OUT_FILE.write_text("\n".join(held_out_pages), "utf-8")
+
+quantize = (
     f"quantize HuggingFaceTB/SmolLM2-135M --out {FOLDER}/smol --recipe int8 --dtype float32"
-    f" --data {calibration} --samples 16",
-    f"eval {FOLDER}/smol --data {held_out} --samples 4",
-):
+    f" --data {CALIBRATION_FILE} --samples 16"
+)
+evaluate = f"eval {FOLDER}/smol --data {HELD_OUT_FILE} --samples 4"
+for command in (quantize, evaluate):
     print(f"\n$ distquant {command}", flush=True)
-    if status := main(command.split()):
+    status = main(command.split())
+    if status != 0:
         sys.exit(status)

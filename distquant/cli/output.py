@@ -1,4 +1,7 @@
-"""What the command line prints of each command's outcome: text, or one JSON value."""
+"""Choose what the command line prints for each command's outcome: text, or one JSON value.
+
+The summaries are imported only when they are needed, since they import torch.
+"""
 
 import json
 from dataclasses import asdict
@@ -17,10 +20,14 @@ from distquant.config import (
 
 
 def printed(config: Any, outcome: Outcome) -> str:
-    return _json(config, outcome) if getattr(config, "json", False) else text(config, outcome)
+    """Return what a command prints: JSON if it was given `--json`, and otherwise text."""
+    if getattr(config, "json", False):
+        return json.dumps(_json_value(config, outcome), default=asdict)
+    return as_text(config, outcome)
 
 
-def text(config: Any, outcome: Outcome) -> str:
+def as_text(config: Any, outcome: Outcome) -> str:
+    """Describe a command's outcome for a person to read. The config's class names the command."""
     from distquant.cli import summary
     from distquant.evaluation import checkpoints
     from distquant.evaluation.report.tables import terminal_table
@@ -28,9 +35,10 @@ def text(config: Any, outcome: Outcome) -> str:
     result = outcome.result
     if getattr(config, "dry_run", False):
         return result
+
     match config:
         case PrepareSweepConfig():
-            return f"The sweep now runs offline. Calibrations prepared: {result}."
+            return f"The sweep can now run offline. Calibrations prepared: {result}."
         case SweepConfig():
             wrote = f"Wrote results.csv, the tables, the charts and report.html in {config.out}"
             return f"{terminal_table(result)}\n\n{wrote}"
@@ -38,7 +46,8 @@ def text(config: Any, outcome: Outcome) -> str:
             return summary.describe_checkpoints(result, checkpoints.report_folder(config))
         case EvalConfig():
             are_trials = isinstance(result, list)
-            return "\n".join(summary.describe_scores(each, are_trials) for each in outcome.scores)
+            blocks = [summary.describe_scores(scores, are_trials) for scores in outcome.scores]
+            return "\n".join(blocks)
         case ReportConfig():
             return f"Wrote {result}"
         case ConvertConfig():
@@ -47,18 +56,18 @@ def text(config: Any, outcome: Outcome) -> str:
             return result.to_text()
         case VerifyConfig():
             return result
-    return summary.describe_job(result, outcome.scores)
+        case _:
+            return summary.describe_job(result, outcome.scores)
 
 
-def _json(config: Any, outcome: Outcome) -> str:
+def _json_value(config: Any, outcome: Outcome) -> Any:
+    """Return what `--json` prints for a command, as JSON values and dataclasses."""
     from distquant.cli import summary
 
-    content = outcome.result
     if isinstance(config, InspectConfig):
-        content = content.to_json()
-    elif isinstance(config, EvalConfig):
-        if config.reference:
-            content = {"reference": config.reference, "folders": content}
-    elif not config.dry_run:
-        content = summary.job_json(content, outcome.scores)
-    return json.dumps(content, default=asdict)
+        return outcome.result.to_json()
+    if isinstance(config, EvalConfig) and config.reference:
+        return {"reference": config.reference, "folders": outcome.result}
+    if isinstance(config, EvalConfig) or config.dry_run:
+        return outcome.result
+    return summary.job_json(outcome.result, outcome.scores)

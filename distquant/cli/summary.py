@@ -1,4 +1,4 @@
-"""What a command prints when it is done."""
+"""Describe a finished job, its exports and their scores, as a command prints them at its end."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,115 +28,257 @@ from distquant.writers import writer_for
 from distquant.writers.consumers import support_of
 from distquant.writers.servers import servers_of
 
-_LISTED = 12
-_UNSMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth norms"}
+BlockNotes = dict[str, Any]  # A run records this for each block that it has quantized.
+
+_FILES_LISTED = 12
+# Each setting of --smooth maps to the reason that it can leave a site unsmoothed.
+_WHY_NOT_SMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth norms"}
 
 
-def describe_job(report: FinishedJob, scores: Sequence[Scores] = ()) -> str:
-    run = report.run
-    lines = [f"Model: {report.source.describe()}", f"Run: {shown(run.folder)}"]
-    if not report.written:
-        return "\n".join([*lines, "Prepared. The same arguments now run `quantize` offline."])
-    if run.calibration and any(item.export.plan.needs_statistics for item in report.written):
-        counts = f"{run.calibration.samples} samples, {run.calibration.tokens:,} tokens"
-        counts = "from --act-scales" if run.calibration.imported else counts
-        lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({counts})")
-    for item, scored in zip_longest(report.written, scores):
-        lines += ["", *describe_export(item, _details(run, item))]
-        if scored:
-            lines.append(indent(describe_scores(scored), "  "))
+def describe_job(job: FinishedJob, scores: Sequence[Scores] = ()) -> str:
+    """Describe a job's model, run folder and exports. `scores` has one item for each export."""
+    run = job.run
+    lines = [f"Model: {job.source.describe()}", f"Run: {shown(run.folder)}"]
+    if not job.written:
+        lines.append("Prepared. `quantize` can now run offline with the same arguments.")
+        return "\n".join(lines)
+
+    calibration = run.calibration
+    if calibration and any(written.export.plan.needs_statistics for written in job.written):
+        if calibration.imported:
+            origin = "from --act-scales"
+        else:
+            origin = f"{calibration.samples} samples, {calibration.tokens:,} tokens"
+        lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({origin})")
+
+    for written, export_scores in zip_longest(job.written, scores):
+        lines.append("")
+        lines += describe_export(written, _describe_quantization(run, written))
+        if export_scores:
+            lines.append(indent(describe_scores(export_scores), "  "))
     return "\n".join(lines)
 
 
-def job_json(report: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
+def job_json(job: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
+    """Return the object that `quantize --json` prints."""
     exports = [
         {
-            "path": folders.address(item.folder),
-            "target": item.export.target,
-            "recipe": item.export.plan.name,
-            "size_bytes": folder_bytes(item.folder),
-            "reused": item.reused,
-            "scores": scored and asdict(scored),
+            "path": folders.address(written.folder),
+            "target": written.export.target,
+            "recipe": written.export.plan.name,
+            "size_bytes": folder_bytes(written.folder),
+            "reused": written.reused,
+            "scores": asdict(export_scores) if export_scores else None,
         }
-        for item, scored in zip_longest(report.written, scores)
+        for written, export_scores in zip_longest(job.written, scores)
     ]
-    location = report.source.location
-    named = {"model": location.name, "revision": location.revision}
-    return named | {"run": folders.address(report.run.folder), "exports": exports}
+    return {
+        "model": job.source.location.name,
+        "revision": job.source.location.revision,
+        "run": folders.address(job.run.folder),
+        "exports": exports,
+    }
 
 
-def describe_checkpoints(rows: list[CheckpointScores], report: Path | None) -> str:
-    table = [["folder", "formats", "KL", "KL minus the first's", "perplexity", "top-1", "size"]]
-    for row in rows:
-        kl = plus_minus(row.kl, row.kl_stderr)
-        figures = [f"{row.perplexity:.3f}", f"{row.top1_agreement:.1%}", decimal(row.size_bytes)]
-        table.append([row.folder, row.formats, kl, _kl_difference(row), *figures])
-    first = rows[0]
-    title = f"On {first.windows} windows of {first.seq_len} tokens"
-    title += f", where the float perplexity is {first.float_perplexity:.3f}"
-    return "\n".join([title, *aligned(table), *([f"Wrote {report}/report.html"] if report else [])])
-
-
-def _kl_difference(row: CheckpointScores) -> str:
-    if row.kl_difference is None:
-        return "-"
-    sign = "+" if row.kl_difference >= 0 else ""
-    return sign + plus_minus(row.kl_difference, row.kl_difference_stderr)
-
-
-def describe_export(item: FinishedExport, details: list[str]) -> list[str]:
-    export = item.export
-    folder = shown(item.folder)
-    verb = "Kept" if item.reused else "Wrote"
-    size = decimal(folder_bytes(item.folder))
+def describe_export(written: FinishedExport, details: list[str]) -> list[str]:
+    """Return a headline for an export, then the `details`, what it lacks and how to load it."""
+    export = written.export
+    folder = shown(written.folder)
+    verb = "Kept" if written.reused else "Wrote"
+    size = decimal(folder_bytes(written.folder))
+    headline = f"{verb} {folder} ({size}): {export.target}, {export.plan.describe()}"
     lines = [
         *details,
-        *_left_out(item),
-        *writer_for(export.target).next_steps(item.result, export.layout, folder),
-        *support_of(export.target, export.plan, item.result.source).notes,
+        *_describe_omissions(written),
+        *writer_for(export.target).next_steps(written.result, export.layout, folder),
+        *support_of(export.target, export.plan, written.result.source).notes,
     ]
-    headline = f"{verb} {folder} ({size}): {export.target}, {export.plan.describe()}"
     return [headline, *(f"  {line}" for line in lines)]
 
 
-def _left_out(item: FinishedExport) -> list[str]:
-    """The source's files and tensors that this export lacks."""
-    source = item.result.source
+def _describe_omissions(written: FinishedExport) -> list[str]:
+    """Name the source model's files and tensors that an export lacks."""
+    source = written.result.source
     lines = []
-    if left := left_behind(source.location.folder):
-        names = ", ".join(left[:_LISTED])
-        if len(left) > _LISTED:
-            names += f" and {len(left) - _LISTED} more"
+    files = left_behind(source.location.folder)
+    if files:
+        names = ", ".join(files[:_FILES_LISTED])
+        if len(files) > _FILES_LISTED:
+            names += f" and {len(files) - _FILES_LISTED} more"
         lines.append(f"Not copied from the model's folder, as no loader reads them: {names}")
-    if source.extras and not servers_of(item.export.target):
-        lines.append(f"Left out, as no block uses it: {next(iter(source.extras))}. hf keeps it.")
+
+    # Only the targets that servers load carry over the tensors that no block uses.
+    if source.extras and not servers_of(written.export.target):
+        tensor = next(iter(source.extras))
+        lines.append(f"Left out, as no block uses it: {tensor}. The hf target keeps it.")
     return lines
 
 
-def describe_scores(scores: Scores, is_trial: bool = False) -> str:
-    def lines(figures: Figures) -> list[str]:
-        change = figures.perplexity / figures.float_perplexity - 1
-        return [
-            f"  Perplexity, float      {figures.float_perplexity:.3f}",
-            f"  Perplexity, quantized  {figures.perplexity:.3f} ({change:+.2%})",
-            f"  KL from float          {figures.kl:.4f}",
-            f"  Top-1 agreement        {figures.top1_agreement:.1%}",
-        ]
+def _describe_quantization(run: Run, written: FinishedExport) -> list[str]:
+    """Say how much of a model was quantized, in what mix of recipes, and how it was smoothed."""
+    result = written.result
+    plan = written.export.plan
+    notes = next(record.notes for record in run.results.values() if record.plan == plan)
 
+    lines = _describe_share(result) + _describe_mix(result)
+    if plan.is_smoothed:
+        lines += _describe_smoothing(result, list(notes.values()))
+    blocks = sorted(map(int, notes))
+    idle_experts = {block: notes[str(block)].get("idle_experts", []) for block in blocks}
+    return lines + describe_idle_experts(idle_experts)
+
+
+def _describe_share(result: Result) -> list[str]:
+    """Say what share of the weights is quantized, and which parts stay in float."""
+    source = result.source
+    plan = result.plan
+    share = quantized_share(source, plan)
+    if not share:
+        return []
+
+    in_float = []
+    if plan.embedding is None:
+        in_float.append("the embedding")
+    if plan.head.weight is None:
+        in_float.append("the head")
+    ignored = [name for layout in result.arch.layouts for name in layout.ignore]
+    in_float += dict.fromkeys(ignored)
+    if plan.float_layers:
+        in_float.append("the layers of --keep-float")
+    if source.carried or source.extras:
+        in_float.append("all outside the language model")
+
+    line = f"Quantized {share:.1%} of the weights."
+    if in_float:
+        line += f" In float: {', '.join(in_float)}."
+    return [line]
+
+
+def _describe_mix(result: Result) -> list[str]:
+    """Name the layers that have another recipe, and count those that keep their published codes."""
+    plan = result.plan
+    lines = [f"In {part.describe()}." for part in plan.mix]
+    if plan.max_size:
+        # The layers that --promote-to chose are the last part of the mix.
+        lines[-1] = f"To fit {decimal(plan.max_size)}, promoted to {plan.mix[-1].describe()}."
+    if plan.published:
+        lines.append(f"Kept the source's codes in {len(plan.published)} layers.")
+    return lines
+
+
+def _describe_smoothing(result: Result, notes: list[BlockNotes]) -> list[str]:
+    """Say how many sites were smoothed and how strongly, and why any others were not."""
+    titles = {}
+    for layout in result.arch.layouts:
+        for site in layout.sites:
+            titles.update(dict.fromkeys(layout.site_keys(site), site.title))
+
+    # A site's alpha is None where the search found that smoothing gains nothing.
+    alphas = []
+    searched: Counter[str] = Counter()
+    declined: Counter[str] = Counter()
+    for note in notes:
+        for site_key, alpha in note["alphas"].items():
+            searched[titles[site_key]] += 1
+            if alpha is None:
+                declined[titles[site_key]] += 1
+            else:
+                alphas.append(alpha)
+
+    lines = []
+    if alphas:
+        drift = max(note["drift"] for note in notes)
+        lines.append(
+            f"Smoothed {len(alphas)} sites, alpha {min(alphas):g} to {max(alphas):g} (median "
+            f"{median(alphas):g}); no block's output moved by more than {drift:.0e}."
+        )
+    skipped = _sites_never_smoothed(result)
+    for title, count in declined.items():
+        skipped.append(f"{title} in {count} of {searched[title]} places (no gain)")
+    if skipped:
+        lines.append(f"Not smoothed: {', '.join(skipped)}.")
+    return lines
+
+
+def _sites_never_smoothed(result: Result) -> list[str]:
+    """Name each kind of site that the plan's smoothing does not reach, with the reason."""
+    descriptions = []
+    for index, layout in enumerate(result.arch.layouts):
+        for site in layout.sites:
+            smoothing = site_smoothing(site, layout, result.plan, index)
+            if smoothing != "none" and not smooths(site, layout, result.plan, index):
+                descriptions.append(f"{site.title} ({_WHY_NOT_SMOOTHED[smoothing]})")
+    return list(dict.fromkeys(descriptions))
+
+
+def describe_scores(scores: Scores, is_trial: bool = False) -> str:
+    """Describe one quantized model's scores on one text, beside the float model's."""
     name = scores.result if is_trial else scores.recipe
     title = f"{name}, on {scores.windows} windows of {scores.seq_len} tokens"
     if scores.export:
         title += f", from the files of {scores.export}"
     if scores.calibration_overlap:
         title += f". Not held out: {scores.calibration_overlap.describe()}"
+
     if scores.decode is None:
-        return "\n".join([title, *lines(scores)])
-    prefill = ["Prefill, with one input scale for a whole window:", *lines(scores)]
-    return "\n".join([title, *prefill, "Decode, with one for each token:", *lines(scores.decode)])
+        return "\n".join([title, *_figure_lines(scores)])
+    lines = [
+        title,
+        "Prefill, with one input scale for a whole window:",
+        *_figure_lines(scores),
+        "Decode, with one input scale for each token:",
+        *_figure_lines(scores.decode),
+    ]
+    return "\n".join(lines)
 
 
-class _Typed(PosixPath):
-    """A path that no command takes for a flag."""
+def _figure_lines(figures: Figures) -> list[str]:
+    change = figures.perplexity / figures.float_perplexity - 1
+    return [
+        f"  Perplexity, float      {figures.float_perplexity:.3f}",
+        f"  Perplexity, quantized  {figures.perplexity:.3f} ({change:+.2%})",
+        f"  KL from float          {figures.kl:.4f}",
+        f"  Top-1 agreement        {figures.top1_agreement:.1%}",
+    ]
+
+
+def describe_checkpoints(rows: list[CheckpointScores], report_folder: Path | None) -> str:
+    """Return the table of `eval --reference`, which has one row for each checkpoint."""
+    difference = "KL minus the first folder's"
+    table = [["folder", "formats", "KL", difference, "perplexity", "top-1", "size"]]
+    for row in rows:
+        cells = [
+            row.folder,
+            row.formats,
+            plus_minus(row.kl, row.kl_stderr),
+            _kl_difference(row),
+            f"{row.perplexity:.3f}",
+            f"{row.top1_agreement:.1%}",
+            decimal(row.size_bytes),
+        ]
+        table.append(cells)
+
+    first = rows[0]
+    title = (
+        f"On {first.windows} windows of {first.seq_len} tokens, "
+        f"where the float perplexity is {first.float_perplexity:.3f}"
+    )
+    lines = [title, *aligned(table)]
+    if report_folder:
+        lines.append(f"Wrote {report_folder}/report.html")
+    return "\n".join(lines)
+
+
+def _kl_difference(row: CheckpointScores) -> str:
+    """Format a checkpoint's KL minus the first checkpoint's, with its sign and standard error."""
+    if row.kl_difference is None:
+        return "-"
+    sign = "+" if row.kl_difference >= 0 else ""
+    return sign + plus_minus(row.kl_difference, row.kl_difference_stderr)
+
+
+class _ArgumentPath(PosixPath):
+    """A path that prints `./` before a leading dash, so that no command takes it for a flag."""
 
     def __str__(self) -> str:
         text = super().__str__()
@@ -144,62 +286,7 @@ class _Typed(PosixPath):
 
 
 def shown(path: Path) -> Path:
-    return _Typed(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _details(run: Run, item: FinishedExport) -> list[str]:
-    plan = item.export.plan
-    notes = next(record for record in run.results.values() if record.plan == plan).notes
-    idle = {block: notes[str(block)].get("idle_experts", []) for block in sorted(map(int, notes))}
-    smoothing = _smoothing(item, list(notes.values())) if plan.is_smoothed else []
-    return _share(item.result) + _mix(item.result) + smoothing + describe_idle_experts(idle)
-
-
-def _share(result: Result) -> list[str]:
-    source = result.source
-    plan = result.plan
-    if not (share := quantized_share(source, plan)):
-        return []
-    tables = {"the embedding": plan.embedding, "the head": plan.head.weight}
-    kept = [name for name, fmt in tables.items() if fmt is None]
-    kept += dict.fromkeys(name for layout in result.arch.layouts for name in layout.ignore)
-    if plan.float_layers:
-        kept.append("the layers of --keep-float")
-    if source.carried or source.extras:
-        kept.append("all outside the language model")
-    rest = f" In float: {', '.join(kept)}." if kept else ""
-    return [f"Quantized {share:.1%} of the weights.{rest}"]
-
-
-def _mix(result: Result) -> list[str]:
-    plan = result.plan
-    lines = [f"In {part.describe()}." for part in plan.mix]
-    if plan.max_size:
-        lines[-1] = f"To fit {decimal(plan.max_size)}, promoted to {plan.mix[-1].describe()}."
-    if plan.published:
-        lines.append(f"Kept the source's codes in {len(plan.published)} layers.")
-    return lines
-
-
-def _smoothing(item: FinishedExport, notes: list[dict[str, Any]]) -> list[str]:
-    plan, layouts = item.export.plan, item.result.arch.layouts
-    kinds = {key: site.title for b in layouts for site in b.sites for key in b.site_keys(site)}
-    chosen = [(kinds[site], alpha) for note in notes for site, alpha in note["alphas"].items()]
-    lines = []
-    if alphas := [alpha for _, alpha in chosen if alpha is not None]:
-        lines.append(
-            f"Smoothed {len(alphas)} sites, alpha {min(alphas):g} to {max(alphas):g} (median "
-            f"{median(alphas):g}); no block's output moved by more than "
-            f"{max(note['drift'] for note in notes):.0e}."
-        )
-    left = (
-        (site.title, site_smoothing(site, layout, plan, index))
-        for index, layout in enumerate(layouts)
-        for site in layout.sites
-        if not smooths(site, layout, plan, index)
-    )
-    skipped = [f"{site} ({_UNSMOOTHED[how]})" for site, how in dict.fromkeys(left) if how != "none"]
-    tried = Counter(kind for kind, _ in chosen)
-    declined = Counter(kind for kind, alpha in chosen if alpha is None)
-    skipped += [f"{kind} in {n} of {tried[kind]} places (no gain)" for kind, n in declined.items()]
-    return lines + ([f"Not smoothed: {', '.join(skipped)}."] if skipped else [])
+    """Return a path as a user would type it: relative to the working folder, if it is in there."""
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return _ArgumentPath(path)

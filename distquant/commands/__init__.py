@@ -1,7 +1,7 @@
-"""What each command does, and when it has failed. The command line and the Python API both run
-their commands here, and differ only in how they present the result.
+"""Run each command, and decide whether it has failed.
 
-Each function imports its work when it is called, so that --help needs no torch.
+The command line and the Python API both run their commands here, and differ only in how they
+present the result. Each function imports its work when it is called, so that --help needs no torch.
 """
 
 from __future__ import annotations
@@ -31,20 +31,24 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Outcome:
-    result: Any
-    scores: Sequence[Any] = ()  # each has a `gate`, which says why it failed --max-kl
-    problems: Sequence[str] = ()  # that a dry run has found
+    """What a command produced, and anything that makes it a failure all the same."""
+
+    result: Any  # Each command has its own type of result.
+    scores: Sequence[Any] = ()  # Each score has a `gate`, which says why it failed --max-kl.
+    problems: Sequence[str] = ()  # These are the reasons why a dry run's job can't be done.
 
 
 def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
     """Run the command that takes this config, and return what `present` makes of its outcome.
 
-    A command that doesn't raise has done all that it was asked for, and has uploaded it.
+    A command that doesn't raise has done all that it was asked for, and has uploaded any output
+    that goes to a URL. An impossible dry run and a failed gate raise after they are presented.
     """
-    with in_local_folders(config) as local:
-        command = _dry_run if getattr(config, "dry_run", False) else _COMMANDS[type(config)]
-        outcome = command(local)
+    command = _dry_run if getattr(config, "dry_run", False) else _COMMANDS[type(config)]
+    with in_local_folders(config) as local_config:
+        outcome = command(local_config)
         presented = present(config, outcome)
+
     if outcome.problems:
         raise Impossible(outcome.problems[0], presented)
     failures = [score.gate for score in outcome.scores if score.gate]
@@ -54,12 +58,14 @@ def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
 
 
 def _dry_run(config: QuantizeConfig) -> Outcome:
+    """Report what a job or a sweep would do, without doing it."""
     from distquant.evaluation import outline
     from distquant.pipeline import preflight
 
     if isinstance(config, SweepConfig):
         return Outcome(outline.outline(config))
-    report, problems = preflight.dry_run_json(config) if config.json else preflight.dry_run(config)
+    make_report = preflight.dry_run_json if config.json else preflight.dry_run
+    report, problems = make_report(config)
     return Outcome(report, problems=problems)
 
 
@@ -77,6 +83,7 @@ def _prepare(config: PrepareConfig) -> Outcome:
 
 
 def _export(config: ExportConfig) -> Outcome:
+    """Export a run, or the chosen trial of a sweep."""
     from distquant.evaluation import chosen
     from distquant.pipeline import job
     from distquant.store.study import is_sweep
@@ -84,12 +91,18 @@ def _export(config: ExportConfig) -> Outcome:
     if is_sweep(Path(config.run)):
         return Outcome(chosen.export(config))
     if config.trial or config.test_text:
-        raise UserError(f"--trial chooses within a sweep, and {config.run} is none.")
+        raise UserError(
+            f"{config.run} is not a sweep, so it has no trials to choose from. "
+            "Drop --trial and --test-text."
+        )
     return Outcome(job.export(config))
 
 
 def _evaluate(config: EvalConfig) -> Outcome:
-    """The result is a list for checkpoints and for a sweep. For a run it is one score."""
+    """Score a run, a sweep's trials, or checkpoints against a `--reference`.
+
+    A run's result is one score. The other two give a list of scores.
+    """
     from distquant.evaluation import checkpoints, chosen, runs
     from distquant.store.run import is_run
     from distquant.store.study import is_sweep, study_of
@@ -98,19 +111,27 @@ def _evaluate(config: EvalConfig) -> Outcome:
         rows = checkpoints.compare(config)
         return Outcome(rows, rows)
     if config.others or config.dtype or config.out:
-        raise UserError("Several folders, --dtype and --out are for checkpoints. Give --reference.")
+        raise UserError(
+            "Several folders, --dtype and --out apply only to scoring checkpoints against a float "
+            "model. Give --reference MODEL, or drop them."
+        )
+
     path = Path(config.run)
-    in_a_sweep = is_sweep(path) or (study_of(path) and not is_run(path))
-    found = chosen.evaluate(config) if in_a_sweep else runs.evaluate(config)
-    return Outcome(found, found if isinstance(found, list) else [found])
+    is_inside_a_sweep = study_of(path) and not is_run(path)
+    evaluate = chosen.evaluate if is_sweep(path) or is_inside_a_sweep else runs.evaluate
+    result = evaluate(config)
+    scores = result if isinstance(result, list) else [result]
+    return Outcome(result, scores)
 
 
 def _sweep(config: SweepConfig) -> Outcome:
+    """Run a sweep's trials, and refuse if none of them succeeds."""
     from distquant.evaluation import sweeps
     from distquant.evaluation.report import check_replaceable
     from distquant.evaluation.report.tables import terminal_table
 
-    if not config.part:  # another part may be replacing the report just now
+    # One part of a sweep skips this check, since another may be replacing the report just now.
+    if not config.part:
         check_replaceable(Path(config.out))
     trials, succeeded = sweeps.sweep(config)
     if not succeeded:

@@ -1,4 +1,4 @@
-"""A command's URLs are opened here, so that all the code below works in folders."""
+"""Open a command's URLs as local mirror folders, so that the layers below see only folders."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,30 +23,41 @@ from distquant.errors import UserError
 def in_local_folders(config: Any) -> Iterator[Any]:
     """Yield the config with a local folder in place of each run's or export's URL.
 
-    Models and data are fetched where they are opened, since a run records their URLs.
+    What the command writes there is uploaded. Models and data are not replaced here, since a run
+    records their URLs: they are fetched where they are opened.
     """
     if isinstance(config, ConvertConfig) and is_url(config.out) and config.out == config.source:
         raise UserError("--out is the source itself. Convert into another folder.")
-    opened: dict[str, Path] = {}
-    folders = {}
+
+    mirrors: dict[str, Path] = {}
+    replacements = {}
     with ExitStack() as stack:
-        for option, mode in _modes(config).items():
-            place = getattr(config, option)
-            url = place if is_url(place) else None
-            # A command returns its mirror's paths. Writing there must go to the URL too.
-            if place and not url and mode != "read":
-                url = mirrored_url(Path(place))
+        for option, mode in _folder_modes(config).items():
+            location = getattr(config, option)
+            url = _url_behind(location, mode)
             if url is None:
                 continue
-            if url not in opened:
-                opened[url] = stack.enter_context(open_url(url, mode))
-            if place == url:
-                folders[option] = str(opened[url])
-        yield replace(config, **folders)
+            if url not in mirrors:
+                mirrors[url] = stack.enter_context(open_url(url, mode))
+            if location == url:
+                replacements[option] = str(mirrors[url])
+        yield replace(config, **replacements)
 
 
-def _modes(config: Any) -> dict[str, Mode]:
-    """The options that name a folder of ours, and what the command does there."""
+def _url_behind(location: str | None, mode: Mode) -> str | None:
+    """Return the URL that must be opened to use a location in this mode, or None."""
+    if not location:
+        return None
+    if is_url(location):
+        return location
+    if mode == "read":
+        return None
+    # A command returns paths in its mirror. What a later command writes there must be uploaded too.
+    return mirrored_url(Path(location))
+
+
+def _folder_modes(config: Any) -> dict[str, Mode]:
+    """Map each option that names a run, an export or a report to what the command does there."""
     if getattr(config, "dry_run", False):
         return {}
     if isinstance(config, InspectConfig):
@@ -58,6 +69,7 @@ def _modes(config: Any) -> dict[str, Mode]:
     if isinstance(config, EvalConfig):
         return {"out": "write"} if config.reference else {"run": "annotate"}
     if isinstance(config, ReportConfig):
-        goes_elsewhere = config.out or config.others
-        return {"run": "read", "out": "write"} if goes_elsewhere else {"run": "annotate"}
+        if config.out or config.others:
+            return {"run": "read", "out": "write"}
+        return {"run": "annotate"}
     return {"out": "write"}

@@ -1,5 +1,8 @@
+"""The Python interface gives what the command line gives, and its documented examples work."""
+
 import json
 import re
+from unittest.mock import patch
 
 import datasets
 import models
@@ -16,12 +19,9 @@ SCORED = {"data": models.TEXTS[100:], "samples": 2, "seq_len": 48}
 
 
 @pytest.fixture(autouse=True)
-def registered_for_one_test():
-    before = dict(RECIPES), dict(FAMILIES)
-    yield
-    for table, entries in zip((RECIPES, FAMILIES), before, strict=True):
-        table.clear()
-        table.update(entries)
+def undo_registrations():
+    with patch.dict(RECIPES), patch.dict(FAMILIES):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def registered_for_one_test():
     ],
     ids=["list", "iterator", "Dataset"],
 )
-def test_rows_in_hand_give_what_the_file_gives(rows, tiny, data, tmp_path):
+def test_rows_in_memory_give_what_the_file_gives(rows, tiny, data, tmp_path):
     command(
         "quantize", tiny(), "--out", tmp_path / "cli", *data, "--recipe", "int8", "--alpha", 0.5
     )
@@ -64,26 +64,31 @@ def test_mistakes_raise_user_error(tiny, tmp_path):
         distquant.register_recipe("mine", weights=distquant.WeightFormat("int8", "row"))
 
 
-def documented(marker):
-    """The example on the API's page that holds `marker`."""
+def documented_example(marker):
+    """Return the first example in docs/python.md that holds `marker`."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     return next(block for block in blocks if marker in block)
 
 
+def logit_error(export, model):
+    tokens = models.some_tokens()
+    return relative_error(models.load(export)(tokens).logits, models.load(model)(tokens).logits)
+
+
 def test_added_recipes_are_scored_and_exported_where_a_target_can(tiny, tmp_path):
-    exec(documented("register_recipe"), {"distquant": distquant})
+    exec(documented_example("register_recipe"), {"distquant": distquant})
     job = SMALL | {"model": tiny(), "data": models.TEXTS}
     grid = {"recipe": ["int8-roomy", "w4a8", "int8-static"], "alpha": [0.5]}
     roomy, w4a8, plain = distquant.sweep(
         job | {"grid": grid, "eval": SCORED}, out=tmp_path / "sweep"
     )
-    assert roomy["recipe"] == "int8-roomy" and plain["kl"] != roomy["kl"] < w4a8["kl"]
+    assert roomy["recipe"] == "int8-roomy"
+    assert roomy["kl"] != plain["kl"]
+    assert roomy["kl"] < w4a8["kl"]
+
     (export,) = distquant.quantize(config=job, out=tmp_path / "run", recipe="int8-roomy").exports
-    tokens = models.some_tokens()
     assert export.name == "hf-int8-roomy"
-    assert (
-        relative_error(models.load(export)(tokens).logits, models.load(tiny())(tokens).logits) < 0.2
-    )
+    assert logit_error(export, tiny()) < 0.2
     with pytest.raises(distquant.UserError, match="No target"):
         distquant.export(tmp_path / "run", to="hf:w4a8")
 
@@ -93,12 +98,12 @@ def test_an_added_family_keeps_its_logits(tmp_path):
         "llama", tmp_path / "model", model_type="granite", residual_multiplier=0.5
     )
     job = SMALL | {"model": model, "data": models.TEXTS, "recipe": "float", "smooth": "all"}
-    exec(documented("register_family").replace("smollm3", "granite"), {"distquant": distquant})
-    (export,) = distquant.quantize(config=job, out=tmp_path / "run").exports
-    tokens = models.some_tokens()
-    assert (
-        relative_error(models.load(export)(tokens).logits, models.load(model)(tokens).logits) < 2e-5
+    exec(
+        documented_example("register_family").replace("smollm3", "granite"),
+        {"distquant": distquant},
     )
+    (export,) = distquant.quantize(config=job, out=tmp_path / "run").exports
+    assert logit_error(export, model) < 2e-5
     with pytest.raises(distquant.UserError):
         distquant.export(tmp_path / "run", to="meta")
 
@@ -108,7 +113,8 @@ def test_a_registration_wins_over_a_built_in_recipe(tiny, tmp_path):
     (export,) = distquant.quantize(tiny(), out=tmp_path / "run").exports
     labels = json.loads((export / "config.json").read_text())["quantization_config"]
     weights = labels["config_groups"]["group_0"]["weights"]
-    assert export.name == "hf-fp8" and (weights["num_bits"], weights["group_size"]) == (4, 32)
+    assert export.name == "hf-fp8"
+    assert (weights["num_bits"], weights["group_size"]) == (4, 32)
     assert not (export / "hf_quant_config.json").exists()
     distquant.register_recipe("w8", weights=distquant.WeightFormat("int4", "channel"))
     with pytest.raises(distquant.UserError, match="No target"):
@@ -119,7 +125,6 @@ def test_a_registration_wins_over_a_built_in_recipe(tiny, tmp_path):
 def test_an_added_family_reaches_ray_workers(tiny, tmp_path):
     distquant.register_family("granite", like="llama")
     job = {"model": tiny(model_type="granite"), "recipe": "w8"}
-    one, two = (
-        distquant.quantize(config=job, out=tmp_path / str(n), workers=n).exports[0] for n in (1, 2)
-    )
-    assert digests(one) == digests(two)
+    one_worker = distquant.quantize(config=job, out=tmp_path / "one", workers=1)
+    two_workers = distquant.quantize(config=job, out=tmp_path / "two", workers=2)
+    assert digests(one_worker.exports[0]) == digests(two_workers.exports[0])

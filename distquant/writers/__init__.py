@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from distquant.base.tensorfile import NamedTensors
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from distquant.model.source import Source
     from distquant.quant.plan import Plan
     from distquant.store.result import Result
+    from distquant.writers.findings import Servers
     from distquant.writers.listing import Entry
-    from distquant.writers.servers import Servers
 
 
 # This maps a path inside the export to the function that writes that file. The files are
@@ -35,6 +36,18 @@ Files = dict[str, Callable[[Path], object]]
 # - Outside the blocks are `embedding.weight`, `head.weight` (even if it is tied),
 #   `final_norm.weight` and so on. These may come in several chunks of rows.
 BlockReader = Callable[[int | None], "NamedTensors"]
+
+# A code reader takes a block's index and a device to unpack it on. It yields the same tensors as a
+# block reader, except that quantized matrices stay in codes and scales, as a result holds them.
+CodeReader = Callable[[int, "torch.device"], "NamedTensors"]
+
+
+def _result_unchanged(result: Result) -> Result:
+    return result
+
+
+def _block_unchanged(tensors: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
+    return tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +66,9 @@ class Writer:
     # Opens an export's files. The result that it is given has shapes only, in meta tensors.
     read_back: Callable[[Path, Result, LayoutOptions], BlockReader]
 
+    # Opens an export's blocks without dequantizing them. `eval` prefers this to `read_back`,
+    # because a block of experts may be too large to hold in floats.
+    read_codes: Callable[[Path, Result], CodeReader] | None = None
     # These are the fields of `LayoutOptions` that the target reads.
     layout_options: tuple[str, ...] = ()
     # A target that doesn't define the model's arithmetic itself can take traced families,
@@ -68,12 +84,11 @@ class Writer:
     tolerance: float = 0.0
     # If the consumer defines some tensors differently, `as_stored` converts a result to its
     # definitions for `verify`, and `as_computed` converts a block back for `eval`.
-    as_stored: Callable[[Result], Result] = lambda result: result
-    as_computed: Callable[[dict[str, Tensor], Source], dict[str, Tensor]] = lambda tensors, _: (
-        tensors
-    )
+    as_stored: Callable[[Result], Result] = _result_unchanged
+    as_computed: Callable[[dict[str, Tensor], Source], dict[str, Tensor]] = _block_unchanged
 
 
 def writer_for(target: str) -> Writer:
+    """Import the module of a target, such as `ryzen-ai`, and return its record."""
     module = importlib.import_module(f"{__name__}.{target.replace('-', '_')}")
     return module.WRITER

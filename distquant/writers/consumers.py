@@ -1,7 +1,7 @@
-"""Which programs load an export, and how. The summary, the dry run, the model card and
-docs/support.md all print this one table, and an export that nothing loads is refused by it.
+"""Which programs load an export, with which command, and on which GPUs.
 
-Each target's rules are in its `SERVERS`: see `servers.py`.
+The summary, the dry run, the model card and docs/support.md all print these verdicts, and an export
+that nothing loads is refused by them. The rules behind them are each `Writer`'s `servers`.
 """
 
 import shlex
@@ -12,104 +12,136 @@ from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
+from distquant.writers.findings import Gpus, Obstacle, Option, Unchecked
 from distquant.writers.hf_classes import loader_name
-from distquant.writers.servers import Obstacle, Option, Unchecked, servers_of
+from distquant.writers.servers import servers_of
 
-_SERVE = {
+_SERVE_COMMANDS = {
     "vLLM": "vllm serve {}",
     "SGLang": "python -m sglang.launch_server --model-path {}",
     "TensorRT-LLM": "trtllm-serve {} --backend pytorch",
 }
+# These are lm-eval's names for the consumers that it can drive, with the faster one first.
 _LM_EVAL_MODELS = {"vLLM": "vllm", "transformers": "hf"}
 
 
 @dataclass
 class Verdict:
-    """What one consumer makes of an export."""
+    """What one consumer, such as vLLM or transformers, makes of an export."""
 
     consumer: str
-    obstacle: str | None = None  # why it gets no command
-    checked: bool = True  # False if it gets a command that nobody has checked for this model
-    options: dict[str, str] = field(default_factory=dict)  # those that its command needs
+    obstacle: Obstacle | None = None  # If there is one, the consumer gets no command.
+    checked: bool = True  # It is False for a command that nobody has checked for this model.
+    options: dict[str, str] = field(default_factory=dict)  # The command needs these.
     remarks: list[str] = field(default_factory=list)
+    gpus: Gpus | None = None  # It is None if no limit is known.
 
 
 @dataclass(frozen=True)
 class Support:
-    """Every consumer's verdict on one export. It has none for a target that no server loads."""
+    """Every consumer's verdict on one export. A target that no server loads has no verdicts."""
 
     source: Source
     verdicts: list[Verdict]
-    notes: list[str]  # sentences that hold in every consumer
+    notes: list[str]  # These sentences hold in every consumer.
 
     @property
     def able(self) -> dict[str, Verdict]:
-        """The consumers that get a command, by name."""
+        """The verdicts of the consumers that get a command, by the consumer's name."""
         return {verdict.consumer: verdict for verdict in self.verdicts if not verdict.obstacle}
 
     @property
     def library(self) -> str | None:
-        """The `library_name` of a model card, from which the hub writes its own usage snippet.
-        That snippet passes no options, so a consumer that needs none comes first."""
-        names = [name for name in ("transformers", *_SERVE) if name in self.able]
-        names.sort(key=lambda name: bool(self.able[name].options))
-        return names[0].lower() if names else None
+        """The `library_name` for a model card, from which the Hub writes its usage snippet.
+
+        That snippet passes no options, so a consumer that needs none is preferred.
+        """
+        able = self.able
+        names = [name for name in ("transformers", *_SERVE_COMMANDS) if name in able]
+        if not names:
+            return None
+        without_options = [name for name in names if not able[name].options]
+        return (without_options or names)[0].lower()
+
+    def runs_on(self) -> dict[str, str]:
+        """Name the hardware for each consumer that gets a command, or "" if no limit is known."""
+        hardware = {}
+        for name, verdict in self.able.items():
+            if name == "transformers":  # It computes in plain torch.
+                hardware[name] = "any GPU or CPU"
+            else:
+                hardware[name] = verdict.gpus.describe() if verdict.gpus else ""
+        return hardware
 
     def brief(self) -> str:
-        """Such as `Runs in transformers; not checked in vLLM`."""
-        checked = [name for name, verdict in self.able.items() if verdict.checked]
-        unchecked = [name for name in self.able if name not in checked]
+        """Sum up the verdicts in one line, such as `Runs in transformers; not checked in vLLM`."""
+        checked = ", ".join(name for name, verdict in self.able.items() if verdict.checked)
+        unchecked = ", ".join(name for name, verdict in self.able.items() if not verdict.checked)
         if not unchecked:
-            return f"Runs in {', '.join(checked)}"
+            return f"Runs in {checked}"
         if not checked:
-            return f"Not checked in {', '.join(unchecked)}, and runs nowhere else"
-        return f"Runs in {', '.join(checked)}; not checked in {', '.join(unchecked)}"
+            return f"Not checked in {unchecked}, and runs nowhere else"
+        return f"Runs in {checked}; not checked in {unchecked}"
 
     def lines(self, folder: Path) -> list[str]:
-        """A line for each consumer, with its command or the reason why it has none."""
-        return [f"{each.consumer}: {self._advice(each, folder)}" for each in self.verdicts]
+        """Return a line for each consumer: its command for `folder`, or why it has none."""
+        lines = []
+        for verdict in self.verdicts:
+            if verdict.obstacle:
+                lines.append(verdict.obstacle.describe(verdict.consumer))
+                continue
+            line = f"{verdict.consumer}: {self._command(verdict, folder)}"
+            if verdict.remarks:
+                line += f"  # {'; '.join(verdict.remarks)}"
+            lines.append(line)
+        return lines
 
     def lm_eval(self, folder: Path) -> str | None:
-        """The command that scores a text generator on tasks, if a consumer of lm-eval's runs it."""
-        able = [self.able[name] for name in _LM_EVAL_MODELS if name in self.able]
-        if not (able and self.source.generates):
+        """Return the lm-eval command that scores `folder` on a task, or None if there is none."""
+        candidates = [self.able[name] for name in _LM_EVAL_MODELS if name in self.able]
+        if not candidates or not self.source.generates:
             return None
-        verdict = max(able, key=lambda each: each.checked)
-        options = {"pretrained": str(folder)} | verdict.options
-        arguments = shlex.quote(",".join(f"{name}={value}" for name, value in options.items()))
-        model = _LM_EVAL_MODELS[verdict.consumer]
-        return f"lm_eval --model {model} --model_args {arguments} --tasks lambada_openai"
+        checked = [verdict for verdict in candidates if verdict.checked]
+        verdict = (checked or candidates)[0]
 
-    def _advice(self, verdict: Verdict, folder: Path) -> str:
-        if verdict.obstacle:
-            return verdict.obstacle
-        options = verdict.options.items()
+        options = {"pretrained": str(folder)} | verdict.options
+        model_args = shlex.quote(",".join(f"{name}={value}" for name, value in options.items()))
+        model = _LM_EVAL_MODELS[verdict.consumer]
+        return f"lm_eval --model {model} --model_args {model_args} --tasks lambada_openai"
+
+    def _command(self, verdict: Verdict, folder: Path) -> str:
+        """Return the shell command that serves `folder`, or for transformers a line of Python."""
         if verdict.consumer == "transformers":
-            arguments = [repr(str(folder)), *(f"{name}={value!r}" for name, value in options)]
-            command = f"{loader_name(self.source)}.from_pretrained({', '.join(arguments)})"
-        else:
-            flags = [f"--{name.replace('_', '-')} {value}" for name, value in options]
-            command = " ".join([_SERVE[verdict.consumer].format(shlex.quote(str(folder))), *flags])
-        return f"{command}  # {'; '.join(verdict.remarks)}" if verdict.remarks else command
+            arguments = [repr(str(folder))]
+            arguments += [f"{name}={value!r}" for name, value in verdict.options.items()]
+            return f"{loader_name(self.source)}.from_pretrained({', '.join(arguments)})"
+
+        command = _SERVE_COMMANDS[verdict.consumer].format(shlex.quote(str(folder)))
+        flags = [f"--{name.replace('_', '-')} {value}" for name, value in verdict.options.items()]
+        return " ".join([command, *flags])
 
 
 def support_of(target: str, plan: Plan, source: Source) -> Support:
-    """Reads no weights, so it can be asked before there are any."""
+    """Return every consumer's verdict on an export. No weights are read, so none need exist."""
     verdicts = [verdict_of(consumer, target, plan, source) for consumer in servers_of(target)]
-    return Support(source, verdicts, _notes(plan, source, is_served=bool(verdicts)))
+    return Support(source, verdicts, _notes(plan, source, is_for_servers=bool(verdicts)))
 
 
 def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdict:
-    """Stop at the first obstacle, since the later findings may be slow to make."""
+    """Apply a target's rules for one consumer, and gather their findings into a verdict."""
+    rules = servers_of(target)[consumer]
     verdict = Verdict(consumer)
-    for finding in servers_of(target)[consumer](plan, source.in_type(plan.dtype)):
+    for finding in rules(plan, source.in_type(plan.dtype)):
         if isinstance(finding, Obstacle):
-            return Verdict(consumer, finding.reason)
+            # Later findings may be slow to make, and would change nothing.
+            return Verdict(consumer, finding)
         if isinstance(finding, Option):
             verdict.options[finding.name] = finding.value
         elif isinstance(finding, Unchecked):
             verdict.checked = False
             verdict.remarks.append(finding.remark)
+        elif isinstance(finding, Gpus):
+            verdict.gpus = finding
         else:
             verdict.remarks.append(finding)
     return verdict
@@ -117,43 +149,49 @@ def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdic
 
 def check_consumed(target: str, plan: Plan, source: Source) -> None:
     """Refuse an export for servers that every consumer would fail on, or run as another model."""
-    reasons = []
     # transformers is asked last, since its verdict may take a trial load.
-    for name in sorted(servers_of(target), key=lambda name: name == "transformers"):
-        obstacle = verdict_of(name, target, plan, source).obstacle
+    consumers = sorted(servers_of(target), key=lambda name: name == "transformers")
+    if not consumers:
+        return
+
+    reasons = []
+    for consumer in consumers:
+        obstacle = verdict_of(consumer, target, plan, source).obstacle
         if obstacle is None:
             return
-        reasons.append(f"{name}: {obstacle}.")
-    if reasons:
-        raise UserError(
-            f"Nothing would load this `{source.arch.model_type}` as {target}:{plan.name}. "
-            f"{' '.join(reasons)} A sweep with no `export` can still score the recipe."
-        )
+        reasons.append(obstacle.describe(consumer))
+    raise UserError(
+        f"Nothing would load this `{source.arch.model_type}` as {target}:{plan.name}. "
+        f"{' '.join(reasons)} A sweep with no `export` can still score the recipe."
+    )
 
 
-def _notes(plan: Plan, source: Source, is_served: bool) -> list[str]:
+def _notes(plan: Plan, source: Source, is_for_servers: bool) -> list[str]:
+    """Return the warnings about an export that hold whichever consumer loads it."""
     notes = []
     # What was trained beside the source relies on its inner values, and not only on its logits.
     if source.rotated:
         notes.append(
-            "Its hidden states are rotated, so the source's EAGLE and Medusa draft models and its "
-            "LoRA adapters no longer fit. To use those, leave out --rotate."
+            "The model's hidden states are rotated, so the source's EAGLE and Medusa draft models "
+            "and its LoRA adapters no longer fit. To use those, leave out --rotate."
         )
-    elif is_served and plan.is_smoothed:
+    elif is_for_servers and plan.is_smoothed:
         notes.append(
-            "Smoothing rescales its layers' inputs, so the source's LoRA adapters no longer fit. "
+            "Smoothing rescales the layers' inputs, so the source's LoRA adapters no longer fit. "
             "Quantize the adapter itself, or use --smooth none."
         )
+
     # No command has that flag, since running a repository's code is the user's decision.
-    if is_served and _tokenizer_is_code(source):
+    if is_for_servers and _tokenizer_is_code(source):
         notes.append(
-            "Its tokenizer is code in this folder. If you trust it, add your server's flag for "
-            "that, such as --trust-remote-code, without which it won't start."
+            "The tokenizer is Python code in this folder, so a server won't start until you allow "
+            "that. If you trust the code, add a flag such as --trust-remote-code."
         )
     return notes
 
 
 def _tokenizer_is_code(source: Source) -> bool:
+    """Return whether the tokenizer can be loaded only by running the model's own Python code."""
     files = source.companions()
     if "tokenizer.json" in files or "tokenizer_config.json" not in files:
         return False

@@ -1,4 +1,4 @@
-"""Which of transformers' classes loads a folder as the kind of model that its source is."""
+"""Names the transformers class that loads an export as the same kind of model as its source."""
 
 from transformers.models.auto import modeling_auto
 
@@ -20,16 +20,20 @@ _AUTO_CLASSES = {
 
 
 def model_class(source: Source) -> str:
-    """A text generator's config may name the bare model, or spell its class in another way."""
+    """Return the name of the model's class in transformers, such as `LlamaForCausalLM`.
+
+    A text generator's config can't be trusted for this: it may name the class with no head, or
+    spell the class in another way.
+    """
     generator = generator_class(source.config_json)
     return generator if generator and source.generates else source.class_name
 
 
 def loader_name(source: Source) -> str:
-    """The Auto class that gives the model's class, or else that class itself."""
-    wanted = model_class(source)
+    """Return the name of the Auto class that loads this model, or else of the model's own class."""
+    class_name = model_class(source)
     model_type = source.config_json["model_type"]
     for auto_class, classes in _AUTO_CLASSES.items():
-        if classes.get(model_type) == wanted:
+        if classes.get(model_type) == class_name:
             return auto_class
-    return wanted
+    return class_name

@@ -1,4 +1,4 @@
-"""What `distquant inspect` shows of a tensor."""
+"""Lists the tensors in an export's files, for `distquant inspect`."""
 
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -8,48 +8,69 @@ from pathlib import Path
 
 import numpy as np
 
-from distquant.model.formats.checkpoint import ALL_ROWS, open_file
+from distquant.model.formats.checkpoint import ALL_ROWS, Stored, open_file
 from distquant.model.formats.codes import EXPONENTS
 from distquant.model.formats.packing import powers_of
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One tensor of a file, as `distquant inspect` shows it."""
+
     file: str
     name: str
     dtype: str
     shape: tuple[int, ...]
-    size: int  # bytes
-    scales: tuple[float, float] | None = None  # least and greatest: its own values, or its scales'
+    size: int  # It is counted in bytes.
+    # These are the least and the greatest scale: the tensor's own values if it holds scales, or
+    # else those of the scales that go with it.
+    scales: tuple[float, float] | None = None
 
 
 def list_tensor_files(paths: Iterable[Path]) -> Iterator[Entry]:
-    """In safetensors and torch files, a scale is a tensor with `scal` in its name."""
+    """Yield an entry for each tensor in these safetensors, torch or npz files.
+
+    Only scales are read. Every other tensor is described from the file's header.
+    """
     for path in sorted(paths):
         if path.suffix == ".npz":
             yield from _list_npz(path)
-            continue
-        for name, stored in open_file(path).items():
-            scales = None
-            if "scal" in name or "scal" in path.name:
-                values = stored.read(ALL_ROWS)
-                values = powers_of(values) if values.dtype in EXPONENTS else values.float()
-                scales = float(values.min()), float(values.max())
-            dtype = str(stored.dtype).removeprefix("torch.")
-            size = prod(stored.shape) * (stored.dtype.itemsize if stored.dtype else 0)
-            yield Entry(path.name, name, dtype, stored.shape, size, scales)
+        else:
+            yield from _list_checkpoint(path)
+
+
+def _list_checkpoint(path: Path) -> Iterator[Entry]:
+    """Yield an entry for each tensor in a safetensors or torch file."""
+    for name, stored in open_file(path).items():
+        # Targets call them `scale`, `scales` or `scaling_factor`.
+        holds_scales = "scal" in name or "scal" in path.name
+        scales = _scale_range(stored) if holds_scales else None
+        dtype = str(stored.dtype).removeprefix("torch.")
+        item_bytes = stored.dtype.itemsize if stored.dtype else 0
+        yield Entry(path.name, name, dtype, stored.shape, prod(stored.shape) * item_bytes, scales)
+
+
+def _scale_range(stored: Stored) -> tuple[float, float]:
+    """Return the least and the greatest of some scales, which may be stored as exponents."""
+    values = stored.read(ALL_ROWS)
+    scales = powers_of(values) if values.dtype in EXPONENTS else values.float()
+    return float(scales.min()), float(scales.max())
 
 
 def _list_npz(path: Path) -> Iterator[Entry]:
-    """From the arrays' headers, since numpy can only load an array whole."""
+    """Yield an entry for each array in one layer's npz file."""
     with zipfile.ZipFile(path) as archive:
         scales = None
         if "weight_scale.npy" in archive.namelist():
             scale = np.load(archive.open("weight_scale.npy"))
             scales = float(scale.min()), float(scale.max())
+
         for member in archive.namelist():
+            # Only the header is parsed, since `np.load` would read the whole array.
             with archive.open(member) as file:
                 np.lib.format.read_magic(file)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-            key, size = member.removesuffix(".npy"), prod(shape) * dtype.itemsize
-            yield Entry(path.name, key, dtype.name, shape, size, None if key == "bias" else scales)
+            name = member.removesuffix(".npy")
+            size = prod(shape) * dtype.itemsize
+            array_scales = None if name == "bias" else scales
+            yield Entry(path.name, name, dtype.name, shape, size, array_scales)

@@ -1,8 +1,10 @@
-"""The folder that Ryzen AI 1.8's `model_generate` takes: a Hugging Face folder in Quark's layout,
-with unsigned 4-bit weights and zero points. AMD turns it into ONNX with onnxruntime-genai."""
+"""The `ryzen-ai` target: the folder that Ryzen AI 1.8's `model_generate` takes.
+
+It is a Hugging Face folder in the layout of AMD's Quark, with unsigned 4-bit weights and zero
+points. AMD turns it into ONNX with onnxruntime-genai's model builder.
+"""
 
 import shlex
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,128 +22,197 @@ from distquant.quant.formats import W4, LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
 from distquant.quant.weight import Weight
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files, Writer
+from distquant.writers import BlockReader, CodeReader, Files, Writer
 from distquant.writers.common import check_scheme, refuse_kv_cache
 from distquant.writers.hf.folder import folder_files
-from distquant.writers.hf.reader import block_reader, contents
+from distquant.writers.hf.reader import contents, open_folder
 from distquant.writers.hf.weights import Dialect
 
 _GROUP_SIZES = (32, 64, 128)
-_HEAD_GROUP_SIZE = 32  # its errors go straight into the logits
-# Of the families that AMD lists, those that we write, with the rope scaling that the builder knows.
-_FAMILIES: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("llama", "mistral", "qwen2", "qwen3"), ("default", "llama3", "linear")
-)
-_FAMILIES |= {"phi3": ("default", "longrope")}
-_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs that an int32 holds, from its lowest bits
-_COLUMNS = 256  # that are packed at once
+# The head gets the smallest groups, since its errors go straight into the logits.
+_HEAD_GROUP_SIZE = 32
+
+# These are the families on AMD's list that we write, with the kinds of rope that its builder knows.
+_LLAMA_ROPES = ("default", "llama3", "linear")
+_FAMILY_ROPES = {
+    "llama": _LLAMA_ROPES,
+    "mistral": _LLAMA_ROPES,
+    "qwen2": _LLAMA_ROPES,
+    "qwen3": _LLAMA_ROPES,
+    "phi3": ("default", "longrope"),
+}
+
+# An int32 word holds the codes of eight outputs, in this order from its lowest bits.
+_WORD_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+_CODES_IN_A_WORD = len(_WORD_ORDER)
+# This signed code is stored as an unsigned zero.
+_LOWEST_CODE = -8
+# A matrix is repacked this many columns at a time, since a head is too large to unpack whole.
+_CHUNK_COLUMNS = 256
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
-    if problem := next(_misread(source), None):
+    """Give every layer and the head INT4 with zero points, or refuse what AMD's flow can't take."""
+    problem = _model_problem(source)
+    if problem:
         raise UserError(f"{problem}. Use the hf target, or npz for Ryzen AI 1.0 and 1.1.")
     check_scheme("ryzen-ai", plan, [W4], "For INT8 and Ryzen AI 1.0 or 1.1, export to npz.")
     refuse_kv_cache("ryzen-ai", plan)
     if plan.float_layers:
         raise UserError("AMD's flow takes every linear layer in 4 bits. Leave out --keep-float.")
+
     assert plan.attention.weight is not None
-    if (size := plan.attention.weight.group_size) not in _GROUP_SIZES:
-        raise UserError(f"Ryzen AI has no groups of {size}. Use --group-size 32, 64 or 128.")
-    layer, head = (
-        LayerFormat(WeightFormat("int4", "group", each, asymmetric=True, whole_zero_points=True))
-        for each in (size, _HEAD_GROUP_SIZE)
-    )
+    group_size = plan.attention.weight.group_size
+    if group_size not in _GROUP_SIZES:
+        raise UserError(f"Ryzen AI has no groups of {group_size}. Use --group-size 32, 64 or 128.")
+
+    layer = _int4_with_zero_points(group_size)
+    head = _int4_with_zero_points(_HEAD_GROUP_SIZE)
     return replace(plan, attention=layer, feed_forward=layer, head=head, stored_head=True)
 
 
-def _misread(source: Source) -> Iterator[str]:
-    """Why AMD's flow would refuse this model, or would build another."""
+def _int4_with_zero_points(group_size: int | None) -> LayerFormat:
+    weight = WeightFormat("int4", "group", group_size, asymmetric=True, whole_zero_points=True)
+    return LayerFormat(weight)
+
+
+def _model_problem(source: Source) -> str | None:
+    """Say why AMD's flow would refuse this model or build a different one, or return None."""
+    family = source.config_json["model_type"]
+    if family not in _FAMILY_ROPES:
+        families = ", ".join(_FAMILY_ROPES)
+        return f"Of the families that AMD lists, ryzen-ai takes {families}. This is `{family}`"
+
     config = source.config
-    if (family := source.config_json["model_type"]) not in _FAMILIES:
-        taken = ", ".join(_FAMILIES)
-        yield f"Of the families that AMD lists, ryzen-ai takes {taken}. This is `{family}`"
-    if (rope := config.rope_parameters["rope_type"]) not in _FAMILIES[family]:
-        yield f"AMD's model builder would misread the rope scaling `{rope}` of this family"
-    kinds = getattr(config, "layer_types", None) or ()
-    if getattr(config, "sliding_window", None) and (family == "llama" or "full_attention" in kinds):
-        yield "AMD's model builder would slide the config's `sliding_window` in every layer"
+    rope_type = config.rope_parameters["rope_type"]
+    if rope_type not in _FAMILY_ROPES[family]:
+        return f"AMD's model builder would misread the rope scaling `{rope_type}` of this family"
+
+    layer_types = getattr(config, "layer_types", None) or ()
+    has_full_attention = family == "llama" or "full_attention" in layer_types
+    if has_full_attention and getattr(config, "sliding_window", None):
+        return "AMD's model builder would apply the config's `sliding_window` to every layer"
+    return None
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
+    """List the export's files, whose config.json carries Quark's labels."""
+    head_module = result.arch.family.outer["head"]
     labels: dict[str, Any] = {
         "quant_method": "quark",
         "quant_mode": "eager_mode",
-        "global_quant_config": _labels(result.plan.attention),
-        "layer_quant_config": {result.arch.family.outer["head"]: _labels(result.plan.head)},
+        "global_quant_config": _layer_labels(result.plan.attention),
+        "layer_quant_config": {head_module: _layer_labels(result.plan.head)},
         "layer_type_quant_config": {},
         "kv_cache_quant_config": {},
         "exclude": [],
         "algo_config": None,
         "softmax_quant_spec": None,
-        "export": {"weight_format": "real_quantized", "pack_method": "reorder"}
-        | {"kv_cache_group": [], "min_kv_scale": 0.0, "weight_merge_groups": None},
+        "export": {
+            "weight_format": "real_quantized",
+            "pack_method": "reorder",
+            "kv_cache_group": [],
+            "min_kv_scale": 0.0,
+            "weight_merge_groups": None,
+        },
     }
     return folder_files(result, _QUARK, labels)
 
 
-def _labels(fmt: LayerFormat) -> dict[str, Any]:
-    """Those of Quark's `uint4_wo_N`."""
-    assert fmt.weight is not None
-    weight = {"dtype": "uint4", "qscheme": "per_group", "group_size": fmt.weight.group_size}
-    weight |= {"ch_axis": -1, "symmetric": False, "is_dynamic": False, "is_scale_quant": False}
-    weight |= {"round_method": "half_even", "scale_type": "float", "mx_element_dtype": None}
-    weight |= {"observer_cls": "PerGroupMinMaxObserver"}
-    weight |= {"scale_format": None, "scale_calculation_mode": None}
-    others = ("input_tensors", "output_tensors", "bias", "target_device")
-    return {"weight": weight} | dict.fromkeys(others)
+def _layer_labels(layer: LayerFormat) -> dict[str, Any]:
+    """Return the labels of Quark's scheme `uint4_wo_N`, where N is the layer's group size."""
+    assert layer.weight is not None
+    return {
+        "weight": {
+            "dtype": "uint4",
+            "qscheme": "per_group",
+            "group_size": layer.weight.group_size,
+            "ch_axis": -1,
+            "symmetric": False,
+            "is_dynamic": False,
+            "is_scale_quant": False,
+            "round_method": "half_even",
+            "scale_type": "float",
+            "mx_element_dtype": None,
+            "observer_cls": "PerGroupMinMaxObserver",
+            "scale_format": None,
+            "scale_calculation_mode": None,
+        },
+        "input_tensors": None,
+        "output_tensors": None,
+        "bias": None,
+        "target_device": None,
+    }
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    places = ["--input", str(folder), "--output", f"{folder.name.lstrip('-')}-npu"]
+    """Return the summary's lines, with the AMD command that builds the NPU's model."""
+    output = f"{folder.name.lstrip('-')}-npu"
+    command = ["model_generate", "--npu", "--basic", "--input", str(folder), "--output", output]
     return [
-        "For Ryzen AI 1.8, on a Windows PC that has it. For 1.0 and 1.1, export to npz.",
-        f"Next: {shlex.join(['model_generate', '--npu', '--basic', *places])}",
-        "For a model in AMD's list, --full_fusion in place of --basic is faster. --hybrid in place "
-        "of both also uses the GPU.",
+        "Copy this folder to a Windows PC with Ryzen AI 1.8. For 1.0 and 1.1, export to npz.",
+        f"Next: {shlex.join(command)}",
+        "For a model in AMD's list, --full_fusion in place of --basic is faster. To use the GPU "
+        "too, give --hybrid in place of --npu and --basic.",
     ]
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
-    return block_reader(_QUARK, folder, shapes)
+    """Open the export in `folder`, to read its blocks as floats."""
+    return open_folder(_QUARK, folder, shapes).floats
+
+
+def read_codes(folder: Path, shapes: Result) -> CodeReader:
+    """Open the export in `folder`, to read its blocks as codes and scales."""
+    return open_folder(_QUARK, folder, shapes).codes
 
 
 def _pack(weight: Weight, layer: LayerFormat, linear: Linear, source: Source) -> Tensors:
-    """Each tensor is transposed. A head is too large to unpack whole."""
+    """Convert an [out, in] matrix to Quark's tensors, which are all transposed.
+
+    `weight` is [in, out / 8], `weight_scale` [groups, out], `weight_zero_point` [groups, out / 8].
+    """
     assert weight.stored_scale is not None and weight.zero_point is not None
-    strips = (replace(weight, stored=strip).values for strip in weight.stored.split(_COLUMNS, 1))
+    word_chunks = []
+    for columns in weight.stored.split(_CHUNK_COLUMNS, dim=1):
+        codes = replace(weight, stored=columns).values
+        word_chunks.append(_codes_to_words(codes))
     return {
-        "weight": torch.cat([_words(codes) for codes in strips]),
+        "weight": torch.cat(word_chunks),
         "weight_scale": weight.stored_scale.half().T,
-        "weight_zero_point": _words(weight.zero_point.to(torch.int8)),
+        "weight_zero_point": _codes_to_words(weight.zero_point.to(torch.int8)),
     }
 
 
-def _unpack(tensors: Tensors, fmt: WeightFormat) -> Weight:
+def _unpack(tensors: Tensors, weight_format: WeightFormat) -> Weight:
+    """Convert one module's tensors from Quark's layout back to an [out, in] INT4 matrix."""
     scale = tensors["weight_scale"].T
-    strips = (_codes(words, len(scale)) for words in tensors["weight"].split(_COLUMNS))
-    zero_point = _codes(tensors["weight_zero_point"], len(scale)).float()
-    codes = torch.cat([pack_int4(strip) for strip in strips], 1)
-    return Weight(codes, scale, zero_point=zero_point, kind="int4")
+    outputs = len(scale)
+    zero_point = _words_to_codes(tensors["weight_zero_point"], outputs).float()
+
+    column_chunks = []
+    for words in tensors["weight"].split(_CHUNK_COLUMNS):
+        column_chunks.append(pack_int4(_words_to_codes(words, outputs)))
+    return Weight(torch.cat(column_chunks, dim=1), scale, zero_point=zero_point, kind="int4")
 
 
-def _words(codes: Tensor) -> Tensor:
-    """[out, n] -> [n, out / 8]. Codes and zero points both become unsigned, by adding 8."""
-    eights = pad(codes.T, (0, -len(codes) % 8), value=-8).unflatten(1, (-1, 8))
-    return pack_words(eights[..., _ORDER].flatten(1), 4)
+def _codes_to_words(codes: Tensor) -> Tensor:
+    """Pack signed 4-bit codes, [out, n], into int32 words, [n, out / 8], as unsigned codes."""
+    padding = -len(codes) % _CODES_IN_A_WORD
+    padded = pad(codes.T, (0, padding), value=_LOWEST_CODE)
+    by_word = padded.unflatten(1, (-1, _CODES_IN_A_WORD))
+    return pack_words(by_word[..., _WORD_ORDER].flatten(1), 4)
 
 
-def _codes(words: Tensor, outputs: int) -> Tensor:
-    eights = unpack_words(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
-    return eights[..., [_ORDER.index(n) for n in range(8)]].flatten(1)[:, :outputs].T
+def _words_to_codes(words: Tensor, outputs: int) -> Tensor:
+    """Unpack int32 words, [n, out / 8], into signed 4-bit codes, [out, n]."""
+    padded = unpack_words(words, 4, _CODES_IN_A_WORD * words.shape[1])
+    by_word = padded.unflatten(1, (-1, _CODES_IN_A_WORD))
+    positions = [_WORD_ORDER.index(output) for output in range(_CODES_IN_A_WORD)]
+    return by_word[..., positions].flatten(1)[:, :outputs].T
 
 
 _QUARK = Dialect(_pack, _unpack)
-
 
 WRITER = Writer(
     resolve=resolve,
@@ -149,4 +220,5 @@ WRITER = Writer(
     next_steps=next_steps,
     contents=contents,
     read_back=read_back,
+    read_codes=read_codes,
 )

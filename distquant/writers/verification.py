@@ -1,4 +1,4 @@
-"""Checking an export: its checksums, that its reader opens it, and its values against the run."""
+"""Checks that an export, read back by its target's reader, holds the values of the run's result."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,96 +8,145 @@ from torch import Tensor
 
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
+from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers import writer_for
 
 # A target may keep these in a form of its own, and then its reader leaves them out.
 _OPTIONAL = ("input_scale", "smoother", "k_scale", "v_scale")
+# Only this many rows are widened to float32 at once.
+_COMPARED_ROWS = 256
 
 
 def check_units(
     target: str, result: Result, layout: LayoutOptions, folder: Path, units: Iterable[int | None]
 ) -> int:
-    """Compare blocks, and for None all outside them, with the result. Returns the tensor count."""
-    writer, count = writer_for(target), 0
-    tolerance = writer.tolerance
+    """Compare parts of the export in `folder` with the result, and return the number of tensors.
+
+    Each unit is a block's index, or None for the tensors outside the blocks. The first tensor that
+    differs or is missing raises a UserError.
+    """
+    writer = writer_for(target)
     result = writer.as_stored(result)
     read = writer.read_back(folder, result.shapes(), layout)
+
+    tensor_count = 0
     for unit in units:
-        where = f"{folder}: " + ("" if unit is None else f"block {unit}'s ")
-        expected = _outer(result) if unit is None else _block(result, unit)
+        if unit is None:
+            where = f"{folder}: "
+            expected = _expected_outer(result)
+        else:
+            where = f"{folder}: block {unit}'s "
+            expected = _expected_block(result, unit)
+
         for name, chunk in read(unit):
-            if name not in expected and name.endswith("smoother") and bool((chunk == 1).all()):
+            if name not in expected and _is_neutral_smoother(name, chunk):
                 continue
-            if name not in expected or not expected[name].matches(chunk, tolerance):
+            if name not in expected or not expected[name].matches_next(chunk, writer.tolerance):
                 raise UserError(f"{where}{name} differs from the run's. Export it again.")
-        for name, rows in expected.items():
-            if not rows.used_up() and not name.endswith(_OPTIONAL):
+
+        for name, tensor in expected.items():
+            if not tensor.is_used_up() and not name.endswith(_OPTIONAL):
                 raise UserError(f"{where}{name} is missing or cut short. Export it again.")
-        count += len(expected)
-    return count
+        tensor_count += len(expected)
+    return tensor_count
 
 
 def holds_result(target: str, result: Result, layout: LayoutOptions, folder: Path) -> bool:
+    """Return whether the whole export in `folder` has the values of `result`."""
+    every_unit = [None, *range(result.arch.blocks)]
     try:
-        return bool(check_units(target, result, layout, folder, [None, *range(result.arch.blocks)]))
+        return check_units(target, result, layout, folder, every_unit) > 0
     except UserError:
         return False
 
 
-class _Rows:
-    """A tensor that is compared in order, in whatever chunks its reader yields."""
+def _is_neutral_smoother(name: str, tensor: Tensor) -> bool:
+    """Return whether this is a smoother of ones, which a target adds if its consumer needs one."""
+    return name.endswith("smoother") and bool((tensor == 1).all())
+
+
+class _ExpectedTensor:
+    """A result's tensor, which is compared from its first row to its last.
+
+    The result and the export's reader may each cut the rows into chunks of different sizes.
+    """
 
     def __init__(self, chunks: Iterable[Tensor]) -> None:
         self._chunks = iter(chunks)
-        self._left: Tensor | None = None
+        self._pending: Tensor | None = None  # These rows of the current chunk are yet to compare.
 
-    def matches(self, got: Tensor, tolerance: float) -> bool:
-        got = torch.atleast_1d(got)
-        while len(got):
-            if self.used_up():
+    def matches_next(self, actual: Tensor, tolerance: float) -> bool:
+        """Return whether `actual` equals the next rows of the tensor, and move past those rows."""
+        actual = torch.atleast_1d(actual)
+        while len(actual):
+            if self.is_used_up():
                 return False
-            assert self._left is not None
-            rows = min(len(got), len(self._left))
-            if not _close(got[:rows], self._left[:rows], tolerance):
+            assert self._pending is not None
+            rows = min(len(actual), len(self._pending))
+            if not _is_close(actual[:rows], self._pending[:rows], tolerance):
                 return False
-            got, self._left = got[rows:], self._left[rows:] if rows < len(self._left) else None
+            actual = actual[rows:]
+            self._pending = self._pending[rows:] if rows < len(self._pending) else None
         return True
 
-    def used_up(self) -> bool:
-        if self._left is None:
-            self._left = next(map(torch.atleast_1d, self._chunks), None)
-        return self._left is None
-
-
-def _close(got: Tensor, want: Tensor, tolerance: float) -> bool:
-    if got.shape != want.shape:
+    def is_used_up(self) -> bool:
+        """Return whether every row has been compared. This loads the next chunk if one is due."""
+        if self._pending is None:
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                return True
+            self._pending = torch.atleast_1d(chunk)
         return False
-    if got.dtype == want.dtype and torch.equal(got, want):
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Return whether two tensors have one shape, and values within a relative tolerance."""
+    if actual.shape != expected.shape:
+        return False
+    if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return True
+
     # Casting to float16 loses the smallest values outright.
-    floor = torch.finfo(torch.float16).tiny * tolerance
-    pairs = zip(got.split(256), want.split(256), strict=True)
-    return all(torch.allclose(g.float(), w.float(), tolerance, floor) for g, w in pairs)
+    absolute_tolerance = torch.finfo(torch.float16).tiny * tolerance
+    chunks = zip(actual.split(_COMPARED_ROWS), expected.split(_COMPARED_ROWS), strict=True)
+    return all(
+        torch.allclose(left.float(), right.float(), rtol=tolerance, atol=absolute_tolerance)
+        for left, right in chunks
+    )
 
 
-def _block(result: Result, index: int) -> dict[str, _Rows]:
+def _expected_block(result: Result, index: int) -> dict[str, _ExpectedTensor]:
+    """Return the tensors of one block of the result, under the names that a reader gives them."""
     block = result.block(index)
-    small = {**block.others, "k_scale": block.k_scale, "v_scale": block.v_scale}
     expected = {}
+    small_tensors = {**block.others, "k_scale": block.k_scale, "v_scale": block.v_scale}
     for role, weight in block.weights.items():
-        # Dequantized only when its turn comes, to hold one matrix at a time.
-        expected[f"{role}.weight"] = _Rows(w.floats() for w in [weight])
-        small |= {f"{role}.{n}": getattr(weight, n) for n in ("bias", "input_scale", "smoother")}
-    return expected | {name: _Rows([t]) for name, t in small.items() if t is not None}
+        expected[f"{role}.weight"] = _ExpectedTensor(_dequantize_lazily([weight]))
+        small_tensors[f"{role}.bias"] = weight.bias
+        small_tensors[f"{role}.input_scale"] = weight.input_scale
+        small_tensors[f"{role}.smoother"] = weight.smoother
 
-
-def _outer(result: Result) -> dict[str, _Rows]:
-    def floats(role: str) -> Iterator[Tensor]:
-        return (chunk.floats() for chunk in result.table(role))
-
-    expected = {f"{role}.weight": _Rows(floats(role)) for role in TABLES}
-    for name in result.arch.outer.keys() - expected.keys():
-        if (tensor := result.outer(name)) is not None:
-            expected[name] = _Rows([tensor])
+    for name, tensor in small_tensors.items():
+        if tensor is not None:
+            expected[name] = _ExpectedTensor([tensor])
     return expected
+
+
+def _expected_outer(result: Result) -> dict[str, _ExpectedTensor]:
+    """Return the result's tensors outside the blocks, under the names that a reader gives them."""
+    expected = {}
+    for role in TABLES:
+        expected[f"{role}.weight"] = _ExpectedTensor(_dequantize_lazily(result.table(role)))
+
+    for name in result.arch.outer.keys() - expected.keys():
+        tensor = result.outer(name)
+        if tensor is not None:
+            expected[name] = _ExpectedTensor([tensor])
+    return expected
+
+
+def _dequantize_lazily(weights: Iterable[Weight]) -> Iterator[Tensor]:
+    """Dequantize each matrix only when it is compared, so that one is held in floats at a time."""
+    for weight in weights:
+        yield weight.floats()

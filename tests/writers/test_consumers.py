@@ -1,7 +1,8 @@
-"""The one table of consumers: its printed lines are run where they can be, and the rest is pinned
-to what was read in the servers' source."""
+"""The consumers' verdicts on an export. Their printed lines are run where they can be, and the rest
+is pinned to what was read in the servers' source."""
 
 import json
+import math
 import os
 import subprocess
 from dataclasses import replace
@@ -26,46 +27,75 @@ from distquant.writers.hf import trial
 from distquant.writers.request import plan_export
 from tools.tiny_models import tiny_model
 
-QWEN3_235B = {"model_type": "qwen3_moe", "hidden_size": 4096, "moe_intermediate_size": 1536}
-QWEN3_235B |= {"num_attention_heads": 64, "head_dim": 128, "num_experts": 8}
-QWEN2_72B = {"model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568}
-QWEN2_72B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
-NARROW_HEADS = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
-NARROW_HEADS |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1536,
+    "num_attention_heads": 64,
+    "head_dim": 128,
+    "num_experts": 8,
+}
+QWEN2_72B = {
+    "model_type": "qwen2",
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+NARROW_HEADS = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+CONSUMERS = ("transformers", "vLLM", "SGLang", "TensorRT-LLM")
 
 
 @pytest.fixture
-def outline(tmp_path):
-    def make(config):
+def config_only(tmp_path):
+    """`config_only(config)` opens a model of two blocks that has no weights."""
+
+    def open_config(config):
         config = {"num_hidden_layers": 2, "dtype": "bfloat16"} | config
         (tmp_path / "config.json").write_text(json.dumps(config))
         return open_source(locate(str(tmp_path)), weights=False)
 
-    return make
+    return open_config
 
 
-def support(source, request, **options):
+def support_for(source, request, **options):
+    """Return the consumers' verdicts on a request such as `hf:w4`."""
     plan = plan_export(request, NumberOptions(**options), LayoutOptions(), source).plan
-    return support_of(request.partition(":")[0], plan, source)
+    target, _, _ = request.partition(":")
+    return support_of(target, plan, source)
 
 
 def by_consumer(lines):
-    return dict(line.strip().split(": ", 1) for line in lines if ": " in line)
+    """Pick each consumer's line out of a summary's, and key it by the consumer's name."""
+    picked = {}
+    for line in map(str.strip, lines):
+        first_word = line.partition(" ")[0].removesuffix(":")
+        if first_word in CONSUMERS:
+            picked[first_word] = line
+    return picked
 
 
-def advice(source, request, **options):
-    return by_consumer(support(source, request, **options).lines(Path("F")))
+def printed_lines(source, request, **options):
+    """Return each consumer's line for an export in the folder `F`."""
+    return by_consumer(support_for(source, request, **options).lines(Path("F")))
 
 
-def saved(model, folder):
+def save_with_tokenizer(model, folder):
     model.save_pretrained(folder)
     models.tokenizer().save_pretrained(folder)
     return folder
 
 
 def loaded_as_printed(summary):
-    line = by_consumer(summary.splitlines())["transformers"]
-    return eval(f"transformers.{line}", {"transformers": transformers})
+    """Load an export by running the line of Python that a summary prints for transformers."""
+    code = by_consumer(summary.splitlines())["transformers"].removeprefix("transformers: ")
+    return eval(f"transformers.{code}", {"transformers": transformers})
 
 
 @pytest.mark.parametrize("task", ["ForSequenceClassification", "ForTokenClassification", "Model"])
@@ -73,13 +103,19 @@ def test_the_printed_line_loads_the_sources_kind_of_model(task, tmp_path):
     torch.manual_seed(0)
     config = models.random_model("llama", pad_token_id=0).config
     original = getattr(transformers, f"Llama{task}")(config).eval()
-    job = (saved(original, tmp_path / "model"), "--out", tmp_path / "run", "--recipe", "w8")
+    job = (
+        save_with_tokenizer(original, tmp_path / "model"),
+        "--out",
+        tmp_path / "run",
+        "--recipe",
+        "w8",
+    )
     summary = distquant("quantize", *job).out
     loaded = loaded_as_printed(summary)
     assert type(loaded) is type(original)
+    tokens = models.some_tokens()
     with torch.no_grad():
-        got, want = (model(models.some_tokens())[0] for model in (loaded, original))
-    assert relative_error(got, want) < 0.05
+        assert relative_error(loaded(tokens)[0], original(tokens)[0]) < 0.05
     assert "launch_server" not in summary and "trtllm-serve" not in summary
     assert "lm_eval" not in (tmp_path / "run/exports/hf-w8/README.md").read_text()
 
@@ -100,7 +136,7 @@ def test_the_printed_line_runs_fp4_from_a_float32_model(tiny, data, tmp_path):
     ],
 )
 def test_a_traced_family_gets_a_line_only_if_its_export_loads(family, recipe, loads, tmp_path):
-    model = saved(tiny_model(family), tmp_path / "model")
+    model = save_with_tokenizer(tiny_model(family), tmp_path / "model")
     summary = distquant("quantize", model, "--out", tmp_path / "run", "--recipe", recipe).out
     assert ("from_pretrained" in summary) == loads
     if loads:
@@ -110,10 +146,10 @@ def test_a_traced_family_gets_a_line_only_if_its_export_loads(family, recipe, lo
             models.load(tmp_path / f"run/exports/hf-{recipe}")
 
 
-def test_the_trial_shrinks_a_model_of_real_size_and_sees_each_format_of_a_mix(outline):
-    source = outline({"model_type": "gpt_bigcode", "num_hidden_layers": 6, "n_embd": 1536})
-    assert "from_pretrained" in advice(source, "hf:fp8", kv_cache="fp8")["transformers"]
-    mixed = advice(source, "hf:fp8", layers=("4.mlp=w8",))
+def test_the_trial_shrinks_a_model_of_real_size_and_sees_each_format_of_a_mix(config_only):
+    source = config_only({"model_type": "gpt_bigcode", "num_hidden_layers": 6, "n_embd": 1536})
+    assert "from_pretrained" in printed_lines(source, "hf:fp8", kv_cache="fp8")["transformers"]
+    mixed = printed_lines(source, "hf:fp8", layers=("4.mlp=w8",))
     assert "no attribute 'weight'" in mixed["transformers"]
 
 
@@ -127,15 +163,15 @@ def test_shrinking_keeps_a_default_config_valid(family):
     assert model.num_parameters() < 5 * 10**7
 
 
-def test_a_family_with_a_table_needs_no_trial(outline, monkeypatch):
+def test_a_family_with_a_table_needs_no_trial(config_only, monkeypatch):
     monkeypatch.setattr(trial, "shrunken", None)
-    assert "from_pretrained" in advice(outline(QWEN2_72B), "hf:w8")["transformers"]
+    assert "from_pretrained" in printed_lines(config_only(QWEN2_72B), "hf:w8")["transformers"]
 
 
-def test_without_compressed_tensors_nothing_is_claimed(outline, monkeypatch):
+def test_without_compressed_tensors_nothing_is_claimed(config_only, monkeypatch):
     monkeypatch.setattr(trial, "find_spec", lambda name: None)
-    found = support(outline({"model_type": "gpt_bigcode"}), "hf:fp8")
-    assert found.brief() == "Not checked in vLLM, and runs nowhere else"
+    support = support_for(config_only({"model_type": "gpt_bigcode"}), "hf:fp8")
+    assert support.brief() == "Not checked in vLLM, and runs nowhere else"
 
 
 @pytest.mark.parametrize(
@@ -160,9 +196,9 @@ def test_the_summary_the_dry_run_and_the_card_say_the_same(tiny, data, tmp_path)
     folder = tmp_path / "exports/hf-nvfp4"
     card = (folder / "README.md").read_text()
     lines = by_consumer(summary.splitlines())
-    assert lines["transformers"].startswith("DO NOT USE")
-    for name in ("transformers", "vLLM", "SGLang", "TensorRT-LLM"):
-        line = f"{name}: {lines[name]}"
+    assert tuple(lines) == CONSUMERS
+    assert lines["transformers"].startswith("transformers: DO NOT USE")
+    for line in lines.values():
         assert line.replace(str(folder), "THIS_MODEL") in card
         assert line.replace(str(folder), "EXPORT") in dry_run
     assert "library_name: vllm\n" in card
@@ -172,9 +208,10 @@ def test_transformers_misreads_modelopts_layout_as_we_say(tiny, data, tmp_path):
     summary = distquant("quantize", tiny(), "--out", tmp_path, *data, "--export", "modelopt").out
     assert "transformers: DO NOT USE" in summary
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exports/modelopt-fp8")
+    tokens = models.some_tokens()
     with torch.no_grad():
-        got, want = (model(models.some_tokens()).logits for model in (loaded, models.load(tiny())))
-    assert not relative_error(got, want) < 0.5
+        error = relative_error(loaded(tokens).logits, models.load(tiny())(tokens).logits)
+    assert error >= 0.5 or math.isnan(error)
 
 
 def test_rotation_is_said_to_part_a_model_from_its_drafts(tiny, tmp_path):
@@ -182,26 +219,27 @@ def test_rotation_is_said_to_part_a_model_from_its_drafts(tiny, tmp_path):
     assert "EAGLE" in summary and "EAGLE" in (tmp_path / "exports/hf-w8/README.md").read_text()
 
 
-def test_smoothing_is_said_to_part_a_model_from_its_adapters(outline):
-    source = outline(QWEN2_72B)
-    assert "LoRA" in support(source, "hf:int8").notes[0]
-    assert not support(source, "hf:int8", smooth="none").notes
+def test_smoothing_is_said_to_part_a_model_from_its_adapters(config_only):
+    source = config_only(QWEN2_72B)
+    assert "LoRA" in support_for(source, "hf:int8").notes[0]
+    assert not support_for(source, "hf:int8", smooth="none").notes
 
 
-def test_a_tokenizer_that_is_code_is_named_and_never_trusted_unasked(outline, tmp_path):
+def test_a_tokenizer_that_is_code_is_named_and_never_trusted_unasked(config_only, tmp_path):
     settings = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    found = support(outline(NARROW_HEADS), "hf:w8")
-    assert "--trust-remote-code" in found.notes[0]
-    assert "trust" not in "".join(found.lines(Path("F")))
+    support = support_for(config_only(NARROW_HEADS), "hf:w8")
+    assert "--trust-remote-code" in support.notes[0]
+    assert "trust" not in "".join(support.lines(Path("F")))
 
 
-def test_w8_experts_get_vllms_only_kernel_for_them(outline):
-    source = outline(QWEN3_235B)
-    found = support(source, "hf:w4", layers=("1.*.experts=w8",))
-    assert "vLLM: vllm serve F --moe-backend marlin" in found.lines(Path("F"))
-    assert "pretrained=F,moe_backend=marlin" in found.lm_eval(Path("F"))
-    assert advice(source, "hf:w4", layers=("self_attn=w8",))["vLLM"] == "vllm serve F"
+def test_w8_experts_get_vllms_only_kernel_for_them(config_only):
+    source = config_only(QWEN3_235B)
+    support = support_for(source, "hf:w4", layers=("1.*.experts=w8",))
+    assert "vLLM: vllm serve F --moe-backend marlin" in support.lines(Path("F"))
+    assert "pretrained=F,moe_backend=marlin" in support.lm_eval(Path("F"))
+    without_w8_experts = printed_lines(source, "hf:w4", layers=("self_attn=w8",))
+    assert without_w8_experts["vLLM"] == "vLLM: vllm serve F"
 
 
 @pytest.mark.parametrize(
@@ -214,9 +252,9 @@ def test_w8_experts_get_vllms_only_kernel_for_them(outline):
         ("fp8", "self_attn=w4", True),
     ],
 )
-def test_sglang_takes_packed_experts_only_under_that_top_label(recipe, layers, takes, outline):
-    found = support(outline(QWEN3_235B), f"hf:{recipe}", layers=(layers,))
-    assert ("SGLang" in found.able) == takes
+def test_sglang_takes_packed_experts_only_under_that_top_label(recipe, layers, takes, config_only):
+    support = support_for(config_only(QWEN3_235B), f"hf:{recipe}", layers=(layers,))
+    assert ("SGLang" in support.able) == takes
 
 
 @pytest.mark.parametrize(
@@ -235,35 +273,68 @@ def test_sglang_takes_packed_experts_only_under_that_top_label(recipe, layers, t
         (NARROW_HEADS, "fp8-block", "at most 4", "at most 4"),
     ],
 )
-def test_a_line_says_how_far_ranks_can_cut_the_model(config, recipe, vllm, sglang, outline):
-    lines = advice(outline(config), f"hf:{recipe}")
+def test_a_line_says_how_far_ranks_can_cut_the_model(config, recipe, vllm, sglang, config_only):
+    lines = printed_lines(config_only(config), f"hf:{recipe}")
     assert vllm in lines["vLLM"] and sglang in lines["SGLang"]
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "w4", "nvfp4"])
-def test_a_model_that_divides_gets_a_bare_command(recipe, outline):
-    assert advice(outline(QWEN3_235B), f"hf:{recipe}", rounding="best")["vLLM"] == "vllm serve F"
+def test_a_model_that_divides_gets_a_bare_command(recipe, config_only):
+    lines = printed_lines(config_only(QWEN3_235B), f"hf:{recipe}", rounding="best")
+    assert lines["vLLM"] == "vLLM: vllm serve F"
 
 
-def test_block_scales_of_another_rule_are_said_to_be_rounded_again(outline):
-    source = outline(NARROW_HEADS)
+def test_block_scales_of_another_rule_are_said_to_be_rounded_again(config_only):
+    source = config_only(NARROW_HEADS)
+
+    def warns(plan):
+        return "DeepGEMM" in "".join(support_of("hf", plan, source).lines(Path("F")))
+
     plan = recipe_plan("fp8-block")
-    kept = replace(plan, published=("0.down",))
-    stored = plan.with_formats(lambda fmt: FP8_BLOCK if fmt.weight else fmt)
-    said = ["DeepGEMM" in str(support_of("hf", p, source).verdicts) for p in (plan, kept, stored)]
-    assert said == [False, True, True]
+    assert not warns(plan)
+    assert warns(replace(plan, published=("0.down",)))
+    assert warns(plan.with_formats(lambda layer: FP8_BLOCK if layer.weight else layer))
 
 
-def test_tensorrt_llm_gets_no_line_where_it_would_ignore_the_kv_scales(outline):
-    lines = advice(outline(QWEN2_72B), "modelopt:fp8", kv_cache="fp8")
-    assert "leave out --kv-cache" in lines["TensorRT-LLM"] and "vllm serve" in lines["vLLM"]
+def test_a_server_with_no_command_gets_a_sentence_with_the_remedy(config_only):
+    line = printed_lines(config_only(NARROW_HEADS), "hf:nvfp4")["TensorRT-LLM"]
+    assert line == "TensorRT-LLM can't load FP4 from this folder. Export to `modelopt` for it."
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layers", "gpus"),
+    [
+        ("w4", (), "NVIDIA Turing or newer (SM 75)"),
+        (
+            "fp8",
+            (),
+            "NVIDIA Ada or newer (SM 89); from Turing (SM 75) with unquantized activations",
+        ),
+        (
+            "fp8",
+            ("mlp=mxfp4",),
+            "NVIDIA Blackwell or newer (SM 100); from Ampere (SM 80) with unquantized activations",
+        ),
+        ("w4", ("mlp=mxfp4-weights",), "NVIDIA Ampere or newer (SM 80)"),
+        ("float", (), ""),
+    ],
+)
+def test_an_export_needs_the_gpus_that_run_all_its_layers(recipe, layers, gpus, config_only):
+    support = support_for(config_only(NARROW_HEADS), f"hf:{recipe}", layers=layers)
+    assert support.runs_on()["vLLM"] == gpus
+    assert support.runs_on().keys() == support.able.keys()
+
+
+def test_tensorrt_llm_gets_no_line_where_it_would_ignore_the_kv_scales(config_only):
+    lines = printed_lines(config_only(QWEN2_72B), "modelopt:fp8", kv_cache="fp8")
+    assert "Leave out --kv-cache" in lines["TensorRT-LLM"] and "vllm serve" in lines["vLLM"]
 
 
 def test_a_generator_labelled_as_the_bare_model_is_served_as_a_generator(tmp_path):
     models.edit_config(models.save_model("llama", tmp_path), architectures=["LlamaModel"])
-    lines = advice(open_source(locate(str(tmp_path))), "hf:w8")
-    assert lines["transformers"].startswith("AutoModelForCausalLM")
-    assert lines["vLLM"] == "vllm serve F --runner generate"
+    lines = printed_lines(open_source(locate(str(tmp_path))), "hf:w8")
+    assert lines["transformers"].startswith("transformers: AutoModelForCausalLM")
+    assert lines["vLLM"] == "vLLM: vllm serve F --runner generate"
 
 
 REQUANTIZE = """
@@ -281,14 +352,21 @@ save_file(tensors, sys.argv[2])
 @pytest.mark.needs("vllm")
 def test_vllms_second_rounding_of_block_fp8_changes_no_value(tiny, tmp_path):
     distquant("quantize", tiny(**models.TILED), "--out", tmp_path, "--recipe", "fp8-block")
-    files = (tmp_path / "exports/hf-fp8-block/model.safetensors", tmp_path / "again.safetensors")
-    command = [vllm_python(), "-c", REQUANTIZE, *files]
+    exported = tmp_path / "exports/hf-fp8-block/model.safetensors"
+    requantized = tmp_path / "again.safetensors"
+    command = [vllm_python(), "-c", REQUANTIZE, exported, requantized]
     subprocess.run(command, env=os.environ | SETTINGS, check=True)
-    ours, theirs = (decoded_tiles(load_file(file)) for file in files)
+
+    ours = dequantized_matrices(exported)
     assert len(ours) == 21
-    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+    torch.testing.assert_close(dequantized_matrices(requantized), ours, rtol=0, atol=0)
 
 
-def decoded_tiles(tensors):
-    scales = {n.removesuffix("_scale"): t for n, t in tensors.items() if n.endswith("weight_scale")}
-    return {n: tensors[n].float() * t.kron(torch.ones(128, 128)) for n, t in scales.items()}
+def dequantized_matrices(path):
+    """Return the real values of each block FP8 matrix in a safetensors file."""
+    tensors = load_file(path)
+    matrices = {}
+    for name, codes in tensors.items():
+        if name.endswith("weight") and f"{name}_scale" in tensors:
+            matrices[name] = codes.float() * tensors[f"{name}_scale"].kron(torch.ones(128, 128))
+    return matrices

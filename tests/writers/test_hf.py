@@ -20,7 +20,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
 from distquant.model.formats.packing import pack_words, unpack_words
+from distquant.quant import plan
+from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.writers.findings import HOPPER, Gpus, SchemeEntry
 from distquant.writers.hf import weights
+from distquant.writers.hf.schemes import SCHEMES
 
 TENSORRT_NAMES = {
     "fp8": "FP8",
@@ -31,6 +35,7 @@ TENSORRT_NAMES = {
 
 
 def export(model, out, recipe, *flags):
+    """Quantize a model into the run folder `out`, and return its export and the summary."""
     output = distquant("quantize", model, "--out", out, "--recipe", recipe, *flags)
     return out / f"exports/hf-{recipe}", output.out
 
@@ -39,9 +44,19 @@ def read(folder, name):
     return json.loads((folder / name).read_text())
 
 
+def tensors_in(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def parsed_labels(folder):
+    """Return an export's labels, as compressed-tensors itself parses them."""
+    return QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
+
+
 def test_fp8_scales_are_maxima_over_448_and_shared_by_fused_groups(tiny, data, tmp_path):
     folder, _ = export(tiny(), tmp_path, "fp8", *data)
-    got, source = (load_file(f / "model.safetensors") for f in (folder, tiny()))
+    got = tensors_in(folder)
+    source = tensors_in(tiny())
     maxima = torch.load(tmp_path / "calibration/act_scales.pt")
     groups = [
         [f"self_attn.{r}_proj" for r in "qkv"],
@@ -77,12 +92,16 @@ def test_labels_as_compressed_tensors_reads_them(
     recipe, storage, weight, inputs, tiny, data, tmp_path
 ):
     folder, _ = export(tiny(), tmp_path, recipe, *data)
-    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
+    labels = parsed_labels(folder)
     (scheme,) = labels.config_groups.values()
-    found = scheme.input_activations
     assert (labels.format, labels.ignore) == (storage, ["lm_head"])
     assert (scheme.weights.type, scheme.weights.strategy) == weight
-    assert (found and (found.type, found.strategy, found.dynamic)) == inputs
+    activations = scheme.input_activations
+    if inputs is None:
+        assert activations is None
+    else:
+        assert (activations.type, activations.strategy, activations.dynamic) == inputs
+
     # TensorRT-LLM takes the labels above for FP8 whatever their type, unless this file objects.
     if recipe == "w8":
         assert not (folder / "hf_quant_config.json").exists()
@@ -91,15 +110,17 @@ def test_labels_as_compressed_tensors_reads_them(
         assert algorithm == TENSORRT_NAMES[recipe]
 
 
-def in_float32(folder):
-    """compressed-tensors decodes FP4 to bfloat16 on first use, whatever the model's type."""
+def load_in_float32(folder):
+    """Load an export, and widen the FP4 weights that compressed-tensors decodes to bfloat16."""
 
     def widen(layer, _):
         layer.weight.data = layer.weight.data.float()
 
     model = models.load(folder)
-    for experts in (p for p in model.parameters() if p.dtype == torch.bfloat16):
-        experts.data = experts.data.float()
+    # Experts are decoded as they load, and dense layers on their first use.
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.float()
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.register_forward_pre_hook(widen)
@@ -107,13 +128,12 @@ def in_float32(folder):
 
 
 def assert_simulated(model, run, folder, share):
-    """transformers is within this share of the quantized model's error from `eval`'s simulation."""
+    """Assert that transformers differs from `eval` by under `share` of the quantization error."""
     tokens = models.some_tokens()
-    simulated, exact = (
-        simulated_logits(stored_result(run), tokens),
-        models.load(model)(tokens).logits,
-    )
-    got, error = in_float32(folder)(tokens).logits, relative_error(simulated, exact)
+    simulated = simulated_logits(stored_result(run), tokens)
+    exact = models.load(model)(tokens).logits
+    got = load_in_float32(folder)(tokens).logits
+    error = relative_error(simulated, exact)
     assert relative_error(got, simulated) < share * error
     assert relative_error(got, exact) == pytest.approx(error, rel=0.2)
 
@@ -123,17 +143,17 @@ def assert_simulated(model, run, folder, share):
 def test_transformers_runs_fp4(name, recipe, tiny, data, tmp_path):
     folder, _ = export(tiny(name), tmp_path, recipe, *data)
     # bfloat16 holds MXFP4's values, but moves NVFP4's a little, which then flips inputs' codes.
-    assert_simulated(
-        tiny(name), tmp_path, folder, {"nvfp4": 1, "nvfp4-weights": 0.05}.get(recipe, 1e-3)
-    )
-    (weight, *_) = stored_result(tmp_path).block(0).weights.values()
-    assert 2 * weight.stored.nbytes == weight.floats().numel()  # packed in the run too
+    share = {"nvfp4": 1, "nvfp4-weights": 0.05}.get(recipe, 1e-3)
+    assert_simulated(tiny(name), tmp_path, folder, share)
+
+    weight = stored_result(tmp_path).block(0).weights["q"]
+    assert 2 * weight.stored.nbytes == weight.floats().numel(), "the run holds packed codes too"
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])
 def test_transformers_runs_block_fp8(name, tiny, tmp_path):
     model = tiny(name, **models.TILED)
-    folder, _ = export(model, tmp_path, "fp8-block")  # with no data
+    folder, _ = export(model, tmp_path, "fp8-block")  # It needs no calibration text.
     assert_simulated(model, tmp_path, folder, 0.5)
 
 
@@ -149,22 +169,25 @@ def test_transformers_runs_block_fp8(name, tiny, tmp_path):
 )
 def test_labels_equal_compressed_tensors_presets(recipe, preset, tiny, data, tmp_path):
     folder, _ = export(tiny(**models.TILED), tmp_path, recipe, *data)
-    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
-    ours, theirs = labels.config_groups["group_0"], preset_name_to_scheme(preset, ["Linear"])
-    unread = {part: {"observer", "zp_dtype"} for part in ("weights", "input_activations")}
-    assert ours.model_dump(exclude=unread | {"format": True}) == theirs.model_dump(
-        exclude=unread | {"format": True}
-    )
+    labels = parsed_labels(folder)
+    ours = labels.config_groups["group_0"]
+    theirs = preset_name_to_scheme(preset, ["Linear"])
+    unread = {"observer", "zp_dtype"}
+    ignored = {"weights": unread, "input_activations": unread, "format": True}
+    assert ours.model_dump(exclude=ignored) == theirs.model_dump(exclude=ignored)
     assert not (folder / "hf_quant_config.json").exists()
 
 
 def test_fused_layers_share_global_scales_that_leave_room(tiny, data, tmp_path):
     folder, _ = export(tiny("mixtral"), tmp_path, "nvfp4", *data, "--smooth", "none")
-    got, source = (load_file(f / "model.safetensors") for f in (folder, tiny("mixtral")))
+    got = tensors_in(folder)
+    source = tensors_in(tiny("mixtral"))
     maxima = torch.load(tmp_path / "calibration/act_scales.pt")
     groups = [[f"self_attn.{role}_proj" for role in "qkv"]]
-    groups += [[f"block_sparse_moe.experts.{n}.w{w}" for w in (1, 3)] for n in range(4)]
-    for names in ([f"model.layers.1.{module}" for module in group] for group in groups):
+    for expert in range(4):
+        groups.append([f"block_sparse_moe.experts.{expert}.{layer}" for layer in ("w1", "w3")])
+    for group in groups:
+        names = [f"model.layers.1.{module}" for module in group]
         peak = max(source[f"{name}.weight"].abs().max() for name in names)
         for name in names:
             assert float(got[f"{name}.weight_global_scale"] * peak) == pytest.approx(6 * 256)
@@ -180,7 +203,7 @@ def test_transformers_gets_a_command_only_for_experts_that_it_reads(
     folder, summary = export(tiny("mixtral", **models.TILED), tmp_path, recipe, *data)
     assert ("from_pretrained" in summary) == works
     try:
-        got = in_float32(folder)(models.some_tokens()).logits
+        got = load_in_float32(folder)(models.some_tokens()).logits
     except RuntimeError:
         assert recipe == "fp8-block"
     else:
@@ -194,29 +217,31 @@ def test_transformers_gets_a_command_only_for_experts_that_it_reads(
         (name, number, largest)
         for number, largest in (("fp8", 448), ("int8", 127))
         for name in ("llama", "qwen3", "gptj", "falcon-40b", "gemma2", "opt")
-        if (name, number) != ("falcon-40b", "int8")  # nothing loads that
+        if (name, number) != ("falcon-40b", "int8")  # Nothing loads that export.
     ],
 )
 def test_kv_scales_are_the_smoothed_models_own_ranges(name, number, largest, tiny, data, tmp_path):
     flags = (*data, "--smooth", "all", "--alpha", "0.5")
     plain, _ = export(tiny(name), tmp_path / "plain", "float", *flags)
     folder, _ = export(tiny(name), tmp_path / "kv", "float", *flags, "--kv-cache", number)
-    model, caches = models.load(plain), [DynamicCache() for _ in range(12)]
+    model = models.load(plain)
+    tokenizer = AutoTokenizer.from_pretrained(plain)
+    caches = [DynamicCache() for _ in range(12)]
     for text, cache in zip(models.TEXTS, caches, strict=False):
-        model(
-            torch.tensor([AutoTokenizer.from_pretrained(plain)(text)["input_ids"][:64]]),
-            cache=cache,
-        )
-    result, tensors = stored_result(tmp_path / "kv"), load_file(folder / "model.safetensors")
+        model(torch.tensor([tokenizer(text)["input_ids"][:64]]), cache=cache)
+
+    result = stored_result(tmp_path / "kv")
+    tensors = tensors_in(folder)
     for scale, kind in (("k_scale", "keys"), ("v_scale", "values")):
         peak = max(getattr(cache.layers[2], kind).abs().max() for cache in caches)
         key = f"{result.arch.family.blocks}.2.{result.arch.family.attention}.{scale}"
         torch.testing.assert_close(tensors[key], peak.reshape(1) / largest, rtol=1e-4, atol=0)
 
-    if name == "falcon-40b":  # transformers ignores its KV scales, as the summary says
+    if name == "falcon-40b":  # transformers ignores its KV scales, as the summary says.
         return
     tokens = models.some_tokens()
-    simulated, exact = simulated_logits(result, tokens), model(tokens).logits
+    simulated = simulated_logits(result, tokens)
+    exact = model(tokens).logits
     loaded = models.load(folder)(tokens).logits
     assert relative_error(loaded, simulated) < 0.3 * relative_error(simulated, exact)
 
@@ -241,7 +266,7 @@ def test_rope_is_written_for_old_and_new_loaders(tiny, tmp_path):
 
 def test_only_a_smoothed_site_has_its_static_range_forecast(tiny, data, tmp_path):
     folder, _ = export(tiny(), tmp_path, "int8-static", "--smooth", "norms", *data)
-    got = load_file(folder / "model.safetensors")
+    got = tensors_in(folder)
     maxima = torch.load(tmp_path / "calibration/act_scales.pt")
     for name in ("model.layers.0.mlp.down_proj", "model.layers.2.self_attn.o_proj"):
         assert got[f"{name}.input_scale"].item() == pytest.approx(1.25 * maxima[name].max() / 127)
@@ -250,7 +275,7 @@ def test_only_a_smoothed_site_has_its_static_range_forecast(tiny, data, tmp_path
 def test_a_tied_head_is_left_out_and_the_tokenizer_is_unchanged(tiny, tmp_path):
     model = tiny("llama-biased-tied")
     folder, _ = export(model, tmp_path, "w8")
-    assert "lm_head.weight" not in load_file(folder / "model.safetensors")
+    assert "lm_head.weight" not in tensors_in(folder)
     assert read(folder, "config.json")["tie_word_embeddings"] is True
     for name in ("tokenizer.json", "generation_config.json"):
         assert digests(folder)[name] == digests(model)[name]
@@ -273,8 +298,10 @@ def test_packing_takes_a_width_that_four_does_not_divide(tiny, tmp_path):
 
 
 def check_logits(folder, result, model):
+    """Assert that transformers gives `eval`'s logits from a quantized export, which verifies."""
     tokens = models.some_tokens(6 * 24).view(6, 24)
-    simulated, got = simulated_logits(result, tokens), models.load(folder)(tokens).logits
+    simulated = simulated_logits(result, tokens)
+    got = models.load(folder)(tokens).logits
     # A code that flips on a tie disturbs one sequence, but a fault in the files disturbs all.
     assert min(map(relative_error, got, simulated)) < 2e-5
     assert relative_error(simulated, models.load(model)(tokens).logits) > 1e-3
@@ -298,7 +325,7 @@ def check_logits(folder, result, model):
     ],
 )
 def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, data, tmp_path):
-    flags = [part for pattern in patterns for part in ("--keep-float", pattern)]
+    flags = [f"--keep-float={pattern}" for pattern in patterns]
     folder, _ = export(tiny(name), tmp_path, recipe, *data, *flags, *small_groups(recipe))
     result = stored_result(tmp_path)
     modules = ["lm_head", *(f"{result.arch.family.blocks}.{module}" for module in spared)]
@@ -311,9 +338,9 @@ def test_float_layers_are_named_and_run(name, recipe, patterns, spared, tiny, da
 @pytest.mark.parametrize("name", ["llama", "falcon-rw"])
 def test_four_bits_are_labelled_and_run(name, tiny, data, tmp_path):
     folder, _ = export(tiny(name), tmp_path, "w4", *data, "--group-size", 32)
-    labels = QuantizationConfig.model_validate(read(folder, "config.json")["quantization_config"])
-    found = labels.config_groups["group_0"].weights
-    assert (found.num_bits, found.strategy, found.group_size) == (4, "group", 32)
+    labels = parsed_labels(folder)
+    scheme = labels.config_groups["group_0"].weights
+    assert (scheme.num_bits, scheme.strategy, scheme.group_size) == (4, "group", 32)
     assert labels.format == ("int-quantized" if "falcon" in name else "pack-quantized")
     check_logits(folder, stored_result(tmp_path), tiny(name))
 
@@ -329,13 +356,13 @@ def test_every_code_packs_as_in_compressed_tensors(bits, columns):
 
 def test_float_layers_in_a_vision_model_are_named_for_each_loader(tiny, tmp_path):
     folder, _ = export(tiny("gemma3"), tmp_path, "fp8-dynamic", "--keep-float", "1.mlp.down_proj")
-    ignored, down = read(folder, "config.json")["quantization_config"]["ignore"], "1.mlp.down_proj"
-    assert {f"model.language_model.layers.{down}", f"language_model.model.layers.{down}"} <= {
-        *ignored
-    }
+    ignored = read(folder, "config.json")["quantization_config"]["ignore"]
+    down = "1.mlp.down_proj"
+    assert f"model.language_model.layers.{down}" in ignored
+    assert f"language_model.model.layers.{down}" in ignored
     excluded = read(folder, "hf_quant_config.json")["quantization"]["exclude_modules"]
     assert f"model.layers.{down}" in excluded
-    tower = [name for name in load_file(folder / "model.safetensors") if "vision_tower" in name]
+    tower = [name for name in tensors_in(folder) if "vision_tower" in name]
     assert tower and all(name.startswith("vision_tower.vision_model.") for name in tower)
     check_logits(folder, stored_result(tmp_path), tiny("gemma3"))
 
@@ -344,8 +371,8 @@ def test_experts_are_labelled_and_scaled_as_servers_run_them(tiny, data, tmp_pat
     folder, _ = export(tiny("mixtral"), tmp_path, "fp8", *data, "--keep-float", "1.*.experts.2.w2")
     ignored = read(folder, "config.json")["quantization_config"]["ignore"]
     parts = ("gate", "experts", "experts.0.w1", "experts.3.w2", "experts.0.up_proj")
-    assert {f"model.layers.1.block_sparse_moe.{part}" for part in parts} <= {*ignored}
-    tensors = load_file(folder / "model.safetensors")
+    assert {f"model.layers.1.block_sparse_moe.{part}" for part in parts} <= set(ignored)
+    tensors = tensors_in(folder)
     maxima = torch.load(tmp_path / "calibration/act_scales.pt")
     downs = [f"model.layers.0.block_sparse_moe.experts.{n}.w2" for n in range(4)]
     largest = max(maxima[down].max() for down in downs) / 448
@@ -355,7 +382,8 @@ def test_experts_are_labelled_and_scaled_as_servers_run_them(tiny, data, tmp_pat
 
 def test_the_summary_knows_the_servers_group_sizes(tiny, tmp_path):
     _, summary = export(tiny(), tmp_path / "a", "w4", "--smooth", "none", "--group-size", 16)
-    assert summary.count("no kernel for groups of 16") == 2 and "export to tensorrt-llm" in summary
+    assert summary.count("no kernel for groups of 16") == 2
+    assert "export to `tensorrt-llm`" in summary
     _, summary = export(tiny(), tmp_path / "b", "w4", "--smooth", "none", "--group-size", 32)
     assert "vllm serve" in summary and "launch_server" in summary
 
@@ -370,3 +398,21 @@ def test_the_summary_names_servers_and_quotes_the_path(tiny, data, tmp_path):
 def test_quantized_gpt2_is_refused(tiny, data, tmp_path):
     assert "Conv1D" in refusal("quantize", tiny("gpt2"), "--out", tmp_path / "run", *data)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_new_format_needs_only_a_definition_a_recipe_and_a_row(tiny, data, tmp_path, monkeypatch):
+    """These are the three steps of docs/contributing.md, for INT4 weights with FP8 inputs."""
+    w4a8 = LayerFormat(WeightFormat("int4", "group", 64), InputFormat("fp8", "token"))
+    recipe = plan.Recipe(w4a8)
+    monkeypatch.setitem(plan.BUILT_IN, "w4a8", recipe)
+    monkeypatch.setitem(SCHEMES, w4a8.scheme, SchemeEntry({"vLLM": Gpus(HOPPER)}))
+    # These two tables are derived from `BUILT_IN` on import.
+    monkeypatch.setitem(plan.RECIPES, "w4a8", recipe)
+    monkeypatch.setitem(plan.SCHEME_NAMES, w4a8.scheme, "w4a8")
+
+    model = tiny(**models.TILED)
+    folder, summary = export(model, tmp_path, "w4a8", *data)
+    check_logits(folder, stored_result(tmp_path), model)
+    assert "vllm serve" in summary
+    assert "SGLang is not known to load `w4a8`" in summary
+    assert "TensorRT-LLM is not known to load `w4a8`" in summary

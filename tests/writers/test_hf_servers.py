@@ -16,17 +16,19 @@ UNTIED = {"tie_word_embeddings": False}
 PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 
 
-def summary(model, plan):
-    lines = support_of("hf", plan, open_source(locate(str(model)))).lines(Path("FOLDER"))
-    return dict(line.split(": ", 1) for line in lines)
+def printed_lines(model, plan):
+    """Return the summary's line for each server, by the server's name."""
+    support = support_of("hf", plan, open_source(locate(str(model))))
+    servers = [verdict.consumer for verdict in support.verdicts]
+    return dict(zip(servers, support.lines(Path("FOLDER")), strict=True))
 
 
-def refusing(lines):
+def without_command(lines):
     return {server for server, line in lines.items() if "FOLDER" not in line}
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe", "cache", "others"),
+    ("name", "recipe", "cache", "refusing"),
     [
         ("gemma", "fp8", "fp8", {"SGLang", "TensorRT-LLM"}),
         ("gemma2", "fp8", "fp8", {"TensorRT-LLM"}),
@@ -54,13 +56,13 @@ def refusing(lines):
         ("qwen3_moe", "float", "fp8", SERVERS - {"vLLM"}),
     ],
 )
-def test_only_servers_that_take_it_get_a_command(name, recipe, cache, others, tiny):
-    lines = summary(tiny(name), recipe_plan(recipe, kv_cache=cache))
-    assert lines.keys() == SERVERS and refusing(lines) == others
+def test_only_servers_that_take_it_get_a_command(name, recipe, cache, refusing, tiny):
+    lines = printed_lines(tiny(name), recipe_plan(recipe, kv_cache=cache))
+    assert lines.keys() == SERVERS and without_command(lines) == refusing
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "others", "reason"),
+    ("name", "changes", "refusing", "reason"),
     [
         ("gemma2", UNTIED, SERVERS - {"transformers"}, "own head"),
         ("gemma3_text", UNTIED, {"SGLang"}, "own head"),
@@ -72,24 +74,24 @@ def test_only_servers_that_take_it_get_a_command(name, recipe, cache, others, ti
         ("qwen2", {}, {"SGLang", "TensorRT-LLM"}, "past 16 tokens"),
         ("qwen3", {"hidden_act": "gelu"}, SERVERS - {"transformers"}, "`hidden_act` silu"),
         ("llama", {"sliding_window": 16}, {"vLLM"}, "FOLDER"),
-        # Windows that no token ever slides out of.
+        # No token ever slides out of the next two windows.
         ("mistral", {"sliding_window": 256}, set(), "FOLDER"),
         ("qwen2", {"max_window_layers": 3}, set(), "FOLDER"),
         ("gpt2", PLAIN_GPT2, {"TensorRT-LLM"}, "FOLDER"),
     ],
 )
-def test_a_server_that_would_run_another_model_gets_no_command(name, changes, others, reason, tiny):
-    lines = summary(tiny(name, **changes), recipe_plan("float"))
-    assert refusing(lines) == others and reason in lines["SGLang"]
+def test_a_server_that_would_run_another_model_gets_no_command(
+    name, changes, refusing, reason, tiny
+):
+    lines = printed_lines(tiny(name, **changes), recipe_plan("float"))
+    assert without_command(lines) == refusing and reason in lines["SGLang"]
 
 
 def test_sglang_is_offered_kv_scales_only_in_a_release_that_reads_them(tiny):
-    assert "1.0.1 or later" in summary(tiny(), recipe_plan("fp8", kv_cache="fp8"))["SGLang"]
+    assert "1.0.1 or later" in printed_lines(tiny(), recipe_plan("fp8", kv_cache="fp8"))["SGLang"]
 
 
 def test_transformers_takes_no_float_experts_beside_labels(tiny):
     plan = replace(recipe_plan("w8"), float_layers=("0.expert0_down",))
-    assert refusing(summary(tiny("mixtral", **models.TILED), plan)) == {
-        "transformers",
-        "TensorRT-LLM",
-    }
+    lines = printed_lines(tiny("mixtral", **models.TILED), plan)
+    assert without_command(lines) == {"transformers", "TensorRT-LLM"}

@@ -3,6 +3,7 @@ vLLM's part is in test_hf_vllm.py."""
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,16 +21,35 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.writers.modelopt import read_back
 
-FLAGS = {name: f"--recipe {name}" for name in ("fp8", "fp8-block", "nvfp4", "nvfp4-weights")}
-FLAGS["w4"] = "--recipe w4 --group-size 128"
-FLAGS["mix"] = "--recipe nvfp4 --layers self_attn=fp8 --kv-cache fp8"
-CASES = [(name, recipe) for name in ("llama", "qwen3_moe") for recipe in FLAGS]
-WRITTEN = [case for case in CASES if case != ("qwen3_moe", "w4")]  # nothing loads that one
-SIMULATED = [("llama", "fp8"), ("llama", "fp8-dynamic"), ("llama", "w4"), ("llama", "w8")]
-SIMULATED += [("qwen3_moe", "w4")]
-# Every matrix has several tiles each way: ModelOpt gives a single tile's scale no shape.
-SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
-SIZES |= {"intermediate_size": 384, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+FLAGS = {
+    "fp8": "--recipe fp8",
+    "fp8-block": "--recipe fp8-block",
+    "nvfp4": "--recipe nvfp4",
+    "nvfp4-weights": "--recipe nvfp4-weights",
+    "w4": "--recipe w4 --group-size 128",
+    "mix": "--recipe nvfp4 --layers self_attn=fp8 --kv-cache fp8",
+}
+CASES = list(product(("llama", "qwen3_moe"), FLAGS))
+# distquant refuses experts in `w4`, which nothing loads.
+WRITTEN = [case for case in CASES if case != ("qwen3_moe", "w4")]
+# ModelOpt also saves its own simulation's logits for these.
+SIMULATED = [
+    ("llama", "fp8"),
+    ("llama", "fp8-dynamic"),
+    ("llama", "w4"),
+    ("llama", "w8"),
+    ("qwen3_moe", "w4"),
+]
+# Every matrix has several tiles each way, since ModelOpt gives a single tile's scale no shape.
+SIZES = {
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 256,
+    "num_hidden_layers": 2,
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +59,13 @@ def text(text_file):
 
 @pytest.fixture(scope="module")
 def ours(tiny, data, tmp_path_factory):
+    """`ours("llama", "fp8")` is the folder of distquant's `modelopt` export of that model."""
     runs = tmp_path_factory.mktemp("ours")
 
     def export(name, recipe):
-        run, flags = runs / f"{name}-{recipe}", FLAGS[recipe].split()
-        distquant(
-            "quantize", tiny(name, **SIZES), "--out", run, *data, "--export", "modelopt", *flags
-        )
+        run = runs / f"{name}-{recipe}"
+        flags = ("--export", "modelopt", *FLAGS[recipe].split())
+        distquant("quantize", tiny(name, **SIZES), "--out", run, *data, *flags)
         return next(run.glob("exports/*"))
 
     return export
@@ -59,47 +79,66 @@ def windows(tiny, text_file):
 
 @pytest.fixture(scope="module")
 def theirs(tiny, ours, windows, tmp_path_factory):
+    """The folder in which ModelOpt has written its own export of each case, as `NAME-RECIPE`."""
     out = tmp_path_factory.mktemp("modelopt")
-    jobs = [
-        {"model": tiny(name, **SIZES), "recipe": recipe, "out": out / f"{name}-{recipe}"}
-        | {"target": "hf", "kv_cache": recipe == "mix"}
-        | ({"windows": windows} if (name, recipe) in SIMULATED else {})
-        for name, recipe in dict.fromkeys(CASES + SIMULATED)
-    ]
-    decode = [out / "llama-nvfp4", shutil.copytree(ours("qwen3_moe", "nvfp4"), out / "ours")]
+    jobs = []
+    for name, recipe in dict.fromkeys(CASES + SIMULATED):
+        job = {
+            "model": tiny(name, **SIZES),
+            "recipe": recipe,
+            "out": out / f"{name}-{recipe}",
+            "target": "hf",
+            "kv_cache": recipe == "mix",
+        }
+        if (name, recipe) in SIMULATED:
+            job["windows"] = windows
+        jobs.append(job)
+
+    our_nvfp4 = shutil.copytree(ours("qwen3_moe", "nvfp4"), out / "ours")
     rows = [models.tokenizer()(text)["input_ids"][:64] for text in models.TEXTS[:12]]
-    run_modelopt(out, rows=rows, jobs=jobs, decode=decode)
+    run_modelopt(out, rows=rows, jobs=jobs, decode=[out / "llama-nvfp4", our_nvfp4])
     return out
 
 
-def labels_of(folder):
-    inline = read_json(folder / "config.json")["quantization_config"]
-    return read_json(folder / "hf_quant_config.json")["quantization"], inline | {"producer": None}
+def file_labels(folder):
+    return read_json(folder / "hf_quant_config.json")["quantization"]
+
+
+def config_labels(folder):
+    return read_json(folder / "config.json")["quantization_config"] | {"producer": None}
+
+
+def types_and_shapes(folder):
+    tensors = load_file(folder / "model.safetensors")
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe"), WRITTEN)
 def test_names_shapes_types_and_labels_equal_modelopts(name, recipe, ours, theirs):
-    folders = ours(name, recipe), theirs / f"{name}-{recipe}"
-    got, want = (
-        {n: (t.dtype, t.shape) for n, t in load_file(folder / "model.safetensors").items()}
-        for folder in folders
-    )
-    if (name, recipe) == ("qwen3_moe", "fp8-block"):  # no server loads those as ModelOpt has them
-        for key in [key for key in want if "experts" in key and key.endswith("scale")]:
+    our_folder = ours(name, recipe)
+    their_folder = theirs / f"{name}-{recipe}"
+    want = types_and_shapes(their_folder)
+    if (name, recipe) == ("qwen3_moe", "fp8-block"):
+        # No server loads these experts as ModelOpt stores them, so ours differ on purpose.
+        expert_scales = [key for key in want if "experts" in key and key.endswith("scale")]
+        for key in expert_scales:
             dtype, shape = want.pop(key)
-            want[f"{key}_inv"] = dtype, shape[::2]
-        layers = labels_of(folders[0])[0]["quantized_layers"].values()
-        assert {layer["quant_algo"] for layer in layers} == {labels_of(folders[1])[0]["quant_algo"]}
+            want[f"{key}_inv"] = (dtype, shape[::2])
+        our_layers = file_labels(our_folder)["quantized_layers"].values()
+        our_algorithms = {layer["quant_algo"] for layer in our_layers}
+        assert our_algorithms == {file_labels(their_folder)["quant_algo"]}
     else:
-        assert labels_of(folders[0]) == labels_of(folders[1])
-    assert got == want
+        assert file_labels(our_folder) == file_labels(their_folder)
+        assert config_labels(our_folder) == config_labels(their_folder)
+    assert types_and_shapes(our_folder) == want
 
 
 @pytest.mark.slow
 def test_modelopts_tensor_class_decodes_our_nvfp4_and_we_decode_its(ours, theirs):
     result = stored_result(ours("qwen3_moe", "nvfp4").parent.parent)
-    decoded, block = torch.load(theirs / "ours.decoded"), result.block(1)
+    decoded = torch.load(theirs / "ours.decoded")
+    block = result.block(1)
     for module, (key,), _ in result.arch.block(1).stored_modules():
         got = decoded[f"model.layers.1.{module}.weight"]
         torch.testing.assert_close(got, block.weights[key].floats(), rtol=1e-6, atol=0)
@@ -116,9 +155,10 @@ def test_the_reader_that_undoes_our_packing_finds_the_model_in_modelopts_files(
     recipe, ours, theirs
 ):
     result = stored_result(ours("llama", recipe).parent.parent)
-    found = dict(read_back(theirs / f"llama-{recipe}", result.shapes(), LayoutOptions())(0))
-    for role in ("o", "down"):  # ModelOpt folds no smoothing into these
-        weight = found[f"{role}.weight"] / found.get(f"{role}.smoother", 1)
+    read_block = read_back(theirs / f"llama-{recipe}", result.shapes(), LayoutOptions())
+    block = dict(read_block(0))
+    for role in ("o", "down"):  # ModelOpt folds no smoothing into these.
+        weight = block[f"{role}.weight"] / block.get(f"{role}.smoother", 1)
         # Rounding to 4 bits costs about 0.12, and any other order of codes about 1.4.
         assert relative_error(weight, result.source.block(0)[f"{role}.weight"]) < 0.2
 
@@ -130,13 +170,15 @@ def test_the_reader_that_undoes_our_packing_finds_the_model_in_modelopts_files(
 def test_eval_scores_modelopts_folder_as_modelopt_simulates_it(
     name, recipe, tiny, theirs, text, windows
 ):
-    folder, model = theirs / f"{name}-{recipe}", tiny(name, **SIZES)
+    folder = theirs / f"{name}-{recipe}"
+    model = tiny(name, **SIZES)
     want = models.load(model)(torch.tensor(windows)).logits.log_softmax(-1)
     got = torch.load(f"{folder}.logits").log_softmax(-1)
-    (row,) = json.loads(distquant("eval", folder, "--reference", model, *text, "--json").out)[
-        "folders"
-    ]
-    assert row["kl"] == pytest.approx(float((want.exp() * (want - got)).sum(-1).mean()), rel=0.05)
+    their_kl = float((want.exp() * (want - got)).sum(-1).mean())
+
+    scores = json.loads(distquant("eval", folder, "--reference", model, *text, "--json").out)
+    (row,) = scores["folders"]
+    assert row["kl"] == pytest.approx(their_kl, rel=0.05)
 
 
 @pytest.mark.slow
@@ -158,10 +200,13 @@ def test_verify_takes_modelopts_folders(name, recipe, theirs):
 )
 def test_verify_finds_what_is_wrong_in_modelopts_folder(tensor, change, told, theirs, tmp_path):
     def damage(tensors):
-        value = tensors.pop(name := f"model.layers.1.{tensor}")
-        return tensors | ({name: change(value)} if change else {})
+        name = f"model.layers.1.{tensor}"
+        value = tensors.pop(name)
+        if change:
+            tensors[name] = change(value)
 
-    models.edit_tensors(folder := shutil.copytree(theirs / "llama-mix", tmp_path / "copy"), damage)
+    folder = shutil.copytree(theirs / "llama-mix", tmp_path / "copy")
+    models.edit_tensors(folder, damage)
     assert told in refusal("verify", folder)
 
 
@@ -171,9 +216,10 @@ def test_our_folder_verifies_and_scores_from_its_files_as_its_run_does(
 ):
     folder = ours(name, recipe)
     assert "values equal the run's" in distquant("verify", folder).out
-    scores = distquant("eval", folder, "--reference", tiny(name, **SIZES), *text, "--json").out
-    own = json.loads(distquant("eval", folder.parent.parent, *text, "--json").out)
-    assert json.loads(scores)["folders"][0]["kl"] == pytest.approx(own["kl"], rel=0.02)
+    from_files = distquant("eval", folder, "--reference", tiny(name, **SIZES), *text, "--json").out
+    from_run = distquant("eval", folder.parent.parent, *text, "--json").out
+    run_kl = json.loads(from_run)["kl"]
+    assert json.loads(from_files)["folders"][0]["kl"] == pytest.approx(run_kl, rel=0.02)
     assert "--export modelopt" in Path(folder, "README.md").read_text()
 
 

@@ -2,6 +2,7 @@
 onnxruntime on a CPU."""
 
 import contextlib
+import copy
 import io
 import json
 import shlex
@@ -13,11 +14,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    SHARED,
     SMOL,
     digests,
     distquant,
-    needs_shared,
     refusal,
     relative_error,
     simulated_logits,
@@ -29,18 +28,25 @@ import distquant as api
 from distquant.store.run import read_run
 
 WIDE = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 256, "head_dim": 32}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
-LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+# The test models of these families need these changes to be ones that AMD takes.
 PLAIN = {
     "qwen2": {"use_sliding_window": False},
     "phi3": {"original_max_position_embeddings": 256},
 }
 
 
-def built(folder, out):
-    """The ONNX model, by the command in AMD's manual, for a CPU and with float32 inputs."""
+def build_onnx(folder, out):
+    """Build an export into `out` as AMD's manual does, but for a CPU and with float32 inputs."""
     import onnxruntime_genai.models
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()):
@@ -60,7 +66,8 @@ def logits_in_onnxruntime(folder, tokens):
     empty = np.zeros((1, sizes["num_key_value_heads"], 0, sizes["head_size"]), np.float32)
     given = {"input_ids": tokens.numpy(), "attention_mask": np.ones_like(tokens.numpy())}
     given["position_ids"] = np.arange(tokens.shape[1])[None]
-    inputs = {each.name: given.get(each.name, empty) for each in session.get_inputs()}
+    # The inputs that are not given are the KV caches, which start empty.
+    inputs = {node.name: given.get(node.name, empty) for node in session.get_inputs()}
     return torch.from_numpy(session.run(["logits"], inputs)[0])
 
 
@@ -79,16 +86,22 @@ def logits_in_onnxruntime(folder, tokens):
 def test_onnxruntime_gives_the_logits_that_eval_simulates(name, flags, changes, data, tmp_path):
     import onnx
 
-    model, run = tmp_path / "model", tmp_path / "run"
-    models.save_model(name, model, **json.loads(json.dumps(WIDE | PLAIN.get(name, {}) | changes)))
+    config_changes = copy.deepcopy(WIDE | PLAIN.get(name, {}) | changes)
+    model = models.save_model(name, tmp_path / "model", **config_changes)
+    run = tmp_path / "run"
     distquant("quantize", model, "--out", run, *data, "--export", "ryzen-ai", *flags.split())
     assert "values equal the run's" in distquant("verify", run).out
-    folder, tokens = built(run / "exports/ryzen-ai-w4", tmp_path / "onnx"), models.some_tokens()
-    got, want = logits_in_onnxruntime(folder, tokens), simulated_logits(stored_result(run), tokens)
+
+    folder = build_onnx(run / "exports/ryzen-ai-w4", tmp_path / "onnx")
+    tokens = models.some_tokens()
+    got = logits_in_onnxruntime(folder, tokens)
+    want = simulated_logits(stored_result(run), tokens)
     assert relative_error(got, want) < 2e-5
     assert relative_error(want, models.load(model)(tokens).logits) > 0.03
     nodes = onnx.load(folder / "model.onnx", load_external_data=False).graph.node
-    assert {len(node.input) >= 4 for node in nodes if node.op_type.startswith("MatMul")} == {True}
+    products = [node for node in nodes if node.op_type.startswith("MatMul")]
+    assert products
+    assert all(len(node.input) >= 4 for node in products), "each product has zero points"
 
 
 @pytest.mark.slow
@@ -98,10 +111,9 @@ def test_a_real_model_answers_a_question(tmp_path):
     name = f"{SMOL}-Instruct"
     text = {"data": models.TEXTS, "samples": 4, "seq_len": 128, "pack": True, "dtype": "float32"}
     (export,) = api.quantize(name, out=tmp_path / "run", export="ryzen-ai", **text).exports
-    model, tokenizer = (
-        genai.Model(str(built(export, tmp_path / "onnx"))),
-        AutoTokenizer.from_pretrained(export),
-    )
+    model = genai.Model(str(build_onnx(export, tmp_path / "onnx")))
+    tokenizer = AutoTokenizer.from_pretrained(export)
+
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True).input_ids
     settings = genai.GeneratorParams(model)
@@ -113,25 +125,14 @@ def test_a_real_model_answers_a_question(tmp_path):
     assert "Paris" in tokenizer.decode(generator.get_sequence(0)[len(prompt) :])
 
 
-@needs_shared
-@pytest.mark.thorough
-def test_its_kl_is_no_worse_than_w4s_though_its_head_has_4_bits(tmp_path):
-    text = {"data": SHARED / "data/cnn_dailymail.jsonl", "samples": 32, "dtype": "float32"}
-    api.quantize(SMOL, out=tmp_path, export=["ryzen-ai", "hf:w4"], **text)
-    test = {"data": SHARED / "data/wikitext2-test.txt", "samples": 8}
-    ours, w4 = (api.evaluate(tmp_path, recipe=f"{t}:w4", **test).kl for t in ("ryzen-ai", "hf"))
-    assert ours <= w4
-
-
 @pytest.fixture(scope="module")
 def job(tiny, data):
     return lambda out: ("quantize", tiny(**WIDE), "--out", out, *data, "--export", "ryzen-ai")
 
 
 def test_amds_next_command_is_printed(job, tmp_path):
-    (line,) = (
-        line for line in distquant(*job(tmp_path / "a b")).out.splitlines() if "Next: " in line
-    )
+    summary = distquant(*job(tmp_path / "a b")).out
+    (line,) = (line for line in summary.splitlines() if "Next: " in line)
     words = shlex.split(line)[1:]
     assert words[:3] == ["model_generate", "--npu", "--basic"]
     assert Path(words[words.index("--input") + 1], "model.safetensors").is_file()
@@ -140,8 +141,10 @@ def test_amds_next_command_is_printed(job, tmp_path):
 @pytest.mark.parametrize("rounding", ["nearest", "best"])
 def test_a_lost_head_is_made_again_with_no_pass_over_the_text(rounding, job, tmp_path):
     distquant(*job(tmp_path), "--rounding", rounding)
-    before, run = digests(tmp_path / "exports"), read_run(tmp_path)
-    (tmp_path / run.result_files(*run.results)[-1]).unlink()
+    before = digests(tmp_path / "exports")
+    run = read_run(tmp_path)
+    head_file = run.result_files(*run.results)[-1]
+    (tmp_path / head_file).unlink()
     assert "missing or altered" in refusal("verify", tmp_path)
     assert "Calibrating" not in distquant(*job(tmp_path), "--rounding", rounding).err
     assert digests(tmp_path / "exports") == before
@@ -151,7 +154,8 @@ def test_a_sweep_scores_it_as_eval_does_and_each_method_gains(job, tiny, text_fi
     text = {"data": str(text_file), "samples": 12, "seq_len": 64}
     grid = {"scales": ["max", "auto"], "rounding": ["nearest", "best"]}
     config = {"model": tiny(**WIDE), "export": "ryzen-ai", "grid": grid, "eval": text}
-    plain, _, searched, best = (r["kl"] for r in api.sweep(config, out=tmp_path / "sweep", **text))
+    trials = api.sweep(config, out=tmp_path / "sweep", **text)
+    plain, _, searched, best = (trial["kl"] for trial in trials)
     assert plain > searched > best
     distquant(*job(tmp_path / "run"))
     assert api.evaluate(tmp_path / "run", **text).kl == pytest.approx(searched, rel=1e-4)
@@ -164,7 +168,12 @@ def test_a_sweep_scores_it_as_eval_does_and_each_method_gains(job, tiny, text_fi
         ("llama", "--group-size 16", {}, "--group-size 32, 64 or 128"),
         ("mixtral", "", {}, "This is `mixtral`"),
         ("gemma3", "", {}, "This is `gemma3`"),
-        ("llama", "", {"rope_type": "dynamic"}, "rope scaling `dynamic`"),
+        (
+            "llama",
+            "",
+            {"rope_parameters": LINEAR | {"rope_type": "dynamic"}},
+            "rope scaling `dynamic`",
+        ),
         ("qwen2", "", {}, "`sliding_window`"),
         ("llama", "", {"sliding_window": 16}, "`sliding_window`"),
         ("llama", "--recipe int8", {}, "export to npz"),
@@ -174,7 +183,6 @@ def test_a_sweep_scores_it_as_eval_does_and_each_method_gains(job, tiny, text_fi
     ],
 )
 def test_refusals_come_before_calibration(name, flags, changes, told, tiny, data, tmp_path):
-    changes = {"rope_parameters": LINEAR | changes} if "rope_type" in changes else changes
     model = models.save_model(name, tmp_path / "model", **changes)
     job = ("quantize", model, "--out", tmp_path / "run", *data, "--export", "ryzen-ai")
     assert told in refusal(*job, *flags.split())

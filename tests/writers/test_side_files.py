@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 
 def leaks(run):
+    """Return the names of a run's exported files that hold the word `secret`."""
     files = (path for path in (run / "exports").rglob("*") if path.is_file())
     return [path.name for path in files if b"secret" in path.read_bytes()]
 

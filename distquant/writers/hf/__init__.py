@@ -1,6 +1,7 @@
-"""A Hugging Face folder with compressed-tensors labels, for transformers, vLLM and SGLang.
+"""The `hf` target: a Hugging Face folder with compressed-tensors labels.
 
-For FP8 and INT8 it also holds `hf_quant_config.json`, which TensorRT-LLM prefers to those labels.
+transformers, vLLM and SGLang load it. For FP8 and INT8 it also holds `hf_quant_config.json`, which
+TensorRT-LLM prefers to those labels.
 """
 
 from functools import partial
@@ -11,18 +12,20 @@ from distquant.config import LayoutOptions
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
-from distquant.writers import BlockReader, Files, Writer
+from distquant.writers import BlockReader, CodeReader, Files, Writer
 from distquant.writers.common import check_scheme
 from distquant.writers.consumers import support_of
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
-from distquant.writers.hf.labels import SCHEMES, quantization_config, tensorrt_labels
-from distquant.writers.hf.reader import block_reader, contents
+from distquant.writers.hf.labels import quantization_config, tensorrt_labels
+from distquant.writers.hf.reader import contents, open_folder
+from distquant.writers.hf.schemes import SCHEMES
 from distquant.writers.hf.servers import SERVERS
 from distquant.writers.hf.tensors import COMPRESSED_TENSORS
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    """Refuse a plan that no loader would take. Only the plan of a gpt-oss in MXFP4 is changed."""
     check_scheme("hf", plan, SCHEMES)
     if has_mxfp4_stacks(plan, source.arch):
         return with_only_experts(plan, source.arch)
@@ -31,18 +34,27 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
-    written = folder_files(result, COMPRESSED_TENSORS, quantization_config(result))
-    if labels := tensorrt_labels(result):
-        written["hf_quant_config.json"] = partial(write_json, content=labels)
-    return written
+    """List the export's files."""
+    export_files = folder_files(result, COMPRESSED_TENSORS, quantization_config(result))
+    labels = tensorrt_labels(result)
+    if labels:
+        export_files["hf_quant_config.json"] = partial(write_json, content=labels)
+    return export_files
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
+    """Return each server's command for the export in `folder`, or the reason why it has none."""
     return support_of("hf", result.plan, result.source).lines(folder)
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
-    return block_reader(COMPRESSED_TENSORS, folder, shapes)
+    """Open the export in `folder`, to read its blocks as floats."""
+    return open_folder(COMPRESSED_TENSORS, folder, shapes).floats
+
+
+def read_codes(folder: Path, shapes: Result) -> CodeReader:
+    """Open the export in `folder`, to read its blocks as codes and scales."""
+    return open_folder(COMPRESSED_TENSORS, folder, shapes).codes
 
 
 WRITER = Writer(
@@ -51,6 +63,7 @@ WRITER = Writer(
     next_steps=next_steps,
     contents=contents,
     read_back=read_back,
+    read_codes=read_codes,
     takes_any_model=True,
     takes_signed_scales=True,
     servers=SERVERS,

@@ -1,4 +1,4 @@
-"""config.json, in keys that transformers 4 and 5 and the servers all read alike."""
+"""Builds an export's config.json, in keys that transformers 4 and 5 and the servers read alike."""
 
 from math import log, sqrt
 from typing import Any
@@ -11,68 +11,112 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def model_config(result: Result, labels: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The source's own keys, and each changed one in both transformers 4's and 5's spelling."""
+    """Return the export's config.json, with `labels` as its `quantization_config`.
+
+    It has the source's own keys. A key that transformers 5 renamed is given in both spellings.
+    """
     source = result.source
-    tied = source.tied and not result.plan.head.weight
     config = portable_config(source)
-    config |= dict.fromkeys(_DTYPE_KEYS, source.dtype_name)
-    config |= {"architectures": [source.class_name], "tie_word_embeddings": tied}
-    for name in source.config.sub_configs.keys() | {"text_config", "vision_config"}:
-        if isinstance(own := config.get(name), dict):
-            config[name] = without_origin(own) | {k: config[k] for k in _DTYPE_KEYS if k in own}
-    language = config
-    if source.has_vision:
-        language = config.setdefault("text_config", {})
-    if isinstance(config.get("text_config"), dict):  # some loaders ask this one
+    for key in _DTYPE_KEYS:
+        config[key] = source.dtype_name
+    config["architectures"] = [source.class_name]
+    # A quantized head no longer equals the embedding.
+    tied = source.tied and not result.plan.head.weight
+    config["tie_word_embeddings"] = tied
+    _update_sub_configs(config, source)
+
+    language_config = config.setdefault("text_config", {}) if source.has_vision else config
+    if isinstance(config.get("text_config"), dict):  # Some loaders look for the key there.
         config["text_config"]["tie_word_embeddings"] = tied
-    if _has_new_rope_keys(language, source):
-        language |= _old_rope_keys(source.config)
-    if source.arch.model_type == "qwen3_moe":  # 5 saves `num_local_experts`, which 4 ignores
-        language["num_experts"] = source.config.num_experts
+    if _needs_old_rope_keys(language_config, source):
+        language_config.update(_old_rope_keys(source.config))
+    if source.arch.model_type == "qwen3_moe":
+        # transformers 5 saves this as `num_local_experts`, which 4 ignores.
+        language_config["num_experts"] = source.config.num_experts
+
+    # compressed-tensors needs the number of KV heads to load KV scales.
     if result.plan.kv_cache and not hasattr(source.config.get_text_config(), "num_key_value_heads"):
-        config["num_key_value_heads"] = source.arch.kv_heads  # compressed-tensors asks for it
-    return config | ({"quantization_config": labels} if labels else {})
+        config["num_key_value_heads"] = source.arch.kv_heads
+    if labels:
+        config["quantization_config"] = labels
+    return config
 
 
-def _has_new_rope_keys(stated: dict[str, Any], source: Source) -> bool:
+def _update_sub_configs(config: dict[str, Any], source: Source) -> None:
+    """Drop the local paths from each nested config, and set any dtype in it to the export's."""
+    for name in source.config.sub_configs.keys() | {"text_config", "vision_config"}:
+        if not isinstance(config.get(name), dict):
+            continue
+        sub_config = without_origin(config[name])
+        for key in _DTYPE_KEYS:
+            if key in sub_config:
+                sub_config[key] = source.dtype_name
+        config[name] = sub_config
+
+
+def _needs_old_rope_keys(language_config: dict[str, Any], source: Source) -> bool:
+    """Return whether a config states its rope in a way that transformers 4 would misread."""
     parameters = getattr(source.config, "rope_parameters", None)
-    # Gemma 3 has one set for each kind of block. Other families' such sets have no old keys.
-    if not parameters or (source.arch.family.added and "rope_theta" not in parameters):
+    if not parameters:
         return False
-    scaling = stated.get("rope_scaling") or {}  # in 5, another name for `rope_parameters`
-    kind = scaling.get("rope_type", scaling.get("type"))
-    return bool(stated.get("rope_parameters")) or "rope_theta" in scaling or kind == "longrope"
+    # Some families have a set of parameters for each kind of block. Only Gemma 3, which is not
+    # traced, has old keys for that.
+    if source.arch.family.added and "rope_theta" not in parameters:
+        return False
+    if language_config.get("rope_parameters"):
+        return True
+
+    # In transformers 5, `rope_scaling` is another name for `rope_parameters`.
+    scaling = language_config.get("rope_scaling") or {}
+    rope_type = scaling.get("rope_type", scaling.get("type"))
+    return "rope_theta" in scaling or rope_type == "longrope"
 
 
 def _old_rope_keys(config: Any) -> dict[str, Any]:
-    """transformers 4, which TensorRT-LLM pins, ignores `rope_parameters`: its theta is 10000.
+    """Translate a config's `rope_parameters` into the keys of transformers 4.
 
+    That version, which TensorRT-LLM pins, ignores `rope_parameters` and takes a theta of 10000.
     transformers 5 prefers `rope_scaling` where there is one, so these keys must lose nothing.
     """
     parameters = config.rope_parameters
     rope = dict(parameters.get("full_attention", parameters))
-    keys = {"rope_theta": rope.pop("rope_theta")}
+    old_keys = {"rope_theta": rope.pop("rope_theta")}
     if "partial_rotary_factor" in rope:
-        keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        old_keys["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
     if "sliding_attention" in parameters:
-        keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
-    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        old_keys["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
+
+    rope_type = rope["rope_type"]
+    if rope_type == "longrope":
+        return old_keys | _old_longrope_keys(rope, config)
+    if rope_type == "yarn" and rope.get("factor") is None:
         rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
-    if rope["rope_type"] == "longrope":
-        return keys | _old_longrope_keys(rope, config)
-    return keys | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
+    old_keys["rope_scaling"] = None if rope_type == "default" else rope
+    return old_keys
 
 
 def _old_longrope_keys(rope: dict[str, Any], config: Any) -> dict[str, Any]:
-    """transformers 4 reads the trained length at the top, and takes `factor` to be the ratio of the
-    two lengths. Its Phi-3 allows three keys, so it refuses what it would get wrong."""
-    trained = rope["original_max_position_embeddings"]
-    scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    """Translate LongRoPE's parameters into the keys of transformers 4.
+
+    That version reads the trained context length at the top of the config, and always takes
+    `factor` to be the ratio of the full length to the trained one.
+    """
+    trained_length = rope["original_max_position_embeddings"]
+    scaling = {
+        "type": "longrope",
+        "short_factor": rope["short_factor"],
+        "long_factor": rope["long_factor"],
+    }
+
     factor = rope.get("factor")
     if rope.get("attention_factor") is not None:
         scaling["attention_factor"] = rope["attention_factor"]
-    elif factor is not None and factor != config.max_position_embeddings / trained:
-        scaling["attention_factor"] = sqrt(1 + log(max(factor, 1)) / log(trained))
+    elif factor is not None and factor != config.max_position_embeddings / trained_length:
+        # `factor` serves only to give the attention factor, so that is stated outright.
+        scaling["attention_factor"] = sqrt(1 + log(max(factor, 1)) / log(trained_length))
+
+    # Phi-3 in transformers 4 allows just three keys. With `attention_factor` as a fourth it
+    # refuses the config, which is better than getting it wrong.
     if config.model_type != "phi3":
         scaling = rope | scaling
-    return {"original_max_position_embeddings": trained, "rope_scaling": scaling}
+    return {"original_max_position_embeddings": trained_length, "rope_scaling": scaling}

@@ -1,4 +1,4 @@
-"""What every target that is a Hugging Face folder refuses and writes, whatever its labels."""
+"""The checks and files that all Hugging Face folders share: `hf`, `modelopt` and `ryzen-ai`."""
 
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from distquant.writers.side_files import copied_companions, copy_card
 
 
 def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
+    """Refuse a plan that no loader takes from a Hugging Face folder, whatever its labels."""
     if arch.family.transposed and (plan.attention.weight or plan.kv_cache):
         raise UserError(
             f"A quantized GPT-2 can't be exported as {target}: transformers misreads quantized "
@@ -27,22 +28,34 @@ def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
             f"`{arch.model_type}` caches something other than each block's own keys and "
             "values, so it has no place for their scales. Leave out --kv-cache."
         )
-    # Quantized experts are a matrix each. A loader that wants them stacked finds none, and
-    # transformers then draws them at random.
+    _check_experts_loadable(plan, arch)
+
+
+def _check_experts_loadable(plan: Plan, arch: Architecture) -> None:
+    """Refuse to quantize experts that loaders take only as one stacked tensor.
+
+    We write a quantized matrix for each expert. Such a loader would find no stack, and transformers
+    would then initialize the experts at random.
+    """
+    if arch.model_type in EXPERTS_APART_IN_VLLM:
+        return
     for index, linear in arch.linears():
         form = arch.block(index).form
-        readable = form and (form.loads_apart or arch.model_type in EXPERTS_APART_IN_VLLM)
-        if form and linear.experts and plan.layer(index, linear).weight and not readable:
-            own = "hf with --recipe mxfp4-weights alone, " * (arch.model_type == "gpt_oss")
+        if form is None or form.loads_apart:
+            continue
+        if linear.experts and plan.layer(index, linear).weight:
+            remedies = f"--keep-float {form.module}, or a sweep to score the recipe"
+            if arch.model_type == "gpt_oss":
+                remedies = f"hf with --recipe mxfp4-weights alone, {remedies}"
             raise UserError(
                 f"No loader is known to take the experts of `{arch.model_type}` in {plan.name}: "
-                f"transformers has them only stacked and in float. Use {own}--keep-float "
-                f"{form.module}, or a sweep to score the recipe."
+                f"transformers has them only stacked and in float. Use {remedies}."
             )
 
 
 def folder_files(result: Result, dialect: Dialect, labels: dict[str, Any] | None) -> Files:
-    written: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
+    """List a folder's files: config.json with `labels`, the source's small files and the shards."""
+    files: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
     if result.source.card:
-        written[SOURCE_CARD] = partial(copy_card, result.source)
-    return written | copied_companions(result.source) | weight_files(result, dialect)
+        files[SOURCE_CARD] = partial(copy_card, result.source)
+    return files | copied_companions(result.source) | weight_files(result, dialect)

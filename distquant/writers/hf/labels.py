@@ -1,4 +1,4 @@
-"""The labels that tell a loader what the tensors are."""
+"""The labels in config.json that tell a loader how an `hf` export's tensors are quantized."""
 
 import re
 from typing import Any
@@ -7,138 +7,168 @@ from distquant import __version__
 from distquant.model.architecture import Architecture
 from distquant.model.experts import DOWN
 from distquant.model.layout import Linear
-from distquant.quant.formats import (
-    FLOAT,
-    FP8,
-    FP8_BLOCK,
-    FP8_DYNAMIC,
-    INT8,
-    INT8_STATIC,
-    MXFP4,
-    MXFP4_WEIGHTS,
-    NVFP4,
-    NVFP4_WEIGHTS,
-    W4,
-    W8,
-    InputFormat,
-    LayerFormat,
-    WeightFormat,
-)
+from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.store.result import Result
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, stack_labels
 from distquant.writers.hf.modules import (
+    all_spellings,
     excluded_modules,
     float_modules,
     float_parts,
-    prefixed,
-    spellings,
+    with_vision_prefixes,
 )
+from distquant.writers.hf.schemes import SCHEMES
 
-# The schemes that this target takes, and TensorRT-LLM's label where it must be given one.
-SCHEMES: dict[LayerFormat, str | None] = {FP8: "FP8", FP8_DYNAMIC: "FP8_PER_CHANNEL_PER_TOKEN"}
-# It has no kernel for these, and says so. Unlabelled, INT8 would pass for FP8.
-SCHEMES |= {INT8: "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN", INT8_STATIC: "W8A8_SQ_PER_CHANNEL"}
-SCHEMES |= dict.fromkeys((FP8_BLOCK, W8, W4, NVFP4, NVFP4_WEIGHTS, MXFP4, MXFP4_WEIGHTS, FLOAT))
+Labels = dict[str, Any]
+# Each item is a block's index, and one of that block's layers.
+_Layers = list[tuple[int, Linear]]
+
+# Each type of group scale adds these labels.
 _SCALE_LABELS: dict[str, dict[str, str]] = {
     "float": {},
     "e4m3": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
     "e8m0": {"scale_dtype": "torch.uint8"},
 }
-_FUSED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
+# This maps the first layer of a fused group to the servers' name for the whole group.
+_FUSED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
 
 
-def quantization_config(result: Result) -> dict[str, Any] | None:
+def quantization_config(result: Result) -> Labels | None:
+    """Return config.json's `quantization_config`, or None if nothing is quantized."""
     plan = result.plan
-    if not (plan.attention.weight or plan.kv_cache):
+    arch = result.arch
+    if not plan.attention.weight and not plan.kv_cache:
         return None
-    if has_mxfp4_stacks(plan, result.arch):
-        return stack_labels(result.arch)
-    layers: dict[LayerFormat, list[tuple[int, Linear]]] = {fmt: [] for fmt in plan.formats}
-    for index, linear in result.arch.linears():
-        layers.get(plan.layer(index, linear), []).append((index, linear))
-    # The first group takes every layer that is not named. transformers needs it to be the first.
-    used = [(fmt, own) for fmt, own in layers.items() if own]
-    groups = {
-        f"group_{number}": {
-            "targets": _targets(result, own) if number else ["Linear"],
-            "format": storage_of(fmt, result.arch),
-            "weights": fmt.weight and _weight_scheme(fmt.weight),
-            "input_activations": fmt.input and _input_scheme(fmt.input),
-        }
-        for number, (fmt, own) in enumerate(used)
-    }
-    storages = {storage_of(fmt, result.arch) for fmt, _ in used} or {"dense"}
+    if has_mxfp4_stacks(plan, arch):
+        return stack_labels(arch)
+
+    groups = _config_groups(result)
+    storages = {group["format"] for group in groups.values()} or {"dense"}
+    kv_cache = _number_labels(NUMBERS[plan.kv_cache], "tensor") if plan.kv_cache else None
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "config_groups": groups,
-        "ignore": _ignore(result),
-        "kv_cache_scheme": plan.kv_cache and _scheme(NUMBERS[plan.kv_cache], "tensor"),
+        "ignore": _ignored_modules(result),
+        "kv_cache_scheme": kv_cache,
     }
 
 
-def storage_of(fmt: LayerFormat, arch: Architecture) -> str:
-    """vLLM and SGLang take weight-only integers only packed; transformers' Falcon, only not."""
-    assert fmt.weight is not None
-    if fmt.weight.number == "fp4":
-        return f"{'nv' if fmt.weight.has_global_scale else 'mx'}fp4-pack-quantized"
-    packed = fmt.input is None and arch.model_type != "falcon"
-    return "pack-quantized" if packed else f"{fmt.weight.codes.label}-quantized"
+def _config_groups(result: Result) -> dict[str, Labels]:
+    """Return a config group for each format that some layer has, with the recipe's own first."""
+    layers_by_format: dict[LayerFormat, _Layers] = {layer: [] for layer in result.plan.formats}
+    for index, linear in result.arch.linears():
+        layer_format = result.plan.layer(index, linear)
+        if layer_format in layers_by_format:
+            layers_by_format[layer_format].append((index, linear))
+
+    groups: dict[str, Labels] = {}
+    for layer_format, layers in layers_by_format.items():
+        if not layers:
+            continue
+        assert layer_format.weight is not None
+        # One group takes every layer that no other names. transformers needs it to be the first.
+        targets = _group_targets(result, layers) if groups else ["Linear"]
+        groups[f"group_{len(groups)}"] = {
+            "targets": targets,
+            "format": storage_name(layer_format, result.arch),
+            "weights": _weight_labels(layer_format.weight),
+            "input_activations": _input_labels(layer_format.input) if layer_format.input else None,
+        }
+    return groups
 
 
-def _targets(result: Result, layers: list[tuple[int, Linear]]) -> list[str]:
-    """Experts go by a pattern, which is how transformers finds their group."""
-    arch, names, patterns = result.arch, [], []
+def storage_name(layer: LayerFormat, arch: Architecture) -> str:
+    """Return compressed-tensors' name for the way a layer's codes are stored, its `format`."""
+    assert layer.weight is not None
+    if layer.weight.number == "fp4":
+        return "nvfp4-pack-quantized" if layer.weight.has_global_scale else "mxfp4-pack-quantized"
+    # vLLM and SGLang take weight-only integers only packed. transformers can't run Falcon so.
+    if layer.input is None and arch.model_type != "falcon":
+        return "pack-quantized"
+    return f"{layer.weight.codes.label}-quantized"
+
+
+def _group_targets(result: Result, layers: _Layers) -> list[str]:
+    """Return a config group's `targets`: the names of dense layers, and patterns for experts."""
+    names = []
+    patterns = []
     for index, linear in layers:
         if linear.experts:
-            holder = linear.module.partition(".*")[0]
-            own = (f"{arch.family.blocks}.{index}.{holder}", arch.stored_name(index, holder))
-            ends = (name[name.index(f".{index}.") :] for name in spellings(result, [*own]))
-            patterns += [rf"re:.*{re.escape(end)}\..*" for end in ends]
+            patterns += _expert_patterns(result, index, linear)
         else:
-            names.append(arch.stored_name(index, linear.module))
-    # SGLang, and vLLM before 0.35, would take a fused layer for `Linear` unless it is named too.
-    parts = (name.rpartition(".") for name in names)
-    names += [f"{parent}.{_FUSED[last]}" for parent, _, last in parts if last in _FUSED]
-    return list(dict.fromkeys([*prefixed(result, spellings(result, names)), *patterns]))
+            names.append(result.arch.stored_name(index, linear.module))
+
+    # SGLang, and vLLM before 0.35, would put a fused layer in the first group unless it is named.
+    fused_names = []
+    for name in names:
+        parent, _, last_part = name.rpartition(".")
+        if last_part in _FUSED_NAMES:
+            fused_names.append(f"{parent}.{_FUSED_NAMES[last_part]}")
+
+    spellings = with_vision_prefixes(result, all_spellings(result, names + fused_names))
+    return list(dict.fromkeys(spellings + patterns))
 
 
-def _ignore(result: Result) -> list[str]:
-    names = prefixed(result, float_modules(result))
-    # vLLM renames a traced family's plain entries as it does tensors, and leaves patterns alone.
-    arch, listed = result.arch, result.arch.family.blocks.rpartition(".")[2]
-    experts = [
-        f"{listed}.{index}.{layout.form.module}"
-        for index, layout in enumerate(arch.layouts)
-        if arch.found and layout.form and result.plan.spares(index, layout.linears[DOWN])
-    ]
-    parts = (*experts, *float_parts(result))
-    return names + [rf"re:(.*\.)?{re.escape(part)}(\..*)?$" for part in parts]
+def _expert_patterns(result: Result, index: int, linear: Linear) -> list[str]:
+    """Return patterns that match one block's experts, which is how transformers finds them."""
+    arch = result.arch
+    holder, _, _ = linear.module.partition(".*")
+    holder_names = [f"{arch.family.blocks}.{index}.{holder}", arch.stored_name(index, holder)]
+    patterns = []
+    for name in all_spellings(result, holder_names):
+        from_block_index = name[name.index(f".{index}.") :]
+        patterns.append(rf"re:.*{re.escape(from_block_index)}\..*")
+    return patterns
 
 
-def _weight_scheme(fmt: WeightFormat) -> dict[str, Any]:
-    if fmt.per == "block":
-        return _scheme(fmt.codes, "block") | {"block_structure": [fmt.group_size] * 2}
-    return _scheme(fmt.codes, "tensor" if fmt.per == "fused" else fmt.per) | _groups(fmt)
+def _ignored_modules(result: Result) -> list[str]:
+    """Return the `ignore` label: the names and patterns of all the modules that stay in float."""
+    arch = result.arch
+    # vLLM renames a traced family's plain entries as it does tensors, but leaves patterns alone.
+    # So float experts get a pattern too.
+    float_experts = []
+    if arch.found:
+        _, _, block_list = arch.family.blocks.rpartition(".")
+        for index, layout in enumerate(arch.layouts):
+            if layout.form and result.plan.spares(index, layout.linears[DOWN]):
+                float_experts.append(f"{block_list}.{index}.{layout.form.module}")
+
+    parts = float_experts + float_parts(result)
+    patterns = [rf"re:(.*\.)?{re.escape(part)}(\..*)?$" for part in parts]
+    return with_vision_prefixes(result, float_modules(result)) + patterns
 
 
-def _input_scheme(fmt: InputFormat) -> dict[str, Any]:
-    if fmt.per == "static":
-        return _scheme(fmt.codes, "tensor")
-    return (
-        _scheme(fmt.codes, fmt.per)
-        | _groups(fmt)
-        | {"dynamic": "local" if fmt.calibrated else True}
-    )
+def _weight_labels(weight: WeightFormat) -> Labels:
+    """Describe a weight format in compressed-tensors' terms."""
+    if weight.per == "block":
+        tile_shape = [weight.group_size, weight.group_size]
+        return _number_labels(weight.codes, "block") | {"block_structure": tile_shape}
+    strategy = "tensor" if weight.per == "fused" else weight.per
+    return _number_labels(weight.codes, strategy) | _group_labels(weight)
 
 
-def _groups(fmt: WeightFormat | InputFormat) -> dict[str, Any]:
-    return {"group_size": fmt.group_size, **_SCALE_LABELS[fmt.scale]} if fmt.group_size else {}
+def _input_labels(inputs: InputFormat) -> Labels:
+    """Describe the format of a layer's inputs in compressed-tensors' terms."""
+    if inputs.per == "static":
+        return _number_labels(inputs.codes, "tensor")
+    labels = _number_labels(inputs.codes, inputs.per) | _group_labels(inputs)
+    # `local` means that groups get their scales at run time, under a calibrated global scale.
+    labels["dynamic"] = "local" if inputs.calibrated else True
+    return labels
 
 
-def _scheme(number: Number, strategy: str) -> dict[str, Any]:
+def _group_labels(number_format: WeightFormat | InputFormat) -> Labels:
+    """Return the labels for a format's group size and type of scale, if it has groups."""
+    if not number_format.group_size:
+        return {}
+    return {"group_size": number_format.group_size, **_SCALE_LABELS[number_format.scale]}
+
+
+def _number_labels(number: Number, strategy: str) -> Labels:
+    """Return the labels of symmetric codes with stored scales. `strategy` is the granularity."""
     return {
         "num_bits": number.bits,
         "type": number.label,
@@ -148,9 +178,11 @@ def _scheme(number: Number, strategy: str) -> dict[str, Any]:
     }
 
 
-def tensorrt_labels(result: Result) -> dict[str, Any] | None:
+def tensorrt_labels(result: Result) -> Labels | None:
+    """Return the content of `hf_quant_config.json`, or None if the export needs no such file."""
     plan = result.plan
-    if (algorithm := SCHEMES[plan.attention.scheme]) is None or plan.mix:
+    algorithm = SCHEMES[plan.attention.scheme].algorithm
+    if algorithm is None or plan.mix:
         return None
     return {
         "producer": {"name": "distquant", "version": __version__},

@@ -1,71 +1,141 @@
-"""How labels name a model's modules, in every spelling that a loader looks up."""
+"""Names a model's modules for an export's labels, in every spelling that a loader looks up."""
 
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.store.result import Result
 
 
-def spellings(result: Result, names: list[str]) -> list[str]:
-    """transformers goes by its own modules' names, and servers by those on disk."""
+def all_spellings(result: Result, names: list[str]) -> list[str]:
+    """Return these module names, followed by their other spellings. Some may be repeated.
+
+    transformers goes by its own modules' names, and servers go by the names on disk.
+    """
     source = result.source
-    names = names + [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
-    if not source.generates:  # an embedding model's names lack the `model.` before them
-        names += [name.partition(".")[2] for name in names if "." in name]
-    return names
+    on_disk = [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
+    spellings = names + on_disk
+    if source.generates:
+        return spellings
+
+    # An embedding model's names lack the leading `model.`.
+    unprefixed = [name.partition(".")[2] for name in spellings if "." in name]
+    return spellings + unprefixed
 
 
-def prefixed(result: Result, names: list[str]) -> list[str]:
-    """Beside a vision tower, transformers and vLLM go by module, and SGLang by the name on disk."""
+def with_vision_prefixes(result: Result, names: list[str]) -> list[str]:
+    """Return the language model's module names as they are spelled beside any vision tower.
+
+    transformers and vLLM then go by the module's path, and SGLang by the name on disk.
+    """
     if not result.source.has_vision:
         return names
     by_module = [name.replace("model.", MODULE_PREFIX, 1) for name in names]
-    return by_module + [STORED_PREFIX + name for name in names]
+    on_disk = [STORED_PREFIX + name for name in names]
+    return by_module + on_disk
 
 
 def float_modules(result: Result) -> list[str]:
-    """By the language model's names on disk. A server looks up a fused module by its parts."""
-    arch, source = result.arch, result.source
-    matrices = (n for n in arch.outside if len(source.checkpoint[n].shape) == 2)
+    """Return the names of all linear modules that stay in float, with no vision prefix.
+
+    A fused module needs no name of its own, since a server looks it up by its parts.
+    """
+    arch = result.arch
     names = [arch.family.outer["head"]]
-    names += [name.removesuffix(".weight") for name in matrices if name not in arch.tables]
-    for block, layout in enumerate(arch.layouts):
-        spared = [each for each in layout.stored_modules() if result.plan.spares(block, each[2][0])]
-        modules = [*(module for module, *_ in spared), *layout.ignore]
-        if layout.form and any(linears[0].experts for *_, linears in spared):
-            # TensorRT-LLM asks by their holder. SGLang asks by these names, in any family.
-            holder = layout.form.module
-            modules += [holder, *(f"{holder}.0.{role}_proj" for role in ("gate", "up", "down"))]
-        names += [arch.stored_name(block, module) for module in modules]
-    names = spellings(result, names)
-    others = (source.extras if source.has_vision else source.extras | source.carried).items()
-    # A tensor that a block has dropped must not speak for the layers that it would be fused with.
-    blocks = (source.stored_name(f"{arch.family.blocks}.{index}") for index in range(arch.blocks))
-    parts = tuple(f".{part}." for part in (*float_parts(result), *blocks))
-    apart = (n for n, s in others if len(s.shape) == 2 and not any(p in f".{n}" for p in parts))
-    return list(dict.fromkeys([*names, *(name.removesuffix(".weight") for name in apart)]))
+    for name in arch.outside:
+        is_matrix = len(result.source.checkpoint[name].shape) == 2
+        if is_matrix and name not in arch.tables:
+            names.append(name.removesuffix(".weight"))
+
+    for index in range(arch.blocks):
+        names += [arch.stored_name(index, module) for module in _float_in_block(result, index)]
+    return list(dict.fromkeys(all_spellings(result, names) + _stray_matrices(result)))
+
+
+def _float_in_block(result: Result, index: int) -> list[str]:
+    """Return the linear modules of one block that stay in float, named relative to the block."""
+    layout = result.arch.block(index)
+    modules = []
+    has_float_experts = False
+    for module, _, linears in layout.stored_modules():
+        if result.plan.spares(index, linears[0]):
+            modules.append(module)
+            if linears[0].experts:
+                has_float_experts = True
+    modules += layout.ignore
+
+    if layout.form and has_float_experts:
+        # TensorRT-LLM asks for the module that holds the experts. SGLang asks for the first
+        # expert's layers by these names, in any family.
+        holder = layout.form.module
+        modules.append(holder)
+        modules += [f"{holder}.0.{role}_proj" for role in ("gate", "up", "down")]
+    return modules
+
+
+def _stray_matrices(result: Result) -> list[str]:
+    """Return the modules of matrices that no block or float part holds, such as a classifier."""
+    source = result.source
+    arch = result.arch
+    tensors = source.extras if source.has_vision else source.extras | source.carried
+    # A tensor that a block has dropped is left out, or it would mark as float the layers that it
+    # would be fused with.
+    blocks = [source.stored_name(f"{arch.family.blocks}.{index}") for index in range(arch.blocks)]
+    covered_parts = float_parts(result) + blocks
+
+    modules = []
+    for name, stored in tensors.items():
+        if len(stored.shape) != 2:
+            continue
+        if not any(f".{part}." in f".{name}" for part in covered_parts):
+            modules.append(name.removesuffix(".weight"))
+    return modules
 
 
 def excluded_modules(result: Result) -> list[str]:
-    """For ModelOpt's labels, which take wildcards."""
+    """Return the float modules for ModelOpt's `exclude_modules` label, which takes wildcards."""
     return float_modules(result) + [f"*{part}*" for part in float_parts(result)]
 
 
 def float_parts(result: Result) -> list[str]:
-    """Whole parts that stay in float, such as `visual` or `layers.61`. Each loader puts names of
-    its own before those, and inside them."""
-    source, blocks = result.source, result.arch.family.blocks
-    others = (*source.carried, *source.extras, *(f"{tower}.*" for tower in result.arch.towers))
-    if not others:
+    """Return the whole parts of a checkpoint that stay in float, such as `visual` or `layers.61`.
+
+    Labels match these by a pattern, since each loader has its own names above and inside them.
+    """
+    source = result.source
+    arch = result.arch
+    towers = [f"{tower}.*" for tower in arch.towers]
+    other_names = [*source.carried, *source.extras, *towers]
+    if not other_names:
         return []
-    # No word in any spelling of the language model's names can stand for another part.
-    spelt = (*source.checkpoint, *map(source.stored_name, source.checkpoint), MODULE_PREFIX)
-    language = {word for name in spelt for word in name.split(".")}
-    listed = source.stored_name(f"{blocks}.0").removesuffix("0")  # such as `model.layers.`
+
+    language_words = _language_model_words(result)
+    # These are, for example, `model.layers.` and `layers`.
+    block_prefix = source.stored_name(f"{arch.family.blocks}.0").removesuffix("0")
+    block_list = block_prefix.split(".")[-2]
+
     parts = set()
-    for name in others:
-        first = next((word for word in name.split(".")[:-1] if word not in language), None)
-        if name.startswith(listed):
-            index = int(name.removeprefix(listed).partition(".")[0])
-            parts |= {f"{listed.split('.')[-2]}.{index}"} if index >= result.arch.blocks else set()
-        elif first and not first.isdecimal() and (name.count(".") > 1 or name not in source.extras):
-            parts.add(first)
+    for name in other_names:
+        if name.startswith(block_prefix):
+            # A block past the last is one that only servers run, to draft tokens.
+            index = int(name.removeprefix(block_prefix).partition(".")[0])
+            if index >= arch.blocks:
+                parts.add(f"{block_list}.{index}")
+            continue
+
+        # A lone module, such as a classifier's `score.weight`, is labelled by its name instead.
+        if name in source.extras and name.count(".") <= 1:
+            continue
+        # The part is the first word of the module's path that the language model doesn't use.
+        module_words = name.split(".")[:-1]
+        part = next((word for word in module_words if word not in language_words), None)
+        if part and not part.isdecimal():
+            parts.add(part)
     return sorted(parts)
+
+
+def _language_model_words(result: Result) -> set[str]:
+    """Return every dot-separated word in any spelling of the language model's tensor names."""
+    source = result.source
+    words = set(MODULE_PREFIX.split("."))
+    for name in source.checkpoint:
+        words.update(name.split("."))
+        words.update(source.stored_name(name).split("."))
+    return words

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face folder of ours back, in any dialect."""
+"""Reads back a Hugging Face folder that distquant wrote, in any dialect."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,141 +11,202 @@ from distquant.base.tensorfile import NamedTensors
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
 from distquant.model.formats.packing import pack_int4
 from distquant.model.formats.stacks import stacked_names, taken_apart
-from distquant.model.layout import Linear, unfuse
+from distquant.model.layout import ExpertsForm, Linear, Tensors, unfuse
 from distquant.quant.formats import WeightFormat
 from distquant.quant.weight import Weight
 from distquant.store.result import Result
-from distquant.writers import BlockReader
 from distquant.writers.common import row_slices
 from distquant.writers.hf.weights import Dialect
 from distquant.writers.listing import Entry, list_tensor_files
 
-_QUANTIZED = (
-    *("weight_packed", "weight_shape", "weight_scale", "weight_global_scale"),
-    *("input_scale", "input_global_scale", "weight_scale_2", "weight_scale_inv"),
-    *("weight_zero_point", "pre_quant_scale"),
+# In one dialect or another, a quantized module has these tensors besides its `weight` and `bias`.
+_QUANTIZATION_TENSORS = (
+    "weight_packed",
+    "weight_shape",
+    "weight_scale",
+    "weight_global_scale",
+    "input_scale",
+    "input_global_scale",
+    "weight_scale_2",
+    "weight_scale_inv",
+    "weight_zero_point",
+    "pre_quant_scale",
 )
-_MXFP4_STACKS = {"_blocks": "weight_packed", "_scales": "weight_scale"}  # gpt-oss's
+# This maps the endings of gpt-oss's stacks to the tensors that they hold for each expert.
+_MXFP4_STACKS = {"_blocks": "weight_packed", "_scales": "weight_scale"}
 
 
 def contents(folder: Path) -> Iterable[Entry]:
+    """List the tensors in a folder's safetensors files."""
     return list_tensor_files(folder.glob("*.safetensors"))
 
 
-def block_reader(dialect: Dialect, folder: Path, shapes: Result) -> BlockReader:
-    return _Reader(dialect, open_checkpoint(folder), shapes)
+def open_folder(dialect: Dialect, folder: Path, shapes: Result) -> "FolderReader":
+    """Open an export's shards. `shapes` is the result that it was written from, without values."""
+    return FolderReader(dialect, open_checkpoint(folder), shapes)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class FolderReader:
+    """An open export, whose tensors are read one block at a time and named by role."""
+
     dialect: Dialect
     checkpoint: Checkpoint
     shapes: Result
 
-    def __call__(self, index: int | None) -> NamedTensors:
+    def floats(self, index: int | None) -> NamedTensors:
+        """Yield a block's tensors dequantized, or for None, the tensors outside the blocks."""
         if index is None:
-            yield from _outer(self.dialect, self.checkpoint, self.shapes)
+            yield from self._outer()
             return
-        for name, found in self._block(index, torch.device("cpu")):
-            if isinstance(found, Weight):
-                yield f"{name}.weight", found.floats()
+        for name, value in self._block(index, torch.device("cpu")):
+            if isinstance(value, Weight):
+                yield f"{name}.weight", value.floats()
             else:
-                yield name, found
+                yield name, value
 
     def codes(self, index: int, device: torch.device) -> NamedTensors:
-        """Read a block with its matrices still in codes and scales, as a result holds them."""
-        for name, found in self._block(index, device):
-            if isinstance(found, Weight):
-                yield from found.to_tensors(name).items()
+        """Yield a block's tensors with its matrices in codes and scales, as a result holds them."""
+        for name, value in self._block(index, device):
+            if isinstance(value, Weight):
+                yield from value.to_tensors(name).items()
             else:
-                yield name, found
+                yield name, value
 
     def _block(self, index: int, device: torch.device) -> Iterator[tuple[str, Weight | Tensor]]:
-        """Dense layers are unpacked on `device`. Experts are many and small, so they stay on the
-        host until they are stacked."""
+        """Yield each quantized matrix of a block as a `Weight`, and all else as plain tensors."""
         layout = self.shapes.arch.block(index)
-        caches = {
-            f"{layout.attention}.{self.dialect.cache_scale.format(letter)}": f"{letter}_scale"
-            for letter in "kv"
+        kv_scale_roles = {
+            f"{layout.attention}.{self.dialect.k_scale_name}": "k_scale",
+            f"{layout.attention}.{self.dialect.v_scale_name}": "v_scale",
         }
-        state = _block_state(self.checkpoint, self.shapes, index, caches)
+        tensors = self._read_block(index, kv_scale_roles)
+
         for module, keys, linears in layout.stored_modules():
-            fmt = self.shapes.plan.layer(index, linears[0]).weight
-            if fmt is None:
+            weight_format = self.shapes.plan.layer(index, linears[0]).weight
+            if weight_format is None:
                 continue
-            packed = {}
-            for kind in ("weight", *_QUANTIZED):
-                if (tensor := state.pop(f"{module}.{kind}", None)) is not None:
-                    stays = linears[0].experts or kind == "weight_shape"
-                    packed[kind] = tensor if stays else tensor.to(device)
-            weight = self.dialect.unpack(packed, fmt)
-            if linears[0].experts and fmt.number == "int4" and weight.kind == "codes":
-                weight = _two_to_a_byte(weight)
-            for key, part in zip(keys, _unfused(weight, fmt, linears), strict=True):
+            weight = self._take_module(tensors, module, linears[0], weight_format, device)
+            for key, part in zip(keys, _split_rows(weight, weight_format, linears), strict=True):
                 yield key, part
                 if weight.input_scale is not None:
                     yield f"{key}.input_scale", weight.input_scale
                 if weight.smoother is not None:
                     yield f"{key}.smoother", weight.smoother
-        yield from ((key, state.pop(name)) for name, key in caches.items() if name in state)
-        yield from layout.by_role(state).items()
 
+        for name, role in kv_scale_roles.items():
+            if name in tensors:
+                yield role, tensors.pop(name)
+        yield from layout.by_role(tensors).items()
 
-def _two_to_a_byte(weight: Weight) -> Weight:
-    if weight.stored.shape[-1] % 2:
+    def _take_module(
+        self,
+        tensors: Tensors,
+        module: str,
+        linear: Linear,
+        weight_format: WeightFormat,
+        device: torch.device,
+    ) -> Weight:
+        """Take a quantized module out of a block's `tensors`, and unpack it.
+
+        A dense layer is unpacked on `device`. Experts are many and small, so they stay on the host
+        until they are stacked.
+        """
+        packed = {}
+        for kind in ("weight", *_QUANTIZATION_TENSORS):
+            tensor = tensors.pop(f"{module}.{kind}", None)
+            if tensor is None:
+                continue
+            stays_on_host = linear.experts or kind == "weight_shape"
+            packed[kind] = tensor if stays_on_host else tensor.to(device)
+        weight = self.dialect.unpack(packed, weight_format)
+
+        # A block's INT4 experts would take twice the memory with a byte for each code.
+        is_unpacked_int4 = weight_format.number == "int4" and weight.kind == "codes"
+        if linear.experts and is_unpacked_int4 and weight.stored.shape[-1] % 2 == 0:
+            return replace(weight, stored=pack_int4(weight.stored), kind="int4")
         return weight
-    return replace(weight, stored=pack_int4(weight.stored), kind="int4")
 
+    def _read_block(self, index: int, kv_scale_names: Iterable[str]) -> Tensors:
+        """Read all that the export holds of a block, named relative to it, with experts apart."""
+        layout = self.shapes.arch.block(index)
+        names = [*self.shapes.source.block_names(index), *kv_scale_names]
+        for module, _, _ in layout.stored_modules():
+            names += [f"{module}.{kind}" for kind in _QUANTIZATION_TENSORS]
 
-def _unfused(weight: Weight, fmt: WeightFormat, linears: list[Linear]) -> list[Weight]:
-    """Split one module's rows among its layers. They share any scale for a whole matrix."""
-    by_row = {"stored": unfuse(linears, weight.stored)}
-    for name in ("stored_scale", "zero_point"):
-        tensor = getattr(weight, name)
-        if tensor is not None and fmt.per not in ("tensor", "fused"):
-            by_row[name] = unfuse(linears, tensor)
-    return [
-        replace(weight, **{name: parts[number] for name, parts in by_row.items()})  # type: ignore[arg-type]
-        for number in range(len(linears))
-    ]
+        present = {}
+        for name in names:
+            stored = self._find(index, name)
+            if stored is not None:
+                present[name] = stored
+        if layout.form:
+            present.update(self._unstacked_experts(index, layout.form))
+        return {name: stored.read(ALL_ROWS) for name, stored in present.items()}
 
-
-def _block_state(
-    checkpoint: Checkpoint, shapes: Result, block: int, more: Iterable[str]
-) -> dict[str, Tensor]:
-    """By the model's own names, from the block's root."""
-    layout, source = shapes.arch.block(block), shapes.source
-
-    def stored(name: str) -> Stored | None:
-        return checkpoint.get(source.stored_name(f"{shapes.arch.family.blocks}.{block}.{name}"))
-
-    names = [*source.block_names(block), *more]
-    names += [f"{module}.{kind}" for module, *_ in layout.stored_modules() for kind in _QUANTIZED]
-    found = {name: tensor for name in names if (tensor := stored(name))}
-    if form := layout.form:
+    def _unstacked_experts(self, index: int, form: ExpertsForm) -> dict[str, Stored]:
+        """Return a view for each expert into those of a block's tensors that are stored stacked."""
+        views = {}
         for name, layers, kind in stacked_names(form):
-            if stack := stored(name):
-                found |= taken_apart(
-                    stack, form, layers, kind, source.names.is_transposed(form, name)
-                )
-            for ending, own in _MXFP4_STACKS.items():
-                if stack := stored(name + ending):
-                    found |= taken_apart(stack, form, layers, own, transposed=False)
-    return {name: tensor.read(ALL_ROWS) for name, tensor in found.items()}
+            float_stack = self._find(index, name)
+            if float_stack is not None:
+                transposed = self.shapes.source.names.is_transposed(form, name)
+                views.update(taken_apart(float_stack, form, layers, kind, transposed))
 
+            for ending, packed_kind in _MXFP4_STACKS.items():
+                mxfp4_stack = self._find(index, name + ending)
+                if mxfp4_stack is not None:
+                    views.update(taken_apart(mxfp4_stack, form, layers, packed_kind, False))
+        return views
 
-def _outer(dialect: Dialect, checkpoint: Checkpoint, shapes: Result) -> NamedTensors:
-    names = dict(shapes.arch.outer)
-    if fmt := shapes.plan.head.weight:
-        module = names.pop("head.weight").removesuffix("weight")
-        own = {n.removeprefix(module): s for n, s in checkpoint.items() if n.startswith(module)}
-        head = dialect.unpack({kind: stored.read(ALL_ROWS) for kind, stored in own.items()}, fmt)
-        for rows in row_slices(head.stored.shape):
-            parts = {name: tensor[rows] for name, tensor in head.to_tensors("head").items()}
-            yield "head.weight", Weight.taken_from(parts, "head").floats()
-    elif shapes.source.tied:
-        names["head.weight"] = names["embedding.weight"]
-    for key, name in names.items():
-        if stored := checkpoint.get(shapes.source.stored_name(name)):
+    def _find(self, index: int, name: str) -> Stored | None:
+        """Look up a tensor of block `index`, by the model's name for it relative to the block."""
+        full_name = f"{self.shapes.arch.family.blocks}.{index}.{name}"
+        return self.checkpoint.get(self.shapes.source.stored_name(full_name))
+
+    def _outer(self) -> NamedTensors:
+        """Yield the tensors outside the blocks as floats, in chunks of rows."""
+        model_names = dict(self.shapes.arch.outer)
+        head_format = self.shapes.plan.head.weight
+        if head_format:
+            head_prefix = model_names.pop("head.weight").removesuffix("weight")
+            yield from self._dequantized_head(head_prefix, head_format)
+        elif self.shapes.source.tied:
+            model_names["head.weight"] = model_names["embedding.weight"]
+
+        for key, name in model_names.items():
+            stored = self.checkpoint.get(self.shapes.source.stored_name(name))
+            if stored is None:
+                continue
             chunks = row_slices(stored.shape) if stored.shape else [ALL_ROWS]
-            yield from ((key, stored.read(rows)) for rows in chunks)
+            for rows in chunks:
+                yield key, stored.read(rows)
+
+    def _dequantized_head(self, prefix: str, head_format: WeightFormat) -> NamedTensors:
+        """Yield a quantized head as floats, in chunks of rows. Its tensors' names have `prefix`."""
+        head = self.dialect.unpack(self._read_under(prefix), head_format)
+        for rows in row_slices(head.stored.shape):
+            chunk = {name: tensor[rows] for name, tensor in head.to_tensors("head").items()}
+            yield "head.weight", Weight.taken_from(chunk, "head").floats()
+
+    def _read_under(self, prefix: str) -> Tensors:
+        """Read every tensor whose name starts with `prefix`, and key it by the rest of the name."""
+        return {
+            name.removeprefix(prefix): stored.read(ALL_ROWS)
+            for name, stored in self.checkpoint.items()
+            if name.startswith(prefix)
+        }
+
+
+def _split_rows(weight: Weight, weight_format: WeightFormat, linears: list[Linear]) -> list[Weight]:
+    """Split one module's matrix among the layers that it holds, such as Q, K and V."""
+    parts = [replace(weight, stored=codes) for codes in unfuse(linears, weight.stored)]
+    if weight_format.per in ("tensor", "fused"):  # The layers share the whole matrix's one scale.
+        return parts
+
+    if weight.stored_scale is not None:
+        for number, scale in enumerate(unfuse(linears, weight.stored_scale)):
+            parts[number] = replace(parts[number], stored_scale=scale)
+    if weight.zero_point is not None:
+        for number, zero_point in enumerate(unfuse(linears, weight.zero_point)):
+            parts[number] = replace(parts[number], zero_point=zero_point)
+    return parts

@@ -1,4 +1,7 @@
-"""Which servers take compressed-tensors' labels for a plan. See docs/targets/hf.md."""
+"""Rules for which servers load a plan under compressed-tensors' labels. See docs/targets/hf.md.
+
+`schemes.py` says which servers take each scheme. The rules here are the exceptions and remedies.
+"""
 
 from distquant.model.experts import DOWN
 from distquant.model.layout import Linear
@@ -19,182 +22,236 @@ from distquant.quant.formats import (
     LayerFormat,
 )
 from distquant.quant.plan import Plan
+from distquant.writers.findings import Findings, Obstacle, Option, Servers
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks
-from distquant.writers.hf.trial import trial_failure
+from distquant.writers.hf.schemes import SCHEMES
+from distquant.writers.hf.trial import trial_obstacle
 from distquant.writers.parallelism import MOST_RANKS, most_ranks
 from distquant.writers.servers import (
-    ENGINE,
-    NO_CACHE,
-    UNCHECKED,
-    Findings,
-    Obstacle,
-    Option,
-    Servers,
-    in_sglang,
-    in_tensorrt,
-    in_vllm,
-    schemes_of,
+    DROP_KV_CACHE,
+    TENSORRT_W4_GROUP_SIZES,
+    UNCHECKED_FAMILY,
+    USE_TRTLLM_BUILD,
+    expert_schemes,
+    quantized_schemes,
+    scheme_findings,
+    sglang_model_findings,
+    tensorrt_model_findings,
+    vllm_model_findings,
 )
 
-# The group sizes that each server's CUDA kernels take.
-_VLLM_GROUPS = (32, 64, 128, 256)
-_SGLANG_GROUPS = (32, 64, 128)
-_INT8S = {INT8, INT8_STATIC}
-_NVFP4S = {NVFP4, NVFP4_WEIGHTS}
-_MXFP4S = {MXFP4, MXFP4_WEIGHTS}
+# Each server's CUDA kernels take these group sizes of `w4`.
+_VLLM_W4_GROUP_SIZES = {32, 64, 128, 256}
+_SGLANG_W4_GROUP_SIZES = {32, 64, 128}
+# vLLM's kernels for `w8` and MXFP4 experts work in tiles of this width.
+_EXPERT_TILE = 128
+
+_INT8_SCHEMES = {INT8, INT8_STATIC}
+_NVFP4_SCHEMES = {NVFP4, NVFP4_WEIGHTS}
+_MXFP4_SCHEMES = {MXFP4, MXFP4_WEIGHTS}
+_FP4_SCHEMES = _NVFP4_SCHEMES | _MXFP4_SCHEMES
 
 
-def _transformers(plan: Plan, source: Source) -> Findings:
-    if not (plan.attention.weight or plan.kv_cache):
+def _transformers_findings(plan: Plan, source: Source) -> Findings:
+    """Yield what transformers would make of an `hf` export."""
+    if not plan.attention.weight and not plan.kv_cache:
         return
     if has_mxfp4_stacks(plan, source.arch):
         yield "where Triton is installed, it fetches its MXFP4 kernels from the hub"
         return
-    yield "needs compressed-tensors"
-    schemes, experts = schemes_of(plan, source)
-    if schemes & (_NVFP4S | _MXFP4S):
-        if source.arch.model_type == "falcon":
-            yield Obstacle("fails to load this family in FP4; use --recipe int8 or fp8")
-        if source.dtype_name != "bfloat16":  # compressed-tensors decodes FP4 to that type
-            yield Option("dtype", "bfloat16")
-    form = next((layout.form for layout in source.arch.layouts if layout.form), None)
-    if form and not (form.loads_apart or form.repeated):
-        if experts - {FLOAT}:
-            yield Obstacle("DO NOT USE: it would find no experts, and draw them at random")
-    elif form:
-        if experts & _NVFP4S:
-            yield Obstacle("DO NOT USE: it would load NVFP4 experts without their global scales")
-        if experts & _INT8S:
-            yield Obstacle("fails to load INT8 experts; use --recipe w8, w4 or fp8-dynamic")
-        if FP8_BLOCK in experts:
-            yield Obstacle("fails to load experts in fp8-block; use --recipe fp8-dynamic")
-        if FLOAT in experts:
-            yield Obstacle(
-                "fails to load float experts beside quantization labels; use --recipe w8, w4 or "
-                "fp8-dynamic, and keep no expert in float"
-            )
-        if len(experts) > 1:
-            yield Obstacle("DO NOT USE: it would decode every block's experts by one recipe")
-        if any(scheme.input for scheme in experts):
-            yield "leaves the experts' inputs unrounded"
-    if plan.kv_cache and source.arch.model_type in ("falcon", "bloom"):
-        yield Obstacle(f"would ignore this family's KV scales; {NO_CACHE}")
-    if source.arch.family.added and (failure := trial_failure(plan, source)):
-        yield Obstacle(failure)
 
-
-def _vllm(plan: Plan, source: Source) -> Findings:
     family = source.arch.model_type
-    schemes, experts = schemes_of(plan, source)
-    yield from in_vllm(plan, source)
+    yield "needs compressed-tensors"
+    if quantized_schemes(plan, source) & _FP4_SCHEMES:
+        if family == "falcon":
+            yield Obstacle("fails to load this family in FP4", "Use --recipe int8 or fp8")
+        if source.dtype_name != "bfloat16":  # compressed-tensors decodes FP4 to that type.
+            yield Option("dtype", "bfloat16")
+    yield from _transformers_expert_findings(plan, source)
+    if plan.kv_cache and family in ("falcon", "bloom"):
+        yield Obstacle("would ignore this family's KV scales", DROP_KV_CACHE)
+
+    if source.arch.family.added:
+        obstacle = trial_obstacle(plan, source)
+        if obstacle:
+            yield obstacle
+
+
+def _transformers_expert_findings(plan: Plan, source: Source) -> Findings:
+    """Yield what transformers would make of the experts in a folder with quantization labels."""
+    forms = [layout.form for layout in source.arch.layouts if layout.form]
+    if not forms:
+        return
+    experts = expert_schemes(plan, source)
+
+    reads_only_stacks = not forms[0].loads_apart and not forms[0].repeated
+    if reads_only_stacks:
+        if experts - {FLOAT}:
+            yield Obstacle("would find no experts, and initialize them at random", silent=True)
+        return
+
+    if experts & _NVFP4_SCHEMES:
+        yield Obstacle("would load NVFP4 experts without their global scales", silent=True)
+    if experts & _INT8_SCHEMES:
+        yield Obstacle("fails to load INT8 experts", "Use --recipe w8, w4 or fp8-dynamic")
+    if FP8_BLOCK in experts:
+        yield Obstacle("fails to load experts in fp8-block", "Use --recipe fp8-dynamic")
+    if FLOAT in experts:
+        yield Obstacle(
+            "fails to load float experts beside quantization labels",
+            "Use --recipe w8, w4 or fp8-dynamic, and keep no expert in float",
+        )
+    if len(experts) > 1:
+        yield Obstacle("would decode every block's experts by one recipe", silent=True)
+    if any(scheme.input for scheme in experts):
+        yield "leaves the experts' inputs unquantized"
+
+
+def _vllm_findings(plan: Plan, source: Source) -> Findings:
+    """Yield what vLLM would make of an `hf` export."""
+    family = source.arch.model_type
+    schemes = quantized_schemes(plan, source)
+    experts = expert_schemes(plan, source)
+    yield from vllm_model_findings(plan, source)
+
     if family == "falcon" and schemes & {W8, W4}:
-        yield Obstacle("refuses Falcon's unpacked weights; use --recipe int8")
+        yield Obstacle("refuses Falcon's unpacked weights", "Use --recipe int8")
     # vLLM reorders every tensor of BLOOM's fused layer by head, even a single scale or a shape.
-    if family == "bloom" and schemes - {FP8_DYNAMIC, INT8, *_MXFP4S}:
-        yield Obstacle("fails to load BLOOM in this recipe; use --recipe fp8-dynamic or int8")
+    if family == "bloom" and schemes - {FP8_DYNAMIC, INT8, *_MXFP4_SCHEMES}:
+        yield Obstacle("fails to load BLOOM in this recipe", "Use --recipe fp8-dynamic or int8")
     if INT8_STATIC in experts:
-        yield Obstacle("refuses static INT8 experts; use --recipe int8")
+        yield Obstacle("refuses static INT8 experts", "Use --recipe int8")
     if plan.kv_cache == "int8":
-        yield Obstacle("refuses an INT8 KV cache; use --kv-cache fp8")
-    yield from _groups(plan, _VLLM_GROUPS)
-    if MXFP4_WEIGHTS in schemes and not has_mxfp4_stacks(plan, source.arch):
-        yield "from Blackwell on, it rounds the inputs too, as for mxfp4"
+        yield Obstacle("refuses an INT8 KV cache", "Use --kv-cache fp8")
+    yield from _group_size_obstacles(plan, _VLLM_W4_GROUP_SIZES)
+
+    # gpt-oss's published layout has other kernels, without these limits.
+    is_gpt_oss_layout = has_mxfp4_stacks(plan, source.arch)
+    if MXFP4_WEIGHTS in schemes and not is_gpt_oss_layout:
+        yield "from Blackwell on, it quantizes the inputs too, as for mxfp4"
     if W8 in experts:
-        yield from _w8_experts_in_vllm(experts, source)
-    if experts & _MXFP4S and not has_mxfp4_stacks(plan, source.arch):
-        yield from _mxfp4_experts_in_vllm(plan, source)
+        yield from _vllm_w8_expert_findings(experts, source)
+    if experts & _MXFP4_SCHEMES and not is_gpt_oss_layout:
+        yield from _vllm_mxfp4_expert_findings(plan, source)
+    yield from scheme_findings("vLLM", SCHEMES, plan, source)
 
 
-def _w8_experts_in_vllm(experts: set[LayerFormat], source: Source) -> Findings:
-    """Only Marlin takes experts with a scale for each row, and an H100 would get Humming."""
-    if any(down.shape[-2] % 128 for _, down in _experts_down(source)):
-        yield Obstacle("has w8 experts only with a hidden size that is a multiple of 128")
-    if INT8 in experts:  # the option is for all experts, and Marlin has no kernel for these
-        yield Obstacle("has no one kernel for experts in w8 and in int8; give them one recipe")
+def _vllm_w8_expert_findings(experts: set[LayerFormat], source: Source) -> Findings:
+    """Yield the option and the limits of Marlin, vLLM's only kernel for `w8` experts."""
+    hidden_sizes = [down.shape[-2] for _, down in _expert_down_layers(source)]
+    if any(size % _EXPERT_TILE for size in hidden_sizes):
+        yield Obstacle(f"runs w8 experts only if the hidden size is a multiple of {_EXPERT_TILE}")
+    if INT8 in experts:  # The option holds for all experts, and Marlin has no kernel for these.
+        yield Obstacle("can't run experts in both w8 and int8", "Give them one recipe")
+    # Without the option, an H100 would get another kernel, which takes no scale for each row.
     yield Option("moe_backend", "marlin")
 
 
-def _mxfp4_experts_in_vllm(plan: Plan, source: Source) -> Findings:
-    """On Blackwell it pads their scales to tiles of 128, and then fails if that added any."""
-    ranks = min(
-        most_ranks(down.shape[-1], 128) if down.shape[-2] % 128 == 0 else 0
-        for index, down in _experts_down(source)
-        if plan.layer(index, down) in _MXFP4S
-    )
+def _vllm_mxfp4_expert_findings(plan: Plan, source: Source) -> Findings:
+    """Yield a remark if MXFP4 experts limit vLLM's tensor parallelism on Blackwell.
+
+    There vLLM pads each rank's scales to whole tiles, and then fails if that added any.
+    """
+    ranks = MOST_RANKS
+    for index, down in _expert_down_layers(source):
+        if plan.layer(index, down) not in _MXFP4_SCHEMES:
+            continue
+        hidden_size, inner_size = down.shape[-2:]
+        layer_ranks = 0 if hidden_size % _EXPERT_TILE else most_ranks(inner_size, _EXPERT_TILE)
+        ranks = min(ranks, layer_ranks)
+
     if ranks == 0:
-        yield "not on Blackwell, where the experts' widths must be multiples of 128"
+        yield f"not on Blackwell, where the experts' widths must be multiples of {_EXPERT_TILE}"
     elif ranks < MOST_RANKS:
         yield f"on Blackwell, add --enable-expert-parallel for tensor parallelism over {ranks}"
 
 
-def _experts_down(source: Source) -> list[tuple[int, Linear]]:
+def _expert_down_layers(source: Source) -> list[tuple[int, Linear]]:
+    """Return each block's index with its experts' down projection, [experts, hidden, inner]."""
     return [(index, linear) for index, linear in source.arch.linears() if linear.role == DOWN]
 
 
-def _sglang(plan: Plan, source: Source) -> Findings:
-    schemes, experts = schemes_of(plan, source)
-    yield from in_sglang(plan, source)
-    if experts & _MXFP4S:
-        yield Obstacle("DO NOT USE: it would skip MXFP4 experts, or fail on them; use nvfp4")
+def _sglang_findings(plan: Plan, source: Source) -> Findings:
+    """Yield what SGLang would make of an `hf` export."""
+    schemes = quantized_schemes(plan, source)
+    experts = expert_schemes(plan, source)
+    yield from sglang_model_findings(plan, source)
+
+    if experts & _MXFP4_SCHEMES:
+        reason = "would skip MXFP4 experts, or fail on them"
+        yield Obstacle(reason, "Use --recipe nvfp4", silent=True)
     if FP8_BLOCK in schemes and plan.attention.scheme != FP8_BLOCK:
         yield Obstacle("takes fp8-block in a mix only as --recipe, and not in --layers")
-    if experts & {W8, W4} and schemes - {W8, W4}:  # it asks the mix's own label for their packing
+    # SGLang looks for the experts' packing in the top `format` label, which such a mix lacks.
+    if experts & {W8, W4} and schemes - {W8, W4}:
         yield Obstacle("refuses w4 or w8 experts in a mix with any other recipe than these two")
-    if experts & _INT8S:
-        yield Obstacle("has no CUDA kernel for INT8 experts; use --recipe fp8 or w8")
+    if experts & _INT8_SCHEMES:
+        yield Obstacle("has no CUDA kernel for INT8 experts", "Use --recipe fp8 or w8")
     if INT8_STATIC in schemes:
-        yield Obstacle("fails to load static INT8; use --recipe int8")
-    yield from _groups(plan, _SGLANG_GROUPS)
+        yield Obstacle("fails to load static INT8", "Use --recipe int8")
+    yield from _group_size_obstacles(plan, _SGLANG_W4_GROUP_SIZES)
+
     if MXFP4 in schemes:
-        yield "leaves the inputs unrounded"
+        yield "leaves the inputs unquantized"
+    yield from scheme_findings("SGLang", SCHEMES, plan, source)
 
 
-def _tensorrt(plan: Plan, source: Source) -> Findings:
+def _tensorrt_findings(plan: Plan, source: Source) -> Findings:
+    """Yield what TensorRT-LLM's PyTorch backend would make of an `hf` export."""
     scheme = plan.attention.scheme
     has_experts = bool(source.arch.experts)
-    remedy = "; export to modelopt" if _fits_modelopt(plan, source) else ""
+    use_modelopt = "Export to `modelopt` for it" if _runs_from_modelopt(plan, source) else ""
     if source.arch.family.added:
-        yield Obstacle(f"{UNCHECKED}{remedy}")
-    yield from in_tensorrt(plan, source)
+        yield Obstacle(UNCHECKED_FAMILY, use_modelopt)
+    yield from tensorrt_model_findings(plan, source)
+
     if plan.mix:
-        yield Obstacle(f"DO NOT USE: it would take a mix's first recipe for every layer{remedy}")
-    if scheme in (*_NVFP4S, *_MXFP4S):
-        yield Obstacle(f"fails to load FP4 under compressed-tensors' names{remedy}")
+        yield Obstacle("would take a mix's first recipe for every layer", use_modelopt, silent=True)
+    if scheme in _FP4_SCHEMES:
+        yield Obstacle("can't load FP4 from this folder", use_modelopt)
     if has_experts and scheme == FP8_BLOCK:
-        yield Obstacle(f"DO NOT USE: it would leave these experts' scales unset{remedy}")
-    if has_experts and scheme in (FP8_DYNAMIC, INT8, INT8_STATIC):
-        yield Obstacle(f"has no kernel for experts in {plan.recipe}; use --recipe fp8")
-    if scheme in (INT8, INT8_STATIC):
-        yield Obstacle(f"its PyTorch backend has no kernel for {plan.recipe}; {ENGINE}")
+        yield Obstacle("would leave these experts' scales unset", use_modelopt, silent=True)
+    if has_experts and scheme in (FP8_DYNAMIC, *_INT8_SCHEMES):
+        yield Obstacle(f"has no kernel for experts in {plan.recipe}", "Use --recipe fp8")
+    if scheme in _INT8_SCHEMES:
+        yield Obstacle(f"has no kernel for {plan.recipe} in its PyTorch backend", USE_TRTLLM_BUILD)
     if scheme in (W8, W4):
-        yield Obstacle(f"can't load {plan.recipe} from this folder{remedy or f'; {ENGINE}'}")
+        remedy = use_modelopt or USE_TRTLLM_BUILD
+        yield Obstacle(f"can't load {plan.recipe} from this folder", remedy)
     if scheme == FP8_DYNAMIC:
         yield "releases up to 1.2 may reject the scales' shape"
+
+    kv_remedy = f"{DROP_KV_CACHE}. {USE_TRTLLM_BUILD}"
     if plan.kv_cache and scheme == FLOAT:
-        yield Obstacle(f"can't load KV scales beside float weights; {NO_CACHE}, or {ENGINE}")
+        yield Obstacle("can't load KV scales beside float weights", kv_remedy)
     if plan.kv_cache:
-        yield Obstacle(f"would ignore the KV scales; {NO_CACHE}, or {ENGINE}")
+        yield Obstacle("would ignore the KV scales", kv_remedy)
+    yield from scheme_findings("TensorRT-LLM", SCHEMES, plan, source)
 
 
-def _fits_modelopt(plan: Plan, source: Source) -> bool:
-    """Whether TensorRT-LLM would run these formats from that target, so that we may point to it."""
-    schemes, experts = schemes_of(plan, source)
-    takes_w4 = W4 not in experts and _w4_groups(plan) <= {64, 128}
-    return schemes <= {FP8, FP8_BLOCK, W4, *_NVFP4S} and takes_w4 and not plan.kv_cache
+def _runs_from_modelopt(plan: Plan, source: Source) -> bool:
+    """Return whether TensorRT-LLM would run this plan's formats from a `modelopt` export."""
+    if plan.kv_cache or W4 in expert_schemes(plan, source):
+        return False
+    has_labels = quantized_schemes(plan, source) <= {FP8, FP8_BLOCK, W4, *_NVFP4_SCHEMES}
+    return has_labels and _w4_group_sizes(plan) <= TENSORRT_W4_GROUP_SIZES
 
 
-def _w4_groups(plan: Plan) -> set[int | None]:
-    return {fmt.weight.group_size for fmt in plan.formats if fmt.weight and fmt.scheme == W4}
+def _w4_group_sizes(plan: Plan) -> set[int | None]:
+    return {
+        layer.weight.group_size for layer in plan.formats if layer.weight and layer.scheme == W4
+    }
 
 
-def _groups(plan: Plan, sizes: tuple[int, ...]) -> Findings:
-    for size in _w4_groups(plan).difference(sizes):
-        yield Obstacle(f"has no kernel for groups of {size}; use --group-size 32, 64 or 128")
+def _group_size_obstacles(plan: Plan, kernel_sizes: set[int]) -> Findings:
+    """Yield an obstacle if `w4` layers have a group size that a server's kernels don't take."""
+    for size in _w4_group_sizes(plan) - kernel_sizes:
+        yield Obstacle(f"has no kernel for groups of {size}", "Use --group-size 32, 64 or 128")
 
 
 SERVERS: Servers = {
-    "transformers": _transformers,
-    "vLLM": _vllm,
-    "SGLang": _sglang,
-    "TensorRT-LLM": _tensorrt,
+    "transformers": _transformers_findings,
+    "vLLM": _vllm_findings,
+    "SGLang": _sglang_findings,
+    "TensorRT-LLM": _tensorrt_findings,
 }

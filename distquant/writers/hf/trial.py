@@ -1,8 +1,8 @@
-"""Whether transformers loads a traced family's export, found by loading a shrunken one.
+"""Finds out whether transformers loads a traced family's export, by loading a small copy of it.
 
-Its code for a family may touch a layer's `weight` as it loads, and a packed layer has none. No
-table can keep up with that, so a small random model of the same make is written by our own writer,
-in the same formats, and is loaded and run as the printed line would do it.
+transformers' code for a family may touch a layer's `weight` as it loads, and a packed layer has
+none. No table can keep up with that. So our own writer exports a small random model of the same
+architecture in the same formats, and that export is loaded and run as the printed line would do it.
 """
 
 import json
@@ -32,114 +32,143 @@ from distquant.quant.formats import FLOAT
 from distquant.quant.plan import Plan
 from distquant.quant.widths import check_widths
 from distquant.store.result import Result
+from distquant.writers.findings import Obstacle
 from distquant.writers.hf.folder import folder_files
 from distquant.writers.hf.labels import quantization_config
 from distquant.writers.hf.tensors import COMPRESSED_TENSORS
 from distquant.writers.hf_classes import loader_name, model_class
 
-_MOST_WEIGHTS = 2 * 10**8
+_MOST_PARAMETERS = 2 * 10**8
+_FEWEST_BLOCKS = 2
+_LONGEST_CAUSE = 100  # This many characters of transformers' error are quoted.
+_CALIBRATED_SCALE = 0.1  # The small copy is not calibrated, and any finite scale will do.
 _TOKENS = torch.arange(10, 18)[None]
 
 
-def trial_failure(plan: Plan, source: Source) -> str | None:
-    """Why transformers gets no command; None once the shrunken export has loaded and run."""
+def trial_obstacle(plan: Plan, source: Source) -> Obstacle | None:
+    """Return why transformers gets no command, or None if a small copy of the export runs in it."""
     if not find_spec("compressed_tensors"):
-        return "not tried on this family; install compressed-tensors, and run this again"
+        remedy = "Install compressed-tensors, and run this again"
+        return Obstacle("was not tried on this family", remedy)
+
     config = source.config.to_dict() | {"architectures": [model_class(source)]}
-    has_fp4 = any(fmt.weight and fmt.weight.number == "fp4" for fmt in plan.formats)
+    has_fp4 = any(layer.weight and layer.weight.number == "fp4" for layer in plan.formats)
     dtype = torch.bfloat16 if has_fp4 else source.dtype
-    # Some configs hold more about each block than `shrunken` knows, and can only be made narrow.
+    # Some configs hold more about each block than `shrunken` knows of. They can be made narrower,
+    # but must keep all their blocks.
     for blocks in (_blocks_needed(plan, source), source.arch.blocks):
-        small = json.dumps(shrunken(config, blocks))
+        config_json = json.dumps(shrunken(config, blocks))
         try:
-            return _failure(small, _formats_only(plan), loader_name(source), dtype)
+            return _try_small_export(config_json, _formats_only(plan), loader_name(source), dtype)
         except _NoSmallExport:
             continue
-    return "not tried on this family, as no small copy of this model could be made"
+    return Obstacle("was not tried on this family, as no small copy of this model could be made")
 
 
 class _NoSmallExport(Exception):
-    """The shrinking is at fault, which says nothing of transformers."""
+    """The small copy could not be built or exported, which says nothing about transformers."""
 
 
 def _blocks_needed(plan: Plan, source: Source) -> int:
-    """How many of the first blocks hold each kind of block, and each layer in each format."""
-    first: dict[object, int] = {}
-    for index, layout in enumerate(source.arch.layouts):
-        first.setdefault(source.arch.layouts.index(layout), index)
-        for role, linear in layout.linears.items():
-            if (fmt := plan.layer(index, linear)) != FLOAT:
-                first.setdefault((role, fmt), index)
-    return max(2, 1 + max(first.values()))
+    """Count the leading blocks that hold every kind of block, and every layer in every format."""
+    layouts = source.arch.layouts
+    last_needed = max(layouts.index(layout) for layout in layouts)
+
+    seen = set()
+    for index, linear in source.arch.linears():
+        layer_format = plan.layer(index, linear)
+        if layer_format != FLOAT and (linear.role, layer_format) not in seen:
+            seen.add((linear.role, layer_format))
+            last_needed = max(last_needed, index)
+    return max(_FEWEST_BLOCKS, last_needed + 1)
 
 
 def _formats_only(plan: Plan) -> Plan:
-    """Drop all that changes values and not the files' layout, so that no text is needed."""
+    """Return the plan without all that changes values but not the files' layout or labels.
+
+    Such a plan can be rounded without any calibration text.
+    """
     return replace(plan.to_nearest(), scales="max", published=(), dtype=None)
 
 
-@lru_cache(maxsize=32)  # the summary, the card and the refusal all ask
-def _failure(config: str, plan: Plan, loader: str, dtype: torch.dtype) -> str | None:
+@lru_cache(maxsize=32)  # The summary, the card and the refusal all ask.
+def _try_small_export(
+    config_json: str, plan: Plan, loader: str, dtype: torch.dtype
+) -> Obstacle | None:
+    """Export a random model of this config, and return an obstacle if transformers fails on it.
+
+    `loader` is the name of the transformers class that loads it. The config is JSON text, so that
+    the cache can hash it.
+    """
     with TemporaryDirectory() as scratch, _quiet(), torch.random.fork_rng([]), torch.no_grad():
         try:
-            source = _random_source(json.loads(config), dtype, Path(scratch, "model"))
-            export = _exported(source, plan, Path(scratch))
-        except Exception as error:  # each architecture fails in its own way
+            source = _random_source(json.loads(config_json), dtype, Path(scratch, "model"))
+            export = _write_export(source, plan, Path(scratch))
+        except Exception as error:  # Each architecture fails in its own way.
             raise _NoSmallExport from error
+
         try:
             _load_and_run(loader, export)
         except Exception as error:
-            cause = first_line(error).replace(scratch, "")[:100]
-            return f"fails on a small copy of this export ({cause}); try --recipe fp8-dynamic"
+            cause = first_line(error).replace(scratch, "")[:_LONGEST_CAUSE]
+            reason = f"fails on a small copy of this export ({cause})"
+            return Obstacle(reason, "Try --recipe fp8-dynamic")
     return None
 
 
 def _random_source(fields: dict[str, Any], dtype: torch.dtype, folder: Path) -> Source:
-    kind = getattr(transformers, fields["architectures"][0])
+    """Save a model with these config fields and random weights in `folder`, and open it."""
+    architecture = getattr(transformers, fields["architectures"][0])
     config = transformers.AutoConfig.for_model(**fields)
     with torch.device("meta"):
-        if kind._from_config(config).num_parameters() > _MOST_WEIGHTS:
-            raise ValueError("it is still too large")
+        parameters = architecture._from_config(config).num_parameters()
+    if parameters > _MOST_PARAMETERS:
+        raise ValueError("the shrunken model is still too large")
+
     torch.default_generator.manual_seed(0)
-    model = kind._from_config(config, dtype=dtype).eval()
-    _run(model)
+    model = architecture._from_config(config, dtype=dtype).eval()
+    _check_output_finite(model)
     model.save_pretrained(folder)
     return open_source(locate(str(folder)))
 
 
-def _exported(source: Source, plan: Plan, scratch: Path) -> Path:
+def _write_export(source: Source, plan: Plan, scratch: Path) -> Path:
+    """Round a small model to nearest, write its `hf` export under `scratch`, and return that."""
     check_widths(plan, source.arch)
     for index, layout in enumerate(source.arch.layouts):
-        stored = layout.unstacked(rounded_by_target(source.block(index), layout, plan, index))
-        stored = {name: tensor.contiguous().clone() for name, tensor in stored.items()}
-        calibrated = planned_shapes(layout, plan, index).keys() - stored.keys()
-        stored |= {name: torch.full((1,), 0.1) for name in calibrated}
-        save_file(stored, scratch / block_file(index))
+        rounded = layout.unstacked(rounded_by_target(source.block(index), layout, plan, index))
+        tensors = {name: tensor.contiguous().clone() for name, tensor in rounded.items()}
+        for name in planned_shapes(layout, plan, index).keys() - tensors.keys():
+            tensors[name] = torch.full((1,), _CALIBRATED_SCALE)
+        save_file(tensors, scratch / block_file(index))
+
     result = Result(source, plan, scratch)
     export = scratch / "export"
     export.mkdir()
-    for name, write in folder_files(
-        result, COMPRESSED_TENSORS, quantization_config(result)
-    ).items():
+    files = folder_files(result, COMPRESSED_TENSORS, quantization_config(result))
+    for name, write in files.items():
         write(export / name)
     return export
 
 
 def _load_and_run(loader: str, export: Path) -> None:
+    """Load an export with the transformers class named `loader` and run it, or raise an error."""
     model, info = getattr(transformers, loader).from_pretrained(export, output_loading_info=True)
-    if info["missing_keys"]:  # it would draw these at random
+    if info["missing_keys"]:  # transformers has initialized these at random.
         raise ValueError(f"it doesn't find {min(info['missing_keys'])}")
-    _run(model)
+    _check_output_finite(model)
 
 
-def _run(model: Any) -> None:
-    if not model(input_ids=_TOKENS, use_cache=False)[0].isfinite().all():
+def _check_output_finite(model: Any) -> None:
+    """Run a transformers model on a few tokens, and raise an error unless its output is finite."""
+    output = model(input_ids=_TOKENS, use_cache=False)[0]
+    if not output.isfinite().all():
         raise ValueError("its output is not finite")
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Warnings and progress bars about the small copy would pass for news of the user's model."""
+    """Hide warnings and progress bars, which the user would take to be about their own model."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:

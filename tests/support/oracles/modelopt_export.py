@@ -35,7 +35,10 @@ write_config = model_config_export.convert_to_tensorrt_llm_config
 
 
 def config_of_any_family(model, *args, **kwargs):
-    """For these families this step needs TensorRT-LLM itself. The tensors don't depend on it."""
+    """Write the config as a Llama's where the family's own would need TensorRT-LLM installed.
+
+    The tensors don't depend on this step.
+    """
     if model.layers[0].decoder_type in ("gptj", "falcon", "gemma2", "gemma3", "phi3", "bloom"):
         model = copy.copy(model)
         model.layers = [replace(layer, decoder_type="llama") for layer in model.layers]
@@ -49,22 +52,25 @@ def linear(weight):
 
 
 class MixtralSparseMoeBlock(torch.nn.Module):
-    """With a module for each expert, as in transformers 4: this exporter knows no other form."""
+    """Mixtral's experts with a module each, as in transformers 4. The exporter needs this form."""
 
     def __init__(self, fused):
         super().__init__()
-        self.chosen, self.gate = fused.gate.top_k, linear(fused.gate.weight)
+        self.top_k = fused.gate.top_k
+        self.gate = linear(fused.gate.weight)
         self.experts = torch.nn.ModuleList()
-        for both, down in zip(fused.experts.gate_up_proj, fused.experts.down_proj, strict=True):
-            weights = zip(("w1", "w3", "w2"), (*both.chunk(2), down), strict=True)
-            self.experts.append(torch.nn.ModuleDict({name: linear(w) for name, w in weights}))
+        for gate_up, down in zip(fused.experts.gate_up_proj, fused.experts.down_proj, strict=True):
+            gate, up = gate_up.chunk(2)
+            layers = {"w1": linear(gate), "w3": linear(up), "w2": linear(down)}
+            self.experts.append(torch.nn.ModuleDict(layers))
 
     def forward(self, hidden):
-        best, picks = self.gate(hidden).topk(self.chosen)
+        best, picks = self.gate(hidden).topk(self.top_k)
         output = torch.zeros_like(hidden)
         for number, expert in enumerate(self.experts):
             sequence, token, slot = torch.where(picks == number)
-            if len(rows := hidden[sequence, token]):
+            rows = hidden[sequence, token]
+            if len(rows):
                 inner = torch.nn.functional.silu(expert.w1(rows)) * expert.w3(rows)
                 share = best.softmax(-1)[sequence, token, slot, None]
                 output[sequence, token] += share * expert.w2(inner)
@@ -80,6 +86,8 @@ def load(folder):
 
 
 def run(job, rows):
+    """Calibrate one model on the token `rows`, and export it as the job says."""
+
     def calibrate(model):
         for row in rows:
             model(torch.tensor([row]), use_cache=False)
@@ -89,7 +97,8 @@ def run(job, rows):
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
     model = mtq.quantize(load(job["model"]), recipe, calibrate)
     if job["target"] == "hf":
-        if "windows" in job:  # its own simulation, once fused layers share their scales as on disk
+        if "windows" in job:
+            # Save ModelOpt's own simulation, once fused layers share their scales as on disk.
             unified_export_hf.requantize_resmooth_fused_llm_layers(model)
             torch.save(model(torch.tensor(job["windows"])).logits, f"{job['out']}.logits")
         export_hf_checkpoint(model, export_dir=job["out"])
@@ -103,9 +112,12 @@ def run(job, rows):
 
 
 def decode_nvfp4(folder):
-    """Anyone's folder, by ModelOpt's own tensor class."""
-    stored, decoded = load_file(f"{folder}/model.safetensors"), {}
-    for name in (name for name in stored if f"{name}_scale_2" in stored):
+    """Dequantize any tool's NVFP4 folder with ModelOpt's own tensor class, and save the result."""
+    stored = load_file(f"{folder}/model.safetensors")
+    decoded = {}
+    for name in stored:
+        if f"{name}_scale_2" not in stored:
+            continue
         shape = torch.Size((len(stored[name]), 2 * stored[name].shape[1]))
         decoded[name] = NVFP4QTensor(shape, torch.float32, stored[name]).dequantize(
             scale=stored[f"{name}_scale"],

@@ -1,4 +1,4 @@
-"""What transformers 4 makes of folders. Usage: SITE_WITH_TORCH.
+"""Loads exports in transformers 4. Its one argument is a site-packages folder that has torch.
 
 Each line of input is `[FUNCTION, FOLDER, INPUT]` in JSON, and each line of output the answer.
 """
@@ -21,19 +21,22 @@ def logits(folder, tokens):
 
 
 def tokenized(folder, texts):
-    """All that a server asks of a tokenizer. The tests also call this in transformers 5."""
+    """Return all that a server asks of a tokenizer. The tests also call this in transformers 5."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     encoded = dict(tokenizer(texts))
     chat = [{"role": "user", "content": texts[0]}]
+    rendered_chat = None
+    if tokenizer.chat_template:
+        rendered_chat = tokenizer.apply_chat_template(chat, tokenize=False)
     return {
         "encoded": encoded,
         "decoded": tokenizer.batch_decode(encoded["input_ids"], skip_special_tokens=True),
         "special": sorted(tokenizer.all_special_tokens),
         "named": [getattr(tokenizer, f"{n}_token", None) for n in ("bos", "eos", "pad", "image")],
         "padding_side": tokenizer.padding_side,
-        "chat": tokenizer.chat_template and tokenizer.apply_chat_template(chat, tokenize=False),
+        "chat": rendered_chat,
     }
 
 
@@ -45,8 +48,8 @@ def rope(folder, _):
 
 
 def main(site):
-    sys.path.append(site)  # last, so that it supplies only what this environment lacks
-    sys.modules["accelerate"] = None  # that release needs a newer hub library
+    sys.path.append(site)  # It comes last, to supply only what this environment lacks.
+    sys.modules["accelerate"] = None  # That release needs a newer hub library.
     import transformers
 
     assert transformers.__version__.startswith("4.57.")

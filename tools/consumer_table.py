@@ -1,6 +1,6 @@
-"""The part of docs/support.md that says which consumers load an export, and why the others don't.
+"""The tables of docs/support.md that say which consumers load an export, and why the others don't.
 
-It prints `distquant.writers.consumers`, as the summary, the dry run and the model card do.
+They show the verdicts of `distquant.writers.consumers`, as the summary and the model card do.
 """
 
 import re
@@ -15,7 +15,7 @@ from distquant.writers.consumers import Support, support_of
 from distquant.writers.request import plan_export
 
 _INITIALS = {"transformers": "T", "vLLM": "V", "SGLang": "S", "TensorRT-LLM": "R"}
-# The columns: a recipe with any flags, and the same as options.
+# Each column's heading is a recipe with any flags. It maps to the same request as `NumberOptions`.
 _REQUESTS: dict[str, dict[str, Any]] = {
     **{recipe: {"recipe": recipe} for recipe in BUILT_IN},
     "fp8 --kv-cache fp8": {"recipe": "fp8", "kv_cache": "fp8"},
@@ -24,7 +24,7 @@ _REQUESTS: dict[str, dict[str, Any]] = {
 }
 _UNTIED = {"tie_word_embeddings": False}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 2}
-# Models that differ from their family's usual config in a way that some consumer misreads.
+# These models differ from their family's usual config in a way that some consumer misreads.
 UNUSUAL: dict[str, dict[str, dict[str, Any]]] = {
     "llama": {"a stray `sliding_window`": {"sliding_window": 1024}},
     "qwen2": {"a window": _WINDOW},
@@ -32,7 +32,9 @@ UNUSUAL: dict[str, dict[str, dict[str, Any]]] = {
     "qwen3_moe": {"dense blocks": {"mlp_only_layers": [0]}},
     "mixtral": {"a tied head": {"tie_word_embeddings": True}, "a window": {"sliding_window": 1024}},
     "phi3": {"a window": {"sliding_window": 1024}},
-    **{family: {"an untied head": _UNTIED} for family in ("gemma", "gemma2", "gemma3_text")},
+    "gemma": {"an untied head": _UNTIED},
+    "gemma2": {"an untied head": _UNTIED},
+    "gemma3_text": {"an untied head": _UNTIED},
     "bloom": {"an untied head": _UNTIED},
     "gpt2": {
         "an untied head": _UNTIED,
@@ -42,80 +44,97 @@ UNUSUAL: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 _LEGEND = (
-    "Who gets a command: T is transformers, V vLLM, S SGLang and R TensorRT-LLM. What is said of "
-    "S and R was read in their source. A dash means that the export is refused."
+    "Each cell names the programs that load the export: T is transformers, V is vLLM, S is SGLang "
+    "and R is TensorRT-LLM. What is said of SGLang and TensorRT-LLM was read in their source, and "
+    "never run. A dash means that distquant refuses the export."
 )
 
-Cells = dict[str, dict[str, Support]]  # by row, then by request; a refused request is left out
+# The verdicts on each export, by row and then by column. A refused export is left out.
+_Cells = dict[str, dict[str, Support]]
+# Some cells of the table, as the columns of each row.
+_Places = dict[str, list[str]]
 
 
 def consumers_section(target: str, sources: dict[str, Source]) -> str:
-    cells: Cells = {row: _supports(target, source) for row, source in sources.items()}
-    rows = [row for row in cells if cells[row]]
-    requests = [request for request in _REQUESTS if any(request in cells[row] for row in rows)]
-    table = [["Family", *(f"`{request}`" for request in requests)]]
-    for row in rows:
-        table.append([row, *(_initials(cells[row].get(request)) for request in requests)])
-    reasons = [["Consumer", "Why it gets no command", "For"]]
-    for (consumer, reason), places in sorted(_obstacles(cells).items()):
-        reasons.append([consumer, reason, _described(places, cells)])
-    parts = [f"### Consumers of {target}", _LEGEND, markdown(table), markdown(reasons)]
+    """Return a table of the consumers that load each export, and one of why the others don't."""
+    cells: _Cells = {}
+    for row, source in sources.items():
+        supports = _supports(target, source)
+        if supports:
+            cells[row] = supports
+
+    columns = [column for column in _REQUESTS if any(column in row for row in cells.values())]
+    loaders = [["Family", *(f"`{column}`" for column in columns)]]
+    for row, supports in cells.items():
+        loaders.append([row, *(_initials(supports.get(column)) for column in columns)])
+
+    reasons = [["Why a program gets no command", "For"]]
+    for reason, places in sorted(_places_by_obstacle(cells).items()):
+        reasons.append([reason, _describe_places(places, cells)])
+
+    parts = [f"### Consumers of {target}", _LEGEND, markdown(loaders), markdown(reasons)]
     return "\n\n".join(parts) + "\n"
 
 
-def unusual_section(sources: dict[str, Source], usual: dict[str, Source]) -> str:
-    """Both are by the row's name: an unusual model, and its family's usual one."""
-    table = [["Model", "Consumer", "Why it gets no command, even in `float`"]]
-    for row, source in sources.items():
-        known = _float_support(usual[row]).verdicts
-        for verdict in _float_support(source).verdicts:
-            if verdict.obstacle and verdict not in known:
-                table.append([row, verdict.consumer, verdict.obstacle])
-    return f"### Unusual configs\n\n{markdown(table)}\n"
+def unusual_section(unusual: dict[str, Source], usual: dict[str, Source]) -> str:
+    """Return a table of the obstacles that an unusual model meets and its usual one doesn't.
+
+    Both dictionaries are keyed by the name of the table's row.
+    """
+    table = [["Model", "Why a program gets no command"]]
+    for row, source in unusual.items():
+        usual_verdicts = support_of("hf", FLOAT_PLAN, usual[row]).verdicts
+        for verdict in support_of("hf", FLOAT_PLAN, source).verdicts:
+            if verdict.obstacle and verdict not in usual_verdicts:
+                table.append([row, verdict.obstacle.describe(verdict.consumer)])
+
+    introduction = "Some programs misread these models in every recipe, even in `float`."
+    return f"### Unusual configs\n\n{introduction}\n\n{markdown(table)}\n"
 
 
 def markdown(table: list[list[str]]) -> str:
-    head, *rows = table
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+    """Format rows of cells as a Markdown table. The first row holds the headings."""
+    headings, *rows = table
+    rule = ["---"] * len(headings)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
 
 
 def _supports(target: str, source: Source) -> dict[str, Support]:
-    found = {}
-    for request, options in _REQUESTS.items():
+    """Return the consumers' verdicts for each column that the target accepts for this model."""
+    supports = {}
+    for column, options in _REQUESTS.items():
         try:
             export = plan_export(target, NumberOptions(**options), LayoutOptions(), source)
         except UserError:
             continue
-        found[request] = support_of(target, export.plan, source)
-    return found
-
-
-def _float_support(source: Source) -> Support:
-    return support_of("hf", FLOAT_PLAN, source)
+        supports[column] = support_of(target, export.plan, source)
+    return supports
 
 
 def _initials(support: Support | None) -> str:
+    """Return a cell such as `TVS`, with a letter for each consumer that gets a command."""
     if support is None:
         return "-"
     return "".join(initial for name, initial in _INITIALS.items() if name in support.able)
 
 
-def _obstacles(cells: Cells) -> dict[tuple[str, str], dict[str, list[str]]]:
-    """For each consumer and reason, the requests that it stops in each row."""
-    found: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+def _places_by_obstacle(cells: _Cells) -> dict[str, _Places]:
+    """Map the description of each obstacle to the cells in which a consumer meets it."""
+    places: dict[str, _Places] = defaultdict(lambda: defaultdict(list))
     for row, supports in cells.items():
-        for request, support in supports.items():
+        for column, support in supports.items():
             for verdict in support.verdicts:
                 if verdict.obstacle:
-                    found[verdict.consumer, verdict.obstacle][row].append(request)
-    return found
+                    places[verdict.obstacle.describe(verdict.consumer)][row].append(column)
+    return places
 
 
-def _described(places: dict[str, list[str]], cells: Cells) -> str:
-    """Such as ``gemma, opt: all; mixtral: `int8` ``."""
-    alike = defaultdict(list)
-    for row, requests in places.items():
-        listed = ", ".join(f"`{request}`" for request in requests)
-        name = re.sub(r", (.*)", r" (\1)", row)  # commas part the rows here
-        alike["all" if requests == list(cells[row]) else listed].append(name)
-    return "; ".join(f"{', '.join(rows)}: {requests}" for requests, rows in alike.items())
+def _describe_places(places: _Places, cells: _Cells) -> str:
+    """List some cells briefly, as in ``gemma, opt: all; mixtral: `int8` ``."""
+    rows_by_columns = defaultdict(list)
+    for row, columns in places.items():
+        is_whole_row = columns == list(cells[row])
+        listed = "all" if is_whole_row else ", ".join(f"`{column}`" for column in columns)
+        # Commas separate the rows here, so `mistral, no window` becomes `mistral (no window)`.
+        rows_by_columns[listed].append(re.sub(r", (.*)", r" (\1)", row))
+    return "; ".join(f"{', '.join(rows)}: {listed}" for listed, rows in rows_by_columns.items())

@@ -39,17 +39,21 @@ SETTINGS = {
 
 
 def key_of(*texts):
+    """Return a short digest of some texts, to name what was built from them."""
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:12]
 
 
 def uv_pip(folder, *arguments):
-    # uv resolves and unpacks these 200 packages several times faster than pip.
-    index = {"UV_DEFAULT_INDEX": url} if (url := os.environ.get("PIP_INDEX_URL")) else {}
+    """Run `uv pip` in an environment. It handles these 200 packages far faster than pip does."""
+    env = dict(os.environ)
+    if env.get("PIP_INDEX_URL"):
+        env.setdefault("UV_DEFAULT_INDEX", env["PIP_INDEX_URL"])
     command = [folder / "bin" / "python", "-m", "uv", "pip", *arguments, "-q"]
-    subprocess.run(command, cwd=folder, env=index | dict(os.environ), check=True)
+    subprocess.run(command, cwd=folder, env=env, check=True)
 
 
 def build(folder, torch_pin):
+    """Create the virtual environment, and compile vLLM's CPU kernels in it."""
     subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
     # torch comes through pip, whose settings may point to a build without CUDA.
     pip = [folder / "bin" / "python", "-m", "pip", "install", "-q", "--no-compile"]
@@ -57,32 +61,39 @@ def build(folder, torch_pin):
     subprocess.run(["bash", RECIPE / "build.sh"], cwd=folder, check=True)
 
 
-def install(folder, ours):
-    """One resolution of vLLM's requirements and ours, which fails if they can't live together."""
-    uv_pip(folder, "install", "-r", "source/requirements/common.txt", "-r", REQUIREMENTS, *ours)
-    uv_pip(folder, "uninstall", "triton")  # vLLM would use the one that comes for GPUs
-    # This needs torchvision's compiled ops, which don't load beside every build of torch.
+def install(folder, our_dependencies):
+    """Install vLLM's dependencies and ours in one resolution, which fails if they conflict."""
+    requirement_files = ("-r", "source/requirements/common.txt", "-r", REQUIREMENTS)
+    uv_pip(folder, "install", *requirement_files, *our_dependencies)
+    uv_pip(folder, "uninstall", "triton")  # vLLM would use the one that comes for GPUs.
+    # This module needs torchvision's compiled ops, which don't load beside every build of torch.
     for path in folder.glob("lib/*/site-packages/torchvision/_meta_registrations.py"):
-        path.unlink()  # it is a link into uv's cache
+        path.unlink()  # It is a link into uv's cache.
         path.touch()
 
 
 def vllm_python():
-    """The interpreter. A change of dependencies installs them again, but keeps the kernels."""
-    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    """Return the environment's interpreter, after building the environment if need be.
+
+    A change of dependencies installs them again, but keeps the compiled kernels.
+    """
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    our_dependencies = project["dependencies"]
     torch_pin = re.search(r"^torch==\S+", REQUIREMENTS.read_text(), re.MULTILINE)[0]
     recipe = [file.read_text() for file in sorted(RECIPE.rglob("*")) if file.is_file()]
     folder = HOME / f"vllm-{key_of(sys.version, torch_pin, *recipe)}"
-    built, installed = folder / "built", folder / "installed"
-    wanted = key_of(REQUIREMENTS.read_text(), *ours)
+    dependencies_key = key_of(REQUIREMENTS.read_text(), *our_dependencies)
+
+    built_mark = folder / "built"
+    installed_mark = folder / "installed"
     HOME.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(HOME / "vllm.lock"):
-        if not built.exists():
+        if not built_mark.exists():
             build(folder, torch_pin)
-            built.touch()
-        if not installed.exists() or installed.read_text() != wanted:
-            install(folder, ours)
-            installed.write_text(wanted)
+            built_mark.touch()
+        if not installed_mark.exists() or installed_mark.read_text() != dependencies_key:
+            install(folder, our_dependencies)
+            installed_mark.write_text(dependencies_key)
     return folder / "bin" / "python"
 
 
@@ -92,10 +103,14 @@ class Refused(Exception):
 
 @contextmanager
 def running_vllm(scratch):
-    """Gives `run(folder, prompts)`, whose answer holds `logits` for all but each prompt's last
-    token, the `stand_ins` that computed them, and the calibrated `scales` that vLLM loaded."""
+    """Start vLLM in a process of its own, and yield a function `run(folder, prompts)`.
+
+    Its answer holds the `logits` of all but each prompt's last token, the `stand_ins` that computed
+    them, and the calibrated `scales` that vLLM loaded.
+    """
     env = os.environ | SETTINGS | {"VLLM_CACHE_ROOT": str(scratch)}
-    log, path = scratch / "vllm.log", scratch / "answer.pt"
+    log = scratch / "vllm.log"
+    answer_file = scratch / "answer.pt"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         log.open("w") as errors,
@@ -103,11 +118,13 @@ def running_vllm(scratch):
     ):
 
         def run(folder, prompts):
-            request = json.dumps([str(folder), prompts.tolist(), str(path)])
+            request = json.dumps([str(folder), prompts.tolist(), str(answer_file)])
             print(request, file=oracle.stdin, flush=True)
-            if (status := oracle.stdout.readline().strip()) != "0":
+            status = oracle.stdout.readline().strip()
+            if status != "0":
                 raise RuntimeError(f"vLLM ended with {status!r}: {log.read_text()[-4000:]}")
-            answer = torch.load(path)
+
+            answer = torch.load(answer_file)
             if "error" in answer:
                 raise Refused(answer["error"])
             return answer

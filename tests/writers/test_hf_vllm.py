@@ -1,7 +1,8 @@
 """hf and modelopt exports in vLLM's engine, on a CPU, against transformers and `eval`'s simulation.
 
-A new family or recipe goes into `VLLM_RUNS` in tools/support_table.py, and so into docs/support.md.
-Arithmetic that vLLM lacks on a CPU goes into tests/support/oracles/vllm_stand_ins.py.
+A new family or recipe goes into `VLLM_RUNS` in tools/support_evidence.py, and so into
+docs/support.md. Arithmetic that vLLM lacks on a CPU goes into support/oracles/vllm_stand_ins.py.
+All cases share one process that has imported vLLM, and each starts its engine in a fork of it.
 """
 
 import copy
@@ -20,61 +21,90 @@ from distquant.quant.formats import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
 from distquant.writers.servers import TRACED_IN_VLLM
-from tools.support_table import VLLM_LOADS, VLLM_MODELOPT, VLLM_RUNS, needs_stand_in
+from tools.support_evidence import VLLM_LOADS, VLLM_MODELOPT, VLLM_RUNS, needs_stand_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
 
-SAME = 1e-6  # of KL, where both sides round the same values in float32
-PROMPTS = (10, 20)  # longer than the test models' sliding windows
+SAME_KL = 1e-6  # The KL is below this where both sides round the same values in float32.
+PROMPT_COUNT = 10
+PROMPT_LENGTH = 20  # This is longer than the test models' sliding windows.
+
 PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 UNTIED = {"tie_word_embeddings": False}
 WINDOW = {"use_sliding_window": True, "sliding_window": 16}
-FACTORS = {"short_factor": [1.5] * 16, "long_factor": [4.0] * 16}
-LONG_CONTEXT = {"original_max_position_embeddings": 128}
-LONG_CONTEXT |= {"rope_parameters": {"rope_type": "longrope", "rope_theta": 500.0, **FACTORS}}
+LONG_CONTEXT = {
+    "original_max_position_embeddings": 128,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 500.0,
+        "short_factor": [1.5] * 16,
+        "long_factor": [4.0] * 16,
+    },
+}
 
 
-def sizes(name, request):
-    """vLLM's attention for a CPU takes heads of 32 values or more."""
-    if (own := models.CONFIGS.get(name)) is None:  # the traced families' are large enough
+def cases_in(table):
+    """List each pair of a family and a recipe, from a table of each family's recipes."""
+    return [(family, recipe) for family, recipes in table.items() for recipe in recipes]
+
+
+def sizes_for_vllm(family, tiled):
+    """Return config values that give a test model heads of 32, the least that vLLM takes on a CPU.
+
+    With `tiled`, the widths also suit block FP8.
+    """
+    if family not in models.CONFIGS:  # The traced families' models are large enough.
         return {}
-    wide = {"hidden_size": 128, "num_attention_heads": 4}
-    wide |= models.TILED if "fp8-block" in request else {}
-    return wide | {"head_dim": 32} if "head_dim" in own else wide
+    sizes = {"hidden_size": 128, "num_attention_heads": 4}
+    if tiled:
+        sizes.update(models.TILED)
+    if "head_dim" in models.CONFIGS[family]:
+        sizes["head_dim"] = 32
+    return sizes
 
 
 @dataclass(frozen=True)
 class Export:
     model: Path
+    run: Path
     folder: Path
     result: Result
-    advice: str  # the summary's line for vLLM
+    offers_vllm: bool  # The summary printed a `vllm serve` command.
 
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    with running_vllm(tmp_path_factory.mktemp("vllm")) as run:
-        yield lambda folder, runs=True: run(folder, prompts() if runs else prompts()[:0])
+    """`vllm(folder)` runs the prompts through an export. With `runs=False` it only loads it."""
+    with running_vllm(tmp_path_factory.mktemp("vllm")) as run_in_vllm:
+
+        def ask(folder, runs=True):
+            return run_in_vllm(folder, prompts() if runs else torch.empty(0))
+
+        yield ask
 
 
 @pytest.fixture(scope="module")
-def export(data, tmp_path_factory):
-    def make(name, request, **changes):
-        """`request` is a recipe and any flags."""
-        model, run = tmp_path_factory.mktemp(name), tmp_path_factory.mktemp("run")
-        models.save_model(name, model, **copy.deepcopy(sizes(name, request) | changes))
-        flags = (*small_groups(request), "--recipe", *request.split())
-        lines = distquant("quantize", model, "--out", run, *data, *flags).out.splitlines()
-        (advice,) = (line for line in lines if "vLLM: " in line)
+def make_export(data, tmp_path_factory):
+    """`make_export("llama", "fp8 --kv-cache fp8", **config_changes)` exports a new model to hf."""
+
+    def make(family, recipe_and_flags, **config_changes):
+        model = tmp_path_factory.mktemp(family)
+        sizes = sizes_for_vllm(family, tiled="fp8-block" in recipe_and_flags)
+        models.save_model(family, model, **copy.deepcopy(sizes | config_changes))
+
+        run = tmp_path_factory.mktemp("run")
+        flags = (*small_groups(recipe_and_flags), "--recipe", *recipe_and_flags.split())
+        summary = distquant("quantize", model, "--out", run, *data, *flags).out
+        assert "vLLM" in summary
         (folder,) = (run / "exports").iterdir()
-        return Export(model, folder, stored_result(run), advice)
+        return Export(model, run, folder, stored_result(run), "vllm serve" in summary)
 
     return make
 
 
 @pytest.fixture(autouse=True)
 def exact_gelu_in_bloom(monkeypatch):
-    """As in vLLM. transformers' approximation is near enough in float, but flips rounded inputs."""
+    """Use vLLM's exact GELU. transformers' approximation is enough to flip quantized inputs."""
     monkeypatch.setattr(BloomGelu, "forward", lambda _, x: torch.nn.functional.gelu(x))
 
 
@@ -85,96 +115,113 @@ def unrefused(monkeypatch):
 
 
 def prompts():
-    return models.some_tokens(PROMPTS[0] * PROMPTS[1]).view(PROMPTS)
+    return models.some_tokens(PROMPT_COUNT * PROMPT_LENGTH).view(PROMPT_COUNT, PROMPT_LENGTH)
 
 
-def in_transformers(folder):
+def transformers_logits(folder):
     model = models.load(folder)
-    if model.config.model_type == "gemma2":  # other kernels leave out its cap
+    if model.config.model_type == "gemma2":  # Other kernels leave out its cap on attention scores.
         model.set_attn_implementation("eager")
     return model(prompts()).logits[:, :-1]
 
 
-def kl(want, got):
-    """For each prompt."""
-    p, q = (logits.double().log_softmax(-1) for logits in (want, got))
-    return (p.exp() * (p - q)).sum(-1).mean(-1)
+def kl_by_prompt(expected, actual):
+    """Return each prompt's mean KL, from two sets of logits of [prompts, positions, vocabulary]."""
+    log_p = expected.double().log_softmax(-1)
+    log_q = actual.double().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean(-1)
 
 
 def calibrated_scales(result):
-    blocks = [result.block(index) for index in range(result.arch.blocks)]
-    scales = [weight.input_scale for block in blocks for weight in block.weights.values()]
-    scales += [scale for block in blocks for scale in (block.k_scale, block.v_scale)]
+    """Return the distinct input and KV scales of a result, in order."""
+    scales = []
+    for index in range(result.arch.blocks):
+        block = result.block(index)
+        scales += [weight.input_scale for weight in block.weights.values()]
+        scales += [block.k_scale, block.v_scale]
     return sorted({scale.item() for scale in scales if scale is not None})
 
 
-def check(export, vllm, folder=None, labelled_as=None):
-    """vLLM runs the model that was quantized, from `folder` if that is given. transformers is given
-    the same, or the one that is `labelled_as` it can read."""
-    folder, plan, experts = folder or export.folder, export.result.plan, export.result.arch.experts
+def transformers_rounds_as_vllm(result):
+    """Return whether transformers should give the same logits as vLLM for this result.
+
+    It has a finer INT8 step, rounds decoded FP4 weights to bfloat16, and leaves the inputs of
+    experts and some KV caches unquantized. A size budget may give experts several recipes.
+    """
+    plan = result.plan
+    if plan.kv_cache:
+        return False
+    if any(layer.scheme == INT8 or layer.weight.number == "fp4" for layer in plan.formats):
+        return False
+    quantizes_inputs = any(layer.input for layer in plan.formats)
+    return not (result.arch.experts and (quantizes_inputs or plan.max_size))
+
+
+def check_in_vllm(export, vllm, folder=None, transformers_folder=None):
+    """Assert that vLLM runs the model that was quantized, and return vLLM's answer.
+
+    vLLM loads `folder`, which is by default the export's own. transformers loads the same, unless
+    it is given a folder of its own.
+    """
+    folder = folder or export.folder
+    plan = export.result.plan
     answer = vllm(folder)
-    got, exact = answer["logits"], in_transformers(export.model)
+    logits = answer["logits"]
+
     simulated = simulated_logits(export.result, prompts())[:, :-1]
     references = [simulated]
-    # transformers has a finer INT8 step, and rounds no expert's input and not every cache.
-    # It also rounds decoded FP4 weights to bfloat16.
-    rounds = any(fmt.input for fmt in plan.formats)
-    unlike = any(fmt.scheme == INT8 or fmt.weight.number == "fp4" for fmt in plan.formats)
-    if not (unlike or plan.kv_cache or (experts and (rounds or plan.max_size))):
-        references.append(in_transformers(labelled_as or folder))
-    # A code that flips on a tie disturbs one prompt, but a fault in the files disturbs all.
-    best_or_worst = min if rounds or plan.kv_cache else max
-    assert max(best_or_worst(kl(want, got)) for want in references) < SAME, "the logits differ"
-    error = float(kl(exact, simulated).mean())
-    assert float(kl(exact, got).mean()) == pytest.approx(error, rel=0.25, abs=SAME)
-    assert (error > SAME) == bool(plan.attention.weight or plan.kv_cache)
+    if transformers_rounds_as_vllm(export.result):
+        references.append(transformers_logits(transformers_folder or folder))
+    # A code that flips on a tie disturbs one prompt, but a fault in the files disturbs them all.
+    codes_may_flip = plan.kv_cache or any(layer.input for layer in plan.formats)
+    for reference in references:
+        kls = kl_by_prompt(reference, logits)
+        deciding_kl = kls.min() if codes_may_flip else kls.max()
+        assert deciding_kl < SAME_KL, "the logits differ"
+
+    float_logits = transformers_logits(export.model)
+    simulated_error = float(kl_by_prompt(float_logits, simulated).mean())
+    vllm_error = float(kl_by_prompt(float_logits, logits).mean())
+    assert vllm_error == pytest.approx(simulated_error, rel=0.25, abs=SAME_KL)
+    assert (simulated_error > SAME_KL) == bool(plan.attention.weight or plan.kv_cache)
     assert answer["scales"] == pytest.approx(calibrated_scales(export.result)), "the scales differ"
     return answer
 
 
-def check_offered(export, vllm):
-    assert "vllm serve" in export.advice
-    return check(export, vllm)
+@pytest.mark.parametrize(("family", "recipe"), cases_in(VLLM_RUNS))
+def test_vllm_gives_the_logits_of_each_family_and_recipe(family, recipe, make_export, vllm):
+    is_traced = family in models.NAMED
+    recipe_and_flags = f"{recipe} --smooth all" if is_traced else recipe
+    config_changes = PLAIN_GPT2 if family == "gpt2" else {}
+    export = make_export(family, recipe_and_flags, **config_changes)
+    assert export.offers_vllm
+    answer = check_in_vllm(export, vllm)
+    assert bool(answer["stand_ins"]) == needs_stand_in(export.result.plan, export.result.source)
 
 
-@pytest.mark.sampled(
-    *("llama-", "mixtral-fp8", "mixtral-nvfp4", "mixtral-w4", "qwen3-", "qwen3_moe", "gemma3-"),
-    *("phi3", "falcon-7b", "gpt2", "deepseek_v3", "qwen3_vl-", "llama4-fp8", "gpt_oss-mxfp4"),
-)
-@pytest.mark.parametrize(
-    ("name", "recipe"), [(name, each) for name, recipes in VLLM_RUNS.items() for each in recipes]
-)
-def test_vllm_gives_the_logits_of_each_family_and_recipe(name, recipe, export, vllm):
-    smoothing = " --smooth all" * (name in models.NAMED)
-    made = export(name, recipe + smoothing, **PLAIN_GPT2 if name == "gpt2" else {})
-    answer = check_offered(made, vllm)
-    assert bool(answer["stand_ins"]) == needs_stand_in(made.result.plan, made.result.source)
-
-
-@pytest.mark.sampled("qwen3_5_moe", "deepseek_v32")
-@pytest.mark.parametrize(
-    ("name", "recipe"), [(name, each) for name, recipes in VLLM_LOADS.items() for each in recipes]
-)
-def test_vllm_loads_what_it_cannot_run_on_a_cpu(name, recipe, export, vllm):
-    made = export(name, recipe)
-    assert "vllm serve" in made.advice
-    assert vllm(made.folder, runs=False)["scales"] == pytest.approx(calibrated_scales(made.result))
+@pytest.mark.parametrize(("family", "recipe"), cases_in(VLLM_LOADS))
+def test_vllm_loads_what_it_cannot_run_on_a_cpu(family, recipe, make_export, vllm):
+    export = make_export(family, recipe)
+    assert export.offers_vllm
+    loaded_scales = vllm(export.folder, runs=False)["scales"]
+    assert loaded_scales == pytest.approx(calibrated_scales(export.result))
 
 
 def test_each_traced_family_that_we_offer_for_vllm_is_tested():
-    tested = {*VLLM_RUNS, *VLLM_LOADS} & {*models.NAMED}
-    assert tested == {*models.NAMED} == {name.removesuffix("_text") for name in TRACED_IN_VLLM}
+    traced = set(models.NAMED)
+    assert traced <= {*VLLM_RUNS, *VLLM_LOADS}
+    assert traced == {family.removesuffix("_text") for family in TRACED_IN_VLLM}
 
 
-def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
-    made = export("deepseek_v4", "w8")
-    assert "vllm serve" not in made.advice
+def test_vllm_refuses_a_quantized_deepseek_v4(make_export, vllm):
+    export = make_export("deepseek_v4", "w8")
+    assert not export.offers_vllm
     with pytest.raises(Refused, match="weight_scale_inv"):
-        vllm(made.folder, runs=False)
+        vllm(export.folder, runs=False)
 
 
 @pytest.mark.parametrize(
-    ("name", "request_", "changes"),
+    ("family", "recipe_and_flags", "config_changes"),
     [
         ("llama", "fp8 --kv-cache fp8", {}),
         ("qwen3_moe-mixed", "fp8 --kv-cache fp8", {}),
@@ -204,14 +251,14 @@ def test_vllm_refuses_a_quantized_deepseek_v4(export, vllm):
         ("phi3", "nvfp4", {}),
     ],
 )
-@pytest.mark.sampled("llama", "qwen3_moe-mixed", "mixtral-fp8")
-def test_options_and_unusual_models(name, request_, changes, export, vllm):
-    answer = check_offered(export(name, request_, **changes), vllm)
-    assert ("cache" in answer["stand_ins"]) == ("--kv-cache" in request_)
+def test_options_and_unusual_models(family, recipe_and_flags, config_changes, make_export, vllm):
+    export = make_export(family, recipe_and_flags, **config_changes)
+    assert export.offers_vllm
+    answer = check_in_vllm(export, vllm)
+    assert ("cache" in answer["stand_ins"]) == ("--kv-cache" in recipe_and_flags)
 
 
-MODELOPT = [(name, each) for name, recipes in VLLM_MODELOPT.items() for each in recipes]
-MODELOPT += [
+MODELOPT_MIXES = [
     ("llama-biased-tied", "fp8 --kv-cache fp8 --keep-float 0.self_attn.k_proj"),
     ("llama", "nvfp4 --layers self_attn=fp8 --layers 1.mlp=nvfp4-weights --layers 2.mlp=float"),
     ("qwen3_moe-mixed", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
@@ -222,27 +269,21 @@ MODELOPT += [
     ("phi3", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
     ("gemma3", "nvfp4 --layers self_attn=fp8 --keep-float 1.mlp"),
 ]
-WITH_CACHE = ("mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "opt")
-OTHER_FAMILIES = [
-    pytest.param(name, "fp8" + " --kv-cache fp8" * (name in WITH_CACHE), marks=pytest.mark.thorough)
-    for name, recipes in VLLM_RUNS.items()
-    if "fp8" in recipes and name not in VLLM_MODELOPT
-]
 
 
-@pytest.mark.parametrize(("name", "request_"), MODELOPT + OTHER_FAMILIES)
-@pytest.mark.sampled("llama-", "qwen3_moe-mixed", "mixtral-fp8")
-def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(name, request_, export, vllm):
-    made = export(name, request_)
-    run = made.folder.parent.parent
-    lines = distquant("export", run, "--to", "modelopt").out
-    (folder,) = run.glob("exports/modelopt-*")
-    assert "vllm serve" in lines and len(list(run.glob("results/*"))) == 1  # the same codes
-    check(made, vllm, folder, labelled_as=made.folder)
+@pytest.mark.parametrize(("family", "recipe_and_flags"), cases_in(VLLM_MODELOPT) + MODELOPT_MIXES)
+def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(
+    family, recipe_and_flags, make_export, vllm
+):
+    hf_export = make_export(family, recipe_and_flags)
+    assert "vllm serve" in distquant("export", hf_export.run, "--to", "modelopt").out
+    assert len(list(hf_export.run.glob("results/*"))) == 1, "both exports hold the same codes"
+    (folder,) = hf_export.run.glob("exports/modelopt-*")
+    check_in_vllm(hf_export, vllm, folder, transformers_folder=hf_export.folder)
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "error"),
+    ("family", "flags", "error"),
     [
         ("llama", "--recipe w4", "ModelOpt currently only"),
         ("bloom", "", "_repack_qkv"),
@@ -251,44 +292,56 @@ def test_vllms_modelopt_loader_gives_the_logits_of_the_hf_export(name, request_,
 )
 @pytest.mark.usefixtures("unrefused")
 def test_what_we_say_vllms_modelopt_loader_refuses_it_does(
-    name, flags, error, tiny, data, tmp_path, vllm
+    family, flags, error, tiny, data, tmp_path, vllm
 ):
-    job = ("quantize", tiny(name, **sizes(name, "fp8-block")), "--out", tmp_path, *data)
-    assert "vllm serve" not in distquant(*job, "--export", "modelopt", *flags.split()).out
+    model = tiny(family, **sizes_for_vllm(family, tiled=True))
+    command = ("quantize", model, "--out", tmp_path, *data, "--export", "modelopt")
+    assert "vllm serve" not in distquant(*command, *flags.split()).out
+    (folder,) = tmp_path.glob("exports/*")
     with pytest.raises(Refused, match=error):
-        vllm(next(tmp_path.glob("exports/*")))
+        vllm(folder)
 
 
-def test_shards(export, vllm, monkeypatch):
+def test_vllm_runs_a_sharded_export(make_export, vllm, monkeypatch):
     monkeypatch.setattr(weights, "SHARD_BYTES", 200_000)
-    made = export("qwen3_moe-mixed", "w4")
-    assert len(list(made.folder.glob("model-*.safetensors"))) > 2
-    check_offered(made, vllm)
+    export = make_export("qwen3_moe-mixed", "w4")
+    assert len(list(export.folder.glob("model-*.safetensors"))) > 2
+    assert export.offers_vllm
+    check_in_vllm(export, vllm)
+
+
+@pytest.fixture(scope="module")
+def export_with_every_scale(make_export):
+    return make_export("llama", "fp8 --kv-cache fp8")
 
 
 @pytest.mark.parametrize(
-    ("scale", "doubled", "failure"),
+    ("scale", "damage", "failure"),
     [
-        ("self_attn.o_proj.input_scale", False, "not initialized.*o_proj.input_scale"),
-        ("mlp.down_proj.weight_scale", True, "the logits differ"),
-        ("self_attn.v_scale", True, "the scales differ"),
-        ("self_attn.k_scale", False, "differ"),
+        ("self_attn.o_proj.input_scale", "removed", "not initialized.*o_proj.input_scale"),
+        ("mlp.down_proj.weight_scale", "doubled", "the logits differ"),
+        ("self_attn.v_scale", "doubled", "the scales differ"),
+        ("self_attn.k_scale", "removed", "differ"),
     ],
 )
-def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm, tmp_path):
-    def damage(tensors):
-        value = tensors.pop(name := f"model.layers.1.{scale}")
-        return tensors | {name: 2 * value} if doubled else tensors
+def test_a_scale_removed_or_doubled_fails(
+    scale, damage, failure, export_with_every_scale, vllm, tmp_path
+):
+    def damage_scale(tensors):
+        name = f"model.layers.1.{scale}"
+        if damage == "doubled":
+            tensors[name] *= 2
+        else:
+            del tensors[name]
 
-    made = export("llama", "fp8 --kv-cache fp8")
-    damaged = shutil.copytree(made.folder, tmp_path / "damaged")
-    models.edit_tensors(damaged, damage)
+    damaged = shutil.copytree(export_with_every_scale.folder, tmp_path / "damaged")
+    models.edit_tensors(damaged, damage_scale)
     with pytest.raises((Refused, AssertionError), match=failure):
-        check(made, vllm, damaged)
+        check_in_vllm(export_with_every_scale, vllm, damaged)
 
 
 @pytest.mark.parametrize(
-    ("name", "request_", "changes", "error"),
+    ("family", "recipe_and_flags", "config_changes", "error"),
     [
         ("llama", "int8 --kv-cache int8", {}, "type=int"),
         ("mixtral", "int8-static", {}, "Unsupported FusedMoe scheme"),
@@ -296,7 +349,6 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
         ("falcon-7b", "float", {"ffn_hidden_size": 160}, "exceeds dimension size"),
         ("bloom", "fp8", {}, "_repack_qkv"),
         ("bloom", "w4", {}, "_repack_qkv"),
-        ("bloom", "nvfp4", {}, "_repack_qkv"),
         ("bloom", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", {"hidden_activation": "silu"}, "hidden_activation"),
@@ -311,17 +363,18 @@ def test_a_scale_removed_or_doubled_fails(scale, doubled, failure, export, vllm,
         ("kimi_k25", "fp8-dynamic", {"tie_word_embeddings": True}, "not initialized.*lm_head"),
     ],
 )
-@pytest.mark.sampled("llama", "mixtral", "falcon-7b-w8", "bloom-fp8", "mistral")
 @pytest.mark.usefixtures("unrefused")
-def test_what_we_say_vllm_refuses_it_does(name, request_, changes, error, export, vllm):
-    made = export(name, request_, **changes)
-    assert "vllm serve" not in made.advice
+def test_what_we_say_vllm_refuses_it_does(
+    family, recipe_and_flags, config_changes, error, make_export, vllm
+):
+    export = make_export(family, recipe_and_flags, **config_changes)
+    assert not export.offers_vllm
     with pytest.raises(Refused, match=error):
-        vllm(made.folder)
+        vllm(export.folder)
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"),
+    ("family", "config_changes"),
     [
         ("gpt2", PLAIN_GPT2 | {"scale_attn_weights": False}),
         ("falcon-7b", {"activation": "relu"}),
@@ -330,8 +383,8 @@ def test_what_we_say_vllm_refuses_it_does(name, request_, changes, error, export
         ("llama", {"sliding_window": 16}),
     ],
 )
-def test_what_vllm_would_misread_gets_no_command(name, changes, export, vllm):
-    made = export(name, "float", **changes)
-    assert "vllm serve" not in made.advice
+def test_what_vllm_would_misread_gets_no_command(family, config_changes, make_export, vllm):
+    export = make_export(family, "float", **config_changes)
+    assert not export.offers_vllm
     with pytest.raises(AssertionError, match="the logits differ"):
-        check(made, vllm)
+        check_in_vllm(export, vllm)

@@ -1,33 +1,33 @@
+"""The exceptions that distquant raises on purpose."""
+
 import re
+
+# This matches the `user:password@` that follows a URL's scheme.
+_URL_CREDENTIALS = re.compile(r"(:/+)[^\s/@:]*:\S*@")
 
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the cause and the remedy."""
 
     def __init__(self, message: str) -> None:
-        # Messages quote addresses, ours and libraries', and end up in shared logs.
-        super().__init__(re.sub(r"(:/+)[^\s/@:]*:\S*@", r"\1", message))
+        # Messages quote URLs and end up in shared logs, so any credentials are removed.
+        super().__init__(_URL_CREDENTIALS.sub(r"\1", message))
 
 
 class Impossible(UserError):
-    """A dry run has found that the job can't be done. `result` is its whole report."""
+    """A dry run has found that the job can't be done. `result` is the dry run's whole report."""
 
     def __init__(self, message: str, result: object) -> None:
         super().__init__(message)
         self.result = result
 
 
-def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
 class Stopped(Exception):
-    """The job was asked to stop, and has saved its place. The same command again goes on."""
+    """The job was asked to stop, and has saved its progress. The same command resumes it."""
 
 
 class GateFailed(Exception):
-    """The KL is over --max-kl. All else was done, and `result` is what would have been returned."""
+    """The KL is over --max-kl. The command did all of its work, and `result` is its outcome."""
 
     def __init__(self, message: str, result: object) -> None:
         super().__init__(message)
@@ -39,4 +39,11 @@ class WorkerLost(Exception):
 
     def __init__(self, cause: str, during: str = "start-up") -> None:
         super().__init__(cause, during)
-        self.cause, self.during = cause, during
+        self.cause = cause
+        self.during = during
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or the error's type if it has no message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

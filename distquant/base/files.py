@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and their checksums."""
+"""Files and folders that appear whole or not at all, with their locks, access and checksums."""
 
 import errno
 import glob
@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,29 +19,48 @@ import xxhash
 from distquant.base.paths import PARTIAL, is_url_lock
 from distquant.errors import UserError
 
+# A temporary name holds a tag of 32 hex digits. These two are fixed, so that other jobs find them.
+_LOCK_TAG = "0" * 32
+_SCRATCH_TAG = "1" * 32
+_ANY_TAG_GLOB = "[0-9a-f]" * 32
+
+_ALL_PERMISSIONS = 0o777
+_OWNER_AND_GROUP = 0o770
+_OWNER_ONLY = 0o700
+_READ_AND_WRITE = 0o666
+_SPECIAL_BITS = stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX
+
+_COMPARED_BYTES = 1 << 20
+
 
 @contextmanager
 def atomic(path: Path, guarded: bool = False) -> Iterator[Path]:
-    """Yield a temporary name, and rename it to `path` if the body succeeds. The file is then on
-    the disk, so a manifest that lists it afterwards holds even if the power fails.
+    """Yield a temporary path to write, and rename it to `path` if the body succeeds.
 
-    A `guarded` file, and any folder made for it, is no more readable than the folder above.
+    The file is synced to the disk, so a manifest that lists it afterwards holds even if the power
+    fails. A `guarded` file, and any folder made for it, is no more readable than the nearest
+    folder that existed before.
     """
-    above = next(folder for folder in path.absolute().parents if folder.exists())
-    mode = above.stat().st_mode & 0o777 if guarded else 0o777
+    existing_parent = next(folder for folder in path.absolute().parents if folder.exists())
+    mode = _ALL_PERMISSIONS
+    if guarded:
+        mode &= existing_parent.stat().st_mode
     path.parent.mkdir(mode, parents=True, exist_ok=True)
-    temporary = _temporary_name(path)
+
+    temporary = _temporary_path(path)
     try:
         if guarded:
-            temporary.touch(mode & 0o666)
+            temporary.touch(mode & _READ_AND_WRITE)
         yield temporary
+
         if path.exists():
             shutil.copymode(path, temporary)
         _sync(temporary)
         temporary.replace(path)
-        for folder in path.absolute().parents:  # those that were made for it must last too
+        # The folders that were made for the file must survive a power failure too.
+        for folder in path.absolute().parents:
             _sync(folder)
-            if folder == above:
+            if folder == existing_parent:
                 break
     finally:
         temporary.unlink(missing_ok=True)
@@ -48,27 +68,25 @@ def atomic(path: Path, guarded: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a new folder, which takes the place of `folder` if the body succeeds.
+    """Yield a new, empty folder, which takes the place of `folder` if the body succeeds.
 
     Modes, groups and access lists stay as the user set them, and a link to `folder` stays a link.
     """
     folder = folder.resolve()
-    leftovers = f".{glob.escape(folder.name)}.{'[0-9a-f]' * 32}{PARTIAL}"
-
-    def remove_leftovers() -> None:
-        for path in folder.parent.glob(leftovers):
-            shutil.rmtree(path, ignore_errors=True)
-
-    # A new name each time, since a lost worker may still be writing under the last one.
-    new, old = _temporary_name(folder), _temporary_name(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = folder.with_name(f".{folder.name}.{'0' * 32}{PARTIAL}")
+    # The names are new each time, since a lost worker may still be writing under the last one.
+    new = _temporary_path(folder)
+    old = _temporary_path(folder)
+    lock = _temporary_path(folder, _LOCK_TAG)
+
     with locked(lock, folder):
-        remove_leftovers()
+        _remove_temporary_folders(folder)
         try:
             new.mkdir()
-            copy_access(folder, new)  # now, so that the files are never more exposed than later
+            # Access is copied first, so that the files are never more exposed than they will be.
+            copy_access(folder, new)
             yield new
+
             for path in (*new.rglob("*"), new):
                 _sync(path)
             for name in entries(new):
@@ -80,19 +98,21 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         finally:
             if old.exists() and not folder.exists():
                 old.rename(folder)
-            remove_leftovers()
+            _remove_temporary_folders(folder)
             lock.unlink(missing_ok=True)
 
 
 @contextmanager
 def scratch_folder(place: Path) -> Iterator[Path]:
-    """Yield an empty, hidden folder beside `place`, and remove it afterwards. Jobs that name the
-    same place take turns."""
+    """Yield an empty, hidden folder beside `place`, and remove it afterwards.
+
+    A job that names the same place waits until this one has finished.
+    """
     place.parent.mkdir(parents=True, exist_ok=True)
-    scratch = place.with_name(f".{place.name}.{'1' * 32}{PARTIAL}")
-    lock = place.with_name(f".{place.name}.{'0' * 32}{PARTIAL}")
+    scratch = _temporary_path(place, _SCRATCH_TAG)
+    lock = _temporary_path(place, _LOCK_TAG)
     with filelock.FileLock(lock):
-        shutil.rmtree(scratch, ignore_errors=True)  # of a job that was killed
+        shutil.rmtree(scratch, ignore_errors=True)  # A job that was killed may have left it.
         try:
             scratch.mkdir()
             yield scratch
@@ -102,7 +122,10 @@ def scratch_folder(place: Path) -> Iterator[Path]:
 
 
 def locked(lock: Path, folder: Path | str) -> AbstractContextManager[object]:
-    """The system drops this lock with its process, so a killed job never blocks the next."""
+    """Take the `lock` file that guards `folder`, or refuse if another job holds it.
+
+    The system drops the lock when its process ends, so a killed job never blocks the next.
+    """
     try:
         return filelock.FileLock(lock).acquire(blocking=False)
     except filelock.Timeout:
@@ -110,89 +133,122 @@ def locked(lock: Path, folder: Path | str) -> AbstractContextManager[object]:
 
 
 def _sync(path: Path) -> None:
-    with suppress(PermissionError):  # a folder may be writable and yet not readable
+    """Flush a file or a folder to the disk, where the system allows it."""
+    with suppress(PermissionError):  # A folder may be writable and yet not readable.
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # some file systems can't sync a folder
+            if error.errno != errno.EINVAL:  # Some file systems can't sync a folder.
                 raise
         finally:
             os.close(descriptor)
 
 
-def _temporary_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+def _temporary_path(path: Path, tag: str | None = None) -> Path:
+    """Return a hidden path beside `path`. Without a `tag`, the path is a new one each time."""
+    return path.with_name(f".{path.name}.{tag or uuid.uuid4().hex}{PARTIAL}")
+
+
+def _remove_temporary_folders(folder: Path) -> None:
+    """Remove the temporary folders that this job or an earlier one made beside `folder`."""
+    pattern = f".{glob.escape(folder.name)}.{_ANY_TAG_GLOB}{PARTIAL}"
+    for path in folder.parent.glob(pattern):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def copy_access(old: Path, new: Path) -> None:
-    """Give `new` the mode, group and access list of the file or folder that it will replace."""
-    if old.exists():
-        was, now = old.stat(), new.stat()
-        if (was.st_uid, was.st_gid) != (now.st_uid, now.st_gid):
-            os.chown(new, -1 if os.geteuid() else was.st_uid, was.st_gid)  # only root gives away
-        shutil.copystat(old, new)
-        os.utime(new)
+    """Give `new` the mode, group and access list of `old`, which it will replace."""
+    if not old.exists():
+        return
+    old_status = old.stat()
+    new_status = new.stat()
+    if (old_status.st_uid, old_status.st_gid) != (new_status.st_uid, new_status.st_gid):
+        # Only root may give a file to another user. An owner of -1 is left unchanged.
+        owner = old_status.st_uid if os.geteuid() == 0 else -1
+        os.chown(new, owner, old_status.st_gid)
+    shutil.copystat(old, new)
+    os.utime(new)  # `copystat` has copied the old times too.
 
 
 def readers_of(source: Path, copy: Path) -> int:
-    """The permission bits that a folder `copy` may have, so that it shows what `source` holds
-    to nobody new. Folders above both guard both alike, so they don't count."""
-    source, copy, bits = source.resolve(), copy.resolve(), 0o777
-    for path in (source, *(folder for folder in source.parents if folder not in copy.parents)):
+    """Return the permission bits with which the folder `copy` shows `source` to nobody new.
+
+    The folders above `source` limit its readers too. Those that are also above `copy` guard both
+    alike, so they don't count.
+    """
+    source = source.resolve()
+    copy = copy.resolve()
+    unshared_parents = [folder for folder in source.parents if folder not in copy.parents]
+
+    bits = _ALL_PERMISSIONS
+    for path in (source, *unshared_parents):
         status = path.stat()
-        group, others = (0o010, 0o001) if path.is_dir() else (0o040, 0o004)
-        if not status.st_mode & group:
-            return 0o700
-        if not status.st_mode & others:
-            bits &= 0o770 if status.st_gid == copy.stat().st_gid else 0o700
+        group_bit = stat.S_IXGRP if path.is_dir() else stat.S_IRGRP
+        others_bit = stat.S_IXOTH if path.is_dir() else stat.S_IROTH
+        if not status.st_mode & group_bit:
+            return _OWNER_ONLY
+        if not status.st_mode & others_bit:
+            same_group = status.st_gid == copy.stat().st_gid
+            bits &= _OWNER_AND_GROUP if same_group else _OWNER_ONLY
     return bits
 
 
 def restrict(folder: Path, bits: int) -> None:
-    """Take all permissions but `bits` from a folder and from what it holds."""
+    """Remove every permission except `bits` from a folder and from all that it holds."""
     for path in (folder, *folder.rglob("*")):
-        with suppress(FileNotFoundError):  # a worker that is being replaced may rename its file
-            if (mode := path.stat().st_mode) & 0o777 & ~bits and not path.is_symlink():
-                path.chmod(mode & (0o7000 | bits))
+        with suppress(FileNotFoundError):  # A worker that is being replaced may rename its file.
+            mode = path.stat().st_mode
+            excess_bits = mode & _ALL_PERMISSIONS & ~bits
+            if excess_bits and not path.is_symlink():
+                path.chmod(mode & (_SPECIAL_BITS | bits))
 
 
 def entries(folder: Path) -> list[str]:
-    """The files, links and empty folders below `folder`, by their relative paths. The locks of a
-    URL that it was downloaded from are left out."""
-    leaves = (
-        p for p in folder.rglob("*") if p.is_symlink() or not (p.is_dir() and any(p.iterdir()))
-    )
-    names = (str(path.relative_to(folder)) for path in leaves)
-    return sorted(name for name in names if not is_url_lock(name))
+    """Return the sorted relative paths of the files, links and empty folders below `folder`.
+
+    A folder that was downloaded from a URL may hold that URL's locks, which are left out.
+    """
+    names = []
+    for path in folder.rglob("*"):
+        has_children = not path.is_symlink() and path.is_dir() and any(path.iterdir())
+        name = str(path.relative_to(folder))
+        if not has_children and not is_url_lock(name):
+            names.append(name)
+    return sorted(names)
 
 
 def link_or_copy(existing: Path, new: Path) -> None:
-    """Give a file a second name."""
+    """Make `new` a hard link to a file, or a copy of it on a file system that has no links."""
     new.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(existing, new)
-    except OSError:  # some file systems have no hard links
+    except OSError:
         shutil.copyfile(existing, new)
 
 
 def is_start_of(part: Path, whole: Path) -> bool:
-    """Whether `part` is a copy of `whole`, or what is left of one that was cut short."""
-    with part.open("rb") as first, whole.open("rb") as second:
-        chunks = iter(lambda: first.read(1 << 20), b"")
-        return all(chunk == second.read(len(chunk)) for chunk in chunks)
+    """Return whether the file `part` is a copy of `whole`, or a copy that was cut short."""
+    with part.open("rb") as part_file, whole.open("rb") as whole_file:
+        while chunk := part_file.read(_COMPARED_BYTES):
+            if chunk != whole_file.read(len(chunk)):
+                return False
+    return True
 
 
 def json_text(content: Any) -> str:
+    """Return JSON in the form in which distquant stores it: indented, with a final newline."""
     return json.dumps(content, indent=2) + "\n"
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write a JSON file atomically."""
     with atomic(path) as temporary:
         temporary.write_text(json_text(content), encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or refuse a file that is missing or holds anything else."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -203,13 +259,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def checksum(path: Path) -> str:
-    """XXH128, which finds damage at 15 times the speed of SHA-256."""
+    """Return a file's XXH128 digest, which finds damage at 15 times the speed of SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:
-    """The files that are missing or no longer as they were written."""
+    """Return the names in `checksums` whose files are missing from `folder` or have changed."""
     return [
         name
         for name, expected in checksums.items()
@@ -218,10 +274,13 @@ def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:
 
 
 def refuse_later_version(stored: dict[str, Any], ours: int, where: Path) -> None:
-    if isinstance(version := stored.get("format_version"), int) and version > ours:
+    """Refuse a stored record whose `format_version` is later than `ours`."""
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > ours:
         raise UserError(f"{where} has format version {version}. Upgrade distquant to open it.")
 
 
 def folder_bytes(folder: Path) -> int:
+    """Return the total size of the files below a folder."""
     paths = (folder / name for name in entries(folder))
     return sum(path.stat().st_size for path in paths if path.is_file())

@@ -1,15 +1,30 @@
-"""All that a job knows of a folder that stands in for another place, such as a URL."""
+"""Local folders that stand in for a URL while a command works on it.
+
+A job sees only the folder. Through this module it says when the folder is worth uploading, and
+finds the address to show to the user.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-_STAND_INS: dict[Path, tuple[str, Callable[[], None]]] = {}
+
+@dataclass(frozen=True)
+class _StandIn:
+    """The URL that a folder stands in for, and the function that uploads the folder."""
+
+    url: str
+    on_commit: Callable[[], None]
+
+
+_STAND_INS: dict[Path, _StandIn] = {}
 
 
 @contextmanager
-def standing_in(folder: Path, place: str, on_commit: Callable[[], None]) -> Iterator[None]:
-    _STAND_INS[folder] = (place, on_commit)
+def standing_in(folder: Path, url: str, on_commit: Callable[[], None]) -> Iterator[None]:
+    """Register `folder` as the stand-in for `url`, for as long as the body runs."""
+    _STAND_INS[folder] = _StandIn(url, on_commit)
     try:
         yield
     finally:
@@ -17,15 +32,18 @@ def standing_in(folder: Path, place: str, on_commit: Callable[[], None]) -> Iter
 
 
 def committed(folder: Path) -> None:
-    """Call this whenever the folder holds a state that a later job could resume from."""
-    for root, (_, on_commit) in _STAND_INS.items():
+    """Announce that a later job could resume from the folder's present state.
+
+    If the folder is, or lies in, the stand-in for a URL, this starts an upload.
+    """
+    for root, stand_in in _STAND_INS.items():
         if folder.is_relative_to(root):
-            on_commit()
+            stand_in.on_commit()
 
 
 def address(folder: Path) -> str:
-    """The name by which a user on any machine knows this folder."""
-    for root, (place, _) in _STAND_INS.items():
+    """Return the URL that a folder stands in for, or the path of an ordinary folder."""
+    for root, stand_in in _STAND_INS.items():
         if folder.is_relative_to(root):
-            return "/".join([place, *folder.relative_to(root).parts])
+            return "/".join([stand_in.url, *folder.relative_to(root).parts])
     return str(folder)

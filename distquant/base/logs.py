@@ -4,16 +4,20 @@ import logging
 import re
 import sys
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
+
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey and XML forbids. Names may come
-    from a stranger's files."""
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]"
-    return re.sub(controls, lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Replace control characters with their escapes, leaving tabs and newlines.
+
+    Names may come from a stranger's files. A terminal would obey control characters in them, and
+    XML forbids such characters.
+    """
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class _StderrHandler(logging.Handler):
-    """Looks standard error up each time, since a live progress bar replaces it."""
+    """A handler that looks `sys.stderr` up for each record, since a progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -21,6 +25,7 @@ class _StderrHandler(logging.Handler):
 
 
 def log_to_stderr() -> None:
+    """Send distquant's log to standard error, from the INFO level up."""
     logger = logging.getLogger("distquant")
     logger.handlers = [_StderrHandler()]
     logger.setLevel(logging.INFO)

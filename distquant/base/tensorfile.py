@@ -29,60 +29,79 @@ DTYPE_NAMES = {
     torch.bool: "BOOL",
 }
 
+_LENGTH_BYTES = 8  # A file opens with the length of its header, in this many bytes.
+_HEADER_ALIGNMENT = 8
+
 
 def as_bytes(tensor: Tensor) -> np.ndarray:
-    """A tensor's row-major bytes on the host, without a copy where they already are so."""
+    """Return a tensor's row-major bytes on the host, without a copy if they are already so."""
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
 
 
 def whole_shapes(chunks: NamedTensors) -> dict[str, Tensor]:
-    """Each name's whole tensor, on the meta device."""
+    """Return a meta tensor for each name, with the shape of all its chunks of rows together."""
     whole: dict[str, Tensor] = {}
     for name, chunk in chunks:
-        shape = (len(whole[name]) + len(chunk), *chunk.shape[1:]) if name in whole else chunk.shape
+        shape = list(chunk.shape)
+        if name in whole:
+            shape[0] += len(whole[name])
         whole[name] = torch.empty(shape, dtype=chunk.dtype, device="meta")
     return whole
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Tensors that are all in hand, as a file that appears whole or not at all."""
+    """Write tensors that are all in memory to a safetensors file, atomically."""
     entries = sorted(tensors.items())
     with atomic(path, guarded=True) as temporary:
         write_safetensors(temporary, entries, entries)
 
 
 def safetensors_bytes(shapes: NamedTensors) -> int:
-    whole = whole_shapes(shapes)
-    return 8 + len(_header(whole)[0]) + sum(tensor.nbytes for tensor in whole.values())
-
-
-def _header(whole: dict[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """Its text, and where each tensor starts after it."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    position, size = {}, 0
-    # The widest types go first, which keeps every tensor aligned.
-    for name, tensor in sorted(whole.items(), key=lambda item: -item[1].itemsize):
-        position[name], size = size, size + tensor.nbytes
-        header[name] = {
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [position[name], size],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    return text + b" " * (-len(text) % 8), position
+    """Return the size of the file that `write_safetensors` would write for these shapes."""
+    announced = whole_shapes(shapes)
+    header, _ = _header_and_offsets(announced)
+    return _LENGTH_BYTES + len(header) + sum(tensor.nbytes for tensor in announced.values())
 
 
 def write_safetensors(path: Path, shapes: NamedTensors, tensors: NamedTensors) -> None:
-    """`shapes` announces `tensors`, usually as meta tensors, since the header comes first."""
-    text, position = _header(whole := whole_shapes(shapes))
-    end = {name: position[name] + tensor.nbytes for name, tensor in whole.items()}
+    """Stream `tensors` into a safetensors file.
+
+    The header comes first in the file, so `shapes` announces the tensors, usually as meta tensors.
+    """
+    announced = whole_shapes(shapes)
+    header, offsets = _header_and_offsets(announced)
+    written_bytes = dict.fromkeys(announced, 0)
+
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        start = file.tell()
-        for name, tensor in tensors:
-            if (tensor.dtype, tensor.shape[1:]) != (whole[name].dtype, whole[name].shape[1:]):
+        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        data_start = file.tell()
+        for name, chunk in tensors:
+            whole = announced[name]
+            if chunk.dtype != whole.dtype or chunk.shape[1:] != whole.shape[1:]:
                 raise ValueError(f"{name} is not of the announced type and shape")
-            file.seek(start + position[name])
-            position[name] += file.write(as_bytes(tensor).data)
-    if wrong := [name for name in whole if position[name] != end[name]]:
-        raise ValueError(f"{wrong[0]} is not of the announced size")
+            file.seek(data_start + offsets[name] + written_bytes[name])
+            written_bytes[name] += file.write(as_bytes(chunk).data)
+
+    for name, whole in announced.items():
+        if written_bytes[name] != whole.nbytes:
+            raise ValueError(f"{name} is not of the announced size")
+
+
+def _header_and_offsets(tensors: dict[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """Return a safetensors file's JSON header, and each tensor's offset from the header's end."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offsets = {}
+    end = 0
+    # The widest types go first, which keeps every tensor aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        offsets[name] = end
+        end += tensor.nbytes
+        header[name] = {
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offsets[name], end],
+        }
+
+    text = json.dumps(header, separators=(",", ":")).encode()
+    padding = -len(text) % _HEADER_ALIGNMENT
+    return text + b" " * padding, offsets

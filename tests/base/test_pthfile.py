@@ -1,3 +1,5 @@
+"""The streaming `.pth` writer, checked by `torch.load`."""
+
 import zipfile
 
 import pytest
@@ -15,8 +17,11 @@ def announce(tensors):
 def test_torch_loads_every_type_and_shape(tmp_path, mmap):
     values = torch.arange(15.0).view(5, 3)
     whole = {str(dtype): values.to(dtype) for dtype in DTYPE_NAMES}
-    whole |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3), "columns": values[:, 1:]}
-    tensors = [*whole.items(), *(("chunked", rows) for rows in values.split(2))]
+    whole["scalar"] = torch.tensor(2.5)
+    whole["empty"] = torch.zeros(0, 3)
+    whole["columns"] = values[:, 1:]
+    chunks = [("chunked", rows) for rows in values.split(2)]
+    tensors = [*whole.items(), *chunks]
     write_pth(tmp_path / "a.pth", announce(tensors), tensors)
 
     loaded = torch.load(tmp_path / "a.pth", weights_only=True, mmap=mmap)
@@ -41,8 +46,8 @@ def test_build_may_wrap_view_and_add_tensors(tmp_path):
     weight = torch.arange(6.0).view(2, 3)
 
     def build(placeholders):
-        held = placeholders["weight"]
-        return [torch.nn.Parameter(held), held.T, torch.tensor([7, 8])]
+        placeholder = placeholders["weight"]
+        return [torch.nn.Parameter(placeholder), placeholder.T, torch.tensor([7, 8])]
 
     write_pth(tmp_path / "a.pth", announce([("weight", weight)]), [("weight", weight)], build)
     parameter, view, added = torch.load(tmp_path / "a.pth", weights_only=True)
@@ -57,7 +62,11 @@ def test_build_may_wrap_view_and_add_tensors(tmp_path):
         ([("a", torch.ones(1, 2))], dict, "announced size"),
         ([("a", torch.ones(2, 2).half())], dict, "announced type"),
         ([("b", torch.ones(2, 2))], dict, "not announced"),
-        ([("a", torch.ones(2, 2))], lambda held: held["a"].clone(), "copied or left out"),
+        (
+            [("a", torch.ones(2, 2))],
+            lambda placeholders: placeholders["a"].clone(),
+            "copied or left out",
+        ),
     ],
 )
 def test_tensors_must_be_as_announced(tmp_path, tensors, build, message):

@@ -34,12 +34,14 @@ def s3(tmp_path_factory):
         for name, value in variables.items():
             changes.setenv(name, value)
         changes.setattr(lease, "BEAT_SECONDS", 0.2)
-        yield (storage := fsspec.filesystem("s3", use_listings_cache=False))
+        storage = fsspec.filesystem("s3", use_listings_cache=False)
+        yield storage
         storage.clear_instance_cache()
 
 
 @pytest.fixture
 def new_machine(tmp_path, monkeypatch):
+    """A function that moves later commands to a machine with an empty cache."""
     numbers = itertools.count()
 
     def move():
@@ -56,39 +58,49 @@ def url(s3, new_machine, tmp_path):
 
 @pytest.fixture(scope="module")
 def command(tiny, text_file):
-    return lambda out, *more: quantize(tiny(), text_file, out, *more)
+    """A function that returns the arguments of one standard job, given its --out."""
+    return lambda out: quantize(tiny(), text_file, out)
 
 
 @pytest.fixture(scope="module")
 def reference(command, tmp_path_factory):
-    distquant(*command(folder := tmp_path_factory.mktemp("reference")))
+    """The run folder that the standard job leaves on a local disk."""
+    folder = tmp_path_factory.mktemp("reference")
+    distquant(*command(folder))
     return folder
 
 
 def downloaded(s3, url, folder):
-    """By the library alone, as any other tool would see it."""
+    """Download a URL with s3fs alone, as any other tool would, and return the folder."""
     s3.get(f"{url}/", f"{folder}/", recursive=True)
     shutil.rmtree(folder / ".locks")
     return folder
 
 
-def failing_from(pattern, error, order=None):
-    """No upload gets through from the first whose name matches `pattern`."""
-    failed = []
+@contextmanager
+def watching_uploads(failing_from=None):
+    """Yield the list of the names that are uploaded, in order.
+
+    The network goes down for good at the first name that matches the pattern `failing_from`.
+    """
+    uploaded = []
+    network_down = threading.Event()
 
     def upload(bucket, path, name, original=remote.Bucket.upload):
-        if failed or (pattern and re.search(pattern, name)):
-            failed.append(name)
-            raise error
-        (order if order is not None else []).append(name)
+        if failing_from and re.search(failing_from, name):
+            network_down.set()
+        if network_down.is_set():
+            raise UserError("The network is down.")
+        uploaded.append(name)
         return original(bucket, path, name)
 
-    return patch.object(remote.Bucket, "upload", upload)
+    with patch.object(remote.Bucket, "upload", upload):
+        yield uploaded
 
 
 @contextmanager
 def stalling():
-    """Gives a function that stops the heartbeat of the first lock that is taken."""
+    """Yield a function that stops the heartbeat of the first lock that is taken."""
     taken = []
 
     def take(self, original=lease.Lease.take):
@@ -96,20 +108,22 @@ def stalling():
         original(self)
 
     with patch.object(lease.Lease, "take", take):
-        yield lambda: taken[0]._ended.set()
+        yield lambda: taken[0]._released.set()
 
 
 @on_a_server
 def test_every_command_works_on_a_new_machine(
     s3, url, new_machine, tiny, text_file, reference, tmp_path
 ):
-    s3.put(f"{tiny()}/", model := f"{url}-model/", recursive=True)
-    s3.put_file(str(text_file), text := f"{url}-data/text.jsonl")
-    with failing_from(None, None, order := []):
+    model = f"{url}-model/"
+    text = f"{url}-data/text.jsonl"
+    s3.put(f"{tiny()}/", model, recursive=True)
+    s3.put_file(str(text_file), text)
+    with watching_uploads() as uploaded:
         distquant(*quantize(model, text, url))
     assert_same_run(downloaded(s3, url, tmp_path / "copy"), reference)
-    assert order[-1] == "run.json"
-    export = [name for name in order if name.startswith("exports/hf")]
+    assert uploaded[-1] == "run.json"
+    export = [name for name in uploaded if name.startswith("exports/hf")]
     assert export[-1].endswith("/distquant.json")
     config = yaml.safe_load((tmp_path / "copy/config.yaml").read_text())
     assert (config["model"], config["data"], config["out"]) == (model[:-1], text, url)
@@ -131,7 +145,7 @@ def test_every_command_works_on_a_new_machine(
 
 @on_a_server
 @pytest.mark.parametrize(
-    ("name", "moved", "news"),
+    ("name", "moved", "expected_message"),
     [
         ("block-0003", False, "Resuming at block|Reusing"),
         ("block-0003", True, "Resuming at block"),
@@ -140,15 +154,15 @@ def test_every_command_works_on_a_new_machine(
     ],
 )
 def test_a_failed_upload_loses_nothing(
-    name, moved, news, s3, url, new_machine, command, reference, tmp_path
+    name, moved, expected_message, s3, url, new_machine, command, reference, tmp_path
 ):
-    with failing_from(name, UserError("The network is down.")):
+    with watching_uploads(failing_from=name):
         distquant(*command(url), status=2)
     assert not s3.glob(f"{url}/exports/*/distquant.json")
     if moved:
         new_machine()
     rerun = distquant(*command(url))
-    assert re.search(news, rerun.err + rerun.out)
+    assert re.search(expected_message, rerun.err + rerun.out)
     assert_same_run(downloaded(s3, url, tmp_path / "copy"), reference)
 
 
@@ -156,8 +170,8 @@ def test_a_failed_upload_loses_nothing(
 def test_a_second_job_is_refused_and_a_dead_ones_lock_is_taken(
     s3, url, new_machine, command, reference, tmp_path, monkeypatch
 ):
-    first = pytest.raises(UserError, match="taken over")
-    with first, stalling() as stall, remote.open_url(url, "write") as folder:
+    first_job_loses_its_lock = pytest.raises(UserError, match="taken over")
+    with first_job_loses_its_lock, stalling() as stall, remote.open_url(url, "write") as folder:
         (folder / "late.txt").write_text("from a job that stalled")
         new_machine()
         assert f"Another job is using {url}" in refusal(*command(url))
@@ -169,7 +183,8 @@ def test_a_second_job_is_refused_and_a_dead_ones_lock_is_taken(
 
 @on_a_server
 def test_two_jobs_that_start_together_get_one_lock(url):
-    first, second = (lease.Lease(url) for _ in range(2))
+    first = lease.Lease(url)
+    second = lease.Lease(url)
     first.take()
     with pytest.raises(UserError, match="Another job is using"):
         second.take()
@@ -182,11 +197,13 @@ def test_a_prefix_keeps_what_is_not_ours(s3, url, tiny):
     assert "such as thesis.pdf" in refusal("quantize", tiny(), "--recipe", "w8", "--out", url)
     assert "nothing at" in refusal("verify", f"{url}-typo")
     assert "No such model" in refusal("quantize", f"{url}-typo", "--out", f"{url}-run")
-    assert s3.find(url) == [f"{url[5:]}/thesis.pdf"] and not s3.find(f"{url}-run")
+    assert s3.find(url) == [f"{url.removeprefix('s3://')}/thesis.pdf"]
+    assert not s3.find(f"{url}-run")
 
-    distquant("quantize", tiny(), "--recipe", "w8", "--out", run := f"{url}-run")
+    run = f"{url}-run"
+    distquant("quantize", tiny(), "--recipe", "w8", "--out", run)
     s3.pipe_file(f"{run}/notes.txt", b"mine")
-    shutil.rmtree(remote.local_folder(run) / "results")  # as a cleaner of caches would
+    shutil.rmtree(remote.local_folder(run) / "results")  # A cleaner of caches might do this.
     distquant("export", run, "--to", "hf:fp8-dynamic")
     assert s3.cat_file(f"{run}/notes.txt") == b"mine" and len(s3.ls(f"{run}/results")) == 2
 
@@ -212,22 +229,21 @@ def plain_run(tiny, tmp_path):
 @pytest.mark.parametrize("moved", [False, True])
 @pytest.mark.parametrize("name", ["model.safetensors", "distquant.json$"])
 def test_a_cut_upload_costs_no_file_of_the_users(name, moved, s3, url, new_machine, plain_run):
-    with failing_from(name, UserError("The network is down.")):
+    with watching_uploads(failing_from=name):
         distquant("export", plain_run, "--out", url, status=2)
     s3.pipe_file(f"{url}/other/model.safetensors", b"the only copy")
     if moved:
         new_machine()
     distquant("export", plain_run, "--to", "hf:fp8-dynamic", "--out", url, status=2)
     assert s3.cat_file(f"{url}/other/model.safetensors") == b"the only copy"
-    if moved and name == "model.safetensors":  # the first machine has all the rest to upload
+    if moved and name == "model.safetensors":  # The first machine would upload the rest.
         assert not s3.exists(f"{url}/distquant.json")
 
     s3.rm_file(f"{url}/other/model.safetensors")
     distquant("export", plain_run, "--out", url)
     s3.get(f"{url}/", f"{plain_run.parent}/copy/", recursive=True)
-    assert (
-        digests(plain_run / "exports/hf-w8").items() <= digests(plain_run.parent / "copy").items()
-    )
+    uploaded = digests(plain_run.parent / "copy")
+    assert digests(plain_run / "exports/hf-w8").items() <= uploaded.items()
     assert not s3.glob(f"{url}/*.unfinished")
 
 
@@ -255,7 +271,8 @@ def test_work_at_a_returned_path_reaches_the_url(s3, url, tiny):
     api.export(output.run, to="hf:w8")
     assert s3.exists(f"{url}/exports/hf-w8/distquant.json")
 
-    card, card_url = output.exports[0] / "README.md", f"{url}/exports/hf-fp8-dynamic/README.md"
+    card = output.exports[0] / "README.md"
+    card_url = f"{url}/exports/hf-fp8-dynamic/README.md"
     card.write_text(card.read_text() + "My notes\n")
     distquant("verify", url)
     assert "My notes" in card.read_text() and b"My notes" not in s3.cat_file(card_url)
@@ -271,7 +288,7 @@ def test_work_at_a_returned_path_reaches_the_url(s3, url, tiny):
 @on_a_server
 def test_a_failed_jobs_files_are_set_aside_once_another_has_written(s3, url, new_machine, tiny):
     job = ("quantize", tiny(), "--out", url, "--recipe")
-    with failing_from("hf-w8/model", UserError("The network is down.")):
+    with watching_uploads(failing_from="hf-w8/model"):
         distquant(*job, "w8", status=2)
     (remote.local_folder(url) / "notes.txt").write_text("mine")
     with patch.dict(os.environ):
@@ -300,8 +317,8 @@ def test_scoring_keeps_writers_out_and_yields_once_it_stalls(
     job = ("quantize", tiny(), "--recipe", "w8", "--out", url)
     distquant(*job)
     card = "exports/hf-w8/README.md"
-    scoring = pytest.raises(UserError, match="taken over")
-    with scoring, stalling() as stall, remote.open_url(url, "annotate") as here:
+    scoring_loses_its_lock = pytest.raises(UserError, match="taken over")
+    with scoring_loses_its_lock, stalling() as stall, remote.open_url(url, "annotate") as here:
         (here / card).write_text("Old scores")
         new_machine()
         assert "Another job is using" in refusal(*job)
@@ -326,7 +343,8 @@ def test_a_read_only_run_is_scored(s3, url, tiny, text_file):
 
 @on_a_server
 def test_a_commit_does_not_wait_and_goes_up_as_it_was(s3, url):
-    go_on, sent = threading.Event(), []
+    go_on = threading.Event()
+    sent = []
 
     def upload(bucket, path, name, original=remote.Bucket.upload):
         assert go_on.wait(60)
@@ -350,10 +368,10 @@ def test_a_backward_pass_uploads_no_inputs_and_resumes_elsewhere(
 ):
     job = ("quantize", tiny(), *data, "--recipe", "w4", "--group-size", 32, "--rounding", "best")
     job += ("--checkpoint-every", 0, "--out")
-    with failing_from("results/.*/block-0000", UserError("The network is down."), order := []):
+    with watching_uploads(failing_from="results/.*/block-0000") as uploaded:
         distquant(*job, url, status=2)
-    assert any("backward/gradients" in name for name in order)
-    assert not any("backward/after" in name for name in order)
+    assert any("backward/gradients" in name for name in uploaded)
+    assert not any("backward/after" in name for name in uploaded)
     new_machine()
     assert "Resuming backwards" in distquant(*job, url).err
     distquant(*job, tmp_path / "folder")
@@ -362,7 +380,7 @@ def test_a_backward_pass_uploads_no_inputs_and_resumes_elsewhere(
 
 @on_a_server
 def test_a_large_object_survives_a_dropped_connection(s3, url, tmp_path, monkeypatch):
-    content = os.urandom(1 << 20) * 60  # past the size from which s3fs would read it in parts
+    content = os.urandom(1 << 20) * 60  # By default, s3fs would read this much in parts.
     (tmp_path / "up").write_bytes(content)
     remote.Bucket(url).upload(tmp_path / "up", "large")
     with object_store.dropping_once(os.environ["AWS_ENDPOINT_URL"], after=5 << 20) as proxy:

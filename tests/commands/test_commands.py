@@ -53,7 +53,8 @@ def test_a_sweeps_help_lists_only_what_it_takes(capsys):
 def test_a_spelt_command_is_the_same_job(section):
     Path("job.yaml").write_text(f"eval: {section}\nmax_kl: 0.00000025\ncheckpoint_every: 100\n")
     _, config = parse_command(["quantize", "m", "--out", "o", "--config", "job.yaml"])
-    assert parse_command(["quantize", *as_arguments(config)])[1] == config
+    _, parsed_again = parse_command(["quantize", *as_arguments(config)])
+    assert parsed_again == config
 
 
 def test_the_submit_line_keeps_the_gates_text(tiny, data, text_file):
@@ -61,25 +62,27 @@ def test_the_submit_line_keeps_the_gates_text(tiny, data, text_file):
     job = ("quantize", tiny(), "--out", "r", *data, "--config", "job.yaml")
     printed = distquant(*job, "--dry-run").out
     words = shlex.split(printed[printed.index("distquant submit") :], comments=True)
-    pasted = parse_command(words[words.index("--") + 1 :])
+    wrapped_command = words[words.index("--") + 1 :]
+    pasted = parse_command(wrapped_command)
     assert pasted == parse_command(list(map(str, job)))
 
 
 def test_an_eval_flag_wins_over_that_key_alone():
     Path("job.yaml").write_text("eval: {data: a.txt, samples: 8}")
     job = ["quantize", "m", "--out", "o", "--config", "job.yaml"]
-    text = parse_command([*job, "--eval", "Seq-Len=64", "--eval", "samples=2"])[1].eval
-    assert (text.data, text.samples, text.seq_len) == ("a.txt", 2, 64)
+    _, config = parse_command([*job, "--eval", "Seq-Len=64", "--eval", "samples=2"])
+    assert (config.eval.data, config.eval.samples, config.eval.seq_len) == ("a.txt", 2, 64)
     assert "give KEY=VALUE" in refusal(*job, "--eval", "a.txt")
 
 
 @pytest.mark.parametrize("key", ["max_kl", "max_size", "eval", "data", "revision"])
 def test_a_blank_key_drops_no_check(key):
-    job = ["quantize", "m", "--out", "o", "--config", "job.yaml"]
+    without_config = ["quantize", "m", "--out", "o"]
+    job = [*without_config, "--config", "job.yaml"]
     Path("job.yaml").write_text(f"recipe: fp8\n{key}:  # filled in by a script\n")
     assert f"line 2: `{key}` has no value" in refusal(*job)
-    Path("job.yaml").write_text(f"{key}: null\n")  # as a run's own config has it
-    assert parse_command(job) == parse_command(job[:-2])
+    Path("job.yaml").write_text(f"{key}: null\n")  # A run's own config has such keys.
+    assert parse_command(job) == parse_command(without_config)
 
 
 def test_a_tilde_that_names_no_user_is_part_of_the_name(tiny):
@@ -88,8 +91,8 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(tiny):
 
 
 def test_a_name_sends_the_terminal_no_escape():
-    said = refusal("verify", "run\x1b[2J")
-    assert "\x1b" not in said and r"run\x1b[2J" in said
+    message = refusal("verify", "run\x1b[2J")
+    assert "\x1b" not in message and r"run\x1b[2J" in message
 
 
 def test_no_command_runs_the_plugin_that_a_run_names(tiny, text_file):
@@ -99,6 +102,6 @@ def test_no_command_runs_the_plugin_that_a_run_names(tiny, text_file):
     distquant("eval", "theirs", "--data", text_file, "--samples", 1, "--seq-len", 32)
     for command in ("report", "verify", "inspect", "export"):
         distquant(command, "theirs")
-    submitted = parse_command(["export", "theirs"])[1]
+    _, submitted = parse_command(["export", "theirs"])
     assert checked_forecasts(submitted, gpus=0)
     assert not Path("ran").exists()

@@ -19,6 +19,7 @@ _QUIET = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE"
 
 
 def minio():
+    """Return the path of MinIO's program, which is installed on first use."""
     program = HOME / _PACKAGE.replace("=", "-") / "bin/minio"
     HOME.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(HOME / "minio.lock"):
@@ -30,16 +31,16 @@ def minio():
 
 @contextmanager
 def serving(folder, host="127.0.0.1"):
-    """Gives the variables for a client."""
+    """Run a server with one bucket in `folder`, and yield the variables that a client needs."""
     with socket.create_server((host, 0)) as free:
         port = free.getsockname()[1]
     (folder / "disk" / BUCKET).mkdir(parents=True)
     login = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "made-up-secret"}
     command = [minio(), "server", folder / "disk", "--address", f"{host}:{port}", "--quiet"]
-    env = {"HOME": str(folder), "PATH": os.environ["PATH"], "CI": "1"} | _QUIET | login
+    env = {"HOME": str(folder), "PATH": os.environ["PATH"], "CI": "1", **_QUIET, **login}
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as server:
         try:
-            while not _answers(host, port):
+            while not _is_healthy(host, port):
                 assert server.poll() is None
                 time.sleep(0.1)
             yield {
@@ -56,21 +57,23 @@ def serving(folder, host="127.0.0.1"):
 
 @contextmanager
 def dropping_once(endpoint, after):
-    """A proxy on loopback. It cuts the first connection that has brought this many bytes."""
+    """Yield a proxy on loopback, which cuts the first connection to carry `after` bytes."""
     server = urlsplit(endpoint)
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self):
-            with socket.create_connection((server.hostname, server.port)) as far, suppress(OSError):
-                other = {self.request: far, far: self.request}
-                brought = 0
-                while proxy.dropped or brought < after:
-                    end = select.select(list(other), [], [])[0][0]
-                    chunk = end.recv(1 << 16)
+            upstream = socket.create_connection((server.hostname, server.port))
+            with upstream, suppress(OSError):
+                other_end = {self.request: upstream, upstream: self.request}
+                relayed_bytes = 0
+                while proxy.dropped or relayed_bytes < after:
+                    readable, _, _ = select.select(list(other_end), [], [])
+                    sender = readable[0]
+                    chunk = sender.recv(1 << 16)
                     if not chunk:
                         return
-                    other[end].sendall(chunk)
-                    brought += len(chunk)
+                    other_end[sender].sendall(chunk)
+                    relayed_bytes += len(chunk)
                 proxy.dropped = True
 
     proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
@@ -83,7 +86,7 @@ def dropping_once(endpoint, after):
         proxy.shutdown()
 
 
-def _answers(host, port):
+def _is_healthy(host, port):
     with socket.socket() as link:
         if link.connect_ex((host, port)):
             return False

@@ -1,4 +1,4 @@
-"""The `--*-bits` options applied to a plan."""
+"""Applying `--attention-bits`, `--feed-forward-bits` and `--embedding-bits` to a plan."""
 
 from dataclasses import replace
 
@@ -10,19 +10,23 @@ BITS_OPTIONS = ("attention_bits", "feed_forward_bits", "embedding_bits")
 
 
 def with_bits(plan: Plan, layout: LayoutOptions, int4: WeightFormat) -> Plan:
-    """`int4` is the target's 4-bit format. A kind of layer with no option keeps the plan's
-    weights, and every layer keeps its input format."""
+    """Return the plan with the weight formats that the `--*-bits` options ask for.
 
-    def weight(fmt: WeightFormat | None, bits: int | None) -> WeightFormat | None:
-        return fmt if bits is None else {4: int4, 8: INT8_ROWS}[bits]
+    Eight bits are INT8 with a scale for each row, and four are the target's own `int4` format. A
+    kind of layer with no option keeps the plan's weights, and every layer keeps its input format.
+    """
+    formats_by_bits = {4: int4, 8: INT8_ROWS}
 
-    def layer(fmt: LayerFormat, bits: int | None) -> LayerFormat:
-        return replace(fmt, weight=weight(fmt.weight, bits))
+    def weight_format(planned: WeightFormat | None, bits: int | None) -> WeightFormat | None:
+        return planned if bits is None else formats_by_bits[bits]
+
+    def layer_format(planned: LayerFormat, bits: int | None) -> LayerFormat:
+        return replace(planned, weight=weight_format(planned.weight, bits))
 
     return replace(
         plan,
-        attention=layer(plan.attention, layout.attention_bits),
-        feed_forward=layer(plan.feed_forward, layout.feed_forward_bits),
-        embedding=weight(plan.embedding, layout.embedding_bits),
-        head=layer(plan.head, layout.embedding_bits),
+        attention=layer_format(plan.attention, layout.attention_bits),
+        feed_forward=layer_format(plan.feed_forward, layout.feed_forward_bits),
+        embedding=weight_format(plan.embedding, layout.embedding_bits),
+        head=layer_format(plan.head, layout.embedding_bits),
     )

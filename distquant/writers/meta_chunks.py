@@ -25,6 +25,7 @@ from distquant.writers.meta.common import (
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    """Refuse anything but a plain Llama in float. The plan needs no change."""
     check_model("meta-chunks", plan, source)
     remedy = "Tenstorrent's loader takes floats, which --smooth all smooths."
     check_scheme("meta-chunks", plan, [FLOAT], remedy)
@@ -32,16 +33,18 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
-    blocks, size = range(result.arch.blocks), layout.chunk_size
-    chunks = [blocks[start : start + size] for start in blocks[::size]]
-    written: Files = {
-        chunk_name(chunk): partial(result.write_pth, tensors=partial(_chunk, blocks=chunk))
-        for chunk in chunks
-    }
-    return written | small_files(result.source)
+    """Return the export's files: one for each `--chunk-size` blocks, and Meta's small files."""
+    block_count = result.arch.blocks
+    file_writers: Files = {}
+    for start in range(0, block_count, layout.chunk_size):
+        blocks = range(start, min(start + layout.chunk_size, block_count))
+        tensors = partial(_chunk_tensors, blocks=blocks)
+        file_writers[chunk_name(blocks)] = partial(result.write_pth, tensors=tensors)
+    return file_writers | small_files(result.source)
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
+    """Return lines for the user on how to load the chunks in tt-metal."""
     return [
         f"For tt-metal's 70B demo: export LLAMA_CKPT_DIR={shlex.quote(str(folder))}",
         "Add no other .pth file to this folder: Tenstorrent's loader takes them all.",
@@ -49,14 +52,17 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
 
 
 def contents(folder: Path) -> Iterable[Entry]:
+    """List the tensors in every chunk."""
     return list_tensor_files(folder.glob("*.pth"))
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    """Return a function that reads one block of the export, or the tensors outside the blocks."""
     return partial(read_joined, open_ranks(folder, shapes.arch.blocks), shapes.arch)
 
 
-def _chunk(result: Result, blocks: range) -> NamedTensors:
+def _chunk_tensors(result: Result, blocks: range) -> NamedTensors:
+    """Yield one chunk's tensors. The first chunk also holds those outside the blocks."""
     if blocks.start == 0:
         yield from outer_tensors(result)
     yield from block_tensors(result, blocks)

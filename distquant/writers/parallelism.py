@@ -1,5 +1,8 @@
-"""How far a server's tensor parallelism can cut a quantized model, since no rank may get part of a
-scale's group or tile. Read in the loaders of vLLM and SGLang."""
+"""How far a server's tensor parallelism can split a quantized model.
+
+No rank may get only part of a group or tile of weights that share a scale. These rules were read in
+the loaders of vLLM and SGLang.
+"""
 
 from collections.abc import Iterator
 
@@ -9,41 +12,53 @@ from distquant.model.layout import Linear
 from distquant.quant.formats import WeightFormat
 from distquant.quant.plan import Plan
 
-MOST_RANKS = 8  # on one node
+MOST_RANKS = 8  # A node has this many GPUs.
 
 
 def parallel_limits(plan: Plan, arch: Architecture, expert_flag: str) -> Iterator[str]:
-    """Remarks on a model that can't be cut for a whole node. With `expert_flag`, a server gives
-    each rank whole experts."""
-    dense = experts = MOST_RANKS
-    for index, linear in arch.linears():
-        fmt = plan.layer(index, linear).weight
-        if fmt is None or fmt.group_size is None:
+    """Yield remarks for the user if the model can't be split over all the GPUs of a node.
+
+    `expert_flag` is the server's option that gives each rank whole experts, which lifts the
+    experts' limit.
+    """
+    dense_limit = MOST_RANKS
+    experts_limit = MOST_RANKS
+    for block, linear in arch.linears():
+        weight_format = plan.layer(block, linear).weight
+        if weight_format is None or weight_format.group_size is None:
             continue
         if linear.role == DOWN:
-            experts = min(experts, most_ranks(linear.shape[-1], fmt.group_size))
+            limit = most_ranks(linear.shape[-1], weight_format.group_size)
+            experts_limit = min(experts_limit, limit)
         elif not linear.experts:
-            dense = min(dense, _dense_limit(linear, fmt, arch))
-    if dense < MOST_RANKS:
-        yield f"tensor parallelism of at most {dense}, so that each rank has whole scales"
-    if experts < dense:
-        yield f"add {expert_flag} for tensor parallelism over {experts}"
+            dense_limit = min(dense_limit, _dense_layer_limit(linear, weight_format, arch))
+
+    if dense_limit < MOST_RANKS:
+        yield f"tensor parallelism of at most {dense_limit}, so that each rank has whole scales"
+    if experts_limit < dense_limit:
+        yield f"add {expert_flag} for tensor parallelism over {experts_limit}"
 
 
 def most_ranks(width: int, unit: int) -> int:
-    """The most ranks that can each take a multiple of `unit`; 0 if not even one can."""
-    counts = (1, 2, 4, MOST_RANKS)
-    return max((ranks for ranks in counts if width % (ranks * unit) == 0), default=0)
+    """Return the most ranks (1, 2, 4 or 8) that split `width` into equal multiples of `unit`.
+
+    The answer is 0 if `width` itself is no multiple of `unit`.
+    """
+    fitting = [ranks for ranks in (1, 2, 4, MOST_RANKS) if width % (ranks * unit) == 0]
+    return max(fitting, default=0)
 
 
-def _dense_limit(linear: Linear, fmt: WeightFormat, arch: Architecture) -> int:
-    assert fmt.group_size is not None
+def _dense_layer_limit(linear: Linear, weight_format: WeightFormat, arch: Architecture) -> int:
+    """Return the most ranks that can share a dense layer without splitting a scale's group."""
+    group_size = weight_format.group_size
+    assert group_size is not None
     rows, columns = linear.shape
-    # A layer that adds to the hidden states is cut along its inputs. Those that feed it are cut
-    # along outputs of the same width, so they set no limit of their own.
+
+    # A layer that adds to the hidden states is split along its inputs. Those that feed it are
+    # split along outputs of the same width, so they set no limit of their own.
     if rows == arch.hidden_size:
-        return most_ranks(columns, fmt.group_size)
-    # Keys and values are narrower. They are cut by heads, and a rank has at least one.
-    if fmt.per == "block" and linear.role in ("k", "v") and arch.head_dim % fmt.group_size:
-        return max(1, most_ranks(rows, fmt.group_size))
+        return most_ranks(columns, group_size)
+    # Keys and values are narrower. They are split by heads, and a rank has at least one.
+    if weight_format.per == "block" and linear.role in ("k", "v") and arch.head_dim % group_size:
+        return max(1, most_ranks(rows, group_size))
     return MOST_RANKS

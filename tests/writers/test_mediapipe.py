@@ -18,7 +18,7 @@ from distquant.errors import UserError
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.writers import mediapipe
-from distquant.writers.mediapipe.bundles import graph_span
+from distquant.writers.mediapipe.bundles import graph_offsets
 from distquant.writers.mediapipe.chat import derive_chat
 from distquant.writers.mediapipe.text import read_text_format
 from distquant.writers.request import plan_export
@@ -242,7 +242,7 @@ def test_other_readers_find_the_same_aligned_graph(bundles, tmp_path):
     (graph,) = tmp_path.glob("*.tflite")
     with zipfile.ZipFile(bundles / "model.task") as archive:
         assert archive.read("TF_LITE_PREFILL_DECODE") == graph.read_bytes()
-    assert graph_span(bundles / "model.task")[0] % 64 == 0
+    assert graph_offsets(bundles / "model.task")[0] % 64 == 0
 
 
 def test_the_same_bytes_every_time(pieces, bundles, tmp_path):

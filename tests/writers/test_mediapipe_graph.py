@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 from helpers import refusal, relative_error, simulated_logits, small_groups, stored_result
 from mediapipe_tools import export
 
-from distquant.writers.mediapipe.bundles import graph_span
+from distquant.writers.mediapipe.bundles import graph_offsets
 
 FAMILIES = ("llama", "llama-biased-tied", "mistral", "qwen2", "qwen3")
 FAMILIES += ("gemma", "gemma2", "gemma3_text", "gemma3", "phi3")
@@ -25,7 +25,7 @@ ROPES = {
 
 def graph_logits(path, tokens, chunks=(16, 11)):
     """Prefill chunks of these lengths, padded as the runtime pads them, then decode the rest."""
-    begin, end = graph_span(path)
+    begin, end = graph_offsets(path)
     interpreter = Interpreter(model_content=path.read_bytes()[begin:end], num_threads=1)
     inputs = interpreter.get_signature_runner("decode").get_input_details()
     context = inputs["mask"]["shape"][-1]

@@ -53,12 +53,14 @@ def test_each_query_head_is_on_one_rank_with_its_kv_head(sizes, ffn_share):
     heads, kv_heads, tp = sizes
     arch = architecture(heads, kv_heads, ffn_share * tp)
     for role, width in (("q", 2 * heads), ("o", 2 * heads), ("down", ffn_share * tp)):
-        held = [n for part in range(tp) for n in range(width)[names.share(arch, role, tp, part)]]
+        held = [
+            n for part in range(tp) for n in range(width)[names.rank_channels(arch, role, tp, part)]
+        ]
         assert held == list(range(width))
     for part in range(tp):
-        queries = range(2 * heads)[names.share(arch, "q", tp, part)]
+        queries = range(2 * heads)[names.rank_channels(arch, "q", tp, part)]
         needed = sorted({channel // 2 // (heads // kv_heads) for channel in queries})
-        keys = range(2 * kv_heads)[names.share(arch, "k", tp, part)]
+        keys = range(2 * kv_heads)[names.rank_channels(arch, "k", tp, part)]
         assert list(keys) == [2 * head + channel for head in needed for channel in (0, 1)]
 
 

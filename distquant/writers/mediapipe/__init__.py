@@ -20,33 +20,37 @@ from distquant.writers.common import language_model_only
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
-LITERTLM, TASK = "model.litertlm", "model.task"
+LITERTLM = "model.litertlm"
+TASK = "model.task"
+_EXTRA_MODULES = ("ai_edge_litert", "flatbuffers", "litert_lm_builder")
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    """Refuse what can't be bundled, and return the plan in the formats that the runtime uses."""
     check_model(source, layout)
     plan = runtime_plan(plan, source.arch, layout)
     _require_extra()
     from distquant.writers.mediapipe.text import read_text_format
 
-    read_text_format(source)  # it refuses a tokenizer that can't be bundled
+    read_text_format(source)  # This refuses a tokenizer that can't be bundled.
     return plan
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
+    """Return the export's bundles. MediaPipe's is only for a model with a SentencePiece file."""
     from distquant.writers.mediapipe.bundles import write_litertlm, write_task
     from distquant.writers.mediapipe.text import sentencepiece_model
 
     context = context_length(result.source, layout)
-    written: Files = {LITERTLM: partial(write_litertlm, result, context)}
+    file_writers: Files = {LITERTLM: partial(write_litertlm, result, context)}
     if sentencepiece_model(result.source) is not None:
-        written[TASK] = partial(write_task, result, context)
-    return written
+        file_writers[TASK] = partial(write_task, result, context)
+    return file_writers
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    plan, context = result.plan, context_length(result.source, layout)
-    layers = plan.attention, plan.feed_forward, plan.head
+    """Return lines for the user on how to run the bundles, and on what their formats cost."""
+    context = context_length(result.source, layout)
     lines = [
         f"Run it with LiteRT-LM: litert-lm run {shlex.quote(str(folder / LITERTLM))}",
         f"It holds {context} tokens of context. Such files are tested on a CPU only: never on a "
@@ -57,13 +61,16 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
         lines.append(
             f"{TASK} is the same graph for MediaPipe. Set its maximum tokens to {context}."
         )
-    groups = {fmt.weight.group_size for fmt in layers if fmt.weight}
-    if GROUP_STEP in groups and 4 in (getattr(layout, option) for option in BITS_OPTIONS):
+
+    layer_formats = (result.plan.attention, result.plan.feed_forward, result.plan.head)
+    group_sizes = {layer.weight.group_size for layer in layer_formats if layer.weight}
+    asks_for_4_bits = 4 in (layout.attention_bits, layout.feed_forward_bits, layout.embedding_bits)
+    if asks_for_4_bits and GROUP_STEP in group_sizes:
         lines.append(
             f"Its 4-bit layers are in groups of {GROUP_STEP}. For another size, use the w4 recipe "
             "with --group-size, and set the other layers to 8 bits."
         )
-    if any(fmt.weight and not fmt.input for fmt in layers):
+    if any(layer.weight and not layer.input for layer in layer_formats):
         lines.append(
             "The runtime expands weight-only INT8 to float32, so it saves disk but no memory. "
             "The int8 recipe saves both."
@@ -72,14 +79,18 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
 
 
 def contents(folder: Path) -> Iterable[Entry]:
+    """List the parameters in each of the export's bundles."""
     _require_extra()
-    from distquant.writers.mediapipe.reader import entries
+    from distquant.writers.mediapipe.reader import list_parameters
 
-    tasks = [folder / TASK] if (folder / TASK).exists() else []
-    return [entry for path in (folder / LITERTLM, *tasks) for entry in entries(path)]
+    entries = list(list_parameters(folder / LITERTLM))
+    if (folder / TASK).exists():
+        entries += list_parameters(folder / TASK)
+    return entries
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    """Return a function that reads one block of the export, or the tensors outside the blocks."""
     _require_extra()
     from distquant.writers.mediapipe.reader import block_reader
 
@@ -87,7 +98,8 @@ def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReade
 
 
 def _require_extra() -> None:
-    if not all(map(find_spec, ("ai_edge_litert", "flatbuffers", "litert_lm_builder"))):
+    """Refuse to go on if the packages of the `mediapipe` extra are not installed."""
+    if not all(find_spec(module) for module in _EXTRA_MODULES):
         raise UserError(
             "The mediapipe target needs Google's schema packages. Install them with "
             "`pip install 'distquant[mediapipe]'`."

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
+from math import gcd
 from pathlib import Path
 
 from distquant.base.tensorfile import NamedTensors
@@ -34,107 +35,123 @@ from distquant.writers.meta.common import (
     check_model,
     outer_tensors,
     read_joined,
-    share,
+    shard_slice,
     small_files,
 )
 
 _FP8_ROLES = ("gate", "down", "up")
-_INPUT_CEILING = 1200.0  # Meta's loader saturates activations here
+_INPUT_CEILING = 1200.0  # Meta's FP8 loader saturates activations at this value.
+_MOST_SHARDS = 100  # A shard's file name has two digits.
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    """Refuse what Meta's format can't hold, and adapt an FP8 plan to what its loader expects."""
     check_model("meta", plan, source)
-    _check_shards(source, layout.shards)
+    _check_shards(source.arch, layout.shards)
     remedy = "For smoothed weights, give meta:float --smooth all."
     check_scheme("meta", plan, (FP8_DYNAMIC, FLOAT), remedy)
+
     if plan.attention.scheme == FP8_DYNAMIC:
         plan = _fp8_plan(plan, source.arch)
-    if layout.meta_layout == "llama2" and (lack := _llama2_lacks(plan, source)):
-        raise UserError(f"Meta's Llama 2 code has no {lack}. Use --meta-layout llama3.")
+    if layout.meta_layout == "llama2":
+        feature = _feature_beyond_llama2(plan, source)
+        if feature:
+            raise UserError(f"Meta's Llama 2 code has no {feature}. Use --meta-layout llama3.")
     return plan
 
 
-def _check_shards(source: Source, shards: int) -> None:
-    arch = source.arch
+def _check_shards(arch: Architecture, shards: int) -> None:
+    """Refuse a number of shards that doesn't divide every size that Meta's code splits."""
     sizes = {
         "heads": arch.heads,
         "feed-forward width": arch.intermediate_size,
         "vocabulary": arch.vocab_size,
     }
-    if odd := [f"{name} ({size})" for name, size in sizes.items() if size % shards]:
-        valid = [n for n in range(1, 101) if not any(size % n for size in sizes.values())]
+    indivisible = [f"{name} ({size})" for name, size in sizes.items() if size % shards]
+    if indivisible:
+        common_divisor = gcd(*sizes.values())
+        valid = [count for count in range(1, _MOST_SHARDS + 1) if common_divisor % count == 0]
         raise UserError(
-            f"--shards {shards} doesn't divide this model's {' or '.join(odd)}. Use one of "
+            f"--shards {shards} doesn't divide this model's {' or '.join(indivisible)}. Use one of "
             f"{', '.join(map(str, valid))}."
         )
 
 
 def _fp8_plan(plan: Plan, arch: Architecture) -> Plan:
-    """Meta's loader expects FP8 in the feed-forward of all but the first and last block."""
-    if (blocks := arch.blocks) < 3:
+    """Return the plan with FP8 only in the feed-forward layers of the middle blocks.
+
+    Meta's loader expects exactly that: attention and the first and last block stay in float.
+    """
+    if arch.blocks < 3:
         raise UserError(
             "Meta's FP8 layout keeps the first and last block in float, and this model has no "
             "others. Use meta:float."
         )
-    layer = replace(FP8_DYNAMIC, input=InputFormat("fp8", "token", ceiling=_INPUT_CEILING))
-    middle = ((i, linear) for i, linear in arch.linears() if 0 < i < blocks - 1)
-    if any(linear.kind == "feed_forward" and plan.spares(i, linear) for i, linear in middle):
-        raise UserError(
-            "Meta's loader takes the feed-forward of every block but the first and last as FP8. "
-            "Leave out --keep-float, or use hf:fp8-dynamic."
-        )
-    plan = replace(plan, attention=FLOAT, feed_forward=layer)
-    return replace(plan, float_blocks=(0, blocks - 1), float_layers=())  # those named are float
+    float_blocks = (0, arch.blocks - 1)
+    for block, linear in arch.linears():
+        must_be_fp8 = block not in float_blocks and linear.kind == "feed_forward"
+        if must_be_fp8 and plan.spares(block, linear):
+            raise UserError(
+                "Meta's loader takes the feed-forward of every block but the first and last as "
+                "FP8. Leave out --keep-float, or use hf:fp8-dynamic."
+            )
+
+    saturated_input = InputFormat("fp8", "token", ceiling=_INPUT_CEILING)
+    return replace(
+        plan,
+        attention=FLOAT,
+        feed_forward=replace(FP8_DYNAMIC, input=saturated_input),
+        float_blocks=float_blocks,
+        float_layers=(),  # Any that the user named are in float anyway.
+    )
 
 
-def _llama2_lacks(plan: Plan, source: Source) -> str | None:
+def _feature_beyond_llama2(plan: Plan, source: Source) -> str | None:
+    """Return a feature of this export that Llama 2's code lacks, or None if it lacks none."""
     rope = source.config.rope_parameters
     if rope["rope_type"] != "default":
         return "rope scaling"
     if rope["rope_theta"] != LLAMA2_THETA:
         return f"rope theta but {LLAMA2_THETA:.0f}, and this model's is {rope['rope_theta']:.0f}"
-    return "FP8" if plan.feed_forward.weight else None
+    if plan.feed_forward.weight:
+        return "FP8"
+    return None
 
 
-def _is_llama2(result: Result, layout: LayoutOptions) -> bool:
-    """`auto` picks Llama 2's layout if its code can run this model, tokenizer included."""
+def _uses_llama2_layout(result: Result, layout: LayoutOptions) -> bool:
+    """Return whether the export is in Llama 2's layout rather than Llama 3's.
+
+    `auto` picks Llama 2's if that code can run this model, its tokenizer included.
+    """
     if layout.meta_layout != "auto":
         return layout.meta_layout == "llama2"
-    path = result.source.companions().get(TOKENIZER)
-    return bool(path and is_sentencepiece(path)) and not _llama2_lacks(result.plan, result.source)
+    tokenizer = result.source.companions().get(TOKENIZER)
+    if tokenizer is None or not is_sentencepiece(tokenizer):
+        return False
+    return _feature_beyond_llama2(result.plan, result.source) is None
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
-    shards, llama2 = layout.shards, _is_llama2(result, layout)
-    weights: Files = {}
+    """Return the export's files: the shards, any FP8 scales, the small files and the checklist."""
+    shards = layout.shards
+    llama2 = _uses_llama2_layout(result, layout)
+
+    weight_files: Files = {}
     for rank in range(shards):
-        weights[shard_name(rank)] = partial(_write_shard, result, rank, shards, llama2)
+        tensors = partial(_shard_tensors, rank=rank, shards=shards, llama2=llama2)
+        weight_files[shard_name(rank)] = partial(result.write_pth, tensors=tensors)
         if result.plan.feed_forward.weight:
-            weights[_scales_name(rank)] = partial(
-                result.write_pth, tensors=partial(_scales, rank=rank, shards=shards)
-            )
-    small = small_files(result.source, shards, llama2)
-    listed = sorted([*weights, *(name for name in (PARAMS, TOKENIZER) if name in small)])
-    return weights | small | {CHECKLIST: partial(write_checklist, listed)}
+            scales = partial(_fp8_scales, rank=rank, shards=shards)
+            weight_files[_scales_file(rank)] = partial(result.write_pth, tensors=scales)
+
+    other_files = small_files(result.source, shards, llama2)
+    checked = [*weight_files, *(name for name in (PARAMS, TOKENIZER) if name in other_files)]
+    return {**weight_files, **other_files, CHECKLIST: partial(write_checklist, sorted(checked))}
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
-    launch = f"under `torchrun --nproc_per_node {layout.shards}`"
-    llama2 = _is_llama2(result, layout)
-    if llama2 and piece_count(folder / TOKENIZER) == result.arch.vocab_size:
-        lines = [f"Llama 2 layout: load it with `Llama.build` of meta-llama/llama, {launch}."]
-    elif llama2:
-        lines = [
-            f"Llama 2 layout: load it into `Transformer` of meta-llama/llama, {launch}. "
-            f"`Llama.build` needs a SentencePiece {TOKENIZER} of the vocabulary's size."
-        ]
-    elif result.arch.vocab_size == LLAMA3_VOCAB:
-        lines = [f"Llama 3 layout: load it with `Llama3.build` of llama-models, {launch}."]
-    else:
-        lines = [
-            f"Llama 3 layout: load it into `llama_models.llama3.model.Transformer`, {launch}. "
-            "`Llama3.build` takes only Llama 3's own vocabulary."
-        ]
+    """Return lines for the user on how to load the shards in Meta's code."""
+    lines = [_loading_advice(result, layout, folder)]
     if result.plan.feed_forward.weight:
         lines.append(
             "Ask for the quantization mode `fp8_mixed`, with one process per shard. Without it, "
@@ -150,62 +167,89 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
     return lines
 
 
+def _loading_advice(result: Result, layout: LayoutOptions, folder: Path) -> str:
+    """Return a line that names the entry point of Meta's code that can load this export."""
+    launch = f"under `torchrun --nproc_per_node {layout.shards}`"
+    if _uses_llama2_layout(result, layout):
+        if piece_count(folder / TOKENIZER) == result.arch.vocab_size:
+            return f"Llama 2 layout: load it with `Llama.build` of meta-llama/llama, {launch}."
+        return (
+            f"Llama 2 layout: load it into `Transformer` of meta-llama/llama, {launch}. "
+            f"`Llama.build` needs a SentencePiece {TOKENIZER} of the vocabulary's size."
+        )
+    if result.arch.vocab_size == LLAMA3_VOCAB:
+        return f"Llama 3 layout: load it with `Llama3.build` of llama-models, {launch}."
+    return (
+        f"Llama 3 layout: load it into `llama_models.llama3.model.Transformer`, {launch}. "
+        "`Llama3.build` takes only Llama 3's own vocabulary."
+    )
+
+
 def contents(folder: Path) -> Iterable[Entry]:
+    """List the tensors in the shards and in the files of FP8 scales."""
     return list_tensor_files([*folder.glob("*.pth"), *folder.glob("fp8_scales_*.pt")])
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
+    """Return a function that reads one block from all the shards, dequantized and joined."""
     ranks = open_ranks(folder, shapes.arch.blocks)
-    scales = cache(lambda rank: open_file(folder / _scales_name(rank)))
+
+    @cache
+    def open_scales(rank: int) -> Checkpoint:
+        return open_file(folder / _scales_file(rank))
 
     def read(block: int | None) -> NamedTensors:
         if block is None or not shapes.format(block, "down").weight:
             return read_joined(ranks, shapes.arch, block)
-        decoded = [
-            ChainMap(_decoded(tensors, scales(rank), block, rank), tensors)
-            for rank, tensors in enumerate(ranks)
-        ]
-        return read_joined(decoded, shapes.arch, block)
+        float_ranks = []
+        for rank, shard in enumerate(ranks):
+            dequantized = _dequantize_feed_forward(shard, open_scales(rank), block, rank)
+            float_ranks.append(ChainMap(dequantized, shard))
+        return read_joined(float_ranks, shapes.arch, block)
 
     return read
 
 
-def _decoded(tensors: Checkpoint, scales: Checkpoint, block: int, rank: int) -> Checkpoint:
-    decoded = {}
+def _dequantize_feed_forward(
+    shard: Checkpoint, scales: Checkpoint, block: int, rank: int
+) -> Checkpoint:
+    """Return the real values of one block's three FP8 matrices in a shard, under Meta's names."""
+    dequantized = {}
     for role in _FP8_ROLES:
         name = BLOCK[role].name(block)
-        scale = scales[_scale_key(block, role, rank)].read(ALL_ROWS)
-        values = decode(tensors[name].read(ALL_ROWS), scale[:, None])
-        decoded[name] = Stored(tuple(values.shape), values.dtype, values.__getitem__)
-    return decoded
+        row_scales = scales[_scale_key(block, role, rank)].read(ALL_ROWS)
+        values = decode(shard[name].read(ALL_ROWS), row_scales[:, None])
+        dequantized[name] = Stored(tuple(values.shape), values.dtype, values.__getitem__)
+    return dequantized
 
 
-def _write_shard(result: Result, rank: int, shards: int, llama2: bool, path: Path) -> None:
-    def tensors(view: Result) -> NamedTensors:
-        yield from outer_tensors(view, rank, shards, llama2)
-        yield from block_tensors(view, range(view.arch.blocks), rank, shards)
-
-    result.write_pth(path, tensors)
+def _shard_tensors(result: Result, rank: int, shards: int, llama2: bool) -> NamedTensors:
+    """Yield all the tensors of one rank's shard."""
+    yield from outer_tensors(result, rank, shards, llama2)
+    yield from block_tensors(result, range(result.arch.blocks), rank, shards)
 
 
-def _scales_name(rank: int) -> str:
-    return f"fp8_scales_{rank}.pt"
+def _fp8_scales(result: Result, rank: int, shards: int) -> NamedTensors:
+    """Yield the scale of each row of one rank's FP8 matrices.
 
-
-def _scale_key(block: int, role: str, rank: int) -> str:
-    return f"{block}_{BLOCK[role].module}_{rank}"
-
-
-def _scales(result: Result, rank: int, shards: int) -> NamedTensors:
-    """Each rank has its own scales for w2, whose rows are cut across ranks. We give all the same
-    ones, so that the weights don't depend on the shard count."""
+    Every rank holds a part of each row of the down projection, and Meta's script scales those parts
+    separately. We give all ranks the whole row's scale, so the weights don't depend on `shards`.
+    """
     for index in range(1, result.arch.blocks - 1):
         weights = result.block(index).weights
         for role in _FP8_ROLES:
             scale = weights[role].scale
             assert scale is not None
-            rows = share(len(scale), rank, shards) if BLOCK[role].axis == 0 else ALL_ROWS
+            rows = shard_slice(len(scale), rank, shards) if BLOCK[role].axis == 0 else ALL_ROWS
             yield _scale_key(index, role, rank), scale[rows, 0]
+
+
+def _scales_file(rank: int) -> str:
+    return f"fp8_scales_{rank}.pt"
+
+
+def _scale_key(block: int, role: str, rank: int) -> str:
+    return f"{block}_{BLOCK[role].module}_{rank}"
 
 
 WRITER = Writer(

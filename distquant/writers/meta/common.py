@@ -40,62 +40,79 @@ _MODEL_TYPES = ("llama", "mistral", "qwen2")
 
 
 def check_model(target: str, plan: Plan, source: Source) -> None:
-    if lack := next(_inexpressible(source), None):
+    """Refuse a model that is not a plain Llama, and a plan that quantizes the KV cache."""
+    feature = next(_unsupported_features(source), None)
+    if feature:
         raise UserError(
-            f"The {target} target can't express this model: Meta's format has no {lack}. Export "
+            f"The {target} target can't express this model: Meta's format has no {feature}. Export "
             "it as hf, or use a plain Llama."
         )
     refuse_kv_cache(target, plan)
 
 
-def _inexpressible(source: Source) -> Iterator[str]:
-    arch, config = source.arch, source.config
+def _unsupported_features(source: Source) -> Iterator[str]:
+    """Yield each feature of the model that Meta's format lacks, as a phrase to follow "has no"."""
+    arch = source.arch
+    config = source.config
     if arch.model_type not in _MODEL_TYPES:
         yield f"`{arch.model_type}` blocks"
+        return
+
     if any(name.endswith(".bias") for name in source.checkpoint):
         yield "biases"
     if arch.heads * arch.head_dim != arch.hidden_size:
         yield f"head size other than width / heads (this one's is {arch.head_dim})"
     if config.hidden_act not in ("silu", "swish"):
         yield f"`{config.hidden_act}` activation"
-    window = getattr(config, "sliding_window", None)
-    if arch.model_type != "llama" and window and window < arch.max_positions:
+    # Llama's code ignores a window, even if its config has one.
+    window = None if arch.model_type == "llama" else config.sliding_window
+    if window and window < arch.max_positions:
         yield "sliding window"
-    rope = {"partial_rotary_factor": 1.0} | config.rope_parameters
-    if rope["partial_rotary_factor"] != 1:
+
+    rope = config.rope_parameters
+    if rope.get("partial_rotary_factor", 1) != 1:
         yield "partial rotary embedding"
-    for key, value in scaled_rope(arch.hidden_size, arch.blocks).items():
-        allowed = (value, META_ROPE_FACTOR) if key == "factor" else (value,)
-        if rope["rope_type"] != "default" and rope.get(key) not in allowed:
-            yield f"rope scaling with {key} {rope.get(key)}, only {allowed[-1]}"
+    if rope["rope_type"] != "default":
+        for key, metas_value in scaled_rope(arch.hidden_size, arch.blocks).items():
+            allowed = (metas_value, META_ROPE_FACTOR) if key == "factor" else (metas_value,)
+            if rope.get(key) not in allowed:
+                yield f"rope scaling with {key} {rope.get(key)}, only {allowed[-1]}"
 
 
 def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
-    """params.json and the tokenizer, and what it takes to convert the folder back."""
-    params = make_params(source.arch, source.config, lcm(source.arch.kv_heads, shards), llama2)
-    config = portable_config(source)
-    written: Files = {
+    """Return `params.json`, the tokenizer, and the files needed to convert the folder back."""
+    stored_kv_heads = lcm(source.arch.kv_heads, shards)
+    params = make_params(source.arch, source.config, stored_kv_heads, llama2)
+    source_config = {"params": params, "config": portable_config(source)}
+    file_writers: Files = {
         PARAMS: partial(write_json, content=params),
-        SOURCE_CONFIG: partial(write_json, content={"params": params, "config": config}),
+        SOURCE_CONFIG: partial(write_json, content=source_config),
+        **copied_companions(source),
     }
+
+    # Meta's code reads only `tokenizer.model`, which can be made from a tokenizer like Llama 3's.
     companions = source.companions()
-    written |= copied_companions(source)
-    derivable = TOKENIZER not in companions and "tokenizer.json" in companions
-    if derivable and (ranks := derive_ranks(companions["tokenizer.json"])):
-        written[TOKENIZER] = partial(Path.write_bytes, data=ranks)
-    return written
+    if TOKENIZER not in companions and "tokenizer.json" in companions:
+        token_ranks = derive_ranks(companions["tokenizer.json"])
+        if token_ranks:
+            file_writers[TOKENIZER] = partial(Path.write_bytes, data=token_ranks)
+    return file_writers
 
 
 def outer_tensors(
     result: Result, rank: int = 0, shards: int = 1, llama2: bool = False
 ) -> NamedTensors:
-    """One rank's embedding, final norm and head. A tied head is written too: loaders need it."""
+    """Yield one rank's part of the embedding and the head, and the final norm.
+
+    A tied head is written too, since the loaders need it.
+    """
+    arch = result.arch
     for role in TABLES:
         if llama2 and role == "embedding":
-            columns = share(result.arch.hidden_size, rank, shards)
+            columns = shard_slice(arch.hidden_size, rank, shards)
             chunks = (chunk.values[:, columns] for chunk in result.table(role))
         else:
-            rows = range(result.arch.vocab_size)[share(result.arch.vocab_size, rank, shards)]
+            rows = range(arch.vocab_size)[shard_slice(arch.vocab_size, rank, shards)]
             chunks = (chunk.values for chunk in result.table(role, rows))
         yield from ((OUTER[role].name(), chunk) for chunk in chunks)
     yield from result.outer_module("final_norm", OUTER["final_norm"].module)
@@ -104,14 +121,14 @@ def outer_tensors(
 def block_tensors(
     result: Result, blocks: Iterable[int], rank: int = 0, shards: int = 1
 ) -> NamedTensors:
-    """One rank's part of these blocks: floats, or FP8 codes."""
+    """Yield one rank's part of these blocks under Meta's names, as floats or FP8 codes."""
     arch = result.arch
     for index in blocks:
-        # With nothing stored, ask the source for this rank's rows alone: it may have to join
-        # or cast what it reads.
+        # If the run stores nothing, the source is asked for this rank's rows alone, since it may
+        # have to join or cast all that it reads.
         block = None if result.folder is None else result.block(index)
         for role, place in BLOCK.items():
-            for rows in _rows_of(arch, role, rank, shards):
+            for rows in _shard_rows(arch, role, rank, shards):
                 if block is None:
                     module = LLAMA.norms.get(role) or LLAMA.module_of(role)
                     values = result.source.read(f"{LLAMA.blocks}.{index}.{module}.weight", rows)
@@ -119,36 +136,52 @@ def block_tensors(
                     values = block.others[f"{role}.weight"]
                 else:
                     values = block.weights[role].values[rows]
+
                 if place.axis == 1:
-                    values = values[:, share(values.shape[1], rank, shards)]
+                    values = values[:, shard_slice(values.shape[1], rank, shards)]
                 if role in ROTATED:
                     values = to_meta_order(values, arch.head_dim)
                 yield place.name(index), values
 
 
-def share(size: int, rank: int, shards: int) -> slice:
+def shard_slice(size: int, rank: int, shards: int) -> slice:
+    """Return one rank's part of an axis of this size, when `shards` ranks split it equally."""
     return slice(size * rank // shards, size * (rank + 1) // shards)
 
 
-def _rows_of(arch: Architecture, role: str, rank: int, shards: int) -> list[slice]:
+def _shard_rows(arch: Architecture, role: str, rank: int, shards: int) -> list[slice]:
+    """Return the rows of a block's tensor that one rank holds, as one or more slices in order."""
     if BLOCK[role].axis != 0:
         return [ALL_ROWS]
     if role not in KV:
-        return [share(arch.hidden_size if role == "q" else arch.intermediate_size, rank, shards)]
-    stored = lcm(arch.kv_heads, shards)
-    if stored == arch.kv_heads:
-        return [share(stored * arch.head_dim, rank, shards)]
-    # Heads repeat in place (0, 0, 1, 1), so that each query head still meets its own.
-    heads = [n * arch.kv_heads // stored for n in range(stored)[share(stored, rank, shards)]]
-    return [slice(head * arch.head_dim, (head + 1) * arch.head_dim) for head in heads]
+        total_rows = arch.hidden_size if role == "q" else arch.intermediate_size
+        return [shard_slice(total_rows, rank, shards)]
+    if arch.kv_heads % shards == 0:
+        return [shard_slice(arch.kv_heads * arch.head_dim, rank, shards)]
+
+    # The KV heads are repeated until the shards divide them. They repeat in place (0, 0, 1, 1), so
+    # that each query head still meets its own.
+    stored_heads = lcm(arch.kv_heads, shards)
+    copies = stored_heads // arch.kv_heads
+    slices = []
+    for stored_head in range(stored_heads)[shard_slice(stored_heads, rank, shards)]:
+        head = stored_head // copies
+        slices.append(slice(head * arch.head_dim, (head + 1) * arch.head_dim))
+    return slices
 
 
 def read_joined(
     ranks: Sequence[Mapping[str, Stored]], arch: Architecture, block: int | None
 ) -> NamedTensors:
-    copies = lcm(arch.kv_heads, len(ranks)) // arch.kv_heads
-    for role in OUTER if block is None else BLOCK:
-        parts = [tensors[PLACES[role].name(block)] for tensors in ranks]
-        whole = join(role, parts, arch.hidden_size, arch.head_dim, copies)
+    """Yield a block's whole tensors by role, from each rank's part of them.
+
+    A `block` of None gives the tensors outside the blocks, with the tables in chunks of rows.
+    """
+    kv_head_copies = lcm(arch.kv_heads, len(ranks)) // arch.kv_heads
+    roles = OUTER if block is None else BLOCK
+    for role in roles:
+        parts = [shard[PLACES[role].name(block)] for shard in ranks]
+        whole = join(role, parts, arch.hidden_size, arch.head_dim, kv_head_copies)
         chunks = row_slices(whole.shape) if role in TABLES else [ALL_ROWS]
-        yield from ((f"{role}.weight", whole.read(rows)) for rows in chunks)
+        for rows in chunks:
+            yield f"{role}.weight", whole.read(rows)

@@ -12,6 +12,7 @@ from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
+from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import Checkpoint, open_file
 from distquant.model.layout import unfuse
 from distquant.model.source import Source
@@ -27,18 +28,25 @@ from distquant.writers.common import (
     row_slices,
 )
 from distquant.writers.listing import Entry, list_tensor_files
-from distquant.writers.npz.layers import Layer, float_config, float_tensors, layers_in, layers_of
+from distquant.writers.npz.layers import (
+    Layer,
+    all_layers,
+    block_layers,
+    float_config,
+    float_tensors,
+)
 from distquant.writers.npz.pickled import write_model
 from distquant.writers.side_files import copied_companions
 
 # AMD's reader opens every file in this folder as an npz, so nothing else may lie there.
 WEIGHTS = "weights"
-# Not `model.safetensors`, which transformers would load with random linear layers.
+# transformers would load a file called `model.safetensors`, and make the linear layers random.
 FLOATS = "floats.safetensors"
 PICKLE = "quantized.pth"
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
+    """Refuse what AMD's flow can't take, and plan one scale for each module, the head included."""
     _check_model(source)
     check_scheme("npz", plan, [INT8_NPU], "For 4 bits and today's Ryzen AI, export to ryzen-ai.")
     refuse_kv_cache("npz", plan)
@@ -47,26 +55,30 @@ def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
             "AMD's flow takes every linear layer in INT8. Leave out --keep-float, or use the hf "
             "target."
         )
+
     block = source.arch.block(0)
 
-    def by_module(fmt: LayerFormat, role: str) -> LayerFormat:
-        """Layers that the model fuses are one file, with one scale."""
-        fused = len(block.modules[block.linears[role].module]) > 1
-        return replace(fmt, weight=WeightFormat("int8", "fused")) if fused else fmt
+    def module_format(layer_format: LayerFormat, role: str) -> LayerFormat:
+        # Layers that the model fuses into one module are one file, so they need one scale.
+        layers_in_module = block.modules[block.linears[role].module]
+        if len(layers_in_module) == 1:
+            return layer_format
+        return replace(layer_format, weight=WeightFormat("int8", "fused"))
 
     return replace(
         plan,
-        attention=by_module(plan.attention, "q"),
-        feed_forward=by_module(plan.feed_forward, "up"),
+        attention=module_format(plan.attention, "q"),
+        feed_forward=module_format(plan.feed_forward, "up"),
         head=plan.feed_forward,
     )
 
 
 def _check_model(source: Source) -> None:
+    """Refuse a mixture of experts, and OPT-350M."""
     if source.arch.family.router:
         raise UserError(
-            "AMD's flow swaps linear layers, and transformers keeps experts in tensors that are "
-            "none. Use the hf target."
+            "AMD's flow replaces linear modules, and transformers doesn't keep experts in linear "
+            "modules. Use the hf target."
         )
     if "project_in" in source.arch.family.outer:
         raise UserError(
@@ -76,33 +88,38 @@ def _check_model(source: Source) -> None:
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
-    written: Files = {
-        f"{WEIGHTS}/{layer.path}.npz": partial(_write_layer, result, layer)
-        for layer in layers_of(result.arch)
-    }
-    written[FLOATS] = partial(result.write_safetensors, tensors=float_tensors)
-    written["config.json"] = partial(write_json, content=float_config(result))
-    written |= copied_companions(result.source)
-    return written | ({PICKLE: partial(write_model, result)} if layout.pth else {})
+    """Return the export's files: an npz for each layer, the floats, and any pickled model."""
+    file_writers: Files = {}
+    for layer in all_layers(result.arch):
+        file_writers[_layer_file(layer)] = partial(_write_layer, result, layer)
+    file_writers[FLOATS] = partial(result.write_safetensors, tensors=float_tensors)
+    file_writers["config.json"] = partial(write_json, content=float_config(result))
+    file_writers.update(copied_companions(result.source))
+    if layout.pth:
+        file_writers[PICKLE] = partial(write_model, result)
+    return file_writers
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
+    """Return lines for the user on how to load the export in AMD's runtime."""
     lines = ["This is the layout of Ryzen AI 1.0 and 1.1. For 1.8, export to ryzen-ai."]
     lines += language_model_only(result.source)
     if result.plan.is_smoothed:
         lines.append(
             f"The weights are smoothed: use them only with the norms in {folder / FLOATS}."
         )
-    if not layout.pth:
-        return [*lines, "AMD's runtime loads a whole-model pickle; --pth writes that too."]
-    return [
-        *lines,
-        f"Load it with torch.load({str(folder / PICKLE)!r}, weights_only=False), under the "
-        "transformers release that wrote it, and swap its linear layers for AMD's QLinear.",
-    ]
+    if layout.pth:
+        lines.append(
+            f"Load it with torch.load({str(folder / PICKLE)!r}, weights_only=False), under the "
+            "transformers release that wrote it, and swap its linear layers for AMD's QLinear."
+        )
+    else:
+        lines.append("AMD's runtime loads a whole-model pickle; --pth writes that too.")
+    return lines
 
 
 def contents(folder: Path) -> Iterator[Entry]:
+    """List each layer's arrays, under the layer's name, and then the float tensors."""
     for path in sorted((folder / WEIGHTS).glob("*.npz")):
         for entry in list_tensor_files([path]):
             yield replace(entry, file=f"{WEIGHTS}/{path.name}", name=f"{path.stem}.{entry.name}")
@@ -110,27 +127,36 @@ def contents(folder: Path) -> Iterator[Entry]:
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:
-    return partial(_read, folder, open_file(folder / FLOATS), shapes)
+    """Return a function that reads one block of the export, or the tensors outside the blocks."""
+    return partial(_read_block, folder, open_file(folder / FLOATS), shapes.arch)
 
 
-def _read(folder: Path, floats: Checkpoint, shapes: Result, block: int | None) -> NamedTensors:
-    arch = shapes.arch
-    modules = arch.family.outer
-    if block is not None:
+def _read_block(
+    folder: Path, floats: Checkpoint, arch: Architecture, block: int | None
+) -> NamedTensors:
+    """Yield a block's norms and dequantized layers, or for None the tensors outside the blocks."""
+    if block is None:
+        float_modules = arch.family.outer
+    else:
         prefix = f"{arch.family.blocks}.{block}"
-        modules = {role: f"{prefix}.{module}" for role, module in arch.family.norms.items()}
-    for role, module in modules.items():
+        float_modules = {role: f"{prefix}.{module}" for role, module in arch.family.norms.items()}
+    for role, module in float_modules.items():
         yield from read_module(floats, module, role)
-    for layer in layers_in(arch, block):
-        yield from _read_layer(folder / WEIGHTS / f"{layer.path}.npz", layer)
+    for layer in block_layers(arch, block):
+        yield from _read_layer(folder / _layer_file(layer), layer)
+
+
+def _layer_file(layer: Layer) -> str:
+    return f"{WEIGHTS}/{layer.path}.npz"
 
 
 def _write_layer(result: Result, layer: Layer, path: Path) -> None:
+    """Write one module's codes, scale and any bias to an npz file, under AMD's keys."""
     weight = layer.read(result)
     assert weight.scale is not None
-    # AMD saves the scale as a Python float, which makes it a float64 scalar.
     arrays = {
         "weight_q": weight.values.numpy(),
+        # AMD saves the scale as a Python float, which makes it a float64 scalar.
         "weight_scale": weight.scale.double().numpy().reshape(()),
     }
     if weight.bias is not None:
@@ -139,15 +165,18 @@ def _write_layer(result: Result, layer: Layer, path: Path) -> None:
 
 
 def _read_layer(path: Path, layer: Layer) -> NamedTensors:
+    """Yield the dequantized weight and any bias of each role that is fused in one npz file."""
     with np.load(path) as stored:
         arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
+    roles = ["head"] if layer.block is None else [linear.role for linear in layer.linears]
+
     scale = arrays["weight_scale"].float()
-    roles = [linear.role for linear in layer.linears] or ["head"]
     for role, codes in zip(roles, unfuse(layer.linears, arrays["weight_q"]), strict=True):
-        yield from ((f"{role}.weight", codes[rows] * scale) for rows in row_slices(codes.shape))
+        for rows in row_slices(codes.shape):
+            yield f"{role}.weight", codes[rows] * scale
     if "bias" in arrays:
-        biases = unfuse(layer.linears, arrays["bias"])
-        yield from zip((f"{role}.bias" for role in roles), biases, strict=True)
+        for role, bias in zip(roles, unfuse(layer.linears, arrays["bias"]), strict=True):
+            yield f"{role}.bias", bias
 
 
 WRITER = Writer(

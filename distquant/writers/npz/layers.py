@@ -1,6 +1,5 @@
 """A model as AMD's flow divides it: INT8 linear layers by module path, and a float remainder."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,50 +17,64 @@ from distquant.writers.hf.config import model_config
 
 @dataclass(frozen=True)
 class Layer:
-    path: str  # from the model's root
-    block: int | None  # None: the head
-    linears: list[Linear]  # those of the block that are fused in it
+    """One linear module of the model, which becomes one npz file."""
+
+    path: str  # This is the module's name from the model's root.
+    block: int | None  # The head has None.
+    linears: list[Linear]  # These layers of the block are fused in the module.
 
     def read(self, result: Result) -> Weight:
-        """The module's [out, in] codes, its one scale and its float32 bias."""
-        join: Callable[[list[torch.Tensor]], torch.Tensor]
+        """Return the module's [out, in] codes, its one scale and any bias in float32."""
         if self.block is None:
-            parts, join = list(result.table("head")), torch.cat
+            parts = list(result.table("head"))
         else:
             weights = result.block(self.block).weights
-            parts, join = (
-                [weights[each.role] for each in self.linears],
-                lambda own: fuse(self.linears, *own),
-            )
+            parts = [weights[linear.role] for linear in self.linears]
+
+        codes = self._join([part.values for part in parts]).contiguous()
         biases = [part.bias for part in parts if part.bias is not None]
-        codes = join([part.values for part in parts]).contiguous()
-        return Weight(codes, parts[0].scale, join(biases).float() if biases else None)
+        bias = self._join(biases).float() if biases else None
+        return Weight(codes, parts[0].scale, bias)
+
+    def _join(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Join the head's chunks of rows, or fuse a block's layers as the model's module does."""
+        if self.block is None:
+            return torch.cat(parts)
+        return fuse(self.linears, *parts)
 
 
-def layers_of(arch: Architecture) -> list[Layer]:
-    return [layer for block in (*range(arch.blocks), None) for layer in layers_in(arch, block)]
+def all_layers(arch: Architecture) -> list[Layer]:
+    """Return the linear modules of every block in order, and then the head."""
+    layers = []
+    for block in (*range(arch.blocks), None):
+        layers += block_layers(arch, block)
+    return layers
 
 
-def layers_in(arch: Architecture, block: int | None) -> list[Layer]:
+def block_layers(arch: Architecture, block: int | None) -> list[Layer]:
+    """Return the linear modules of one block, or for None just the head."""
     if block is None:
-        return [Layer(arch.family.outer["head"], None, [])]
-    modules = arch.block(block).modules.items()
-    return [Layer(f"{arch.family.blocks}.{block}.{name}", block, each) for name, each in modules]
+        return [Layer(arch.family.outer["head"], block=None, linears=[])]
+    return [
+        Layer(f"{arch.family.blocks}.{block}.{module}", block, linears)
+        for module, linears in arch.block(block).modules.items()
+    ]
 
 
 def float_config(result: Result) -> dict[str, Any]:
-    """The language model's config before its layers are swapped. An INT8 head is not tied."""
-    language = replace(result.source, config_json=language_config(result.source.config_json))
-    config = model_config(Result(language, FLOAT_PLAN))
-    return config | {"tie_word_embeddings": False}
+    """Return the float language model's `config.json`, with the head untied, since it is INT8."""
+    language_model = replace(result.source, config_json=language_config(result.source.config_json))
+    config = model_config(Result(language_model, FLOAT_PLAN))
+    return {**config, "tie_word_embeddings": False}
 
 
 def float_tensors(result: Result) -> NamedTensors:
-    """The embeddings and the norms, smoothed, under the model's own names."""
+    """Yield the embeddings and the norms, after any smoothing, under the model's own names."""
     arch = result.arch
     for role, module in arch.family.outer.items():
         if role != "head":
             yield from result.outer_module(role, module)
     for index in range(arch.blocks):
-        for name, tensor in arch.block(index).by_module(result.block(index).others).items():
+        norms = arch.block(index).by_module(result.block(index).others)
+        for name, tensor in norms.items():
             yield f"{arch.family.blocks}.{index}.{name}", tensor

@@ -8,19 +8,18 @@ from distquant.model.families import FALCON_40B
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm.float_layers import exclude_modules
-from distquant.writers.tensorrt_llm.names import algorithm
+from distquant.writers.tensorrt_llm.names import algorithm_for
 from distquant.writers.tensorrt_llm.rope import rope_keys
 
-_BLOOM_POSITIONS = 2048  # as it was trained; ALiBi itself sets no limit
+_BLOOM_POSITIONS = 2048  # BLOOM was trained at this length. ALiBi itself sets no limit.
+_OPT_NORM_EPSILON = 1e-5  # OPT's config has no setting for it, so this is torch's default.
 _WINDOW_IN_ALL_LAYERS = ("mistral", "mixtral", "phi3", "qwen3_moe")
 _WINDOW_BY_LAYER = ("qwen2", "qwen3", "gemma2", "gemma3_text")
 
 
 def model_config(source: Source, plan: Plan, layout: LayoutOptions) -> dict[str, Any]:
-    arch, weight = source.arch, plan.attention.weight
-    groups = {}
-    if weight and weight.group_size:
-        groups = {"group_size": weight.group_size, "has_zero_point": False, "pre_quant_scale": True}
+    """Return the content of the checkpoint's `config.json`."""
+    arch = source.arch
     return {
         "producer": {"name": "distquant", "version": __version__},
         "dtype": source.dtype_name,
@@ -36,61 +35,92 @@ def model_config(source: Source, plan: Plan, layout: LayoutOptions) -> dict[str,
         **family_keys(source),
         "use_parallel_embedding": True,
         "embedding_sharding_dim": 0,
-        "mapping": {
-            "world_size": layout.tp * layout.pp,
-            "tp_size": layout.tp,
-            "pp_size": layout.pp,
-            # Every rank holds a share of every expert.
-            **({"moe_tp_size": layout.tp, "moe_ep_size": 1} if arch.experts else {}),
-        },
-        "quantization": {
-            "quant_algo": algorithm(plan).name,
-            "kv_cache_quant_algo": plan.kv_cache and plan.kv_cache.upper(),
-            "exclude_modules": exclude_modules(plan, arch, layout),
-            **groups,
-        },
+        "mapping": _rank_mapping(source, layout),
+        "quantization": _quantization_keys(source, plan, layout),
     }
 
 
+def _rank_mapping(source: Source, layout: LayoutOptions) -> dict[str, int]:
+    """Return the config's `mapping`, which says how the model is split over ranks."""
+    mapping = {"world_size": layout.tp * layout.pp, "tp_size": layout.tp, "pp_size": layout.pp}
+    if source.arch.experts:
+        # Every rank holds a share of every expert.
+        mapping["moe_tp_size"] = layout.tp
+        mapping["moe_ep_size"] = 1
+    return mapping
+
+
+def _quantization_keys(source: Source, plan: Plan, layout: LayoutOptions) -> dict[str, Any]:
+    """Return the config's `quantization`: the algorithm, the KV cache's type and float layers."""
+    keys: dict[str, Any] = {
+        "quant_algo": algorithm_for(plan).name,
+        "kv_cache_quant_algo": plan.kv_cache.upper() if plan.kv_cache else None,
+        "exclude_modules": exclude_modules(plan, source.arch, layout),
+    }
+    weight_format = plan.attention.weight
+    if weight_format and weight_format.group_size:
+        keys["group_size"] = weight_format.group_size
+        keys["has_zero_point"] = False
+        keys["pre_quant_scale"] = True
+    return keys
+
+
 def family_keys(source: Source) -> dict[str, Any]:
+    """Return the config's keys that depend on the model's family, such as its activation."""
     return FAMILY_KEYS[source.arch.model_type](source)
 
 
 def max_positions(source: Source) -> int:
+    """Return the longest sequence that an engine should be built for."""
     return _BLOOM_POSITIONS if source.arch.model_type == "bloom" else source.arch.max_positions
 
 
 def has_parallel_blocks(source: Source) -> bool:
-    """Whether attention and the feed-forward layers both start from the block's input."""
+    """Return whether attention and the feed-forward layers both start from the block's input."""
     return source.arch.model_type == "gptj" or bool(getattr(source.config, "parallel_attn", False))
 
 
 def attention_windows(source: Source) -> list[int]:
-    """One sliding window for all layers, or one for each; empty if no layer has one."""
-    config, full = source.config, source.arch.max_positions
+    """Return the sliding attention window of each layer, or just one if they are all the same.
+
+    A layer with full attention gets the model's context length. The list is empty if all do.
+    """
+    config = source.config
     family = source.arch.model_type
+    full_length = source.arch.max_positions
     if family not in (*_WINDOW_IN_ALL_LAYERS, *_WINDOW_BY_LAYER) or not config.sliding_window:
         return []
-    kinds = config.layer_types if family in _WINDOW_BY_LAYER else ["sliding_attention"]
-    windows = [min(config.sliding_window, full) if "sliding" in kind else full for kind in kinds]
-    if min(windows) == full:
+
+    window = min(config.sliding_window, full_length)
+    windows = [window]
+    if family in _WINDOW_BY_LAYER:
+        windows = [window if "sliding" in kind else full_length for kind in config.layer_types]
+
+    if min(windows) == full_length:
         return []
-    return windows if len(set(windows)) > 1 else windows[:1]
+    if len(set(windows)) == 1:
+        return [window]
+    return windows
 
 
 def sliding_period(source: Source) -> int | None:
-    """In TensorRT-LLM's Gemma 3, every Nth layer has full attention. Return N, if one fits."""
-    full = [kind == "full_attention" for kind in source.config.layer_types]
-    period = full.index(True) + 1 if any(full) else len(full) + 1
-    return period if full == [(n + 1) % period == 0 for n in range(len(full))] else None
+    """Return N if exactly every Nth layer has full attention, and otherwise None.
+
+    TensorRT-LLM's Gemma 3 can express no other pattern. If all layers slide, N is past the last.
+    """
+    is_full = [kind == "full_attention" for kind in source.config.layer_types]
+    period = is_full.index(True) + 1 if any(is_full) else len(is_full) + 1
+    periodic = [(layer + 1) % period == 0 for layer in range(len(is_full))]
+    return period if is_full == periodic else None
 
 
-def _llama(source: Source) -> dict[str, Any]:
+def _llama_keys(source: Source) -> dict[str, Any]:
+    """Return the keys of a model with RMS norms and rotary positions, which most families share."""
     config = source.config
-    gemma = source.arch.model_type in ("gemma2", "gemma3_text")
+    is_later_gemma = source.arch.model_type in ("gemma2", "gemma3_text")
     return {
         "architecture": source.class_name,
-        "hidden_act": config.hidden_activation if gemma else config.hidden_act,
+        "hidden_act": config.hidden_activation if is_later_gemma else config.hidden_act,
         "norm_epsilon": config.rms_norm_eps,
         **rope_keys(source),
         "attn_bias": "self_attn.q_proj.bias" in source.block_names(0),
@@ -98,83 +128,114 @@ def _llama(source: Source) -> dict[str, Any]:
     }
 
 
-def _qwen(source: Source) -> dict[str, Any]:
-    # `seq_length` is required, but only the first Qwen's log-n scaling uses it.
-    own = {"qwen_type": source.arch.model_type, "seq_length": source.arch.max_positions}
-    return _llama(source) | own
-
-
-def _mixtral(source: Source) -> dict[str, Any]:
-    return _llama(source) | _experts(source, renormalized=True)
-
-
-def _qwen3_moe(source: Source) -> dict[str, Any]:
-    own = {"moe_intermediate_size": source.arch.intermediate_size}
-    return _qwen(source) | own | _experts(source, source.config.norm_topk_prob)
-
-
-def _experts(source: Source, renormalized: bool) -> dict[str, Any]:
-    moe = {
-        "num_experts": source.arch.experts,
-        "top_k": source.config.num_experts_per_tok,
-        "normalization_mode": int(renormalized),
-    }
-    return {"hidden_act": "swiglu", "moe": moe}
-
-
-def _phi3(source: Source) -> dict[str, Any]:
-    return _llama(source) | {"hidden_act": "swiglu"}
-
-
-def _gemma2(source: Source) -> dict[str, Any]:
-    keys = ("query_pre_attn_scalar", "final_logit_softcapping", "attn_logit_softcapping")
-    return _llama(source) | {key: getattr(source.config, key) for key in keys}
-
-
-def _gemma3(source: Source) -> dict[str, Any]:
-    keys = ("query_pre_attn_scalar", "final_logit_softcapping", "sliding_window")
-    own = {key: getattr(source.config, key) for key in keys}
-    # Releases differ in how they spell it.
-    period = dict.fromkeys(
-        ("sliding_window_pattern", "_sliding_window_pattern"), sliding_period(source)
-    )
-    return _llama(source) | own | period | {"architecture": "Gemma3ForCausalLM"}
-
-
-def _layer_norm_model(name: str, activation: str, epsilon: float, positions: str) -> dict[str, Any]:
+def _qwen_keys(source: Source) -> dict[str, Any]:
     return {
-        "architecture": f"{name}ForCausalLM",
-        "hidden_act": activation,
-        "norm_epsilon": epsilon,
-        "position_embedding_type": positions,
+        **_llama_keys(source),
+        "qwen_type": source.arch.model_type,
+        # This key is required, but only the first Qwen's log-n scaling uses it.
+        "seq_length": source.arch.max_positions,
     }
 
 
-def _opt(source: Source) -> dict[str, Any]:
-    config = source.config  # it has no setting for the epsilon, which is torch's default
-    keys = _layer_norm_model("OPT", config.activation_function, 1e-5, "learned_absolute")
-    return keys | {"do_layer_norm_before": config.do_layer_norm_before}
+def _mixtral_keys(source: Source) -> dict[str, Any]:
+    return {**_llama_keys(source), **_expert_keys(source, renormalized=True)}
 
 
-def _bloom(source: Source) -> dict[str, Any]:
-    return _layer_norm_model("Bloom", "gelu", source.config.layer_norm_epsilon, "alibi")
+def _qwen3_moe_keys(source: Source) -> dict[str, Any]:
+    return {
+        **_qwen_keys(source),
+        "moe_intermediate_size": source.arch.intermediate_size,
+        **_expert_keys(source, renormalized=source.config.norm_topk_prob),
+    }
 
 
-def _gpt2(source: Source) -> dict[str, Any]:
-    own = source.config.activation_function, source.config.layer_norm_epsilon
-    return _layer_norm_model("GPT", *own, "learned_absolute") | {"bias": True}
+def _expert_keys(source: Source, renormalized: bool) -> dict[str, Any]:
+    """Return the keys of a mixture of experts. If `renormalized`, the chosen weights sum to 1."""
+    return {
+        "hidden_act": "swiglu",
+        "moe": {
+            "num_experts": source.arch.experts,
+            "top_k": source.config.num_experts_per_tok,
+            "normalization_mode": int(renormalized),
+        },
+    }
 
 
-def _gptj(source: Source) -> dict[str, Any]:
-    own = source.config.activation_function, source.config.layer_norm_epsilon
-    rotary_dim = source.config.rotary_dim or source.arch.head_dim
-    return _layer_norm_model("GPTJ", *own, "rope_gptj") | {"rotary_dim": rotary_dim}
+def _phi3_keys(source: Source) -> dict[str, Any]:
+    return {**_llama_keys(source), "hidden_act": "swiglu"}
 
 
-def _falcon(source: Source) -> dict[str, Any]:
+def _gemma2_keys(source: Source) -> dict[str, Any]:
     config = source.config
-    positions = "alibi_with_scale" if config.alibi else "rope_gpt_neox"
-    return _layer_norm_model("Falcon", config.activation, config.layer_norm_epsilon, positions) | {
+    return {
+        **_llama_keys(source),
+        "query_pre_attn_scalar": config.query_pre_attn_scalar,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "attn_logit_softcapping": config.attn_logit_softcapping,
+    }
+
+
+def _gemma3_keys(source: Source) -> dict[str, Any]:
+    config = source.config
+    period = sliding_period(source)
+    return {
+        **_llama_keys(source),
+        "architecture": "Gemma3ForCausalLM",
+        "query_pre_attn_scalar": config.query_pre_attn_scalar,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "sliding_window": config.sliding_window,
+        # TensorRT-LLM's releases differ in how they spell this key.
+        "sliding_window_pattern": period,
+        "_sliding_window_pattern": period,
+    }
+
+
+def _opt_keys(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "OPTForCausalLM",
+        "hidden_act": source.config.activation_function,
+        "norm_epsilon": _OPT_NORM_EPSILON,
+        "position_embedding_type": "learned_absolute",
+        "do_layer_norm_before": source.config.do_layer_norm_before,
+    }
+
+
+def _bloom_keys(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "BloomForCausalLM",
+        "hidden_act": "gelu",
+        "norm_epsilon": source.config.layer_norm_epsilon,
+        "position_embedding_type": "alibi",
+    }
+
+
+def _gpt2_keys(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "GPTForCausalLM",
+        "hidden_act": source.config.activation_function,
+        "norm_epsilon": source.config.layer_norm_epsilon,
+        "position_embedding_type": "learned_absolute",
+        "bias": True,
+    }
+
+
+def _gptj_keys(source: Source) -> dict[str, Any]:
+    return {
+        "architecture": "GPTJForCausalLM",
+        "hidden_act": source.config.activation_function,
+        "norm_epsilon": source.config.layer_norm_epsilon,
+        "position_embedding_type": "rope_gptj",
+        "rotary_dim": source.config.rotary_dim or source.arch.head_dim,
+    }
+
+
+def _falcon_keys(source: Source) -> dict[str, Any]:
+    config = source.config
+    return {
+        "architecture": "FalconForCausalLM",
+        "hidden_act": config.activation,
+        "norm_epsilon": config.layer_norm_epsilon,
+        "position_embedding_type": "alibi_with_scale" if config.alibi else "rope_gpt_neox",
         "rotary_base": float(config.rope_parameters["rope_theta"]),
         "bias": config.bias,
         "parallel_attention": config.parallel_attn,
@@ -183,20 +244,21 @@ def _falcon(source: Source) -> dict[str, Any]:
     }
 
 
+# This maps each `model_type` that the target takes to the function that returns its keys.
 FAMILY_KEYS = {
-    "llama": _llama,
-    "mistral": _llama,
-    "qwen2": _qwen,
-    "qwen3": _qwen,
-    "qwen3_moe": _qwen3_moe,
-    "mixtral": _mixtral,
-    "gemma": _llama,
-    "gemma2": _gemma2,
-    "gemma3_text": _gemma3,
-    "phi3": _phi3,
-    "opt": _opt,
-    "bloom": _bloom,
-    "gpt2": _gpt2,
-    "gptj": _gptj,
-    "falcon": _falcon,
+    "llama": _llama_keys,
+    "mistral": _llama_keys,
+    "qwen2": _qwen_keys,
+    "qwen3": _qwen_keys,
+    "qwen3_moe": _qwen3_moe_keys,
+    "mixtral": _mixtral_keys,
+    "gemma": _llama_keys,
+    "gemma2": _gemma2_keys,
+    "gemma3_text": _gemma3_keys,
+    "phi3": _phi3_keys,
+    "opt": _opt_keys,
+    "bloom": _bloom_keys,
+    "gpt2": _gpt2_keys,
+    "gptj": _gptj_keys,
+    "falcon": _falcon_keys,
 }

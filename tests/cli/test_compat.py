@@ -19,29 +19,37 @@ from distquant.base.files import read_json, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 
-# As Meta ships one: no derived keys, and the vocabulary left to the tokenizer.
-PARAMS = {"dim": 64, "multiple_of": 64, "n_heads": 8, "n_kv_heads": 2, "n_layers": 3}
-PARAMS |= {"norm_eps": 1e-6, "vocab_size": -1}
+# This is as Meta ships the file, with no derived keys and the vocabulary left to the tokenizer.
+PARAMS = {
+    "dim": 64,
+    "multiple_of": 64,
+    "n_heads": 8,
+    "n_kv_heads": 2,
+    "n_layers": 3,
+    "norm_eps": 1e-6,
+    "vocab_size": -1,
+}
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTORCH_AIE_PATH", raising=False)
 
 
-def printed(output):
+def printed_command(output):
+    """Return the arguments of the plain command that `compat` printed."""
     (line,) = [line for line in output.out.splitlines() if line.startswith("distquant ")]
     return shlex.split(line)[1:]
 
 
 def run_elsewhere(command):
-    """The printed command with a new --out."""
+    """Run a plain command with a new --out, and return the folder of its export."""
     distquant(*command, "--out", "plain")
     return next(Path("plain").glob("exports/*"), Path("plain"))
 
 
-def value(command, flag):
+def flag_value(command, flag):
     return command[command.index(flag) + 1]
 
 
@@ -63,24 +71,25 @@ def test_nvidias_defaults(tiny, tmp_path, monkeypatch):
     config = read_json(Path("exported_model/config.json"))
     assert (config["dtype"], config["quantization"]["quant_algo"]) == ("float16", "FP8")
     assert read_json(Path("exported_model-run/run.json"))["calibration"]["samples"] == 512
-    assert value(printed(output), "--cache-dir") == "cache"
+    assert flag_value(printed_command(output), "--cache-dir") == "cache"
     distquant("verify", "exported_model", "--run", "exported_model-run")
 
 
 @pytest.fixture
 def nvidia(tiny, text_file):
+    """The arguments of a small `compat nvidia` job."""
     return ("compat", "nvidia", "--model_dir", tiny(), "--data", text_file, "--calib_size", 4)
 
 
 @pytest.mark.parametrize("path", ["my $(model); it's/", "-dash", "deep/er/out"])
 def test_nvidias_equals_the_printed_command(path, nvidia):
-    command = printed(distquant(*nvidia, f"--export_path={path}", "--seed", 7))
+    command = printed_command(distquant(*nvidia, f"--export_path={path}", "--seed", 7))
     assert "--seed" not in command
     assert digests(Path(path)) == digests(run_elsewhere(command))
 
 
 @pytest.mark.parametrize(
-    ("flags", "plain", "algorithms"),
+    ("flags", "export", "algorithms"),
     [
         ("--kv_cache_dtype int8", "tensorrt-llm:float", (None, "INT8")),
         ("--qformat fp8 --kv_cache_dtype fp8 --pp_size 3", "tensorrt-llm:fp8", ("FP8", "FP8")),
@@ -94,21 +103,19 @@ def test_nvidias_equals_the_printed_command(path, nvidia):
         ),
     ],
 )
-def test_nvidias_later_flags(flags, plain, algorithms, tiny, text_file):
+def test_nvidias_later_flags(flags, export, algorithms, tiny, text_file):
     given = ("--model_dir", tiny(**models.TILED), "--calib_dataset", text_file, "--calib_size", 6)
-    for _ in range(2):  # the second finds the files of the first
+    for _ in range(2):  # The second time finds the files of the first.
         output = distquant("compat", "nvidia", *given, "--output_dir", "out", *flags.split())
-    command = printed(output)
-    assert (value(command, "--export"), value(command, "--dtype")) == (plain, "float16")
+    command = printed_command(output)
+    assert (flag_value(command, "--export"), flag_value(command, "--dtype")) == (export, "float16")
     assert digests(Path("out")) == digests(run_elsewhere(command))
-    is_engine = plain.startswith("tensorrt-llm")
-    assert ("trtllm-build --" in output.out, "--backend pytorch" in output.out) == (
-        is_engine,
-        not is_engine,
-    )
-    labels = read_json(Path("out", "config.json" if is_engine else "hf_quant_config.json"))[
-        "quantization"
-    ]
+
+    is_engine = export.startswith("tensorrt-llm")
+    assert ("trtllm-build --" in output.out) == is_engine
+    assert ("--backend pytorch" in output.out) != is_engine
+    labels_file = "config.json" if is_engine else "hf_quant_config.json"
+    labels = read_json(Path("out", labels_file))["quantization"]
     assert (labels["quant_algo"], labels["kv_cache_quant_algo"]) == algorithms
 
 
@@ -153,46 +160,53 @@ def amd_model(tiny):
 
 
 def assert_amds_files(model):
-    """AMD's steps after smoothing, by torch."""
+    """Quantize a model with torch, as AMD's script does, and compare the exported files with it."""
     torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, torch.qint8, inplace=True)
     pickled = torch.load("quantized_llama2_7B_chat.pth", weights_only=False)
-    layers = {n: m for n, m in model.named_modules() if hasattr(m, "in_features")}
-    assert {p.name for p in Path("weights_7B_chat").iterdir()} == {f"{n}.npz" for n in layers}
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "in_features")}
+    file_names = {path.name for path in Path("weights_7B_chat").iterdir()}
+    assert file_names == {f"{name}.npz" for name in layers}
     for name, layer in layers.items():
         codes = np.load(f"weights_7B_chat/{name}.npz")["weight_q"]
         assert np.array_equal(codes, layer.weight().int_repr().numpy()), name
         assert np.array_equal(codes, pickled.get_submodule(name).weight().int_repr().numpy())
-    norms = [m.model.layers[1].input_layernorm.weight for m in (pickled, model)]
-    torch.testing.assert_close(*norms)
+    norm = "model.layers.1.input_layernorm.weight"
+    torch.testing.assert_close(pickled.get_parameter(norm), model.get_parameter(norm))
 
 
 def test_amds_dynamic_mode_and_reading(amd_model):
-    command = printed(distquant("compat", "amd", "--quant_mode", "dyn"))
+    command = printed_command(distquant("compat", "amd", "--quant_mode", "dyn"))
     assert_amds_files(models.load(amd_model))
     assert digests(Path("weights_7B_chat")) == digests(run_elsewhere(command) / "weights")
     output = distquant("compat", "amd", "--action", "read")
-    assert printed(output) == ["inspect", "weights_7B_chat"]
+    assert printed_command(output) == ["inspect", "weights_7B_chat"]
     assert output.out.count("weight_q") == 22 and "[320, 64]" in output.out
 
 
 def test_amds_smoothing_takes_the_published_statistics(amd_model, tmp_path, monkeypatch):
-    model, scales = models.load(amd_model), {}
-    groups = {"input_layernorm": ("self_attn", "qkv")}
-    groups["post_attention_layernorm"] = ("mlp", ("gate", "up"))
+    model = models.load(amd_model)
+    layers_after_norm = {
+        "input_layernorm": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "post_attention_layernorm": ["mlp.gate_proj", "mlp.up_proj"],
+    }
+    # Make up statistics, and smooth the model with them as SmoothQuant does.
+    scales = {}
     for index, block in enumerate(model.model.layers):
-        for norm, (owner, roles) in groups.items():
-            names, peak = [f"{owner}.{role}_proj" for role in roles], torch.rand(64) * 9 + 1
-            scales |= {f"model.layers.{index}.{name}": peak for name in names}
+        for norm, names in layers_after_norm.items():
+            peak = torch.rand(64) * 9 + 1
+            for name in names:
+                scales[f"model.layers.{index}.{name}"] = peak
             weights = [block.get_submodule(name).weight for name in names]
             scale = peak.pow(0.5) / torch.cat(weights).abs().amax(0).pow(0.5)
             block.get_submodule(norm).weight.div_(scale)
             for weight in weights:
                 weight.mul_(scale)
+
     path = tmp_path / "aie/ext/smoothquant/act_scales/llama2-7b-gateproj.pt"
     path.parent.mkdir(parents=True)
     torch.save(scales, path)
     monkeypatch.setenv("PYTORCH_AIE_PATH", str(tmp_path / "aie"))
-    assert value(printed(distquant("compat", "amd")), "--act-scales") == str(path)
+    assert flag_value(printed_command(distquant("compat", "amd")), "--act-scales") == str(path)
     assert_amds_files(model)
 
 
@@ -206,13 +220,12 @@ def test_amds_smoothing_calibrates_on_given_text(
     Path("few.jsonl").write_text("".join(text_file.read_text().splitlines(True)[:4]))
     distquant("compat", "amd", "--quant_mode", "dyn")
     assert "Leave out --data" in refusal("compat", "amd", "--quant_mode", "dyn", "--data", "a.txt")
-    plain = digests(Path("weights_7B_chat"))
+    unsmoothed = digests(Path("weights_7B_chat"))
     assert "Calibrating" in distquant("compat", "amd", "--data", "few.jsonl").err
     assert read_json(Path("weights_7B_chat-smooth-run/run.json"))["calibration"]["samples"] == 4
-    changed = {name for name, _ in digests(Path("weights_7B_chat")).items() - plain.items()}
-    assert {name.split(".")[-2] for name in changed} == {
-        f"{role}_proj" for role in ("q", "k", "v", "gate", "up")
-    }
+    changed = {name for name, _ in digests(Path("weights_7B_chat")).items() - unsmoothed.items()}
+    changed_layers = {name.split(".")[-2] for name in changed}
+    assert changed_layers == {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}
 
 
 @pytest.mark.parametrize("name", ["weights_7B_chat/lm_head.npz", "quantized_llama2_7B_chat.pth"])
@@ -231,20 +244,27 @@ def test_amds_mistakes():
 
 
 @pytest.fixture
-def meta(tiny):
-    return ("compat", "meta", "--model-path", tiny(intermediate_size=192), "--output-dir", "out")
+def meta_model(tiny):
+    return tiny(intermediate_size=192)
+
+
+@pytest.fixture
+def meta(meta_model):
+    """The arguments of a `compat meta` job that writes to `out`."""
+    return ("compat", "meta", "--model-path", meta_model, "--output-dir", "out")
 
 
 @pytest.mark.parametrize(("size", "shards"), [(None, 1), ("13bf", 2), ("34B", 4), ("70B", 8)])
 def test_metas_shards(size, shards, meta):
-    command = printed(distquant(*meta, *(("--model_size", size) if size else ())))
+    size_flag = ("--model_size", size) if size else ()
+    command = printed_command(distquant(*meta, *size_flag))
     assert len(list(Path("out").glob("consolidated.0?.pth"))) == shards
     table = torch.load("out/consolidated.00.pth")["tok_embeddings.weight"]
     assert (table.dtype, table.shape) == (torch.bfloat16, (models.VOCAB, 64 // shards))
     assert digests(Path("out")) == digests(run_elsewhere(command))
 
 
-def test_metas_keeps_the_users_files(meta):
+def test_metas_keeps_the_users_files(meta, meta_model):
     Path("out").mkdir()
     Path("out/params.json").write_text(json.dumps(PARAMS))
     Path("out/notes.txt").write_text("mine")
@@ -253,9 +273,9 @@ def test_metas_keeps_the_users_files(meta):
     assert "Kept your params.json" in output.out
     after = digests(Path("out"))
     assert before.items() < after.items() and not any(Path("out").glob(".*"))
-    assert after["consolidated.01.pth"] in digests(run_elsewhere(printed(output))).values()
+    assert after["consolidated.01.pth"] in digests(run_elsewhere(printed_command(output))).values()
     subprocess.run(["md5sum", "--check", "--quiet", "checklist.chk"], cwd="out", check=True)
-    assert "equal the model's" in distquant("verify", "out", "--model", meta[3]).out
+    assert "equal the model's" in distquant("verify", "out", "--model", meta_model).out
     distquant(*meta, "--model-size", "13B")
     assert "--overwrite" in refusal(*meta)
     assert digests(Path("out")) == after
@@ -294,8 +314,8 @@ def test_metas_refuses_the_params_of_another_model(change, message, meta):
 
 
 @pytest.mark.parametrize("name", ["consolidated.03.pth", "checklist.chk", "tokenizer.model"])
-def test_metas_refuses_files_that_would_not_fit_the_shards(name, meta):
-    model = shutil.copytree(meta[3], Path("model"))
+def test_metas_refuses_files_that_would_not_fit_the_shards(name, meta, meta_model):
+    model = shutil.copytree(meta_model, Path("model"))
     (model / "tokenizer.model").write_text("the model's")
     Path("out").mkdir()
     Path("out", name).write_text("mine")
@@ -307,7 +327,7 @@ def test_metas_takes_a_model_that_llama_2s_layout_cannot(tiny):
     output = distquant(
         "compat", "meta", "--model_path", tiny(rope_theta=500000.0), "--output_dir", "out"
     )
-    assert value(printed(output), "--meta-layout") == "llama3"
+    assert flag_value(printed_command(output), "--meta-layout") == "llama3"
     assert read_json(Path("out/params.json"))["rope_theta"] == 500000
 
 
@@ -318,7 +338,7 @@ def test_tenstorrents(meta):
     assert "this model's is 64" in refusal(*repack, "-hs", 8192)
     assert "no folder some/where" in refusal("compat", "tenstorrent", "some/where", "chunks", 2)
     assert "source itself" in refusal("compat", "tenstorrent", "out", "out", 2)
-    command = printed(distquant(*repack, "-n", 3, "-hs", 64))
+    command = printed_command(distquant(*repack, "-n", 3, "-hs", 64))
     names = sorted(path.name for path in Path("chunks").glob("*.pth"))
     assert names == ["layers_0-1.pth", "layers_2-2.pth"]
     assert digests(Path("chunks")) == digests(run_elsewhere(command))

@@ -1,4 +1,4 @@
-"""AMD's save_weights.py."""
+"""The flags of `save_weights.py`, from AMD's Ryzen AI 1.0 and 1.1."""
 
 from __future__ import annotations
 
@@ -8,62 +8,79 @@ import os
 from pathlib import Path
 
 from distquant import commands
-from distquant.cli.compat.common import DEFAULT, Add, check_replaceable, plain, publish, typed
+from distquant.cli.compat.common import (
+    SHOW_DEFAULT,
+    AddArgument,
+    announce_command,
+    check_replaceable,
+    path_argument,
+    publish,
+)
 from distquant.cli.output import printed
 from distquant.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_AMD_MODES = {"dyn": ("--smooth", "none"), "smooth": ("--smooth", "norms", "--alpha", "0.5")}
-_AMD_SCALES = "ext/smoothquant/act_scales/llama2-7b-gateproj.pt"
+_MODELS_FOLDER = "llama-2-wts-hf"
+# This maps each `--quant_mode` to the plain command's smoothing options.
+_MODES = {"dyn": ("--smooth", "none"), "smooth": ("--smooth", "norms", "--alpha", "0.5")}
+# AMD's installation has SmoothQuant's published statistics here, below $PYTORCH_AIE_PATH.
+_ACT_SCALES = "ext/smoothquant/act_scales/llama2-7b-gateproj.pt"
 
 
-def amd_flags(add: Add) -> None:
-    add("--model_name", default="7B_chat", help=f"a folder in llama-2-wts-hf ({DEFAULT})")
-    add("--quant_mode", default="smooth", type=str.lower, choices=_AMD_MODES, help=DEFAULT)
-    add("--action", default="save", type=str.lower, choices=("save", "read"), help=DEFAULT)
-    add("--data", help=f"text to calibrate on, in place of $PYTORCH_AIE_PATH/{_AMD_SCALES}")
+def amd_flags(add: AddArgument) -> None:
+    """Add the flags of AMD's script to a parser."""
+    add("--model_name", default="7B_chat", help=f"a folder in {_MODELS_FOLDER} ({SHOW_DEFAULT})")
+    add("--quant_mode", default="smooth", type=str.lower, choices=_MODES, help=SHOW_DEFAULT)
+    add("--action", default="save", type=str.lower, choices=("save", "read"), help=SHOW_DEFAULT)
+    add("--data", help=f"text to calibrate on, in place of $PYTORCH_AIE_PATH/{_ACT_SCALES}")
 
 
-def amd(flags: argparse.Namespace) -> str:
-    """AMD's save_weights.py: INT8 npz files and a pickled model for Ryzen AI 1.0 and 1.1."""
+def run_amd(flags: argparse.Namespace) -> str:
+    """Write INT8 npz files and a pickled model, as AMD's save_weights.py does for Ryzen AI 1.1."""
     from distquant.cli import summary
     from distquant.pipeline import job
     from distquant.writers import npz
 
-    name, mode = flags.model_name, flags.quant_mode
+    name = flags.model_name
     if Path(name).name != name:
-        raise UserError(f"--model_name {name} is a path. Name a folder in llama-2-wts-hf.")
-    model, weights = Path("llama-2-wts-hf", name), Path(f"weights_{name}")
+        raise UserError(f"--model_name {name} is a path. Name a folder in {_MODELS_FOLDER}.")
+    weights_folder = Path(f"weights_{name}")
     if flags.action == "read":
-        return commands.run(plain("inspect", weights, overwrite=False), printed)
-    if not model.is_dir():  # or it would be taken for a hub id
+        return commands.run(announce_command(["inspect", weights_folder], overwrite=False), printed)
+
+    model = Path(_MODELS_FOLDER, name)
+    if not model.is_dir():  # The plain command would take it for a hub id.
         raise UserError(f"There is no {model}. Run this beside it, or check --model_name.")
-    runs = {each: Path(f"{weights}-{each}-run") for each in _AMD_MODES}
-    config = plain(
-        *("quantize", model, "--out", runs[mode], "--export", "npz", "--pth"),
-        *("--dtype", "float32", *_AMD_MODES[mode], *_amd_statistics(flags)),
-        overwrite=flags.overwrite,
-    )
-    places = {npz.WEIGHTS: weights, npz.PICKLE: Path(f"quantized_llama2_{name}.pth")}
+    runs = {mode: Path(f"{weights_folder}-{mode}-run") for mode in _MODES}
+    words = ["quantize", model, "--out", runs[flags.quant_mode], "--export", "npz", "--pth"]
+    words += ["--dtype", "float32", *_MODES[flags.quant_mode], *_calibration_options(flags)]
+    config = announce_command(words, flags.overwrite)
+
+    # Both modes write to the same places, so either mode's files may be replaced.
+    places = {npz.WEIGHTS: weights_folder, npz.PICKLE: Path(f"quantized_llama2_{name}.pth")}
     check_replaceable(list(places.values()), list(runs.values()))
     report = job.quantize(config)
-    for own, place in places.items():
-        publish(report.written[0].folder / own, place.resolve())
-    where = " and ".join(map(str, places.values()))
-    return f"{summary.describe_job(report)}\nUnder the script's names: {where}"
+    export_folder = report.written[0].folder
+    for exported_name, place in places.items():
+        publish(export_folder / exported_name, place.resolve())
+
+    place_names = " and ".join(map(str, places.values()))
+    return f"{summary.describe_job(report)}\nUnder the script's names: {place_names}"
 
 
-def _amd_statistics(flags: argparse.Namespace) -> tuple[str, ...]:
+def _calibration_options(flags: argparse.Namespace) -> list[str]:
+    """Return the plain command's options that say where the smoothing statistics come from."""
     if flags.quant_mode != "smooth":
         if flags.data:
             raise UserError("--quant_mode dyn calibrates nothing. Leave out --data, or use smooth.")
-        return ()
+        return []
     if flags.data:
-        return ("--data", typed(flags.data))
-    root = os.environ.get("PYTORCH_AIE_PATH")
-    scales = Path(root, _AMD_SCALES) if root else None
-    if scales and scales.is_file():
-        return ("--act-scales", typed(scales))
-    log.info("There is no %s, so this calibrates.", scales or "$PYTORCH_AIE_PATH")
-    return ()
+        return ["--data", path_argument(flags.data)]
+
+    installation = os.environ.get("PYTORCH_AIE_PATH")
+    act_scales = Path(installation, _ACT_SCALES) if installation else None
+    if act_scales and act_scales.is_file():
+        return ["--act-scales", path_argument(act_scales)]
+    log.info("There is no %s, so this calibrates.", act_scales or "$PYTORCH_AIE_PATH")
+    return []

@@ -1,4 +1,4 @@
-"""From a script's flags to a plain command, and from its export to the script's own paths."""
+"""Turning a script's flags into a plain command, and putting its export at the script's paths."""
 
 from __future__ import annotations
 
@@ -8,29 +8,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distquant.base.files import atomic, atomic_folder, checksum, entries, link_or_copy, read_json
+from distquant.base.paths import CARD, EXPORTS, RECORD
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
 
-if TYPE_CHECKING:  # the rest imports torch, so it waits until there is work
+if TYPE_CHECKING:
     from distquant.model.source import Source
 
-Add = Callable[..., object]  # a parser's `add_argument`
-DEFAULT = "default: %(default)s"
+AddArgument = Callable[..., object]  # This is the type of a parser's `add_argument`.
+SHOW_DEFAULT = "default: %(default)s"
 
 
-def plain(*words: object, overwrite: bool) -> Any:
-    """Print a command, and return its config."""
-    command = [*map(str, words), *["--overwrite"] * overwrite]
-    print(f"This stands for:\n{shlex.join(['distquant', *command])}", flush=True)
-    return parse_command(command)[1]
+def announce_command(words: list[object], overwrite: bool) -> Any:
+    """Print the plain distquant command with these arguments, and return its parsed config."""
+    arguments = [str(word) for word in words]
+    if overwrite:
+        arguments.append("--overwrite")
+    print(f"This stands for:\n{shlex.join(['distquant', *arguments])}", flush=True)
+    _, config = parse_command(arguments)
+    return config
 
 
-def typed(path: object) -> str:
-    """A path that can't be taken for a flag."""
-    return f"./{path}" if str(path).startswith("-") else str(path)
+def path_argument(path: object) -> str:
+    """Return a path as a command's argument, with `./` before a dash that would make it a flag."""
+    text = str(path)
+    return f"./{text}" if text.startswith("-") else text
 
 
-def open_outline(model: str, dtype: str = "auto", cache_dir: str | None = None) -> Source:
+def open_config_only(model: str, dtype: str = "auto", cache_dir: str | None = None) -> Source:
+    """Open a model without downloading or reading its weights."""
     from distquant.model.formats.hub import locate
     from distquant.model.opening import open_source
 
@@ -38,34 +44,40 @@ def open_outline(model: str, dtype: str = "auto", cache_dir: str | None = None) 
 
 
 def check_replaceable(places: list[Path], runs: list[Path]) -> None:
-    """A file may be replaced only if it is one that these runs exported."""
-    from distquant.base.paths import EXPORTS
-    from distquant.pipeline.export_folder import RECORD
+    """Refuse to replace the files or folders at `places`, unless these runs exported them."""
     from distquant.store.run import is_run, read_run
 
-    records = [r for run in runs if is_run(run) for r in read_run(run).exports.values()]
-    ours = {digest for record in records for digest in record["files"].values()}
-    # A record leaves out its card, which may be edited. Our copy of one is the run's own file.
-    ours |= {checksum(card) for run in runs for card in run.glob(f"{EXPORTS}/*/README.md")}
-    for path in (p for place in places for p in (place, *(place / n for n in entries(place)))):
-        if path.is_file() and not path.is_symlink():
-            in_the_way = (
-                read_json(path) not in records
-                if path.name == RECORD
-                else not (ours and checksum(path) in ours)
-            )
-        else:
-            in_the_way = path not in places or path.is_file()
-        if in_the_way:
-            raise UserError(f"{path} is in the way, and this command didn't write it. Move it.")
+    records: list[dict[str, Any]] = []
+    for run in filter(is_run, runs):
+        records += read_run(run).exports.values()
+    exported_checksums = set()
+    for record in records:
+        exported_checksums.update(record["files"].values())
+    # A record leaves out its card, which may be edited. A published card is a link to the run's.
+    for run in runs:
+        exported_checksums.update(checksum(card) for card in run.glob(f"{EXPORTS}/*/{CARD}"))
+
+    def was_exported(path: Path) -> bool:
+        if path.is_symlink() or not path.is_file():
+            return False
+        if path.name == RECORD:
+            return read_json(path) in records
+        # With nothing to compare it with, a large file isn't read.
+        return bool(exported_checksums) and checksum(path) in exported_checksums
+
+    for place in places:
+        paths = [place] if place.is_file() else [place / name for name in entries(place)]
+        for path in paths:
+            if not was_exported(path):
+                raise UserError(f"{path} is in the way, and this command didn't write it. Move it.")
 
 
 def publish(exported: Path, place: Path) -> None:
-    """Give a file or folder a second name, whole or not at all."""
-    if not exported.is_dir():
-        with atomic(place) as new:
-            link_or_copy(exported, new)
-        return
-    with atomic_folder(place) as new:
-        for name in entries(exported):
-            link_or_copy(exported / name, new / name)
+    """Link or copy an exported file or folder to `place`, where it appears whole or not at all."""
+    if exported.is_dir():
+        with atomic_folder(place) as new_folder:
+            for name in entries(exported):
+                link_or_copy(exported / name, new_folder / name)
+    else:
+        with atomic(place) as new_file:
+            link_or_copy(exported, new_file)

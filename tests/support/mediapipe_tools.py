@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -59,8 +60,8 @@ TEMPLATES = {
 
 
 @functools.cache
-def _pieces(gemma):
-    """Gemma's put no space before a text."""
+def _train_sentencepiece(is_gemma):
+    """Return a small SentencePiece file. Gemma's kind puts no space before a text."""
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*models.TEXTS, *TEMPLATES.values()]),
@@ -72,29 +73,36 @@ def _pieces(gemma):
         remove_extra_whitespaces=False,
         num_threads=1,
         minloglevel=2,
-        add_dummy_prefix=not gemma,
+        add_dummy_prefix=not is_gemma,
     )
     return trained.getvalue()
 
 
 def save_sentencepiece_model(folder, template=None, name="llama"):
-    """A model whose tokenizer is a `tokenizer.model`, with two tokens added later."""
-    gemma = name.startswith("gemma")
+    """Save a model whose tokenizer is a `tokenizer.model`, with two tokens added later."""
+    is_gemma = name.startswith("gemma")
     sizes = {"vocab_size": PIECES + len(ADDED), "bos_token_id": 1, "eos_token_id": 2}
     model = models.random_model(name, **sizes)
-    model.lm_head.weight[[0, 1, 2, PIECES, PIECES + 1]] *= 0.01  # it never says a special token
-    if gemma:  # or a tied head, which sees its own scaled row, only repeats the last token
+    special_tokens = [0, 1, 2, PIECES, PIECES + 1]
+    model.lm_head.weight[special_tokens] *= 0.01  # The model then never generates one.
+    if is_gemma:  # Otherwise its tied head sees its own scaled row, and repeats the last token.
         model.lm_head.weight *= 0.02
     model.save_pretrained(folder)
-    (folder / "tokenizer.model").write_bytes(_pieces(gemma))
+
+    (folder / "tokenizer.model").write_bytes(_train_sentencepiece(is_gemma))
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    if gemma:
-        settings |= {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
-        settings |= {"pad_token": "<unk>", "mask_token": "<unk>"}
+    if is_gemma:
+        settings.update(
+            tokenizer_class="GemmaTokenizer",
+            bos_token="<s>",
+            eos_token="</s>",
+            pad_token="<unk>",
+            mask_token="<unk>",
+        )
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(list(ADDED), special_tokens=True)
-    if name == "gemma3_text":  # as published, with no row in the embedding
+    if name == "gemma3_text":  # As in the published model, this token has no embedding row.
         tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
@@ -102,19 +110,19 @@ def save_sentencepiece_model(folder, template=None, name="llama"):
 
 
 def any_size_combines():
-    """A context in which mediapipe-bins takes tiny models, which Google's library would not."""
+    """Return a context in which mediapipe-bins takes tiny models, unlike Google's library."""
     return patch.object(mediapipe_bins, "check_sizes", lambda arch: None)
 
 
 def export(model, run, *flags):
-    """The path of the `.litertlm`."""
+    """Export a model to the mediapipe target, and return the path of its `.litertlm`."""
     distquant("quantize", model, "--out", run, "--export", "mediapipe", *flags)
     (path,) = run.glob("exports/*/model.litertlm")
     return path
 
 
 def litert_lm(folder, *cases):
-    """See tests/support/oracles/litert_lm_answers.py for what a case may ask."""
+    """Return LiteRT-LM's answer to each case. `oracles/litert_lm_answers.py` describes both."""
     answers = folder / "answers.json"
     command = [sys.executable, ROOT / "tests/support/oracles/litert_lm_answers.py", answers]
     request = json.dumps(cases, default=str)
@@ -124,12 +132,16 @@ def litert_lm(folder, *cases):
 
 
 def greedy(model, ids, length=12):
-    """The tokens that transformers adds."""
+    """Return the tokens that transformers generates greedily after `ids`."""
     output = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=length)
     return output[0, len(ids) :].tolist()
 
 
 def turns(*texts, system=None):
-    """Messages that alternate between the user and the model."""
-    messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-    return [{"role": "system", "content": system}] * (system is not None) + messages
+    """Return messages that alternate between the user and the model, after any system prompt."""
+    messages = []
+    if system is not None:
+        messages.append({"role": "system", "content": system})
+    for role, text in zip(itertools.cycle(("user", "assistant")), texts):
+        messages.append({"role": role, "content": text})
+    return messages

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import zipfile
+from collections import defaultdict
 
 import jinja2
 import pytest
@@ -27,23 +28,34 @@ W4 = ("--recipe", "w4", "--group-size", 32, "--smooth", "none")
 
 
 @pytest.fixture(scope="module")
-def pieces(tmp_path_factory):
+def sentencepiece_model(tmp_path_factory):
     return save_sentencepiece_model(tmp_path_factory.mktemp("pieces"), TEMPLATES["markers"])
 
 
 @pytest.fixture(scope="module")
-def bundles(pieces, tmp_path_factory):
-    return export(pieces, tmp_path_factory.mktemp("run"), *W4).parent
+def bundles(sentencepiece_model, tmp_path_factory):
+    """The folder of a `w4` export that has both bundles."""
+    return export(sentencepiece_model, tmp_path_factory.mktemp("run"), *W4).parent
 
 
 def source_in(folder):
     return open_source(locate(str(folder)))
 
 
-def changed(folder, copy, file, **keys):
+def edited_copy(folder, copy, file, **keys):
+    """Copy a model's folder, set these keys in one of its JSON files, and return the copy."""
     shutil.copytree(folder, copy, dirs_exist_ok=True)
-    (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | keys))
+    content = json.loads((copy / file).read_text())
+    (copy / file).write_text(json.dumps(content | keys))
     return copy
+
+
+def short_name(layer_format):
+    """Return a name such as `w4a8`, from the bits of a layer's weights and inputs."""
+    if not layer_format.weight:
+        return "float"
+    weights = f"w{layer_format.weight.codes.bits}"
+    return f"{weights}a8" if layer_format.input else weights
 
 
 @pytest.mark.parametrize(
@@ -59,13 +71,12 @@ def changed(folder, copy, file, **keys):
     ],
 )
 def test_the_plan_says_what_the_runtime_computes(recipe, bits, expected, tiny):
-    numbers, source = NumberOptions(group_size=32), source_in(tiny())
+    numbers = NumberOptions(group_size=32)
+    source = source_in(tiny())
     plan = plan_export(f"mediapipe:{recipe}", numbers, LayoutOptions(**bits), source).plan
-    formats = [
-        f"w{fmt.weight.number[-1]}{'a8' if fmt.input else ''}" if fmt.weight else "float"
-        for fmt in (plan.attention, plan.feed_forward, plan.head)
-    ]
-    assert " ".join(formats) == expected and plan.embedding == plan.head.weight
+    formats = [short_name(layer) for layer in (plan.attention, plan.feed_forward, plan.head)]
+    assert " ".join(formats) == expected
+    assert plan.embedding == plan.head.weight
 
 
 PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0}
@@ -85,14 +96,14 @@ PROPORTIONAL = {"rope_type": "proportional", "rope_theta": 500.0}
         ("llama", {"hidden_act": "gelu"}, "", "SiLU"),
         ("llama", {"rope_parameters": PROPORTIONAL}, "", "rope scaling `proportional`"),
         ("gemma3_text", {"hidden_activation": "relu"}, "", "this model's is relu"),
-        *(
-            (name, {}, "", f"no graph for `{name}`")
-            for name in ("opt", "bloom", "mixtral", "qwen3_moe")
-        ),
+        ("opt", {}, "", "no graph for `opt`"),
+        ("bloom", {}, "", "no graph for `bloom`"),
+        ("mixtral", {}, "", "no graph for `mixtral`"),
+        ("qwen3_moe", {}, "", "no graph for `qwen3_moe`"),
     ],
 )
 def test_refusals(name, config, flags, message, tiny, tmp_path):
-    model = changed(tiny(name), tmp_path / "model", "config.json", **config)
+    model = edited_copy(tiny(name), tmp_path / "model", "config.json", **config)
     command = ("quantize", model, "--out", tmp_path / "run", "--export", "mediapipe")
     assert message in refusal(*command, *flags.split())
 
@@ -109,8 +120,8 @@ def test_float_layers_and_fixed_groups(tiny, tmp_path):
     assert "4-bit layers are in groups of 32" in output.out
     (folder,) = (tmp_path / "exports").iterdir()
     types = {entry.name: entry.dtype for entry in mediapipe.contents(folder)}
-    found = [types[f"blocks.1.{role}.weight"] for role in ("o", "gate", "up", "down")]
-    assert found == ["int8", "float32", "float32", "int4"]
+    layer_types = [types[f"blocks.1.{role}.weight"] for role in ("o", "gate", "up", "down")]
+    assert layer_types == ["int8", "float32", "float32", "int4"]
 
 
 def test_a_missing_extra_is_named(tiny, tmp_path, monkeypatch):
@@ -129,18 +140,25 @@ def test_a_missing_extra_is_named(tiny, tmp_path, monkeypatch):
 )
 def test_unusable_tokenizers_are_refused(file, content, message, tiny, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
-    (model / file).write_text(content) if content else (model / file).unlink()
+    if content is None:
+        (model / file).unlink()
+    else:
+        (model / file).write_text(content)
     assert message in refusal("quantize", model, "--out", tmp_path / "run", "--export", "mediapipe")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_our_template_renders_what_the_tokenizers_does(name, pieces):
-    tokenizer = AutoTokenizer.from_pretrained(pieces)
+def test_our_template_renders_what_the_tokenizers_does(name, sentencepiece_model):
+    tokenizer = AutoTokenizer.from_pretrained(sentencepiece_model)
     tokenizer.chat_template = TEMPLATES[name]
     ours = jinja2.Template(derive_chat(tokenizer, "<s>").jinja())
     untidy = turns(" a\n", "b ", "c", "\nd", "e ", system="s\n")
     for messages in (turns("a"), turns("a", "b", "c"), untidy):
-        parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        # The runtime may pass a message's content as a list of parts.
+        parts = [
+            {**message, "content": [{"type": "text", "text": message["content"]}]}
+            for message in messages
+        ]
         expected = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )
@@ -158,22 +176,22 @@ def test_our_template_renders_what_the_tokenizers_does(name, pieces):
         ({"role": "user", "content": "c"}, [{"name": "weather"}], "for tools"),
     ],
 )
-def test_our_template_raises_on_what_it_cannot_render(last, tools, message, pieces):
-    tokenizer = AutoTokenizer.from_pretrained(pieces)
+def test_our_template_raises_on_what_it_cannot_render(last, tools, message, sentencepiece_model):
+    tokenizer = AutoTokenizer.from_pretrained(sentencepiece_model)
     ours = derive_chat(tokenizer, "<s>").jinja()
     with pytest.raises(jinja2.TemplateError, match=message):
         tokenizer.apply_chat_template([*turns("a", "b"), last], tools, chat_template=ours)
 
 
-def test_a_turn_never_ends_inside_a_marker(pieces):
-    tokenizer = AutoTokenizer.from_pretrained(pieces)
+def test_a_turn_never_ends_inside_a_marker(sentencepiece_model):
+    tokenizer = AutoTokenizer.from_pretrained(sentencepiece_model)
     tokenizer.chat_template = TEMPLATES["closing"]
     chat = derive_chat(tokenizer, "<s>")
     assert (chat.user_suffix, chat.answer_prefix) == ("<|end|>\n", "<|turn|>assistant\n")
 
 
-def test_a_template_with_a_date_and_no_system_role(pieces):
-    tokenizer = AutoTokenizer.from_pretrained(pieces)
+def test_a_template_with_a_date_and_no_system_role(sentencepiece_model):
+    tokenizer = AutoTokenizer.from_pretrained(sentencepiece_model)
     tokenizer.chat_template = (
         "{{ strftime_now('%d %b %Y') }}: {% for m in messages %}{% if m.role == 'system' %}"
         "{{ raise_exception('no system role') }}{% endif %}{{ m.content }}</s>{% endfor %}"
@@ -182,8 +200,10 @@ def test_a_template_with_a_date_and_no_system_role(pieces):
     assert ours.render(messages=turns("a", system="s")) == "26 Jul 2024: s\n\na</s>"
 
 
-def test_start_and_stop_tokens(pieces, tiny, tmp_path):
-    model = changed(pieces, tmp_path, "generation_config.json", eos_token_id=[7, 9])
+def test_start_and_stop_tokens(sentencepiece_model, tiny, tmp_path):
+    model = edited_copy(
+        sentencepiece_model, tmp_path, "generation_config.json", eos_token_id=[7, 9]
+    )
     text = read_text_format(source_in(model))
     assert (text.start, text.stops) == (1, [2, 7, 9, PIECES + 1])
     text = read_text_format(source_in(tiny()))
@@ -213,12 +233,15 @@ def test_every_parameter_reads_back_exactly(name, flags, tiny, tmp_path, monkeyp
     for module in ("distquant.store.result", "distquant.writers.common"):
         monkeypatch.setattr(f"{module}.CHUNK_VALUES", 100 * 64)
     folder = export(tiny(name), tmp_path, *flags).parent
-    result, outer = stored_result(tmp_path), {}
+    result = stored_result(tmp_path)
+    read = mediapipe.read_back(folder, result.shapes(), LayoutOptions())
     for block in range(3):
-        got = dict(mediapipe.read_back(folder, result.shapes(), LayoutOptions())(block))
-        torch.testing.assert_close(got, result.block(block).floats(), rtol=0, atol=0)
-    for role, rows in mediapipe.read_back(folder, result.shapes(), LayoutOptions())(None):
-        outer[role] = torch.cat([outer.get(role, rows[:0]), rows])
+        torch.testing.assert_close(dict(read(block)), result.block(block).floats(), rtol=0, atol=0)
+
+    outer_chunks = defaultdict(list)
+    for key, rows in read(None):
+        outer_chunks[key].append(rows)
+    outer = {key: torch.cat(chunks) for key, chunks in outer_chunks.items()}
     expected = {"final_norm.weight": result.source.outer("final_norm.weight")}
     for role in ("embedding", "head"):
         expected[f"{role}.weight"] = torch.cat([chunk.floats() for chunk in result.table(role)])
@@ -230,7 +253,8 @@ def test_every_parameter_reads_back_exactly(name, flags, tiny, tmp_path, monkeyp
 def test_contents_lists_both_bundles(bundles):
     listed = {(entry.file, entry.name): entry for entry in mediapipe.contents(bundles)}
     for file in ("model.litertlm", "model.task"):
-        up, table = listed[file, "blocks.2.up.weight"], listed[file, "embedding.weight"]
+        up = listed[file, "blocks.2.up.weight"]
+        table = listed[file, "embedding.weight"]
         assert (up.dtype, up.shape, up.size) == ("int4", (160, 64), 160 * 32)
         assert listed[file, "blocks.2.up.weight.scales"].shape == (160, 2)
         assert table.dtype == "int8" and 0 < table.scales[0] < table.scales[1]
@@ -245,14 +269,14 @@ def test_other_readers_find_the_same_aligned_graph(bundles, tmp_path):
     assert graph_offsets(bundles / "model.task")[0] % 64 == 0
 
 
-def test_the_same_bytes_every_time(pieces, bundles, tmp_path):
-    assert digests(export(pieces, tmp_path, *W4).parent) == digests(bundles)
+def test_the_same_bytes_every_time(sentencepiece_model, bundles, tmp_path):
+    assert digests(export(sentencepiece_model, tmp_path, *W4).parent) == digests(bundles)
 
 
 @pytest.mark.parametrize("file", ["model.litertlm", "model.task"])
-@pytest.mark.parametrize("kept", [0, 40, 20000, -200])
-def test_a_truncated_bundle_is_reported(file, kept, bundles, tmp_path):
+@pytest.mark.parametrize("kept_bytes", [0, 40, 20000, -200])
+def test_a_truncated_bundle_is_reported(file, kept_bytes, bundles, tmp_path):
     folder = shutil.copytree(bundles, tmp_path / "copy")
-    (folder / file).write_bytes((bundles / file).read_bytes()[:kept])
+    (folder / file).write_bytes((bundles / file).read_bytes()[:kept_bytes])
     with pytest.raises(UserError, match=f"{file} is missing, cut short or damaged"):
         mediapipe.contents(folder)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import models
 import pytest
@@ -31,17 +32,48 @@ from distquant.store import result as result_module
 from distquant.store.result import Result
 from distquant.writers import mediapipe_bins
 
-# Backend, asymmetric, and the bits of attention, feed-forward and embedding.
+
+class Case(NamedTuple):
+    """One setting of the target's options."""
+
+    backend: str
+    asymmetric: bool
+    attention_bits: int
+    feed_forward_bits: int
+    embedding_bits: int
+
+    def __str__(self):
+        return "-".join(map(str, self))
+
+    def our_flags(self):
+        flags = ["--backend", self.backend, "--attention-bits", self.attention_bits]
+        flags += ["--feed-forward-bits", self.feed_forward_bits]
+        flags += ["--embedding-bits", self.embedding_bits]
+        if self.asymmetric:
+            flags.append("--asymmetric")
+        return flags
+
+    def googles_options(self):
+        return {
+            "backend": self.backend,
+            "is_symmetric": not self.asymmetric,
+            "attention_quant_bits": self.attention_bits,
+            "feedforward_quant_bits": self.feed_forward_bits,
+            "embedding_quant_bits": self.embedding_bits,
+        }
+
+
 CASES = [
-    ("cpu", False, 8, 4, 8),
-    ("cpu", False, 4, 8, 4),
-    ("gpu", True, 8, 8, 8),
-    ("gpu", False, 8, 4, 8),
-    ("gpu", False, 4, 8, 4),
-    ("gpu", True, 8, 4, 8),
-    ("gpu", True, 4, 8, 4),
+    Case("cpu", False, 8, 4, 8),
+    Case("cpu", False, 4, 8, 4),
+    Case("gpu", True, 8, 8, 8),
+    Case("gpu", False, 8, 4, 8),
+    Case("gpu", False, 4, 8, 4),
+    Case("gpu", True, 8, 4, 8),
+    Case("gpu", True, 4, 8, 4),
 ]
-# As published, which is what MediaPipe has built in.
+GEMMA_CASES = [CASES[0], CASES[4], CASES[5]]
+# These are the published model's settings, which MediaPipe has built in.
 GEMMA2 = {
     "query_pre_attn_scalar": 256,
     "attn_logit_softcapping": 50.0,
@@ -50,63 +82,58 @@ GEMMA2 = {
 SETTINGS = {"falcon-rw": {}, "gemma": {}, "gemma2": GEMMA2}
 
 
-def export(model, run, case, *flags):
-    backend, asymmetric, *bits = case
-    flags += ("--backend", backend, *["--asymmetric"] * asymmetric)
-    for kind, count in zip(("attention", "feed-forward", "embedding"), bits, strict=True):
-        flags += (f"--{kind}-bits", count)
+def export(model, run, case):
     with any_size_combines():
-        distquant("quantize", model, "--out", run, "--export", "mediapipe-bins", *flags)
+        distquant("quantize", model, "--out", run, "--export", "mediapipe-bins", *case.our_flags())
     (folder,) = (run / "exports").iterdir()
     return folder
 
 
-def googles_options(backend, asymmetric, attention, feed_forward, embedding):
-    return {
-        "backend": backend,
-        "is_symmetric": not asymmetric,
-        "attention_quant_bits": attention,
-        "feedforward_quant_bits": feed_forward,
-        "embedding_quant_bits": embedding,
-    }
+def save_wide_falcon(folder, pytorch_file):
+    """Save one Falcon block, of the only width and head size that Google's converter takes."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "ffn_hidden_size": 96}
+    model = models.random_model("falcon-rw", num_hidden_layers=1, **sizes).bfloat16()
+    # These rows are edge cases for a scale: all zero, constant, and all positive.
+    up = model.transformer.h[0].mlp.dense_h_to_4h.weight
+    up[0] = 0
+    up[1] = 0.25
+    up[2] = up[2].abs() + 1
+    model.save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
+    torch.save(model.state_dict(), pytorch_file)
+
+
+def run_googles_converter(requests):
+    """Convert each output folder's checkpoint, format, model name and options."""
+    script = ROOT / "tests/support/oracles/mediapipe_converter.py"
+    site_with_torch = Path(torch.__file__).parents[1]
+    command = [python_of("mediapipe-converter"), script, site_with_torch, json.dumps(requests)]
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}  # Otherwise jax looks for a cloud TPU.
+    subprocess.run(command, check=True, env=env)
 
 
 @pytest.mark.slow
 def test_files_equal_googles_byte_for_byte(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(result_module, "CHUNK_VALUES", 2048 * 100)  # tables in several chunks
-    # Google's converter takes no other width or head size.
-    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "ffn_hidden_size": 96}
-    model = models.random_model("falcon-rw", num_hidden_layers=1, **sizes).bfloat16()
-    up = model.transformer.h[0].mlp.dense_h_to_4h.weight
-    up[0], up[1], up[2] = 0, 0.25, up[2].abs() + 1
-    model.save_pretrained(tmp_path / "model")
-    models.tokenizer().save_pretrained(tmp_path / "model")
-    torch.save(model.state_dict(), tmp_path / "google.bin")
+    monkeypatch.setattr(result_module, "CHUNK_VALUES", 2048 * 100)  # A table takes several chunks.
+    falcon = tmp_path / "model"
+    save_wide_falcon(falcon, tmp_path / "google.bin")
+    googles_inputs = {falcon: (str(tmp_path / "google.bin"), "pytorch", "FALCON_RW_1B")}
+    jobs = [(falcon, case) for case in CASES]
+    for name, googles_name in (("gemma", "GEMMA_2B"), ("gemma2", "GEMMA2_2B")):
+        gemma = tiny(name, dtype=torch.bfloat16, **SETTINGS[name])
+        googles_inputs[gemma] = (str(gemma), "safetensors", googles_name)
+        jobs += [(gemma, case) for case in GEMMA_CASES]
 
-    sources = {tmp_path / "model": (str(tmp_path / "google.bin"), "pytorch", "FALCON_RW_1B")}
-    for name, googles in (("gemma", "GEMMA_2B"), ("gemma2", "GEMMA2_2B")):
-        folder = tiny(name, dtype=torch.bfloat16, **SETTINGS[name])
-        sources[folder] = (str(folder), "safetensors", googles)
-    falcon, *gemmas = sources
-    pairs = [(falcon, case) for case in CASES]
-    pairs += [(gemma, CASES[n]) for gemma in gemmas for n in (0, 4, 5)]
-    asked = list(enumerate(pairs))
-    cases = {
-        str(tmp_path / f"google{n}"): (*sources[folder], googles_options(*case))
-        for n, (folder, case) in asked
-    }
-    script, site = (
-        ROOT / "tests/support/oracles/mediapipe_converter.py",
-        Path(torch.__file__).parents[1],
-    )
-    command = [python_of("mediapipe-converter"), script, site, json.dumps(cases)]
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}  # or jax looks for a cloud TPU
-    subprocess.run(command, check=True, env=env)
+    requests = {}
+    for number, (model, case) in enumerate(jobs):
+        output_folder = str(tmp_path / f"google{number}")
+        requests[output_folder] = (*googles_inputs[model], case.googles_options())
+    run_googles_converter(requests)
 
-    for n, (folder, case) in asked:
-        ours = digests(export(folder, tmp_path / f"run{n}", case))
+    for number, (model, case) in enumerate(jobs):
+        ours = digests(export(model, tmp_path / f"run{number}", case))
         ours = {name: sha for name, sha in ours.items() if name.startswith(("params", "layer_"))}
-        assert ours == digests(tmp_path / f"google{n}"), (sources[folder], case)
+        assert ours == digests(tmp_path / f"google{number}"), (googles_inputs[model], case)
 
 
 @pytest.mark.parametrize(
@@ -119,26 +146,29 @@ def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
     source = tiny(name, **SETTINGS[name])
     folder = export(source, tmp_path, case)
     distquant("verify", folder)
-    result, layout = stored_result(tmp_path), LayoutOptions(backend=case[0])
-    model, tokens = models.load(source), models.some_tokens()
+    model = models.load(source)
+    tokens = models.some_tokens()
     exact = model(tokens).logits
 
-    def read(block):
-        return dict(mediapipe_bins.read_back(folder, result.shapes(), layout)(block))
-
+    # Load the exported files into transformers' model.
+    result = stored_result(tmp_path)
+    read = mediapipe_bins.read_back(folder, result.shapes(), LayoutOptions(backend=case.backend))
     for index, block in enumerate(model.get_submodule(result.arch.family.blocks)):
-        block.load_state_dict(result.arch.block(index).by_module(read(index)))
-    for key, tensor in read(None).items():
+        block.load_state_dict(result.arch.block(index).by_module(dict(read(index))))
+    for key, tensor in read(None):
         role, kind = key.split(".")
         module = model.get_submodule(result.arch.family.outer[role])
         setattr(module, kind, torch.nn.Parameter(tensor, requires_grad=False))
+
     logits = model(tokens).logits
     assert relative_error(logits, simulated_logits(result, tokens)) < 1e-5
-    assert 0 < relative_error(logits, exact) < (0.35 if 4 in case else 0.03)
+    has_4_bits = 4 in (case.attention_bits, case.feed_forward_bits, case.embedding_bits)
+    assert 0 < relative_error(logits, exact) < (0.35 if has_4_bits else 0.03)
 
 
 def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
-    model, flags = tiny("falcon-rw"), ("--export", "mediapipe-bins:w4", "--alpha", 0.5)
+    model = tiny("falcon-rw")
+    flags = ("--export", "mediapipe-bins:w4", "--alpha", 0.5)
     with any_size_combines():
         distquant("quantize", model, "--out", tmp_path, *flags, *data)
     folder = tmp_path / "exports/mediapipe-bins-w4"
@@ -153,15 +183,16 @@ def test_w4_has_a_scale_per_channel_and_is_smoothed(tiny, data, tmp_path):
     assert not torch.equal(smoothed, models.load(model).transformer.h[0].input_layernorm.weight)
 
 
-@pytest.mark.parametrize(("name", "googles"), [("gemma", "GEMMA_7B"), ("gemma2", "GEMMA2_2B")])
-def test_published_gemmas_get_their_combining_call(name, googles, tmp_path):
+@pytest.mark.parametrize(("name", "googles_name"), [("gemma", "GEMMA_7B"), ("gemma2", "GEMMA2_2B")])
+def test_published_gemmas_get_their_combining_call(name, googles_name, tmp_path):
     """transformers' default configs are those of Gemma 7B and Gemma 2 2B."""
     AutoConfig.for_model(name).save_pretrained(tmp_path)
     source = open_source(locate(str(tmp_path)), weights=False)
     plan = mediapipe_bins.resolve(recipe_plan("w8"), source, LayoutOptions())
     text = "\n".join(mediapipe_bins.next_steps(Result(source, plan), LayoutOptions(), tmp_path))
-    assert f"'{googles}', 'cpu'" in text and "tokenizer/tokenizer.model'" in text
-    assert "came without" in text and ("4096 or less" in text) == (name == "gemma2")
+    assert f"'{googles_name}', 'cpu'" in text and "tokenizer/tokenizer.model'" in text
+    assert "came without" in text
+    assert ("4096 or less" in text) == (name == "gemma2")
 
 
 @pytest.mark.parametrize(
@@ -183,11 +214,11 @@ def test_sizes_that_would_not_combine_are_refused(name, message, tiny, tmp_path)
 @pytest.mark.parametrize(("per", "group_size"), [("channel", None), ("group", 16)])
 def test_asymmetric_codes_span_each_range(number, limit, per, group_size):
     weight = torch.rand(8, 64, generator=torch.Generator().manual_seed(0)) + 3
-    fmt = WeightFormat(number, per, group_size, asymmetric=True)
-    codes, scale, _ = quantize(weight, fmt)
+    weight_format = WeightFormat(number, per, group_size, asymmetric=True)
+    codes, scale, _ = quantize(weight, weight_format)
     groups = codes.view(*scale.shape, -1)
     assert (groups.amin(2) == -limit).all() and (groups.amax(2) == limit - 1).all()
-    errors = (round_weight(weight, fmt) - weight).view(groups.shape).abs().amax(2)
+    errors = (round_weight(weight, weight_format) - weight).view(groups.shape).abs().amax(2)
     assert (errors <= 0.501 * scale).all()
 
 

@@ -1,5 +1,7 @@
 """The bundles in Google's LiteRT-LM."""
 
+from itertools import product
+
 import models
 import pytest
 from helpers import SMOL, small_groups
@@ -18,23 +20,35 @@ pytestmark = pytest.mark.slow
 
 INSTRUCT = f"{SMOL}-Instruct"
 QUESTION = "What is the capital of France?"
-CHAT_STYLES = dict.fromkeys(("gemma", "gemma2", "gemma3_text"), "trimming")
-CHAT_STYLES["phi3"] = "closing"
+CHAT_STYLES = {
+    "gemma": "trimming",
+    "gemma2": "trimming",
+    "gemma3_text": "trimming",
+    "phi3": "closing",
+}
+ANSWER_LENGTH = 12  # Both `greedy` and `litert_lm` generate this many tokens by default.
 
 
 def chat_ids(tokenizer, messages):
-    """The runtime encodes what follows the start token as a text of its own, as Meta does."""
+    """Return a chat's ids as the runtime finds them: it encodes what follows the start token."""
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     return tokenizer(text.removeprefix("<s>"))["input_ids"]
 
 
 def spelled(tokenizer, ids):
+    """Return the text of some tokens, with every space kept."""
     return "".join(tokenizer.convert_ids_to_tokens(ids)).replace("▁", " ")
 
 
 def stripped(texts):
-    """With a SentencePiece file, the runtime drops an answer's leading space."""
+    """Strip leading spaces, which the runtime drops if it uses a SentencePiece file."""
     return [text.lstrip() for text in texts]
+
+
+def expected_replies(tokenizer, model, chat):
+    """Return what `litert_lm` should report for a chat with one message of the user's."""
+    ids = chat_ids(tokenizer, chat)
+    return [{"text": spelled(tokenizer, greedy(model, ids)), "tokens": len(ids) + ANSWER_LENGTH}]
 
 
 def test_a_quantized_real_model_answers_a_question(text_file, tmp_path):
@@ -48,37 +62,43 @@ def test_a_quantized_real_model_answers_a_question(text_file, tmp_path):
 
 def test_a_float_real_model_says_what_transformers_says(tmp_path):
     path = export(INSTRUCT, tmp_path, "--recipe", "float", "--context-length", 256)
-    tokenizer, model = AutoTokenizer.from_pretrained(INSTRUCT), models.load(INSTRUCT)
-    long = tokenizer.decode(tokenizer(" ".join(models.TEXTS[20:40]))["input_ids"][:150])
-    prompts, follow_up = ["Once", "def add(a, b):\n    ", long], "And of Italy?"
+    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
+    model = models.load(INSTRUCT)
+    long_ids = tokenizer(" ".join(models.TEXTS[20:40]))["input_ids"][:150]
+    prompts = ["Once", "def add(a, b):\n    ", tokenizer.decode(long_ids)]
+    follow_up = "And of Italy?"
     chats = [turns(QUESTION) + turns(follow_up), turns("Who are you?", system="You are a pirate.")]
     (answer,) = litert_lm(tmp_path, {"file": path, "prompts": prompts, "chats": chats})
     path.unlink()
 
-    def said(ids):
+    def transformers_answer(ids):
         return tokenizer.decode(greedy(model, ids), skip_special_tokens=True)
 
     assert (answer["start"], answer["stops"]) == (None, [[tokenizer.eos_token_id]])
-    assert answer["texts"] == [said(tokenizer(prompt)["input_ids"]) for prompt in prompts]
+    assert answer["texts"] == [
+        transformers_answer(tokenizer(prompt)["input_ids"]) for prompt in prompts
+    ]
     (first, second), (pirate,) = answer["chats"]
-    assert first["text"] == said(chat_ids(tokenizer, turns(QUESTION)))
-    assert pirate["text"] == said(chat_ids(tokenizer, chats[1]))
+    assert first["text"] == transformers_answer(chat_ids(tokenizer, turns(QUESTION)))
+    assert pirate["text"] == transformers_answer(chat_ids(tokenizer, chats[1]))
     history = chat_ids(tokenizer, turns(QUESTION, first["text"], follow_up))
-    assert second["text"] == said(history)
+    assert second["text"] == transformers_answer(history)
     assert second["tokens"] == len(history) + len(greedy(model, history))
 
 
 def test_both_bundles_of_a_sentencepiece_model(tmp_path):
     folder = save_sentencepiece_model(tmp_path / "model", TEMPLATES["brackets"])
     path = export(folder, tmp_path / "run", "--recipe", "float")
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), models.load(folder)
-    prompts, question = [text[:200] for text in models.TEXTS[:4]], "What is a class?"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = models.load(folder)
+    prompts = [text[:200] for text in models.TEXTS[:4]]
+    question = "What is a class?"
     # A session encodes the suffix on its own, once it is asked to answer.
     encoded = ["a</s>b<|end|>", f"[INST] {question}", " [/INST]"]
     case = {"prompts": prompts, "framed": [question], "tokenize": encoded, "context": 256}
     cases = [case | {"file": file} for file in (path, path.with_suffix(".task"))]
 
-    texts = [spelled(tokenizer, greedy(model, tokenizer(p)["input_ids"])) for p in prompts]
+    texts = [spelled(tokenizer, greedy(model, ids)) for ids in tokenizer(prompts)["input_ids"]]
     assert " " in "".join(texts)
     for answer in litert_lm(tmp_path, *cases):
         assert (answer["start"], answer["stops"]) == (1, [[2]])
@@ -89,19 +109,16 @@ def test_both_bundles_of_a_sentencepiece_model(tmp_path):
 
 
 def test_conversations_follow_the_template(tmp_path):
-    chats, cases, expected = [turns("Hello\n"), turns("Hello", system="Be kind.")], [], []
+    chats = [turns("Hello\n"), turns("Hello", system="Be kind.")]
+    cases = []
+    expected = []
     for name, template in TEMPLATES.items():
         folder = save_sentencepiece_model(tmp_path / name, template)
         path = export(folder, tmp_path / f"{name}-run", "--recipe", "float")
         cases.append({"file": path, "chats": chats})
-        tokenizer, model = AutoTokenizer.from_pretrained(folder), models.load(folder)
-        prompts = [chat_ids(tokenizer, chat) for chat in chats]
-        expected.append(
-            [
-                [{"text": spelled(tokenizer, greedy(model, p)), "tokens": len(p) + 12}]
-                for p in prompts
-            ]
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model = models.load(folder)
+        expected.append([expected_replies(tokenizer, model, chat) for chat in chats])
     assert [answer["chats"] for answer in litert_lm(tmp_path, *cases)] == expected
 
 
@@ -115,20 +132,21 @@ def test_the_runtime_rejects_a_tools_turn(tmp_path):
 
 def test_gemma_and_phi_say_what_transformers_says(tmp_path):
     """The prompts are longer than the sliding windows."""
-    prompts, chat = [text[:100] for text in models.TEXTS[:3]], turns(" Hello ", system="Be kind.")
-    cases, expected = [], []
+    prompts = [text[:100] for text in models.TEXTS[:3]]
+    chat = turns(" Hello ", system="Be kind.")
+    cases = []
+    expected = []
     for name, style in CHAT_STYLES.items():
         folder = save_sentencepiece_model(tmp_path / name, TEMPLATES[style], name)
         path = export(folder, tmp_path / f"{name}-run", "--recipe", "float")
         cases.append({"file": path, "prompts": prompts, "chats": [chat]})
         cases.append({"file": path.with_suffix(".task"), "prompts": prompts, "context": 256})
-        tokenizer, model = AutoTokenizer.from_pretrained(folder), models.load(folder)
-        asked = [*tokenizer(prompts)["input_ids"], chat_ids(tokenizer, chat)]
-        *texts, reply = (spelled(tokenizer, greedy(model, ids)) for ids in asked)
-        assert any(len(set(text)) > 2 for text in texts), (
-            "a model that repeats one token proves little"
-        )
-        expected.append((stripped(texts), [[{"text": reply, "tokens": len(asked[-1]) + 12}]]))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        model = models.load(folder)
+        texts = [spelled(tokenizer, greedy(model, ids)) for ids in tokenizer(prompts)["input_ids"]]
+        # A model that only repeats one token would prove little.
+        assert any(len(set(text)) > 2 for text in texts)
+        expected.append((stripped(texts), [expected_replies(tokenizer, model, chat)]))
         expected.append((stripped(texts), []))
     answers = litert_lm(tmp_path, *cases)
     assert [(stripped(answer["texts"]), answer["chats"]) for answer in answers] == expected
@@ -136,17 +154,20 @@ def test_gemma_and_phi_say_what_transformers_says(tmp_path):
 
 
 def test_every_recipe_generates(data, tmp_path):
-    asked = [(name, recipe) for name in CHAT_STYLES for recipe in ("int8", "w8", "w4")]
-    asked += [
-        ("llama", r) for r in ("int8", "w8 --context-length 16", "w4", "w4 --embedding-bits 4")
-    ]
+    llama_recipes = ("int8", "w8 --context-length 16", "w4", "w4 --embedding-bits 4")
+    jobs = [*product(CHAT_STYLES, ("int8", "w8", "w4")), *product(["llama"], llama_recipes)]
+    for name in (*CHAT_STYLES, "llama"):
+        save_sentencepiece_model(tmp_path / name, name=name)
+
     cases = []
-    for number, (name, recipe) in enumerate(asked):
-        if not (folder := tmp_path / name).exists():
-            save_sentencepiece_model(folder, name=name)
+    for number, (name, recipe) in enumerate(jobs):
         flags = (*data, *small_groups(recipe), "--recipe", *recipe.split())
-        path = export(folder, tmp_path / f"{number}", *flags)
-        cases.append({"file": path, "prompts": ["The"], "length": 4})
-        cases.append(cases[-1] | {"file": path.with_suffix(".task")})
+        path = export(tmp_path / name, tmp_path / f"{number}", *flags)
+        for bundle in (path, path.with_suffix(".task")):
+            cases.append({"file": bundle, "prompts": ["The"], "length": 4})
+
     texts = stripped(answer["texts"][0] for answer in litert_lm(tmp_path, *cases))
-    assert all(len(text) >= 3 for text in texts) and texts[::2] == texts[1::2]
+    assert all(len(text) >= 3 for text in texts)
+    litertlm_texts = texts[::2]
+    task_texts = texts[1::2]
+    assert litertlm_texts == task_texts

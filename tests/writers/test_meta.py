@@ -39,7 +39,7 @@ def test_files_params_and_checklist(tiny, tmp_path):
     folder = export(tiny(dtype=torch.bfloat16), tmp_path, "meta", "--shards", 4)
     shards = [f"consolidated.0{rank}.pth" for rank in range(4)]
     assert sorted(path.name for path in folder.glob("*.pth")) == shards
-    assert {t.dtype for t in torch.load(folder / shards[3]).values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in torch.load(folder / shards[3]).values()} == {torch.bfloat16}
     assert json.loads((folder / "params.json").read_text()) == {
         "dim": 64,
         "n_layers": 3,
@@ -83,12 +83,14 @@ def test_chunks_equal_the_single_shard(size, names, tiny, tmp_path):
     model = tiny(num_hidden_layers=5)
     whole = torch.load(export(model, tmp_path / "a", "meta") / "consolidated.00.pth")
     folder = export(model, tmp_path / "b", "meta-chunks", "--chunk-size", size)
-    assert sorted(p.name for p in folder.glob("*.pth")) == [f"layers_{n}.pth" for n in names]
+    file_names = sorted(path.name for path in folder.glob("*.pth"))
+    assert file_names == [f"layers_{name}.pth" for name in names]
     for name in names:
         first, last = map(int, name.split("-"))
-        prefixes = [f"layers.{n}." for n in range(first, last + 1)]
-        prefixes += [] if first else ["tok_embeddings.", "norm.", "output."]
-        expected = {key: t for key, t in whole.items() if key.startswith(tuple(prefixes))}
+        prefixes = [f"layers.{layer}." for layer in range(first, last + 1)]
+        if first == 0:
+            prefixes += ["tok_embeddings.", "norm.", "output."]
+        expected = {key: tensor for key, tensor in whole.items() if key.startswith(tuple(prefixes))}
         chunk = torch.load(folder / f"layers_{name}.pth")
         torch.testing.assert_close(chunk, expected, rtol=0, atol=0)
 
@@ -104,16 +106,22 @@ def test_chunks_equal_the_single_shard(size, names, tiny, tmp_path):
 def test_reading_back_gives_the_result(request_, layout, tiny, data, tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in layout.items()]
     folder = export(tiny(), tmp_path, request_, "--smooth", "all", *data, *flags)
-    result, writer = stored_result(tmp_path), writer_for(request_.split(":")[0])
+    result = stored_result(tmp_path)
+    target, _, _ = request_.partition(":")
+    writer = writer_for(target)
     outer = ("embedding.weight", "head.weight", "final_norm.weight")
     expected = {block: result.block(block).floats() for block in range(3)}
     expected[None] = {name: result.source.outer(name) for name in outer}
+    read = writer.read_back(folder, result.shapes(), LayoutOptions(**layout))
     for block, tensors in expected.items():
-        got = dict(writer.read_back(folder, result.shapes(), LayoutOptions(**layout))(block))
-        torch.testing.assert_close(got, tensors, rtol=0, atol=0)
+        torch.testing.assert_close(dict(read(block)), tensors, rtol=0, atol=0)
+
     listed = {(entry.file, entry.name): entry.shape for entry in writer.contents(folder)}
-    files = {path.name: torch.load(path) for path in folder.glob("*.pt*")}
-    assert listed == {(f, n): t.shape for f, held in files.items() for n, t in held.items()}
+    stored_shapes = {}
+    for path in folder.glob("*.pt*"):
+        for name, tensor in torch.load(path).items():
+            stored_shapes[path.name, name] = tensor.shape
+    assert listed == stored_shapes
 
 
 def test_fp8_is_in_the_inner_feed_forwards(tiny, tmp_path):
@@ -175,13 +183,15 @@ def test_other_rope_scalings_are_refused(rope, layout, message, tmp_path):
 
 @pytest.mark.parametrize("factor", [8.0, 32.0])
 def test_llama_3_2s_factor_is_written_as_meta_does(factor, tmp_path, monkeypatch):
-    monkeypatch.setitem(meta_params._ROPE_FACTORS, (64, 3), 32.0)  # as if it were of that size
+    # Treat the tiny model's width and depth as those of a Llama 3.2.
+    monkeypatch.setitem(meta_params._ROPE_FACTORS, (64, 3), 32.0)
     rope = LLAMA3_ROPE | {"factor": factor}
     model = models.save_model(
         "llama", tmp_path / "model", rope_scaling=rope, max_position_embeddings=16384
     )
     output = distquant("convert", model, "--to", "meta", "--out", tmp_path / "meta")
-    assert ("a factor of 32" in output.out) == (factor == 32) and "Warning" not in output.err
+    assert ("a factor of 32" in output.out) == (factor == 32)
+    assert "Warning" not in output.err
     assert json.loads((tmp_path / "meta/params.json").read_text())["use_scaled_rope"] is True
     distquant("convert", tmp_path / "meta", "--to", "hf", "--out", tmp_path / "hf")
     assert models.load(tmp_path / "hf").config.rope_parameters["factor"] == factor

@@ -30,7 +30,8 @@ THIRDS = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 150,
 FP8 = ("--recipe", "fp8-dynamic")
 LLAMA2 = ("--meta-layout", "llama2")
 
-# The model's settings (8 heads and 2 KV heads unless given), shards, processes and flags.
+# Each case is the model's settings, the numbers of shards and of processes, and further flags. A
+# model has 8 heads and 2 KV heads unless its settings say otherwise.
 CASES = {
     "whole": ({}, 1, 1, ()),
     "two": ({}, 2, 2, ()),
@@ -52,18 +53,24 @@ TOKENS = models.some_tokens(128)
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory, data):
-    """Each case's model, its export, and the logits that Meta's code gives for it."""
-    work, cases = tmp_path_factory.mktemp("llama"), {}
+    """A folder with each case's model, its export, and the logits that Meta's code gives."""
+    work = tmp_path_factory.mktemp("llama")
+    cases = {}
     for name, (settings, shards, processes, flags) in CASES.items():
         model = models.save_model("llama", work / name / "model", **settings)
         run = work / name / "run"
         export = ("--export", "meta", "--shards", shards)
         distquant("quantize", model, "--out", run, *export, *data, *flags)
         (folder,) = (run / "exports").iterdir()
-        kind = {"llama2": flags == LLAMA2, "fp8": flags == FP8}
-        cases[name] = {"folder": str(folder), "processes": processes, **kind}
+        cases[name] = {
+            "folder": str(folder),
+            "processes": processes,
+            "llama2": flags == LLAMA2,
+            "fp8": flags == FP8,
+        }
     distquant("convert", SMOL, "--to", "meta", "--shards", 3, "--out", work / "smol")
     cases["smol"] = {"folder": str(work / "smol"), "processes": 3, "llama2": False, "fp8": False}
+
     (work / "cases.json").write_text(json.dumps(cases))
     torch.save(TOKENS, work / "tokens.pt")
     command = [sys.executable, ROOT / "tests/support/oracles/llama_logits.py", work]
@@ -74,6 +81,7 @@ def work(tmp_path_factory, data):
 
 
 def round_middle_feed_forward(model):
+    """Round the weights that Meta's FP8 layout quantizes, with one scale for each row."""
     for block in model.model.layers[1:-1]:
         for weight in block.mlp.parameters():
             scale = weight.abs().amax(1, keepdim=True) / 448
@@ -82,7 +90,8 @@ def round_middle_feed_forward(model):
 
 @pytest.mark.parametrize("name", CASES)
 def test_llama_models_gives_transformers_logits(name, work):
-    model, got = models.load(work / name / "model"), torch.load(work / f"{name}.pt")
+    model = models.load(work / name / "model")
+    got = torch.load(work / f"{name}.pt")
     if "fp8" in name:
         assert relative_error(got, model(TOKENS).logits) > 5e-3
         round_middle_feed_forward(model)

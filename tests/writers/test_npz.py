@@ -33,9 +33,13 @@ from distquant.writers import npz
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*deprecated")
 DynamicLinear = torch.ao.nn.quantized.dynamic.Linear
-REFUSED = {"opt-350m": "Use another size"}
-REFUSED |= dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_moe-mixed"), "experts")
-every_family = pytest.mark.parametrize("name", [n for n in models.CONFIGS if n not in REFUSED])
+REFUSED = {
+    "opt-350m": "Use another size",
+    "mixtral": "experts",
+    "qwen3_moe": "experts",
+    "qwen3_moe-mixed": "experts",
+}
+ACCEPTED = [name for name in models.CONFIGS if name not in REFUSED]
 
 
 def export(model, run, *flags):
@@ -45,68 +49,76 @@ def export(model, run, *flags):
 
 
 def language_model(folder):
+    """Load a model, without Gemma 3's vision tower."""
     model = models.load(folder)
     if model.config.model_type != "gemma3":
         return model
-    alone = AutoModelForCausalLM.from_config(model.config.text_config)
-    alone.model, alone.lm_head = model.model.language_model, model.lm_head
-    return alone
+    text_model = AutoModelForCausalLM.from_config(model.config.text_config)
+    text_model.model = model.model.language_model
+    text_model.lm_head = model.lm_head
+    return text_model
 
 
 def quantized_by_torch(model):
-    """torch swaps only plain Linears, so GPT-2's and Falcon's own classes become those first."""
+    """Return the model after torch's `quantize_dynamic`."""
+    # torch swaps only plain Linears, so GPT-2's and Falcon's own classes become those first.
     for path, module in list(model.named_modules()):
         if isinstance(module, Conv1D | nn.Linear) and type(module) is not nn.Linear:
             weight = module.weight.t() if isinstance(module, Conv1D) else module.weight
-            plain = nn.Linear(*weight.shape[::-1])
-            plain.weight, plain.bias = nn.Parameter(weight.contiguous()), module.bias
+            out_features, in_features = weight.shape
+            plain = nn.Linear(in_features, out_features)
+            plain.weight = nn.Parameter(weight.contiguous())
+            plain.bias = module.bias
             model.set_submodule(path, plain)
     return torch.ao.quantization.quantize_dynamic(model, {nn.Linear}, torch.qint8, inplace=True)
 
 
-def three_values(model):
-    """What AMD's script saves of each layer, and its QLinear takes."""
+def amds_arrays(model):
+    """Yield each quantized layer's path, and the arrays that AMD's script saves of it."""
     for path, module in model.named_modules():
         if type(module) is DynamicLinear:
             weight, bias = module._packed_params._weight_bias()
             assert (module.out_features, module.in_features) == weight.shape
             arrays = {"weight_q": weight.int_repr().numpy(), "weight_scale": weight.q_scale()}
-            yield path, arrays | ({} if bias is None else {"bias": bias.detach().numpy()})
+            if bias is not None:
+                arrays["bias"] = bias.detach().numpy()
+            yield path, arrays
 
 
 def assert_same_files(folder, model, scratch):
+    """Save a quantized model's layers as AMD does, and compare the export's files with those."""
     scratch.mkdir()
-    for path, arrays in three_values(model):
+    for path, arrays in amds_arrays(model):
         np.savez(scratch / f"{path}.npz", **arrays)
     assert digests(folder / "weights") == digests(scratch)
 
 
 class NpuLinear(nn.Module):
-    """The sums that the NPU makes: one input scale for a call, and INT32 accumulators."""
+    """A layer that computes as the NPU does, with one input scale a call and INT32 sums."""
 
     def __init__(self, weight_q, weight_scale, bias=0):
         super().__init__()
-        self.codes, self.scale, self.bias = (
-            weight_q.astype(np.int32),
-            np.float32(weight_scale),
-            bias,
-        )
+        self.codes = weight_q.astype(np.int32)
+        self.scale = np.float32(weight_scale)
+        self.bias = bias
 
     def forward(self, inputs):
         rows = inputs.detach().numpy()
         step = np.abs(rows).max() / 128
-        sums = np.clip(np.round(rows / step), -128, 127).astype(np.int32) @ self.codes.T
+        input_codes = np.clip(np.round(rows / step), -128, 127).astype(np.int32)
+        sums = input_codes @ self.codes.T
         return torch.from_numpy(sums.astype(np.float32) * (step * self.scale) + self.bias)
 
 
 def rebuilt_as_documented(folder):
+    """Load an export with the function that the target's page shows."""
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/targets/npz.md").read_text(), re.S)
     scope = {}
     exec(code, scope)
     return scope["load_export"](folder)
 
 
-@every_family
+@pytest.mark.parametrize("name", ACCEPTED)
 @pytest.mark.slow
 def test_unsmoothed_files_equal_torchs(name, tiny, tmp_path):
     folder = export(tiny(name), tmp_path / "run", "--smooth", "none")
@@ -150,7 +162,7 @@ def test_the_export_alone_gives_the_simulated_logits(name, tiny, data, tmp_path)
     assert_same_files(folder, pickled, tmp_path / "pickled")
     logits = []
     for model in (rebuilt, pickled):
-        for path, arrays in list(three_values(model)):
+        for path, arrays in list(amds_arrays(model)):
             model.set_submodule(path, NpuLinear(**arrays))
         logits.append(model(tokens).logits.detach())
     assert torch.equal(*logits)
@@ -189,8 +201,10 @@ def test_the_pickle_holds_torchs_own_modules(tiny, tmp_path):
     assert repr(ours) == repr(torchs) and not ours.training
     torch.testing.assert_close(dict(ours.named_buffers()), dict(torchs.named_buffers()))
     torch.testing.assert_close(dict(ours.named_parameters()), dict(torchs.named_parameters()))
-    layers = [vars(model.lm_head).copy() for model in (ours, torchs)]
-    assert layers[0] | {"_modules": None} == layers[1] | {"_modules": None}
+    # Submodules compare by identity, so they are left out.
+    our_attributes = {**vars(ours.lm_head), "_modules": None}
+    torchs_attributes = {**vars(torchs.lm_head), "_modules": None}
+    assert our_attributes == torchs_attributes
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -208,12 +222,11 @@ def test_contents_lists_every_array(tiny, tmp_path):
         arrays = dict(np.load(path))
         for key, array in arrays.items():
             entry = entries.pop(f"{path.stem}.{key}")
-            assert (entry.dtype, entry.shape, entry.size) == (
-                array.dtype,
-                array.shape,
-                array.nbytes,
-            )
-            assert entry.scales == (None if key == "bias" else (arrays["weight_scale"],) * 2)
+            assert entry.dtype == array.dtype
+            assert entry.shape == array.shape
+            assert entry.size == array.nbytes
+            scale = arrays["weight_scale"]
+            assert entry.scales == (None if key == "bias" else (scale, scale))
     assert entries.keys() == load_file(folder / "floats.safetensors").keys()
 
 
@@ -230,7 +243,8 @@ def test_contents_lists_every_array(tiny, tmp_path):
 def test_non_finite_weights_are_refused(tensor, value, tiny, tmp_path):
     model = shutil.copytree(tiny("gptj"), tmp_path / "model")
     tensors = copy.deepcopy(load_file(model / "model.safetensors"))
-    next(t for name, t in tensors.items() if name.endswith(tensor)).view(-1)[5] = value
+    full_name = next(name for name in tensors if name.endswith(tensor))
+    tensors[full_name].view(-1)[5] = value
     save_file(tensors, model / "model.safetensors")
     flags = ("--out", tmp_path / "run", "--export", "npz", "--smooth", "none")
     assert "non-finite" in distquant("quantize", model, *flags, status=2).err

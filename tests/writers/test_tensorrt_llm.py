@@ -3,6 +3,7 @@
 import copy
 import json
 import shlex
+from collections import defaultdict
 
 import models
 import pytest
@@ -11,7 +12,6 @@ from helpers import distquant, refusal, relative_error, simulated_logits, stored
 from safetensors.torch import load_file
 from tensorrt_llm_runner import engine_logits
 
-from distquant.base.tensorfile import whole_shapes
 from distquant.config import LayoutOptions
 from distquant.quant.plan import Plan
 from distquant.store.run import read_run
@@ -19,29 +19,34 @@ from distquant.writers import tensorrt_llm
 
 RECIPES = ("fp8", "fp8-dynamic", "int8", "int8-static", "w8", "w4", "float")
 STATIC = ("fp8", "int8-static", "w8", "w4", "float")
-# Wide enough for w8 and w4 on two ranks, with a vocabulary that they can't share evenly.
+# This is wide enough for w8 and w4 on two ranks, with a vocabulary that they can't share evenly.
 WIDE = {"hidden_size": 128, "num_hidden_layers": 2, "vocab_size": 301}
 GQA = WIDE | {"num_key_value_heads": 4, "intermediate_size": 384}
 PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 GEMMA3 = {"rope_scaling": None}
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
-LONGROPE |= {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 4.0, 8.0]}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 16,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [1.0, 2.0, 4.0, 8.0],
+}
 EXPERTS = ("fp8", "w8", "w4", "float")
-NO_W8 = tuple(recipe for recipe in RECIPES if recipe not in ("w8", "w4"))
+NOT_WEIGHT_ONLY = tuple(recipe for recipe in RECIPES if recipe not in ("w8", "w4"))
 
-# Model, changes to it, TP, PP, KV cache, recipes.
+# Each case is a model, changes to its config, --tp, --pp, --kv-cache and the recipes to export.
 CASES = [
     ("llama", GQA, 2, 2, "int8", RECIPES),
-    ("llama-biased-tied", {"vocab_size": 301}, 4, 3, "fp8", NO_W8),
+    ("llama-biased-tied", {"vocab_size": 301}, 4, 3, "fp8", NOT_WEIGHT_ONLY),
     ("mistral", {}, 8, 1, "none", ("fp8", "int8")),
     ("qwen2", {}, 4, 1, "int8", ("fp8", "int8", "int8-static")),
     ("qwen3", GQA | {"head_dim": 32}, 2, 2, "fp8", STATIC),
     ("gpt2", WIDE | PLAIN_GPT2 | {"max_position_embeddings": 99}, 2, 2, "int8", RECIPES),
     ("gptj", WIDE, 2, 1, "fp8", RECIPES),
     ("falcon-rw", WIDE, 2, 2, "int8", STATIC),
-    ("falcon-7b", {}, 4, 1, "fp8", NO_W8),
+    ("falcon-7b", {}, 4, 1, "fp8", NOT_WEIGHT_ONLY),
     ("falcon-40b", WIDE | {"num_kv_heads": 4, "bias": True}, 2, 2, "none", RECIPES),
-    ("falcon-11b", {}, 1, 3, "int8", NO_W8),
+    ("falcon-11b", {}, 1, 3, "int8", NOT_WEIGHT_ONLY),
     ("gemma", GQA, 2, 2, "fp8", RECIPES),
     ("gemma2", GQA, 2, 1, "int8", STATIC),
     ("gemma3", GQA | GEMMA3 | {"num_hidden_layers": 3}, 2, 1, "fp8", STATIC),
@@ -55,13 +60,13 @@ CASES = [
 
 
 def export(model, run, recipes, *flags):
-    """Each recipe's folder and result."""
-    exports = [flag for recipe in recipes for flag in ("--export", f"tensorrt-llm:{recipe}")]
+    """Export these recipes in one job, and yield each export's folder and result."""
+    exports = [f"--export=tensorrt-llm:{recipe}" for recipe in recipes]
     distquant("quantize", model, "--out", run, *exports, *flags)
-    names = {stored.plan: name for name, stored in read_run(run).results.items()}
+    result_names = {stored.plan: name for name, stored in read_run(run).results.items()}
     for folder in sorted((run / "exports").iterdir()):
         plan = Plan.from_json(json.loads((folder / "distquant.json").read_text())["plan"])
-        yield folder, stored_result(run, names[plan])
+        yield folder, stored_result(run, result_names[plan])
 
 
 def sequences():
@@ -71,18 +76,21 @@ def sequences():
 def exact_logits(folder):
     model = models.load(folder)
     if model.config.model_type == "gemma2":
-        model.set_attn_implementation("eager")  # the default leaves out its cap on attention
+        model.set_attn_implementation("eager")  # The default leaves out its cap on attention.
     return model(sequences()).logits
 
 
 def typical_error(got, want):
-    """The median token's: one that is routed to another expert would outweigh all the rest."""
+    """Return the median token's error. A token sent to another expert would swamp a mean."""
     return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).median())
 
 
 def check_logits(folder, result, exact):
-    tokens, recipe = sequences(), result.plan.recipe
-    simulated, got = simulated_logits(result, tokens), engine_logits(folder, tokens)
+    """Check that the export computes what `eval` simulates. `exact` is the float logits."""
+    tokens = sequences()
+    recipe = result.plan.recipe
+    simulated = simulated_logits(result, tokens)
+    got = engine_logits(folder, tokens)
     # A code that flips on a tie disturbs one sequence, but a fault in the files disturbs all.
     assert min(map(relative_error, got, simulated)) < 2e-5, recipe
     error = relative_error(simulated, exact)
@@ -96,16 +104,24 @@ def check_logits(folder, result, exact):
 
 
 def check_read_back(folder, result, layout, tolerance):
+    """Check that the writer's reader finds the result's tensors in the export."""
     result = tensorrt_llm.as_stored(result)
+    read = tensorrt_llm.read_back(folder, result.shapes(), layout)
 
     def check(block, expected):
-        chunks = list(tensorrt_llm.read_back(folder, result.shapes(), layout)(block))
-        got = {n: torch.cat([t for m, t in chunks if m == n]) for n in whole_shapes(chunks)}
+        chunks = defaultdict(list)
+        for name, chunk in read(block):
+            chunks[name].append(chunk)
+        got = {name: torch.cat(parts) for name, parts in chunks.items()}
         expected = {name: tensor for name, tensor in expected.items() if tensor is not None}
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=0)
 
-    names = [f"{role}.{kind}" for role in result.arch.family.outer for kind in ("weight", "bias")]
-    check(None, {name: result.outer(name) for name in names})
+    outer = {}
+    for role in result.arch.family.outer:
+        for name in (f"{role}.weight", f"{role}.bias"):
+            outer[name] = result.outer(name)
+    check(None, outer)
+
     for index in range(result.arch.blocks):
         block = result.block(index)
         expected = block.floats() | {"k_scale": block.k_scale, "v_scale": block.v_scale}
@@ -136,11 +152,11 @@ def test_ranks_compute_what_eval_simulates(
     distquant("verify", folder)
 
 
-SPARING = ("fp8", "int8-static", "w8", "w4")
+KEEP_FLOAT_RECIPES = ("fp8", "int8-static", "w8", "w4")
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "flags", "spared"),
+    ("name", "changes", "flags", "float_layers"),
     [
         (
             "llama",
@@ -158,17 +174,18 @@ SPARING = ("fp8", "int8-static", "w8", "w4")
     ids=["stages", "explicit-smoothers"],
 )
 @pytest.mark.slow
-def test_float_layers_are_excluded(name, changes, flags, spared, tiny, data, tmp_path):
+def test_float_layers_are_excluded(name, changes, flags, float_layers, tiny, data, tmp_path):
     model = tiny(name, **changes)
     exact = exact_logits(model)
-    exports = list(export(model, tmp_path, SPARING, *data, *flags.split()))
-    assert len(exports) == len(SPARING)
+    exports = list(export(model, tmp_path, KEEP_FLOAT_RECIPES, *data, *flags.split()))
+    assert len(exports) == len(KEEP_FLOAT_RECIPES)
     for folder, result in exports:
-        assert result.plan.float_layers == tuple(spared.split())
+        assert result.plan.float_layers == tuple(float_layers.split())
         check_logits(folder, result, exact)
         distquant("verify", folder)
-        steps = tensorrt_llm.next_steps(result, LayoutOptions(), folder)
-        assert ("fmha disable" in steps[0]) == (result.plan.recipe == "fp8" and "0.o" in spared)
+        build_command, *_ = tensorrt_llm.next_steps(result, LayoutOptions(), folder)
+        feeds_float_from_fp8 = result.plan.recipe == "fp8" and "0.o" in float_layers
+        assert ("fmha disable" in build_command) == feeds_float_from_fp8
 
 
 def test_experts_are_spared_together(tiny, data, tmp_path):
@@ -263,7 +280,8 @@ def test_printed_commands_name_the_files(tiny, tmp_path):
     run = tmp_path / "it's a run"
     flags = ("--export", "tensorrt-llm:float", "--tp", 2, "--pp", 3)
     lines = distquant("quantize", tiny("mistral"), "--out", run, *flags).out.splitlines()
-    build, serve = (shlex.split(line)[1:] for line in lines if " trtllm-" in line[:20])
+    commands = [line for line in lines if line.lstrip().startswith(("Build:", "Serve:"))]
+    build, serve = (shlex.split(line)[1:] for line in commands)
     folder = run / "exports/tensorrt-llm-float-tp2-pp3"
     assert build[:5] == ["trtllm-build", "--checkpoint_dir", str(folder), "--output_dir", serve[1]]
     options = dict(zip(serve[2::2], serve[3::2], strict=True))
@@ -272,17 +290,21 @@ def test_printed_commands_name_the_files(tiny, tmp_path):
     tokenizer = type(models.tokenizer()).from_pretrained(options["--tokenizer"])
     assert tokenizer.get_vocab() == models.tokenizer().get_vocab()
 
-    entries = list(tensorrt_llm.contents(folder))
-    stored = {(p.name, n): t for p in folder.glob("*.safetensors") for n, t in load_file(p).items()}
-    assert len({file for file, _ in stored}) == 6
-    assert {(e.file, e.name): e.size for e in entries} == {k: t.nbytes for k, t in stored.items()}
+    stored_sizes = {}
+    for path in folder.glob("*.safetensors"):
+        for name, tensor in load_file(path).items():
+            stored_sizes[path.name, name] = tensor.nbytes
+    assert len({file for file, _ in stored_sizes}) == 6
+    listed_sizes = {(entry.file, entry.name): entry.size for entry in tensorrt_llm.contents(folder)}
+    assert listed_sizes == stored_sizes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_weight_only_engines_get_commands_only_in_16_bits(dtype, tiny, tmp_path):
     flags = ("--out", tmp_path, "--export", "tensorrt-llm:w8", "--dtype", dtype)
     summary = distquant("quantize", tiny(intermediate_size=128, num_key_value_heads=4), *flags).out
-    assert ("--checkpoint_dir" in summary) == ("trtllm-serve" in summary) == (dtype == "float16")
+    assert ("--checkpoint_dir" in summary) == (dtype == "float16")
+    assert ("trtllm-serve" in summary) == (dtype == "float16")
     assert ("--dtype float16" in summary) == (dtype == "float32")
 
 

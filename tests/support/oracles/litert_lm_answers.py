@@ -13,6 +13,7 @@ GREEDY = litert_lm.SamplerConfig(top_k=1)
 
 
 def complete(engine, text, length, templated=False):
+    """Return a session's continuation of a text. If `templated`, the text is a user's message."""
     with engine.create_session(
         apply_prompt_template=templated, sampler_config=GREEDY, max_output_tokens=length
     ) as session:
@@ -21,6 +22,7 @@ def complete(engine, text, length, templated=False):
 
 
 def converse(engine, messages, length):
+    """Send each message in a conversation, and return each reply with the tokens used so far."""
     history = [message for message in messages if message["role"] == "system"]
     turns = []
     with engine.create_conversation(
@@ -34,6 +36,11 @@ def converse(engine, messages, length):
 
 
 def answer(case):
+    """Load the bundle `case["file"]`, and answer whichever of these keys the case has.
+
+    `tokenize`, `prompts` and `framed` are lists of texts to encode, to continue, and to answer as
+    a user's message. `chats` is a list of conversations. `length` limits each answer's tokens.
+    """
     length = case.get("length", 12)
     with litert_lm.Engine(
         case["file"],
@@ -46,10 +53,13 @@ def answer(case):
             "stops": engine.eos_token_ids,
             "ids": [engine.tokenize(text) for text in case.get("tokenize", [])],
             "texts": [complete(engine, text, length) for text in case.get("prompts", [])],
-            "framed": [complete(engine, text, length, True) for text in case.get("framed", [])],
+            "framed": [
+                complete(engine, text, length, templated=True) for text in case.get("framed", [])
+            ],
             "chats": [converse(engine, chat, length) for chat in case.get("chats", [])],
         }
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps([answer(case) for case in json.load(sys.stdin)]))
+    answers = [answer(case) for case in json.load(sys.stdin)]
+    Path(sys.argv[1]).write_text(json.dumps(answers))

@@ -23,7 +23,7 @@ LLAMA2_KEYS = "dim n_layers n_heads n_kv_heads vocab_size multiple_of ffn_dim_mu
 
 
 def load_fp8(model, folder):
-    """Meta's own loader. Its two GPU kernels become a product with dequantized weights."""
+    """Convert a model with Meta's FP8 loader, with a float product for its two GPU kernels."""
     unused = SimpleNamespace(Int8DynActInt4WeightLinear=object, CrossAttentionTransformer=object)
     for name in (
         "torchao.quantization.GPTQ",
@@ -44,19 +44,21 @@ def load_fp8(model, folder):
 
 
 def run_rank(work, name, case, rank):
-    folder, world = Path(case["folder"]), case["processes"]
+    """Run one model-parallel process of a case. The first rank saves the logits."""
+    folder = Path(case["folder"])
+    world = case["processes"]
     store = torch.distributed.FileStore(str(work / f"{name}.store"), world)
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=world)
     initialize_model_parallel(world)
     params = json.loads((folder / "params.json").read_text())
-    if case["llama2"]:  # that code is on no package index; these are its differences
+    if case["llama2"]:  # Llama 2's code is on no package index, so we apply its differences.
         assert params.keys() <= set(LLAMA2_KEYS.split())
         params["rope_theta"] = 10000.0
         llama.VocabParallelEmbedding = ParallelEmbedding
     tokens = torch.load(work / "tokens.pt")
     args = ModelArgs(max_seq_len=tokens.shape[1], max_batch_size=1, **params)
     state = maybe_reshard_state_dict(sorted(folder.glob("*.pth")), args.n_kv_heads)
-    torch.set_default_dtype(torch.float32)  # which that call changed
+    torch.set_default_dtype(torch.float32)  # That call has changed it.
     model = llama.Transformer(args)
     model.load_state_dict(state, strict=True)
     if case["fp8"]:
@@ -68,7 +70,7 @@ def run_rank(work, name, case, rank):
 
 
 def main(work):
-    fork = multiprocessing.get_context("fork")  # so that torch is imported once
+    fork = multiprocessing.get_context("fork")  # With a fork, torch is imported only once.
     for name, case in json.loads((work / "cases.json").read_text()).items():
         ranks = [
             fork.Process(target=run_rank, args=(work, name, case, rank), daemon=True)

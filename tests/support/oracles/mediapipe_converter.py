@@ -1,4 +1,4 @@
-"""Google's converter, up to the weight files. Usage: SITE_WITH_TORCH CASES_AS_JSON."""
+"""Run Google's converter as far as the weight files. Usage: SITE_WITH_TORCH CASES_AS_JSON."""
 
 import importlib.util
 import json
@@ -7,16 +7,18 @@ from pathlib import Path
 
 
 def import_converter():
-    # These two packages import OpenCV and audio libraries, which need more than pip installs.
-    for name in ("mediapipe", "mediapipe.tasks.python"):
+    """Import Google's `llm_converter` without running the `__init__` of the packages above it.
+
+    Those import OpenCV and audio libraries, which need more than pip installs.
+    """
+    package = "mediapipe.tasks.python.genai.converter"
+    for name in ("mediapipe", "mediapipe.tasks.python", package):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    name = "mediapipe.tasks.python.genai.converter"
-    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    return importlib.import_module(f"{name}.llm_converter")
+    return importlib.import_module(f"{package}.llm_converter")
 
 
 def main(site, cases):
-    sys.path.append(site)  # last, so that it supplies only what this environment lacks
+    sys.path.append(site)  # It comes last, so it supplies only what this environment lacks.
     google = import_converter()
     # Its __init__ binds the native library, which only combines the files of a full-sized model.
     converter = object.__new__(google._LlmConverter)

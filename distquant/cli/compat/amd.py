@@ -9,7 +9,6 @@ from pathlib import Path
 
 from distquant import commands
 from distquant.cli.compat.common import (
-    SHOW_DEFAULT,
     AddArgument,
     announce_command,
     check_replaceable,
@@ -30,9 +29,25 @@ _ACT_SCALES = "ext/smoothquant/act_scales/llama2-7b-gateproj.pt"
 
 def amd_flags(add: AddArgument) -> None:
     """Add the flags of AMD's script to a parser."""
-    add("--model_name", default="7B_chat", help=f"a folder in {_MODELS_FOLDER} ({SHOW_DEFAULT})")
-    add("--quant_mode", default="smooth", type=str.lower, choices=_MODES, help=SHOW_DEFAULT)
-    add("--action", default="save", type=str.lower, choices=("save", "read"), help=SHOW_DEFAULT)
+    add(
+        "--model_name",
+        default="7B_chat",
+        help=f"the model's folder in {_MODELS_FOLDER} (default: %(default)s)",
+    )
+    add(
+        "--quant_mode",
+        default="smooth",
+        type=str.lower,
+        choices=_MODES,
+        help="whether to apply SmoothQuant first (default: %(default)s)",
+    )
+    add(
+        "--action",
+        default="save",
+        type=str.lower,
+        choices=("save", "read"),
+        help="write the files, or list those that were written (default: %(default)s)",
+    )
     add("--data", help=f"text to calibrate on, in place of $PYTORCH_AIE_PATH/{_ACT_SCALES}")
 
 

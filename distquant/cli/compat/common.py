@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from distquant.model.source import Source
 
 AddArgument = Callable[..., object]  # This is the type of a parser's `add_argument`.
-SHOW_DEFAULT = "default: %(default)s"
 
 
 def announce_command(words: list[object], overwrite: bool) -> Any:

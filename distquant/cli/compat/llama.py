@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distquant.cli.compat.common import (
-    SHOW_DEFAULT,
     AddArgument,
     announce_command,
     open_config_only,
@@ -34,25 +33,42 @@ _SHARDS_BY_MODEL_SIZE = {
 
 def meta_flags(add: AddArgument) -> None:
     """Add the flags of Meta's script to a parser."""
-    add("--model-path", "--model_path", required=True, help="a folder or a hub id")
+    add("--model-path", "--model_path", required=True, help="the model, as a folder or a hub id")
     add(
         "--model-size",
         "--model_size",
         default="7Bf",
         type=_normalize_model_size,
         choices=_SHARDS_BY_MODEL_SIZE,
-        help=SHOW_DEFAULT,
+        help="the model's size, which sets the number of shards (default: %(default)s)",
     )
-    add("--output-dir", "--output_dir", required=True, help="a params.json there is kept")
+    add(
+        "--output-dir",
+        "--output_dir",
+        required=True,
+        help="the folder to write; a params.json that is already there is kept",
+    )
 
 
 def tenstorrent_flags(add: AddArgument) -> None:
     """Add the arguments of Tenstorrent's script to a parser."""
     add("in_dir", metavar="IN", help="a folder of Meta shards")
     add("out_dir", metavar="OUT", help="the folder for the chunks")
-    add("chunk_size", metavar="CHUNK_SIZE", type=int, help="layers in a file")
-    add("-n", "--num_layers", type=int, metavar="LAYERS", help="only checked against the model")
-    add("-hs", "--hidden_size", type=int, metavar="WIDTH", help="only checked against the model")
+    add("chunk_size", metavar="CHUNK_SIZE", type=int, help="the number of layers in each file")
+    add(
+        "-n",
+        "--num_layers",
+        type=int,
+        metavar="LAYERS",
+        help="the number of layers, which is only checked against the model",
+    )
+    add(
+        "-hs",
+        "--hidden_size",
+        type=int,
+        metavar="WIDTH",
+        help="the hidden size, which is only checked against the model",
+    )
 
 
 def _normalize_model_size(text: str) -> str:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from distquant.cli.compat.common import (
-    SHOW_DEFAULT,
     AddArgument,
     announce_command,
     check_replaceable,
@@ -60,32 +59,63 @@ _IGNORED_FLAGS = (
 
 def nvidia_flags(add: AddArgument) -> None:
     """Add the flags of NVIDIA's script to a parser. Refused and ignored ones get no help."""
-    add("--model_dir", help="a folder or a hub id")
+    add("--model_dir", help="the model, as a folder or a hub id")
     add("--export_path", help="the folder to write (default: exported_model)")
     add("--output_dir", help="the folder to write, with the later script's defaults")
-    add("--dtype", type=str.lower, help="default: float16; with --output_dir, auto")
+    add(
+        "--dtype",
+        type=str.lower,
+        help="the float type (default: float16, or auto with --output_dir)",
+    )
     add(
         "--qformat",
         type=str.lower,
         choices=(*_RECIPES_BY_QFORMAT, *_NEAREST_QFORMATS),
-        help="default: fp8; with --output_dir, full_prec",
+        help="the quantization format (default: fp8, or full_prec with --output_dir)",
     )
-    add("--kv_cache_dtype", type=str.lower, choices=("fp8", "int8"), help="default: float")
-    add("--awq_block_size", default=128, type=int, help=SHOW_DEFAULT)
-    add("--calib_dataset", "--data", dest="data", default="cnn_dailymail", help=SHOW_DEFAULT)
-    add("--calib_size", default=512, type=int, help=SHOW_DEFAULT)
-    add("--calib_max_seq_length", type=int, help="default: 512")
-    add("--batch_size", type=int, help="default: from the model")
-    for name in ("--tp_size", "--pp_size", "--cp_size"):
-        add(name, type=int, help="default: 1")
-    add("--device", type=str.lower, choices=("cuda", "cpu"), help="default: a GPU if there is one")
-    add("--cache_dir", help="where hub downloads go")
-    add("--seed", type=int, help="has no effect: the script doesn't shuffle")
+    add(
+        "--kv_cache_dtype",
+        type=str.lower,
+        choices=("fp8", "int8"),
+        help="quantize the KV cache too",
+    )
+    add(
+        "--awq_block_size",
+        default=128,
+        type=int,
+        help="the group size of int4_awq (default: %(default)s)",
+    )
+    add(
+        "--calib_dataset",
+        "--data",
+        dest="data",
+        default="cnn_dailymail",
+        help="the text to calibrate on (default: %(default)s)",
+    )
+    add(
+        "--calib_size",
+        default=512,
+        type=int,
+        help="the number of rows to calibrate on (default: %(default)s)",
+    )
+    add("--calib_max_seq_length", type=int, help="the most tokens in a row (default: 512)")
+    add("--batch_size", type=int, help="the rows in a batch (default: chosen for the model)")
+    add("--tp_size", type=int, help="the number of tensor-parallel ranks (default: 1)")
+    add("--pp_size", type=int, help="the number of pipeline stages (default: 1)")
+    add("--cp_size", type=int, help="the number of context-parallel ranks, which must be 1")
+    add(
+        "--device",
+        type=str.lower,
+        choices=("cuda", "cpu"),
+        help="where to compute (default: a GPU if there is one)",
+    )
+    add("--cache_dir", help="the folder for downloads from the hub")
+    add("--seed", type=int, help="ignored, since the script doesn't shuffle")
     add(
         "--target",
         type=str.lower,
         choices=("tensorrt-llm", "modelopt"),
-        help="not in the script: modelopt is for TensorRT-LLM 1.3 and later, and for nvfp4",
+        help="the layout to write: modelopt is for TensorRT-LLM 1.3 and later, and for nvfp4",
     )
     for name in (*_REFUSED_FLAGS, *_IGNORED_FLAGS):
         action = "store_true" if name in _FLAGS_WITHOUT_VALUES else "store"

@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from unittest.mock import patch
 
 import pytest
 from helpers import ROOT
 
 from distquant.config.arguments import COMMANDS, parse_command
+from distquant.quant.numbers import ROUNDING_METHODS
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -47,6 +49,7 @@ def test_commands_parse(monkeypatch):
             continue
         for arguments in documented_commands(page):
             if arguments[0] in COMMANDS and "--help" not in arguments:
-                parse_command(arguments)
+                with patch.dict(ROUNDING_METHODS):  # A command's plugin may register one.
+                    parse_command(arguments)
                 parsed += 1
     assert parsed > 10

@@ -1,6 +1,8 @@
 """The hf export's files, labels and advice."""
 
 import json
+import sys
+from types import ModuleType
 
 import models
 import pytest
@@ -19,9 +21,11 @@ from helpers import (
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, DynamicCache
 
+from distquant.config import TARGETS
 from distquant.model.formats.packing import pack_words, unpack_words
 from distquant.quant import plan
 from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.writers import Writer, hf
 from distquant.writers.findings import HOPPER, Gpus, SchemeEntry
 from distquant.writers.hf import weights
 from distquant.writers.hf.schemes import SCHEMES
@@ -416,3 +420,23 @@ def test_a_new_format_needs_only_a_definition_a_recipe_and_a_row(tiny, data, tmp
     assert "vllm serve" in summary
     assert "SGLang is not known to load `w4a8`" in summary
     assert "TensorRT-LLM is not known to load `w4a8`" in summary
+
+
+def test_a_new_target_needs_only_a_module_and_a_name(tiny, data, tmp_path, monkeypatch):
+    """These are the steps of docs/contributing.md, for a target that borrows `hf`'s functions."""
+    module = ModuleType("distquant.writers.new_target")
+    module.WRITER = Writer(
+        resolve=hf.resolve,
+        files=hf.files,
+        next_steps=lambda *_: ["Load it in the new consumer."],
+        contents=hf.contents,
+        read_back=hf.read_back,
+    )
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(TARGETS, "new-target", "w8")
+
+    summary = distquant("quantize", tiny(), "--out", tmp_path, "--export", "new-target").out
+    assert "Load it in the new consumer." in summary
+    folder = tmp_path / "exports/new-target-w8"
+    assert "values equal the run's" in distquant("verify", folder).out
+    assert json.loads(distquant("eval", tmp_path, *data, "--json").out)["kl"] > 0

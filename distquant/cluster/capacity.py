@@ -1,4 +1,4 @@
-"""How far a cluster can grow. Importing this module does not import Ray.
+"""Find how many GPUs a Ray cluster can grow to. Importing this module does not import Ray.
 
 Ray's own autoscalers don't publish their limits, so these are read where the autoscaler reads
 them: in the file that `ray up` left on the head, or in KubeRay's RayCluster resource.
@@ -17,15 +17,15 @@ from distquant.errors import first_line
 
 log = logging.getLogger(__name__)
 
-UNBOUNDED = 2**31 - 1  # KubeRay's own default for maxReplicas
-READ_SECONDS = 120
+UNBOUNDED = 2**31 - 1  # This is KubeRay's own default for maxReplicas.
+_READ_TIMEOUT_SECONDS = 120
 _POD_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 AutoscalerConfig = dict[str, Any]
 
 
 def scalable_gpus() -> int:
-    """The most GPUs that the connected cluster's autoscaler could bring it to.
+    """Return the most GPUs that the connected cluster's autoscaler could bring it to.
 
     That is 0 without an autoscaler or a GPU node type, and UNBOUNDED if no limit is known.
     """
@@ -33,13 +33,15 @@ def scalable_gpus() -> int:
     from ray._private.state import state
 
     # A managed platform reports its limits to Ray.
-    if reported := state.get_max_resources_from_cluster_config():
+    reported = state.get_max_resources_from_cluster_config()
+    if reported:
         return min(int(reported.get("GPU", 0)), UNBOUNDED)
-    on_head = ray.remote(_limit_on_head).options(
+
+    task_on_head = ray.remote(_read_gpu_limit).options(
         num_cpus=0, resources={"node:__internal_head__": 0.001}, max_retries=0
     )
     try:
-        return int(ray.get(on_head.remote(), timeout=READ_SECONDS))
+        return int(ray.get(task_on_head.remote(), timeout=_READ_TIMEOUT_SECONDS))
     except ray.exceptions.RayError as error:
         # Waiting for a GPU ends at a deadline, while a run on the head's CPU could take weeks.
         log.warning(
@@ -51,37 +53,50 @@ def scalable_gpus() -> int:
 
 
 def most_gpus(config: AutoscalerConfig) -> int:
-    """The GPUs of the head node, plus those of the largest worker nodes that the limits allow."""
-    kinds = config["available_node_types"]
-    gpus = {name: int(kind.get("resources", {}).get("GPU", 0)) for name, kind in kinds.items()}
-    head, room = config["head_node_type"], config.get("max_workers", UNBOUNDED)
-    total = gpus[head]
-    for name in sorted(gpus, key=gpus.__getitem__, reverse=True):
-        nodes = min(room, kinds[name].get("max_workers", 0 if name == head else room))
-        total, room = total + nodes * gpus[name], room - nodes
+    """Return the head's GPUs, plus those of the largest worker nodes that the config allows."""
+    node_types = config["available_node_types"]
+    head_type = config["head_node_type"]
+
+    def gpus_per_node(type_name: str) -> int:
+        return int(node_types[type_name].get("resources", {}).get("GPU", 0))
+
+    total = gpus_per_node(head_type)
+    nodes_left = config.get("max_workers", UNBOUNDED)
+    for type_name in sorted(node_types, key=gpus_per_node, reverse=True):
+        default_limit = 0 if type_name == head_type else nodes_left
+        nodes = min(nodes_left, node_types[type_name].get("max_workers", default_limit))
+        total += nodes * gpus_per_node(type_name)
+        nodes_left -= nodes
     return min(total, UNBOUNDED)
 
 
-def _limit_on_head() -> int:
+def _read_gpu_limit() -> int:
+    """Return the autoscaler's limit on GPUs, or 0 if there is none. This must run on the head."""
     config = _launcher_config() or _kuberay_config()
     return most_gpus(config) if config else 0
 
 
 def _launcher_config() -> AutoscalerConfig | None:
-    """The file that `ray start --autoscaling-config` handed to this cluster's monitor process."""
+    """Read the file that `ray start --autoscaling-config` gave this cluster's monitor, if any."""
     import ray
 
-    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    this_cluster = f"--gcs-address={ray.get_runtime_context().gcs_address}"
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
-        for flag, _, file in (word.partition("=") for word in words):
-            if flag == "--autoscaling-config" and ours in words:
-                return yaml.safe_load(Path(process.cwd(), Path(file).expanduser()).read_bytes())
+        if this_cluster not in words:
+            continue
+        for word in words:
+            flag, _, file = word.partition("=")
+            if flag == "--autoscaling-config":
+                path = Path(process.cwd(), Path(file).expanduser())
+                return yaml.safe_load(path.read_bytes())
     return None
 
 
 def _kuberay_config() -> AutoscalerConfig | None:
-    if not (name := os.environ.get("RAY_CLUSTER_NAME")):  # KubeRay sets this in every pod
+    """Ask Kubernetes for this cluster's limits. Return None unless KubeRay autoscales it."""
+    name = os.environ.get("RAY_CLUSTER_NAME")  # KubeRay sets this in every pod.
+    if not name:
         return None
     import requests
     from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
@@ -89,8 +104,9 @@ def _kuberay_config() -> AutoscalerConfig | None:
     # KubeRay lets the head read its RayCluster when it autoscales. Otherwise the head may have
     # no permission, or no credentials at all.
     try:
-        token = getattr(node_provider, "IN_CLUSTER_TOKEN_PATH", _POD_TOKEN)  # new Rays name it
-        namespace = Path(token).with_name("namespace").read_text()
+        # Only newer versions of Ray have a name for this path.
+        token_path = getattr(node_provider, "IN_CLUSTER_TOKEN_PATH", _POD_TOKEN)
+        namespace = Path(token_path).with_name("namespace").read_text()
         cluster = node_provider.KubernetesHttpApiClient(namespace).get(f"rayclusters/{name}")
     except FileNotFoundError:
         return None
@@ -98,6 +114,7 @@ def _kuberay_config() -> AutoscalerConfig | None:
         if error.response is not None and error.response.status_code == HTTPStatus.FORBIDDEN:
             return None
         raise
+
     if not cluster["spec"].get("enableInTreeAutoscaling"):
         return None
     cluster["spec"].setdefault("workerGroupSpecs", [])

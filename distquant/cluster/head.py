@@ -1,4 +1,7 @@
-"""Check a Ray cluster's address and token first: given wrong ones, Ray retries for minutes."""
+"""Check a Ray cluster's address and token before joining it.
+
+Given wrong ones, Ray itself would retry for minutes.
+"""
 
 import importlib
 import os
@@ -19,17 +22,18 @@ SHORT_TIMEOUTS = {
 
 
 def find_head(address: str) -> str:
-    """The HOST:PORT of the head that `address` names, once it has accepted our token."""
+    """Return the HOST:PORT of the head that `address` names, once it has accepted our token."""
     address = address.strip()
     if address == "auto":
         address = _local_head()
     _check_reachable(address)
     check_token_file()
-    _shake_hands(address)
+    _check_token_is_accepted(address)
     return address
 
 
 def _local_head() -> str:
+    """Return the address of the Ray cluster that runs on this machine."""
     from ray._private.services import get_ray_address_from_environment
 
     try:
@@ -42,22 +46,27 @@ def _local_head() -> str:
 
 
 def _check_reachable(address: str) -> None:
+    """Refuse an address that is not a HOST:PORT, or at which nothing accepts a connection."""
     if "://" in address:
         raise UserError(
             f"{address} is the URL of a Ray dashboard or client server. On a node of the cluster, "
             "give --ray the head's HOST:PORT (usually port 6379). From another machine, use "
             "`distquant submit ray` with the dashboard's URL."
         )
+
     try:
         parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
+        host = parts.hostname
+        port = parts.port
     except ValueError:
-        host = port = None
+        host = None
+        port = None
     if not host or not port:
         raise UserError(
             f"{address!r} is not a Ray address. Give --ray the head's HOST:PORT (usually port "
             "6379), or `auto` for the cluster that runs on this machine."
         )
+
     try:
         socket.create_connection((host, port), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
@@ -68,7 +77,7 @@ def _check_reachable(address: str) -> None:
 
 
 def check_token_file() -> None:
-    """Ray would abort the whole process if the token's file were missing or empty."""
+    """Refuse a token file that is missing or empty, over which Ray would abort the process."""
     path = os.environ.get("RAY_AUTH_TOKEN_PATH")
     with suppress(OSError):
         if not path or Path(path).read_bytes().strip():
@@ -80,6 +89,7 @@ def check_token_file() -> None:
 
 
 def wrong_token(address: str) -> UserError:
+    """Return the error for a cluster that has rejected our token."""
     return UserError(
         f"The token for the Ray cluster at {address} is missing or wrong. Run "
         "`ray get-auth-token` on its head, save the token in a file and name that file in "
@@ -87,7 +97,8 @@ def wrong_token(address: str) -> UserError:
     )
 
 
-def _shake_hands(address: str) -> None:
+def _check_token_is_accepted(address: str) -> None:
+    """Connect to the head once. Refuse a server that rejects our token, or is not Ray's head."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray.exceptions import AuthenticationError, RayError
 
@@ -106,12 +117,12 @@ def _shake_hands(address: str) -> None:
 
 @contextmanager
 def _without_native_warnings() -> Iterator[None]:
-    """Until Ray is connected, its C++ half logs straight to standard error."""
-    stderr = os.dup(2)
+    """Silence standard error, to which Ray's C++ half logs directly until Ray is connected."""
+    saved_stderr = os.dup(2)
     try:
         with Path(os.devnull).open("wb") as null:
             os.dup2(null.fileno(), 2)
         yield
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        os.dup2(saved_stderr, 2)
+        os.close(saved_stderr)

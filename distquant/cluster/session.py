@@ -20,7 +20,7 @@ from typing import Any
 from unittest.mock import patch
 
 from distquant.cluster.head import CONNECT_SECONDS, SHORT_TIMEOUTS, find_head
-from distquant.cluster.janitor import swept_up
+from distquant.cluster.janitor import ray_cleanup
 from distquant.errors import UserError
 
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off://"}
@@ -30,6 +30,7 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # A Ray that we start follows these of the user's RAY_ variables. The others describe some other
 # cluster: its address, token, Redis or job.
 KEPT_SETTINGS = ("RAY_memory_", "RAY_worker_register_timeout_seconds")
+_KEEPALIVE_MILLISECONDS = 3600 * 1000
 
 
 @contextmanager
@@ -37,14 +38,14 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
     """Run a Ray of our own that stays on this machine and leaves nothing behind."""
     variables = new_cluster_environment(os.environ) | LOOPBACK_ONLY
     variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    with ray_settings(variables), swept_up() as (folder, spills, mark), _connection():
-        with environment(os.environ | mark), without_side_services():
-            _init(
+    with ray_settings(variables), ray_cleanup() as (folder, spill_folder, marks), _connection():
+        with environment(os.environ | marks), without_side_services():
+            _init_ray(
                 "local",
                 num_cpus=cpus,
                 num_gpus=gpus,
                 include_dashboard=False,
-                object_spilling_directory=spills,
+                object_spilling_directory=spill_folder,
                 _temp_dir=folder,
             )
         yield
@@ -59,7 +60,10 @@ def existing_ray(address: str) -> Iterator[None]:
 
 
 def new_cluster_environment(inherited: Mapping[str, str], *also_kept: str) -> dict[str, str]:
-    """The variables for a Ray that we start: it asks for a token, and reports no usage."""
+    """Return the environment for a Ray that we start, which needs a token and reports no usage.
+
+    Of the `inherited` RAY_ variables, it has only `KEPT_SETTINGS` and those that are `also_kept`.
+    """
     variables = {
         name: value
         for name, value in inherited.items()
@@ -68,30 +72,33 @@ def new_cluster_environment(inherited: Mapping[str, str], *also_kept: str) -> di
     # Ray would lower its workers' priority, and beside any other load they would then starve.
     variables["RAY_worker_niceness"] = "0"
     # A worker hangs up on a driver that is suspended for half a minute, and its calls are lost.
-    variables["RAY_grpc_keepalive_timeout_ms"] = str(3600 * 1000)
+    variables["RAY_grpc_keepalive_timeout_ms"] = str(_KEEPALIVE_MILLISECONDS)
     return variables | NO_USAGE_STATS | {"RAY_AUTH_MODE": "token"}
 
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
-    """Replace os.environ. patch.dict would empty it for a moment, while Ray's threads read it."""
+    """Replace os.environ with `variables` for the length of a `with` block.
 
-    def become(target: dict[str, str]) -> None:
+    mock's patch.dict would empty it for a moment, while Ray's threads are reading it.
+    """
+
+    def switch_to(target: dict[str, str]) -> None:
         for name in os.environ.keys() - target.keys():
             del os.environ[name]
         os.environ.update(target.items() - os.environ.items())
 
     before = dict(os.environ)
-    become(variables)
+    switch_to(variables)
     try:
         yield
     finally:
-        become(before)
+        switch_to(before)
 
 
 @contextmanager
 def ray_settings(variables: dict[str, str]) -> Iterator[None]:
-    """Make Ray follow this environment, whether or not it is imported yet."""
+    """Make Ray follow this environment within a `with` block, even if it is already imported."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise UserError(
             "This process is already connected to a Ray cluster, and distquant makes its own "
@@ -117,7 +124,7 @@ def ray_settings(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _reload_settings() -> None:
-    """Ray's C++ half caches its settings and the token for the life of the process."""
+    """Make Ray's C++ half read its settings and token again. It would cache them for good."""
     native = importlib.import_module("ray._raylet")
     native.Config.initialize("")
     native.AuthenticationTokenLoader.instance().reset_cache()
@@ -147,7 +154,7 @@ def without_side_services() -> Iterator[None]:
 
 @contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray replaces SIGTERM's handler when it connects, and resets it when it disconnects."""
+    """Restore SIGTERM's handler afterwards. Ray changes it when it connects or disconnects."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -170,16 +177,17 @@ def _connection() -> Iterator[None]:
             yield
         finally:
             with _keeping_sigterm_handler():
-                ray.shutdown(**_if_taken(ray.shutdown, wait_for_processes=True))
+                ray.shutdown(**_supported_options(ray.shutdown, wait_for_processes=True))
 
 
-def _if_taken(function: Any, **options: Any) -> dict[str, Any]:
-    """Those of these conveniences that this version of Ray has."""
-    taken = inspect.signature(function).parameters
-    return {name: value for name, value in options.items() if name in taken}
+def _supported_options(function: Any, **options: Any) -> dict[str, Any]:
+    """Return those keyword `options` that `function` accepts in the installed version of Ray."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in options.items() if name in parameters}
 
 
-def _init(address: str, **options: Any) -> None:
+def _init_ray(address: str, **options: Any) -> None:
+    """Call `ray.init` quietly, and keep our own handler for SIGTERM."""
     import ray
 
     with _keeping_sigterm_handler(), warnings.catch_warnings():
@@ -188,15 +196,16 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _join(address: str) -> None:
+    """Connect to a running cluster. Refuse if this is not one of its nodes, or versions differ."""
     from ray._private import services
 
+    # On a machine that is not a node, Ray would go on looking for one much longer.
     find_node = services.get_node_to_connect_for_driver
-    find_node = functools.partial(
-        find_node, **_if_taken(find_node, timeout_seconds=CONNECT_SECONDS)
-    )
+    short_timeout = _supported_options(find_node, timeout_seconds=CONNECT_SECONDS)
+    find_node_quickly = functools.partial(find_node, **short_timeout)
     try:
-        with patch.object(services, "get_node_to_connect_for_driver", find_node):
-            _init(address)
+        with patch.object(services, "get_node_to_connect_for_driver", find_node_quickly):
+            _init_ray(address)
     except ConnectionError as error:
         if "No node info found" not in str(error.__cause__):
             raise

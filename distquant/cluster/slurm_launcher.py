@@ -1,7 +1,8 @@
 """A Slurm job's main process: `exec python -m distquant.cluster.slurm_launcher -- COMMAND ...`
 
-It starts Ray on every node, runs the command against it, and requeues the job if the command was
-cut short. It replaces the batch shell, which is what Slurm sends the early warning to.
+The launcher starts Ray on every node, runs the command against it, and requeues the job if the
+command was cut short. It replaces the batch shell, since that is the process to which Slurm sends
+its early warning, SIGUSR1, before the time limit.
 """
 
 import argparse
@@ -13,27 +14,31 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from distquant.base import early_warning, remote
 from distquant.base.logs import log_to_stderr
 from distquant.base.paths import PARTIAL, is_url
-from distquant.cluster.slurm_queue import duration_seconds, job_fields, slurm
+from distquant.cluster.slurm_queue import duration_seconds, job_fields, run_slurm
 from distquant.cluster.slurm_step import RayStep, Signalled, ray_step
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
 
 log = logging.getLogger("distquant.slurm")
 
+# A shell gives this plus the signal's number as the exit code of a process that was killed.
+_KILLED_BY_SIGNAL = 128
 STOPPED = early_warning.EXIT_STATUS
-TERMINATED = 128 + signal.SIGTERM
+TERMINATED = _KILLED_BY_SIGNAL + signal.SIGTERM
 # The command is killed this long before the time limit, to leave time to stop Ray and requeue.
 RESERVE_SECONDS = 10
+_POLL_SECONDS = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the launcher's options, which `distquant submit slurm` takes too."""
     parser.add_argument(
         "--srun-arg",
         action="append",
@@ -46,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def slurm_option(text: str) -> str:
-    """Make one word of an option such as `--exclude=n1`, `--exclude n1` or `-x n1`."""
+    """Return an option such as `--exclude=n1`, `--exclude n1` or `-x n1` as a single word."""
     match = re.fullmatch(r"(-{0,2})(\w[\w-]*)(?:(=|\s+)(.*))?", text.strip(), re.DOTALL)
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not an option such as --exclude=n1")
@@ -57,15 +62,18 @@ def slurm_option(text: str) -> str:
 
 
 def check_command(config: Any) -> None:
+    """Refuse a command that names a Ray cluster of its own."""
     if getattr(config, "ray", None) not in (None, os.environ.get("DISTQUANT_RAY")):
         raise UserError("A Slurm job starts its own Ray. Leave out --ray, or `ray` in the config.")
 
 
 def main(argv: list[str]) -> int:
-    signals: set[int] = set()
+    """Run the launcher, and return the job's exit code."""
+    received_signals: set[int] = set()
     for number in (signal.SIGUSR1, signal.SIGTERM):
-        signal.signal(number, lambda number, _: signals.add(number))
+        signal.signal(number, lambda number, _: received_signals.add(number))
     log_to_stderr()
+
     parser = argparse.ArgumentParser(
         "python -m distquant.cluster.slurm_launcher", allow_abbrev=False
     )
@@ -73,85 +81,111 @@ def main(argv: list[str]) -> int:
     parser.add_argument("command", nargs="+", help="after --: distquant's arguments")
     options = parser.parse_args(argv)
     try:
-        return _launch(options, signals)
+        return _launch(options, received_signals)
     except UserError as error:
         print(f"distquant: error: {error}", file=sys.stderr)
         return 2
 
 
-def _launch(options: argparse.Namespace, signals: set[int]) -> int:
+def _launch(options: argparse.Namespace, received_signals: set[int]) -> int:
+    """Start Ray, run the command, and requeue the job if it should go on. Return the exit code."""
     if "SLURMD_NODENAME" not in os.environ:
         raise UserError("The launcher runs in an sbatch script. See `distquant submit slurm`.")
     job = os.environ["SLURM_JOB_ID"]
     command = options.command[1:] if options.command[0] == "distquant" else options.command
     _, config = parse_command(command)
     check_command(config)
-    log.info("Job %s, start %d", job, int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1)
-    before = saved_files(config)
-    ray = ray_step(options.srun_arg, options.interface, signals)
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    log.info("Job %s, start %d", job, restarts + 1)
+
+    files_before = saved_files(config)
+    uses_workers = hasattr(config, "ray")
+    ray = ray_step(options.srun_arg, options.interface, received_signals)
     try:
-        # A command without a `ray` option has no workers.
-        with ray if hasattr(config, "ray") else nullcontext() as step:
-            status = _run(command, step, job, signals)
+        with ray if uses_workers else nullcontext() as step:
+            status = _run_command(command, step, job, received_signals)
     except Signalled:
         status = STOPPED
+
     if status == 0:
         return 0
-    if signal.SIGTERM in signals:  # the job was cancelled, or preempted and requeued by Slurm
+    if signal.SIGTERM in received_signals:
+        # The job was cancelled, or it was preempted and Slurm itself requeues it.
         return TERMINATED
-    return _requeue_or_end(job, status, progressed=bool(saved_files(config) - before))
+    new_files = saved_files(config) - files_before
+    _requeue_if_resumable(job, status, made_progress=bool(new_files))
+    return status
 
 
-def _run(command: list[str], step: RayStep | None, job: str, signals: set[int]) -> int:
-    """Run the command and return its exit code, or STOPPED if it was cut short and can resume."""
+def _run_command(
+    command: list[str], step: RayStep | None, job: str, received_signals: set[int]
+) -> int:
+    """Run the command and return its exit code, or STOPPED if it was cut short and can resume.
+
+    Slurm's early warning is passed on to the command, which then has until shortly before the time
+    limit to save a snapshot.
+    """
     environment = step.environment if step else None
     process = subprocess.Popen([sys.executable, "-m", "distquant", *command], env=environment)
-    deadline, warned = math.inf, False
+    deadline = math.inf
+    was_warned = False
     try:
         while process.poll() is None:
-            if signal.SIGTERM in signals or time.monotonic() > deadline:
+            if signal.SIGTERM in received_signals or time.monotonic() > deadline:
                 return STOPPED
             if step and step.ended:
-                log.warning("Ray has stopped under the command.")
+                log.warning("Ray has stopped while the command was running.")
                 return STOPPED
-            if signal.SIGUSR1 in signals and not warned:
-                warned = True
+            if signal.SIGUSR1 in received_signals and not was_warned:
+                was_warned = True
                 log.info("Early warning from Slurm: the job is about to end")
-                if step:  # a command without workers has no snapshot, so it may as well go on
+                if step:  # A command without workers has no snapshot, so it may as well go on.
                     process.send_signal(signal.SIGUSR1)
                 deadline = time.monotonic() + _seconds_left(job) - RESERVE_SECONDS
-            time.sleep(0.1)
+            time.sleep(_POLL_SECONDS)
     finally:
-        process.kill()  # this loses only the work since the last snapshot
+        process.kill()  # This loses only the work since the last snapshot.
         process.wait()
-    if process.returncode == -signal.SIGUSR1:  # the warning came before the command listened for it
-        return STOPPED
-    return process.returncode if process.returncode >= 0 else 128 - process.returncode
+
+    if process.returncode == -signal.SIGUSR1:
+        return STOPPED  # The warning came before the command had set its handler.
+    if process.returncode < 0:
+        return _KILLED_BY_SIGNAL - process.returncode
+    return process.returncode
 
 
 def _seconds_left(job: str) -> float:
-    with suppress(UserError):  # a busy controller must not cost the snapshot
-        return duration_seconds(_own_fields(job, "TimeLeft")[0])
-    return math.inf
-
-
-def _own_fields(job: str, *names: str) -> list[str]:
-    """Pick this job's row: one task of an array has the array's id, for which squeue lists all."""
-    rows = job_fields(job, "JobID", *names)
-    return next(row[1:] for row in rows if row[0] == job)
-
-
-def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
+    """Return the time until the job's limit, or infinity if Slurm doesn't answer."""
     try:
-        state, preempted_at = _own_fields(job, "State", "PreemptTime")
-        if state != "RUNNING":  # never bring back a cancelled job
-            return status
+        time_left = _fields_of_this_job(job, "TimeLeft")[0]
+    except UserError:  # A busy controller must not cost the command its snapshot.
+        return math.inf
+    return duration_seconds(time_left)
+
+
+def _fields_of_this_job(job: str, *names: str) -> list[str]:
+    """Return some of squeue's fields for this job alone.
+
+    One task of an array has the whole array's id, for which squeue lists every task.
+    """
+    rows = job_fields(job, "JobID", *names)
+    return next(fields for job_id, *fields in rows if job_id == job)
+
+
+def _requeue_if_resumable(job: str, status: int, made_progress: bool) -> None:
+    """Requeue the job if it was preempted, or if it was stopped after saving something new."""
+    try:
+        state, preempt_time = _fields_of_this_job(job, "State", "PreemptTime")
+        if state != "RUNNING":  # A cancelled job must never be brought back.
+            return
         # With a GraceTime, preemption ends Ray's step and leaves the job running for a while.
-        if preempted_at[0].isdecimal() or (status == STOPPED and progressed):
+        was_preempted = preempt_time[0].isdecimal()
+        if was_preempted or (status == STOPPED and made_progress):
             log.info("Requeueing job %s", job)
-            if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # a bare id may mean the whole array
-                job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-            slurm("scontrol", "requeue", job)
+            array = os.environ.get("SLURM_ARRAY_JOB_ID")
+            # In an array, a bare id may mean all of its tasks.
+            target = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else job
+            run_slurm("scontrol", "requeue", target)
         elif status == STOPPED:
             log.warning(
                 "The job saved nothing new since it started, so it is not requeued. Submit it "
@@ -159,22 +193,35 @@ def _requeue_or_end(job: str, status: int, progressed: bool) -> int:
             )
     except UserError as error:
         log.warning("Can't requeue the job. Submit it again to go on. %s", error)
-    return status
 
 
 def saved_files(config: Any) -> set[Path]:
-    """The command's finished files. A job must add one to be requeued, so it can't loop forever."""
-    places = [place for name in ("run", "out") if (place := getattr(config, name, None))]
-    urls = list(filter(is_url, places))
-    return {Path(url, name) for url in urls for name in remote.Bucket(url).contents()} | {
-        Path(folder, name)
-        for place in (place for place in places if place not in urls)
-        for folder, _, names in os.walk(
-            place
-        )  # which, unlike a glob, lets folders vanish meanwhile
-        for name in names
-        if not any(part.endswith(PARTIAL) for part in Path(folder, name).relative_to(place).parts)
-    }
+    """Return the finished files in a command's run and output folders.
+
+    A job must add a file to be requeued, so that it can't loop forever.
+    """
+    files: set[Path] = set()
+    for option in ("run", "out"):
+        location = getattr(config, option, None)
+        if not location:
+            continue
+        if is_url(location):
+            files.update(Path(location, name) for name in remote.Bucket(location).contents())
+        else:
+            files.update(_finished_files(location))
+    return files
+
+
+def _finished_files(root: str) -> list[Path]:
+    """Return the files under a folder, but for those that are in anything still being written."""
+    files = []
+    # Unlike a glob, os.walk lets folders vanish while it runs.
+    for folder, _, names in os.walk(root):
+        for name in names:
+            path = Path(folder, name)
+            if not any(part.endswith(PARTIAL) for part in path.relative_to(root).parts):
+                files.append(path)
+    return files
 
 
 if __name__ == "__main__":

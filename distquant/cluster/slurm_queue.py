@@ -1,4 +1,4 @@
-"""Ask Slurm about a job, and wait for its end."""
+"""Run Slurm's commands, ask about a job, and wait for its end."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from distquant.errors import UserError
 log = logging.getLogger(__name__)
 
 # PREEMPTED and NODE_FAIL are shown only for a job that Slurm does not requeue.
-_ENDED = {
+_FINAL_STATES = {
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -23,34 +23,42 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
+# Waiting for a job ends when Slurm's controller has given no answer for this long.
 _SILENT_CONTROLLER_SECONDS = 1800
+_LONGEST_PAUSE_SECONDS = 30
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
 
 
-def slurm(*command: str, stdin: bytes = b"") -> str:
+def run_slurm(*command: str, stdin: bytes = b"") -> str:
     """Run one of Slurm's commands, log its warnings and return its output."""
     try:
-        done = subprocess.run(command, input=stdin, capture_output=True)
+        process = subprocess.run(command, input=stdin, capture_output=True)
     except FileNotFoundError:
         raise UserError(
             f"`{command[0]}` is not on the PATH. Run this on a login node of a Slurm cluster."
         ) from None
-    notes = done.stderr.decode(errors="replace").strip()
-    if done.returncode:
-        raise UserError(f"Slurm refused: {notes}")
-    if notes:
-        log.info("%s", notes)
-    return done.stdout.decode(errors="replace")
+    messages = process.stderr.decode(errors="replace").strip()
+    if process.returncode:
+        raise UserError(f"Slurm refused: {messages}")
+    if messages:
+        log.info("%s", messages)
+    return process.stdout.decode(errors="replace")
 
 
 def job_fields(job: str, *names: str) -> list[list[str]]:
-    """squeue's row for a job, or for each task of an array. `job` is sbatch's ID or ID;CLUSTER."""
+    """Return squeue's fields of these `names`: one row for a job, or one for each task of an array.
+
+    `job` is as sbatch prints it: an ID, or ID;CLUSTER.
+    """
     number, _, cluster = job.partition(";")
     columns = ",".join(f"{name}:40" for name in names)
-    where = [f"--clusters={cluster}"] if cluster else []
-    text = slurm(
-        "squeue", "--noheader", "--states=all", f"--jobs={number}", f"--Format={columns}", *where
-    )
-    return [line.split() for line in text.splitlines() if not line.startswith("CLUSTER:")]
+    command = ["squeue", "--noheader", "--states=all", f"--jobs={number}", f"--Format={columns}"]
+    if cluster:
+        command.append(f"--clusters={cluster}")
+    lines = run_slurm(*command).splitlines()
+    return [line.split() for line in lines if not line.startswith("CLUSTER:")]
 
 
 def duration_seconds(text: str) -> float:
@@ -58,32 +66,50 @@ def duration_seconds(text: str) -> float:
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
     if not match:
         return math.inf
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
+    days, clock = match.groups()
+    numbers = [int(number) for number in clock.split(":")]
+    starts_with_hours = days or len(numbers) == 3
+    units = (_HOUR, _MINUTE, 1) if starts_with_hours else (_MINUTE, 1)
+    seconds = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return int(days or 0) * _DAY + seconds
 
 
 def wait_for_end(job: str) -> tuple[str, int]:
-    """The job's last state and exit code. `sbatch --wait` gives 0 for some cancelled jobs."""
-    started = answered = time.monotonic()
+    """Wait for a job to end, and return its state and exit code; for an array, the worst task's.
+
+    `sbatch --wait` won't do, since it gives 0 for some cancelled jobs.
+    """
+    start_time = time.monotonic()
+    last_answer_time = start_time
     while True:
         try:
             rows = job_fields(job, "State", "exit_code")
-            answered = time.monotonic()
+            last_answer_time = time.monotonic()
         except UserError as error:
-            rows = None
-            silent = time.monotonic() - answered > _SILENT_CONTROLLER_SECONDS
-            if silent or "Invalid job id" in str(error):
+            rows = []
+            silent_too_long = time.monotonic() - last_answer_time > _SILENT_CONTROLLER_SECONDS
+            if silent_too_long or "Invalid job id" in str(error):
                 raise UserError(f"Lost track of job {job}. See `sacct`. {error}") from None
-        if rows and all(row[0] in _ENDED for row in rows):
-            ends = [(row[0], exit_code(*row)) for row in rows]
-            return max(ends, key=lambda end: end[1])
+
+        if rows and all(row[0] in _FINAL_STATES for row in rows):
+            worst = max(rows, key=lambda row: exit_code(*row))
+            return worst[0], exit_code(*worst)
         # The pause grows: a short job's end is seen soon, and a long job spares the controller.
-        time.sleep(min(30, 1 + (time.monotonic() - started) / 60))
+        minutes_waited = (time.monotonic() - start_time) / _MINUTE
+        time.sleep(min(_LONGEST_PAUSE_SECONDS, 1 + minutes_waited))
 
 
 def exit_code(state: str, status: str = "0") -> int:
-    """squeue prints CODE:SIGNAL, or in older releases the raw status of wait(2)."""
-    code, colon, _ = status.partition(":")
-    number = int(code) if colon else os.WEXITSTATUS(int(code)) * os.WIFEXITED(int(code))
-    return number or int(state != "COMPLETED")
+    """Return the exit code of an ended job. It is 1 if the job failed and Slurm recorded no code.
+
+    squeue prints the `status` as CODE:SIGNAL, or in older releases as the raw status of wait(2).
+    """
+    if ":" in status:
+        code = int(status.partition(":")[0])
+    elif os.WIFEXITED(int(status)):
+        code = os.WEXITSTATUS(int(status))
+    else:
+        code = 0
+    if code == 0 and state != "COMPLETED":
+        return 1
+    return code

@@ -1,4 +1,4 @@
-"""`distquant submit slurm|ray [OPTIONS] -- COMMAND ...`"""
+"""Send a command to a cluster: `distquant submit slurm|ray [OPTIONS] -- COMMAND ...`"""
 
 import argparse
 
@@ -8,24 +8,36 @@ from distquant.submit import ray_job, slurm_job
 
 
 def main(argv: list[str]) -> int:
-    split = argv.index("--") if "--" in argv else len(argv)
-    parser = argparse.ArgumentParser("distquant submit", allow_abbrev=False)
-    kinds = parser.add_subparsers(required=True, metavar="slurm|ray")
-    for name, module in (("slurm", slurm_job), ("ray", ray_job)):
-        usage = f"distquant submit {name} [OPTIONS] -- COMMAND ..."
-        kind = kinds.add_parser(
-            name, usage=usage, help=f"submit a {name.title()} job", allow_abbrev=False
-        )
-        kind.set_defaults(submit=module.submit)
-        module.add_arguments(kind)
-        kind.add_argument(
-            "--no-check", action="store_true", help="queue it without the checks of --dry-run"
-        )
-    options = parser.parse_args(argv[:split])
-    command = argv[split + 1 :]
-    command = command[1:] if command[:1] == ["distquant"] else command
+    """Submit the command that follows `--` in `argv`, and return the exit code."""
+    separator = argv.index("--") if "--" in argv else len(argv)
+    options = _build_parser().parse_args(argv[:separator])
+
+    command = argv[separator + 1 :]
+    if command and command[0] == "distquant":
+        command = command[1:]
     if not command:
         raise UserError("Name the command after `--`, such as `-- quantize MODEL --out RUN`.")
     # Parsing the command here shows a mistake now, and not after hours in the queue.
     _, config = parse_command(command)
     return int(options.submit(options, command, config))
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """Return the parser of the options before `--`, with a subcommand for each scheduler."""
+    parser = argparse.ArgumentParser("distquant submit", allow_abbrev=False)
+    schedulers = parser.add_subparsers(required=True, metavar="slurm|ray")
+    for name, module in (("slurm", slurm_job), ("ray", ray_job)):
+        subparser = schedulers.add_parser(
+            name,
+            usage=f"distquant submit {name} [OPTIONS] -- COMMAND ...",
+            help=f"submit a {name.title()} job",
+            description=f"example:\n  {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        subparser.set_defaults(submit=module.submit)
+        module.add_arguments(subparser)
+        subparser.add_argument(
+            "--no-check", action="store_true", help="submit the job without the checks of --dry-run"
+        )
+    return parser

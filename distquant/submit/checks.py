@@ -1,4 +1,4 @@
-"""The checks of `--dry-run`, made before a job waits in a queue. They import torch."""
+"""The checks of `--dry-run`, made before a job waits in a queue. This module imports torch."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,27 +15,35 @@ from distquant.pipeline.preflight import check_job
 from distquant.store.claim import open_model
 from distquant.writers.request import plan_exports
 
-_WAY_OUT = "If that holds only on this machine, give `submit` --no-check."
+_NO_CHECK_HINT = "If that is true only on this machine, give `submit` --no-check."
 
 
 def checked_forecasts(config: Any, gpus: int) -> list[Forecast]:
-    """One for each job that the command will run, as far as we can tell them."""
+    """Check a command that will have this many GPUs, and forecast each job that it will run.
+
+    Refuse a command that can't succeed. The list is empty if its jobs can't be known yet.
+    """
     try:
         if isinstance(config, SweepConfig):
-            found = (each for own in check_trials(config, gpus).values() for _, each in own)
-            return [each.forecast for each in found if not isinstance(each, str)]
+            return _forecast_trials(config, gpus)
         if isinstance(config, QuantizeConfig):
-            if (checked := check_job(config, gpus)).problems:
-                raise UserError(checked.problems[0])
-            return [checked.forecast]
+            dry_run = check_job(config, gpus)
+            if dry_run.problems:
+                raise UserError(dry_run.problems[0])
+            return [dry_run.forecast]
     except UserError as error:
-        raise UserError(f"{error} {_WAY_OUT}") from None
-    return _of_the_run(config, gpus) if isinstance(config, RunOptions) else []
+        raise UserError(f"{error} {_NO_CHECK_HINT}") from None
+    if isinstance(config, RunOptions):
+        return _forecast_existing_run(config, gpus)
+    return []
 
 
 def check_exports(config: Any) -> None:
-    """For a cluster whose disks and tokens are not this machine's: only what the model's config
-    shows, if we can reach that."""
+    """Refuse a `quantize` command whose exports are impossible, going by the model's config alone.
+
+    This is for a cluster whose disks and tokens are not this machine's. If the model can't be
+    reached from here, nothing is checked.
+    """
     if type(config) is not QuantizeConfig:
         return
     try:
@@ -46,19 +54,47 @@ def check_exports(config: Any) -> None:
         source = open_model(replace(config, cache_dir=None), weights=False)
         plan_exports(config.export, config, source, bool(config.act_scales))
     except UserError as error:
-        raise UserError(f"{error} {_WAY_OUT}") from None
+        raise UserError(f"{error} {_NO_CHECK_HINT}") from None
 
 
-def _of_the_run(config: Any, gpus: int) -> list[Forecast]:
-    """Going on with a run takes about what making it did. An earlier job may yet make it."""
+def _forecast_trials(config: SweepConfig, gpus: int) -> list[Forecast]:
+    """Return the forecasts of a sweep's trials, leaving out those that it will skip."""
+    forecasts = []
+    for trials in check_trials(config, gpus).values():
+        for _, outcome in trials:
+            if not isinstance(outcome, str):  # A string says why the trial is impossible.
+                forecasts.append(outcome.forecast)
+    return forecasts
+
+
+def _forecast_existing_run(config: Any, gpus: int) -> list[Forecast]:
+    """Forecast a command such as `export` or `eval`, as if it had to make its run again.
+
+    Return no forecast if the run can't be read. An earlier job in the queue may yet make it.
+    """
     try:
-        if reference := getattr(config, "reference", None):  # `eval` of checkpoints
-            sizes = {"samples": config.samples, "seq_len": config.seq_len}
-            made = QuantizeConfig(model=reference, out="", dtype=config.dtype or "float32", **sizes)
-        else:
-            made = parse_options(QuantizeConfig, read_config_file(f"{config.run}/{CONFIG}"), {})
-        made = replace(made, model=config.model or made.model, **vars(group(config, WorkerOptions)))
-        source = open_model(made, weights=False)
-        return [forecast(made, source, plan_exports(made.export, made, source, False), gpus)]
+        original = _quantize_config_behind(config)
+        worker_options = vars(group(config, WorkerOptions))
+        job = replace(original, model=config.model or original.model, **worker_options)
+        source = open_model(job, weights=False)
+        exports = plan_exports(job.export, job, source, False)
+        return [forecast(job, source, exports, gpus)]
     except UserError:
         return []
+
+
+def _quantize_config_behind(config: Any) -> QuantizeConfig:
+    """Return the config that made a command's run.
+
+    An `eval` of third-party checkpoints has no run, so it gets a config for its float model.
+    """
+    reference = getattr(config, "reference", None)
+    if not reference:
+        return parse_options(QuantizeConfig, read_config_file(f"{config.run}/{CONFIG}"), {})
+    return QuantizeConfig(
+        model=reference,
+        out="",
+        dtype=config.dtype or "float32",
+        samples=config.samples,
+        seq_len=config.seq_len,
+    )

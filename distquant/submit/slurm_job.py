@@ -8,22 +8,26 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from distquant.cluster import slurm_launcher
 from distquant.cluster.session import environment
-from distquant.cluster.slurm_queue import duration_seconds, slurm, wait_for_end
+from distquant.cluster.slurm_queue import duration_seconds, run_slurm, wait_for_end
 from distquant.config import SweepConfig
 from distquant.config.options import path as expanded
 from distquant.errors import UserError
-from distquant.submit import slurm_request
+from distquant.submit.slurm_request import default_resources
 
 log = logging.getLogger(__name__)
 
+EXAMPLE = "distquant submit slurm --gpus-per-node 4 --time 2:00:00 -- quantize MODEL --out RUN"
+# Slurm warns a job this long before its time limit, or a quarter of the limit if that is less.
 WARNING_SECONDS = 300
+# These variables say how to reach the site's Slurm, and describe no job.
 _SITE_SETTINGS = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
+# These flags go to sbatch as they are. The values are their placeholders in `--help`.
 _SBATCH_FLAGS = {
     "nodes": "N",
     "gpus-per-node": "[TYPE:]N",
@@ -37,7 +41,16 @@ _SBATCH_FLAGS = {
 }
 
 
+@dataclass(frozen=True)
+class _Array:
+    """A job array, whose tasks each do one part of a sweep."""
+
+    tasks: int
+    throttle: str  # This is "%K" if at most K tasks may run at once, and is otherwise empty.
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `distquant submit slurm`."""
     group = parser.add_argument_group("as for sbatch; the job has one task on each node")
     for name, metavar in _SBATCH_FLAGS.items():
         group.add_argument(f"--{name}", dest=name, metavar=metavar)
@@ -62,116 +75,143 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LINE",
         help="repeatable: a line of bash to run first, such as 'module load cuda'",
     )
-    parser.add_argument("--log", metavar="FILE", help="default: distquant-JOB.log")
+    parser.add_argument("--log", metavar="FILE", help="the job's log (default: distquant-JOB.log)")
     ending = parser.add_mutually_exclusive_group()
     ending.add_argument("--wait", action="store_true", help="wait, and exit with the job's code")
     ending.add_argument("--print", action="store_true", help="print the script; submit nothing")
 
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:
+    """Check a command, whose parsed form is `config`, and queue it. Return the exit code."""
     slurm_launcher.check_command(config)
-    options.array = options.array and _array(options.array, config)
-    directives = _directives(options, command, {})  # so that their mistakes are refused at once
+    array = _parse_array(options.array, config) if options.array else None
+    # Finding the default resources is slow, so mistakes in the options are refused before that.
+    _sbatch_options(options, command, array, defaults={})
     if not options.print:
-        _check_log(_log_file(options.log, "JOB"))
-    directives = _directives(options, command, slurm_request.defaults(options, config))
-    script = _script(directives, options, command)
+        _check_log_is_writable(_log_file(options.log, "JOB"))
+
+    sbatch_options = _sbatch_options(options, command, array, default_resources(options, config))
+    script = _job_script(sbatch_options, options, command, array)
     if options.print:
         sys.stdout.write(script)
         return 0
-    # The directives are flags too, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
-    with environment(_outside_any_job(os.environ)):
-        answer = slurm("sbatch", "--parsable", *directives, stdin=os.fsencode(script)).split()
-    if not answer:  # with --test-only, sbatch submits nothing
+
+    # The options are flags too, since a variable such as SBATCH_ACCOUNT beats an #SBATCH line.
+    with environment(_without_enclosing_job(os.environ)):
+        answer = run_slurm("sbatch", "--parsable", *sbatch_options, stdin=os.fsencode(script))
+    if not answer.strip():  # With --test-only, sbatch submits nothing.
         return 0
-    job = answer[-1]
+    return _announce_and_wait(answer.split()[-1], options, array)
+
+
+def _announce_and_wait(job: str, options: argparse.Namespace, array: _Array | None) -> int:
+    """Print a queued job's id and say where its log is. With --wait, return its exit code."""
     number = job.partition(";")[0]
     print(number, flush=True)
-    where = f"Its log is {_log_file(options.log, f'{number}_TASK' if options.array else number)}."
     if any(option.startswith(("--output", "-o")) for option in options.sbatch_arg):
-        where = f"`scontrol show job {number}` names its log."
-    log.info("Submitted job %s. %s", number, where)
+        about_log = f"`scontrol show job {number}` names its log."
+    else:
+        log_file = _log_file(options.log, f"{number}_TASK" if array else number)
+        about_log = f"Its log is {log_file}."
+    log.info("Submitted job %s. %s", number, about_log)
     if not options.wait:
         return 0
+
     try:
         state, code = wait_for_end(job)
     except KeyboardInterrupt:
         log.info("Job %s goes on. `scancel %s` ends it.", number, number)
         raise
-    log.info("Job %s ended: %s, exit code %d. %s", number, state, code, where)
+    log.info("Job %s ended: %s, exit code %d. %s", number, state, code, about_log)
     return code
 
 
-def _array(text: str, config: Any) -> tuple[int, str]:
-    """The number of jobs, and sbatch's limit on those that run at once."""
-    if not (match := re.fullmatch(r"([1-9]\d{0,5})(%[1-9]\d{0,5})?", text.strip())):
+def _parse_array(text: str, config: Any) -> _Array:
+    """Parse the value of --array. The array gets no more tasks than the sweep has calibrations."""
+    match = re.fullmatch(r"([1-9]\d{0,5})(%[1-9]\d{0,5})?", text.strip())
+    if not match:
         raise UserError("--array takes a number of jobs, such as 8, or 8%2 to run two at a time.")
     if type(config) is not SweepConfig or config.part:
         raise UserError("--array divides a whole `sweep`. Give that command, with no --part.")
     from distquant.evaluation.grid import calibrations_of
 
-    replace(config, part="1/1")  # which refuses what can't be done in parts
-    if (most := len(calibrations_of(config))) < int(match[1]):
-        log.info("The sweep has only %d calibrations, so the array has as many jobs.", most)
-    return min(most, int(match[1])), match[2] or ""
+    replace(config, part="1/1")  # The config's own checks refuse what can't be done in parts.
+    tasks = int(match[1])
+    calibrations = len(calibrations_of(config))
+    if calibrations < tasks:
+        log.info("The sweep has only %d calibrations, so the array has as many jobs.", calibrations)
+        tasks = calibrations
+    return _Array(tasks, throttle=match[2] or "")
 
 
-def _outside_any_job(variables: Mapping[str, str]) -> dict[str, str]:
-    """A job that is submitted from another would inherit its memory and its CPU binding, which
-    are fatal to our srun."""
-    inherited = {n for n in variables if n.startswith(("SLURM_", "SLURMD_"))} - _SITE_SETTINGS
-    dropped = inherited if "SLURM_JOB_ID" in variables else set()
-    return {name: value for name, value in variables.items() if name not in dropped}
+def _without_enclosing_job(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without the variables of any Slurm job in which we are running.
+
+    The new job would inherit that job's memory and CPU binding, which are fatal to our srun.
+    """
+    if "SLURM_JOB_ID" not in variables:
+        return dict(variables)
+    return {
+        name: value
+        for name, value in variables.items()
+        if name in _SITE_SETTINGS or not name.startswith(("SLURM_", "SLURMD_"))
+    }
 
 
-def _directives(
-    options: argparse.Namespace, command: list[str], defaults: dict[str, str]
+def _sbatch_options(
+    options: argparse.Namespace, command: list[str], array: _Array | None, defaults: dict[str, str]
 ) -> list[str]:
-    """The job's options for sbatch. The user's come last, so that they override ours."""
-    given = {name: value for name in _SBATCH_FLAGS if (value := getattr(options, name))}
+    """Return the job's options for sbatch. The user's come last, so that they override ours."""
+    given = {name: getattr(options, name) for name in _SBATCH_FLAGS if getattr(options, name)}
     if given.get("gpus-per-node") == "0":
         del given["gpus-per-node"]
-    if "gpus-per-node" in given and any(o.startswith("--gres=gpu") for o in options.sbatch_arg):
+    has_gres_gpus = any(option.startswith("--gres=gpu") for option in options.sbatch_arg)
+    if "gpus-per-node" in given and has_gres_gpus:
         raise UserError("Slurm takes --gpus-per-node or --gres=gpu, and not both. Drop one.")
-    limit = duration_seconds(given.get("time", "")) or math.inf  # to Slurm, 0 is no limit
-    directives = [
-        f"--job-name=distquant-{command[0]}",
-        f"--output={_log_pattern(options.log, '%A_%a' if options.array else '%j')}",
-        *(["--array=1-{}{}".format(*options.array)] if options.array else []),
-        "--open-mode=append",
-        "--requeue",
-        f"--signal=B:USR1@{math.ceil(min(WARNING_SECONDS, limit / 4))}",
-        "--ntasks-per-node=1",
-        *(f"--{name}={value}" for name, value in (defaults | given).items()),
-        *options.sbatch_arg,
-    ]
-    for directive in directives:
-        if "\n" in directive or "\r" in directive:
-            remedy = "Choose another --log." if directive.startswith("--output") else "Drop it."
-            raise UserError(f"An #SBATCH line can't hold the line break in {directive!r}. {remedy}")
-    return directives
+
+    time_limit = duration_seconds(given.get("time", "")) or math.inf  # To Slurm, 0 is no limit.
+    warning_seconds = math.ceil(min(WARNING_SECONDS, time_limit / 4))
+    log_pattern = _log_pattern(options.log, "%A_%a" if array else "%j")
+
+    words = [f"--job-name=distquant-{command[0]}", f"--output={log_pattern}"]
+    if array:
+        words.append(f"--array=1-{array.tasks}{array.throttle}")
+    words += ["--open-mode=append", "--requeue", f"--signal=B:USR1@{warning_seconds}"]
+    words.append("--ntasks-per-node=1")
+    words += [f"--{name}={value}" for name, value in (defaults | given).items()]
+    words += options.sbatch_arg
+
+    for word in words:
+        if "\n" in word or "\r" in word:
+            remedy = "Choose another --log." if word.startswith("--output") else "Drop it."
+            raise UserError(f"An #SBATCH line can't hold the line break in {word!r}. {remedy}")
+    return words
 
 
 def _log_file(given: str | None, job: str) -> Path:
-    """Where a path has a backslash, Slurm can't put the job's id into it."""
+    """Return the absolute path of the log: the `given` one, or else one that is named for `job`."""
+    # Slurm can't put the job's id into a path that has a backslash.
     default = "distquant.log" if "\\" in str(Path.cwd()) else f"distquant-{job}.log"
     return Path(expanded(given or default)).absolute()
 
 
-def _log_pattern(given: str | None, job: str) -> str:
-    """Slurm expands % in the whole path, working folder included, unless it has a backslash."""
-    path = _log_file(given, job)
+def _log_pattern(given: str | None, job_pattern: str) -> str:
+    """Return the log's path, escaped for sbatch's --output. `job_pattern` stands for the job's id.
+
+    Slurm expands % in the whole path, working folder included, unless the path has a backslash.
+    """
+    path = _log_file(given, job_pattern)
     if "\\" in str(path):
         return str(path).replace("\\", "\\\\")
     name = path.name.replace("%", "%%") if given else path.name
     folder = str(path.parent)
     if "\n" in folder and "%" not in folder and path.parent == Path.cwd():
-        return name  # an #SBATCH line can't hold the folder's line break
+        return name  # An #SBATCH line can't hold the folder's line break.
     return str(Path(folder.replace("%", "%%"), name))
 
 
-def _check_log(path: Path) -> None:
-    """Slurm fails a job whose log it can't write, silently and only after its wait in the queue."""
+def _check_log_is_writable(path: Path) -> None:
+    """Refuse a log that can't be written. Slurm would fail the job silently, after its wait."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise UserError(
             f"Can't write the job's log at {path}. Give --log a file in a folder that exists and "
@@ -179,28 +219,42 @@ def _check_log(path: Path) -> None:
         )
 
 
-def _script(directives: list[str], options: argparse.Namespace, command: list[str]) -> str:
-    launcher = [sys.executable, "-m", slurm_launcher.__name__]
-    launcher += [f"--interface={options.interface}"] if options.interface else []
-    launcher += [f"--srun-arg={option}" for option in options.srun_arg]
-    end = command.index("--") if "--" in command else len(command)
-    words = [*map(shlex.quote, [*launcher, "--", *command[:end]])]
-    words += [f'--part "$SLURM_ARRAY_TASK_ID/{options.array[0]}"'] if options.array else []
+def _job_script(
+    sbatch_options: list[str], options: argparse.Namespace, command: list[str], array: _Array | None
+) -> str:
+    """Return the text of the job's bash script."""
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {_quote_directive(directive)}" for directive in directives),
+        *(f"#SBATCH {_quote_for_sbatch(option)}" for option in sbatch_options),
         "",
         "set -e",
         "trap '' USR1  # the early warning is for the launcher",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *options.setup,
-        " ".join(["exec", *words, *map(shlex.quote, command[end:])]),
+        _launcher_line(options, command, array),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _quote_directive(text: str) -> str:
-    """sbatch parses these lines itself: unlike a shell, it obeys a backslash in any quotes."""
-    if shlex.quote(text) == text:
-        return text
-    return '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+def _launcher_line(options: argparse.Namespace, command: list[str], array: _Array | None) -> str:
+    """Return the script's last line, which replaces the shell with the launcher."""
+    launcher = [sys.executable, "-m", slurm_launcher.__name__]
+    if options.interface:
+        launcher.append(f"--interface={options.interface}")
+    launcher += [f"--srun-arg={option}" for option in options.srun_arg]
+
+    # The command may have a `--` of its own, and a flag that we add must come before that.
+    end_of_flags = command.index("--") if "--" in command else len(command)
+    words = ["exec", shlex.join([*launcher, "--", *command[:end_of_flags]])]
+    if array:
+        words.append(f'--part "$SLURM_ARRAY_TASK_ID/{array.tasks}"')
+    words += [shlex.quote(word) for word in command[end_of_flags:]]
+    return " ".join(words)
+
+
+def _quote_for_sbatch(option: str) -> str:
+    """Quote an option for an #SBATCH line, where a backslash escapes within any kind of quotes."""
+    if shlex.quote(option) == option:
+        return option
+    escaped = option.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{escaped}"'

@@ -18,10 +18,13 @@ from warm_workers import warm_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mounts")]
 
-HEAD, FAR = socket.gethostname(), "far-node"
+HEAD = socket.gethostname()
+FAR = "far-node"
 HUB_ID = "tests/sharded"
-DRIVER_TOKEN, FAR_TOKEN = "hf_ofTheDriver", "hf_ofTheFarNode"
-# As the kernel does to a process that is out of memory, each time that it comes to one place.
+DRIVER_TOKEN = "hf_ofTheDriver"
+FAR_TOKEN = "hf_ofTheFarNode"
+# A worker that runs this is killed whenever it saves block 3 of the run `deadly`, as the kernel
+# would kill one that is out of memory.
 DEADLY_BLOCK = """
 import os, sys
 
@@ -35,24 +38,28 @@ sys.addaudithook(die)
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, text_file):
-    tmp, near = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("near")
+    """A running cluster, a hub, a sharded model, and the run that one process makes of it."""
+    tmp = tmp_path_factory.mktemp("site")
+    near = tmp_path_factory.mktemp("near")
     model = tmp / "model"
-    models.random_model("llama", num_hidden_layers=BLOCKS).save_pretrained(
-        model, max_shard_size="100kB"
-    )
+    weights = models.random_model("llama", num_hidden_layers=BLOCKS)
+    weights.save_pretrained(model, max_shard_size="100kB")
     models.tokenizer().save_pretrained(model)
     (tmp / "hosts").write_text(f"127.0.0.1 localhost {HEAD} {FAR}\n")
     far_prefix = apart(
         ("mount", "-t", "tmpfs", "far", near),
-        ("mount", "--bind", tmp / "hosts", "/etc/hosts"),  # so that no name server is asked
+        ("mount", "--bind", tmp / "hosts", "/etc/hosts"),  # No name server is then asked.
         ("hostname", FAR),
     )
-    far_cache, far_tmp = tmp / "far-cache", tmp_path_factory.mktemp("far-tmp")
-    far_own = {"HF_TOKEN": FAR_TOKEN, "TMPDIR": str(far_tmp)}
+    far_cache = tmp / "far-cache"
+    far_tmp = tmp_path_factory.mktemp("far-tmp")
+    far_variables = {"HF_TOKEN": FAR_TOKEN, "TMPDIR": str(far_tmp)}
     with (
         hub_standin.serve({HUB_ID: hub_standin.model_repository(model)}) as hub,
         warm_workers((), DEADLY_BLOCK, **hub.environment(near / "cache")) as head,
-        warm_workers(far_prefix, DEADLY_BLOCK, **hub.environment(far_cache), **far_own) as far,
+        warm_workers(
+            far_prefix, DEADLY_BLOCK, **hub.environment(far_cache), **far_variables
+        ) as far,
         empty_cluster(tmp) as cluster,
         forked_jobs(
             tmp, HF_TOKEN=DRIVER_TOKEN, **hub.environment(near / "cache"), **cluster.variables
@@ -60,10 +67,21 @@ def site(tmp_path_factory, text_file):
     ):
         cluster.add_node(gpus=1, **head)
         cluster.add_node(gpus=2, prefix=far_prefix, **far)
-        reference, ray = tmp / "reference", ("--ray", cluster.address)
-        jobs.run(*quantize(model, text_file, reference))
-        on_cpus = (*ray, "--device", "cpu")
-        yield SimpleNamespace(**locals())
+        jobs.run(*quantize(model, text_file, tmp / "reference"))
+        yield SimpleNamespace(
+            jobs=jobs,
+            cluster=cluster,
+            hub=hub,
+            model=model,
+            reference=tmp / "reference",
+            ray=("--ray", cluster.address),
+            on_cpus=("--ray", cluster.address, "--device", "cpu"),
+            near=near,
+            far=far,
+            far_prefix=far_prefix,
+            far_cache=far_cache,
+            far_tmp=far_tmp,
+        )
 
 
 def hosts(job):
@@ -102,11 +120,15 @@ def test_a_node_without_the_run_folder_stops_resumes_and_scores(site, text_file)
     # Only the far node has two GPUs, so the snapshot has to travel. So have block 0's statistics.
     next(out.glob("results/*/block-0000.safetensors")).unlink()
     rerun = site.jobs.run(*command, *site.ray, "--gpus-per-worker", 2)
-    assert hosts(rerun) == [FAR] and "Resuming at block" in rerun.err
+    assert hosts(rerun) == [FAR]
+    assert "Resuming at block" in rerun.err
     assert_same_run(out, site.reference)
-    alone, ring = (site.jobs.run(*evaluate(out, text_file, *on)) for on in ((), site.on_cpus))
+
+    alone = site.jobs.run(*evaluate(out, text_file))
+    ring = site.jobs.run(*evaluate(out, text_file, *site.on_cpus))
     assert hosts(ring) == sorted([HEAD, FAR])
-    assert json.loads(ring.out) == json.loads(alone.out) and json.loads(ring.out)["kl"] > 0
+    assert json.loads(ring.out) == json.loads(alone.out)
+    assert json.loads(ring.out)["kl"] > 0
     assert not list(site.far_tmp.glob("distquant-*"))
 
 
@@ -117,24 +139,28 @@ def test_a_node_without_the_model_is_named_at_the_start(site, text_file, tmp_pat
     assert "Calibrating" not in job.err
 
 
-def test_a_node_fetches_only_its_shards_with_its_own_token(site, text_file):
+def test_a_node_fetches_only_its_shards_with_far_prefixes_token(site, text_file):
     out = site.near / "from-hub"
     job = site.jobs.run(*quantize(HUB_ID, text_file, out, *site.on_cpus))
     assert_same_run(out, site.reference)
-    assert "No files matched" not in job.err  # the hub library's warning
-    turn = [host for host, _, _ in job.workers].index(FAR)
+    assert "No files matched" not in job.err  # That is a warning of the hub library's.
+
+    far_worker = [host for host, _, _ in job.workers].index(FAR)
     stages = ["embed_tokens", *(f"layers.{n}" for n in range(BLOCKS)), "norm"]
-    its_own = tuple(f"model.{stage}." for stage in stages[turn::2])
+    far_prefixes = tuple(f"model.{stage}." for stage in stages[far_worker::2])
     index = json.loads((site.model / "model.safetensors.index.json").read_text())["weight_map"]
-    needed = {shard for name, shard in index.items() if name.startswith(its_own)}
-    fetched = [p for t, p in site.hub.downloads if t == FAR_TOKEN and p.endswith(".safetensors")]
-    assert sorted(fetched) == sorted(needed) and needed < set(index.values())
+    needed = {shard for name, shard in index.items() if name.startswith(far_prefixes)}
+    far_downloads = [path for token, path in site.hub.downloads if token == FAR_TOKEN]
+    fetched = [path for path in far_downloads if path.endswith(".safetensors")]
+    assert sorted(fetched) == sorted(needed)
+    assert needed < set(index.values())
 
     logs = list(Path(site.cluster.folder).glob("session_latest/logs/**/*.*"))
     assert logs
     files = [path.read_bytes() for path in (*out.rglob("*"), *logs) if path.is_file()]
     for content in (*files, job.out.encode(), job.err.encode()):
-        assert DRIVER_TOKEN.encode() not in content and FAR_TOKEN.encode() not in content
+        assert DRIVER_TOKEN.encode() not in content
+        assert FAR_TOKEN.encode() not in content
 
 
 def test_a_node_completes_a_cache_that_holds_only_the_config(site, text_file, tmp_path):
@@ -150,7 +176,8 @@ def test_a_node_completes_a_cache_that_holds_only_the_config(site, text_file, tm
 def test_a_worker_that_keeps_dying_stops_the_job(site, text_file, tmp_path):
     command = quantize(site.model, text_file, tmp_path / "deadly", *site.on_cpus)
     job = site.jobs.run(*command, status=2)
-    assert "A worker died 3 times during block 3" in job.err and "Lower --span" in job.err
+    assert "A worker died 3 times during block 3" in job.err
+    assert "Lower --span" in job.err
     assert job.err.count("Resuming at block 3") == 2
 
 
@@ -159,9 +186,11 @@ def test_a_worker_with_two_gpus_reports_a_non_finite_activation(site, tiny, text
     command = quantize(model, text_file, tmp_path / "run", *site.ray, "--gpus-per-worker", 2)
     job = site.jobs.run(*command, status=2)
     ((host, _, gpus),) = job.workers
-    assert host == FAR and gpus in ("0,1", "1,0")
+    assert host == FAR
+    assert gpus in ("0,1", "1,0")
     assert job.err.splitlines()[-1].startswith("distquant: error: Block 1 has a non-finite act")
-    assert "Traceback" not in job.err and "Restarting" not in job.err
+    assert "Traceback" not in job.err
+    assert "Restarting" not in job.err
 
 
 def test_waiting_for_gpus_has_a_deadline(site, text_file, tmp_path):
@@ -179,6 +208,8 @@ def test_each_gpu_has_a_worker_and_the_rest_go_on_when_a_node_is_lost(site, text
         finally:
             site.cluster.add_node(gpus=2, prefix=site.far_prefix, **site.far)
     places = [(host, gpus) for host, _, gpus in job.workers]
-    assert set(places[:3]) == {(HEAD, "0"), (FAR, "0"), (FAR, "1")} and places[3:] == [(HEAD, "0")]
-    assert "Lost a worker during block" in job.err and "Resuming at block" in job.err
+    assert set(places[:3]) == {(HEAD, "0"), (FAR, "0"), (FAR, "1")}
+    assert places[3:] == [(HEAD, "0")]
+    assert "Lost a worker during block" in job.err
+    assert "Resuming at block" in job.err
     assert_same_run(tmp_path, site.reference)

@@ -1,3 +1,5 @@
+"""Starting and joining Ray: nothing leaves this machine, and no process is left behind."""
+
 import ipaddress
 import json
 import os
@@ -38,7 +40,7 @@ def user(tmp_path):
 
 
 def drive(environment, *arguments, under=()):
-    """Run a driver, which must print nothing but its result."""
+    """Run a program of ray_drivers.py, which must print nothing but its result, and return that."""
     done = subprocess.run(
         [*under, *DRIVER, *arguments], env=environment, capture_output=True, text=True, timeout=240
     )
@@ -47,30 +49,33 @@ def drive(environment, *arguments, under=()):
 
 
 def strace(log):
+    """Return a prefix that logs a command's network calls, and those of its children."""
     calls = "trace=bind,listen,connect,sendto,sendmsg,sendmmsg"
     return ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", str(log)]
 
 
 def without_network():
-    """A prefix that leaves a command only loopback, where this machine allows that."""
+    """Return a prefix that leaves a command only loopback, where this machine allows that."""
     return [] if needs.lacking("loopback") else needs.ONLY_LOOPBACK
 
 
 def traced_hosts(log):
-    """Older Rays bind to every address to see if a port is free, and never listen there."""
+    """Return the IP addresses in the network calls that strace has logged."""
     by_thread = sorted(log.read_text().splitlines(), key=lambda line: line.split()[0])
     calls = [line for line in by_thread if " resumed>" not in line]
-    used = (
-        call
-        for call, following in zip(calls, [*calls[1:], ""], strict=True)
-        if not (" bind(" in call and '"0.0.0.0"' in call and " listen(" not in following)
-    )
+    used = []
+    for call, following in zip(calls, [*calls[1:], ""], strict=True):
+        # Older Rays bind to every address to see if a port is free, and never listen there.
+        only_tests_a_port = " bind(" in call and '"0.0.0.0"' in call and " listen(" not in following
+        if not only_tests_a_port:
+            used.append(call)
     return re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', "\n".join(used))
 
 
 def beyond_loopback(hosts):
     assert hosts
-    return {h for h in hosts if not ipaddress.ip_address(h.removeprefix("::ffff:")).is_loopback}
+    addresses = [ipaddress.ip_address(host.removeprefix("::ffff:")) for host in hosts]
+    return {address for address in addresses if not address.is_loopback}
 
 
 def running(processes):
@@ -89,7 +94,7 @@ def test_importing_the_module_does_not_import_ray():
 
 @pytest.mark.needs("strace")
 def test_private_ray_stays_on_loopback(user, tmp_path):
-    """Also proves that the Ray internals we patch exist: a patch of a missing name raises."""
+    """This also proves that the Ray internals we patch exist: a patch of a missing name raises."""
     log = tmp_path / "trace"
     environment = user | {"CUDA_VISIBLE_DEVICES": "0,1", "RAY_REDIS_ADDRESS": "127.0.0.1:1"}
     seen = drive(environment, "private_after_import", under=[*without_network(), *strace(log)])
@@ -103,7 +108,8 @@ def test_private_ray_stays_on_loopback(user, tmp_path):
 
 @pytest.mark.needs("strace")
 def test_a_slurm_node_stays_on_loopback(user, tmp_path):
-    seen = drive(user, "slurm_node", under=[*without_network(), *strace(log := tmp_path / "trace")])
+    log = tmp_path / "trace"
+    seen = drive(user, "slurm_node", under=[*without_network(), *strace(log)])
     assert len(seen["nodes"]) == 2
     assert beyond_loopback(seen["listeners"]) == beyond_loopback(traced_hosts(log)) == set()
 
@@ -127,7 +133,8 @@ def test_nothing_outlives_the_driver(user, stop):
             assert driver.stdout.readline() == b"ready\n"
             processes = psutil.Process(driver.pid).children(recursive=True)
             raylet = next(process for process in processes if process.name() == "raylet")
-            folder = Path(re.search(r"--temp_dir=(\S+)", " ".join(raylet.cmdline()))[1]).parent
+            ray_folder = re.search(r"--temp_dir=(\S+)", " ".join(raylet.cmdline()))[1]
+            folder = Path(ray_folder).parent
             assert folder.stat().st_mode & 0o777 == 0o700
             driver.send_signal(stop)
             assert driver.wait(60) == -stop
@@ -135,8 +142,9 @@ def test_nothing_outlives_the_driver(user, stop):
             driver.kill()
 
     deadline = time.monotonic() + 30
-    while (left := running(processes)) and time.monotonic() < deadline:
+    while running(processes) and time.monotonic() < deadline:
         time.sleep(0.1)
+    left = running(processes)
     for process in left:
         process.kill()
     assert left == []

@@ -21,7 +21,7 @@ def test_a_slow_link_that_is_cut_changes_no_byte(text_file, tmp_path):
     weights = models.random_model("llama", num_hidden_layers=2 * BLOCKS)
     weights.save_pretrained(model, max_shard_size="200kB")
     models.tokenizer().save_pretrained(model)
-    object_store.minio()  # while there is a network to install it from
+    object_store.minio()  # Install it now, while there is a network.
     (tmp_path / "hosts").write_text(f"127.0.0.1 localhost {socket.gethostname()}\n")
     set_up = (
         ("ip", "link", "set", "lo", "up"),
@@ -35,9 +35,11 @@ def test_a_slow_link_that_is_cut_changes_no_byte(text_file, tmp_path):
     seen = json.loads(done.stdout)
 
     assert seen["status"] == 0, seen["log"]
-    assert "Worker 1:" in seen["log"] and seen["log"].count("Lost a worker during block") == 1
+    assert "Worker 1:" in seen["log"]
+    assert seen["log"].count("Lost a worker during block") == 1
     assert "Resuming at block" in seen["log"]
-    assert 0 < len(seen["shards"]) < len(list(model.glob("model-*")))  # only those it had read
+    # The far node fetched only the shards that it had read.
+    assert 0 < len(seen["shards"]) < len(list(model.glob("model-*")))
     with_one_thread(*quantize(model, text_file, tmp_path / "reference"))
     shutil.rmtree(tmp_path / "run/.locks")
     assert_same_run(tmp_path / "run", tmp_path / "reference")

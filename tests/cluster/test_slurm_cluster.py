@@ -26,32 +26,39 @@ BLOCKS = 24
 
 
 @pytest.fixture(scope="module")
-def job(tiny, text_file):
+def job_arguments(tiny, text_file):
+    """The model and the flags of the long `quantize` jobs."""
     flags = ("--data", text_file, "--samples", 48, "--batch-size", 1, "--seq-len", 32)
     return [str(word) for word in (tiny(num_hidden_layers=BLOCKS), *flags)]
 
 
 @pytest.fixture(scope="module")
 def folder():
-    with tempfile.TemporaryDirectory(prefix="sl", dir="/tmp") as name:  # short, for sockets
+    with tempfile.TemporaryDirectory(prefix="sl", dir="/tmp") as name:  # Sockets need a short path.
         yield Path(name)
 
 
 @pytest.fixture(scope="module")
 def study(folder, tiny, text_file):
     (folder / "test.txt").write_text("\n".join(models.TEXTS[100:]))
-    grid = {"model": [str(tiny()), str(tiny("gpt2"))], "recipe": ["fp8", "int8", "int8-static"]}
+    grid = {
+        "model": [str(tiny()), str(tiny("gpt2"))],
+        "recipe": ["fp8", "int8", "int8-static"],
+        "seed": [1, 2, 3],
+    }
     texts = [{"data": str(folder / "test.txt"), "samples": 2, "seq_len": n} for n in (24, 32)]
     config = {"data": str(text_file), "samples": 6, "seq_len": 32, "device": "cpu", "eval": texts}
-    (folder / "study.yaml").write_text(json.dumps(config | {"grid": grid | {"seed": [1, 2, 3]}}))
+    (folder / "study.yaml").write_text(json.dumps(config | {"grid": grid}))
     return folder / "study.yaml"
 
 
 @pytest.fixture(scope="module")
-def seen(folder, job, study):
+def seen(folder, job_arguments, study):
+    """Start the cluster, run every scenario of slurm_jobs.py, and return what each one saw."""
     for name in ("t", "home", "work"):
         (folder / name).mkdir()
-    (folder / "home/ray_bootstrap_config.yaml").write_text("{}")  # no cloud metadata queries
+    # With this file, Ray makes no query to a cloud's metadata server.
+    (folder / "home/ray_bootstrap_config.yaml").write_text("{}")
     variables = {
         **session.NO_USAGE_STATS,
         **session.LOOPBACK_ONLY,
@@ -70,7 +77,8 @@ def seen(folder, job, study):
     host = socket.gethostname()
     (folder / "hosts").write_text(f"127.0.0.1 localhost {host} {host.partition('.')[0]}\n")
     on_loopback = apart(("mount", "--bind", folder / "hosts", "/etc/hosts"))
-    command = [*on_loopback, *cluster, sys.executable, slurm_jobs.__file__, folder / "work", *job]
+    scenarios = [sys.executable, slurm_jobs.__file__, folder / "work", *job_arguments]
+    command = [*on_loopback, *cluster, *scenarios]
     done = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=1200
     )
@@ -80,9 +88,10 @@ def seen(folder, job, study):
 
 
 @pytest.fixture(scope="module")
-def one_process(tmp_path_factory, job):
+def one_process(tmp_path_factory, job_arguments):
+    """The digests of the exports that the same job gives without a cluster."""
     run = tmp_path_factory.mktemp("one") / "run"
-    with_one_thread("quantize", *job, "--out", run, "--device", "cpu", "--workers", 1)
+    with_one_thread("quantize", *job_arguments, "--out", run, "--device", "cpu", "--workers", 1)
     return digests(run / "exports")
 
 
@@ -105,11 +114,14 @@ def test_preemption_and_the_time_limit_change_no_byte(seen, folder, one_process)
     assert (job["State"], job["RestartCnt"]) == ("COMPLETED", "2"), job["log"]
     first, second, third = re.split(r"Job \d+, start \d", job["log"])[1:]
     assert "DUE TO PREEMPTION" in first
-    assert "Early warning" in second and "Requeueing" in second
-    earlier, later = (int(re.search(r"Resuming at block (\d+)", s)[1]) for s in (second, third))
+    assert "Early warning" in second
+    assert "Requeueing" in second
+    earlier = int(re.search(r"Resuming at block (\d+)", second)[1])
+    later = int(re.search(r"Resuming at block (\d+)", third)[1])
     # A snapshot after block N resumes at N + 1, so the warning made a later one.
     assert 0 < earlier <= seen["snapshot_before_warning"] < later - 1, job["log"]
-    assert "Lost a worker" not in second, job["log"]  # though its driver was suspended
+    # The driver was suspended during the second start, which must cost it no worker.
+    assert "Lost a worker" not in second, job["log"]
     assert digests(folder / "work/troubled/exports") == one_process
 
 
@@ -133,14 +145,17 @@ def test_a_job_that_saves_nothing_is_not_requeued(seen):
 def test_a_sweep_runs_as_a_job(seen, folder):
     assert seen["sweep"]["exit"] == 0, seen["sweep"]["log"]
     fp8, w8 = json.loads((folder / "work/sweep/results.json").read_text())
-    assert fp8["kl"] > w8["kl"] > 0 and "Worker 1:" in seen["sweep"]["log"]
-    assert seen["sweep"]["log"].count("with 4 CPU(s), 1 GPU(s)") == 2  # though it named no CPUs
+    assert fp8["kl"] > w8["kl"] > 0
+    assert "Worker 1:" in seen["sweep"]["log"]
+    # The job named no CPUs, so it got our default for one GPU.
+    assert seen["sweep"]["log"].count("with 4 CPU(s), 1 GPU(s)") == 2
 
 
 def test_an_array_with_a_killed_task_gives_the_table_of_one_process(seen, folder, study, tmp_path):
     first, second = seen["study"]["tasks"]
     assert seen["study"]["killed"]["State"] == "FAILED"
-    assert (first["State"], second["State"], second["RestartCnt"]) == ("COMPLETED",) * 2 + ("1",)
+    assert first["State"] == second["State"] == "COMPLETED"
+    assert second["RestartCnt"] == "1"
     assert second["log"].partition("start 2")[2].count("Scoring 3 new") <= 2, second["log"]
     with_one_thread("sweep", study, "--out", tmp_path)
     assert len(json.loads((tmp_path / "results.json").read_text())) == 2 * 3 * 3 * 2
@@ -154,7 +169,8 @@ def test_wait_gives_the_commands_exit_code(seen):
 
 
 def test_wait_fails_for_a_job_cancelled_in_the_queue(seen):
-    assert seen["grace"]["State"] == "CANCELLED" and seen["grace"]["exit"] != 0
+    assert seen["grace"]["State"] == "CANCELLED"
+    assert seen["grace"]["exit"] != 0
 
 
 def test_a_wrong_interface_ends_the_job_and_lists_the_right_ones(seen):
@@ -181,8 +197,9 @@ def test_rays_dashboard_which_reports_usage_never_starts(seen):
 
 
 def test_tokens_reach_no_log_file_or_command_line(seen, folder):
-    places = [folder / name for name in ("work", "home", "slurm/log")]
-    files = [file.read_bytes() for p in places for file in p.rglob("*") if file.is_file()]
+    files = []
+    for name in ("work", "home", "slurm/log"):
+        files += [path.read_bytes() for path in (folder / name).rglob("*") if path.is_file()]
     text = b"\n".join([*files, *map(str.encode, seen["together"]["command_lines"])])
     for token in (HUB_TOKEN, *seen["together"]["tokens"]):
         assert token.encode() not in text

@@ -23,7 +23,10 @@ CASES = [(model, method) for model, methods in COUNTED.items() for method in met
 
 @cache
 def counts_of(model):
-    """For each method and phase. Registering the device can't be undone, so this is a process."""
+    """Return the stand-in device's counts for a model's block, by method and then by phase.
+
+    Registering that device can't be undone, so the counting runs in a process of its own.
+    """
     options = ("--json", "--models", model, "--methods", *COUNTED[model])
     command = [sys.executable, "-m", "benchmarks.counts", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
@@ -32,7 +35,10 @@ def counts_of(model):
 
 
 def work_in(phases, *names):
-    counts = sum((Counter(phases.get(name, {})) for name in names), Counter())
+    """Return the sum of the named phases' counts, as a `Work`."""
+    counts = Counter()
+    for name in names:
+        counts.update(phases.get(name, {}))
     return Work(*(counts[kind.replace("_", " ")] for kind in asdict(Work())))
 
 
@@ -50,7 +56,8 @@ def test_best_rounding_takes_few_launches(model, most):
 @pytest.mark.parametrize(("model", "method"), CASES)
 def test_the_host_never_waits_inside_a_blocks_rounding(model, method):
     rounding = work_in(counts_of(model)[method], "rounding")
-    assert rounding.launches > 0 and rounding.syncs == 0
+    assert rounding.launches > 0
+    assert rounding.syncs == 0
 
 
 @pytest.mark.parametrize(("model", "method"), CASES)
@@ -82,6 +89,7 @@ def test_the_memory_estimate_covers_what_the_device_held(model, method):
 
 def test_the_slurm_time_limit_grows_with_the_method():
     jobs = [planned_job(MODELS["llama-70b"], METHODS[name], 1) for name in ("fp8", "gptq", "best")]
-    seconds = [job.forecast.seconds for job in jobs]
-    assert seconds == sorted(seconds) and seconds[2] > 3 * seconds[0]
+    fp8_seconds, gptq_seconds, best_seconds = [job.forecast.seconds for job in jobs]
+    assert fp8_seconds <= gptq_seconds <= best_seconds
+    assert best_seconds > 3 * fp8_seconds
     assert all(60 * job.forecast.request(1).minutes > 4 * job.forecast.seconds for job in jobs)

@@ -25,7 +25,8 @@ def test_cuda_that_cannot_start_is_refused_and_never_replaced_by_the_cpu(tiny, d
         patch.object(torch.cuda, "init", side_effect=too_old),
     ):
         err = refusal("quantize", tiny(), "--out", tmp_path, *data, "--device", "cuda")
-    assert "12040" in err and f"torch {torch.__version__} was built" in err
+    assert "12040" in err
+    assert f"torch {torch.__version__} was built" in err
 
 
 def test_a_worker_computes_without_tf32_or_cudnns_attention(request):
@@ -33,7 +34,8 @@ def test_a_worker_computes_without_tf32_or_cudnns_attention(request):
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
     with devices.exact_arithmetic():
-        assert matmul.fp32_precision == "ieee" and not torch.backends.cuda.cudnn_sdp_enabled()
+        assert matmul.fp32_precision == "ieee"
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert matmul.fp32_precision == "tf32"
 
 
@@ -58,7 +60,7 @@ def test_a_job_never_reaches_torchs_own_triton_kernels(tiny, data, tmp_path, req
     registry.register_op_override("triton", "aten", "bmm", "CPU", is_outer_product, no_compiler)
     registry._register_all_overrides()
     distquant("quantize", tiny("qwen3_moe"), "--out", tmp_path, *data, "--rounding", "gptq")
-    with pytest.raises(RuntimeError, match="C compiler"):  # the caller's setting is back
+    with pytest.raises(RuntimeError, match="C compiler"):  # The caller's setting is back.
         torch.bmm(torch.ones(2, 3, 1), torch.ones(2, 1, 3))
 
 
@@ -67,20 +69,22 @@ class StrictOperations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.by_mode = {True: set(), False: set()}
+        self.strict = set()
+        self.relaxed = set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.by_mode[torch.get_deterministic_debug_mode() == 2].add(op.overloadpacket.__name__)
+        names = self.strict if torch.get_deterministic_debug_mode() == 2 else self.relaxed
+        names.add(op.overloadpacket.__name__)
         return op(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon-7b"])
 def test_only_attentions_backward_pass_is_in_strict_mode(name, tiny, data, tmp_path):
-    with StrictOperations() as seen:
+    with StrictOperations() as operations:
         distquant("quantize", tiny(name), "--out", tmp_path, *data, "--rounding", "best")
     backward = "_scaled_dot_product_flash_attention_for_cpu_backward"
-    assert seen.by_mode[True] - {"detach"} == {backward}
-    assert backward not in seen.by_mode[False]
+    assert operations.strict - {"detach"} == {backward}
+    assert backward not in operations.relaxed
     assert torch.get_deterministic_debug_mode() == 0
 
 
@@ -89,25 +93,26 @@ def test_the_next_saved_states_are_read_while_these_are_in_use(tmp_path):
     paths[0].parent.mkdir(parents=True)
     for number, path in enumerate(paths):
         save_file({"hidden": torch.full((2,), number)}, path)
-    read = {path: threading.Event() for path in paths}
+    was_read = {path: threading.Event() for path in paths}
 
-    def noting(path):
+    def load_and_signal(path):
         tensors = load_file(path)
-        read[path].set()
+        was_read[path].set()
         return tensors
 
     context = SimpleNamespace(folder=tmp_path, runner=SimpleNamespace(device=devices.CPU))
-    with patch.object(snapshots, "load_file", noting):
+    with patch.object(snapshots, "load_file", load_and_signal):
         states = snapshots.saved_states(context, 0, KEPT)
         assert next(states)["hidden"].tolist() == [0, 0]
-        assert read[paths[1]].wait(60)
+        assert was_read[paths[1]].wait(60)
         assert next(states)["hidden"].tolist() == [1, 1]
         with pytest.raises(FileNotFoundError):
             next(states)
 
 
 def test_layers_are_spread_evenly_with_the_first_device_lightest():
-    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    first = torch.device("cuda:0")
+    second = torch.device("cuda:1")
     sizes = {"q": 4, "k": 1, "v": 1, "o": 4, "gate": 14, "up": 14, "down": 14}
     places = spread(sizes, (first, second))
     assert sum(size for name, size in sizes.items() if places[name] == first) == 24

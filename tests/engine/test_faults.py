@@ -16,6 +16,17 @@ from ring_case import assert_same_run, quantize, snapshot_dropped
 
 pytestmark = pytest.mark.slow
 
+RUN_FOLDER_PARTS = (
+    "run.json",
+    "config.yaml",
+    "act_scales",
+    "/calibration",
+    "/snapshots",
+    "/results",
+    "/exports/.hf",
+    "/exports/.tensorrt",
+)
+
 
 @pytest.fixture(scope="module")
 def small_disk(tmp_path_factory):
@@ -24,6 +35,7 @@ def small_disk(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory, small_disk):
+    """Jobs for which `small_disk` is a file system of 16 MB, if this machine allows mounts."""
     mount = ("mount", "-t", "tmpfs", "-o", "size=16m", "small", small_disk)
     prefix = () if lacking("mounts") else apart(mount)
     with forked_jobs(tmp_path_factory.mktemp("jobs"), prefix) as jobs:
@@ -32,7 +44,7 @@ def jobs(tmp_path_factory, small_disk):
 
 @pytest.fixture(scope="module")
 def command(tiny, text_file):
-    return lambda out, *more: quantize(tiny(), text_file, out, *more)
+    return lambda out, *flags: quantize(tiny(), text_file, out, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -42,23 +54,28 @@ def reference(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def operations(jobs, command, reference):
-    """Those of an undisturbed job, which leaves the reference."""
+    """The file operations of an undisturbed job, which also makes the `reference` run."""
     return jobs.run(*command(reference)).operations
 
 
-def some_points(operations, seed, each, kinds=("",)):
-    """Operations' numbers: some in every part of the run folder, for each kind of operation."""
-    parts = ("run.json", "config.yaml", "act_scales", "/calibration", "/snapshots", "/results")
-    choices, points = random.Random(seed), set()
-    for part in (*parts, "/exports/.hf", "/exports/.tensorrt"):
+def some_points(operations, seed, kinds):
+    """Pick one operation of each kind in every part of the run folder, and return their numbers."""
+    choices = random.Random(seed)
+    points = set()
+    for part in RUN_FOLDER_PARTS:
         for kind in kinds:
-            found = [n for n, op in enumerate(operations, 1) if part in op and op.startswith(kind)]
-            points.update(choices.sample(found, min(each, len(found))))
+            matching = [
+                number
+                for number, operation in enumerate(operations, 1)
+                if part in operation and operation.startswith(kind)
+            ]
+            if matching:
+                points.update(choices.sample(matching, 1))
     return sorted(points)
 
 
 def test_kills_at_random_points(jobs, command, reference, operations, tmp_path):
-    points = some_points(operations, seed=0, each=1, kinds=("open", "os.rename"))
+    points = some_points(operations, seed=0, kinds=("open", "os.rename"))
     assert len(points) >= 14
     choices = random.Random(1)
     for point in points:
@@ -83,7 +100,7 @@ def test_a_kill_before_the_first_manifest_leaves_nothing(jobs, command, referenc
 def test_an_export_whose_job_died_before_listing_it_can_be_repaired(
     jobs, command, reference, operations, tmp_path
 ):
-    # The manifest's next operation after the export has its name.
+    # Hold the job just after the export has got its name, as it is about to write the manifest.
     point = operations.index(f"os.rename {reference}/exports/hf-int8-static") + 2
     out = tmp_path / "run"
     with jobs.held(*command(out), before="", nth=point) as job:
@@ -97,14 +114,15 @@ def test_an_export_whose_job_died_before_listing_it_can_be_repaired(
 @pytest.mark.needs("mounts")
 def test_a_full_disk_and_a_rerun(jobs, command, reference, operations, small_disk):
     filler = jobs.as_they_see(small_disk / "filler")
-    for point in some_points(operations, seed=2, each=1, kinds=("open",)):
+    for point in some_points(operations, seed=2, kinds=("open",)):
         out = small_disk / str(point)
         with jobs.held(*command(out), before="", nth=point) as job:
             with pytest.raises(OSError) as full:
                 filler.write_bytes(bytes(16 << 20))
             assert full.value.errno == errno.ENOSPC
             job.finish(2)
-        assert "No space left on device" in job.err and "Traceback" not in job.err
+        assert "No space left on device" in job.err
+        assert "Traceback" not in job.err
         filler.unlink()
         jobs.run(*command(out))
         assert_same_run(jobs.as_they_see(out), reference)
@@ -122,11 +140,11 @@ def test_a_full_disk_and_a_rerun(jobs, command, reference, operations, small_dis
     ],
 )
 def test_an_early_warning_saves_the_place(jobs, command, reference, tmp_path, before, resumed):
-    seldom = command(tmp_path, "--checkpoint-every", 999)
-    with jobs.held(*seldom, before=before) as job:
+    with_rare_snapshots = command(tmp_path, "--checkpoint-every", 999)
+    with jobs.held(*with_rare_snapshots, before=before) as job:
         os.kill(job.pid, signal.SIGUSR1)
         job.finish(75)
-    rerun = jobs.run(*seldom)
+    rerun = jobs.run(*with_rare_snapshots)
     assert resumed in rerun.err + rerun.out
     assert_same_run(tmp_path, reference)
 

@@ -74,7 +74,7 @@ def by_the_reference(*command):
 
 
 def kl_of_both(model, flags, held_out, folder):
-    """Quantize on the device and by the reference. Both results are scored in the same way."""
+    """Quantize on the device and by the reference, and return both KLs, scored in the same way."""
     kls = []
     for run in (on_the_device, by_the_reference):
         out = folder / run.__name__
@@ -93,23 +93,25 @@ def test_the_kernels_pass_their_self_test(kernel_problem):
 def test_real_blocks_lose_what_they_do_by_the_reference(method, real, real_text, tmp_path):
     flags = (*real_text, *METHODS[method], "--dtype", "float32")
     held_out = ("--data", real.held_out, "--samples", 2 if REHEARSAL else 8)
-    found, wanted = kl_of_both(real.model, flags, held_out, tmp_path)
-    assert found == pytest.approx(wanted, rel=KL_TOLERANCE)
+    on_device, reference = kl_of_both(real.model, flags, held_out, tmp_path)
+    assert on_device == pytest.approx(reference, rel=KL_TOLERANCE)
 
 
 @pytest.mark.parametrize("method", ["w4-best", "w4-gptq", "nvfp4", "nvfp4-best", "fp8-cache"])
 def test_experts_lose_what_they_do_by_the_reference(method, experts, data, tmp_path):
-    found, wanted = kl_of_both(experts, (*data, *METHODS[method]), data, tmp_path)
-    assert found == pytest.approx(wanted, rel=KL_TOLERANCE)
+    on_device, reference = kl_of_both(experts, (*data, *METHODS[method]), data, tmp_path)
+    assert on_device == pytest.approx(reference, rel=KL_TOLERANCE)
 
 
 @pytest.mark.parametrize("flags", [METHODS["w4-best"], (*BUDGET, "20MB")], ids=["best", "budget"])
 def test_gradients_give_the_same_bytes_twice(flags, real, real_text, tmp_path):
-    """In bfloat16 and on long rows, where flash attention would add in any order."""
+    """This is in bfloat16 and on long rows, where flash attention would add in any order."""
     for run in "12":
         on_the_device("quantize", real.model, "--out", tmp_path / run, *real_text, *flags)
     assert digests(tmp_path / "1/exports") == digests(tmp_path / "2/exports")
-    for costs in (tmp_path / "1/calibration").glob("costs-*.json"):
+    cost_files = list((tmp_path / "1/calibration").glob("costs-*.json"))
+    assert bool(cost_files) == ("--max-size" in flags)
+    for costs in cost_files:
         assert costs.read_text() == (tmp_path / "2/calibration" / costs.name).read_text()
 
 
@@ -143,11 +145,12 @@ def test_each_family_computes_what_it_does_on_a_cpu(name, tiny, data, tmp_path):
         out = tmp_path / run.__name__
         run("quantize", tiny(name), "--out", out, *data, "--recipe", "float", "--smooth", "all")
         perplexities.append(json.loads(run("eval", out, *data, "--json").out)["perplexity"])
-    found = maxima(tmp_path / on_the_device.__name__)
-    wanted = maxima(tmp_path / by_the_reference.__name__)
-    assert max(relative_error(found[site], wanted[site]) for site in wanted) < 1e-3
+    on_device = maxima(tmp_path / on_the_device.__name__)
+    reference = maxima(tmp_path / by_the_reference.__name__)
+    assert max(relative_error(on_device[site], reference[site]) for site in reference) < 1e-3
     assert perplexities[0] == pytest.approx(perplexities[1], rel=1e-3)
 
 
 def maxima(run):
+    """Return the largest magnitudes of a run's activations, by layer."""
     return torch.load(run / "calibration/act_scales.pt")

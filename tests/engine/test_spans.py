@@ -173,7 +173,7 @@ def test_a_block_is_freed_without_the_garbage_collector(name, tiny, data, tmp_pa
 def test_the_skeleton_runs_once_for_each_shape(tiny, data, tmp_path):
     def skeleton_passes(blocks):
         flags = ("--out", tmp_path / str(blocks), *data, "--seq-len", 200, "--batch-size", 1)
-        with patch.object(Stepper, "_pass", autospec=True, side_effect=Stepper._pass) as passes:
+        with patch.object(Runner, "_pass", autospec=True, side_effect=Stepper._pass) as passes:
             distquant("quantize", tiny(num_hidden_layers=blocks), *flags)
         return passes.call_count
 

@@ -64,6 +64,7 @@ def make(checkout, tmp_path):
 
 
 def rows_of(path):
+    """Return the objects in a file of JSON lines."""
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
@@ -86,7 +87,9 @@ def test_the_benchmark_gives_every_figure_and_a_profile(make):
     out = make("gpu-benchmark")
     rows = {row["what"]: row for row in rows_of(out / "benchmark.jsonl")}
     node = rows["the node"]
-    assert node["rehearsal"] and node["python"].startswith("3.12") and node["triton"] == "3.6.0"
+    assert node["rehearsal"]
+    assert node["python"].startswith("3.12")
+    assert node["triton"] == "3.6.0"
     assert rows["rounding against the passes"]["ratio"] > 0
     assert rows["the fp8 ring against a bare pass"]["ratio"] > 0
     # One block on two samples is noisy. tests/quant/test_fused.py compares more closely.
@@ -105,4 +108,5 @@ def test_results_outlast_a_run_that_is_killed(tmp_path):
     variables = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert subprocess.run(command, cwd=tmp_path, env=variables).returncode == 9
     (result,) = rows_of(tmp_path / "log")
-    assert result["outcome"] == "failed" and "assert 1 == 2" in result["details"]
+    assert result["outcome"] == "failed"
+    assert "assert 1 == 2" in result["details"]

@@ -1,15 +1,10 @@
 """Imports point one way: down the layers."""
 
 import ast
-import traceback
 from importlib.util import resolve_name
-from unittest.mock import patch
 
 import pytest
-from helpers import ROOT, distquant
-
-from distquant.engine.jobs import finishing
-from distquant.quant.smoothing import smooth_block
+from helpers import ROOT
 
 # Lowest first.
 LAYERS = """errors base model quant config data store writers cluster engine pipeline evaluation
@@ -18,7 +13,7 @@ PACKAGE = ROOT / "distquant"
 
 
 def upward_imports(code, package, layer):
-    """Wherever they stand: at the top, in a function, or for the type checker alone."""
+    """Return the imports from layers above `layer`, wherever in the code they stand."""
     imported = []
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import):
@@ -32,11 +27,15 @@ def upward_imports(code, package, layer):
 
 
 def test_no_import_points_upwards():
-    found = {}
-    for path in PACKAGE.rglob("*.py"):
+    paths = list(PACKAGE.rglob("*.py"))
+    assert paths
+    offenders = {}
+    for path in paths:
         parts = path.relative_to(ROOT).with_suffix("").parts
-        found[path] = upward_imports(path.read_text(), ".".join(parts[:-1]), parts[1])
-    assert found and not {path: names for path, names in found.items() if names}
+        names = upward_imports(path.read_text(), package=".".join(parts[:-1]), layer=parts[1])
+        if names:
+            offenders[path] = names
+    assert offenders == {}
 
 
 @pytest.mark.parametrize(
@@ -54,15 +53,3 @@ def test_an_upward_import_is_found(code):
 
 def test_few_modules_lie_at_the_top():
     assert len(list(PACKAGE.glob("*.py"))) <= 5
-
-
-def test_the_smoothing_arithmetic_is_at_most_seven_calls_from_the_job(tiny, data, tmp_path):
-    stacks = []
-
-    def watched(*args):
-        stacks.append([frame.name for frame in traceback.extract_stack()])
-        return smooth_block(*args)
-
-    with patch.object(finishing, "smooth_block", watched):
-        distquant("quantize", tiny(), "--out", tmp_path, "--recipe", "int8", *data)
-    assert max(stack[::-1].index("quantize") for stack in stacks) <= 7

@@ -18,7 +18,7 @@ from ray_job_cluster import client_environment
 
 from distquant.cluster.capacity import most_gpus
 from distquant.config.arguments import parse_command
-from distquant.submit.ray_job import check_paths
+from distquant.submit.ray_files import check_paths
 
 LAUNCH = ROOT / "launch"
 CLAIM, RAY_JOB = yaml.safe_load_all((LAUNCH / "rayjob.yaml").read_text())
@@ -56,6 +56,7 @@ for status, cluster in json.load(sys.stdin):
 
 
 def with_ray(script, *args, tmp, stdin=None, **variables):
+    """Run a Python script that imports Ray, so that nothing leaves this machine."""
     command = [sys.executable, "-c", script, *args]
     env = client_environment(tmp) | variables
     return subprocess.check_output(command, input=stdin, env=env, text=True)
@@ -89,7 +90,7 @@ def test_kubernetes_accepts_the_volume_and_the_pods():
 
 
 def closed(schema):
-    """Kubernetes rejects unknown fields, where JSON Schema would let them pass."""
+    """Return a JSON Schema that rejects unknown fields, as Kubernetes does."""
     schema = dict(schema)
     if "properties" in schema:
         schema["properties"] = {name: closed(part) for name, part in schema["properties"].items()}
@@ -105,7 +106,7 @@ def closed(schema):
 )
 def test_kuberay_accepts_the_ray_job():
     crd = yaml.load(Path(os.environ["KUBERAY_RAYJOB_CRD"]).read_text(), yaml.CSafeLoader)["spec"]
-    schemas = {f"{crd['group']}/{v['name']}": v["schema"] for v in crd["versions"]}
+    schemas = {f"{crd['group']}/{api['name']}": api["schema"] for api in crd["versions"]}
     validator = jsonschema.Draft7Validator(
         closed(schemas[RAY_JOB["apiVersion"]]["openAPIV3Schema"])
     )
@@ -119,10 +120,11 @@ def test_the_ray_job_runs_a_valid_command_and_writes_to_its_volume():
     _, config = parse_command(words[words.index("distquant") + 1 :])
     check_paths(config)
     assert config.ray == "auto"
-    assert "\n" not in RAY_JOB["spec"]["entrypoint"]  # KubeRay pastes it into a shell line
+    assert "\n" not in RAY_JOB["spec"]["entrypoint"]  # KubeRay pastes it into a shell line.
     assert CLUSTER["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
     for pod in PODS:
-        (volume,), (container,) = pod["spec"]["volumes"], pod["spec"]["containers"]
+        (volume,) = pod["spec"]["volumes"]
+        (container,) = pod["spec"]["containers"]
         (mount,) = container["volumeMounts"]
         assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
         assert mount["name"] == volume["name"]
@@ -132,4 +134,5 @@ def test_the_ray_job_runs_a_valid_command_and_writes_to_its_volume():
 def test_the_dockerfile_copies_files_that_exist():
     copies = re.findall(r"^COPY (.+) \S+$", (LAUNCH / "Dockerfile").read_text(), re.MULTILINE)
     sources = " ".join(copies).split()
-    assert "distquant" in sources and all((ROOT / source).exists() for source in sources)
+    assert "distquant" in sources
+    assert all((ROOT / source).exists() for source in sources)

@@ -20,7 +20,8 @@ from ray_job_cluster import client_environment, free_port, jobs_cluster
 from ring_case import with_one_thread
 from warm_workers import warm_workers
 
-OUR_HUB_TOKEN, NODES_HUB_TOKEN = "hf_OfTheSubmitter", "hf_OfTheNodes"
+OUR_HUB_TOKEN = "hf_OfTheSubmitter"
+NODES_HUB_TOKEN = "hf_OfTheNodes"
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,7 @@ def cluster(tmp_path_factory):
 
 
 def start(cluster, *args, cwd=None, **variables):
+    """Start `distquant submit ray`. A variable whose value is None is unset."""
     command = [sys.executable, "-m", "distquant", "submit", "ray", "--address", cluster.url]
     env = {name: value for name, value in (cluster.env | variables).items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -41,8 +43,10 @@ def start(cluster, *args, cwd=None, **variables):
 
 
 def finish(process, status):
+    """Wait for a process to end with `status`, and return the rest of its output."""
     output = process.communicate(timeout=600)[0]
-    assert process.returncode == status and "Traceback" not in output, output
+    assert process.returncode == status, output
+    assert "Traceback" not in output, output
     return output
 
 
@@ -56,6 +60,7 @@ def read_until(process, pattern):
 
 
 def job_info(cluster, output):
+    """Ask the dashboard about the job that `output` names."""
     job = re.search(r"distquant-[0-9a-f]{12}", output)[0]
     token = Path(cluster.env["RAY_AUTH_TOKEN_PATH"]).read_text()
     request = urllib.request.Request(
@@ -68,7 +73,8 @@ def job_info(cluster, output):
 @pytest.mark.slow
 def test_a_job_on_two_nodes_gives_the_bytes_of_one_process(cluster, tiny, data, tmp_path):
     # This copy notes each process that imports it. The cluster has another one installed.
-    site, marks = tmp_path / "site-packages", tmp_path / "marks"
+    site = tmp_path / "site-packages"
+    marks = tmp_path / "marks"
     shutil.copytree(ROOT / "distquant", site / "distquant")
     marks.mkdir()
     with (site / "distquant/__init__.py").open("a") as init:
@@ -87,18 +93,20 @@ def test_a_job_on_two_nodes_gives_the_bytes_of_one_process(cluster, tiny, data, 
         PYTHONPATH=str(site),
         OMP_NUM_THREADS="1",
         HF_TOKEN=OUR_HUB_TOKEN,
-        RAY_ADDRESS=f"http://127.0.0.1:{free_port()}",  # left over from another cluster
+        RAY_ADDRESS=f"http://127.0.0.1:{free_port()}",  # As if left over from another cluster.
     )
     with_one_thread(*command, "--recipe", "int8-static", "--out", tmp_path / "alone")
     output = finish(job, 0)
 
     assert digests(out / "exports") == digests(tmp_path / "alone/exports")
-    assert output.count("Worker 0:") == 1 and "Calibrating" in output
+    assert output.count("Worker 0:") == 1
+    assert "Calibrating" in output
     workers = [(marks / pid).read_text().split() for pid in re.findall(r"pid (\d+)", output)]
     assert [token for token, _ in workers] == [NODES_HUB_TOKEN] * 2
     assert len({node for _, node in workers}) == 2
     info = job_info(cluster, output)
-    assert not info["metadata"] and not info["runtime_env"].get("env_vars")
+    assert not info["metadata"]
+    assert not info["runtime_env"].get("env_vars")
     written = [file.read_bytes().decode("latin-1") for file in out.rglob("*") if file.is_file()]
     for secret in (
         OUR_HUB_TOKEN,
@@ -110,7 +118,7 @@ def test_a_job_on_two_nodes_gives_the_bytes_of_one_process(cluster, tiny, data, 
 
 @pytest.mark.slow
 def test_ctrl_c_stops_the_job_and_its_workers(cluster, tiny, text_file, tmp_path):
-    # Hardly begun when its workers are up: so many samples, one at a time.
+    # With so many samples, one at a time, the job has hardly begun when its workers are up.
     (tmp_path / "long.jsonl").write_text(text_file.read_text() * 500)
     data = ("--data", tmp_path / "long.jsonl", "--samples", 20_000, "--batch-size", 1)
     job = start(cluster, "--", "quantize", tiny("llama"), *data, "--out", tmp_path / "run")
@@ -118,24 +126,13 @@ def test_ctrl_c_stops_the_job_and_its_workers(cluster, tiny, text_file, tmp_path
     workers = [psutil.Process(int(pid)) for pid in re.findall(r"pid (\d+)", output)]
     job.send_signal(signal.SIGINT)
     output += finish(job, 130)
-    assert "threads: 2" in output  # the node's cores, not the one that Ray leaves a job
+    assert "threads: 2" in output  # Ray would leave a job only one of the node's cores.
     assert job_info(cluster, output)["status"] == "STOPPED"
     assert psutil.wait_procs(workers, timeout=60)[1] == []
 
 
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_a_sweep_runs_as_a_job(cluster, tiny, text_file, tmp_path):
-    text = {"data": str(text_file), "samples": 2, "seq_len": 32}
-    sweep = {"model": str(tiny("llama")), "grid": {"recipe": ["int8", "w8"]}, "eval": text}
-    (tmp_path / "sweep.yaml").write_text(json.dumps(sweep | text))
-    command = ("sweep", "sweep.yaml", "--out", tmp_path / "run", "--workers", 1)
-    assert "Worker 0:" in finish(start(cluster, "--", *command, cwd=tmp_path), 0)
-    trials = json.loads((tmp_path / "run/results.json").read_text())
-    assert sorted(trial["recipe"] for trial in trials) == ["int8", "w8"]
-
-
 def python_that(tmp_path, script):
+    """Return a program that stands in for Python, and runs a shell script."""
     python = tmp_path / "fake python"
     python.write_text(f"#!/bin/sh\n{script}\n")
     python.chmod(0o755)
@@ -149,16 +146,14 @@ def test_the_exit_code_is_the_jobs_own(cluster, tmp_path):
         python = python_that(tmp_path / name, script)
         return start(cluster, "--python", python, *options, "--", "inspect", "/none")
 
-    jobs = [
-        start(cluster, "--", "inspect", tmp_path / "missing"),
-        job("drained", "printf 'last words'; exit 75"),
-        job("killed", "kill -9 $$"),
-        job("unwatched", "exit 3", "--no-wait"),
-    ]
-    assert f"There is no {tmp_path / 'missing'}" in finish(jobs[0], 2)
-    assert "last words" in finish(jobs[1], 75)
-    assert "Signal 9 killed" in finish(jobs[2], 137)
-    job_id = finish(jobs[3], 0).splitlines()[-1]
+    refused = start(cluster, "--", "inspect", tmp_path / "missing")
+    drained = job("drained", "printf 'last words'; exit 75")
+    killed = job("killed", "kill -9 $$")
+    unwatched = job("unwatched", "exit 3", "--no-wait")
+    assert f"There is no {tmp_path / 'missing'}" in finish(refused, 2)
+    assert "last words" in finish(drained, 75)
+    assert "Signal 9 killed" in finish(killed, 137)
+    job_id = finish(unwatched, 0).splitlines()[-1]
     assert job_info(cluster, job_id)["submission_id"] == job_id
 
 

@@ -10,7 +10,7 @@ from ring_case import with_one_thread
 
 from distquant.cluster.capacity import UNBOUNDED, most_gpus
 
-ASK = """
+COUNT_GPUS = """
 import sys
 from distquant.cluster import capacity, session
 with session.existing_ray(sys.argv[1]):
@@ -19,15 +19,16 @@ with session.existing_ray(sys.argv[1]):
 """
 
 
-def ask(address, env):
-    """The GPUs that are up, those that could be, and any warning."""
-    command = [sys.executable, "-c", ASK, address]
+def count_gpus(address, env):
+    """Return the number of GPUs that are up, the number that could be, and any warning."""
+    command = [sys.executable, "-c", COUNT_GPUS, address]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return *map(float, done.stdout.split()), done.stderr
+    present, possible = map(float, done.stdout.split())
+    return present, possible, done.stderr
 
 
-def kind(gpus, **limits):
+def node_type(gpus, **limits):
     return {"resources": {"CPU": 1, "GPU": gpus}, **limits}
 
 
@@ -35,17 +36,21 @@ def kind(gpus, **limits):
     ("head", "workers", "max_workers", "expected"),
     [
         ({}, [], 4, 0),
-        (kind(0), [kind(0, max_workers=9)], 9, 0),
-        (kind(0), [kind(8, max_workers=0)], 9, 0),
-        (kind(1), [kind(4, max_workers=2)], 9, 9),
-        (kind(1), [kind(4)], 3, 13),
-        (kind(0), [kind(1, max_workers=9), kind(8, max_workers=2)], 5, 19),
-        (kind(0), [kind(8, max_workers=UNBOUNDED)], UNBOUNDED, UNBOUNDED),
+        (node_type(0), [node_type(0, max_workers=9)], 9, 0),
+        (node_type(0), [node_type(8, max_workers=0)], 9, 0),
+        (node_type(1), [node_type(4, max_workers=2)], 9, 9),
+        (node_type(1), [node_type(4)], 3, 13),
+        (node_type(0), [node_type(1, max_workers=9), node_type(8, max_workers=2)], 5, 19),
+        (node_type(0), [node_type(8, max_workers=UNBOUNDED)], UNBOUNDED, UNBOUNDED),
     ],
 )
 def test_limits_of_each_node_type_and_of_the_cluster(head, workers, max_workers, expected):
-    kinds = {"head": head} | {str(n): worker for n, worker in enumerate(workers)}
-    config = {"available_node_types": kinds, "head_node_type": "head", "max_workers": max_workers}
+    node_types = {"head": head} | {str(n): worker for n, worker in enumerate(workers)}
+    config = {
+        "available_node_types": node_types,
+        "head_node_type": "head",
+        "max_workers": max_workers,
+    }
     assert most_gpus(config) == expected
 
 
@@ -53,13 +58,17 @@ def test_limits_of_each_node_type_and_of_the_cluster(head, workers, max_workers,
 def test_quantize_gets_a_gpu_from_a_cluster_that_has_none_up(tiny, data, tmp_path):
     env = client_environment(tmp_path) | {"OMP_NUM_THREADS": "1"}
     command = ("quantize", tiny("llama"), *data)
-    with autoscaling_cluster(tmp_path, {"gpu": kind(1, max_workers=5)}, 2) as (address, config):
-        assert ask(address, env)[:2] == (0, 2)
+    with autoscaling_cluster(tmp_path, {"gpu": node_type(1, max_workers=5)}, 2) as (
+        address,
+        config,
+    ):
+        assert count_gpus(address, env)[:2] == (0, 2)
         on_ray = ("--ray", address, "--resource-timeout", 300)
         log = distquant_process(*command, "--out", tmp_path / "ray", *on_ray, **env).err
         config.unlink()
-        _, could_be, warning = ask(address, env)
-    assert could_be == UNBOUNDED and "Can't read the autoscaler's limits" in warning
+        _, could_be, warning = count_gpus(address, env)
+    assert could_be == UNBOUNDED
+    assert "Can't read the autoscaler's limits" in warning
     assert log.count(", GPU ") == 1, log
     # The GPUs exist only in Ray's books, so the workers computed as a CPU does.
     with_one_thread(*command, "--out", tmp_path / "alone")

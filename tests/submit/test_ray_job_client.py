@@ -17,7 +17,7 @@ from ray_job_cluster import free_port
 from distquant.cluster.session import LOOPBACK_ONLY, NO_USAGE_STATS
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
-from distquant.submit import ray_dashboard, ray_job
+from distquant.submit import ray_dashboard, ray_files, ray_job
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,8 @@ def test_relative_paths_are_refused(command, option, tmp_path, monkeypatch):
     ],
 )
 def test_hub_ids_and_absolute_paths_pass(command):
-    assert ray_job.check_paths(parse_command(command.split())[1]) is None
+    _, config = parse_command(command.split())
+    ray_files.check_paths(config)  # It raises if it refuses a path.
 
 
 @pytest.mark.parametrize(
@@ -97,21 +98,22 @@ def test_a_packed_job_needs_nothing_from_here(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text("recipe: w4\nout: /run\n")
     here = parse_command(command.split())
-    shipped = ray_job.pack(command.split(), tmp_path / "job")
+    shipped = ray_files.pack(command.split(), tmp_path / "job")
     monkeypatch.chdir("job")
-    assert parse_command(shipped) == here and here[1].recipe == "w4"
+    assert parse_command(shipped) == here
+    assert here[1].recipe == "w4"
     assert Path("distquant/__main__.py").is_file()
     assert not list(tmp_path.rglob("__pycache__"))
 
 
-@pytest.mark.parametrize("flags", ["--plugin own.py --plugin=json", "--config mine.yaml"])
+@pytest.mark.parametrize("flags", ["--plugin mine.py --plugin=json", "--config mine.yaml"])
 def test_a_packed_job_brings_its_plugins(flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("mine.yaml").write_text("plugin: [own.py, json]\n")
-    Path("own.py").write_text("# mine")
+    Path("mine.yaml").write_text("plugin: [mine.py, json]\n")
+    Path("mine.py").write_text("# mine")
     command = f"quantize m --out /run {flags}".split()
-    shipped = ray_job.pack(command, tmp_path / "job", parse_command(command)[1].plugin)
-    Path("own.py").unlink()
+    shipped = ray_files.pack(command, tmp_path / "job", parse_command(command)[1].plugin)
+    Path("mine.py").unlink()
     monkeypatch.chdir("job")
     file, module = parse_command(shipped)[1].plugin
     assert (Path(file).read_text(), module) == ("# mine", "json")
@@ -120,11 +122,12 @@ def test_a_packed_job_brings_its_plugins(flags, tmp_path, monkeypatch):
 def test_a_config_in_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="Save it in a file"):
-        ray_job.pack(["quantize", "--config", str(tmp_path / "pipe")], tmp_path / "job")
+        ray_files.pack(["quantize", "--config", str(tmp_path / "pipe")], tmp_path / "job")
 
 
 @pytest.fixture(scope="module")
 def echo(tmp_path_factory):
+    """A stand-in for Python, which prints the cluster's address and its own arguments."""
     python = tmp_path_factory.mktemp("echo") / "fake python"
     python.write_text("""#!/bin/sh\nprintf '%s\\0' "$DISTQUANT_RAY" "$@"\n""")
     python.chmod(0o755)
@@ -139,6 +142,11 @@ def test_words_reach_the_job_as_typed(echo, words):
     assert seen.decode().split("\0")[:-1] == ["head:1", "-m", "distquant", *words]
 
 
+class Status(str):
+    def is_terminal(self):
+        return self != "RUNNING"
+
+
 class Server:
     """Answers each poll with the next of `replies`: an error, or a status and the log so far."""
 
@@ -146,12 +154,12 @@ class Server:
         self.replies = iter(replies)
 
     def get_job_info(self, _):
-        if isinstance(reply := next(self.replies), Exception):
+        reply = next(self.replies)
+        if isinstance(reply, Exception):
             raise reply
         name, self.log = reply
-        status = type("Status", (str,), {"is_terminal": lambda self: self != "RUNNING"})(name)
         code = 0 if name == "SUCCEEDED" else None
-        return SimpleNamespace(status=status, driver_exit_code=code, message="its node died")
+        return SimpleNamespace(status=Status(name), driver_exit_code=code, message="its node died")
 
     def get_job_logs(self, _):
         if isinstance(self.log, Exception):
@@ -188,12 +196,12 @@ def test_a_job_without_an_exit_code_is_no_success(follow, caplog):
 
 @contextmanager
 def listener():
-    """A server that turns every request down. Gives its port, and the requests' headers."""
-    seen = []
+    """Run a server that fails every request. Provide its port, and the requests' headers."""
+    headers = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            seen.append(self.headers)
+            headers.append(self.headers)
             self.send_error(500)
 
         def log_message(self, *_):
@@ -202,7 +210,7 @@ def listener():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield server.server_port, seen
+            yield server.server_port, headers
         finally:
             server.shutdown()
 
@@ -219,8 +227,10 @@ def test_no_secret_reaches_a_proxy_or_a_message(place, sent):
         variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token"}
         command = ("submit", "ray", "--address", f"{place}:{port}", "--", "verify", "/run")
         output = distquant_process(*command, status=2, **variables)
-    assert not at_proxy and [headers["Authorization"] for headers in at_dashboard] == [sent]
-    assert "No Ray Jobs server" in output.err and "s3cr" not in output.out + output.err
+    assert not at_proxy
+    assert [headers["Authorization"] for headers in at_dashboard] == [sent]
+    assert "No Ray Jobs server" in output.err
+    assert "s3cr" not in output.out + output.err
 
 
 @pytest.mark.parametrize(
@@ -228,13 +238,14 @@ def test_no_secret_reaches_a_proxy_or_a_message(place, sent):
     [
         ("http://[::1]:8265", False, True),
         ("https://127.0.0.2", False, True),
+        ("https://ray.localhost", False, True),
         ("http://head.example.test:8265", True, True),
         ("http://head.example.test:8265", False, False),
-        ("https://head.example.test", True, False),  # the proxy carries it, and can't read it
+        ("https://head.example.test", True, False),  # The proxy can't read what it carries.
     ],
 )
 def test_when_the_proxy_is_passed_by(url, has_secret, direct):
-    assert bool(ray_dashboard._proxies(url, has_secret)) == direct
+    assert bool(ray_dashboard._proxy_settings(url, has_secret)) == direct
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distquant.cluster import slurm_launcher, slurm_node
+from distquant.cluster.allocation import Allocation, allocation
 from distquant.cluster.slurm_queue import duration_seconds, exit_code
 from distquant.cluster.slurm_step import ray_environment
 from distquant.config.arguments import parse_command
@@ -28,12 +29,12 @@ def script(*flags, command=COMMAND):
 
 
 def directives(*flags):
-    return [line[8:] for line in script(*flags).splitlines() if line.startswith("#SBATCH ")]
+    return re.findall(r"^#SBATCH (.*)", script(*flags), re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
 def echo(tmp_path_factory):
-    """Stands in for Python in a job script, and prints its arguments."""
+    """A stand-in for Python in a job script, which prints its arguments."""
     path = tmp_path_factory.mktemp("my env") / "python"
     path.write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
     path.chmod(0o755)
@@ -64,9 +65,18 @@ def test_every_flag_reaches_sbatch_and_the_users_own_come_last():
     assert directives("--sbatch-arg=--no-requeue", *flags)[-10:] == [*flags, "--no-requeue"]
 
 
-@pytest.mark.parametrize("typed", ["--exclude=n1", "--exclude n1", " exclude=n1", "-x n1", "-xn1"])
-def test_an_option_may_be_typed_as_for_sbatch(typed):
-    assert directives(f"--sbatch-arg={typed}")[-1] in ("--exclude=n1", "-xn1")
+@pytest.mark.parametrize(
+    ("typed", "directive"),
+    [
+        ("--exclude=n1", "--exclude=n1"),
+        ("--exclude n1", "--exclude=n1"),
+        (" exclude=n1", "--exclude=n1"),
+        ("-x n1", "-xn1"),
+        ("-xn1", "-xn1"),
+    ],
+)
+def test_an_option_may_be_typed_as_for_sbatch(typed, directive):
+    assert directives(f"--sbatch-arg={typed}")[-1] == directive
 
 
 @pytest.mark.parametrize(("limit", "seconds"), [("4", 60), ("2:00:00", 300), ("0", 300)])
@@ -96,7 +106,8 @@ def test_a_job_is_checked_before_the_queue(tiny, tmp_path):
         return refusal("submit", "slurm", "--print", "--", "quantize", model, "--out", "r", *flags)
 
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    assert "unheard_of" in problem(tmp_path) and "--no-check" in problem(tmp_path)
+    assert "unheard_of" in problem(tmp_path)
+    assert "--no-check" in problem(tmp_path)
     assert "There is no file" in problem(tiny(), "--data", "absent.jsonl")
     assert "--tp" in problem(tiny(), "--export", "tensorrt-llm", "--tp", 3)
 
@@ -104,13 +115,13 @@ def test_a_job_is_checked_before_the_queue(tiny, tmp_path):
 def test_eight_gpus_come_with_cpus_and_memory(tiny, monkeypatch, tmp_path):
     def asked(*flags):
         job = ("--", "quantize", tiny(num_hidden_layers=8), "--out", "run", "--workers", 8)
-        text = distquant(
-            "submit", "slurm", "--print", "--gpus-per-node", "h100:8", *flags, *job
-        ).out
+        options = ("--print", "--gpus-per-node", "h100:8", *flags)
+        text = distquant("submit", "slurm", *options, *job).out
         return dict(re.findall(r"#SBATCH --(cpus-per-task|mem)=(\d+)", text))
 
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert asked()["cpus-per-task"] == "32" and int(asked()["mem"]) > 8 * 1000
+    assert asked()["cpus-per-task"] == "32"
+    assert int(asked()["mem"]) > 8 * 1000
     assert asked("--cpus-per-task", 9, "--sbatch-arg=--mem-per-gpu=1G") == {"cpus-per-task": "9"}
 
 
@@ -142,7 +153,7 @@ def test_exit_codes_of_old_and_new_slurm():
 )
 def test_the_share_of_a_node(variables, gpus, mib):
     environment = ray_environment(variables | {"SLURM_CPUS_ON_NODE": "4"})
-    assert slurm_node.allocation(environment) == slurm_node.Allocation(4, gpus, mib * 2**20)
+    assert allocation(environment) == Allocation(4, gpus, mib * 2**20)
 
 
 def test_ray_may_use_the_network_but_reports_nothing():
@@ -168,7 +179,7 @@ def test_a_command_still_busy_at_the_time_limit_is_stopped(tmp_path, monkeypatch
     os.mkfifo(tmp_path / "endless.yaml")
     monkeypatch.setattr(slurm_launcher, "_seconds_left", lambda _: slurm_launcher.RESERVE_SECONDS)
     command = ["convert", "--config", str(tmp_path / "endless.yaml")]
-    assert slurm_launcher._run(command, None, "1", {signal.SIGUSR1}) == 75
+    assert slurm_launcher._run_command(command, None, "1", {signal.SIGUSR1}) == 75
 
 
 @pytest.mark.parametrize("failures", [2, 3])
@@ -185,6 +196,6 @@ def test_a_failed_start_of_ray_is_tried_again(failures, monkeypatch):
     monkeypatch.setattr(slurm_node, "_start_daemons", start)
     monkeypatch.setattr(slurm_node.session, "without_side_services", nullcontext)
     outcome = pytest.raises(UserError, match="did not start") if failures == 3 else nullcontext()
-    with outcome, slurm_node._ray_node("127.0.0.1", None, None) as node:
+    with outcome, slurm_node.ray_node("127.0.0.1", None, None) as node:
         assert node == "node"
     assert len(set(folders)) == 3

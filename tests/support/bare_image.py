@@ -15,7 +15,7 @@ _PIP = ("triton==3.6.0", "pygments", "pyyaml", "regex", "sentencepiece")
 
 
 def bare_python():
-    """The image's interpreter. It is built on first use."""
+    """Return the path of the image's Python. The image is built on first use."""
     folder = HOME / "bare-node-python3.12-torch2.10-triton3.6"
     python = folder / "bin/python"
     HOME.mkdir(parents=True, exist_ok=True)

@@ -27,31 +27,43 @@ _IMPORTS = (
 
 
 class Job:
-    def __init__(self, server, folder):
-        self._server, self._folder = server, folder
-        self.pid, self.status = int(server.stdout.readline()), None
+    """One forked command. Its `status` is None while it is running or held."""
 
-    out = property(lambda self: (self._folder / "out").read_text())
-    err = property(lambda self: (self._folder / "err").read_text())
+    def __init__(self, server, folder):
+        self._server = server
+        self._folder = folder
+        self.pid = int(server.stdout.readline())
+        self.status = None
+
+    @property
+    def out(self):
+        return (self._folder / "out").read_text()
+
+    @property
+    def err(self):
+        return (self._folder / "err").read_text()
 
     @property
     def operations(self):
-        """Such as `open PATH` (for writing), `os.rename PATH` (its new name), `socket.connect`."""
+        """The job's file and network operations so far.
+
+        Examples are `open PATH` (for writing), `os.rename PATH` (the new name), `socket.connect`.
+        """
         return (self._folder / "operations").read_text().splitlines()
 
     @property
     def workers(self):
-        """Host, process id and GPUs of each worker that was announced."""
-        found = re.findall(r"Worker \d+: (\S+), pid (\d+)(?:, GPU (\S+))?,", self.err)
-        return [(host, int(pid), gpus) for host, pid, gpus in found]
+        """The host, process id and GPUs of each worker that the job has logged."""
+        matches = re.findall(r"Worker \d+: (\S+), pid (\d+)(?:, GPU (\S+))?,", self.err)
+        return [(host, int(pid), gpus) for host, pid, gpus in matches]
 
     def wait(self):
-        """Until it is held, or has ended."""
+        """Wait until the job is held, or has ended."""
         word = self._server.stdout.readline().strip()
         self.status = None if word == "held" else int(word)
 
     def finish(self, status=0):
-        """Let it go on to its end. A `status` of None allows any."""
+        """Let the job go on to its end. A `status` of None allows any."""
         if self.status is None:
             self._server.stdin.write("\n")
             self.wait()
@@ -65,15 +77,20 @@ class Job:
 
 
 class Jobs:
+    """A handle on the server process, which forks one job at a time."""
+
     def __init__(self, server, folder):
-        self._server, self._folder, self._count = server, folder, 0
+        self._server = server
+        self._folder = folder
+        self._count = 0
 
     def run(self, *args, status=0, **variables):
+        """Run a command to its end, which must have this exit `status`."""
         return self._start(args, None, 0, variables).finish(status)
 
     @contextmanager
     def held(self, *args, before, nth=1, **variables):
-        """A job that is about to do its `nth` operation that matches the pattern `before`."""
+        """Provide a job that is held before its `nth` operation that matches `before`."""
         job = self._start(args, before, nth, variables)
         assert job.status is None, f"it never came to {before}:\n{job.err}"
         try:
@@ -83,14 +100,14 @@ class Jobs:
                 job.kill()
 
     def killed(self, *args, before, nth, **variables):
-        """A job that is killed at that operation, unless it has ended by then."""
+        """Run a job, and kill it where `held` would hold it, unless it has ended by then."""
         job = self._start(args, before, nth, variables)
         if job.status is None:
             job.kill()
         return job
 
     def as_they_see(self, path):
-        """The way to a path through the jobs' own mounts."""
+        """Return a path that leads to what the jobs see at `path`, through their own mounts."""
         return Path(f"/proc/{self._server.pid}/root{path}")
 
     def _start(self, args, before, nth, variables):
@@ -106,7 +123,7 @@ class Jobs:
 
 @contextmanager
 def forked_jobs(folder, prefix=(), **variables):
-    """One job at a time. `variables` are set before anything is imported."""
+    """Provide a `Jobs`, whose server runs under `prefix`, with `variables` set from its start."""
     # Ray's switches are left to distquant, or to the cluster that a job joins.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     env = inherited | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"} | variables
@@ -116,9 +133,11 @@ def forked_jobs(folder, prefix=(), **variables):
 
 
 def _serve():
+    """Be the server: fork a job for each request, and print its exit status."""
     warm_up(*_IMPORTS)
     for line in sys.stdin:
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 _be_job(*json.loads(line))
             except SystemExit as end:
@@ -127,13 +146,16 @@ def _serve():
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+        _, wait_status = os.waitpid(pid, 0)
+        print(os.waitstatus_to_exitcode(wait_status), flush=True)
 
 
 def _be_job(folder, args, before, nth, variables):
+    """Run a command in this fork. Log its operations, and stop at the chosen one until told."""
     from distquant import cli
 
-    from_test, to_test = os.dup(0), os.dup(1)
+    from_test = os.dup(0)
+    to_test = os.dup(1)
     os.write(to_test, b"%d\n" % os.getpid())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     out, err, log = (
@@ -142,13 +164,16 @@ def _be_job(folder, args, before, nth, variables):
     )
     os.dup2(out, 1)
     os.dup2(err, 2)
-    matches, one_at_a_time, pid = [], threading.RLock(), os.getpid()
+    matches = []
+    one_at_a_time = threading.RLock()
+    pid = os.getpid()
 
     def watch(event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         if not (writes or event in _CHANGES) or os.getpid() != pid:
             return
-        operation = f"{event} {details[event in ('os.rename', 'socket.connect')]}"
+        target = details[1] if event in ("os.rename", "socket.connect") else details[0]
+        operation = f"{event} {target}"
         with one_at_a_time:
             os.write(log, f"{operation}\n".encode())
             if before is not None and re.search(before, operation):
@@ -158,7 +183,8 @@ def _be_job(folder, args, before, nth, variables):
                     os.read(from_test, 1)
 
     os.environ.update(variables)
-    sys.argv[1:], sys.dont_write_bytecode = args, True
+    sys.argv[1:] = args
+    sys.dont_write_bytecode = True
     signal.alarm(DEADLINE_SECONDS)
     sys.addaudithook(watch)
     cli.run_process()

@@ -13,13 +13,17 @@ from distquant.cluster import janitor, session
 
 
 class Cluster:
+    """A handle on the child process, which adds and kills nodes when asked."""
+
     def __init__(self, child, variables):
         self._child = child
-        self.variables = variables  # to add to a process that joins
-        self.address = self.folder = None  # known once there is a node
+        self.variables = variables  # A process that joins the cluster needs these.
+        # These are known once there is a node.
+        self.address = None
+        self.folder = None
 
     def add_node(self, cpus=1, gpus=0, prefix=(), **variables):
-        """The first is the head. `prefix` goes before the command of the node's raylet."""
+        """Add a node. The first is the head. `prefix` goes before the command of its raylet."""
         self.address, self.folder = self._ask("add", cpus, gpus, prefix, variables)
 
     def kill_last_node(self):
@@ -34,6 +38,7 @@ class Cluster:
 
 @contextmanager
 def empty_cluster(tmp):
+    """Provide a `Cluster` that has no node yet, and stop it afterwards."""
     token = tmp / "ray-token"
     token.write_text(secrets.token_hex(32))
     variables = {
@@ -61,15 +66,17 @@ def two_node_cluster(tmp, cpus_per_node=1, gpus_per_node=0):
 
 
 def _serve():
+    """Be the child process: carry out each request that comes as a line of JSON."""
     from ray import cluster_utils
 
     with (
-        janitor.swept_up() as (folder, _, mark),
+        janitor.ray_cleanup() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
         session.without_side_services(),
     ):
-        cluster, nodes = cluster_utils.Cluster(shutdown_at_exit=False), []
+        cluster = cluster_utils.Cluster(shutdown_at_exit=False)
+        nodes = []
         for action, *details in map(json.loads, sys.stdin):
             if action == "add":
                 nodes.append(_add_node(cluster, folder, *details))

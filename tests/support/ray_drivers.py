@@ -17,11 +17,13 @@ from ray_cluster import two_node_cluster
 from distquant.cluster import session
 from distquant.cluster.allocation import Allocation
 from distquant.cluster.session import existing_ray, private_ray
-from distquant.cluster.slurm_node import _ray_node
+from distquant.cluster.slurm_node import ray_node
 from distquant.errors import UserError
 
 
 class Probe:
+    """An actor that tells where it runs, and can misbehave."""
+
     def place(self):
         import ray
 
@@ -39,6 +41,7 @@ class Probe:
 
 
 def start_probes(gpus=0):
+    """Start two probes. Return them, and the node and the GPUs of each."""
     import ray
 
     probes = [ray.remote(num_cpus=1, num_gpus=gpus)(Probe).remote() for _ in range(2)]
@@ -46,10 +49,13 @@ def start_probes(gpus=0):
 
 
 def listeners():
+    """Return the addresses on which this process and its descendants listen."""
     hosts = []
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
-            hosts += [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+            for connection in process.net_connections():
+                if connection.status == "LISTEN":
+                    hosts.append(connection.laddr.ip)
     return hosts
 
 
@@ -79,6 +85,7 @@ def private_after_import():
 
 
 def private_then_existing(address):
+    """Leave a private Ray through an error, and then join another cluster."""
     with pytest.raises(ZeroDivisionError), private_ray(cpus=2, gpus=0):
         seen = {"private": [node for node, _ in start_probes()[1]]}
         raise ZeroDivisionError
@@ -87,6 +94,7 @@ def private_then_existing(address):
 
 
 def existing(address):
+    """Join a cluster, and return the nodes on which two probes land."""
     with existing_ray(address):
         return [node for node, _ in start_probes()[1]]
 
@@ -100,20 +108,21 @@ def existing_under(tmp, *tracer):
 
 
 def slurm_node():
-    """A job's head, as the launcher starts it on one machine, and a driver that joins it."""
+    """Start a head as a one-node Slurm job does, and join it from another process."""
     variables = session.new_cluster_environment(os.environ) | session.LOOPBACK_ONLY
     os.environ.update(variables, RAY_AUTH_TOKEN="0" * 64, SLURMD_NODENAME="n1")
     with (
         session.ray_settings(dict(os.environ)),
-        _ray_node("127.0.0.1", None, Allocation(2, 0, 2**30)) as node,
+        ray_node("127.0.0.1", None, Allocation(2, 0, 2**30)) as node,
     ):
         command = [sys.executable, __file__, "existing", node.gcs_address]
         return {"nodes": json.loads(subprocess.check_output(command)), "listeners": listeners()}
 
 
 def attempts(cases):
-    """The message for each [address, variables] that is refused, else None."""
-    messages, before = [], dict(os.environ)
+    """Try to join with each [address, variables]. Return each refusal, or None for a success."""
+    messages = []
+    before = dict(os.environ)
     for address, variables in json.loads(cases):
         os.environ.update(variables)
         try:
@@ -140,6 +149,7 @@ def mismatched(address):
 
 
 def busy():
+    """Keep a private Ray's workers busy, until the test stops this process."""
     with private_ray(cpus=2, gpus=0):
         import ray
 

@@ -37,7 +37,7 @@ def free_port():
 
 
 def client_environment(tmp):
-    """For any process that imports Ray: with it, nothing leaves this machine."""
+    """Return an environment in which a process that imports Ray sends nothing off this machine."""
     home = tmp / "home"
     home.mkdir(exist_ok=True)
     # Without this file, Ray's dashboard asks three clouds' metadata servers where it runs.
@@ -60,7 +60,7 @@ def client_environment(tmp):
 
 @contextmanager
 def jobs_cluster(tmp, **variables):
-    """Two nodes of two cores, with `variables` set. Gives the head's address and the Jobs URL."""
+    """Run two nodes of two cores with `variables`. Provide the head's address and the Jobs URL."""
     port = free_port()
     head = {"num_cpus": 2, "include_dashboard": True, "dashboard_port": port}
     with _running([head, {"num_cpus": 2}], client_environment(tmp) | variables) as address:
@@ -69,8 +69,9 @@ def jobs_cluster(tmp, **variables):
 
 @contextmanager
 def autoscaling_cluster(tmp, node_types, max_workers):
-    """A head with two cores and no GPU, alone. Gives its address and its autoscaler's config."""
-    port, file = free_port(), tmp / "autoscaler.yaml"
+    """Run a lone head with no GPU. Provide its address, and its autoscaler's config file."""
+    port = free_port()
+    file = tmp / "autoscaler.yaml"
     head_type = {"ray.head.default": {"resources": {"CPU": 2}, "max_workers": 0}}
     config = {
         "cluster_name": "test",
@@ -108,8 +109,9 @@ def autoscaling_cluster(tmp, node_types, max_workers):
 
 @contextmanager
 def _running(nodes, env):
+    """Run nodes with these settings in a child process, and provide the head's address."""
     env |= {"AUTOSCALER_METRIC_PORT": str(free_port()), "DASHBOARD_METRIC_PORT": str(free_port())}
-    env["RAY_worker_niceness"] = "0"  # or jobs and workers starve beside the other tests
+    env["RAY_worker_niceness"] = "0"  # Jobs and workers would starve beside the other tests.
     command = [sys.executable, __file__, json.dumps(nodes)]
     # Leaving this block closes the child's input, at which it stops the cluster.
     with subprocess.Popen(
@@ -121,10 +123,11 @@ def _running(nodes, env):
 
 
 def _serve(nodes):
+    """Be the child process: start the nodes, and keep them until standard input closes."""
     from ray.cluster_utils import Cluster
 
     with (
-        janitor.swept_up() as (folder, _, mark),
+        janitor.ray_cleanup() as (folder, _, mark),
         # Cluster publishes its address under RAY_TMPDIR, where others' `auto` would find it.
         patch.dict(os.environ, mark, RAY_TMPDIR=str(Path(folder).parent)),
     ):

@@ -21,8 +21,10 @@ AWKWARD = """it's "$(touch pwned)" `touch pwned` %j 100% #1"""
 AWKWARD_RUN = f"{AWKWARD}\n#SBATCH --hold\\"
 SMALL = ["--cpus-per-task=2", "--mem=4G", "--time=60"]
 # To Ray, any address but 127.0.0.1 is a real network's.
-INTERFACE, INTERFACE_IP = "lo:dq", "127.0.0.11"
+INTERFACE = "lo:dq"
+INTERFACE_IP = "127.0.0.11"
 GPUS_PER_NODE = 4
+ENDED = ("COMPLETED", "FAILED", "CANCELLED")
 
 
 def run(*command, **options):
@@ -32,16 +34,22 @@ def run(*command, **options):
 
 
 def until(condition, what, seconds=300):
+    """Wait until `condition` returns something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        outcome = condition()
+        if outcome:
+            return outcome
         assert time.monotonic() < deadline, f"never happened: {what}"
         time.sleep(0.05)
-    return found
 
 
 class Job:
+    """A job in Slurm's queue. Its `waiter` is the `distquant submit --wait` process, if any."""
+
     def __init__(self, number, log=None, waiter=None):
-        self.id, self.waiter = number, waiter
+        self.id = number
+        self.waiter = waiter
         self.file = Path(log or f"distquant-{number}.log")
 
     @property
@@ -51,15 +59,19 @@ class Job:
     def field(self, name):
         return run("squeue", "-h", "-tall", "-j", self.id, "-O", f"{name}:1000")
 
-    def says(self, text, times=1):
+    def wait_for_log(self, text, times=1):
+        """Wait until the log holds `text` this many times. Fail if the job ends without it."""
+
         def said():
-            ended = self.field("State") in ("COMPLETED", "FAILED", "CANCELLED")
+            ended = self.field("State") in ENDED
             assert not ended or self.log.count(text) >= times, f"no {text!r} in:\n{self.log}"
             return self.log.count(text) >= times
 
         until(said, text)
 
     def process(self, words, node="n1"):
+        """Wait for the job's process on `node` whose command line holds `words`, and return it."""
+
         def find():
             for process in psutil.process_iter(["environ", "cmdline"]):
                 variables = process.info["environ"] or {}
@@ -73,46 +85,53 @@ class Job:
         return self.process(" -m distquant ")
 
     def end(self):
+        """Wait for the job's end. Return its state and log, and the outcome of its waiter."""
         seen = {}
         if self.waiter:
-            seen = {"err": self.waiter.communicate(timeout=300)[1], "exit": self.waiter.returncode}
-        until(lambda: self.field("State") in ("COMPLETED", "FAILED", "CANCELLED"), "the end")
+            _, seen["err"] = self.waiter.communicate(timeout=300)
+            seen["exit"] = self.waiter.returncode
+        until(lambda: self.field("State") in ENDED, "the end")
         fields = {name: self.field(name) for name in ("State", "RestartCnt", "Comment")}
         return seen | fields | {"log": self.log}
 
 
 def submit(*arguments, log=None, sizes=(*SMALL, "--no-check"), **options):
+    """Submit a job through distquant. In `log`, {} stands for the job's id."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     waiter = subprocess.Popen([*SUBMIT, "--wait", *sizes, *arguments], **pipes, **options)
     number = waiter.stdout.readline().strip()
     assert number, waiter.stderr.read()
-    return Job(number, log and log.format(number), waiter)
+    return Job(number, log.format(number) if log else None, waiter)
 
 
 def sbatch(file, *arguments, **options):
+    """Submit one of the scripts in slurm/ by hand."""
     flags = ["--parsable", "--nodes=2", "--gpus-per-node=1", *SMALL]
     return Job(run("sbatch", *flags, SBATCH_FILES / file, *arguments, **options))
 
 
 def printed_scripts():
-    """Scripts from --print, read by sbatch's own parser, from folders of awkward names."""
-    seen = {}
+    """Give scripts from --print to sbatch's own parser, in folders with awkward names."""
+    jobs = {}
     for name in (AWKWARD, "back\\slash %j", "line\nbreak"):
         folder = Path("printed", name)
         folder.mkdir(parents=True)
         flags = ["--print", f"--sbatch-arg=--comment={AWKWARD}\\", "--setup=pwd; exit"]
         script = run(*SUBMIT, *flags, "--", "inspect", "x", cwd=folder)
-        job = Job(run("sbatch", "--parsable", input=script, cwd=folder))
-        seen[name] = job, folder
-    return {
-        name: job.end() | {"files": {file.name: file.read_text() for file in folder.iterdir()}}
-        for name, (job, folder) in seen.items()
-    }
+        jobs[name] = Job(run("sbatch", "--parsable", input=script, cwd=folder))
+
+    seen = {}
+    for name, job in jobs.items():
+        seen[name] = job.end()
+        files = Path("printed", name).iterdir()
+        seen[name]["files"] = {file.name: file.read_text() for file in files}
+    return seen
 
 
 def side_by_side(*jobs):
+    """Look at jobs that run on the same nodes at once, when their Rays are up."""
     for job in jobs:
-        job.says("Ray at", 2)
+        job.wait_for_log("Ray at", 2)
     return {
         "tokens": [job.driver().environ()["RAY_AUTH_TOKEN"] for job in jobs],
         "addresses": [job.driver().environ()["DISTQUANT_RAY"] for job in jobs],
@@ -122,35 +141,37 @@ def side_by_side(*jobs):
 
 
 def without_progress(run_folder):
+    """Give the early warning to a job that has saved nothing."""
     job = submit("--", "eval", run_folder)
-    job.says("start 1")
+    job.wait_for_log("start 1")
     run("scancel", "--batch", "--signal=USR1", job.id)
     return job.end()
 
 
 def cancelled(run_folder):
     job = sbatch("command.sbatch", "eval", run_folder)
-    job.says("Ray at", 2)
+    job.wait_for_log("Ray at", 2)
     job.driver()
     run("scancel", job.id)
     return job.end()
 
 
 def losing_ray(run_folder):
+    """Kill Ray on a job's second node, and then its head."""
     job = submit("--nodes=2", "--", "eval", run_folder)
     job.driver().suspend()
     job.process("--raylet_socket_name", "n2").kill()
-    job.says("n2: Ray's raylet died")
+    job.wait_for_log("n2: Ray's raylet died")
     job.process("/gcs_server ").kill()
     return job.end()
 
 
 def preempted_with_grace(run_folder):
-    """Slurm then signals the steps, and not the batch script."""
+    """Preempt a job that has a grace time. Slurm then signals its steps, and not its script."""
     run("scontrol", "create", "PartitionName=low", "Nodes=n1", "PriorityTier=0", "GraceTime=600")
     rest = f"--gpus-per-node={GPUS_PER_NODE - 1}"
     job = submit("--partition=low", rest, "--", "eval", run_folder)
-    job.says("Ray at")
+    job.wait_for_log("Ray at")
     job.driver().suspend()
     rival = run("sbatch", "--parsable", "-wn1", *SMALL, rest, "--wrap=sleep 600")
     until(lambda: job.field("State") in ("PENDING", "FAILED"), "the requeue")
@@ -162,15 +183,19 @@ def hold(job, manifest):
     """Suspend a job's command once it has taken a new snapshot, and give that one's block."""
 
     def snapshot():
-        return manifest.exists() and (json.loads(manifest.read_text())["snapshot"] or 0)
+        if not manifest.exists():
+            return 0
+        return json.loads(manifest.read_text())["snapshot"] or 0
 
-    driver, earlier = job.driver(), snapshot()
+    driver = job.driver()
+    earlier = snapshot()
     until(lambda: snapshot() > earlier or not driver.is_running(), "a snapshot")
     driver.suspend()
     return snapshot()
 
 
 def beside_a_held_job(finished_run):
+    """Run the short scenarios, while the long job is suspended."""
     wrong = submit("--nodes=2", "--interface=ib9", "--log=100%j.log", "--", "eval", finished_run)
     wrong.file = Path("100%j.log")
     return {
@@ -193,21 +218,27 @@ def sweep(model, text, env):
 
 
 def study_with_a_killed_task(env):
+    """Run a sweep as an array of two tasks. Kill the second, and requeue it."""
     flags = [*SMALL, "--no-check", "--array=2", "--", "sweep", "../study.yaml", "--out", "study"]
     array = run(*SUBMIT, *flags, env=env)
     tasks = [Job(f"{array}_{n}", f"distquant-{array}_{n}.log") for n in (1, 2)]
-    tasks[1].says("Calibration 2 of")
+    tasks[1].wait_for_log("Calibration 2 of")
     Job(tasks[1].field("JobID")).driver().kill()
     killed = tasks[1].end()
     run("scontrol", "requeue", tasks[1].id)
-    tasks[1].says("start 2")
+    tasks[1].wait_for_log("start 2")
     return {"killed": killed, "tasks": [task.end() for task in tasks]}
 
 
-def processes_beyond(known):
+def processes_beyond(known_pids):
+    """Return the command lines of the other processes that are still there after ten seconds."""
+
     def left():
-        others = (p for p in psutil.process_iter(["cmdline"]) if p.pid not in known)
-        return [p.info["cmdline"] for p in others if p.info["cmdline"]]
+        return [
+            process.info["cmdline"]
+            for process in psutil.process_iter(["cmdline"])
+            if process.pid not in known_pids and process.info["cmdline"]
+        ]
 
     with suppress(AssertionError):
         until(lambda: not left(), "an empty cluster", seconds=10)
@@ -215,7 +246,10 @@ def processes_beyond(known):
 
 
 def observe(warm, folder, model, *flags):
-    """The long jobs get the environment `warm`. The plain one starts its workers as usual."""
+    """Run every scenario, and return what each one saw.
+
+    The long jobs get the environment `warm`. The plain one starts its workers as usual.
+    """
     os.chdir(folder)
     run("ip", "address", "add", f"{INTERFACE_IP}/8", "dev", "lo", "label", INTERFACE)
     daemons = set(psutil.pids())
@@ -239,14 +273,14 @@ def observe(warm, folder, model, *flags):
 
     every_gpu = f"--gpus-per-node={GPUS_PER_NODE}"
     urgent = submit("--partition=urgent", every_gpu, "--", "eval", "no-such-run")
-    troubled.says("start 2")
+    troubled.wait_for_log("start 2")
     seen["snapshot_before_warning"] = hold(troubled, Path("troubled/run.json"))
     # Less than five minutes are now left. Slurm looks every 30 s, so there is time for others.
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=5")
     seen["mistake"] = urgent.end()
     seen["printed"] = printed_scripts()
     seen |= beside_a_held_job(f"{AWKWARD}/{AWKWARD_RUN}")
-    troubled.says("Early warning")
+    troubled.wait_for_log("Early warning")
     run("scontrol", "update", f"JobId={troubled.id}", "TimeLimit=60")
     troubled.driver().resume()
     seen["sweep"] = sweep(model, text=flags[1], env=warm)

@@ -23,12 +23,14 @@ COUNTS = Counter()
 # The host has to wait for these, since their result or its size depends on the values.
 _WAITS = {"_local_scalar_dense", "nonzero", "bincount", "equal", "masked_select", "_unique2"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_PICKING = {"index", "index_select", "gather", "embedding"}  # they read only what they give
+_PICKING = {"index", "index_select", "gather", "embedding"}  # They read only what they return.
 _PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
-_FREE = {"_unsafe_view", "unsqueeze_", "squeeze_", "detach_"}  # views in all but their schemas
+_FREE = {"_unsafe_view", "unsqueeze_", "squeeze_", "detach_"}  # These are views too.
 
 
 class OnDevice(torch.Tensor):
+    """A tensor that claims to be on the stand-in device. Its values are in `held`, on the CPU."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
@@ -58,30 +60,35 @@ def evaluate(op, args, kwargs):
 
 
 def _run(op, args, kwargs):
+    """Check, count and compute one operation, and put its results on the right device."""
     name = op.overloadpacket.__name__
     if kwargs.get("device") is None:
         kwargs.pop("device", None)
     if name in ("copy_", "_to_copy"):
-        stays = _count_copy(name, args, kwargs)
+        result_is_on_device = _count_copy(name, args, kwargs)
     else:
-        stays = kwargs.get("device", DEVICE).type == DEVICE.type
+        result_is_on_device = kwargs.get("device", DEVICE).type == DEVICE.type
         _check_devices(name, args, kwargs)
-    masks = name in _INDEXING and any(t is not None and t.dtype == torch.bool for t in args[1])
-    COUNTS["syncs"] += name in _WAITS or masks
+
+    by_mask = name in _INDEXING and any(t is not None and t.dtype == torch.bool for t in args[1])
+    COUNTS["syncs"] += int(name in _WAITS or by_mask)
     if name in ("div", "div_") and "rounding_mode" not in kwargs and _is_number(args[1]):
         reciprocal = float(1 / torch.tensor(float(args[1]), dtype=torch.float32))
         op = aten.mul_.Tensor if name == "div_" else aten.mul.Tensor
         args = (args[0], reciprocal)
-    given = {id(t.held): t for t in tensors_in(args, kwargs) if isinstance(t, OnDevice)}
+
+    wrappers = {id(t.held): t for t in tensors_in(args, kwargs) if isinstance(t, OnDevice)}
     args, kwargs = mapped(lambda t: t.held if isinstance(t, OnDevice) else t, (args, kwargs))
     result = evaluate(op, args, kwargs)
     if not (op.is_view or "empty" in name or name in _FREE):
         _count_launch(name, args, kwargs, result)
-    return mapped(lambda t: _wrapped(t, given.get(id(t)), op), result) if stays else result
+    if not result_is_on_device:
+        return result
+    return mapped(lambda t: _wrapped(t, wrappers.get(id(t)), op), result)
 
 
 def tensors_in(*trees):
-    """Like `mapped`, this is several times as quick as torch's pytrees."""
+    """Yield the tensors in nested lists and dicts. torch's pytrees are several times slower."""
     for tree in trees:
         if isinstance(tree, torch.Tensor):
             yield tree
@@ -92,12 +99,13 @@ def tensors_in(*trees):
 
 
 def mapped(function, tree):
+    """Apply `function` to each tensor in nested lists and dicts."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
     if isinstance(tree, list | tuple):
-        return type(tree)([mapped(function, each) for each in tree])
+        return type(tree)([mapped(function, item) for item in tree])
     if isinstance(tree, dict):
-        return {key: mapped(function, each) for key, each in tree.items()}
+        return {key: mapped(function, item) for key, item in tree.items()}
     return tree
 
 
@@ -123,14 +131,16 @@ def _count_launch(name, args, kwargs, result):
 
 
 def bytes_of(*trees):
-    """An expanded tensor is read only once."""
+    """Return the size of the tensors in `trees`. An expanded tensor counts its values only once."""
     return sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors_in(*trees))
 
 
 def _wrapped(values, argument, op):
+    """Return a result on the device. An operation in place returns its own `argument`."""
     if argument is None or getattr(op, "is_view", False):
         return OnDevice(values)
-    if (argument.shape, argument.stride()) != (values.shape, values.stride()):  # as by `unsqueeze_`
+    if (argument.shape, argument.stride()) != (values.shape, values.stride()):
+        # An operation such as `unsqueeze_` has changed the shape in place.
         with (
             torch._C._DisableTorchDispatch(),
             torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, True),
@@ -150,12 +160,16 @@ def _count_copy(name, args, kwargs):
     if to_device != isinstance(source, OnDevice):
         COUNTS["copies"] += 1
         COUNTS["bytes in" if to_device else "bytes out"] += source.nbytes
-        COUNTS["syncs"] += not (kwargs.get("non_blocking") or args[2:] == (True,))
+        non_blocking = kwargs.get("non_blocking") or args[2:] == (True,)
+        COUNTS["syncs"] += 0 if non_blocking else 1
     return to_device
 
 
 def _check_devices(name, args, kwargs):
-    """A lone number may stay on the host, and so may the indices into a tensor on the device."""
+    """Refuse an operation that mixes the host's tensors with the device's.
+
+    A lone number may stay on the host, and so may the indices into a tensor on the device.
+    """
     if name in _INDEXING and isinstance(args[0], OnDevice):
         args = (args[0], args[2:])
     if any(t.dim() and not isinstance(t, OnDevice) for t in tensors_in(args, kwargs)):
@@ -163,7 +177,10 @@ def _check_devices(name, args, kwargs):
 
 
 def register():
-    """Take the operations that no tensor of ours is given to. Keep what this returns."""
+    """Register the device's operations that take no tensor of ours, such as `empty`.
+
+    They stay registered only while the caller keeps the library that this returns.
+    """
     kernels = torch.library.Library("aten", "IMPL")
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.start_out):
         kernels.impl(op, lambda *args, op=op, **kwargs: _run(op, args, kwargs), "PrivateUse1")
@@ -177,7 +194,8 @@ def register():
     return kernels
 
 
-def _observe(command, changes):
+def _observe(command, patches):
+    """Run a command on the device, with some constants patched. Return the counts and output."""
     from distquant import cli
     from distquant.engine import devices
 
@@ -189,7 +207,7 @@ def _observe(command, changes):
         stack.enter_context(
             patch.object(devices, "describe", lambda _: ("cuda (stand-in)", 10**11))
         )
-        for name, value in changes.items():
+        for name, value in patches.items():
             stack.enter_context(patch(name, value))
         out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         assert cli.main(command) == 0

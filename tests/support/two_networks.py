@@ -1,5 +1,8 @@
-"""A job on two nodes that share only a slow link, which is cut once. Run as root in a network
-namespace of its own, which has no other route: `two_networks.py FOLDER MODEL COMMAND`."""
+"""Run a job on two nodes that share only a slow link, and cut that link once.
+
+Run this as root, in a network namespace of its own that has no other route:
+`two_networks.py FOLDER MODEL COMMAND`. With no arguments, it is one of the nodes.
+"""
 
 import json
 import os
@@ -12,7 +15,9 @@ from pathlib import Path
 import object_store
 from needs import apart
 
-NEAR, FAR, RATE = "10.77.0.1", "10.77.0.2", "50mbit"
+NEAR = "10.77.0.1"
+FAR = "10.77.0.2"
+RATE = "50mbit"
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
@@ -20,9 +25,12 @@ def run(*command):
     subprocess.run(list(map(str, command)), check=True)
 
 
-def link(far):
-    inside = ("nsenter", f"--net=/proc/{far}/ns/net")
-    run("ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far", "netns", far)
+def link(far_pid):
+    """Join this network namespace to the far node's, by a link of limited speed."""
+    inside = ("nsenter", f"--net=/proc/{far_pid}/ns/net")
+    run(
+        "ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far", "netns", far_pid
+    )
     for where, name, address in (((), "near", NEAR), (inside, "far", FAR)):
         run(*where, "ip", "address", "add", f"{address}/24", "dev", name)
         run(*where, "ip", "link", "set", name, "up")
@@ -31,20 +39,22 @@ def link(far):
 
 
 @contextmanager
-def started(prefix, variables):
+def node_process(prefix, variables):
+    """Run the process of a node, which starts Ray when `start_ray` tells it to."""
     command = [*prefix, sys.executable, __file__]
     with subprocess.Popen(command, env=os.environ | variables, **PIPES) as node:
-        node.stdout.readline()  # it is in its namespaces
+        node.stdout.readline()  # The process is now in its namespaces.
         yield node
 
 
-def tell(node, *words):
-    print(json.dumps(words), file=node.stdin, flush=True)
+def start_ray(node, address, head, variables):
+    """Have a node's process start Ray at `address`, and return the address of the head."""
+    print(json.dumps([address, head, variables]), file=node.stdin, flush=True)
     return node.stdout.readline().strip()
 
 
 def be_node():
-    """By the code that starts a Slurm job's nodes."""
+    """Run one node of Ray, by the code that starts a Slurm job's nodes."""
     from distquant.cluster import session, slurm_node
 
     print(flush=True)
@@ -52,36 +62,43 @@ def be_node():
     share = slurm_node.Allocation(cpus=1, gpus=0, memory=2**30)
     with (
         session.ray_settings(os.environ | variables),
-        slurm_node._ray_node(address, head, share) as node,
+        slurm_node.ray_node(address, head, share) as node,
     ):
         print(node.gcs_address, flush=True)
         sys.stdin.read()
 
 
 def observe(folder, model, words):
+    """Run the job, and return its exit status, its log, and the shards that the far node read."""
     from jobs import forked_jobs
 
     from distquant.cluster import session
 
-    disk = folder / "disk"  # each node has its own at this path
+    disk = folder / "disk"  # Each node has its own disk at this path.
     disk.mkdir()
     ray = session.new_cluster_environment({}) | session.LOOPBACK_ONLY
     ray |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "XDG_CACHE_HOME": str(disk)}
     ray |= {"RAY_health_check_period_ms": "500", "RAY_health_check_timeout_ms": "2000"}
-    own = ("mount", "-t", "tmpfs", "far", disk), ("mount", "-t", "tmpfs", "far", "/dev/shm")
-    far_apart = apart(*own, ("ip", "link", "set", "lo", "up"), namespaces=("--net", "--mount"))
+    far_apart = apart(
+        ("mount", "-t", "tmpfs", "far", disk),
+        ("mount", "-t", "tmpfs", "far", "/dev/shm"),
+        ("ip", "link", "set", "lo", "up"),
+        namespaces=("--net", "--mount"),
+    )
     with ExitStack() as stack:
-        far = stack.enter_context(started(far_apart, ray | {"SLURMD_NODENAME": "far"}))
-        near = stack.enter_context(started((), ray | {"SLURMD_NODENAME": "near"}))
+        far = stack.enter_context(node_process(far_apart, ray | {"SLURMD_NODENAME": "far"}))
+        near = stack.enter_context(node_process((), ray | {"SLURMD_NODENAME": "near"}))
         link(far.pid)
         storage = stack.enter_context(object_store.serving(folder, NEAR))
         os.environ.update(storage)
         jobs = stack.enter_context(forked_jobs(folder, **ray))
-        tell(far, FAR, head := tell(near, NEAR, None, storage), storage)
+        head = start_ray(near, NEAR, None, storage)
+        start_ray(far, FAR, head, storage)
 
         import fsspec
 
-        s3, url = fsspec.filesystem("s3"), f"s3://{object_store.BUCKET}"
+        s3 = fsspec.filesystem("s3")
+        url = f"s3://{object_store.BUCKET}"
         s3.put(f"{model}/", f"{url}/model/", recursive=True)
         command = [word.replace("MODEL", f"{url}/model") for word in json.loads(words)]
         flags = ("--out", f"{url}/run", "--ray", head)
@@ -94,4 +111,7 @@ def observe(folder, model, words):
 
 
 if __name__ == "__main__":
-    print(json.dumps(observe(Path(sys.argv[1]), *sys.argv[2:]))) if sys.argv[1:] else be_node()
+    if len(sys.argv) > 1:
+        print(json.dumps(observe(Path(sys.argv[1]), *sys.argv[2:])))
+    else:
+        be_node()

@@ -1,1 +1,1 @@
-"""The commands that score results, and their reports."""
+"""Scoring quantized models against the float one: `eval`, the gate, sweeps and their reports."""

@@ -1,7 +1,8 @@
-"""`distquant eval FOLDER... --reference MODEL`: anyone's checkpoints, side by side on the ring."""
+"""`distquant eval FOLDER... --reference MODEL`: scoring any tool's checkpoints side by side."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 from distquant.base.files import folder_bytes
 from distquant.config import DataOptions, EvalConfig, group
@@ -13,16 +14,15 @@ from distquant.evaluation import facts, gate
 from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.scoring import Reference, Subject, score
 from distquant.evaluation.texts import read_text
-from distquant.model.formats.checkpoint import files_of
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
-from distquant.quant.figures import Figures, mean_and_error
+from distquant.quant.figures import Figures, standard_error
 from distquant.quant.served import Served, served
 from distquant.store.run import is_run
 from distquant.store.scores import Score
-from distquant.store.texts import Text
 from distquant.store.trials import Trial
+from distquant.store.weights import weight_file_bytes
 
 REPORT_FOLDER = "distquant-eval"
 MAX_FOLDERS = 100
@@ -36,94 +36,127 @@ class CheckpointScores(Figures):
     formats: str
     windows: int
     seq_len: int
-    # Its KL minus the first folder's. Both saw the same windows, so the error is a paired one.
+    # This is its KL minus the first folder's, with the standard error of that difference over the
+    # windows. The first folder has neither.
     kl_difference: float | None
     kl_difference_stderr: float | None
-    gate: str | None  # why it failed --max-kl
+    gate: str | None  # This says why it failed --max-kl, if it did.
 
 
 def compare(config: EvalConfig) -> list[CheckpointScores]:
+    """Score each folder against the --reference model, and write a report if one is due."""
     names = [config.run, *config.others]
     _check_options(config, names)
-    located = locate(str(config.reference), config.cache_dir)
-    # The text is checked from the model's small files, before its weights are fetched.
-    outline = open_source(located, config.dtype or "float32", weights=False, to_quantize=False)
-    text = read_text(group(config, DataOptions), outline, config.trust_remote_code)
-    source = open_source(located, config.dtype or "float32", to_quantize=False)
-    models = [served(_open(name, source, config)) for name in names]
-    subjects = [Subject(Checkpoint(model.plan, model), _size(model.source)) for model in models]
+
+    # The text is read with only the model's small files, so a bad one fails before any download.
+    location = locate(str(config.reference), config.cache_dir)
+    dtype = config.dtype or "float32"
+    config_only = open_source(location, dtype, weights=False, to_quantize=False)
+    text = read_text(group(config, DataOptions), config_only, config.trust_remote_code)
+    source = open_source(location, dtype, to_quantize=False)
+
+    models = [served(_open_checkpoint(name, source, config)) for name in names]
+    subjects = [
+        Subject(Checkpoint(model.plan, model), _checkpoint_bytes(model.source)) for model in models
+    ]
     with Supervisor(config, source.arch.blocks) as workers:
         reference = Reference(source, None, workers, as_command("eval", config))
-        scores = [found for (found,) in score(subjects, [text], reference)]
+        scores = [scores_by_text[0] for scores_by_text in score(subjects, [text], reference)]
+
     rows: list[CheckpointScores] = []
     trials = []
-    for name, model, found in zip(names, models, scores, strict=True):
-        if found.error:
-            raise UserError(f"{name}: {found.error}")
-        rows.append(_row(name, model, found, scores[0] if rows else None, text, config.max_kl))
-        trial = Trial(name=name, options={"model": located.name, "recipe": model.formats})
-        trials.append(trial.with_score(replace(found, facts=facts.of_source(source) | found.facts)))
-    if folder := report_folder(config):
+    for name, model, model_score in zip(names, models, scores, strict=True):
+        if model_score.error:
+            raise UserError(f"{name}: {model_score.error}")
+        baseline = scores[0] if rows else None
+        rows.append(_checkpoint_scores(name, model, model_score, baseline, config.max_kl))
+        trial = Trial(name=name, options={"model": location.name, "recipe": model.formats})
+        all_facts = facts.of_source(source) | model_score.facts
+        trials.append(trial.with_score(replace(model_score, facts=all_facts)))
+
+    folder = report_folder(config)
+    if folder is not None:
         write_report(folder, trials)
     return rows
 
 
-def _row(
-    name: str, model: Served, found: Score, first: Score | None, text: Text, max_kl: float | None
+def _checkpoint_scores(
+    name: str, model: Served, model_score: Score, baseline: Score | None, max_kl: float | None
 ) -> CheckpointScores:
-    assert found.figures is not None
-    difference = error = None
-    if first is not None:
-        pairs = zip(found.windows, first.windows, strict=True)
-        difference, error = mean_and_error([window.kl - other.kl for window, other in pairs])
+    """Build what `eval` shows for one folder, with its KL compared to the `baseline` folder's."""
+    assert model_score.figures is not None and model_score.scored_text is not None
+    kl_difference = None
+    kl_difference_stderr = None
+    if baseline is not None:
+        window_pairs = zip(model_score.windows, baseline.windows, strict=True)
+        differences = [window.kl - baseline_window.kl for window, baseline_window in window_pairs]
+        kl_difference = fmean(differences)
+        kl_difference_stderr = standard_error(differences)
     return CheckpointScores(
-        **vars(found.figures),
+        **vars(model_score.figures),
         folder=name,
         formats=model.formats,
-        windows=text.summary.windows,
-        seq_len=text.summary.seq_len,
-        kl_difference=difference,
-        kl_difference_stderr=error,
-        gate=gate.verdict(name, found, max_kl, model.source),
+        windows=model_score.scored_text.windows,
+        seq_len=model_score.scored_text.seq_len,
+        kl_difference=kl_difference,
+        kl_difference_stderr=kl_difference_stderr,
+        gate=gate.verdict(name, model_score, max_kl, model.source),
     )
 
 
 def report_folder(config: EvalConfig) -> Path | None:
-    return Path(config.out or REPORT_FOLDER) if config.out or config.others else None
+    """Return the folder for this comparison's report. One folder with no --out gets no report."""
+    if config.out:
+        return Path(config.out)
+    return Path(REPORT_FOLDER) if config.others else None
 
 
 def _check_options(config: EvalConfig, names: list[str]) -> None:
+    """Refuse options and folders that don't go with --reference, before anything is opened."""
     if config.recipe or config.model:
         raise UserError("--recipe and --model are for a run. With --reference, leave them out.")
     if len(names) > MAX_FOLDERS:
         raise UserError(f"`eval` takes {MAX_FOLDERS} folders at most. Split them.")
-    if run := next((name for name in names if is_run(Path(name))), None):
-        raise UserError(f"{run} is a run. With --reference, give a folder in {run}/exports.")
-    if folder := report_folder(config):
+    for name in names:
+        if is_run(Path(name)):
+            raise UserError(f"{name} is a run. With --reference, give a folder in {name}/exports.")
+    folder = report_folder(config)
+    if folder is not None:
         check_report_folder(folder)
 
 
-def _open(name: str, reference: Source, config: EvalConfig) -> Source:
-    """Open a checkpoint in the reference's type, so that bfloat16's noise is no part of its score.
-    One in float16 stays so, since that has little noise but may overflow."""
-    located = locate(name, config.cache_dir)
-    source = open_source(located, "auto", to_quantize=False)
+def _open_checkpoint(name: str, reference: Source, config: EvalConfig) -> Source:
+    """Open a checkpoint to be scored, and refuse it unless it has the reference model's shape.
+
+    It computes in the reference's dtype, so that bfloat16's noise is no part of its score. But a
+    float16 checkpoint stays so unless --dtype is given: that has little noise, and may overflow.
+    """
+    source = open_source(locate(name, config.cache_dir), "auto", to_quantize=False)
     if config.dtype or source.dtype_name != "float16":
         source = replace(source, dtype=reference.dtype)
-    for size in ("model_type", "blocks", "hidden_size", "vocab_size"):
-        found = getattr(source.arch, size)
-        wanted = getattr(reference.arch, size)
-        if found != wanted:
+
+    reference_shape = _model_shape(reference)
+    for key, value in _model_shape(source).items():
+        if value != reference_shape[key]:
             raise UserError(
-                f"{name} has {size} {found}, and {config.reference} has {wanted}. Give as "
-                "--reference the model that it was made from."
+                f"{name} has {key} {value}, and {config.reference} has {reference_shape[key]}. "
+                "Give as --reference the model that it was made from."
             )
     return source
 
 
-def _size(source: Source) -> int:
-    """A hub model's cache may hold other files too, so this counts those of its weights."""
+def _model_shape(source: Source) -> dict[str, object]:
+    arch = source.arch
+    return {
+        "model_type": arch.model_type,
+        "blocks": arch.blocks,
+        "hidden_size": arch.hidden_size,
+        "vocab_size": arch.vocab_size,
+    }
+
+
+def _checkpoint_bytes(source: Source) -> int:
+    """Return a folder's size. For a hub model count only its weights, since the cache may vary."""
     if source.location.revision is None:
         return folder_bytes(source.location.folder)
-    files = {read.path for stored in source.checkpoint.values() for read in files_of(stored)}
-    return sum(path.stat().st_size for path in files)
+    return weight_file_bytes(source.checkpoint)

@@ -17,25 +17,30 @@ from distquant.quant.plan import Plan
 from distquant.store.run import Run
 from distquant.store.trials import Trial, read_trial, save_trial, stored_trials
 
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
 # A loader may take a file with such an ending in place of ours, or on top of them.
-_WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pth")
+_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pth")
 
 
 def subject_of(folder: Path, run: Run, source: Source) -> Subject:
-    """Open an export for scoring, if it is intact and was made from what the run holds."""
+    """Open an export for scoring. Refuse one that is altered, or not of what the run holds."""
     record = read_record(folder)
     refuse_outdated(folder, record, run)
     _refuse_altered(folder, record, source)
     plan = Plan.from_json(record["plan"])
     reader = Written(plan, record["target"], LayoutOptions(**record["layout"]), folder.resolve())
-    # The card doesn't count, since the scores themselves change it.
-    card_bytes = (folder / CARD).stat().st_size if (folder / CARD).is_file() else 0
-    return Subject(reader, folder_bytes(folder) - card_bytes, files_digest(record), folder.name)
+
+    # The card doesn't count towards the size, since the scores themselves change it.
+    size_bytes = folder_bytes(folder)
+    if (folder / CARD).is_file():
+        size_bytes -= (folder / CARD).stat().st_size
+    return Subject(reader, size_bytes, files=files_digest(record), export=folder.name)
 
 
 def refuse_outdated(folder: Path, record: Record, run: Run) -> None:
-    if changes := changes_since(record, run):
+    """Refuse an export that was made from other weights or statistics than the run now holds."""
+    changes = changes_since(record, run)
+    if changes:
         raise UserError(
             f"{folder} was made from {' and '.join(changes)} than {run.folder} now holds, so a "
             "score there would not be its own. Export it again with --overwrite, or score it "
@@ -44,19 +49,20 @@ def refuse_outdated(folder: Path, record: Record, run: Run) -> None:
 
 
 def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
-    """Users may edit a template or the generation settings, which no score depends on."""
-    harmless = {SOURCE_CARD, *source.companions()} - set(_TOKENIZERS)
-    scored = {
+    """Refuse an export in which a file that affects the score was changed, removed or added.
+
+    Users may edit a chat template or the generation settings, since no score depends on those.
+    """
+    editable = {SOURCE_CARD, *source.companions()} - _TOKENIZER_FILES
+    checksums = {
         name: checksum
         for name, checksum in record["files"].items()
-        if name.removeprefix("tokenizer/") not in harmless
+        if name.removeprefix("tokenizer/") not in editable
     }
-    problems = [f"{name} is damaged, missing or edited" for name in damaged(folder, scored)]
-    problems += [
-        f"{name} is no part of the export, and a loader may read it"
-        for name in entries(folder)
-        if name.endswith(_WEIGHT_FILES) and name not in record["files"]
-    ]
+    problems = [f"{name} is damaged, missing or edited" for name in damaged(folder, checksums)]
+    for name in entries(folder):
+        if name.endswith(_WEIGHT_SUFFIXES) and name not in record["files"]:
+            problems.append(f"{name} is no part of the export, and a loader may read it")
     if problems:
         raise UserError(
             f"{folder}: {problems[0]}. Export it again, or score the folder as it is with "
@@ -64,20 +70,23 @@ def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
         )
 
 
-def keep(trial: Trial, holder: Path, max_kl: float | None) -> Trial:
-    """Store a score in a run or a sweep. A scoring with no gate keeps an earlier gate's mark."""
-    if max_kl is None and (earlier := read_trial(holder / trial.file)):
-        max_kl = earlier.max_kl
+def keep(trial: Trial, run_or_sweep: Path, max_kl: float | None) -> Trial:
+    """Store a score with its gate's limit, and return it. With no gate, an earlier limit stays."""
+    if max_kl is None:
+        earlier = read_trial(run_or_sweep / trial.file)
+        if earlier is not None:
+            max_kl = earlier.max_kl
     trial = replace(trial, max_kl=max_kl)
-    with suppress(OSError):  # a run may be read-only
-        save_trial(holder, trial)
+    with suppress(OSError):  # A read-only run can still be scored.
+        save_trial(run_or_sweep, trial)
     return trial
 
 
-def show_on_card(folder: Path, holder: Path, max_size: int | None = None) -> None:
-    """Give the export's card a row for each text that `holder` has scored these files on."""
+def show_on_card(folder: Path, run_or_sweep: Path, max_size: int | None = None) -> None:
+    """Give an export's card a row for each text that the run or sweep has scored its files on."""
     record = read_record(folder)
-    scores = [trial for trial in stored_trials(holder) if trial.files == files_digest(record)]
+    digest = files_digest(record)
+    scores = [trial for trial in stored_trials(run_or_sweep) if trial.files == digest]
     if scores:
-        with suppress(OSError):
+        with suppress(OSError):  # A read-only export can still be scored.
             card.show_scores(folder, scores, max_size or record["plan"].get("max_size"))

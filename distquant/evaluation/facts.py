@@ -1,7 +1,8 @@
-"""What a reader of a report needs besides its figures, to trust them and to get them again."""
+"""The facts that a report lists beside its figures, so that a reader can reproduce them."""
 
 import platform
 import re
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,49 +15,70 @@ from distquant.store.run import Run
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text
 
-Facts = dict[str, str]
+Facts = dict[str, str]  # Each label, such as "Model", has one line of text.
 
 
 def of_run(run: Run) -> Facts:
+    """Describe a run's model and calibration, and the device and plugins that it was made with."""
     assert run.model is not None
     model = run.model
-    facts = {"Model": _model(model.name, model.revision, model.fingerprint, model.dtype)}
-    if record := run.calibration:
-        sizes = "" if record.imported else f": {record.samples} samples, {record.tokens:,} tokens"
-        facts["Calibration"] = _settings(record.settings) + sizes
-    known = {"Quantized on": run.device, "Plugins": "; ".join(run.plugins)}
-    return facts | {label: fact for label, fact in known.items() if fact}
+    facts = {"Model": _describe_model(model.name, model.revision, model.fingerprint, model.dtype)}
+    if run.calibration is not None:
+        record = run.calibration
+        facts["Calibration"] = _describe_settings(record.settings)
+        if not record.imported:
+            facts["Calibration"] += f": {record.samples} samples, {record.tokens:,} tokens"
+    if run.device:
+        facts["Quantized on"] = run.device
+    if run.plugins:
+        facts["Plugins"] = "; ".join(run.plugins)
+    return facts
 
 
 def of_source(source: Source) -> Facts:
-    where = source.location
-    return {"Model": _model(where.name, where.revision, source.fingerprint, source.dtype_name)}
+    """Describe a float model that belongs to no run."""
+    location = source.location
+    model = _describe_model(location.name, location.revision, source.fingerprint, source.dtype_name)
+    return {"Model": model}
 
 
 def of_scoring(text: Text, overlap: Overlap | None, workers: Supervisor, command: str) -> Facts:
-    """Call this once the workers have started."""
-    libraries = (f"{name} {version(name)}" for name in ("torch", "transformers"))
-    info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
-    processor = [*re.findall(r"model name\s*: (.*)", info), platform.machine()][0]
-    devices = [worker.device for worker in workers.first]
-    counts = ", ".join(f"{devices.count(name)} on {name}" for name in dict.fromkeys(devices))
-    shared = f"; {overlap.describe()}" if overlap else ""
+    """Describe the text, software, hardware and command of a score. Workers must have started."""
+    test_text = _describe_settings(text.settings)
+    if overlap:
+        test_text += f"; {overlap.describe()}"
+    versions = [
+        f"distquant {__version__}",
+        f"torch {version('torch')}",
+        f"transformers {version('transformers')}",
+        f"Python {platform.python_version()}",
+    ]
+    workers_by_device = Counter(worker.device for worker in workers.first)
+    devices = ", ".join(f"{count} on {device}" for device, count in workers_by_device.items())
     return {
-        "Test text": _settings(text.settings) + shared,
-        "Versions": ", ".join(
-            [f"distquant {__version__}", *libraries, f"Python {platform.python_version()}"]
-        ),
-        "Hardware": f"{processor}, {cores()} cores; workers: {counts or 'none'}",
+        "Test text": test_text,
+        "Versions": ", ".join(versions),
+        "Hardware": f"{_processor_name()}, {cores()} cores; workers: {devices or 'none'}",
         "Command": command,
     }
 
 
-def _model(name: str, revision: str | None, fingerprint: str, dtype: str) -> str:
-    which = f"revision {revision}" if revision else f"fingerprint {fingerprint[:16]}"
-    return f"{name}, {which}, in {dtype}"
+def _processor_name() -> str:
+    """Return the CPU's model name where Linux gives one, and otherwise its architecture."""
+    if platform.system() == "Linux":
+        match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        if match:
+            return match[1]
+    return platform.machine()
 
 
-def _settings(settings: dict[str, Any]) -> str:
+def _describe_model(name: str, revision: str | None, fingerprint: str, dtype: str) -> str:
+    identity = f"revision {revision}" if revision else f"fingerprint {fingerprint[:16]}"
+    return f"{name}, {identity}, in {dtype}"
+
+
+def _describe_settings(settings: dict[str, Any]) -> str:
+    """List the options that are set, as in `data wikitext, samples 16`."""
     return ", ".join(
         f"{name} {value}"
         for name, value in settings.items()

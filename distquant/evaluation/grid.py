@@ -1,7 +1,8 @@
-"""From a sweep's config to its points, grouped by the calibration that they share."""
+"""Expanding a sweep's grids into points, grouped by the calibration that they share."""
 
 import itertools
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,82 +22,126 @@ from distquant.quant.plan import RECIPES, recipe_plan
 from distquant.store.run import content_digest
 from distquant.store.trials import shown_options
 
-_OF_THE_MODEL = ("model", "revision", "dtype", "rotate", "act_scales")
-
 
 @dataclass(frozen=True)
 class Point:
-    number: int
+    """One combination of a grid's values, as the config of a `quantize` command."""
+
+    number: int  # This is its place among the points of all the sweep's grids.
     config: QuantizeConfig
-    varied: tuple[str, ...]
+    varied: tuple[str, ...]  # These are the options that its grid sets.
 
     @property
     def recipe(self) -> str:
-        target, _, recipe = (self.config.export or ("hf",))[0].partition(":")
+        """The recipe that `export: TARGET:RECIPE` or `recipe` names, or else the target's usual."""
+        export = self.config.export[0] if self.config.export else "hf"
+        target, _, recipe = export.partition(":")
         return recipe or self.config.recipe or TARGETS[target]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What makes its plan from a calibration."""
-        numbers, layout = group(self.config, NumberOptions), group(self.config, LayoutOptions)
+        """The options that make its plan, given a calibration."""
+        numbers = group(self.config, NumberOptions)
+        layout = group(self.config, LayoutOptions)
         return asdict(numbers) | asdict(layout) | {"recipe": self.recipe}
 
     @property
     def options(self) -> dict[str, Any]:
-        names = (*_OF_THE_MODEL, "export", *(spec.name for spec in fields(DataOptions)))
-        values = {n: getattr(self.config, n) for n in names if n != "cache_dir" or n in self.varied}
+        """The options that a table shows for its trial."""
+        data_options = _data_options(self.config)
+        if "cache_dir" not in self.varied:
+            del data_options["cache_dir"]
+        values = _model_options(self.config) | {"export": self.config.export} | data_options
         return shown_options(values | self.settings, self.varied)
 
     def key(self, text: EvalText | None = None) -> str:
-        """For counting what is done, with no model at hand. It stays if the project moves."""
+        """Identify this point on a test text, to count what is done without opening the model.
+
+        The key stays the same if the project's folder moves.
+        """
         recipe = RECIPES[self.recipe]
-        method = rounding_method(self.config.rounding or recipe.rounding).digest
-        asked = [_calibration(self.config), self.settings, self.config.export, repr(recipe), method]
-        return content_digest(without_folders([*asked, text and data.settings_of(text)]))[:12]
+        method = rounding_method(self.config.rounding or recipe.rounding)
+        inputs = [
+            _calibration_settings(self.config),
+            self.settings,
+            self.config.export,
+            repr(recipe),
+            method.digest,
+            data.settings_of(text) if text else None,
+        ]
+        return content_digest(without_folders(inputs))[:12]
 
 
 def calibrations_of(config: SweepConfig) -> dict[str, list[Point]]:
-    """In the grids' order, and by the name of each calibration's folder."""
-    base, groups = replace(group(config, QuantizeConfig), eval=None), dict[str, list[Point]]()
-    first_data: dict[tuple[Any, ...], dict[str, Any]] = {}
-    cases = ((grid, each) for grid in config.grid for each in itertools.product(*grid.values()))
-    for number, (grid, values) in enumerate(cases):
-        point = Point(number, replace(base, **dict(zip(grid, values, strict=True))), tuple(grid))
-        model = tuple(getattr(point.config, name) for name in _OF_THE_MODEL)
-        text = first_data.setdefault(model, vars(group(point.config, DataOptions)))
-        if _needs_no_text(point):  # it is the same for every seed, so one job scores it
-            point = replace(point, config=replace(point.config, **text))
-        groups.setdefault(content_digest(_calibration(point.config))[:8], []).append(point)
-    return groups
+    """Group a sweep's points, in order, by the name of their calibration's run folder."""
+    points_by_folder: dict[str, list[Point]] = {}
+    first_data_options: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for point in _points(config):
+        model = tuple(_model_options(point.config).values())
+        first_data_options.setdefault(model, _data_options(point.config))
+        if not _needs_text(point):
+            # Such a point is the same for every text and seed, so it joins its model's first
+            # calibration, and only one job scores it.
+            point = replace(point, config=replace(point.config, **first_data_options[model]))
+        folder_name = content_digest(_calibration_settings(point.config))[:8]
+        points_by_folder.setdefault(folder_name, []).append(point)
+    return points_by_folder
+
+
+def _points(config: SweepConfig) -> Iterator[Point]:
+    """Yield every combination of each grid's values, laid over the sweep's other options."""
+    base = replace(group(config, QuantizeConfig), eval=None)
+    numbers = itertools.count()
+    for grid in config.grid:
+        for values in itertools.product(*grid.values()):
+            chosen = dict(zip(grid, values, strict=True))
+            yield Point(next(numbers), replace(base, **chosen), varied=tuple(grid))
 
 
 def texts_of(config: SweepConfig) -> list[EvalText]:
+    """Return the options of a sweep's test texts. Each inherits the sweep's `cache_dir`."""
     return [replace(text, cache_dir=text.cache_dir or config.cache_dir) for text in config.eval]
 
 
 def without_folders(settings: Any) -> Any:
-    """With each absolute path cut down to its last part."""
+    """Copy nested dicts and lists, cutting each absolute path in them down to its last part."""
     if isinstance(settings, dict):
         return {key: without_folders(value) for key, value in settings.items()}
     if isinstance(settings, list | tuple):
-        return list(map(without_folders, settings))
-    is_path = isinstance(settings, str) and settings.startswith("/")
-    return Path(settings).name if is_path else settings
+        return [without_folders(item) for item in settings]
+    if isinstance(settings, str) and settings.startswith("/"):
+        return Path(settings).name
+    return settings
 
 
-def _needs_no_text(point: Point) -> bool:
-    own = point.config
-    plan = recipe_plan(point.recipe, own.smooth, rounding="nearest")
-    method = rounding_method(own.rounding or RECIPES[point.recipe].rounding)
-    chooses = (
-        own.layers or own.keep_float or own.promote_to or (method.needs_text and not plan.is_float)
-    )
-    return not (plan.needs_statistics or chooses or own.kv_cache != "none")
+def _needs_text(point: Point) -> bool:
+    """Tell whether a point's result may depend on the calibration text."""
+    config = point.config
+    if config.layers or config.keep_float or config.promote_to or config.kv_cache != "none":
+        return True
+    plan = recipe_plan(point.recipe, config.smooth, rounding="nearest")
+    method = rounding_method(config.rounding or RECIPES[point.recipe].rounding)
+    return plan.needs_statistics or (method.needs_text and not plan.is_float)
 
 
-def _calibration(config: QuantizeConfig) -> dict[str, Any]:
-    settings = data.settings_of(group(config, DataOptions))
-    settings |= {name: getattr(config, name) for name in _OF_THE_MODEL}
+def _model_options(config: QuantizeConfig) -> dict[str, Any]:
+    """Return the options in which all the points of one run folder must agree, besides the text."""
+    return {
+        "model": config.model,
+        "revision": config.revision,
+        "dtype": config.dtype,
+        "rotate": config.rotate,
+        "act_scales": config.act_scales,
+    }
+
+
+def _data_options(config: QuantizeConfig) -> dict[str, Any]:
+    return dict(vars(group(config, DataOptions)))
+
+
+def _calibration_settings(config: QuantizeConfig) -> dict[str, Any]:
+    """Return all the options that a calibration depends on, with local paths made absolute."""
+    settings = data.settings_of(group(config, DataOptions)) | _model_options(config)
     for name in ("model", "act_scales"):
         if settings[name] and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).resolve())

@@ -1,106 +1,196 @@
-"""Trials that differ only in their seed are replicates. They make one row, and rank by its mean."""
+"""Ranking trials by KL, and saying whether the best one's lead is more than noise.
 
+Trials that differ only in their seed are replicates. They make one row of a table, and rank by
+their mean.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import hypot, sqrt
 from statistics import fmean, stdev
-from typing import Any
 
 from distquant.config import CALIBRATION_OPTIONS
-from distquant.quant.figures import WindowScore, mean_and_error, perplexity_error
+from distquant.quant.figures import Figures, WindowScore, perplexity_error, standard_error
 from distquant.store.trials import Trial
 
-_CLEAR_LEAD = 2.0  # standard errors
-_OF_THE_RUN = ("model", "revision", "dtype", "rotate", *sorted({*CALIBRATION_OPTIONS} - {"seed"}))
+_CLEAR_LEAD = 2.0  # A lead counts as real if it is over this many standard errors.
+# Replicates agree in all the options of their model and calibration but the seed.
+_SHARED_OPTIONS = ("model", "revision", "dtype", "rotate", *sorted(CALIBRATION_OPTIONS - {"seed"}))
 
 
 @dataclass(frozen=True)
 class Replicates:
-    trials: list[Trial]  # all scored, on one text
+    """Trials that differ only in their seed, all scored on one text. Each figure is their mean."""
+
+    trials: list[Trial]
 
     @property
     def first(self) -> Trial:
+        """The trial whose name and options stand for the row."""
         return self.trials[0]
 
-    def mean(self, figure: str) -> float:
-        return fmean(getattr(trial.figures, figure) for trial in self.trials)
+    @property
+    def figures_by_seed(self) -> list[Figures]:
+        return [trial.figures for trial in self.trials if trial.figures is not None]
 
-    def spread(self, figure: str) -> float | None:
-        """The standard deviation over seeds."""
-        return stdev(getattr(t.figures, figure) for t in self.trials) if self.trials[1:] else None
+    def mean(self, figure: str) -> float:
+        return fmean(getattr(figures, figure) for figures in self.figures_by_seed)
+
+    @property
+    def kl(self) -> float:
+        return fmean(figures.kl for figures in self.figures_by_seed)
+
+    @property
+    def perplexity(self) -> float:
+        return fmean(figures.perplexity for figures in self.figures_by_seed)
+
+    @property
+    def float_perplexity(self) -> float:
+        return fmean(figures.float_perplexity for figures in self.figures_by_seed)
+
+    @property
+    def top1_agreement(self) -> float:
+        return fmean(figures.top1_agreement for figures in self.figures_by_seed)
+
+    @property
+    def size_bytes(self) -> float:
+        return fmean(figures.size_bytes for figures in self.figures_by_seed)
+
+    @property
+    def kl_sd(self) -> float | None:
+        """The standard deviation of the KL over seeds, or None for a single seed."""
+        return _standard_deviation([figures.kl for figures in self.figures_by_seed])
+
+    @property
+    def perplexity_sd(self) -> float | None:
+        return _standard_deviation([figures.perplexity for figures in self.figures_by_seed])
+
+    @property
+    def top1_agreement_sd(self) -> float | None:
+        return _standard_deviation([figures.top1_agreement for figures in self.figures_by_seed])
 
     @property
     def windows(self) -> list[WindowScore]:
-        """Each one's mean over seeds. A score of format version 1 has none."""
-        by_window = zip(*(trial.windows for trial in self.trials), strict=False)
-        scores = (zip(*(vars(each).values() for each in own), strict=True) for own in by_window)
-        return [WindowScore(*map(fmean, own)) for own in scores]
+        """Each window's scores, averaged over seeds. Scores of format version 1 have no windows."""
+        windows_by_seed = [trial.windows for trial in self.trials]
+        return [_mean_window(window) for window in zip(*windows_by_seed, strict=False)]
 
     @property
     def kl_stderr(self) -> float | None:
-        if windows := self.windows:
-            return mean_and_error([window.kl for window in windows])[1]
-        return self.first.figures.kl_stderr if self.first.figures else None
+        """The standard error of the mean KL over the text's windows."""
+        windows = self.windows
+        if windows:
+            return standard_error([window.kl for window in windows])
+        return self.figures_by_seed[0].kl_stderr
 
     @property
     def perplexity_stderr(self) -> float | None:
         return perplexity_error(self.windows)
 
 
+def _standard_deviation(values: list[float]) -> float | None:
+    return stdev(values) if len(values) > 1 else None
+
+
+def _mean_window(scores: tuple[WindowScore, ...]) -> WindowScore:
+    """Average the scores that several seeds got on one window."""
+    return WindowScore(
+        float_loss=fmean(score.float_loss for score in scores),
+        loss=fmean(score.loss for score in scores),
+        kl=fmean(score.kl for score in scores),
+        agreement=fmean(score.agreement for score in scores),
+    )
+
+
 def ranked(trials: list[Trial]) -> dict[tuple[str, str], list[Replicates]]:
-    """By model and text, with the lowest mean KL first. Each KL is from the model's own float
-    version, so models are never ranked together."""
-    groups: dict[tuple[str, str], dict[Any, list[Trial]]] = {}
-    for trial in (trial for trial in trials if trial.figures):
-        own = groups.setdefault((trial.options["model"], trial.test or ""), {})
-        own.setdefault(_without_seed(trial), []).append(trial)
-    return {
-        place: sorted(map(Replicates, own.values()), key=lambda row: row.mean("kl"))
-        for place, own in groups.items()
-    }
+    """Group the scored trials by (model, text), and rank each group's rows by KL, lowest first.
+
+    Each KL is measured from that model's own float version, so models are never ranked together.
+    """
+    tables: dict[tuple[str, str], dict[Hashable, list[Trial]]] = {}
+    for trial in trials:
+        if trial.figures is None:
+            continue
+        table = tables.setdefault((trial.options["model"], trial.test or ""), {})
+        table.setdefault(_replicate_key(trial), []).append(trial)
+
+    rankings = {}
+    for model_and_text, table in tables.items():
+        rows = [Replicates(replicates) for replicates in table.values()]
+        rankings[model_and_text] = sorted(rows, key=lambda row: row.kl)
+    return rankings
+
+
+def _replicate_key(trial: Trial) -> Hashable:
+    """Return a key that is equal for trials that differ only in their seed."""
+    if trial.plan is None:
+        return trial.name
+    plan = trial.plan
+    layer_choices = tuple(
+        trial.options.get(name) for name in ("keep_float", "layers", "promote_to")
+    )
+    if any(layer_choices):
+        # Layers that were chosen from measurements may differ between seeds.
+        plan = replace(plan, float_layers=(), mix=())
+    shared_options = tuple(trial.options.get(name) for name in _SHARED_OPTIONS)
+    return plan, layer_choices, shared_options
 
 
 def best_of(rows: list[Replicates]) -> Replicates | None:
-    return next(iter(_contenders(rows)), None)
+    """Return the first of the ranked rows that is quantized and up to date, if there is one."""
+    contenders = _contenders(rows)
+    return contenders[0] if contenders else None
 
 
 def _contenders(rows: list[Replicates]) -> list[Replicates]:
-    """A trial whose weights or text have been replaced can't be exported, so it is never best."""
+    """Leave out float rows, and rows whose weights or text have changed and can't be exported."""
     return [row for row in rows if row.first.quantized and not row.first.outdated]
 
 
 def difference(row: Replicates, other: Replicates) -> tuple[float, float | None]:
-    """In KL, with its standard error. Both saw the same windows, so those are paired. The seeds'
-    noise adds to that."""
-    pairs = [a.kl - b.kl for a, b in zip(row.windows, other.windows, strict=False)]
-    error = mean_and_error(pairs)[1] if pairs else None
-    if not pairs and row.kl_stderr is not None and other.kl_stderr is not None:
-        error = hypot(row.kl_stderr, other.kl_stderr)
-    seeds = [sd / sqrt(len(r.trials)) for r in (row, other) if (sd := r.spread("kl")) is not None]
-    errors = seeds if error is None else [*seeds, error]
-    return row.mean("kl") - other.mean("kl"), hypot(*filter(None, errors)) if errors else None
+    """Return the KL of `row` minus that of `other`, and the standard error of that difference.
+
+    The error combines the noise of each row's seeds with that of the windows. Both rows were scored
+    on the same windows, so those are compared in pairs.
+    """
+    errors = []
+    for side in (row, other):
+        if side.kl_sd is not None:
+            errors.append(side.kl_sd / sqrt(len(side.trials)))
+    window_error = _window_error(row, other)
+    if window_error is not None:
+        errors.append(window_error)
+    return row.kl - other.kl, hypot(*errors) if errors else None
+
+
+def _window_error(row: Replicates, other: Replicates) -> float | None:
+    """Return the standard error, over windows, of the difference between two rows' KLs."""
+    window_pairs = zip(row.windows, other.windows, strict=False)
+    differences = [window.kl - other_window.kl for window, other_window in window_pairs]
+    if differences:
+        return standard_error(differences)
+    # Scores of format version 1 have no windows to pair, so their errors count as independent.
+    if row.kl_stderr is None or other.kl_stderr is None:
+        return None
+    return hypot(row.kl_stderr, other.kl_stderr)
 
 
 def verdict(rows: list[Replicates]) -> str:
-    """On the best of the ranked `rows`, and whether its lead is more than noise."""
-    rows = _contenders(rows)
-    if not rows:
+    """Name the best of the ranked rows, and say whether its lead is more than noise."""
+    contenders = _contenders(rows)
+    if not contenders:
         return ""
-    best, *others = rows
-    seeds = f", by the mean of {len(best.trials)} seeds" if len(best.trials) > 1 else ""
-    if not others:
-        return f"The best is {best.first.name}{seeds}."
-    lead, error = difference(others[0], best)
-    told = f"The best is {best.first.name}{seeds}. Its lead over {others[0].first.name}, {lead:.2g}"
+    best = contenders[0]
+    winner = f"The best is {best.first.name}"
+    if len(best.trials) > 1:
+        winner += f", by the mean of {len(best.trials)} seeds"
+    if len(contenders) == 1:
+        return f"{winner}."
+
+    runner_up = contenders[1]
+    lead, error = difference(runner_up, best)
+    comparison = f"{winner}. Its KL is lower than that of {runner_up.first.name} by {lead:.2g}"
     if error is None:
-        return f"{told}, is from one window, and may be noise."
-    clear = lead > _CLEAR_LEAD * error
-    return f"{told} ± {error:.2g}, is {'beyond' if clear else 'within'} the noise."
-
-
-def _without_seed(trial: Trial) -> Any:
-    if trial.plan is None:
-        return trial.name
-    # Layers that were chosen by their scores may differ between seeds.
-    choices = tuple(trial.options.get(name) for name in ("keep_float", "layers", "promote_to"))
-    plan = replace(trial.plan, float_layers=(), mix=()) if any(choices) else trial.plan
-    return plan, choices, tuple(trial.options.get(name) for name in _OF_THE_RUN)
+        return f"{comparison}, which is from one window, and may be noise."
+    judgement = "beyond" if lead > _CLEAR_LEAD * error else "within"
+    return f"{comparison} ± {error:.2g}, which is {judgement} the noise."

@@ -1,6 +1,5 @@
-"""`distquant report`: gathering the scores of runs and sweeps."""
+"""`distquant report`: gathering the scores of runs and sweeps into one report."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,10 +14,10 @@ from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import facts
 from distquant.evaluation.report import check_report_folder, write_report
-from distquant.evaluation.runs import can_diagnose, check_intact, finished_results
+from distquant.evaluation.runs import check_intact, finished_results
 from distquant.model.source import Source
 from distquant.store.claim import source_of
-from distquant.store.run import Run, reading_run
+from distquant.store.run import Run, arithmetic_of, reading_run
 from distquant.store.study import Study, is_sweep
 from distquant.store.trials import Trial, comparable, latest, stored_trials, trial_of_result
 
@@ -26,68 +25,86 @@ JOINED_REPORT = "distquant-report"
 
 
 def report(config: ReportConfig) -> Path:
-    """Report on one run or sweep, or on several together. A score in two of them counts once."""
+    """Write a report on one or more runs and sweeps, and return the path of its page.
+
+    A single folder's report goes into that folder, unless --out is given. A score that is in two
+    folders counts once.
+    """
     out = Path(config.run)
     if config.out or config.others:
         out = Path(config.out or JOINED_REPORT)
         check_report_folder(out)
+
     trials = []
-    for folder in map(Path, (config.run, *config.others)):
+    for name in (config.run, *config.others):
+        folder = Path(name)
         if is_sweep(folder):
             trials += Study(folder).table()
         else:
             with reading_run(folder) as run:
-                trials += _run_trials(run, config)
+                trials += _trials_of_run(run, config)
     write_report(out, comparable(latest(trials)))
     return out / REPORT_PAGE
 
 
-def _run_trials(run: Run, config: ReportConfig) -> list[Trial]:
-    """Return a run's results as trials, one for each text that a result was scored on."""
+def _trials_of_run(run: Run, config: ReportConfig) -> list[Trial]:
+    """Describe a run's results as trials: one for each text scored, or else one with no score."""
     results = finished_results(run)
     source = source_of(run, config.model)
-    made = facts.of_run(run) | _last_command(run)
-    stored = latest([trial for trial in stored_trials(run.folder) if trial.is_of(run)])
+    run_facts = facts.of_run(run) | _last_command(run)
+    scores = latest([trial for trial in stored_trials(run.folder) if trial.is_of(run)])
+
     trials = []
     for result in results:
         unscored = trial_of_result(run, run.results[result].plan)
-        for trial in [each for each in stored if each.name == unscored.name] or [unscored]:
-            name = trial.name if config.others else result  # runs may share a result's name
-            trials.append(
-                replace(trial, name=name, options=unscored.options, facts=made | trial.facts)
-            )
-    return _diagnosed(trials, run, source, config)
+        scored = [trial for trial in scores if trial.name == unscored.name]
+        for trial in scored or [unscored]:
+            # Results of different runs may have the same name, but their trials never do.
+            name = trial.name if config.others else result
+            all_facts = run_facts | trial.facts
+            trials.append(replace(trial, name=name, options=unscored.options, facts=all_facts))
+    return _add_site_errors(trials, run, source, config)
 
 
 def _last_command(run: Run) -> facts.Facts:
-    with suppress(UserError):  # the user may have removed its config
+    """Return the run's last `quantize` command as a fact, unless its config file is unreadable."""
+    try:
         stored = read_config_file(str(run.folder / CONFIG))
-        stored.pop("plugin", None)  # its file may be gone, and the run's facts name it anyway
-        last = parse_options(QuantizeConfig, stored, {})
-        return {"Last quantized by": as_command("quantize", last)}
-    return {}
+        stored.pop("plugin", None)  # The plugin's file may be gone, and another fact names it.
+        config = parse_options(QuantizeConfig, stored, {})
+    except UserError:
+        return {}
+    return {"Last quantized by": as_command("quantize", config)}
 
 
-def _diagnosed(trials: list[Trial], run: Run, source: Source, config: ReportConfig) -> list[Trial]:
-    """Add the error at each site, if the run has statistics."""
+def _add_site_errors(
+    trials: list[Trial], run: Run, source: Source, config: ReportConfig
+) -> list[Trial]:
+    """Measure each result's error at each site and add it to its trials, if the run allows that."""
     blocks = range(source.arch.blocks)
-    statistics = [statistics_file(index) for index in blocks]
-    if not run.files.keys() >= set(statistics):
+    statistics_files = [statistics_file(index) for index in blocks]
+    if not run.files.keys() >= set(statistics_files):
         return trials
-    results = run.finished_results()
-    check_intact(run, statistics + [result_file(name, i) for name in results for i in blocks])
-    readers: list[Reader] = [
-        Unwritten(run.results[name].plan, name, diagnoses=True)
-        for name in results
-        if can_diagnose(run, name)
-    ]
+    check_intact(run, statistics_files)
+
+    readers: list[Reader] = []
+    for name in run.finished_results():
+        check_intact(run, [result_file(name, index) for index in blocks])
+        result = run.results[name]
+        # Measuring smooths each block again, which wouldn't give an earlier release's scales.
+        if result.arithmetic == arithmetic_of(result.plan):
+            readers.append(Unwritten(result.plan, name, diagnoses=True))
+
     with Supervisor(config, source.arch.blocks) as workers:
-        measured = measure(readers, [], source, run.folder, workers)
-        by_plan = {reader.plan: each for reader, each in zip(readers, measured, strict=True)}
+        all_measurements = list(measure(readers, [], source, run.folder, workers))
+    plans = [reader.plan for reader in readers]
+    measurements_by_plan = dict(zip(plans, all_measurements, strict=True))
+
     diagnosed = []
     for trial in trials:
-        if trial.plan in by_plan:
-            found = by_plan[trial.plan]
-            trial = replace(trial, blocks=found.blocks, error=trial.error or found.failure)
+        if trial.plan in measurements_by_plan:
+            measurements = measurements_by_plan[trial.plan]
+            error = trial.error or measurements.failure
+            trial = replace(trial, blocks=measurements.blocks, error=error)
         diagnosed.append(trial)
     return diagnosed

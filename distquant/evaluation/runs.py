@@ -1,15 +1,14 @@
-"""`distquant eval RUN`: a run's exports, or a result that has none, against the float model."""
+"""`distquant eval RUN`: scoring a run's exports, or a result that has none, against its model."""
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from distquant.base.paths import EXPORTS, RECORD, statistics_file
-from distquant.config import DataOptions, EvalConfig, LayoutOptions, group
+from distquant.base.paths import EXPORTS, RECORD
+from distquant.config import DataOptions, EvalConfig, group
 from distquant.config.arguments import as_command
-from distquant.engine.jobs.readers import Unwritten, Written
-from distquant.engine.jobs.scoring import measure
+from distquant.engine.jobs.readers import Reader, Unwritten, Written
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import exports, gate
@@ -20,7 +19,7 @@ from distquant.pipeline.export_folder import Record, changes_since, read_record
 from distquant.quant.figures import Figures
 from distquant.quant.plan import Plan
 from distquant.store.claim import source_of
-from distquant.store.run import Run, arithmetic_of, is_run, reading_run
+from distquant.store.run import Run, is_run, reading_run
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text
 from distquant.store.trials import Trial, trial_of_result
@@ -35,15 +34,18 @@ class Scores(Figures):
 
     result: str
     recipe: str
-    export: str | None  # whose files were scored. None for a result or a trial that has no export
+    export: str | None  # This export's files were scored. A result or a trial may have none.
     windows: int
     seq_len: int
-    decode: Figures | None  # with one input scale a call, the figures above are for prefill
+    # If inputs have one scale for each call, these figures are for generating token by token, and
+    # the inherited ones are for prefill.
+    decode: Figures | None
     calibration_overlap: Overlap | None
-    gate: str | None  # why it failed --max-kl
+    gate: str | None  # This says why it failed --max-kl, if it did.
 
     @classmethod
     def of(cls, trial: Trial, result: str, text: Text, gate: str | None) -> "Scores":
+        """Build the user's view of a trial that was scored without error."""
         assert trial.figures is not None and trial.plan is not None
         return cls(
             **vars(trial.figures),
@@ -63,146 +65,158 @@ def evaluate(config: EvalConfig) -> Scores:
     folder = Path(config.run)
     if not is_run(folder) and (folder / "config.json").is_file():
         raise UserError(f"{folder} is a checkpoint. Give its float model as --reference.")
+
     with reading_run(folder) as run:
-        result, folders = _choose(run, config.recipe)
+        result, export_folders = _choose_what_to_score(run, config.recipe)
         source = source_of(run, config.model)
         text = read_text(group(config, DataOptions), source, config.trust_remote_code)
-        subjects = [exports.subject_of(export, run, source) for export in folders]
+        subjects = [exports.subject_of(export, run, source) for export in export_folders]
         if not subjects:
-            subjects = [_stored_result(run, result, source)]
+            subjects = [_subject_of_result(run, result, source)]
         with Supervisor(config, source.arch.blocks) as workers:
             reference = Reference(source, run, workers, as_command("eval", config))
-            scores = score_in_run(subjects, text, reference, config.max_kl)
-    return max(scores, key=lambda each: (each.gate is not None, each.kl))
+            all_scores = score_in_run(subjects, text, reference, config.max_kl)
+    return max(all_scores, key=lambda scores: (scores.gate is not None, scores.kl))
 
 
 def score_in_run(
     subjects: list[Subject], text: Text, reference: Reference, max_kl: float | None
 ) -> list[Scores]:
-    """Score a run's exports or results, keep the scores, and show them on the exports' cards."""
+    """Score a run's exports or results, store the scores, and show them on the exports' cards."""
     run = reference.run
     assert run is not None
+
+    # Every score is stored before any failure is raised, so that no work is lost.
     trials = []
-    for subject, (found,) in zip(subjects, score(subjects, [text], reference), strict=True):
-        trial = trial_of_result(run, subject.reader.plan).with_score(found)
+    for subject, (text_score,) in zip(subjects, score(subjects, [text], reference), strict=True):
+        trial = trial_of_result(run, subject.reader.plan).with_score(text_score)
         trials.append(exports.keep(trial, run.folder, max_kl))
         if isinstance(subject.reader, Written):
             exports.show_on_card(subject.reader.folder, run.folder)
-    views = []
+
+    all_scores = []
     for subject, trial in zip(subjects, trials, strict=True):
         plan = subject.reader.plan
         name = subject.export or plan.name
         if trial.error:
             raise UserError(f"{name}: {trial.error}")
-        if trial.fails(max_kl):
-            trial = _diagnosed(trial, plan, run, reference)
-        verdict = gate.verdict(name, trial, max_kl, reference.source, export_of(subject), run)
-        views.append(Scores.of(trial, run.result_named(plan) or trial.name, text, verdict))
-    return views
+        scored = _export_or_plan(subject.reader)
+        verdict = gate.verdict_in_run(name, trial, max_kl, reference, scored)
+        all_scores.append(Scores.of(trial, run.result_named(plan) or trial.name, text, verdict))
+    return all_scores
 
 
-def export_of(subject: Subject) -> Export:
-    reader = subject.reader
+def _export_or_plan(reader: Reader) -> Export | Plan:
+    """Return the export that a reader reads, or just its plan if it reads none."""
     if isinstance(reader, Written):
         return Export(reader.target, reader.plan, reader.layout)
-    return Export("", reader.plan, LayoutOptions())
-
-
-def can_diagnose(run: Run, result: str) -> bool:
-    """A diagnosis smooths each block again, which gives other scales than an earlier release's."""
-    record = run.results[result]
-    return record.arithmetic == arithmetic_of(record.plan)
+    return reader.plan
 
 
 def check_intact(run: Run, files: list[str]) -> None:
-    if lacking := run.lacks(files):
+    """Refuse to go on if any of these files of the run is missing or altered."""
+    lacking = run.lacks(files)
+    if lacking:
         raise UserError(f"{run.folder / lacking[0]} is damaged. Run `distquant quantize` again.")
 
 
 def finished_results(run: Run) -> list[str]:
-    if not (finished := run.finished_results()):
+    """Return the names of the run's finished results, and refuse a run that has none."""
+    finished = run.finished_results()
+    if not finished:
         raise UserError(f"{run.folder} has no finished result. Run `distquant quantize` again.")
     return finished
 
 
-def _diagnosed(trial: Trial, plan: Plan, run: Run, reference: Reference) -> Trial:
-    """Add the error at each site, if the run has what that takes."""
-    source = reference.source
-    result = run.result_named(plan)
-    if result is None or not can_diagnose(run, result):
-        return trial
-    statistics = [statistics_file(index) for index in range(source.arch.blocks)]
-    if run.lacks(statistics) or run.lacks(run.result_files(result)):
-        return trial
-    reader = Unwritten(plan, result, diagnoses=True)
-    (measured,) = measure([reader], [], source, run.folder, reference.workers)
-    return replace(trial, blocks=measured.blocks)
-
-
-def _stored_result(run: Run, result: str, source: Source) -> Subject:
+def _subject_of_result(run: Run, result: str, source: Source) -> Subject:
+    """Open a result's stored blocks for scoring, since it has no export."""
     log.info("The run holds no export of %s, so its stored blocks are scored.", result)
     check_intact(run, run.result_files(result))
     return Subject.unwritten(Unwritten(run.results[result].plan, result), source)
 
 
-def _choose(run: Run, wanted: str | None) -> tuple[str, list[Path]]:
-    """Return the result that --recipe names, and those of its exports that it names."""
+def _choose_what_to_score(run: Run, choice: str | None) -> tuple[str, list[Path]]:
+    """Return the result that --recipe names, and the folders of its exports that are to be scored.
+
+    `choice` is the value of --recipe. It may be a recipe or a result's name, which stand for all
+    that result's exports. It may also be TARGET:RECIPE or an export's name, which narrow them.
+    """
     records = _export_records(run)
-    named = {name: record for name, record in records.items() if _names(wanted, name, record)}
-    for name, record in named.items():  # one of earlier weights may have no result any more
-        if wanted == name or all(changes_since(other, run) for other in named.values()):
+    named_records = {
+        name: record for name, record in records.items() if choice in _export_aliases(name, record)
+    }
+    # An export of earlier weights may have no result any more, so it is refused first.
+    all_outdated = all(changes_since(record, run) for record in named_records.values())
+    for name, record in named_records.items():
+        if name == choice or all_outdated:
             exports.refuse_outdated(run.folder / EXPORTS / name, record, run)
-    result = _choose_result(run, wanted, records)
-    plan = run.results[result].plan
-    by_export = wanted is not None and (wanted in records or ":" in wanted)
-    folders = [
-        run.folder / EXPORTS / name
-        for name, record in (named if by_export else records).items()
-        if Plan.from_json(record["plan"]) == plan and (run.folder / EXPORTS / name).is_dir()
-    ]
-    outdated = [folder for folder in folders if changes_since(records[folder.name], run)]
-    if outdated == folders:  # with no other to score, these get their refusal
-        return result, folders
+
+    result = _choose_result(run, choice, records)
+    names_an_export = choice is not None and (choice in records or ":" in choice)
+    candidates = named_records if names_an_export else records
+    current = []
+    outdated = []
+    for name, record in candidates.items():
+        folder = run.folder / EXPORTS / name
+        if Plan.from_json(record["plan"]) != run.results[result].plan or not folder.is_dir():
+            continue
+        if changes_since(record, run):
+            outdated.append(folder)
+        else:
+            current.append(folder)
+
+    if not current:
+        return result, outdated  # Opening these refuses them, and says why.
     for folder in outdated:
         log.warning("%s is left from the run's earlier work, and is not scored.", folder)
-    return result, [folder for folder in folders if folder not in outdated]
+    return result, current
 
 
-def _names(wanted: str | None, name: str, record: Record) -> bool:
-    """Tell whether --recipe names this export itself, and not just its result."""
-    return wanted in (name, f"{record['target']}:{Plan.from_json(record['plan']).name}")
+def _export_aliases(name: str, record: Record) -> tuple[str, str]:
+    """Return the two ways to name an export in --recipe: its folder's name, and TARGET:RECIPE."""
+    return name, f"{record['target']}:{Plan.from_json(record['plan']).name}"
 
 
 def _export_records(run: Run) -> dict[str, Record]:
-    """A folder's own record comes first: its job may have died before the run listed it."""
+    """Return the record of each of the run's exports, by the name of its folder.
+
+    The record in a folder wins over the run's copy, since a job may have died before listing it.
+    """
     records = dict(run.exports)
     for path in sorted(run.folder.glob(f"{EXPORTS}/[!.]*/{RECORD}")):
-        with suppress(UserError):  # it gets its message if it is the one to score
+        with suppress(UserError):  # A damaged record is reported only if that export is scored.
             records[path.parent.name] = read_record(path.parent)
     return records
 
 
-def _choose_result(run: Run, wanted: str | None, records: dict[str, Record]) -> str:
-    """Choose by recipe, TARGET:RECIPE, or a result's or an export's name, if that is clear."""
-
-    def spellings(name: str) -> list[str | None]:
-        plan = run.results[name].plan
-        for_targets = [f"{target}:{plan.name}" for target in run.results[name].targets]
-        exported = [n for n, record in records.items() if Plan.from_json(record["plan"]) == plan]
-        return [None, name, plan.name, *for_targets, *exported]
-
+def _choose_result(run: Run, choice: str | None, records: dict[str, Record]) -> str:
+    """Return the one finished result that --recipe names. If that is unclear, list the choices."""
     finished = finished_results(run)
-    matches = [name for name in finished if wanted in spellings(name)]
-    # One that ships another type is chosen only by its own name, or its export's.
+    matches = finished
+    if choice is not None:
+        matches = [name for name in finished if choice in _result_aliases(run, name, records)]
+
+    # Among several, prefer a result in the run's own dtype, and then one that is still exported.
     matches = [name for name in matches if not run.results[name].plan.dtype] or matches
-    # So is one whose export has been replaced.
     matches = [name for name in matches if run.results[name].targets] or matches
     if len(matches) == 1:
         return matches[0]
-    listing = "".join(
-        f"\n  {name}: {record.plan.describe()}, for {', '.join(record.targets) or 'no target'}"
-        for name, record in run.results.items()
-        if name in (matches or finished)
-    )
-    problem = "holds several results" if matches else f"has no result `{wanted}`"
-    raise UserError(f"{run.folder} {problem}. Choose one with --recipe:{listing}")
+
+    problem = "holds several results" if matches else f"has no result `{choice}`"
+    lines = [f"{run.folder} {problem}. Choose one with --recipe:"]
+    for name in matches or finished:
+        result = run.results[name]
+        targets = ", ".join(result.targets) or "no target"
+        lines.append(f"  {name}: {result.plan.describe()}, for {targets}")
+    raise UserError("\n".join(lines))
+
+
+def _result_aliases(run: Run, name: str, records: dict[str, Record]) -> list[str]:
+    """List the ways to name a result: its name, its recipe, TARGET:RECIPE, or an export's name."""
+    result = run.results[name]
+    aliases = [name, result.plan.name]
+    aliases += [f"{target}:{result.plan.name}" for target in result.targets]
+    for export_name, record in records.items():
+        if Plan.from_json(record["plan"]) == result.plan:
+            aliases.append(export_name)
+    return aliases

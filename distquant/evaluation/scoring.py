@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,33 +21,33 @@ from distquant.quant.figures import WindowScore, figures_of
 from distquant.quant.plan import Plan
 from distquant.store.result import export_bytes
 from distquant.store.run import Run
-from distquant.store.scores import Score
+from distquant.store.scores import Overlap, Score
 from distquant.store.texts import Text
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A quantized model to score."""
+    """A quantized model to score. One of our exports also has a digest of its files, and a name."""
 
     reader: Reader
     size_bytes: int
-    files: str | None = None  # a digest of them, for an export of ours
-    export: str | None = None  # its name
+    files: str | None = None
+    export: str | None = None
 
     @classmethod
     def unwritten(cls, reader: Unwritten, source: Source) -> "Subject":
-        """Its size can only be estimated."""
+        """Make a subject of a plan that has no export, with an estimate of that export's size."""
         return cls(reader, export_bytes(source, reader.plan))
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The float model, and where and by whom the scoring is done."""
+    """The float model that subjects are compared with, and the workers that do the scoring."""
 
     source: Source
-    run: Run | None  # that the subjects were made in. Other tools' checkpoints have none
+    run: Run | None  # The subjects were made in this run. Third-party checkpoints have none.
     workers: Supervisor
-    command: str  # for the report
+    command: str  # A report quotes this.
 
 
 def score(
@@ -60,72 +59,106 @@ def score(
     """
     run = reference.run
     source = reference.source
-    readers = [reader for subject in subjects for reader in _readers_of(subject)]
-    batches = [batch for text in texts for batch in text.batches]
-    edges = accumulate((len(text.windows) for text in texts), initial=0)
-    spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    has_seen_text = run and any(_has_seen_text(subject.reader.plan) for subject in subjects)
-    overlaps = calibration_overlaps(run, source, texts) if run and has_seen_text else {}
+    readers = []
+    for subject in subjects:
+        readers += _readers_of(subject)
+
+    # The texts are scored end to end, so each has a slice of the measured windows.
+    batches = []
+    window_slices = []
+    start = 0
+    for text in texts:
+        batches += text.batches
+        window_slices.append(slice(start, start + len(text.windows)))
+        start += len(text.windows)
+
+    overlaps = {}
+    if run is not None and any(_used_calibration(subject.reader.plan) for subject in subjects):
+        overlaps = calibration_overlaps(run, source, texts)
+
     with ExitStack() as stack:
         folder = run.folder if run else Path(stack.enter_context(TemporaryDirectory()))
         measured = measure(readers, batches, source, folder, reference.workers)
         for subject in subjects:
-            found = [next(measured) for _ in _readers_of(subject)]
+            measurements = [next(measured) for _ in _readers_of(subject)]
             scores = []
-            for text, span in zip(texts, spans, strict=True):
-                overlap = overlaps.get(text.digest) if _has_seen_text(subject.reader.plan) else None
-                about = Score(
-                    files=subject.files,
-                    export=subject.export,
-                    text=text.digest,
-                    test=text.name,
-                    scored_text=text.summary,
-                    overlap=overlap,
-                    weights=run.weights.digest if run and run.weights else None,
-                    fingerprint=source.fingerprint,
-                    facts=facts.of_scoring(text, overlap, reference.workers, reference.command),
-                    scored_at=time.time(),
-                )
-                scores.append(_with_outcome(about, subject, found, span, source))
+            for text, windows in zip(texts, window_slices, strict=True):
+                blank = _blank_score(subject, text, overlaps.get(text.digest), reference)
+                scores.append(_with_outcome(blank, subject, measurements, windows, source))
             yield scores
 
 
 def has_decode_figures(plan: Plan) -> bool:
-    """With one input scale for each call, a token alone is rounded otherwise than in a window."""
+    """Tell whether a plan rounds differently while generating, so that it is scored twice.
+
+    That is so if inputs have one scale for each call, since a call is then a single token.
+    """
     return while_decoding(plan) != plan
 
 
 def _readers_of(subject: Subject) -> list[Reader]:
+    """Return the subject's reader, followed by one for decoding if that would score differently."""
     if has_decode_figures(subject.reader.plan):
         return [subject.reader, replace(subject.reader, decoding=True)]
     return [subject.reader]
 
 
-def _has_seen_text(plan: Plan) -> bool:
-    """`--keep-float auto` chooses by the text too, and a plan doesn't say who chose."""
-    return plan.needs_statistics or bool(plan.float_layers)
+def _used_calibration(plan: Plan) -> bool:
+    """Tell whether a plan may have been fitted to the calibration text.
+
+    Layers in float count, since `--keep-float auto:N` may have chosen them from that text.
+    """
+    return plan.needs_statistics or len(plan.float_layers) > 0
 
 
-def _with_outcome(
-    about: Score, subject: Subject, found: list[Measurements], span: slice, source: Source
+def _blank_score(
+    subject: Subject, text: Text, overlap: Overlap | None, reference: Reference
 ) -> Score:
-    """`found` holds the measurements of prefill, and then any of decoding."""
-    about = replace(about, blocks=found[0].blocks)
-    if failures := [each.failure for each in found if each.failure]:
-        return replace(about, error=failures[0])
-    figures = [figures_of(each.windows[span], subject.size_bytes) for each in found]
-    if None in figures:
-        return replace(about, error=_overflow(subject, found[0].windows[span], source))
-    return replace(
-        about,
-        figures=figures[0],
-        decode=figures[1] if len(figures) > 1 else None,
-        windows=found[0].windows[span],
-        drifts=found[0].drifts,
+    """Start a score that says what was scored, on which text and how, but has no figures yet."""
+    run = reference.run
+    if not _used_calibration(subject.reader.plan):
+        overlap = None
+    return Score(
+        files=subject.files,
+        export=subject.export,
+        text=text.digest,
+        test=text.name,
+        scored_text=text.summary,
+        overlap=overlap,
+        weights=run.weights.digest if run and run.weights else None,
+        fingerprint=reference.source.fingerprint,
+        facts=facts.of_scoring(text, overlap, reference.workers, reference.command),
+        scored_at=time.time(),
     )
 
 
-def _overflow(subject: Subject, windows: list[WindowScore], source: Source) -> str:
+def _with_outcome(
+    blank: Score, subject: Subject, measurements: list[Measurements], windows: slice, source: Source
+) -> Score:
+    """Fill in a score with the figures of one text's windows, or with the reason it has none.
+
+    `measurements` holds those of prefill, and then any of decoding.
+    """
+    prefill = measurements[0]
+    blank = replace(blank, blocks=prefill.blocks)
+    for measured in measurements:
+        if measured.failure:
+            return replace(blank, error=measured.failure)
+
+    figures = [figures_of(m.windows[windows], subject.size_bytes) for m in measurements]
+    if None in figures:
+        return replace(blank, error=_describe_overflow(subject, prefill.windows[windows], source))
+    return replace(
+        blank,
+        figures=figures[0],
+        decode=figures[1] if len(figures) > 1 else None,
+        windows=prefill.windows[windows],
+        drifts=prefill.drifts,
+    )
+
+
+def _describe_overflow(subject: Subject, windows: list[WindowScore], source: Source) -> str:
+    """Say which model's logits overflowed, the float or the quantized one, and what to do."""
     if not all(math.isfinite(window.float_loss) for window in windows):
         return (
             f"The float model's logits are non-finite on this text in {source.dtype_name}. Use a "

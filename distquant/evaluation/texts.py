@@ -1,4 +1,4 @@
-"""The text that a model is scored on."""
+"""Reading the text that a model is scored on, and finding any calibration text inside it."""
 
 import logging
 from collections import Counter
@@ -10,101 +10,136 @@ from distquant.base.paths import TOKENS
 from distquant.config import DataOptions, EvalText
 from distquant.errors import UserError
 from distquant.model.source import Source
-from distquant.store.calibration import check_tokens, stored_calibration, within_positions
+from distquant.store.calibration import (
+    Rows,
+    check_tokens,
+    is_all_on_the_hub,
+    stored_calibration,
+    within_positions,
+)
 from distquant.store.run import Run, content_digest
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text, kept_text
 
 log = logging.getLogger(__name__)
 
-_SPAN = 24  # two texts don't share this many tokens in a row by chance
+_NGRAM_TOKENS = 24  # Two texts don't share this many tokens in a row by chance.
+_NGRAM_STRIDE = 4  # To save memory, only every fourth n-gram of a calibration row is indexed.
 
 Row = tuple[int, ...]
 
 
 def read_text(options: DataOptions, source: Source, trust_remote_code: bool) -> Text:
+    """Load a test text, and cut it into windows of the model's tokens."""
     if not source.generates:
         raise UserError(
             f"{source.location.name} is a {source.class_name}, so it has no perplexity. Export it "
             "with `distquant quantize`, and score that on its own task."
         )
+    # The default length is lowered to fit the model, but a length that the user chose is not.
     if options.seq_len != EvalText.seq_len and options.seq_len > source.arch.max_positions:
         raise UserError(
             f"The model has {source.arch.max_positions} positions, so it can't score windows of "
             f"{options.seq_len}. Lower --seq-len."
         )
+
     tokenizer = source.tokenizer(trust_remote_code)
-    windows = data.evaluation_windows(
-        within_positions(options, source), tokenizer, source.arch.vocab_size
-    )
+    fitted_options = within_positions(options, source)
+    windows = data.evaluation_windows(fitted_options, tokenizer, source.arch.vocab_size)
     check_tokens(windows, source)
-    sources = (
-        ":".join(filter(None, (_short(each.data), each.data_config, each.split, each.column)))
-        for each in data.sources_of(options)
-    )
-    seed = "" if options.seed is None else f", seed {options.seed}"
-    name = f"{' + '.join(sources)} ({len(windows)} x {len(windows[0])}{seed})"
-    return Text(name, data.settings_of(options), windows)
+    return Text(_text_name(options, windows), data.settings_of(options), windows)
 
 
-def kept_or_read(folder: Path, options: DataOptions, source: Source, trust: bool) -> Text:
-    """Take the folder's copy of a hub text. A local file is read again: it may be edited."""
-    kept = kept_text(folder, text_key(options, source))
-    on_the_hub = all(data.is_on_the_hub(each.data) for each in data.sources_of(options))
-    return kept if kept and on_the_hub else read_text(options, source, trust)
+def _text_name(options: DataOptions, windows: Rows) -> str:
+    """Name a test text for tables, as in `held-out.jsonl (16 x 2048, seed 1)`."""
+    source_names = []
+    for source in data.sources_of(options):
+        name = Path(source.data).name if data.is_local(source.data) else str(source.data)
+        parts = (name, source.data_config, source.split, source.column)
+        source_names.append(":".join(part for part in parts if part))
+
+    details = f"{len(windows)} x {len(windows[0])}"
+    if options.seed is not None:
+        details += f", seed {options.seed}"
+    return f"{' + '.join(source_names)} ({details})"
+
+
+def kept_or_read(
+    folder: Path, options: DataOptions, source: Source, trust_remote_code: bool
+) -> Text:
+    """Return a test text, from the run's or sweep's stored copy if it is a data set on the hub.
+
+    A local file is always read again, because it may have been edited.
+    """
+    stored = kept_text(folder, text_key(options, source))
+    if stored is not None and is_all_on_the_hub(options):
+        return stored
+    return read_text(options, source, trust_remote_code)
 
 
 def text_key(options: DataOptions, source: Source) -> str:
+    """Return the key under which a folder stores this text, as tokenized for this model."""
     model = source.location.revision or source.fingerprint
     return content_digest([data.settings_of(options), model])[:8]
 
 
-def _short(name: str) -> str:
-    return Path(name).name if data.is_local(name) else str(name)
-
-
 def calibration_overlaps(run: Run, source: Source, texts: list[Text]) -> dict[str, Overlap]:
-    """Find and warn of the texts that hold calibration rows. The result goes by their digests.
+    """Warn of each test text that holds calibration rows, and return the overlaps by text digest.
 
     This compares tokens, so it sees the same text under another name or in another format.
     """
     if run.lacks([TOKENS]):
         return {}
-    rows = [tuple(row) for row in stored_calibration(run, source, []).rows]
-    copies = Counter(rows)
-    row_of = _telling_spans(list(copies))
+    calibration = stored_calibration(run, source, [])
+    row_counts = Counter(tuple(row) for row in calibration.rows)
+    row_by_ngram = _distinctive_ngrams(list(row_counts))
+
     overlaps = {}
     for text in texts:
-        by_window = [
-            {row_of[span] for span in _spans(window) if span in row_of} for window in text.windows
-        ]
-        if shared := set().union(*by_window):
-            shared_rows = sum(copies[row] for row in shared)
-            overlap = Overlap(shared_rows, len(rows), sum(map(bool, by_window)), len(by_window))
-            log.warning(
-                "%s: %s, which flatters the scores. Score on other data.",
-                text.name,
-                overlap.describe(),
-            )
-            overlaps[text.digest] = overlap
+        shared_rows: set[Row] = set()
+        shared_windows = 0
+        for window in text.windows:
+            rows = {row_by_ngram[ngram] for ngram in _ngrams(window) if ngram in row_by_ngram}
+            if rows:
+                shared_rows |= rows
+                shared_windows += 1
+        if not shared_rows:
+            continue
+
+        overlap = Overlap(
+            shared_rows=sum(row_counts[row] for row in shared_rows),
+            rows=len(calibration.rows),
+            shared_windows=shared_windows,
+            windows=len(text.windows),
+        )
+        log.warning(
+            "%s: %s, which flatters the scores. Score on other data.", text.name, overlap.describe()
+        )
+        overlaps[text.digest] = overlap
     return overlaps
 
 
-def _telling_spans(rows: list[Row]) -> dict[int, Row]:
-    """Map the spans of tokens that only one row has to that row.
+def _distinctive_ngrams(rows: list[Row]) -> dict[int, Row]:
+    """Map the hash of each n-gram that identifies a single calibration row to that row.
 
-    Text that several rows share, such as a system prompt, is no sign. Nor is a span that reaches
-    into such text, since its few other tokens may match by chance.
+    Text that several rows share, such as a system prompt, identifies none. Nor does an n-gram that
+    reaches into such text, since its few other tokens may match by chance.
     """
-    spans_by_row = {row: _spans(row) for row in rows}
-    counts = Counter(span for spans in spans_by_row.values() for span in set(spans))
-    return {
-        spans[at]: row
-        for row, spans in spans_by_row.items()
-        for at in range(0, len(spans), 4)
-        if all(counts[near] == 1 for near in spans[max(0, at - _SPAN) : at + _SPAN])
-    }
+    ngrams_by_row = {row: _ngrams(row) for row in rows}
+    rows_with_ngram: Counter[int] = Counter()
+    for ngrams in ngrams_by_row.values():
+        rows_with_ngram.update(set(ngrams))
+
+    row_by_ngram = {}
+    for row, ngrams in ngrams_by_row.items():
+        for start in range(0, len(ngrams), _NGRAM_STRIDE):
+            overlapping = ngrams[max(0, start - _NGRAM_TOKENS) : start + _NGRAM_TOKENS]
+            if all(rows_with_ngram[ngram] == 1 for ngram in overlapping):
+                row_by_ngram[ngrams[start]] = row
+    return row_by_ngram
 
 
-def _spans(tokens: Sequence[int]) -> list[int]:
-    return [hash(tuple(tokens[at : at + _SPAN])) for at in range(len(tokens) - _SPAN + 1)]
+def _ngrams(tokens: Sequence[int]) -> list[int]:
+    """Return the hash of the n-gram that starts at each position."""
+    starts = range(len(tokens) - _NGRAM_TOKENS + 1)
+    return [hash(tuple(tokens[start : start + _NGRAM_TOKENS])) for start in starts]

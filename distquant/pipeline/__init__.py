@@ -1,1 +1,1 @@
-"""The commands that make and check exports."""
+"""The quantization job, the export folders and cards that it writes, and checks of those."""

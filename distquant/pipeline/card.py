@@ -1,138 +1,166 @@
 """The model card of an export for servers. It is published, so it names nothing of this machine.
 
-It is the user's to edit, so the export's record doesn't list it. `card_marks.py` tells our lines
-from theirs.
+A card has three parts of ours: a summary (`card_summary.py`), the scores, and how to use it. It is
+the user's to edit, so the export's record doesn't list it, and `card_marks.py` tells our lines from
+theirs.
 """
 
-import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-from huggingface_hub import metadata_load
-
-from distquant import __version__
 from distquant.base.files import atomic, folder_bytes
-from distquant.base.paths import CARD, SOURCE_CARD, is_url
-from distquant.config import DataSource, NumberOptions, QuantizeConfig
+from distquant.base.paths import CARD
+from distquant.config import NumberOptions, QuantizeConfig
 from distquant.config.arguments import as_command
-from distquant.model.formats.hub import Location
 from distquant.pipeline.card_marks import NO_CARD, Card, marked, with_card, with_part
+from distquant.pipeline.card_summary import card_metadata, summary_part
+from distquant.pipeline.card_text import code_block, describe_data, hub_id, public_data_options
 from distquant.quant.keep_float import auto_count
-from distquant.quant.layer_groups import all_groups
-from distquant.quant.plan import Part
-from distquant.store.result import Result, quantized_share
+from distquant.store.result import Result
 from distquant.store.run import Run
 from distquant.store.scores import Score
-from distquant.writers.consumers import support_of
+from distquant.writers import writer_for
+from distquant.writers.consumers import Support, support_of
 from distquant.writers.request import Export
-from distquant.writers.servers import servers_of
 
-CARD_BYTES = 6000  # a size budget leaves this for it
-_HERE = "THIS_MODEL"
+CARD_BYTES = 6000  # A size budget leaves this much for the card.
+_THIS_MODEL = Path("THIS_MODEL")  # The card's commands have this in place of the export's path.
 _NO_SCORES = "## Scores\n\nNone yet. `distquant eval RUN` adds them."
-_LONGEST = 600  # characters of a list of layers
 
 
-def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -> Card | None:
-    if not servers_of(export.target):
+@dataclass(frozen=True)
+class ExportCard:
+    """All that an export's card is made from, but for the export's files, which give its size."""
+
+    run: Run
+    export: Export
+    result: Result
+    numbers: NumberOptions  # The card's `quantize` command repeats these options.
+
+    def compose(self, folder: Path) -> Card:
+        """Write our metadata and parts for the export whose files are in `folder`."""
+        support = support_of(self.export.target, self.export.plan, self.result.source)
+        parts = {
+            "summary": summary_part(self.run, self.result, support, folder),
+            "scores": _NO_SCORES,
+            "usage": self._usage_part(support),
+        }
+        return Card(card_metadata(self.result, support, folder), parts)
+
+    def _usage_part(self, support: Support) -> str:
+        """Give the commands that serve the export, score it on tasks, and make it again."""
+        paragraphs = [
+            "## Using it",
+            f"`{_THIS_MODEL}` is this folder, or its id on the hub.",
+            code_block(support.lines(_THIS_MODEL)),
+            *support.notes,
+        ]
+        lm_eval = support.lm_eval(_THIS_MODEL)
+        if lm_eval:
+            paragraphs += ["To score it on tasks:", code_block([lm_eval])]
+        paragraphs += ["## Making it again", code_block(self._commands_to_remake())]
+        return "\n\n".join(paragraphs)
+
+    def _commands_to_remake(self) -> list[str]:
+        """Return the commands that make the same export, with placeholders for private paths."""
+        run = self.run
+        assert run.model is not None
+        plan = self.export.plan
+        options = dict(vars(self.numbers))
+        used_text = plan.needs_statistics or auto_count(self.numbers.keep_float)
+        if used_text and run.calibration:
+            options.update(public_data_options(run.calibration.settings))
+
+        model_id = hub_id(self.result.source.location)
+        config = QuantizeConfig(
+            model=model_id or "MODEL",
+            revision=run.model.revision if model_id else None,
+            out="RUN",
+            dtype=run.model.dtype,
+            rotate=run.model.rotated,
+            export=(self.export.target,),
+            **options,
+        )
+        commands = [as_command("quantize", config)]
+
+        # Floats in another dtype than the run's take a second command.
+        if plan.dtype:
+            words = ["distquant", "export", "RUN"]
+            if self.export.target != "hf":
+                words += ["--to", self.export.target]
+            commands.append(shlex.join([*words, "--dtype", plan.dtype]))
+        return commands
+
+
+def card_for(run: Run, export: Export, result: Result, numbers: NumberOptions) -> ExportCard | None:
+    """Prepare an export's card. A target that no server loads has none."""
+    if not writer_for(export.target).servers:
         return None
-    plan = export.plan
-    location = result.source.location
-    support = support_of(export.target, plan, result.source)
-    base = _hub_id(location) or _hub_id(location.weights)
-    metadata: dict[str, Any] = {}
-    if base and not plan.is_float:
-        metadata = {"base_model": base, "base_model_relation": "quantized"}
-    metadata |= _inherited(location.weights) | _inherited(location)
-    if support.library:
-        metadata["library_name"] = support.library
-    metadata["tags"] = ["distquant", *plan.name.split("+")]
-
-    usage = [
-        f"## Using it\n\n`{_HERE}` is this folder, or its id on the hub.",
-        _fenced(support.lines(Path(_HERE))),
-        *support.notes,
-    ]
-    if lm_eval := support.lm_eval(Path(_HERE)):
-        usage += ["To score it on tasks:", _fenced([lm_eval])]
-    usage += ["## Making it again", _fenced(_commands(run, export, result, numbers))]
-    summary = _summary(run, result, base)
-    return Card(metadata, {"summary": summary, "scores": _NO_SCORES, "usage": "\n\n".join(usage)})
+    return ExportCard(run, export, result, numbers)
 
 
-def _summary(run: Run, result: Result, base: str | None) -> str:
-    source = result.source
-    plan = result.plan
-    origin = _code(base) if base else "a local model"
-    if source.adapter_digest:
-        origin += ", with a LoRA adapter merged in"
-    sentence = f"Quantized by distquant {__version__} from {origin}."
-    if source.card:
-        sentence += f" Its own card is [{SOURCE_CARD}]({SOURCE_CARD})."
-    rows = {
-        "Recipe": _code(plan.describe()),
-        **{f"Recipe {n}": _code(part.describe()) for n, part in enumerate(plan.mix, 2)},
-        "Quantized": f"{quantized_share(source, plan):.1%} of the weights",
-        f"In {source.dtype_name}": _code(", ".join(_float_layers(result))),
-        "Calibration": _calibration(run) if plan.needs_statistics else "none",
-    }
-    facts = "\n".join(f"- **{label}:** {text}" for label, text in rows.items())
-    return f"# {_code(base or source.arch.model_type)} in {plan.name}\n\n{sentence}\n\n{facts}"
-
-
-def write_card(folder: Path, old: Path, card: Card | None) -> None:
-    """Write a new export's card, with all that the user has added to the one in `old`."""
-    if not (old / CARD).is_file():
-        text = card.text() if card else ""
-    elif (merged := with_card(_read(old), card or NO_CARD)) is not None:
-        text = merged
-    else:
-        (folder / CARD).write_bytes((old / CARD).read_bytes())
+def write_card(folder: Path, old_folder: Path, card: ExportCard | None) -> None:
+    """Write a new export's card, keeping all that the user has added to the one in `old_folder`."""
+    ours = card.compose(folder) if card else NO_CARD
+    if not (old_folder / CARD).is_file():
+        if card:
+            (folder / CARD).write_bytes(_encode(ours.text()))
         return
-    if text.strip():
-        (folder / CARD).write_bytes(_encoded(text))
+
+    merged = with_card(_read_card(old_folder), ours)
+    if merged is None:  # The old card is entirely the user's.
+        (folder / CARD).write_bytes((old_folder / CARD).read_bytes())
+    elif merged.strip():
+        (folder / CARD).write_bytes(_encode(merged))
 
 
 def show_scores(folder: Path, scores: Sequence[Score], max_size: int | None) -> None:
-    """Rewrite the card's table from all the scores of the files beside it. Where the export has a
-    size to keep within, the oldest rows make way."""
-    if not (folder / CARD).is_file():
+    """Rewrite the table on an export's card, with the newest of these scores for each text.
+
+    If the export must stay within `max_size`, the oldest rows are left out until it does.
+    """
+    card_path = folder / CARD
+    if not card_path.is_file():
         return
-    by_age = sorted(scores, key=lambda score: score.scored_at)
-    by_text = {score.scored_text.tokens: score for score in by_age if score.scored_text}
-    shown = [score for score in by_age if any(score is each for each in by_text.values())]
-    old = _read(folder)
-    other_bytes = folder_bytes(folder) - (folder / CARD).stat().st_size
-    for first in range(len(shown) + 1):
-        text = with_part(old, "scores", _scores_part(shown[first:]))
-        if text is None:
+    newest_by_text = {}
+    for score in sorted(scores, key=lambda score: score.scored_at):
+        if score.scored_text:
+            newest_by_text[score.scored_text.tokens] = score
+    oldest_first = sorted(newest_by_text.values(), key=lambda score: score.scored_at)
+
+    old_card = _read_card(folder)
+    other_bytes = folder_bytes(folder) - card_path.stat().st_size
+    for dropped in range(len(oldest_first) + 1):
+        new_card = with_part(old_card, "scores", _scores_part(oldest_first[dropped:]))
+        if new_card is None:  # The user has removed the scores from the card.
             return
-        if max_size is None or other_bytes + len(_encoded(text)) <= max_size:
-            with atomic(folder / CARD) as path:
-                path.write_bytes(_encoded(text))
+        content = _encode(new_card)
+        if max_size is None or other_bytes + len(content) <= max_size:
+            with atomic(card_path) as path:
+                path.write_bytes(content)
             return
 
 
 def room_for(score: Score) -> int:
     """Count the bytes that a first score adds to a card."""
-    before, after = (marked("scores", _scores_part(scores)) for scores in ([], [score]))
-    return len(_encoded(after)) - len(_encoded(before))
+    before = marked("scores", _scores_part([]))
+    after = marked("scores", _scores_part([score]))
+    return len(_encode(after)) - len(_encode(before))
 
 
-def _read(folder: Path) -> str:
-    return (folder / CARD).read_text("utf-8-sig", "surrogateescape")
+def _read_card(folder: Path) -> str:
+    """Read a card, keeping any bytes of the user's that are not UTF-8 for `_encode` to restore."""
+    return (folder / CARD).read_text("utf-8-sig", errors="surrogateescape")
 
 
-def _encoded(text: str) -> bytes:
+def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
 def _scores_part(scores: Sequence[Score]) -> str:
+    """Write the card's section of scores, as a table with a row for each."""
     if not scores:
         return _NO_SCORES
     lines = [
@@ -150,12 +178,18 @@ def _scores_part(scores: Sequence[Score]) -> str:
 
 
 def _figure_cells(score: Score) -> list[str]:
+    """Format a score's KL, both perplexities and top-1 agreement, or say that scoring failed."""
     figures = score.figures
-    if figures is None:  # the error itself may name a path
-        return ["not finite" if "non-finite" in str(score.error) else "failed", "", "", ""]
-    error = "" if figures.kl_stderr is None else f" ± {figures.kl_stderr:.4f}"
+    if figures is None:
+        # The error itself is not shown, since it may name a path.
+        outcome = "not finite" if "non-finite" in str(score.error) else "failed"
+        return [outcome, "", "", ""]
+
+    kl = f"{figures.kl:.4f}"
+    if figures.kl_stderr is not None:
+        kl += f" ± {figures.kl_stderr:.4f}"
     return [
-        f"{figures.kl:.4f}{error}",
+        kl,
         f"{figures.perplexity:.3f}",
         f"{figures.float_perplexity:.3f}",
         f"{figures.top1_agreement:.1%}",
@@ -163,10 +197,10 @@ def _figure_cells(score: Score) -> list[str]:
 
 
 def _text_cell(score: Score) -> str:
-    """Private texts all have one name, so the start of a digest tells them apart."""
+    """Describe a score's test text. The start of its digest tells private texts apart."""
     text = score.scored_text
     assert text is not None
-    name = _named(text.settings).replace("|", "\\|")
+    name = describe_data(text.settings).replace("|", "\\|")
     cell = f"{text.windows} windows of {text.seq_len} tokens of {name} (`{text.tokens[:6]}`)"
     if score.overlap:
         cell += f". **Not held out:** {score.overlap.describe()}"
@@ -174,104 +208,9 @@ def _text_cell(score: Score) -> str:
 
 
 def _gate_cell(score: Score) -> str:
+    """Say whether the score passed the last --max-kl that it was put through."""
     if score.max_kl is None:
         return "none"
     if score.fails(score.max_kl):
         return f"**failed** at {score.max_kl:g}"
     return f"passed at {score.max_kl:g}"
-
-
-def _hub_id(location: Location) -> str | None:
-    return location.name if location.revision and not is_url(location.name) else None
-
-
-def _inherited(location: Location) -> dict[str, str]:
-    """The licence, from the source's card. A link that is no URL would point into its folder."""
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        stated = metadata_load(location.folder / CARD) or {}
-        keys = ("license", "license_name", "license_link", "pipeline_tag")
-        found = {key: stated[key] for key in keys if isinstance(stated.get(key), str)}
-        return {k: v for k, v in found.items() if k != "license_link" or v.startswith("https://")}
-    return {}
-
-
-def _float_layers(result: Result) -> list[str]:
-    arch = result.arch
-    plan = result.plan
-    names = ["the embedding", "the head", "norms"]
-    names += dict.fromkeys(name for layout in arch.layouts for name in layout.ignore)
-    if result.source.carried or result.source.extras:
-        names.append("all outside the language model")
-    spared = [g for g in all_groups(arch) if not plan.layer(g.block, g.linears[0]).weight]
-    if spared:
-        layers = Part("", plan.attention, "none", tuple(name for g in spared for name in g.names))
-        names.append(layers.describe().removeprefix(": "))
-    return names
-
-
-def _calibration(run: Run) -> str:
-    assert run.calibration is not None
-    if (record := run.calibration).imported:
-        return "imported maxima"
-    return f"{record.samples} samples, {record.tokens:,} tokens, of {_named(record.settings)}"
-
-
-def _public(settings: dict[str, Any]) -> dict[str, Any]:
-    """With `DATA` in place of each path and URL, and of rows from Python."""
-
-    def public(name: str) -> str:
-        return "DATA" if name.startswith(("/", "<")) or is_url(name) else name
-
-    if "act_scales" in settings:
-        return {"act_scales": "FILE"}
-    if isinstance(given := settings["data"], str):
-        return settings | {"data": public(given)}
-    return settings | {"data": tuple(DataSource(**s | {"data": public(s["data"])}) for s in given)}
-
-
-def _named(settings: dict[str, Any]) -> str:
-    given = _public(settings)["data"]
-    names = [given] if isinstance(given, str) else [source.data for source in given]
-    return ", ".join(dict.fromkeys("private text" if n == "DATA" else _code(n) for n in names[:9]))
-
-
-def _commands(run: Run, export: Export, result: Result, numbers: NumberOptions) -> list[str]:
-    assert run.model is not None
-    had_text = export.needs_statistics or auto_count(numbers.keep_float)
-    name = _hub_id(result.source.location)
-    asked = export.asked or export.plan
-    settings = _public(run.calibration.settings) if run.calibration and had_text else {}
-    config = QuantizeConfig(
-        model=name or "MODEL",
-        revision=run.model.revision if name else None,
-        out="RUN",
-        dtype=run.model.dtype,
-        rotate=run.model.rotated,
-        export=(export.target,),
-        **vars(replace(numbers, recipe=asked.alias or asked.recipe)) | settings,
-    )
-    commands = [as_command("quantize", config)]
-    if export.plan.dtype:
-        to = [] if export.target == "hf" else ["--to", export.target]
-        commands.append(
-            shlex.join(["distquant", "export", "RUN", *to, "--dtype", export.plan.dtype])
-        )
-    return commands
-
-
-def _code(text: str) -> str:
-    text = " ".join(text.split())
-    text = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
-    ticks = _ticks(text, least=1)
-    return f"{ticks} {text} {ticks}" if "`" in text else f"{ticks}{text}{ticks}"
-
-
-def _fenced(lines: list[str]) -> str:
-    text = "\n".join(lines)
-    ticks = _ticks(text, least=3)
-    return f"{ticks}\n{text}\n{ticks}"
-
-
-def _ticks(text: str, least: int) -> str:
-    """Markdown leaves what is between backticks alone, if there are more of them than inside."""
-    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))

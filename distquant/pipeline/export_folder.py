@@ -1,11 +1,15 @@
-"""An export's folder: what it already holds, and replacing it so that nothing unfinished looks
-finished. `distquant.json` in it says what it was made from, and lists its files' checksums."""
+"""An export's folder: checking what it holds, and replacing it without losing the user's files.
+
+The folder's record, `distquant.json`, says what the export was made from and lists the checksums
+of its files. A new export is built beside the folder and renamed into place, so nothing unfinished
+ever looks finished.
+"""
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,14 +35,12 @@ from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
 from distquant.model.opening import source_on_this_node
 from distquant.model.source import Source
-from distquant.pipeline.card import write_card
-from distquant.pipeline.card_marks import Card
+from distquant.pipeline.card import ExportCard, write_card
 from distquant.store.provenance import NO_CALIBRATION, Provenance, differences
 from distquant.store.result import Result
 from distquant.store.run import Run, content_digest
 from distquant.writers import Files, writer_for
 from distquant.writers.request import Export
-from distquant.writers.servers import servers_of
 from distquant.writers.side_files import side_files_digest
 from distquant.writers.verification import check_units
 
@@ -46,53 +48,83 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # This is the content of `distquant.json`.
 _NO_RECORD: Record = {"files": {}}
+_REQUIRED_KEYS = {"target", "plan", "layout", "model", "dtype", "calibration", "files"}
 
 
 class TooLarge(UserError):
-    """Only a written export shows its exact size. One that is too large is dropped again."""
+    """An export turned out larger than --max-size once it was written, and is dropped again."""
 
 
 @dataclass(frozen=True)
 class SizeLimit:
+    """The most bytes that an export's folder may have."""
+
     max_size: int
-    reserved: int = 0  # for what the caller will add to a new export
+    reserved: int = 0  # A new export must leave this many bytes for what the caller will add.
 
     def check(self, folder: Path, is_new: bool) -> None:
-        size = folder_bytes(folder) + (self.reserved if is_new else 0)
+        """Raise `TooLarge` if the folder is over the limit."""
+        size = folder_bytes(folder)
+        if is_new:
+            size += self.reserved
         if size > self.max_size:
             raise TooLarge(f"Its export has {size:,} bytes, which is over --max-size.")
 
 
 def read_record(folder: Path) -> Record:
+    """Read an export's record. Refuse one that is malformed, or lists a file outside the folder."""
     record = read_json(folder / RECORD)
-    damage = UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
-    keys = {"target", "plan", "layout", "model", "dtype", "calibration", "files"}
-    if record.get("format_version") != FORMAT_VERSION or not record.keys() >= keys:
-        raise damage
+    unreadable = UserError(f"{folder / RECORD} is damaged, or from a later release of distquant.")
+    if record.get("format_version") != FORMAT_VERSION or not record.keys() >= _REQUIRED_KEYS:
+        raise unreadable
     try:
         Provenance.from_json(record)
         names = [*record["files"].keys(), *record.get("kept", ())]
     except (TypeError, KeyError, AttributeError, ValueError):
-        raise damage from None
-    if outside := [name for name in names if not stays_inside(name)]:
-        raise UserError(f"{folder / RECORD} names {outside[0]!r}, which is outside the export.")
+        raise unreadable from None
+
+    for name in names:
+        if not stays_inside(name):
+            raise UserError(f"{folder / RECORD} names {name!r}, which is outside the export.")
     return record
 
 
 def record_of(provenance: Provenance, checksums: dict[str, str]) -> Record:
+    """Build an export's record from what it was made from, and its files' checksums."""
     return {"format_version": FORMAT_VERSION, **provenance.to_json(), "files": checksums}
 
 
+def held_record(folder: Path, known: Record | None = None) -> Record | None:
+    """Return the record of the export in this folder, or None if there is no export.
+
+    `known` is the run's copy of the record. It wins, since the folder's own may have been edited.
+    """
+    if known:
+        return known
+    return read_record(folder) if (folder / RECORD).exists() else None
+
+
 def files_digest(record: Record) -> str:
-    """Return what a score knows an export's bytes by."""
+    """Return one digest of all an export's files, which ties a score to those exact bytes."""
     return content_digest(record["files"])
 
 
+def export_file_names(record: Record) -> set[str]:
+    """Return the names of all files that belong to an export, with its record and any card."""
+    names = {RECORD, *record["files"]}
+    target = record.get("target")
+    if target in TARGETS and writer_for(target).servers:
+        names.add(CARD)
+    return names
+
+
 def provenance_of(export: Export, source: Source, calibration: str | None = None) -> Provenance:
-    """Describe an export that is asked for. Its weights' digest and its arithmetic come from the
-    run, once the work is done."""
+    """Describe what an export will be made from, given the digest of its calibration.
+
+    The weights' digest and the arithmetic's version are left open until the run has done the work.
+    """
     return replace(
         Provenance.of_source(source),
         traced_layout=None,
@@ -106,38 +138,44 @@ def provenance_of(export: Export, source: Source, calibration: str | None = None
 
 def changes_since(record: Record, run: Run) -> list[str]:
     """Say how an export's weights or statistics differ from those that the run now holds."""
-    held = Provenance.from_json(record)
-    assert held.plan is not None
-    return differences(held, Provenance.of_result(run, held.plan))
+    exported = Provenance.from_json(record)
+    assert exported.plan is not None
+    return differences(exported, Provenance.of_result(run, exported.plan))
 
 
 def changes_from(
-    record: Record, wanted: Provenance, source: Source, trusting: bool = True
+    record: Record, requested: Provenance, source: Source, trusting: bool = True
 ) -> list[str]:
-    """Say how an export differs from the wanted one. A `trusting` caller accepts one from a
-    release that recorded no side files, if its copies of them are the source's."""
-    held = Provenance.from_json(record)
-    if trusting and held.side_files is None:
-        copies = {Path(name).name: digest for name, digest in record["files"].items()}
-        companions = source.companions().items()
-        if all(name not in copies or copies[name] == checksum(path) for name, path in companions):
-            held = replace(held, side_files=wanted.side_files)
-    return differences(held, wanted)
+    """Say how an existing export differs from the requested one.
+
+    The first release recorded no digest of the side files. A `trusting` caller accepts such an
+    export if its copies of those files equal the source's.
+    """
+    exported = Provenance.from_json(record)
+    if trusting and exported.side_files is None and _has_sources_side_files(record, source):
+        exported = replace(exported, side_files=requested.side_files)
+    return differences(exported, requested)
 
 
-def held_record(folder: Path, known: Record | None = None) -> Record | None:
-    """`known` is the run's copy of the record, which shows whether the folder's was edited."""
-    return known or (read_record(folder) if (folder / RECORD).exists() else None)
+def _has_sources_side_files(record: Record, source: Source) -> bool:
+    """Tell whether each side file that an export copied still equals the source's."""
+    checksums = {Path(name).name: digest for name, digest in record["files"].items()}
+    for name, path in source.companions().items():
+        if name in checksums and checksums[name] != checksum(path):
+            return False
+    return True
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A folder that has been checked, and may take this export."""
+
     export: Export
     folder: Path
     provenance: Provenance
-    finished: bool  # the folder already holds this export, intact
+    finished: bool  # The folder already holds this export, intact.
     overwrite: bool
-    held: Record  # the record of what the folder holds
+    held: Record  # This is the record of the export that the folder holds now.
 
     @classmethod
     def check(
@@ -145,120 +183,164 @@ class Destination:
         export: Export,
         folder: Path,
         source: Source,
-        wanted: Provenance,
+        provenance: Provenance,
         overwrite: bool,
         known: Record | None = None,
     ) -> "Destination":
-        """Refuse a folder that isn't ours to replace. `known` is the run's copy of its record."""
+        """Check a folder before any long work, and refuse it if its content may not be replaced.
+
+        `provenance` describes the requested export, and `known` is the run's copy of the record of
+        the one that is there.
+        """
         _check_writable(folder)
-        held = held_record(folder, known)
-        if held is None:
-            _refuse_foreign(folder, _NO_RECORD)
-            return cls(export, folder, wanted, False, overwrite, _NO_RECORD)
-        changed = changes_from(held, wanted, source, trusting=not overwrite)
-        faulty = faulty_files(folder, held)
-        if not changed and not faulty:
-            return cls(export, folder, wanted, True, overwrite, held)
-        _refuse_foreign(folder, held)
-        if present := entries(folder):
-            if changed and not overwrite:
+        record = held_record(folder, known)
+        destination = cls(
+            export,
+            folder,
+            provenance,
+            finished=False,
+            overwrite=overwrite,
+            held=record or _NO_RECORD,
+        )
+        if record is None:
+            _refuse_users_files(folder, _NO_RECORD)
+            return destination
+
+        changes = changes_from(record, provenance, source, trusting=not overwrite)
+        faulty = faulty_files(folder, record)
+        if not changes and not faulty:
+            return replace(destination, finished=True)
+
+        _refuse_users_files(folder, record)
+        present = entries(folder)
+        if not present:  # The user has moved the export away, so nothing can be lost.
+            return destination
+        if not overwrite:
+            if changes:
                 raise UserError(
-                    f"{folder} holds an export with {' and '.join(changed)}. Pass "
+                    f"{folder} holds an export with {' and '.join(changes)}. Pass "
                     "--overwrite to replace it, or use another --out."
                 )
-            if not overwrite:
-                refuse_edits(folder, [name for name in faulty if name in present])
-            if not changed:
-                log.warning("%s is incomplete or altered, and will be written again.", folder)
-        return cls(export, folder, wanted, False, overwrite, held)
+            refuse_edits(folder, [name for name in faulty if name in present])
+        if not changes:
+            log.warning("%s is incomplete or altered, and will be written again.", folder)
+        return destination
 
     def write(
         self,
         result: Result,
         pool: Pool | None,
         limit: SizeLimit | None = None,
-        card: Card | None = None,
+        card: ExportCard | None = None,
     ) -> None:
+        """Write the export, check it, and only then rename it into place.
+
+        The `pool`'s workers write the files. With no pool, this process does.
+        """
         export = self.export
         with atomic_folder(self.folder) as building:
             checksums = _write_files(_FileTasks(export, result, building), pool)
-            # The cheap part of `distquant verify`: every file opens, and one block reads back.
+
+            # This is the cheap part of `verify`: every file opens, and the last block reads back.
             list(writer_for(export.target).contents(building))
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
+
             write_json(building / RECORD, record_of(self.provenance, checksums))
             write_card(building, self.folder, card)
             if limit is not None:
                 limit.check(building, is_new=True)
-            # Again, since the user may have worked in the folder while the job ran.
-            _refuse_foreign(self.folder, self.held)
+
+            # The user may have worked in the folder while the job ran, so it is checked again.
+            _refuse_users_files(self.folder, self.held)
             if not self.overwrite:
                 refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
 
 
 def faulty_files(folder: Path, record: Record) -> list[str]:
-    """An export's files, the record included, that are missing or not as they were written."""
-    path = folder / RECORD
-    intact = path.is_file() and path.read_bytes() == json_text(record).encode()
-    return damaged(folder, record["files"]) + ([] if intact else [RECORD])
+    """List an export's files, the record included, that are missing or not as they were written."""
+    faulty = damaged(folder, record["files"])
+    record_path = folder / RECORD
+    if not record_path.is_file() or record_path.read_bytes() != json_text(record).encode():
+        faulty.append(RECORD)
+    return faulty
 
 
 def refuse_edits(folder: Path, faulty: list[str], rewritten: Path | None = None) -> None:
-    """Only a file that is missing or cut short may be replaced unasked.
+    """Refuse to replace a faulty file that the user may have edited.
 
-    The proof is that it is the start of the `rewritten` file. Before there is one, a file that
-    still parses is known to be an edit.
+    Only a file that is missing or cut short may be replaced unasked. The proof that it was cut
+    short is that it is the start of its new version, in the folder `rewritten`. Before there is
+    such a folder, a file that still parses is known to be an edit.
     """
-    for name in (name for name in faulty if (folder / name).is_file()):
+    for name in faulty:
+        path = folder / name
+        if not path.is_file():
+            continue
         if rewritten is None:
-            edited = _parses(folder / name)
+            is_edited = _parses(path)
         else:
-            edited = not (
-                (rewritten / name).exists() and is_start_of(folder / name, rewritten / name)
-            )
-        if edited:
+            new_version = rewritten / name
+            is_cut_short = new_version.exists() and is_start_of(path, new_version)
+            is_edited = not is_cut_short
+        if is_edited:
             raise UserError(
-                f"{folder / name} has changed since distquant wrote it. Pass --overwrite to "
-                "replace it, or use another --out."
+                f"{path} has changed since distquant wrote it. Pass --overwrite to replace it, or "
+                "use another --out."
             )
 
 
 def _parses(path: Path) -> bool:
-    parse = {".json": read_json, ".safetensors": open_file, ".pth": open_file}.get(path.suffix)
-    with suppress(UserError):
-        return bool(parse and parse(path))
+    """Tell whether this is a JSON or tensor file that opens and holds something."""
+    try:
+        if path.suffix == ".json":
+            return bool(read_json(path))
+        if path.suffix in (".safetensors", ".pth"):
+            return bool(open_file(path))
+    except UserError:
+        pass
     return False
 
 
-def own_files(record: Record) -> set[str]:
-    has_card = record.get("target") in TARGETS and bool(servers_of(record["target"]))
-    return {RECORD, *record["files"], *([CARD] if has_card else [])}
-
-
-def _refuse_foreign(folder: Path, record: Record) -> None:
-    """distquant writes no link, so a link is the user's whatever its name."""
-    ours = {Path(name) for name in own_files(record)}
-    ours |= {name.parent for name in ours}
+def _refuse_users_files(folder: Path, record: Record) -> None:
+    """Refuse a folder that holds anything that the record doesn't list, or any symbolic link."""
+    our_files = {Path(name) for name in export_file_names(record)}
+    our_paths = our_files | {path.parent for path in our_files}
     for name in entries(folder):
-        if Path(name) not in ours or (folder / name).is_symlink():
+        # distquant writes no link, so a link is the user's whatever its name.
+        if Path(name) not in our_paths or (folder / name).is_symlink():
             raise UserError(
                 f"{folder} holds files that distquant didn't write, such as {name}. Move them, or "
                 "use another folder."
             )
 
 
+def _check_writable(folder: Path) -> None:
+    """Refuse a path at which no folder can be created or replaced."""
+    nearest_parent = next(path for path in folder.parents if path.exists())
+    can_create = nearest_parent.is_dir() and os.access(nearest_parent, os.W_OK)
+    if folder.is_file() or not can_create:
+        raise UserError(f"Can't make the folder {folder}. Use another --out.")
+
+
 @dataclass(frozen=True)
 class _FileTasks:
+    """The writing of an export's files, as tasks that workers can take, one for each file."""
+
     export: Export
     result: Result
     folder: Path
 
     def possible_here(self) -> bool:
-        return self.folder.exists() and (self.result.folder is None or self.result.folder.exists())
+        """Tell whether this node sees both the export's folder and the result's blocks."""
+        sees_blocks = self.result.folder is None or self.result.folder.exists()
+        return self.folder.exists() and sees_blocks
 
     def run(self, name: str) -> str:
+        """Write one file, and return its checksum."""
         return checksum(self.write(name))
 
     def write(self, name: str) -> Path:
+        """Write one file, and return its path."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         self.files[name](path)
@@ -266,38 +348,43 @@ class _FileTasks:
 
     @cached_property
     def files(self) -> Files:
+        """The function that writes each file, reading the source as this node has it."""
         result = replace(self.result, source=source_on_this_node(self.result.source))
         return writer_for(self.export.target).files(result, self.export.layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.export, self.result, self.folder)  # leaves out the cached `files`
+        """Pickle the fields alone, so that each worker builds `files` for its own node."""
+        return type(self), (self.export, self.result, self.folder)
 
 
 def _write_files(tasks: _FileTasks, pool: Pool | None) -> dict[str, str]:
-    last = [n for n in tasks.files if n in writer_for(tasks.export.target).written_last]
-    first = [name for name in tasks.files if name not in last]
+    """Write all of an export's files, and return their checksums, sorted by name."""
+    # Some files are made from the others, and must wait for them.
+    written_last = writer_for(tasks.export.target).written_last
+    early_names = [name for name in tasks.files if name not in written_last]
+    late_names = [name for name in tasks.files if name in written_last]
+
     checksums = {}
     with progress(f"Writing {tasks.export.name}", len(tasks.files)) as advance:
-        for names in filter(None, (first, last)):
-            for name, value in run_tasks(pool, tasks, names) if pool else _write_here(tasks, names):
-                checksums[name] = value
+        for names in (early_names, late_names):
+            if not names:
+                continue
+            written = run_tasks(pool, tasks, names) if pool else _write_in_process(tasks, names)
+            for name, file_checksum in written:
+                checksums[name] = file_checksum
                 advance()
     return dict(sorted(checksums.items()))
 
 
-def _write_here(tasks: _FileTasks, names: list[str]) -> Iterator[tuple[str, str]]:
-    """One file's checksum is computed while the next is written."""
+def _write_in_process(tasks: _FileTasks, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Write files and yield their checksums. A thread hashes each while the next is written."""
     with ThreadPoolExecutor(1) as hasher:
-        previous = []
+        pending: deque[tuple[str, Future[str]]] = deque()
         for name in names:
-            previous.append((name, hasher.submit(checksum, tasks.write(name))))
-            while previous and previous[0][1].done():
-                done, value = previous.pop(0)
-                yield done, value.result()
-        yield from ((name, value.result()) for name, value in previous)
-
-
-def _check_writable(folder: Path) -> None:
-    parent = next(path for path in folder.parents if path.exists())
-    if folder.is_file() or not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise UserError(f"Can't make the folder {folder}. Use another --out.")
+            path = tasks.write(name)
+            pending.append((name, hasher.submit(checksum, path)))
+            while pending and pending[0][1].done():
+                hashed_name, future = pending.popleft()
+                yield hashed_name, future.result()
+        for hashed_name, future in pending:
+            yield hashed_name, future.result()

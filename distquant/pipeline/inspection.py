@@ -1,4 +1,4 @@
-"""`distquant inspect` and `distquant verify`: looking at an output that is already written."""
+"""`distquant inspect` and `distquant verify`: listing and checking what is already written."""
 
 import zipfile
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from distquant.config import TARGETS, LayoutOptions, VerifyConfig
 from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline.export_folder import Record, changes_since, own_files, read_record
+from distquant.pipeline.export_folder import Record, changes_since, export_file_names, read_record
 from distquant.pipeline.foreign import is_modelopts, verify_modelopts
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.claim import source_of
@@ -36,17 +36,27 @@ from distquant.writers import writer_for
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.verification import check_units
 
-_TENSOR_FILES = (".safetensors", ".pth", ".pt", ".bin", ".npz")
-_TRAINER_FILE = "training_args.bin"  # beside many a model's weights, and no tensor file
-# What a reader raises on a file that isn't as its writer left it.
-_MISREAD = (
-    *(LookupError, ValueError, TypeError, AttributeError, RuntimeError, EOFError),
-    *(FileNotFoundError, zipfile.BadZipFile),
+_TENSOR_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz")
+_TRAINER_FILE = "training_args.bin"  # It lies beside many a model's weights, and holds no tensors.
+# A target's reader raises one of these on a file that isn't as its writer left it.
+_READ_ERRORS = (
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    EOFError,
+    FileNotFoundError,
+    zipfile.BadZipFile,
 )
+_EXPORT_AGAIN = "Export it again."
+_RUN_AGAIN = "Run the same command again."
 
 
 @dataclass(frozen=True)
 class Listing:
+    """What `inspect` shows: a title, and an entry for each tensor."""
+
     title: str
     entries: list[Entry]
 
@@ -54,194 +64,230 @@ class Listing:
         return {"title": self.title, "tensors": [asdict(entry) for entry in self.entries]}
 
     def to_text(self) -> str:
-        rows = [("file", "tensor", "type", "shape", "size", "scales")]
-        for e in self.entries:
-            scales = " to ".join(dict.fromkeys(f"{s:.4g}" for s in e.scales or ()))
-            rows.append((e.file, e.name, e.dtype, str(list(e.shape)), decimal(e.size), scales))
+        """Format the tensors as a table with aligned columns, followed by their total size."""
+        rows = [["file", "tensor", "type", "shape", "size", "scales"]]
+        rows += [_entry_cells(entry) for entry in self.entries]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        total = f"{len(self.entries)} tensors, {decimal(sum(e.size for e in self.entries))}"
-        return "\n".join([self.title, *table, total])
+
+        lines = [self.title]
+        for row in rows:
+            padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+            lines.append("  ".join(padded).rstrip())
+        total_bytes = sum(entry.size for entry in self.entries)
+        lines.append(f"{len(self.entries)} tensors, {decimal(total_bytes)}")
+        return "\n".join(lines)
+
+
+def _entry_cells(entry: Entry) -> list[str]:
+    """Format one tensor's row. Its scales show as a range, or as one number if they are equal."""
+    scale_range = ""
+    if entry.scales:
+        least, greatest = (f"{scale:.4g}" for scale in entry.scales)
+        scale_range = least if least == greatest else f"{least} to {greatest}"
+    shape = str(list(entry.shape))
+    return [entry.file, entry.name, entry.dtype, shape, decimal(entry.size), scale_range]
 
 
 def inspect(path: Path) -> Listing:
-    """An export, a file of one, a run, or any safetensors, torch or npz files."""
+    """List the tensors of a run, an export, one file of an export, or any tensor files."""
     if not path.exists():
         raise UserError(f"There is no {path}. Pass an export, a run folder or a tensor file.")
     if is_run(path):
         return _inspect_run(path)
-    real = path.resolve()
-    if export := next((f for f in (real, *real.parents[:2]) if (f / RECORD).is_file()), None):
-        record = _open_record(export)
-        entries = [e for e in _contents(export, record) if (export / e.file).is_relative_to(real)]
-        if entries:
-            title = f"{record['target']}, {Plan.from_json(record['plan']).describe()}"
-            return Listing(title, entries)
-        if str(real.relative_to(export)) in record["files"]:
-            raise UserError(f"{path} has no tensors of its own to list. Pass its export, {export}.")
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    files = [f for f in files if f.suffix in _TENSOR_FILES and f.name != _TRAINER_FILE]
-    if not files:
-        raise UserError(
-            f"{path} is no export, run folder or tensor file ({', '.join(_TENSOR_FILES)}), and "
-            "holds none. Pass one of those."
-        )
-    return Listing(str(path), [entry for file in files for entry in _list_file(file)])
-
-
-def _list_file(path: Path) -> list[Entry]:
-    with _reading(path, "Pass a file of named tensors, or write this one again."):
-        return list(list_tensor_files([path]))
+    return _inspect_export(path) or _inspect_files(path)
 
 
 def _inspect_run(folder: Path) -> Listing:
+    """List the tensors of a run's results, under a title that names its results and exports."""
     run = read_run(folder)
     assert run.model is not None
-    title = [f"Run of {run.model.name} in {run.model.dtype}"]
+    title_lines = [f"Run of {run.model.name} in {run.model.dtype}"]
     for name, result in run.results.items():
         state = "" if name in run.finished_results() else " (unfinished)"
-        title.append(f"  {result_folder(name)}: {result.plan.describe()}{state}")
-    title += [f"  {export.relative_to(folder)}" for export in _exports_of(folder)]
-    entries = [
-        replace(entry, file=name)
-        for name in run.files
-        if name.startswith(result_folder(""))
-        for entry in _list_file(folder / name)
+        title_lines.append(f"  {result_folder(name)}: {result.plan.describe()}{state}")
+    title_lines += [f"  {export.relative_to(folder)}" for export in _export_folders(folder)]
+
+    entries = []
+    for name in run.files:
+        if name.startswith(result_folder("")):
+            entries += [replace(entry, file=name) for entry in _list_file(folder / name)]
+    return Listing("\n".join(title_lines), entries)
+
+
+def _inspect_export(path: Path) -> Listing | None:
+    """List the tensors at or below a path in one of our exports. Return None for other paths."""
+    real_path = path.resolve()
+    candidates = (real_path, *real_path.parents[:2])
+    export = next((folder for folder in candidates if (folder / RECORD).is_file()), None)
+    if export is None:
+        return None
+
+    record = _open_record(export)
+    all_entries = _list_export(export, record)
+    entries = [entry for entry in all_entries if (export / entry.file).is_relative_to(real_path)]
+    if entries:
+        plan = Plan.from_json(record["plan"])
+        return Listing(f"{record['target']}, {plan.describe()}", entries)
+    if str(real_path.relative_to(export)) in record["files"]:
+        raise UserError(f"{path} has no tensors of its own to list. Pass its export, {export}.")
+    return None
+
+
+def _inspect_files(path: Path) -> Listing:
+    """List the tensors of one safetensors, torch or npz file, or of all those in a folder."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files = [
+        file for file in files if file.suffix in _TENSOR_SUFFIXES and file.name != _TRAINER_FILE
     ]
-    return Listing("\n".join(title), entries)
+    if not files:
+        raise UserError(
+            f"{path} is no export, run folder or tensor file ({', '.join(_TENSOR_SUFFIXES)}), and "
+            "holds none. Pass one of those."
+        )
+    entries = []
+    for file in files:
+        entries += _list_file(file)
+    return Listing(str(path), entries)
+
+
+def _list_file(path: Path) -> list[Entry]:
+    with _explaining_read_errors(path, "Pass a file of named tensors, or write this one again."):
+        return list(list_tensor_files([path]))
+
+
+def _list_export(folder: Path, record: Record) -> list[Entry]:
+    """List an export's tensors. If that fails, blame a damaged file where there is one."""
+    try:
+        with _explaining_read_errors(folder, _EXPORT_AGAIN):
+            return list(writer_for(record["target"]).contents(folder))
+    except UserError:
+        _check_checksums(folder, record)
+        raise
 
 
 def verify(config: VerifyConfig) -> str:
+    """Check a sweep, a run or an export, and describe what holds. Raise at the first fault."""
     path = Path(config.path)
     if is_sweep(path):
         return _verify_sweep(path, config)
-    if not is_run(path):
-        return _verify_export(path, config)
-    run = read_run(path)
-    _check_run(run, path)
-    unfinished = _unfinished(run) + [f"{EXPORTS}/{name}" for name in run.awaited]
+    if is_run(path):
+        return _verify_run(path, config)
+    return _verify_export(path, config)
+
+
+def _verify_sweep(folder: Path, config: VerifyConfig) -> str:
+    """Check a sweep's scores, each of its runs, and its exports."""
+    score_files = trial_files(folder)
+    runs = Study(folder).runs()
+    unreadable = [file.name for file in score_files if read_trial(file) is None]
+    if unreadable:
+        raise UserError(f"{folder}: {_names_are(unreadable)} damaged. Run the same sweep again.")
+    for relative_path, run in runs.items():
+        _check_run_files(run, folder / relative_path)
+
+    lines = [f"{folder}: its {len(score_files)} scores and {len(runs)} calibrations are intact"]
+    lines += [_verify_export(export, config) for export in _export_folders(folder)]
+    return "\n".join(lines)
+
+
+def _verify_run(folder: Path, config: VerifyConfig) -> str:
+    """Check a run's files, and each of its exports against the result that it was made from."""
+    run = read_run(folder)
+    _check_run_files(run, folder)
+    export_folders = _export_folders(folder)
+
     # A job that chooses layers lists no result until it has chosen. A sweep's runs may need none.
-    is_sweeps = path.resolve().parent.name == CALIBRATIONS
-    has_nothing = run.has_work and not run.results and not is_sweeps
-    if has_nothing or (run.awaited and not _exports_of(path)):
-        raise UserError(f"{path}: its job is unfinished. Run the same command again.")
-    lines = [f"{path}: its {len(run.files)} files are intact"]
-    lines += [f"{path / name}: unfinished, so not checked" for name in unfinished]
-    lines += [_verify_export(e, replace(config, run=config.path)) for e in _exports_of(path)]
-    # An export that is gone is no failure, since users move exports away.
-    gone = [path / EXPORTS / name for name in run.exports if not (path / EXPORTS / name).exists()]
-    lines += [f"{export}: no longer there, so not checked" for export in gone]
-    return "\n".join(lines if len(lines) > 1 else [*lines, "It holds no export."])
+    is_in_a_sweep = folder.resolve().parent.name == CALIBRATIONS
+    stopped_before_a_result = run.has_work and not run.results and not is_in_a_sweep
+    stopped_before_an_export = run.awaited and not export_folders
+    if stopped_before_a_result or stopped_before_an_export:
+        raise UserError(f"{folder}: its job is unfinished. {_RUN_AGAIN}")
+
+    unfinished = _unfinished_results(run) + [f"{EXPORTS}/{name}" for name in run.awaited]
+    details = [f"{folder / name}: unfinished, so not checked" for name in unfinished]
+    for export in export_folders:
+        details.append(_verify_export(export, replace(config, run=config.path)))
+    for name in run.exports:
+        # An export that is gone is no failure, since users move exports away.
+        if not (folder / EXPORTS / name).exists():
+            details.append(f"{folder / EXPORTS / name}: no longer there, so not checked")
+    if not details:
+        details.append("It holds no export.")
+    return "\n".join([f"{folder}: its {len(run.files)} files are intact", *details])
 
 
-def _verify_sweep(path: Path, config: VerifyConfig) -> str:
-    files, runs = trial_files(path), Study(path).runs()
-    if bad := [file.name for file in files if read_trial(file) is None]:
-        raise UserError(f"{path}: {_some(bad)} damaged. Run the same sweep again.")
-    for place, run in runs.items():
-        _check_run(run, path / place)
-    lines = [f"{path}: its {len(files)} scores and {len(runs)} calibrations are intact"]
-    return "\n".join([*lines, *(_verify_export(export, config) for export in _exports_of(path))])
+def _check_run_files(run: Run, folder: Path) -> None:
+    """Refuse a run with a damaged or stray file, or whose results are all unfinished."""
+    manifest = folder / MANIFEST
+    spare = folder / SPARE
+    if spare.is_file() and not (manifest.is_file() and manifest.read_bytes() == spare.read_bytes()):
+        raise UserError(f"{folder}: {MANIFEST} is missing, or differs from its spare. {_RUN_AGAIN}")
 
+    altered = damaged(folder, run.files)
+    if altered:
+        raise UserError(f"{folder}: {_names_are(altered)} missing or altered. {_RUN_AGAIN}")
+    finished = run.finished_results()
+    if run.results and not finished:
+        raise UserError(
+            f"{folder}: {_names_are(_unfinished_results(run))} unfinished. {_RUN_AGAIN}"
+        )
 
-def _check_run(run: Run, path: Path) -> None:
-    again = "Run the same command again."
-    manifest, spare = (
-        p.read_bytes() if p.is_file() else None for p in (path / MANIFEST, path / SPARE)
-    )
-    if spare is not None and manifest != spare:
-        raise UserError(f"{path}: {MANIFEST} is missing, or differs from its spare. {again}")
-    if bad := damaged(path, run.files):
-        raise UserError(f"{path}: {_some(bad)} missing or altered. {again}")
-    if not run.finished_results() and (unfinished := _unfinished(run)):
-        raise UserError(f"{path}: {_some(unfinished)} unfinished. {again}")
-    # An unfinished result may hold a block that its job didn't live to list.
-    own = (f"{CALIBRATION}/", *(f"{result_folder(n)}/" for n in run.finished_results()))
-    if stray := [n for n in _files_in(path) if n.startswith(own) and n not in run.files]:
-        raise UserError(f"{path}: {_some(stray)} no part of the run. Move that elsewhere.")
-
-
-def _unfinished(run: Run) -> list[str]:
-    return [result_folder(name) for name in run.results if name not in run.finished_results()]
-
-
-def _exports_of(run_folder: Path) -> list[Path]:
-    return sorted(path for path in (run_folder / EXPORTS).glob("[!.]*") if path.is_dir())
+    # An unfinished result may hold a block that its job didn't live to list, so it is left out.
+    complete_folders = (f"{CALIBRATION}/", *(f"{result_folder(name)}/" for name in finished))
+    stray = [
+        name
+        for name in _visible_files(folder)
+        if name.startswith(complete_folders) and name not in run.files
+    ]
+    if stray:
+        raise UserError(f"{folder}: {_names_are(stray)} no part of the run. Move that elsewhere.")
 
 
 def _verify_export(folder: Path, config: VerifyConfig) -> str:
+    """Check an export's files, and compare its values with their origin if that can be found."""
     if not (folder / RECORD).is_file():
         if is_modelopts(folder):
             return verify_modelopts(folder)
         raise UserError(f"There is no {folder / RECORD}. Pass a run folder or a finished export.")
     record = _open_record(folder)
-    if bad := damaged(folder, record["files"]):
-        raise UserError(f"{folder}: {_some(bad)} truncated or altered. Export it again.")
-    # Loaders pick files by pattern. `kept` are those that `compat` found there before the export.
-    listed = {*own_files(record), *record.get("kept", ())}
-    if stray := [name for name in _files_in(folder) if name not in listed]:
-        raise UserError(f"{folder}: {_some(stray)} no part of the export. Move that elsewhere.")
-    tensors = len(_contents(folder, record))
+    _check_checksums(folder, record)
+
+    # Loaders pick files by pattern, so a stray file is a fault. But `compat` may have written
+    # beside files of the user's, which the record lists as `kept`.
+    expected = {*export_file_names(record), *record.get("kept", ())}
+    stray = [name for name in _visible_files(folder) if name not in expected]
+    if stray:
+        raise UserError(
+            f"{folder}: {_names_are(stray)} no part of the export. Move that elsewhere."
+        )
+
+    tensors = len(_list_export(folder, record))
     intact = f"{folder}: its {len(record['files'])} files are intact, and hold {tensors} tensors"
-    result = _origin(folder, record, config)
+    result = _find_origin(folder, record, config)
     if result is None:
         return f"{intact}. To compare their values too, pass --run (--model for a conversion)."
-    units = [None, *range(result.arch.blocks)]
-    with _reading(folder, "Export it again."):
+
+    units = [None, *range(result.arch.blocks)]  # None stands for the tensors outside the blocks.
+    with _explaining_read_errors(folder, _EXPORT_AGAIN):
         check_units(record["target"], result, LayoutOptions(**record["layout"]), folder, units)
-    return f"{intact}, whose values equal the {'run' if result.folder else 'model'}'s."
+    origin = "run" if result.folder else "model"
+    return f"{intact}, whose values equal the {origin}'s."
 
 
-def _files_in(folder: Path) -> list[str]:
-    """A folder's files, leaving out those that file managers hide there, which no loader takes."""
-    paths = (path for path in folder.rglob("*") if not path.is_dir())
-    shown = (p for p in paths if not p.name.startswith(".") or p.suffix in _TENSOR_FILES)
-    names = (str(path.relative_to(folder)) for path in shown)
-    return sorted(name for name in names if not is_lock(name))
+def _find_origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None:
+    """Return the result that an export was made from, or None if nothing says where to look.
 
-
-@contextmanager
-def _reading(path: Path, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except _MISREAD as error:
-        raise UserError(f"Can't read {path} ({first_line(error)}). {remedy}") from None
-
-
-def _open_record(folder: Path) -> Record:
-    """An export's record, if it makes sense and the files that it lists are there."""
-    record = read_record(folder)
-    with _reading(folder / RECORD, "It is damaged, or from a later release of distquant."):
-        if record["target"] not in TARGETS:
-            raise ValueError(f"no target is called {record['target']}")
-        Plan.from_json(record["plan"]), LayoutOptions(**record["layout"])
-        missing = [name for name, _ in record["files"].items() if not (folder / name).is_file()]
-    if missing:
-        raise UserError(f"{folder}: {_some(missing)} missing. Export it again.")
-    return record
-
-
-def _contents(folder: Path, record: Record) -> list[Entry]:
-    try:
-        with _reading(folder, "Export it again."):
-            return list(writer_for(record["target"]).contents(folder))
-    except UserError:
-        if bad := damaged(folder, record["files"]):
-            raise UserError(
-                f"{folder}: {_some(bad)} truncated or altered. Export it again."
-            ) from None
-        raise
-
-
-def _origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None:
-    """The result that an export was made from, if it can be found."""
-    plan, parent = Plan.from_json(record["plan"]), folder.resolve().parent
+    It is looked for in --run, then in the run or sweep that holds the export, and then in --model.
+    """
     if config.run:
-        return _stored_result(folder, record, Path(config.run), config.model)
+        return _find_stored_result(folder, record, Path(config.run), config.model)
+    parent = folder.resolve().parent
     if parent.name == EXPORTS and (is_run(parent.parent) or is_sweep(parent.parent)):
-        return _stored_result(folder, record, parent.parent, config.model)
+        return _find_stored_result(folder, record, parent.parent, config.model)
     if config.model is None:
         return None
+
+    plan = Plan.from_json(record["plan"])
     if plan != FLOAT_PLAN or record.get("rotation"):
         raise UserError(f"{folder} is no conversion, so --model alone can't check it. Pass --run.")
     source = open_source(locate(config.model), record["dtype"])
@@ -250,27 +296,106 @@ def _origin(folder: Path, record: Record, config: VerifyConfig) -> Result | None
     return Result(source, plan)
 
 
-def _stored_result(folder: Path, record: Record, place: Path, model: str | None) -> Result:
-    """`place` is a run, or a sweep."""
+def _find_stored_result(
+    folder: Path, record: Record, run_or_sweep: Path, model: str | None
+) -> Result:
+    """Return the intact result that an export was made from, or refuse if there is none."""
     plan = Plan.from_json(record["plan"])
-    runs = Study(place).runs().values() if is_sweep(place) else [read_run(place)]
-    held = ((r, n) for r in runs for n in r.finished_results() if r.results[n].plan == plan)
-    if not (found := next((each for each in held if not changes_since(record, each[0])), None)):
-        raise UserError(
-            f"By its {RECORD}, {folder} was not made from what {place} now holds. Pass its "
-            "own --run, or export it again."
-        )
-    run, name = found
-    # The run's copy of the checksums also covers what no reader yields: settings, the tokenizer,
-    # and tensors that are stored more than once.
-    for known in run.exports.values():
-        bad = sorted({file for file, _ in known["files"].items() ^ record["files"].items()})
-        if bad and known | {"files": None} == record | {"files": None}:
-            raise UserError(f"{folder}: {_some(bad)} not as the run wrote it. Export it again.")
-    if bad := run.lacks(run.result_files(name)):
-        raise UserError(f"{run.folder}: {_some(bad)} missing or altered. Export it again.")
-    return Result(source_of(run, model), plan, run.folder / result_folder(name))
+    if is_sweep(run_or_sweep):
+        runs = list(Study(run_or_sweep).runs().values())
+    else:
+        runs = [read_run(run_or_sweep)]
+
+    for run in runs:
+        name = run.result_named(plan)
+        if name is None or name not in run.finished_results() or changes_since(record, run):
+            continue
+        _check_against_runs_checksums(folder, record, run)
+        lacking = run.lacks(run.result_files(name))
+        if lacking:
+            raise UserError(
+                f"{run.folder}: {_names_are(lacking)} missing or altered. {_EXPORT_AGAIN}"
+            )
+        return Result(source_of(run, model), plan, run.folder / result_folder(name))
+
+    raise UserError(
+        f"By its {RECORD}, {folder} was not made from what {run_or_sweep} now holds. Pass its "
+        "own --run, or export it again."
+    )
 
 
-def _some(names: list[str]) -> str:
-    return f"{names[0]} is" if len(names) == 1 else f"{names[0]} and {len(names) - 1} more are"
+def _check_against_runs_checksums(folder: Path, record: Record, run: Run) -> None:
+    """Refuse an export whose record lists other checksums than the run's copy of that record.
+
+    This covers what no comparison of values does: settings, the tokenizer, and tensors that are
+    stored more than once.
+    """
+    for runs_copy in run.exports.values():
+        is_same_export = runs_copy | {"files": None} == record | {"files": None}
+        if not is_same_export:
+            continue
+        mismatches = runs_copy["files"].items() ^ record["files"].items()
+        names = sorted({name for name, _ in mismatches})
+        if names:
+            raise UserError(
+                f"{folder}: {_names_are(names)} not as the run wrote it. {_EXPORT_AGAIN}"
+            )
+
+
+def _open_record(folder: Path) -> Record:
+    """Read an export's record. Refuse it unless it makes sense and all its files are there."""
+    record = read_record(folder)
+    remedy = "It is damaged, or from a later release of distquant."
+    with _explaining_read_errors(folder / RECORD, remedy):
+        if record["target"] not in TARGETS:
+            raise ValueError(f"no target is called {record['target']}")
+        LayoutOptions(**record["layout"])  # This raises if the layout has an unknown key.
+    missing = [name for name in record["files"] if not (folder / name).is_file()]
+    if missing:
+        raise UserError(f"{folder}: {_names_are(missing)} missing. {_EXPORT_AGAIN}")
+    return record
+
+
+def _check_checksums(folder: Path, record: Record) -> None:
+    """Refuse an export if any of its files fails the checksum in its record."""
+    altered = damaged(folder, record["files"])
+    if altered:
+        raise UserError(f"{folder}: {_names_are(altered)} truncated or altered. {_EXPORT_AGAIN}")
+
+
+def _unfinished_results(run: Run) -> list[str]:
+    """List the folders of the run's results that lack some block."""
+    finished = run.finished_results()
+    return [result_folder(name) for name in run.results if name not in finished]
+
+
+def _export_folders(run_or_sweep: Path) -> list[Path]:
+    """List the folders under `exports/`, without hidden ones that are still being built."""
+    return sorted(path for path in (run_or_sweep / EXPORTS).glob("[!.]*") if path.is_dir())
+
+
+def _visible_files(folder: Path) -> list[str]:
+    """List the files below a folder, but not locks, nor hidden files that no loader would take."""
+    names = []
+    for path in folder.rglob("*"):
+        name = str(path.relative_to(folder))
+        is_ignored = path.name.startswith(".") and path.suffix not in _TENSOR_SUFFIXES
+        if not (path.is_dir() or is_ignored or is_lock(name)):
+            names.append(name)
+    return sorted(names)
+
+
+@contextmanager
+def _explaining_read_errors(path: Path, remedy: str) -> Iterator[None]:
+    """Turn the errors of reading a malformed file into a message with this remedy."""
+    try:
+        yield
+    except _READ_ERRORS as error:
+        raise UserError(f"Can't read {path} ({first_line(error)}). {remedy}") from None
+
+
+def _names_are(names: list[str]) -> str:
+    """Start a sentence about some files: `a is`, or `a and 2 more are`."""
+    if len(names) == 1:
+        return f"{names[0]} is"
+    return f"{names[0]} and {len(names) - 1} more are"

@@ -1,4 +1,4 @@
-"""A run's calibration: choosing its text, and keeping its tokens and `act_scales.pt`."""
+"""A run's calibration input: tokenizing the text, checking it, and storing it privately."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -31,23 +31,28 @@ from distquant.store.run import CalibrationRecord, Run
 log = logging.getLogger(__name__)
 
 FEWEST_DISTINCT_TOKENS = 32
+_OWNER_ONLY = 0o700
+_PERMISSION_BITS = 0o777
 
-Rows = list[list[int]]
+Rows = list[list[int]]  # Each row is a list of token ids.
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """What a job calibrates on: rows of tokens, or channel maxima from --act-scales."""
+
     record: CalibrationRecord
     rows: Rows
-    maxima: Tensors | None = None  # from --act-scales, in place of rows
-    # The files that the rows came from. None: from a place that may be private.
+    maxima: Tensors | None = None
+    # These are the files that the text came from. None means a place that may be private.
     origins: tuple[Path, ...] | None = ()
 
     @cached_property
     def distinct_tokens(self) -> int:
-        return len({token for row in self.rows for token in row})
+        return len(set().union(*self.rows))
 
     def batches(self) -> list[Batch]:
+        """Split the rows into micro-batches. Imported maxima have none."""
         if not self.rows:
             return []
         return make_batches(self.rows, self.record.settings["batch_size"], self.record.batch_tokens)
@@ -56,53 +61,77 @@ class Calibration:
 def calibration_for(
     run: Run, config: QuantizeConfig, source: Source, plans: list[Plan]
 ) -> Calibration:
-    """Tokenize the text, unless the run has it. A local file is read again: it may be edited."""
+    """Return the calibration that a config asks for.
+
+    The run's stored tokens stand in for a data set on the hub. A local file is always tokenized
+    again, because it may have been edited.
+    """
     if config.act_scales:
-        return _imported(Path(config.act_scales), source, plans)
+        return _import_maxima(Path(config.act_scales), source, plans)
+
     options = group(config, DataOptions)
     settings = data.settings_of(options)
-    on_the_hub = all(data.is_on_the_hub(each.data) for each in data.sources_of(options))
-    same_data = run.calibration and run.calibration.settings == settings
-    same_model = run.model and run.model.fingerprint == source.fingerprint
-    if on_the_hub and same_data and same_model and not run.lacks([TOKENS]):
+    is_same_model = run.model is not None and run.model.fingerprint == source.fingerprint
+    earlier = run.calibration if is_same_model else None
+    is_same_data = earlier is not None and earlier.settings == settings
+    if is_all_on_the_hub(options) and is_same_data and not run.lacks([TOKENS]):
         return replace(stored_calibration(run, source, []), origins=data.origins(options))
+
     options = within_positions(options, source)
     tokenizer = source.tokenizer(config.trust_remote_code)
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
-    size, held = usual_batch_tokens(source.expert_share), run.calibration
-    if (
-        held
-        and same_model
-        and held.digest == digest(make_batches(rows, options.batch_size, held.batch_tokens))
-    ):
-        size = held.batch_tokens  # another release's, which the run's statistics were summed by
-    batches = make_batches(rows, options.batch_size, size)
-    record = CalibrationRecord(settings, digest(batches), len(rows), sum(map(len, rows)), size)
+
+    batch_tokens = usual_batch_tokens(source.expert_share)
+    if earlier is not None:
+        # Another release may have batched the same text differently. Its statistics stay valid
+        # only with its micro-batches.
+        earlier_batches = make_batches(rows, options.batch_size, earlier.batch_tokens)
+        if digest(earlier_batches) == earlier.digest:
+            batch_tokens = earlier.batch_tokens
+
+    record = CalibrationRecord(
+        settings=settings,
+        digest=digest(make_batches(rows, options.batch_size, batch_tokens)),
+        samples=len(rows),
+        tokens=sum(len(row) for row in rows),
+        batch_tokens=batch_tokens,
+    )
     return Calibration(record, rows, origins=data.origins(options))
 
 
-def _imported(file: Path, source: Source, plans: list[Plan]) -> Calibration:
+def is_all_on_the_hub(options: DataOptions) -> bool:
+    """Tell whether all the text comes from the hub, so that no local edit can have changed it."""
+    return all(data.is_on_the_hub(source.data) for source in data.sources_of(options))
+
+
+def _import_maxima(file: Path, source: Source, plans: list[Plan]) -> Calibration:
+    """Make a calibration from the file that --act-scales names."""
     maxima = act_scales.read_act_scales(file, source.arch, plans)
-    record = CalibrationRecord({"act_scales": str(file.resolve())}, checksum(file), 0, 0)
-    return Calibration(record, [], maxima, (file,))
+    settings = {"act_scales": str(file.resolve())}
+    record = CalibrationRecord(settings, checksum(file), samples=0, tokens=0)
+    return Calibration(record, rows=[], maxima=maxima, origins=(file,))
 
 
 def stored_calibration(run: Run, source: Source, plans: list[Plan]) -> Calibration:
-    if run.calibration and run.calibration.imported and not run.lacks([ACT_SCALES]):
+    """Load the run's own calibration. Imported maxima are checked against what `plans` need."""
+    record = run.calibration
+    if record is not None and record.imported and not run.lacks([ACT_SCALES]):
         maxima = act_scales.read_act_scales(run.folder / ACT_SCALES, source.arch, plans)
-        return Calibration(run.calibration, [], maxima)
-    if run.calibration is None or run.lacks([TOKENS]):
+        return Calibration(record, rows=[], maxima=maxima)
+    if record is None or run.lacks([TOKENS]):
         raise UserError(
             f"This recipe needs statistics, and {run.folder} has none that are intact. Run "
             "`distquant quantize` with it and --data, into the same folder."
         )
+
     stored = load_file(run.folder / TOKENS)
-    rows = [row.tolist() for row in stored["tokens"].split(stored["lengths"].tolist())]
-    return Calibration(run.calibration, rows)
+    rows = stored["tokens"].split(stored["lengths"].tolist())
+    return Calibration(record, [row.tolist() for row in rows])
 
 
 def within_positions(options: DataOptions, source: Source) -> DataOptions:
+    """Lower `seq_len` to the model's context length if it is longer, with a warning."""
     limit = source.arch.max_positions
     if options.seq_len <= limit:
         return options
@@ -111,64 +140,88 @@ def within_positions(options: DataOptions, source: Source) -> DataOptions:
 
 
 def check_tokens(rows: Rows, source: Source) -> None:
-    if (largest := max(map(max, rows))) >= source.arch.vocab_size:
+    """Refuse token ids that lie beyond the model's embedding."""
+    largest_token = max(max(row) for row in rows)
+    if largest_token >= source.arch.vocab_size:
         raise UserError(
-            f"The tokenizer gave token {largest}, but the model has {source.arch.vocab_size} "
+            f"The tokenizer gave token {largest_token}, but the model has {source.arch.vocab_size} "
             "embeddings. Use the tokenizer that belongs to these weights."
         )
 
 
 def check_variety(calibration: Calibration, plan: Plan) -> None:
-    """Text like "Hello world" would give a model with hundreds of times the usual error."""
-    distinct = calibration.distinct_tokens
-    fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_text or plan.max_size
-    if fitted and calibration.rows and distinct < FEWEST_DISTINCT_TOKENS:
+    """Refuse to fit scales or codes to a text with very few distinct tokens.
+
+    A text like "Hello world" would give a model with hundreds of times the usual error.
+    """
+    is_fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_text or plan.max_size
+    if not is_fitted or not calibration.rows:
+        return
+    if calibration.distinct_tokens < FEWEST_DISTINCT_TOKENS:
         raise UserError(
-            f"The calibration text has only {distinct} distinct tokens, and fitting "
-            f"`{plan.describe()}` takes {FEWEST_DISTINCT_TOKENS} at the very least. Give more text "
-            "or another --column, or use a recipe that needs none, such as fp8-dynamic or w8."
+            f"The calibration text has only {calibration.distinct_tokens} distinct tokens, and "
+            f"fitting `{plan.describe()}` takes {FEWEST_DISTINCT_TOKENS} at the very least. Give "
+            "more text or another --column, or use a recipe that needs none, such as fp8-dynamic "
+            "or w8."
         )
 
 
 def save_inputs(run: Run, calibration: Calibration, source: Source) -> None:
-    """Keep the tokens, or else turn a file of maxima into the run's statistics."""
+    """Store the calibration's tokens in the run. Imported maxima are stored as its statistics."""
     run.calibration = calibration.record
     guard(run, CALIBRATION, calibration)
-    for name in (name for name in (SNAPSHOTS, BACKWARD) if (run.folder / name).exists()):
-        guard(run, name, calibration)
+    for name in (SNAPSHOTS, BACKWARD):
+        if (run.folder / name).exists():
+            guard(run, name, calibration)
+
     if calibration.maxima is None:
-        tokens = torch.tensor([t for row in calibration.rows for t in row], dtype=torch.int32)
-        lengths = torch.tensor([len(row) for row in calibration.rows], dtype=torch.int32)
-        files = {TOKENS: {"tokens": tokens, "lengths": lengths}}
-    else:
-        files = {
-            statistics_file(i): act_scales.to_statistics(
-                calibration.maxima, source.arch, i
-            ).to_tensors()
-            for i in range(source.arch.blocks + 1)
-        }
-    for name, tensors in files.items():
-        save_tensors(run.folder / name, tensors)
-        run.list_file(name)
+        _save_tokens(run, calibration.rows)
+        return
+    for position in range(source.arch.blocks + 1):
+        statistics = act_scales.to_statistics(calibration.maxima, source.arch, position)
+        save_tensors(run.folder / statistics_file(position), statistics.to_tensors())
+        run.list_file(statistics_file(position))
+
+
+def _save_tokens(run: Run, rows: Rows) -> None:
+    """Store the rows end to end, with the length of each."""
+    tokens = []
+    for row in rows:
+        tokens.extend(row)
+    tensors = {
+        "tokens": torch.tensor(tokens, dtype=torch.int32),
+        "lengths": torch.tensor([len(row) for row in rows], dtype=torch.int32),
+    }
+    save_tensors(run.folder / TOKENS, tensors)
+    run.list_file(TOKENS)
 
 
 def guard(run: Run, name: str, calibration: Calibration) -> None:
-    guard_folder(run.folder / name, calibration.origins, run.folder / CALIBRATION)
+    """Create the run's subfolder `name`, readable only by those who can read the text."""
+    guard_folder(run.folder / name, calibration.origins, like=run.folder / CALIBRATION)
 
 
 def guard_folder(folder: Path, origins: tuple[Path, ...] | None, like: Path | None = None) -> None:
-    """Make a folder no more readable than the text: tokens, sampled activations and hidden states
-    can all be decoded to it. Files then take their modes from the folder."""
+    """Create a folder, and make it no more readable than the text files in `origins`.
+
+    Tokens, sampled activations and hidden states can all be decoded to the text. The mode starts
+    from that of the folder `like`, if one is given. Files then take their modes from the folder.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    bits = 0o700 if origins is None else (like or folder).stat().st_mode & 0o777
-    for origin in origins or ():
-        bits &= readers_of(origin, folder)
-    restrict(folder, bits)
+    if origins is None:
+        restrict(folder, _OWNER_ONLY)
+        return
+
+    mode = (like or folder).stat().st_mode & _PERMISSION_BITS
+    for origin in origins:
+        mode &= readers_of(origin, folder)
+    restrict(folder, mode)
 
 
 def save_act_scales(run: Run, calibration: Calibration, source: Source) -> None:
+    """Write the run's `act_scales.pt`, from the imported maxima or else from its statistics."""
     scales = calibration.maxima or act_scales.from_statistics(run.folder, source.arch)
-    # Through a file object, torch records no file name in the archive.
+    # Given a file object, torch records no file name in the archive.
     with atomic(run.folder / ACT_SCALES, guarded=True) as path, path.open("wb") as file:
         torch.save(scales, file)
     run.list_file(ACT_SCALES)

@@ -1,4 +1,4 @@
-"""A quantized model as writers see it: blocks that are read one at a time."""
+"""A quantized model as writers see it, one block at a time, and estimates of its size."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,15 +21,18 @@ from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax, quantize
 from distquant.quant.weight import Weight, has_codes
 
-CHUNK_VALUES = 1 << 22
-TABLES = ("embedding", "head")
+CHUNK_VALUES = 1 << 22  # A large matrix is read in chunks of rows with about this many values.
+TABLES = ("embedding", "head")  # These are the roles of the two [vocabulary, hidden] matrices.
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Result:
+    """A model quantized by one plan: the run's stored blocks, laid over the source's tensors."""
+
     source: Source
     plan: Plan
-    folder: Path | None = None  # the stored blocks; None if the plan changes nothing in them
+    folder: Path | None = None  # It holds the blocks. None means that the plan changes no block.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", self.source.in_type(self.plan.dtype))
@@ -39,133 +42,198 @@ class Result:
         return self.source.arch
 
     def shapes(self) -> "Result":
-        """The same result in meta tensors, which cost nothing to read or rearrange."""
+        """Return this result in meta tensors, which cost nothing to read or rearrange."""
         return replace(self, source=replace(self.source, shapes_only=True))
 
     def format(self, index: int, role: str) -> LayerFormat:
+        """Return the format of the linear layer with this role in block `index`."""
         return self.plan.layer(index, self.arch.block(index).linears[role])
 
     def block(self, index: int) -> Block:
+        """Return one block: its stored tensors, and the source's for those that are unchanged."""
+        layout = self.arch.block(index)
         stored: Tensors = {}
         if self.folder is not None:
-            stored = load_file(self.folder / block_file(index))  # mapped, not read
+            stored = load_file(self.folder / block_file(index))  # This only maps the file.
         elif self.source.shapes_only:
-            stored = planned_shapes(self.arch.block(index), self.plan, index)
+            stored = planned_shapes(layout, self.plan, index)
         if self.source.shapes_only:
             stored = {name: tensor.to("meta") for name, tensor in stored.items()}
-        layout, names = self.arch.block(index), self.source.block_names(index)
+
+        # A source weight that the stored block replaces need not be read.
+        source_names = self.source.block_names(index)
         for module, keys, _ in layout.stored_modules():
             if all(has_codes(stored, key) or f"{key}.weight" in stored for key in keys):
-                del names[f"{module}.weight"]  # it is replaced, so it need not be read
-        unchanged = layout.by_role({key: self.source.read(name) for key, name in names.items()})
-        return Block.of(layout, unchanged, stored)
+                del source_names[f"{module}.weight"]
+        unchanged = {key: self.source.read(name) for key, name in source_names.items()}
+        return Block.of(layout, layout.by_role(unchanged), stored)
 
     def table(self, role: str, rows: range | None = None) -> Iterator[Weight]:
-        """The embedding or the head, in chunks of rows. Unless the run stores the head, rounding
-        these needs no statistics, and happens here."""
-        fmt = self.plan.embedding if role == "embedding" else self.plan.head.weight
-        if role == "head" and (stored := self._stored_head()):
-            pieces = (tensor.split(self._chunk_rows) for tensor in stored.values())
-            chunks = (dict(zip(stored, own, strict=True)) for own in zip(*pieces, strict=True))
-            yield from (Weight.taken_from(chunk, role) for chunk in chunks)
+        """Yield the `embedding` or the `head` in chunks of rows, quantized if the plan says so.
+
+        A head that was rounded from statistics comes from the run, always whole. Anything else is
+        rounded to nearest here.
+        """
+        stored_head = self._stored_head() if role == "head" else {}
+        if stored_head:
+            yield from self._stored_head_chunks(stored_head)
             return
+
+        weight_format = self.plan.embedding if role == "embedding" else self.plan.head.weight
+        if weight_format is None:
+            yield from self._float_chunks(role, rows)
+            return
+
+        # One scale for the whole matrix must be known before the first chunk is rounded.
         peak = None
-        if fmt is not None and fmt.per in ("tensor", "fused"):
-            peak = torch.stack([absmax(chunk.values) for chunk in self._chunks(role, None)]).max()
-        for chunk in self._chunks(role, rows):
-            if fmt is not None:
-                codes, scale, zero_point = quantize(chunk.values, fmt, peak)
-                chunk = replace(chunk, stored=codes, stored_scale=scale, zero_point=zero_point)
+        if weight_format.per in ("tensor", "fused"):
+            chunk_peaks = [absmax(chunk.values) for chunk in self._float_chunks(role, None)]
+            peak = torch.stack(chunk_peaks).max()
+        for chunk in self._float_chunks(role, rows):
+            codes, scale, zero_point = quantize(chunk.values, weight_format, peak)
+            chunk = replace(chunk, stored=codes, stored_scale=scale, zero_point=zero_point)
             yield chunk
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> torch.Tensor | None:
-        """The source's tensor, if it is finite. Blocks are checked as they are quantized."""
-        if name == "final_norm.weight" and (smoothed := self._stored_head(name)):
-            return smoothed[name][rows]
+        """Read a float tensor outside the blocks, or return None if the model has no such tensor.
+
+        Non-finite values are refused here, since no worker has checked these tensors.
+        """
+        if name == "final_norm.weight":
+            smoothed = self._stored_head(prefix=name)
+            if smoothed:
+                return smoothed[name][rows]
         tensor = self.source.outer(name, rows)
         return None if tensor is None else finite(tensor, name)
 
     def outer_module(self, role: str, name: str) -> NamedTensors:
-        """The weight and any bias of a module outside the blocks, under the target's `name`."""
+        """Yield the weight and any bias of a module outside the blocks, under a target's `name`."""
         if role in TABLES:
-            yield from ((f"{name}.weight", chunk.values) for chunk in self.table(role))
-        for kind in ("bias",) if role in TABLES else ("weight", "bias"):
-            if (tensor := self.outer(f"{role}.{kind}")) is not None:
+            for chunk in self.table(role):
+                yield f"{name}.weight", chunk.values
+        remaining = ("bias",) if role in TABLES else ("weight", "bias")
+        for kind in remaining:
+            tensor = self.outer(f"{role}.{kind}")
+            if tensor is not None:
                 yield f"{name}.{kind}", tensor
 
     def write_pth(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> None:
+        """Stream `tensors(self)` into a torch file. A first call, on shapes, lays the file out."""
         write_pth(path, tensors(self.shapes()), tensors(self))
 
     def write_safetensors(self, path: Path, tensors: Callable[["Result"], NamedTensors]) -> int:
-        """Stream `tensors(self)` into a file. It is first called on `self.shapes()`. Returns the
-        file's size, which is all that a result of shapes alone gives."""
+        """Stream `tensors(self)` into a safetensors file, and return the file's size.
+
+        A first call of `tensors`, on shapes, lays the file out. A result that has only shapes
+        writes nothing, and still returns the size.
+        """
         if self.source.shapes_only:
             return safetensors_bytes(tensors(self))
         write_safetensors(path, tensors(self.shapes()), tensors(self))
         return path.stat().st_size
 
     def _stored_head(self, prefix: str = "head.") -> Tensors:
-        if not (self.plan.stored_head and self.folder):
+        """Return the tensors with this prefix from the run's file for the head, if it has one."""
+        if not self.plan.stored_head or self.folder is None:
             return {}
         stored = load_file(self.folder / block_file(self.arch.blocks))
         device = "meta" if self.source.shapes_only else "cpu"
-        return {name: t.to(device) for name, t in stored.items() if name.startswith(prefix)}
+        names = [name for name in stored if name.startswith(prefix)]
+        return {name: stored[name].to(device) for name in names}
 
-    @property
-    def _chunk_rows(self) -> int:
-        return max(1, CHUNK_VALUES // self.arch.hidden_size)
+    def _stored_head_chunks(self, stored_head: Tensors) -> Iterator[Weight]:
+        """Split the stored head's codes and scales alike, and yield a weight for each chunk."""
+        split_tensors = [tensor.split(self._chunk_rows) for tensor in stored_head.values()]
+        for pieces in zip(*split_tensors, strict=True):
+            yield Weight.taken_from(dict(zip(stored_head, pieces, strict=True)), "head")
 
-    def _chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
+    def _float_chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
+        """Yield these rows of the float embedding or head in chunks. None means all rows."""
         if rows is None:
-            rows = range(self.source.checkpoint[self.arch.outer[f"{role}.weight"]].shape[0])
+            matrix = self.source.checkpoint[self.arch.outer[f"{role}.weight"]]
+            rows = range(matrix.shape[0])
         for start in range(rows.start, rows.stop, self._chunk_rows):
             chunk = slice(start, min(start + self._chunk_rows, rows.stop))
             values = self.outer(f"{role}.weight", chunk)
             assert values is not None
             yield Weight(values, bias=self.outer(f"{role}.bias", chunk))
 
+    @property
+    def _chunk_rows(self) -> int:
+        return max(1, CHUNK_VALUES // self.arch.hidden_size)
+
+
+def _has_separate_head(source: Source, plan: Plan) -> bool:
+    """Tell whether the export stores a head of its own. Two formats can't share a tied matrix."""
+    return not source.tied or plan.head.weight != plan.embedding
+
 
 def quantized_share(source: Source, plan: Plan) -> float:
-    """Of all the export's values."""
+    """Return the fraction of the export's values that the plan quantizes."""
     arch = source.arch
-    taken = sum(prod(each.shape) for i, each in arch.linears() if plan.layer(i, each).weight)
-    table, total = arch.vocab_size * arch.embedding_size, source.float_bytes / source.dtype.itemsize
-    taken += table * bool(plan.embedding)
-    if not source.tied or plan.head.weight != plan.embedding:  # two formats can't share a table
-        taken, total = taken + table * bool(plan.head.weight), total + table * source.tied
-    return taken / total
+    table_values = arch.vocab_size * arch.embedding_size
+    total_values = source.float_bytes / source.dtype.itemsize
+
+    quantized_values = 0
+    for index, linear in arch.linears():
+        if plan.layer(index, linear).weight:
+            quantized_values += prod(linear.shape)
+    if plan.embedding:
+        quantized_values += table_values
+    if _has_separate_head(source, plan):
+        if plan.head.weight:
+            quantized_values += table_values
+        if source.tied:
+            total_values += table_values
+    return quantized_values / total_values
 
 
 def result_bytes(source: Source, plan: Plan) -> int:
+    """Estimate the disk space that the plan's blocks take in the run folder."""
     return sum(block_result_bytes(source, plan, index) for index in range(source.arch.blocks))
 
 
 def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
-    """A stored block holds no float weight that is still the source's."""
+    """Estimate the size of one stored block. It holds a float weight only if that is smoothed."""
     total = 0
     for linear in source.arch.block(index).linears.values():
-        if (fmt := plan.layer(index, linear).weight) and not plan.rounded_by_target:
-            total += ceil(prod(linear.shape) * fmt.bits / 8)
+        weight_format = plan.layer(index, linear).weight
+        if weight_format and not plan.rounded_by_target:
+            total += ceil(prod(linear.shape) * weight_format.bits / 8)
         elif plan.is_smoothed:
             total += prod(linear.shape) * source.dtype.itemsize
     return total
 
 
 def export_bytes(source: Source, plan: Plan) -> int:
-    """An estimate: the tensors, their scales and the side files, without a format's overhead."""
-    return tensor_bytes(source, plan) + sum(p.stat().st_size for p in source.companions().values())
+    """Estimate an export's size: its tensors, scales and side files, without file headers."""
+    side_file_bytes = sum(path.stat().st_size for path in source.companions().values())
+    return tensor_bytes(source, plan) + side_file_bytes
 
 
 def tensor_bytes(source: Source, plan: Plan) -> int:
+    """Estimate the bytes of an export's tensors: the float size, less what each matrix saves."""
     source = source.in_type(plan.dtype)
-    arch, size = source.arch, source.dtype.itemsize
-    table, total = (arch.vocab_size, arch.embedding_size), float(source.float_bytes)
-    rounded: list[tuple[tuple[int, ...], WeightFormat | None]] = [(table, plan.embedding)]
-    if not source.tied or plan.head.weight != plan.embedding:  # two formats can't share a table
-        rounded.append((table, plan.head.weight))
-        total += prod(table) * size * source.tied
+    arch = source.arch
+    float_bytes = source.dtype.itemsize
+    table_shape = (arch.vocab_size, arch.embedding_size)
+    total = float(source.float_bytes)
+
+    matrices: list[tuple[tuple[int, ...], WeightFormat | None]] = [(table_shape, plan.embedding)]
+    if _has_separate_head(source, plan):
+        matrices.append((table_shape, plan.head.weight))
+        if source.tied:
+            total += prod(table_shape) * float_bytes
     if not plan.rounded_by_target:
-        rounded += [(each.shape, plan.layer(i, each).weight) for i, each in arch.linears()]
-    for shape, fmt in ((shape, fmt) for shape, fmt in rounded if fmt):
-        total -= prod(shape) * (size - fmt.bits / 8 - 4 / shape[-1] * (fmt.per == "channel"))
+        for index, linear in arch.linears():
+            matrices.append((linear.shape, plan.layer(index, linear).weight))
+
+    for shape, weight_format in matrices:
+        if weight_format is None:
+            continue
+        # `bits` includes a group's scale, but not a row's.
+        saved_per_value = float_bytes - weight_format.bits / 8
+        if weight_format.per == "channel":
+            saved_per_value -= _FLOAT32_BYTES / shape[-1]
+        total -= prod(shape) * saved_per_value
     return ceil(total)

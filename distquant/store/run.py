@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -55,46 +55,60 @@ def arithmetic_of(plan: Plan) -> int:
     return version
 
 
+def content_digest(content: Any) -> str:
+    """Return the SHA-256 of any JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class ModelRecord:
+    """The manifest's description of the run's float model."""
+
     name: str
-    revision: str | None  # the hub commit
+    revision: str | None  # This is the commit of a hub model.
     cache_dir: str | None
     fingerprint: str
     dtype: str
     blocks: int
     rotated: bool = False
-    asked_revision: str | None = None  # the branch or tag that led to that commit
+    asked_revision: str | None = None  # This is the branch or tag that led to that commit.
 
 
 @dataclass(frozen=True)
 class CalibrationRecord:
-    settings: dict[str, Any]  # the data options
-    digest: str  # of the micro-batches
+    """The manifest's description of the calibration text."""
+
+    settings: dict[str, Any]  # These are the data options.
+    digest: str  # It covers the micro-batches.
     samples: int
     tokens: int
-    batch_tokens: int = 2048  # of a micro-batch, unless the settings give its samples
+    batch_tokens: int = 2048  # It sizes a micro-batch, unless the settings give a `batch_size`.
 
     @property
     def imported(self) -> bool:
+        """Whether the statistics came from --act-scales, and not from text."""
         return "act_scales" in self.settings
 
 
 @dataclass
 class ResultRecord:
+    """The manifest's description of one plan's quantized blocks."""
+
     plan: Plan
-    targets: list[str] = field(default_factory=list)  # the targets that it was made for
-    notes: dict[str, Any] = field(default_factory=dict)  # block -> its alphas and its check
+    targets: list[str] = field(default_factory=list)  # It was made for these targets.
+    notes: dict[str, Any] = field(default_factory=dict)  # By block, its alphas and its check.
     arithmetic: int = 1
 
 
 @dataclass
 class WeightsRecord:
-    """What the run was made from, exactly: the fingerprint only samples the weights."""
+    """Exact digests of the weights that the run has read. The fingerprint only samples them."""
 
-    stamp: str  # of the sizes and times of the model's files
-    digests: dict[str, str] = field(default_factory=dict)  # by block, and of all else together
-    assumed: bool = False  # taken after the work was done, by a release that kept none
+    stamp: str  # It covers the sizes and times of the model's files.
+    digests: dict[str, str] = field(
+        default_factory=dict
+    )  # Each block has one, and so has the rest.
+    assumed: bool = False  # They were taken late, because the release that did the work kept none.
 
     @property
     def digest(self) -> str:
@@ -103,25 +117,40 @@ class WeightsRecord:
 
 @dataclass
 class Run:
+    """A run folder's manifest in memory. Changes reach the disk with `commit`."""
+
     folder: Path
     model: ModelRecord | None = None
     calibration: CalibrationRecord | None = None
     results: dict[str, ResultRecord] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # path in the folder -> checksum
-    exports: dict[str, Any] = field(default_factory=dict)  # a copy of each one's record
-    snapshot: int | None = None  # the stage whose outputs are saved
+    files: dict[str, str] = field(default_factory=dict)  # Each finished file has a checksum here.
+    exports: dict[str, Any] = field(default_factory=dict)  # These are copies of their records.
+    snapshot: int | None = None  # Calibration can resume from the outputs of this stage.
     device: str | None = None
     weights: WeightsRecord | None = None
-    arithmetic: int = 1  # that of the statistics
-    layout: dict[str, Any] | None = None  # one that was found by tracing, so no upgrade changes it
-    plugins: list[str] = field(default_factory=list)  # that any of its jobs loaded
-    awaited: list[str] = field(default_factory=list)  # exports that `quantize` has yet to write
+    arithmetic: int = 1  # The statistics were computed by this version of our rules.
+    layout: dict[str, Any] | None = None  # A traced layout is kept, so no upgrade changes it.
+    plugins: list[str] = field(default_factory=list)  # Some job of this run has loaded these.
+    awaited: list[str] = field(default_factory=list)  # `quantize` has yet to write these exports.
 
     @property
     def has_work(self) -> bool:
+        """Whether the run holds anything computed, which is any file but the tokens."""
         return bool(self.files.keys() - {TOKENS})
 
     def commit(self) -> None:
+        """Write the manifest atomically, with a checksum and a spare copy."""
+        manifest = self._to_json()
+        manifest["checksum"] = content_digest(manifest)
+        # Each key gets one line. This runs after every block, and json's own indenting is slow.
+        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
+        # Any other file can be made again, but the manifest can't, so it is written twice.
+        for name in (MANIFEST, SPARE):
+            with atomic(self.folder / name) as path:
+                path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+        folders.committed(self.folder)
+
+    def _to_json(self) -> dict[str, Any]:
         assert self.model is not None
         results = {
             name: vars(record) | {"plan": record.plan.to_json()}
@@ -139,174 +168,233 @@ class Run:
             "weights": vars(self.weights) if self.weights else None,
             "arithmetic": self.arithmetic,
         }
-        optional = {"layout": self.layout, "plugins": self.plugins, "awaited": self.awaited}
-        manifest |= {key: value for key, value in optional.items() if value}
-        manifest["checksum"] = content_digest(manifest)
-        # A line for each key: this runs after every block, and json's own indenting is slow.
-        lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in manifest.items())
-        # Any other file can be made again, but the manifest can't, so it has a spare copy.
-        for name in (MANIFEST, SPARE):
-            with atomic(self.folder / name) as path:
-                path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-        folders.committed(self.folder)
+        if self.layout:
+            manifest["layout"] = self.layout
+        if self.plugins:
+            manifest["plugins"] = self.plugins
+        if self.awaited:
+            manifest["awaited"] = self.awaited
+        return manifest
 
-    def add_result(self, plan: Plan, target: str) -> str:
-        """Return the name of the result with this plan, which is listed if there is none yet."""
-        if (name := self.result_named(plan)) is None:
+    def add_result(self, plan: Plan, target: str | None) -> str:
+        """Return the name of this plan's result, adding it if it is new, and note its target.
+
+        A sweep's trial may have no target.
+        """
+        name = self.result_named(plan)
+        if name is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
             self.results[name] = ResultRecord(plan, arithmetic=arithmetic_of(plan))
         if target:
             self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
 
-    def list_export(self, name: str, record: dict[str, Any]) -> None:
-        """List a written export. A result whose export it replaces is no longer for that target."""
-        replaced = self.exports.get(name)
-        self.exports[name] = record
-        self.awaited = [each for each in self.awaited if each != name]
-        if replaced is None:
-            return
-        plan = Plan.from_json(replaced["plan"])
-        target = replaced["target"]
-        plans = (Plan.from_json(r["plan"]) for r in self.exports.values() if r["target"] == target)
-        if (result := self.result_named(plan)) and plan not in plans:
-            self.results[result].targets = [t for t in self.results[result].targets if t != target]
-
     def result_named(self, plan: Plan) -> str | None:
-        return next((name for name, record in self.results.items() if record.plan == plan), None)
+        """Return the name of the result that has this plan, or None if the run has none."""
+        for name, record in self.results.items():
+            if record.plan == plan:
+                return name
+        return None
+
+    def result_files(self, name: str) -> list[str]:
+        """List the files of a finished result: one for each block, and one for a stored head."""
+        assert self.model is not None
+        count = self.model.blocks
+        if self.results[name].plan.stored_head:
+            count += 1
+        return [result_file(name, position) for position in range(count)]
+
+    def finished_results(self) -> list[str]:
+        """Return the names of the results whose files are all in the manifest."""
+        return [name for name in self.results if self.files.keys() >= set(self.result_files(name))]
 
     def arithmetic_for(self, plan: Plan) -> int:
-        """Return the version of the rules behind this plan's blocks: a finished result keeps its
-        own, and any other will be made by today's."""
+        """Return the version of the rules behind this plan's blocks.
+
+        A finished result keeps the version that made it. Any other will be made by today's.
+        """
         name = self.result_named(plan)
         if name is not None and name in self.finished_results():
             return self.results[name].arithmetic
         return arithmetic_of(plan)
 
-    def lacks(self, names: list[str]) -> list[str]:
-        """Those of these files that were never finished, or have changed since."""
-        listed = {name: self.files[name] for name in names if name in self.files}
-        bad = set(damaged(self.folder, listed))
-        return [name for name in names if name in bad or name not in listed]
+    def list_export(self, name: str, record: dict[str, Any]) -> None:
+        """Add a written export to the manifest, in place of any earlier export of that name."""
+        replaced = self.exports.get(name)
+        self.exports[name] = record
+        self.awaited = [awaited for awaited in self.awaited if awaited != name]
+        if replaced is not None:
+            self._drop_unused_target(Plan.from_json(replaced["plan"]), replaced["target"])
+
+    def _drop_unused_target(self, plan: Plan, target: str) -> None:
+        """Take a target off this plan's result, unless some export still joins the two."""
+        name = self.result_named(plan)
+        if name is None:
+            return
+        for record in self.exports.values():
+            if record["target"] == target and Plan.from_json(record["plan"]) == plan:
+                return
+        result = self.results[name]
+        result.targets = [other for other in result.targets if other != target]
 
     def list_file(self, name: str) -> None:
-        """For a file that the driver wrote. It counts from the next commit."""
+        """Add a file that the driver wrote to the manifest. It counts from the next commit."""
         self.files[name] = checksum(self.folder / name)
 
+    def lacks(self, names: list[str]) -> list[str]:
+        """Return those of these files that were never finished, or have changed since."""
+        checksums = {name: self.files[name] for name in names if name in self.files}
+        damaged_names = set(damaged(self.folder, checksums))
+        return [name for name in names if name in damaged_names or name not in checksums]
+
     def forget_damaged(self, names: list[str]) -> None:
+        """Take any of these files that is damaged out of the manifest, so that it is made again."""
         for name in self.lacks(names):
-            # The kept inputs are not uploaded, so they are missing on any other machine.
-            if self.files.pop(name, None) and not is_snapshot(name, KEPT):
+            was_listed = self.files.pop(name, None) is not None
+            # A backward pass's inputs are never uploaded, so they are missing on other machines.
+            if was_listed and not is_snapshot(name, KEPT):
                 log.warning("%s is missing or altered, and will be made again.", name)
 
     def forget_other_arithmetic(self, names: list[str]) -> None:
-        """Start over those of these results, and the statistics, that another release left
-        unfinished, so that no result mixes two rules. Finished ones stay as they are."""
+        """Restart the statistics and the named results, if another release left them unfinished.
+
+        That way no result mixes two versions of the rules. Finished work stays as it is.
+        """
         assert self.model is not None
-        prefixes = []
+        outdated_prefixes = []
         for name in set(names) - set(self.finished_results()):
-            if self.results[name].arithmetic != (now := arithmetic_of(self.results[name].plan)):
-                self.results[name].arithmetic = now
-                prefixes.append(f"{result_folder(name)}/")
+            result = self.results[name]
+            if result.arithmetic != arithmetic_of(result.plan):
+                result.arithmetic = arithmetic_of(result.plan)
+                outdated_prefixes.append(f"{result_folder(name)}/")
+
         statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}
-        if self.arithmetic != ARITHMETIC and not statistics <= self.files.keys():
-            self.arithmetic, self.snapshot = ARITHMETIC, None
-            prefixes += [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/", f"{BACKWARD}/"]
-        if older := [name for name in self.files if name.startswith(tuple(prefixes))]:
-            log.info(
-                "Another release left this unfinished, and computed differently: starting over"
+        is_calibrated = statistics <= self.files.keys()
+        if self.arithmetic != ARITHMETIC and not is_calibrated:
+            self.arithmetic = ARITHMETIC
+            self.snapshot = None
+            outdated_prefixes.extend(
+                [f"{CALIBRATION}/block-", ACT_SCALES, f"{SNAPSHOTS}/", f"{BACKWARD}/"]
             )
-            self.files = {name: self.files[name] for name in self.files.keys() - older}
+
+        if self._unlist(outdated_prefixes):
+            log.info(
+                "Another release left this work unfinished, and its arithmetic differs, so the "
+                "work is starting over."
+            )
+
+    def _unlist(self, prefixes: Iterable[str]) -> list[str]:
+        """Take the files whose paths start with any prefix out of the manifest, and return them."""
+        starts = tuple(prefixes)
+        removed = [name for name in self.files if name.startswith(starts)]
+        for name in removed:
+            del self.files[name]
+        return removed
 
     def keep_snapshot(self, position: int | None) -> None:
-        """Make this the snapshot to resume from, and delete those before it; or delete all."""
-        snapshots = sorted((self.folder / SNAPSHOTS).glob("after-*"))
-        kept = None if position is None else Path(snapshot_file(position, 0)).parent
+        """Resume from this stage's snapshot, and delete earlier ones. With None, delete all."""
+        snapshot_folders = sorted((self.folder / SNAPSHOTS).glob("after-*"))
+        kept_folder = None if position is None else Path(snapshot_file(position, 0)).parent
+
         self.snapshot = position
-        self.files = {
-            name: digest
-            for name, digest in self.files.items()
-            if not name.startswith(f"{SNAPSHOTS}/") or Path(name).parent == kept
-        }
+        for name in list(self.files):
+            if name.startswith(f"{SNAPSHOTS}/") and Path(name).parent != kept_folder:
+                del self.files[name]
         self.commit()
-        for folder in snapshots:
+
+        for folder in snapshot_folders:
             # A worker may be writing a later snapshot, so only earlier ones are deleted.
-            if kept is None or folder.name < kept.name:
+            if kept_folder is None or folder.name < kept_folder.name:
                 shutil.rmtree(folder, ignore_errors=True)
-        if kept is None:
+        if kept_folder is None:
             with suppress(OSError):
                 (self.folder / SNAPSHOTS).rmdir()
 
     def saved(self, series: str, batches: int) -> list[int]:
-        """The positions at which a series holds every micro-batch."""
-        positions = range(-1, self.model.blocks + 1 if self.model else 0)
-        return [
-            p
-            for p in positions
-            if all(snapshot_file(p, n, series) in self.files for n in range(batches))
-        ]
+        """Return the stages for which a series of snapshots has a file for every micro-batch.
+
+        Stage -1 is the embedding, and the stage after the last block is the head.
+        """
+        stop = self.model.blocks + 1 if self.model else 0
+        complete = []
+        for position in range(-1, stop):
+            names = (snapshot_file(position, batch, series) for batch in range(batches))
+            if all(name in self.files for name in names):
+                complete.append(position)
+        return complete
 
     def drop_backward(self, position: int | None) -> None:
-        """Delete what the way back no longer needs once it has this block's gradients; or all."""
-        doomed = [BACKWARD]
-        if position is not None and self.model:
-            passed = range(position, self.model.blocks + 1)
-            spent = (*((p - 1, KEPT) for p in passed), *((p + 1, GRADIENTS) for p in passed))
-            doomed = [str(Path(snapshot_file(p, 0, series)).parent) for p, series in spent]
-        prefixes = tuple(f"{folder}/" for folder in doomed)
-        self.files = {n: digest for n, digest in self.files.items() if not n.startswith(prefixes)}
+        """Delete the saved inputs and gradients that a backward pass no longer needs.
+
+        The pass has the gradients of stage `position`. With None it is over, and all are deleted.
+        """
+        if position is None or self.model is None:
+            spent_folders = [BACKWARD]
+        else:
+            spent_folders = []
+            for passed in range(position, self.model.blocks + 1):
+                # A stage's inputs are the outputs of the stage before it.
+                inputs = snapshot_file(passed - 1, 0, KEPT)
+                gradients = snapshot_file(passed + 1, 0, GRADIENTS)
+                spent_folders += [str(Path(inputs).parent), str(Path(gradients).parent)]
+
+        self._unlist(f"{folder}/" for folder in spent_folders)
         self.commit()
-        for folder in doomed:
+        for folder in spent_folders:
             shutil.rmtree(self.folder / folder, ignore_errors=True)
 
-    def result_files(self, name: str) -> list[str]:
-        assert self.model is not None
-        stages = range(self.model.blocks + self.results[name].plan.stored_head)
-        return [result_file(name, position) for position in stages]
-
-    def finished_results(self) -> list[str]:
-        return [name for name in self.results if self.files.keys() >= {*self.result_files(name)}]
-
     def discard(self, calibration_only: bool) -> None:
-        """Forget the statistics and what was made from them, or else everything."""
-        gone = [
-            name
-            for name, record in self.results.items()
-            if record.plan.needs_statistics or not calibration_only
-        ]
-        prefixes = tuple(f"{f}/" for f in (CALIBRATION, *map(result_folder, gone)))
-        files = [name for name in self.files if name.startswith(prefixes)]
-        self.calibration = self.device = None
-        self.weights = self.weights if calibration_only else None
-        self.results = {name: record for name, record in self.results.items() if name not in gone}
-        self.files = {name: digest for name, digest in self.files.items() if name not in files}
+        """Delete the calibration and every result, or only the results that depend on it."""
+        discarded_folders = [CALIBRATION]
+        for name, record in list(self.results.items()):
+            if record.plan.needs_statistics or not calibration_only:
+                del self.results[name]
+                discarded_folders.append(result_folder(name))
+        discarded_files = self._unlist(f"{folder}/" for folder in discarded_folders)
+        self.calibration = None
+        self.device = None
+        if not calibration_only:
+            self.weights = None
+
+        # Both calls commit, so the manifest has let go of the files before they are deleted.
         self.keep_snapshot(None)
         self.drop_backward(None)
-        for name in files:
+        for name in discarded_files:
             (self.folder / name).unlink(missing_ok=True)
-        for name in prefixes:
-            with suppress(OSError):  # it stays if the user keeps something in it
-                (self.folder / name).rmdir()
+        for folder in discarded_folders:
+            with suppress(OSError):  # The folder stays if the user keeps something in it.
+                (self.folder / folder).rmdir()
+
+
+def is_run(folder: Path) -> bool:
+    """Tell whether a folder holds a run's manifest, or its spare copy."""
+    return (folder / MANIFEST).is_file() or (folder / SPARE).is_file()
 
 
 def read_run(folder: Path) -> Run:
+    """Load a run folder's manifest, without locking the folder."""
     if not is_run(folder):
         raise UserError(f"{folder} is not a run folder. Pass the --out of `distquant quantize`.")
     manifest = _read_manifest(folder)
-    names = [*manifest["files"], *manifest["results"], *manifest["exports"]]
-    if outside := [name for name in names if not stays_inside(name)]:
-        raise UserError(f"{folder / MANIFEST} names {outside[0]!r}, which is outside the run.")
+    for name in (*manifest["files"], *manifest["results"], *manifest["exports"]):
+        if not stays_inside(name):
+            raise UserError(f"{folder / MANIFEST} names {name!r}, which is outside the run.")
+
+    results = {}
+    for name, record in manifest["results"].items():
+        results[name] = ResultRecord(**record | {"plan": Plan.from_json(record["plan"])})
     calibration = manifest["calibration"]
+    weights = manifest.get("weights")
     return Run(
-        folder.resolve(),
-        ModelRecord(**manifest["model"]),
-        CalibrationRecord(**calibration) if calibration else None,
-        {
-            name: ResultRecord(**record | {"plan": Plan.from_json(record["plan"])})
-            for name, record in manifest["results"].items()
-        },
-        **{key: manifest[key] for key in ("files", "exports", "snapshot", "device")},
-        weights=WeightsRecord(**manifest["weights"]) if manifest.get("weights") else None,
+        folder=folder.resolve(),
+        model=ModelRecord(**manifest["model"]),
+        calibration=CalibrationRecord(**calibration) if calibration else None,
+        results=results,
+        files=manifest["files"],
+        exports=manifest["exports"],
+        snapshot=manifest["snapshot"],
+        device=manifest["device"],
+        weights=WeightsRecord(**weights) if weights else None,
         arithmetic=manifest.get("arithmetic", 1),
         layout=manifest.get("layout"),
         plugins=manifest.get("plugins", []),
@@ -314,37 +402,32 @@ def read_run(folder: Path) -> Run:
     )
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / SPARE).is_file()
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest if its checksum holds, or else the spare copy if that one's does."""
     for name in (MANIFEST, SPARE):
         try:
             manifest = read_json(folder / name)
         except UserError:
             continue
         refuse_later_version(manifest, FORMAT_VERSION, folder)
-        if manifest.pop("checksum", None) == content_digest(manifest):
+        stated_checksum = manifest.pop("checksum", None)
+        if stated_checksum == content_digest(manifest):
             if name == SPARE:
                 log.warning("%s is damaged, so its spare is used.", folder / MANIFEST)
             return manifest
     raise UserError(f"{folder / MANIFEST} is damaged, or is not distquant's. Use another folder.")
 
 
-def content_digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 @contextmanager
 def writing_run(folder: Path) -> Iterator[Run]:
+    """Lock a folder for writing, and yield its run. A new folder gives an empty run."""
     with locked_folder(folder, is_run):
         yield read_run(folder) if is_run(folder) else Run(folder.resolve())
 
 
 @contextmanager
 def reading_run(folder: Path) -> Iterator[Run]:
-    """Any number of commands may read a run at once, but none may write it meanwhile."""
-    read_run(folder)
+    """Yield a run, locked so that other commands may read it meanwhile, but none may write it."""
+    read_run(folder)  # Anything that is no run is refused before a lock file is put in it.
     with shared_lock(folder):
         yield read_run(folder)

@@ -1,5 +1,4 @@
-"""The one record of a score. What `eval` prints and returns, a card's rows and a sweep's tables
-are all views of it."""
+"""The record of a score. `eval`'s output, a card's rows and a sweep's tables are views of it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,21 +9,21 @@ from distquant.quant.figures import Figures, WindowScore
 
 @dataclass(frozen=True)
 class ScoredText:
-    """What a card says of a text."""
+    """A summary of a test text, which is enough for a model card to describe it."""
 
-    tokens: str  # a digest of the windows, however they were batched
-    settings: dict[str, Any]  # its data options
+    tokens: str  # This digest of the windows doesn't depend on how they were batched.
+    settings: dict[str, Any]  # These are its data options.
     windows: int
     seq_len: int
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """How much of a test text the model was calibrated on, which makes its score flatter it."""
+    """How much of a test text the model was calibrated on. Any overlap flatters the score."""
 
-    shared_rows: int  # of the calibration text
+    shared_rows: int  # This many of the calibration text's `rows` appear in the test text.
     rows: int
-    shared_windows: int  # of the test text, that hold some of those rows
+    shared_windows: int  # This many of the test text's `windows` hold one of those rows.
     windows: int
 
     def describe(self) -> str:
@@ -38,51 +37,62 @@ class Overlap:
 class Score:
     """How far one quantized model is from one float model, on one text."""
 
-    # What was scored. A plan that was never written has no files, and its trial's name stands in.
-    files: str | None = None  # a digest of an export's files
-    export: str | None = None  # the name of that export's folder
-    # The text.
-    text: str | None = None  # a digest of its micro-batches
-    test: str | None = None  # its name
+    # These are a digest of the scored export's files, and the name of its folder. A plan that was
+    # never written has neither.
+    files: str | None = None
+    export: str | None = None
+
+    # These are a digest of the test text's micro-batches, its name in tables, and its details.
+    text: str | None = None
+    test: str | None = None
     scored_text: ScoredText | None = None
     overlap: Overlap | None = None
-    # The float model.
+
+    # These identify the float model. The fingerprint samples its weights, and covers its config.
     weights: str | None = None
-    fingerprint: str | None = None  # it covers the config too
-    # The outcome: figures or an error, unless it is yet to be scored.
+    fingerprint: str | None = None
+
+    # A score has `figures` or an `error`, unless it is yet to be taken. If inputs have one scale
+    # for each call, then `figures` are for prefill, and `decode` for generating token by token.
     figures: Figures | None = None
-    decode: Figures | None = None  # with one input scale a call, `figures` are for prefill
+    decode: Figures | None = None
     error: str | None = None
     windows: list[WindowScore] = field(default_factory=list)
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
-    # After each block: a token's squared distance from its float state, over that one's length.
+    # For each block, this is the squared distance of a token's output from the float model's,
+    # divided by the float output's squared length, and averaged over tokens.
     drifts: list[float] = field(default_factory=list)
-    max_kl: float | None = None  # the last gate that it was put through
-    facts: dict[str, str] = field(default_factory=dict)  # for the report: see evaluation/facts.py
+
+    max_kl: float | None = None  # This is the limit of the last gate that it was put through.
+    facts: dict[str, str] = field(default_factory=dict)  # `evaluation/facts.py` gathers these.
     scored_at: float = 0.0
 
     @property
     def worst_kl(self) -> float:
-        """The KL of prefill or of decoding, whichever is greater. A gate goes by this."""
+        """The greater of the KLs of prefill and decoding, or infinity if scoring failed."""
         kls = [figures.kl for figures in (self.figures, self.decode) if figures]
         return max(kls, default=float("inf"))
 
     def fails(self, max_kl: float | None) -> bool:
+        """Tell whether a gate with this limit rejects the score. None means no gate."""
         return max_kl is not None and self.worst_kl > max_kl
 
 
 def parse_score(content: dict[str, Any]) -> dict[str, Any]:
-    """Turn the records among a stored score's fields back into their classes."""
-    kinds: dict[str, Any] = {
+    """Return a stored score's fields, with the nested records turned back into their classes."""
+    record_classes: dict[str, Any] = {
         "figures": Figures,
         "decode": Figures,
         "scored_text": ScoredText,
         "overlap": Overlap,
     }
-    parsed = {name: kind(**content[name]) for name, kind in kinds.items() if content.get(name)}
+    parsed = dict(content)
+    for name, record_class in record_classes.items():
+        if content.get(name):
+            parsed[name] = record_class(**content[name])
+
     parsed["windows"] = [WindowScore(**window) for window in content.get("windows", ())]
-    parsed["blocks"] = [
-        {site: SiteDiagnosis(**found) for site, found in block.items()}
-        for block in content["blocks"]
-    ]
-    return content | parsed
+    parsed["blocks"] = []
+    for block in content["blocks"]:
+        parsed["blocks"].append({site: SiteDiagnosis(**values) for site, values in block.items()})
+    return parsed

@@ -1,7 +1,8 @@
 """A sweep's folder: an ordinary run folder for each calibration, the scores, and the test texts.
 
 Several jobs may work in it at once, each on calibrations of its own. So nothing lists the trials:
-they are whatever files there are.
+they are whatever files there are. The index file holds only what the jobs share, such as the order
+in which the grids were run.
 """
 
 import logging
@@ -17,7 +18,7 @@ from distquant.base import folders
 from distquant.base.files import read_json, refuse_later_version, write_json
 from distquant.base.paths import CALIBRATIONS, PARTIAL, SWEEP
 from distquant.errors import UserError
-from distquant.store.locks import locked_folder, refuse_foreign, shared_lock
+from distquant.store.locks import locked_folder, refuse_unless_empty, shared_lock
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
     Trial,
@@ -34,116 +35,166 @@ from distquant.store.trials import (
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-_TURN = f".turn.{'0' * 32}{PARTIAL}"
+# The lock is named like a half-written file, so that it is never uploaded and gets cleaned up.
+_INDEX_LOCK = f".turn.{'0' * 32}{PARTIAL}"
+_VERSION_1_GRID = -1  # Format version 1 had a single grid, which sorts before all later ones.
 
 
 def is_sweep(folder: Path) -> bool:
+    """Tell whether a folder holds a sweep's index file."""
     return (folder / SWEEP).is_file()
 
 
 class Study:
+    """A sweep's folder, with caches of the runs and the trials that have been read from it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        self._files: dict[tuple[Path, int], Trial | None] = {}  # by path and time of change
+        # The key is a file's path and its change time. A damaged file is cached as None.
+        self._trial_cache: dict[tuple[Path, int], Trial | None] = {}
         self._runs: dict[str, Run] = {}
 
     def runs(self) -> dict[str, Run]:
-        """By their paths in the folder, as they were when this first saw them."""
+        """Return the sweep's runs by their relative paths, each as it was when first read."""
         for path in sorted((self.folder / CALIBRATIONS).glob("*")):
-            if (place := f"{CALIBRATIONS}/{path.name}") not in self._runs and is_run(path):
-                self._runs[place] = read_run(path)
+            relative_path = f"{CALIBRATIONS}/{path.name}"
+            if relative_path not in self._runs and is_run(path):
+                self._runs[relative_path] = read_run(path)
         return self._runs
 
     def trials(self) -> list[Trial]:
-        """Every score, in the order of the grids; and the failures of the last grid."""
-        index = self._index()
-        listed = {each["name"]: number for number, each in enumerate(index.get("trials", ()))}
-        found = [t if t.order else self._upgraded(t, listed) for t in self._stored()]
-        if "last" not in index:  # version 1 kept its failures in the list
-            failed = (each for each in index.get("trials", ()) if each["error"])
-            found += [Trial(**each, order=[-1, listed[each["name"]]]) for each in failed]
-        shown = [t for t in found if t.figures or t.order[0] == index.get("last", -1)]
-        # Tables compare trials alike, so an export's score stands in only where its trial has none.
-        unwritten = {(t.name, t.text) for t in shown if t.figures and not t.files}
-        shown = [t for t in shown if not t.files or (t.name, t.text) not in unwritten]
-        return latest(sorted(shown, key=lambda trial: (trial.order, trial.name, trial.test or "")))
+        """Return, in order, each trial's newest score on each text, and the last failures."""
+        index = self._read_index()
+        last_grid = index.get("last", _VERSION_1_GRID)
+        trials = [
+            trial
+            for trial in self._all_trials(index)
+            if trial.figures or trial.order[0] == last_grid
+        ]
+
+        # A table compares like with like. So a score of an export's files is shown only if its
+        # trial has no score from the sweep itself on that text.
+        scored_by_sweep = {
+            (trial.name, trial.text) for trial in trials if trial.figures and not trial.files
+        }
+        trials = [
+            trial
+            for trial in trials
+            if not trial.files or (trial.name, trial.text) not in scored_by_sweep
+        ]
+        trials.sort(key=lambda trial: (trial.order, trial.name, trial.test or ""))
+        return latest(trials)
 
     def table(self) -> list[Trial]:
-        """Return the trials to be shown side by side, with those marked that are outdated."""
-        self._runs.clear()  # this job may have changed them
+        """Return the trials ready to be shown side by side, with the outdated ones marked."""
+        self._runs.clear()  # This job may have changed them.
         runs = self.runs()
-        replaced = self._index().get("replaced_texts", ())
+        replaced_texts = self._read_index().get("replaced_texts", ())
         trials = self.trials()
-        # A calibration's text has one name, if it has moved.
-        by_age = sorted((t for t in trials if t.plan), key=lambda trial: trial.scored_at)
-        data = {t.run: {"data": t.options["data"]} for t in by_age if t.options["data"]}
-        return comparable(
-            [
-                replace(
-                    trial,
-                    options=trial.options | data.get(trial.run, {}),
-                    outdated=_outdated(trial, runs.get(trial.run), replaced),
-                )
-                for trial in trials
-            ]
-        )
+
+        # If a calibration's text has moved, all its trials show the newest name.
+        data_by_run = {}
+        for trial in sorted(trials, key=lambda trial: trial.scored_at):
+            if trial.plan and trial.options["data"]:
+                data_by_run[trial.run] = trial.options["data"]
+
+        marked = []
+        for trial in trials:
+            options = dict(trial.options)
+            if trial.run in data_by_run:
+                options["data"] = data_by_run[trial.run]
+            outdated = _outdated_options(trial, runs.get(trial.run), replaced_texts)
+            marked.append(replace(trial, options=options, outdated=outdated))
+        return comparable(marked)
 
     def save(self, trial: Trial) -> None:
+        """Write a trial's file, and let a folder that mirrors object storage upload it."""
         save_trial(self.folder, trial)
         folders.committed(self.folder)
 
     def begin_grid(self, key: str) -> int:
-        """Its number, which is the same for every job that has a part of it."""
+        """Record this grid as the last one run, and return its number, which all its jobs share."""
         with self.turn():
-            index = self._index()
-            grids = list(dict.fromkeys([*index.get("grids", ()), key]))
-            index |= {"format_version": FORMAT_VERSION, "grids": grids, "last": grids.index(key)}
+            index = self._read_index()
+            grids = list(index.get("grids", ()))
+            if key not in grids:
+                grids.append(key)
+            number = grids.index(key)
+            index.update(format_version=FORMAT_VERSION, grids=grids, last=number)
             write_json(self.folder / SWEEP, index)
-        return grids.index(key)
+        return number
 
     def note_texts(self, replaced: set[str], current: set[str]) -> None:
-        """Record, by their digests, the calibrations whose text files now give other tokens."""
+        """Record, by their digests, the calibrations whose text files now give other tokens.
+
+        A calibration in `current` is taken off that list, since its text has been put back.
+        """
         with self.turn():
-            index = self._index()
-            known = set(index.get("replaced_texts", ()))
-            if (now := (known | replaced) - current) != known:
-                write_json(self.folder / SWEEP, index | {"replaced_texts": sorted(now)})
+            index = self._read_index()
+            before = set(index.get("replaced_texts", ()))
+            after = (before | replaced) - current
+            if after != before:
+                write_json(self.folder / SWEEP, index | {"replaced_texts": sorted(after)})
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """For a moment's work on the files that all jobs share."""
-        with filelock.FileLock(self.folder / _TURN):
+        """Wait for and hold the lock on the files that all jobs share. Hold it only briefly."""
+        with filelock.FileLock(self.folder / _INDEX_LOCK):
             yield
 
-    def _index(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {}
-        with suppress(UserError):  # it holds only the order of the grids
-            stored = read_json(self.folder / SWEEP)
-        refuse_later_version(stored, FORMAT_VERSION, self.folder)
-        return stored
+    def _read_index(self) -> dict[str, Any]:
+        """Read the index file. A damaged one counts as empty, since it holds no score."""
+        try:
+            index = read_json(self.folder / SWEEP)
+        except UserError:
+            index = {}
+        refuse_later_version(index, FORMAT_VERSION, self.folder)
+        return index
 
-    def _stored(self) -> Iterator[Trial]:
+    def _all_trials(self, index: dict[str, Any]) -> list[Trial]:
+        """Return every stored trial, with those of format version 1 brought up to date."""
+        # Version 1 listed the trials in the index, and kept its failures only there.
+        entries = index.get("trials", ())
+        places = {entry["name"]: place for place, entry in enumerate(entries)}
+
+        trials = []
+        for trial in self._read_trial_files():
+            if not trial.order:
+                trial = self._upgrade_from_version_1(trial, places.get(trial.name, len(places)))
+            trials.append(trial)
+        if "last" not in index:
+            for entry in entries:
+                if entry["error"]:
+                    trials.append(Trial(**entry, order=[_VERSION_1_GRID, places[entry["name"]]]))
+        return trials
+
+    def _read_trial_files(self) -> Iterator[Trial]:
+        """Yield the trial in each intact file, and warn once of each damaged one."""
         for path in trial_files(self.folder):
-            with suppress(FileNotFoundError):  # another job has mended a failure
-                if (key := (path, path.stat().st_ctime_ns)) not in self._files:
-                    self._files[key] = read_trial(path)
-                    if self._files[key] is None:
+            with suppress(FileNotFoundError):  # Another job has just mended a failed trial.
+                key = (path, path.stat().st_ctime_ns)
+                if key not in self._trial_cache:
+                    self._trial_cache[key] = read_trial(path)
+                    if self._trial_cache[key] is None:
                         log.warning("%s is damaged. The sweep that made it scores it again.", path)
-                if trial := self._files[key]:
+                trial = self._trial_cache[key]
+                if trial is not None:
                     yield trial
 
-    def _upgraded(self, trial: Trial, listed: dict[str, int]) -> Trial:
-        """Version 1 showed only the options that its grid varied."""
+    def _upgrade_from_version_1(self, trial: Trial, place: int) -> Trial:
+        """Add what format version 1 didn't store: all options, the fingerprint and the order."""
         run = self.runs().get(trial.run)
-        options = shown_options((run_options(run) if run else {}) | trial.settings) | trial.options
-        options = in_effect(options, trial.plan) if trial.plan else options
+        shared_options = run_options(run) if run else {}
+        options = shown_options(shared_options | trial.settings) | trial.options
+        if trial.plan:
+            options = in_effect(options, trial.plan)
         if run and run.model and trial.has_weights_of(run):
             trial = replace(trial, fingerprint=run.model.fingerprint)
-        return replace(trial, options=options, order=[-1, listed.get(trial.name, len(listed))])
+        return replace(trial, options=options, order=[_VERSION_1_GRID, place])
 
 
-def _outdated(trial: Trial, run: Run | None, replaced_texts: list[str]) -> tuple[str, ...]:
-    """Name the options that stand for other content now than when the trial was scored."""
+def _outdated_options(trial: Trial, run: Run | None, replaced_texts: list[str]) -> tuple[str, ...]:
+    """Return `model` or `data`, if what that option names has changed since the trial."""
     if trial.plan is None or run is None:
         return ()
     if not trial.has_weights_of(run):
@@ -155,24 +206,32 @@ def _outdated(trial: Trial, run: Run | None, replaced_texts: list[str]) -> tuple
 
 @contextmanager
 def writing_study(folder: Path, shared: bool = False) -> Iterator[Study]:
-    """Jobs that each do a part of it hold it `shared`."""
+    """Lock a sweep's folder and yield it, creating it if it is new.
+
+    Jobs that each run a part of the sweep pass `shared`, so that they don't lock each other out.
+    """
     study = Study(folder)
     with ExitStack() as stack:
         if shared:
             folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(shared_lock(folder) if shared else locked_folder(folder, is_sweep))
+            stack.enter_context(shared_lock(folder))
+        else:
+            stack.enter_context(locked_folder(folder, is_sweep))
+
         with study.turn():
-            if fresh := not is_sweep(folder):
-                refuse_foreign(folder)
+            is_new = not is_sweep(folder)
+            if is_new:
+                refuse_unless_empty(folder)
                 write_json(folder / SWEEP, {"format_version": FORMAT_VERSION})
         try:
             yield study
         finally:
-            if fresh and not shared and not study.runs() and not trial_files(folder):
+            # A new sweep that was refused before it stored anything leaves nothing behind.
+            if is_new and not shared and not study.runs() and not trial_files(folder):
                 (folder / SWEEP).unlink(missing_ok=True)
 
 
 def study_of(export: Path) -> Path | None:
-    """The sweep in whose own folder an export lies."""
+    """Return the folder of the sweep that holds this export, or None if no sweep does."""
     folder = export.resolve().parent.parent
     return folder if is_sweep(folder) else None

@@ -1,4 +1,4 @@
-"""Test texts as tokens, kept in a run or a sweep for nodes with no network."""
+"""Test texts as tokens, stored in a run or a sweep so that nodes with no network can score."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,13 +14,15 @@ from distquant.store.calibration import Rows, guard_folder
 from distquant.store.run import content_digest
 from distquant.store.scores import ScoredText
 
+_DIGEST_LENGTH = 16  # A stored text's folder is named with this much of its digest.
+
 
 @dataclass(frozen=True)
 class Text:
-    """A test text, as one model's tokens."""
+    """A test text, as windows of one model's tokens. All windows have the same length."""
 
     name: str
-    settings: dict[str, Any]  # its data options
+    settings: dict[str, Any]  # These are its data options.
     windows: Rows
 
     @cached_property
@@ -33,22 +35,31 @@ class Text:
 
     @cached_property
     def summary(self) -> ScoredText:
-        tokens = content_digest(self.windows)
-        return ScoredText(tokens, self.settings, len(self.windows), len(self.windows[0]))
+        return ScoredText(
+            tokens=content_digest(self.windows),
+            settings=self.settings,
+            windows=len(self.windows),
+            seq_len=len(self.windows[0]),
+        )
 
 
 def keep_text(folder: Path, key: str, text: Text, origins: tuple[Path, ...] | None) -> None:
-    """Store a text, no more readable than its `origins`. `key` says what was asked for."""
-    place = folder / TEXTS / f"{key}-{text.digest[:16]}"
-    guard_folder(place, origins)
-    with atomic(place / "text.json", guarded=True) as path:
+    """Store a text in a run or a sweep, no more readable than the files that it came from.
+
+    `key` identifies the data options and the model that gave these tokens.
+    """
+    text_folder = folder / TEXTS / f"{key}-{text.digest[:_DIGEST_LENGTH]}"
+    guard_folder(text_folder, origins)
+    with atomic(text_folder / "text.json", guarded=True) as path:
         path.write_text(json_text(asdict(text)), encoding="utf-8")
 
 
 def kept_text(folder: Path, key: str = "*", digest: str = "*") -> Text | None:
-    for path in sorted(folder.glob(f"{TEXTS}/{key}-{digest[:16]}/text.json")):
-        with suppress(UserError, TypeError, KeyError):  # one that is damaged is read again
+    """Find a stored text by its key or its digest. Return None if there is no intact one."""
+    pattern = f"{TEXTS}/{key}-{digest[:_DIGEST_LENGTH]}/text.json"
+    for path in sorted(folder.glob(pattern)):
+        with suppress(UserError, TypeError, KeyError):  # A damaged file is passed over.
             text = Text(**read_json(path))
-            if path.parent.name.endswith(text.digest[:16]):
+            if path.parent.name.endswith(text.digest[:_DIGEST_LENGTH]):
                 return text
     return None

@@ -4,82 +4,112 @@ Workers take a digest of each block as they read it for the job. Later commands 
 sizes and times of the model's files, and read the weights again if those have changed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import xxhash
+from torch import Tensor
 
 from distquant.base.progress import progress
 from distquant.base.tensorfile import as_bytes
 from distquant.model.deferred import Lazy, held
-from distquant.model.formats.checkpoint import ALL_ROWS, weight_paths
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, files_of, weight_paths
 from distquant.model.source import Source
 from distquant.store.run import Run, WeightsRecord, content_digest
 
-_OUTER = "outer"
+_OUTER = "outer"  # This part is all tensors outside the blocks. Other parts are block numbers.
+_CHUNK_ROWS = 4096
 
 
 def digest_of(tensors: Iterable[Lazy]) -> str:
+    """Hash the tensors' bytes. A deferred tensor is hashed by its inputs, and not computed."""
     digest = xxhash.xxh3_128()
-    for tensor in (part for each in tensors for part in held(each)):
-        digest.update(as_bytes(tensor).data)
+    for tensor in tensors:
+        for part in held(tensor):
+            digest.update(as_bytes(part).data)
     return digest.hexdigest()
 
 
 def weights_now(run: Run, source: Source) -> str | None:
-    """Return the run's digest if the source has the weights that the run has used. If not, return
-    the digest of the first part that differs, since reading further would tell nothing."""
+    """Return a digest that equals the run's only if the source still has the run's weights.
+
+    If a part differs, that part's digest is returned, since reading further would tell nothing.
+    A run that has recorded no weights gives None.
+    """
     record = run.weights
     if record is None:
         return None
-    if record.stamp != _stamp(source):
-        with progress("Comparing the model with the run's", len(record.digests)) as advance:
-            for part, digest in record.digests.items():
-                if (found := _digest(source, part)) != digest:
-                    return found
-                advance()
-        record.stamp = _stamp(source)
+    if record.stamp == _files_stamp(source):
+        return record.digest
+
+    with progress("Comparing the model with the run's", len(record.digests)) as advance:
+        for part, recorded_digest in record.digests.items():
+            current_digest = _part_digest(source, part)
+            if current_digest != recorded_digest:
+                return current_digest
+            advance()
+    record.stamp = _files_stamp(source)
     return record.digest
 
 
 def note_weights(run: Run, source: Source) -> WeightsRecord:
-    """Start the run's record, before it uses any weights."""
+    """Return the run's record of its weights, starting one if it has none."""
     if run.weights is None:
-        digests = {_OUTER: _digest(source, _OUTER)}
-        run.weights = WeightsRecord(_stamp(source), digests, assumed=run.has_work)
+        digests = {_OUTER: _part_digest(source, _OUTER)}
+        run.weights = WeightsRecord(_files_stamp(source), digests, assumed=run.has_work)
     return run.weights
 
 
 def complete_digests(run: Run, source: Source) -> None:
-    """Of the blocks that no worker has read, as when the statistics were imported."""
+    """Take the digests of blocks that no worker has read, as when the statistics were imported."""
     digests = note_weights(run, source).digests
-    for part in map(str, range(source.arch.blocks)):
+    for index in range(source.arch.blocks):
+        part = str(index)
         if part not in digests:
-            digests[part] = _digest(source, part)
+            digests[part] = _part_digest(source, part)
 
 
-def _stamp(source: Source) -> str:
-    """A hub commit never changes. No tool sets a file's change time back, as some do its date."""
-    if (location := source.location.weights).revision:
-        return location.revision
-    folder = location.folder
-    paths = [*weight_paths(folder), *folder.glob("*.pth")]
-    found = {str(path): path.stat() for path in paths if path.exists()}
-    return content_digest({p: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for p, s in found.items()})
+def _files_stamp(source: Source) -> str:
+    """Return a string that changes whenever the model's weight files may have changed."""
+    location = source.location.weights
+    if location.revision:
+        return location.revision  # A hub commit never changes.
+
+    sizes_and_times = {}
+    for path in (*weight_paths(location.folder), *location.folder.glob("*.pth")):
+        if path.exists():
+            status = path.stat()
+            # Some tools set a file's modification time back, but none does so to its change time.
+            sizes_and_times[str(path)] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return content_digest(sizes_and_times)
 
 
-def _digest(source: Source, part: str) -> str:
+def _part_digest(source: Source, part: str) -> str:
+    """Hash one block, or all tensors outside the blocks, before any adapter is merged in."""
     source = source.unmerged
-    if part != _OUTER:
-        return digest_of(source.block(int(part)).values())
-    blocks, tensors = f"{source.arch.family.blocks}.", source.checkpoint | source.carried
-    return digest_of(
-        stored.read(rows)
-        for name, stored in sorted((tensors | source.extras).items())
-        if not (name.startswith(blocks) and name in source.checkpoint)
-        for rows in _pieces(stored.shape)
-    )
+    if part == _OUTER:
+        return digest_of(_outer_chunks(source))
+    return digest_of(source.block(int(part)).values())
 
 
-def _pieces(shape: tuple[int, ...]) -> list[slice]:
-    """So that a whole embedding is never in memory."""
-    return [slice(n, n + 4096) for n in range(0, shape[0], 4096)] if shape else [ALL_ROWS]
+def _outer_chunks(source: Source) -> Iterator[Tensor]:
+    """Yield the tensors outside the blocks in chunks, so that no whole embedding is in memory."""
+    block_prefix = f"{source.arch.family.blocks}."
+    tensors = source.checkpoint | source.carried | source.extras
+    for name in sorted(tensors):
+        if name.startswith(block_prefix) and name in source.checkpoint:
+            continue
+        stored = tensors[name]
+        if not stored.shape:
+            yield stored.read(ALL_ROWS)
+            continue
+        for start in range(0, stored.shape[0], _CHUNK_ROWS):
+            yield stored.read(slice(start, start + _CHUNK_ROWS))
+
+
+def weight_file_bytes(checkpoint: Checkpoint) -> int:
+    """Return the total size of the files that these tensors are read from."""
+    paths: set[Path] = set()
+    for stored in checkpoint.values():
+        paths.update(read.path for read in files_of(stored))
+    return sum(path.stat().st_size for path in paths)

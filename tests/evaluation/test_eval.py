@@ -1,3 +1,5 @@
+"""`distquant eval RUN` gives the figures that transformers gives, for the result that is named."""
+
 import json
 
 import models
@@ -20,14 +22,16 @@ def test_figures_equal_those_from_transformers(name, tiny, held_out, tmp_path):
     scores = json.loads(distquant("eval", tmp_path, *held_out, "--batch-size", 2, "--json").out)
     ids = AutoTokenizer.from_pretrained(tiny(name))(held_out[1].read_text())["input_ids"]
     windows = torch.tensor(ids[: 5 * 160]).view(5, 160)
-    want, got = (
-        models.load(f)(windows, labels=windows) for f in (tiny(name), tmp_path / "exports/hf-w8")
-    )
-    p, q = want.logits.double().log_softmax(-1), got.logits.double().log_softmax(-1)
+    want = models.load(tiny(name))(windows, labels=windows)
+    got = models.load(tmp_path / "exports/hf-w8")(windows, labels=windows)
+    log_p = want.logits.double().log_softmax(-1)
+    log_q = got.logits.double().log_softmax(-1)
+    kl = (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+
     assert scores["float_perplexity"] == pytest.approx(float(want.loss.exp()), rel=1e-5)
     assert scores["perplexity"] == pytest.approx(float(got.loss.exp()), rel=1e-5)
-    assert scores["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=1e-2)
-    agreement = float((p.argmax(-1) == q.argmax(-1)).double().mean())
+    assert scores["kl"] == pytest.approx(float(kl), rel=1e-2)
+    agreement = float((log_p.argmax(-1) == log_q.argmax(-1)).double().mean())
     assert scores["top1_agreement"] == pytest.approx(agreement, abs=2e-3)
 
 

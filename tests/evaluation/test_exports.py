@@ -37,6 +37,7 @@ def retrain(model):
 
 
 def rows(export):
+    """Return the rows of scores on an export's card."""
     card = Path("run/exports", export, "README.md").read_text()
     return re.findall(r"(?m)^\| (?:\d|not finite).*", card)
 
@@ -66,19 +67,11 @@ def rows(export):
 def test_an_export_scores_from_its_files_as_its_plan_does_unwritten(name, flags, tiny, data):
     sizes = models.TILED if flags in ("modelopt:w4", "tensorrt-llm:w8", "ryzen-ai") else {}
     groups = () if sizes else small_groups(flags)
+    options = (*data, *groups, "--export", *flags.split())
     with any_size_combines():
-        distquant(
-            "quantize",
-            tiny(name, **sizes),
-            "--out",
-            "run",
-            *data,
-            *groups,
-            "--export",
-            *flags.split(),
-        )
+        distquant("quantize", tiny(name, **sizes), "--out", "run", *options)
     (export,) = Path("run/exports").iterdir()
-    Path("run/results").rename("results")  # so that only the export's files can be read
+    Path("run/results").rename("results")  # Now only the export's files can be read.
     written = scores("run", *TEXT)
     Path("results").rename("run/results")
     shutil.rmtree(export)
@@ -103,9 +96,8 @@ def test_an_export_that_overflows_in_float16_passes_no_gate(model, data):
     distquant("export", "run", "--dtype", "float16")
     export = Path("run/exports/hf-w8-float16")
     shipped = models.AutoModelForCausalLM.from_pretrained(export)
-    assert (
-        shipped.dtype == torch.float16 and not shipped(models.some_tokens()).logits.isfinite().all()
-    )
+    assert shipped.dtype == torch.float16
+    assert not shipped(models.some_tokens()).logits.isfinite().all()
     gate = (*TEXT, "--max-kl", 0.05)
     assert "non-finite" in refusal("eval", "run", "--recipe", export.name, *gate)
     assert re.match(r"\| not finite.*\*\*failed\*\* at 0.05", *rows(export.name))
@@ -113,12 +105,12 @@ def test_an_export_that_overflows_in_float16_passes_no_gate(model, data):
     distquant("eval", "run", "--recipe", "hf-w8", *gate)
 
 
-@pytest.mark.parametrize("wanted", ["modelopt-fp8", "modelopt:fp8"])
-def test_an_export_of_earlier_weights_gets_no_score_of_the_new_ones(wanted, model, data):
+@pytest.mark.parametrize("recipe", ["modelopt-fp8", "modelopt:fp8"])
+def test_an_export_of_earlier_weights_gets_no_score_of_the_new_ones(recipe, model, data):
     distquant("quantize", model, "--out", "run", *data, "--export", "modelopt")
     retrain(model)
     distquant("quantize", model, "--out", "run", *data, "--overwrite")
-    assert "other weights" in refusal("eval", "run", "--recipe", wanted, *TEXT)
+    assert "other weights" in refusal("eval", "run", "--recipe", recipe, *TEXT)
     output = distquant("eval", "run", *TEXT, "--json")
     assert json.loads(output.out)["export"] == "hf-fp8" and "modelopt-fp8 is left" in output.err
     assert rows("hf-fp8") and not rows("modelopt-fp8")
@@ -142,9 +134,9 @@ def test_the_card_has_a_row_for_each_text_with_its_gate_and_its_overlap(data, te
     distquant("quantize", "model", "--out", "run", *data)
     first = scores("run", *TEXT, "--max-kl", 1e-9, status=3)
     second = scores("run", *OTHER_TEXT, "--max-kl", 5)
-    scores("run", *TEXT, "--batch-size", 1)  # the same tokens
+    scores("run", *TEXT, "--batch-size", 1)  # These are the same tokens.
     scores("run", *TEXT)
-    # Two calibration rows, and then more new text than the windows hold.
+    # This text starts with a calibration row, and has more new text than the windows hold.
     Path("mixed.txt").write_text("\n".join([models.TEXTS[0][:200], *models.TEXTS[100:]]))
     mixed = scores("run", "--data", "mixed.txt", "--samples", 8, "--seq-len", 48)
     overlap = mixed["calibration_overlap"]
@@ -209,11 +201,9 @@ def test_what_ships_in_bfloat16_is_computed_in_it(model):
     text = ("--data", "ids.jsonl", "--samples", 1, "--seq-len", tokens.shape[1])
     shipped = models.AutoModelForCausalLM.from_pretrained("run/exports/hf-float-bfloat16")
     assert shipped.dtype == torch.bfloat16
-    want, got = (
-        m(tokens[:1]).logits.float().log_softmax(-1) for m in (models.load(model), shipped)
-    )
+    want = models.load(model)(tokens[:1]).logits.float().log_softmax(-1)
+    got = shipped(tokens[:1]).logits.float().log_softmax(-1)
     kl = float((want.exp() * (want - got)).sum(-1).mean())
-    assert scores("run", "--recipe", "hf-float-bfloat16", *text)["kl"] == pytest.approx(
-        kl, rel=0.02
-    )
+    scored = scores("run", "--recipe", "hf-float-bfloat16", *text)
+    assert scored["kl"] == pytest.approx(kl, rel=0.02)
     assert kl > 1e-6 > scores("run", *text)["kl"]

@@ -28,7 +28,8 @@ def here(tmp_path, monkeypatch):
 def test_float_perplexity_has_the_models_own_logit_scale(tiny, monkeypatch):
     monkeypatch.setitem(FAMILIES, "granite", None)
     api.register_family("granite", like="llama")
-    folder, tokens = tiny(model_type="granite", logits_scaling=8.0), models.some_tokens()
+    folder = tiny(model_type="granite", logits_scaling=8.0)
+    tokens = models.some_tokens()
     api.quantize(folder, out="run", recipe="w8")
     scores = api.evaluate("run", data=tokens.tolist(), samples=1, seq_len=48)
     with pytest.raises(api.UserError, match="can't score windows of 300"):
@@ -53,12 +54,9 @@ def test_a_shared_system_prompt_is_not_the_calibration_text(tiny):
     for name, part in (("seen", rows[:8]), ("new", rows[20:28])):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in part))
     distquant("quantize", tiny(), "--out", "run", "--data", "seen.jsonl", "--seq-len", 256)
-    warned = [
-        "calibration text"
-        in distquant("eval", "run", "--data", f"{name}.jsonl", "--samples", 2).err
-        for name in ("seen", "new")
-    ]
-    assert warned == [True, False]
+    command = ("eval", "run", "--samples", 2, "--data")
+    assert "calibration text" in distquant(*command, "seen.jsonl").err
+    assert "calibration text" not in distquant(*command, "new.jsonl").err
 
 
 def test_the_size_and_the_name_are_the_exports(tiny):
@@ -66,11 +64,11 @@ def test_the_size_and_the_name_are_the_exports(tiny):
     scores = api.evaluate("run", recipe="npz:int8-npu", **SMALL)
     size = folder_bytes(output.exports[0].rename("moved"))
     assert scores.size_bytes == size
-    assert api.evaluate("run", **SMALL).size_bytes == pytest.approx(size, rel=0.15)  # an estimate
+    estimate = api.evaluate("run", **SMALL).size_bytes
+    assert estimate == pytest.approx(size, rel=0.15)
     distquant("report", "run")
-    assert set(re.findall(r"int8-npu-\w{8}", Path("run/report.html").read_text())) == {
-        scores.result
-    }
+    names = re.findall(r"int8-npu-\w{8}", Path("run/report.html").read_text())
+    assert set(names) == {scores.result}
 
 
 def test_the_best_trial_is_one_that_the_target_takes_and_that_fits(tiny, monkeypatch):
@@ -82,7 +80,7 @@ def test_the_best_trial_is_one_that_the_target_takes_and_that_fits(tiny, monkeyp
     (best,) = api.export("sweep", trial="best").exports
     assert mine["kl"] < w8["kl"] and w8["trial"] in best.name
     limit = folder_bytes(best) - 1
-    assert w8["size_bytes"] <= limit  # the estimate alone would let it through
+    assert w8["size_bytes"] <= limit  # The estimate alone would let it through.
     for flags in ({"out": "smaller"}, {}):
         (smaller,) = api.export("sweep", trial="best", max_size=limit, **flags).exports
         assert "w4" in json.loads((smaller / "distquant.json").read_text())["plan"]["recipe"]

@@ -1,3 +1,5 @@
+"""A report's ranking, page, charts and files. Most tests use made-up trials, to be quick."""
+
 import csv
 import json
 import math
@@ -30,6 +32,8 @@ SITES = ("attn_in", "attn_out", "mlp_in", "mlp_out")
 
 @dataclass
 class Node:
+    """An HTML element, as an independent parser reads it."""
+
     tag: str
     attributes: dict
     children: list = field(default_factory=list)
@@ -39,13 +43,16 @@ class Node:
         return "".join(c if isinstance(c, str) else c.text for c in self.children)
 
     def all(self, tag=None, kind=None):
-        found = []
-        for child in (c for c in self.children if isinstance(c, Node)):
+        """Return all elements below this one that have this tag and this class."""
+        matches = []
+        for child in self.children:
+            if isinstance(child, str):
+                continue
             classes = child.attributes.get("class", "").split()
             if tag in (None, child.tag) and kind in (None, *classes):
-                found.append(child)
-            found += child.all(tag, kind)
-        return found
+                matches.append(child)
+            matches += child.all(tag, kind)
+        return matches
 
 
 class Parser(HTMLParser):
@@ -54,7 +61,8 @@ class Parser(HTMLParser):
         self.open = [Node("page", {})]
 
     def handle_starttag(self, tag, attrs):
-        self.open[-1].children.append(node := Node(tag, dict(attrs)))
+        node = Node(tag, dict(attrs))
+        self.open[-1].children.append(node)
         if tag not in ("meta", "img"):
             self.open.append(node)
 
@@ -66,7 +74,7 @@ class Parser(HTMLParser):
 
 
 def read_page(folder):
-    """Also checks what holds for every page: it is whole, offline, and its links lead somewhere."""
+    """Parse a report, and check that it is whole and offline, and that its links lead somewhere."""
     parser = Parser()
     parser.feed((folder / "report.html").read_text(encoding="utf-8"))
     (page,) = parser.open
@@ -76,7 +84,8 @@ def read_page(folder):
         assert node.tag not in ("script", "link", "iframe", "svg", "object")
         assert not any(name.startswith("on") for name in node.attributes)
         assert node.attributes.get("src", "data:").startswith("data:")
-        if href := node.attributes.get("href"):
+        if "href" in node.attributes:
+            href = node.attributes["href"]
             assert href[0] == "#" and unquote(href[1:]) in ids
         if node.tag == "style":
             assert not re.search(r"url\(|@import", node.text)
@@ -84,6 +93,7 @@ def read_page(folder):
 
 
 def rows(parent):
+    """Return the rows of the first table, each as a dict by the columns' headings."""
     heads, *body = parent.all("table")[0].all("tr")
     names = [head.text for head in heads.all("th")]
     return [dict(zip(names, (c.text for c in line.all("td")), strict=True)) for line in body]
@@ -95,20 +105,26 @@ def read_csv(file):
 
 
 def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options):
-    """`kl` is each window's, or their mean."""
-    rng, layer = random.Random(name), RECIPES[recipe].layer
+    """Make up a scored trial. `kl` is a list with each window's KL, or their mean."""
+    rng = random.Random(name)
+    layer = RECIPES[recipe].layer
     kls = kl if isinstance(kl, list) else [0.9 * kl, 1.1 * kl]
 
+    def quantiles(widest):
+        return [0, 0.7, 1, 1.4, widest / 3, widest]
+
     def site():
-        before, after = (
-            [0, 0.7, 1, 1.4, p / 3, p] for p in (rng.uniform(30, 900), rng.uniform(6, 20))
-        )
+        before = quantiles(rng.uniform(30, 900))
+        after = quantiles(rng.uniform(6, 20))
         return SiteDiagnosis(rng.uniform(0.005, 0.04), 0.5, before, after)
 
     plan = Plan(recipe=recipe, attention=layer, feed_forward=layer)
     if alpha is not None:
         plan = replace(plan, smooth="all", alpha=None if alpha == "auto" else alpha)
-    windows = [WindowScore(3.0 + n, 3.0 + n + own, own, 0.9) for n, own in enumerate(kls)]
+    windows = []
+    for number, window_kl in enumerate(kls):
+        float_loss = 3.0 + number
+        windows.append(WindowScore(float_loss, float_loss + window_kl, window_kl, agreement=0.9))
     return Trial(
         name=name,
         options={"model": "m", "data": "news", "seed": None, "recipe": recipe} | options,
@@ -122,8 +138,8 @@ def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options)
 
 
 def ranking(trials):
-    (own,) = ranked(comparable(trials)).values()
-    return own
+    (ranked_rows,) = ranked(comparable(trials)).values()
+    return ranked_rows
 
 
 def page_of(trials, folder):
@@ -132,12 +148,12 @@ def page_of(trials, folder):
 
 
 def points(figure):
-    """(x, y, half of the error bar), as matplotlib holds them."""
-    found = []
+    """Return each plotted point as (x, y, half of its error bar), read back from matplotlib."""
+    plotted = []
     for dots, _, (bars,) in figure.axes[0].containers:
         halves = [(top - bottom) / 2 for (_, bottom), (_, top) in bars.get_segments()]
-        found += zip(*dots.get_data(), halves, strict=True)
-    return np.array(sorted(found), float)
+        plotted += zip(*dots.get_data(), halves, strict=True)
+    return np.array(sorted(plotted), float)
 
 
 @pytest.fixture
@@ -147,26 +163,30 @@ def held_out(tmp_path):
 
 
 def test_seeds_make_one_row_and_one_curve_and_best_goes_by_the_mean():
-    kls = {0.5: [0.010, 0.030, 0.032], 0.8: [0.020, 0.021, 0.022]}  # 0.5 has the luckiest seed
-    own = ranking(
-        [made_up(f"{a}-{s}", kl, alpha=a, seed=s) for a in kls for s, kl in enumerate(kls[a])]
-    )
-    assert [[t.name for t in row.trials] for row in own] == [
-        [f"{alpha}-{seed}" for seed in range(3)] for alpha in (0.8, 0.5)
-    ]
-    assert "The best is 0.8-0, by the mean of 3 seeds" in verdict(own)
-    assert "within the noise" in verdict(own)
-    wanted = [[alpha, np.mean(own), np.std(own, ddof=1)] for alpha, own in kls.items()]
-    assert points(charts.against_option(own, "alpha")) == pytest.approx(np.array(wanted))
+    kls = {0.5: [0.010, 0.030, 0.032], 0.8: [0.020, 0.021, 0.022]}  # 0.5 has the luckiest seed.
+    trials = []
+    for alpha, kl_by_seed in kls.items():
+        for seed, kl in enumerate(kl_by_seed):
+            trials.append(made_up(f"{alpha}-{seed}", kl, alpha=alpha, seed=seed))
+
+    table = ranking(trials)
+    best, runner_up = table
+    assert [trial.name for trial in best.trials] == ["0.8-0", "0.8-1", "0.8-2"]
+    assert [trial.name for trial in runner_up.trials] == ["0.5-0", "0.5-1", "0.5-2"]
+    assert "The best is 0.8-0, by the mean of 3 seeds" in verdict(table)
+    assert "within the noise" in verdict(table)
+    expected = [[alpha, np.mean(kls[alpha]), np.std(kls[alpha], ddof=1)] for alpha in kls]
+    assert points(charts.against_option(table, "alpha")) == pytest.approx(np.array(expected))
 
 
 def test_a_small_steady_lead_is_beyond_the_noise_since_windows_are_paired():
-    first, gaps = np.array([0.01, 0.05, 0.02, 0.09]), np.array([1.0, 1.1, 0.9, 1.2]) / 1000
-    own = ranking([made_up("a", [*first]), made_up("b", [*(first + gaps)], alpha=0.8)])
-    assert difference(own[1], own[0]) == pytest.approx((gaps.mean(), gaps.std(ddof=1) / 2))
-    assert own[0].kl_stderr > 10 * gaps.mean() and "beyond the noise" in verdict(own)
-    perplexity = own[0].mean("perplexity")
-    assert own[0].perplexity_stderr == pytest.approx(perplexity * first.std(ddof=1) / 2)
+    first = np.array([0.01, 0.05, 0.02, 0.09])
+    gaps = np.array([1.0, 1.1, 0.9, 1.2]) / 1000
+    table = ranking([made_up("a", [*first]), made_up("b", [*(first + gaps)], alpha=0.8)])
+    best, runner_up = table
+    assert difference(runner_up, best) == pytest.approx((gaps.mean(), gaps.std(ddof=1) / 2))
+    assert best.kl_stderr > 10 * gaps.mean() and "beyond the noise" in verdict(table)
+    assert best.perplexity_stderr == pytest.approx(best.perplexity * first.std(ddof=1) / 2)
 
 
 @pytest.mark.slow
@@ -177,13 +197,19 @@ def test_a_sweep_shows_its_trials_and_report_makes_the_same_files(
     config = {"model": str(tiny()), "data": str(text_file), "samples": 4, "seq_len": 32}
     config |= {"grid": grid, "eval": {"data": str(held_out), "samples": 3, "seq_len": 32}}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(config))
-    distquant("sweep", tmp_path / "sweep.yaml", "--out", run := tmp_path / "run")
-    page, trials = read_page(run), json.loads((run / "results.json").read_text())
-    scored, failed = [t for t in trials if not t["error"]], [t for t in trials if t["error"]]
+    run = tmp_path / "run"
+    distquant("sweep", tmp_path / "sweep.yaml", "--out", run)
+
+    page = read_page(run)
+    trials = json.loads((run / "results.json").read_text())
+    scored = [trial for trial in trials if not trial["error"]]
+    failed = [trial for trial in trials if trial["error"]]
     assert len(scored) == 4 and failed, "groups of 64 don't divide this model's widths"
     assert [row["KL"] for row in rows(page)] == sorted(
         f"{t['kl']:.4f} ± {t['kl_stderr']:.4f}" for t in scored
     )
+    behind_best = [row["KL minus the best trial's"] for row in rows(page)]
+    assert behind_best.count("-") == 1
     (best,) = page.all("tr", "best")
     assert best.all("td")[0].text in distquant("export", run, "--trial", "best").err
     assert all(t["error"] in page.all("ul", "failures")[0].text for t in failed)
@@ -204,7 +230,8 @@ def test_a_sweep_shows_its_trials_and_report_makes_the_same_files(
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "calibrated"), [("int8", True), ("w8", False)])
 def test_a_single_run_before_and_after_eval(recipe, calibrated, tiny, data, held_out, tmp_path):
-    distquant("quantize", tiny(), "--out", run := tmp_path / "my run", "--recipe", recipe, *data)
+    run = tmp_path / "my run"
+    distquant("quantize", tiny(), "--out", run, "--recipe", recipe, *data)
     distquant("report", run)
     before = read_page(run)
     assert before.all("code")[0].text == f"distquant eval '{run}'"
@@ -226,9 +253,9 @@ def test_models_and_texts_are_ranked_apart_and_float_is_never_best():
         made_up("unsmoothed", 0.6, alpha=None),
         made_up("chosen", 0.002, alpha="auto"),
         made_up("worse", 0.9, model="n"),
-        replace(made_up("elsewhere", 0.001), text="edited", scored_at=-1),  # under the same name
+        replace(made_up("elsewhere", 0.001), text="edited", scored_at=-1),  # It keeps its name.
     ]
-    verdicts = {place: verdict(own) for place, own in ranked(comparable(trials)).items()}
+    verdicts = {place: verdict(table) for place, table in ranked(comparable(trials)).items()}
     assert {place: text.split()[3] for place, text in verdicts.items()} == {
         ("m", "wiki"): "chosen.",
         ("n", "wiki"): "worse.",
@@ -243,22 +270,23 @@ def test_200_trials_are_all_plotted_under_a_short_legend():
         for n in range(200)
     ]
     for option in ("alpha", "samples"):
-        wanted = [
+        expected = [
             (t.options[option], t.figures.kl, t.figures.kl_stderr) for t in comparable(trials)
         ]
         figure = charts.against_option(ranking(trials), option)
-        assert points(figure) == pytest.approx(np.array(sorted(wanted)))
+        assert points(figure) == pytest.approx(np.array(sorted(expected)))
     assert [text.get_text() for text in figure.legends[0].texts[8:]] == ["2 more", "best"]
 
 
 def test_each_site_is_a_curve_with_gaps_where_nothing_was_measured():
     blocks = made_up("deep", 0.01, blocks=126).blocks
     blocks[1]["mlp_in"] = SiteDiagnosis(None, None, [math.inf] * 6, [math.nan] * 6)
-    errors, ranges = charts.errors_by_block(blocks), charts.ranges_by_block(blocks)
+    errors = charts.errors_by_block(blocks)
+    ranges = charts.ranges_by_block(blocks)
     for site, line, panel in zip(SITES, errors.axes[0].lines, ranges.axes, strict=True):
-        found = [block[site] for block in blocks]
-        np.testing.assert_equal(line.get_ydata(), [f.error or math.nan for f in found])
-        np.testing.assert_equal(panel.lines[1].get_ydata(), [f.after[-1] for f in found])
+        diagnoses = [block[site] for block in blocks]
+        np.testing.assert_equal(line.get_ydata(), [d.error or math.nan for d in diagnoses])
+        np.testing.assert_equal(panel.lines[1].get_ydata(), [d.after[-1] for d in diagnoses])
 
 
 HOSTILE = '=é"\' onload="x"></title><script>a</script><!-- &amp; | $x^{ \\input{y} % _*[1]'
@@ -272,14 +300,16 @@ def hostile(tmp_path_factory):
     for trial in trials:
         trial.blocks[:] = [{HOSTILE: block["mlp_in"]} for block in trial.blocks]
     trials.append(Trial(name="failed-1", options={"model": HOSTILE, "recipe": "w4"}, error=HOSTILE))
-    write_report(folder := tmp_path_factory.mktemp("hostile"), comparable(trials))
+    folder = tmp_path_factory.mktemp("hostile")
+    write_report(folder, comparable(trials))
     return folder
 
 
 @pytest.mark.slow
 def test_names_stay_text(hostile):
-    page, parser = read_page(hostile), Parser()
+    page = read_page(hostile)
     assert page.all("h2")[0].text == HOSTILE and rows(page)[0]["data"] == f"{HOSTILE}1"
+    parser = Parser()
     parser.feed(MarkdownIt().enable("table").render((hostile / "table.md").read_text()))
     assert rows(parser.open[0]) == rows(page)
     for name in ("results.csv", "summary.csv", "sites.csv"):

@@ -61,16 +61,22 @@ def folder_of(target):
 class History(RuleBasedStateMachine):
     def __init__(self, home, root, fresh, jobs, tally):
         super().__init__()
-        self.home, self.fresh, self.jobs, self.tally = home, fresh, jobs, tally
+        self.home = home
         self.root = root
-        self.run, self.sweep, self.out = root / "run", root / "sweep", root / "out"
-        self.model, self.text = home / "model", home / "text.jsonl"
+        self.fresh = fresh
+        self.jobs = jobs
+        self.tally = tally
+        self.run = root / "run"
+        self.sweep = root / "sweep"
+        self.out = root / "out"
+        self.model = home / "model"
+        self.text = home / "text.jsonl"
         self.machines = itertools.count()
-        self.files = {}  # the user's, by their names under the root
-        self.edits = {}  # the same, for an export's files that they have changed
-        self.words = {}  # that they have added to each card
-        self.in_mirrors = []  # names of files that they have put into a mirror
-        self.calibrated_on = set()  # the versions of the text that the run may hold
+        self.files = {}  # These are the user's own files, by their names under the root.
+        self.edits = {}  # These are an export's files that the user has changed.
+        self.words = {}  # The user has added these lines to each card.
+        self.in_mirrors = []  # The user has put these files into a mirror.
+        self.calibrated_on = set()  # The run may hold any of these versions of the text.
         self.move_to_another_machine()
         self.retrain(0)
         self.edit_the_text(0)
@@ -110,8 +116,8 @@ class History(RuleBasedStateMachine):
 
     @rule(pick=picks, test=tests, max_kl=st.sampled_from([1e-9, 9]), death=deaths)
     def evaluate(self, pick, test, max_kl, death):
-        held = [to for to in TARGETS if (self.run / folder_of(to)).names()] or TARGETS
-        to = held[pick % len(held)]
+        exported = [to for to in TARGETS if (self.run / folder_of(to)).names()] or TARGETS
+        to = exported[pick % len(exported)]
         flags = ("--recipe", to.replace(":", "-"), "--data", self.fresh.test_text(test), *SIZES)
         status, printed = self.command(
             "eval", self.run, *flags, "--max-kl", max_kl, "--json", at=death
@@ -148,7 +154,8 @@ class History(RuleBasedStateMachine):
         kl = near(self.fresh.score(self.weights, self.text_version, to, test)["kl"])
         rows = json.loads((self.sweep / "results.json").read())
         cases = itertools.product(TARGETS, range(TEXTS))
-        current = [near(self.fresh.score(self.weights, self.text_version, *c)["kl"]) for c in cases]
+        scores = [self.fresh.score(self.weights, self.text_version, *case) for case in cases]
+        current = [near(score["kl"]) for score in scores]
         rows = [row for row in rows if row["kl"] and not row.get("outdated")]
         assert all(row["kl"] in current for row in rows)
         trial = next(row["trial"] for row in rows if row["kl"] == kl)
@@ -233,17 +240,21 @@ class History(RuleBasedStateMachine):
             copy = (self.root / name.removesuffix("/README.md")).copy_to(self.home / "copy")
             if len(list(copy.iterdir())) == 1:
                 continue
-            made = [(*each, to) for to in TARGETS for each in self.fresh.origins(copy, to)]
-            scores = [self.fresh.score(*each, test) for each in made for test in range(TEXTS)]
-            for row in rows if made else ():  # otherwise the user has changed the export
+            scores = []
+            for to, test in itertools.product(TARGETS, range(TEXTS)):
+                for weights, text in self.fresh.origins(copy, to):
+                    scores.append(self.fresh.score(weights, text, to, test))
+            if not scores:  # The user has changed the export.
+                continue
+            for row in rows:
                 shown = [float(number) for number in re.findall(r"\d+\.\d+", row)]
-                perplexities = (pytest.approx(each["perplexity"], abs=2e-3) for each in scores)
+                perplexities = (pytest.approx(score["perplexity"], abs=2e-3) for score in scores)
                 assert any(perplexity in shown for perplexity in perplexities), (name, row)
                 self.tally["scores on cards"] += 1
 
     def teardown(self):
         """Whatever has happened, a user who takes their files away can start again."""
-        if sys.exception():  # a step has failed, or hypothesis has given this history up
+        if sys.exception():  # A step has failed, or hypothesis has given this history up.
             return
         for name in self.files:
             (self.root / name).remove()
@@ -253,17 +264,22 @@ class History(RuleBasedStateMachine):
         print("So far:", dict(self.tally))
 
     def command(self, *words, at=None):
-        """Its exit status, which is negative if it was killed, and what it printed."""
+        """Run a command, killing it at its nth rename or removal if `at` gives one.
+
+        Return its exit status, which is negative if it was killed, and what it printed.
+        """
         words = list(map(str, words))
         if at is None:
-            out, err = StringIO(), StringIO()
-            with redirect_stdout(out), redirect_stderr(err):
+            with redirect_stdout(StringIO()) as stdout, redirect_stderr(StringIO()) as stderr:
                 status = cli.main(words)
-            out, err = out.getvalue(), err.getvalue()
+            out = stdout.getvalue()
+            err = stderr.getvalue()
         else:
             variables = {k: v for k, v in os.environ.items() if re.match("AWS_|XDG_|MPL", k)}
             job = self.jobs.killed(*words, before=r"os\.(rename|remove)", nth=at, **variables)
-            status, out, err = job.status, job.out, job.err
+            status = job.status
+            out = job.out
+            err = job.err
             self.let_its_locks_lapse()
         print(f"distquant {' '.join(words)} -> {status}", err.splitlines()[-1:])
         self.tally[words[0], status] += 1
@@ -272,13 +288,13 @@ class History(RuleBasedStateMachine):
         return status, out
 
     def let_its_locks_lapse(self):
-        """The next job would wait a minute to see that they are dead."""
+        """Release a killed job's locks, which the next job would take a minute to find dead."""
         for key in self.root.storage.find(self.root.address):
             if "/.locks/" in key:
                 self.root.storage.pipe_file(key, b'{"held": false}')
 
     def overwriting(self, name, overwrite):
-        """The flag, which gives up the user's edits of that export."""
+        """Return the flag if it is asked for, and then forget the user's edits of that export."""
         if not overwrite:
             return []
         self.edits = {k: v for k, v in self.edits.items() if not k.startswith(f"{name}/")}
@@ -289,13 +305,14 @@ class History(RuleBasedStateMachine):
         return [names[pick % len(names)]] if names else []
 
     def copy_of(self, export):
-        """Without the files that the user has added to it."""
+        """Copy an export here, without the files that the user has added to it."""
         copy = export.copy_to(self.home / "copy")
         for name in (*USERS_NAMES, "a.txt"):
             (copy / name).unlink(missing_ok=True)
         return copy
 
     def vouched(self, export, to, texts):
+        """Check that an export equals a fresh one of today's weights and one of these texts."""
         origins = self.fresh.origins(self.copy_of(export), to)
         assert {(self.weights, text) for text in texts}.intersection(origins), export.address
         assert (export / "distquant.json").read()
@@ -315,9 +332,9 @@ def fresh(tmp_path_factory):
 
 @pytest.fixture
 def storage(request, tmp_path, monkeypatch):
-    """The address under which the histories' runs lie."""
-    monkeypatch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())  # or each machine lists its fonts
-    monkeypatch.setenv("XDG_CACHE_HOME", "")  # so that it is restored
+    """Yield the address under which the histories' runs lie."""
+    monkeypatch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())  # This saves listing the fonts.
+    monkeypatch.setenv("XDG_CACHE_HOME", "")  # It is then restored afterwards.
     with ExitStack() as stack:
         if request.param == "folder":
             yield tmp_path / "storage"
@@ -333,7 +350,8 @@ def storage(request, tmp_path, monkeypatch):
     "storage", ["folder", pytest.param("s3", marks=pytest.mark.needs("minio"))], indirect=True
 )
 def test_any_history_keeps_our_promises(storage, fresh, jobs, tmp_path):
-    numbers, tally = itertools.count(), Counter()
+    numbers = itertools.count()
+    tally = Counter()
 
     @seed(SEED)
     def history():

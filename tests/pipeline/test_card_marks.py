@@ -23,7 +23,7 @@ NEW = Card(
     {"tags": ["distquant", "w4"]},
     {"summary": "# new", "scores": "## Scores\n\nNone yet.", "usage": "## Using it\n\nnew"},
 )
-# As release 121e7bb wrote it, but for its last line.
+# This is a card as release 121e7bb wrote it, but for its last line.
 UNMARKED = """---
 library_name: transformers
 tags:
@@ -97,8 +97,8 @@ def test_the_users_metadata_wins_and_ours_follows_the_export(old):
     edited = old.replace("---\n", "---\nbase_model: acme/base # ours\n", 1)
     edited = edited.replace("- fp8\n", "- fp8\n- chat\n").replace("## Using", "Thanks.\n\n## Using")
     card = with_card(edited, NEW)
-    wanted = {"base_model": "acme/base", "tags": ["distquant", "fp8", "chat"]}
-    assert ModelCard(card).data.to_dict() == wanted and "# ours" in card and "Thanks." in card
+    expected = {"base_model": "acme/base", "tags": ["distquant", "fp8", "chat"]}
+    assert ModelCard(card).data.to_dict() == expected and "# ours" in card and "Thanks." in card
     assert "0.0015" not in card and "old" not in card
 
 
@@ -118,4 +118,6 @@ def test_no_edit_keeps_a_score_beside_other_weights(edit):
 
 def test_a_card_of_the_users_own_is_left_alone():
     mine = "---\nlicense: mit\n---\n# Mine\n\n## Scores\n\n| MMLU |\n|---|\n| 0.6123 |\n"
+    mine += "\n# `mine` in W4A16, at last\n\n- **Size:** 3 GB\n- **W4A16:** small\n"
+    mine += "\n## Where it runs\n\n- **vLLM:** on our H100\n"
     assert with_card(mine, NEW) is None and with_part(mine, "scores", "new") is None

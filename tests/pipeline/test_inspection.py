@@ -22,9 +22,10 @@ LLAMA_TARGETS = [target for target in TARGETS if target != "mediapipe-bins"]
 
 @pytest.fixture(scope="module")
 def made(tiny, data, tmp_path_factory):
-    """Two runs, which between them hold every target, and what the first command printed."""
-    llama, falcon = tmp_path_factory.mktemp("llama"), tmp_path_factory.mktemp("falcon")
-    exports = [flag for target in LLAMA_TARGETS for flag in ("--export", target)]
+    """Return two runs that between them hold every target, and the first command's output."""
+    llama = tmp_path_factory.mktemp("llama")
+    falcon = tmp_path_factory.mktemp("falcon")
+    exports = [f"--export={target}" for target in LLAMA_TARGETS]
     exports += ["--group-size", 32]
     output = distquant("quantize", tiny(), "--out", llama, *data, *exports, *LAYOUT)
     with any_size_combines():
@@ -38,13 +39,17 @@ def run(made, tmp_path):
 
 
 def export_of(target, *runs):
-    records = (path for run in runs for path in run.glob("exports/*/distquant.json"))
-    return next(path.parent for path in records if read_json(path)["target"] == target)
+    """Return the folder of this target's export, in whichever of the runs has one."""
+    for run in runs:
+        for record in run.glob("exports/*/distquant.json"):
+            if read_json(record)["target"] == target:
+                return record.parent
+    raise LookupError(target)
 
 
 @pytest.fixture
 def export(target, made, tmp_path):
-    """A copy of the target's export, away from its run; and that run."""
+    """Return a copy of the target's export, away from its run, and that run."""
     original = export_of(target, *made[:2])
     return shutil.copytree(original, tmp_path / "moved"), original.parent.parent
 
@@ -54,7 +59,7 @@ def listed(path):
 
 
 def heaviest(folder):
-    """The name of the file that holds the largest tensor."""
+    """Return the name of the file that holds the largest tensor."""
     return max(listed(folder), key=lambda tensor: tensor["size"])["file"]
 
 
@@ -76,12 +81,14 @@ every_damage = pytest.mark.parametrize("damage", [remove, truncate, alter])
 
 
 def alter_a_tensor(path):
-    """Leaves a sound file, in which a matrix has other values."""
+    """Change a value of a file's largest matrix, and leave the file well formed."""
     if path.suffix in (".safetensors", ".pth"):
-        safe = path.suffix == ".safetensors"
-        tensors = {n: t.clone() for n, t in (load_file if safe else torch.load)(path).items()}
-        max(tensors.values(), key=torch.numel).view(torch.uint8)[-1, -1] ^= 0x80
-        (save_file if safe else torch.save)(tensors, path)
+        load = load_file if path.suffix == ".safetensors" else torch.load
+        save = save_file if path.suffix == ".safetensors" else torch.save
+        tensors = {name: tensor.clone() for name, tensor in load(path).items()}
+        largest = max(tensors.values(), key=torch.numel)
+        largest.view(torch.uint8)[-1, -1] ^= 0x80
+        save(tensors, path)
     else:
         content = np.fromfile(path, np.uint8)
         start = len(content) * 3 // 4 if path.suffix != ".litertlm" else len(content) - 4096
@@ -90,6 +97,7 @@ def alter_a_tensor(path):
 
 
 def cover_up(folder, name):
+    """Put an altered file's new checksum into the export's record."""
     record = read_json(folder / "distquant.json")
     record["files"][name] = checksum(folder / name)
     write_json(folder / "distquant.json", record)
@@ -109,14 +117,17 @@ def test_one_calibration_feeds_every_target(made):
 @every_target
 def test_inspect_accounts_for_every_weight(target, export, tiny):
     folder, _ = export
-    tensors, text = listed(folder), distquant("inspect", folder).out
+    tensors = listed(folder)
+    text = distquant("inspect", folder).out
     assert text.startswith(f"{target}, {TARGETS[target]}")
     assert len(text.splitlines()) == len(tensors) + 3
     source = load_file(
         tiny("llama" if target in LLAMA_TARGETS else "falcon-rw") / "model.safetensors"
     )
-    packed = {"int32": 8}  # codes of 4 bits
-    values = sum(int(np.prod(t["shape"])) * packed.get(t["dtype"], 1) for t in tensors)
+    values = 0
+    for tensor in tensors:
+        values_per_element = 8 if tensor["dtype"] == "int32" else 1  # It packs codes of 4 bits.
+        values += int(np.prod(tensor["shape"])) * values_per_element
     assert 1 <= values / sum(tensor.numel() for tensor in source.values()) < 1.2
     assert sum(t["size"] for t in tensors) <= sum(p.stat().st_size for p in folder.rglob("*"))
     scales = [tensor["scales"] for tensor in tensors if tensor["scales"]]
@@ -260,7 +271,7 @@ def test_a_stray_file_in_a_run_and_an_export_that_left_it(run, tmp_path):
     moved = shutil.move(export_of("hf", run), tmp_path / "moved")
     (run / "notes.txt").write_text("mine")
     assert "hf-fp8: no longer there" in distquant("verify", run).out
-    remove(run / "run.json")  # its spare serves
+    remove(run / "run.json")  # Its spare stands in for it.
     assert "values equal the run's" in distquant("verify", moved, "--run", run).out
     assert "exports/npz" in distquant("inspect", run).out
     distquant("export", run, "--to", "hf")
@@ -283,10 +294,11 @@ def test_an_interrupted_run_does_not_verify(tiny, data, tmp_path, monkeypatch):
 
 
 def break_half_way(monkeypatch, target, error):
-    real = writer_for(target).files
+    """Make a writer raise this error in the middle of its middle file."""
+    real_files = writer_for(target).files
 
     def files(result, layout):
-        written = real(result, layout)
+        written = real_files(result, layout)
         name = list(written)[len(written) // 2]
 
         def write(path):
@@ -306,8 +318,9 @@ def break_half_way(monkeypatch, target, error):
 def test_a_broken_export_leaves_nothing_and_keeps_the_last(
     target, error, status, made, tmp_path, monkeypatch
 ):
-    run = shutil.copytree(made[target not in LLAMA_TARGETS], tmp_path / "run")
-    previous = shutil.copytree(export_of("meta", made[0]), tmp_path / "out/previous")
+    llama, falcon, _ = made
+    run = shutil.copytree(llama if target in LLAMA_TARGETS else falcon, tmp_path / "run")
+    previous = shutil.copytree(export_of("meta", llama), tmp_path / "out/previous")
     before = digests(previous.parent)
     break_half_way(monkeypatch, target, error)
     for out in (previous, previous.with_name("new")):

@@ -30,32 +30,40 @@ def mode(path):
 
 
 def other_group():
+    """Return a group that this user may give a file, other than their own if there is one."""
     groups = set(os.getgroups() if os.geteuid() else [12345]) - {os.getegid()}
     return min(groups, default=os.getegid())
 
 
 @pytest.fixture(params=["quantize", "export", "convert", "compat", "compat beside notes"])
 def written(request, tiny):
-    """A command that has run once, the folder that it wrote, and a file of weights there."""
-    model, folder = tiny(intermediate_size=192), Path("out")
+    """Run a command once. Return it, the folder that it wrote, and a file of weights there."""
+    model = tiny(intermediate_size=192)
+    folder = Path("out")
     quantize = ("quantize", model, "--out", "run", *W8)
-    command = {
+    compat = ("compat", "meta", "--model-path", model, "--output-dir", folder)
+    commands = {
         "quantize": quantize,
         "export": ("export", "run", "--to", "hf:w8", "--out", folder),
         "convert": ("convert", model, "--to", "hf", "--out", folder),
-    }.get(request.param, ("compat", "meta", "--model-path", model, "--output-dir", folder))
+        "compat": compat,
+        "compat beside notes": compat,
+    }
+    command = commands[request.param]
+
     if request.param == "export":
         distquant(*quantize)
     if request.param == "compat beside notes":
         folder.mkdir()
         (folder / "notes.txt").write_text("mine")
     distquant(*command)
-    folder = Path("run/exports/hf-w8") if request.param == "quantize" else folder
+    if request.param == "quantize":
+        folder = Path("run/exports/hf-w8")
     return command, folder, min([*folder.glob("*.safetensors"), *folder.glob("*.pth")])
 
 
 def drop_a_key(folder, _):
-    """Which makes the file shorter, as cutting it would."""
+    """Edit a JSON file so that it gets shorter, as it would if it were cut off."""
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(dict(list(json.loads(path.read_text()).items())[1:])))
 
@@ -135,11 +143,27 @@ def test_an_export_that_is_a_link_to_another_disk_stays_there(tiny):
     assert Path("run/exports/hf-w8").is_symlink() and Path("disk/config.json").exists()
 
 
-PRIVATE = ("tokenized_train.jsonl", "tokenize_data.py", "vocab.csv", "churn.model")
-PRIVATE += ("license_keys.txt", "chat_template.bak", "customers.tiktoken")
-NEEDED = ("LICENSE", "LICENSE-MODEL", "Notice.txt", "USE_POLICY.md", "tokenizer.model.v3")
-NEEDED += ("additional_chat_templates/tool_use.jinja", "named.model", "own.py", "helper.py")
-NEEDED += ("own.tiktoken",)
+PRIVATE = (
+    "tokenized_train.jsonl",
+    "tokenize_data.py",
+    "vocab.csv",
+    "churn.model",
+    "license_keys.txt",
+    "chat_template.bak",
+    "customers.tiktoken",
+)
+NEEDED = (
+    "LICENSE",
+    "LICENSE-MODEL",
+    "Notice.txt",
+    "USE_POLICY.md",
+    "tokenizer.model.v3",
+    "additional_chat_templates/tool_use.jinja",
+    "named.model",
+    "own.py",
+    "helper.py",
+    "own.tiktoken",
+)
 
 
 @pytest.mark.parametrize(
@@ -159,20 +183,20 @@ def test_an_export_takes_only_what_loaders_read(target, tiny, data):
             "quantize", model, "--out", "run", "--export", target, "--smooth", "none"
         )
     (export,) = Path("run/exports").iterdir()
-    found = {name.removeprefix("tokenizer/") for name in digests(export)}
-    assert found >= {*NEEDED, "tokenizer.json"} and not found & set(PRIVATE)
+    copied = {name.removeprefix("tokenizer/") for name in digests(export)}
+    assert copied >= {*NEEDED, "tokenizer.json"} and not copied & set(PRIVATE)
     (line,) = [line for line in output.out.splitlines() if "Not copied" in line]
     assert line.endswith(": " + ", ".join(sorted(PRIVATE)))
 
 
 def modes_of_the_text(run="run"):
-    """Of all that can be decoded to it: of the files, and of their folders."""
+    """Return the modes of the files that can be decoded to the text, and of their folders."""
     paths = [*Path(run).glob("calibration/**/*"), *Path(run).glob("snapshots/**/*")]
     return {mode(p) for p in paths if p.is_file()}, {mode(p.parent) for p in paths}
 
 
 @pytest.mark.parametrize(
-    ("folder_mode", "file_mode", "same_group", "wanted"),
+    ("folder_mode", "file_mode", "same_group", "expected"),
     [
         (0o755, 0o644, True, ({0o644}, {0o755})),
         (0o755, 0o600, True, ({0o600}, {0o700})),
@@ -182,20 +206,20 @@ def modes_of_the_text(run="run"):
     ],
 )
 def test_the_calibration_is_no_more_readable_than_its_text(
-    folder_mode, file_mode, same_group, wanted, tiny, text_file
+    folder_mode, file_mode, same_group, expected, tiny, text_file
 ):
     Path("texts").mkdir(folder_mode)
     text = Path(shutil.copy(text_file, "texts"))
     text.chmod(file_mode)
     os.chown(text, -1, os.getegid() if same_group else other_group())
     if not same_group and other_group() == os.getegid():
-        wanted = ({0o640}, {0o750})  # this user has no second group
+        expected = ({0o640}, {0o750})  # This user has no second group.
     flags = ("--data", "texts", "--samples", 4, "--seq-len", 32, "--checkpoint-every", 0)
     with warned_once_made("block-0000"):
         distquant("quantize", tiny(), "--out", "run", *flags, status=75)
-    assert list(Path("run").glob("snapshots/*/*")) and modes_of_the_text() == wanted
+    assert list(Path("run").glob("snapshots/*/*")) and modes_of_the_text() == expected
     distquant("export", "run")
-    assert modes_of_the_text() == wanted and mode("run/exports/hf-fp8/config.json") == 0o644
+    assert modes_of_the_text() == expected and mode("run/exports/hf-fp8/config.json") == 0o644
 
 
 def test_text_that_became_private_and_rows_from_python(tiny, text_file):

@@ -14,7 +14,7 @@ def truncate(path):
 
 
 def alter(path):
-    """One bit, after which the file still parses: in a text's last number, or among tensors."""
+    """Flip one bit, so that the file still parses: in a text's last number, or among tensors."""
     content = bytearray(path.read_bytes())
     place = len(content) * 3 // 4
     if content.isascii():
@@ -23,7 +23,7 @@ def alter(path):
     path.write_bytes(content)
 
 
-each_damage = pytest.mark.parametrize("damage", [truncate, alter])
+every_damage = pytest.mark.parametrize("damage", [truncate, alter])
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +54,12 @@ def damaged_copy(run, tmp_path, pattern, damage):
     return copy
 
 
-@each_damage
+@every_damage
 @pytest.mark.parametrize(
     ("pattern", "warning"),
     [
         ("run.json", "its spare is used"),
-        (".run.json.spare", None),  # these three are written anew by every job
+        (".run.json.spare", None),  # Every job writes these three anew.
         ("config.yaml", None),
         ("calibration/tokens.*", None),
         ("calibration/block-0001.*", "block-0001.safetensors is missing or altered"),
@@ -72,15 +72,20 @@ def damaged_copy(run, tmp_path, pattern, damage):
 @pytest.mark.slow
 def test_a_finished_run_is_repaired(command, finished, tmp_path, pattern, warning, damage):
     run = damaged_copy(finished, tmp_path, pattern, damage)
-    edited = damage is alter and pattern.startswith("exports")  # as far as anyone can tell
-    if edited:
+    flags = []
+    if damage is alter and pattern.startswith("exports"):  # Nobody could tell this from an edit.
         assert "--overwrite" in refusal(*command(run))
-    err = distquant(*command(run), *["--overwrite"] * edited).err
-    assert warning in err if warning else "Warning" not in err
+        flags.append("--overwrite")
+
+    err = distquant(*command(run), *flags).err
+    if warning:
+        assert warning in err
+    else:
+        assert "Warning" not in err
     assert_same_run(run, finished)
     for name in ("run.json", ".run.json.spare", "config.yaml"):
-        wanted = (finished / name).read_text().replace(str(finished), str(run))
-        assert (run / name).read_text() == wanted
+        expected = (finished / name).read_text().replace(str(finished), str(run))
+        assert (run / name).read_text() == expected
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def test_what_cannot_be_repaired_is_refused(command, finished, text_file, tmp_pa
     run = shutil.copytree(finished, tmp_path / "run")
     for path in (*run.glob("results/*/block-0001.*"), run / "calibration/tokens.safetensors"):
         alter(path)
-    distquant(*evaluate(run, text_file))  # the export is scored from its own files
+    distquant(*evaluate(run, text_file))  # The export is scored from its own files.
     shutil.rmtree(run / "exports")
     assert "block-0001.safetensors is damaged" in refusal(*evaluate(run, text_file))
     assert "none that are intact" in refusal("export", run, "--to", "hf:int8")

@@ -11,7 +11,9 @@ from helpers import digests, distquant, refusal
 @pytest.fixture
 def quantize(tiny, data, tmp_path):
     def run(*flags, model=None, out="run", status=0):
-        given = (*data[2:], *flags) if "--data" in flags else (*data, *flags)  # two would mix
+        # A second --data would be mixed with the first, so the first is then left out.
+        data_flags = data[2:] if "--data" in flags else data
+        given = (*data_flags, *flags)
         return distquant(
             "quantize", model or tiny(), "--out", tmp_path / out, *given, status=status
         )
@@ -98,7 +100,8 @@ def test_an_unwritable_folder_is_named(quantize, tmp_path):
 
 
 def test_a_moved_model_is_found_by_its_fingerprint(quantize, tiny, tmp_path):
-    model, run = shutil.copytree(tiny(), tmp_path / "model"), tmp_path / "run"
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    run = tmp_path / "run"
     quantize(model=model)
     model.rename(tmp_path / "moved")
     assert "--model" in refusal("export", run, "--to", "hf:w8")
@@ -122,8 +125,9 @@ def test_act_scales_stand_in_for_calibration(recipe, quantize, tiny, tmp_path):
     flags = ("--act-scales", tmp_path / "run/calibration/act_scales.pt", "--data", "absent.txt")
     assert "Calibrating" not in quantize("--recipe", "fp8", *flags, out="imported").err
     distquant("export", tmp_path / "imported", "--to", f"hf:{recipe}")
-    got, want = (digests(tmp_path / out / f"exports/hf-{recipe}") for out in ("imported", "run"))
-    assert got["model.safetensors"] == want["model.safetensors"]
+    imported = digests(tmp_path / f"imported/exports/hf-{recipe}")
+    calibrated = digests(tmp_path / f"run/exports/hf-{recipe}")
+    assert imported["model.safetensors"] == calibrated["model.safetensors"]
     assert "K and V" in quantize(*flags, "--kv-cache", "fp8", out="kv", status=2).err
     assert "own file" in quantize(*flags, model=tiny("qwen3"), out="other", status=2).err
 

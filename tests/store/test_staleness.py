@@ -27,7 +27,7 @@ def rewrite(name, text):
 
 
 def scale_rows(name):
-    """Rows that the fingerprint doesn't sample, in a file that keeps its size and its date."""
+    """Return an edit that the fingerprint misses, and that keeps the file's size and date."""
 
     def edit(model):
         before = (model / "model.safetensors").stat()
@@ -69,7 +69,8 @@ def test_the_runs_other_exports_are_known_to_be_stale(model):
 
 def test_blocks_are_read_again_only_after_their_files_were_touched(model):
     def reads():
-        with patch.object(weights, "_digest", side_effect=weights._digest) as digest:
+        """Run the job, and return the blocks that the driver hashed."""
+        with patch.object(weights, "_part_digest", side_effect=weights._part_digest) as digest:
             distquant("quantize", model, "--out", "run", *W8)
         return [part for (_, part), _ in digest.call_args_list if part != "outer"]
 
@@ -103,7 +104,6 @@ def test_blocks_of_two_rules_are_never_mixed(model, data, tmp_path, monkeypatch)
     output = distquant(*command)
     assert "starting over" in output.err and "Resuming" not in output.err
     assert "Kept" in distquant("export", "run", "--to", "hf:w8").out
-    versions = {
-        r.plan.recipe: r.arithmetic for r in run_module.read_run(tmp_path / "run").results.values()
-    }
+    results = run_module.read_run(tmp_path / "run").results.values()
+    versions = {result.plan.recipe: result.arithmetic for result in results}
     assert versions == {"w8": run_module.ARITHMETIC - 1, "fp8": run_module.ARITHMETIC}

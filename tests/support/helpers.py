@@ -43,23 +43,25 @@ class Output:
 
 
 def distquant(*args, status=0):
-    """In this process, which saves importing torch again."""
-    out, err = io.StringIO(), io.StringIO()
+    """Run a command in this process, which saves importing torch, and check its exit status."""
+    out = io.StringIO()
+    err = io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        output = Output(cli.main([str(arg) for arg in args]), out.getvalue(), err.getvalue())
+        exit_status = cli.main([str(arg) for arg in args])
+    output = Output(exit_status, out.getvalue(), err.getvalue())
     assert output.status == status, output.err
     return output
 
 
 def refusal(*args):
-    """The message of a command that is refused before any long work."""
+    """Run a command that must be refused before any long work, and return its message."""
     output = distquant(*args, status=2)
     assert "Calibrating" not in output.err and "Quantizing" not in output.err
     return output.err
 
 
 def distquant_process(*args, status=0, **variables):
-    """In a process of its own, with one thread, so that results compare byte for byte."""
+    """Run a command in a new process with one thread, so that results compare byte for byte."""
     command = [sys.executable, "-m", "distquant", *map(str, args)]
     env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
@@ -74,22 +76,26 @@ def replace_in_writer(monkeypatch, target, **functions):
 
 
 def small_groups(request):
-    """The flag that `w4` needs for the tiny models' widths. Other recipes refuse it."""
+    """Return the flag that `w4` needs for the tiny models' widths. Other recipes refuse it."""
     return ("--group-size", 32) if "w4" in request or "bits 4" in request else ()
 
 
 def digests(folder):
-    """Of all files but model cards, which say where the model and the text came from."""
-    files = (p for p in sorted(folder.rglob("*")) if p.is_file() and p.name != "README.md")
-    found = {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
-    assert found
-    return found
+    """Hash a folder's files, but for cards, which say where the model and the text came from."""
+    hashes = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path.name != "README.md":
+            hashes[str(path.relative_to(folder))] = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert hashes
+    return hashes
 
 
 def stored_result(run_folder, name=None):
-    """A run's result: the one whose name or recipe this is, or its only one."""
+    """Open a run's result: the one with this name or recipe, or else its only one."""
     run = read_run(run_folder)
-    (name,) = [n for n, r in run.results.items() if name in (None, n, r.plan.recipe)]
+    (name,) = [
+        key for key, record in run.results.items() if name in (None, key, record.plan.recipe)
+    ]
     return Result(source_of(run, None), run.results[name].plan, run.folder / result_folder(name))
 
 
@@ -99,14 +105,19 @@ def read_statistics(run_folder, position):
 
 @torch.no_grad()
 def simulated_logits(result, tokens):
-    """The quantized model's logits, by the stages that `distquant eval` runs."""
-    source, plan = result.source, result.plan
+    """Compute the quantized model's logits by the stages that `distquant eval` runs."""
+    source = result.source
+    plan = result.plan
     runner = Runner(source, torch.device("cpu"))
     (batch,) = make_batches(tokens.tolist(), len(tokens))
     job = ScoringJob((Unwritten(plan, result.folder.name),), [batch])
-    context, states = Context(source, runner, result.folder.parent.parent, None), None
+    context = Context(source, runner, result.folder.parent.parent, None)
+
+    states = None
     for position in range(EMBEDDING, source.arch.blocks):
-        states = job.stage(context, position, job.read(source, position)).step(batch, states)
+        stage = job.stage(context, position, job.read(source, position))
+        states = stage.step(batch, states)
+
     outside = {name: result.outer(name) for name in read_stage(source, source.arch.blocks)}
     outside = runner.placed(outside, source.dtype)
     hidden = runner.finale(outside, within(states, "streams/#1"))

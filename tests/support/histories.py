@@ -1,7 +1,10 @@
-"""What the random histories are played on and checked against: a place that a user reaches with
-their own tools, and the exports and scores that a run with no history gives."""
+"""Support for the random histories: storage as a user's own tools see it, and fresh references.
+
+A reference is the export or the score that a run with no history gives.
+"""
 
 import functools
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,13 +14,13 @@ import models
 import torch
 from helpers import digests, distquant
 
-WEIGHTS = 3  # versions of the model
-TEXTS = 2  # versions of the calibration text, and as many test texts
+WEIGHTS = 3  # The model has this many versions.
+TEXTS = 2  # The calibration text has this many versions, and there are as many test texts.
 SIZES = ("--samples", 4, "--seq-len", 32)
 
 
 class Place:
-    """A folder or a prefix, through fsspec alone."""
+    """A path in a folder or in object storage, reached through fsspec alone."""
 
     def __init__(self, address):
         self.address = str(address)
@@ -30,7 +33,7 @@ class Place:
         return self.address
 
     def names(self):
-        """Of the files that a user sees, so none that is hidden."""
+        """List the files below this place that a user sees, so none that is hidden."""
         names = (key[len(self._root) + 1 :] for key in self.storage.find(self._root))
         return sorted(name for name in names if name and "/." not in f"/{name}")
 
@@ -54,7 +57,7 @@ class Place:
 
 
 class Fresh:
-    """Each answer is worked out once, in a new folder."""
+    """Models, exports and scores with no history. Each is made once, in a new folder."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -63,7 +66,7 @@ class Fresh:
         self.score = functools.cache(self._score)
         for number in range(2 * TEXTS):
             rows = models.TEXTS[20 * number : 20 * number + 20]
-            self.text(number).write_text("".join(json.dumps({"text": r}) + "\n" for r in rows))
+            self.text(number).write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
 
     def text(self, version):
         return self._folder / f"text-{version}.jsonl"
@@ -89,17 +92,21 @@ class Fresh:
         return export
 
     def _score(self, weights, text, target, test):
-        """Of the export's files, as anyone's checkpoint is scored."""
+        """Score the export's files as a third-party checkpoint would be scored."""
         flags = ("--reference", self.model(weights), "--data", self.test_text(test), *SIZES)
         scored = distquant("eval", self.export(weights, text, target), *flags, "--json")
         return json.loads(scored.out)["folders"][0]
 
     def origins(self, folder, target):
-        """The versions of the weights and the text that give exactly this export's files."""
-        found = _shipped(folder)
-        versions = ((weights, text) for weights in range(WEIGHTS) for text in range(TEXTS))
-        return [each for each in versions if _shipped(self.export(*each, target)) == found]
+        """List the versions of the weights and the text that give exactly this export's files."""
+        files = _shipped(folder)
+        return [
+            (weights, text)
+            for weights, text in itertools.product(range(WEIGHTS), range(TEXTS))
+            if _shipped(self.export(weights, text, target)) == files
+        ]
 
 
 def _shipped(folder):
+    """Hash an export's files, but for its record and its card."""
     return {name: digest for name, digest in digests(folder).items() if name != "distquant.json"}

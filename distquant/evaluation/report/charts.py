@@ -1,16 +1,17 @@
-"""The charts, by matplotlib. Each is saved in `charts/`, as SVG and as PDF."""
+"""A report's charts, drawn by matplotlib. Each is saved in `charts/`, as SVG and as PDF."""
 
 import io
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib import ticker
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -18,195 +19,343 @@ from distquant.base.files import atomic
 from distquant.base.logs import printable
 from distquant.base.paths import CHARTS
 from distquant.evaluation.replicates import Replicates, best_of
-from distquant.evaluation.report.tables import settings, varied_options
+from distquant.evaluation.report.tables import describe_options, varied_options
 from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis
 from distquant.store.run import content_digest
 
-Blocks = list[dict[str, SiteDiagnosis]]
-# Okabe and Ito's, which stay apart for colour-blind readers, with brown for yellow.
+Blocks = list[dict[str, SiteDiagnosis]]  # Each block has a diagnosis for each of its sites.
+Curves = dict[str, list[Replicates]]  # Each curve has a name, and a row for each of its points.
+
+# This is Okabe and Ito's palette, which suits colour-blind readers, with brown for yellow.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#7a4b1e", "#000000")
-_GREY, _MARKERS = "#9aa3af", "osD^vPX*"
-_STYLE: Any = {"font.size": 9, "axes.grid": True, "grid.color": "#e3e7ec", "axes.axisbelow": True}
-_STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
-_STYLE |= {"text.parse_math": False, "text.usetex": False}  # a user's text stays text
-_STYLE |= {"pdf.fonttype": 42, "svg.hashsalt": "distquant"}  # as publishers ask; the same bytes
-_NEGLIGIBLE = 1e-7  # a smaller KL is floating-point noise, and has no place on a log scale
+_GREY = "#9aa3af"
+_MARKERS = "osD^vPX*"
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.grid": True,
+    "grid.color": "#e3e7ec",
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    # A user's text is never read as a formula.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # Publishers ask for TrueType fonts.
+    "svg.hashsalt": "distquant",  # With a fixed salt, the same chart gives the same bytes.
+}
+_WIDTH_INCHES = 5.2
+_NEGLIGIBLE_KL = 1e-7  # A smaller KL is floating-point noise, and has no place on a log scale.
 _LONGEST_LABEL = 60
+_MOST_TICKS = 12
+_LEVEL_TICK_CHARACTERS = 45  # Tick labels are tilted if together they are longer than this.
+_LEGEND_CHARACTERS = 75  # A line of the legend has room for this many.
+_LEGEND_MARKER_CHARACTERS = 7
 
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Make and save figures within this."""
+    """Apply the report's style. Charts must be both drawn and saved inside this context."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 
-def save(figure: Figure, folder: Path, *name: str) -> bytes:
-    """Returns the SVG. The parts of a `name` may be any text."""
-    words = (re.sub(r"[^A-Za-z0-9.]+", "-", Path(part).name)[:40].strip("-.") for part in name)
-    stem, saved = "_".join([*words, content_digest(name)[:4]]), dict[str, io.BytesIO]()
-    for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
-        figure.savefig(saved.setdefault(kind, io.BytesIO()), format=kind, metadata={date: None})
-        figure.set_layout_engine("none")  # once is enough
-        with atomic(folder / CHARTS / f"{stem}.{kind}") as path:
-            path.write_bytes(saved[kind].getvalue())
-    return saved["svg"].getvalue()
+def save(figure: Figure, folder: Path, *name_parts: str) -> bytes:
+    """Save a chart as SVG and PDF, and return the SVG. The name's parts may be any text."""
+    words = [_file_safe(part) for part in name_parts]
+    stem = "_".join([*words, content_digest(name_parts)[:4]])
+
+    # Without a date in them, the same chart gives the same files.
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    figure.set_layout_engine("none")  # Laying it out is slow, and once is enough.
+    pdf = io.BytesIO()
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+
+    for suffix, content in (("svg", svg), ("pdf", pdf)):
+        with atomic(folder / CHARTS / f"{stem}.{suffix}") as path:
+            path.write_bytes(content.getvalue())
+    return svg.getvalue()
+
+
+def _file_safe(text: str) -> str:
+    """Shorten any text, such as a model's path, to a word that is safe in a file's name."""
+    word = re.sub(r"[^A-Za-z0-9.]+", "-", Path(text).name)
+    return word[:40].strip("-.")
 
 
 def against_option(rows: list[Replicates], option: str) -> Figure:
-    """A curve joins the rows that differ in this option alone."""
+    """Plot KL against one option. A curve joins the rows that differ in this option alone."""
     values = list(dict.fromkeys(row.first.options[option] for row in rows))
     numbers = sorted(value for value in values if type(value) in (int, float))
-    unset = [v for v in values if v in (None, "")]
-    words = [v for v in values if v not in (None, "", *numbers)]
-    places = {value: value for value in numbers}
-    if unset or words:  # such as an alpha of `auto`
-        places = {
-            value: number
-            for number, value in enumerate([*unset, *numbers, *sorted(words, key=str)])
-        }
-    others = [name for name in varied_options([row.first for row in rows]) if name != option]
-    # An option that only follows from this one, as smoothing does from a recipe, parts no curves.
-    each = [row.first.options for row in rows]
-    others = [n for n in others if len({(own[option], own[n]) for own in each}) > len(values)]
+    unset = [value for value in values if value in (None, "")]
+    words = sorted((value for value in values if value not in (None, "", *numbers)), key=str)
+
+    # If some values are no numbers, such as an alpha of `auto`, all are spaced evenly.
+    is_numeric = not unset and not words
+    if is_numeric:
+        positions = {value: value for value in numbers}
+    else:
+        positions = {value: index for index, value in enumerate([*unset, *numbers, *words])}
+
+    curve_options = _options_that_separate_curves(rows, option)
     figure, axes = _kl_chart(
         rows,
-        lambda row: places[row.first.options[option]],
-        lambda row: settings(row.first, others),
-        joined={places[number] for number in numbers},
+        x_of=lambda row: positions[row.first.options[option]],
+        curve_of=lambda row: describe_options(row.first, curve_options),
+        joined_xs={positions[number] for number in numbers},
     )
-    if not (unset or words) and 0 < 8 * numbers[0] <= numbers[-1] and isinstance(numbers[0], int):
+
+    # Counts that span three doublings, such as numbers of samples, read best on a log scale.
+    if is_numeric and isinstance(numbers[0], int) and 0 < 8 * numbers[0] <= numbers[-1]:
         axes.set_xscale("log", base=2)
-    if unset or words or len(numbers) <= 12:
-        labels = [_short("none" if value in unset else str(value), 24) for value in places]
-        tilted: Any = {"rotation": 25, "ha": "right"} if sum(map(len, labels)) > 45 else {}
-        axes.set_xticks(list(places.values()), labels, **tilted)
+    if not is_numeric or len(numbers) <= _MOST_TICKS:
+        _label_ticks(axes, positions)
     axes.set_xlabel(option)
     axes.margins(x=0.1)
     return figure
 
 
+def _options_that_separate_curves(rows: list[Replicates], option: str) -> list[str]:
+    """List the other options that vary, but not those that only follow from `option`.
+
+    Smoothing follows from the recipe, for example, so it doesn't split a curve over recipes.
+    """
+    trials = [row.first for row in rows]
+    values = {trial.options[option] for trial in trials}
+    separating = []
+    for other in varied_options(trials):
+        pairs = {(trial.options[option], trial.options[other]) for trial in trials}
+        if len(pairs) > len(values):
+            separating.append(other)
+    return separating
+
+
+def _label_ticks(axes: Axes, positions: dict[Any, Any]) -> None:
+    """Put a tick on the x axis for each of an option's values, at the position given for it."""
+    labels = []
+    for value in positions:
+        text = "none" if value in (None, "") else str(value)
+        labels.append(_shorten(text, 24))
+    if sum(len(label) for label in labels) > _LEVEL_TICK_CHARACTERS:
+        axes.set_xticks(list(positions.values()), labels, rotation=25, ha="right")
+    else:
+        axes.set_xticks(list(positions.values()), labels)
+
+
 def against_size(rows: list[Replicates]) -> Figure:
-    unit, scale = ("GB", 1e9) if max(row.mean("size_bytes") for row in rows) >= 1e9 else ("MB", 1e6)
+    """Plot KL against the export's size, with a colour for each recipe."""
+    in_gigabytes = max(row.size_bytes for row in rows) >= 1e9
+    unit_bytes = 1e9 if in_gigabytes else 1e6
     figure, axes = _kl_chart(
-        rows, lambda row: row.mean("size_bytes") / scale, lambda row: row.first.options["recipe"]
+        rows,
+        x_of=lambda row: row.size_bytes / unit_bytes,
+        curve_of=lambda row: row.first.options["recipe"],
     )
-    axes.set_xlabel(f"size in {unit}")
+    axes.set_xlabel("size in GB" if in_gigabytes else "size in MB")
     return figure
 
 
 def _kl_chart(
     rows: list[Replicates],
-    across: Callable[[Replicates], float],
-    series: Callable[[Replicates], str],
-    joined: Any = (),
+    x_of: Callable[[Replicates], float],
+    curve_of: Callable[[Replicates], str],
+    joined_xs: Collection[float] = (),
 ) -> tuple[Figure, Axes]:
-    kls = [kl for row in rows if (kl := row.mean("kl")) >= _NEGLIGIBLE]
-    is_log, has_seeds = bool(kls) and max(kls) >= 10 * min(kls), any(row.trials[1:] for row in rows)
-    curves: dict[str, list[Replicates]] = {}
-    for row in (row for row in rows if not is_log or row.mean("kl") >= _NEGLIGIBLE):
-        curves.setdefault(series(row), []).append(row)
-    # Where there are more curves than colours, a colour stands for a recipe.
-    many = len(curves) > len(_COLOURS)
-    keys = {name: own[0].first.options["recipe"] if many else name for name, own in curves.items()}
-    if len(labels := list(dict.fromkeys(keys.values()))) == 1 and many:
-        keys, labels = {name: name for name in curves}, list(curves)
-    figure, handles = Figure((5.2, 3.1 + 0.17 * min(len(labels), 9)), layout="constrained"), {}
+    """Plot each row's KL with its error bar, and circle the best row.
+
+    Rows for which `curve_of` gives the same name share a colour, and a line joins those of them
+    that lie at `joined_xs`.
+    """
+    kls = [row.kl for row in rows if row.kl >= _NEGLIGIBLE_KL]
+    is_log = len(kls) > 0 and max(kls) >= 10 * min(kls)
+    has_seeds = any(len(row.trials) > 1 for row in rows)
+    plotted = [row for row in rows if not is_log or row.kl >= _NEGLIGIBLE_KL]
+    curves: Curves = {}
+    for row in plotted:
+        curves.setdefault(curve_of(row), []).append(row)
+
+    label_by_curve = _legend_labels(curves)
+    labels = list(dict.fromkeys(label_by_curve.values()))
+    legend_lines = min(len(labels), len(_COLOURS) + 1)
+    figure = Figure((_WIDTH_INCHES, 3.1 + 0.17 * legend_lines), layout="constrained")
     axes = figure.add_subplot()
-    for name, own in curves.items():
-        number, own = labels.index(keys[name]), sorted(own, key=across)
-        known = number < len(_COLOURS)
-        look: Any = {"color": _COLOURS[number] if known else _GREY, "zorder": 3 if known else 2}
-        xs, ys = [across(row) for row in own], [row.mean("kl") for row in own]
-        bars = [(row.spread("kl") if has_seeds else row.kl_stderr) or 0.0 for row in own]
-        marker = _MARKERS[number] if known else "."
-        dots = axes.errorbar(xs, ys, bars, fmt=marker, ms=4.5, elinewidth=1, **look)
-        line = [(x, y) for x, y in zip(xs, ys, strict=True) if x in joined]
-        if len(line) > 1:
-            axes.plot(*zip(*line, strict=True), lw=1.2, **look)
-        handles[_short(keys[name]) if known else f"{len(labels) - len(_COLOURS)} more"] = dots[0]
-    if (best := best_of(rows)) and any(best in own for own in curves.values()):
-        ring = {"ms": 11, "mfc": "none", "mec": "black", "zorder": 4}
-        (handles["best"],) = axes.plot(across(best), best.mean("kl"), "o", **ring)  # type: ignore[arg-type]
-    _log_scale(axes) if is_log else axes.set_ylim(
-        bottom=0, top=axes.get_ylim()[1] + 0.05 * max(kls, default=0)
-    )
-    axes.set_ylabel(f"KL (bars: {'sd over seeds' if has_seeds else 'standard error'})")
-    _legend(figure, {label: handle for label, handle in handles.items() if label})
+
+    handles = {}
+    for name, curve in curves.items():
+        label = label_by_curve[name]
+        colour_index = labels.index(label)
+        handle = _draw_curve(axes, curve, x_of, joined_xs, colour_index, has_seeds)
+        if colour_index >= len(_COLOURS):
+            handles[f"{len(labels) - len(_COLOURS)} more"] = handle
+        elif label:
+            handles[_shorten(label)] = handle
+    best = best_of(rows)
+    if best is not None and best in plotted:
+        (circle,) = axes.plot(x_of(best), best.kl, "o", ms=11, mfc="none", mec="black", zorder=4)
+        handles["best"] = circle
+
+    if is_log:
+        _use_log_scale(axes)
+    else:
+        headroom = 0.05 * max(kls, default=0)
+        axes.set_ylim(bottom=0, top=axes.get_ylim()[1] + headroom)
+    bars = "sd over seeds" if has_seeds else "standard error"
+    axes.set_ylabel(f"KL (bars: {bars})")
+    _add_legend(figure, handles)
     return figure, axes
 
 
+def _legend_labels(curves: Curves) -> dict[str, str]:
+    """Give each curve a label in the legend: its name, or its recipe if colours would run out."""
+    recipes = {name: curve[0].first.options["recipe"] for name, curve in curves.items()}
+    if len(curves) > len(_COLOURS) and len(set(recipes.values())) > 1:
+        return recipes
+    return {name: name for name in curves}
+
+
+def _draw_curve(
+    axes: Axes,
+    rows: list[Replicates],
+    x_of: Callable[[Replicates], float],
+    joined_xs: Collection[float],
+    colour_index: int,
+    has_seeds: bool,
+) -> Artist:
+    """Draw one curve of a KL chart, in grey if the colours have run out, and return its markers."""
+    look: dict[str, Any] = {"color": _GREY, "zorder": 2}
+    marker = "."
+    if colour_index < len(_COLOURS):
+        look = {"color": _COLOURS[colour_index], "zorder": 3}
+        marker = _MARKERS[colour_index]
+
+    rows = sorted(rows, key=x_of)
+    xs = [x_of(row) for row in rows]
+    kls = [row.kl for row in rows]
+    errors = [row.kl_sd if has_seeds else row.kl_stderr for row in rows]
+    bars = [error or 0.0 for error in errors]
+    drawn = axes.errorbar(xs, kls, bars, fmt=marker, ms=4.5, elinewidth=1, **look)
+
+    joined = [row for row in rows if x_of(row) in joined_xs]
+    if len(joined) > 1:
+        axes.plot([x_of(row) for row in joined], [row.kl for row in joined], lw=1.2, **look)
+    return drawn[0]
+
+
 def errors_by_block(blocks: Blocks) -> Figure:
-    figure, handles = Figure((5.2, 3.4), layout="constrained"), {}
+    """Plot the relative error of each site's layers against the block's index."""
+    figure = Figure((_WIDTH_INCHES, 3.4), layout="constrained")
     axes = figure.add_subplot(xlabel="block", ylabel="relative error of the output")
-    for number, site in enumerate(_sites(blocks)):
-        errors = _along(blocks, site, lambda found: found.error)
-        look: Any = {
-            "color": _COLOURS[number % len(_COLOURS)],
-            "marker": "." if len(blocks) <= 40 else "",
-        }
-        (handles[_short(site)],) = axes.plot(errors, lw=1.2, **look)
+    marker = "." if len(blocks) <= 40 else ""
+
+    handles: dict[str, Artist] = {}
+    for number, site in enumerate(_site_names(blocks)):
+        errors = _values_by_block(blocks, site, lambda diagnosis: diagnosis.error)
+        colour = _COLOURS[number % len(_COLOURS)]
+        (line,) = axes.plot(errors, lw=1.2, color=colour, marker=marker)
+        handles[_shorten(site)] = line
+
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    _legend(figure, handles)
+    _add_legend(figure, handles)
     return figure
 
 
 def ranges_by_block(blocks: Blocks) -> Figure:
-    """A panel for each site. The line is its widest channel, and the shade covers 99% of them."""
-    sites, handles = _sites(blocks), {}
-    lines, columns = math.ceil(len(sites) / 2), min(len(sites), 2)
-    figure = Figure((5.2, 0.7 + 1.35 * lines), layout="constrained")
-    panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).flatten()
+    """Plot each site's outlier channels against the block's index, before and after smoothing."""
+    sites = _site_names(blocks)
+    rows = math.ceil(len(sites) / 2)
+    columns = min(len(sites), 2)
+    figure = Figure((_WIDTH_INCHES, 0.7 + 1.35 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flatten()
+
+    handles = {}
     for axes, site in zip(panels, sites, strict=False):
-        smoothed = any(own[site].before != own[site].after for own in blocks if site in own)
-        for when, colour in [("before", _GREY), ("after", _COLOURS[0])][: 1 + smoothed]:
-            bulk, widest = (
-                _along(blocks, site, lambda found, when=when, n=n: getattr(found, when)[n])
-                for n in (QUANTILES.index(0.99), -1)
-            )
-            axes.fill_between(range(len(blocks)), 1, bulk, color=colour, alpha=0.25, lw=0)
-            marker = "." if len(blocks) <= 8 else ""
-            (handles[f"{when} smoothing"],) = axes.plot(widest, color=colour, lw=1.2, marker=marker)
-        axes.set_title(_short(site, 30), fontsize=9)
-    panels[0].set_ylim(1, max(2, panels[0].get_ylim()[1]))
-    _log_scale(panels[0])
-    panels[0].xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
-    panels[-1].set_visible(len(panels) == len(sites))
+        handles["before smoothing"] = _draw_ranges(axes, blocks, site, lambda d: d.before, _GREY)
+        diagnoses = [block[site] for block in blocks if site in block]
+        if any(diagnosis.before != diagnosis.after for diagnosis in diagnoses):
+            line = _draw_ranges(axes, blocks, site, lambda d: d.after, _COLOURS[0])
+            handles["after smoothing"] = line
+        axes.set_title(_shorten(site, 30), fontsize=9)
+
+    # The panels share their axes, so setting the first sets all.
+    first_panel = panels[0]
+    first_panel.set_ylim(1, max(2, first_panel.get_ylim()[1]))
+    _use_log_scale(first_panel)
+    first_panel.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
+    if len(panels) > len(sites):
+        panels[-1].set_visible(False)
     for axes in panels[-columns:]:
         axes.set_xlabel("block")
-    figure.supylabel("a channel's range, over the median's", fontsize=9)
-    _legend(figure, handles)
+    figure.supylabel("a channel's range / the median channel's", fontsize=9)
+    _add_legend(figure, handles)
     return figure
 
 
-def _sites(blocks: Blocks) -> list[str]:
-    return list(dict.fromkeys(site for block in blocks for site in block))
+def _draw_ranges(
+    axes: Axes,
+    blocks: Blocks,
+    site: str,
+    quantiles_of: Callable[[SiteDiagnosis], list[float]],
+    colour: str,
+) -> Artist:
+    """Draw a site's widest channel as a line, over a shade that covers 99% of its channels."""
+    p99_index = QUANTILES.index(0.99)
+    p99 = _values_by_block(blocks, site, lambda diagnosis: quantiles_of(diagnosis)[p99_index])
+    widest = _values_by_block(blocks, site, lambda diagnosis: quantiles_of(diagnosis)[-1])
+    axes.fill_between(range(len(blocks)), 1, p99, color=colour, alpha=0.25, lw=0)
+    marker = "." if len(blocks) <= 8 else ""
+    (line,) = axes.plot(widest, color=colour, lw=1.2, marker=marker)
+    return line
 
 
-def _along(blocks: Blocks, site: str, value: Callable[..., float | None]) -> list[float]:
-    """A block that wasn't measured leaves a gap."""
-    found = (value(block[site]) if site in block else None for block in blocks)
-    return [each if each is not None and math.isfinite(each) else math.nan for each in found]
+def _site_names(blocks: Blocks) -> list[str]:
+    """List the sites of all blocks, each once, in order."""
+    all_sites: dict[str, SiteDiagnosis] = {}
+    for block in blocks:
+        all_sites.update(block)
+    return list(all_sites)
 
 
-def _log_scale(axes: Axes) -> None:
+def _values_by_block(
+    blocks: Blocks, site: str, value_of: Callable[[SiteDiagnosis], float | None]
+) -> list[float]:
+    """Return a site's value in each block. Where it has none, NaN leaves a gap in the line."""
+    values = []
+    for block in blocks:
+        value = value_of(block[site]) if site in block else None
+        if value is None or not math.isfinite(value):
+            value = math.nan
+        values.append(value)
+    return values
+
+
+def _use_log_scale(axes: Axes) -> None:
+    """Make the y axis logarithmic. A narrow range also gets ticks at 2 and 5 in each decade."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
+    ticks_in_a_decade = (1, 2, 5) if high < 50 * low else (1,)
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=ticks_in_a_decade))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
-def _legend(figure: Figure, handles: dict[str, Any]) -> None:
-    if handles:
-        columns = max(1, min(4, 75 // (max(map(len, handles)) + 7)))
-        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=columns)
+def _add_legend(figure: Figure, handles: dict[str, Artist]) -> None:
+    """Put a legend under the chart, in as many columns as fit, up to four."""
+    if not handles:
+        return
+    column_width = max(len(label) for label in handles) + _LEGEND_MARKER_CHARACTERS
+    columns = max(1, min(4, _LEGEND_CHARACTERS // column_width))
+    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=columns)
 
 
-def _short(label: str, most: int = _LONGEST_LABEL) -> str:
-    """Its end, which is where paths differ."""
-    label = printable(" ".join(label.encode(errors="replace").decode().split()))
-    return label if len(label) <= most else f"...{label[3 - most :]}"
+def _shorten(label: str, longest: int = _LONGEST_LABEL) -> str:
+    """Make a label one printable line. Of a long one keep the end, which is where paths differ."""
+    valid_text = label.encode(errors="replace").decode()
+    line = printable(" ".join(valid_text.split()))
+    if len(line) <= longest:
+        return line
+    kept = longest - len("...")
+    return f"...{line[-kept:]}"

@@ -1,190 +1,273 @@
-"""report.html: one file that needs no network and runs no script."""
+"""Building report.html, a single file that needs no network and runs no script."""
 
 import base64
 import math
 import shlex
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
+
+from matplotlib.figure import Figure
 
 from distquant.base.files import atomic
 from distquant.base.folders import address
 from distquant.base.paths import REPORT_PAGE
 from distquant.evaluation.replicates import Replicates, best_of, ranked, verdict
-from distquant.evaluation.report import charts, tables
-from distquant.evaluation.report.markup import document, note, row, table, tag
-from distquant.evaluation.report.tables import settings, shown, varied_options
+from distquant.evaluation.report import charts
+from distquant.evaluation.report.markup import document, html_table, note, tag
+from distquant.evaluation.report.tables import (
+    Table,
+    cell_text,
+    describe_options,
+    ranking_table,
+    varied_options,
+)
 from distquant.quant.diagnosis import describe_idle_experts
 from distquant.store.trials import Trial
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_ACCURACY = (
+_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_ACCURACY_NOTE = (
     "KL is the divergence from the float model's predictions, so lower is better. ± is one "
-    "standard error over the scored windows. For a difference, and for perplexity against the "
-    "float model's, the windows are paired."
+    "standard error over the scored windows. A difference in KL is taken window by window, and so "
+    "is perplexity against the float model's."
 )
-_SITES = (
+_SITES_NOTE = (
     "A site is an input that linear layers share. Its error is that of those layers' outputs on "
     "sampled calibration rows, as a share of their root mean square. A channel's range is its "
-    "largest magnitude: the line is the widest channel, and the shade covers 99% of them. These "
-    "are the best trials of each recipe, and sites.csv has them all."
+    "largest magnitude: the line is the widest channel, and the shade covers 99% of the channels. "
+    "The best trial of each recipe is shown here, and sites.csv has all trials."
 )
-_WORST_SITES, _MOST_DIAGNOSES = 5, 6
+_NO_SITES_NOTE = (
+    "Not measured. That needs the statistics of a calibration, and a result that was rounded by "
+    "this release's rules."
+)
+_WORST_SITES = 5
+_MOST_DIAGNOSES = 6
 
 
 def write_page(folder: Path, trials: list[Trial], home: Path) -> None:
     """Write the page and each chart into `folder`, from where they will be moved to `home`."""
-    models: dict[str, list[Trial]] = {}
+    trials_by_model: dict[str, list[Trial]] = {}
     for trial in trials:
-        models.setdefault(trial.options["model"], []).append(trial)
+        trials_by_model.setdefault(trial.options["model"], []).append(trial)
+
     title = f"distquant report: {home.resolve().name}"
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", title),
-        tag("style", files(__package__).joinpath("style.css").read_text(encoding="utf-8")),
-    )
-    body = tag("body", tag("h1", title), note(_counts(trials)))
-    if len(models) > 1:
-        links = (tag("a", m, href=f"#{quote(f'model-{m}', errors='replace')}") for m in models)
-        body.append(tag("ul", *(tag("li", link) for link in links)))
+    body = tag("body", tag("h1", title), note(_count_trials(trials)))
+    if len(trials_by_model) > 1:
+        body.append(_table_of_contents(list(trials_by_model)))
     with charts.style():
-        body.extend(_model_section(folder, home, *each) for each in models.items())
+        for model, model_trials in trials_by_model.items():
+            body.append(_model_section(folder, home, model, model_trials))
+
+    page = document(tag("html", _head(title), body, lang="en"))
     with atomic(folder / REPORT_PAGE) as path:
-        page = document(tag("html", head, body, lang="en"))
         # A model's path may hold bytes that are not UTF-8.
         path.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _counts(trials: list[Trial]) -> str:
-    every, scored, failed = (
-        len({trial.name for trial in own})
-        for own in (trials, (t for t in trials if t.figures), (t for t in trials if t.error))
+def _head(title: str) -> Element:
+    style_sheet = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    return tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_SECURITY_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", style_sheet),
     )
-    return f"{every} trial{'s' * (every != 1)}: {scored} scored, {failed} failed."
+
+
+def _count_trials(trials: list[Trial]) -> str:
+    """Say how many trials were scored and how many failed. A trial counts once for all texts."""
+    total = len({trial.name for trial in trials})
+    scored = len({trial.name for trial in trials if trial.figures})
+    failed = len({trial.name for trial in trials if trial.error})
+    noun = "trial" if total == 1 else "trials"
+    return f"{total} {noun}: {scored} scored, {failed} failed."
+
+
+def _table_of_contents(models: list[str]) -> Element:
+    """Build a list of links to each model's section."""
+    contents = tag("ul")
+    for model in models:
+        anchor = quote(f"model-{model}", errors="replace")
+        contents.append(tag("li", tag("a", model, href=f"#{anchor}")))
+    return contents
 
 
 def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) -> Element:
-    section, varied = tag("section", tag("h2", model), id=f"model-{model}"), varied_options(trials)
-    groups = ranked(trials)
-    for (_, test), rows in groups.items():
-        section.extend(_results(folder, model, test, rows))
-    if unscored := [trial for trial in trials if not (trial.figures or trial.error)]:
-        command = tag("code", shlex.join(["distquant", "eval", address(home)]))
-        again = ", with --recipe if the run has several results. Then make this report again."
-        section.extend(_listing("Not scored", {t.name: [settings(t, varied)] for t in unscored}))
-        section.append(tag("p", "For the missing scores, run ", command, again))
-    failed = {t.name: [settings(t, varied), t.error] for t in trials if t.error}
-    section.extend(_listing("Failed", failed, "failures scroll"))
-    mixes = {
-        t.name: [part.describe() for part in t.plan.mix] for t in trials if t.plan and t.plan.mix
-    }
-    section.extend(_listing("Layers with another recipe", mixes))
-    by_rank = [row.first for rows in groups.values() for row in rows if row.first.quantized]
+    """Build one model's part of the page, and save its charts in `folder`."""
+    section = tag("section", tag("h2", model), id=f"model-{model}")
+    varied = varied_options(trials)
+
+    best_first = []
+    for (_, text_name), rows in ranked(trials).items():
+        section.extend(_results_on_text(folder, model, text_name, rows))
+        best_first += [row.first for row in rows if row.first.quantized]
+
+    unscored = [trial for trial in trials if not trial.figures and not trial.error]
+    if unscored:
+        entries = {trial.name: [describe_options(trial, varied)] for trial in unscored}
+        section.extend(_titled_list("Not scored", entries))
+        section.append(_how_to_score(home))
+
+    failures = {}
+    mixes = {}
+    for trial in trials:
+        if trial.error:
+            failures[trial.name] = [describe_options(trial, varied), trial.error]
+        if trial.plan and trial.plan.mix:
+            mixes[trial.name] = [part.describe() for part in trial.plan.mix]
+    section.extend(_titled_list("Failed", failures, css_class="failures scroll"))
+    section.extend(_titled_list("Layers with another recipe", mixes))
+
+    # Third-party checkpoints have no plan, and can never be diagnosed.
     if any(trial.plan for trial in trials):
-        section.extend(_diagnoses(folder, [*by_rank, *unscored], varied))
-    section.extend(_facts(trials))
+        section.extend(_diagnoses(folder, best_first + unscored, varied))
+    section.extend(_facts_list(trials))
     return section
 
 
-def _results(folder: Path, model: str, test: str, rows: list[Replicates]) -> list[Element]:
-    labels, heads, cells = tables.table(rows)
-    lines = [
-        row(own[: len(labels)], own[len(labels) :], class_="best" if each is best_of(rows) else "")
-        for each, own in zip(rows, cells, strict=True)
-    ]
-    firsts = [each.first for each in rows]
-    with_text = next((trial for trial in firsts if trial.options.get("data")), firsts[0])
-    same = settings(
-        with_text, [n for n in with_text.options if n not in (*labels, "model", "seed")]
-    )
-    figures = [
-        _figure(f"KL against {name}", charts.against_option(rows, name), folder, model, test, name)
-        for name in labels[1:]
-        if len({shown(trial.options[name]) for trial in firsts}) > 1
-    ]
-    figures.append(
-        _figure("KL against size", charts.against_size(rows), folder, model, test, "size")
-    )
-    float_perplexity = f"The float model's perplexity is {rows[0].mean('float_perplexity'):.3f}."
+def _how_to_score(home: Path) -> Element:
+    command = tag("code", shlex.join(["distquant", "eval", address(home)]))
+    ending = ", with --recipe if the run has several results. Then make this report again."
+    return tag("p", "For the missing scores, run ", command, ending)
+
+
+def _results_on_text(
+    folder: Path, model: str, text_name: str, rows: list[Replicates]
+) -> list[Element]:
+    """Build the verdict, the table and the KL charts for one model's ranked rows on one text."""
+    table = ranking_table(rows)
+    best = best_of(rows)
+    best_row = None if best is None else rows.index(best)
+    trials = [row.first for row in rows]
+
+    explanation = f"The float model's perplexity is {rows[0].float_perplexity:.3f}. "
+    explanation += _ACCURACY_NOTE
+    shared_options = _describe_shared_options(trials, table.label_headings)
+    if shared_options:
+        explanation += f" These options are the same in every row: {shared_options}."
+
+    figures = []
+    for option in varied_options(trials):
+        if len({cell_text(trial.options[option]) for trial in trials}) > 1:
+            chart = charts.against_option(rows, option)
+            figures.append(_embed(f"KL against {option}", chart, folder, model, text_name, option))
+    chart = charts.against_size(rows)
+    figures.append(_embed("KL against size", chart, folder, model, text_name, "size"))
+
     return [
-        tag("h3", f"On {test}"),
+        tag("h3", f"On {text_name}"),
         tag("p", verdict(rows)),
-        table(labels, heads, lines),
-        note(f"{float_perplexity} {_ACCURACY}", f" Throughout: {same}." * bool(same)),
+        html_table(table, best_row),
+        note(explanation),
         tag("div", *figures, class_="charts"),
     ]
 
 
-def _figure(caption: str, figure: Any, folder: Path, *name: str) -> Element:
-    """As an image, whose text can't be taken for markup."""
-    source = base64.b64encode(charts.save(figure, folder, *name)).decode()
-    image = tag("img", src=f"data:image/svg+xml;base64,{source}", alt=caption)
-    return tag("figure", tag("figcaption", caption), image)
+def _describe_shared_options(trials: list[Trial], columns: list[str]) -> str:
+    """List the options that have no column, because they are the same wherever they apply."""
+    calibrated = [trial for trial in trials if trial.options.get("data")]
+    example = calibrated[0] if calibrated else trials[0]
+    names = [name for name in example.options if name not in (*columns, "model", "seed")]
+    return describe_options(example, names)
 
 
-def _listing(title: str, entries: dict[str, list[str]], kind: str = "") -> list[Element]:
-    items = (
-        tag("li", tag("b", name), *(tag("p", p) for p in own)) for name, own in entries.items()
-    )
-    return [tag("h3", title), tag("ul", *items, class_=kind)] if entries else []
+def _embed(caption: str, chart: Figure, folder: Path, *name_parts: str) -> Element:
+    """Save a chart's files, and embed it as an image, whose text can't be taken for markup."""
+    svg = charts.save(chart, folder, *name_parts)
+    image_url = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return tag("figure", tag("figcaption", caption), tag("img", src=image_url, alt=caption))
+
+
+def _titled_list(title: str, entries: dict[str, list[str]], css_class: str = "") -> list[Element]:
+    """Build a heading and a list of names, each with its lines of text. No entries give nothing."""
+    if not entries:
+        return []
+    items = tag("ul", class_=css_class)
+    for name, lines in entries.items():
+        paragraphs = [tag("p", line) for line in lines]
+        items.append(tag("li", tag("b", name), *paragraphs))
+    return [tag("h3", title), items]
 
 
 def _diagnoses(folder: Path, trials: list[Trial], varied: list[str]) -> list[Element]:
-    """For the first of each recipe's `trials`."""
-    firsts: dict[str, Trial] = {}
-    for trial in (trial for trial in trials if any(trial.blocks)):
-        firsts.setdefault(trial.options["recipe"], trial)
-    needs = "the statistics of a calibration, and a result by this release's arithmetic"
-    parts = [tag("h3", "Errors and channel ranges")]
-    parts.append(note(_SITES if firsts else f"Not measured: that needs {needs}."))
-    for trial in list(firsts.values())[:_MOST_DIAGNOSES]:
-        blocks, name = trial.blocks, trial.name
-        idle = {
-            i: [n for own in b.values() for n in own.idle_experts] for i, b in enumerate(blocks)
-        }
-        figures = [
-            _figure(
-                "Error by block and site", charts.errors_by_block(blocks), folder, name, "errors"
-            ),
-            _figure("Channel ranges", charts.ranges_by_block(blocks), folder, name, "ranges"),
-            _worst_sites(trial),
-        ]
-        summary = tag("summary", tag("b", name), f" {settings(trial, varied)}")
-        opened = {} if parts[2:] else {"open": ""}
-        body = tag("div", *figures, class_="charts"), *map(note, describe_idle_experts(idle))
-        parts.append(tag("details", summary, *body, **opened))
-    return parts
+    """Show the errors by site of the first diagnosed trial of each recipe. Only one is unfolded."""
+    first_by_recipe: dict[str, Trial] = {}
+    for trial in trials:
+        if any(trial.blocks):
+            first_by_recipe.setdefault(trial.options["recipe"], trial)
+
+    heading = tag("h3", "Errors and channel ranges")
+    if not first_by_recipe:
+        return [heading, note(_NO_SITES_NOTE)]
+    shown = list(first_by_recipe.values())[:_MOST_DIAGNOSES]
+    panels = [_diagnosis_panel(folder, trial, varied) for trial in shown]
+    panels[0].set("open", "")
+    return [heading, note(_SITES_NOTE), *panels]
+
+
+def _diagnosis_panel(folder: Path, trial: Trial, varied: list[str]) -> Element:
+    """Build a folded panel with one trial's charts by block, worst sites and idle experts."""
+    errors_chart = charts.errors_by_block(trial.blocks)
+    ranges_chart = charts.ranges_by_block(trial.blocks)
+    figures = [
+        _embed("Error by block and site", errors_chart, folder, trial.name, "errors"),
+        _embed("Channel ranges", ranges_chart, folder, trial.name, "ranges"),
+        _worst_sites(trial),
+    ]
+
+    idle_experts: dict[int, list[int]] = {}
+    for index, block in enumerate(trial.blocks):
+        idle_experts[index] = []
+        for diagnosis in block.values():
+            idle_experts[index].extend(diagnosis.idle_experts)
+    notes = [note(line) for line in describe_idle_experts(idle_experts)]
+
+    summary = tag("summary", tag("b", trial.name), f" {describe_options(trial, varied)}")
+    return tag("details", summary, tag("div", *figures, class_="charts"), *notes)
 
 
 def _worst_sites(trial: Trial) -> Element:
-    found = [
-        (seen.error, index, site, seen)
-        for index, block in enumerate(trial.blocks)
-        for site, seen in block.items()
-        if seen.error is not None and math.isfinite(seen.error)
-    ]
+    """Build a table of the trial's sites with the largest error."""
+    measured = []
+    for index, block in enumerate(trial.blocks):
+        for site, diagnosis in block.items():
+            if diagnosis.error is not None and math.isfinite(diagnosis.error):
+                measured.append((diagnosis.error, index, site))
+    measured.sort(key=lambda entry: entry[0], reverse=True)
+
     rows = []
-    for error, index, site, seen in sorted(found, key=lambda each: -each[0])[:_WORST_SITES]:
-        alpha = shown(None if seen.alpha is None else round(seen.alpha, 3))
-        numbers = [f"{error:.2%}", alpha, f"{seen.before[-1]:,.1f}", f"{seen.after[-1]:,.1f}"]
-        rows.append(row([str(index), site], numbers))
-    listing = table(["block", "site"], ["error", "alpha", "widest before", "widest after"], rows)
-    return tag("figure", tag("figcaption", "Sites with the largest error"), listing)
+    for error, index, site in measured[:_WORST_SITES]:
+        diagnosis = trial.blocks[index][site]
+        alpha = None if diagnosis.alpha is None else round(diagnosis.alpha, 3)
+        widest_before = f"{diagnosis.before[-1]:,.1f}"
+        widest_after = f"{diagnosis.after[-1]:,.1f}"
+        rows.append(
+            [str(index), site, f"{error:.2%}", cell_text(alpha), widest_before, widest_after]
+        )
+
+    figure_headings = ["error", "alpha", "widest channel before smoothing", "after smoothing"]
+    table = Table(["block", "site"], figure_headings, rows)
+    return tag("figure", tag("figcaption", "Sites with the largest error"), html_table(table))
 
 
-def _facts(trials: list[Trial]) -> list[Element]:
-    """Each distinct one once."""
-    found: dict[str, dict[str, None]] = {}
-    for label, text in (fact for trial in trials for fact in trial.facts.items()):
-        found.setdefault(label, {})[text] = None
-    entries = [
-        part
-        for label, texts in found.items()
-        for part in (tag("dt", label), *(tag("dd", tag("code", text)) for text in texts))
-    ]
-    return [tag("h3", "How this was measured"), tag("dl", *entries)] if entries else []
+def _facts_list(trials: list[Trial]) -> list[Element]:
+    """List how the trials were made and scored, with each distinct fact once under its label."""
+    texts_by_label: dict[str, list[str]] = {}
+    for trial in trials:
+        for label, text in trial.facts.items():
+            texts = texts_by_label.setdefault(label, [])
+            if text not in texts:
+                texts.append(text)
+    if not texts_by_label:
+        return []
+
+    definitions = tag("dl")
+    for label, texts in texts_by_label.items():
+        definitions.append(tag("dt", label))
+        for text in texts:
+            definitions.append(tag("dd", tag("code", text)))
+    return [tag("h3", "How this was measured"), definitions]

@@ -1,0 +1,243 @@
+"""The three kinds of stage in the scoring job: the embedding, a block, and the head.
+
+Each micro-batch carries several *streams* of hidden states. Stream 0 is the float model's, and
+stream `n + 1` is that of quantized model `n`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from distquant.engine import memory
+from distquant.engine.job import Context, EmbeddingStage, StageProducts
+from distquant.engine.jobs.readers import FloatBlock, Reader
+from distquant.engine.jobs.simulation import SimulatedBlock
+from distquant.errors import first_line
+from distquant.model.deferred import LazyTensors
+from distquant.model.kernels import linear
+from distquant.model.states import HIDDEN, States, flat, within
+from distquant.quant.batches import Batch
+from distquant.quant.diagnosis import SiteDiagnosis
+from distquant.quant.figures import WindowScore
+from distquant.quant.rounding import round_input
+from distquant.quant.smoothing import Choices
+
+T = TypeVar("T")
+LOGIT_ROWS = 128  # Logits are as wide as the vocabulary, so only this many tokens' exist at once.
+_STREAMS = "streams"
+
+
+@dataclass
+class StageScores:
+    """What one stage measured. Each dict goes by the number of the quantized model."""
+
+    failures: dict[int, str] = field(default_factory=dict)
+    sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
+    windows: dict[int, list[WindowScore]] = field(default_factory=dict)
+    drifts: dict[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ScoredModel:
+    """One quantized model at one stage."""
+
+    reader: Reader
+    context: Context  # It computes in this context, which has the dtype that it is shipped in.
+    floats: LazyTensors  # The reader starts from these tensors.
+
+
+class Embeddings:
+    """The first stage, which embeds each micro-batch once for each stream."""
+
+    def __init__(self, context: Context, floats: LazyTensors, models: list[ScoredModel]) -> None:
+        self._stages = [EmbeddingStage(context, floats)]
+        self._stages += _build_shared(context, models, "embedding", EmbeddingStage)
+
+    def step(self, batch: Batch, states: None) -> States:
+        return flat([stage.step(batch, states) for stage in self._stages], _STREAMS)
+
+    def finish(self) -> StageProducts:
+        return StageProducts(report=StageScores())
+
+
+class Blocks:
+    """A stage that runs one block of the float model and of every quantized model."""
+
+    def __init__(
+        self, context: Context, index: int, floats: LazyTensors, models: list[ScoredModel]
+    ) -> None:
+        self._context = context
+        self._index = index
+        self._dtypes = [model.context.source.dtype for model in models]
+        self._report = StageScores()
+        self._drifts: dict[int, list[Tensor]] = {}
+        self._float_block = context.runner.block(index, floats, context.source.dtype)
+
+        statistics = None
+        if any(model.reader.reads_statistics for model in models):
+            statistics = context.statistics(index, floats)
+        choices: Choices = {}
+        self._quantized_blocks: dict[int, SimulatedBlock] = {}
+        for number, model in enumerate(models):
+            with self._recording_failure(number):
+                float_block = FloatBlock(index, model.floats, statistics, choices)
+                block = model.reader.block(context, float_block)
+                if block.sites is not None:
+                    self._report.sites[number] = block.sites
+                plan = model.reader.simulated_plan
+                self._quantized_blocks[number] = SimulatedBlock(
+                    model.context.runner, index, block.tensors, plan, self._dtypes[number]
+                )
+
+    def step(self, batch: Batch, states: States) -> States:
+        """Advance every stream by this block, and note how far each drifts from the float one."""
+        runner = self._context.runner
+        float_input, *inputs = _split_streams(states, 1 + len(self._dtypes))
+        exact = runner.run(self._float_block, self._index, float_input, self._context.source.dtype)
+        squared_lengths = exact[HIDDEN].float().square().sum(-1)
+
+        outputs: dict[int, States] = {}
+        for number, block in self._quantized_blocks.items():
+            with self._recording_failure(number):
+                outputs[number] = block(inputs[number])
+                squared_errors = (outputs[number][HIDDEN] - exact[HIDDEN]).float().square().sum(-1)
+                drift = (squared_errors / squared_lengths).nanmean()
+                self._drifts.setdefault(number, []).append(drift)
+
+        # A model that has failed goes on with the float model's states, to keep its stream's place.
+        for number, dtype in enumerate(self._dtypes):
+            if number not in outputs:
+                outputs[number] = exact | {HIDDEN: exact[HIDDEN].to(dtype)}
+        return flat([exact, *(outputs[number] for number in sorted(outputs))], _STREAMS)
+
+    def finish(self) -> StageProducts:
+        for number, drifts in self._drifts.items():
+            self._report.drifts[number] = float(torch.stack(drifts).mean())
+        return StageProducts(report=self._report)
+
+    @contextmanager
+    def _recording_failure(self, number: int) -> Iterator[None]:
+        """Put one model's exception in the report, so that the other models are still scored.
+
+        It is raised all the same if there is no other model, or if memory ran out.
+        """
+        try:
+            yield
+        except Exception as error:
+            if len(self._dtypes) == 1 or memory.ran_out(error):
+                raise
+            self._report.failures.setdefault(number, f"Block {self._index}: {first_line(error)}")
+
+
+class _Head:
+    """One model's layers after its last block: the final norm, and the output head."""
+
+    def __init__(self, context: Context, tensors: LazyTensors) -> None:
+        self._runner = context.runner
+        self._tensors = self._runner.placed(tensors, context.source.dtype)
+        head_name = self._runner.arch.family.outer["head"]
+        self._weight = self._tensors[f"{head_name}.weight"]
+        self._bias = self._tensors.get(f"{head_name}.bias")
+
+    def inputs(self, states: States) -> Tensor:
+        """Turn the last block's output into the head's input, of [windows, tokens, hidden]."""
+        return self._runner.finale(self._tensors, states)
+
+    def log_probabilities(self, rows: Tensor) -> Tensor:
+        """Turn inputs of [tokens, hidden] into log-probabilities of [tokens, vocabulary]."""
+        scores = linear(rows.to(self._weight.dtype), self._weight, self._bias)
+        return self._runner.logits(scores).float().log_softmax(-1)
+
+
+class Heads:
+    """The last stage, which compares each quantized model's predictions with the float model's."""
+
+    def __init__(self, context: Context, floats: LazyTensors, models: list[ScoredModel]) -> None:
+        self._float_head = _Head(context, floats)
+        self._heads = _build_shared(context, models, "head", _Head)
+        self._input_formats = [model.reader.simulated_plan.head.input for model in models]
+        self._window_scores: list[Tensor] = []
+
+    def step(self, batch: Batch, states: States) -> None:
+        """Score each window of one micro-batch."""
+        float_states, *quantized_states = _split_streams(states, 1 + len(self._heads))
+        float_inputs = self._float_head.inputs(float_states)
+        quantized_inputs = []
+        models = zip(self._heads, self._input_formats, quantized_states, strict=True)
+        for head, input_format, last_states in models:
+            inputs = head.inputs(last_states)
+            if input_format is not None:
+                inputs = round_input(inputs, input_format, None)
+            quantized_inputs.append(inputs)
+
+        for window, tokens in enumerate(batch.tokens_on(float_inputs.device)):
+            window_inputs = [inputs[window] for inputs in quantized_inputs]
+            scores = self._score_window(tokens, float_inputs[window], window_inputs)
+            self._window_scores.append(scores)
+
+    def finish(self) -> StageProducts:
+        report = StageScores()
+        scores_by_model = torch.stack(self._window_scores, dim=1).tolist()
+        for number, windows in enumerate(scores_by_model):
+            report.windows[number] = [WindowScore(*figures) for figures in windows]
+        return StageProducts(report=report)
+
+    def _score_window(
+        self, tokens: Tensor, float_inputs: Tensor, quantized_inputs: list[Tensor]
+    ) -> Tensor:
+        """Return [models, 4]: each model's `WindowScore` fields, from its head's inputs."""
+        next_tokens = tokens.roll(-1)
+        chunks = []
+        for start in range(0, len(tokens), LOGIT_ROWS):
+            rows = slice(start, start + LOGIT_ROWS)
+            chunk_inputs = [inputs[rows] for inputs in quantized_inputs]
+            chunks.append(self._score_tokens(next_tokens[rows], float_inputs[rows], chunk_inputs))
+        per_token = torch.cat(chunks, dim=2).double()
+
+        # The last token has no next one, so it counts for KL and agreement, but has no loss.
+        losses = per_token[:, :2, :-1].mean(2)
+        kl_and_agreement = per_token[:, 2:].mean(2)
+        return torch.cat([losses, kl_and_agreement], dim=1)
+
+    def _score_tokens(
+        self, next_tokens: Tensor, float_inputs: Tensor, quantized_inputs: list[Tensor]
+    ) -> Tensor:
+        """Return [models, 4, tokens]: the float loss, the model's loss, KL, and top-1 agreement."""
+        float_log_probs = self._float_head.log_probabilities(float_inputs)
+        float_probs = float_log_probs.exp()
+        float_choice = float_log_probs.argmax(-1)
+        float_loss = -float_log_probs.gather(1, next_tokens[:, None])[:, 0]
+
+        figures = []
+        for head, inputs in zip(self._heads, quantized_inputs, strict=True):
+            log_probs = head.log_probabilities(inputs)
+            loss = -log_probs.gather(1, next_tokens[:, None])[:, 0]
+            agreement = (log_probs.argmax(-1) == float_choice).float()
+            # This is sum(p * (log p - log q)), computed in place since the tensors are large.
+            kl = log_probs.neg_().add_(float_log_probs).mul_(float_probs).sum(-1)
+            figures.append(torch.stack([float_loss, loss, kl, agreement]))
+        return torch.stack(figures)
+
+
+def _build_shared(
+    context: Context,
+    models: list[ScoredModel],
+    table: str,
+    build: Callable[[Context, LazyTensors], T],
+) -> list[T]:
+    """Build each model's `embedding` or `head` from its tensors. Equal ones are built once."""
+    built: dict[object, T] = {}
+    for model in models:
+        key = model.reader.tables_key()
+        if key not in built:
+            built[key] = build(model.context, model.reader.outer(context, table, model.floats))
+    return [built[model.reader.tables_key()] for model in models]
+
+
+def _split_streams(states: States, count: int) -> list[States]:
+    """Separate a micro-batch's states into those of each of its `count` streams."""
+    return [within(states, f"{_STREAMS}/#{number}") for number in range(count)]

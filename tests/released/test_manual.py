@@ -22,8 +22,10 @@ FOR_CONTRIBUTORS = ("architecture.md", "contributing.md", "support.md")
 
 
 def manual():
-    pages = (p for p in sorted(Path("manual").rglob("*.md")) if p.name not in FOR_CONTRIBUTORS)
-    return "\n".join(page.read_text() for page in pages).replace("\\\n", " ")
+    """Return the release's user docs as one text, with continued shell lines joined."""
+    pages = sorted(Path("manual").rglob("*.md"))
+    texts = [page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS]
+    return "\n".join(texts).replace("\\\n", " ")
 
 
 def blocks(language, text):
@@ -31,12 +33,13 @@ def blocks(language, text):
 
 
 def commands(text):
-    lines = [line for block in blocks("sh", text) for line in block.splitlines()]
+    """Return the arguments of each `distquant` command in the text's shell blocks."""
+    lines = "".join(blocks("sh", text)).splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("distquant ")]
 
 
 def shrunk(text):
-    """With the tiny model and local text, in place of what the hub holds."""
+    """Put the tiny model and a local text in the place of what the hub holds."""
     for large, small in {SMOL: "llama", "wikitext": "other.txt", "--tp 3": "--tp 2"}.items():
         text = text.replace(large, small)
     return text.replace("tp=3", "tp=2")
@@ -52,7 +55,11 @@ def small_configs(release):
 def test_its_commands_and_configs_parse(release, monkeypatch):
     text = manual()
     monkeypatch.chdir("manual")
-    plain = [words[words.index("--") + 1 :] if "--" in words else words for words in commands(text)]
+    plain = []
+    for words in commands(text):
+        if "--" in words:  # Of a `submit` command, take the command that it submits.
+            words = words[words.index("--") + 1 :]
+        plain.append(words)
     for number, config in enumerate(blocks("yaml", text)):
         Path(f"configs/{number}.yaml").write_text(config)
     for name, config in re.findall(r"Save this as `(.*?)`:\s*```yaml\n(.*?)```", text, re.DOTALL):
@@ -77,7 +84,7 @@ def test_its_flags_and_modules_exist(release, capsys):
     assert len(flags) > 40
     nvidias = argparse.ArgumentParser()
     nvidia_flags(nvidias.add_argument)
-    for flag in flags - set(re.findall(r"--[\w-]+", helps)):  # its idle flags have no help
+    for flag in flags - set(re.findall(r"--[\w-]+", helps)):  # Flags that do nothing have no help.
         nvidias.parse_args([flag, "1"])
     scripts = "".join(path.read_text() for path in Path("manual/slurm").iterdir())
     modules = set(re.findall(r"-m (distquant[\w.]*)", text + scripts))
@@ -88,12 +95,14 @@ def test_its_flags_and_modules_exist(release, capsys):
 
 @pytest.mark.slow
 def test_its_quick_start_runs(small_configs):
-    more = {"quantize": ("--data", "text.txt", "--workers", 1)}
-    more["eval"] = ("--data", "other.txt", "--seq-len", 16)
+    extra_flags = {
+        "quantize": ("--data", "text.txt", "--workers", 1),
+        "eval": ("--data", "other.txt", "--seq-len", 16),
+    }
     readme = Path("manual/README.md").read_text()
     small = next(block for block in blocks("sh", readme) if f"quantize {SMOL}" in block)
     for words in commands(shrunk(f"```sh\n{small}```"))[:4]:
-        distquant(*words, *more.get(words[0], ()))
+        distquant(*words, *extra_flags.get(words[0], ()))
     assert distquant("verify", "runs/smol").out.count("whose values equal") == 2
     assert Path("runs/sweep/report.html").exists()
 
@@ -101,7 +110,7 @@ def test_its_quick_start_runs(small_configs):
 @pytest.mark.slow
 def test_its_python_runs(small_configs, monkeypatch):
     for table, name in ((RECIPES, "int8-roomy"), (RECIPES, "w4a8"), (FAMILIES, "smollm3")):
-        monkeypatch.setitem(table, name, table.get(name))  # undoes the registration afterwards
+        monkeypatch.setitem(table, name, table.get(name))  # This undoes the registration later.
     names = {}
     for block in blocks("python", shrunk(Path("manual/docs/python.md").read_text())):
         exec(block, names)

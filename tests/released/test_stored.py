@@ -12,7 +12,7 @@ from helpers import digests, distquant, relative_error, small_groups, stored_res
 from mediapipe_tools import any_size_combines
 from safetensors.torch import load_file
 
-# Each with a recipe that it doesn't hold yet.
+# Each finished run has a recipe here that it doesn't hold yet.
 FINISHED = {
     "dense": "fp8-dynamic",
     "bins": "int8",
@@ -28,19 +28,22 @@ FINISHED = {
     "budget": "fp8",
     "gated": "w8",
 }
-ONLY_LATER = ("fp4", "mix", "best", "budget", "gated")  # the first release had none of these
-FIRST, LATER = "e235c5d", "121e7bb"
-every_run = pytest.mark.parametrize(
-    ("release", "run"),
-    [
-        pytest.param(commit, run, marks=() if run == "experts" else pytest.mark.slow)
-        for commit in (FIRST, LATER)
-        for run in FINISHED
-        if commit == LATER or run not in ONLY_LATER
-    ],
-    indirect=["release"],
-)
+FIRST = "e235c5d"
+SECOND = "121e7bb"
+THIRD = "92e6038"
+NOT_IN_THE_FIRST = ("fp4", "mix", "best", "budget", "gated")
 EVAL = ("--data", "other.txt", "--samples", 2, "--seq-len", 16, "--json")
+
+
+def finished_runs():
+    """Yield a test case for each finished run of each release."""
+    for commit in (FIRST, SECOND, THIRD):
+        for run in FINISHED:
+            if commit != FIRST or run not in NOT_IN_THE_FIRST:
+                yield pytest.param(commit, run, marks=() if run == "experts" else pytest.mark.slow)
+
+
+every_run = pytest.mark.parametrize(("release", "run"), list(finished_runs()), indirect=["release"])
 
 
 @pytest.fixture
@@ -55,14 +58,15 @@ def manifest(run):
 
 
 def stored(run):
-    """Without its scores, which a gated run takes again each time."""
-    found = digests(Path(run))
-    return {name: found[name] for name in found if "/" in name and not name.startswith("trials/")}
+    """Hash the files in a run's subfolders, but for scores, which a gated run takes each time."""
+    files = digests(Path(run))
+    return {name: files[name] for name in files if "/" in name and not name.startswith("trials/")}
 
 
 @every_run
 def test_a_run_verifies_and_is_reused(run, release, tiny_bins):
-    before, exports = stored(run), len(manifest(run)["exports"])
+    before = stored(run)
+    exports = len(manifest(run)["exports"])
     assert distquant("verify", run).out.count("whose values equal the run's") == exports
     assert "results/" in distquant("inspect", run).out
     for command in (release[run], ("quantize", "--config", f"{run}/config.yaml")):
@@ -93,7 +97,7 @@ def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
         path.unlink()
     distquant(*release[run])
     distquant("verify", run)
-    for path, old in lost.items():  # another processor may round the last digits differently
+    for path, old in lost.items():  # Another processor may round the last digits differently.
         new = load_file(path)
         if path.parent.name.startswith("w4") and not any(".int4" in name for name in old):
             # The first release's codes are made anew, and packed.
@@ -107,7 +111,8 @@ def test_a_lost_block_is_made_again_to_fit_the_others(run, release, tiny_bins):
 
 @every_run
 def test_a_run_takes_another_recipe(run, release):
-    before, recipe = stored(run), FINISHED[run]
+    before = stored(run)
+    recipe = FINISHED[run]
     flags = ("--to", f"hf:{recipe}", "--rounding", "nearest", "--keep-float", "none")
     assert "Calibrating" not in distquant("export", run, *flags).err
     assert stored(run).items() > before.items()
@@ -120,16 +125,8 @@ def test_a_run_takes_another_recipe(run, release):
 @pytest.mark.slow
 @pytest.mark.parametrize(("run", "recipe"), [("auto", "int8-static"), ("experts-auto", "w4")])
 def test_stored_scores_of_layers_serve_another_count(run, recipe, release):
-    flags = (
-        "--to",
-        f"hf:{recipe}",
-        *small_groups(recipe),
-        "--keep-float",
-        "auto:1",
-        "--out",
-        "new",
-    )
-    assert "Scoring layers" not in distquant("export", run, *flags).err
+    flags = ("--to", f"hf:{recipe}", *small_groups(recipe), "--keep-float", "auto:1")
+    assert "Scoring layers" not in distquant("export", run, *flags, "--out", "new").err
     old, new = (set(result["plan"]["float_layers"]) for result in manifest(run)["results"].values())
     assert new and new < old
 
@@ -141,10 +138,15 @@ def test_a_half_finished_calibration_resumes(release):
     distquant("verify", "half")
 
 
-def test_a_half_finished_result_is_finished(release):
-    """GPTQ's arithmetic has changed since, so its blocks start over, and no result mixes two."""
+@pytest.mark.parametrize(
+    ("release", "starts_over"),
+    [(FIRST, True), (SECOND, True), (THIRD, False)],
+    indirect=["release"],
+)
+def test_a_half_finished_result_is_finished(release, starts_over):
+    """Where GPTQ's arithmetic has changed since, its blocks start over, so no result mixes two."""
     assert "unfinished" in distquant("verify", "half", status=2).err
-    assert "starting over" in distquant(*release["half"]).err
+    assert ("starting over" in distquant(*release["half"]).err) == starts_over
     distquant("verify", "half")
     distquant(*release["half"], "--out", "whole")
     logits = [
@@ -156,7 +158,7 @@ def test_a_half_finished_result_is_finished(release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [LATER], indirect=True)
+@pytest.mark.parametrize("release", [SECOND, THIRD], indirect=True)
 def test_a_half_finished_backward_pass_resumes(release):
     assert "unfinished" in distquant("verify", "half-back", status=2).err
     assert "Calibrating" not in distquant(*release["half-back"]).err
@@ -169,8 +171,8 @@ def test_a_half_finished_backward_pass_resumes(release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [LATER], indirect=True)
-def test_a_report_is_replaced_unless_it_was_edited(release):
+@pytest.mark.parametrize("release", [SECOND], indirect=True)
+def test_a_report_with_no_record_is_replaced_unless_a_file_is_newer(release):
     table = Path("report/table.tex")
     written = table.stat().st_mtime
     os.utime(table, (written + 3600, written + 3600))
@@ -180,13 +182,38 @@ def test_a_report_is_replaced_unless_it_was_edited(release):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", [THIRD], indirect=True)
+def test_a_report_is_replaced_unless_it_was_edited(release):
+    table = Path("report/table.tex")
+    written = table.read_bytes()
+    table.write_text("mine")
+    assert "holds table.tex" in distquant(*release["report"], status=2).err
+    table.write_bytes(written)
+    distquant(*release["report"])
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], indirect=True)
+def test_a_card_is_rewritten_and_keeps_the_users_lines(release):
+    card = Path("gated/exports/hf-fp8/README.md")
+    assert "| KL |" in card.read_text()
+    card.write_text(card.read_text().replace("## Using it", "Our thanks.\n\n## Using it"))
+    distquant("export", "gated", "--kv-cache", "fp8", "--overwrite")
+
+    text = card.read_text()
+    (title,) = [line for line in text.splitlines() if line.startswith("# `")]
+    assert title.endswith(" in FP8, with an FP8 KV cache")
+    assert "| KL |" not in text
+    for words in ("Our thanks.", "**Recipe:**", "## Where it runs", "## Using it"):
+        assert text.count(words) == 1
+
+
+@pytest.mark.slow
 def test_a_sweep_is_reused_extended_and_exported(release):
     rows = json.loads(Path("sweep/results.json").read_text())
 
     def released_columns():
-        return [
-            {k: r[k] for k in rows[0]} for r in json.loads(Path("sweep/results.json").read_text())
-        ]
+        current_rows = json.loads(Path("sweep/results.json").read_text())
+        return [{column: row[column] for column in rows[0]} for row in current_rows]
 
     distquant("report", "sweep")
     assert released_columns() == rows

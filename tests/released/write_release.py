@@ -1,4 +1,4 @@
-"""`python tests/released/write_release.py COMMIT` has that commit write COMMIT.tar.xz, here.
+"""Make a release's archive: `python tests/released/write_release.py COMMIT` writes COMMIT.tar.xz.
 
 The archive holds tiny random models, what the commit stored for them, and its user docs.
 `commands.json` in it says how each folder was made. The runs below are those of the newest release,
@@ -69,6 +69,7 @@ eval: {data: other.txt, samples: 2, seq_len: 16}
 
 
 def write_inputs():
+    """Write the tiny models, the texts and the configs into the working folder."""
     import models
     import torch
     from tokenizers import Tokenizer, decoders, pre_tokenizers
@@ -76,21 +77,26 @@ def write_inputs():
     from transformers import PreTrainedTokenizerFast
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bpe = Tokenizer(BPE({token: n for n, token in enumerate(["<|endoftext|>", *letters])}, []))
-    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *letters])}
+    bpe = Tokenizer(BPE(vocabulary, merges=[]))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>")
     for name, sizes in MODELS.items():
         models.random_model(name, **sizes).to(torch.bfloat16).save_pretrained(name)
         tokenizer.save_pretrained(name)
+
+    alphabet = string.ascii_letters + string.digits + "  "
     for name in ("text.txt", "other.txt"):
-        pick = random.Random(name).choices
-        lines = ("".join(pick(string.ascii_letters + string.digits + "  ", k=40)) for _ in range(8))
+        generator = random.Random(name)
+        lines = ["".join(generator.choices(alphabet, k=40)) for _ in range(8)]
         Path(name).write_text("\n".join(lines))
     Path("sweep.yaml").write_text(SWEEP)
     Path("gate.yaml").write_text(GATE)
 
 
 def interrupt_half_way(event, details):
+    """An audit hook that stops each run in `INTERRUPTED` at its file, as Ctrl-C would."""
     if event != "os.rename":
         return
     for run, pattern in INTERRUPTED.items():
@@ -99,6 +105,7 @@ def interrupt_half_way(event, details):
 
 
 def write_outputs(checkout):
+    """Run every command with the release's own code, which lies in `checkout`."""
     from mediapipe_tools import any_size_combines
 
     from distquant import __file__ as imported
@@ -112,13 +119,14 @@ def write_outputs(checkout):
     commands["converted"] = "convert llama --to meta --shards 2 --out converted"
     sys.addaudithook(interrupt_half_way)
     for name, command in commands.items():
-        with any_size_combines():  # `bins` is of a model that a real job refuses as too small
+        with any_size_combines():  # A real job would refuse the model of `bins` as too small.
             status = main(command.split())
         assert status == (130 if name in INTERRUPTED else 0), command
     Path("commands.json").write_text(json.dumps(commands, indent=1))
 
 
 def unpack(commit, paths, folder):
+    """Extract these paths, as they were at a commit, into a folder."""
     archive = subprocess.check_output(["git", "archive", commit, *paths], cwd=HERE.parents[1])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 

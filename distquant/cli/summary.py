@@ -245,7 +245,7 @@ def _figure_lines(figures: Figures) -> list[str]:
 def describe_checkpoints(rows: list[CheckpointScores], report_folder: Path | None) -> str:
     """Return the table of `eval --reference`, which has one row for each checkpoint."""
     difference = "KL minus the first folder's"
-    table = [["folder", "formats", "KL", difference, "perplexity", "top-1", "size"]]
+    table = [["folder", "formats", "KL", difference, "perplexity", "top-1 agreement", "size"]]
     for row in rows:
         cells = [
             row.folder,

@@ -103,7 +103,7 @@ def _evaluate(config: EvalConfig) -> Outcome:
 
     A run's result is one score. The other two give a list of scores.
     """
-    from distquant.evaluation import checkpoints, chosen, runs
+    from distquant.evaluation import checkpoints, rescoring, runs
     from distquant.store.run import is_run
     from distquant.store.study import is_sweep, study_of
 
@@ -118,7 +118,7 @@ def _evaluate(config: EvalConfig) -> Outcome:
 
     path = Path(config.run)
     is_inside_a_sweep = study_of(path) and not is_run(path)
-    evaluate = chosen.evaluate if is_sweep(path) or is_inside_a_sweep else runs.evaluate
+    evaluate = rescoring.evaluate if is_sweep(path) or is_inside_a_sweep else runs.evaluate
     result = evaluate(config)
     scores = result if isinstance(result, list) else [result]
     return Outcome(result, scores)

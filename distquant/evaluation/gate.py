@@ -1,81 +1,160 @@
-"""`--max-kl`: saying where a model that is too far from the float one loses most, and what would
-help."""
+"""`--max-kl`: saying why a model fails the gate, where it loses most, and what would help."""
 
+import logging
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from distquant.config import LayoutOptions, NumberOptions
+from distquant.config import LayoutOptions
+from distquant.engine.jobs.costs import Costs, estimate_costs
 from distquant.errors import UserError
 from distquant.evaluation.scoring import Reference
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
+from distquant.pipeline.layer_choice import costliest_groups
 from distquant.quant.formats import GROUP_SIZE
 from distquant.quant.plan import RECIPES, Plan
-from distquant.store.run import Run
+from distquant.store.calibration import stored_calibration
 from distquant.store.scores import Score
-from distquant.writers.request import Export, plan_export
+from distquant.writers.request import Export, Request, SizeBudget, check_request
 
-_NAMED = 3
-_UNRELATED = 1.0  # a drift at which the states are another rotation's, and so tell nothing
-_ANY_SIZE = 1 << 60
+log = logging.getLogger(__name__)
+
+_PLACES_NAMED = 3
+# Hidden states that are this far from the float model's after one block are in another rotation,
+# so their distance says nothing about error.
+_UNRELATED_DRIFT = 1.0
+_UNLIMITED_W8 = SizeBudget("w8", max_size=1 << 60)
+
+# This maps a module's name, as --keep-float takes it, to a few words on how much is lost there.
+Losses = dict[str, str]
 
 
-def verdict(
-    name: str,
-    score: Score,
-    max_kl: float | None,
-    source: Source,
-    export: Export | None = None,
-    run: Run | None = None,
-) -> str | None:
-    """Say why a score fails, or return None. Another tool's checkpoint has no `export` or `run`."""
+def verdict(name: str, score: Score, max_kl: float | None, source: Source) -> str | None:
+    """Say why a third-party checkpoint fails the gate, or return None if it passes."""
     if not score.fails(max_kl):
         return None
-    lines = [f"{name} has a KL of {score.worst_kl:.4g}, over --max-kl {max_kl:g}."]
-    worst = _worst_sites(score, source.arch) or _worst_blocks(score, source.arch)
-    if worst:
-        places = "; ".join(f"{module} ({why})" for module, why in worst.items())
-        lines.append(f"It loses most at {places}.")
-    if export is None or run is None:
-        remedies = [_sparing(worst)] if worst else []
-    else:
-        remedies = _remedies(export, list(worst), source, run)
-    if remedies:
-        lines.append(f"Try quantizing with {'; or '.join(remedies)}.")
-    return " ".join(lines)
+    losses = _worst_blocks(score, source.arch)
+    remedies = [_keep_float_flags(losses)] if losses else []
+    return _failure_message(name, score, max_kl, losses, remedies)
 
 
 def verdict_in_run(
     name: str, score: Score, max_kl: float | None, reference: Reference, scored: Export | Plan
 ) -> str | None:
-    """Say why a run's export, or a plan that has none, fails the gate. Return None if it passes."""
-    export = scored if isinstance(scored, Export) else Export("", scored, LayoutOptions())
-    return verdict(name, score, max_kl, reference.source, export, reference.run)
+    """Say why a run's export, or a plan that has none, fails the gate. Return None if it passes.
 
-
-def _sparing(modules: Iterable[str]) -> str:
-    return shlex.join(word for module in modules for word in ("--keep-float", module))
-
-
-def _remedies(export: Export, worst: list[str], source: Source, run: Run) -> list[str]:
-    """List the flags that would help, and that the same command would take.
-
-    Most keep the export's name, so they need --overwrite. That keeps the calibration.
+    Finding the layers that lose most takes the reference's workers a short backward pass.
     """
-    plan = export.plan
-    has_text = not (run.calibration and run.calibration.imported)
+    if not score.fails(max_kl):
+        return None
+    run = reference.run
+    assert run is not None
+    arch = reference.source.arch
+    plan = scored.plan if isinstance(scored, Export) else scored
+    has_only_maxima = run.calibration is not None and run.calibration.imported
+
+    costs = _costs_if_measurable(plan, reference)
+    losses = _worst_groups(plan, costs, arch) if costs else _worst_blocks(score, arch)
+    remedies = _remedies(scored, list(losses), reference.source, has_only_maxima)
+    return _failure_message(name, score, max_kl, losses, remedies)
+
+
+def _failure_message(
+    name: str, score: Score, max_kl: float | None, losses: Losses, remedies: list[str]
+) -> str:
+    sentences = [f"{name} has a KL of {score.worst_kl:.4g}, over --max-kl {max_kl:g}."]
+    if losses:
+        places = "; ".join(f"{module} ({amount})" for module, amount in losses.items())
+        sentences.append(f"It loses most at {places}.")
+    if remedies:
+        sentences.append(f"Try quantizing with {'; or '.join(remedies)}.")
+    return " ".join(sentences)
+
+
+def _costs_if_measurable(plan: Plan, reference: Reference) -> Costs | None:
+    """Estimate the costs of a plan's fused groups, or return None if the run has no text for it."""
+    run = reference.run
+    assert run is not None
+    if plan.is_float or run.calibration is None or run.calibration.imported:
+        return None
+    try:
+        calibration = stored_calibration(run, reference.source, [])
+        return estimate_costs(run, reference.source, calibration, plan, reference.workers)
+    except UserError as error:  # The verdict must not be lost for the sake of its advice.
+        log.warning("The layers' costs can't be measured, so the gate names blocks. %s", error)
+        return None
+
+
+def _worst_groups(plan: Plan, costs: Costs, arch: Architecture) -> Losses:
+    """Return the fused groups that cause most KL. Each is named by its first layer."""
+    total = sum(costs.values())
+    losses = {}
+    for group in costliest_groups(plan, arch, costs, _PLACES_NAMED):
+        cost = costs[group.key]
+        if cost > 0:
+            module = group.linears[0].module.partition(".*")[0]  # Experts are named all together.
+            losses[arch.stored_name(group.block, module)] = f"{cost / total:.0%} of the layers' KL"
+    return losses
+
+
+def _worst_blocks(score: Score, arch: Architecture) -> Losses:
+    """Return the blocks that add most to the hidden states' distance from the float model's.
+
+    This needs only the score, so it serves where costs can't be measured. It never names every
+    block, since sparing them all would quantize nothing.
+    """
+    if not score.drifts or not score.drifts[0] < _UNRELATED_DRIFT:
+        return {}
+
+    increases = []
+    for block, (before, after) in enumerate(pairwise([0.0, *score.drifts])):
+        if after > before:
+            increases.append((after - before, block))
+    increases.sort(reverse=True)
+
+    losses = {}
+    for squared_error, block in increases[: min(_PLACES_NAMED, arch.blocks - 1)]:
+        module = arch.stored_name(block, "").rstrip(".")
+        losses[module] = f"adds {squared_error**0.5:.1%} error"
+    return losses
+
+
+def _keep_float_flags(modules: Iterable[str]) -> str:
+    """Return the flags that keep these modules in float, quoted for a shell."""
+    return " ".join(shlex.join(["--keep-float", module]) for module in modules)
+
+
+def _remedies(
+    scored: Export | Plan, worst_modules: list[str], source: Source, has_only_maxima: bool
+) -> list[str]:
+    """List the flags that would lower the KL, and that the same command would accept.
+
+    Most of them keep the export's name, so they need --overwrite. That keeps the calibration.
+    """
+    plan = scored.plan if isinstance(scored, Export) else scored
+    request = _request_like(scored)
+
+    def accepts(**changes: Any) -> bool:
+        if request is None:
+            return False
+        try:
+            check_request(replace(request, **changes), source)
+        except UserError:
+            return False
+        return True
+
     remedies = []
-    can_round_better = not (plan.is_float or plan.method.needs_gradients)
-    if can_round_better and has_text and _takes(export, source, rounding="best"):
+    can_round_better = not (plan.is_float or plan.method.needs_gradients or has_only_maxima)
+    if can_round_better and accepts(rounding="best"):
         remedies.append("--rounding best --overwrite (the export is no larger)")
-    if worst and _takes(export, source, keep_float=tuple(worst)):
-        remedies.append(f"{_sparing(worst)} --overwrite")
+    if worst_modules and accepts(keep_float=tuple(worst_modules)):
+        remedies.append(f"{_keep_float_flags(worst_modules)} --overwrite")
     if plan.max_size:
         remedies.append("a larger --max-size and --overwrite")
-    elif has_text and _takes(export, source, promote_to="w8", max_size=_ANY_SIZE):
+    elif not has_only_maxima and accepts(choice=_UNLIMITED_W8):
         remedies.append("--promote-to w8 and a --max-size")
     if plan.kv_cache:
         remedies.append("--kv-cache none --overwrite")
@@ -84,44 +163,29 @@ def _remedies(export: Export, worst: list[str], source: Source, run: Run) -> lis
     return remedies
 
 
-def _takes(export: Export, source: Source, **change: Any) -> bool:
-    """Tell whether the export's target takes its recipe with these options too."""
-    plan = export.plan
-    weights = [fmt.weight for fmt in plan.formats if fmt.weight and fmt.weight.has_any_group_size]
-    numbers = NumberOptions(
-        recipe=plan.alias if plan.alias in RECIPES else plan.recipe,
+def _request_like(scored: Export | Plan) -> Request | None:
+    """Return a request for the same target, recipe, smoothing and group size as was scored.
+
+    Return None if the recipe is a plugin's, which this command has not loaded.
+    """
+    plan = scored.plan if isinstance(scored, Export) else scored
+    recipe = plan.alias if plan.alias in RECIPES else plan.recipe
+    if recipe is None or recipe not in RECIPES:
+        return None
+
+    group_size = GROUP_SIZE
+    for layer in plan.formats:
+        if layer.weight and layer.weight.has_any_group_size and layer.weight.group_size:
+            group_size = layer.weight.group_size
+            break
+
+    request = Request(
+        target=None,
+        layout=LayoutOptions(),
+        recipe=recipe,
         smooth=plan.smooth,
-        group_size=(weights[0].group_size if weights else None) or GROUP_SIZE,
+        group_size=group_size,
     )
-    if numbers.recipe not in RECIPES:  # a plugin's, which this command has not loaded
-        return False
-    try:
-        plan_export(export.target, replace(numbers, **change), export.layout, source)
-    except UserError:
-        return False
-    return True
-
-
-def _worst_sites(score: Score, arch: Architecture) -> dict[str, str]:
-    """Rank the sites by their layers' error, where the run has statistics. Each is named by its
-    first layer."""
-    errors = []
-    for index, found in enumerate(score.blocks):
-        layout = arch.block(index)
-        for site in layout.sites:
-            diagnosis = found.get(site.name) or found.get(f"worst {site.title}")
-            if diagnosis and diagnosis.error:
-                module = layout.consumers(site)[0].module.partition(".*")[0]
-                errors.append((diagnosis.error, arch.stored_name(index, module), site.title))
-    worst = sorted(errors, reverse=True)[:_NAMED]
-    return {module: f"{title}, {error:.1%} error" for error, module, title in worst}
-
-
-def _worst_blocks(score: Score, arch: Architecture) -> dict[str, str]:
-    """Rank the blocks by what each adds to the hidden states' distance from the float model's."""
-    if not score.drifts or not score.drifts[0] < _UNRELATED:
-        return {}
-    added = enumerate(after - before for before, after in pairwise([0.0, *score.drifts]))
-    worst = sorted(((more, index) for index, more in added if more > 0), reverse=True)[:_NAMED]
-    names = [(arch.stored_name(index, "").rstrip("."), more) for more, index in worst]
-    return {name: f"adds {more**0.5:.1%} error" for name, more in names[: arch.blocks - 1]}
+    if isinstance(scored, Export):
+        request = replace(request, target=scored.target, layout=scored.layout)
+    return request

@@ -1,88 +1,143 @@
 """`sweep --dry-run`: which trials would fail, how many are done, and what the rest will cost."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from distquant import data
 from distquant.base.paths import statistics_file
-from distquant.config import SweepConfig
+from distquant.config import EvalText, SweepConfig
 from distquant.errors import UserError
 from distquant.evaluation.grid import Point, calibrations_of, texts_of
-from distquant.evaluation.sweeps import done_points, place_of
+from distquant.evaluation.planning import is_stored
+from distquant.evaluation.sweeps import calibration_folder, done_points
+from distquant.pipeline.dry_run import DryRun
 from distquant.pipeline.forecast import duration, forecast, scoring_seconds
-from distquant.pipeline.preflight import DryRun, check_job, planned_gpus
+from distquant.pipeline.preflight import check_job, planned_gpus
 from distquant.quant.batches import TokenCounts
 from distquant.store.claim import open_model
 from distquant.store.study import Study
 
-Checked = list[tuple[Point, DryRun | str]]  # what each point needs, or why it would fail
+# This pairs a point of the grid with its dry run, or with the reason why it would fail.
+CheckedPoint = tuple[Point, DryRun | str]
 
 
-def check_trials(config: SweepConfig, gpus: int) -> dict[str, Checked]:
-    """By calibration. A sweep goes on unless every trial would fail."""
-    checked = dict[str, Checked]()
+@dataclass(frozen=True)
+class _RemainingWork:
+    """The estimates for the unscored trials that share one calibration."""
+
+    seconds: float
+    disk_bytes: int
+    needs_calibration: bool
+
+
+def check_trials(config: SweepConfig, gpus: int) -> dict[str, list[CheckedPoint]]:
+    """Check each point of a sweep, and return the points by their calibration's key.
+
+    The sweep is refused only if every trial would fail.
+    """
     for text in texts_of(config):
         data.check_sources(text)
-    for key, points in calibrations_of(config).items():
-        source, checked[key] = None, []
-        for point in points:
-            try:
-                source = source or open_model(point.config, weights=False)
-                found = check_job(point.config, gpus, source)
-                checked[key].append((point, found.problems[0] if found.problems else found))
-            except UserError as error:
-                checked[key].append((point, str(error)))
-    verdicts = [found for own in checked.values() for _, found in own]
-    if all(isinstance(found, str) for found in verdicts):
-        raise UserError(f"Every trial would fail. {verdicts[0]}")
+
+    checked = {key: _check_points(points, gpus) for key, points in calibrations_of(config).items()}
+    outcomes = [outcome for points in checked.values() for _, outcome in points]
+    if all(isinstance(outcome, str) for outcome in outcomes):
+        raise UserError(f"Every trial would fail. {outcomes[0]}")
     return checked
 
 
 def outline(config: SweepConfig) -> str:
+    """Return the text that `sweep --dry-run` prints."""
     gpus = planned_gpus(config)
     texts = texts_of(config)
     study = Study(Path(config.out))
     checked = check_trials(config, gpus)
-    done = done_points(study.table())
-    verdicts = sorted((pair for own in checked.values() for pair in own), key=lambda p: p[0].number)
-    finished = sum(all(point.key(text) in done for text in texts) for point, _ in verdicts)
-    seconds, disk, calibrations = list[float](), 0, 0
-    for key, own in checked.items():
-        possible = [(point, found) for point, found in own if isinstance(found, DryRun)]
-        left = [(p, found) for p, found in possible if any(p.key(t) not in done for t in texts)]
-        if not left:
-            continue
-        first, source = left[0][0].config, left[0][1].forecast.source
-        exports = list({found.exports[0].plan: found.exports[0] for _, found in left}.values())
-        stored = [export for export in exports if export.plan.method.needs_hessians]
-        run = study.runs().get(place_of(study, key, first))
-        is_new = not (run and statistics_file(source.arch.blocks) in run.files)
-        expected = forecast(first, source, stored, gpus, calibrates=is_new)
-        work = [TokenCounts.at_most(t.samples, t.seq_len, t.batch_size, 1.0) for t in texts]
-        plans = [export.plan for export in exports]
-        seconds.append(expected.seconds + sum(scoring_seconds(expected, plans, w) for w in work))
-        disk += expected.disk["statistics"] * is_new + expected.disk["results"]
-        calibrations += is_new
+    scored_keys = done_points(study.table())
+
+    def is_done(point: Point) -> bool:
+        return all(point.key(text) in scored_keys for text in texts)
+
+    remaining = []
+    for key, points in checked.items():
+        unscored = [
+            outcome
+            for point, outcome in points
+            if isinstance(outcome, DryRun) and not is_done(point)
+        ]
+        if unscored:
+            remaining.append(_estimate_remaining(study, key, unscored, texts, gpus))
+
+    all_points = [pair for points in checked.values() for pair in points]
+    all_points.sort(key=lambda pair: pair[0].number)
+    done_count = sum(is_done(point) for point, _ in all_points)
     lines = [
-        f"{_some(len(verdicts), 'trial')} before duplicates are dropped, from "
-        f"{_some(len(checked), 'calibration')}, on {_some(len(texts), 'test text')}. "
-        f"{finished} are done."
+        f"{_counted(len(all_points), 'trial')} before duplicates are dropped, from "
+        f"{_counted(len(checked), 'calibration')}, on {_counted(len(texts), 'test text')}. "
+        f"{done_count} are done."
     ]
-    if seconds:
-        lines.append(
-            f"The rest take {_some(calibrations, 'new calibration')}, {decimal(disk)} of disk, and "
-            f"about {duration(sum(seconds))} on {'H100s' if gpus else 'these cores'}."
-        )
-    if seconds[1:]:
-        lines.append(
-            f"With --array {len(checked)}, the longest job takes {duration(max(seconds))}."
-        )
-    lines += [
-        f"Trial {p.number + 1} would fail: {why}" for p, why in verdicts if isinstance(why, str)
-    ]
+    if remaining:
+        lines.append(_describe_remaining(remaining, gpus))
+    if len(remaining) > 1:
+        longest = max(work.seconds for work in remaining)
+        lines.append(f"With --array {len(checked)}, the longest job takes {duration(longest)}.")
+    for point, outcome in all_points:
+        if isinstance(outcome, str):
+            lines.append(f"Trial {point.number + 1} would fail: {outcome}")
     return "\n".join(lines)
 
 
-def _some(count: int, thing: str) -> str:
-    return f"1 {thing}" if count == 1 else f"{count} {thing}s"
+def _check_points(points: list[Point], gpus: int) -> list[CheckedPoint]:
+    """Check the points that share a calibration, and so share a model, which is opened once."""
+    source = None
+    checked: list[CheckedPoint] = []
+    for point in points:
+        try:
+            if source is None:
+                source = open_model(point.config, weights=False)
+            dry_run = check_job(point.config, gpus, source)
+        except UserError as error:
+            checked.append((point, str(error)))
+        else:
+            checked.append((point, dry_run.problems[0] if dry_run.problems else dry_run))
+    return checked
+
+
+def _estimate_remaining(
+    study: Study, key: str, trials: list[DryRun], texts: list[EvalText], gpus: int
+) -> _RemainingWork:
+    """Estimate the calibration, rounding and scoring that these trials still take."""
+    config = trials[0].config
+    source = trials[0].forecast.source
+    requests_by_plan = {trial.exports[0].plan: trial.exports[0] for trial in trials}
+    stored = [request for plan, request in requests_by_plan.items() if is_stored(plan)]
+
+    run = study.runs().get(calibration_folder(study, key, config))
+    needs_calibration = run is None or statistics_file(source.arch.blocks) not in run.files
+    job = forecast(config, source, stored, gpus, always_calibrates=needs_calibration)
+
+    scoring = 0.0
+    for text in texts:
+        tokens = TokenCounts.at_most(text.samples, text.seq_len, text.batch_size, 1.0)
+        scoring += scoring_seconds(job, list(requests_by_plan), tokens)
+
+    disk_bytes = job.disk["results"]
+    if needs_calibration:
+        disk_bytes += job.disk["statistics"]
+    return _RemainingWork(job.seconds + scoring, disk_bytes, needs_calibration)
+
+
+def _describe_remaining(remaining: list[_RemainingWork], gpus: int) -> str:
+    calibrations = sum(work.needs_calibration for work in remaining)
+    disk_bytes = sum(work.disk_bytes for work in remaining)
+    seconds = sum(work.seconds for work in remaining)
+    hardware = "H100s" if gpus else "these cores"
+    return (
+        f"The rest take {_counted(calibrations, 'new calibration')}, {decimal(disk_bytes)} of "
+        f"disk, and about {duration(seconds)} on {hardware}."
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `1 trial` or `3 trials`."""
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

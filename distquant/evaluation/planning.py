@@ -1,11 +1,13 @@
-"""From the configs of a sweep's trials to their plans, by the job's own steps."""
+"""Turning the configs of a sweep's trials into plans, by the same steps as a `quantize` job."""
 
 from distquant.config import NumberOptions, QuantizeConfig
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.source import Source
-from distquant.pipeline import job
 from distquant.pipeline.budget import check_budget
+from distquant.pipeline.checks import CheckedJob
+from distquant.pipeline.job import make_results
+from distquant.pipeline.unused_options import check_bits_used
 from distquant.quant.plan import Plan
 from distquant.store.calibration import (
     Calibration,
@@ -15,59 +17,75 @@ from distquant.store.calibration import (
 )
 from distquant.store.claim import check_claim, claim, source_of, with_weights
 from distquant.store.run import Run
-from distquant.writers.request import Export, check_bits, plan_exports
+from distquant.writers.request import CheckedRequest, plan_exports
 
-Asked = Export | UserError  # a trial's plan, or why it can have none
+# A trial that is refused keeps its place in a list, so that the other trials can go on.
+TrialRequest = CheckedRequest | UserError
 
 
 def open_trials(
-    run: Run, outline: Source, configs: list[QuantizeConfig]
-) -> tuple[job.CheckedJob, list[Asked]]:
-    """Claim the run for configs that share a model and data, unless all of them are refused."""
+    run: Run, source: Source, configs: list[QuantizeConfig]
+) -> tuple[CheckedJob, list[TrialRequest]]:
+    """Check the trials of configs that share a model and data, and claim the run for them.
+
+    Return the job, and each config's request or refusal. If all are refused, the run is left as it
+    is. `source` may be config-only.
+    """
     shared = configs[0]
-    calibration = calibration_for(run, shared, outline, [])
-    source = with_weights(outline, shared)
-    asked: list[Asked] = []
+    calibration = calibration_for(run, shared, source, [])
+    source = with_weights(source, shared)
+
+    requests: list[TrialRequest] = []
     for config in configs:
         try:
-            asked.append(_planned(run, config, source, calibration))
-        except UserError as error:
-            asked.append(error)
-    if any(isinstance(each, Export) for each in asked):
+            requests.append(_check_trial(run, config, source, calibration))
+        except UserError as refusal:
+            requests.append(refusal)
+
+    if any(isinstance(request, CheckedRequest) for request in requests):
         check_claim(run, source, calibration, shared.overwrite)
         claim(run, source, calibration, shared)
-    return job.CheckedJob(run, source, calibration, shared.overwrite, NumberOptions()), asked
+    return CheckedJob(run, source, calibration, shared.overwrite, NumberOptions()), requests
 
 
-def reopened(run: Run, model: str | None) -> job.CheckedJob:
-    """Open a run for more trials from its own statistics."""
-    source = source_of(run, model)
+def reopen_for_trials(run: Run, moved_model: str | None) -> CheckedJob:
+    """Return a job that plans more trials from the calibration that a run has stored."""
+    source = source_of(run, moved_model)
     calibration = stored_calibration(run, source, []) if run.calibration else None
-    return job.CheckedJob(run, source, calibration, False, NumberOptions())
+    return CheckedJob(run, source, calibration, overwrite=False, numbers=NumberOptions())
 
 
-def settle_trials(
-    checked: job.CheckedJob, asked: list[Asked], workers: Supervisor
+def plan_trials(
+    job: CheckedJob, requests: list[TrialRequest], workers: Supervisor
 ) -> list[Plan | UserError]:
-    """Calibrate once, and choose any layers. With no trial left to score, do nothing."""
-    exports = [each for each in asked if isinstance(each, Export)]
-    settled = iter(job.make_results(checked, exports, workers, is_stored) if exports else [])
-    outcomes = (next(settled) if isinstance(each, Export) else each for each in asked)
-    return [each.plan if isinstance(each, Export) else each for each in outcomes]
+    """Calibrate once, choose any layers, and return each trial's plan or refusal, in order.
+
+    If every trial is refused already, no work is done.
+    """
+    accepted = [request for request in requests if isinstance(request, CheckedRequest)]
+    plans = iter(make_results(job, accepted, workers, is_stored) if accepted else [])
+    return [request if isinstance(request, UserError) else next(plans) for request in requests]
 
 
 def is_stored(plan: Plan) -> bool:
-    """A sweep stores only the blocks that took Hessians. Statistics give any other again."""
+    """Tell whether a sweep stores this plan's blocks.
+
+    It stores only those that took Hessians to round. Any others are rounded again from the
+    statistics whenever they are needed.
+    """
     return plan.method.needs_hessians
 
 
-def _planned(run: Run, config: QuantizeConfig, source: Source, calibration: Calibration) -> Export:
-    """A config's plan is that of its first export, or with none the recipe's own."""
-    imported = bool(config.act_scales)
-    (wanted,) = plan_exports(config.export[:1] or [""], config, source, imported)
-    if imported and wanted.needs_statistics:  # refuse a plan that needs more than maxima
-        calibration_for(run, config, source, [wanted.plan])
-    check_bits(config, [wanted])
-    check_budget(wanted, source)
-    check_variety(calibration, wanted.plan)
-    return wanted
+def _check_trial(
+    run: Run, config: QuantizeConfig, source: Source, calibration: Calibration
+) -> CheckedRequest:
+    """Check a trial's request, which is for its config's first export, or else has no target."""
+    target = config.export[0] if config.export else None
+    has_only_maxima = bool(config.act_scales)
+    (checked,) = plan_exports([target], config, source, has_only_maxima)
+    if has_only_maxima and checked.needs_statistics:
+        calibration_for(run, config, source, [checked.plan])  # This refuses what maxima can't give.
+    check_bits_used(config, [checked])
+    check_budget(checked, source)
+    check_variety(calibration, checked.plan)
+    return checked

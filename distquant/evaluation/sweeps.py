@@ -1,7 +1,10 @@
-"""`distquant sweep`: one calibration for all trials that can share it, scored together."""
+"""`distquant sweep`: calibrating once for all trials that can share it, and scoring them together.
+
+A *point* is one combination of the grid's values. It resolves into a *trial*, which is a plan on
+one calibration. Several points may come to the same trial.
+"""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,14 +19,14 @@ from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import facts
 from distquant.evaluation.grid import Point, calibrations_of, texts_of, without_folders
-from distquant.evaluation.planning import Asked, is_stored, open_trials, settle_trials
+from distquant.evaluation.planning import TrialRequest, is_stored, open_trials, plan_trials
 from distquant.evaluation.report import write_report
 from distquant.evaluation.scoring import Reference, Subject, has_decode_figures, score
 from distquant.evaluation.texts import kept_or_read, text_key
-from distquant.pipeline.job import CheckedJob
+from distquant.pipeline.checks import CheckedJob
 from distquant.quant.plan import Plan
 from distquant.store.calibration import calibration_for, save_inputs
-from distquant.store.claim import calibration_changes, commit_of, model_changes, outline_for
+from distquant.store.claim import calibration_changes, model_changes, open_for_run, pinned_commit
 from distquant.store.provenance import Provenance, differences
 from distquant.store.run import Run, arithmetic_of, content_digest, is_run, writing_run
 from distquant.store.study import Study, writing_study
@@ -32,54 +35,65 @@ from distquant.store.trials import Options, Trial, unscored
 
 log = logging.getLogger(__name__)
 
+_ScoreKey = tuple[str, str | None]  # A score is known by its trial's name and its text's digest.
+
 
 def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
-    """Return every trial in the folder, and whether any that this job was asked for has a score."""
-    groups = calibrations_of(config)
-    texts = texts_of(config)
-    keys = [point.key(text) for points in groups.values() for point in points for text in texts]
-    part, parts = map(int, (config.part or "1/1").split("/"))
-    share = list(groups.items())[part - 1 :: parts]
-    succeeded = not share
+    """Score the grid's trials, or those of its --part, and write the report.
 
-    def progress() -> str:
-        done = done_points(study.trials()) & set(keys)
-        return f"The study has {len(done)} of its {len(set(keys))} scores."
+    Return every trial in the folder, and whether any trial of this job has a score.
+    """
+    calibrations = calibrations_of(config)
+    score_keys = []
+    for points in calibrations.values():
+        for point in points:
+            score_keys += [point.key(text) for text in texts_of(config)]
 
-    with writing_study(Path(config.out), shared=parts > 1) as study:
-        grid = study.begin_grid(content_digest(keys)[:12])
-        for number, (key, points) in enumerate(share, 1):
-            log.info("Calibration %d of %d. %s", number, len(share), progress())
-            with writing_run(study.folder / place_of(study, key, points[0].config)) as run:
+    part, part_count = map(int, (config.part or "1/1").split("/"))
+    keys_of_part = list(calibrations)[part - 1 :: part_count]
+    succeeded = not keys_of_part  # A part that has no calibration to do has not failed.
+
+    with writing_study(Path(config.out), shared=part_count > 1) as study:
+        grid_number = study.begin_grid(content_digest(score_keys)[:12])
+        for number, key in enumerate(keys_of_part, 1):
+            progress = _describe_progress(study, score_keys)
+            log.info("Calibration %d of %d. %s", number, len(keys_of_part), progress)
+            points = calibrations[key]
+            folder = study.folder / calibration_folder(study, key, points[0].config)
+            with writing_run(folder) as run:
                 try:
-                    succeeded |= _run_group(config, study, run, points, grid)
-                except UserError as error:  # a fault of the model, text or workers fails the group
-                    if len(groups) == 1:
+                    if _score_points(config, study, run, points, grid_number):
+                        succeeded = True
+                except UserError as error:
+                    # A fault of the model, the text or the workers fails all that share them.
+                    if len(calibrations) == 1:
                         raise
                     for point in points:
-                        _failed(study, point, grid, error)
+                        _record_failure(study, point, grid_number, error)
+
         if part == 1:
-            _note_edited_texts(study, groups)
+            _note_edited_texts(study, [points[0].config for points in calibrations.values()])
         with study.turn():
             trials = study.table()
             write_report(study.folder, trials)
-        log.info("%s", progress())
+        log.info("%s", _describe_progress(study, score_keys))
     return trials, succeeded
 
 
 def prepare(config: SweepConfig) -> int:
-    """Do all of `sweep` that needs the network. Return the number of calibrations."""
+    """Do all of `sweep` that needs the network, and return the number of calibrations prepared."""
     prepared = 0
     refusals = []
     with writing_study(Path(config.out)) as study:
         for key, points in calibrations_of(config).items():
-            with writing_run(study.folder / place_of(study, key, points[0].config)) as run:
-                checked, asked, _ = _open_group(config, study, run, points)
-                if all(isinstance(each, UserError) for each in asked):
-                    refusals.append(asked[0])
+            folder = study.folder / calibration_folder(study, key, points[0].config)
+            with writing_run(folder) as run:
+                job, requests, _ = _open_points(config, study, run, points)
+                if all(isinstance(request, UserError) for request in requests):
+                    refusals.append(requests[0])
                     continue
-                assert checked.calibration is not None
-                save_inputs(run, checked.calibration, checked.source)
+                assert job.calibration is not None
+                save_inputs(run, job.calibration, job.source)
                 run.commit()
                 prepared += 1
     if not prepared:
@@ -88,174 +102,275 @@ def prepare(config: SweepConfig) -> int:
 
 
 def done_points(trials: list[Trial]) -> set[str]:
-    return {key for trial in trials if trial.figures and not trial.outdated for key in trial.points}
+    """Return the key of each point and text that these trials hold a current score for."""
+    keys: set[str] = set()
+    for trial in trials:
+        if trial.figures and not trial.outdated:
+            keys.update(trial.points)
+    return keys
 
 
-def place_of(study: Study, key: str, config: QuantizeConfig) -> str:
-    """A calibration is named by its paths. If they have changed, it is known by its content."""
-    if not is_run(study.folder / (place := f"{CALIBRATIONS}/{key}")):
-        with suppress(UserError):  # the job itself will say what is wrong
-            return next((p for p, run in study.runs().items() if _holds(run, config)), place)
-    return place
+def _describe_progress(study: Study, score_keys: list[str]) -> str:
+    asked = set(score_keys)
+    done = done_points(study.trials()) & asked
+    return f"The study has {len(done)} of its {len(asked)} scores."
 
 
-def _holds(run: Run, config: QuantizeConfig) -> bool:
-    asked = data.settings_of(group(config, DataOptions))
-    asked = {"act_scales": str(Path(config.act_scales).resolve())} if config.act_scales else asked
-    if not run.calibration or without_folders(run.calibration.settings) != without_folders(asked):
+def calibration_folder(study: Study, key: str, config: QuantizeConfig) -> str:
+    """Return the run folder for a config's calibration, relative to the sweep's folder.
+
+    The folder is named by `key`, a digest of options that include paths. If the project has moved,
+    the key is new, so an existing run is recognized by its model and its tokens instead.
+    """
+    named_folder = f"{CALIBRATIONS}/{key}"
+    if is_run(study.folder / named_folder):
+        return named_folder
+    with suppress(UserError):  # The job itself will say what is wrong with the config.
+        for folder, run in study.runs().items():
+            if _holds_calibration(run, config):
+                return folder
+    return named_folder
+
+
+def _holds_calibration(run: Run, config: QuantizeConfig) -> bool:
+    """Tell whether a run holds the config's model and calibration, wherever their files lay."""
+    if config.act_scales:
+        settings = {"act_scales": str(Path(config.act_scales).resolve())}
+    else:
+        settings = data.settings_of(group(config, DataOptions))
+    if run.calibration is None:
         return False
-    source = outline_for(run, config)
+    if without_folders(run.calibration.settings) != without_folders(settings):
+        return False
+
+    source = open_for_run(run, config)
     if Path(config.model).is_dir():
         if model_changes(run, source):
             return False
-    else:  # a hub model is known by its commit, since its weights may not be here
-        wanted = Provenance(dtype=source.dtype_name, rotation=source.rotated)
-        if not commit_of(run, config) or differences(Provenance.of_run(run), wanted):
+    else:  # A hub model is known by its commit, since its weights may not be downloaded.
+        asked = Provenance(dtype=source.dtype_name, rotation=source.rotated)
+        if not pinned_commit(run, config) or differences(Provenance.of_run(run), asked):
             return False
     return not calibration_changes(run, calibration_for(run, config, source, []))
 
 
-def _note_edited_texts(study: Study, groups: dict[str, list[Point]]) -> None:
-    """Earlier grids may have calibrated on the same files with other options, such as another
-    seed. Tokenize those again, so that their scores are marked if the files have been edited."""
-    configs = [points[0].config for points in groups.values()]
-    asked = [data.settings_of(group(config, DataOptions)) for config in configs]
+def _note_edited_texts(study: Study, configs: list[QuantizeConfig]) -> None:
+    """Record which of the study's calibrations come from files that have been edited since.
+
+    `configs` holds one config for each calibration of the current grid. Earlier grids may have read
+    the same files with other options, such as another seed, so those are tokenized again.
+    """
+    grids_settings = [data.settings_of(group(config, DataOptions)) for config in configs]
     replaced: set[str] = set()
     current: set[str] = set()
+    # Other parts of the sweep may have added runs since `study` listed them.
     for run in Study(study.folder).runs().values():
-        held = run.calibration
-        if held is None or held.imported:
+        record = run.calibration
+        if record is None or record.imported:
             continue
-        alike = (c for c, settings in zip(configs, asked, strict=True) if _reads(run, c, settings))
-        if held.settings in asked:  # this grid has just read it
-            current.add(held.digest)
-        elif config := next(alike, None):
-            with suppress(UserError):  # an edit may have made those options impossible
-                again = replace(replace(config, **held.settings), data=config.data)
-                now = calibration_for(run, again, outline_for(run, again), [])
-                found = replaced if calibration_changes(run, now) else current
-                found.add(held.digest)
+        if record.settings in grids_settings:  # This grid has just read its files.
+            current.add(record.digest)
+            continue
+
+        config = next((config for config in configs if _reads_same_files(run, config)), None)
+        if config is None:
+            continue
+        with suppress(UserError):  # An edit may have made the earlier options impossible.
+            earlier = replace(replace(config, **record.settings), data=config.data)
+            tokenized_now = calibration_for(run, earlier, open_for_run(run, earlier), [])
+            if calibration_changes(run, tokenized_now):
+                replaced.add(record.digest)
+            else:
+                current.add(record.digest)
     study.note_texts(replaced, current)
 
 
-def _reads(run: Run, config: QuantizeConfig, settings: Options) -> bool:
+def _reads_same_files(run: Run, config: QuantizeConfig) -> bool:
     """Tell whether the config names the run's model, and the local files of its calibration."""
     assert run.model is not None and run.calibration is not None
+    options = group(config, DataOptions)
     return (
         run.model.name in (config.model, str(Path(config.model).resolve()))
-        and run.calibration.settings["data"] == settings["data"]
-        and bool(data.origins(group(config, DataOptions)))
+        and run.calibration.settings["data"] == data.settings_of(options)["data"]
+        and bool(data.origins(options))
     )
 
 
-def _open_group(
+def _open_points(
     config: SweepConfig, study: Study, run: Run, points: list[Point]
-) -> tuple[CheckedJob, list[Asked], list[Text]]:
-    """The texts to score on are checked before the long work, from the model's small files."""
-    outline = outline_for(run, points[0].config)
-    options = texts_of(config)
-    Supervisor(config, outline.arch.blocks)  # it checks the workers' options
-    texts = [kept_or_read(study.folder, o, outline, config.trust_remote_code) for o in options]
-    checked, asked = open_trials(run, outline, [point.config for point in points])
-    for each, text in zip(options, texts, strict=True):
-        keep_text(study.folder, text_key(each, outline), text, data.origins(each))
-    return checked, asked, texts
+) -> tuple[CheckedJob, list[TrialRequest], list[Text]]:
+    """Check the points that share one calibration, and keep the test texts in the sweep's folder.
+
+    Return the job, each point's request or refusal, and the texts. The texts are checked first,
+    before any weights are downloaded.
+    """
+    source = open_for_run(run, points[0].config)
+    Supervisor(config, source.arch.blocks)  # This checks the workers' options, and starts none.
+    text_options = texts_of(config)
+    texts = [
+        kept_or_read(study.folder, options, source, config.trust_remote_code)
+        for options in text_options
+    ]
+
+    job, requests = open_trials(run, source, [point.config for point in points])
+    for options, text in zip(text_options, texts, strict=True):
+        keep_text(study.folder, text_key(options, source), text, data.origins(options))
+    return job, requests, texts
 
 
-def _run_group(config: SweepConfig, study: Study, run: Run, points: list[Point], grid: int) -> bool:
-    checked, asked, texts = _open_group(config, study, run, points)
-    wanted: list[tuple[Trial, Text]] = []
-    with Supervisor(config, checked.source.arch.blocks) as workers:
-        for point, plan in zip(points, settle_trials(checked, asked, workers), strict=True):
+def _score_points(
+    config: SweepConfig, study: Study, run: Run, points: list[Point], grid_number: int
+) -> bool:
+    """Calibrate for these points, and score each on every text. Tell whether any has a score."""
+    job, requests, texts = _open_points(config, study, run, points)
+    with Supervisor(config, job.source.arch.blocks) as workers:
+        plans = plan_trials(job, requests, workers)
+
+        to_score: list[tuple[Trial, Text]] = []
+        for point, plan in zip(points, plans, strict=True):
             if isinstance(plan, UserError):
-                _failed(study, point, grid, plan)
+                _record_failure(study, point, grid_number, plan)
                 continue
-            (study.folder / _failure(point).file).unlink(missing_ok=True)
+            (study.folder / _failed_trial(point).file).unlink(missing_ok=True)
             trial = new_trial(study, run, plan, point.options, point.settings)
-            for number, (options, text) in enumerate(zip(texts_of(config), texts, strict=True)):
-                order = [grid, point.number, number]
-                wanted.append((replace(trial, order=order, points=[point.key(options)]), text))
-        reference = Reference(checked.source, run, workers, as_command("sweep", config))
-        scored = with_scores(study, wanted, reference)
+            for text_number, options in enumerate(texts_of(config)):
+                order = [grid_number, point.number, text_number]
+                on_this_text = replace(trial, order=order, points=[point.key(options)])
+                to_score.append((on_this_text, texts[text_number]))
+
+        reference = Reference(job.source, run, workers, as_command("sweep", config))
+        scored = with_scores(study, to_score, reference)
     return any(trial.figures for trial in scored)
 
 
-def _failure(point: Point) -> Trial:
+def _failed_trial(point: Point) -> Trial:
+    """Return the trial that stands in the table for a point which got no plan."""
     return Trial(name=f"failed-{point.key()[:8]}", options=point.options)
 
 
-def _failed(study: Study, point: Point, grid: int, error: Exception) -> None:
+def _record_failure(study: Study, point: Point, grid_number: int, error: Exception) -> None:
     log.warning("Trial %d failed: %s", point.number + 1, error)
-    study.save(replace(_failure(point), error=str(error), order=[grid, point.number]))
+    study.save(replace(_failed_trial(point), error=str(error), order=[grid_number, point.number]))
 
 
 def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Options) -> Trial:
-    place = str(run.folder.relative_to(study.folder))
-    trial = replace(unscored(run, plan, options), settings=settings, run=place)
-    # Any other is rounded as it is scored, and so by today's rules.
-    return trial if is_stored(plan) else replace(trial, arithmetic=arithmetic_of(plan))
+    """Return an unscored trial of this plan in one of the study's runs.
+
+    `options` are what its row in the table shows, and `settings` are what makes its plan again.
+    """
+    folder = str(run.folder.relative_to(study.folder))
+    trial = replace(unscored(run, plan, options), settings=settings, run=folder)
+    if is_stored(plan):
+        return trial
+    # A plan whose blocks aren't stored is rounded as it is scored, and so by today's rules.
+    return replace(trial, arithmetic=arithmetic_of(plan))
 
 
 def with_scores(
-    study: Study, wanted: list[tuple[Trial, Text]], reference: Reference
+    study: Study, to_score: list[tuple[Trial, Text]], reference: Reference
 ) -> list[Trial]:
-    """Return these trials of one run, each with its score on its text. Only new ones are run."""
-    known = {(t.name, t.text): t for t in study.trials() if _is_reusable(t, reference)}
-    found: dict[tuple[str, str | None], Trial] = {}
-    for trial, text in wanted:
-        key = (trial.name, text.digest)
-        asked = replace(trial, text=text.digest, test=text.name)
-        if key not in found:
-            is_known = key in known and known[key].arithmetic == trial.arithmetic
-            found[key] = _renamed(known[key], asked) if is_known else asked
-        found[key] = replace(found[key], points=sorted({*found[key].points, *asked.points}))
-    lacking = defaultdict[str, list[Trial]](list)
-    for trial in found.values():
+    """Return these trials of one run, each with its score on its text, and save them in the study.
+
+    A trial that is listed twice with the same text is returned once. Only scores that the study
+    lacks are computed.
+    """
+    stored = {
+        (trial.name, trial.text): trial
+        for trial in study.trials()
+        if _is_reusable(trial, reference)
+    }
+    trials = _merge_with_stored(to_score, stored)
+
+    unscored_by_name: dict[str, list[Trial]] = {}
+    for key, trial in trials.items():
         if not trial.figures:
-            lacking[trial.name].append(trial)
-        elif trial != known[trial.name, trial.text]:
+            unscored_by_name.setdefault(trial.name, []).append(trial)
+        elif trial != stored[key]:  # It has gained a point, or a new name for its model or text.
             study.save(trial)
-    # A trial is rounded once for all its texts, so those that lack the same ones go together.
-    alike = defaultdict[tuple[str, ...], list[list[Trial]]](list)
-    for on_each_text in lacking.values():
-        alike[tuple(str(trial.text) for trial in on_each_text)].append(on_each_text)
-    texts = {text.digest: text for _, text in wanted}
-    for digests, trials in alike.items():
-        for trial in _scored(trials, [texts[digest] for digest in digests], reference):
+
+    # A plan is rounded once for all its texts, so trials that lack the same texts go together.
+    by_missing_texts: dict[tuple[str, ...], list[list[Trial]]] = {}
+    for on_each_text in unscored_by_name.values():
+        digests = tuple(str(trial.text) for trial in on_each_text)
+        by_missing_texts.setdefault(digests, []).append(on_each_text)
+
+    texts_by_digest = {text.digest: text for _, text in to_score}
+    for digests, together in by_missing_texts.items():
+        texts = [texts_by_digest[digest] for digest in digests]
+        for trial in _score_together(together, texts, reference):
             study.save(trial)
-            found[trial.name, trial.text] = trial
-    return list(found.values())
+            trials[trial.name, trial.text] = trial
+    return list(trials.values())
+
+
+def _merge_with_stored(
+    to_score: list[tuple[Trial, Text]], stored: dict[_ScoreKey, Trial]
+) -> dict[_ScoreKey, Trial]:
+    """Return one trial for each name and text: the stored one if it can serve, or else the new one.
+
+    Each lists all the points that came to it.
+    """
+    merged: dict[_ScoreKey, Trial] = {}
+    for trial, text in to_score:
+        key = (trial.name, text.digest)
+        if key not in merged:
+            merged[key] = replace(trial, text=text.digest, test=text.name)
+            if key in stored and stored[key].arithmetic == trial.arithmetic:
+                merged[key] = _with_current_names(stored[key], merged[key])
+        points = sorted({*merged[key].points, *trial.points})
+        merged[key] = replace(merged[key], points=points)
+    return merged
 
 
 def _is_reusable(trial: Trial, reference: Reference) -> bool:
+    """Tell whether a stored trial is a plan's score that scoring in this run would give again."""
     run = reference.run
-    if trial.files or not (trial.figures and trial.plan and run and run.model and trial.is_of(run)):
+    if trial.files:  # This is the score of an export's files.
+        return False
+    if not (trial.figures and trial.plan and run and run.model and trial.is_of(run)):
         return False
     # Earlier releases scored no decoding in a sweep, and never computed in an export's own type.
-    is_earlier = trial.scored_text is None
-    return not (is_earlier and (has_decode_figures(trial.plan) or trial.plan.dtype))
+    is_from_earlier_release = trial.scored_text is None
+    if is_from_earlier_release:
+        return not has_decode_figures(trial.plan) and not trial.plan.dtype
+    return True
 
 
-def _renamed(old: Trial, asked: Trial) -> Trial:
-    """A score keeps its place in the table, and takes today's names for its model and texts."""
-    names = {key: asked.options[key] for key in ("model", "data")}
-    old = replace(old, fingerprint=asked.fingerprint, calibration=asked.calibration)
-    return replace(old, options=asked.options | old.options | names, test=asked.test)
+def _with_current_names(stored: Trial, current: Trial) -> Trial:
+    """Give a stored score today's names for its model and texts, and keep its place."""
+    options = current.options | stored.options
+    options["model"] = current.options["model"]
+    options["data"] = current.options["data"]
+    return replace(
+        stored,
+        options=options,
+        test=current.test,
+        fingerprint=current.fingerprint,
+        calibration=current.calibration,
+    )
 
 
-def _scored(trials: list[list[Trial]], texts: list[Text], reference: Reference) -> Iterator[Trial]:
-    """`trials` holds each one once for each text."""
+def _score_together(
+    trials: list[list[Trial]], texts: list[Text], reference: Reference
+) -> Iterator[Trial]:
+    """Score several plans on the same texts, and yield each trial as soon as it has its score.
+
+    `trials[i][j]` is the trial of plan `i` on `texts[j]`.
+    """
     log.info("Scoring %d new trials", len(trials))
     run = reference.run
     assert run is not None
+
     subjects = []
-    for first, *_ in trials:
-        assert first.plan is not None
-        stored_as = run.result_named(first.plan) if is_stored(first.plan) else None
-        reader = Unwritten(first.plan, stored_as, diagnoses=True)
+    for on_each_text in trials:
+        plan = on_each_text[0].plan
+        assert plan is not None
+        stored_as = run.result_named(plan) if is_stored(plan) else None
+        reader = Unwritten(plan, stored_as, diagnoses=True)
         subjects.append(Subject.unwritten(reader, reference.source))
+
     for on_each_text, scores in zip(trials, score(subjects, texts, reference), strict=True):
-        for trial, found in zip(on_each_text, scores, strict=True):
-            if found.error:
-                log.warning("Trial %s failed: %s", trial.name, found.error)
-            yield trial.with_score(replace(found, facts=facts.of_run(run) | found.facts))
+        for trial, new_score in zip(on_each_text, scores, strict=True):
+            if new_score.error:
+                log.warning("Trial %s failed: %s", trial.name, new_score.error)
+            yield trial.with_score(replace(new_score, facts=facts.of_run(run) | new_score.facts))

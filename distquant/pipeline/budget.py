@@ -1,6 +1,5 @@
-"""`--promote-to RECIPE --max-size SIZE`: the layers whose promotion removes most KL for a byte."""
+"""`--promote-to RECIPE --max-size SIZE`: spending a size budget where it removes most KL."""
 
-from dataclasses import replace
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,76 +12,116 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.card import CARD_BYTES
 from distquant.pipeline.export_folder import record_of
-from distquant.quant.layer_groups import Group
+from distquant.quant.layer_groups import FusedGroup
+from distquant.quant.plan import Plan
 from distquant.store.provenance import Provenance
 from distquant.store.result import Result
 from distquant.store.run import ARITHMETIC, content_digest
 from distquant.writers import writer_for
-from distquant.writers.request import Export
+from distquant.writers.request import CheckedRequest, Export, Request, SizeBudget, resolve
 
 
 def exact_bytes(export: Export, source: Source) -> int:
-    """Of every file that the export will have, from shapes alone, with room for its card. A trial
-    counts as `hf`."""
-    export = replace(export, target=export.target or "hf")
-    sizes = []
+    """Return the size of all the files that an export will have, with room for its model card.
+
+    This reads no weights. The writer is given meta tensors, and says how large each file would be.
+    """
+    shapes = Result(source, export.plan).shapes()
+    files = writer_for(export.target).files(shapes, export.layout)
+    total = 0
     checksums = {}
-    files = writer_for(export.target).files(Result(source, export.plan).shapes(), export.layout)
     with TemporaryDirectory() as scratch:
         for name, write in files.items():
-            (path := Path(scratch, Path(name).name)).touch()
-            told = write(path)
-            sizes.append(told if isinstance(told, int) else path.stat().st_size)
+            path = Path(scratch, Path(name).name)
+            path.touch()
+            reported_size = write(path)
+            total += reported_size if isinstance(reported_size, int) else path.stat().st_size
             checksums[name] = checksum(path)
-    # All digests are as long. A dry run may have no weights to take the real ones from.
-    digest = content_digest(None)
+    return total + _record_bytes(export, source, checksums) + CARD_BYTES
+
+
+def _record_bytes(export: Export, source: Source, checksums: dict[str, str]) -> int:
+    """Return the size of the export's `distquant.json`."""
+    # All digests are equally long, and a dry run has no weights to take the real ones from.
+    any_digest = content_digest(None)
     provenance = Provenance(
-        model=digest,
-        weights=digest,
+        model=any_digest,
+        weights=any_digest,
         dtype=source.dtype_name,
         rotation=source.rotated,
-        side_files=digest,
-        calibration=digest if export.plan.needs_statistics else None,
+        side_files=any_digest,
+        calibration=any_digest if export.plan.needs_statistics else None,
         plan=export.plan,
         target=export.target,
         layout=export.layout_used,
         arithmetic=ARITHMETIC,
     )
-    record = record_of(provenance, checksums)
-    return sum(sizes) + len(json_text(record).encode()) + CARD_BYTES
+    return len(json_text(record_of(provenance, checksums)).encode())
 
 
-def check_budget(export: Export, source: Source) -> None:
-    if export.plan.max_size and (least := exact_bytes(export, source)) > export.plan.max_size:
+def check_budget(checked: CheckedRequest, source: Source) -> None:
+    """Refuse a size budget that the export exceeds even with no layer promoted."""
+    budget = checked.request.choice
+    if not isinstance(budget, SizeBudget):
+        return
+    smallest = _size_with(checked.plan, checked.request, source)
+    if smallest > budget.max_size:
         raise UserError(
-            f"With no layer promoted, this export has {least:,} bytes ({decimal(least)}), which is "
-            "over --max-size. Raise that, or start from a smaller recipe."
+            f"With no layer promoted, this export has {smallest:,} bytes ({decimal(smallest)}), "
+            "which is over --max-size. Raise that, or start from a smaller recipe."
         )
 
 
-def within_budget(export: Export, source: Source, before: Costs, after: Costs) -> Export:
-    """`before` and `after` are the costs with no group promoted, and with all of them."""
-    plan, promoted = export.plan, export.promoting(export.promotable(source), source).plan
-    assert plan.max_size is not None
+def spend_budget(
+    checked: CheckedRequest, all_promoted: Plan, costs: dict[Plan, Costs], source: Source
+) -> Plan:
+    """Return the plan that promotes the groups which save most KL for a byte, within the budget.
 
-    def added(group: Group) -> float:
-        low, high = (each.layer(group.block, group.linears[0]).weight for each in (plan, promoted))
-        bits = (high.bits if high else 8 * source.in_type(plan.dtype).dtype.itemsize) - (
-            low.bits if low else 0
-        )
-        return sum(prod(linear.shape) for linear in group.linears) * bits / 8
+    `costs` holds those of `checked.plan`, which promotes no group, and of `all_promoted`.
+    """
+    request = checked.request
+    assert isinstance(request.choice, SizeBudget)
+    max_size = request.choice.max_size
+    costs_before = costs[checked.plan]
+    costs_after = costs[all_promoted]
 
-    gains = {g: before[g.names[0]] - after[g.names[0]] for g in export.promotable(source)}
-    ranked = sorted((g for g in gains if gains[g] > 0), key=lambda g: -gains[g] / added(g))
-    spare = plan.max_size - exact_bytes(export, source)
+    prices: dict[FusedGroup, float] = {}
+    gains_per_byte: dict[FusedGroup, float] = {}
+    for group in checked.candidates(source.arch):
+        gain = costs_before[group.key] - costs_after[group.key]
+        if gain > 0:
+            prices[group] = _added_bytes(group, checked.plan, all_promoted, source)
+            gains_per_byte[group] = gain / prices[group]
+    ranked = sorted(gains_per_byte, key=lambda group: -gains_per_byte[group])
+
+    allowance = max_size - _size_with(checked.plan, request, source)
     while True:
-        chosen, spent = [], 0.0
+        chosen = []
+        spent = 0.0
         for group in ranked:
-            if spent + added(group) <= spare:
+            if spent + prices[group] <= allowance:
                 chosen.append(group)
-                spent += added(group)
-        decided = export.promoting(chosen, source)
-        # Labels and the scales of rows add a little, which only the files' own layout shows.
-        if (excess := exact_bytes(decided, source) - plan.max_size) <= 0 or not chosen:
-            return decided
-        spare = int(min(spent - 1, spare - excess))
+                spent += prices[group]
+
+        # The prices leave out labels and the scales of rows, so only the files show the true size.
+        plan = resolve(request, source, chosen)
+        excess = _size_with(plan, request, source) - max_size
+        if excess <= 0 or not chosen:
+            return plan
+        allowance = int(min(spent - 1, allowance - excess))
+
+
+def _size_with(plan: Plan, request: Request, source: Source) -> int:
+    """Return the size of the request's export under this plan. With no target, size it as `hf`."""
+    return exact_bytes(Export(request.target or "hf", plan, request.layout), source)
+
+
+def _added_bytes(group: FusedGroup, before: Plan, after: Plan, source: Source) -> float:
+    """Return about how many bytes a group's weights gain from one plan to the other."""
+    narrow = group.format_in(before).weight
+    wide = group.format_in(after).weight
+    float_bits = 8 * source.in_type(before.dtype).dtype.itemsize
+    bits_before = narrow.bits if narrow else 0
+    bits_after = wide.bits if wide else float_bits
+    weights = sum(prod(linear.shape) for linear in group.linears)
+    return weights * (bits_after - bits_before) / 8

@@ -1,4 +1,4 @@
-"""What `--dry-run` says of a job, as text and as data."""
+"""What `--dry-run` says of a job, as text and as JSON."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -9,167 +9,209 @@ from rich.filesize import decimal
 
 from distquant.config import QuantizeConfig
 from distquant.config.arguments import as_command
-from distquant.pipeline.forecast import Forecast, Request, duration
+from distquant.pipeline.forecast import Forecast, Resources, duration
 from distquant.store.result import export_bytes, quantized_share
 from distquant.writers.consumers import support_of
-from distquant.writers.request import Export
+from distquant.writers.request import CheckedRequest, Export, SizeBudget, SpareCostliest
 
-_GPUS_ON_A_NODE = 8
+_GPUS_PER_NODE = 8
 _GIB = 2**30
+
+Row = tuple[str, str]  # This is a label, and the text that follows it.
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """A job that has `problems` can't run, so it gets neither a time nor a `submit` line."""
+    """The outcome of checking a job without running it.
+
+    A job that has `problems` can't run, so it gets neither a time nor a `submit` command.
+    """
 
     config: QuantizeConfig
     forecast: Forecast
-    exports: list[Export]  # those that are possible
-    refusals: dict[str, str]  # for each other export that was asked for, the reason
+    exports: list[CheckedRequest]  # These are the requests that are possible.
+    refusals: dict[str, str]  # This maps each other `TARGET[:RECIPE]` to why it is refused.
     problems: list[str]
     free_disk: int
 
     def text(self) -> str:
-        rows = [*self._resource_rows(), *self._export_rows()]
+        """Return the report as lines of `Label: text`, with the texts aligned."""
+        rows = self._resource_rows() + self._export_rows()
         if not self.problems:
-            rows += [*self._time_rows(), *self._submit_rows()]
-        width = max(len(label) for label, _ in rows) + 2
+            rows += self._time_rows() + self._submit_rows()
+
+        indent = max(len(label) for label, _ in rows) + len(": ")
         lines = []
         for label, text in rows:
-            lines.append(f"{label}:".ljust(width) + text.replace("\n", "\n" + " " * width))
+            indented_text = text.replace("\n", "\n" + " " * indent)
+            lines.append(f"{label}:".ljust(indent) + indented_text)
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:
-        expected = self.forecast
-        refused = [
-            {"name": name, "possible": False, "reason": reason}
-            for name, reason in self.refusals.items()
-        ]
+        """Return the report as `--dry-run --json` prints it."""
+        forecast = self.forecast
+        exports = [self._export_json(checked.export) for checked in self._requests_with_targets()]
+        for name, reason in self.refusals.items():
+            exports.append({"name": name, "possible": False, "reason": reason})
+
         return {
-            "model": expected.source.location.name,
+            "model": forecast.source.location.name,
             "possible": not self.problems,
             "problems": self.problems,
-            "calibration_tokens": expected.work.tokens,
-            "device": "cuda" if expected.has.gpus else "cpu",
-            "workers": expected.workers,
-            "span": expected.span,
-            "gpu_bytes": expected.gpu_memory() if expected.has.gpus else None,
-            "host_bytes": expected.host_memory(),
-            "object_store_bytes": expected.object_store,
-            "disk_bytes": expected.disk,
+            "calibration_tokens": forecast.work.tokens,
+            "device": "cuda" if forecast.has.gpus else "cpu",
+            "workers": forecast.workers,
+            "span": forecast.span,
+            "gpu_bytes": forecast.gpu_memory() if forecast.has.gpus else None,
+            "host_bytes": forecast.host_memory(),
+            "object_store_bytes": forecast.object_store,
+            "disk_bytes": forecast.disk,
             "free_disk_bytes": self.free_disk,
-            "exports": [*map(self._export_json, self._written), *refused],
-            "floor_seconds": None if self.problems else round(expected.seconds),
+            "exports": exports,
+            "floor_seconds": None if self.problems else round(forecast.seconds),
             "submit": None if self.problems else self._submit_json(),
         }
 
-    @property
-    def _written(self) -> list[Export]:
-        """A sweep's trial may have no target."""
-        return [export for export in self.exports if export.target]
+    def _requests_with_targets(self) -> list[CheckedRequest]:
+        return [checked for checked in self.exports if checked.request.target is not None]
 
-    def _resource_rows(self) -> list[tuple[str, str]]:
-        expected = self.forecast
-        tokens = expected.work.tokens
-        spans = ceil(expected.source.arch.blocks / expected.workers / expected.span)
-        blocks = f"up to {spans * expected.span} blocks each, in spans of {expected.span}"
-        on_gpus = expected.gpu_memory()
-        each_gpu = decimal(sum(on_gpus.values()) // self.config.gpus_per_worker)
-        on_host = expected.host_memory()
-        worker = "each GPU worker" if expected.has.gpus else "each CPU worker"
-        store = f"{decimal(expected.object_store)} over all nodes, or the rest spills to disk"
-        disk = sum(expected.disk.values())
-        free = f"{decimal(self.free_disk)} free"
-        if disk > self.free_disk:
-            free += ", too little"
+    def _resource_rows(self) -> list[Row]:
+        """Describe the model, the calibration, the workers, and their memory and disk."""
+        forecast = self.forecast
+        tokens = forecast.work.tokens
+        calibration = f"up to {tokens:,} tokens" if tokens else "none needed"
+
+        spans_per_worker = ceil(forecast.source.arch.blocks / forecast.workers / forecast.span)
+        workers = (
+            f"{forecast.workers}, with up to {spans_per_worker * forecast.span} blocks each, in "
+            f"spans of {forecast.span}"
+        )
+
+        gpu_parts = forecast.gpu_memory()
+        bytes_per_gpu = sum(gpu_parts.values()) // self.config.gpus_per_worker
+        device_memory = f"{decimal(bytes_per_gpu)} on each GPU ({_list_sizes(gpu_parts)})"
+
+        host_parts = forecast.host_memory()
+        worker_kind = "GPU" if forecast.has.gpus else "CPU"
+        host_memory = (
+            f"{decimal(sum(host_parts.values()))} for each {worker_kind} worker "
+            f"({_list_sizes(host_parts)})"
+        )
+
+        object_store = "not used"
+        if forecast.workers > 1:
+            object_store = (
+                f"{decimal(forecast.object_store)} over all nodes. What doesn't fit spills to disk"
+            )
+
+        disk_bytes = sum(forecast.disk.values())
+        free = decimal(self.free_disk)
+        disk = f"{decimal(disk_bytes)} ({_list_sizes(forecast.disk)}); {free} free"
+        if disk_bytes > self.free_disk:
+            disk += ", too little"
+
         return [
-            ("Model", expected.source.describe()),
-            ("Calibration", f"up to {tokens:,} tokens" if tokens else "none needed"),
-            ("Workers", f"{expected.workers}, with {blocks}"),
-            ("Device memory", f"{each_gpu} a GPU ({_listed(on_gpus)})"),
-            ("Host memory", f"{decimal(sum(on_host.values()))} for {worker} ({_listed(on_host)})"),
-            ("Object store", store if expected.workers > 1 else "not used"),
-            ("Disk", f"{decimal(disk)} ({_listed(expected.disk)}); {free}"),
+            ("Model", forecast.source.describe()),
+            ("Calibration", calibration),
+            ("Workers", workers),
+            ("Device memory", device_memory),
+            ("Host memory", host_memory),
+            ("Object store", object_store),
+            ("Disk", disk),
         ]
 
-    def _export_rows(self) -> list[tuple[str, str]]:
-        rows = [(f"Export {export.name}", self._verdict(export)) for export in self._written]
+    def _export_rows(self) -> list[Row]:
+        rows = []
+        for checked in self._requests_with_targets():
+            rows.append((f"Export {checked.export.name}", self._describe_export(checked)))
         for name, reason in self.refusals.items():
             rows.append((f"Export {name}", f"impossible. {reason}"))
         return rows
 
-    def _verdict(self, export: Export) -> str:
+    def _describe_export(self, checked: CheckedRequest) -> str:
+        """Say how large a possible export is, and what would load it."""
         source = self.forecast.source
-        verdict = f"possible, about {decimal(export_bytes(source, export.plan))}"
-        verdict += f", with {quantized_share(source, export.plan):.1%} of the weights quantized"
-        if export.to_spare:
-            verdict += f", and more for the layers that auto:{export.to_spare} will spare"
-        if export.plan.max_size:
-            verdict += f", and up to {decimal(export.plan.max_size)} with the promoted layers"
-        support = support_of(export.target, export.plan, source)
+        summary = (
+            f"possible, about {decimal(export_bytes(source, checked.plan))}, with "
+            f"{quantized_share(source, checked.plan):.1%} of the weights quantized"
+        )
+        choice = checked.request.choice
+        if isinstance(choice, SpareCostliest):
+            summary += f", and larger by the layers that auto:{choice.count} will spare"
+        elif isinstance(choice, SizeBudget):
+            summary += f", and up to {decimal(choice.max_size)} with the promoted layers"
+
+        support = support_of(checked.export.target, checked.plan, source)
         if support.verdicts:
-            verdict += f". {support.brief()}"
-        return "\n".join([verdict, *support.lines(Path("EXPORT")), *support.notes])
+            summary += f". {support.brief()}"
+        return "\n".join([summary, *support.lines(Path("EXPORT")), *support.notes])
 
     def _export_json(self, export: Export) -> dict[str, Any]:
         source = self.forecast.source
-        able = support_of(export.target, export.plan, source).able
+        able_consumers = support_of(export.target, export.plan, source).able
         return {
             "name": export.name,
             "possible": True,
             "size_bytes": export_bytes(source, export.plan),
-            "runs_in": [name for name, verdict in able.items() if verdict.checked],
+            "runs_in": [name for name, verdict in able_consumers.items() if verdict.checked],
         }
 
-    def _time_rows(self) -> list[tuple[str, str]]:
-        rates = "H100s, never measured on one"
-        if not self.forecast.has.gpus:
-            rates = "this machine's cores; --device cuda plans for GPUs"
-        floor = "This is a floor: it leaves out downloads, and storage that workers must share"
-        return [
-            ("Time", f"{duration(self.forecast.seconds)} or more. {floor}"),
-            (
-                "Time's method",
-                f"counted launches, bytes and operations, at assumed rates for {rates}",
-            ),
-        ]
+    def _time_rows(self) -> list[Row]:
+        time = (
+            f"{duration(self.forecast.seconds)} or more. This is a floor: it leaves out downloads, "
+            "and storage that workers must share"
+        )
+        if self.forecast.has.gpus:
+            hardware = "H100s, never measured on one"
+        else:
+            hardware = "this machine's cores; --device cuda plans for GPUs"
+        method = f"counted launches, bytes and operations, at assumed rates for {hardware}"
+        return [("Time", time), ("Time's method", method)]
 
-    def _submit_rows(self) -> list[tuple[str, str]]:
-        request = self._request()
-        return [
-            ("Node memory", f"{ceil(request.memory / _GIB)}G ({_listed(request.memory_parts)})"),
-            ("Submit", self._submit_line(request)),
-        ]
+    def _submit_rows(self) -> list[Row]:
+        resources = self._resources()
+        memory = f"{_in_gibibytes(resources.memory)} ({_list_sizes(resources.memory_parts)})"
+        return [("Node memory", memory), ("Submit", self._submit_command(resources))]
 
     def _submit_json(self) -> dict[str, Any]:
-        request = self._request()
+        resources = self._resources()
         return {
-            "nodes": request.nodes,
-            "gpus_per_node": self._gpus_per_node(request),
-            "cpus_per_node": request.cpus,
-            "node_bytes": request.memory_parts,
-            "minutes": request.minutes,
-            "command": self._submit_line(request),
+            "nodes": resources.nodes,
+            "gpus_per_node": self._gpus_per_node(resources),
+            "cpus_per_node": resources.cpus,
+            "node_bytes": resources.memory_parts,
+            "minutes": resources.minutes,
+            "command": self._submit_command(resources),
         }
 
-    def _request(self) -> Request:
-        on_a_node = max(1, _GPUS_ON_A_NODE // self.config.gpus_per_worker)
-        nodes = ceil(self.forecast.workers / on_a_node) if self.forecast.has.gpus else 1
-        return self.forecast.request(nodes)
+    def _resources(self) -> Resources:
+        """Return what to ask Slurm for: as few usual GPU nodes as hold the workers, or one node."""
+        if not self.forecast.has.gpus:
+            return self.forecast.request(nodes=1)
+        workers_per_node = max(1, _GPUS_PER_NODE // self.config.gpus_per_worker)
+        return self.forecast.request(nodes=ceil(self.forecast.workers / workers_per_node))
 
-    def _gpus_per_node(self, request: Request) -> int:
-        return request.workers * self.config.gpus_per_worker if self.forecast.has.gpus else 0
+    def _gpus_per_node(self, resources: Resources) -> int:
+        return resources.workers * self.config.gpus_per_worker if self.forecast.has.gpus else 0
 
-    def _submit_line(self, request: Request) -> str:
-        hours, minutes = divmod(request.minutes, 60)
-        words = [f"submit slurm --nodes {request.nodes}"]
+    def _submit_command(self, resources: Resources) -> str:
+        """Return the `distquant submit slurm` command that runs this job on these resources."""
+        hours, minutes = divmod(resources.minutes, 60)
+        words = [f"submit slurm --nodes {resources.nodes}"]
         if self.forecast.has.gpus:
-            words.append(f"--gpus-per-node {self._gpus_per_node(request)}")
-        words.append(f"--cpus-per-task {request.cpus} --mem {ceil(request.memory / _GIB)}G")
+            words.append(f"--gpus-per-node {self._gpus_per_node(resources)}")
+        words.append(f"--cpus-per-task {resources.cpus} --mem {_in_gibibytes(resources.memory)}")
         words.append(f"--time {hours}:{minutes:02}:00 -- quantize")
         return as_command(" ".join(words), self.config, leave_out=("dry_run", "json", "ray"))
 
 
-def _listed(sizes: dict[str, int]) -> str:
-    named = (f"{name.replace('_', ' ')} {decimal(size)}" for name, size in sizes.items() if size)
-    return ", ".join(named)
+def _in_gibibytes(size: int) -> str:
+    """Write a size as Slurm's --mem takes it, rounded up."""
+    return f"{ceil(size / _GIB)}G"
+
+
+def _list_sizes(sizes: dict[str, int]) -> str:
+    """List the sizes that aren't zero, as in `this span 6.4 GB, working room 2.1 GB`."""
+    return ", ".join(
+        f"{purpose.replace('_', ' ')} {decimal(size)}" for purpose, size in sizes.items() if size
+    )

@@ -1,4 +1,7 @@
-"""Will the job fit? `--dry-run` prints the answer, and a real run refuses on it."""
+"""Checking that a job is possible and will fit, without loading its weights or its data.
+
+`--dry-run` prints the outcome, and `submit` refuses a job by it before the job waits in a queue.
+"""
 
 import shutil
 from pathlib import Path
@@ -16,74 +19,102 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
 from distquant.pipeline.dry_run import DryRun
-from distquant.pipeline.forecast import forecast
+from distquant.pipeline.forecast import Forecast, forecast
+from distquant.pipeline.unused_options import check_options_used
 from distquant.store.claim import open_model
 from distquant.store.run import is_run
-from distquant.writers.request import check_honoured, plan_exports
+from distquant.writers.request import CheckedRequest, plan_exports
 
 
-def check_disk(folder: Path, need: int) -> None:
-    if need > memory.CLEAR_MISS * (free := _free_disk(folder)):
-        raise UserError(
-            f"This job needs about {decimal(need)} under {folder}, and its disk has "
-            f"{decimal(free)} free. Make room, or use another --out."
-        )
+def dry_run(config: QuantizeConfig) -> tuple[str, list[str]]:
+    """Return the text of a dry run's report, and the problems that would stop the job."""
+    report = check_job(config, planned_gpus(config))
+    return report.text(), report.problems
 
 
-def check_job(config: QuantizeConfig, gpus: int, source: Source | None = None) -> DryRun:
-    """Loads no weights and no data. A sweep passes its `source`, and may have idle options."""
-    source_is_own = source is None
-    source = source or open_model(config, weights=False)
-    exports = []
-    refusals = {}
-    for request in config.export or [""]:  # a sweep's trial may have no target
-        try:
-            (export,) = plan_exports([request], config, source, bool(config.act_scales))
-            check_budget(export, source)
-        except UserError as error:
-            refusals[request] = str(error)
-        else:
-            exports.append(export)
+def dry_run_json(config: QuantizeConfig) -> tuple[dict[str, Any], list[str]]:
+    """Return a dry run's report as JSON data, and the problems that would stop the job."""
+    report = check_job(config, planned_gpus(config))
+    return report.to_json(), report.problems
+
+
+def check_job(config: QuantizeConfig, gpus: int, sweeps_source: Source | None = None) -> DryRun:
+    """Check and estimate a job on this many GPUs, from the model's config.
+
+    A sweep opens the model once for many trials, and passes it in. Its grid may give a trial
+    options that have no effect on it, so those are not refused then.
+    """
+    source = sweeps_source or open_model(config, weights=False)
+    requests, refusals = _check_each_request(config, source)
     problems = list(refusals.values())
-    if source_is_own and not problems:
-        check_honoured(config, exports, source.arch)
-    expected = forecast(config, source, exports, gpus)
-    if expected.work.tokens:
+    if sweeps_source is None and not problems:
+        check_options_used(config, requests, source.arch)
+
+    estimates = forecast(config, source, requests, gpus)
+    if estimates.work.tokens:
         data.check_sources(group(config, DataOptions))
     if config.eval:
         data.check_sources(config.eval)
     if config.act_scales and not Path(config.act_scales).is_file():
         problems.append(f"There is no file {config.act_scales}. Check --act-scales.")
     try:
-        # A run that has begun may need much less, and a URL's mirror may lie on another machine.
-        if not (is_url(config.out) or is_run(Path(config.out))):
-            check_disk(Path(config.out), sum(expected.disk.values()))
-        if expected.has.gpus:
-            memory.check_memory(expected.needs, expected.has, expected.span, "an H100's node")
+        _check_disk_and_memory(config, estimates)
     except UserError as error:
         problems.append(str(error))
-    free = _free_disk(remote.local_folder(config.out))
-    return DryRun(config, expected, exports, refusals, problems, free)
+
+    free_disk = _free_disk(remote.local_folder(config.out))
+    return DryRun(config, estimates, requests, refusals, problems, free_disk)
 
 
 def planned_gpus(config: QuantizeConfig) -> int:
-    """`--device cuda` plans for GPUs on a machine that has none, such as a login node."""
-    asked = config.device == "cuda" or config.gpus_per_worker > 1
-    wanted = (config.workers or 1) * config.gpus_per_worker if asked else 0
-    return max(local_gpus(config), wanted)
+    """Return how many GPUs to plan for: this machine's, or as many as the options ask for.
+
+    So `--device cuda` plans for GPUs even on a machine that has none, such as a login node.
+    """
+    gpus = local_gpus(config)
+    if config.device == "cuda" or config.gpus_per_worker > 1:
+        gpus = max(gpus, (config.workers or 1) * config.gpus_per_worker)
+    return gpus
 
 
-def dry_run(config: QuantizeConfig) -> tuple[str, list[str]]:
-    """Return the report, and what stands in the job's way."""
-    checked = check_job(config, planned_gpus(config))
-    return checked.text(), checked.problems
+def check_disk(folder: Path, needed_bytes: int) -> None:
+    """Refuse a job whose estimated files clearly exceed the free space under `folder`."""
+    free_bytes = _free_disk(folder)
+    if needed_bytes > memory.CLEAR_MISS * free_bytes:
+        raise UserError(
+            f"This job needs about {decimal(needed_bytes)} under {folder}, and its disk has "
+            f"{decimal(free_bytes)} free. Make room, or use another --out."
+        )
 
 
-def dry_run_json(config: QuantizeConfig) -> tuple[dict[str, Any], list[str]]:
-    checked = check_job(config, planned_gpus(config))
-    return checked.to_json(), checked.problems
+def _check_each_request(
+    config: QuantizeConfig, source: Source
+) -> tuple[list[CheckedRequest], dict[str, str]]:
+    """Return the possible requests, and the reason for refusing each other `TARGET[:RECIPE]`."""
+    targets: list[str | None] = list(config.export) or [None]  # A sweep's trial may have no target.
+    requests = []
+    refusals = {}
+    for target in targets:
+        try:
+            (checked,) = plan_exports([target], config, source, bool(config.act_scales))
+            check_budget(checked, source)
+        except UserError as error:
+            refusals[target or ""] = str(error)
+        else:
+            requests.append(checked)
+    return requests, refusals
+
+
+def _check_disk_and_memory(config: QuantizeConfig, estimates: Forecast) -> None:
+    # A run that has begun may need much less disk, and a URL's mirror may lie on another machine.
+    if not is_url(config.out) and not is_run(Path(config.out)):
+        check_disk(Path(config.out), sum(estimates.disk.values()))
+    if estimates.has.gpus:
+        memory.check_memory(estimates.needs, estimates.has, estimates.span, "an H100's node")
 
 
 def _free_disk(folder: Path) -> int:
+    """Return the free bytes on the disk that holds this folder, or that will once it is made."""
     folder = folder.absolute()
-    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(existing).free

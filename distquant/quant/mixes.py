@@ -1,57 +1,97 @@
-"""`--layers PATTERN=RECIPE`: from patterns to the parts of a plan that mixes recipes."""
+"""`--layers PATTERN=RECIPE`: turning patterns into the parts of a plan that mixes recipes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.quant.formats import FLOAT
-from distquant.quant.layer_groups import Group, all_groups, groups_of, matching_layers
+from distquant.quant.layer_groups import FusedGroup, all_groups, groups_holding, matching_layers
 from distquant.quant.plan import Part, Plan
 
 
-def assignments(settings: Iterable[str]) -> list[tuple[str, str]]:
-    """Each pattern with its recipe."""
-    pairs = (setting.rpartition("=") for setting in settings)
-    return [(pattern, recipe) for pattern, _, recipe in pairs]
+class Assignment(NamedTuple):
+    """One value of --layers: the layers that match `pattern` get `recipe`."""
+
+    pattern: str
+    recipe: str
 
 
-def mixed(
-    plan: Plan, settings: Iterable[str], arch: Architecture, plan_of: Callable[[str], Plan]
+def parse_assignments(settings: Iterable[str]) -> tuple[Assignment, ...]:
+    """Split each `PATTERN=RECIPE` at its last equals sign."""
+    assignments = []
+    for setting in settings:
+        pattern, _, recipe = setting.rpartition("=")
+        assignments.append(Assignment(pattern, recipe))
+    return tuple(assignments)
+
+
+def mixed_plan(
+    base: Plan,
+    assignments: Sequence[Assignment],
+    arch: Architecture,
+    plan_for_recipe: Callable[[str], Plan],
 ) -> Plan:
-    """`plan_of` gives a recipe's plan under the job's other options. A later pattern wins."""
-    pairs = assignments(settings)
-    if not pairs:
-        return plan
-    chosen: dict[Group, tuple[str, str]] = {}
-    for pair in pairs:
-        chosen |= dict.fromkeys(groups_of(matching_layers(pair[0], arch, "--layers"), arch), pair)
-    if lost := next((pair for pair in pairs if pair not in chosen.values()), None):
-        raise UserError(
-            f"--layers {'='.join(lost)} has no effect: a later pattern takes all its layers, with "
-            "those that servers fuse them with. Put the narrower pattern last."
-        )
-    plans = {recipe: plan_of(recipe) for _, recipe in pairs}
-    spared = groups_of(plan.float_layers, arch)
-    shares: dict[Plan, list[Group]] = {replace(plan, float_layers=()): []}
+    """Return the plan in which the assigned layers have their recipes, and all others `base`'s.
+
+    The `float_layers` of `base` stay in float, whatever is assigned to them. `plan_for_recipe`
+    gives a recipe's plan under the job's other options.
+    """
+    recipe_by_group = _assigned_recipes(assignments, arch)
+    plans = {recipe: plan_for_recipe(recipe) for _, recipe in assignments}
+    spared = set(groups_holding(base.float_layers, arch))
+    default = replace(base, float_layers=())
+
+    float_layers: list[str] = []
+    groups_by_plan: dict[Plan, list[FusedGroup]] = {default: []}
     for group in all_groups(arch):
-        own = plans[chosen[group][1]] if group in chosen else next(iter(shares))
-        shares.setdefault(plan_of("float") if group in spared else own, []).append(group)
-    floats = {group for own, groups in shares.items() if own.is_float for group in groups}
-    # The first recipe that quantizes any layer is the plan's own, so `float` can be the start.
-    used = [(own, groups) for own, groups in shares.items() if groups and not own.is_float]
-    if not used:
+        plan = plans[recipe_by_group[group]] if group in recipe_by_group else default
+        if group in spared or plan.is_float:
+            float_layers += group.layers
+        else:
+            groups_by_plan.setdefault(plan, []).append(group)
+
+    used_plans = [plan for plan, groups in groups_by_plan.items() if groups]
+    if not used_plans:
         raise UserError("--layers leaves every layer in float. Narrow it, or use --recipe float.")
-    (first, _), *others = used
+
+    # The first recipe that quantizes any layer is the main one, so --recipe may be `float`.
+    main_plan, *other_plans = used_plans
+    alphas = [plan.alpha for plan in used_plans if plan.alpha is not None]
     return replace(
-        first,
-        mix=tuple(part_of(own, groups) for own, groups in others),
-        alpha=next((own.alpha for own, _ in used if own.alpha is not None), None),
-        float_layers=tuple(name for g in all_groups(arch) if g in floats for name in g.layers),
+        main_plan,
+        mix=tuple(part_in_recipe(plan, groups_by_plan[plan]) for plan in other_plans),
+        alpha=alphas[0] if alphas else None,
+        float_layers=tuple(float_layers),
     )
 
 
-def part_of(plan: Plan, groups: Iterable[Group]) -> Part:
-    """These groups in the recipe of `plan`."""
-    smooth = "none" if plan.attention == FLOAT else plan.smooth
-    return Part(plan.name, plan.attention, smooth, tuple(n for g in groups for n in g.names))
+def part_in_recipe(recipe_plan: Plan, groups: Iterable[FusedGroup]) -> Part:
+    """Return the part of a mix that gives these groups the recipe of `recipe_plan`."""
+    smooth = "none" if recipe_plan.attention == FLOAT else recipe_plan.smooth
+    layers = tuple(name for group in groups for name in group.names)
+    return Part(recipe_plan.name, recipe_plan.attention, smooth, layers)
+
+
+def _assigned_recipes(
+    assignments: Sequence[Assignment], arch: Architecture
+) -> dict[FusedGroup, str]:
+    """Map each matched group to the recipe of the last pattern that matches it.
+
+    Refuse a pattern that later ones leave with no group.
+    """
+    winners: dict[FusedGroup, Assignment] = {}
+    for assignment in assignments:
+        layers = matching_layers(assignment.pattern, arch, "--layers")
+        for group in groups_holding(layers, arch):
+            winners[group] = assignment
+
+    for assignment in assignments:
+        if assignment not in winners.values():
+            raise UserError(
+                f"--layers {assignment.pattern}={assignment.recipe} has no effect: a later pattern "
+                "takes all its layers, with those that servers fuse them with. Put the narrower "
+                "pattern last."
+            )
+    return {group: assignment.recipe for group, assignment in winners.items()}

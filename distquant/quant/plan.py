@@ -1,6 +1,6 @@
-"""Recipes, and the plan that a recipe and a target resolve into: a format for each layer.
+"""Recipes, and the plan that a request resolves into, which gives each layer its format.
 
-Imports no torch, so that the command line can list recipes at once.
+This module imports no torch, so that the command line can list recipes at once.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from distquant.errors import UserError
@@ -45,13 +44,19 @@ from distquant.quant.numbers import (
 if TYPE_CHECKING:
     from distquant.model.layout import Linear
 
+# These say which sites are smoothed: all, only those that follow a norm, or none.
 Smoothing = Literal["all", "norms", "none"]
-# The scales of 4-bit groups are searched, and may be `signed`; or they follow the group's `max`.
+# The scales of 4-bit groups are searched among `signed` or `positive` values, or else they follow
+# the `max` magnitude in the group.
 ScaleRule = Literal["signed", "positive", "max"]
+
+FEWEST_STORED_BITS = 4  # No target stores narrower weights, so those can only be scored.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A layer format, with the smoothing and the rounding method that it gets by default."""
+
     layer: LayerFormat
     smooth: Smoothing = "none"
     rounding: str = "nearest"
@@ -78,74 +83,103 @@ BUILT_IN = {
     "mxfp4-weights": Recipe(MXFP4_WEIGHTS, "all"),
     "float": Recipe(FLOAT),
 }
-RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one
-# Those that some target stores. The rest can only be scored.
-SCHEME_NAMES = {r.layer.scheme: name for name, r in BUILT_IN.items() if r.layer.bits >= 4}
+RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one.
+# This maps each scheme that some target stores to the built-in recipe that has it.
+SCHEME_NAMES = {
+    recipe.layer.scheme: name
+    for name, recipe in BUILT_IN.items()
+    if recipe.layer.bits >= FEWEST_STORED_BITS
+}
+
+
+def layer_name(block: int, linear: Linear) -> str:
+    """Return a plan's name for a layer, such as `3.q`, or `3.expert*_up` for a stack of experts."""
+    return f"{block}.{linear.role}"
+
+
+def describe_layers(layers: Iterable[str]) -> str:
+    """Summarize a list of layer names, as in `q, k, v in blocks 0-3, 11; down in block 2`."""
+    blocks_by_role: dict[str, list[int]] = {}
+    for layer in layers:
+        block, _, role = layer.partition(".")
+        blocks_by_role.setdefault(role.replace("*", ""), []).append(int(block))
+
+    roles_by_blocks: dict[tuple[int, ...], list[str]] = {}
+    for role, blocks in blocks_by_role.items():
+        roles_by_blocks.setdefault(tuple(blocks), []).append(role)
+
+    places = [
+        f"{', '.join(roles)} in {_describe_blocks(blocks)}"
+        for blocks, roles in roles_by_blocks.items()
+    ]
+    return "; ".join(places) or "no layer"
+
+
+def _describe_blocks(blocks: tuple[int, ...]) -> str:
+    """Write ascending block indices as ranges, as in `blocks 0-3, 11`."""
+    ranges: list[list[int]] = []
+    for block in blocks:
+        if ranges and block == ranges[-1][-1] + 1:
+            ranges[-1].append(block)
+        else:
+            ranges.append([block])
+
+    texts = []
+    for indices in ranges:
+        texts.append(f"{indices[0]}-{indices[-1]}" if len(indices) > 1 else str(indices[0]))
+    noun = "blocks" if len(blocks) > 1 else "block"
+    return f"{noun} {', '.join(texts)}"
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some layers of a mix, which have another recipe than the rest."""
+    """The layers of a mixed plan that have another recipe than the plan's main one."""
 
     recipe: str
     format: LayerFormat
     smooth: Smoothing
-    layers: tuple[str, ...] = ()  # as `layer_name` gives them; always whole fused groups
+    # These are whole fused groups, named by `layer_name`. A size budget may have room for none.
+    layers: tuple[str, ...] = ()
 
     def describe(self) -> str:
-        """Such as `w8: q, k, v in blocks 0-3, 11; down in block 2`."""
+        """Summarize the part, as in `w8: q, k, v in blocks 0-3, 11; down in block 2`."""
         return f"{self.recipe}: {describe_layers(self.layers)}"
-
-
-def describe_layers(layers: Iterable[str]) -> str:
-    blocks: dict[str, list[int]] = {}
-    for block, _, role in (layer.partition(".") for layer in layers):
-        blocks.setdefault(role.replace("*", ""), []).append(int(block))
-    alike: dict[tuple[int, ...], list[str]] = {}
-    for role, own in blocks.items():
-        alike.setdefault(tuple(own), []).append(role)
-    places = (f"{', '.join(roles)} in {_spans(own)}" for own, roles in alike.items())
-    return "; ".join(places) or "no layer"
-
-
-def _spans(blocks: tuple[int, ...]) -> str:
-    runs = ([b for _, b in run] for _, run in groupby(enumerate(blocks), lambda p: p[1] - p[0]))
-    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"block{'s' * (len(blocks) > 1)} {', '.join(spans)}"
-
-
-def layer_name(block: int, linear: Linear) -> str:
-    """Such as `3.q`, or `3.expert*_up` for all of a block's experts."""
-    return f"{block}.{linear.role}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All that a result depends on, besides the model and its statistics."""
+    """The format of each layer, and how it is smoothed and rounded.
 
-    recipe: str  # a built-in one, wherever the scheme is the same
-    alias: str | None = None  # the name of the added recipe that then stands behind it
+    A result depends on nothing else but the model and its statistics. Runs name their results by a
+    hash of `to_json`, so a new field must be `optional`.
+    """
+
+    # This is a built-in recipe's name wherever the scheme is the same. If a user's recipe has that
+    # scheme, `alias` holds the user's name for it.
+    recipe: str
+    alias: str | None = None
     attention: LayerFormat
     feed_forward: LayerFormat
     embedding: WeightFormat | None = None
     head: LayerFormat = FLOAT
     float_blocks: tuple[int, ...] = ()
-    float_layers: tuple[str, ...] = ()  # such as `11.down`; always whole fused groups
+    float_layers: tuple[str, ...] = ()  # These are whole fused groups, with names like `11.down`.
     rounding: str = "nearest"
     smooth: Smoothing = "none"
-    alpha: float | None = None  # None: chosen per site
-    explicit_smoothers: bool = False  # the target can divide an input by a vector
-    rounded_by_target: bool = False  # the target rounds by itself, so blocks keep float weights
-    kv_cache: str | None = None  # a number format
-    shared_kv_scale: bool = False  # the target has one scale for both K and V
+    alpha: float | None = None  # With None, each site gets the alpha that suits it best.
+    explicit_smoothers: bool = False  # The target can divide a layer's input by a vector.
+    rounded_by_target: bool = False  # The target rounds by itself, so blocks keep float weights.
+    kv_cache: str | None = None  # This names the number format of the keys and values.
+    shared_kv_scale: bool = False  # The target has one scale for both K and V.
     scales: ScaleRule = optional("positive")
     mix: tuple[Part, ...] = optional(())
-    max_size: int | None = optional(None)  # the last part of `mix` is what fits in this many bytes
-    published: tuple[str, ...] = optional(())  # layers that keep the source's own codes
-    dtype: str | None = optional(None)  # of the floats that it ships, where that is not the run's
+    # With a size budget, the last part of `mix` holds the layers that fitted in this many bytes.
+    max_size: int | None = optional(None)
+    published: tuple[str, ...] = optional(())  # These layers keep the source's own codes.
+    dtype: str | None = optional(None)  # The export's floats have this type, if not the run's.
     # The head is rounded from statistics, and stored after the last block. See head.py.
     stored_head: bool = optional(False)
-    # What `rounding` names, if a user added it. The plan then opens without their code.
+    # A user's own rounding method is recorded here, so that the plan opens without their code.
     added_method: RoundingMethod | None = optional(None)
 
     def __post_init__(self) -> None:
@@ -156,52 +190,66 @@ class Plan:
 
     @property
     def method(self) -> RoundingMethod:
+        """The rounding method that `rounding` names."""
         return self.added_method or ROUNDING_METHODS[self.rounding]
 
     @property
     def name(self) -> str:
-        """Such as `nvfp4`, or `nvfp4+fp8` for a mix."""
-        return "+".join(dict.fromkeys([self.alias or self.recipe, *(p.recipe for p in self.mix)]))
+        """The names of the plan's recipes, such as `nvfp4`, or `nvfp4+fp8` for a mix."""
+        recipes = [self.alias or self.recipe, *(part.recipe for part in self.mix)]
+        return "+".join(dict.fromkeys(recipes))
 
     def layer(self, block: int, linear: Linear) -> LayerFormat:
+        """Return the format of one linear layer of a block."""
         if block in self.float_blocks or self.spares(block, linear):
             return FLOAT
-        if part := self._parts.get(layer_name(block, linear)):
+        part = self._part_with(block, linear)
+        if part is not None:
             return part.format
         return self.attention if linear.kind == "attention" else self.feed_forward
 
     def smoothing(self, block: int, linear: Linear) -> Smoothing:
-        return self._parts.get(layer_name(block, linear), self).smooth
+        """Return the smoothing of the recipe that this layer has."""
+        part = self._part_with(block, linear)
+        return self.smooth if part is None else part.smooth
 
     def spares(self, block: int, linear: Linear) -> bool:
-        """Whether --keep-float, or a promotion to `float`, leaves this layer in float."""
-        part = self._parts.get(layer_name(block, linear))
-        return f"{block}.{linear.keys[0]}" in self._spared or bool(part and part.format == FLOAT)
+        """Tell whether --keep-float, or a promotion to `float`, leaves this layer in float."""
+        if f"{block}.{linear.keys[0]}" in self._float_layer_set:
+            return True
+        part = self._part_with(block, linear)
+        return part is not None and part.format == FLOAT
 
     def keeps_codes(self, block: int, linear: Linear) -> bool:
-        return layer_name(block, linear) in self._published
+        """Tell whether this layer keeps the codes that an already quantized source has for it."""
+        return layer_name(block, linear) in self._published_set
 
     def rounds(self, block: int, linear: Linear) -> WeightFormat | None:
-        """The format of a layer whose codes are yet to be found."""
-        return None if self.keeps_codes(block, linear) else self.layer(block, linear).weight
+        """Return the format to round this layer's weight to, or None if it needs no rounding."""
+        if self.keeps_codes(block, linear):
+            return None
+        return self.layer(block, linear).weight
+
+    def _part_with(self, block: int, linear: Linear) -> Part | None:
+        return self._parts_by_layer.get(layer_name(block, linear))
 
     @cached_property
-    def _spared(self) -> frozenset[str]:
+    def _float_layer_set(self) -> frozenset[str]:
         return frozenset(self.float_layers)
 
     @cached_property
-    def _published(self) -> frozenset[str]:
+    def _published_set(self) -> frozenset[str]:
         return frozenset(self.published)
 
     @cached_property
-    def _parts(self) -> dict[str, Part]:
+    def _parts_by_layer(self) -> dict[str, Part]:
         return {layer: part for part in self.mix for layer in part.layers}
 
     @property
     def formats(self) -> list[LayerFormat]:
-        """Those that the blocks' layers may have, besides float."""
-        own = (self.attention, self.feed_forward, *(part.format for part in self.mix))
-        return [fmt for fmt in dict.fromkeys(own) if fmt != FLOAT]
+        """The distinct formats, other than float, that the blocks' layers may have."""
+        formats = [self.attention, self.feed_forward, *(part.format for part in self.mix)]
+        return [layer for layer in dict.fromkeys(formats) if layer != FLOAT]
 
     @property
     def is_float(self) -> bool:
@@ -209,85 +257,134 @@ class Plan:
 
     @property
     def is_smoothed(self) -> bool:
-        return {self.smooth, *(part.smooth for part in self.mix)} != {"none"}
+        return self.smooth != "none" or any(part.smooth != "none" for part in self.mix)
 
     @property
     def has_static_inputs(self) -> bool:
-        return any(fmt.input and fmt.input.calibrated for fmt in self.formats)
+        """Whether any layer's input has a scale that comes from calibration."""
+        return any(layer.input and layer.input.calibrated for layer in self.formats)
 
     @property
     def has_searched_scales(self) -> bool:
-        return any(fmt.weight and fmt.weight.searched for fmt in self.formats)
+        """Whether any weight has groups of so few bits that their scales are searched for."""
+        return any(layer.weight and layer.weight.searched for layer in self.formats)
 
     @property
     def needs_statistics(self) -> bool:
-        searched = self.is_smoothed or self.method.needs_text or self.max_size is not None
-        return self.has_static_inputs or searched or self.kv_cache is not None
+        """Whether the plan's result depends on the calibration."""
+        return (
+            self.has_static_inputs
+            or self.is_smoothed
+            or self.method.needs_text
+            or self.max_size is not None
+            or self.kv_cache is not None
+        )
 
     def to_nearest(self) -> Plan:
+        """Return this plan with rounding to nearest, which never gives a negative scale."""
         scales: ScaleRule = "max" if self.scales == "max" else "positive"
         return replace(self, rounding="nearest", added_method=None, scales=scales)
 
     def with_formats(self, change: Callable[[LayerFormat], LayerFormat]) -> Plan:
-        """With each layer's format changed, the head's too."""
-        attention, feed_forward, head = map(change, (self.attention, self.feed_forward, self.head))
-        mix = tuple(replace(part, format=change(part.format)) for part in self.mix)
-        return replace(self, attention=attention, feed_forward=feed_forward, head=head, mix=mix)
+        """Return this plan with `change` applied to every layer's format, the head's included."""
+        return replace(
+            self,
+            attention=change(self.attention),
+            feed_forward=change(self.feed_forward),
+            head=change(self.head),
+            mix=tuple(replace(part, format=change(part.format)) for part in self.mix),
+        )
 
     def describe(self) -> str:
-        parts = [self.name]
+        """Summarize the plan in one line, as in `int8, smooth all, alpha auto, fp8 KV cache`."""
+        phrases = [self.name]
         if self.smooth != "none":
-            parts.append(
-                f"smooth {self.smooth}, alpha {'auto' if self.alpha is None else self.alpha}"
-            )
+            alpha = "auto" if self.alpha is None else self.alpha
+            phrases.append(f"smooth {self.smooth}, alpha {alpha}")
         if self.method.label:
-            parts.append(self.method.label)
+            phrases.append(self.method.label)
         if self.scales != "positive":
-            parts.append(f"{self.scales} scales")
+            phrases.append(f"{self.scales} scales")
         if self.float_layers:
-            parts.append(f"{len(self.float_layers)} layers in float")
+            phrases.append(f"{len(self.float_layers)} layers in float")
         if self.kv_cache:
-            parts.append(f"{self.kv_cache} KV cache")
+            phrases.append(f"{self.kv_cache} KV cache")
         if self.dtype:
-            parts.append(f"floats in {self.dtype}")
-        return ", ".join(parts)
+            phrases.append(f"floats in {self.dtype}")
+        return ", ".join(phrases)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the plan as runs, exports and trials store it."""
         return _to_json(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Plan:
-        def weight(fields: dict[str, Any] | None) -> WeightFormat | None:
-            return WeightFormat(**fields) if fields else None
-
-        def layer(fields: dict[str, Any]) -> LayerFormat:
-            inputs = InputFormat(**fields["input"]) if fields["input"] else None
-            return LayerFormat(weight(fields["weight"]), inputs)
-
-        method = RoundingMethod(**stored["added_method"]) if "added_method" in stored else None
-        loaded = rounding_method(name) if (name := stored["rounding"]) in ROUNDING_METHODS else None
-        return replace(
-            cls(**stored),
-            added_method=loaded if method and loaded == method else method,
-            attention=layer(stored["attention"]),
-            feed_forward=layer(stored["feed_forward"]),
-            head=layer(stored["head"]),
-            embedding=weight(stored["embedding"]),
-            float_blocks=tuple(stored["float_blocks"]),
-            float_layers=tuple(stored["float_layers"]),
-            mix=tuple(
-                Part(**part | {"format": layer(part["format"]), "layers": tuple(part["layers"])})
-                for part in stored.get("mix", ())
-            ),
-            published=tuple(stored.get("published", ())),
-        )
+        """Read a plan that `to_json` of this release or of an earlier one gave."""
+        parsed: dict[str, Any] = {
+            "attention": _read_layer_format(stored["attention"]),
+            "feed_forward": _read_layer_format(stored["feed_forward"]),
+            "head": _read_layer_format(stored["head"]),
+            "embedding": _read_weight_format(stored["embedding"]),
+            "float_blocks": tuple(stored["float_blocks"]),
+            "float_layers": tuple(stored["float_layers"]),
+            "mix": tuple(_read_part(part) for part in stored.get("mix", ())),
+            "published": tuple(stored.get("published", ())),
+            "added_method": _read_added_method(stored),
+        }
+        return cls(**(stored | parsed))
 
 
 def _to_json(value: Any) -> Any:
-    if is_dataclass(value):
-        own = ((spec, getattr(value, spec.name)) for spec in fields(value) if spec.compare)
-        return {s.name: _to_json(v) for s, v in own if not (s.metadata and v == s.default)}
-    return list(map(_to_json, value)) if isinstance(value, tuple) else value
+    """Convert nested dataclasses and tuples to dicts and lists.
+
+    A field is left out if it takes no part in comparisons, as a function doesn't, or if it is
+    `optional` and has its default.
+    """
+    if isinstance(value, tuple):
+        return [_to_json(item) for item in value]
+    if not is_dataclass(value):
+        return value
+
+    content = {}
+    for spec in fields(value):
+        field_value = getattr(value, spec.name)
+        is_left_out = spec.metadata.get("optional") and field_value == spec.default
+        if spec.compare and not is_left_out:
+            content[spec.name] = _to_json(field_value)
+    return content
+
+
+def _read_weight_format(stored: dict[str, Any] | None) -> WeightFormat | None:
+    return WeightFormat(**stored) if stored else None
+
+
+def _read_layer_format(stored: dict[str, Any]) -> LayerFormat:
+    inputs = InputFormat(**stored["input"]) if stored["input"] else None
+    return LayerFormat(_read_weight_format(stored["weight"]), inputs)
+
+
+def _read_part(stored: dict[str, Any]) -> Part:
+    parsed: dict[str, Any] = {
+        "format": _read_layer_format(stored["format"]),
+        "layers": tuple(stored["layers"]),
+    }
+    return Part(**(stored | parsed))
+
+
+def _read_added_method(stored_plan: dict[str, Any]) -> RoundingMethod | None:
+    """Return a stored plan's user-added rounding method, if it has one.
+
+    The record lacks the method's function. If the same method is registered now, return that one,
+    so that the plan can round again.
+    """
+    if "added_method" not in stored_plan:
+        return None
+    recorded = RoundingMethod(**stored_plan["added_method"])
+    if stored_plan["rounding"] in ROUNDING_METHODS:
+        registered = rounding_method(stored_plan["rounding"])
+        if registered == recorded:
+            return registered
+    return recorded
 
 
 FLOAT_PLAN = Plan(recipe="float", attention=FLOAT, feed_forward=FLOAT)
@@ -301,22 +398,32 @@ def recipe_plan(
     group_size: int = GROUP_SIZE,
     rounding: str | None = None,
 ) -> Plan:
-    """The plan that a recipe asks for, before a target has had its say."""
+    """Return the plan that gives every layer this recipe, before any target has adapted it.
+
+    Where `smooth` or `rounding` is None, the recipe's default holds.
+    """
     recipe = RECIPES[name]
-    smooth, layer = smooth or recipe.smooth, recipe.layer
+    smooth = smooth or recipe.smooth
+
+    # A user's recipe states its own group size, so --group-size changes only the built-in ones.
+    layer = recipe.layer
     if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.has_any_group_size:
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
-    known = SCHEME_NAMES.get(layer.scheme, name)
-    rounding = (rounding or recipe.rounding) if layer.weight else "nearest"
+
+    rounding = rounding or recipe.rounding
+    if layer.weight is None:
+        rounding = "nearest"
     method = rounding_method(rounding)
     if method.function and layer.weight and layer.weight.per in ("fused", "block"):
         raise UserError(
             f"`{rounding}` rounds one matrix's rows, and `{name}` shares a scale between matrices "
             "or within tiles. Use another recipe, such as fp8-dynamic."
         )
+
+    scheme_name = SCHEME_NAMES.get(layer.scheme, name)
     return Plan(
-        recipe=known,
-        alias=None if known == name else name,
+        recipe=scheme_name,
+        alias=None if scheme_name == name else name,
         attention=layer,
         feed_forward=layer,
         rounding=rounding,

@@ -1,7 +1,10 @@
-"""Layers that the source already holds in the asked format. They keep their codes, since rounding
-them again, or smoothing them, could only add error."""
+"""Keeping the codes of layers that an already quantized source holds in the planned format.
+
+Rounding such a layer again, or smoothing it, could only add error.
+"""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,80 +13,140 @@ from distquant.model.formats.codes import EXPONENTS, Decoder
 from distquant.model.layout import Linear, Tensors, numbered, unfuse
 from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
-from distquant.quant.layer_groups import all_groups
-from distquant.quant.plan import Plan, layer_name
+from distquant.quant.layer_groups import FusedGroup, all_groups
+from distquant.quant.plan import Plan
 from distquant.quant.weight import Weight
 
 
-def with_published(plan: Plan, source: Source, signs: bool) -> Plan:
-    """If that leaves nothing to round, the plan needs no smoothing and no rounding method.
-    Negative scales are kept only where `signs` allows them."""
+class _CodedMatrix(NamedTuple):
+    """A matrix that the source holds as codes.
+
+    The parts of `read` are its codes, its scales and, in some formats, a global scale.
+    """
+
+    read: CodedRead
+    decoder: Decoder
+
+    @property
+    def has_global_scale(self) -> bool:
+        return len(self.read.parts) > 2
+
+    def global_scale(self) -> torch.Tensor:
+        return self.decoder.global_scale(*self.read.parts[2:])
+
+
+def with_published(plan: Plan, source: Source, allows_negative_scales: bool) -> Plan:
+    """Return the plan with `published` listing the layers that can keep the source's codes.
+
+    If that leaves nothing to round, the plan also loses its smoothing and its rounding method.
+    """
     if not source.stored_bits or source.rotated or plan.rounded_by_target:
         return plan
-    kept = [
-        layer_name(group.block, linear)
-        for group in all_groups(source.arch)
-        if (fmt := plan.layer(group.block, group.linears[0]).weight)
-        and all(_can_keep(source, group.block, linear, fmt) for linear in group.linears)
-        and (signs or not _is_signed(source, group.block, group.linears[0]))
-        for linear in group.linears
-    ]
+
+    kept: list[str] = []
+    for group in all_groups(source.arch):
+        weight_format = group.format_in(plan).weight
+        if weight_format is None or not _can_keep_group(source, group, weight_format):
+            continue
+        if allows_negative_scales or not _has_negative_scales(source, group):
+            kept += group.names
     plan = replace(plan, published=tuple(kept))
-    if not kept or any(plan.rounds(index, linear) for index, linear in source.arch.linears()):
+
+    if not kept or any(plan.rounds(block, linear) for block, linear in source.arch.linears()):
         return plan
-    mix = tuple(replace(part, smooth="none") for part in plan.mix)
-    return replace(plan.to_nearest(), smooth="none", alpha=None, scales="positive", mix=mix)
+    unsmoothed_mix = tuple(replace(part, smooth="none") for part in plan.mix)
+    return replace(
+        plan.to_nearest(), smooth="none", alpha=None, scales="positive", mix=unsmoothed_mix
+    )
 
 
 def published_codes(source: Source, plan: Plan, index: int) -> Tensors:
-    """As a result stores them."""
+    """Return the codes and scales that block `index` keeps, named as a result stores them."""
     stored: Tensors = {}
     for module, keys, linears in source.arch.block(index).stored_modules():
         if not plan.keeps_codes(index, linears[0]):
             continue
-        fmt, found = plan.layer(index, linears[0]).weight, _coded(source, index, module)
-        assert fmt and found
-        read, decoder = found
-        codes, scale = (unfuse(linears, t) for t in decoder.apart(*read.parts, ALL_ROWS))
-        outer = decoder.global_scale(*read.parts[2:]) if fmt.has_global_scale else None
-        for key, *own in zip(keys, codes, scale, strict=True):
-            stored |= Weight.of(fmt, own[0].to(fmt.codes.dtype), own[1], None, outer).to_tensors(
-                key
-            )
+        weight_format = plan.layer(index, linears[0]).weight
+        matrix = _coded_matrix(source, index, module)
+        assert weight_format is not None and matrix is not None
+
+        # One module of the checkpoint may hold several layers, such as q, k and v.
+        fused_codes, fused_scales = matrix.decoder.apart(*matrix.read.parts, ALL_ROWS)
+        codes_by_layer = unfuse(linears, fused_codes)
+        scales_by_layer = unfuse(linears, fused_scales)
+        global_scale = matrix.global_scale() if weight_format.has_global_scale else None
+        for key, codes, scales in zip(keys, codes_by_layer, scales_by_layer, strict=True):
+            typed_codes = codes.to(weight_format.codes.dtype)
+            weight = Weight.of(weight_format, typed_codes, scales, None, global_scale)
+            stored.update(weight.to_tensors(key))
     return stored
 
 
-def _coded(source: Source, index: int, module: str) -> tuple[CodedRead, Decoder] | None:
-    read = source.checkpoint[f"{source.arch.family.blocks}.{index}.{module}.weight"].read
+def _coded_matrix(source: Source, block: int, module: str) -> _CodedMatrix | None:
+    """Return a module's weight as codes, or None if the source doesn't hold it so."""
+    read = source.checkpoint[f"{source.arch.family.blocks}.{block}.{module}.weight"].read
     if isinstance(read, CodedRead) and isinstance(read.function, Decoder):
-        return read, read.function
+        return _CodedMatrix(read, read.function)
     return None
 
 
-def _can_keep(source: Source, index: int, linear: Linear, fmt: WeightFormat) -> bool:
-    """Formats with larger tiles need no keeping: their rule finds the same codes again."""
-    if not fmt.group_size or fmt.asymmetric:
+def _can_keep_group(source: Source, group: FusedGroup, weight_format: WeightFormat) -> bool:
+    """Tell whether the source holds all of a group's layers in this format.
+
+    A format with one scale for a row or a matrix needs no keeping, because rounding its values
+    finds the same codes again.
+    """
+    if not weight_format.group_size or weight_format.asymmetric:
         return False
-    layers = source.arch.block(index).fused_with(linear)
-    modules = (numbered(each.module, linear.experts) for each in layers)
-    for fused in zip(*modules, strict=True):
-        coded = [each for module in fused if (each := _coded(source, index, module))]
-        if len(coded) < len(fused) or not all(_is_in(fmt, *each) for each in coded):
-            return False
-        outer = {float(d.global_scale(*read.parts[2:])) for read, d in coded if read.parts[2:]}
-        if len(outer) > 1:  # a server would run them all under one
+    return all(
+        _can_keep_layer(source, group.block, linear, weight_format) for linear in group.linears
+    )
+
+
+def _can_keep_layer(
+    source: Source, block: int, linear: Linear, weight_format: WeightFormat
+) -> bool:
+    """Tell whether a layer, and those fused with it, are in this format under one global scale."""
+    fused_layers = source.arch.block(block).fused_with(linear)
+    modules_by_layer = [numbered(layer.module, linear.experts) for layer in fused_layers]
+    for fused_modules in zip(*modules_by_layer, strict=True):  # Each expert is fused separately.
+        global_scales = set()
+        for module in fused_modules:
+            matrix = _coded_matrix(source, block, module)
+            if matrix is None or not _is_in_format(matrix, weight_format):
+                return False
+            if matrix.has_global_scale:
+                global_scales.add(float(matrix.global_scale()))
+        if len(global_scales) > 1:  # A server would run them all under one of these.
             return False
     return True
 
 
-def _is_signed(source: Source, index: int, linear: Linear) -> bool:
-    """A tool that uses negative scales does so for half of them, so one matrix tells."""
-    found = _coded(source, index, linear.module.replace("*", "0"))
-    return bool(found and found[0].parts[1].read(ALL_ROWS).float().min() < 0)
+def _has_negative_scales(source: Source, group: FusedGroup) -> bool:
+    """Tell whether the source gives the group any negative scale.
+
+    A tool that uses negative scales does so for about half of them, so one matrix is enough.
+    """
+    first_module = group.linears[0].module.replace("*", "0")
+    matrix = _coded_matrix(source, group.block, first_module)
+    if matrix is None:
+        return False
+    scales = matrix.read.parts[1].read(ALL_ROWS)
+    return bool(scales.float().min() < 0)
 
 
-def _is_in(fmt: WeightFormat, read: CodedRead, decoder: Decoder) -> bool:
-    tile, dtype = (fmt.group_size if fmt.per == "block" else 1, fmt.group_size), read.parts[1].dtype
-    types = {"e8m0": EXPONENTS, "e4m3": (torch.float8_e4m3fn,)}.get(fmt.scale, (dtype,))
-    same_scales = dtype in types and len(read.parts) == 2 + fmt.has_global_scale
-    return (decoder.number, decoder.tile) == (fmt.number, tile) and same_scales
+def _is_in_format(matrix: _CodedMatrix, weight_format: WeightFormat) -> bool:
+    """Tell whether a matrix has this format's number, tile shape and kind of scales."""
+    tile_rows = weight_format.group_size if weight_format.per == "block" else 1
+    if matrix.decoder.number != weight_format.number:
+        return False
+    if matrix.decoder.tile != (tile_rows, weight_format.group_size):
+        return False
+
+    scale_dtype = matrix.read.parts[1].dtype
+    if weight_format.scale == "e8m0" and scale_dtype not in EXPONENTS:
+        return False
+    if weight_format.scale == "e4m3" and scale_dtype != torch.float8_e4m3fn:
+        return False
+    expected_parts = 3 if weight_format.has_global_scale else 2
+    return len(matrix.read.parts) == expected_parts

@@ -1,4 +1,4 @@
-"""Taking a run folder for a job, without trampling another job's work."""
+"""Opening a run's model, and taking the run folder for a job without losing another job's work."""
 
 import logging
 from dataclasses import asdict, fields, replace
@@ -29,36 +29,16 @@ from distquant.store.weights import note_weights
 log = logging.getLogger(__name__)
 
 
-def outline_for(run: Run, config: QuantizeConfig) -> Source:
-    """The model, with no weights downloaded yet: enough to check the plans and the text."""
-    return open_model(
-        config,
-        commit_of(run, config),
-        Path(config.model, "config.json").is_file() or is_meta_folder(Path(config.model)),
-        None if config.overwrite else run.layout,
-    )
-
-
-def with_weights(outline: Source, config: QuantizeConfig) -> Source:
-    if outline.has_weights:
-        return outline
-    return open_source(outline.location, config.dtype, True, config.rotate, outline.arch.to_json())
-
-
-def commit_of(run: Run, config: QuantizeConfig) -> str | None:
-    """A run stays with the hub commit that it began on, so resuming needs no network."""
-    held = run.model
-    if held is None or held.name != config.model or config.overwrite:
-        return None
-    return held.revision if config.revision in (held.asked_revision, held.revision) else None
-
-
 def open_model(
     config: QuantizeConfig,
     commit: str | None = None,
     weights: bool = True,
     layout: dict[str, Any] | None = None,
 ) -> Source:
+    """Open the model that a config names, at `commit` if that is given.
+
+    With `weights` false, no weights are downloaded. `layout` is a traced one that a run has stored.
+    """
     if config.rotate and config.act_scales:
         raise UserError(
             "--rotate changes the activations, so the maxima in --act-scales no longer hold. "
@@ -66,27 +46,67 @@ def open_model(
         )
     location = locate(config.model, config.cache_dir, commit or config.revision)
     source = open_source(location, config.dtype, weights, config.rotate, layout)
-    if untied := source.float_bytes - source.original.float_bytes:
+
+    added_bytes = source.float_bytes - source.original.float_bytes
+    if added_bytes:
         log.info(
             "Rotation unties the head from the embedding, which adds %s in %s (%.0f%% of the "
             "float model).",
-            decimal(untied),
+            decimal(added_bytes),
             source.dtype_name,
-            100 * untied / source.original.float_bytes,
+            100 * added_bytes / source.original.float_bytes,
         )
     return source
 
 
+def open_for_run(run: Run, config: QuantizeConfig) -> Source:
+    """Open a job's model at the commit and with the layout that its run began on.
+
+    This downloads no weights, so a hub model that isn't cached gives a config-only source. That is
+    enough to check the options and the text, and `with_weights` completes it.
+    """
+    folder = Path(config.model)
+    is_local = (folder / "config.json").is_file() or is_meta_folder(folder)
+    layout = None if config.overwrite else run.layout
+    return open_model(config, pinned_commit(run, config), weights=is_local, layout=layout)
+
+
+def with_weights(source: Source, config: QuantizeConfig) -> Source:
+    """Return the source with its weights, which are downloaded if it is config-only."""
+    if source.has_weights:
+        return source
+    return open_source(source.location, config.dtype, True, config.rotate, source.arch.to_json())
+
+
+def pinned_commit(run: Run, config: QuantizeConfig) -> str | None:
+    """Return the hub commit that the run began on, if the config asks for that model and revision.
+
+    Staying on that commit lets a run resume with no network, and after its branch has moved.
+    """
+    record = run.model
+    if record is None or record.name != config.model or config.overwrite:
+        return None
+    if config.revision not in (record.asked_revision, record.revision):
+        return None
+    return record.revision
+
+
 def source_of(run: Run, moved_to: str | None) -> Source:
-    """The model that a run was made from."""
+    """Open the model that a run was made from, and refuse it if it has changed since.
+
+    `moved_to` is the user's --model, for a model that no longer lies where the run found it.
+    """
     record = run.model
     assert record is not None
     if moved_to is None and record.revision is None and not Path(record.name).is_dir():
         raise UserError(f"The run's model is no longer at {record.name}. Pass --model.")
+
     revision = record.revision if moved_to in (None, record.name) else None
     location = locate(moved_to or record.name, record.cache_dir, revision)
     source = open_source(location, record.dtype, True, record.rotated, run.layout)
-    if changes := model_changes(run, source):
+
+    changes = model_changes(run, source)
+    if changes:
         raise UserError(
             f"{source.location.name} is not the model that {run.folder} was made from. That holds "
             f"work on {' and '.join(changes)}. Pass the original as --model."
@@ -95,22 +115,37 @@ def source_of(run: Run, moved_to: str | None) -> Source:
 
 
 def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
-    """The number options of the run's last `quantize` hold, wherever the export gives none."""
-    unset = [spec.name for spec in fields(NumberOptions) if getattr(config, spec.name) is None]
-    stored = read_config_file(str(run.folder / CONFIG)) if (run.folder / CONFIG).exists() else {}
-    named = {
-        target.partition(":")[2] or stored.get("recipe") for target in stored.get("export") or ()
-    }
-    stored["recipe"] = None if ":" in config.to or len(named) != 1 else named.pop()
-    if ":" in config.to or config.recipe:  # a mix and a budget belong to their recipe
-        stored |= dict.fromkeys(("layers", "promote_to", "max_size"))
-    held = {name: stored.get(name) for name in unset}
+    """Fill the number options that an `export` leaves out from the run's last `quantize`."""
+    stored = {}
+    if (run.folder / CONFIG).exists():
+        stored = read_config_file(str(run.folder / CONFIG))
+
+    names_a_recipe = ":" in config.to
+    stored["recipe"] = None if names_a_recipe else _only_recipe(stored)
+    if names_a_recipe or config.recipe:  # A mix and a budget belong to the recipe that they had.
+        stored.update(layers=None, promote_to=None, max_size=None)
+
+    unset = [
+        option.name for option in fields(NumberOptions) if getattr(config, option.name) is None
+    ]
     try:
-        numbers = parse_options(NumberOptions, held, {})
-    except UserError as error:  # a run never loads code by itself
-        hint = f" The run was made with --plugin {', '.join(run.plugins)}." if run.plugins else ""
-        raise UserError(f"{error}{hint}") from None
+        numbers = parse_options(NumberOptions, {name: stored.get(name) for name in unset}, {})
+    except UserError as error:
+        # A run never loads code by itself, so a plugin's recipe is unknown without --plugin.
+        message = str(error)
+        if run.plugins:
+            message += f" The run was made with --plugin {', '.join(run.plugins)}."
+        raise UserError(message) from None
     return replace(config, **{name: getattr(numbers, name) for name in unset})
+
+
+def _only_recipe(stored_config: dict[str, Any]) -> str | None:
+    """Return the recipe that a stored config names for all its exports, if they share one."""
+    recipes = set()
+    for export in stored_config.get("export") or ():
+        _, _, recipe = export.partition(":")
+        recipes.add(recipe or stored_config.get("recipe"))
+    return recipes.pop() if len(recipes) == 1 else None
 
 
 def model_changes(run: Run, source: Source) -> list[str]:
@@ -120,69 +155,89 @@ def model_changes(run: Run, source: Source) -> list[str]:
     return differences(Provenance.of_run(run), Provenance.of_source(source, run))
 
 
-def calibration_changes(run: Run, wanted: Calibration | None) -> list[str]:
-    if run.calibration is None or wanted is None:
+def calibration_changes(run: Run, calibration: Calibration | None) -> list[str]:
+    """Say how the run's calibration differs from this one. If either is absent, nothing does."""
+    if run.calibration is None or calibration is None:
         return []
-    held = Provenance().with_calibration(run.calibration)
-    return differences(held, Provenance().with_calibration(wanted.record))
+    stored = Provenance().with_calibration(run.calibration)
+    return differences(stored, Provenance().with_calibration(calibration.record))
 
 
-def check_claim(run: Run, source: Source, wanted: Calibration | None, overwrite: bool) -> None:
+def check_claim(run: Run, source: Source, calibration: Calibration | None, overwrite: bool) -> None:
+    """Refuse a run that holds work on another model or text, unless that may be overwritten."""
     if overwrite or not run.has_work:
         return
     assert run.model is not None
-    if changes := model_changes(run, source):
-        held = f"work on {' and '.join(changes)}, from {run.model.name}"
-    elif changes := calibration_changes(run, wanted):
-        held = " and ".join(changes)
+
+    changes = model_changes(run, source)
+    if changes:
+        contents = f"work on {' and '.join(changes)}, from {run.model.name}"
     else:
-        return
-    raise UserError(
-        f"{run.folder} holds {held}. To build on it, repeat its settings, which are in {CONFIG} "
-        "there, or use `distquant export`. Otherwise use another --out, or pass --overwrite to "
-        "discard it."
-    )
+        contents = " and ".join(calibration_changes(run, calibration))
+    if contents:
+        raise UserError(
+            f"{run.folder} holds {contents}. To build on it, repeat its settings, which are in "
+            f"{CONFIG} there, or use `distquant export`. Otherwise use another --out, or pass "
+            "--overwrite to discard it."
+        )
 
 
-def claim(run: Run, source: Source, wanted: Calibration | None, config: QuantizeConfig) -> None:
-    """Call this after every check, since it discards what `check_claim` allowed to go."""
-    asked = run.model.asked_revision if run.model and commit_of(run, config) else config.revision
-    if (config.overwrite and not _is_vouched_for(run, source)) or model_changes(run, source):
+def claim(
+    run: Run, source: Source, calibration: Calibration | None, config: QuantizeConfig
+) -> None:
+    """Record this job's model and config in the run, and discard the work that no longer fits.
+
+    Call this only after every check, because what `check_claim` allowed to go is deleted here.
+    """
+    asked_revision = config.revision
+    if run.model and pinned_commit(run, config):
+        asked_revision = run.model.asked_revision
+
+    may_be_other_weights = config.overwrite and not _can_verify_weights(run, source)
+    if may_be_other_weights or model_changes(run, source):
         run.discard(calibration_only=False)
-    elif calibration_changes(run, wanted):
+    elif calibration_changes(run, calibration):
         run.discard(calibration_only=True)
-    where = source.location
+
     run.model = ModelRecord(
-        where.name,
-        where.revision,
-        where.cache_dir,
-        source.fingerprint,
-        source.dtype_name,
-        source.arch.blocks,
-        source.rotated,
-        asked,
+        name=source.location.name,
+        revision=source.location.revision,
+        cache_dir=source.location.cache_dir,
+        fingerprint=source.fingerprint,
+        dtype=source.dtype_name,
+        blocks=source.arch.blocks,
+        rotated=source.rotated,
+        asked_revision=asked_revision,
     )
     run.layout = source.arch.to_json()
     note_weights(run, source)
     note_plugins(run, config)
     run.commit()
-    _save_config(run, config, wanted.record if wanted else run.calibration)
+    _save_config(run, config, calibration.record if calibration else run.calibration)
 
 
 def note_plugins(run: Run, config: PluginOptions) -> None:
+    """Add this job's plugins to those that the run lists."""
     run.plugins = list(dict.fromkeys([*run.plugins, *describe_plugins(config.plugin)]))
 
 
-def _is_vouched_for(run: Run, source: Source) -> bool:
-    """Only digests from the time of the work, or a hub commit, show which weights it had."""
-    pinned = run.model and run.model.revision and run.model.revision == source.location.revision
-    return bool(not run.has_work or pinned or (run.weights and not run.weights.assumed))
+def _can_verify_weights(run: Run, source: Source) -> bool:
+    """Tell whether the run shows exactly which weights its work was done on.
+
+    Only a hub commit shows that, or digests that were taken at the time of the work.
+    """
+    if not run.has_work:
+        return True
+    if run.model and run.model.revision and run.model.revision == source.location.revision:
+        return True
+    return run.weights is not None and not run.weights.assumed
 
 
 def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecord | None) -> None:
-    """The same job again, from any working folder, by `distquant quantize --config`."""
+    """Write the config with which `quantize --config` repeats this job, from any working folder."""
     assert run.model is not None
-    resolved = replace(
+    data_settings = calibration.settings if calibration else {}
+    repeatable = replace(
         config,
         model=run.model.name,
         revision=run.model.revision,
@@ -192,9 +247,9 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         overwrite=False,
         trust_remote_code=False,
         json=False,
-        **(calibration.settings if calibration else {}),
+        **data_settings,
     )
-    content = {"version": CONFIG_VERSION, **asdict(resolved)}
-    content["eval"] = config.eval and data.settings_of(config.eval)
+    content = {"version": CONFIG_VERSION, **asdict(repeatable)}
+    content["eval"] = data.settings_of(config.eval) if config.eval else None
     with atomic(run.folder / CONFIG) as path:
         path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

@@ -11,6 +11,7 @@ from distquant.quant.plan import Plan
 from distquant.store.run import CalibrationRecord, Run
 from distquant.store.weights import weights_now
 
+# This is the `calibration` of work that is known to use none. None would leave it open.
 NO_CALIBRATION = ""
 
 
@@ -18,32 +19,34 @@ NO_CALIBRATION = ""
 class Provenance:
     """All that some stored bytes depend on. It holds no path, time or worker count.
 
-    A part is None where it doesn't apply, is not known yet, or was never recorded.
+    A field is None where it doesn't apply, is not known yet, or was never recorded.
     """
 
-    model: str | None = None  # the fingerprint: the config, and a sample of each tensor
-    weights: str | None = None  # a digest of all the model's values
-    # The digest was taken after the work was done, by a release that kept none at the time.
+    model: str | None = None  # This is a fingerprint of the config and a sample of each tensor.
+    weights: str | None = None  # This is a digest of all the model's values.
+    # The digest was taken after the work was done, since the release that did it kept none.
     weights_assumed: bool = False
     dtype: str | None = None
     rotation: bool | None = None
-    traced_layout: dict[str, Any] | None = None  # empty for a family that has a table
-    side_files: str | None = None  # a digest of the tokenizer, the templates and the like
-    calibration: str | None = None  # a digest of its micro-batches, or NO_CALIBRATION
-    # The data options only explain a difference: the same tokens may come from another file.
+    traced_layout: dict[str, Any] | None = None  # This is empty for a family that has a table.
+    side_files: str | None = None  # This is a digest of the tokenizer, the templates and the like.
+    calibration: str | None = None  # This is a digest of the micro-batches, or NO_CALIBRATION.
+    # The data options only explain a difference, since the same tokens may come from another file.
     data_options: dict[str, Any] = field(default_factory=dict)
     plan: Plan | None = None
-    groups_to_spare: int = 0  # that `--keep-float auto:N` has yet to add to the plan
     target: str | None = None
-    layout: dict[str, Any] | None = None  # the target's own options, such as `tp`
-    arithmetic: int | None = None  # the version of our rules
+    layout: dict[str, Any] | None = None  # These are the target's own options, such as `tp`.
+    arithmetic: int | None = None  # This is the version of the rules that rounded the weights.
 
     @classmethod
     def of_source(cls, source: Source, run: Run | None = None) -> "Provenance":
-        """Describe a model. With a `run`, its weights are compared with those that the run read."""
+        """Describe a model. With a `run`, also digest its weights, to compare with the run's."""
+        weights = None
+        if run is not None and _looks_like_runs_model(run, source):
+            weights = weights_now(run, source)
         return cls(
             model=source.fingerprint,
-            weights=weights_now(run, source) if run and _could_be(run, source) else None,
+            weights=weights,
             weights_assumed=bool(run and run.weights and run.weights.assumed),
             dtype=source.dtype_name,
             rotation=source.rotated,
@@ -70,12 +73,12 @@ class Provenance:
         The arithmetic is left open, since finished work by earlier rules stays good.
         """
         calibration = run.calibration if plan.needs_statistics else None
-        made = cls.of_run(run).with_calibration(calibration)
-        return replace(made, plan=plan, traced_layout=None)
+        provenance = cls.of_run(run).with_calibration(calibration)
+        return replace(provenance, plan=plan, traced_layout=None)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Provenance":
-        """Read an export's record."""
+        """Read an export's record. Earlier releases wrote fewer keys."""
         return cls(
             target=record["target"],
             plan=Plan.from_json(record["plan"]),
@@ -90,7 +93,7 @@ class Provenance:
         )
 
     def to_json(self) -> dict[str, Any]:
-        """Return the keys of an export's record. A conversion has no run, so it lacks two."""
+        """Return the part of an export's record that says what it was made from."""
         assert self.plan is not None
         record: dict[str, Any] = {
             "target": self.target,
@@ -102,83 +105,99 @@ class Provenance:
             "side_files": self.side_files,
             "calibration": self.calibration or None,
         }
-        if self.weights is not None:
-            record |= {"weights": self.weights, "arithmetic": self.arithmetic}
+        if self.weights is not None:  # A conversion has no run, which is where these come from.
+            record["weights"] = self.weights
+            record["arithmetic"] = self.arithmetic
         return record
 
     def with_calibration(self, record: CalibrationRecord | None) -> "Provenance":
+        """Return this provenance for work that used the calibration of `record`, or used none."""
         if record is None:
             return replace(self, calibration=NO_CALIBRATION, data_options={})
         return replace(self, calibration=record.digest, data_options=record.settings)
 
 
-def differences(held: Provenance, wanted: Provenance) -> list[str]:
-    """Say what the `held` work was made from, wherever that is not what is `wanted`.
+def differences(stored: Provenance, asked: Provenance) -> list[str]:
+    """List, in words, each way in which `stored` work was made from something else than is `asked`.
 
-    A part that `wanted` leaves open may be anything. A part that it states must be on record.
+    A field that `asked` leaves as None may be anything. A field that it states must be on record.
+    Each phrase is a noun phrase, such as "another dtype (float16, not bfloat16)".
     """
+    phrases = _model_differences(stored, asked)
+    if _differs(stored.side_files, asked.side_files):
+        phrases.append("other side files (such as a chat template or generation settings)")
+    if _differs(stored.calibration, asked.calibration):
+        phrases.append(_describe_other_calibration(stored, asked))
+    if _differs(stored.plan, asked.plan):
+        phrases.append(_describe_other_plan(stored.plan, asked.plan))
+    if _differs(stored.target, asked.target):
+        phrases.append(f"another target ({stored.target}, not {asked.target})")
+    if _differs(stored.layout, asked.layout):
+        phrases.append("another layout")
+    if _differs(stored.arithmetic, asked.arithmetic):
+        phrases.append("another release's arithmetic")
+    return phrases
 
-    def differs(part: str) -> bool:
-        return getattr(wanted, part) not in (None, getattr(held, part))
 
-    found = []
-    if differs("model"):
-        found.append("other weights or another config")
-    if differs("dtype"):
-        found.append(f"another dtype ({held.dtype}, not {wanted.dtype})")
-    if differs("rotation"):
-        how = "with" if held.rotation else "without"
-        found.append(f"a model that was made {how} --rotate")
-    # Each of those changes the digest of the weights too, so naming that would add nothing.
-    if not found and differs("traced_layout"):
-        found.append(
+def _differs(stored: object, asked: object) -> bool:
+    return asked is not None and asked != stored
+
+
+def _model_differences(stored: Provenance, asked: Provenance) -> list[str]:
+    """List the `differences` that concern the float model."""
+    phrases = []
+    if _differs(stored.model, asked.model):
+        phrases.append("other weights or another config")
+    if _differs(stored.dtype, asked.dtype):
+        phrases.append(f"another dtype ({stored.dtype}, not {asked.dtype})")
+    if _differs(stored.rotation, asked.rotation):
+        with_or_without = "with" if stored.rotation else "without"
+        phrases.append(f"a model that was made {with_or_without} --rotate")
+    if phrases:  # Each of those changes the weights' digest too, so saying that would add nothing.
+        return phrases
+
+    if _differs(stored.traced_layout, asked.traced_layout):
+        return [
             "another layout of this model (it needs the `register_family` call that it was made "
             "with, and a transformers that names the model's modules as that one did)"
-        )
-    is_trusted = held.weights is None and wanted.weights_assumed
-    if not found and differs("weights") and not is_trusted:
-        found.append("other weights")
-    if differs("side_files"):
-        found.append("other side files (such as a chat template or generation settings)")
-    if differs("calibration"):
-        found.append(_other_calibration(held, wanted))
-    if differs("plan") or wanted.groups_to_spare:
-        found.append(_other_plan(held, wanted))
-    if differs("target"):
-        found.append(f"another target ({held.target}, not {wanted.target})")
-    if differs("layout"):
-        found.append("another layout")
-    if differs("arithmetic"):
-        found.append("another release's arithmetic")
-    return found
+        ]
+    # Work by a release that kept no digests is trusted to have had the weights that its run has.
+    is_trusted = stored.weights is None and asked.weights_assumed
+    if _differs(stored.weights, asked.weights) and not is_trusted:
+        return ["other weights"]
+    return []
 
 
-def _could_be(run: Run, source: Source) -> bool:
-    """Tell whether the run's digests are worth comparing, which may mean reading the model."""
-    return run.model is not None and not differences(
-        Provenance.of_run(run), Provenance.of_source(source)
-    )
+def _looks_like_runs_model(run: Run, source: Source) -> bool:
+    """Tell whether a model matches the run's in all that is cheap to compare.
+
+    Only then are its weights worth digesting, which may mean reading them all.
+    """
+    if run.model is None:
+        return False
+    return not differences(Provenance.of_run(run), Provenance.of_source(source))
 
 
-def _other_calibration(held: Provenance, wanted: Provenance) -> str:
-    if not (held.data_options and wanted.data_options):
+def _describe_other_calibration(stored: Provenance, asked: Provenance) -> str:
+    """Name the data options in which two calibrations differ, where both are known."""
+    if not (stored.data_options and asked.data_options):
         return "another calibration"
-    changes = [
-        f"{name} {value}, not {wanted.data_options.get(name)}"
-        for name, value in held.data_options.items()
-        if value != wanted.data_options.get(name)
-    ]
+
+    changes = []
+    for name, stored_value in stored.data_options.items():
+        asked_value = asked.data_options.get(name)
+        if stored_value != asked_value:
+            changes.append(f"{name} {stored_value}, not {asked_value}")
     return f"another calibration ({'; '.join(changes) or 'the text has changed'})"
 
 
-def _other_plan(held: Provenance, wanted: Provenance) -> str:
-    if held.plan is None or wanted.plan is None:
+def _describe_other_plan(stored: Plan | None, asked: Plan | None) -> str:
+    """Summarize two plans, and name the fields in which they differ."""
+    if stored is None or asked is None:
         return "another plan"
-    before = held.plan.to_json()
-    after = wanted.plan.to_json()
-    names = [name for name in before | after if before.get(name) != after.get(name)]
-    asked = wanted.plan.describe()
-    if wanted.groups_to_spare:
-        asked += f" with --keep-float auto:{wanted.groups_to_spare}"
-        names = names or ["float_layers"]
-    return f"another plan ({held.plan.describe()}; not {asked}: see {', '.join(names)})"
+
+    stored_fields = stored.to_json()
+    asked_fields = asked.to_json()
+    all_names = stored_fields | asked_fields
+    changed = [name for name in all_names if stored_fields.get(name) != asked_fields.get(name)]
+    return f"another plan ({stored.describe()}; not {asked.describe()}: see {', '.join(changed)})"

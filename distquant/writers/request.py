@@ -1,8 +1,13 @@
-"""What is asked of a target: a recipe and a layout, resolved into a plan."""
+"""What a user asks for, and how that request is resolved into a plan.
 
-import logging
-from collections.abc import Callable, Iterable
-from dataclasses import Field, dataclass, field, fields, replace
+`parse_request` reads the options into a `Request`, with no model at hand. `resolve` gives it a
+`Plan` for one model, or refuses it. `--keep-float auto:N` and `--promote-to` leave the choice of
+some layers to their measured costs, so `resolve` takes the chosen layers as an argument.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distquant.config import (
@@ -13,286 +18,405 @@ from distquant.config import (
     QuantizeConfig,
     group,
 )
-from distquant.config.options import spelling
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
 from distquant.quant.formats import FLOAT, GROUP_SIZE, LayerFormat
-from distquant.quant.layer_groups import (
-    Group,
-    all_groups,
-    log_widening,
-    quantized_groups,
-    whole_groups,
+from distquant.quant.layer_groups import FusedGroup, all_groups, quantized_groups, whole_groups
+from distquant.quant.mixes import Assignment, mixed_plan, parse_assignments, part_in_recipe
+from distquant.quant.plan import (
+    FEWEST_STORED_BITS,
+    FLOAT_PLAN,
+    SCHEME_NAMES,
+    Plan,
+    ScaleRule,
+    Smoothing,
+    recipe_plan,
 )
-from distquant.quant.mixes import assignments, mixed, part_of
-from distquant.quant.plan import FLOAT_PLAN, SCHEME_NAMES, Plan, ScaleRule, recipe_plan
 from distquant.quant.published import with_published
 from distquant.quant.widths import check_widths
 from distquant.writers import writer_for
-from distquant.writers.bits import BITS_OPTIONS
 from distquant.writers.consumers import check_consumed
 
-log = logging.getLogger(__name__)
-
 _SCALE_RULES: dict[str, ScaleRule] = {"auto": "signed", "positive": "positive", "max": "max"}
+_PAPERS_ALPHA = 0.5  # This is the SmoothQuant paper's default.
+
+
+@dataclass(frozen=True)
+class SpareCostliest:
+    """`--keep-float auto:N`: leave in float the `count` fused groups that cause most KL."""
+
+    count: int
+
+
+@dataclass(frozen=True)
+class SizeBudget:
+    """`--promote-to`: give `recipe` to the groups that gain most, within `max_size` bytes."""
+
+    recipe: str
+    max_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One export as the user asked for it. Nothing in it depends on the model."""
+
+    target: str | None  # A sweep's trial may have none, and is then scored as its recipe has it.
+    layout: LayoutOptions
+    recipe: str
+    smooth: Smoothing | None = None  # With None, each recipe has its default.
+    rounding: str | None = None  # With None, each recipe has its default.
+    alpha: float | None = None  # With None, each site gets the alpha that suits it best.
+    scales: ScaleRule = "signed"
+    group_size: int = GROUP_SIZE
+    kv_cache: str | None = None
+    dtype: str | None = None  # The export's floats have this type, if not the run's.
+    layers: tuple[Assignment, ...] = ()
+    keep_float: tuple[str, ...] = ()  # These are patterns. An `auto:N` is the `choice`.
+    choice: SpareCostliest | SizeBudget | None = None  # This picks layers by their costs.
 
 
 @dataclass(frozen=True)
 class Export:
-    target: str  # empty in a trial that leaves the recipe's plan as it is
+    """What a writer is given: a target, a plan, and the target's own options."""
+
+    target: str
     plan: Plan
     layout: LayoutOptions
-    asked: Plan | None = field(default=None, compare=False)  # before the target adapted it
-    to_spare: int = 0  # how many more groups `auto:N` will leave in float, once they are scored
-    to_promote: bool = False  # --promote-to has yet to choose
-
-    @property
-    def needs_statistics(self) -> bool:
-        return self.plan.needs_statistics or self.to_spare > 0
-
-    @property
-    def undecided(self) -> bool:
-        """Some of its layers' formats wait for scores."""
-        return self.to_spare > 0 or self.to_promote
-
-    def sparing(self, layers: Iterable[str], source: Source) -> "Export":
-        """This export with these layers in float too, as the target then adapts it."""
-        assert self.asked is not None
-        arch = source.arch
-        spared = whole_groups([*self.asked.float_layers, *layers], arch)
-        if len(spared) == sum(len(linear.keys) for _, linear in arch.linears()):
-            raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
-        return self._resolved(replace(self.asked, float_layers=spared), source)
-
-    def promotable(self, source: Source) -> list[Group]:
-        """The groups that are in the plan's own recipe."""
-        named = {layer for part in self.plan.mix for layer in part.layers}
-        return [g for g in quantized_groups(self.plan, source.arch) if g.names[0] not in named]
-
-    def promoting(self, groups: Iterable[Group], source: Source) -> "Export":
-        """This export with these groups in the recipe of --promote-to."""
-        assert self.asked is not None
-        *others, last = self.asked.mix
-        chosen = {group.names[0] for group in groups}
-        layers = (n for g in all_groups(source.arch) if g.names[0] in chosen for n in g.names)
-        mix = (*others, replace(last, layers=tuple(layers)))
-        return self._resolved(replace(self.asked, mix=mix), source)
-
-    def _resolved(self, asked: Plan, source: Source) -> "Export":
-        plan, signs = asked, asked.scales == "signed"
-        if self.target:
-            _check_known(self.target, asked, source)
-            plan = writer_for(self.target).resolve(asked, source.in_type(asked.dtype), self.layout)
-            plan = replace(plan, dtype=asked.dtype)
-            signs &= writer_for(self.target).takes_signed_scales
-        if plan.method.needs_text and plan.rounded_by_target:
-            raise UserError(
-                f"{self.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
-                "lost. Use --rounding nearest."
-            )
-        if (plan.method.needs_gradients or plan.max_size) and not source.generates:
-            raise UserError(
-                f"--rounding best and --promote-to go by the next token's probabilities, which a "
-                f"{source.class_name} doesn't give. Use --rounding gptq, or --layers."
-            )
-        check_widths(plan, source.arch)
-        plan = with_published(_with_usable_scales(plan, signs), source, signs)
-        plan = _without_unused_powers(plan, source.arch)
-        return Export(self.target, plan, self.layout, asked)
 
     @property
     def layout_used(self) -> dict[str, Any]:
-        """The layout options that were given and that this target reads."""
-        values = {
-            name: getattr(self.layout, name) for name in writer_for(self.target).layout_options
-        }
-        return {
-            name: value for name, value in values.items() if value != getattr(LayoutOptions, name)
-        }
+        """The layout options that this target reads, and that differ from their defaults."""
+        used = {}
+        for name in writer_for(self.target).layout_options:
+            value = getattr(self.layout, name)
+            if value != getattr(LayoutOptions, name):
+                used[name] = value
+        return used
 
     @property
     def name(self) -> str:
-        """Such as `tensorrt-llm-fp8-tp4`."""
-        options = {name.replace("_", "-"): value for name, value in self.layout_used.items()}
-        suffixes = [
-            value if isinstance(value, str) else name if value is True else f"{name}{value}"
-            for name, value in options.items()
-        ]
-        return "-".join([self.target, self.plan.name, *suffixes, *filter(None, [self.plan.dtype])])
+        """The name of the export's folder in a run, such as `tensorrt-llm-fp8-tp4`."""
+        words = [self.target, self.plan.name]
+        for option, value in self.layout_used.items():
+            flag = option.replace("_", "-")
+            if isinstance(value, str):
+                words.append(value)
+            elif value is True:
+                words.append(flag)
+            else:
+                words.append(f"{flag}{value}")
+        if self.plan.dtype:
+            words.append(self.plan.dtype)
+        return "-".join(words)
 
 
-def plan_export(
-    request: str,
+@dataclass(frozen=True)
+class CheckedRequest:
+    """A request that the model and the target can take.
+
+    `plan` is what it resolves to when no layer is chosen by cost. That is the final plan of a
+    request with no `choice`. For any other, it is the plan under which the costs are measured.
+    """
+
+    request: Request
+    plan: Plan
+
+    @property
+    def needs_statistics(self) -> bool:
+        """Whether the plan or the choice of layers depends on the calibration."""
+        return self.plan.needs_statistics or self.request.choice is not None
+
+    @property
+    def export(self) -> Export:
+        """The export of `plan`. Only a request that has a target has one."""
+        assert self.request.target is not None
+        return Export(self.request.target, self.plan, self.request.layout)
+
+    def candidates(self, arch: Architecture) -> list[FusedGroup]:
+        """Return the fused groups that the request's `choice` picks from.
+
+        They are the quantized ones. A budget leaves alone those that --layers has given a recipe.
+        """
+        groups = quantized_groups(self.plan, arch)
+        if not isinstance(self.request.choice, SizeBudget):
+            return groups
+        assigned = {layer for part in self.plan.mix for layer in part.layers}
+        return [candidate for candidate in groups if candidate.key not in assigned]
+
+
+def parse_request(
+    target_and_recipe: str | None,
     numbers: NumberOptions,
     layout: LayoutOptions,
-    source: Source,
     dtype: str | None = None,
-) -> Export:
-    """Resolve `TARGET[:RECIPE]`. The target refuses here what it can't express."""
-    target, _, recipe = request.partition(":")
+) -> Request:
+    """Read `TARGET[:RECIPE]` and the options into a request. None asks for no target."""
+    target, _, recipe = (target_and_recipe or "").partition(":")
+    return Request(
+        target=target or None,
+        layout=layout,
+        recipe=recipe or numbers.recipe or TARGETS[target or "hf"],
+        smooth=numbers.smooth,
+        rounding=numbers.rounding,
+        alpha=None if numbers.alpha == "auto" else numbers.alpha,
+        scales=_SCALE_RULES[numbers.scales],
+        group_size=numbers.group_size,
+        kv_cache=None if numbers.kv_cache == "none" else numbers.kv_cache,
+        dtype=dtype,
+        layers=parse_assignments(numbers.layers),
+        keep_float=tuple(keep_float.named_patterns(numbers.keep_float)),
+        choice=_parse_choice(numbers),
+    )
 
-    def plan_of(name: str) -> Plan:
-        plan = recipe_plan(
-            name,
-            numbers.smooth,
-            None if numbers.alpha == "auto" else numbers.alpha,
-            None if numbers.kv_cache == "none" else numbers.kv_cache,
-            numbers.group_size,
-            numbers.rounding,
-        )
-        return replace(plan, scales=_SCALE_RULES[numbers.scales], dtype=dtype)
 
-    asked = plan_of(recipe or numbers.recipe or TARGETS[target or "hf"])
-    named = keep_float.named_layers(numbers.keep_float, source.arch)
+def _parse_choice(numbers: NumberOptions) -> SpareCostliest | SizeBudget | None:
+    """Return the rule by which layers are picked from their costs, if the options give one."""
     count = keep_float.auto_count(numbers.keep_float)
-    if numbers.layers:
-        asked = mixed(replace(asked, float_layers=named), numbers.layers, source.arch, plan_of)
-    if numbers.promote_to or numbers.max_size is not None:
-        asked = _with_budget(asked, numbers, count, plan_of)
-    export = Export(target, asked, layout, asked)
-    # A target may give a float recipe's layers formats of its own, or refuse some that are named.
-    if asked.attention == FLOAT and (plain := export.sparing((), source)).plan.is_float:
-        check_consumed(target, plain.plan, source)
-        return plain
-    export = export.sparing(named, source)
-    if count:
-        export.sparing(keep_float.trial_layers(export.plan, source.arch, count), source)
-    if numbers.promote_to:  # refuse now what the target would refuse once layers are promoted
-        promoted = export.promoting(export.promotable(source), source)
-        check_consumed(target, promoted.plan, source)
-    check_consumed(target, export.plan, source)
-    return replace(export, to_spare=count, to_promote=bool(numbers.promote_to))
+    if not numbers.promote_to and numbers.max_size is None:
+        return SpareCostliest(count) if count else None
 
-
-def _with_budget(
-    plan: Plan, numbers: NumberOptions, to_spare: int, plan_of: Callable[[str], Plan]
-) -> Plan:
     if not (numbers.promote_to and numbers.max_size):
         raise UserError(
             "--promote-to and --max-size go together, as in --recipe w4 --promote-to w8 --max-size "
             "4.5GB. Give both, or neither."
         )
-    if to_spare:
+    if count:
         raise UserError("--keep-float auto:N can't go with a budget. Use --promote-to float.")
-    if plan.attention.bits < 4:
-        raise UserError(
-            f"No target stores `{plan.name}`, so it has no size to budget. Use --layers."
-        )
-    higher = plan_of(numbers.promote_to)
-    if higher.attention.bits <= plan.attention.bits:
-        raise UserError(
-            f"--promote-to {higher.name} has no more bits than {plan.recipe}. Give the smaller "
-            "recipe as --recipe."
-        )
-    alpha = higher.alpha if plan.alpha is None else plan.alpha
-    mix = (*plan.mix, part_of(higher, ()))
-    return replace(plan, mix=mix, max_size=numbers.max_size, alpha=alpha)
+    return SizeBudget(numbers.promote_to, numbers.max_size)
 
 
-def _with_usable_scales(plan: Plan, signs: bool) -> Plan:
-    """A rule that changes no byte must not make another plan. `signs` allows negative ones."""
-    integers = any(
-        f.weight and f.weight.searched and f.weight.scale == "float" for f in plan.formats
-    )
-    signed = signs and integers and plan.method.needs_gradients
-    kept = signed or (plan.scales == "max" and plan.has_searched_scales)
-    return plan if kept else replace(plan, scales="positive")
+def resolve(request: Request, source: Source, chosen: Collection[FusedGroup] = ()) -> Plan:
+    """Return the plan that a request gives this model, or refuse what the target can't express.
+
+    `chosen` holds the groups that the request's `choice` has picked, to be spared or promoted.
+    """
+    plan = _requested_plan(request, source.arch, chosen)
+    # A float recipe has nothing to spare, unless the target gives its layers formats of its own.
+    if plan.attention == FLOAT:
+        with_none_spared = _adapted_plan(replace(plan, float_layers=()), request, source)
+        if with_none_spared.is_float or not plan.float_layers:
+            return with_none_spared
+
+    matrices = sum(len(linear.keys) for _, linear in source.arch.linears())
+    if len(plan.float_layers) == matrices:
+        raise UserError("--keep-float matches every layer. Narrow it, or use --recipe float.")
+    return _adapted_plan(plan, request, source)
 
 
-def _without_unused_powers(plan: Plan, arch: Architecture) -> Plan:
-    """If all of block FP8 keeps the source's codes, the plan must not claim powers of two."""
-    rounded = (plan.rounds(index, linear) for index, linear in arch.linears())
-    if not plan.published or any(fmt and fmt.scale == "power_of_two" for fmt in rounded):
-        return plan
-    return plan.with_formats(LayerFormat.with_any_scales)
+def _adapted_plan(plan: Plan, request: Request, source: Source) -> Plan:
+    """Adapt the requested formats to the target, and to any codes that the source already has."""
+    allows_negative_scales = request.scales == "signed"
+    if request.target is not None:
+        writer = writer_for(request.target)
+        _check_target_knows(request.target, plan, source)
+        plan = writer.resolve(plan, source.in_type(request.dtype), request.layout)
+        plan = replace(plan, dtype=request.dtype)
+        allows_negative_scales = allows_negative_scales and writer.takes_signed_scales
+
+    _check_rounding(request, plan, source)
+    check_widths(plan, source.arch)
+    plan = _with_effective_scale_rule(plan, allows_negative_scales)
+    plan = with_published(plan, source, allows_negative_scales)
+    return _without_unused_powers_of_two(plan, source.arch)
 
 
-def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Export:
-    return Export(target, FLOAT_PLAN, layout, FLOAT_PLAN).sparing((), source)
+def check_request(request: Request, source: Source) -> CheckedRequest:
+    """Resolve a request, and refuse now whatever would be refused after the long work."""
+    checked = CheckedRequest(request, resolve(request, source))
+    if checked.plan.is_float:  # There is no quantized layer to choose.
+        checked = replace(checked, request=replace(request, choice=None))
+
+    plans_to_load = [checked.plan]
+    choice = checked.request.choice
+    if isinstance(choice, SpareCostliest):
+        resolve(request, source, _sample_to_spare(checked, choice.count, source.arch))
+    elif isinstance(choice, SizeBudget):
+        plans_to_load.insert(0, resolve(request, source, checked.candidates(source.arch)))
+
+    if request.target is not None:
+        for plan in plans_to_load:
+            check_consumed(request.target, plan, source)
+    return checked
 
 
 def plan_exports(
-    requests: Iterable[str], config: QuantizeConfig | ExportConfig, source: Source, imported: bool
-) -> list[Export]:
-    """With maxima `imported` from --act-scales, alpha can't be searched, so it is the paper's."""
+    targets: Iterable[str | None],
+    config: QuantizeConfig | ExportConfig,
+    source: Source,
+    has_only_maxima: bool,
+) -> list[CheckedRequest]:
+    """Parse and check a config's request for each `TARGET[:RECIPE]`.
+
+    `has_only_maxima` says that the statistics come from --act-scales. Alpha can't be searched then.
+    """
     numbers = group(config, NumberOptions)
-    numbers = replace(numbers, alpha=0.5) if imported and numbers.alpha == "auto" else numbers
+    if has_only_maxima and numbers.alpha == "auto":
+        numbers = replace(numbers, alpha=_PAPERS_ALPHA)
     layout = group(config, LayoutOptions)
-    is_other = isinstance(config, ExportConfig) and config.dtype not in ("auto", source.dtype_name)
-    dtype = config.dtype if is_other else None
-    exports = [plan_export(request, numbers, layout, source, dtype) for request in requests]
-    if imported and any(export.to_spare for export in exports):
-        raise UserError(
-            "--keep-float auto needs sampled activations, and --act-scales holds only maxima. "
-            "Calibrate with --data, or name the layers."
-        )
-    return exports
+    dtype = None
+    if isinstance(config, ExportConfig) and config.dtype not in ("auto", source.dtype_name):
+        dtype = config.dtype
 
-
-def check_honoured(
-    config: QuantizeConfig | ExportConfig, exports: list[Export], arch: Architecture
-) -> None:
-    """Refuse an option that asks for other numbers than every export would get."""
-    plans, targets = [e.plan for e in exports], " or ".join(e.target for e in exports)
-    if config.alpha not in ("auto", None) and not any(plan.is_smoothed for plan in plans):
-        raise UserError("--alpha has no effect: nothing is smoothed. Add --smooth all or norms.")
-    layers = (layer for plan in plans for layer in (*plan.formats, plan.head))
-    if config.group_size not in (
-        GROUP_SIZE,
-        None,
-        *(f.weight and f.weight.group_size for f in layers),
-    ):
-        raise UserError(
-            f"--group-size has no effect: no layer would have groups of {config.group_size}. Leave "
-            "it out, or use w4 with a target that has groups."
-        )
-    if config.scales == "max" and not any(plan.has_searched_scales for plan in plans):
-        log.warning("--scales has no effect: no layer has 4-bit groups.")
-    check_bits(config, exports)
-    for spec in _unused_layout(config, exports):
-        log.warning("%s has no effect on %s.", spelling(spec), targets)
-    patterns = [pattern for pattern in config.keep_float or () if pattern.lower() != "none"]
-    log_widening(keep_float.named_patterns(patterns), arch, "--keep-float")
-    log_widening((pattern for pattern, _ in assignments(config.layers or ())), arch, "--layers")
-    if patterns and not any(e.to_spare or e.plan.float_layers for e in exports):
-        log.warning("--keep-float has no effect: those layers are float already.")
-
-
-def check_bits(config: LayoutOptions, exports: list[Export]) -> None:
-    for spec in _unused_layout(config, exports):
-        if spec.name in (*BITS_OPTIONS, "asymmetric"):
+    requests = []
+    for target in targets:
+        checked = check_request(parse_request(target, numbers, layout, dtype), source)
+        if has_only_maxima and isinstance(checked.request.choice, SpareCostliest):
             raise UserError(
-                f"{spelling(spec)} is for the MediaPipe targets that name it, so this would give "
-                "other numbers than it asks for. Leave it out, or export to such a target."
+                "--keep-float auto needs text, and --act-scales holds only maxima. Calibrate with "
+                "--data, or name the layers."
             )
+        requests.append(checked)
+    return requests
 
 
-def _unused_layout(config: LayoutOptions, exports: list[Export]) -> list[Field[Any]]:
-    used = {name for export in exports if export.target for name in export.layout_used}
-    given = (spec for spec in fields(LayoutOptions) if getattr(config, spec.name) != spec.default)
-    return [spec for spec in given if spec.name not in used]
+def plan_export(
+    target_and_recipe: str, numbers: NumberOptions, layout: LayoutOptions, source: Source
+) -> Export:
+    """Return the export that `TARGET[:RECIPE]` gives, with no layer chosen by its cost."""
+    return check_request(parse_request(target_and_recipe, numbers, layout), source).export
 
 
-def _check_known(target: str, plan: Plan, source: Source) -> None:
-    """Refuse what a writer would get wrong without being able to tell."""
-    arch, particular = source.arch, not writer_for(target).takes_any_model
-    if particular and not source.generates:
+def plan_conversion(target: str, layout: LayoutOptions, source: Source) -> Export:
+    """Return the export that writes the model in a target's layout, with no quantization."""
+    request = Request(target=target, layout=layout, recipe="float", scales="positive")
+    return Export(target, _adapted_plan(FLOAT_PLAN, request, source), layout)
+
+
+def _requested_plan(request: Request, arch: Architecture, chosen: Collection[FusedGroup]) -> Plan:
+    """Return the formats that a request asks for, before the target has adapted them."""
+    plan = _plan_for_recipe(request, request.recipe)
+    spared = list(keep_float.named_layers(request.keep_float, arch))
+    if request.layers:
+        base = replace(plan, float_layers=tuple(spared))
+        plan = mixed_plan(base, request.layers, arch, partial(_plan_for_recipe, request))
+        spared = list(plan.float_layers)
+
+    if isinstance(request.choice, SizeBudget):
+        promoted = [candidate for candidate in all_groups(arch) if candidate in chosen]
+        plan = _with_promoted(plan, request, request.choice, promoted)
+    else:
+        for fused_group in chosen:
+            spared += fused_group.layers
+
+    return replace(plan, float_layers=whole_groups(spared, arch))
+
+
+def _plan_for_recipe(request: Request, recipe: str) -> Plan:
+    """Return the plan that gives every layer this recipe, under the request's other options."""
+    plan = recipe_plan(
+        recipe,
+        smooth=request.smooth,
+        alpha=request.alpha,
+        kv_cache=request.kv_cache,
+        group_size=request.group_size,
+        rounding=request.rounding,
+    )
+    return replace(plan, scales=request.scales, dtype=request.dtype)
+
+
+def _with_promoted(
+    plan: Plan, request: Request, budget: SizeBudget, promoted: list[FusedGroup]
+) -> Plan:
+    """Add a last part to the plan's mix, which gives the `promoted` groups the budget's recipe."""
+    if plan.attention.bits < FEWEST_STORED_BITS:
+        raise UserError(
+            f"No target stores `{plan.name}`, so it has no size to budget. Use --layers."
+        )
+    wider = _plan_for_recipe(request, budget.recipe)
+    if wider.attention.bits <= plan.attention.bits:
+        raise UserError(
+            f"--promote-to {wider.name} has no more bits than {plan.recipe}. Give the smaller "
+            "recipe as --recipe."
+        )
+    return replace(
+        plan,
+        mix=(*plan.mix, part_in_recipe(wider, promoted)),
+        max_size=budget.max_size,
+        alpha=wider.alpha if plan.alpha is None else plan.alpha,
+    )
+
+
+def _sample_to_spare(checked: CheckedRequest, count: int, arch: Architecture) -> list[FusedGroup]:
+    """Return groups that `auto:count` might pick, to ask the target about before costs are known.
+
+    The sample has one group of each kind, from different blocks, and never every group.
+    """
+    candidates = checked.candidates(arch)
+    if count >= len(candidates):
+        raise UserError(
+            f"--keep-float auto:{count} would leave nothing to quantize: `{checked.plan.recipe}` "
+            f"has {len(candidates)} groups of layers here. Use a smaller count."
+        )
+
+    by_kind: dict[str, list[FusedGroup]] = {}
+    for candidate in candidates:
+        by_kind.setdefault(candidate.linears[0].role, []).append(candidate)
+    sample = [groups[number % len(groups)] for number, groups in enumerate(by_kind.values())]
+    return sample[: len(candidates) - 1]
+
+
+def _check_target_knows(target: str, plan: Plan, source: Source) -> None:
+    """Refuse a model or a format that the target's writer would get wrong without noticing."""
+    arch = source.arch
+    takes_any_model = writer_for(target).takes_any_model
+    if not takes_any_model and not source.generates:
         raise UserError(
             f"{target} would make a text generator of this {source.class_name}. Export it as hf."
         )
-    if any(fmt.scheme not in SCHEME_NAMES for fmt in plan.formats):
+    if any(layer.scheme not in SCHEME_NAMES for layer in plan.formats):
         raise UserError(f"No target stores the formats of `{plan.name}`. A sweep can score it.")
-    if plan.mix and particular:
+    if takes_any_model:
+        return
+
+    if plan.mix:
         raise UserError(
             f"{target} has one recipe for all layers, and can't take `{plan.name}`. Export it as "
             "hf or modelopt, or name a recipe with no --layers and no --promote-to."
         )
-    if arch.family.added and particular:
+    if arch.family.added:
         raise UserError(f"{target} doesn't know the family `{arch.model_type}`. Export it as hf.")
-    if particular and (unnamed := [name for b in arch.layouts for name in b.unnamed]):
+    unnamed = [name for layout in arch.layouts for name in layout.unnamed]
+    if unnamed:
         raise UserError(
             f"This is a variant of `{arch.model_type}` that {target} doesn't know: its blocks "
             f"hold {unnamed[0]}. Export it as hf."
         )
+
+
+def _check_rounding(request: Request, plan: Plan, source: Source) -> None:
+    """Refuse a rounding method or a budget that the target would undo, or the model can't serve."""
+    if plan.method.needs_text and plan.rounded_by_target:
+        raise UserError(
+            f"{request.target} rounds `{plan.recipe}` by itself, so {plan.method.label} would be "
+            "lost. Use --rounding nearest."
+        )
+    if (plan.method.needs_gradients or plan.max_size) and not source.generates:
+        raise UserError(
+            "--rounding best and --promote-to go by the next token's probabilities, which a "
+            f"{source.class_name} doesn't give. Use --rounding gptq, or --layers."
+        )
+
+
+def _with_effective_scale_rule(plan: Plan, allows_negative_scales: bool) -> Plan:
+    """Reset a scale rule that would change no byte, so that it doesn't make another plan."""
+    weights = [layer.weight for layer in plan.formats if layer.weight]
+    has_integer_groups = any(weight.searched and weight.scale == "float" for weight in weights)
+    if allows_negative_scales and has_integer_groups and plan.method.needs_gradients:
+        return plan
+    if plan.scales == "max" and plan.has_searched_scales:
+        return plan
+    return replace(plan, scales="positive")
+
+
+def _without_unused_powers_of_two(plan: Plan, arch: Architecture) -> Plan:
+    """Drop block FP8's rule that scales are powers of two, if all such layers keep the source's
+    codes. The source's scales may be any numbers."""
+    if not plan.published:
+        return plan
+    for block, linear in arch.linears():
+        weight_format = plan.rounds(block, linear)
+        if weight_format and weight_format.scale == "power_of_two":
+            return plan
+    return plan.with_formats(LayerFormat.with_any_scales)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 from statistics import fmean, stdev
 from unittest.mock import patch
@@ -12,7 +13,7 @@ import pytest
 import torch
 from compressed_tensors.quantization.utils import helpers
 from environments import python_of
-from helpers import ROOT, distquant, refusal
+from helpers import ROOT, digests, distquant, refusal
 
 import distquant as api
 from distquant.config import EvalText
@@ -20,7 +21,7 @@ from distquant.evaluation.texts import read_text
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 
-THEIRS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W4A16_ASYM", "NVFP4")
+SCHEMES = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W4A16", "W4A16_ASYM", "NVFP4")
 
 
 @pytest.fixture(scope="module")
@@ -32,26 +33,31 @@ def scores(*args, status=0):
     return json.loads(distquant("eval", *args, "--json", status=status).out)
 
 
-def widen(layer, _):
+def weight_to_float32(layer, _):
     layer.weight.data = layer.weight.data.float()
 
 
 def servers_range(scheme, device, original=helpers.calculate_range):
     least, greatest = original(scheme, device)
-    return -greatest if scheme.type == "int" else least, greatest
+    if scheme.type == "int":
+        least = -greatest
+    return least, greatest
 
 
 def windows_kls(reference, folder, text_file):
-    """By transformers and compressed-tensors, which decodes FP4 to bfloat16."""
+    """Return each window's KL as transformers and compressed-tensors compute it."""
     options = EvalText(data=str(text_file), samples=6, seq_len=64)
     tokens = torch.tensor(read_text(options, open_source(locate(str(reference))), False).windows)
-    theirs = models.load(folder)
-    for layer in (each for each in theirs.modules() if isinstance(each, torch.nn.Linear)):
-        layer.register_forward_pre_hook(widen)
+    quantized_model = models.load(folder)
+    for module in quantized_model.modules():
+        if isinstance(module, torch.nn.Linear):  # compressed-tensors decodes FP4 to bfloat16.
+            module.register_forward_pre_hook(weight_to_float32)
+
     # At run time it spreads INT8 over 127.5 steps each way. Servers take 127, and so do we.
     with patch.object(helpers, "calculate_range", servers_range):
-        want, got = (m(tokens).logits.log_softmax(-1) for m in (models.load(reference), theirs))
-    return (want.exp() * (want - got)).sum(-1).mean(1).tolist()
+        exact = models.load(reference)(tokens).logits.log_softmax(-1)
+        quantized = quantized_model(tokens).logits.log_softmax(-1)
+    return (exact.exp() * (exact - quantized)).sum(-1).mean(1).tolist()
 
 
 @pytest.mark.slow
@@ -60,15 +66,15 @@ def windows_kls(reference, folder, text_file):
 def test_llm_compressors_folders_score_as_in_transformers(tiny, text, text_file, tmp_path):
     model = tiny(**models.TILED)
     oracle = ROOT / "tests/support/oracles/llm_compressor_folders.py"
-    command = [python_of("llm-compressor"), oracle, model, text_file, tmp_path, *THEIRS]
+    command = [python_of("llm-compressor"), oracle, model, text_file, tmp_path, *SCHEMES]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    folders = [tmp_path / scheme for scheme in THEIRS]
+    folders = [tmp_path / scheme for scheme in SCHEMES]
     rows = scores(*folders, "--reference", model, *text, "--out", tmp_path / "report")["folders"]
-    wanted = [windows_kls(model, folder, text_file) for folder in folders]
-    for row, kls in zip(rows, wanted, strict=True):
+    expected = [windows_kls(model, folder, text_file) for folder in folders]
+    for row, kls in zip(rows, expected, strict=True):
         assert row["kl"] == pytest.approx(fmean(kls), rel=0.05), row
-    differences = [own - first for own, first in zip(wanted[4], wanted[0], strict=True)]
+    differences = [w4 - fp8 for w4, fp8 in zip(expected[4], expected[0], strict=True)]
     assert rows[4]["kl_difference"] == pytest.approx(fmean(differences), rel=0.05)
     assert rows[4]["kl_difference_stderr"] == pytest.approx(stdev(differences) / 6**0.5, rel=0.1)
 
@@ -91,18 +97,23 @@ def test_our_export_scores_from_its_files_as_its_run_does(name, flags, tiny, dat
 
 
 def test_deepseeks_layout_scores_as_the_same_codes_do_in_compressed_tensors(tiny, text, tmp_path):
-    distquant("quantize", model := tiny(**models.TILED), "--out", tmp_path, "--recipe", "fp8-block")
-    want, export = scores(tmp_path, *text)["kl"], tmp_path / "exports/hf-fp8-block"
+    model = tiny(**models.TILED)
+    distquant("quantize", model, "--out", tmp_path, "--recipe", "fp8-block")
+    runs_kl = scores(tmp_path, *text)["kl"]
+
+    def with_deepseeks_names(tensors):
+        return {re.sub("scale$", "scale_inv", name): tensor for name, tensor in tensors.items()}
+
+    export = tmp_path / "exports/hf-fp8-block"
     labels = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
     }
     models.edit_config(export, quantization_config=labels)
-    models.edit_tensors(
-        export, lambda own: {re.sub("scale$", "scale_inv", n): t for n, t in own.items()}
-    )
-    assert scores(export, "--reference", model, *text)["folders"][0]["kl"] == pytest.approx(want)
+    models.edit_tensors(export, with_deepseeks_names)
+    (row,) = scores(export, "--reference", model, *text)["folders"]
+    assert row["kl"] == pytest.approx(runs_kl)
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +129,8 @@ def test_several_folders_give_one_table_and_one_report(run, tiny, text, tmp_path
     monkeypatch.chdir(tmp_path)
     folders = (run / "exports/hf-w8", run / "exports/hf-nvfp4", tiny())
     lines = distquant("eval", *folders, "--reference", tiny(), *text).out.splitlines()
-    assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3]) and re.search(
-        r"float +0\.0000", lines[4]
-    )
+    assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3])
+    assert re.search(r"float +0\.0000", lines[4])
     page = (tmp_path / "distquant-eval/report.html").read_text()
     for words in (
         "hf-nvfp4",
@@ -147,21 +157,32 @@ def test_the_gates_advice_helps(run, tiny, data, text, tmp_path):
     advice = shlex.split(re.search(r"(--keep-float [^;]+);", failed.err)[1])
     config = {"eval": {"data": str(text[1]), "samples": 6, "seq_len": 64}, "max_kl": kl * 0.9}
     (tmp_path / "gate.yaml").write_text(json.dumps(config))
-    command = (
-        "quantize",
-        tiny(),
-        *data,
-        "--recipe",
-        "nvfp4",
-        "--config",
-        tmp_path / "gate.yaml",
-        "--json",
-    )
+    flags = ("--recipe", "nvfp4", "--config", tmp_path / "gate.yaml", "--json")
+    command = ("quantize", tiny(), *data, *flags)
     (export,) = json.loads(distquant(*command, "--out", tmp_path / "a", status=3).out)["exports"]
     assert export["scores"]["kl"] == kl and "over --max-kl" in export["scores"]["gate"]
     (export,) = json.loads(distquant(*command, "--out", tmp_path / "b", *advice).out)["exports"]
     assert export["scores"]["kl"] < 0.9 * kl
     assert "Kept" in distquant("quantize", "--config", tmp_path / "b/config.yaml").out
+
+
+def test_the_gate_names_the_layers_that_auto_spares_and_stores_no_costs(run, text, tmp_path):
+    before = digests(run / "calibration")
+    failed = distquant("eval", run, "--recipe", "nvfp4", *text, "--max-kl", 1e-9, status=3)
+    assert digests(run / "calibration") == before
+    advice = shlex.split(re.search(r"(--keep-float [^;]+) --overwrite", failed.err)[1])
+
+    copy = shutil.copytree(run, tmp_path / "run")
+    export = ("export", copy, "--to", "hf:nvfp4", "--out")
+    distquant(*export, tmp_path / "advised", *advice)
+    distquant(*export, tmp_path / "auto", "--keep-float", "auto:3")
+    assert digests(tmp_path / "advised") == digests(tmp_path / "auto")
+
+
+def test_a_run_with_no_text_fails_the_gate_by_its_blocks(tiny, text, tmp_path):
+    distquant("quantize", tiny(), "--out", tmp_path, "--recipe", "w8")
+    failed = distquant("eval", tmp_path, *text, "--max-kl", 1e-12, status=3)
+    assert re.search(r"--keep-float model\.layers\.\d ", failed.err)
 
 
 def test_a_checkpoint_fails_the_gate_by_its_blocks(run, tiny, text_file):

@@ -1,3 +1,5 @@
+"""One sweep: its trials, their failures, and what it refuses."""
+
 import csv
 import json
 
@@ -19,15 +21,16 @@ def held_out(tmp_path):
 
 @pytest.fixture
 def sweep(tiny, text_file, held_out, tmp_path):
+    """A function that sweeps a grid. Its output has the `rows` of results.json, if it succeeds."""
+
     def run(grid, *flags, status=0, out="run", **keys):
         base = {"model": str(tiny()), "data": str(text_file), "samples": 12, "seq_len": 64}
-        (tmp_path / "sweep.yaml").write_text(
-            yaml.safe_dump(base | {"grid": grid, "eval": held_out} | keys, sort_keys=False)
-        )
-        output = distquant(
-            "sweep", tmp_path / "sweep.yaml", "--out", tmp_path / out, *flags, status=status
-        )
-        output.rows = None if status else json.loads((tmp_path / out / "results.json").read_text())
+        config = {**base, "grid": grid, "eval": held_out, **keys}
+        file = tmp_path / "sweep.yaml"
+        file.write_text(yaml.safe_dump(config, sort_keys=False))
+        output = distquant("sweep", file, "--out", tmp_path / out, *flags, status=status)
+        if status == 0:
+            output.rows = json.loads((tmp_path / out / "results.json").read_text())
         return output
 
     return run
@@ -45,12 +48,14 @@ def test_each_trial_equals_a_lone_quantize_and_eval(rotate, sweep, tiny, data, h
     assert len(output.rows) == 8
     assert output.err.count("Calibrating: 0/") == output.err.count("Scoring: 0/") == 1
     assert len(list(tmp_path.glob("run/calibrations/*/results/*"))) == 4, "only GPTQ's are stored"
-    text = [
-        word for key, value in held_out.items() for word in (f"--{key.replace('_', '-')}", value)
-    ]
+
+    text = [f"--{key.replace('_', '-')}={value}" for key, value in held_out.items()]
     for row in output.rows[::3]:
-        lone, flags = tmp_path / row["trial"], [f"--{key}={row[key]}" for key in grid]
-        distquant("quantize", tiny(), "--out", lone, *data, *flags, *["--rotate"] * rotate)
+        lone = tmp_path / row["trial"]
+        flags = [f"--{key}={row[key]}" for key in grid]
+        if rotate:
+            flags.append("--rotate")
+        distquant("quantize", tiny(), "--out", lone, *data, *flags)
         alone = json.loads(distquant("eval", lone, *text, "--json").out)
         # A trial's size is an estimate, which leaves out the headers that a tiny export feels.
         assert 0.96 * alone["size_bytes"] < row["size_bytes"] <= alone["size_bytes"]
@@ -71,11 +76,9 @@ def test_groups_that_fit_memory_give_the_same_figures(sweep, monkeypatch):
 
 def test_duplicates_go_and_a_larger_grid_runs_only_what_is_new(sweep, held_out):
     first = sweep({"recipe": ["fp8", "int8"], "alpha": [0.5, 0.8]})
-    assert [(r["recipe"], r["alpha"]) for r in first.rows] == [
-        ("fp8", None),
-        ("int8", 0.5),
-        ("int8", 0.8),
-    ]
+    settings = [(row["recipe"], row["alpha"]) for row in first.rows]
+    assert settings == [("fp8", None), ("int8", 0.5), ("int8", 0.8)]
+
     second = sweep({"recipe": ["fp8", "int8"], "alpha": [0.5, 0.8, "auto"]})
     assert "Scoring 1 new" in second.err and "Calibrating" not in second.err
     assert second.rows[:3] == first.rows
@@ -90,8 +93,12 @@ def test_model_and_data_vary_and_failures_stop_nothing(sweep, tiny, tmp_path):
         "samples": [4, 12],
         "recipe": ["int8", "w4"],
     }
-    rows = sweep(grid).rows  # groups of 64 don't divide this Llama's feed-forward width
-    assert [row["kl"] is not None for row in rows] == [True, False] * 2 + [False] * 4 + [True] * 4
+    rows = sweep(grid).rows
+    is_scored = [row["kl"] is not None for row in rows]
+    # Groups of 64 don't divide this Llama's feed-forward width, so its w4 trials fail.
+    assert is_scored[:4] == [True, False, True, False]
+    assert is_scored[4:8] == [False, False, False, False]
+    assert is_scored[8:] == [True, True, True, True]
     assert "--group-size" in rows[1]["error"] and "No such model" in rows[4]["error"]
     with (tmp_path / "run/results.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = list(csv.DictReader(file))
@@ -101,30 +108,29 @@ def test_model_and_data_vary_and_failures_stop_nothing(sweep, tiny, tmp_path):
 
 
 def test_a_trial_that_breaks_on_the_ring_fails_alone(sweep, monkeypatch):
-    expected, quantize_block = sweep({"recipe": ["int8"]}, out="alone").rows, readers.quantize_block
+    (scored_alone,) = sweep({"recipe": ["int8"]}, out="alone").rows
+    quantize_block = readers.quantize_block
 
     def broken(smoothed, statistics, source, plan, index):
-        if (plan.recipe, index) == ("fp8", 1):
+        if plan.recipe == "fp8" and index == 1:
             raise RuntimeError("no such kernel")
         return quantize_block(smoothed, statistics, source, plan, index)
 
     monkeypatch.setattr(readers, "quantize_block", broken)
     failed, scored = sweep({"recipe": ["fp8", "int8"]}).rows
-    assert (failed["error"], failed["kl"], [scored]) == ("Block 1: no such kernel", None, expected)
+    assert failed["error"] == "Block 1: no such kernel"
+    assert failed["kl"] is None
+    assert scored == scored_alone
 
 
 def test_best_is_the_lowest_kl_that_is_quantized_and_fits(sweep, tmp_path):
-    run, rows = (
-        tmp_path / "run",
-        sweep({"recipe": ["float", "w8", "w4", "fp8"], "group_size": [32]}).rows,
-    )
-    exact, w8, w4, _ = rows
+    run = tmp_path / "run"
+    exact, w8, w4, _ = sweep({"recipe": ["float", "w8", "w4", "fp8"], "group_size": [32]}).rows
     assert exact["kl"] == 0 and w4["size_bytes"] < w8["size_bytes"] < exact["size_bytes"]
     assert w8["trial"] in distquant("export", run, "--trial", "best").err
-    assert (
-        w4["trial"]
-        in distquant("export", run, "--trial", "best", "--max-size", w8["size_bytes"] - 1).err
-    )
+
+    below_w8 = distquant("export", run, "--trial", "best", "--max-size", w8["size_bytes"] - 1)
+    assert w4["trial"] in below_w8.err
     assert "over --max-size" in refusal("export", run, "--trial", "best", "--max-size", "1kB")
     assert w8["trial"] in refusal("export", run)
     assert "fixes the recipe" in refusal("export", run, "--trial", "best", "--recipe", "int8")
@@ -139,17 +145,8 @@ def test_a_damaged_trial_is_scored_again(sweep, tmp_path):
 
 
 def test_a_flag_wins_over_the_grid(sweep):
-    assert [r["recipe"] for r in sweep({"recipe": ["int8", "w8"]}, "--recipe", "fp8").rows] == [
-        "fp8"
-    ]
-
-
-@pytest.mark.thorough  # a Slurm test sweeps on two workers too
-def test_two_workers_give_the_same_figures(sweep, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    grid = {"recipe": ["int8", "fp8"], "rounding": ["nearest", "gptq"]}
-    one, two = sweep(grid, out="one").rows, sweep(grid, "--workers", 2).rows
-    assert [row["kl"] for row in two] == pytest.approx([row["kl"] for row in one], rel=0.1)
+    rows = sweep({"recipe": ["int8", "w8"]}, "--recipe", "fp8").rows
+    assert [row["recipe"] for row in rows] == ["fp8"]
 
 
 @pytest.mark.parametrize(

@@ -3,20 +3,23 @@
 import json
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from helpers import distquant, refusal
 
 import distquant as api
 from distquant import InputFormat, WeightFormat
+from distquant.store import claim
+from distquant.writers import request
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def plan_of(folder):
+def exported_plan(folder):
     return json.loads(Path(folder, "distquant.json").read_text())["plan"]
 
 
@@ -25,23 +28,27 @@ def test_an_export_has_the_runs_settings_unless_it_gives_others(tiny, data):
     distquant("quantize", tiny(), "--out", "run", *data, *flags, "--alpha", 0.6)
     assert "Kept" in distquant("export", "run", "--to", "hf:int8-static").out
     distquant("export", "run", "--to", "tensorrt-llm")
-    plan = plan_of("run/exports/tensorrt-llm-int8-static")
-    assert (plan["kv_cache"], plan["alpha"], len(plan["float_layers"])) == ("int8", 0.6, 3)
-    others = ("--kv-cache", "none", "--keep-float", "none")
-    message = refusal("export", "run", *others)
+    plan = exported_plan("run/exports/tensorrt-llm-int8-static")
+    assert plan["kv_cache"] == "int8"
+    assert plan["alpha"] == 0.6
+    assert len(plan["float_layers"]) == 3
+
+    resets = ("--kv-cache", "none", "--keep-float", "none")
+    message = refusal("export", "run", *resets)
     assert "3 layers in float, int8 KV cache; not int8-static" in message
-    distquant("export", "run", "--to", "hf:fp8", *others)
-    plan = plan_of("run/exports/hf-fp8")
-    assert (plan["kv_cache"], plan["float_layers"]) == (None, [])
+    distquant("export", "run", "--to", "hf:fp8", *resets)
+    plan = exported_plan("run/exports/hf-fp8")
+    assert plan["kv_cache"] is None
+    assert plan["float_layers"] == []
 
 
 @pytest.mark.parametrize(
     "flags",
     ["--feed-forward-bits 4", "--asymmetric", "--alpha 0.7", "--group-size 32 --recipe int8"],
 )
-@pytest.mark.parametrize("more", [(), ("--dry-run",)])
-def test_an_option_that_would_change_no_number_is_refused(flags, more, tiny):
-    message = refusal("quantize", tiny(), "--out", "run", *flags.split(), *more)
+@pytest.mark.parametrize("dry_run", [(), ("--dry-run",)])
+def test_an_option_that_would_change_no_number_is_refused(flags, dry_run, tiny):
+    message = refusal("quantize", tiny(), "--out", "run", *flags.split(), *dry_run)
     assert flags.split()[0] in message and not Path("run").exists()
 
 
@@ -75,6 +82,19 @@ def test_what_is_no_path_is_refused(flag, place, words, tiny):
     Path("loop").symlink_to("loop")
     assert words in refusal("quantize", tiny(), "--out", "run", flag, place)
     assert [path.name for path in Path().iterdir()] == ["loop"]
+
+
+@pytest.mark.parametrize("gate", [{}, {"max_kl": 10.0}], ids=["plain", "gated"])
+def test_a_local_model_is_opened_once_and_planned_once(gate, tiny, text_file):
+    text = {"data": str(text_file), "samples": 4, "seq_len": 64}
+    scoring = {"eval": text, **gate} if gate else {}
+    with (
+        patch("distquant.store.claim.open_source", wraps=claim.open_source) as opening,
+        patch("distquant.writers.request.resolve", wraps=request.resolve) as resolving,
+    ):
+        api.quantize(tiny(), out="run", recipe="int8", **text, **scoring)
+    assert opening.call_count == 1
+    assert resolving.call_count == 1
 
 
 def test_a_printed_path_is_never_taken_for_a_flag(tiny):

@@ -29,20 +29,25 @@ LLAMA_405B = {
 
 
 @pytest.fixture
-def plan(tmp_path, monkeypatch):
-    """A dry run's rows, for a model's config and on a large disk."""
+def large_disk(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**13))
 
-    def rows(config, *flags, status=0):
+
+@pytest.fixture
+def dry_run(tmp_path, large_disk):
+    """A function that makes a dry run of a model's config, and returns its rows by their labels."""
+
+    def rows_of(config, *flags, status=0):
         (tmp_path / "config.json").write_text(json.dumps(config))
         flags = ("--out", tmp_path / "run", "--dry-run", *flags)
         lines = distquant("quantize", tmp_path, *flags, status=status).out.splitlines()
-        return dict(re.split(r": +", line, maxsplit=1) for line in lines if line[0] != " ")
+        labelled = [line for line in lines if not line.startswith(" ")]
+        return dict(re.split(r": +", line, maxsplit=1) for line in labelled)
 
-    return rows
+    return rows_of
 
 
-@pytest.mark.usefixtures("plan")
+@pytest.mark.usefixtures("large_disk")
 def test_a_dry_run_needs_only_the_config_of_405b(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
     command = ("quantize", tmp_path, "--out", tmp_path / "run", "--dry-run", "--workers", 16)
@@ -52,12 +57,10 @@ def test_a_dry_run_needs_only_the_config_of_405b(tmp_path):
     assert re.search(r"Object store: +17\.2 GB", report)
     assert 6.4 < float(re.search(r"Device memory: +([\d.]+) GB", report)[1]) < 40
 
-    report = distquant(
-        *command, "--export", "hf", "--export", "tensorrt-llm", "--tp", 3, status=2
-    ).out
-    assert re.search(r"hf-fp8: +possible", report) and re.search(
-        r"tensorrt-llm: +impossible", report
-    )
+    exports = ("--export", "hf", "--export", "tensorrt-llm", "--tp", 3)
+    report = distquant(*command, *exports, status=2).out
+    assert re.search(r"hf-fp8: +possible", report)
+    assert re.search(r"tensorrt-llm: +impossible", report)
     assert not (tmp_path / "run").exists()
 
 
@@ -80,27 +83,31 @@ def test_too_little_disk_is_refused_first(tiny, data, tmp_path, monkeypatch):
 def test_too_small_an_allocation_is_refused_first(
     unit, megabytes, tiny, data, tmp_path, monkeypatch
 ):
-    for name, value in {f"MEM_PER_{unit}": megabytes, "CPUS_ON_NODE": 4, "GPUS_ON_NODE": 2}.items():
+    allocation = {f"MEM_PER_{unit}": megabytes, "CPUS_ON_NODE": 4, "GPUS_ON_NODE": 2}
+    for name, value in allocation.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     err = refusal("quantize", tiny(), "--out", tmp_path, *data)
     assert "of host memory, and has 104.9 MB" in err
 
 
-def test_the_submit_line_asks_for_enough_and_holds_the_same_job(plan, text_file, tmp_path):
+def test_the_submit_line_asks_for_enough_and_holds_the_same_job(dry_run, text_file, tmp_path):
     flags = ["--device", "cuda", "--workers", "16", "--recipe", "nvfp4", "--alpha", "0.5", "--pack"]
     flags += ["--layers", "self_attn=fp8", "--data", f"{text_file},weight=3", "--column=-it's $x"]
-    rows = plan(LLAMA_405B, *flags)
+    rows = dry_run(LLAMA_405B, *flags)
     words = shlex.split(rows["Submit"])
-    asked = dict(zip(*[iter(words[3 : words.index("--")])] * 2, strict=True))
-    assert [asked[f"--{n}"] for n in ("nodes", "gpus-per-node", "cpus-per-task")] == [
-        "2",
-        "8",
-        "32",
-    ]
-    each = float(re.search(r"([\d.]+) GB for each GPU worker", rows["Host memory"])[1])
-    assert 8 * each < int(asked["--mem"][:-1]) < 20 * each and "H100" in rows["Time's method"]
-    typed = parse_command(["quantize", str(tmp_path), "--out", str(tmp_path / "run"), *flags])[1]
-    assert parse_command(words[words.index("--") + 1 :])[1] == typed
+    slurm_words = words[3 : words.index("--")]
+    resources = dict(zip(slurm_words[::2], slurm_words[1::2], strict=True))
+    assert resources["--nodes"] == "2"
+    assert resources["--gpus-per-node"] == "8"
+    assert resources["--cpus-per-task"] == "32"
+
+    worker_gigabytes = float(re.search(r"([\d.]+) GB for each GPU worker", rows["Host memory"])[1])
+    assert 8 * worker_gigabytes < int(resources["--mem"].removesuffix("G")) < 20 * worker_gigabytes
+    assert "H100" in rows["Time's method"]
+
+    _, typed = parse_command(["quantize", str(tmp_path), "--out", str(tmp_path / "run"), *flags])
+    _, submitted = parse_command(words[words.index("--") + 1 :])
+    assert submitted == typed
 
 
 def gigabytes_in(text):
@@ -109,50 +116,64 @@ def gigabytes_in(text):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_time_is_called_a_floor_and_each_memory_is_the_sum_of_its_parts(device, plan):
-    rows = plan(LLAMA_405B, "--device", device, "--workers", 16)
+def test_the_time_is_called_a_floor_and_each_memory_is_the_sum_of_its_parts(device, dry_run):
+    rows = dry_run(LLAMA_405B, "--device", device, "--workers", 16)
     assert "or more. This is a floor" in rows["Time"]
     for label in ("Device memory", "Host memory"):
         total, *parts = gigabytes_in(rows[label])
         assert len(parts) > 2 and sum(parts) == pytest.approx(total, abs=0.3)
-    asked = re.search(r"--mem (\d+)G", rows["Submit"])[1]
-    assert rows["Node memory"].startswith(f"{asked}G (workers ")
-    assert sum(gigabytes_in(rows["Node memory"])) == pytest.approx(int(asked) * 1.074, abs=1.3)
+    gibibytes = re.search(r"--mem (\d+)G", rows["Submit"])[1]
+    assert rows["Node memory"].startswith(f"{gibibytes}G (workers ")
+    gigabytes = int(gibibytes) * 2**30 / 1e9
+    assert sum(gigabytes_in(rows["Node memory"])) == pytest.approx(gigabytes, abs=1.3)
 
 
-def test_an_impossible_job_gets_no_time_and_no_submit_line(plan):
-    rows = plan(LLAMA_405B, "--export", "tensorrt-llm", "--tp", 3, status=2)
+def test_an_impossible_job_gets_no_time_and_no_submit_line(dry_run):
+    rows = dry_run(LLAMA_405B, "--export", "tensorrt-llm", "--tp", 3, status=2)
     assert rows["Export tensorrt-llm"].startswith("impossible")
     assert not {"Time", "Time's method", "Node memory", "Submit"} & rows.keys()
 
 
-def test_the_forecast_as_data_agrees_with_the_text(plan, tmp_path):
+def test_the_forecast_as_data_agrees_with_the_text(dry_run, tmp_path):
     def forecast(*flags, status=0):
         command = ("quantize", tmp_path, "--out", tmp_path / "run", "--dry-run", "--json")
         return json.loads(distquant(*command, *flags, status=status).out)
 
     flags = ("--device", "cuda", "--workers", "16")
-    rows = plan(LLAMA_405B, *flags)
-    found = forecast(*flags)
-    assert found["possible"] and (found["workers"], found["submit"]["nodes"]) == (16, 2)
-    assert found["submit"]["command"] == rows["Submit"]
-    assert rows["Time"].startswith(duration(found["floor_seconds"]))
-    assert rows["Host memory"].startswith(decimal(sum(found["host_bytes"].values())))
-    assert found["exports"][0]["size_bytes"] == pytest.approx(410.1e9, rel=1e-3)
+    rows = dry_run(LLAMA_405B, *flags)
+    report = forecast(*flags)
+    assert report["possible"]
+    assert report["workers"] == 16
+    assert report["submit"]["nodes"] == 2
+    assert report["submit"]["command"] == rows["Submit"]
+    assert rows["Time"].startswith(duration(report["floor_seconds"]))
+    assert rows["Host memory"].startswith(decimal(sum(report["host_bytes"].values())))
+    assert report["exports"][0]["size_bytes"] == pytest.approx(410.1e9, rel=1e-3)
 
     refused = forecast("--export", "tensorrt-llm", "--tp", 3, status=2)
     assert refused["problems"] == [refused["exports"][0]["reason"]]
-    assert (refused["possible"], refused["floor_seconds"], refused["submit"]) == (False, None, None)
+    assert refused["possible"] is False
+    assert refused["floor_seconds"] is None and refused["submit"] is None
+
+
+@pytest.mark.usefixtures("large_disk")
+def test_the_forecast_counts_the_backward_pass_of_auto(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_405B))
+    command = ("quantize", tmp_path, "--out", tmp_path / "run", "--dry-run", "--json")
+    plain = json.loads(distquant(*command, "--device", "cuda").out)
+    auto = json.loads(distquant(*command, "--device", "cuda", "--keep-float", "auto:2").out)
+    assert auto["floor_seconds"] > 2 * plain["floor_seconds"]
+    assert auto["disk_bytes"]["snapshots"] > plain["disk_bytes"]["snapshots"]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-def test_a_size_budget_is_planned_from_the_config_alone(name, plan, tiny, tmp_path):
+def test_a_size_budget_is_planned_from_the_config_alone(name, dry_run, tiny, tmp_path):
     config = json.loads((tiny(name) / "config.json").read_text())
     budget = ("--recipe", "nvfp4", "--promote-to", "fp8", "--max-size")
-    assert "up to 5.0 MB with the promoted layers" in str(plan(config, *budget, "5MB"))
-    assert "over --max-size" in str(plan(config, *budget, "1kB", status=2))
+    assert "up to 5.0 MB with the promoted layers" in str(dry_run(config, *budget, "5MB"))
+    assert "over --max-size" in str(dry_run(config, *budget, "1kB", status=2))
     job = ("quantize", tmp_path, "--out", tmp_path / "run", *budget, "5MB")
-    resources = ("--cpus-per-task", 1, "--mem", "4G")  # with these it asks Slurm nothing
+    resources = ("--cpus-per-task", 1, "--mem", "4G")  # With these, Slurm is asked nothing.
     assert "#SBATCH" in distquant("submit", "slurm", *resources, "--print", "--", *job).out
 
 
@@ -179,7 +200,8 @@ def test_a_sweeps_dry_run_checks_every_trial(tiny, text_file, tmp_path):
         "grid": {"recipe": ["fp8", "fp8-block"]},
         "eval": sizes,
     }
-    (file := tmp_path / "sweep.yaml").write_text(json.dumps(config))
+    file = tmp_path / "sweep.yaml"
+    file.write_text(json.dumps(config))
     command = ("sweep", file, "--out", tmp_path / "sweep", "--dry-run")
     count, cost, failure = distquant(*command).out.splitlines()
     assert count.startswith("2 trials") and failure.startswith("Trial 2 would fail")

@@ -5,72 +5,95 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from helpers import digests, distquant, refusal
+from helpers import digests, distquant, refusal, replace_in_writer
 
 from distquant.evaluation import runs
-from distquant.writers import hf
+from distquant.writers import writer_for
 
 
 @pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def meanwhile(module, name, other):
-    """Run `other` just before the first call of a function."""
-    real, done = getattr(module, name), []
+class Interrupted:
+    """A stand-in for `function` that runs `other_command` just before its first call."""
 
-    def wrapped(*args, **options):
-        if not done:
-            done.append(None)
-            done[0] = other()
-        return real(*args, **options)
+    def __init__(self, function, other_command):
+        self._function = function
+        self._other_command = other_command
+        self._was_called = False
+        self.outcome = None
 
-    return patch.object(module, name, wrapped), done
+    def __call__(self, *args, **options):
+        if not self._was_called:
+            self._was_called = True
+            self.outcome = self._other_command()
+        return self._function(*args, **options)
 
 
-def test_a_second_conversion_is_refused(tiny):
+def interrupt_writing(monkeypatch, other_command):
+    """Run `other_command` while the next `hf` export is being written."""
+    contents = Interrupted(writer_for("hf").contents, other_command)
+    replace_in_writer(monkeypatch, "hf", contents=contents)
+    return contents
+
+
+def test_a_second_conversion_is_refused(tiny, monkeypatch):
     command = ("convert", tiny(), "--to", "hf", "--out", "out")
-    patched, messages = meanwhile(hf, "contents", lambda: refusal(*command))
-    with patched:
-        distquant(*command)
-    assert "Another job is using" in messages[0]
+    second = interrupt_writing(monkeypatch, lambda: refusal(*command))
+    distquant(*command)
+    assert "Another job is using" in second.outcome
     distquant("verify", "out", "--model", tiny())
     assert [path.name for path in Path().iterdir()] == ["out"]
 
 
-def test_readers_share_a_run_and_a_writer_has_it_alone(tiny, data):
+def test_readers_share_a_run_and_a_writer_has_it_alone(tiny, data, monkeypatch):
     distquant("quantize", tiny(), "--out", "run", "--recipe", "w8")
-    score, export = ("eval", "run", *data, "--samples", 1), ("export", "run", "--to", "hf:float")
-    patched, seen = meanwhile(runs, "score", lambda: (distquant(*score).out, refusal(*export)))
-    with patched:
-        assert distquant(*score).out == seen[0][0] and "Another job" in seen[0][1]
-    patched, seen = meanwhile(hf, "contents", lambda: refusal(*score))
-    with patched:
-        distquant(*export)
-    assert "Another job" in seen[0]
+    reading = ("eval", "run", *data, "--samples", 1)
+    writing = ("export", "run", "--to", "hf:float")
+
+    during_reading = Interrupted(runs.score, lambda: (distquant(*reading).out, refusal(*writing)))
+    monkeypatch.setattr(runs, "score", during_reading)
+    first_readers_output = distquant(*reading).out
+    second_readers_output, writers_refusal = during_reading.outcome
+    assert first_readers_output == second_readers_output
+    assert "Another job" in writers_refusal
+
+    during_writing = interrupt_writing(monkeypatch, lambda: refusal(*reading))
+    distquant(*writing)
+    assert "Another job" in during_writing.outcome
+
+
+def files_listed_in(manifest, run):
+    """Return the run's files, and the files of its exports, that this manifest's text names."""
+    listed = []
+    for path in run.rglob("*"):
+        if path.is_file() and f'"{path.relative_to(run)}"' in manifest:
+            listed.append(path)
+    for export in run.glob("exports/*"):
+        if f'"{export.name}"' in manifest:
+            listed += export.iterdir()
+    return listed
 
 
 def test_a_file_is_on_the_disk_before_the_manifest_lists_it(tiny, data):
-    synced, real_replace, unsynced = set(), os.replace, []
+    """A manifest may appear only once it, and all that it lists, would outlast a power loss."""
+    synced_inodes = set()
+    unsynced = []
+    real_replace = os.replace
 
-    def replace(old, new):
-        """A manifest may appear only once it, and all that it lists, would outlast the power."""
+    def checked_replace(old, new):
         if Path(new).name == "run.json":
-            text, run = Path(old).read_text(), Path(new).parent
-            listed = [
-                p for p in run.rglob("*") if f'"{p.relative_to(run)}"' in text and p.is_file()
-            ]
-            listed += [
-                p for e in run.glob("exports/*") if f'"{e.name}"' in text for p in e.iterdir()
-            ]
+            listed = files_listed_in(Path(old).read_text(), Path(new).parent)
             paths = {Path(old), *listed, *(path.parent for path in listed)}
-            unsynced.extend(path for path in paths if path.stat().st_ino not in synced)
+            unsynced.extend(path for path in paths if path.stat().st_ino not in synced_inodes)
         real_replace(old, new)
 
     with (
-        patch("os.fsync", lambda file: synced.add(os.fstat(file).st_ino)),
-        patch("os.replace", replace),
+        patch("os.fsync", lambda file: synced_inodes.add(os.fstat(file).st_ino)),
+        patch("os.replace", checked_replace),
     ):
         distquant("quantize", tiny(), "--out", "run", *data, "--checkpoint-every", 0)
-    assert len(synced) > len(digests(Path("run/exports"))) and not unsynced
+    assert len(synced_inodes) > len(digests(Path("run/exports")))
+    assert not unsynced

@@ -1,17 +1,23 @@
-"""Measuring the KL that each group of layers would cause in either of two plans, for a size budget.
+"""Measuring each fused group's cost: the KL from the float model that quantizing it causes.
 
-On the way back round the ring, each layer's error is really computed, and multiplied by the
-gradient at its output.
+This is the one measure of a layer's sensitivity. `--keep-float auto:N`, `--promote-to` and the
+gate's advice all go by it.
+
+In a backward pass, each layer's output error is computed and multiplied by the float model's
+gradient at that output. The gradients are those of `model/gradients.py`, for which half the square
+of that product estimates the KL.
 """
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
 
 from distquant.base.files import atomic, json_text, read_json
-from distquant.base.paths import CALIBRATION
+from distquant.base.paths import CALIBRATION, statistics_file
 from distquant.engine.backward import Observing, run_backwards
 from distquant.engine.job import Context, StageProducts
 from distquant.engine.memory import needs_of
@@ -29,155 +35,237 @@ from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import smooth_block
 from distquant.quant.statistics import Statistics
 from distquant.store.calibration import Calibration
-from distquant.store.run import Run, content_digest
+from distquant.store.run import Run, WeightsRecord, content_digest
 
-Costs = dict[str, float]  # KL for each token, by each group's first layer
+Costs = dict[str, float]  # This maps each fused group's `key` to the mean KL for a token.
+
+_ESTIMATE_SAMPLES = 32  # `estimate_costs` reads this many calibration samples, at most.
 
 
 def measure_costs(
     run: Run, source: Source, calibration: Calibration, plans: list[Plan], workers: Supervisor
 ) -> list[Costs]:
-    """For each plan. One lap serves all those that the run has no costs for."""
-    plans, blocks = [_measured(plan) for plan in plans], range(source.arch.blocks)
-    run.forget_damaged([_file(plan, index) for plan in plans for index in blocks])
+    """Return the costs under each plan, and store them in the run.
 
-    def lacking() -> dict[int, Observing]:
-        own = {i: [p for p in dict.fromkeys(plans) if _file(p, i) not in run.files] for i in blocks}
-        return {index: partial(_Costs, each) for index, each in own.items() if each}
+    One backward pass serves all the plans whose costs the run lacks.
+    """
+    plans = [_as_measured(plan) for plan in plans]
+    blocks = range(source.arch.blocks)
+    run.forget_damaged([_costs_file(plan, block) for plan in plans for block in blocks])
 
-    needs = needs_of(source, plans, TokenCounts.of(calibration.batches()))
-    run_backwards(run, source, calibration, workers, needs, "Scoring layers", lacking)
-    files = ([read_json(run.folder / _file(plan, index)) for index in blocks] for plan in plans)
-    return [{name: cost for block in own for name, cost in block.items()} for own in files]
+    def missing_observers() -> dict[int, Observing]:
+        observers: dict[int, Observing] = {}
+        for block in blocks:
+            plans_by_file = {_costs_file(plan, block): plan for plan in plans}
+            missing = [plan for file, plan in plans_by_file.items() if file not in run.files]
+            if missing:
+                observers[block] = partial(_Costs, missing)
+        return observers
+
+    needs = needs_of(source, plans, TokenCounts.of(calibration.batches()), measures_costs=True)
+    run_backwards(run, source, calibration, workers, needs, "Scoring layers", missing_observers)
+    return [_read_costs(run, plan, blocks) for plan in plans]
 
 
-def _measured(plan: Plan) -> Plan:
-    """Better rounding shrinks all the costs much alike, so budgets and methods share them."""
-    return replace(plan.to_nearest(), max_size=0, kv_cache=None)
+def estimate_costs(
+    run: Run, source: Source, calibration: Calibration, plan: Plan, workers: Supervisor
+) -> Costs | None:
+    """Return a plan's costs on the first calibration samples, and leave the run as it is.
+
+    The run may be read-only, or shared with other readers, so the pass works in a scratch run that
+    links to its statistics. Return None if those are missing or damaged.
+    """
+    statistics = [statistics_file(block) for block in range(source.arch.blocks)]
+    if run.lacks(statistics):
+        return None
+
+    first_samples = replace(calibration, rows=calibration.rows[:_ESTIMATE_SAMPLES])
+    with TemporaryDirectory() as folder:
+        scratch = Run(Path(folder), model=run.model, weights=WeightsRecord(stamp=""))
+        (scratch.folder / CALIBRATION).mkdir()
+        for name in statistics:
+            (scratch.folder / name).symlink_to(run.folder / name)
+        (costs,) = measure_costs(scratch, source, first_samples, [plan], workers)
+    return costs
 
 
-def _file(plan: Plan, index: int) -> str:
-    """It lies among the statistics, so that it is discarded with them."""
-    return f"{CALIBRATION}/costs-{content_digest(plan.to_json())[:8]}-{index:04}.json"
+def _as_measured(plan: Plan) -> Plan:
+    """Return the plan whose costs stand for this one's, so that similar plans share them.
+
+    Better rounding shrinks all costs much alike, and the KV cache belongs to no layer. Where the
+    target would round the weights by itself, the measurement has to round them instead.
+    """
+    return replace(plan.to_nearest(), kv_cache=None, rounded_by_target=False)
+
+
+def _costs_file(plan: Plan, block: int) -> str:
+    """Name the file of one block's costs. It lies among the statistics, and goes when they do."""
+    identity = plan.to_json()
+    if "max_size" in identity:  # Budgets of every size share their costs.
+        identity["max_size"] = 0
+    return f"{CALIBRATION}/costs-{content_digest(identity)[:8]}-{block:04}.json"
+
+
+def _read_costs(run: Run, plan: Plan, blocks: range) -> Costs:
+    costs: Costs = {}
+    for block in blocks:
+        costs.update(read_json(run.folder / _costs_file(plan, block)))
+    return costs
 
 
 class _Costs:
-    def __init__(self, plans: list[Plan], context: Context, index: int, own: LazyTensors) -> None:
-        source, statistics = context.source, context.statistics(index, own)
-        self._context, self._index, self._tokens = context, index, 0
-        self._exact = own
-        self._blocks = {plan: _Rounded(source, plan, index, own, statistics) for plan in plans}
-        groups = (group for group in all_groups(source.arch) if group.block == index)
-        self._groups = {group.names[0]: group.linears for group in groups}
+    """The observer of a backward pass that sums one block's costs, for several plans at once."""
+
+    def __init__(
+        self, plans: list[Plan], context: Context, index: int, tensors: LazyTensors
+    ) -> None:
+        source = context.source
+        statistics = context.statistics(index, tensors)
+        self._context = context
+        self._index = index
+        self._plans = plans
+        self._float_tensors = tensors
+        self._quantized_blocks = [
+            _QuantizedBlock(source, plan, index, tensors, statistics) for plan in plans
+        ]
+        self._groups = [group for group in all_groups(source.arch) if group.block == index]
         self._sums = torch.zeros(len(plans), len(self._groups), device=context.runner.device)
+        self._tokens = 0
 
     def observe(self, taps: Taps, batch: Batch) -> None:
+        """Add one micro-batch's share of each group's KL, under each plan."""
         self._tokens += int(batch.lengths.sum())
-        for column, layers in enumerate(self._groups.values()):
-            changes = self._sums.new_zeros(len(self._blocks), batch.tokens.size)
-            for layer in layers:
+        for column, group in enumerate(self._groups):
+            effects = self._sums.new_zeros(len(self._plans), batch.tokens.size)
+            for layer in group.linears:
                 for tap in taps.get(layer.role, ()):
-                    self._add_effects(changes, layer, tap)
+                    self._add_effects(effects, layer, tap)
             # Attention adds up a sequence's errors, so they are summed before they are squared.
-            by_sequence = changes.unflatten(1, batch.tokens.shape).sum(2)
+            by_sequence = effects.unflatten(1, batch.tokens.shape).sum(2)
             self._sums[:, column] += by_sequence.square().sum(1) / 2
 
-    def _add_effects(self, changes: Tensor, layer: Linear, tap: Tap) -> None:
-        """Add, for each plan and token, the layer's output error times the gradient there.
+    def _add_effects(self, effects: Tensor, layer: Linear, tap: Tap) -> None:
+        """Add to `effects` [plans, tokens] the layer's output error times the gradient there.
 
-        The output error is (W' - W) x' + W (x' - x). The two differences are taken in float32, so
-        the products can be in the model's own type, and on a GPU's tensor cores.
+        With W' and x' for the rounded weight and input, the output error is (W' - W) x' +
+        W (x' - x). The two differences are taken in float32, so the products can be in the model's
+        own type, and on a GPU's tensor cores.
         """
-        input_gradients = None
-        for change, block in zip(changes, self._blocks.values(), strict=True):
-            inputs = block.inputs(layer, tap)
-            effects = _dot(_back_through(block.weight_errors(layer, tap), tap.gradients), inputs)
+        input_gradients = None  # These are the same for every plan, so they are computed once.
+        for plan_effects, block in zip(effects, self._quantized_blocks, strict=True):
+            inputs = block.rounded_inputs(layer, tap)
+            row_effects = _dot_rows(
+                _input_gradients(block.weight_errors(layer, tap), tap.gradients), inputs
+            )
             if inputs is not tap.inputs:
                 if input_gradients is None:
-                    weight = picked(self._exact[f"{layer.role}.weight"], tap.some)
-                    input_gradients = _back_through(weight, tap.gradients)
-                effects += _dot(input_gradients, inputs - tap.inputs)
+                    weight = picked(self._float_tensors[f"{layer.role}.weight"], tap.some)
+                    input_gradients = _input_gradients(weight, tap.gradients)
+                row_effects += _dot_rows(input_gradients, inputs - tap.inputs)
+
             if tap.routed:
-                add_rows(change, tap.routed.tokens, effects)
-            else:  # a model with several streams has several rows a token
-                change += effects.view(len(change), -1).sum(1)
+                add_rows(plan_effects, tap.routed.tokens, row_effects)
+            else:  # A model with several residual streams has several rows for each token.
+                plan_effects += row_effects.view(len(plan_effects), -1).sum(1)
 
     def finish(self) -> StageProducts:
-        files = tuple(_file(plan, self._index) for plan in self._blocks)
-        for name, costs in zip(files, (self._sums / self._tokens).tolist(), strict=True):
+        """Write the block's costs, in one file for each plan."""
+        keys = [group.key for group in self._groups]
+        files = tuple(_costs_file(plan, self._index) for plan in self._plans)
+        means = (self._sums / self._tokens).tolist()
+        for name, costs in zip(files, means, strict=True):
             with atomic(self._context.folder / name, guarded=True) as path:
-                path.write_text(json_text(dict(zip(self._groups, costs, strict=True))))
+                path.write_text(json_text(dict(zip(keys, costs, strict=True))))
         return StageProducts(files)
 
 
-class _Rounded:
-    """One plan's block, with its smoothing undone, so that it can be set beside the float block."""
+class _QuantizedBlock:
+    """A block as one plan quantizes it, with the smoothing undone again, so that its weights and
+    inputs can be compared with the float block's."""
 
     def __init__(
         self, source: Source, plan: Plan, index: int, tensors: LazyTensors, statistics: Statistics
     ) -> None:
-        layout, self._plan, self._index = source.arch.block(index), plan, index
+        layout = source.arch.block(index)
         smoothed = smooth_block(tensors, statistics, source.arch, plan, index)
-        stored = quantize_block(smoothed, statistics, source, plan, index)
-        self._tensors = with_codes(layout, smoothed.tensors, stored)
-        self._sites = {role: site for site in layout.sites for role in site.consumers}
-        self._scales, self._divisors = smoothed.scales, smoothed.divisors
-        self._exact = tensors
+        codes = quantize_block(smoothed, statistics, source, plan, index)
+        self._plan = plan
+        self._index = index
+        self._float_tensors = tensors
+        self._tensors = with_codes(layout, smoothed.tensors, codes)
+        self._site_by_role = {role: site for site in layout.sites for role in site.consumers}
+        self._smoothing_scales = smoothed.scales
+        self._row_divisors = smoothed.divisors
         self._dense_errors: dict[Linear, Tensor] = {}
 
-    def inputs(self, layer: Linear, tap: Tap) -> Tensor:
+    def rounded_inputs(self, layer: Linear, tap: Tap) -> Tensor:
         """Return the layer's inputs once they are rounded, or `tap.inputs` if they are not."""
-        fmt = self._plan.layer(self._index, layer).input
-        if fmt is None:
+        input_format = self._plan.layer(self._index, layer).input
+        if input_format is None:
             return tap.inputs
-        static = self._tensors.get(f"{layer.role}.input_scale")
-        static = None if static is None else _part(static, tap.some, tap.inputs)
-        scales = self._input_scales(layer, tap)
-        if scales is None:
-            return round_input(tap.inputs.float(), fmt, static)
-        return round_input(tap.inputs / scales, fmt, static) * scales
+
+        static_scales = self._tensors.get(f"{layer.role}.input_scale")
+        static_scale = None
+        if static_scales is not None:
+            static_scale = _in_float32(static_scales, tap.some, tap.inputs.device)
+
+        smoothing = self._input_smoothing(layer, tap)
+        if smoothing is None:
+            return round_input(tap.inputs.float(), input_format, static_scale)
+        return round_input(tap.inputs / smoothing, input_format, static_scale) * smoothing
 
     def weight_errors(self, layer: Linear, tap: Tap) -> Tensor:
-        """Return W' - W. A dense layer's is kept, since making it takes longer than using it."""
+        """Return the rounded weight minus the float one: [out, in], or [experts, out, in].
+
+        A dense layer's errors are kept, since making them takes longer than using them.
+        """
         if layer in self._dense_errors:
             return self._dense_errors[layer]
-        exact = _part(self._exact[f"{layer.role}.weight"], tap.some, tap.inputs)
-        errors = (self._weight(layer, tap) - exact).to(_product_type(tap.gradients))
+        weight = self._float_tensors[f"{layer.role}.weight"]
+        exact = _in_float32(weight, tap.some, tap.inputs.device)
+        errors = (self._unsmoothed_weight(layer, tap) - exact).to(_product_dtype(tap.gradients))
         if not layer.experts:
             self._dense_errors[layer] = errors
         return errors
 
-    def _weight(self, layer: Linear, tap: Tap) -> Tensor:
-        weight = _part(self._tensors[f"{layer.role}.weight"], tap.some, tap.inputs)
-        scales = self._input_scales(layer, tap)
-        if scales is not None:
-            weight = weight / scales
-        if layer.role in self._divisors:
-            weight = weight * _part(self._divisors[layer.role], tap.some, tap.inputs)[..., None]
+    def _unsmoothed_weight(self, layer: Linear, tap: Tap) -> Tensor:
+        """Return the rounded weight, with the scaling of its columns and of its rows undone."""
+        device = tap.inputs.device
+        weight = _in_float32(self._tensors[f"{layer.role}.weight"], tap.some, device)
+        smoothing = self._input_smoothing(layer, tap)
+        if smoothing is not None:
+            weight = weight / smoothing
+        if layer.role in self._row_divisors:
+            divisors = _in_float32(self._row_divisors[layer.role], tap.some, device)
+            weight = weight * divisors[..., None]
         return weight
 
-    def _input_scales(self, layer: Linear, tap: Tap) -> Tensor | None:
-        site = self._sites.get(layer.role)
-        if site is None or site.name not in self._scales:
+    def _input_smoothing(self, layer: Linear, tap: Tap) -> Tensor | None:
+        """Return what smoothing divides the layer's input by, [..., 1, in], if it is smoothed."""
+        site = self._site_by_role.get(layer.role)
+        if site is None or site.name not in self._smoothing_scales:
             return None
         experts = tap.some if site.per_expert else ...
-        return _part(self._scales[site.name], experts, tap.inputs)[..., None, :]
+        scales = _in_float32(self._smoothing_scales[site.name], experts, tap.inputs.device)
+        return scales[..., None, :]
 
 
-def _part(tensor: Lazy, experts: Some, like: Tensor) -> Tensor:
-    return picked(tensor, experts).to(like.device, torch.float32)
+def _in_float32(tensor: Lazy, experts: Some, device: torch.device) -> Tensor:
+    """Return these experts' slices of a stack, or all of a dense tensor, in float32 on `device`."""
+    return picked(tensor, experts).to(device, torch.float32)
 
 
-def _back_through(weight: Tensor, gradients: Tensor) -> Tensor:
-    """Return the gradients at the input of a layer with this weight."""
-    dtype = _product_type(gradients)
-    return linear(gradients.to(dtype), weight.to(gradients.device, dtype).mT)
+def _input_gradients(weight: Tensor, output_gradients: Tensor) -> Tensor:
+    """Return the gradients [..., n, in] at the input of a layer whose weight is [..., out, in]."""
+    dtype = _product_dtype(output_gradients)
+    return linear(output_gradients.to(dtype), weight.to(output_gradients.device, dtype).mT)
 
 
-def _product_type(gradients: Tensor) -> torch.dtype:
-    """The product of a small error and a small gradient would vanish in float16."""
+def _product_dtype(gradients: Tensor) -> torch.dtype:
+    """Return the type to multiply errors and gradients in. In float16 the product would vanish."""
     return torch.float32 if gradients.dtype == torch.float32 else torch.bfloat16
 
 
-def _dot(first: Tensor, second: Tensor) -> Tensor:
+def _dot_rows(first: Tensor, second: Tensor) -> Tensor:
+    """Return the dot product of each pair of rows, in float32."""
     return (first * second.float()).sum(-1)

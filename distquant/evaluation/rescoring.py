@@ -1,0 +1,174 @@
+"""`eval` on a sweep's folder: scoring its stored trials, or an export of one, on another text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from distquant import data
+from distquant.config import DataOptions, EvalConfig, LayoutOptions, group
+from distquant.config.arguments import as_command
+from distquant.engine.pool import Supervisor
+from distquant.errors import UserError
+from distquant.evaluation import exports, facts, gate
+from distquant.evaluation.report import write_report
+from distquant.evaluation.runs import Scores
+from distquant.evaluation.scoring import Reference, score
+from distquant.evaluation.sweeps import new_trial, with_scores
+from distquant.evaluation.texts import kept_or_read, text_key
+from distquant.pipeline.export_folder import changes_since, read_record
+from distquant.quant.plan import Plan
+from distquant.store.claim import source_of
+from distquant.store.run import Run, writing_run
+from distquant.store.study import Study, is_sweep, study_of, writing_study
+from distquant.store.texts import Text, keep_text
+from distquant.store.trials import Trial
+from distquant.writers.request import Export
+
+
+def evaluate(config: EvalConfig) -> Scores | list[Scores]:
+    """Score all of a sweep's trials, or those of --recipe, on one more text.
+
+    If the config names one of the sweep's exports instead, return the one score of its files.
+    """
+    path = Path(config.run)
+    is_export = not is_sweep(path)
+    sweep_folder = (study_of(path) or path) if is_export else path
+    with writing_study(sweep_folder) as study:
+        by_name = {trial.name: trial for trial in study.trials() if trial.figures and trial.plan}
+        trials = [
+            trial
+            for trial in by_name.values()
+            if config.recipe in (None, trial.name, trial.options["recipe"])
+        ]
+        if is_export:
+            trials = _trials_behind_export(study, path, trials)[:1]
+        if not trials:
+            raise UserError(f"{path} has no such scored trial. Its results.csv lists those it has.")
+        if config.model:
+            trials = trials_of_one_model(trials, config.model)
+
+        scores = []
+        for run, runs_trials in trials_by_run(study, trials):
+            scores += _score_on_new_text(study, run, runs_trials, config)
+        write_report(study.folder, study.table())
+    return scores[0] if is_export else scores
+
+
+def _trials_behind_export(study: Study, folder: Path, trials: list[Trial]) -> list[Trial]:
+    """Return the trials that this export could have been written from.
+
+    Refuse the export if their runs have since been given other weights or statistics.
+    """
+    record = read_record(folder)
+    plan = Plan.from_json(record["plan"])
+    runs = study.runs()
+    same_plan = [trial for trial in trials if trial.plan == plan and trial.run in runs]
+    current = [
+        trial
+        for trial in same_plan
+        if trial.is_of(runs[trial.run]) and not changes_since(record, runs[trial.run])
+    ]
+    if same_plan and not current:
+        exports.refuse_outdated(folder, record, runs[same_plan[0].run])
+    return current
+
+
+def _score_on_new_text(
+    study: Study, run: Run, trials: list[Trial], config: EvalConfig
+) -> list[Scores]:
+    """Score one run's trials on the config's text, or the export that it names, and gate them."""
+    path = Path(config.run)
+    options = group(config, DataOptions)
+    source = source_of(run, config.model or moved_model(run, trials[0]))
+    text = kept_or_read(study.folder, options, source, config.trust_remote_code)
+    keep_text(study.folder, text_key(options, source), text, data.origins(options))
+
+    with Supervisor(config, source.arch.blocks) as workers:
+        reference = Reference(source, run, workers, as_command("eval", config))
+        if is_sweep(path):
+            to_score = [(follow_up_trial(study, run, trial), text) for trial in trials]
+            scored = with_scores(study, to_score, reference)
+        else:
+            scored = [score_export(study, path, trials[0], text, reference, config.max_kl)]
+            exports.show_on_card(path, study.folder)
+        return [_with_verdict(trial, text, config.max_kl, reference) for trial in scored]
+
+
+def _with_verdict(trial: Trial, text: Text, max_kl: float | None, reference: Reference) -> Scores:
+    """Return a trial's score as `eval` shows it, with the gate's verdict. Refuse a failed trial."""
+    if trial.figures is None or trial.plan is None:
+        raise UserError(f"{trial.name}: {trial.error}")
+
+    # The option lists the trial's exports, as in `hf:w4 npz`, and its plan is the first one's.
+    first_export, _, _ = str(trial.options.get("export") or "").partition(" ")
+    target, _, _ = first_export.partition(":")
+    scored = Export(target, trial.plan, LayoutOptions()) if target else trial.plan
+    failure = gate.verdict_in_run(trial.name, trial, max_kl, reference, scored)
+    return Scores.of(trial, trial.name, text, failure)
+
+
+def trials_of_one_model(trials: list[Trial], model: str | None) -> list[Trial]:
+    """Return the trials of `model`, which must be given if the trials are of several.
+
+    Each KL is from its own model's float version, so those of two models don't compare. A model
+    that has moved is matched by its folder's name.
+    """
+    models = sorted({trial.options["model"] for trial in trials})
+    if len(models) == 1:
+        return trials
+
+    if model not in models:
+        same_name = [name for name in models if Path(name).name == Path(model or "").name]
+        if len(same_name) != 1:
+            listing = ", ".join(models)
+            raise UserError(f"The sweep has several models. Pass one as --model: {listing}.")
+        model = same_name[0]
+    return [trial for trial in trials if trial.options["model"] == model]
+
+
+def trials_by_run(study: Study, trials: list[Trial]) -> Iterator[tuple[Run, list[Trial]]]:
+    """Yield each run with its trials, and hold the run's lock meanwhile.
+
+    Trials whose weights or statistics have been replaced are left out. Refuse if all of them are.
+    """
+    has_current_trials = False
+    for folder in dict.fromkeys(trial.run for trial in trials):
+        with writing_run(study.folder / folder) as run:
+            current = [trial for trial in trials if trial.run == folder and trial.is_of(run)]
+            if current:
+                has_current_trials = True
+                yield run, current
+    if not has_current_trials:
+        raise UserError(f"The statistics of {trials[0].name} have been replaced. Sweep again.")
+
+
+def follow_up_trial(study: Study, run: Run, trial: Trial) -> Trial:
+    """Return an unscored trial with this one's plan and options, placed after it in the table."""
+    assert trial.plan is not None
+    unscored = new_trial(study, run, trial.plan, trial.options, trial.settings)
+    return replace(unscored, order=[*trial.order, 1])
+
+
+def score_export(
+    study: Study, folder: Path, trial: Trial, text: Text, reference: Reference, max_kl: float | None
+) -> Trial:
+    """Score the files that were exported from a trial, and keep the score in the sweep."""
+    run = reference.run
+    assert run is not None
+    subject = exports.subject_of(folder, run, reference.source)
+    ((new_score,),) = score([subject], [text], reference)
+    new_score = replace(new_score, facts=facts.of_run(run) | new_score.facts)
+    return exports.keep(
+        follow_up_trial(study, run, trial).with_score(new_score), study.folder, max_kl
+    )
+
+
+def moved_model(run: Run, trial: Trial) -> str | None:
+    """Return the trial's own path to its model, if the run's absolute path leads nowhere.
+
+    A relative path in the sweep's config still holds after the whole project has moved.
+    """
+    if run.model is None or run.model.revision or Path(run.model.name).is_dir():
+        return None
+    path = trial.options["model"]
+    return path if Path(path).is_dir() else None

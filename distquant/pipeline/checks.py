@@ -1,0 +1,207 @@
+"""All that a job refuses before its long work: its options, its text, its folders and its disk.
+
+Nothing here changes the run folder.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from distquant.base.files import entries
+from distquant.base.paths import EXPORTS, KEPT
+from distquant.config import NumberOptions, QuantizeConfig, group
+from distquant.engine.memory import Needs, needs_of
+from distquant.errors import UserError
+from distquant.model.source import Source
+from distquant.pipeline.budget import check_budget
+from distquant.pipeline.export_folder import Destination, SizeLimit, held_record, provenance_of
+from distquant.pipeline.preflight import check_disk
+from distquant.pipeline.unused_options import check_options_used
+from distquant.quant.batches import TokenCounts
+from distquant.quant.layer_groups import groups_holding
+from distquant.quant.plan import Plan
+from distquant.store.calibration import Calibration, calibration_for, check_variety
+from distquant.store.claim import check_claim, with_weights
+from distquant.store.result import export_bytes, result_bytes
+from distquant.store.run import Run
+from distquant.writers.request import (
+    CheckedRequest,
+    Export,
+    SizeBudget,
+    SpareCostliest,
+    plan_exports,
+    resolve,
+)
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """What a job works on, once its model and its text have been checked."""
+
+    run: Run
+    source: Source
+    calibration: Calibration | None  # This is None if no export needs statistics.
+    overwrite: bool
+    numbers: NumberOptions  # The model card repeats these in its command.
+    out: str | None = None  # This is the folder of the job's one export, if not in the run.
+    limit: SizeLimit | None = None  # This limits the size of that export.
+
+    def needs(self, requests: list[CheckedRequest]) -> Needs:
+        """Estimate the memory, the disk and the time that these requests take."""
+        batches = self.calibration.batches() if self.calibration else []
+        plans = [checked.plan for checked in requests]
+        measures_costs = any(checked.request.choice for checked in requests)
+        return needs_of(self.source, plans, TokenCounts.of(batches), measures_costs=measures_costs)
+
+
+def check_quantize(
+    run: Run, source: Source, config: QuantizeConfig
+) -> tuple[CheckedJob, list[CheckedRequest]]:
+    """Check a `quantize` job, and return it with one request for each distinct export.
+
+    `source` may be config-only. Its weights are then downloaded once the options and the text have
+    passed their checks.
+    """
+    has_only_maxima = bool(config.act_scales)
+    requests = plan_exports(config.export, config, source, has_only_maxima)
+    check_options_used(config, requests, source.arch)
+    source.check_tokenizer_file()
+
+    calibration = None
+    calibrated_plans = [checked.plan for checked in requests if checked.needs_statistics]
+    if calibrated_plans:
+        calibration = calibration_for(run, config, source, calibrated_plans)
+
+    if not source.has_weights:
+        # The plans above only guarded the download. A config doesn't show the weights' type, their
+        # published codes or whether the head is tied, and a plan depends on all three.
+        source = with_weights(source, config)
+        requests = plan_exports(config.export, config, source, has_only_maxima)
+
+    check_claim(run, source, calibration, config.overwrite)
+    job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
+    distinct: dict[Export, CheckedRequest] = {}
+    for checked in requests:
+        distinct.setdefault(checked.export, checked)
+    return job, list(distinct.values())
+
+
+def check_destinations(job: CheckedJob, requests: list[CheckedRequest]) -> list[Destination]:
+    """Return each request's destination. Refuse if one can't be made, or if the disk is full."""
+    destinations = []
+    for checked in requests:
+        check_budget(checked, job.source)
+        if job.calibration and not _has_finished_result(job.run, checked.plan):
+            check_variety(job.calibration, checked.plan)
+        if checked.request.choice is None:
+            destinations.append(destination_of(job, checked.export))
+        else:
+            destinations.append(_destination_before_choice(job, checked))
+
+    check_room(job, requests, destinations)
+    return destinations
+
+
+def destination_of(job: CheckedJob, export: Export) -> Destination:
+    """Find out whether the export's folder holds it already. Refuse one that can't be replaced."""
+    run = job.run
+    calibration_digest = job.calibration.record.digest if job.calibration else None
+    provenance = provenance_of(export, job.source, calibration_digest)
+    if run.weights:
+        provenance = replace(
+            provenance, weights=run.weights.digest, weights_assumed=run.weights.assumed
+        )
+    folder = _folder_of(job, export)
+    listed_record = None if job.out else run.exports.get(export.name)
+    return Destination.check(export, folder, job.source, provenance, job.overwrite, listed_record)
+
+
+def check_room(
+    job: CheckedJob, requests: list[CheckedRequest], destinations: list[Destination]
+) -> None:
+    """Refuse a finished export that is over the job's limit, or work that won't fit on disk."""
+    run = job.run
+    if job.limit and destinations[0].finished:
+        job.limit.check(destinations[0].folder, is_new=False)
+
+    listed_plans = {record.plan for record in run.results.values()}
+    new_results: dict[Plan, CheckedRequest] = {}
+    exports_bytes = 0
+    for checked, destination in zip(requests, destinations, strict=True):
+        if destination.finished:
+            continue
+        plan = destination.export.plan
+        exports_bytes += export_bytes(job.source, plan)
+        if plan not in listed_plans:
+            new_results[plan] = checked
+
+    run_bytes = sum(result_bytes(job.source, plan) for plan in new_results)
+    has_begun_backward_pass = bool(run.saved(KEPT, 1))
+    if job.calibration and not has_begun_backward_pass:
+        run_bytes += job.needs(list(new_results.values())).kept
+    if not job.out:
+        run_bytes += exports_bytes
+    check_disk(run.folder, run_bytes)
+    check_disk(destinations[0].folder, exports_bytes)
+
+
+def _has_finished_result(run: Run, plan: Plan) -> bool:
+    return run.result_named(plan) in run.finished_results()
+
+
+def _folder_of(job: CheckedJob, export: Export) -> Path:
+    if job.out:
+        return Path(job.out).resolve()
+    return job.run.folder / EXPORTS / export.name
+
+
+def _destination_before_choice(job: CheckedJob, checked: CheckedRequest) -> Destination:
+    """Check the folder of a request whose layers are yet to be chosen by their costs.
+
+    If the folder holds an export that this request could have given, assume that it did. The job
+    checks the folder again once the layers are chosen.
+    """
+    export = checked.export
+    folder = _folder_of(job, export)
+    record = held_record(folder, None if job.out else job.run.exports.get(export.name))
+    if record is None:
+        return destination_of(job, export)
+
+    existing = Plan.from_json(record["plan"])
+    plan = _plan_with_same_choice(checked, existing, job.source)
+    if plan is not None:
+        return destination_of(job, replace(export, plan=plan))
+
+    if entries(folder) and not job.overwrite:
+        asked = checked.plan.describe()
+        if isinstance(checked.request.choice, SpareCostliest):
+            asked += f" with --keep-float auto:{checked.request.choice.count}"
+        raise UserError(
+            f"{folder} holds an export with another plan ({existing.describe()}; not {asked}). "
+            "Pass --overwrite to replace it, or use another --out."
+        )
+    return replace(destination_of(job, export), finished=False)
+
+
+def _plan_with_same_choice(checked: CheckedRequest, existing: Plan, source: Source) -> Plan | None:
+    """Resolve a request as if it had chosen the layers that `existing` spares or promotes.
+
+    Return None if the request could not have made that choice.
+    """
+    request = checked.request
+    candidates = checked.candidates(source.arch)
+    if isinstance(request.choice, SizeBudget):
+        promoted = set(existing.mix[-1].layers) if existing.mix else set()
+        chosen = [candidate for candidate in candidates if candidate.key in promoted]
+    else:
+        assert request.choice is not None
+        spared = set(groups_holding(existing.float_layers, source.arch))
+        chosen = [candidate for candidate in candidates if candidate in spared]
+        # Pipeline stages must all spare the same layers, so each choice may have been repeated.
+        count = request.choice.count
+        if not count <= len(chosen) <= count * request.layout.pp:
+            return None
+
+    try:
+        return resolve(request, source, chosen)
+    except UserError:
+        return None

@@ -1,5 +1,8 @@
-"""Tensors that are computed each time they are used, and stacks that are worked on a few experts
-at a time, so that no whole block of them ever exists in float32."""
+"""Tensors that are computed each time they are used, and work on a few experts at a time.
+
+Together they ensure that a whole block of experts never exists in float32. A *stack* holds one
+layer of every expert, as [experts, out, in], and a *chunk* is some of its experts.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,24 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Values that one operation works on. A CPU's stay in its cache. A GPU's must outlast a launch.
-CPU_VALUES, GPU_VALUES = 1 << 18, 1 << 27
+# One operation works on about this many values. On a CPU they should stay in the cache, and on a
+# GPU the work on them should take longer than launching it.
+CPU_VALUES = 1 << 18
+GPU_VALUES = 1 << 27
 
-Some = slice | Tensor | EllipsisType  # of a stack's experts; or `...`, for a dense layer
+# This selects experts from a stack, by a slice or by their numbers. `...` selects a dense layer.
+Some = slice | Tensor | EllipsisType
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """`compute(*parts)`: a matrix that is still in its stored codes, say, or is yet to be smoothed.
+    """A tensor that is computed as `compute(*parts)` on each use.
 
-    In a stack of experts every part is stacked too, and `compute` takes any number of experts.
+    Examples are a weight that is still in its stored codes, and one that is yet to be smoothed. In
+    a stack of experts every part is stacked too, and `compute` takes any number of experts.
     """
 
     compute: Callable[..., Tensor]
     parts: tuple["Tensor | Deferred", ...]
 
     def __getitem__(self, experts: Some) -> "Deferred":
-        return replace(self, parts=tuple(_indexed(part, experts) for part in self.parts))
+        """Select some experts of a stack, still without computing them."""
+        return replace(self, parts=tuple(_index_experts(part, experts) for part in self.parts))
 
     @property
     def device(self) -> Any:
@@ -38,62 +46,83 @@ Lazy = Tensor | Deferred
 LazyTensors = dict[str, Lazy]
 
 
-def _indexed(part: Lazy, experts: Some) -> Lazy:
-    if isinstance(part, Tensor) and part.itemsize == 1:  # torch can't index every 8-bit float
-        return part.view(torch.uint8)[experts].view(part.dtype)
-    return part[experts]
-
-
 def real(tensor: Lazy) -> Tensor:
-    return tensor if isinstance(tensor, Tensor) else tensor.compute(*map(real, tensor.parts))
+    """Compute a deferred tensor. Return an ordinary tensor as it is."""
+    if isinstance(tensor, Tensor):
+        return tensor
+    return tensor.compute(*(real(part) for part in tensor.parts))
 
 
 def picked(tensor: Lazy, experts: Some) -> Tensor:
-    """Some experts of a stack, which may lie on another device than their numbers do."""
-    experts = experts.to(tensor.device) if isinstance(experts, Tensor) else experts
-    return real(tensor if experts is ... else tensor[experts])
+    """Compute and return some experts of a stack. Their numbers may be on any device."""
+    if experts is ...:
+        return real(tensor)
+    if isinstance(experts, Tensor):
+        experts = experts.to(tensor.device)
+    return real(tensor[experts])
 
 
 def held(tensor: Lazy) -> Iterator[Tensor]:
-    """The tensors that take up memory."""
+    """Yield the ordinary tensors that a possibly deferred one keeps in memory."""
     if isinstance(tensor, Tensor):
         yield tensor
     else:
-        yield from (each for part in tensor.parts for each in held(part))
+        for part in tensor.parts:
+            yield from held(part)
 
 
 def moved(tensor: Lazy, move: Callable[[Tensor], Tensor]) -> Lazy:
+    """Apply `move`, such as a copy to a device, to a tensor or to each part of a deferred one."""
     if isinstance(tensor, Tensor):
         return move(tensor)
     return replace(tensor, parts=tuple(moved(part, move) for part in tensor.parts))
 
 
 def at_once(device: torch.device) -> int:
+    """Return how many values one operation should work on at once, on this device."""
     return CPU_VALUES if device.type == "cpu" else GPU_VALUES
 
 
 def runs_of(shape: Sequence[int], values: int) -> list[Some]:
-    """A stack's experts in runs of about this many values. A dense matrix is one run."""
+    """Split a stack of this shape into chunks of experts, each with at most `values` values.
+
+    A chunk has at least one expert. A dense matrix is the single chunk `...`.
+    """
     if len(shape) < 3:
         return [...]
+    experts = shape[0]
     step = max(1, values // prod(shape[1:]))
-    return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
+    return [slice(start, min(start + step, experts)) for start in range(0, experts, step)]
 
 
-def by_runs(runs: list[Any], work: Callable[[Some], dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Each run's tensors in its place in a stack. Joining them afterwards would hold all twice."""
-    if len(runs) == 1:
-        return work(runs[0])
+def by_runs(chunks: list[Any], work: Callable[[Some], dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Call `work` on each chunk of experts, and return its named results as whole stacks.
+
+    Each result is copied into its stack at once, since joining them later would hold all twice.
+    """
+    if len(chunks) == 1:
+        return work(chunks[0])
+
+    experts = chunks[-1].stop
     stacks: dict[str, Tensor] = {}
-    for run in runs:
-        for name, part in work(run).items():
+    for chunk in chunks:
+        for name, part in work(chunk).items():
             if name not in stacks:
-                stacks[name] = part.new_empty(runs[-1].stop, *part.shape[1:])
-            stacks[name][run] = part
+                stacks[name] = part.new_empty(experts, *part.shape[1:])
+            stacks[name][chunk] = part
     return stacks
 
 
 def mapped(function: Callable[[Tensor], Tensor], tensor: Lazy, shape: Sequence[int]) -> Tensor:
-    """`function` of a layer's weight, which has this `shape`."""
-    runs = runs_of(shape, at_once(tensor.device))
-    return by_runs(runs, lambda run: {"": function(real(tensor[run]))})[""]
+    """Apply `function` to a layer's weight of this shape, one chunk of experts at a time."""
+
+    def work(chunk: Some) -> dict[str, Tensor]:
+        return {"result": function(real(tensor[chunk]))}
+
+    return by_runs(runs_of(shape, at_once(tensor.device)), work)["result"]
+
+
+def _index_experts(part: Lazy, experts: Some) -> Lazy:
+    if isinstance(part, Tensor) and part.itemsize == 1:  # torch can't index every 8-bit float.
+        return part.view(torch.uint8)[experts].view(part.dtype)
+    return part[experts]

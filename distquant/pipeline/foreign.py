@@ -1,5 +1,8 @@
-"""`distquant verify` for a folder that ModelOpt wrote. It has no checksums and no run, so this
-checks what a server takes on trust: that its tensors are what its labels say."""
+"""`distquant verify` for a third-party checkpoint that ModelOpt wrote.
+
+Such a folder has no checksums and no run to compare with. So this checks what a server takes on
+trust: that the tensors are what the labels say.
+"""
 
 from pathlib import Path
 
@@ -17,23 +20,35 @@ from distquant.quant.served.fusion import unequal_global_scale
 
 
 def is_modelopts(folder: Path) -> bool:
+    """Return whether the folder's hf_quant_config.json names ModelOpt as its producer."""
     file = folder / "hf_quant_config.json"
-    return file.is_file() and (read_json(file).get("producer") or {}).get("name") == "modelopt"
+    if not file.is_file():
+        return False
+    producer = read_json(file).get("producer") or {}
+    return producer.get("name") == "modelopt"
 
 
 def verify_modelopts(folder: Path) -> str:
+    """Check a checkpoint that ModelOpt wrote, and return a summary for the user.
+
+    Refuse it if a tensor disagrees with its labels, if a value is not finite, or if layers that
+    servers fuse have different global scales.
+    """
     source = open_source(locate(str(folder)), to_quantize=False)
     for name, stored in open_checkpoint(folder).items():
         if "scale" in name:
             finite(stored.read(ALL_ROWS).to(torch.float32), name)
-    formats = served(source).formats  # it refuses tensors that don't match their labels
-    if module := unequal_global_scale(source):
+
+    formats = served(source).formats  # This refuses tensors that don't match their labels.
+    module = unequal_global_scale(source)
+    if module:
         raise UserError(
             f"{folder}: {module} has another global scale than the layers that servers fuse it "
-            "with, and they would run all under one. Export it again."
+            "with, and a server would run them all under one. Export it again."
         )
     for name in source.checkpoint:
         finite(source.read(name), name)
+
     count = sum(coded_read(stored) is not None for stored in source.checkpoint.values())
     return (
         f"{folder}: ModelOpt's {formats}. Its {count} quantized matrices match their labels, and "

@@ -1,9 +1,10 @@
-"""A PEFT LoRA adapter, merged into each of its base's tensors as that is read.
+"""A PEFT LoRA adapter, which is merged into each tensor of its base model as that is read.
 
-Every tensor of the adapter goes to exactly one of the base's, or the adapter is refused.
+Every tensor of the adapter must belong to exactly one of the base's, or the adapter is refused.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,209 +23,273 @@ from distquant.model.formats.adapter_settings import (
 )
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, DerivedRead, Stored, open_file
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT takes the first
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT prefers the first.
 SAVE_AGAIN = "Save it again; under DeepSpeed's ZeRO-3 or FSDP, gather the parameters first."
-_HALF = re.compile(r"(?P<module>.*)\.lora_(?P<table>embedding_)?(?P<half>[AB])(\.weight)?")
+
+_LORA_MATRIX = re.compile(
+    r"(?P<module>.*)\.lora_(?P<embedding>embedding_)?(?P<letter>[AB])(\.weight)?"
+)
 _PEFT_PREFIX = "base_model.model."
 _PEFT_WRAPPERS = ("base_layer", "modules_to_save")
 _STILL_WRAPPED = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer|modules_to_save)(\.|$)")
-# Each class of a family, and each release of transformers, puts its choice of these in a name.
+# Each class of a family, and each release of transformers, puts its own choice of these in a name.
 _CONTAINERS = ("base_model", "model", "language_model", "transformer")
 
 
 class MergedRead(DerivedRead):
-    """Its parts are the base's tensor, A and B."""
+    """A read that adds a LoRA to a weight. Its parts are the base's weight, A and B."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    a: Stored
-    b: Stored
-    is_table: bool  # it adapts an embedding
+    """The two matrices of one module's LoRA."""
+
+    a: Stored  # [rank, in]
+    b: Stored  # [out, rank]
+    adapts_embedding: bool
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """Names are those of the model that was trained, without PEFT's additions."""
+    """A LoRA adapter's settings and tensors.
+
+    Modules and tensors are named as in the model that was trained, without PEFT's additions.
+    """
 
     name: str
     settings: AdapterSettings
     pairs: dict[str, Pair]  # by module
-    whole: Checkpoint  # tensors that take the place of the base's
+    replacements: Checkpoint  # the tensors that were saved in full, and replace the base's
     digest: str
 
-    def saved(self, name: str) -> Stored | None:
-        """Return what the adapter holds in place of one of the base's tensors."""
-        found = (stored for key, stored in self.whole.items() if bare(key) == bare(name))
-        return next(found, None)
+    def replacement(self, name: str) -> Stored | None:
+        """Return the tensor that the adapter holds in place of one of the base's, if it has one."""
+        for adapter_name, stored in self.replacements.items():
+            if _canonical_name(adapter_name) == _canonical_name(name):
+                return stored
+        return None
 
     def unties(self, embedding: str, head: str) -> bool:
-        """Whether it trained one of two tied modules. A grown table alone stays tied."""
+        """Return whether training has made a tied embedding and head differ.
+
+        An embedding that only gained rows for new tokens stays tied.
+        """
         if self.settings.ensure_weight_tying:
             return False
-        adapted = {bare(module) for module in self.pairs}
-        return any(bare(m) in adapted or self.settings.saves(m) for m in (embedding, head))
+        with_lora = {_canonical_name(module) for module in self.pairs}
+        return any(
+            _canonical_name(module) in with_lora or self.settings.saves(module)
+            for module in (embedding, head)
+        )
 
-    def with_grown_head(self, embedding: str, head: str, old: Stored) -> "Adapter":
-        """A tied head grows with its embedding. If PEFT then adapts the embedding alone, it saves
-        the grown table under that name alone."""
-        table = self.saved(f"{embedding}.weight")
-        if table is None or table.shape == old.shape or self.saved(f"{head}.weight"):
+    def with_grown_head(self, embedding: str, head: str, base_head: Stored) -> "Adapter":
+        """Return the adapter with a replacement for a tied head that grew with the vocabulary.
+
+        If PEFT puts a LoRA on the grown embedding only, it saves the grown table under the
+        embedding's name only, though the head was trained with that table too.
+        """
+        table = self.replacement(f"{embedding}.weight")
+        if table is None or table.shape == base_head.shape or self.replacement(f"{head}.weight"):
             return self
-        if self.settings.saves(embedding):  # this table was trained, and the head's wasn't
+        if self.settings.saves(embedding):  # The saved table was trained, and the head's wasn't.
             return self
-        return replace(self, whole=self.whole | {f"{head}.weight": table})
+        return replace(self, replacements=self.replacements | {f"{head}.weight": table})
 
 
 def open_adapter(folder: Path, name: str) -> Adapter | None:
+    """Open the LoRA adapter in a folder, or return None if the folder has none."""
     if not (folder / ADAPTER_CONFIG).is_file():
         return None
     settings = read_settings(folder, name)
-    file = next((folder / each for each in ADAPTER_FILES if (folder / each).is_file()), None)
-    if file is None:
+    files = [folder / file for file in ADAPTER_FILES if (folder / file).is_file()]
+    if not files:
         raise UserError(
             f"{name} has an {ADAPTER_CONFIG}, and no {ADAPTER_FILES[0]}. Restore that; or if the "
             f"weights there hold the adapter already, remove {ADAPTER_CONFIG}."
         )
-    pairs, whole = _sort_tensors(open_file(file), name)
-    # Stored runs hold this digest, so it takes the values as the file spells them.
+    pairs, replacements = _sort_tensors(open_file(files[0]), name)
+
+    # Stored runs hold this digest, so it must take the values exactly as the file spells them.
     stated = read_json(folder / ADAPTER_CONFIG)
     scaling = [stated.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-    return Adapter(name, settings, pairs, whole, f"{checksum(file)}{scaling}")
+    return Adapter(name, settings, pairs, replacements, f"{checksum(files[0])}{scaling}")
 
 
-def check_unwrapped(checkpoint: Checkpoint, name: str) -> None:
-    """Refuse a whole model that was saved with PEFT's layers still in it."""
-    if wrapped := next(filter(_STILL_WRAPPED.search, checkpoint), None):
-        raise UserError(
-            f"{name} was saved with its LoRA neither merged nor apart: it holds {wrapped}. "
-            f"{MERGE_WITH_PEFT}"
-        )
-
-
-def _sort_tensors(tensors: Checkpoint, name: str) -> tuple[dict[str, Pair], Checkpoint]:
-    halves: dict[tuple[str, bool], dict[str, Stored]] = {}
-    whole: Checkpoint = {}
-    for key, stored in tensors.items():
-        if 0 in stored.shape:
-            raise UserError(f"The adapter in {name} has no values in {key}. {SAVE_AGAIN}")
-        words = key.removeprefix(_PEFT_PREFIX).split(".")
-        if "original_module" in words:  # the base's copy of a module that was trained whole
-            continue
-        plain = ".".join(word for word in words if word not in _PEFT_WRAPPERS)
-        if match := _HALF.fullmatch(plain):
-            halves.setdefault((match["module"], bool(match["table"])), {})[match["half"]] = stored
-        elif plain not in whole or "modules_to_save" not in words:  # PEFT saves some twice
-            whole[plain] = stored
-    pairs = {}
-    for (module, is_table), found in halves.items():
-        if module in pairs or [len(stored.shape) for stored in found.values()] != [2, 2]:
+def check_unwrapped(checkpoint: Checkpoint, model_name: str) -> None:
+    """Refuse a full model that was saved with PEFT's wrapper layers still in it."""
+    for name in checkpoint:
+        if _STILL_WRAPPED.search(name):
             raise UserError(
-                f"The adapter in {name} doesn't have one matrix A and one matrix B for {module}. "
-                f"{SAVE_AGAIN}"
+                f"{model_name} was saved with its LoRA neither merged nor apart: it holds {name}. "
+                f"{MERGE_WITH_PEFT}"
             )
-        pairs[module] = Pair(found["A"], found["B"], is_table)
-    if not pairs:
-        raise UserError(f"The adapter in {name} has none of its LoRA's tensors. {SAVE_AGAIN}")
-    return pairs, whole
 
 
-def bare(name: str) -> tuple[str, ...]:
-    """Reduce a name to what all classes of its family agree on."""
-    words = [word for word in name.split(".") if word not in _CONTAINERS]
-    # Within a tower, `vision_model` is a level that transformers 5 leaves out. At the top, as in
-    # Llama 4, it is all that tells the tower's blocks from the language model's.
-    return (*words[:1], *(word for word in words[1:] if word != "vision_model"))
+def match_to_base(
+    adapter: Adapter, base: Checkpoint, name_on_disk: Callable[[str], str]
+) -> dict[str, str]:
+    """Map the adapter's name for each tensor that it changes to that tensor's name in `base`.
 
-
-def find_places(adapter: Adapter, base: Checkpoint, spelt: Callable[[str], str]) -> dict[str, str]:
-    """Map each tensor that the adapter changes, from the adapter's name for it to the base's.
-
-    `spelt` gives a name as it is on disk, which an adapter from an older transformers has.
+    An adapter from an older transformers spells names as the base's files do, so `name_on_disk`
+    must give that spelling for a name in `base`.
     """
-    candidates: dict[tuple[str, ...], set[str]] = {}
+    candidates = defaultdict(set)
     for name in base:
-        for spelling in (name, spelt(name)):
-            candidates.setdefault(bare(spelling), set()).add(name)
-    places: dict[str, str] = {}
-    for key in dict.fromkeys([*adapter.whole, *(f"{module}.weight" for module in adapter.pairs)]):
-        found = sorted(candidates.get(bare(key), ()))
-        found = [key] if key in found else found
-        if len(found) != 1:
-            why = f"could be {' or '.join(found)} of its base" if found else "its base lacks"
+        for spelling in (name, name_on_disk(name)):
+            candidates[_canonical_name(spelling)].add(name)
+
+    base_names = {}
+    for name in [*adapter.replacements, *(f"{module}.weight" for module in adapter.pairs)]:
+        matches = sorted(candidates[_canonical_name(name)])
+        if name in matches:
+            matches = [name]
+        if len(matches) != 1:
+            why = f"could be {' or '.join(matches)} of its base" if matches else "its base lacks"
             raise UserError(
-                f"The adapter in {adapter.name} has {key}, which {why}. {MERGE_WITH_PEFT}"
+                f"The adapter in {adapter.name} has {name}, which {why}. {MERGE_WITH_PEFT}"
             )
-        places[key] = found[0]
-    last_keys = {place: key for key, place in places.items()}
-    for key, place in places.items():
-        if last_keys[place] != key:
+        base_names[name] = matches[0]
+
+    adapter_names = {base_name: name for name, base_name in base_names.items()}
+    for name, base_name in base_names.items():
+        if adapter_names[base_name] != name:
             raise UserError(
-                f"The adapter in {adapter.name} has both {key} and {last_keys[place]}, which are "
-                f"one tensor of its base. {SAVE_AGAIN}"
+                f"The adapter in {adapter.name} has both {name} and {adapter_names[base_name]}, "
+                f"which are one tensor of its base. {SAVE_AGAIN}"
             )
-    return places
+    return base_names
 
 
 def merged(
-    adapter: Adapter, base: Checkpoint, places: dict[str, str], transposed: bool
+    adapter: Adapter, base: Checkpoint, base_names: dict[str, str], transposed: bool
 ) -> Checkpoint:
-    """Apply the adapter. In a `transposed` model, the blocks' weights are [in, out]."""
+    """Return the base's tensors with the adapter applied. Each is merged only when it is read.
+
+    `base_names` comes from `match_to_base`. In a `transposed` model, blocks' weights are [in, out].
+    """
     tensors = dict(base)
-    for key, stored in adapter.whole.items():
-        original = base[places[key]]
-        # A grown vocabulary adds rows. The config has grown with it, and is checked later.
-        fixed = slice(None) if _in_a_block(key) else slice(1, None)
-        if stored.shape[fixed] != original.shape[fixed]:
-            raise _misfit(adapter, key)
-        # As PEFT does, it is loaded in the base's type.
-        read = DerivedRead(partial(_cast, original.dtype), (stored,))
-        tensors[places[key]] = Stored(stored.shape, original.dtype, read)
+    for name, replacement in adapter.replacements.items():
+        base_name = base_names[name]
+        tensors[base_name] = _replaced_tensor(adapter, name, replacement, base[base_name])
+
     for module, pair in adapter.pairs.items():
-        name = places[f"{module}.weight"]
-        weight = tensors[name]
-        turned = pair.is_table or (transposed and _in_a_block(name))
-        if (pair.b.shape[0], pair.a.shape[1]) != (weight.shape[::-1] if turned else weight.shape):
-            raise _misfit(adapter, module)
-        rank = adapter.settings.rank(module)
-        if (pair.a.shape[0], pair.b.shape[1]) != (rank, rank):
-            raise UserError(
-                f"The adapter in {adapter.name} has a rank of {pair.a.shape[0]} in {module}, and "
-                f"its {ADAPTER_CONFIG} says {rank}. Use the one that belongs to these tensors."
-            )
-        merge = partial(_merge, adapter.settings.scale(module), turned, weight.dtype)
-        tensors[name] = replace(weight, read=MergedRead(merge, (weight, pair.a, pair.b)))
+        base_name = base_names[f"{module}.weight"]
+        is_transposed = pair.adapts_embedding or (transposed and _is_in_block(base_name))
+        tensors[base_name] = _merged_weight(adapter, module, tensors[base_name], is_transposed)
     return tensors
 
 
 def unmerged(checkpoint: Checkpoint) -> Checkpoint:
-    """Digests are of these tensors, since a product's last digits may differ between processors."""
+    """Return the checkpoint with each weight as it was before a LoRA was added to it.
+
+    Digests are taken of these tensors, since a product's last digits may differ between processors.
+    """
     return {
         name: stored.read.parts[0] if isinstance(stored.read, MergedRead) else stored
         for name, stored in checkpoint.items()
     }
 
 
-def _in_a_block(name: str) -> bool:
-    return any(word.isdecimal() for word in name.split("."))
+def _sort_tensors(tensors: Checkpoint, adapter_name: str) -> tuple[dict[str, Pair], Checkpoint]:
+    """Sort an adapter file's tensors into LoRA pairs, by module, and tensors saved in full."""
+    lora_matrices: dict[tuple[str, bool], dict[str, Stored]] = defaultdict(dict)
+    replacements: Checkpoint = {}
+    for saved_name, stored in tensors.items():
+        if 0 in stored.shape:
+            raise UserError(
+                f"The adapter in {adapter_name} has no values in {saved_name}. {SAVE_AGAIN}"
+            )
+        parts = saved_name.removeprefix(_PEFT_PREFIX).split(".")
+        if "original_module" in parts:  # This is the base's copy of a module trained in full.
+            continue
+
+        name = ".".join(part for part in parts if part not in _PEFT_WRAPPERS)
+        match = _LORA_MATRIX.fullmatch(name)
+        if match:
+            adapts_embedding = match["embedding"] is not None
+            lora_matrices[match["module"], adapts_embedding][match["letter"]] = stored
+        elif name not in replacements or "modules_to_save" not in parts:  # PEFT saves some twice.
+            replacements[name] = stored
+
+    pairs = {}
+    for (module, adapts_embedding), matrices in lora_matrices.items():
+        dimensions = {letter: len(stored.shape) for letter, stored in matrices.items()}
+        if module in pairs or dimensions != {"A": 2, "B": 2}:
+            raise UserError(
+                f"The adapter in {adapter_name} doesn't have one matrix A and one matrix B for "
+                f"{module}. {SAVE_AGAIN}"
+            )
+        pairs[module] = Pair(matrices["A"], matrices["B"], adapts_embedding)
+    if not pairs:
+        raise UserError(
+            f"The adapter in {adapter_name} has none of its LoRA's tensors. {SAVE_AGAIN}"
+        )
+    return pairs, replacements
 
 
-def _misfit(adapter: Adapter, key: str) -> UserError:
+def _canonical_name(name: str) -> tuple[str, ...]:
+    """Reduce a module's or tensor's name to the parts that all classes of its family agree on."""
+    parts = [part for part in name.split(".") if part not in _CONTAINERS]
+    # Within a tower, `vision_model` is a level that transformers 5 leaves out. At the top, as in
+    # Llama 4, it is all that tells the tower's blocks from the language model's.
+    inner_parts = [part for part in parts[1:] if part != "vision_model"]
+    return (*parts[:1], *inner_parts)
+
+
+def _replaced_tensor(adapter: Adapter, name: str, replacement: Stored, original: Stored) -> Stored:
+    """Return an adapter's replacement for a tensor, in the original's type, as PEFT loads it."""
+    # Outside the blocks, new tokens may add rows. Those are checked later, against the config.
+    first_fixed_axis = 0 if _is_in_block(name) else 1
+    if replacement.shape[first_fixed_axis:] != original.shape[first_fixed_axis:]:
+        raise _shape_error(adapter, name)
+    read = DerivedRead(partial(_read_as, original.dtype), (replacement,))
+    return Stored(replacement.shape, original.dtype, read)
+
+
+def _merged_weight(adapter: Adapter, module: str, weight: Stored, transposed: bool) -> Stored:
+    """Return a module's weight with its LoRA added. A `transposed` weight is [in, out]."""
+    pair = adapter.pairs[module]
+    out_features, b_rank = pair.b.shape
+    a_rank, in_features = pair.a.shape
+    shape = (in_features, out_features) if transposed else (out_features, in_features)
+    if weight.shape != shape:
+        raise _shape_error(adapter, module)
+
+    rank = adapter.settings.rank(module)
+    if a_rank != rank or b_rank != rank:
+        raise UserError(
+            f"The adapter in {adapter.name} has a rank of {a_rank} in {module}, and "
+            f"its {ADAPTER_CONFIG} says {rank}. Use the one that belongs to these tensors."
+        )
+
+    add_lora = partial(_add_lora, adapter.settings.scale(module), transposed, weight.dtype)
+    return replace(weight, read=MergedRead(add_lora, (weight, pair.a, pair.b)))
+
+
+def _is_in_block(name: str) -> bool:
+    """Return whether a tensor's name has a block's number in it."""
+    return any(part.isdecimal() for part in name.split("."))
+
+
+def _shape_error(adapter: Adapter, name: str) -> UserError:
     return UserError(
-        f"In {adapter.name}, the adapter's {key} doesn't fit that of its base. Check "
+        f"In {adapter.name}, the adapter's {name} doesn't fit that of its base. Check "
         f"`base_model_name_or_path` in its {ADAPTER_CONFIG}."
     )
 
 
-def _cast(dtype: Any, stored: Stored, rows: slice) -> Tensor:
+def _read_as(dtype: Any, stored: Stored, rows: slice) -> Tensor:
     return stored.read(rows).to(dtype)
 
 
-def _merge(
-    scale: float, turned: bool, dtype: Any, weight: Stored, a: Stored, b: Stored, rows: slice
+def _add_lora(
+    scale: float, transposed: bool, dtype: Any, weight: Stored, a: Stored, b: Stored, rows: slice
 ) -> Tensor:
-    """Add in float32, and round once to the base's type, as PEFT does."""
-    down = a.read(ALL_ROWS).float()
-    up = b.read(ALL_ROWS).float()
-    delta = (up @ down[:, rows]).t() if turned else up[rows] @ down
+    """Return some rows of `weight + scale * B @ A`, summed in float32 and rounded once, as by PEFT.
+
+    A `transposed` weight gets the transpose of that product.
+    """
+    lora_a = a.read(ALL_ROWS).float()
+    lora_b = b.read(ALL_ROWS).float()
+    delta = (lora_b @ lora_a[:, rows]).t() if transposed else lora_b[rows] @ lora_a
     return (weight.read(rows) + delta * scale).to(dtype).contiguous()

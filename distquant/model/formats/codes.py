@@ -1,4 +1,4 @@
-"""From one matrix's published codes and scales to its values."""
+"""Decoding one published matrix: from its codes and scales to its float32 values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,60 +11,93 @@ from torch import Tensor
 from distquant.model.formats.checkpoint import ALL_ROWS, Stored
 from distquant.model.formats.packing import powers_of
 
+# Scales of these types are E8M0: each is the exponent of a power of two.
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """The function of a `CodedRead`, whose parts are codes, scales and any global scale."""
+    """The function of a `CodedRead`, whose parts are the codes, the scales and any global scale."""
 
-    number: str  # such as `fp4`
+    number: str  # the codes' type, such as `fp4`
     unpack: Callable[[Tensor], Tensor]
-    tile: tuple[int, int]  # the rows and columns under one scale
-    inverted: bool = False  # the global scale multiplies, as in ModelOpt, and doesn't divide
-    rows: range | None = None  # those that are this matrix's, if the codes hold several
+    tile: tuple[int, int]  # the rows and columns that share one scale
+    global_scale_multiplies: bool = False  # as in ModelOpt; in compressed-tensors it divides
+    rows: range | None = None  # this matrix's rows, if the codes hold several fused matrices
 
-    def __call__(self, *arguments: Any) -> Tensor:
-        return self._multiplied(*self.apart(*arguments))
+    def __call__(self, *parts_and_rows: Any) -> Tensor:
+        """Return some rows of the matrix in float32. The arguments are those of `apart`."""
+        codes, row_scales = self.apart(*parts_and_rows)
+        return self._apply_scales(codes, row_scales)
 
-    def of_stack(self, codes: Tensor, scale: Tensor, *outer: Tensor) -> Tensor:
-        """From tensors that hold a matrix for each of some experts."""
-        rows = self._own(ALL_ROWS)
-        by_row = self._scales((len(codes),), codes.shape[1], rows, scale, *outer)
-        return self._multiplied(self.unpack(codes[:, rows]).flatten(2), by_row)
+    def apart(self, codes: Stored, *scales_and_rows: Any) -> tuple[Tensor, Tensor]:
+        """Return some rows' unpacked codes, [rows, in], and their float32 scales, [rows, groups].
 
-    def apart(self, codes: Stored, *rest: Any) -> tuple[Tensor, Tensor]:
-        """The codes of some rows, which come last in `rest`, and those rows' float32 scales."""
-        *scales, rows = rest
-        by_row = self._scales(
-            (), codes.shape[0], self._own(rows), *(s.read(ALL_ROWS) for s in scales)
-        )
-        return self.unpack(codes.read(self._own(rows))).flatten(1), by_row
+        After the codes come the stored scales, any stored global scale, and the slice of rows.
+        """
+        *stored_scales, rows = scales_and_rows
+        stored_rows = self._stored_rows(rows)
+        scales = [stored.read(ALL_ROWS) for stored in stored_scales]
+        row_scales = self._row_scales((), codes.shape[0], stored_rows, *scales)
+        return self.unpack(codes.read(stored_rows)).flatten(1), row_scales
+
+    def decode_stack(
+        self, codes: Tensor, scale: Tensor, global_scale: Tensor | None = None
+    ) -> Tensor:
+        """Return [experts, out, in] in float32, from tensors that each start with `experts`."""
+        experts, height = codes.shape[:2]
+        stored_rows = self._stored_rows(ALL_ROWS)
+        row_scales = self._row_scales((experts,), height, stored_rows, scale, global_scale)
+        return self._apply_scales(self.unpack(codes[:, stored_rows]).flatten(2), row_scales)
 
     def global_scale(self, stored: Stored) -> Tensor:
-        """[1], as a divisor."""
-        return self._divisor(stored.read(ALL_ROWS)).reshape(1)
+        """Return a stored global scale as the number that divides the scales, with shape [1]."""
+        return self._as_divisor(stored.read(ALL_ROWS)).reshape(1)
 
-    def _divisor(self, outer: Tensor) -> Tensor:
-        return 1 / outer.float() if self.inverted else outer.float()
+    def _as_divisor(self, global_scale: Tensor) -> Tensor:
+        return 1 / global_scale.float() if self.global_scale_multiplies else global_scale.float()
 
-    def _own(self, rows: slice) -> slice:
-        own = None if self.rows is None else self.rows[rows]
-        return rows if own is None else slice(own.start, own.stop, own.step)
+    def _stored_rows(self, rows: slice) -> slice:
+        """Return where some rows of this matrix lie in the stored codes."""
+        if self.rows is None:
+            return rows
+        selected = self.rows[rows]
+        return slice(selected.start, selected.stop, selected.step)
 
-    def _scales(
-        self, experts: tuple[int, ...], height: int, rows: slice, scale: Tensor, *outer: Tensor
+    def _row_scales(
+        self,
+        stack_shape: tuple[int, ...],
+        height: int,
+        rows: slice,
+        scale: Tensor,
+        global_scale: Tensor | None = None,
     ) -> Tensor:
-        grid = scale.reshape(*experts, ceil(height / self.tile[0]), -1)
-        wanted = torch.arange(height, device=grid.device)[rows] // self.tile[0]
-        if grid.dtype in EXPONENTS:
-            return powers_of(grid.view(torch.uint8)[..., wanted, :])
-        by_row = grid[..., wanted, :].float()
-        return by_row / self._divisor(*outer).reshape(*experts, 1, 1) if outer else by_row
+        """Return the float32 scales of some rows of the codes, as [*stack_shape, rows, groups].
 
-    def _multiplied(self, codes: Tensor, by_row: Tensor) -> Tensor:
-        values, width = codes.float(), self.tile[1]
-        whole = values.shape[-1] // width
-        values[..., : whole * width].unflatten(-1, (whole, width)).mul_(by_row[..., :whole, None])
-        values[..., whole * width :].mul_(by_row[..., -1:])
+        The codes have `height` rows in all. `stack_shape` is (experts,), or () for one matrix.
+        """
+        tile_height = self.tile[0]
+        grid = scale.reshape(*stack_shape, ceil(height / tile_height), -1)
+        grid_rows = torch.arange(height, device=grid.device)[rows] // tile_height
+        if grid.dtype in EXPONENTS:
+            return powers_of(grid.view(torch.uint8)[..., grid_rows, :])
+
+        row_scales = grid[..., grid_rows, :].float()
+        if global_scale is None:
+            return row_scales
+        return row_scales / self._as_divisor(global_scale).reshape(*stack_shape, 1, 1)
+
+    def _apply_scales(self, codes: Tensor, row_scales: Tensor) -> Tensor:
+        """Return codes [..., rows, in] times scales [..., rows, groups], in float32.
+
+        A row's last group may be shorter than the others.
+        """
+        values = codes.float()
+        group_size = self.tile[1]
+        full_groups = values.shape[-1] // group_size
+        end = full_groups * group_size
+
+        grouped = values[..., :end].unflatten(-1, (full_groups, group_size))
+        grouped.mul_(row_scales[..., :full_groups, None])
+        values[..., end:].mul_(row_scales[..., -1:])
         return values

@@ -1,8 +1,9 @@
-"""Anyone's quantized checkpoint, as a server would run it.
+"""Reading a third-party checkpoint, which another tool quantized, as a server would run it.
 
-Its weights are read as any published ones are. This checks them against their labels, and adds what
-is left for run time: the formats and scales of the layers' inputs, and of the KV cache. Each scale
-is ticked off as it is used. If one is left, a server does something that we don't, so we refuse.
+Its weights are decoded like those of any quantized source. This module checks them against their
+labels, and adds what a server does at run time: it quantizes the layers' inputs and the KV cache.
+Each scale in the files is ticked off as it is used. If one is left over, a server does something
+that distquant doesn't simulate, so the checkpoint is refused.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from torch import Tensor
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import ALL_ROWS, Stored, files_of, open_checkpoint
 from distquant.model.formats.codes import Decoder
+from distquant.model.formats.labels import parse_labels
+from distquant.model.formats.labels.records import CacheScheme, InputScheme, Labels, Scheme, Tile
 from distquant.model.formats.quantized import LAYER_TENSORS, RUN_TIME_TENSORS, coded_read
 from distquant.model.layout import Linear, Tensors
 from distquant.model.skeleton import read_config
@@ -27,25 +30,35 @@ from distquant.quant.served.fusion import (
     weight_names,
     with_fused_weights,
 )
-from distquant.quant.served.labels import Cache, Labelling, Scheme, Unsupported, read_labels
+from distquant.quant.served.targets import Unsupported, make_selector
 
-# compressed-tensors' and ModelOpt's name, Mistral's, and compressed-tensors' for NVFP4.
+# A static input scale has the first name in compressed-tensors and ModelOpt, the second in
+# Mistral's checkpoints, and the third in compressed-tensors' NVFP4, which stores its reciprocal.
 _INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 
 
 @dataclass(frozen=True)
 class Served:
-    source: Source  # with the weights that a server would hold
-    plan: Plan  # with no format for any weight, since those are rounded already
-    scales: tuple[Tensors, ...]  # each block's, as a result would hold them
-    formats: str  # in words
+    """A third-party checkpoint, in the form that scoring needs to run it as a server would."""
+
+    source: Source  # has the weights that a server would hold
+    plan: Plan  # has formats for inputs and the KV cache only, since the weights are quantized
+    scales: tuple[Tensors, ...]  # each block's input and cache scales, named as in a result
+    formats: str  # a description for people, such as `FP8 W8A8, KV cache`
 
 
 def served(source: Source) -> Served:
+    """Read a third-party checkpoint's labels and run-time scales, and check it against them.
+
+    Refuse the checkpoint if a server would do anything with it that `eval` can't simulate.
+    """
     name = source.location.name
+    _, stated_labels = read_config(source.location.weights.folder, name)
+    labels = parse_labels(stated_labels)
     try:
-        labelling = read_labels(read_config(source.location.weights.folder, name)[1])
-        return _Reader(source, labelling).read()
+        if labels.unsupported:
+            raise Unsupported(labels.unsupported[0])
+        return _Reader(source, labels).read()
     except Unsupported as error:
         raise UserError(
             f"`eval` can't run {name} as a server would: it has {error}. Score it in its server."
@@ -53,20 +66,45 @@ def served(source: Source) -> Served:
 
 
 class _Reader:
-    def __init__(self, source: Source, labelling: Labelling) -> None:
+    """Reads one third-party checkpoint, and keeps track of the scales that it has not yet used."""
+
+    def __init__(self, source: Source, labels: Labels) -> None:
         self.source = source
-        self.labelling = labelling
-        self.files = open_checkpoint(source.location.weights.folder)
+        self.labels = labels
+        self.selector = make_selector(labels)
+        self.on_disk = open_checkpoint(source.location.weights.folder)
         kinds = (*LAYER_TENSORS, *RUN_TIME_TENSORS)
-        self.unused = {name for name in self.files if name.rpartition(".")[2] in kinds}
-        self.divisors = False  # whether the file holds the reciprocals of its input scales
+        self.unused = {name for name in self.on_disk if name.rpartition(".")[2] in kinds}
+        self.block_scales = tuple(Tensors() for _ in source.arch.layouts)
+        self.stores_reciprocals = False  # whether the files hold reciprocals of the input scales
 
     def read(self) -> Served:
-        arch = self.source.arch
-        cache = self.labelling.cache
-        layers: dict[InputFormat, list[str]] = {}
-        scales = tuple(Tensors() for _ in arch.layouts)
-        for index, linear in arch.linears():
+        """Check every layer and scale, and return the checkpoint as a server would run it."""
+        layers_by_input = self._read_layers()
+        self._share_input_scales()
+        self._check_other_layers()
+        cache = self.labels.cache
+        if cache:
+            self._read_cache_scales(cache)
+        self._check_all_used()
+
+        mix = tuple(
+            Part("inputs", LayerFormat(None, input_format), "none", tuple(layers))
+            for input_format, layers in layers_by_input.items()
+        )
+        plan = replace(FLOAT_PLAN, mix=mix, kv_cache=cache.number if cache else None)
+        description = self.labels.description
+        if cache:
+            description += ", KV cache"
+        return Served(with_fused_weights(self.source), plan, self.block_scales, description)
+
+    def _read_layers(self) -> dict[InputFormat, list[str]]:
+        """Check the blocks' linear layers against their labels, and read their input scales.
+
+        Return the names of the layers whose inputs are quantized, by the format of those inputs.
+        """
+        layers_by_input: dict[InputFormat, list[str]] = {}
+        for index, linear in self.source.arch.linears():
             names = weight_names(self.source, index, linear)
             schemes = {self._checked_scheme(name) for name in names}
             if len(schemes) > 1:
@@ -74,161 +112,201 @@ class _Reader:
             scheme = schemes.pop()
             if scheme is None or scheme.input is None:
                 continue
-            layers.setdefault(scheme.input, []).append(layer_name(index, linear))
-            if scheme.input.calibrated:
-                scale = self._input_scale(index, linear, scheme.input)
-                scales[index][f"{linear.role}.input_scale"] = scale
-        self._share_input_scales(scales)
-        self._check_other_layers()
-        if cache:
-            self._add_cache_scales(cache, scales)
-        self._check_all_used()
-        mix = tuple(
-            Part("inputs", LayerFormat(None, fmt), "none", tuple(names))
-            for fmt, names in layers.items()
-        )
-        plan = replace(FLOAT_PLAN, mix=mix, kv_cache=cache.number if cache else None)
-        formats = self.labelling.description + (", KV cache" if cache else "")
-        return Served(with_fused_weights(self.source), plan, scales, formats)
 
-    def _module(self, weight: str) -> str:
-        """Name a weight's module as the files do."""
-        return files_of(self.source.checkpoint[weight])[0].key.name.rpartition(".")[0]
+            input_format = _input_format(scheme.input)
+            layers_by_input.setdefault(input_format, []).append(layer_name(index, linear))
+            if input_format.calibrated:
+                scale = self._read_input_scale(index, linear, input_format)
+                self.block_scales[index][f"{linear.role}.input_scale"] = scale
+        return layers_by_input
+
+    def _module_on_disk(self, weight_name: str) -> str:
+        """Return the name that a weight's module has in the files."""
+        return self.source.checkpoint[weight_name].name_on_disk.rpartition(".")[0]
+
+    def _first_on_disk(self, names: list[str]) -> str | None:
+        """Return the first of these tensor names that the files hold, if they hold any."""
+        return next((name for name in names if name in self.on_disk), None)
 
     def _take(self, name: str) -> Tensor:
+        """Tick off a tensor in the files as used, and return it in float32."""
         self.unused.discard(name)
-        return self.files[name].read(ALL_ROWS).float()
+        return self.on_disk[name].read(ALL_ROWS).float()
 
-    def _checked_scheme(self, weight: str) -> Scheme | None:
-        """Return what the labels say of a weight's layer, once its tensors are seen to agree."""
-        stored = self.source.checkpoint[weight]
-        module = self._module(weight)
-        spellings = [module, weight.removesuffix(".weight")]  # labels may use transformers' names
-        if self.source.has_vision:
-            spellings.append(spellings[1].replace("model.", MODULE_PREFIX, 1))
-        scheme = self.labelling.scheme(tuple(spellings))
-        if problem := self._mismatch(module, stored, scheme):
-            raise UserError(f"{self.source.location.name}: {module} {problem}. Export it again.")
-        self.unused -= {read.key.name for read in files_of(stored)} | {f"{module}.weight_shape"}
-        if scheme and scheme.drops_input_scale:
-            self.unused.discard(f"{module}.input_scale")
-        return scheme
-
-    def _mismatch(self, module: str, stored: Stored, scheme: Scheme | None) -> str | None:
-        read = coded_read(stored)
-        if read is None and scheme is None:
-            return None
-        if read is None and f"{module}.weight_scale" in self.files:
-            return "was saved uncompressed, with float weights beside their scales"
-        if read is None:
-            return "is in float, and its labels say quantized"
-        if scheme is None:
-            return "is quantized, and its labels say in float"
-        decoder = read.function
-        assert isinstance(decoder, Decoder)
-        if scheme.number not in (None, decoder.number):
-            return f"is in {decoder.number}, and its labels say {scheme.number}"
-        if scheme.tile and _within(scheme.tile, stored) != _within(decoder.tile, stored):
-            found, stated = (_in_words(tile, stored) for tile in (decoder.tile, scheme.tile))
-            return f"has a scale for {found}, and its labels say for {stated}"
-        zeros = self.files.get(f"{module}.weight_zero_point")
-        if scheme.zero_points and zeros is None:
-            return "lacks the weight_zero_point that its labels call for"
-        if zeros and not scheme.zero_points and zeros.read(ALL_ROWS).float().any():
-            return "has a weight_zero_point, and its labels say symmetric"
-        return None
-
-    def _input_scale(self, index: int, linear: Linear, fmt: InputFormat) -> Tensor:
-        """Return the layer's static scale, or one for each of its experts."""
-        scales = []
-        for module in map(self._module, weight_names(self.source, index, linear)):
-            names = (f"{module}.{kind}" for kind in _INPUT_SCALES)
-            name = next((name for name in names if name in self.files), None)
-            if name is None:
-                raise UserError(
-                    f"{self.source.location.name} lacks {module}.input_scale, or that tensor under "
-                    "another tool's name, which its labels call for."
-                )
-            self.divisors = name.endswith("global_scale")
-            scale = self._scalar(name)
-            scales.append(1 / scale if self.divisors else scale)
-        stack = as_served(torch.stack(scales), fmt)
-        return stack if linear.experts else stack[0]
-
-    def _scalar(self, name: str) -> Tensor:
+    def _take_scalar(self, name: str) -> Tensor:
+        """Tick off a scale that must have one value, and return it with shape [1]."""
         scale = self._take(name)
         if scale.numel() != 1:
             raise Unsupported(f"{scale.numel()} values in {name}, where its labels call for one")
         return scale.reshape(1)
 
-    def _share_input_scales(self, scales: tuple[Tensors, ...]) -> None:
-        """Fused layers round their input once. vLLM takes the largest number in their files, even
-        where that is a reciprocal. For experts it always takes the largest scale."""
+    def _checked_scheme(self, weight_name: str) -> Scheme | None:
+        """Return the scheme that the labels give to a weight's layer, or None for a float layer.
+
+        Refuse the layer if its tensors disagree with that scheme. Otherwise tick them off.
+        """
+        weight = self.source.checkpoint[weight_name]
+        module = self._module_on_disk(weight_name)
+        # The labels may name the module as transformers does, and not as the files do.
+        in_transformers = weight_name.removesuffix(".weight")
+        spellings = [module, in_transformers]
+        if self.source.has_vision:
+            spellings.append(in_transformers.replace("model.", MODULE_PREFIX, 1))
+
+        scheme = self.selector.scheme_for(tuple(spellings))
+        mismatch = self._mismatch(module, weight, scheme)
+        if mismatch:
+            raise UserError(f"{self.source.location.name}: {module} {mismatch}. Export it again.")
+
+        self.unused -= {read.key.name for read in files_of(weight)}
+        self.unused.discard(f"{module}.weight_shape")
+        if scheme and scheme.drops_input_scale:
+            self.unused.discard(f"{module}.input_scale")
+        return scheme
+
+    def _mismatch(self, module: str, weight: Stored, scheme: Scheme | None) -> str | None:
+        """Say how a module's tensors differ from its labelled scheme. Return None if they agree."""
+        read = coded_read(weight)
+        if read is None:
+            if scheme is None:
+                return None
+            if f"{module}.weight_scale" in self.on_disk:
+                return "was saved uncompressed, with float weights beside their scales"
+            return "is in float, and its labels say quantized"
+        if scheme is None:
+            return "is quantized, and its labels say in float"
+
+        decoder = read.function
+        assert isinstance(decoder, Decoder)
+        if scheme.number not in (None, decoder.number):
+            return f"is in {decoder.number}, and its labels say {scheme.number}"
+        if scheme.tile:
+            stored_tile = _describe_tile(decoder.tile, weight)
+            labelled_tile = _describe_tile(scheme.tile, weight)
+            if stored_tile != labelled_tile:
+                return f"has a scale for {stored_tile}, and its labels say for {labelled_tile}"
+
+        zero_points = self.on_disk.get(f"{module}.weight_zero_point")
+        if scheme.zero_points and zero_points is None:
+            return "lacks the weight_zero_point that its labels call for"
+        if zero_points and not scheme.zero_points and zero_points.read(ALL_ROWS).float().any():
+            return "has a weight_zero_point, and its labels say symmetric"
+        return None
+
+    def _read_input_scale(self, index: int, linear: Linear, input_format: InputFormat) -> Tensor:
+        """Return a layer's static input scale, [1], or one for each expert, [experts, 1]."""
+        scales = []
+        for weight_name in weight_names(self.source, index, linear):
+            module = self._module_on_disk(weight_name)
+            name = self._first_on_disk([f"{module}.{kind}" for kind in _INPUT_SCALES])
+            if name is None:
+                raise UserError(
+                    f"{self.source.location.name} lacks {module}.input_scale, or that tensor under "
+                    "another tool's name, which its labels call for."
+                )
+            self.stores_reciprocals = name.endswith("global_scale")
+            scale = self._take_scalar(name)
+            scales.append(1 / scale if self.stores_reciprocals else scale)
+
+        stack = as_served(torch.stack(scales), input_format)
+        return stack if linear.experts else stack[0]
+
+    def _share_input_scales(self) -> None:
+        """Give the layers of each fused group one input scale, as they quantize their input once.
+
+        vLLM takes the largest number in their files, even if that number is a scale's reciprocal.
+        For experts, it always takes the largest scale.
+        """
         for index, group in fused_groups(self.source):
-            keys = [key for each in group if (key := f"{each.role}.input_scale") in scales[index]]
-            found = [scales[index][key] for key in keys]
-            if all(torch.equal(scale, found[0]) for scale in found):
+            block_scales = self.block_scales[index]
+            keys = [f"{linear.role}.input_scale" for linear in group]
+            keys = [key for key in keys if key in block_scales]
+            scales = [block_scales[key] for key in keys]
+            if all(torch.equal(scale, scales[0]) for scale in scales):
                 continue
+
             check_known_group(self.source, index, group)
-            least = self.divisors and not group[0].experts
-            shared = torch.stack(found).amin(0) if least else torch.stack(found).amax(0)
-            scales[index].update(dict.fromkeys(keys, shared))
+            if self.stores_reciprocals and not group[0].experts:
+                shared = torch.stack(scales).amin(0)
+            else:
+                shared = torch.stack(scales).amax(0)
+            block_scales.update(dict.fromkeys(keys, shared))
 
     def _check_other_layers(self) -> None:
-        """The head, a router or an indexer may be quantized too. Their weights are decoded like any
-        others, but the simulation has no way to round their inputs."""
-        source = self.source
-        layers = {name for place in source.arch.linears() for name in weight_names(source, *place)}
-        for name, stored in source.checkpoint.items():
-            if name not in layers and coded_read(stored):
-                scheme = self._checked_scheme(name)
-                if scheme and scheme.input:
-                    raise Unsupported(f"labels that round the inputs of {self._module(name)}")
+        """Check the quantized layers that distquant would keep in float, such as a head or router.
 
-    def _add_cache_scales(self, cache: Cache, scales: tuple[Tensors, ...]) -> None:
+        Their weights are decoded like any others, but the simulation can't quantize their inputs.
+        """
+        checked: set[str] = set()
+        for index, linear in self.source.arch.linears():
+            checked.update(weight_names(self.source, index, linear))
+
+        for name, stored in self.source.checkpoint.items():
+            if name in checked or coded_read(stored) is None:
+                continue
+            scheme = self._checked_scheme(name)
+            if scheme and scheme.input:
+                raise Unsupported(f"labels that round the inputs of {self._module_on_disk(name)}")
+
+    def _read_cache_scales(self, cache: CacheScheme) -> None:
+        """Add each block's scales for cached keys and values: [1], or [heads, 1, 1] if per head."""
         arch = self.source.arch
         if not any(layout.attention for layout in arch.layouts):
             raise Unsupported("a quantized KV cache that holds no plain keys and values")
+
         for index, layout in enumerate(arch.layouts):
             module = f"{arch.family.blocks}.{index}.{layout.attention}"
-            for kind in "kv":
-                # The second is ModelOpt's name, and the third an old one for both scales.
-                places = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")
-                names = (self.source.stored_name(f"{module}.{place}") for place in places)
-                name = next((name for name in names if name in self.files), None)
+            for kind in ("k", "v"):
+                # The second name is ModelOpt's, and the third is an old name for both scales.
+                endings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")
+                names = [self.source.stored_name(f"{module}.{ending}") for ending in endings]
+                name = self._first_on_disk(names)
                 if name is None:
-                    scale = torch.ones(1)  # as a server takes it to be
+                    scale = torch.ones(1)  # A server assumes the same.
+                elif cache.per_head:
+                    scale = self._take(name).view(-1, 1, 1)
                 else:
-                    scale = (
-                        self._take(name).view(-1, 1, 1) if cache.per_head else self._scalar(name)
-                    )
-                scales[index][f"{kind}_scale"] = scale
+                    scale = self._take_scalar(name)
+                self.block_scales[index][f"{kind}_scale"] = scale
 
     def _check_all_used(self) -> None:
-        """Text reaches no tower and no draft layer, so their scales can't change a score."""
+        """Refuse any scale or zero point that was not used, if it could change a score."""
         source = self.source
-        idle = [*source.carried.values(), *source.extras.values()]
-        idle_names = [files_of(stored)[0].key.name for stored in idle]
-        weights = (name for name in source.arch.outside if name.endswith(".weight"))
-        outer_modules = {self._module(name) for name in weights}
+        # Text never reaches these tensors, which belong to a tower or a draft layer.
+        idle_tensors = [*source.carried.values(), *source.extras.values()]
+        idle_names = [stored.name_on_disk for stored in idle_tensors]
+        outer_weights = [name for name in source.arch.outside if name.endswith(".weight")]
+        outer_modules = {self._module_on_disk(name) for name in outer_weights}
+
+        # An unknown scale of the head or the embedding is sorted among the idle tensors.
         for name in idle_names:
             if name.rpartition(".")[0] in outer_modules and "scale" in name:
                 raise Unsupported(f"the tensor {name}")
-        # A cache's scales lie one level above the weights.
-        idle_modules = {name.rsplit(".", up)[0] for name in idle_names for up in (1, 2)}
-        running = {self._module(name).rpartition(".")[0] for name in source.checkpoint}
-        idle_modules -= running | outer_modules
+
+        idle_modules = self._idle_modules(idle_names) - outer_modules
         for name in sorted(self.unused):
             if name.rpartition(".")[0] in idle_modules:
                 continue
-            if not name.endswith("_zero_point") or self._take(name).any():
+            is_harmless = name.endswith("_zero_point") and not self._take(name).any()
+            if not is_harmless:
                 raise Unsupported(f"the tensor {name}, which its labels don't call for")
 
+    def _idle_modules(self, idle_names: list[str]) -> set[str]:
+        """Return the modules that hold these tensors, and their parents, unless text reaches them.
 
-def _within(tile: tuple[int, int], matrix: Stored) -> tuple[int, ...]:
-    return tuple(min(side, length) for side, length in zip(tile, matrix.shape, strict=True))
+        The parents count because a KV cache's scales lie one level above the weights.
+        """
+        modules = {name.rsplit(".", 1)[0] for name in idle_names}
+        parents = {name.rsplit(".", 2)[0] for name in idle_names}
+        running = {self._module_on_disk(name).rpartition(".")[0] for name in self.source.checkpoint}
+        return (modules | parents) - running
 
 
-def _in_words(tile: tuple[int, int], matrix: Stored) -> str:
-    rows, columns = _within(tile, matrix)
-    return f"{rows} by {columns} weights"
+def _input_format(scheme: InputScheme) -> InputFormat:
+    return InputFormat(scheme.number, scheme.per, group_size=scheme.group_size, scale=scheme.scale)
+
+
+def _describe_tile(tile: Tile, matrix: Stored) -> str:
+    """Say how many weights of this matrix share a scale, such as `1 by 64 weights`."""
+    rows, columns = matrix.shape
+    return f"{min(tile[0], rows)} by {min(tile[1], columns)} weights"

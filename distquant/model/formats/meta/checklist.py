@@ -1,4 +1,4 @@
-"""checklist.chk, which Meta's download script passes to `md5sum -c`."""
+"""Writing and checking checklist.chk, the list of MD5 sums that comes with Meta's downloads."""
 
 import hashlib
 import logging
@@ -13,43 +13,62 @@ from distquant.model.formats.meta.tokenizer import TOKENIZER
 log = logging.getLogger(__name__)
 
 CHECKLIST = "checklist.chk"
+# `md5sum` writes a digest and a file's name. The name may follow a `*` or a folder.
 _LINE = re.compile(r"([0-9a-fA-F]{32})[ \t]+\*?(?:\S*/)?(\S+)")
-_NOTICEABLE = 1 << 30  # bytes
+_SLOW_TO_CHECK_BYTES = 1 << 30
+
+FileState = tuple[int, int, int]  # a file's size, its inode, and when it last changed
 
 
 def write_checklist(names: list[str], path: Path) -> None:
+    """Write a checklist to `path` for the files of these names beside it, as `md5sum` would."""
     with ThreadPoolExecutor() as pool:
-        sums = list(pool.map(_md5, (path.with_name(name) for name in names)))
-    lines = [f"{digest}  {name}\n" for digest, name in zip(sums, names, strict=True)]
+        digests = list(pool.map(_md5, [path.with_name(name) for name in names]))
+    lines = [f"{digest}  {name}\n" for digest, name in zip(digests, names, strict=True)]
     path.write_bytes("".join(lines).encode())
 
 
 def check_checklist(folder: Path) -> None:
-    """Only the weights and the tokenizer are checked, since params.json is edited on purpose."""
-    if not (checklist := folder / CHECKLIST).is_file():
+    """Refuse a Meta folder whose weights or tokenizer don't match its checklist, if it has one."""
+    if not (folder / CHECKLIST).is_file():
         return
     try:
-        listed = {
-            path: digest.lower()
-            for digest, name in _LINE.findall(checklist.read_bytes().decode(errors="replace"))
-            if (name.endswith(".pth") or name == TOKENIZER) and (path := folder / name).is_file()
-        }
-        states = tuple((s.st_size, s.st_ino, s.st_ctime_ns) for s in map(Path.stat, listed))
-        sums = _sums(tuple(listed), states)
+        expected = _read_checklist(folder)
+        states = tuple(_file_state(path) for path in expected)
+        digests = _cached_md5s(tuple(expected), states)
     except OSError as error:
         raise UserError(f"Can't read {error.filename}: {error.strerror}.") from None
-    for (path, expected), found in zip(listed.items(), sums, strict=True):
-        if found != expected:
+
+    for path, digest in zip(expected, digests, strict=True):
+        if digest != expected[path]:
             raise UserError(
                 f"{path} fails its checksum in {CHECKLIST}: it is damaged, or of another model. "
                 f"Download it again or, if you changed it on purpose, delete {CHECKLIST}."
             )
 
 
+def _read_checklist(folder: Path) -> dict[Path, str]:
+    """Return the listed digest of each weight or tokenizer file that the folder has.
+
+    params.json is left out, since users edit it on purpose.
+    """
+    text = (folder / CHECKLIST).read_bytes().decode(errors="replace")
+    digests = {}
+    for digest, name in _LINE.findall(text):
+        if (name.endswith(".pth") or name == TOKENIZER) and (folder / name).is_file():
+            digests[folder / name] = digest.lower()
+    return digests
+
+
+def _file_state(path: Path) -> FileState:
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_ctime_ns
+
+
 @cache
-def _sums(paths: tuple[Path, ...], states: tuple[tuple[int, ...], ...]) -> list[str]:
-    """A command may open its model several times, and reads unchanged files only once."""
-    if sum(size for size, *_ in states) > _NOTICEABLE:
+def _cached_md5s(paths: tuple[Path, ...], states: tuple[FileState, ...]) -> list[str]:
+    """Return each file's MD5. A process reads the files again only if their `states` change."""
+    if sum(size for size, _, _ in states) > _SLOW_TO_CHECK_BYTES:
         log.info("Checking the weights against %s.", CHECKLIST)
     with ThreadPoolExecutor() as pool:
         return list(pool.map(_md5, paths))

@@ -1,4 +1,4 @@
-"""A folder of Meta shards or layer chunks, presented as a Hugging Face model."""
+"""Opening a folder of Meta's shards or layer chunks as if it were a Hugging Face model."""
 
 from math import lcm
 from pathlib import Path
@@ -23,80 +23,115 @@ from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
 from distquant.model.formats.meta.tokenizer import companion_folder, special_ids
 from distquant.model.skeleton import check_sizes
 
-# By role and block, which is None outside the blocks: the tensor's part in each shard.
-Parts = dict[tuple[str, int | None], list[Stored]]
+# A weight goes by its role and its block, which is None outside the blocks.
+WeightKey = tuple[str, int | None]
+# Each weight has a part in every shard.
+ShardedWeights = dict[WeightKey, list[Stored]]
+
+_ROWS_SAMPLED_FOR_TYING = 256
 
 
 def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
-    """The config.json that describes it, and its tensors under transformers' names."""
-    params = read_params(folder / PARAMS)
-    check_sizes({"n_layers": params["n_layers"]})
-    hidden_size, head_dim = params["dim"], params["dim"] // params["n_heads"]
-    parts = _gather(folder, open_ranks(folder, params["n_layers"]), params["n_layers"])
-    _check_shards(folder, parts, hidden_size)
-    shards = len(parts["q", 0])
-    # Each shard holds whole KV heads, so more shards than heads means repeated ones.
-    stored_heads = lcm(params["n_kv_heads"], shards)
-    vocab = join("embedding", parts["embedding", None], hidden_size, head_dim).shape[0]
-    ffn = parts["gate", 0][0].shape[0] * shards
-    _check_shapes(folder, parts, hidden_size, stored_heads * head_dim, ffn, vocab)
-    _check_one_model(folder, parts)
-    check_checklist(folder)
-    companion_folder(folder, vocab)  # refuses another model's tokenizer now, and not in the export
+    """Return a config.json that describes a Meta folder, and its tensors as transformers has them.
 
-    config = _source_config(folder, params, vocab, ffn)
-    known = config and (config.get("num_key_value_heads") or params["n_heads"])
-    copies = _kv_copies(parts, stored_heads, head_dim, known or None)
+    Refuse a folder whose files are damaged, incomplete, or from more than one model.
+    """
+    params = read_params(folder / PARAMS)
+    blocks = params["n_layers"]
+    hidden_size = params["dim"]
+    head_dim = hidden_size // params["n_heads"]
+    check_sizes({"n_layers": blocks})
+
+    ranks = open_ranks(folder, blocks)
+    weights = _gather_weights(folder, ranks, blocks)
+    _check_shard_count(folder, weights, hidden_size)
+
+    # Each shard holds whole KV heads, so they are repeated if there are more shards than heads.
+    stored_kv_heads = lcm(params["n_kv_heads"], len(ranks))
+    vocab_size = join("embedding", weights["embedding", None], hidden_size, head_dim).shape[0]
+    ffn_width = weights["gate", 0][0].shape[0] * len(ranks)
+    _check_shapes(folder, weights, hidden_size, stored_kv_heads * head_dim, ffn_width, vocab_size)
+    _check_one_model(folder, weights)
+    check_checklist(folder)
+    companion_folder(folder, vocab_size)  # This refuses another model's tokenizer before any work.
+
+    config = _recorded_config(folder, params, vocab_size, ffn_width)
+    recorded_kv_heads = None
+    if config:
+        recorded_kv_heads = config.get("num_key_value_heads") or params["n_heads"]
+    copies = _count_kv_copies(weights, stored_kv_heads, head_dim, recorded_kv_heads)
     checkpoint = {
-        _hf_name(role, block): join(role, stored, hidden_size, head_dim, copies)
-        for (role, block), stored in parts.items()
+        _transformers_name(role, block): join(role, parts, hidden_size, head_dim, copies)
+        for (role, block), parts in weights.items()
     }
+
     if not config:
-        config = make_config(params, vocab, ffn) | special_ids(folder, vocab)
+        config = make_config(params, vocab_size, ffn_width) | special_ids(folder, vocab_size)
         config["tie_word_embeddings"] = _looks_tied(checkpoint)
-    if stored_heads // copies != known:
-        config["num_key_value_heads"] = stored_heads // copies
+    kv_heads = stored_kv_heads // copies
+    if kv_heads != recorded_kv_heads:
+        config["num_key_value_heads"] = kv_heads
     return config, checkpoint
 
 
-def _hf_name(role: str, block: int | None) -> str:
+def _transformers_name(role: str, block: int | None) -> str:
+    """Return the name that transformers' Llama has for a weight."""
     if block is None:
         return f"{LLAMA.outer[role]}.weight"
-    return f"{LLAMA.blocks}.{block}.{LLAMA.norms.get(role) or LLAMA.module_of(role)}.weight"
+    module = LLAMA.norms.get(role) or LLAMA.module_of(role)
+    return f"{LLAMA.blocks}.{block}.{module}.weight"
 
 
-def _gather(folder: Path, ranks: list[Checkpoint], blocks: int) -> Parts:
-    """Every rank must hold exactly a float Llama's tensors."""
-    keys: list[tuple[str, int | None]] = [(role, None) for role in OUTER]
-    keys += [(role, block) for block in range(blocks) for role in BLOCK]
-    names = {PLACES[role].name(block): (role, block) for role, block in keys}
+def _shard_path(folder: Path, rank: int, rank_count: int) -> Path:
+    """Return what a message calls a rank: its shard, or the folder if there is only one rank."""
+    return folder / shard_name(rank) if rank_count > 1 else folder
+
+
+def _gather_weights(folder: Path, ranks: list[Checkpoint], blocks: int) -> ShardedWeights:
+    """Collect each weight's parts from all ranks, which must hold just a float Llama's tensors."""
+    keys: dict[str, WeightKey] = {place.name(): (role, None) for role, place in OUTER.items()}
+    for block in range(blocks):
+        for role, place in BLOCK.items():
+            keys[place.name(block)] = (role, block)
+
     for rank, tensors in enumerate(ranks):
-        where = folder / shard_name(rank) if len(ranks) > 1 else folder
-        for name, stored in tensors.items():
-            if stored.dtype not in FLOAT_TYPES:
-                kind = "FP8" if stored.dtype == torch.float8_e4m3fn else stored.dtype
-                raise UserError(
-                    f"{folder} is already quantized: {name} is {kind}. Start from the float "
-                    "model that it was made from."
-                )
-        if odd := sorted(names.keys() ^ tensors.keys()):
+        _check_float(folder, tensors)
+        mismatches = sorted(keys.keys() ^ tensors.keys())
+        if mismatches:
+            name = mismatches[0]
+            verb = "lacks" if name in keys else "holds"
             raise UserError(
-                f"{where} {'lacks' if odd[0] in names else 'holds'} {odd[0]}, unlike the plain "
+                f"{_shard_path(folder, rank, len(ranks))} {verb} {name}, unlike the plain "
                 f"Llama of {blocks} layers that {PARAMS} describes. Use the {PARAMS} that belongs "
                 "to these weights, or the model's Hugging Face folder."
             )
-    return {key: [tensors[name] for tensors in ranks] for name, key in names.items()}
+    return {key: [tensors[name] for tensors in ranks] for name, key in keys.items()}
 
 
-def _check_shards(folder: Path, parts: Parts, hidden_size: int) -> None:
-    """Names can't show that the last shards are missing, or that one is left from before."""
-    queries = parts["q", 0]
-    rows, columns = queries[0].shape[0], queries[0].shape[-1]
-    if (
-        columns == hidden_size
-        and hidden_size % rows == 0
-        and (needed := hidden_size // rows) != len(queries)
-    ):
+def _check_float(folder: Path, tensors: Checkpoint) -> None:
+    """Refuse a rank that holds quantized tensors."""
+    for name, stored in tensors.items():
+        if stored.dtype not in FLOAT_TYPES:
+            kind = "FP8" if stored.dtype == torch.float8_e4m3fn else stored.dtype
+            raise UserError(
+                f"{folder} is already quantized: {name} is {kind}. Start from the float "
+                "model that it was made from."
+            )
+
+
+def _check_shard_count(folder: Path, weights: ShardedWeights, hidden_size: int) -> None:
+    """Refuse a folder that lacks its last shards, or that has one left from an earlier model.
+
+    File names can't show either. The query weight is square, so its part in one shard does.
+    """
+    queries = weights["q", 0]
+    rows = queries[0].shape[0]
+    columns = queries[0].shape[-1]
+    if columns != hidden_size or hidden_size % rows:
+        return  # `_check_shapes` has the message for this.
+
+    needed = hidden_size // rows
+    if needed != len(queries):
         remedy = "Copy every shard" if needed > len(queries) else "Move the others away"
         raise UserError(
             f"{folder} holds {len(queries)} of a model's shards, but {shard_name(0)} is one of "
@@ -104,13 +139,50 @@ def _check_shards(folder: Path, parts: Parts, hidden_size: int) -> None:
         )
 
 
-def _check_one_model(folder: Path, parts: Parts) -> None:
-    """Each shard holds a whole copy of every norm."""
-    for (role, block), (first, *others) in parts.items():
+def _check_shapes(
+    folder: Path,
+    weights: ShardedWeights,
+    hidden_size: int,
+    kv_width: int,
+    ffn_width: int,
+    vocab_size: int,
+) -> None:
+    """Refuse a weight whose parts have unexpected shapes for these sizes, or differ in type."""
+    rows_by_role = {
+        "k": kv_width,
+        "v": kv_width,
+        "gate": ffn_width,
+        "up": ffn_width,
+        "embedding": vocab_size,
+        "head": vocab_size,
+    }
+    for (role, block), parts in weights.items():
+        shape = [rows_by_role.get(role, hidden_size)]
+        axis = PLACES[role].axis
+        if axis is not None:
+            shape.append(ffn_width if role == "down" else hidden_size)
+            if role == "embedding" and parts[0].shape[-1] != hidden_size:
+                axis = 1  # Llama 1 and 2 split the embedding's columns.
+            shape[axis] //= len(parts)
+
+        dtype = parts[0].dtype
+        for rank, part in enumerate(parts):
+            if list(part.shape) != shape or part.dtype != dtype:
+                raise UserError(
+                    f"In {_shard_path(folder, rank, len(parts))}, {PLACES[role].name(block)} is "
+                    f"{list(part.shape)} {part.dtype}, but {PARAMS} and the other tensors imply "
+                    f"{shape} {dtype}. Use files that belong together, or convert the original "
+                    "model again."
+                )
+
+
+def _check_one_model(folder: Path, weights: ShardedWeights) -> None:
+    """Refuse shards of different models. Each holds a full copy of every norm, and those agree."""
+    for (role, block), (first, *others) in weights.items():
         if PLACES[role].axis is not None or not others:
             continue
         norm = first.read(ALL_ROWS)
-        for rank, other in enumerate(others, 1):
+        for rank, other in enumerate(others, start=1):
             if not torch.allclose(other.read(ALL_ROWS), norm, rtol=0, atol=0, equal_nan=True):
                 raise UserError(
                     f"{folder / shard_name(rank)} and {shard_name(0)} differ in "
@@ -119,61 +191,68 @@ def _check_one_model(folder: Path, parts: Parts) -> None:
                 )
 
 
-def _check_shapes(
-    folder: Path, parts: Parts, hidden_size: int, kv: int, ffn: int, vocab: int
-) -> None:
-    rows = {"k": kv, "v": kv, "gate": ffn, "up": ffn, "embedding": vocab, "head": vocab}
-    for (role, block), stored in parts.items():
-        axis, shape = PLACES[role].axis, [rows.get(role, hidden_size)]
-        if axis is not None:
-            shape.append(ffn if role == "down" else hidden_size)
-            by_columns = role == "embedding" and stored[0].shape[-1] != hidden_size
-            shape[1 if by_columns else axis] //= len(stored)
-        for rank, part in enumerate(stored):
-            if list(part.shape) != shape or part.dtype != stored[0].dtype:
-                where = folder / shard_name(rank) if len(stored) > 1 else folder
-                raise UserError(
-                    f"In {where}, {PLACES[role].name(block)} is {list(part.shape)} {part.dtype}, "
-                    f"but {PARAMS} and the other tensors imply {shape} {stored[0].dtype}. Use "
-                    "files that belong together, or convert the original model again."
-                )
+def _recorded_config(
+    folder: Path, params: dict[str, Any], vocab_size: int, ffn_width: int
+) -> dict[str, Any]:
+    """Return the config that distquant wrote this folder from, with later edits of params.json.
 
-
-def _source_config(folder: Path, params: dict[str, Any], vocab: int, ffn: int) -> dict[str, Any]:
-    """The config that distquant wrote this folder from, with any later edits of params.json.
-    Empty if there is none, or if it is of a model of other sizes."""
+    The result is empty if another tool wrote the folder, or if its sizes have been edited since.
+    """
     if not (folder / SOURCE_CONFIG).is_file():
         return {}
     record = read_json(folder / SOURCE_CONFIG)
-    config, written = dict(record.get("config", {})), with_defaults(record.get("params", {}))
+    config = dict(record.get("config", {}))
+    written = with_defaults(record.get("params", {}))
+
     edited = {key for key in params | written if params.get(key) != written.get(key)}
-    if not all("rope" in key or key == "norm_eps" for key in edited):
+    edited_rope = {key for key in edited if "rope" in key}
+    if edited - edited_rope - {"norm_eps"}:
         return {}
+
     if "norm_eps" in edited:
         config["rms_norm_eps"] = params["norm_eps"]
-    if edited - {"norm_eps"}:
+    if edited_rope:
         config.pop("rope_parameters", None)
-        derived = make_config(params, vocab, ffn)
-        config |= {k: derived[k] for k in ("rope_theta", "rope_scaling", "max_position_embeddings")}
+        derived = make_config(params, vocab_size, ffn_width)
+        for key in ("rope_theta", "rope_scaling", "max_position_embeddings"):
+            config[key] = derived[key]
     return config
 
 
-def _kv_copies(parts: Parts, heads: int, head_dim: int, known_heads: int | None) -> int:
-    """How often in a row each KV head is stored. Without repeats, the first comparison ends it."""
-    tensors = [stored for (role, _), stored in parts.items() if role in KV]
+def _count_kv_copies(
+    weights: ShardedWeights, stored_heads: int, head_dim: int, recorded_heads: int | None
+) -> int:
+    """Return how many times in a row the shards store each KV head, by comparing their values.
 
-    def is_repeated(stored: list[Stored], copies: int) -> bool:
-        each = [head for part in stored for head in part.read(ALL_ROWS).split(head_dim)]
-        return all(torch.equal(each[n], each[n - 1]) for n in range(heads) if n % copies)
-
-    for distinct in [known_heads] if known_heads else range(1, heads):
-        copies, left = divmod(heads, distinct)
-        if copies > 1 and not left and all(is_repeated(stored, copies) for stored in tensors):
+    If the model's own number of KV heads was recorded, only that number is tried.
+    """
+    kv_weights = [parts for (role, _), parts in weights.items() if role in KV]
+    candidates = [recorded_heads] if recorded_heads else range(1, stored_heads)
+    for distinct_heads in candidates:
+        copies, remainder = divmod(stored_heads, distinct_heads)
+        if copies < 2 or remainder:
+            continue
+        # If no head is repeated, the first comparison ends this.
+        if all(_repeats_heads(parts, head_dim, copies) for parts in kv_weights):
             return copies
     return 1
 
 
+def _repeats_heads(parts: list[Stored], head_dim: int, copies: int) -> bool:
+    """Return whether a key or value weight's parts hold each head `copies` times in a row."""
+    heads: list[torch.Tensor] = []
+    for part in parts:
+        heads += part.read(ALL_ROWS).split(head_dim)
+    repeats = [number for number in range(len(heads)) if number % copies]
+    return all(torch.equal(heads[number], heads[number - 1]) for number in repeats)
+
+
 def _looks_tied(checkpoint: Checkpoint) -> bool:
-    """Meta stores a tied head twice. `open_source` compares the rest before it drops one."""
-    tables = (checkpoint[_hf_name(role, None)].read(slice(256)) for role in ("embedding", "head"))
-    return torch.equal(*tables)
+    """Return whether the embedding and the head start alike, as Meta stores a tied head twice.
+
+    `open_source` compares the remaining rows before it drops either tensor.
+    """
+    rows = slice(_ROWS_SAMPLED_FOR_TYING)
+    embedding = checkpoint[_transformers_name("embedding", None)].read(rows)
+    head = checkpoint[_transformers_name("head", None)].read(rows)
+    return torch.equal(embedding, head)

@@ -24,7 +24,7 @@ def deterministic_attention(outputs: list[Tensor]) -> Iterator[None]:
     def restore(*_: object) -> None:
         torch.set_deterministic_debug_mode(callers_mode)
 
-    for node in _nodes(outputs):
+    for node in _graph_nodes(outputs):
         if node.name().startswith("ScaledDotProduct"):
             node.register_prehook(be_strict)
             node.register_hook(restore)
@@ -34,13 +34,13 @@ def deterministic_attention(outputs: list[Tensor]) -> Iterator[None]:
         restore()
 
 
-def _nodes(outputs: list[Tensor]) -> set[Node]:
+def _graph_nodes(outputs: list[Tensor]) -> set[Node]:
     """Return every node of the graph that leads to these outputs."""
-    found: set[Node] = set()
+    nodes: set[Node] = set()
     waiting = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found:
-            found.add(node)
+        if node is not None and node not in nodes:
+            nodes.add(node)
             waiting.extend(earlier for earlier, _ in node.next_functions)
-    return found
+    return nodes

@@ -1,8 +1,9 @@
-"""What is written down about model families. Any other architecture is traced (see `tracing/`).
+"""The tables that name the parts of well-known model families.
 
-A table gives each linear layer a role (q, k, v, o, gate, up, down), whatever the family calls it
-and whether or not it is fused with others. Tracing can't see those roles, and the targets that
-define a model's arithmetic themselves need them.
+Tracing (see `tracing/`) finds every model's layout, but it can't tell which layer makes the queries
+or which norm comes last. A family's table names such roles: q, k, v, o, gate, up and down, whatever
+the family calls them and whether or not they are fused. Only the targets that define a model's
+arithmetic themselves need them.
 """
 
 from collections.abc import Callable
@@ -14,91 +15,107 @@ from distquant.errors import UserError
 
 @dataclass(frozen=True)
 class Site:
-    """An input that linear layers share. Smoothing divides it by a vector, which folds into the
-    `norm` or into the rows of the `producer` that makes it. With neither, it can't be folded."""
+    """An input that some linear layers share, which are its `consumers`.
+
+    Smoothing divides the input by a vector of scales. That division is folded into the weight of
+    the `norm`, or into the rows of the `producer` layer, that makes the input. A site with neither
+    is never smoothed. Layers and norms are given by their roles.
+    """
 
     name: str
     consumers: tuple[str, ...]
     norm: str | None = None
     producer: str | None = None
-    readers: tuple[str, ...] = ()  # layers that take it too and stay in float, such as a router
-    per_expert: bool = False  # the input lies inside the experts, so each has its own
-    norm_offset: float = 0.0  # the norm multiplies by this plus its weight
-    # Where attention lies after the producer: [KV heads, queries for each, head size].
+    readers: tuple[str, ...] = ()  # These take the input too but stay in float, as a router does.
+    per_expert: bool = False  # The input lies inside the experts, so each expert has its own.
+    norm_offset: float = 0.0  # The norm multiplies by its weight plus this number.
+    # If attention lies between the producer and the site, the query heads of one KV head must share
+    # their scales. This is then (KV heads, query heads for each, head size).
     sharing: tuple[int, int, int] | None = None
 
     @property
     def title(self) -> str:
+        """The name to show to users, without the `*` that stands for an expert's number."""
         return self.name.replace("*", "")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Corrections:
-    """To a traced layout. Each holds globs for modules' names, from a block's root."""
+    """Changes to what tracing finds. Each field holds globs for module names within a block."""
 
-    ignore: tuple[str, ...] = ()  # linear layers that stay in float
-    quantize: tuple[str, ...] = ()  # those that are quantized, though `STAYS_FLOAT` names them
-    unsmoothed: tuple[str, ...] = ()  # those whose input is never smoothed
+    ignore: tuple[str, ...] = ()  # These linear layers stay in float.
+    quantize: tuple[str, ...] = ()  # These are quantized, even if `STAYS_FLOAT` names them.
+    unsmoothed: tuple[str, ...] = ()  # The input of these is never smoothed.
 
 
-# Small layers that steer the rest, and that servers load unquantized: routers, gates of shared
-# experts and of linear attention, and the indexers and compressors of sparse attention.
+# These small layers steer the others, and servers load them unquantized.
 STAYS_FLOAT = (
-    *("gate", "*.gate", "*.gate.*", "*router*", "*shared_expert_gate"),
-    *("*.in_proj_[ab]", "*.in_proj_ba", "*indexer*", "*compressor*"),
+    # Routers
+    "gate",
+    "*.gate",
+    "*.gate.*",
+    "*router*",
+    # The gates of shared experts and of linear attention
+    "*shared_expert_gate",
+    "*.in_proj_[ab]",
+    "*.in_proj_ba",
+    # The helpers of sparse attention
+    "*indexer*",
+    "*compressor*",
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    # From the model's root: role -> module, for what lies before and after the blocks.
-    outer: dict[str, str]
+    """A family's table, which says which module has which role.
+
+    A model with no table gets one from tracing, with only its blocks, embedding and head.
+    """
+
+    # These names start at the model's root.
+    outer: dict[str, str]  # role -> module, for the modules before and after the blocks
     blocks: str
-    # From a block's root.
+
+    # These names start at a block's root.
     attention: str = ""
     linears: dict[str, tuple[str, ...]] = field(default_factory=dict)  # module -> its roles
     norms: dict[str, str] = field(default_factory=dict)  # role -> module
-    sites: tuple[Site, ...] = ()
-    router: str | None = None  # in blocks whose experts take the feed-forward layers' place
-    returns_pair: bool = False  # a block returns its attention weights too
-    # Servers run each of these groups as one matrix product.
-    fused_groups: tuple[tuple[str, ...], ...] = (("q", "k", "v"), ("gate", "up"))
-    fused_by_kv_head: bool = False  # rows run q.., k, v for each KV head; else all q, all k, all v
-    transposed: bool = False  # weights are stored [in, out]
-    norm_offset: float = 0.0  # norms multiply by this plus their weight
-    stored_as: dict[str, str] = field(default_factory=dict)  # parts of names that differ on disk
-    added: bool = False  # found, or given to `register_family`. Such a family must prove itself
+    router: str | None = None  # It is in the blocks that have experts for feed-forward layers.
+    unsmoothed: tuple[str, ...] = ()  # The input of these modules is never smoothed.
+
+    sites: tuple[Site, ...] = ()  # A user may state these, in place of the traced sites.
+    norm_offset: float = 0.0  # Every norm, the final one too, multiplies by its weight plus this.
+    stored_as: dict[str, str] = field(default_factory=dict)  # part of a name -> that part on disk
+    transposed: bool = False  # The weights are stored as [in, out]. Tracing fills this in.
+    added: bool = False  # The table is not built in: tracing or `register_family` made it.
 
     def module_of(self, role: str) -> str:
+        """Return the name of the linear module that holds the layer with this role."""
         return next(module for module, roles in self.linears.items() if role in roles)
 
     def stored_name(self, name: str) -> str:
-        for own, stored in self.stored_as.items():
-            name = name.replace(own, stored)
+        """Return one of transformers' names as the family's checkpoints spell it."""
+        for in_transformers, on_disk in self.stored_as.items():
+            name = name.replace(in_transformers, on_disk)
         return name
 
 
 QKV = ("q", "k", "v")
-_ATTN_IN = Site("attn_in", QKV, norm="attn_norm")
-_ATTN_OUT = Site("attn_out", ("o",), producer="v")
-# GELU lies between `up` and `down`, and a scale does not pass through it.
-_GELU_OUT = Site("mlp_out", ("down",))
-_GELU_SITES = (_ATTN_IN, _ATTN_OUT, Site("mlp_in", ("up",), norm="mlp_norm"), _GELU_OUT)
-_ONE_NORM_SITES = (Site("attn_in", (*QKV, "up"), norm="attn_norm"), _ATTN_OUT, _GELU_OUT)
 
 LLAMA = Family(
     outer={"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"},
     blocks="model.layers",
     attention="self_attn",
-    linears={f"self_attn.{role}_proj": (role,) for role in (*QKV, "o")}
-    | {f"mlp.{role}_proj": (role,) for role in ("gate", "up", "down")},
+    linears={
+        "self_attn.q_proj": ("q",),
+        "self_attn.k_proj": ("k",),
+        "self_attn.v_proj": ("v",),
+        "self_attn.o_proj": ("o",),
+        "mlp.gate_proj": ("gate",),
+        "mlp.up_proj": ("up",),
+        "mlp.down_proj": ("down",),
+    },
     norms={"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"},
-    sites=(
-        _ATTN_IN,
-        _ATTN_OUT,
-        Site("mlp_in", ("gate", "up"), norm="mlp_norm"),
-        Site("mlp_out", ("down",), producer="up"),
-    ),
 )
 
 _QK_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
@@ -138,21 +155,33 @@ OPT = Family(
     },
     blocks="model.decoder.layers",
     attention="self_attn",
-    linears={f"self_attn.{role}_proj": (role,) for role in QKV}
-    | {"self_attn.out_proj": ("o",), "fc1": ("up",), "fc2": ("down",)},
+    linears={
+        "self_attn.q_proj": ("q",),
+        "self_attn.k_proj": ("k",),
+        "self_attn.v_proj": ("v",),
+        "self_attn.out_proj": ("o",),
+        "fc1": ("up",),
+        "fc2": ("down",),
+    },
     norms={"attn_norm": "self_attn_layer_norm", "mlp_norm": "final_layer_norm"},
-    # A positive scale passes through ReLU.
-    sites=(*_GELU_SITES[:3], Site("mlp_out", ("down",), producer="up")),
 )
 
+# The next three families have GELU between `up` and `down`, and no scale passes through it. Their
+# rare variants with ReLU are left unsmoothed there too, as they are in the results that runs hold.
 GPTJ = Family(
     outer={"embedding": "transformer.wte", "final_norm": "transformer.ln_f", "head": "lm_head"},
     blocks="transformer.h",
     attention="attn",
-    linears={f"attn.{role}_proj": (role,) for role in QKV}
-    | {"attn.out_proj": ("o",), "mlp.fc_in": ("up",), "mlp.fc_out": ("down",)},
+    linears={
+        "attn.q_proj": ("q",),
+        "attn.k_proj": ("k",),
+        "attn.v_proj": ("v",),
+        "attn.out_proj": ("o",),
+        "mlp.fc_in": ("up",),
+        "mlp.fc_out": ("down",),
+    },
     norms={"attn_norm": "ln_1"},
-    sites=_ONE_NORM_SITES,
+    unsmoothed=("mlp.fc_out",),
 )
 
 GPT2 = Family(
@@ -166,8 +195,7 @@ GPT2 = Family(
         "mlp.c_proj": ("down",),
     },
     norms={"attn_norm": "ln_1", "mlp_norm": "ln_2"},
-    sites=_GELU_SITES,
-    transposed=True,
+    unsmoothed=("mlp.c_proj",),
 )
 
 FALCON_RW = Family(
@@ -181,11 +209,9 @@ FALCON_RW = Family(
         "mlp.dense_4h_to_h": ("down",),
     },
     norms={"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"},
-    sites=_GELU_SITES,
-    fused_by_kv_head=True,
-    returns_pair=True,
+    unsmoothed=("mlp.dense_4h_to_h",),
 )
-FALCON_7B = replace(FALCON_RW, norms={"attn_norm": "input_layernorm"}, sites=_ONE_NORM_SITES)
+FALCON_7B = replace(FALCON_RW, norms={"attn_norm": "input_layernorm"})
 FALCON_40B = replace(FALCON_RW, norms={"attn_norm": "ln_attn", "mlp_norm": "ln_mlp"})
 
 BLOOM = replace(
@@ -193,37 +219,33 @@ BLOOM = replace(
 )
 
 
-def _falcon(config: Any) -> Family:
+def _falcon_table(config: Any) -> Family:
+    """Choose among Falcon's tables, which differ in a block's norms."""
     if not config.parallel_attn:
         return FALCON_RW
-    two_norms = config.new_decoder_architecture and config.num_ln_in_parallel_attn != 1
-    return FALCON_40B if two_norms else FALCON_7B
+    has_two_norms = config.new_decoder_architecture and config.num_ln_in_parallel_attn != 1
+    return FALCON_40B if has_two_norms else FALCON_7B
 
 
-def _opt(config: Any) -> Family:
-    family, outer = OPT, dict(OPT.outer)
-    if config.activation_function != "relu":
-        family = replace(family, sites=_GELU_SITES)
+def _opt_table(config: Any) -> Family:
+    """Return OPT's table, with the modules that this config has outside the blocks."""
+    outer = dict(OPT.outer)
     if config.word_embed_proj_dim != config.hidden_size:
-        outer |= {role: f"model.decoder.{role}" for role in ("project_in", "project_out")}
+        outer["project_in"] = "model.decoder.project_in"
+        outer["project_out"] = "model.decoder.project_out"
     if not config.do_layer_norm_before or config._remove_final_layer_norm:
         del outer["final_norm"]
-    foldable = config.do_layer_norm_before and config.layer_norm_elementwise_affine
-    return replace(family if foldable else _without_norm_folds(family), outer=outer)
+    return replace(OPT, outer=outer)
 
 
-def _bloom(config: Any) -> Family:
+def _bloom_table(config: Any) -> Family:
+    """Return BLOOM's table, or refuse a config under which its layers are never called."""
     if config.slow_but_exact and config.pretraining_tp > 1:
         raise UserError("`slow_but_exact` bypasses the linear layers. Turn it off in config.json.")
-    return _without_norm_folds(BLOOM) if config.apply_residual_connection_post_layernorm else BLOOM
+    return BLOOM
 
 
-def _without_norm_folds(family: Family) -> Family:
-    """For norms that have no weight, or whose output is the residual stream too."""
-    return replace(family, sites=tuple(replace(site, norm=None) for site in family.sites))
-
-
-# By the config's `model_type`. A function picks among tables by the config.
+# The key is a config's `model_type`. A function makes the table from the parsed config.
 FAMILIES: dict[str, Family | Callable[[Any], Family] | Corrections] = {
     "llama": LLAMA,
     "mistral": LLAMA,
@@ -235,14 +257,23 @@ FAMILIES: dict[str, Family | Callable[[Any], Family] | Corrections] = {
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA3,
     "phi3": PHI3,
-    "opt": _opt,
-    "bloom": _bloom,
+    "opt": _opt_table,
+    "bloom": _bloom_table,
     "gpt2": GPT2,
     "gptj": GPTJ,
-    "falcon": _falcon,
+    "falcon": _falcon_table,
 }
 
 
 def family_of(config: Any) -> Family | Corrections:
+    """Return the table for a parsed config or, if it has none, the corrections to its tracing."""
     entry = FAMILIES.get(config.model_type, Corrections())
     return entry(config) if callable(entry) else entry
+
+
+def has_built_in_table(model_type: str) -> bool:
+    """Return whether this family's table is one of those above, and not a user's."""
+    entry = FAMILIES.get(model_type)
+    if isinstance(entry, Family):
+        return not entry.added
+    return callable(entry)

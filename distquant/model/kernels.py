@@ -1,5 +1,8 @@
-"""Arithmetic whose best route differs between devices: the fastest on a CPU, and on a GPU one that
-gives the same result each time and doesn't wait for the host."""
+"""Arithmetic whose best route differs between devices.
+
+On a CPU, each function takes the fastest route. On a GPU, it takes one that gives the same result
+each time and doesn't wait for the host.
+"""
 
 import ctypes
 import platform
@@ -14,13 +17,18 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-ATTENTION = "distquant_sdpa"
-_QUERY_ROWS = 64
-_TORCH_KEY_TILE = 512
-_PACKED_VALUES, _USUAL_ROWS = 1 << 21, 2048
+ATTENTION = "distquant_sdpa"  # This is the name under which transformers knows `_attention`.
+_QUERY_ROWS = 64  # `_attention` takes this many queries at a time.
+_TORCH_KEY_TILE = 512  # torch's own attention takes this many keys at a time.
+_LARGEST_PACKED_WEIGHT = 1 << 21
+_USUAL_INPUT_ROWS = 2048  # oneDNN packs a weight for inputs of about this many rows.
+
+# These are the numbers of two of `mallopt`'s parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 # torch gives float32 products, attention's too, to MKL. On Intel's processors nothing here beats
-# that, but on AMD's it runs at half speed. oneDNN, also inside torch, does not.
+# that, but on AMD's it runs at half speed. oneDNN, which is also inside torch, does not.
 _SLOW_MKL = (
     platform.system() == "Linux"
     and torch.backends.mkl.is_available()
@@ -30,12 +38,19 @@ _SLOW_MKL = (
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A stack of weights takes inputs of [experts, rows, channels]."""
-    if weight.dim() == 3 and len(weight) == 1 and inputs.dim() == 3:
-        return linear(inputs, weight[0], None if bias is None else bias[0])
+    """Return `inputs @ weight.T + bias`, for one matrix or for a stack of them.
+
+    A matrix is [out, in], and may be `packed`. A stack is [experts, out, in], with inputs of
+    [experts, rows, in] and a bias of [experts, out].
+    """
     if weight.dim() == 3:
-        return inputs @ weight.mT if bias is None else bias[:, None].baddbmm(inputs, weight.mT)
-    if _SLOW_MKL and inputs.device.type == "cpu" and inputs.dtype == torch.float32:
+        if len(weight) == 1 and inputs.dim() == 3:
+            return linear(inputs, weight[0], None if bias is None else bias[0])
+        if bias is None:
+            return inputs @ weight.mT
+        return bias[:, None].baddbmm(inputs, weight.mT)
+
+    if _is_faster_in_onednn(inputs):
         # oneDNN takes a matrix with gaps in it through a kernel that is thousands of times slower.
         if not (weight.is_mkldnn or weight.mT.is_contiguous()):
             weight = weight.contiguous()
@@ -44,29 +59,36 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def packed(weight: Tensor) -> Tensor:
-    """For many calls of `linear`, and nothing else. oneDNN would rearrange it in each, which takes
-    a tenth of a small matrix's time. A large one's copy isn't worth its memory."""
-    takes_it = _SLOW_MKL and weight.device.type == "cpu" and weight.dtype == torch.float32
-    if takes_it and weight.numel() <= _PACKED_VALUES:
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    """Return a matrix in the form that is fastest for many calls of `linear`, its only valid use.
+
+    oneDNN would otherwise rearrange the matrix in each call, which takes a tenth of a small one's
+    time. A large matrix is returned as it is, since its copy isn't worth the memory.
+    """
+    if _is_faster_in_onednn(weight) and weight.numel() <= _LARGEST_PACKED_WEIGHT:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_INPUT_ROWS)
     return weight
 
 
+def _is_faster_in_onednn(tensor: Tensor) -> bool:
+    return _SLOW_MKL and tensor.device.type == "cpu" and tensor.dtype == torch.float32
+
+
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """`tensor[rows]`, whose gradient is summed as by `add_rows`."""
+    """Return `tensor[rows]`, by an operation whose backward pass sums in a fixed order."""
     if tensor.device.type != "cpu":
         return tensor[rows]
     return tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
-    """`total[rows] += values`, where rows may repeat. On the other kind of device, each of these
-    two adds in any order."""
-    rows, values = rows.flatten(), values.flatten(0, rows.dim() - 1).to(total.dtype)
+    """Do `total[rows] += values` in a fixed order, counting a repeated row each time."""
+    flat_rows = rows.flatten()
+    values = values.flatten(0, rows.dim() - 1).to(total.dtype)
+    # Each of these two operations adds in a varying order on the other kind of device.
     if total.device.type == "cpu":
-        total.index_add_(0, rows, values)
+        total.index_add_(0, flat_rows, values)
     else:
-        total.index_put_((rows,), values, accumulate=True)
+        total.index_put_((flat_rows,), values, accumulate=True)
 
 
 @cache
@@ -76,34 +98,41 @@ def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float
 
 
 def divide(tensor: Tensor, number: float) -> Tensor:
-    """Given a plain number, CUDA would multiply by its reciprocal, which rounds differently."""
+    """Return `tensor / number`, rounded alike on every device.
+
+    Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+    """
     return tensor / constant(number, tensor.device)
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """torch's causal kernel skips only whole tiles of keys, so nothing in a short sequence.
-    Taking the queries in strips skips nearly all of the masked half."""
+    """Compute causal attention as transformers' `sdpa` does, but faster on short text on a CPU.
+
+    torch's kernel skips only whole tiles of masked keys, and so nothing in a short sequence. Taking
+    the queries in chunks skips nearly all of the masked half. The inputs are [sequences, heads,
+    positions, head size], and the output is [sequences, positions, heads, head size].
+    """
     length = query.shape[2]
-    short = 2 * _QUERY_ROWS < length <= _TORCH_KEY_TILE
-    if not (_SLOW_MKL and query.is_cpu and mask is None and short):
+    gains_from_chunks = 2 * _QUERY_ROWS < length <= _TORCH_KEY_TILE
+    if not (_SLOW_MKL and query.is_cpu and mask is None and gains_from_chunks):
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    causal = query.new_full((length, length), -torch.inf).triu_(1)
-    strips = []
+
+    causal_mask = query.new_full((length, length), -torch.inf).triu_(1)
+    outputs = []
     for start in range(0, length, _QUERY_ROWS):
         end = start + _QUERY_ROWS
-        visible = (
+        output = functional.scaled_dot_product_attention(
             query[:, :, start:end],
             key[:, :, :end],
             value[:, :, :end],
-            causal[start:end, :end],
+            causal_mask[start:end, :end],
+            scale=kwargs.get("scaling"),
+            enable_gqa=True,
         )
-        strip = functional.scaled_dot_product_attention(
-            *visible, scale=kwargs.get("scaling"), enable_gqa=True
-        )
-        strips.append(strip.transpose(1, 2))
-    return torch.cat(strips, 1), None
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
@@ -111,9 +140,12 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 def reuse_freed_memory() -> None:
-    """By default glibc gives each freed activation back to the kernel, which then zeroes its
-    pages again for the next: a sixth of a small model's time."""
+    """Tell glibc to keep the memory that this process frees, for its next tensors.
+
+    By default it gives each freed activation back to the kernel, which must then zero those pages
+    again. That takes a sixth of a small model's time.
+    """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 128 << 20)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -1,13 +1,13 @@
-"""What one block holds, and the translation between its own tensors and ours, which go by role.
+"""What one block holds, and how its tensors are renamed between the model's names and our roles.
 
-A block's experts are stacked: one layer holds the same matrix of every expert. A `*` in such a
-layer's names stands for the expert's number, since files hold the matrices one by one.
+A block's experts are stacked: one layer holds the same matrix of every expert. Files hold those
+matrices one by one, so a `*` in a stacked layer's names stands for the expert's number.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,74 +19,100 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Linear:
+    """One linear layer of a block. A fused module, such as `qkv_proj`, holds several."""
+
     role: str  # its key in our files, such as `q`, `expert*_up` or `mixer/in_proj`
-    module: str  # from the block's root
+    module: str  # its module's name within the block
     shape: tuple[int, ...]  # [out, in], or [experts, out, in]
     kind: Literal["attention", "feed_forward"]
     fused_group: tuple[str, ...]  # the roles that a server runs as one product, this one included
-    interleaved: int = 1  # the layers in one module take turns in its rows, this many times
+    # The module's rows form this many equal chunks, each with rows of all the module's layers.
+    # BLOOM has a chunk of q, k and v for each head.
+    interleaved: int = 1
 
     @property
     def experts(self) -> int:
+        """The number of experts in a stacked layer. It is 0 for a dense layer."""
         return self.shape[0] if len(self.shape) == 3 else 0
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The role of each of its matrices."""
+        """The key of each matrix in our files: the role, numbered for each expert if stacked."""
         return numbered(self.role, self.experts)
 
 
 @dataclass(frozen=True)
 class ExpertsForm:
-    """How transformers keeps a block's experts: in 3-D parameters of one module."""
+    """How transformers keeps a block's experts, which is in 3-D parameters of one module."""
 
     module: str
     layers: tuple[str, ...]  # one expert's gate (if any), up and down, as checkpoints name them
-    loads_apart: bool  # transformers also loads them from a matrix for each expert
-    transposed: bool = False  # [experts, in, out]
-    alternating: bool = False  # the rows of gate and up alternate
-    repeated: bool = False  # it is given every token for each expert, as zeros where not routed
+    loads_apart: bool  # transformers can also load them from a matrix for each expert.
+    transposed: bool = False  # The parameters are [experts, in, out].
+    alternating: bool = False  # The rows of gate and up alternate.
+    repeated: bool = False  # Each expert is given every token, as zeros where it is not routed.
 
     @property
     def parameters(self) -> dict[str, tuple[str, ...]]:
-        """Each parameter, and the layers that it holds. Its bias adds `_bias` to its name."""
-        *inward, down = self.layers
-        return {"gate_up_proj" if inward[1:] else "up_proj": (*inward,), "down_proj": (down,)}
+        """The layers in each 3-D parameter, by its name. Its bias adds `_bias` to that name."""
+        *input_layers, down = self.layers
+        input_parameter = "gate_up_proj" if len(input_layers) > 1 else "up_proj"
+        return {input_parameter: tuple(input_layers), "down_proj": (down,)}
+
+
+class _Renaming(NamedTuple):
+    """One of the model's tensors, and the tensors that it becomes in our files."""
+
+    name: str  # such as `self_attn.qkv_proj.weight`
+    keys: list[str]  # such as `q.weight`, `k.weight` and `v.weight`
+    linears: list[Linear]  # the layer of each key; none for a norm
 
 
 @dataclass(frozen=True)
 class BlockLayout:
+    """One block's linear layers, the inputs that they share, and the tensors that stay in float."""
+
     linears: dict[str, Linear]  # by role
     sites: tuple[Site, ...]
-    norms: dict[str, str]  # role -> module. The sites' readers are here too: they stay in float
-    attention: str | None = None  # the module that caches keys and values, if we can scale those
+    norms: dict[str, str]  # role -> module, for the norms and for the sites' readers
+    attention: str | None = None  # the module that caches keys and values, if those can be scaled
     form: ExpertsForm | None = None
-    ignore: tuple[str, ...] = ()  # modules that are linear layers, and always stay in float
-    unnamed: tuple[str, ...] = ()  # tensors that have no role, and pass through unchanged
-    transposed: bool = False  # the model keeps its weights as [in, out]
+    ignore: tuple[str, ...] = ()  # the linear modules that always stay in float
+    unnamed: tuple[str, ...] = ()  # the tensors that have no role, and pass through unchanged
+    transposed: bool = False  # The model keeps its weights as [in, out].
 
-    def with_the_rest(self, block: nn.Module) -> "BlockLayout":
-        """With `ignore` and `unnamed`: all of this block of the skeleton that has no role yet."""
-        matrices = {n.removesuffix(".weight") for n, p in block.named_parameters() if p.dim() == 2}
-        ignore = [
+    def with_leftovers(self, block: nn.Module) -> "BlockLayout":
+        """Return a copy whose `ignore` and `unnamed` list the parts of `block` with no role."""
+        with_a_matrix = {
+            name.removesuffix(".weight")
+            for name, parameter in block.named_parameters()
+            if parameter.dim() == 2
+        }
+        without_role = with_a_matrix - self.modules.keys()
+        ignore = tuple(
             name
             for name, module in block.named_modules()
-            if name in matrices - self.modules.keys() and not isinstance(module, nn.Embedding)
-        ]
-        named = (*self.modules, *self.norms.values())
-        known = {f"{module}.{kind}" for module in named for kind in ("weight", "bias")}
-        if form := self.form:
-            known |= {f"{form.module}.{n}{end}" for n in form.parameters for end in ("", "_bias")}
-        unnamed = tuple(name for name in block.state_dict() if name not in known)
-        return replace(self, ignore=tuple(ignore), unnamed=unnamed)
+            if name in without_role and not isinstance(module, nn.Embedding)
+        )
+
+        with_role = set()
+        for module in (*self.modules, *self.norms.values()):
+            with_role.update([f"{module}.weight", f"{module}.bias"])
+        if self.form:
+            for parameter in self.form.parameters:
+                stack = f"{self.form.module}.{parameter}"
+                with_role.update([stack, f"{stack}_bias"])
+        unnamed = tuple(name for name in block.state_dict() if name not in with_role)
+        return replace(self, ignore=ignore, unnamed=unnamed)
 
     @cached_property
     def experts(self) -> int:
+        """The number of experts. It is 0 for a dense block."""
         return max((linear.experts for linear in self.linears.values()), default=0)
 
     @cached_property
     def modules(self) -> dict[str, list[Linear]]:
-        """Module -> the layers that are fused in it."""
+        """The layers that each linear module holds, by the module's name."""
         modules: dict[str, list[Linear]] = {}
         for linear in self.linears.values():
             modules.setdefault(linear.module, []).append(linear)
@@ -94,100 +120,139 @@ class BlockLayout:
 
     @cached_property
     def tensor_names(self) -> list[str]:
-        """Every tensor that the block may hold, under the model's own names."""
-        return [*(name for name, *_ in self._renamed), *self.unnamed]
+        """The model's name, within the block, for every tensor that the block may hold."""
+        return [renaming.name for renaming in self._renamings] + list(self.unnamed)
 
     def consumers(self, site: Site) -> list[Linear]:
+        """Return the quantizable layers that take a site's input."""
         return [self.linears[role] for role in site.consumers]
 
     def fused_with(self, linear: Linear) -> list[Linear]:
-        """Its fused group, itself included. A table's group may name a role that a family lacks."""
+        """Return the layers of a layer's fused group, itself included.
+
+        The group may name a role that this block lacks, as (gate, up) does where there is no gate.
+        """
         return [self.linears[role] for role in linear.fused_group if role in self.linears]
 
     def channels(self, site: Site) -> int:
+        """Return the width of a site's input."""
         return self.linears[site.consumers[0]].shape[-1]
 
     def site_keys(self, site: Site) -> tuple[str, ...]:
-        """The names of a site's statistics: one set, or one for each expert."""
+        """Return the keys of a site's statistics: its name, or a numbered one for each expert."""
         return numbered(site.name, self.experts)
 
     def watched_at(self, site: Site) -> str:
-        """A module that is given all of the site's input, which no single expert is."""
-        whole = [e.module for e in self.consumers(site) if site.per_expert or not e.experts]
-        whole += [self.norms[role] for role in site.readers]
-        return whole[0] if whole or self.form is None else self.form.module
+        """Return the name of a module on which a hook sees all of a site's input.
+
+        An expert is given only the tokens that are routed to it. So if experts consume the site,
+        this is a dense layer or a router beside them, or else the module that holds them all.
+        """
+        for linear in self.consumers(site):
+            if site.per_expert or not linear.experts:
+                return linear.module
+        if site.readers:
+            return self.norms[site.readers[0]]
+        assert self.form is not None
+        return self.form.module
 
     def stored_modules(self) -> Iterator[tuple[str, list[str], list[Linear]]]:
-        """Each linear module as a checkpoint has it: its name, its keys and their layers."""
+        """Yield each linear module as a checkpoint has it, with one for each expert.
+
+        An item is the module's name, the keys of its matrices, and the layer of each matrix.
+        """
         for expert in range(self.experts or 1):
             for module, linears in self.modules.items():
-                if expert < len(linears[0].keys):
+                if expert < len(linears[0].keys):  # A dense module comes only in the first round.
                     keys = [linear.keys[expert] for linear in linears]
                     yield module.replace("*", str(expert)), keys, linears
 
     def by_role(self, state: Tensors) -> Tensors:
-        """A block's own tensors, renamed to `q.weight`, `attn_norm.bias` and so on."""
+        """Rename a block's tensors from the model's names to keys such as `q.weight`.
+
+        Fused modules are split into their layers, and every matrix becomes [out, in].
+        """
         tensors = dict(state)
-        for name, keys, linears in self._renamed:
+        for name, keys, linears in self._renamings:
             if name in state:
-                parts = unfuse(linears, self._turned(tensors.pop(name)))
+                parts = unfuse(linears, self._transpose_if_needed(tensors.pop(name)))
                 tensors.update(zip(keys, parts, strict=True))
         return tensors
 
     def by_module(self, tensors: Tensors) -> Tensors:
-        """The inverse of `by_role`. It takes stacked experts too."""
+        """Rename a block's tensors from our keys to the model's names, undoing `by_role`.
+
+        A stack of experts becomes one tensor for each expert.
+        """
         state = self.unstacked(tensors)
-        for name, keys, linears in self._renamed:
+        for name, keys, linears in self._renamings:
             if keys[0] in state:
-                state[name] = self._turned(fuse(linears, *(state.pop(key) for key in keys)))
+                parts = [state.pop(key) for key in keys]
+                state[name] = self._transpose_if_needed(fuse(linears, *parts))
         return state
 
     def unstacked(self, tensors: Tensors) -> Tensors:
-        """With each tensor of a stacked layer as one view for each expert, as files have them."""
-        apart: Tensors = {}
+        """Return the tensors with each stack split into a view for each expert, as in files."""
+        separate: Tensors = {}
         for name, tensor in tensors.items():
             if "*" in name:
-                apart.update(zip(numbered(name, self.experts), tensor.unbind(), strict=True))
+                separate.update(zip(numbered(name, self.experts), tensor.unbind(), strict=True))
             else:
-                apart[name] = tensor
-        return apart
+                separate[name] = tensor
+        return separate
 
     @cached_property
-    def _renamed(self) -> list[tuple[str, list[str], list[Linear]]]:
-        norms = ((module, [role], list[Linear]()) for role, module in self.norms.items())
-        return [
-            (f"{module}.{kind}", [f"{key}.{kind}" for key in keys], linears)
-            for module, keys, linears in (*self.stored_modules(), *norms)
-            for kind in ("weight", "bias")
-        ]
+    def _renamings(self) -> list[_Renaming]:
+        """A renaming for the weight and for the bias of every module that has a role."""
+        modules = list(self.stored_modules())
+        modules += [(module, [role], []) for role, module in self.norms.items()]
+        renamings = []
+        for module, roles, linears in modules:
+            for kind in ("weight", "bias"):
+                keys = [f"{role}.{kind}" for role in roles]
+                renamings.append(_Renaming(f"{module}.{kind}", keys, linears))
+        return renamings
 
-    def _turned(self, tensor: Tensor) -> Tensor:
+    def _transpose_if_needed(self, tensor: Tensor) -> Tensor:
         return tensor.t() if self.transposed else tensor
 
 
 def fuse(linears: list[Linear], *parts: Tensor) -> Tensor:
-    """Join the rows of one module's layers (weights, biases or scales), in the model's order."""
+    """Join the rows of one module's layers, in the order in which the model keeps them.
+
+    `parts` has a tensor of [out, ...] for each layer: its weight, its bias or its scales.
+    """
     if len(parts) == 1:
         return parts[0]
-    turns = linears[0].interleaved
-    return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], 1).flatten(0, 1)
+    chunks = linears[0].interleaved
+    chunked_parts = [part.unflatten(0, (chunks, -1)) for part in parts]
+    return torch.cat(chunked_parts, 1).flatten(0, 1)
 
 
 def unfuse(linears: list[Linear], fused: Tensor) -> list[Tensor]:
+    """Split a fused module's tensor of [out, ...] into one for each layer, undoing `fuse`."""
     if len(linears) <= 1:
         return [fused]
-    turns = linears[0].interleaved
-    rows = [linear.shape[0] // turns for linear in linears]
-    return [part.flatten(0, 1) for part in fused.unflatten(0, (turns, -1)).split(rows, 1)]
+    chunks = linears[0].interleaved
+    rows_per_chunk = [linear.shape[0] // chunks for linear in linears]
+    chunked_parts = fused.unflatten(0, (chunks, -1)).split(rows_per_chunk, 1)
+    return [part.flatten(0, 1) for part in chunked_parts]
 
 
 @cache
 def numbered(name: str, experts: int) -> tuple[str, ...]:
-    """A stacked name for each expert; any other name alone."""
-    return tuple(name.replace("*", str(n)) for n in range(experts if "*" in name else 1))
+    """Return a name once for each expert, with its number for the `*`, or once if it has no `*`."""
+    if "*" not in name:
+        return (name,)
+    return tuple(name.replace("*", str(expert)) for expert in range(experts))
 
 
 def keyed(linears: Collection[Linear]) -> dict[str, Linear]:
-    """The key of each matrix of these layers, expert by expert, and the layer that it lies in."""
-    experts = range(max((len(linear.keys) for linear in linears), default=0))
-    return {each.keys[n]: each for n in experts for each in linears if n < len(each.keys)}
+    """Map the key of each matrix of these layers to its layer, in order of the experts."""
+    most_matrices = max((len(linear.keys) for linear in linears), default=0)
+    layer_by_key = {}
+    for expert in range(most_matrices):
+        for linear in linears:
+            if expert < len(linear.keys):
+                layer_by_key[linear.keys[expert]] = linear
+    return layer_by_key

@@ -1,8 +1,8 @@
-"""From a checkpoint's tensors, as they were published, to the model's own names and shapes."""
+"""Matching a checkpoint's tensors, as they were published, to the model's own names and shapes."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -20,12 +20,14 @@ from distquant.model.formats.checkpoint import Checkpoint, Stored, equal, files_
 from distquant.model.formats.stacks import stacked_names, taken_apart
 from distquant.model.layout import ExpertsForm
 
-# Buffers that older checkpoints store and that transformers now computes.
-_OBSOLETE = (".inv_freq", ".attn.bias", ".masked_bias", ".attention.bias")
-# Published with no `model.` before the names, which `save_pretrained` adds and servers don't take.
-_PUBLISHED_BARE = ("deepseek_v4",)
-# `save_pretrained` undoes its renamings in more names than it applied them to.
-_RESPELT = {
+# Older checkpoints store these buffers, which transformers now computes.
+_OBSOLETE_BUFFERS = (".inv_freq", ".attn.bias", ".masked_bias", ".attention.bias")
+# These families are published with no `model.` before their names. `save_pretrained` adds that
+# prefix, and servers don't take it.
+_PUBLISHED_WITHOUT_PREFIX = ("deepseek_v4",)
+# `save_pretrained` undoes its renamings in more names than it applied them to. For each family,
+# this gives the part of a name that it gets wrong, and the published part.
+_MISSPELT_ON_SAVING = {
     "deepseek_v4": (".attn.norm.", ".attn.kv_norm."),
     "kimi_k25": ("language_model.model.blocks.", "language_model.model.layers."),
 }
@@ -33,86 +35,106 @@ _RESPELT = {
 
 @dataclass(frozen=True)
 class DiskNames:
-    """How a checkpoint spells the model's names. Its exports do the same, since it is the spelling
-    that servers load."""
+    """How a checkpoint spells the model's names. Exports do the same, since servers load that."""
 
-    renamed: dict[str, str] = field(default_factory=dict)  # tensors, and the modules above them
-    turned: frozenset[str] = frozenset()  # stacks that are published as the model's transposes
+    # This maps the model's names for tensors, and for the modules above them, to those on disk.
+    renamed: dict[str, str] = field(default_factory=dict)
+    # These stacks of experts, such as `down_proj`, are published as the transposes of the model's.
+    turned: frozenset[str] = frozenset()
 
     def of(self, name: str) -> str:
-        own = name
-        while own and own not in self.renamed:
-            own = own.rpartition(".")[0]
-        return self.renamed.get(own, "") + name[len(own) :]
+        """Return a model's name as it is on disk, by replacing its longest renamed prefix."""
+        prefix = name
+        while prefix and prefix not in self.renamed:
+            prefix = prefix.rpartition(".")[0]
+        return self.renamed.get(prefix, "") + name[len(prefix) :]
 
     def is_transposed(self, form: ExpertsForm, stack: str) -> bool:
-        """Whether this stack is [experts, in, out] on disk."""
+        """Return whether a stack of experts is [experts, in, out] on disk."""
         return form.transposed != (stack.rpartition(".")[2] in self.turned)
 
 
 @dataclass(frozen=True)
 class Sorted:
-    own: Checkpoint  # by the model's names, with a matrix for each expert
-    others: Checkpoint  # what the language model has no use for, by the names on disk
+    """A checkpoint's tensors, divided into those of the language model and the others."""
+
+    own: Checkpoint  # the language model's, by its names, with a matrix for each expert
+    others: Checkpoint  # those that the language model has no use for, by their names on disk
     names: DiskNames
 
 
+class _Stack(NamedTuple):
+    """One of the model's tensors that holds some layers of all the experts in a block."""
+
+    block: str  # the block's full name
+    form: ExpertsForm
+    layers: Any  # the names of those layers
+    kind: str  # `weight` or `bias`
+
+
 def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> Sorted:
+    """Rename a checkpoint's tensors as transformers would, and set aside those that it drops."""
     conversions = get_model_conversion_mapping(skeleton)
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if not isinstance(each, WeightRenaming)]
-    state, prefix, blocks = skeleton.state_dict(), skeleton.base_model_prefix, arch.family.blocks
-    stacks, outside = _stacks(arch), set(arch.outside)
-    known = state | dict.fromkeys(_block_names(arch), True)
-    own: Checkpoint = {}
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if not isinstance(step, WeightRenaming)]
+    skeleton_tensors = skeleton.state_dict()
+    known_names = skeleton_tensors | dict.fromkeys(_names_in_blocks(arch), True)
+    outside = set(arch.outside)
+    stacks = _stacks_by_name(arch)
+
+    language: Checkpoint = {}
     others: Checkpoint = {}
-    on_disk, turned = {}, set()
-    for name, stored in checkpoint.items():
-        new = rename_source_key(name, renamings, [], prefix, known)[0]
-        new = name if new not in known and name in known else new  # as transformers does
-        in_blocks = any(each.startswith(f"{blocks}.") for each in (new, f"{prefix}.{new}"))
-        if new not in known and name.endswith(_OBSOLETE):
+    disk_names = {}  # the model's name -> the name on disk
+    transposed_stacks = set()
+    for disk_name, stored in checkpoint.items():
+        name = _model_name(disk_name, renamings, skeleton, known_names)
+        is_known = name in known_names
+        if not is_known and disk_name.endswith(_OBSOLETE_BUFFERS):
             continue
-        spare = in_blocks and new not in known and _is_spare(new, skeleton, arch)
-        if spare or not (in_blocks or new in outside):
-            others[name] = stored
+        if _lies_in_blocks(name, skeleton, arch):
+            is_used = is_known or not _is_dropped_on_purpose(name, skeleton, arch)
+        else:
+            is_used = name in outside
+        if not is_used:
+            others[disk_name] = stored
             continue
-        on_disk[new] = name
-        flips = _is_turned(new, converters, arch.model_type)
-        shape = tuple(state[new].shape) if flips and new in state else stored.shape
-        if flips and shape[-1] != shape[-2]:  # transformers tells by the shape alone
-            turned.add(new.rpartition(".")[2])
-        for key, part in _apart(new, stored, stacks, stored.shape != shape).items():
-            if key in own and not equal(part, own[key]):
-                raise _held_twice(files_of(own[key])[0].key.name, name)
-            own[key] = part
-    if not arch.family.added:  # its table has its published names
-        return Sorted(own, others, DiskNames())
-    names = _with_modules(_as_published(on_disk, renamings, arch), arch)
-    return Sorted(own, others, DiskNames(names, frozenset(turned)))
 
+        disk_names[name] = disk_name
+        shape = stored.shape
+        if _may_be_transposed(name, converters, arch.model_type):
+            if name in skeleton_tensors:
+                shape = tuple(skeleton_tensors[name].shape)
+            if shape[-1] != shape[-2]:  # transformers tells the orientation by the shape alone.
+                transposed_stacks.add(name.rpartition(".")[2])
+        parts = _split_experts(name, stored, stacks, is_transposed=stored.shape != shape)
+        _add_tensors(language, parts, disk_name)
 
-def _held_twice(first: str, second: str) -> UserError:
-    return UserError(
-        f"The model holds one tensor twice, with different values: as {first}, and as {second}. "
-        "Remove the one that you don't mean."
-    )
+    if not arch.family.added:  # A built-in table has the published names.
+        return Sorted(language, others, DiskNames())
+    renamed = _with_module_names(_published_names(disk_names, renamings, arch), arch)
+    return Sorted(language, others, DiskNames(renamed, frozenset(transposed_stacks)))
 
 
 def expected_tensors(skeleton: Any, arch: Architecture, dtype: torch.dtype | None) -> Checkpoint:
-    """A checkpoint of the right names and shapes, which reads as meta tensors."""
-    stacks, outside, expected = _stacks(arch), set(arch.outside), Checkpoint()
+    """Return a checkpoint with the language model's names and shapes, which reads as meta tensors.
+
+    Its float tensors have `dtype` or, if that is None, the skeleton's types.
+    """
+    stacks = _stacks_by_name(arch)
+    outside = set(arch.outside)
+    expected: Checkpoint = {}
     for name, tensor in skeleton.state_dict().items():
         if name in outside or name.startswith(f"{arch.family.blocks}."):
-            own = dtype if tensor.is_floating_point() else tensor.dtype
-            expected |= _apart(name, Stored.of(tensor.to("meta", own)), stacks, False)
+            tensor_type = dtype if tensor.is_floating_point() else tensor.dtype
+            stored = Stored.of(tensor.to("meta", tensor_type))
+            expected.update(_split_experts(name, stored, stacks, is_transposed=False))
     return expected
 
 
 def check_tensors(
     checkpoint: Checkpoint, skeleton: Any, arch: Architecture, name: str
 ) -> Checkpoint:
-    """Return just the model's tensors, after checking each one's shape."""
+    """Return the tensors in the model's order. Refuse any that is missing, misshapen or extra."""
     expected = expected_tensors(skeleton, arch, None)
     for key, parameter in expected.items():
         stored = checkpoint.get(key)
@@ -126,94 +148,181 @@ def check_tensors(
                 f"{key} has shape {list(stored.shape)}, but config.json implies "
                 f"{list(parameter.shape)}. Use the config.json that belongs to these weights."
             )
-    if extra := [key for key in checkpoint if key not in expected]:
-        raise UserError(
-            f"{name} holds {extra[0]}, though its config.json has {arch.blocks} "
-            "blocks with no such tensor. Use the config.json that belongs to these weights."
-        )
+    for key in checkpoint:
+        if key not in expected:
+            raise UserError(
+                f"{name} holds {key}, though its config.json has {arch.blocks} "
+                "blocks with no such tensor. Use the config.json that belongs to these weights."
+            )
     return {key: checkpoint[key] for key in expected}
 
 
-def _stacks(arch: Architecture) -> dict[str, Any]:
-    return {
-        f"{arch.family.blocks}.{index}.{name}": (f"{arch.family.blocks}.{index}", form, *rest)
-        for index, form in enumerate(layout.form for layout in arch.layouts)
-        if form
-        for name, *rest in stacked_names(form)
-    }
+def _model_name(disk_name: str, renamings: list[Any], skeleton: Any, known: dict[str, Any]) -> str:
+    """Return the name that transformers gives a stored tensor as it loads the checkpoint."""
+    name = rename_source_key(disk_name, renamings, [], skeleton.base_model_prefix, known)[0]
+    if name not in known and disk_name in known:
+        return disk_name
+    return name
 
 
-def _apart(name: str, stored: Stored, stacks: dict[str, Any], flipped: bool) -> Checkpoint:
+def _lies_in_blocks(name: str, skeleton: Any, arch: Architecture) -> bool:
+    """Return whether a name is within the list of blocks, with or without the base's prefix."""
+    spellings = (name, f"{skeleton.base_model_prefix}.{name}")
+    return any(spelling.startswith(f"{arch.family.blocks}.") for spelling in spellings)
+
+
+def _add_tensors(checkpoint: Checkpoint, tensors: Checkpoint, disk_name: str) -> None:
+    """Add the parts of the tensor `disk_name` to a checkpoint. Refuse any that contradicts it."""
+    for name, stored in tensors.items():
+        if name in checkpoint and not equal(stored, checkpoint[name]):
+            first_name = files_of(checkpoint[name])[0].key.name
+            raise UserError(
+                f"The model holds one tensor twice, with different values: as {first_name}, and as "
+                f"{disk_name}. Remove the one that you don't mean."
+            )
+        checkpoint[name] = stored
+
+
+def _stacks_by_name(arch: Architecture) -> dict[str, _Stack]:
+    """Return every stack of experts that the model may have, by the tensor's full name."""
+    stacks = {}
+    for index, layout in enumerate(arch.layouts):
+        if layout.form:
+            block = f"{arch.family.blocks}.{index}"
+            for name, layers, kind in stacked_names(layout.form):
+                stacks[f"{block}.{name}"] = _Stack(block, layout.form, layers, kind)
+    return stacks
+
+
+def _split_experts(
+    name: str, stored: Stored, stacks: dict[str, _Stack], is_transposed: bool
+) -> Checkpoint:
+    """Return a stack of experts as a tensor for each expert and layer, and any other as it is.
+
+    `is_transposed` says that the stack is stored as the transpose of the model's parameter.
+    """
     if name not in stacks or len(stored.shape) < 2:
         return {name: stored}
     block, form, layers, kind = stacks[name]
-    parts = taken_apart(stored, form, layers, kind, form.transposed != flipped)
-    return {f"{block}.{own}": part for own, part in parts.items()}
+    parts = taken_apart(stored, form, layers, kind, form.transposed != is_transposed)
+    return {f"{block}.{name_in_block}": part for name_in_block, part in parts.items()}
 
 
-def _block_names(arch: Architecture) -> list[str]:
-    layouts = enumerate(arch.layouts)
-    return [f"{arch.family.blocks}.{i}.{n}" for i, layout in layouts for n in layout.tensor_names]
-
-
-def _is_spare(name: str, skeleton: Any, arch: Architecture) -> bool:
-    """A tensor among the blocks that transformers drops on purpose: those of a further block that
-    predicts several tokens, or of a layer that its block doesn't use."""
-    text = skeleton.config.get_text_config()
-    further = range(arch.blocks, arch.blocks + (getattr(text, "num_nextn_predict_layers", 0) or 0))
-    dropped = getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ()
-    if name.startswith(tuple(f"{arch.family.blocks}.{index}." for index in further)):
-        return True
-    return arch.family.added and any(re.search(pattern, name) for pattern in dropped)
-
-
-def _is_turned(name: str, converters: list[Any], model_type: str) -> bool:
-    """Whether transformers would transpose this tensor if its shape asked for that. Besides that,
-    we can follow only its stacking of experts."""
-    converter = next((each for each in converters if each.rename_source_key(name)[1]), None)
-    first = converter and converter.operations[0]
-    if isinstance(first, Transpose) and first.check_dims and ".experts." in name:
-        return True
-    if converter and not isinstance(first, MergeModulelist):
-        raise UserError(
-            f"This `{model_type}` checkpoint holds {name} in a form that transformers rearranges "
-            f"as it loads ({type(first).__name__}), and distquant can't write that form back."
-        )
-    return False
-
-
-def _as_published(
-    on_disk: dict[str, str], renamings: list[Any], arch: Architecture
-) -> dict[str, str]:
-    """A trainer may have saved transformers' inner names, which servers don't know."""
-    prefix = "model." * (arch.model_type in _PUBLISHED_BARE)
-    inner = not arch.towers and all(own == name for own, name in on_disk.items())
-    if inner or (prefix and any(name.startswith(prefix) for name in on_disk.values())):
-        # The others are for checkpoints of another task, or of BERT's first years.
-        usual = (each for each in renamings if not isinstance(each, PrefixChange))
-        back = [e.reverse_transform() for e in usual if "LayerNorm" not in e.source_patterns[0]]
-        bare = {own: own.removeprefix(prefix) for own in on_disk}
-        undone = {own: rename_source_key(name, back[::-1], [])[0] for own, name in bare.items()}
-        if all(rename_source_key(undone[own], renamings, [])[0] == bare[own] for own in bare):
-            on_disk = undone
-    saved, published = _RESPELT.get(arch.model_type, ("", ""))
-    return {own: name.replace(saved, published) for own, name in on_disk.items()}
-
-
-def _with_modules(on_disk: dict[str, str], arch: Architecture) -> dict[str, str]:
-    """Scales and codes take their names from their layer's, and experts from their holder's."""
-    if all(own == name for own, name in on_disk.items()):
-        return {}
-    names = dict(on_disk)
+def _names_in_blocks(arch: Architecture) -> list[str]:
+    """Return the full name of every tensor that the blocks may hold, each expert's included."""
+    names = []
     for index, layout in enumerate(arch.layouts):
-        tensors = [f"{module}.weight" for module, *_ in layout.stored_modules()]
-        tensors += [name for name, *_ in stacked_names(layout.form)] if layout.form else []
-        for inner in tensors:
-            own = f"{arch.family.blocks}.{index}.{inner}"
-            name, depth = on_disk.get(own, ""), inner.count(".") + 1
-            if own.rpartition(".")[2] == name.rpartition(".")[2]:
-                # Further up, modules match only if both names have as many within the block.
-                aligned = name.rsplit(".", depth)[0].endswith(f".{index}")
-                for up in range(1, depth + 1 if aligned else 2):
-                    names.setdefault(own.rsplit(".", up)[0], name.rsplit(".", up)[0])
+        names += [f"{arch.family.blocks}.{index}.{name}" for name in layout.tensor_names]
     return names
+
+
+def _is_dropped_on_purpose(name: str, skeleton: Any, arch: Architecture) -> bool:
+    """Return whether transformers knowingly ignores this tensor, which lies among the blocks.
+
+    It ignores the extra blocks that predict further tokens, and layers that a block doesn't use.
+    """
+    text_config = skeleton.config.get_text_config()
+    extra_blocks = getattr(text_config, "num_nextn_predict_layers", 0) or 0
+    for index in range(arch.blocks, arch.blocks + extra_blocks):
+        if name.startswith(f"{arch.family.blocks}.{index}."):
+            return True
+    ignored = getattr(skeleton, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return arch.family.added and any(re.search(pattern, name) for pattern in ignored)
+
+
+def _may_be_transposed(name: str, converters: list[Any], model_type: str) -> bool:
+    """Return whether transformers transposes this stack of experts if its shape asks for that.
+
+    Refuse a tensor that it converts in any other way than that, or than by stacking experts.
+    """
+    matching = (converter for converter in converters if converter.rename_source_key(name)[1])
+    converter = next(matching, None)
+    if converter is None:
+        return False
+    operation = converter.operations[0]
+    if isinstance(operation, Transpose) and operation.check_dims and ".experts." in name:
+        return True
+    if isinstance(operation, MergeModulelist):
+        return False
+    raise UserError(
+        f"This `{model_type}` checkpoint holds {name} in a form that transformers rearranges "
+        f"as it loads ({type(operation).__name__}), and distquant can't write that form back."
+    )
+
+
+def _published_names(
+    disk_names: dict[str, str], renamings: list[Any], arch: Architecture
+) -> dict[str, str]:
+    """Map the model's name for each tensor to the name that the family is published with.
+
+    That is usually the name on disk. But a trainer may have saved transformers' inner names, which
+    servers don't know.
+    """
+    has_inner_names = not arch.towers and _are_all_unchanged(disk_names)
+    unwanted_prefix = ""
+    if arch.model_type in _PUBLISHED_WITHOUT_PREFIX:
+        unwanted_prefix = "model."
+        if any(name.startswith(unwanted_prefix) for name in disk_names.values()):
+            has_inner_names = True
+
+    published = disk_names
+    if has_inner_names:
+        inner_names = {name: name.removeprefix(unwanted_prefix) for name in disk_names}
+        published = _undo_renamings(inner_names, renamings) or disk_names
+
+    if arch.model_type in _MISSPELT_ON_SAVING:
+        wrong, right = _MISSPELT_ON_SAVING[arch.model_type]
+        published = {name: spelling.replace(wrong, right) for name, spelling in published.items()}
+    return published
+
+
+def _undo_renamings(names: dict[str, str], renamings: list[Any]) -> dict[str, str] | None:
+    """Apply transformers' renamings backwards to each value of `names`.
+
+    Return None unless loading the results would give those values back.
+    """
+    reverse_renamings = []
+    for renaming in reversed(renamings):
+        # These two kinds are for checkpoints of another task, and for those of BERT's first years.
+        if isinstance(renaming, PrefixChange) or "LayerNorm" in renaming.source_patterns[0]:
+            continue
+        reverse_renamings.append(renaming.reverse_transform())
+
+    undone = {key: rename_source_key(name, reverse_renamings, [])[0] for key, name in names.items()}
+    for key, name in names.items():
+        if rename_source_key(undone[key], renamings, [])[0] != name:
+            return None
+    return undone
+
+
+def _with_module_names(disk_names: dict[str, str], arch: Architecture) -> dict[str, str]:
+    """Extend a map from tensors' names to their names on disk with the modules above the layers.
+
+    An export adds tensors that the checkpoint lacks. Scales and codes are named after their layer,
+    and single experts after the module that holds them. The map is empty if nothing is renamed.
+    """
+    if _are_all_unchanged(disk_names):
+        return {}
+    renamed = dict(disk_names)
+    for index, layout in enumerate(arch.layouts):
+        names_in_block = [f"{module}.weight" for module, *_ in layout.stored_modules()]
+        if layout.form:
+            names_in_block += [name for name, *_ in stacked_names(layout.form)]
+
+        for name_in_block in names_in_block:
+            name = f"{arch.family.blocks}.{index}.{name_in_block}"
+            disk_name = disk_names.get(name, "")
+            if name.rpartition(".")[2] != disk_name.rpartition(".")[2]:
+                continue
+            # The tensor's own module always corresponds. Those further up, as far as the block,
+            # do so only if both names have as many levels within the block.
+            depth = name_in_block.count(".") + 1
+            has_same_depth = disk_name.rsplit(".", depth)[0].endswith(f".{index}")
+            levels = depth if has_same_depth else 1
+            for level in range(1, levels + 1):
+                renamed.setdefault(name.rsplit(".", level)[0], disk_name.rsplit(".", level)[0])
+    return renamed
+
+
+def _are_all_unchanged(disk_names: dict[str, str]) -> bool:
+    return all(name == disk_name for name, disk_name in disk_names.items())

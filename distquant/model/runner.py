@@ -11,153 +11,225 @@ from torch import Tensor, nn
 
 from distquant.model.architecture import Architecture
 from distquant.model.deferred import Deferred, Lazy, LazyTensors, Some, mapped, picked, real
-from distquant.model.experts import Experts, StackedLinear
+from distquant.model.experts import Experts, Product, StackedLinear
 from distquant.model.kernels import linear, packed
-from distquant.model.layout import Linear, fuse
+from distquant.model.layout import BlockLayout, Linear, fuse
 from distquant.model.skeleton import build_skeleton
 from distquant.model.source import Source
 from distquant.model.stepping import Stepper
 
-# Experts with more values than this in a block are decoded on each use, and never all at once.
+# If a block's experts have more weights than this, each is decoded when it is used, and not kept.
 RESIDENT_VALUES = 1 << 28
 
 
 class Runner(Stepper):
+    """A `Stepper` for a source model, which also builds the blocks that it runs.
+
+    Hidden states live on `device`. Linear layers are spread over it and the `more` devices.
+    """
+
     def __init__(self, source: Source, device: torch.device, *more: torch.device) -> None:
-        """Hidden states live on `device`. Linear layers are spread over it and `more`."""
         super().__init__(build_skeleton(source.config_json, source.dtype), source.arch, device)
         self.devices = (device, *more)
 
     def block(
         self, index: int, tensors: LazyTensors, dtype: torch.dtype, brief: bool = False
     ) -> nn.Module:
-        """Block `index`, holding `tensors`, which are named by role. A block that will run only
-        on a `brief` probe makes each matrix as it is used."""
-        layout, prefix = self.arch.block(index), f"{self.arch.family.blocks}.{index}"
-        sizes = {name: sum(prod(e.shape) for e in own) for name, own in layout.modules.items()}
-        places = spread({n: size for n, size in sizes.items() if "*" not in n}, self.devices)
-        matrices = {f"{role}.weight" for role in layout.linears}
-        others = {n: real(t) for n, t in tensors.items() if n not in matrices and "*" not in n}
-        state = layout.by_module(others)
+        """Build block `index` in `dtype`, from `tensors` that are keyed by role.
+
+        A `brief` block is for a short probe. It keeps no copy of its matrices, and makes each one
+        when it is used.
+        """
+        layout = self.arch.block(index)
+        prefix = f"{self.arch.family.blocks}.{index}"
         block = copy.deepcopy(self.skeleton.get_submodule(prefix)).requires_grad_(False)
-        del block.__dict__["forward"]  # the stub
-        for name in state.keys() & block.state_dict().keys():
-            own = self.type_of(f"{prefix}.{name}", dtype)
+        del block.__dict__["forward"]  # Remove the skeleton's stub.
+
+        small_tensors = _small_tensors(layout, tensors)
+        for name in small_tensors.keys() & block.state_dict().keys():
+            tensor_type = self.type_of(f"{prefix}.{name}", dtype)
             set_module_tensor_to_device(
-                block, name, self.device, state[name], own, clear_cache=False
+                block, name, self.device, small_tensors[name], tensor_type, clear_cache=False
             )
-        stacked = []
+
+        module_devices = spread(_dense_module_sizes(layout), self.devices)
+        expert_layers = []
         for name, linears in layout.modules.items():
             if linears[0].experts:
-                deferred = brief or (len(self.devices) == 1 and is_large(self.arch, index))
-                stacked.append(self._stacked(linears[0], tensors, dtype, deferred))
+                is_deferred = brief or (len(self.devices) == 1 and is_large(self.arch, index))
+                expert_layers.append(self._stacked_layer(linears[0], tensors, dtype, is_deferred))
                 continue
-            parts = tuple(tensors[f"{each.role}.weight"] for each in linears)
+
+            device = self.device if brief else module_devices[name]
+            parts = tuple(tensors[f"{layer.role}.weight"] for layer in linears)
             weight: Lazy = Deferred(partial(fuse, linears), parts)
-            place, bias = self.device if brief else places[name], state.get(f"{name}.bias")
-            weight = weight if brief else real(weight).to(place, dtype).contiguous()
-            bias = None if bias is None else bias.to(place, dtype)
-            dense: Any = block.get_submodule(name)
-            # Models ask a layer's weight for its type and device. None may use its values.
-            unusable = torch.full((), torch.nan, dtype=dtype, device=self.device)
-            dense.weight = nn.Parameter(unusable.expand_as(dense.weight), requires_grad=False)
-            dense.forward = _DenseProduct(weight, bias)
-        if form := layout.form:
-            block.set_submodule(
-                form.module, Experts(block.get_submodule(form.module), form, stacked)
-            )
+            if not brief:
+                weight = real(weight).to(device, dtype).contiguous()
+            bias = small_tensors.get(f"{name}.bias")
+            if bias is not None:
+                bias = bias.to(device, dtype)
+            self._set_product(block.get_submodule(name), _DenseProduct(weight, bias), dtype)
+
+        if layout.form:
+            original = block.get_submodule(layout.form.module)
+            block.set_submodule(layout.form.module, Experts(original, layout.form, expert_layers))
         return block
 
-    def _stacked(
-        self, layer: Linear, tensors: LazyTensors, dtype: torch.dtype, deferred: bool
-    ) -> StackedLinear:
-        """Each of several devices takes some of every expert's rows."""
-        weight, bias = tensors[f"{layer.role}.weight"], tensors.get(f"{layer.role}.bias")
-        devices, products = self.devices[:1] if deferred else self.devices, []
-        for number, device in enumerate(devices):
-            share = partial(_share, number, len(devices), device, dtype)
-            own: Lazy = Deferred(real, (weight,))  # which is then cast and moved on each use
-            if not deferred:
-                is_ready = isinstance(weight, Tensor) and weight.dtype == dtype
-                own = share(weight) if is_ready else mapped(share, weight, layer.shape)
-            products.append(partial(_product, own, None if bias is None else share(real(bias))))
+    def _set_product(self, module: Any, product: "_DenseProduct", dtype: torch.dtype) -> None:
+        """Make a linear module compute `product`, in place of its own forward."""
+        # Models ask a layer's weight for its type and device. NaN exposes any use of its values.
+        placeholder = torch.full((), torch.nan, dtype=dtype, device=self.device)
+        module.weight = nn.Parameter(placeholder.expand_as(module.weight), requires_grad=False)
+        module.forward = product
 
-        def joined(rows: Tensor, experts: Some) -> Tensor:
+    def _stacked_layer(
+        self, layer: Linear, tensors: LazyTensors, dtype: torch.dtype, is_deferred: bool
+    ) -> StackedLinear:
+        """Build one layer of the experts. Each device takes some of every expert's rows.
+
+        A deferred layer stays as it is stored, and an expert is cast and moved on each use.
+        """
+        weight = tensors[f"{layer.role}.weight"]
+        bias = tensors.get(f"{layer.role}.bias")
+        devices = self.devices[:1] if is_deferred else self.devices
+
+        products: list[Product] = []
+        for number, device in enumerate(devices):
+            take_shard = partial(_shard, number, len(devices), device, dtype)
+            weight_shard: Lazy
+            if is_deferred:
+                weight_shard = Deferred(real, (weight,))
+            elif isinstance(weight, Tensor) and weight.dtype == dtype:
+                weight_shard = take_shard(weight)
+            else:
+                weight_shard = mapped(take_shard, weight, layer.shape)
+            bias_shard = None if bias is None else take_shard(real(bias))
+            products.append(partial(_product, weight_shard, bias_shard))
+        if len(products) == 1:
+            return StackedLinear(layer.shape, products[0])
+
+        def joined_product(rows: Tensor, experts: Some) -> Tensor:
             return torch.cat([product(rows, experts) for product in products], -1)
 
-        return StackedLinear(layer.shape, joined if products[1:] else products[0])
-
-
-def _share(number: int, of: int, device: torch.device, dtype: torch.dtype, stack: Any) -> Tensor:
-    return stack.tensor_split(of, 1)[number].to(device, dtype).contiguous()
+        return StackedLinear(layer.shape, joined_product)
 
 
 def is_large(arch: Architecture, index: int) -> bool:
+    """Return whether a block's experts have too many weights to be kept decoded."""
     linears = arch.block(index).linears.values()
-    return sum(prod(each.shape) for each in linears if each.experts) > RESIDENT_VALUES
+    return sum(prod(layer.shape) for layer in linears if layer.experts) > RESIDENT_VALUES
+
+
+def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:
+    """Choose a device for each layer in `sizes`: the largest first, each on the emptiest device.
+
+    A tie goes to the last device, since the first also holds the activations.
+    """
+    loads = dict.fromkeys(reversed(devices), 0)
+    device_by_layer = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        emptiest = min(loads, key=lambda device: loads[device])
+        device_by_layer[name] = emptiest
+        loads[emptiest] += sizes[name]
+    return device_by_layer
+
+
+def _small_tensors(layout: BlockLayout, tensors: LazyTensors) -> dict[str, Tensor]:
+    """Return a block's tensors, by the model's names, less its layers' weights and its experts."""
+    weights = {f"{role}.weight" for role in layout.linears}
+    small = {
+        key: real(tensor)
+        for key, tensor in tensors.items()
+        if key not in weights and "*" not in key
+    }
+    return layout.by_module(small)
+
+
+def _dense_module_sizes(layout: BlockLayout) -> dict[str, int]:
+    """Return the number of weights in each linear module outside the experts."""
+    sizes = {}
+    for name, linears in layout.modules.items():
+        if not linears[0].experts:
+            sizes[name] = sum(prod(layer.shape) for layer in linears)
+    return sizes
+
+
+def _shard(
+    number: int, shards: int, device: torch.device, dtype: torch.dtype, stack: Any
+) -> Tensor:
+    """Return one device's share of the rows of a stack of [experts, out, ...]."""
+    return stack.tensor_split(shards, 1)[number].to(device, dtype).contiguous()
 
 
 class _DenseProduct:
-    """A dense layer, whose weight is packed once for each direction that it is used in."""
+    """A dense layer's forward, which packs the weight once for each direction it is used in."""
 
     def __init__(self, weight: Lazy, bias: Tensor | None) -> None:
         self._weight = weight
         self._bias = bias
-        self._forwards = packed(weight) if isinstance(weight, Tensor) else weight
+        self._packed = packed(weight) if isinstance(weight, Tensor) else weight
 
     @cached_property
-    def _backwards(self) -> Tensor | None:
+    def packed_transpose(self) -> Tensor | None:
+        """The matrix for the backward pass, or None if the weight is deferred."""
         return packed(self._weight.mT) if isinstance(self._weight, Tensor) else None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad and torch.is_grad_enabled():
-            return _Differentiable.apply(self._forwards, self._backwards, self._bias, inputs, ...)
-        return _product(self._forwards, self._bias, inputs)
+        return _product(self._packed, self._bias, inputs, dense_layer=self)
 
 
-def _product(weight: Lazy, bias: Tensor | None, inputs: Tensor, experts: Some = ...) -> Tensor:
+def _product(
+    weight: Lazy,
+    bias: Tensor | None,
+    inputs: Tensor,
+    experts: Some = ...,
+    dense_layer: _DenseProduct | None = None,
+) -> Tensor:
+    """Apply a linear layer, or some experts of a stacked one, on the device that has the weight.
+
+    The result is on the inputs' device. If gradients are wanted, a `dense_layer` lends its packed
+    transpose for them.
+    """
     if inputs.requires_grad and torch.is_grad_enabled():
-        return _Differentiable.apply(weight, None, bias, inputs, experts)
-    weight = _usable(weight, experts, inputs)
-    bias = None if bias is None else _usable(bias, experts, inputs)
+        transpose = dense_layer.packed_transpose if dense_layer else None
+        return _DifferentiableProduct.apply(weight, transpose, bias, inputs, experts)
+    weight = _materialize(weight, experts, inputs)
+    if bias is not None:
+        bias = _materialize(bias, experts, inputs)
     return linear(inputs.to(weight.device), weight, bias).to(inputs.device)
 
 
-def _usable(weight: Lazy, experts: Some, like: Tensor) -> Tensor:
-    made = picked(weight, experts)
-    return made.to(like.device, like.dtype) if isinstance(weight, Deferred) else made
+def _materialize(tensor: Lazy, experts: Some, inputs: Tensor) -> Tensor:
+    """Return some experts' part of a tensor. A deferred one takes the inputs' device and type."""
+    part = picked(tensor, experts)
+    return part.to(inputs.device, inputs.dtype) if isinstance(tensor, Deferred) else part
 
 
-class _Differentiable(torch.autograd.Function):
-    """A product that makes a deferred matrix again on the way back, where autograd would keep
-    every one. `turned` is the weight's transpose, if that is at hand."""
+class _DifferentiableProduct(torch.autograd.Function):
+    """A linear layer with a gradient for its inputs alone.
+
+    Autograd would keep every deferred matrix until the backward pass. This makes it again instead,
+    unless it is given the weight's `transpose`.
+    """
 
     @staticmethod
     def forward(
         context: Any,
         weight: Lazy,
-        turned: Tensor | None,
+        transpose: Tensor | None,
         bias: Tensor | None,
         inputs: Tensor,
         experts: Some,
     ) -> Tensor:
-        context.layer = weight, turned, experts
+        context.layer = weight, transpose, experts
+        # Autograd switches gradients off in here, so this doesn't come back to this class.
         return _product(weight, bias, inputs, experts).detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None, Tensor, None]:
-        (given,) = gradients
-        weight, turned, experts = context.layer
-        if turned is None:
-            turned = _usable(weight, experts, given).mT
-        return None, None, None, _product(turned, None, given.contiguous()), None
-
-
-def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:
-    """Place each layer, largest first, on the emptiest device. A tie goes to the last device,
-    since the first also holds the activations."""
-    loads, places = dict.fromkeys(reversed(devices), 0), {}
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        places[name] = device = min(loads, key=lambda device: loads[device])
-        loads[device] += sizes[name]
-    return places
+        (output_gradients,) = gradients
+        weight, transpose, experts = context.layer
+        if transpose is None:
+            transpose = _materialize(weight, experts, output_gradients).mT
+        input_gradients = _product(transpose, None, output_gradients.contiguous())
+        return None, None, None, input_gradients, None

@@ -1,4 +1,4 @@
-"""A small model of the same make as a user's, for trying its export in a real loader.
+"""Shrinking a user's config to that of a small model, whose export a real loader can try.
 
 Sizes in a config depend on each other, so this changes as few as it can. Each head keeps its width,
 which leaves rope's settings valid, and the first blocks keep their places. A caller must still
@@ -11,7 +11,9 @@ from typing import Any
 Config = dict[str, Any]
 
 VOCABULARY = 512
-_WIDTH = 256  # every format's groups and tiles divide this
+_WIDTH = 256  # Every format's groups and tiles divide this.
+
+# The families' configs have these keys for one size.
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
 _HIDDEN = ("hidden_size", "n_embd", "d_model")
 _LIKE_HIDDEN = ("out_hidden_size", "attention_hidden_size", "lru_width")
@@ -23,37 +25,41 @@ _INNER_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "
 
 
 def shrunken(config: Config, blocks: int) -> Config:
-    """Keep that many of the language model's first blocks, and make everything narrow."""
-    small = _narrowed(_cut(config, blocks))
+    """Return a narrow copy of a config, with the first `blocks` blocks, and one in each tower."""
+    small = _narrowed(_with_first_blocks(config, blocks))
     for key, part in config.items():
         if key == "text_config" and part:
             small[key] = shrunken(part, blocks)
         elif key.endswith("_config") and isinstance(part, dict) and "model_type" in part:
-            small[key] = _narrowed(_cut(part, 1), is_tower=True)
+            small[key] = _narrowed(_with_first_blocks(part, 1), is_tower=True)
     return small
 
 
-def _cut(config: Config, blocks: int) -> Config:
-    depth = _first(config, _DEPTHS)
+def _with_first_blocks(config: Config, blocks: int) -> Config:
+    """Return a config that keeps at most the first `blocks` blocks, with their settings."""
+    depth = _stated_size(config, _DEPTHS)
     if depth <= blocks:
         return config
-    cut = dict(config)
+
+    shallow = dict(config)
     for key, value in config.items():
         if key in _DEPTHS and value == depth:
-            cut[key] = blocks
-        elif isinstance(value, list) and len(value) == depth:  # a setting for each block
-            cut[key] = value[:blocks]
+            shallow[key] = blocks
+        elif isinstance(value, list) and len(value) == depth:  # It has an item for each block.
+            shallow[key] = value[:blocks]
         elif key == "per_layer_config" and value:
-            cut[key] = {index: changes for index, changes in value.items() if int(index) < blocks}
-    return cut
+            shallow[key] = {index: value[index] for index in value if int(index) < blocks}
+    return shallow
 
 
 def _narrowed(config: Config, is_tower: bool = False) -> Config:
-    hidden = _first(config, _HIDDEN)
-    heads = _first(config, _HEADS)
-    small_hidden, small_heads = _attention_sizes(hidden, heads, config.get("head_dim"))
-    if is_tower:  # text never reaches it, so it need only build
+    """Return a config with small widths, few heads, few experts and a small vocabulary."""
+    hidden = _stated_size(config, _HIDDEN)
+    heads = _stated_size(config, _HEADS)
+    small_hidden, small_heads = _small_attention(hidden, heads, config.get("head_dim"))
+    if is_tower:  # Text never reaches a tower, so it need only build.
         small_hidden = _WIDTH
+
     small = dict(config)
     for key, value in config.items():
         if key.endswith(("token_id", "token_index")) and value:
@@ -75,7 +81,7 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
         elif key.endswith(("key_value_heads", "kv_heads")):
             small[key] = small_heads if value == heads else 1
         elif key == "mamba_n_heads" and not config.get("mamba_d_ssm"):
-            # Together they span a multiple of the hidden size.
+            # Together, Mamba's heads are as wide as a fixed multiple of the hidden size.
             small[key] = value * small_hidden // hidden
         elif key in (*_HIDDEN, *_LIKE_HIDDEN):
             small[key] = min(value, small_hidden)
@@ -84,16 +90,20 @@ def _narrowed(config: Config, is_tower: bool = False) -> Config:
     return small
 
 
-def _attention_sizes(hidden: int, heads: int, head_dim: Any) -> tuple[int, int]:
-    """The hidden size and the number of heads."""
+def _small_attention(hidden: int, heads: int, head_dim: Any) -> tuple[int, int]:
+    """Return a small hidden size and a number of heads under which each head keeps its width."""
     if not heads or hidden <= _WIDTH:
         return min(hidden, _WIDTH), heads
-    if hidden % heads or head_dim not in (None, hidden // heads):  # the two are independent
+    heads_divide_hidden = hidden % heads == 0 and head_dim in (None, hidden // heads)
+    if not heads_divide_hidden:
         return _WIDTH, min(heads, 2)
-    width = hidden // heads
-    small_hidden = min(hidden, lcm(2 * width, gcd(hidden, _WIDTH)))
-    return small_hidden, small_hidden // width
+
+    # Keep at least two heads, and every group size that divided the original hidden size.
+    head_width = hidden // heads
+    small_hidden = min(hidden, lcm(2 * head_width, gcd(hidden, _WIDTH)))
+    return small_hidden, small_hidden // head_width
 
 
-def _first(config: Config, keys: tuple[str, ...]) -> int:
+def _stated_size(config: Config, keys: tuple[str, ...]) -> int:
+    """Return the first whole number that a config has under any of these keys, or else 0."""
     return next((config[key] for key in keys if type(config.get(key)) is int), 0)

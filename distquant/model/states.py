@@ -1,7 +1,8 @@
-"""What passes from block to block: a tree of tensors, kept flat under paths such as `kv/full/#0`.
+"""The tensors that pass from one block to the next.
 
-Most models hand on only their hidden states. Others add indices, shared keys and values, or an
-input for each block.
+Most models pass on only their hidden states. Others add indices, shared keys and values, or an
+input for each block. Together they form a tree, which is kept flat, as a dict from paths such as
+`kv/full/#0` to tensors.
 """
 
 from collections.abc import Mapping
@@ -13,44 +14,68 @@ from torch import Tensor
 States = dict[str, Tensor]
 
 HIDDEN = "hidden"
-TOKENS = "tokens"  # present wherever there is more than [sequences, positions, width] hidden states
+# The token ids are among the states whenever those are more than [sequences, positions, width].
+TOKENS = "tokens"
 
 
 @dataclass(frozen=True)
 class Flow:
-    """How one block's call connects to the states. The hidden states are always its first argument
-    and its first result. Its other arguments, such as masks, depend only on the tokens' shape."""
+    """How one block's arguments and results connect to the states.
 
-    returns: tuple[bool, ...] | None = None  # which of its results are set; None: one bare tensor
+    The hidden states are always its first argument and its first result. Any argument that `takes`
+    doesn't list, such as a mask, depends only on the shape of the tokens.
+    """
+
+    # For a block that returns a tuple, this says which items are not None.
+    returns: tuple[bool, ...] | None = None
     takes: dict[str, str] = field(default_factory=dict)  # argument -> its key in the states
-    gives: dict[str, int] = field(default_factory=dict)  # key -> its place among the results
-    shares: tuple[str, ...] = ()  # those of `takes` that are mappings, which blocks add to
-    ends: tuple[str, ...] = ()  # keys that no later block takes
+    gives: dict[str, int] = field(default_factory=dict)  # key -> its position among the results
+    shares: tuple[str, ...] = ()  # the arguments in `takes` that are dicts, which blocks add to
+    ends: tuple[str, ...] = ()  # the keys that no later block takes
 
 
 def flat(tree: Any, key: str) -> States:
+    """Return every tensor in nested dicts, tuples and lists, by its path, which starts with `key`.
+
+    An item of a tuple or list is named `#0`, `#1` and so on. Anything but a tensor is left out.
+    """
     if isinstance(tree, Tensor):
         return {key: tree}
-    branches = dict(tree) if isinstance(tree, Mapping) else {}
     if isinstance(tree, tuple | list):
-        branches = {f"#{place}": branch for place, branch in enumerate(tree)}
-    return {p: t for name, each in branches.items() for p, t in flat(each, f"{key}/{name}").items()}
+        branches = {f"#{position}": branch for position, branch in enumerate(tree)}
+    elif isinstance(tree, Mapping):
+        branches = dict(tree)
+    else:
+        return {}
+
+    tensors: States = {}
+    for name, branch in branches.items():
+        tensors.update(flat(branch, f"{key}/{name}"))
+    return tensors
 
 
 def nested(states: States, key: str) -> Any:
-    """The inverse of `flat`."""
+    """Rebuild the tensor, tuple or dict that `flat` stored under `key`."""
     if key in states:
         return states[key]
-    inner = within(states, key)
-    tree = {name: nested(inner, name) for name in {path.partition("/")[0] for path in inner}}
-    if "#0" in tree:
-        return tuple(tree[f"#{place}"] for place in range(len(tree)))
-    return {int(name) if name.isdecimal() else name: each for name, each in sorted(tree.items())}
+    subtree = within(states, key)
+    names = sorted({path.partition("/")[0] for path in subtree})
+    branches = {name: nested(subtree, name) for name in names}
+    if "#0" in branches:
+        return tuple(branches[f"#{position}"] for position in range(len(branches)))
+    return {int(name) if name.isdecimal() else name: branch for name, branch in branches.items()}
 
 
 def within(states: States, key: str) -> States:
-    return {p.removeprefix(f"{key}/"): t for p, t in states.items() if p.startswith(f"{key}/")}
+    """Return the tensors whose paths start with `key/`, by the rest of their paths."""
+    prefix = f"{key}/"
+    return {
+        path.removeprefix(prefix): tensor
+        for path, tensor in states.items()
+        if path.startswith(prefix)
+    }
 
 
 def without(states: States, *keys: str) -> States:
-    return {path: t for path, t in states.items() if path.partition("/")[0] not in keys}
+    """Return the states, less every tensor that is at or below one of these top-level keys."""
+    return {path: tensor for path, tensor in states.items() if path.partition("/")[0] not in keys}

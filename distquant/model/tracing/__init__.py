@@ -1,4 +1,9 @@
-"""Finding the layout of an architecture that has no table, from its config alone."""
+"""Finding a model's architecture from its config alone, by running a thin random copy of it.
+
+`thin` makes the copy. `proof` checks that it can run block by block, and `flows` finds what passes
+between the blocks. `layers` finds one block's layout, with `probe` and `folds`. If the family has a
+table, `roles` then gives the layers and sites their usual names.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,13 +11,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from distquant.errors import UserError, first_line
-from distquant.model.architecture import Architecture, describe
+from distquant.model.architecture import Architecture
 from distquant.model.experts import forms_in, names_apart
 from distquant.model.families import FAMILIES, Corrections, Family, family_of
 from distquant.model.layout import BlockLayout
@@ -24,115 +29,194 @@ from distquant.model.skeleton import (
     settings_digest,
     settings_text,
 )
-from distquant.model.tracing.layers import Subject, find_layout
-from distquant.model.tracing.proof import SHAPE, Proof
+from distquant.model.tracing.layers import find_layout
+from distquant.model.tracing.probe import ThinBlock
+from distquant.model.tracing.proof import TOKEN_SHAPE, Proof
+from distquant.model.tracing.roles import with_roles
+
+
+class _FirstBlocks(NamedTuple):
+    """A limit on tracing: it takes only the first `depth` blocks of the list called `module`."""
+
+    module: str
+    depth: int
 
 
 def architecture_of(
     config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None = None
 ) -> Architecture:
-    """Return a model's architecture. `stored` is a traced one that a run has kept, as JSON."""
+    """Return the architecture of the model that has this config and this skeleton.
+
+    `stored` is the JSON that a run has kept for a model with no table. It is used in place of
+    tracing if it still fits the model, unless the user has registered corrections since.
+    """
     family = family_of(skeleton.config)
     if isinstance(family, Family):
-        arch = describe(skeleton, family)
-        return proven(config_json, arch) if family.added else arch
-    registered = skeleton.config.model_type in FAMILIES
-    if registered or not stored or stored["found_for"] != settings_digest(config_json):
-        return find_architecture(config_json, family)
-    arch = Architecture.from_json(stored)
-    modules = dict(skeleton.named_modules())
-    own = (f"{arch.family.blocks}.{i}.{e.module.partition('.*')[0]}" for i, e in arch.linears())
-    # Another transformers may have renamed modules, and the run then refuses the new layout.
-    return arch if modules.keys() >= {*own} else find_architecture(config_json, family)
+        return with_roles(_trace_for_table(config_json, skeleton, family), skeleton, family)
 
+    is_registered = skeleton.config.model_type in FAMILIES
+    if stored and not is_registered and stored["found_for"] == settings_digest(config_json):
+        arch = Architecture.from_json(stored)
+        # Another transformers may have renamed modules. The run then refuses the new layout.
+        if _has_every_layer(skeleton, arch):
+            return arch
 
-def find_architecture(config_json: dict[str, Any], corrections: Corrections) -> Architecture:
-    return _found(settings_text(config_json), corrections)
-
-
-def proven(config_json: dict[str, Any], table: Architecture) -> Architecture:
-    """For a table that a user wrote."""
-    with _refusing(config_json):
-        proof = Proof(config_json)
-        list(proof.steps())
-    fields = ("flows", "outside", "towers", "state_size", "hands_on_a_tree")
-    return replace(table, **{name: getattr(proof.arch, name) for name in fields})
-
-
-@lru_cache(maxsize=8)
-def _found(settings: str, corrections: Corrections) -> Architecture:
-    config_json = json.loads(settings)
-    with _refusing(config_json):
-        proof, skeleton = Proof(config_json), build_skeleton(config_json, torch.bfloat16)
-        layouts = _layouts(proof, skeleton, corrections)
-        arch = replace(proof.arch, found_for=settings_digest(config_json))
-        layouts = _without_partial_caches(layouts, skeleton.get_submodule(arch.family.blocks))
-        arch = replace(arch, layouts=tuple(layouts[layouts.index(each)] for each in layouts))
-        _check_share(arch, skeleton)
+    arch = find_architecture(config_json, family)
+    with _refusing_on_error(config_json):
+        _check_quantizable_share(arch, skeleton)
     return arch
 
 
-def _layouts(proof: Proof, skeleton: Any, corrections: Corrections) -> list[BlockLayout]:
-    apart, float32, layouts = names_apart(skeleton), kept_in_float32(skeleton), []
-    kinds: dict[str, BlockLayout] = {}
+def find_architecture(config_json: dict[str, Any], corrections: Corrections) -> Architecture:
+    """Trace a whole model without any table. Each layer's role is then its module's name."""
+    return _trace(settings_text(config_json), corrections, None)
+
+
+def _trace_for_table(config_json: dict[str, Any], skeleton: Any, family: Family) -> Architecture:
+    """Trace a model whose family has a table, taking in every linear layer that the table names.
+
+    The built-in families are tested whole, and their blocks pass on only hidden states. So tracing
+    can stop once it has seen one block of each kind, which makes a deep model quick to open.
+    """
+    corrections = Corrections(quantize=tuple(family.linears), unsmoothed=family.unsmoothed)
+    if family.added:
+        return find_architecture(config_json, corrections)
+
+    kinds = [_block_kind(block) for block in skeleton.get_submodule(family.blocks)]
+    first_of_kind = [kinds.index(kind) for kind in kinds]
+    first_blocks = _FirstBlocks(family.blocks, max(first_of_kind) + 1)
+    traced = _trace(settings_text(config_json), corrections, first_blocks)
+    return replace(
+        traced,
+        layouts=tuple(traced.layouts[index] for index in first_of_kind),
+        flows=tuple(traced.flows[index] for index in first_of_kind),
+    )
+
+
+@lru_cache(maxsize=8)
+def _trace(
+    settings: str, corrections: Corrections, first_blocks: _FirstBlocks | None
+) -> Architecture:
+    """Trace a model, or refuse it. `settings` is its config as text, so that it can be cached."""
+    config_json = json.loads(settings)
+
+    def build(dtype: torch.dtype) -> Any:
+        skeleton = build_skeleton(config_json, dtype)
+        if first_blocks:
+            del skeleton.get_submodule(first_blocks.module)[first_blocks.depth :]
+        return skeleton
+
+    with _refusing_on_error(config_json), torch.no_grad():
+        proof = Proof(build)
+        # A skeleton in 16 bits shows which tensors transformers keeps in float32.
+        skeleton = build(torch.bfloat16)
+        layouts = _find_layouts(proof, skeleton, corrections)
+        blocks = skeleton.get_submodule(proof.arch.family.blocks)
+        layouts = _drop_partial_cache_scales(layouts, blocks)
+
+    transposed = any(layout.transposed for layout in layouts)
+    return replace(
+        proof.arch,
+        family=replace(proof.arch.family, transposed=transposed),
+        layouts=tuple(layouts[layouts.index(layout)] for layout in layouts),  # Share equal ones.
+        found_for=settings_digest(config_json),
+    )
+
+
+def _find_layouts(proof: Proof, skeleton: Any, corrections: Corrections) -> list[BlockLayout]:
+    """Run the proof block by block, and find the layout of the first block of each kind."""
+    expert_names = names_apart(skeleton)
+    float32_tensors = kept_in_float32(skeleton)
+    layout_by_kind: dict[tuple[str, bool], BlockLayout] = {}
+    layouts = []
     for index, block, states in proof.steps():
-        if (kind := _kind(block, bool(proof.arch.flows[index].gives))) not in kinds:
+        feeds_later_blocks = bool(proof.arch.flows[index].gives)
+        kind = (_block_kind(block), feeds_later_blocks)
+        if kind not in layout_by_kind:
             prefix = f"{proof.arch.family.blocks}.{index}"
-            own = skeleton.get_submodule(prefix)
-            subject = Subject(
-                thin=block,
-                skeleton=own,
-                forms=forms_in(own, apart),
+            skeleton_block = skeleton.get_submodule(prefix)
+            thin_block = ThinBlock(
+                module=block,
+                skeleton=skeleton_block,
+                forms=forms_in(skeleton_block, expert_names),
                 run=partial(proof.stepper.run, block, index, states, torch.float32),
-                tokens=SHAPE,
+                token_shape=TOKEN_SHAPE,
                 heads=proof.heads,
+                kv_heads=proof.arch.kv_heads,
                 corrections=corrections,
-                float32={name.removeprefix(f"{prefix}.") for name in float32},
+                float32={name.removeprefix(f"{prefix}.") for name in float32_tensors},
             )
-            kinds[kind] = find_layout(subject)
-        layouts.append(kinds[kind])
+            layout_by_kind[kind] = find_layout(thin_block)
+        layouts.append(layout_by_kind[kind])
     return layouts
 
 
-def _kind(block: nn.Module, hands_on: bool) -> str:
-    """Blocks of one kind have the same modules, shapes and settings, and so the same layout."""
-    parts: list[object] = [hands_on, [(n, t.shape) for n, t in block.state_dict().items()]]
+def _block_kind(block: nn.Module) -> str:
+    """Describe a block's modules, shapes and settings. Blocks alike in those share a layout."""
+    parts: list[object] = [(name, tensor.shape) for name, tensor in block.state_dict().items()]
     for name, module in block.named_modules():
-        # Whole numbers are left out, since each block has its own index.
-        own = vars(module).items()
-        parts += [name, type(module), [p for p in own if isinstance(p[1], bool | float | str)]]
+        # Whole numbers are left out, since each block holds its own index.
+        settings = {
+            key: value
+            for key, value in vars(module).items()
+            if isinstance(value, bool | float | str)
+        }
+        parts.append((name, type(module), settings))
     return repr(parts)
 
 
-def _check_share(arch: Architecture, skeleton: Any) -> None:
-    modules = skeleton.get_submodule(arch.family.blocks).modules()
-    own = (m.parameters(recurse=False) for m in modules if not isinstance(m, nn.Embedding))
-    total = sum(parameter.numel() for each in own for parameter in each)
-    if 2 * (taken := sum(prod(linear.shape) for _, linear in arch.linears())) < total:
-        raise UserError(
-            f"only {taken / total:.0%} of its blocks' weights are in plain linear layers that see "
-            "every token, or in transformers' common interface for experts"
-        )
+def _drop_partial_cache_scales(layouts: list[BlockLayout], blocks: Any) -> list[BlockLayout]:
+    """Clear `attention` in every layout, if only some attention modules can take cache scales.
 
+    KV cache scales are for all of a model's attention, or for none. Blocks that have no attention,
+    such as a hybrid's Mamba blocks, don't count.
+    """
+    scalable_classes = set()
+    classes_in_other_blocks: set[type] = set()
+    for block, layout in zip(blocks, layouts, strict=True):
+        if layout.attention:
+            scalable_classes.add(type(block.get_submodule(layout.attention)))
+        else:
+            classes_in_other_blocks.update(type(module) for module in block.modules())
 
-def _without_partial_caches(layouts: list[BlockLayout], blocks: Any) -> list[BlockLayout]:
-    """Cache scales are for all of a model's attention, or for none."""
-    pairs = list(zip(blocks, layouts, strict=True))
-    kinds = {type(block.get_submodule(own.attention)) for block, own in pairs if own.attention}
-    others = (module for block, own in pairs if not own.attention for module in block.modules())
-    if kinds.isdisjoint(map(type, others)):
+    if scalable_classes.isdisjoint(classes_in_other_blocks):
         return layouts
     return [replace(layout, attention=None) for layout in layouts]
 
 
+def _has_every_layer(skeleton: Any, arch: Architecture) -> bool:
+    """Return whether the skeleton has a module for each of the architecture's linear layers."""
+    modules = dict(skeleton.named_modules())
+    for index, linear in arch.linears():
+        module = linear.module.partition(".*")[0]  # One module holds all the experts.
+        if f"{arch.family.blocks}.{index}.{module}" not in modules:
+            return False
+    return True
+
+
+def _check_quantizable_share(arch: Architecture, skeleton: Any) -> None:
+    """Refuse a model if under half of its blocks' weights, embeddings aside, can be quantized."""
+    total = 0
+    for module in skeleton.get_submodule(arch.family.blocks).modules():
+        if not isinstance(module, nn.Embedding):
+            total += sum(parameter.numel() for parameter in module.parameters(recurse=False))
+
+    quantizable = sum(prod(linear.shape) for _, linear in arch.linears())
+    if 2 * quantizable < total:
+        raise UserError(
+            f"only {quantizable / total:.0%} of its blocks' weights are in plain linear layers "
+            "that see every token, or in transformers' common interface for experts"
+        )
+
+
 @contextmanager
-def _refusing(config_json: dict[str, Any]) -> Iterator[None]:
+def _refusing_on_error(config_json: dict[str, Any]) -> Iterator[None]:
+    """Turn any failure but a lack of memory into a refusal of the model, with the reason."""
     try:
-        with torch.no_grad():
-            yield
+        yield
     except OutOfMemory:
         raise
-    except Exception as error:  # each architecture fails in its own way
+    except Exception as error:  # Each architecture fails in its own way.
         check_memory(error)
         reason = error if isinstance(error, UserError) else f"tracing fails ({first_line(error)})"
         raise UserError(

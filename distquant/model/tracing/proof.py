@@ -1,7 +1,10 @@
-"""The proof that the ring can run a model: a thin random copy runs whole, as transformers runs it,
-and then block by block. Unless the two agree, the model is refused."""
+"""The proof that a model can be run block by block.
 
-from collections.abc import Iterator
+A thin random copy runs whole, as transformers runs it, and then one block at a time, as our workers
+do. Unless the two give the same logits, the model is refused.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,129 +14,188 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from distquant.errors import UserError
-from distquant.model.architecture import NO_LIMIT, Architecture, tables_outside
+from distquant.model.architecture import NO_LIMIT, Architecture
 from distquant.model.families import Family
-from distquant.model.skeleton import build_skeleton
 from distquant.model.states import TOKENS, States, without
-from distquant.model.stepping import Stepper
-from distquant.model.tracing.flows import WholePass, flows_between, whole_pass, with_inputs
-from distquant.model.tracing.thin import thin_copy
+from distquant.model.stepping import Stepper, hidden_states_in
+from distquant.model.tracing.flows import (
+    WholePass,
+    flows_between,
+    whole_pass,
+    with_embedding_inputs,
+)
+from distquant.model.tracing.thin import make_thin
 
-SHAPE = (2, 9)
-_CHANGED_FROM = 5  # the second pass has other tokens from here on, in the first sequence
+TOKEN_SHAPE = (2, 9)  # [sequences, positions]
+_FIRST_CHANGED_POSITION = 5  # From here on, the two texts differ in their first sequence.
+_LARGEST_VOCABULARY = 256  # Token ids stay low, clear of a model's special tokens for images.
 _TOLERANCE = 1e-4
-_CPU = torch.device("cpu")
 
 
 class Proof:
-    def __init__(self, config_json: dict[str, Any]) -> None:
-        self._model = model = thin_copy(config_json)
-        skeleton, text = build_skeleton(config_json, torch.float32), model.config.get_text_config()
-        heads = _size(text, "num_attention_heads", 1)
-        self.heads = heads, _size(text, "num_key_value_heads", heads)
-        vocabulary = model.get_input_embeddings().weight.shape[0]
-        first, self._tokens = _two_texts(min(vocabulary, 256))
-        classes = [type(module) for module in model.modules()]
-        whole = whole_pass(model, first)
-        if classes != [type(module) for module in model.modules()]:
+    """One model's proof. Creating it runs the thin copy whole, and `steps` runs it block by block.
+
+    `arch` is the model's architecture without the blocks' layouts. It is complete once `steps` has
+    been exhausted.
+    """
+
+    def __init__(self, build_skeleton: Callable[[torch.dtype], Any]) -> None:
+        model = make_thin(build_skeleton(torch.float32))
+        self._model = model
+        self.heads, kv_heads = _head_counts(model.config.get_text_config())
+
+        vocabulary = len(model.get_input_embeddings().weight)
+        first_text, self._tokens = _two_texts(min(vocabulary, _LARGEST_VOCABULARY))
+        module_classes = [type(module) for module in model.modules()]
+        whole = whole_pass(model, first_text)
+        if module_classes != [type(module) for module in model.modules()]:
             raise UserError("it swaps its own modules by the text's length")
         self._logits = model(input_ids=self._tokens, use_cache=False).logits
         _check_causal(whole.logits, self._logits)
-        self.arch = _outline(skeleton, whole, self.heads[1])
-        self.stepper = Stepper(skeleton, self.arch, _CPU)
-        flows = with_inputs(
-            [*self.arch.flows], whole.steps, self.stepper.calls(SHAPE, torch.float32)
-        )
-        flat = next(iter(whole.steps[0].call.values())).shape[:-1] == SHAPE
-        a_tree = any(flow.takes for flow in flows) or not flat
-        self.arch = self.stepper.arch = replace(self.arch, flows=(*flows,), hands_on_a_tree=a_tree)
+
+        skeleton = build_skeleton(torch.float32)
+        arch = _architecture_without_layouts(skeleton, whole, kv_heads)
+        self.stepper = Stepper(skeleton, arch, torch.device("cpu"))
+        calls_from_shape = self.stepper.calls(TOKEN_SHAPE, torch.float32)
+        flows = with_embedding_inputs(arch.flows, whole.steps, calls_from_shape)
+        has_one_stream = hidden_states_in(whole.steps[0].call).shape[:-1] == TOKEN_SHAPE
+        hands_on_a_tree = any(flow.takes for flow in flows) or not has_one_stream
+        self.arch = replace(arch, flows=flows, hands_on_a_tree=hands_on_a_tree)
+        self.stepper.arch = self.arch
 
     def steps(self) -> Iterator[tuple[int, nn.Module, States]]:
-        """Each block and what it is given. At the end, the logits must be the whole model's."""
-        stepper, state = self.stepper, self._model.state_dict()
-        outside = {name: state[name] for name in self.arch.outside}
-        states, largest = stepper.embed(outside, self._tokens), 0
+        """Run the thin copy block by block, yielding each block's index, module and input.
+
+        After the last block, refuse the model unless its logits are those of the whole pass.
+        """
+        model_tensors = self._model.state_dict()
+        outside = {name: model_tensors[name] for name in self.arch.outside}
+        states = self.stepper.embed(outside, self._tokens)
+        most_values = 0
         for index, block in enumerate(self._model.get_submodule(self.arch.family.blocks)):
-            # Copies, as between two workers: nothing else may reach the next block.
+            # The block gets copies, as from another worker, so that nothing else can reach it.
             states = {key: tensor.clone() for key, tensor in states.items()}
-            largest = max(largest, sum(t.numel() for t in without(states, TOKENS).values()))
+            values = sum(tensor.numel() for tensor in without(states, TOKENS).values())
+            most_values = max(most_values, values)
             yield index, block, states
-            states = stepper.run(block, index, states, torch.float32)
-        self.arch = replace(self.arch, state_size=largest // prod(SHAPE))
+            states = self.stepper.run(block, index, states, torch.float32)
+        self.arch = replace(self.arch, state_size=most_values // prod(TOKEN_SHAPE))
+
         head = self._model.get_submodule(self.arch.family.outer["head"])
-        logits = stepper.logits(head(stepper.finale(outside, states)).flatten(0, 1))
-        if not _agree(logits.unflatten(0, SHAPE), self._logits):
+        scores = head(self.stepper.finale(outside, states))
+        logits = self.stepper.logits(scores.flatten(0, 1)).unflatten(0, TOKEN_SHAPE)
+        if not _are_close(logits, self._logits):
             raise UserError("that gives other logits than transformers' pass over the whole model")
 
 
-def _outline(skeleton: Any, whole: WholePass, kv_heads: int) -> Architecture:
-    """All but the blocks' layouts."""
-    names = {module: name for name, module in skeleton.named_modules()}
-    embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-    if not isinstance(head, nn.Linear) or names[head] not in whole.called:
+def _architecture_without_layouts(skeleton: Any, whole: WholePass, kv_heads: int) -> Architecture:
+    """Describe what a whole pass shows of a model. Refuse an odd head, or blocks that are tied."""
+    module_names = {module: name for name, module in skeleton.named_modules()}
+    embedding = skeleton.get_input_embeddings()
+    head = skeleton.get_output_embeddings()
+    block_prefix = f"{whole.blocks}."
+    if not isinstance(head, nn.Linear) or module_names[head] not in whole.called:
         raise UserError("its logits don't come from one linear head")
-    if any(name.startswith(f"{whole.blocks}.") for name in skeleton.all_tied_weights_keys):
+    if any(name.startswith(block_prefix) for name in skeleton.all_tied_weights_keys):
         raise UserError("its blocks share weights")
-    towers, text = _towers(skeleton, whole), skeleton.config.get_text_config()
-    others = tuple(f"{name}." for name in (whole.blocks, *towers))
-    width = next(iter(whole.steps[0].call.values())).shape[-1]
-    outer = {"embedding": names[embedding], "head": names[head]}
+
+    towers = _find_towers(skeleton, whole)
+    not_outside = (block_prefix, *(f"{tower}." for tower in towers))
+    outside = [name for name in skeleton.state_dict() if not f"{name}.".startswith(not_outside)]
+    tables = [
+        f"{name}.weight"
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Embedding) and not name.startswith(block_prefix)
+    ]
+
+    outer = {"embedding": module_names[embedding], "head": module_names[head]}
+    hidden_size = hidden_states_in(whole.steps[0].call).shape[-1]
+    text_config = skeleton.config.get_text_config()
     return Architecture(
         model_type=skeleton.config.model_type,
         family=Family(outer=outer, blocks=whole.blocks, added=True),
         layouts=(),
         flows=tuple(flows_between(whole.steps)),
-        outside=tuple(name for name in skeleton.state_dict() if not f"{name}.".startswith(others)),
-        tables=tables_outside(skeleton, whole.blocks),
+        outside=tuple(outside),
+        tables=tuple(tables),
         towers=towers,
-        hidden_size=width,
-        state_size=width,
+        hidden_size=hidden_size,
+        state_size=hidden_size,
         embedding_size=head.in_features,
         vocab_size=len(embedding.weight),
-        max_positions=_size(text, "max_position_embeddings", NO_LIMIT),
+        max_positions=_config_size(text_config, "max_position_embeddings", NO_LIMIT),
         kv_heads=kv_heads,
     )
 
 
-def _towers(skeleton: Any, whole: WholePass) -> tuple[str, ...]:
-    """What lies beside a wrapped language model, and text doesn't reach."""
+def _find_towers(skeleton: Any, whole: WholePass) -> tuple[str, ...]:
+    """Return the names of the parts of a multimodal model that text doesn't reach.
+
+    Each is the outermost module or tensor that lies beside the language model and did not run.
+    """
     if skeleton.config.get_text_config() is skeleton.config:
         return ()
-    models = [n for n, m in skeleton.named_modules() if isinstance(m, PreTrainedModel)]
-    language = max((n for n in models if whole.blocks.startswith(f"{n}.")), key=len, default="")
+    models_around_blocks = [
+        name
+        for name, module in skeleton.named_modules()
+        if isinstance(module, PreTrainedModel) and whole.blocks.startswith(f"{name}.")
+    ]
+    language_model = max(models_around_blocks, key=len, default="")
+
     towers = []
     for name in skeleton.state_dict():
-        paths = [name.rsplit(".", n)[0] for n in range(name.count("."), -1, -1)]
-        owner = skeleton.get_submodule(name.rpartition(".")[0])
-        used = not [*owner.children()] and name.rpartition(".")[0] in whole.called
-        if not (used or name.startswith(f"{language}.")):
-            towers.append(next(path for path in paths if path not in whole.called))
+        owner = name.rpartition(".")[0]
+        owner_is_a_leaf = not list(skeleton.get_submodule(owner).children())
+        is_used = owner_is_a_leaf and owner in whole.called
+        if is_used or name.startswith(f"{language_model}."):
+            continue
+        parts = name.split(".")
+        paths = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
+        towers.append(next(path for path in paths if path not in whole.called))
     return tuple(dict.fromkeys(towers))
 
 
-def _check_causal(first: Tensor, second: Tensor) -> None:
-    """Rows are padded on the right and share micro-batches, which must not change them."""
-    if not (first.isfinite().all() and first.shape[:-1] == SHAPE):
-        raise UserError("a random copy of it gives no finite logits for each token")
-    if not (_agree(second[0, :_CHANGED_FROM], first[0, :_CHANGED_FROM])):
-        raise UserError("it attends to later tokens, as an encoder does")
-    if not _agree(second[1], first[1]):
-        raise UserError("its results for one sequence depend on the others")
-
-
 def _two_texts(vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Return two batches of random tokens that differ only at the end of their first sequence."""
     generator = torch.Generator().manual_seed(0)
-    first = torch.randint(vocabulary // 4, vocabulary // 2, SHAPE, generator=generator)
+    first = torch.randint(vocabulary // 4, vocabulary // 2, TOKEN_SHAPE, generator=generator)
     second = first.clone()
-    second[0, _CHANGED_FROM:] += vocabulary // 4
+    second[0, _FIRST_CHANGED_POSITION:] += vocabulary // 4
     return first, second
 
 
-def _agree(got: Tensor, want: Tensor) -> bool:
-    return got.shape == want.shape and bool((got - want).norm() <= _TOLERANCE * want.norm())
+def _check_causal(first_logits: Tensor, second_logits: Tensor) -> None:
+    """Refuse a model in which a token depends on later tokens, or on other sequences.
+
+    The logits are those of `_two_texts`. Our sequences are padded on the right and share
+    micro-batches, and neither may change their results.
+    """
+    if not (first_logits.isfinite().all() and first_logits.shape[:-1] == TOKEN_SHAPE):
+        raise UserError("a random copy of it gives no finite logits for each token")
+    unchanged = slice(_FIRST_CHANGED_POSITION)
+    if not _are_close(second_logits[0, unchanged], first_logits[0, unchanged]):
+        raise UserError("it attends to later tokens, as an encoder does")
+    if not _are_close(second_logits[1], first_logits[1]):
+        raise UserError("its results for one sequence depend on the others")
 
 
-def _size(config: Any, name: str, default: int) -> int:
-    """Some configs have a size for each block instead, and raise an error when asked for one."""
+def _are_close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def _head_counts(config: Any) -> tuple[int, int]:
+    """Return the numbers of query heads and of KV heads that a language model's config states."""
+    heads = _config_size(config, "num_attention_heads", 1)
+    if config.model_type == "falcon":  # It has its own keys for KV heads.
+        has_one_kv_head = config.multi_query and not config.new_decoder_architecture
+        return heads, 1 if has_one_kv_head else config.num_kv_heads
+    return heads, _config_size(config, "num_key_value_heads", heads)
+
+
+def _config_size(config: Any, name: str, default: int) -> int:
+    """Return a positive whole number from a config, or `default` if it has no such number."""
+    # Some configs have a size for each block, and raise an error if it is read as an attribute.
     value = config.to_dict().get(config.attribute_map.get(name, name))
     return value if isinstance(value, int) and value > 0 else default

@@ -13,7 +13,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/distquant:0.2.0 # built from launch/Dockerfile
+  image: registry.example.com/distquant:0.2.0 # Build it from launch/Dockerfile.
   container_name: distquant
   # Run folders and downloads outlive the container. Each node has its own /data.
   run_options:
@@ -30,7 +30,7 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0} # it runs the driver, and no worker
+    resources: {CPU: 0} # The head runs the command, and no worker.
     node_config:
       InstanceType: m5.2xlarge
       BlockDeviceMappings:

@@ -20,7 +20,7 @@ spec:
   entrypoint: >-
     env -u OMP_NUM_THREADS python -m distquant quantize Qwen/Qwen2.5-7B-Instruct
     --out /data/runs/qwen --ray auto --device cuda --workers 4 --resource-timeout 1800
-  backoffLimit: 2 # a retry resumes from the volume
+  backoffLimit: 2 # A retry resumes from the volume.
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
@@ -29,12 +29,12 @@ spec:
       mode: token
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0" # it runs the driver, and no worker
+        num-cpus: "0" # The head runs the command, and no worker.
       template:
         spec:
           containers:
             - name: head
-              image: &image registry.example.com/distquant:0.2.0 # built from launch/Dockerfile
+              image: &image registry.example.com/distquant:0.2.0 # Build it from launch/Dockerfile.
               env: &env
                 - name: HF_HOME
                   value: /data/huggingface

@@ -17,7 +17,7 @@
 #SBATCH --open-mode=append
 
 set -e
-trap '' USR1 # the early warning is for the launcher
+trap '' USR1 # Slurm's early warning is for the launcher, and must not kill this shell.
 
 # `python` must be the one that has distquant. If it isn't where you submit, set it up here:
 # module load cuda

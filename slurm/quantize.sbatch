@@ -17,8 +17,9 @@
 #SBATCH --open-mode=append
 
 set -e
-trap '' USR1 # the early warning is for the launcher
-model=${1:?give MODEL and RUN} run=${2:?give MODEL and RUN}
+trap '' USR1 # Slurm's early warning is for the launcher, and must not kill this shell.
+model=${1:?give MODEL and RUN}
+run=${2:?give MODEL and RUN}
 
 # `python` must be the one that has distquant. If it isn't where you submit, set it up here:
 # module load cuda

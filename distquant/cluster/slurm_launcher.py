@@ -45,9 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=slurm_option,
         metavar="OPTION",
-        help="repeatable: an option of the srun that starts Ray, as in --srun-arg=--mpi=none",
+        help="an option of the srun that starts Ray, as in --srun-arg=--mpi=none; may be repeated",
     )
-    parser.add_argument("--interface", metavar="NAME", help="network interface, such as ib0")
+    parser.add_argument(
+        "--interface", metavar="NAME", help="the network interface for Ray to use, such as ib0"
+    )
 
 
 def slurm_option(text: str) -> str:
@@ -78,7 +80,7 @@ def main(argv: list[str]) -> int:
         "python -m distquant.cluster.slurm_launcher", allow_abbrev=False
     )
     add_arguments(parser)
-    parser.add_argument("command", nargs="+", help="after --: distquant's arguments")
+    parser.add_argument("command", nargs="+", help="distquant's arguments, after a --")
     options = parser.parse_args(argv)
     try:
         return _launch(options, received_signals)

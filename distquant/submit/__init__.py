@@ -3,6 +3,7 @@
 import argparse
 
 from distquant.config.arguments import parse_command
+from distquant.config.usage import describe_with_examples
 from distquant.errors import UserError
 from distquant.submit import ray_job, slurm_job
 
@@ -24,14 +25,22 @@ def main(argv: list[str]) -> int:
 
 def _build_parser() -> argparse.ArgumentParser:
     """Return the parser of the options before `--`, with a subcommand for each scheduler."""
-    parser = argparse.ArgumentParser("distquant submit", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "distquant submit",
+        description=describe_with_examples(
+            "Run a distquant command on a cluster.", slurm_job.EXAMPLES | ray_job.EXAMPLES
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     schedulers = parser.add_subparsers(required=True, metavar="slurm|ray")
     for name, module in (("slurm", slurm_job), ("ray", ray_job)):
+        summary = f"Run the command that follows `--` as a {name.title()} job."
         subparser = schedulers.add_parser(
             name,
             usage=f"distquant submit {name} [OPTIONS] -- COMMAND ...",
             help=f"submit a {name.title()} job",
-            description=f"example:\n  {module.EXAMPLE}",
+            description=describe_with_examples(summary, module.EXAMPLES),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )

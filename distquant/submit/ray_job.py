@@ -19,7 +19,11 @@ from distquant.submit.ray_files import PACKAGE, check_paths, pack
 
 log = logging.getLogger(__name__)
 
-EXAMPLE = "distquant submit ray --address http://localhost:8265 -- quantize MODEL --out /data/run"
+EXAMPLES = {
+    "Quantize on a Ray cluster, through a tunnel to its dashboard": (
+        "submit ray --address http://localhost:8265 -- quantize MODEL --out /data/run"
+    ),
+}
 POLL_SECONDS = 1
 # Following a job ends when the dashboard has given no answer for this long.
 OUTAGE_SECONDS = 300
@@ -30,12 +34,17 @@ _KILLED_BY_SIGNAL = 128
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `distquant submit ray`."""
     parser.add_argument(
-        "--address", required=True, metavar="URL", help="the dashboard, such as http://HEAD:8265"
+        "--address",
+        required=True,
+        metavar="URL",
+        help="the address of Ray's dashboard, such as http://HEAD:8265",
     )
     parser.add_argument(
         "--python", default="python", metavar="PATH", help="the Python that runs Ray on the head"
     )
-    parser.add_argument("--no-wait", action="store_true", help="print the job's id and return")
+    parser.add_argument(
+        "--no-wait", action="store_true", help="print the job's id, and return without waiting"
+    )
 
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:

@@ -22,7 +22,14 @@ from distquant.submit.slurm_request import default_resources
 
 log = logging.getLogger(__name__)
 
-EXAMPLE = "distquant submit slurm --gpus-per-node 4 --time 2:00:00 -- quantize MODEL --out RUN"
+EXAMPLES = {
+    "Quantize as a Slurm job, on two nodes of four GPUs": (
+        "submit slurm --nodes 2 --gpus-per-node 4 --time 2:00:00 -- quantize MODEL --out RUN"
+    ),
+    "Print a Slurm job's script, without submitting it": (
+        "submit slurm --gpus-per-node 1 --print -- eval RUN"
+    ),
+}
 # Slurm warns a job this long before its time limit, or a quarter of the limit if that is less.
 WARNING_SECONDS = 300
 # These variables say how to reach the site's Slurm, and describe no job.
@@ -51,7 +58,7 @@ class _Array:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `distquant submit slurm`."""
-    group = parser.add_argument_group("as for sbatch; the job has one task on each node")
+    group = parser.add_argument_group("options of sbatch (the job has one task on each node)")
     for name, metavar in _SBATCH_FLAGS.items():
         group.add_argument(f"--{name}", dest=name, metavar=metavar)
     parser.add_argument(
@@ -65,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=slurm_launcher.slurm_option,
         metavar="OPTION",
-        help="repeatable: any other option of sbatch, as in --sbatch-arg=--exclusive",
+        help="any other option of sbatch, as in --sbatch-arg=--exclusive; may be repeated",
     )
     slurm_launcher.add_arguments(parser)
     parser.add_argument(
@@ -73,12 +80,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="LINE",
-        help="repeatable: a line of bash to run first, such as 'module load cuda'",
+        help="a line of bash to run first, such as 'module load cuda'; may be repeated",
     )
     parser.add_argument("--log", metavar="FILE", help="the job's log (default: distquant-JOB.log)")
     ending = parser.add_mutually_exclusive_group()
-    ending.add_argument("--wait", action="store_true", help="wait, and exit with the job's code")
-    ending.add_argument("--print", action="store_true", help="print the script; submit nothing")
+    ending.add_argument(
+        "--wait", action="store_true", help="wait for the job, and exit with its code"
+    )
+    ending.add_argument(
+        "--print", action="store_true", help="print the job script, and submit nothing"
+    )
 
 
 def submit(options: argparse.Namespace, command: list[str], config: Any) -> int:

@@ -33,7 +33,7 @@ from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States
 from distquant.quant.batches import Batch, make_batches, usual_batch_tokens
-from distquant.writers.request import Export
+from distquant.quant.plan import Plan, layer_name
 from tests.support import stand_in_device
 from tests.support.stand_in_device import COUNTS, DEVICE, OnDevice
 
@@ -91,15 +91,15 @@ def weights_of(source: Source, position: int) -> LazyTensors:
     return {name: OnDevice(MEMORY.track(shape.clone())) for name, shape in shapes.items()}
 
 
-def count_block(source: Source, export: Export, folder: Path) -> dict[str, Counter]:
-    """Take the last block through all the passes that the export needs, as a worker would."""
+def count_block(source: Source, plan: Plan, folder: Path) -> dict[str, Counter]:
+    """Take the last block through all the passes that the plan needs, as a worker would."""
     index = source.arch.blocks - 1
     rows = [[0] * SAMPLE_TOKENS] * SAMPLES
     batches = make_batches(rows, batch_tokens=usual_batch_tokens(source.expert_share))
     saver = StatisticsSaver(folder, Copier(DEVICE))
     context = Context(source, Runner(source, DEVICE), folder, saver)
-    plan = export.plan
-    rounds_forwards = not (plan.method.needs_gradients or export.to_promote)
+    has_budget = plan.max_size is not None
+    rounds_forwards = not (plan.method.needs_gradients or has_budget)
     job = quantization.QuantizationJob({index: {"it": plan}} if rounds_forwards else {}, batches)
     states = job.stage(context, EMBEDDING, weights_of(source, EMBEDDING)).step(batches[0], None)
     tensors = weights_of(source, index)
@@ -108,8 +108,11 @@ def count_block(source: Source, export: Export, folder: Path) -> dict[str, Count
     rounding = tally.counting("rounding", finishing.quantize_block)
     with patch.object(finishing, "quantize_block", rounding):
         run_forwards(tally, job.stage(context, index, tensors), states, batches)
-        if export.to_promote:
-            promoted = export.promoting(export.promotable(source), source).plan
+        if has_budget:
+            every_layer = tuple(
+                layer_name(block, linear) for block, linear in source.arch.linears()
+            )
+            promoted = replace(plan, mix=(replace(plan.mix[-1], layers=every_layer),))
             with tally.phase("finishing"):
                 observer = costs._Costs([plan, promoted], context, index, tensors)
             run_backwards(tally, context, tensors, observer, states, batches)
@@ -168,7 +171,7 @@ def counted(model: str, method: str) -> dict[str, Counter]:
     torch.manual_seed(0)
     gc.collect()  # the last block's tensors must not count towards this one's memory
     with tempfile.TemporaryDirectory() as folder, on_shapes_alone():
-        return count_block(job.forecast.source, job.exports[0], Path(folder))
+        return count_block(job.forecast.source, job.exports[0].plan, Path(folder))
 
 
 def print_rows(model: str, method: str, phases: dict[str, Counter]) -> None:

@@ -13,8 +13,8 @@ import torch
 from distquant.base.tensorfile import write_safetensors
 from distquant.model.formats.hub import locate
 from distquant.model.names import expected_tensors
-from distquant.model.opening import architecture_of
 from distquant.model.skeleton import build_skeleton
+from distquant.model.tracing import architecture_of
 
 
 def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:

@@ -16,7 +16,7 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, global_scale, scales_of
+from distquant.quant.rounding import absmax, global_scale_for, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 
@@ -85,4 +85,4 @@ def _gptq(weight: Tensor, rows: Tensor, fmt: WeightFormat) -> Work:
 
 
 def _global_scale(weight: Tensor, fmt: WeightFormat) -> Tensor | None:
-    return global_scale(absmax(weight), GLOBAL_ROOM) if fmt.has_global_scale else None
+    return global_scale_for(absmax(weight), GLOBAL_ROOM) if fmt.has_global_scale else None

@@ -18,7 +18,7 @@ from distquant.model.source import Source
 from distquant.quant.batches import SAMPLED_FIRST_TOKENS, SAMPLED_ROWS, TokenCounts
 from distquant.quant.fisher import fisher_values
 from distquant.quant.plan import FLOAT_PLAN, Plan
-from distquant.quant.rounder import gptq_runs
+from distquant.quant.rounder import gptq_chunks
 from distquant.store.result import block_result_bytes
 
 log = logging.getLogger(__name__)
@@ -352,7 +352,7 @@ def _gptq_bytes(layout: BlockLayout, with_gradients: bool, on_gpu: bool) -> int:
     peak = 0
     for layer in layout.linears.values():
         height, width = layer.shape[-2:]
-        experts = ceil((layer.experts or 1) / len(gptq_runs(layer, on_gpu)))
+        experts = ceil((layer.experts or 1) / len(gptq_chunks(layer, on_gpu)))
         # Experts share the factor on the residual stream's side. Each has its own on the other.
         column_factors = _FLOAT32_BYTES * width**2 * (experts if layer.role == DOWN else 1)
         row_factors = 0

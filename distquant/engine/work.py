@@ -22,7 +22,7 @@ from distquant.quant.feedback import STRETCH_COLUMNS, chunk_edges, panel_columns
 from distquant.quant.fisher import fisher_values
 from distquant.quant.formats import WeightFormat
 from distquant.quant.plan import Plan
-from distquant.quant.rounder import gptq_runs
+from distquant.quant.rounder import gptq_chunks
 from distquant.quant.smoothing import smooths
 
 # A search tries about this many scales for a group, or alphas for a site.
@@ -252,7 +252,7 @@ class BlockWork:
             scales_tried = _CANDIDATES if weight_format.searched else 1
             work += Work(traffic=40 * weights * scales_tried)
 
-        expert_chunks = len(gptq_runs(layer, self._on_gpu))
+        expert_chunks = len(gptq_chunks(layer, self._on_gpu))
         return work + Work(launches=expert_chunks * (60 + steps * launches_per_step))
 
     def _matrix_products(self, weights: float) -> Work:

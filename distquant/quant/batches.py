@@ -2,11 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 import torch
 
-BATCH_TOKENS, _MOST_BATCH_TOKENS, _EXPERT_ROWS = 2048, 16384, 512
+BATCH_TOKENS = 2048
+_MOST_BATCH_TOKENS = 16384
+_EXPERT_ROWS = 512
 SAMPLED_ROWS = 256
 SAMPLED_FIRST_TOKENS = 8
 
@@ -31,7 +34,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class TokenCounts:
-    """The size of a calibration. Zero where none is needed."""
+    """The size of a calibration in tokens. All fields are zero if the job needs none."""
 
     tokens: int = 0
     batch_tokens: int = 0
@@ -39,52 +42,71 @@ class TokenCounts:
 
     @classmethod
     def of(cls, batches: list[Batch]) -> "TokenCounts":
+        """Count the tokens in these micro-batches, padding included."""
+        if not batches:
+            return cls()
         sizes = [batch.tokens.size for batch in batches]
-        return cls(sum(sizes), max(sizes), batches[0].tokens.shape[1]) if batches else cls()
+        return cls(sum(sizes), max(sizes), batches[0].tokens.shape[1])
 
     @classmethod
     def at_most(
         cls, samples: int, length: int, batch_size: int | None, share: float
     ) -> "TokenCounts":
+        """Return the counts if every sample had the full `length`, for use before text is read.
+
+        `share` is the part of the tokens that one expert gets, and is 1 for a dense model.
+        """
         rows = min(samples, batch_size or max(1, usual_batch_tokens(share) // length))
         return cls(samples * length, rows * length, length)
 
     @property
     def batches(self) -> int:
-        return -(-self.tokens // self.batch_tokens) if self.batch_tokens else 0
+        return ceil(self.tokens / self.batch_tokens) if self.batch_tokens else 0
 
 
 def usual_batch_tokens(expert_share: float) -> int:
-    """An expert that gets few rows of a micro-batch takes longer to fetch than to run."""
+    """Return the default size of a micro-batch, given the share of tokens that one expert gets.
+
+    An expert that gets few rows takes longer to fetch than to run, so sparser models get more.
+    """
     return min(max(BATCH_TOKENS, round(_EXPERT_ROWS / expert_share)), _MOST_BATCH_TOKENS)
 
 
 def make_batches(
     rows: list[list[int]], batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS
 ) -> list[Batch]:
-    """Longest first, so that little is padding, and running out of memory happens at once."""
-    order = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
+    """Cut token rows into micro-batches of `batch_size` rows, or else of about `batch_tokens`.
+
+    The longest rows go first, so that little is padding and running out of memory happens at once.
+    """
+    order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
     sampled = _sample_positions([len(row) for row in rows])
-    batches, start = [], 0
+    batches = []
+    start = 0
     while start < len(order):
         longest = len(rows[order[start]])
-        members = order[start : start + (batch_size or max(1, batch_tokens // longest))]
-        start += len(members)
-        # Repeating a real token keeps the padding's activations in the usual range.
-        tokens = [rows[row] + rows[row][-1:] * (longest - len(rows[row])) for row in members]
-        kept = [(slot, i, at) for i, row in enumerate(members) for slot, at in sampled.get(row, [])]
-        batches.append(
-            Batch(
-                np.array(tokens, np.int64),
-                np.array([len(rows[row]) for row in members], np.int64),
-                np.array(kept, np.int64).reshape(-1, 3).T.copy(),
-            )
+        count = batch_size or max(1, batch_tokens // longest)
+        members = order[start : start + count]
+        start += count
+
+        padded_rows = []
+        kept = []
+        for sequence, number in enumerate(members):
+            row = rows[number]
+            # Repeating a real token keeps the padding's activations in the usual range.
+            padded_rows.append(row + [row[-1]] * (longest - len(row)))
+            kept += [(slot, sequence, position) for slot, position in sampled.get(number, [])]
+        batch = Batch(
+            tokens=np.array(padded_rows, np.int64),
+            lengths=np.array([len(rows[number]) for number in members], np.int64),
+            sampled=np.array(kept, np.int64).reshape(-1, 3).T.copy(),
         )
+        batches.append(batch)
     return batches
 
 
 def digest(batches: list[Batch]) -> str:
-    """Everything about the data that the statistics depend on."""
+    """Return a hash of everything about the text that the statistics depend on."""
     hasher = hashlib.sha256()
     for batch in batches:
         for array in (np.array(batch.tokens.shape), batch.lengths, batch.tokens, batch.sampled):
@@ -93,16 +115,22 @@ def digest(batches: list[Batch]) -> str:
 
 
 def _sample_positions(lengths: list[int]) -> dict[int, list[tuple[int, int]]]:
-    """Row -> (slot, position) of its sampled tokens, chosen by position in the data alone."""
+    """Choose the tokens whose activations are kept, by their position in the data alone.
+
+    Return, for each row that has any, their slots in the sample and their positions in the row.
+    """
     picks = [(row, 0) for row in range(min(len(lengths), SAMPLED_FIRST_TOKENS))]
-    ends = np.cumsum([length - 1 for length in lengths])
-    total = int(ends[-1])
-    count = min(total, SAMPLED_ROWS)
-    # One token from each of `count` equal stretches. RandomState's stream never changes.
-    edges = np.arange(count + 1) * total // max(count, 1)
-    for flat in np.random.RandomState(0).randint(edges[:-1], edges[1:]):
-        row = int(np.searchsorted(ends, flat, side="right"))
-        picks.append((row, int(flat - ends[row]) + lengths[row]))
+
+    # All later tokens are cut into equal parts, and one is drawn from each. RandomState is used
+    # because its stream never changes between releases of numpy.
+    row_ends = np.cumsum([length - 1 for length in lengths])
+    later_tokens = int(row_ends[-1])
+    count = min(later_tokens, SAMPLED_ROWS)
+    edges = np.arange(count + 1) * later_tokens // max(count, 1)
+    for token in np.random.RandomState(0).randint(edges[:-1], edges[1:]):
+        row = int(np.searchsorted(row_ends, token, side="right"))
+        picks.append((row, int(token - row_ends[row]) + lengths[row]))
+
     sampled: dict[int, list[tuple[int, int]]] = {}
     for slot, (row, position) in enumerate(picks):
         sampled.setdefault(row, []).append((slot, position))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from distquant.model.deferred import Deferred, LazyTensors, mapped, real
-from distquant.model.layout import BlockLayout, Tensors, keyed, numbered
+from distquant.model.layout import BlockLayout, Linear, Tensors, keyed, numbered
 from distquant.model.source import Source
+from distquant.quant.formats import WeightFormat
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
@@ -23,7 +24,10 @@ from distquant.quant.weight import CODES, SCALES, Weight, has_codes
 
 @dataclass(frozen=True)
 class Block:
-    """As files hold it, and so with a `Weight` for each expert: these are views, never copies."""
+    """A block's tensors as files hold them, with a separate `Weight` for each expert.
+
+    The tensors are views of the file or of a stack of experts, never copies.
+    """
 
     weights: dict[str, Weight]  # by the layers' keys
     others: Tensors  # `attn_norm.weight`, `router.weight` and so on, and all that has no role
@@ -32,14 +36,18 @@ class Block:
 
     @classmethod
     def of(cls, layout: BlockLayout, floats: Tensors, stored: Tensors | None = None) -> "Block":
-        """What is `stored` takes the place of the `floats` of the same name, and codes take the
-        place of a weight."""
+        """Build a block from the source's `floats` and the tensors that a result has `stored`.
+
+        A stored tensor replaces the float of the same name, and codes replace a weight.
+        """
         others = layout.unstacked(floats) | (stored or {})
         weights = {key: Weight.taken_from(others, key) for key in keyed(layout.linears.values())}
-        return cls(weights, others, others.pop("k_scale", None), others.pop("v_scale", None))
+        k_scale = others.pop("k_scale", None)
+        v_scale = others.pop("v_scale", None)
+        return cls(weights, others, k_scale, v_scale)
 
     def floats(self) -> Tensors:
-        """The tensors of a float block that computes with these codes, by role."""
+        """Return all the block's tensors by role, with each matrix dequantized."""
         tensors = dict(self.others)
         for key, weight in self.weights.items():
             tensors[f"{key}.weight"] = weight.floats()
@@ -49,59 +57,85 @@ class Block:
 
 
 def stacked(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensors:
-    """From a result's tensors as its file has them, which it empties. A file may leave out the
-    `floats` of those experts that smoothing didn't change."""
-    kinds = {name.partition(".")[2] for name in stored}
-    roles = [role for role, linear in layout.linears.items() if linear.experts]
+    """Return a result file's tensors with the experts' stacked, as a running block needs them.
+
+    Each expert's tensors are removed from `stored`, to free their memory. A file may leave out the
+    experts that smoothing didn't change, and those are taken from `floats`.
+    """
+    kinds = sorted({name.partition(".")[2] for name in stored})
+    expert_roles = [role for role, linear in layout.linears.items() if linear.experts]
     stacks = {}
-    for name in (f"{role}.{kind}" for role in roles for kind in sorted(kinds)):
-        if not stored.keys().isdisjoint(keys := numbered(name, layout.experts)):
-            stacks[name] = torch.stack(
-                [
-                    stored.pop(key) if key in stored else real(floats[name][n : n + 1])[0].cpu()
-                    for n, key in enumerate(keys)
-                ]
-            )
+    for role in expert_roles:
+        for kind in kinds:
+            name = f"{role}.{kind}"
+            keys = numbered(name, layout.experts)
+            if stored.keys().isdisjoint(keys):
+                continue
+            parts = []
+            for number, key in enumerate(keys):
+                if key in stored:
+                    parts.append(stored.pop(key))
+                else:
+                    parts.append(real(floats[name][number : number + 1])[0].cpu())
+            stacks[name] = torch.stack(parts)
     return stored | stacks
 
 
 def with_codes(layout: BlockLayout, floats: LazyTensors, stored: Tensors) -> LazyTensors:
-    """A block's tensors with what is `stored` in their place, each weight as its codes give it."""
+    """Return a block's `floats` with a result's `stored` tensors in their place.
+
+    A quantized matrix stays in its codes, and is dequantized each time it is used.
+    """
     device = next(iter(floats.values())).device
     tensors = floats | {name: tensor.to(device) for name, tensor in stored.items()}
-    for role in (role for role in layout.linears if has_codes(stored, role)):
-        names = [name for kind in (*CODES, *SCALES) if (name := f"{role}.{kind}") in stored]
+    for role in layout.linears:
+        if not has_codes(stored, role):
+            continue
+        names = [f"{role}.{kind}" for kind in (*CODES, *SCALES) if f"{role}.{kind}" in stored]
         parts = tuple(tensors.pop(name) for name in names)
-        tensors[f"{role}.weight"] = Deferred(partial(_decoded, role, names), parts)
+        tensors[f"{role}.weight"] = Deferred(partial(_dequantize, role, names), parts)
     return tensors
 
 
-def _decoded(key: str, names: list[str], *parts: Tensor) -> Tensor:
+def _dequantize(key: str, names: list[str], *parts: Tensor) -> Tensor:
     return Weight.taken_from(dict(zip(names, parts, strict=True)), key).floats()
 
 
 def rounded_by_target(tensors: LazyTensors, layout: BlockLayout, plan: Plan, index: int) -> Tensors:
-    """What a target that rounds by itself will make of these float weights."""
+    """Return the codes and scales that a target which rounds by itself will give these weights."""
     return Rounder(Smoothed(tensors), layout, plan, index).to_nearest(None)
 
 
 def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
-    """The codes and scales that `quantize_block` will give, as meta tensors."""
-    stored, one = Tensors(), torch.empty(1, device="meta")
+    """Return meta tensors in the shapes of the codes and scales that `quantize_block` will give."""
+    stored = Tensors()
+    one_scale = torch.empty(1, device="meta")
     for linear in layout.linears.values():
-        layer = plan.layer(index, linear)
-        if fmt := layer.weight:
-            rows, columns = linear.shape[-2:]
-            grid = (rows, columns // (fmt.group_size or columns))
-            scale = one.new_empty((1, 1) if fmt.per in ("tensor", "fused") else grid)
-            codes = one.new_empty(rows, columns, dtype=fmt.codes.dtype)
-            zero_point = scale if fmt.asymmetric else None
-            outer = one if fmt.has_global_scale else None
-            weight = Weight.of(fmt, codes, scale, zero_point, outer)
-            stored |= {n: t for key in linear.keys for n, t in weight.to_tensors(key).items()}
-        if layer.input and layer.input.calibrated:
-            stored |= {f"{key}.input_scale": one for key in linear.keys}
-    return stored | ({"k_scale": one, "v_scale": one} if plan.kv_cache and layout.attention else {})
+        fmt = plan.layer(index, linear)
+        if fmt.weight:
+            weight = _empty_weight(linear, fmt.weight)
+            for key in linear.keys:
+                stored |= weight.to_tensors(key)
+        if fmt.input and fmt.input.calibrated:
+            for key in linear.keys:
+                stored[f"{key}.input_scale"] = one_scale
+    if plan.kv_cache and layout.attention:
+        stored["k_scale"] = one_scale
+        stored["v_scale"] = one_scale
+    return stored
+
+
+def _empty_weight(linear: Linear, fmt: WeightFormat) -> Weight:
+    """Return one of a layer's matrices in this format, as meta tensors."""
+    rows, columns = linear.shape[-2:]
+    if fmt.per in ("tensor", "fused"):
+        scale = torch.empty(1, 1, device="meta")
+    else:
+        scale = torch.empty(rows, columns // (fmt.group_size or columns), device="meta")
+    codes = torch.empty(rows, columns, dtype=fmt.codes.dtype, device="meta")
+    zero_point = scale if fmt.asymmetric else None
+    global_scale = torch.empty(1, device="meta") if fmt.has_global_scale else None
+    return Weight.of(fmt, codes, scale, zero_point, global_scale)
 
 
 def quantize_block(
@@ -112,59 +146,99 @@ def quantize_block(
     index: int,
     hessians: Tensors | None = None,
 ) -> Tensors:
-    """The tensors to store, with the experts stacked. What they lack is the source's, unchanged.
+    """Quantize block `index`, and return the tensors to store, with the experts stacked.
 
-    `hessians` are the unsmoothed block's, for each of `hessian_sites`.
+    Any tensor that is not returned is the source's, unchanged. `hessians` are those of the block
+    before smoothing, for each of `hessian_sites`.
     """
     # Statistics that are at hand for another plan's sake must not change this plan's result.
-    statistics, layout = statistics if plan.needs_statistics else None, source.arch.block(index)
-    rounder, stored = Rounder(smoothed, layout, plan, index), {}
-    if plan.method.needs_text:
-        assert statistics and (hessians is not None or not plan.method.needs_hessians)
-        rounded = rounder.by_added_method if plan.added_method else rounder.with_feedback
-        stored = rounded(hessians or {}, statistics)
-    elif not plan.rounded_by_target:
-        stored = rounder.to_nearest(statistics)
+    if not plan.needs_statistics:
+        statistics = None
+    layout = source.arch.block(index)
+
+    stored = _round_matrices(Rounder(smoothed, layout, plan, index), plan, statistics, hessians)
     stored |= stacked(layout, published_codes(source, plan, index), {})
-    for name, own in sorted(smoothed.changed.items()):
-        (role, kind), tensor = name.split("."), smoothed.tensors[name]
-        if kind == "smoother":
-            stored[name] = real(tensor)
-        elif not (kind == "weight" and has_codes(stored, role)):
-            shape = layout.linears[role].shape if role in layout.linears else ()
-            module = f"{source.arch.family.blocks}.{index}.{layout.norms.get(role)}"
-            stays = own not in (None, source.dtype) or f"{module}.{kind}" in source.float32
-            dtype = own if stays else source.in_type(plan.dtype).dtype
-            stored[name] = mapped(methodcaller("to", dtype), tensor, shape)
+    stored |= _changed_floats(smoothed, stored, source, plan, index)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
     return stored
 
 
+def _round_matrices(
+    rounder: Rounder, plan: Plan, statistics: Statistics | None, hessians: Tensors | None
+) -> Tensors:
+    if not plan.method.needs_text:
+        return {} if plan.rounded_by_target else rounder.to_nearest(statistics)
+    assert statistics is not None
+    assert hessians is not None or not plan.method.needs_hessians
+    if plan.added_method:
+        return rounder.by_added_method(hessians or {}, statistics)
+    return rounder.with_feedback(hessians or {}, statistics)
+
+
+def _changed_floats(
+    smoothed: Smoothed, codes: Tensors, source: Source, plan: Plan, index: int
+) -> Tensors:
+    """Return the tensors that smoothing changed and that got no codes, in the type they ship in."""
+    layout = source.arch.block(index)
+    floats = {}
+    for name, original_dtype in sorted(smoothed.changed.items()):
+        role, kind = name.split(".")
+        tensor = smoothed.tensors[name]
+        if kind == "smoother":
+            floats[name] = real(tensor)
+            continue
+        if kind == "weight" and has_codes(codes, role):
+            continue
+
+        # A tensor that the source keeps in a type of its own stays in that type.
+        checkpoint_name = f"{source.arch.family.blocks}.{index}.{layout.norms.get(role)}.{kind}"
+        keeps_dtype = (
+            original_dtype not in (None, source.dtype) or checkpoint_name in source.float32
+        )
+        dtype = original_dtype if keeps_dtype else source.in_type(plan.dtype).dtype
+        shape = layout.linears[role].shape if role in layout.linears else ()
+        floats[name] = mapped(methodcaller("to", dtype), tensor, shape)
+    return floats
+
+
 def _input_scales(
     smoothed: Smoothed, statistics: Statistics, layout: BlockLayout, plan: Plan, index: int
 ) -> Tensors:
-    """Smoothing kept the block's function, so the new ranges are the old ones over its scales."""
+    """Return the static input scale of each layer that needs one.
+
+    Smoothing kept the block's function, so the new ranges are the old ones over its scales.
+    """
     stored = {}
     for site in layout.sites:
+        alpha_was_searched = plan.alpha is None and layout.site_keys(site)[0] in smoothed.alphas
         for linear in layout.consumers(site):
-            if (fmt := plan.layer(index, linear).input) is None or not fmt.calibrated:
+            fmt = plan.layer(index, linear).input
+            if fmt is None or not fmt.calibrated:
                 continue
-            searched = plan.alpha is None and layout.site_keys(site)[0] in smoothed.alphas
-            ranges = input_range(statistics.sites[site.name], fmt, searched)
-            peak = as_served((ranges / smoothed.scales.get(site.name, 1.0)).amax(-1), fmt)
+            ranges = input_range(statistics.sites[site.name], fmt, alpha_was_searched)
+            smoothed_ranges = ranges / smoothed.scales.get(site.name, 1.0)
+            peak = as_served(smoothed_ranges.amax(-1), fmt)
             scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)
             stored[f"{linear.role}.input_scale"] = scale.contiguous()
     return stored
 
 
 def _cache_scales(smoothed: Smoothed, statistics: Statistics, plan: Plan) -> Tensors:
+    """Return the scales of a quantized KV cache. A hybrid model's block may have no attention."""
     if not plan.kv_cache or statistics.k_absmax is None or statistics.v_absmax is None:
-        return {}  # a block of a hybrid model may have no attention
-    values = statistics.v_absmax.flatten()
-    values = values if smoothed.v_scales is None else values / smoothed.v_scales
-    peaks = {"k_scale": statistics.k_absmax.max(), "v_scale": values.max()}
+        return {}
+    v_ranges = statistics.v_absmax.flatten()
+    if smoothed.v_scales is not None:
+        v_ranges = v_ranges / smoothed.v_scales
+
+    k_peak = statistics.k_absmax.max()
+    v_peak = v_ranges.max()
     if plan.shared_kv_scale:
-        peaks = dict.fromkeys(peaks, torch.maximum(*peaks.values()))
-    return {name: scale_for(p, NUMBERS[plan.kv_cache]).reshape(1) for name, p in peaks.items()}
+        k_peak = v_peak = torch.maximum(k_peak, v_peak)
+    number = NUMBERS[plan.kv_cache]
+    return {
+        "k_scale": scale_for(k_peak, number).reshape(1),
+        "v_scale": scale_for(v_peak, number).reshape(1),
+    }

@@ -18,14 +18,18 @@ from torch.nn.functional import pad
 
 from distquant.quant.ranges import typical
 
-# Added to the diagonal of the correlations. The more freedom rounding has, the more it would fit
-# the calibration text, so searched groups and gradients get more.
-_DAMPING, _SEARCH_DAMPING, _GRADIENT_DAMPING = 0.1, 0.4, 1.0
-# What a silent channel is taken to carry, as a share of the median channel's power.
-_QUIET, _QUIET_GRADIENT = 0.01, 0.2
+# Damping is added to the diagonal of the correlations. The more freedom rounding has, the more it
+# would fit the calibration text, so searched groups and gradients get more.
+_DAMPING = 0.1
+_SEARCH_DAMPING = 0.4
+_GRADIENT_DAMPING = 1.0
+# A channel that was always zero is taken to have this share of the median channel's power.
+_QUIET = 0.01
+_QUIET_GRADIENT = 0.2
 
-STRETCH_COLUMNS = 64  # unless scales are searched, which makes each group a stretch
-_CPU_PANEL_COLUMNS, GPU_PANEL_COLUMNS = 64, 128
+STRETCH_COLUMNS = 64  # Where scales are searched, each group is a stretch instead.
+_CPU_PANEL_COLUMNS = 64
+_GPU_PANEL_COLUMNS = 128
 _ROW_CHUNKS = 8
 
 
@@ -42,23 +46,30 @@ class ColumnFeedback:
     shares: Tensor
     # [experts, stretches, n, n], as `stretch.round_stretch` takes them.
     within: Tensor
-    panel: int  # its number of columns
+    panel: int  # the number of columns in a panel
 
     @classmethod
     def of(
         cls, hessian: Tensor, smoothing: Tensor | None = None, group_size: int | None = None
     ) -> "ColumnFeedback":
-        """`smoothing` divides the inputs that `hessian` saw. Give `group_size` if scales are to be
-        searched: each group's columns then stay together."""
+        """Sort a matrix's columns by the size of their inputs, and factorize those inputs' Hessian.
+
+        `smoothing` has since divided the inputs that `hessian` saw. Give `group_size` if scales are
+        to be searched: each group's columns then stay together.
+        """
         hessian = hessian.view(-1, *hessian.shape[-2:])
         size = _sizes(hessian, _QUIET)
         smoothed = size if smoothing is None else size / smoothing
         order = _column_order(smoothed, group_size or hessian.shape[-1])
-        scales = smoothed / smoothed.median(-1, True).values
+        scales = smoothed / smoothed.median(-1, keepdim=True).values
+
         damping = _SEARCH_DAMPING if group_size else _DAMPING
         stretch = group_size or STRETCH_COLUMNS
         panel = panel_columns(stretch, hessian.device)
         factor = _padded(_factor(hessian, size, scales, order, damping), panel)
+
+        # Dividing each stretch's rows of the factor by their diagonal block gives the share of
+        # every later error that the stretch must take.
         blocks = diagonal_blocks(factor, stretch)
         diagonals = blocks.diagonal(0, -2, -1)
         identity = torch.ones_like(diagonals).diag_embed()
@@ -83,14 +94,18 @@ class RowFeedback:
 
     @classmethod
     def of(cls, hessian: Tensor, power: Tensor, divisor: Tensor | None = None) -> "RowFeedback":
-        """`hessian` is of the gradients at the matrix's output. `power` is each row's mean square,
-        which its errors grow with. `divisor` is what smoothing has divided the rows by since."""
+        """Sort a matrix's rows by their effect on the KL, and factorize its gradients' Hessian.
+
+        `power` is each row's mean square, which its errors grow with. `divisor` is what smoothing
+        has divided the rows by since the gradients were taken.
+        """
         hessian = hessian.view(-1, *hessian.shape[-2:])
         size = _sizes(hessian, _QUIET_GRADIENT)
         order = (size * power.sqrt()).argsort(stable=True)
-        scales = size / size.median(-1, True).values
+        scales = size / size.median(-1, keepdim=True).values
         if divisor is not None:
             scales = scales * divisor
+
         edges = chunk_edges(hessian.shape[-1])
         factor = _padded(_factor(hessian, size, scales, order, _GRADIENT_DAMPING), edges[-1])
         height = factor.shape[-1] // edges[-1]
@@ -102,17 +117,23 @@ class RowFeedback:
 
 
 def chunk_edges(rows: int) -> tuple[int, ...]:
-    """Rows in one chunk can't help each other, so the strongest rows' chunks are the smallest:
-    1, 3, 5 and so on of 64 tiles."""
+    """Return where each chunk of a matrix's sorted rows begins and ends, counted in tiles.
+
+    Rows in one chunk can't make up for each other, so the strongest rows get the smallest chunks:
+    1, 3, 5 and so on of 64 tiles.
+    """
     tiles = min(rows, _ROW_CHUNKS**2)
     edges = {tiles - ceil(tiles * (n / _ROW_CHUNKS) ** 2) for n in range(_ROW_CHUNKS + 1)}
     return tuple(sorted(edges))
 
 
 def panel_columns(stretch: int, device: torch.device) -> int:
-    """Wide panels save launches. Narrow ones let the chunks of rows follow each other sooner."""
-    wanted = _CPU_PANEL_COLUMNS if device.type == "cpu" else GPU_PANEL_COLUMNS
-    return stretch * max(1, wanted // stretch)
+    """Return the width of a panel on this device, as a multiple of `stretch` columns.
+
+    Wide panels save launches. Narrow ones let the chunks of rows follow each other sooner.
+    """
+    best_width = _CPU_PANEL_COLUMNS if device.type == "cpu" else _GPU_PANEL_COLUMNS
+    return stretch * max(1, best_width // stretch)
 
 
 def picked_rows(stack: Tensor, picks: Tensor) -> Tensor:
@@ -123,35 +144,42 @@ def picked_rows(stack: Tensor, picks: Tensor) -> Tensor:
 
 
 def diagonal_blocks(stack: Tensor, size: int) -> Tensor:
-    """Return a view of [experts, blocks, size, size]."""
+    """Return the square blocks along each matrix's diagonal, as [experts, blocks, size, size]."""
     tiled = stack.unflatten(2, (-1, size)).unflatten(1, (-1, size))
     return tiled.diagonal(0, 1, 3).movedim(-1, 1)
 
 
 def _sizes(hessian: Tensor, quiet: float) -> Tensor:
+    """Return the root of a Hessian's diagonal, once `quiet` times its median has been added."""
     power = hessian.diagonal(0, -2, -1)
     return (power + quiet * typical(power, power > 0)).sqrt()
 
 
 def _column_order(sizes: Tensor, group_size: int) -> Tensor:
-    """Sort the groups by strength, and the columns within each."""
+    """Return the columns from weakest to strongest, with each group's columns kept together."""
     groups = sizes.unflatten(-1, (-1, group_size))
     starts = torch.arange(0, sizes.shape[-1], group_size, device=sizes.device)
-    order = groups.argsort(stable=True) + starts[:, None]
-    return picked_rows(order, groups.square().sum(-1).argsort(stable=True)).flatten(1)
+    order_within_groups = groups.argsort(stable=True) + starts[:, None]
+    order_of_groups = groups.square().sum(-1).argsort(stable=True)
+    return picked_rows(order_within_groups, order_of_groups).flatten(1)
 
 
 def _factor(hessian: Tensor, size: Tensor, scales: Tensor, order: Tensor, damping: float) -> Tensor:
-    """Return R for the channels in `order`, if they had the sizes `scales`."""
+    """Return the upper Cholesky factor R of the damped Hessian, with its channels put in `order`.
+
+    The Hessian's channels have the sizes `size`, and are rescaled to the sizes `scales`.
+    """
     # As correlations, a few huge channels neither set the damping nor exhaust float32. A dead
     # channel correlates with nothing, so it keeps its weights, rounded to nearest.
     size = size.gather(-1, order)
     correlations = picked_rows(hessian, order).gather(-1, order[:, None].expand_as(hessian))
     correlations.div_(size[:, None]).div_(size[..., None])
     correlations.diagonal(0, -2, -1).fill_(1 + damping)
+
     # LAPACK's lower triangle, transposed, is an upper one whose rows are contiguous.
     lower, failure = torch.linalg.cholesky_ex(correlations.mT)
     factor = lower.mT.mul_(scales.gather(-1, order)[:, None])
+
     # Damped correlations fail only where the squares overflowed. The identity then gives nearest
     # rounding. It is put in by a mask, since asking whether it is needed would wait for a GPU.
     failed = (failure != 0) | ~factor.sum((-2, -1)).isfinite()
@@ -161,7 +189,7 @@ def _factor(hessian: Tensor, size: Tensor, scales: Tensor, order: Tensor, dampin
 
 
 def _padded(factor: Tensor, multiple: int) -> Tensor:
-    """Put channels that take no part in front, to make their number a `multiple`."""
+    """Pad a factor in front with channels that take no part, until `multiple` divides its size."""
     added = -factor.shape[-1] % multiple
     if not added:
         return factor

@@ -1,5 +1,8 @@
-"""How the model's KL depends on each layer's errors, as two Hessians: the Kronecker factors of the
-layer's Fisher matrix. One is of a site's inputs, and one of the gradients at a matrix's output."""
+"""How the model's KL depends on each layer's rounding errors, as two Hessians.
+
+They are the Kronecker factors of the layer's Fisher matrix. One is of the layer's inputs, and the
+other of the gradients at its output.
+"""
 
 from collections.abc import Iterable
 
@@ -12,120 +15,155 @@ from distquant.model.families import Site
 from distquant.model.gradients import Tap, Taps
 from distquant.model.kernels import add_rows
 from distquant.model.layout import BlockLayout, Linear, Tensors
-from distquant.quant.hessian import Hessian, capped
+from distquant.quant.hessian import Hessian, capping_weights
 from distquant.quant.statistics import FEW_TOKENS
 
-_LOUDEST = 8.0  # a token's input times its gradient counts as at most this many median ones
-_PLAIN_SHARE = 0.4  # of an input's Hessian weighs all tokens alike, which steadies the estimate
+_CAP = 8.0  # A token's input times its gradient counts as at most this many median ones.
+# This share of an input's Hessian weighs all tokens alike, which steadies the estimate.
+_PLAIN_SHARE = 0.4
 
 
 def gradients_key(layer: Linear) -> str:
+    """Return the name under which `Fisher.result` gives the Hessian of a layer's gradients."""
     return f"{layer.role}.gradients"
 
 
 def fisher_values(layout: BlockLayout) -> int:
-    """In a block's Hessians of gradients."""
-    return sum((_apart(each) or 1) * each.shape[-2] ** 2 for each in layout.linears.values())
+    """Count the values in all the Hessians of a block's gradients."""
+    layers = layout.linears.values()
+    return sum(max(_separate_hessians(layer), 1) * layer.shape[-2] ** 2 for layer in layers)
 
 
-def _apart(layer: Linear) -> int:
-    """A block's experts all add to the residual stream, so their `down` share one Hessian."""
+def _separate_hessians(layer: Linear) -> int:
+    """Return how many experts have a gradient Hessian of their own, or 0 if the layer has one.
+
+    A block's experts all add to the residual stream, so their `down` layers share one Hessian.
+    """
     return 0 if layer.role == DOWN else layer.experts
 
 
 class Fisher:
+    """Sums both Hessians for every layer that reads one of `sites`, over the backward pass."""
+
     def __init__(
         self, layout: BlockLayout, sites: Iterable[Site], tensors: LazyTensors, device: torch.device
     ) -> None:
-        self._fed = {site: layout.consumers(site) for site in sites}
-        self._inputs = {
-            site: Hessian(layout.channels(site), device, layout.experts * site.per_expert)
-            for site in self._fed
-        }
-        self._gradients = {
-            layer: _Gradients(layer, tensors, device) for fed in self._fed.values() for layer in fed
-        }
+        self._consumers = {site: layout.consumers(site) for site in sites}
+        self._inputs: dict[Site, Hessian] = {}
+        self._gradients: dict[Linear, _GradientHessian] = {}
+        for site in self._consumers:
+            experts = layout.experts if site.per_expert else 0
+            self._inputs[site] = Hessian(layout.channels(site), device, experts)
+        for layers in self._consumers.values():
+            for layer in layers:
+                self._gradients[layer] = _GradientHessian(layer, tensors, device)
 
     def observe(self, taps: Taps, tokens: int) -> None:
-        """For a micro-batch of this many tokens, padding included."""
-        for site, fed in self._fed.items():
-            seen = [(t, self._gradients[e].observe(t)) for e in fed for t in taps.get(e.role, ())]
-            if seen and not site.per_expert:
-                seen = [_joined(seen, tokens)]
-            for tap, effects in seen:
+        """Add one micro-batch's inputs and gradients. `tokens` is its size, padding included."""
+        for site, layers in self._consumers.items():
+            taps_with_effects = []
+            for layer in layers:
+                for tap in taps.get(layer.role, ()):
+                    taps_with_effects.append((tap, self._gradients[layer].observe(tap)))
+            if taps_with_effects and not site.per_expert:
+                taps_with_effects = [_merge_taps(taps_with_effects, tokens)]
+
+            for tap, effects in taps_with_effects:
                 weights = _token_weights(_norms(tap.inputs), effects.sqrt())
                 self._inputs[site].add(tap.inputs, weights, tap.some)
 
     def result(self) -> Tensors:
-        """By the sites' names, and by `gradients_key`, with the rows' powers under `KEY.power`."""
-        found = {site.name: hessian.result() for site, hessian in self._inputs.items()}
-        for layer, own in self._gradients.items():
-            found |= {
-                gradients_key(layer): own.result(),
-                f"{gradients_key(layer)}.power": own.power,
-            }
-        return found
+        """Return the inputs' Hessians by site name, and the gradients' by `gradients_key`.
+
+        The mean square of each row of a layer's weight is under that key plus `.power`.
+        """
+        hessians = {site.name: hessian.result() for site, hessian in self._inputs.items()}
+        for layer, gradients in self._gradients.items():
+            key = gradients_key(layer)
+            hessians[key] = gradients.result()
+            hessians[f"{key}.power"] = gradients.row_power
+        return hessians
 
 
-class _Gradients:
-    """Those at one layer's output."""
+class _GradientHessian:
+    """Sums g g^T over the gradients g at one layer's output."""
 
     def __init__(self, layer: Linear, tensors: LazyTensors, device: torch.device) -> None:
-        weight, self._apart = tensors[f"{layer.role}.weight"], _apart(layer)
-        # Of each row: its rounding errors are in proportion.
-        power = mapped(lambda own: own.float().square().mean(-1), weight, layer.shape).to(device)
-        self.power = power.amax(0) if layer.role == DOWN else power
-        self._hessian = Hessian(layer.shape[-2], device, self._apart)
-        self._tokens = torch.zeros(self.power.shape[:-1], dtype=torch.float64)  # on the host
+        self._experts = _separate_hessians(layer)
+        # A row's squared rounding errors are in proportion to its mean square.
+        weight = tensors[f"{layer.role}.weight"]
+        row_power = mapped(lambda chunk: chunk.float().square().mean(-1), weight, layer.shape)
+        row_power = row_power.to(device)
+        self.row_power = row_power.amax(0) if layer.role == DOWN else row_power
+        self._hessian = Hessian(layer.shape[-2], device, self._experts)
+        # The count stays on the host, so that reading it never waits for the device.
+        self._tokens = torch.zeros(self.row_power.shape[:-1], dtype=torch.float64)
 
     def observe(self, tap: Tap) -> Tensor:
-        """Returns each token's effect on the KL."""
-        sizes, slopes = _norms(tap.inputs), _norms(tap.gradients)
-        weights = sizes * _capped(sizes * slopes)
-        if tap.routed and self._apart:
+        """Add one call's gradients, and return how much an error in each token affects the KL."""
+        input_norms = _norms(tap.inputs)
+        gradient_norms = _norms(tap.gradients)
+        weights = input_norms * _capping_weights(input_norms * gradient_norms)
+
+        if tap.routed and self._experts:
             self._hessian.add(tap.gradients, weights, tap.some)
             self._tokens[tap.routed.numbers] += torch.tensor(tap.routed.counts)
-            return slopes.square() * self.power[tap.some].mean(-1)[:, None, None]
+            return gradient_norms.square() * self.row_power[tap.some].mean(-1)[:, None, None]
+
         self._hessian.add(tap.gradients.flatten(0, -2), weights.flatten(0, -2))
         self._tokens += sum(tap.routed.counts) if tap.routed else len(weights)
-        return slopes.square() * self.power.mean()
+        return gradient_norms.square() * self.row_power.mean()
 
     def result(self) -> Tensor:
         hessian = self._hessian.result()
-        # Few tokens show correlations that aren't there, so a rare expert gets plain GPTQ.
+        # Few tokens show correlations that aren't there. Raising the diagonal weakens those, so
+        # that a rare expert gets plain GPTQ.
         distrust = 1 + hessian.shape[-1] / self._tokens.clamp(min=1)[..., None]
         hessian.diagonal(0, -2, -1).mul_(distrust.float().to(hessian.device, non_blocking=True))
         return hessian
 
 
-def _joined(seen: list[tuple[Tap, Tensor]], tokens: int) -> tuple[Tap, Tensor]:
-    """One input feeds all these layers, and each of their experts sees some of its tokens."""
-    if not (whole := next((tap for tap, _ in seen if not tap.routed), None)):
-        inputs = seen[0][0].inputs.new_zeros(tokens, seen[0][0].inputs.shape[-1])
-        for tap, _ in seen:
+def _merge_taps(taps_with_effects: list[tuple[Tap, Tensor]], tokens: int) -> tuple[Tap, Tensor]:
+    """Return the one input that several layers read, and each token's effect summed over them.
+
+    If all those layers are experts, the input is put together from the tokens that each one saw.
+    """
+    taps = [tap for tap, _ in taps_with_effects]
+    whole = next((tap for tap in taps if not tap.routed), None)
+    if whole is None:
+        inputs = taps[0].inputs.new_zeros(tokens, taps[0].inputs.shape[-1])
+        for tap in taps:
             assert tap.routed
             inputs[tap.routed.tokens] = tap.inputs
         whole = Tap(inputs, inputs[:, :0])
-    total = whole.inputs.new_zeros(len(whole.inputs), 1, dtype=torch.float32)
-    for tap, effects in seen:
+
+    total_effects = whole.inputs.new_zeros(len(whole.inputs), 1, dtype=torch.float32)
+    for tap, effects in taps_with_effects:
         if tap.routed:
-            add_rows(total, tap.routed.tokens, effects)
+            add_rows(total_effects, tap.routed.tokens, effects)
         else:
-            total += effects
-    return whole, total
+            total_effects += effects
+    return whole, total_effects
 
 
-def _token_weights(sizes: Tensor, effects: Tensor) -> Tensor:
-    """A blend of GPTQ's weights, and of those by the tokens' effects on the KL, of equal mass."""
-    plain = capped(sizes.where(effects > 0, torch.nan))  # padding has no effect
-    weighted = effects * _capped(sizes * effects)
-    weighted *= (_norms(plain * sizes, -2) / _norms(weighted * sizes, -2)).nan_to_num(0.0, 0.0)
-    blend = torch.lerp(weighted.square(), plain.square(), _PLAIN_SHARE).sqrt()
-    return blend.where((effects > 0).sum(-2, True) >= FEW_TOKENS, plain)
+def _token_weights(input_norms: Tensor, effects: Tensor) -> Tensor:
+    """Return each token's weight in an input's Hessian, as [..., tokens, 1].
+
+    It blends GPTQ's plain weights with weights by the token's effect on the KL, once the two are
+    scaled to the same total. Padding has no effect, and gets no weight.
+    """
+    plain = capping_weights(input_norms.where(effects > 0, torch.nan))
+    by_effect = effects * _capping_weights(input_norms * effects)
+    to_same_total = _norms(plain * input_norms, -2) / _norms(by_effect * input_norms, -2)
+    by_effect *= to_same_total.nan_to_num(0.0, 0.0)
+    blend = torch.lerp(by_effect.square(), plain.square(), _PLAIN_SHARE).sqrt()
+    has_enough_tokens = (effects > 0).sum(-2, keepdim=True) >= FEW_TOKENS
+    return blend.where(has_enough_tokens, plain)
 
 
-def _capped(sizes: Tensor) -> Tensor:
-    return capped(sizes.where(sizes > 0, torch.nan), _LOUDEST)
+def _capping_weights(sizes: Tensor) -> Tensor:
+    """Return weights that hold each token to `_CAP` medians. Tokens of size zero don't count."""
+    return capping_weights(sizes.where(sizes > 0, torch.nan), _CAP)
 
 
 def _norms(rows: Tensor, dim: int = -1) -> Tensor:

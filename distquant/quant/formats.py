@@ -1,6 +1,6 @@
 """How a layer's weights and inputs are rounded: a number, and how its scales are laid out.
 
-Imports no torch, so that the command line can list recipes at once.
+This module imports no torch, so that the command line can list recipes at once.
 """
 
 from __future__ import annotations
@@ -20,19 +20,22 @@ ScaleType = Literal["float", "e4m3", "e8m0", "power_of_two"]
 
 
 def optional(default: Any) -> Any:
-    """A field that a stored plan leaves out while it has this default. Runs name their results by
-    a hash of their plans, so every field that a release adds must be one of these."""
+    """Declare a dataclass field that a stored plan leaves out while it has this default.
+
+    Runs name their results by a hash of their plans, so every field that a release adds must be
+    declared in this way.
+    """
     return field(default=default, metadata={"optional": True})
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Rounding of an [out, in] matrix. `per` is the granularity, with one scale for:
+    """How an [out, in] matrix is quantized. `per` is the granularity, with one scale for:
 
     - `tensor`: the whole matrix
     - `fused`: all the matrices of a fused group
     - `channel`: each row
-    - `group`: each run of `group_size` values in a row
+    - `group`: every `group_size` neighbouring values in a row
     - `block`: each square tile with sides of `group_size`
 
     An `asymmetric` integer format spreads all its codes from the least value under a scale to the
@@ -62,11 +65,12 @@ class WeightFormat:
 
     @property
     def torch_rule(self) -> bool:
+        """Whether the scale is found and applied as torch's `quantize_dynamic` does it."""
         return self.codes.torch_rule and self.per in ("tensor", "fused")
 
     @property
     def searched(self) -> bool:
-        """With so few codes, it pays to search for each group's scale. See scales.py."""
+        """Whether each group's scale is searched, which pays with so few codes. See scales.py."""
         on_a_grid = self.whole_zero_points or not self.asymmetric
         return self.codes.bits <= 4 and self.per == "group" and on_a_grid
 
@@ -76,7 +80,7 @@ class WeightFormat:
 
     @property
     def has_any_group_size(self) -> bool:
-        """FP4's and block FP8's sizes are part of the format."""
+        """Whether `--group-size` applies. FP4's and block FP8's sizes are part of the format."""
         return self.per == "group" and self.scale == "float"
 
     @property
@@ -87,27 +91,39 @@ class WeightFormat:
 
     @property
     def bits(self) -> float:
-        """For each weight, with its share of a group's scale and zero point."""
-        scale = {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
-        scale += self.codes.bits * self.whole_zero_points
-        return self.codes.bits + (scale / (self.group_size or 1) if self.per == "group" else 0)
+        """The bits stored for each weight, with its share of a group's scale and zero point."""
+        if self.per != "group":
+            return self.codes.bits
+        assert self.group_size is not None
+        group_bits = {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
+        if self.whole_zero_points:
+            group_bits += self.codes.bits
+        return self.codes.bits + group_bits / self.group_size
 
     @property
     def lowest(self) -> float:
-        """The least code. Symmetric integers leave theirs unused, but these rules take it."""
-        takes_it = self.torch_rule or self.asymmetric or self.searched
-        return -self.codes.largest - (takes_it and self.codes.label == "int")
+        """The least code that is used, such as -8 or -7 for INT4.
+
+        Integers have one more code below zero than above, which plain symmetric scales leave out.
+        """
+        uses_every_code = self.torch_rule or self.asymmetric or self.searched
+        if uses_every_code and self.codes.label == "int":
+            return -self.codes.largest - 1
+        return -self.codes.largest
 
 
 @dataclass(frozen=True)
 class InputFormat:
-    """Rounding of a layer's input, with a scale that is calibrated (`static`) or found at run
-    time for each `token`, each `call` or each `group` of a token's channels."""
+    """How a layer's input is quantized.
+
+    Its scale is either calibrated (`static`), or found at run time for each `token`, each `call`
+    or each `group` of a token's channels.
+    """
 
     number: str
     per: InputGranularity
-    headroom: float = 1.0  # a static scale covers this multiple of the seen range; see ranges.py
-    ceiling: float | None = None  # a token's scale covers at most this, and the rest saturates
+    headroom: float = 1.0  # A static scale covers this multiple of the seen range. See ranges.py.
+    ceiling: float | None = None  # A token's scale covers at most this, and the rest saturates.
     group_size: int | None = optional(None)
     scale: ScaleType = optional("float")
 
@@ -126,11 +142,12 @@ class InputFormat:
 
     @property
     def calibrated(self) -> bool:
-        """It has a static scale: its only one, or a global one above those of its groups."""
+        """Whether there is a static scale: the only one, or a global one above the groups' own."""
         return self.per == "static" or self.scale == "e4m3"
 
 
 def _check_groups(fmt: WeightFormat | InputFormat) -> None:
+    """Refuse a group size or a type of scale that doesn't go with the rest of the format."""
     check_known("scale", fmt.scale, get_args(ScaleType))
     if (fmt.per in ("group", "block")) != bool(fmt.group_size):
         raise UserError('`group_size` and per="group" go together. Give both, or neither.')
@@ -144,25 +161,30 @@ def _check_groups(fmt: WeightFormat | InputFormat) -> None:
 
 @dataclass(frozen=True)
 class LayerFormat:
-    """None means float."""
+    """How a linear layer's weight and input are quantized. None leaves either in float."""
 
     weight: WeightFormat | None = None
     input: InputFormat | None = None
 
     @property
     def bits(self) -> float:
-        """For each weight, where floats count as 32."""
+        """The bits stored for each weight. A float layer counts as 32."""
         return self.weight.bits if self.weight else 32
 
     @property
     def scheme(self) -> LayerFormat:
-        """What a consumer must understand, and so what a writer has a label for: the format, with
-        any group size and any headroom taken as the usual one, and any float32 scale as a float."""
+        """The part of this format that a consumer must understand, by which writers look it up.
+
+        Formats that differ only in a free group size, in headroom, or in whether their float32
+        scales are powers of two have the same scheme.
+        """
         weight = self.with_any_scales().weight
         inputs = self.input
         if weight and weight.has_any_group_size:
             weight = replace(weight, group_size=GROUP_SIZE)
-        return LayerFormat(weight, inputs and replace(inputs, headroom=1.0))
+        if inputs:
+            inputs = replace(inputs, headroom=1.0)
+        return LayerFormat(weight, inputs)
 
     def with_any_scales(self) -> LayerFormat:
         """Drop the rule that float32 scales are powers of two, which no file's layout shows."""
@@ -181,10 +203,8 @@ INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
 INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
 W8 = LayerFormat(INT8_ROWS)
 W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
-W3, W2 = (
-    LayerFormat(WeightFormat(number, "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
-    for number in ("int3", "int2")
-)
+W3 = LayerFormat(WeightFormat("int3", "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
+W2 = LayerFormat(WeightFormat("int2", "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
 FP8_BLOCK = LayerFormat(
     WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
 )

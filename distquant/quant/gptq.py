@@ -21,13 +21,13 @@ from distquant.quant import fused, stretch
 from distquant.quant.feedback import ColumnFeedback, RowFeedback, diagonal_blocks, picked_rows
 from distquant.quant.stretch import Grid, Rounded
 
-_CODE_TYPE = torch.bfloat16  # holds every format's codes exactly, and can be indexed on any device
+_CODE_TYPE = torch.bfloat16  # It holds every format's codes exactly, and any device can index it.
 
 
 def gptq_codes(
     weight: Tensor, grid: Grid, columns: ColumnFeedback, rows: RowFeedback | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the codes, scales and zero points of an [out, in] matrix, or of a stack of experts."""
+    """Round an [out, in] matrix, or a stack, and return the codes, scales and zero points."""
     wavefront = _Wavefront(weight, grid, columns, rows)
     for step in reversed(range(wavefront.steps)):
         wavefront.take_step(step)
@@ -68,48 +68,59 @@ class _Wavefront:
         places = torch.arange(columns.panel, device=weight.device)[:, None, None]
         self._columns_at_step_0 = places - chunk_of_row * columns.panel
 
-        # The scales, then any zero points: those given for each weight, or found for each stretch.
-        given = [tensor for tensor in (grid.scale, grid.zero_point) if tensor is not None]
-        self._given = [self._arranged(tensor, padding=1.0) for tensor in given]
-        shape = (width // self._stretch, self._experts, height)
-        searched = 0 if given else 1 + grid.fmt.asymmetric
-        self._found = [self._weights.new_empty(shape) for _ in range(searched)]
+        # Scales and zero points are either given, and held here for each weight, or are searched,
+        # and collected here for each stretch.
+        self._given: dict[str, Tensor] = {}
+        self._searched: dict[str, Tensor] = {}
+        if grid.scale is None:
+            shape = (width // self._stretch, self._experts, height)
+            self._searched["scale"] = self._weights.new_empty(shape)
+            if grid.fmt.asymmetric:
+                self._searched["zero_point"] = self._weights.new_empty(shape)
+        else:
+            self._given["scale"] = self._arranged(grid.scale, padding=1.0)
+            if grid.zero_point is not None:
+                self._given["zero_point"] = self._arranged(grid.zero_point, padding=1.0)
 
     def take_step(self, step: int) -> None:
+        """Round the front of this step, and record its codes and errors."""
         chunks = range(max(0, step - self._panels + 1), min(step + 1, len(self._edges) - 1))
         tiles = slice(self._edges[chunks.start], self._edges[chunks.stop])
         rows = slice(tiles.start * self._tile_rows, tiles.stop * self._tile_rows)
         columns = self._columns_at_step_0[..., rows] + step * self._columns.panel
         front = columns.expand(-1, self._experts, -1)
 
-        weights, *given = (t[..., rows].gather(0, front) for t in (self._weights, *self._given))
+        weights = self._weights[..., rows].gather(0, front)
+        given = {name: tensor[..., rows].gather(0, front) for name, tensor in self._given.items()}
         targets = self._with_row_feedback(weights, step, chunks)
-        wanted = self._with_column_feedback(targets, step, chunks)
-        stretches = self._round_panel(wanted, targets, given, step - self._chunk_of_tile[tiles])
+        corrected = self._with_column_feedback(targets, step, chunks)
+        stretches = self._round_panel(corrected, targets, given, step - self._chunk_of_tile[tiles])
 
-        codes, values, *found = (
-            torch.cat(parts).view(-1, *front.shape[1:])
-            for parts in zip(*stretches, strict=True)
-            if parts[0] is not None
-        )
-        self._codes[..., rows].scatter_(0, front, codes.to(_CODE_TYPE))
+        def joined(field: str) -> Tensor:
+            parts = [getattr(rounded, field) for rounded in stretches]
+            return torch.cat(parts).view(-1, *front.shape[1:])
+
+        values = joined("values")
+        self._codes[..., rows].scatter_(0, front, joined("codes").to(_CODE_TYPE))
         self._target_errors[..., rows].scatter_(0, front, targets - values)
         if self._rows:
             self._weights[..., rows].scatter_(0, front, weights - values)
-        for whole, part in zip(self._found, found, strict=True):
-            whole[..., rows].scatter_(0, front[:: self._stretch] // self._stretch, part)
+        for name, searched in self._searched.items():
+            searched[..., rows].scatter_(0, front[:: self._stretch] // self._stretch, joined(name))
 
     def result(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the codes, scales and zero points, back in the matrix's own order."""
         grid = self._grid
-        del self._weights, self._target_errors, self._given  # to make room for the copies below
+        del self._weights, self._target_errors, self._given  # This makes room for the copies below.
         codes = self._restored(self._codes, self._columns.order).to(grid.fmt.codes.dtype)
         if grid.scale is not None:
             return codes, grid.scale, grid.zero_point
         groups = self._columns.order[:, :: self._stretch]
-        scale, *zero_points = (self._restored(found, groups) for found in self._found)
-        return codes, scale, zero_points[0] if zero_points else None
+        searched = {name: self._restored(tensor, groups) for name, tensor in self._searched.items()}
+        return codes, searched["scale"], searched.get("zero_point")
 
     def _with_row_feedback(self, weights: Tensor, step: int, chunks: range) -> Tensor:
+        """Return the front's weights, moved to make up for the errors of the rows that are done."""
         if self._rows is None:
             return weights
         targets = weights.clone()
@@ -121,20 +132,21 @@ class _Wavefront:
         return targets
 
     def _with_column_feedback(self, targets: Tensor, step: int, chunks: range) -> Tensor:
-        wanted = targets.clone()
-        for columns, rows, cell in self._cells(wanted, step, chunks):
+        """Return the front's targets, moved to make up for the errors of the finished panels."""
+        corrected = targets.clone()
+        for columns, rows, cell in self._cells(corrected, step, chunks):
             errors = self._target_errors[columns.stop :, :, rows].transpose(0, 1)
             if errors.numel():
                 shares = self._columns.shares[:, columns, columns.stop :]
                 cell.baddbmm_(shares.expand(self._experts, -1, -1), errors)
-        return wanted
+        return corrected
 
     def _cells(
         self, front: Tensor, step: int, chunks: range
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield each chunk's columns and rows, and its part of `front` with the experts first."""
         width = self._columns.panel
-        heights = [self._edges[c + 1] - self._edges[c] for c in chunks]
+        heights = [self._edges[chunk + 1] - self._edges[chunk] for chunk in chunks]
         cells = front.transpose(0, 1).split([tiles * self._tile_rows for tiles in heights], -1)
         for chunk, cell in zip(chunks, cells, strict=True):
             first_column = (step - chunk) * width
@@ -143,44 +155,54 @@ class _Wavefront:
             yield columns, slice(first_row, first_row + cell.shape[-1]), cell
 
     def _round_panel(
-        self, wanted: Tensor, targets: Tensor, given: list[Tensor], panels: Tensor
+        self, corrected: Tensor, targets: Tensor, given: dict[str, Tensor], panels: Tensor
     ) -> list[Rounded]:
-        """Round the front's stretches, the last first. `panels` says where each tile is."""
+        """Round the front's stretches from last to first, and return them from first to last.
+
+        `panels` says which panel each tile of rows is at.
+        """
         width = self._columns.panel
-        wanted, targets, *given = (
-            tensor.view(width, -1, self._tile_rows) for tensor in (wanted, targets, *given)
-        )
+        by_tile = (width, -1, self._tile_rows)
+        corrected = corrected.view(by_tile)
+        targets = targets.view(by_tile)
+        given = {name: tensor.view(by_tile) for name, tensor in given.items()}
         within = self._by_tile(self._columns.within.unflatten(1, (self._panels, -1)), panels)
         if width > self._stretch:
             shares = self._by_tile(diagonal_blocks(self._columns.shares, width), panels)
         grid = self._grid
-        outer = grid.global_scale
-        if outer is not None:
-            outer = outer.reshape(-1, 1).expand(self._experts, len(panels)).flatten()
-        round_stretch = _stretch_rounder(wanted.device, self._stretch)
-        errors = torch.empty_like(wanted)
+        global_scale = grid.global_scale
+        if global_scale is not None:
+            global_scale = global_scale.reshape(-1, 1).expand(self._experts, len(panels)).flatten()
+
+        round_stretch = _stretch_rounder(corrected.device, self._stretch)
+        errors = torch.empty_like(corrected)
         stretches: list[Rounded] = []
         for start in reversed(range(0, width, self._stretch)):
             here = slice(start, start + self._stretch)
             if here.stop < width:
                 later = errors[here.stop :].transpose(0, 1)
-                wanted[here].transpose(0, 1).baddbmm_(shares[:, here, here.stop :], later)
-            scales = [tensor[here] for tensor in given]
-            scale, zero_point, *_ = (*scales, None, None)
-            stretch_grid = Grid(grid.fmt, scale, zero_point, outer, grid.signed)
-            rounded = round_stretch(wanted[here], within[:, start // self._stretch], stretch_grid)
+                corrected[here].transpose(0, 1).baddbmm_(shares[:, here, here.stop :], later)
+            scale = given["scale"][here] if "scale" in given else None
+            zero_point = given["zero_point"][here] if "zero_point" in given else None
+            stretch_grid = Grid(grid.fmt, scale, zero_point, global_scale, grid.signed)
+            rounded = round_stretch(
+                corrected[here], within[:, start // self._stretch], stretch_grid
+            )
             if start:
                 torch.sub(targets[here], rounded.values, out=errors[here])
             stretches.insert(0, rounded)
         return stretches
 
     def _by_tile(self, by_panel: Tensor, panels: Tensor) -> Tensor:
-        """From [experts, panels, ...], return what each expert's each tile needs."""
+        """Pick each tile's panel from [experts, panels, ...], giving [experts * tiles, ...]."""
         picked = by_panel.index_select(1, panels)
         return picked.expand(self._experts, *picked.shape[1:]).flatten(0, 1)
 
     def _arranged(self, tensor: Tensor, padding: float) -> Tensor:
-        """Lay out a value for each weight, or for each group of them, as the class describes."""
+        """Return a sorted and padded [columns, experts, rows] copy of the weights or their scales.
+
+        A value that stands for a group of columns is repeated for each of them.
+        """
         *experts, height, width = self._shape
         order = self._columns.order // (width // tensor.shape[-1])
         stack = tensor.expand(*experts, height, -1).reshape(-1, height, tensor.shape[-1])
@@ -194,7 +216,7 @@ class _Wavefront:
         return stack.transpose(0, 1).float().contiguous()
 
     def _restored(self, arranged: Tensor, order: Tensor) -> Tensor:
-        """The inverse of `_arranged`, for a tensor whose columns were sorted by `order`."""
+        """Undo the padding, sorting and transposing of a tensor whose columns are in `order`."""
         stack = arranged[-order.shape[1] :, :, -self._shape[-2] :].transpose(0, 1)
         stack = picked_rows(stack, order.argsort()).mT.contiguous()
         if self._rows:
@@ -205,6 +227,7 @@ class _Wavefront:
 def _stretch_rounder(
     device: torch.device, columns: int
 ) -> Callable[[Tensor, Tensor, Grid], Rounded]:
+    """Return the fused kernel for stretches of this width, or else its reference in torch."""
     if fused.enabled_on(device) and columns <= fused.MOST_STRETCH_COLUMNS:
         from distquant.quant.fused.stretch import round_stretch
 

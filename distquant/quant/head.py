@@ -15,49 +15,73 @@ from distquant.quant.feedback import ColumnFeedback
 from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
+from distquant.quant.rounder import searched_weight
 from distquant.quant.rounding import quantize
-from distquant.quant.scales import searched_codes
 from distquant.quant.smoothing import representable_scales
 from distquant.quant.statistics import HEAD_SITE, SiteStatistics, Statistics
 from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
 
-_ALPHA, _EXTENT = 1 / 3, 0.75  # GPTQ evens out the rest
+_ALPHA = 1 / 3
+_SMOOTHING_EXPONENT = 0.75  # Smoothing goes only part of the way, and GPTQ evens out the rest.
 _CHUNK_VALUES = 1 << 23
 
 
 def quantize_head(
-    outside: LazyTensors, statistics: Statistics | None, arch: Architecture, plan: Plan
+    outer: LazyTensors, statistics: Statistics | None, arch: Architecture, plan: Plan
 ) -> Tensors:
-    """The tensors to store: the head's codes, and the final norm if smoothing changed it."""
-    weight, fmt, stored = real(outside["head.weight"]), plan.head.weight, Tensors()
+    """Return the tensors to store: the head's codes, and the final norm if smoothing changed it."""
+    fmt = plan.head.weight
     assert fmt is not None
-    # Imported maxima have no such site.
-    seen = statistics.sites.get(HEAD_SITE) if statistics and plan.needs_statistics else None
-    chunks, scales = weight.split(max(1, _CHUNK_VALUES // weight.shape[1])), None
-    if seen and plan.is_smoothed:
-        norm, offset = real(outside["final_norm.weight"]), arch.family.norm_offset
-        shipped = getattr(torch, plan.dtype) if plan.dtype else norm.dtype
-        scales = representable_scales(norm, _scales(chunks, seen), offset, shipped)
-        stored["final_norm.weight"] = ((norm.float() + offset) / scales - offset).to(shipped)
-    columns, parts = None, []
-    if seen and plan.scales != "max":
-        columns = ColumnFeedback.of(seen.rows.float().T @ seen.rows.float(), scales, fmt.group_size)
-    for rows in (chunk if scales is None else chunk * scales for chunk in chunks):
-        if columns:
-            rounded = gptq_codes(rows, Grid(fmt), columns)
-            parts.append(Weight.of(fmt, *rounded).to_tensors("head"))
+    weight = real(outer["head.weight"])
+    chunks = weight.split(max(1, _CHUNK_VALUES // weight.shape[1]))
+    # Maxima that were imported have no site for the head.
+    inputs = statistics.sites.get(HEAD_SITE) if statistics and plan.needs_statistics else None
+    stored = Tensors()
+
+    scales = None
+    if inputs and plan.is_smoothed:
+        norm = real(outer["final_norm.weight"])
+        offset = arch.family.norm_offset
+        dtype = getattr(torch, plan.dtype) if plan.dtype else norm.dtype
+        scales = representable_scales(norm, _smoothing_scales(chunks, inputs), offset, dtype)
+        stored["final_norm.weight"] = ((norm.float() + offset) / scales - offset).to(dtype)
+
+    feedback = None
+    if inputs and plan.scales != "max":
+        sample = inputs.rows.float()
+        feedback = ColumnFeedback.of(sample.T @ sample, scales, fmt.group_size)
+
+    parts = []
+    for chunk in chunks:
+        rows = chunk if scales is None else chunk * scales
+        if feedback:
+            rounded = Weight.of(fmt, *gptq_codes(rows, Grid(fmt), feedback))
+        elif plan.scales == "max":
+            rounded = Weight.of(fmt, *quantize(rows, fmt))
         else:
-            own = quantize(rows, fmt) if plan.scales == "max" else searched_codes(rows, fmt, None)
-            parts.append(Weight.of(fmt, *own).to_tensors("head"))
-    return stored | {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            rounded = searched_weight(rows, fmt, None, None)
+        parts.append(rounded.to_tensors("head"))
+    for name in parts[0]:
+        stored[name] = torch.cat([part[name] for part in parts])
+    return stored
 
 
-def _scales(chunks: tuple[Tensor, ...], seen: SiteStatistics) -> Tensor:
-    """Most tokens are hardly ever likely, so a row counts by its token's effect on the KL."""
-    likely = torch.cat([seen.rows.float() @ rows.float().T for rows in chunks], 1).softmax(-1)
-    shares = (likely * (1 - likely)).sum(0).clamp(min=1e-12).split(len(chunks[0]))
-    powers = [share @ rows.float().square() for share, rows in zip(shares, chunks, strict=True)]
-    weights = torch.stack(powers).sum(0).sqrt()
-    scales = smoothing_scales(input_power(seen).sqrt(), weights / weights.mean(), _ALPHA) ** _EXTENT
+def _smoothing_scales(chunks: tuple[Tensor, ...], inputs: SiteStatistics) -> Tensor:
+    """Return the scales that divide the head's input, given the head's rows in `chunks`.
+
+    Most tokens are hardly ever likely, so each row counts by its token's effect on the KL.
+    """
+    logits = torch.cat([inputs.rows.float() @ rows.float().T for rows in chunks], 1)
+    probabilities = logits.softmax(-1)
+    effects = (probabilities * (1 - probabilities)).sum(0).clamp(min=1e-12)
+
+    column_powers = []
+    for chunk_effects, rows in zip(effects.split(len(chunks[0])), chunks, strict=True):
+        column_powers.append(chunk_effects @ rows.float().square())
+    weight_sizes = torch.stack(column_powers).sum(0).sqrt()
+
+    input_sizes = input_power(inputs).sqrt()
+    scales = smoothing_scales(input_sizes, weight_sizes / weight_sizes.mean(), _ALPHA)
+    scales = scales**_SMOOTHING_EXPONENT
     return scales / scales.median()

@@ -1,6 +1,6 @@
 """Number formats and rounding methods, each as one record.
 
-Imports no torch until there is a tensor, so that the command line can list them at once.
+This module imports no torch until there is a tensor, so that `--help` can list them at once.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from distquant.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-_ONE_THREAD_VALUES = 1 << 15  # torch adds up to this many on one thread
+_ONE_THREAD_VALUES = 1 << 15  # torch adds up to this many values on one thread.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Number:
 
     @property
     def mantissa_bits(self) -> int | None:
-        """Of a float: E2M1 has one, and E4M3 three. Integers are evenly spaced, and have None."""
+        """The bits in a float format's mantissa: 1 for E2M1, 3 for E4M3, and None for integers."""
         return self.bits // 2 - 1 if self.label == "float" else None
 
     @property
@@ -53,7 +53,10 @@ class Number:
     def nearest(
         self, scaled: torch.Tensor, lowest: float | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Return the nearest codes, still as floats. They are written to `out`, or in place."""
+        """Round values that are already divided by their scale to the nearest codes, as floats.
+
+        The codes are written to `out`, or else in place. None is below `lowest`, if that is given.
+        """
         codes = self.saturated(scaled, lowest, out)
         needs_cast = self.label == "float" and self.bits == 8
         return codes.copy_(codes.to(self.dtype)) if needs_cast else codes
@@ -61,8 +64,10 @@ class Number:
     def saturated(
         self, scaled: torch.Tensor, lowest: float | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """As `nearest`, but return values whose cast to `dtype` is the nearest code. A cast alone
-        would truncate to an integer, and overflow to NaN in FP8."""
+        """Clamp and round scaled values just enough that a cast to `dtype` gives the nearest code.
+
+        A cast alone would truncate to an integer, and overflow to NaN in FP8.
+        """
         import torch
 
         limits = (lowest or -self.largest, self.largest)
@@ -73,24 +78,31 @@ class Number:
 
 
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
-    """For each float32's magnitude: its exponent bits alone."""
+    """Return the largest power of two within each float32's magnitude: its exponent bits alone."""
     import torch
 
     return (values.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def _nearest_integer(values: torch.Tensor) -> torch.Tensor:
-    """On a CPU, `round` wakes every thread for as few as 2,048 values, which takes longer than
-    the work. Adding a number whose last float32 bit is 1 rounds in the same way, ties included."""
+    """Round to the nearest integers in place, with ties to even.
+
+    On a CPU, `round` wakes every thread for as few as 2,048 values, which takes longer than the
+    work. Adding and subtracting a number whose last float32 bit is worth 1 rounds in the same way.
+    """
     if values.is_cpu and values.itemsize == 4 and values.numel() <= _ONE_THREAD_VALUES:
         return values.add_(1.5 * 2**23).sub_(1.5 * 2**23)
     return values.round_()
 
 
 def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
-    """E2M1 steps by half of the power of two below a value, and by 0.5 at least. Adding a number
-    whose last float32 bit is that step rounds to it, with ties to the even code."""
-    power, shift = power_of_two_below(values).clamp_(min=1), 1.5 * 2**22
+    """Round to the nearest E2M1 numbers in place, with ties to the even code.
+
+    E2M1 steps by half of the power of two below a value, and by 0.5 at least. Adding and
+    subtracting a number whose last float32 bit is worth that step rounds to it.
+    """
+    power = power_of_two_below(values).clamp_(min=1)
+    shift = 1.5 * 2**22
     return values.add_(power, alpha=shift).sub_(power, alpha=shift)
 
 
@@ -100,18 +112,21 @@ NUMBERS = {
     "int4": Number(4, 7.0, "int", "int8"),
     "int3": Number(3, 3.0, "int", "int8"),
     "int2": Number(2, 1.0, "int", "int8"),
-    "fp4": Number(4, 6.0, "float", "float8_e4m3fn"),  # which holds every E2M1 value exactly
+    "fp4": Number(4, 6.0, "float", "float8_e4m3fn"),  # E4M3 holds every E2M1 value exactly.
 }
 
 
 @dataclass(frozen=True)
 class RoundingMethod:
-    label: str | None = None  # in summaries
+    """A way to choose codes for weights, and what it needs from calibration."""
+
+    label: str | None = None  # This is its name in summaries.
     # Hessians are too large to store, so such a method runs within a pass over the text, and its
     # results can't be made again from the statistics.
     needs_hessians: bool = False
-    needs_gradients: bool = False  # its pass goes backwards
-    # One that a user has added. A plan holds the digest, so that changed code makes a new result.
+    needs_gradients: bool = False  # It needs a backward pass too.
+    # These are set for a method that a user has added. A plan holds the digest of its code, so
+    # that changed code makes a new result.
     digest: str | None = None
     function: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
 
@@ -128,22 +143,28 @@ ROUNDING_METHODS = {
 
 
 def rounding_method(name: str) -> RoundingMethod:
-    if (method := ROUNDING_METHODS.get(name)) is None:
+    """Look up a rounding method by name. A user's method comes with the digest of its code."""
+    method = ROUNDING_METHODS.get(name)
+    if method is None:
         raise UserError(f"The rounding method `{name}` is not loaded. Pass its --plugin.")
     return replace(method, digest=_code_digest(method.function)) if method.function else method
 
 
 @cache
 def _code_digest(function: Any) -> str:
-    """Of its code and the values that it refers to, wherever in a file it stands. The hasher
-    knows a function that can be imported only by its name, so its whole module counts too."""
+    """Hash a function's code and the values that it refers to, wherever in a file it stands.
+
+    The hasher knows an importable function only by its name, so its module's source is hashed too.
+    """
     from datasets.fingerprint import Hasher
 
-    name = getattr(function, "func", function).__module__  # `func` is a partial's
+    name = getattr(function, "func", function).__module__  # A partial wraps its function as `func`.
     module = sys.modules.get(name) if name != "__main__" else None
-    return str(Hasher.hash([function, module and inspect.getsource(module)]))
+    module_source = inspect.getsource(module) if module else None
+    return str(Hasher.hash([function, module_source]))
 
 
 def check_known(key: str, value: object, known: Collection[str]) -> None:
+    """Refuse a `value` for the setting `key` that is not among the `known` ones."""
     if value not in known:
         raise UserError(f"`{key}` must be one of {', '.join(known)}, not {value!r}.")

@@ -19,7 +19,7 @@ from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
-from distquant.quant.rounding import absmax, global_scale, quantize, scales_of
+from distquant.quant.rounding import absmax, global_scale_for, quantize, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
@@ -28,203 +28,262 @@ from distquant.quant.weight import Weight
 
 # As many experts as have this many weights take each of GPTQ's steps together. The number is fixed,
 # since a batched product may sum in another order for another size of batch.
-CPU_GPTQ_VALUES, GPTQ_VALUES = 1 << 24, 1 << 29
+CPU_GPTQ_VALUES = 1 << 24
+GPTQ_VALUES = 1 << 29
 
 
 def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
-    """The sites of a block whose Hessians this plan needs."""
+    """Return the sites of block `index` whose Hessians this plan needs."""
     if not plan.method.needs_hessians:
         return []
     rounded = {role for role, linear in layout.linears.items() if plan.rounds(index, linear)}
     return [site for site in layout.sites if rounded.intersection(site.consumers)]
 
 
-def gptq_runs(layer: Linear, on_gpu: bool) -> list[Some]:
-    """Return the runs of a layer's experts that GPTQ rounds together."""
+def gptq_chunks(layer: Linear, on_gpu: bool) -> list[Some]:
+    """Split a layer's experts into the chunks that GPTQ rounds together."""
     *experts, height, width = layer.shape
     # Each expert has one square factor of its own: `down` for its columns, the others for their
     # rows. The factor of the residual stream's side is shared, and takes no room here.
-    side = width if layer.role == DOWN else height
-    values = GPTQ_VALUES if on_gpu else CPU_GPTQ_VALUES
-    return runs_of((*experts, max(height * width, side**2), 1), values)
+    factor_side = width if layer.role == DOWN else height
+    values_per_expert = max(height * width, factor_side**2)
+    return runs_of((*experts, values_per_expert, 1), GPTQ_VALUES if on_gpu else CPU_GPTQ_VALUES)
 
 
 def searched_weight(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None
 ) -> Weight:
-    """Round to nearest under searched scales, as `scales.searched_codes` does, and pack."""
+    """Search each group's scale, round to nearest and pack, in one kernel if the device has it."""
     if fused.enabled_on(weight.device) and fmt.group_size in fused.GROUP_SIZES:
         from distquant.quant.fused.groups import round_groups
 
-        return round_groups(weight, fmt, costs, outer)
-    return Weight.of(fmt, *searched_codes(weight, fmt, costs, outer), outer)
+        return round_groups(weight, fmt, costs, global_scale)
+    return Weight.of(fmt, *searched_codes(weight, fmt, costs, global_scale), global_scale)
 
 
 class Rounder:
-    """A layer of experts is rounded a run of them at a time."""
+    """Rounds the matrices of one smoothed block, and returns the tensors that a result stores.
+
+    A layer of experts is rounded a chunk of experts at a time. A dense layer's chunk is `...`.
+    """
 
     def __init__(self, smoothed: Smoothed, layout: BlockLayout, plan: Plan, index: int) -> None:
-        self._smoothed, self._layout, self._plan = smoothed, layout, plan
-        self._formats = {e: fmt for e in layout.linears.values() if (fmt := plan.rounds(index, e))}
-        self._values = at_once(next(iter(smoothed.tensors.values())).device)
-        self._peaks = self._shared_peaks()
+        self._smoothed = smoothed
+        self._layout = layout
+        self._plan = plan
+        self._formats: dict[Linear, WeightFormat] = {}
+        for layer in layout.linears.values():
+            fmt = plan.rounds(index, layer)
+            if fmt is not None:
+                self._formats[layer] = fmt
+        device = next(iter(smoothed.tensors.values())).device
+        self._chunk_values = at_once(device)
+        self._fused_peaks = self._find_fused_peaks()
 
     def to_nearest(self, statistics: Statistics | None) -> Tensors:
+        """Round each weight to its nearest code. Any statistics guide the search for scales."""
         stored: Tensors = {}
-        for name, fmt, layers in self._alike():
-            seen, costs = statistics.sites.get(name) if statistics else None, None
-            if self._searches(fmt) and seen and seen.rows.shape[-2]:  # imported maxima have none
-                work = partial(self._costs, name, seen, fmt)
-                costs = by_runs(runs_of(seen.rows.shape, self._values), work)["costs"]
+        for site, fmt, layers in self._layers_by_site_and_format():
+            costs = None
+            inputs = statistics.sites.get(site) if statistics and site else None
+            # Maxima that were imported have no sampled rows.
+            if site and inputs and inputs.rows.shape[-2] and self._searches_scales(fmt):
+                chunks = runs_of(inputs.rows.shape, self._chunk_values)
+                costs = by_runs(chunks, partial(self._group_costs, site, inputs, fmt))["costs"]
             for layer in layers:
-                stored |= self._nearest(layer, costs)
+                stored |= self._round_to_nearest(layer, costs)
         return stored
 
     def with_feedback(self, hessians: Tensors, statistics: Statistics) -> Tensors:
+        """Round by GPTQ, with feedback between rows too if the plan's method has gradients."""
         stored: Tensors = {}
-        for name, fmt, layers in self._alike():
-            if name not in hessians:
-                stored |= {n: t for layer in layers for n, t in self._nearest(layer).items()}
+        for site, fmt, layers in self._layers_by_site_and_format():
+            if site is None or site not in hessians:
+                for layer in layers:
+                    stored |= self._round_to_nearest(layer)
                 continue
-            seen = statistics.sites[name]
-            columns = _for_each_run(partial(self._columns, name, seen, fmt), hessians[name])
+            hessian = hessians[site]
+            factorize = partial(self._column_feedback, site, statistics.sites[site], fmt)
+            columns = _feedback_by_chunk(factorize, hessian)
             for layer in layers:
-                work = partial(self._gptq, layer, columns, self._rows(layer, hessians))
-                stored |= by_runs(gptq_runs(layer, not hessians[name].is_cpu), work)
-                del work  # before the next layer's factor is made
+                rows = self._row_feedback(layer, hessians)
+                chunks = gptq_chunks(layer, on_gpu=not hessian.is_cpu)
+                stored |= by_runs(chunks, partial(self._round_by_gptq, layer, columns, rows))
+                del rows  # This frees its factor before the next layer's is made.
         return stored
 
     def by_added_method(self, hessians: Tensors, statistics: Statistics) -> Tensors:
+        """Round by the function that the user registered for the plan's method."""
         stored: Tensors = {}
-        for name, _, layers in self._alike():
+        for site, _, layers in self._layers_by_site_and_format():
             for layer in layers:
-                if not name:  # no site watches its input
-                    stored |= self._nearest(layer)
+                if site is None:
+                    stored |= self._round_to_nearest(layer)
                     continue
-                hessian = hessians[name] if self._plan.method.needs_hessians else None
-                work = partial(self._added, layer, name, statistics.sites[name], hessian)
-                stored |= by_runs(runs_of(layer.shape, self._values), work)
+                hessian = hessians[site] if self._plan.method.needs_hessians else None
+                inputs = statistics.sites[site]
+                round_chunk = partial(self._round_by_added_method, layer, site, inputs, hessian)
+                stored |= by_runs(runs_of(layer.shape, self._chunk_values), round_chunk)
         return stored
 
-    def _added(
-        self, layer: Linear, site: str, seen: SiteStatistics, hessian: Tensor | None, run: Some
+    def _layers_by_site_and_format(self) -> Iterator[tuple[str | None, WeightFormat, list[Linear]]]:
+        """Yield a site's name, a format, and the layers that read that site and have that format.
+
+        A registered family's sites may leave some layers out. Those come last, with None.
+        """
+        layout = self._layout
+        readers: dict[str | None, list[Linear]] = {
+            site.name: layout.consumers(site) for site in layout.sites
+        }
+        observed = {role for site in layout.sites for role in site.consumers}
+        readers[None] = [layer for role, layer in layout.linears.items() if role not in observed]
+
+        for site, layers in readers.items():
+            by_format: dict[WeightFormat, list[Linear]] = {}
+            for layer in layers:
+                if layer in self._formats:
+                    by_format.setdefault(self._formats[layer], []).append(layer)
+            for fmt, alike in by_format.items():
+                yield site, fmt, alike
+
+    def _group_costs(
+        self, site: str, inputs: SiteStatistics, fmt: WeightFormat, chunk: Some
     ) -> Tensors:
-        own, fmt = ... if seen.counts is None else run, self._formats[layer]
-        parts = (t if t is None else t[own] for t in (self._smoothed.scales.get(site), hessian))
-        inputs = after_smoothing(seen[own], *parts)
-        found = added_codes(self._plan, self._weight(layer, run), inputs, fmt)
-        return Weight.of(fmt, *found, self._outer(layer, run)).to_tensors(layer.role)
-
-    def _alike(self) -> Iterator[tuple[str, WeightFormat, list[Linear]]]:
-        """The layers that share an input and a format, after the name of that input's site."""
-        inputs = {site.name: self._layout.consumers(site) for site in self._layout.sites}
-        # A registered family's sites may leave layers out.
-        watched = {role for site in self._layout.sites for role in site.consumers}
-        inputs[""] = [each for role, each in self._layout.linears.items() if role not in watched]
-        for name, fed in inputs.items():
-            for fmt in dict.fromkeys(filter(None, map(self._formats.get, fed))):
-                yield name, fmt, [each for each in fed if self._formats.get(each) == fmt]
-
-    def _costs(self, site: str, seen: SiteStatistics, fmt: WeightFormat, run: Some) -> Tensors:
-        power, scales = input_power(seen[run].with_first_tokens()), self._smoothed.scales.get(site)
-        power = power if scales is None else power / scales[run] ** 2
-        return {"costs": group_costs(power, seen.rows[run], fmt)}
-
-    def _nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
-        def rounded(run: Some) -> Tensors:
-            weight = self._weight(layer, run)
-            fmt = self._formats[layer]
-            outer = self._outer(layer, run)
-            if self._searches(fmt):
-                run_costs = costs[run] if costs is not None and costs.dim() == 4 else costs
-                return searched_weight(weight, fmt, run_costs, outer).to_tensors(layer.role)
-            nearest = quantize(weight, fmt, self._peak(layer, run))
-            return Weight.of(fmt, *nearest, outer).to_tensors(layer.role)
-
-        return by_runs(runs_of(layer.shape, self._values), rounded)
-
-    def _columns(
-        self, site: str, seen: SiteStatistics, fmt: WeightFormat, hessian: Tensor, run: Some
-    ) -> ColumnFeedback:
-        size = fmt.group_size if self._searches(fmt) else None
+        """Return under `costs` what `scales.group_costs` gives for a site's smoothed inputs."""
+        power = input_power(inputs[chunk].with_first_tokens())
         scales = self._smoothed.scales.get(site)
-        if size or self._plan.method.needs_gradients:
-            hessian = _with_first_tokens(hessian, seen[run])
-        return ColumnFeedback.of(hessian, None if scales is None else scales[run], size)
+        if scales is not None:
+            power = power / scales[chunk] ** 2
+        return {"costs": group_costs(power, inputs.rows[chunk], fmt)}
 
-    def _rows(self, layer: Linear, hessians: Tensors) -> Callable[[Some], RowFeedback | None]:
+    def _round_to_nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
+        fmt = self._formats[layer]
+
+        def round_chunk(chunk: Some) -> Tensors:
+            weight = self._weight(layer, chunk)
+            global_scale = self._global_scale(layer, chunk)
+            if self._searches_scales(fmt):
+                # Costs have an axis of experts only if each expert has its own inputs.
+                chunk_costs = costs[chunk] if costs is not None and costs.dim() == 4 else costs
+                rounded = searched_weight(weight, fmt, chunk_costs, global_scale)
+            else:
+                nearest = quantize(weight, fmt, self._fused_peak(layer, chunk))
+                rounded = Weight.of(fmt, *nearest, global_scale)
+            return rounded.to_tensors(layer.role)
+
+        return by_runs(runs_of(layer.shape, self._chunk_values), round_chunk)
+
+    def _round_by_added_method(
+        self, layer: Linear, site: str, inputs: SiteStatistics, hessian: Tensor | None, chunk: Some
+    ) -> Tensors:
+        fmt = self._formats[layer]
+        scales = self._smoothed.scales.get(site)
+        each_expert_has_its_own_inputs = inputs.counts is not None
+        if each_expert_has_its_own_inputs:
+            inputs = inputs[chunk]
+            scales = None if scales is None else scales[chunk]
+            hessian = None if hessian is None else hessian[chunk]
+        smoothed_inputs = after_smoothing(inputs, scales, hessian)
+        rounded = added_codes(self._plan, self._weight(layer, chunk), smoothed_inputs, fmt)
+        return Weight.of(fmt, *rounded, self._global_scale(layer, chunk)).to_tensors(layer.role)
+
+    def _column_feedback(
+        self, site: str, inputs: SiteStatistics, fmt: WeightFormat, hessian: Tensor, chunk: Some
+    ) -> ColumnFeedback:
+        """Factorize the Hessian of a site's inputs, for one chunk of experts."""
+        group_size = fmt.group_size if self._searches_scales(fmt) else None
+        if group_size or self._plan.method.needs_gradients:
+            hessian = _with_first_tokens(hessian, inputs[chunk])
+        scales = self._smoothed.scales.get(site)
+        return ColumnFeedback.of(hessian, None if scales is None else scales[chunk], group_size)
+
+    def _row_feedback(
+        self, layer: Linear, hessians: Tensors
+    ) -> Callable[[Some], RowFeedback] | None:
+        """Return a function that gives a chunk's feedback between rows, if the method has any."""
         if not self._plan.method.needs_gradients:
-            return lambda _: None
-        power = hessians[f"{gradients_key(layer)}.power"]
+            return None
+        key = gradients_key(layer)
+        row_power = hessians[f"{key}.power"]
         divisor = self._smoothed.divisors.get(layer.role)
 
-        def feedback(hessian: Tensor, run: Some) -> RowFeedback:
-            return RowFeedback.of(hessian, power[run], None if divisor is None else divisor[run])
+        def factorize(hessian: Tensor, chunk: Some) -> RowFeedback:
+            chunk_divisor = None if divisor is None else divisor[chunk]
+            return RowFeedback.of(hessian, row_power[chunk], chunk_divisor)
 
-        return _for_each_run(feedback, hessians[gradients_key(layer)])
+        return _feedback_by_chunk(factorize, hessians[key])
 
-    def _gptq(
+    def _round_by_gptq(
         self,
         layer: Linear,
         columns: Callable[[Some], ColumnFeedback],
-        rows: Callable[[Some], RowFeedback | None],
-        run: Some,
+        rows: Callable[[Some], RowFeedback] | None,
+        chunk: Some,
     ) -> Tensors:
-        weight = self._weight(layer, run)
+        weight = self._weight(layer, chunk)
         fmt = self._formats[layer]
-        outer = self._outer(layer, run)
-        if self._searches(fmt):
-            grid = Grid(fmt, global_scale=outer, signed=self._plan.scales == "signed")
+        global_scale = self._global_scale(layer, chunk)
+        if self._searches_scales(fmt):
+            grid = Grid(fmt, global_scale=global_scale, signed=self._plan.scales == "signed")
         else:
-            grid = Grid(fmt, *scales_of(weight, fmt, self._peak(layer, run)))
-        rounded = gptq_codes(weight, grid, columns(run), rows(run))
-        return Weight.of(fmt, *rounded, outer).to_tensors(layer.role)
+            grid = Grid(fmt, *scales_of(weight, fmt, self._fused_peak(layer, chunk)))
+        rounded = gptq_codes(weight, grid, columns(chunk), rows(chunk) if rows else None)
+        return Weight.of(fmt, *rounded, global_scale).to_tensors(layer.role)
 
-    def _weight(self, layer: Linear, run: Some) -> Tensor:
-        return real(self._smoothed.tensors[f"{layer.role}.weight"][run])
+    def _weight(self, layer: Linear, chunk: Some) -> Tensor:
+        return real(self._smoothed.tensors[f"{layer.role}.weight"][chunk])
 
-    def _searches(self, fmt: WeightFormat) -> bool:
+    def _searches_scales(self, fmt: WeightFormat) -> bool:
         return fmt.searched and self._plan.scales != "max"
 
-    def _peak(self, layer: Linear, run: Some) -> Tensor | None:
-        return self._peaks[layer][run] if layer in self._peaks else None
+    def _fused_peak(self, layer: Linear, chunk: Some) -> Tensor | None:
+        return self._fused_peaks[layer][chunk] if layer in self._fused_peaks else None
 
-    def _outer(self, layer: Linear, run: Some) -> Tensor | None:
-        """The global scale."""
-        if not (fmt := self._formats[layer]).has_global_scale:
+    def _global_scale(self, layer: Linear, chunk: Some) -> Tensor | None:
+        fmt = self._formats[layer]
+        if not fmt.has_global_scale:
             return None
-        return global_scale(self._peaks[layer][run], GLOBAL_ROOM if self._searches(fmt) else 1.0)
+        room = GLOBAL_ROOM if self._searches_scales(fmt) else 1.0
+        return global_scale_for(self._fused_peaks[layer][chunk], room)
 
-    def _shared_peaks(self) -> dict[Linear, Tensor]:
-        """For the layers that share a scale with those that a server fuses them with."""
-        peak, tensors = partial(absmax, dim=(-2, -1)), self._smoothed.tensors
-        own = {
-            layer: mapped(peak, tensors[f"{layer.role}.weight"], layer.shape)
-            for layer, fmt in self._formats.items()
-            if fmt.per == "fused" or fmt.has_global_scale
-        }
-        return {
-            layer: torch.stack([own[e] for e in self._layout.fused_with(layer) if e in own]).amax(0)
-            for layer in own
-        }
+    def _find_fused_peaks(self) -> dict[Linear, Tensor]:
+        """Return the largest weight in each layer's fused group, where the group shares a scale."""
+        peaks = {}
+        for layer, fmt in self._formats.items():
+            if fmt.per == "fused" or fmt.has_global_scale:
+                weight = self._smoothed.tensors[f"{layer.role}.weight"]
+                peaks[layer] = mapped(partial(absmax, dim=(-2, -1)), weight, layer.shape)
+
+        fused_peaks = {}
+        for layer in peaks:
+            group = [peaks[member] for member in self._layout.fused_with(layer) if member in peaks]
+            fused_peaks[layer] = torch.stack(group).amax(0)
+        return fused_peaks
 
 
 _Feedback = TypeVar("_Feedback")
 
 
-def _for_each_run(
-    make: Callable[[Tensor, Some], _Feedback], hessian: Tensor
+def _feedback_by_chunk(
+    factorize: Callable[[Tensor, Some], _Feedback], hessian: Tensor
 ) -> Callable[[Some], _Feedback]:
-    """A Hessian that all the experts share is factorized once."""
+    """Return a function from a chunk of experts to the factorization of their Hessians.
+
+    A Hessian that all the experts share, or a dense layer's, is factorized only once.
+    """
     if hessian.dim() == 3:
-        return lambda run: make(hessian[run], run)
-    shared = make(hessian, ...)
+        return lambda chunk: factorize(hessian[chunk], chunk)
+    shared = factorize(hessian, ...)
     return lambda _: shared
 
 
-def _with_first_tokens(hessian: Tensor, seen: SiteStatistics) -> Tensor:
-    """Its loudest tokens were capped, which leaves out most of what first tokens do."""
-    tokens = (hessian.diagonal(0, -2, -1) / input_power(seen)).median(-1, True).values
-    share = (tokens * FIRST_TOKEN_SHARE / seen.first_sampled).sqrt()
-    rows = seen.first_rows.float() * share[..., None]
-    return (torch.addmm if hessian.dim() == 2 else torch.baddbmm)(hessian, rows.mT, rows)
+def _with_first_tokens(hessian: Tensor, inputs: SiteStatistics) -> Tensor:
+    """Return the Hessian with the sampled first tokens added at their share of all tokens.
+
+    The Hessian's own sum caps the largest tokens, which leaves out most of what first tokens do.
+    """
+    tokens = (hessian.diagonal(0, -2, -1) / input_power(inputs)).median(-1, keepdim=True).values
+    row_weight = (tokens * FIRST_TOKEN_SHARE / inputs.first_sampled).sqrt()
+    rows = inputs.first_rows.float() * row_weight[..., None]
+    add_product = torch.addmm if hessian.dim() == 2 else torch.baddbmm
+    return add_product(hessian, rows.mT, rows)

@@ -5,6 +5,7 @@ A tile's scale is repeated for its rows, and a global scale is divided out alrea
 Zero points form the same grid. They are float32 too, and only some formats' are whole numbers.
 
 A stack of experts has one more axis in front: of its matrices, of their scales and of their peaks.
+A *peak* is a largest magnitude.
 """
 
 import torch
@@ -16,49 +17,66 @@ from distquant.quant.numbers import NUMBERS, Number, power_of_two_below
 
 _E4M3 = NUMBERS["fp8"]
 _TINY = torch.finfo(torch.float32).tiny
-_NEGLIGIBLE = 1e-30  # under a smaller peak, a global scale would overflow or its quotients vanish
-_LEAST_TILE_PEAK = 1e-4  # DeepGEMM scales a tile as if its peak were at least this
+_NEGLIGIBLE = 1e-30  # Under a smaller peak, a global scale would overflow or its quotients vanish.
+_LEAST_TILE_PEAK = 1e-4  # DeepGEMM scales a tile as if its peak were at least this.
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
-    """In float32. Two reductions are faster than `abs`, which makes a copy. NaN carries over."""
+    """Return the largest magnitude along `dim`, in float32. A NaN carries over."""
+    # Two reductions are faster than `abs`, which makes a copy.
     return torch.maximum(tensor.amax(dim, keepdim), -tensor.amin(dim, keepdim)).float()
 
 
 def scale_for(peak: Tensor, number: Number) -> Tensor:
-    """The scale that maps `peak` to the largest code; 1 where all values are zero."""
+    """Return the scale that maps `peak` to the number's largest code, or 1 where it is zero."""
     scale = divide(peak, number.largest).clamp(min=_TINY)
     return torch.where(peak == 0, 1.0, scale)
 
 
 def static_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
-    """[..., 1]: the calibrated scale of inputs up to `peak`."""
-    # Files hold the global scale, and its reciprocal is the same again when it is read back.
-    return 1 / global_scale(peak) if fmt.scale == "e4m3" else scale_for(peak[..., None], fmt.codes)
+    """Return the calibrated scale for inputs up to `peak`, with the shape [..., 1]."""
+    if fmt.scale == "e4m3":
+        # Files hold the global scale, so this reciprocal is the same again when it is read back.
+        return 1 / global_scale_for(peak)
+    return scale_for(peak[..., None], fmt.codes)
 
 
 def as_served(by_expert: Tensor, fmt: InputFormat) -> Tensor:
-    """Static ranges or scales. In FP8 and FP4, servers run all experts as one kernel, with one."""
-    return by_expert.max().expand_as(by_expert).clone() if fmt.codes.label == "float" else by_expert
+    """Return the static input range or scale that a server would really use for each expert.
+
+    In FP8 and FP4, a server runs all of a block's experts as one kernel, with their largest scale.
+    """
+    if fmt.codes.label == "float":
+        return by_expert.max().expand_as(by_expert).clone()
+    return by_expert
 
 
-def global_scale(peak: Tensor, room: float = 1.0) -> Tensor:
-    """What multiplies NVFP4's group scales into E4M3's range, with `room` for larger ones."""
+def global_scale_for(peak: Tensor, room: float = 1.0) -> Tensor:
+    """Return NVFP4's global scale, [..., 1], which multiplies the groups' scales into E4M3's range.
+
+    It leaves room for group scales that are `room` times the one that just fits `peak`.
+    """
     scale = _E4M3.largest * NUMBERS["fp4"].largest / room / peak
     return torch.where(peak > _NEGLIGIBLE, scale, 1.0)[..., None]
 
 
-def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | None) -> Tensor:
-    """From the groups' largest magnitudes, by compressed-tensors' rules for FP4. `outer` is the
-    global scale, if the format has one."""
-    if fmt.scale == "e8m0":  # the peak lands from 3.5 to 7
+def group_scale(
+    peaks: Tensor, fmt: WeightFormat | InputFormat, global_scale: Tensor | None
+) -> Tensor:
+    """Return the scales of groups with these peaks, rounded to the format's type of scale.
+
+    The rules for FP4 are those of compressed-tensors.
+    """
+    if fmt.scale == "e8m0":
+        # Adding a quarter to the mantissa before dropping it puts the peak between 3.5 and 7.
         raised = (peaks.view(torch.int32) + (1 << 21)).view(torch.float32)
         return (power_of_two_below(raised) / 4).clamp_(_TINY, 2.0**125)
     if fmt.scale == "e4m3":
-        assert outer is not None
-        scale = _E4M3.nearest(outer * divide(peaks, fmt.codes.largest))
-        return scale.masked_fill_(scale == 0, 0.125).div_(outer)
-    if fmt.scale == "power_of_two":  # the least one that clips nothing
+        assert global_scale is not None
+        scale = _E4M3.nearest(global_scale * divide(peaks, fmt.codes.largest))
+        return scale.masked_fill_(scale == 0, 0.125).div_(global_scale)
+    if fmt.scale == "power_of_two":
+        # This takes the least power of two that clips nothing.
         scale = scale_for(peaks.clamp(min=_LEAST_TILE_PEAK), fmt.codes)
         below = power_of_two_below(scale)
         return torch.where(below < scale, 2 * below, below)
@@ -66,18 +84,24 @@ def group_scale(peaks: Tensor, fmt: WeightFormat | InputFormat, outer: Tensor | 
 
 
 def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
-    """`peak` is the largest magnitude under a scale that covers more than `weight` alone."""
+    """Return the grid of symmetric scales that clip nothing of `weight`.
+
+    Give `peak` if a scale for the whole matrix must cover other matrices too.
+    """
     if fmt.per == "channel":
         return scale_for(absmax(weight, -1, keepdim=True), fmt.codes)
     if peak is None and (fmt.has_global_scale or not fmt.group_size):
         peak = absmax(weight, (-2, -1))
+
     if fmt.group_size:
         peaks = absmax(weight.unflatten(-1, (-1, fmt.group_size)), -1)
         if fmt.per == "block":
-            tiles = peaks.split(fmt.group_size, -2)
-            peaks = torch.cat([rows.amax(-2, True).expand_as(rows) for rows in tiles], -2)
-        scale = group_scale(peaks, fmt, None if peak is None else global_scale(peak)[..., None])
+            bands = peaks.split(fmt.group_size, -2)
+            peaks = torch.cat([band.amax(-2, keepdim=True).expand_as(band) for band in bands], -2)
+        global_scale = None if peak is None else global_scale_for(peak)[..., None]
+        scale = group_scale(peaks, fmt, global_scale)
         return _up_to_float16(scale) if fmt.scale_dtype == "float16" else scale
+
     assert peak is not None
     if fmt.torch_rule:
         return divide(peak[..., None, None], 127.5).clamp(min=torch.finfo(torch.float32).eps)
@@ -87,19 +111,29 @@ def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) 
 def encode(
     weight: Tensor, scale: Tensor, fmt: WeightFormat, zero_point: Tensor | None = None
 ) -> Tensor:
+    """Return the code nearest to each weight, under the given scales and zero points."""
     grouped = weight.unflatten(-1, (scale.shape[-1], -1))
-    # torch multiplies by the reciprocal, which rounds some ties apart.
+    # torch's own rule multiplies by the reciprocal, which rounds some ties the other way.
     scaled = grouped * (1 / scale[..., None]) if fmt.torch_rule else grouped / scale[..., None]
-    scaled = scaled if zero_point is None else scaled.add_(zero_point[..., None])
+    if zero_point is not None:
+        scaled.add_(zero_point[..., None])
     return fmt.codes.saturated(scaled, fmt.lowest).flatten(-2).to(fmt.codes.dtype)
+
+
+def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """Return the float32 values that the codes stand for."""
+    values = codes.float().unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
+    if zero_point is not None:
+        values -= (zero_point * scale)[..., None]
+    return values.flatten(-2)
 
 
 def scales_of(
     weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the scales that clip nothing, and any zero points."""
+    """Return the scales that clip nothing of `weight`, and any zero points."""
     if fmt.asymmetric:
-        return _asymmetric_scale(weight, fmt)
+        return _asymmetric_scales(weight, fmt)
     return weight_scale(weight, fmt, peak), None
 
 
@@ -111,52 +145,58 @@ def quantize(
     return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 
-def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    values = codes.float().unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
-    if zero_point is not None:
-        values -= (zero_point * scale)[..., None]
-    return values.flatten(-2)
-
-
 def round_weight(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
-    """The float32 values that the codes stand for."""
+    """Quantize `weight` to nearest, and return the float32 values that its codes stand for."""
     return decode(*quantize(weight, fmt, peak))
 
 
 def round_to(values: Tensor, scale: Tensor, number: Number) -> Tensor:
-    """The nearest values that `number` can hold at this scale, in the type of `values`."""
+    """Return the nearest values that `number` can hold at this scale, in the type of `values`."""
     # Servers saturate an integer at its least code, which only a static scale lets a value reach.
-    lowest = -number.largest - (number.label == "int")
+    lowest = -number.largest - 1 if number.label == "int" else -number.largest
     return number.nearest(values.float() / scale, lowest).mul_(scale).to(values.dtype)
 
 
 def round_input(inputs: Tensor, fmt: InputFormat, static: Tensor | None) -> Tensor:
-    """Round [..., tokens, channels] as a server would before the matrix product."""
+    """Round `inputs`, [..., tokens, channels], as a server would before the matrix product.
+
+    `static` is the calibrated scale, for a format that has one.
+    """
     if fmt.per == "group":
         groups = inputs.unflatten(-1, (-1, fmt.group_size))
-        outer = None if static is None else 1 / static[..., None, None]
-        scale = group_scale(absmax(groups, -1, True), fmt, outer)
+        global_scale = None if static is None else 1 / static[..., None, None]
+        scale = group_scale(absmax(groups, -1, keepdim=True), fmt, global_scale)
         return round_to(groups, scale, fmt.codes).flatten(-2)
+
     if fmt.per == "token":
-        peak = absmax(inputs, -1, True).clamp(max=fmt.ceiling or torch.inf)
+        peak = absmax(inputs, -1, keepdim=True).clamp(max=fmt.ceiling or torch.inf)
         return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
-    if fmt.per == "call":  # one sequence a call
-        peak = absmax(inputs, (-2, -1), True)
+
+    if fmt.per == "call":
+        # Each sequence is one call.
+        peak = absmax(inputs, (-2, -1), keepdim=True)
         if not fmt.codes.torch_rule:
             return round_to(inputs, scale_for(peak, fmt.codes), fmt.codes)
         # AMD's INT8 has 128 steps to the peak.
         step = (peak / 128).clamp(min=_TINY)
         return ((inputs / step).round_().clamp_(-128, 127) * step).to(inputs.dtype)
+
     assert static is not None
     return round_to(inputs, static[..., None], fmt.codes)
 
 
-def _asymmetric_scale(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor]:
-    """With its zero point. The operations and their order are those of MediaPipe's converter."""
+def _asymmetric_scales(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor]:
+    """Return scales and zero points that spread the codes from each group's least to its greatest.
+
+    The operations and their order are those of MediaPipe's converter, whose bytes must be matched.
+    """
     grouped = weight.unflatten(-1, (-1, fmt.group_size or weight.shape[-1]))
-    least, greatest = grouped.amin(-1).float(), grouped.amax(-1).float()
-    if fmt.whole_zero_points:  # a code must stand for zero
-        least, greatest = least.clamp(max=0), greatest.clamp(min=0)
+    least = grouped.amin(-1).float()
+    greatest = grouped.amax(-1).float()
+    if fmt.whole_zero_points:
+        # Some code must stand for zero, so the range must include it.
+        least = least.clamp(max=0)
+        greatest = greatest.clamp(min=0)
     scale = divide(greatest - least, fmt.codes.largest - fmt.lowest)
     scale = torch.where(scale < _TINY, 1.0, scale)
     if not fmt.whole_zero_points:
@@ -167,5 +207,6 @@ def _asymmetric_scale(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tensor
 
 def _up_to_float16(scale: Tensor) -> Tensor:
     """Round scales up to float16, since rounding down would clip the largest weight."""
-    near = scale.half()
-    return torch.where(near < scale, near.nextafter(torch.full_like(near, torch.inf)), near).float()
+    nearest = scale.half()
+    next_up = nearest.nextafter(torch.full_like(nearest, torch.inf))
+    return torch.where(nearest < scale, next_up, nearest).float()

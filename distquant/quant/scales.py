@@ -1,4 +1,4 @@
-"""The search for the scales of 4-bit groups, among those that the format can store.
+"""The search for the scales of groups of 4 bits or fewer, among those that the format can store.
 
 With so few codes, the scale that just fits a group's largest weight is seldom the best one.
 """
@@ -12,47 +12,65 @@ from distquant.model.kernels import constant, divide
 from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import encode, group_scale
 
-# INT4's scales to try, as multiples of the one that maps a group's extreme to the last code.
+# INT4 tries these multiples of the scale that maps a group's extreme to the last code.
 _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
 # With zero points, each of these is tried under the two that best centre the group's range.
 _ASYMMETRIC_RATIOS = tuple(1.02 - 0.04 * step for step in range(7))
-# NVFP4's are this many E4M3 numbers in a row, from a little below that one. Larger scales often
-# win, since FP4's last step is its widest, so the global scale leaves them room.
-_E4M3_STEPS, _E4M3_START, GLOBAL_ROOM = 10, 0.85, 1.75
-# Under MXFP4's, the peak lands from 3 to 6, or is clipped from twice that.
+# NVFP4 tries some E4M3 numbers in a row, starting a little below the scale that just fits.
+_E4M3_STEPS = 10
+_E4M3_START = 0.85
+# Larger scales often win, since FP4's last step is its widest. The global scale leaves them room.
+GLOBAL_ROOM = 1.75
+# Under MXFP4's two scales, the peak lands between 3 and 6, or is clipped from twice that.
 _E8M0_RATIOS = (7 / 6, 7 / 12)
-_LARGEST_E4M3 = 0x7E
-_TRUST = 0.85  # correlations count this much, and less where the sampled rows are few
+_LARGEST_E4M3_BITS = 0x7E
+_TRUST = 0.85  # Sampled correlations count this much, and less where the sampled rows are few.
+_GPU_SEARCH_ROWS = 1024
 
 
 def candidate_table(fmt: WeightFormat) -> tuple[tuple[float, int], ...]:
-    """Return, for each candidate, a ratio to the scale that clips nothing, and a number of steps
-    to go up from there: through E4M3's numbers, or else through the zero points."""
+    """Describe each candidate scale of a format by a ratio and a number of steps.
+
+    The ratio multiplies the scale that clips nothing. The steps then go up from there: through
+    E4M3's numbers for NVFP4, and through the zero points for an asymmetric format.
+    """
     if fmt.scale == "e8m0":
         return tuple((ratio, 0) for ratio in _E8M0_RATIOS)
     if fmt.scale == "e4m3":
         return tuple((_E4M3_START, step) for step in range(_E4M3_STEPS))
-    power = 5 - fmt.codes.bits  # with fewer than 4 bits, the best scale clips far more
+    power = 5 - fmt.codes.bits  # With fewer than 4 bits, the best scale clips far more.
     if fmt.asymmetric:
         return tuple((ratio**power, step) for step in (0, 1) for ratio in _ASYMMETRIC_RATIOS)
     return tuple((ratio**power, 0) for ratio in _RATIOS)
 
 
 def candidates(
-    least: Tensor, greatest: Tensor, fmt: WeightFormat, outer: Tensor | None, signed: bool = False
+    least: Tensor,
+    greatest: Tensor,
+    fmt: WeightFormat,
+    global_scale: Tensor | None,
+    signed: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Scales and any zero points, [candidates, ...], for groups with these extremes. `outer` is
-    any global scale."""
+    """Return the scales to try for groups with these extremes, and any zero points.
+
+    Both have an axis of candidates in front. `signed` lets an integer format's scale be negative.
+    """
     table = constant(candidate_table(fmt), least.device)
-    ratios, steps = table.T.view(2, -1, *(1,) * least.dim())
+    ones = (1,) * least.dim()
+    ratios, steps = table.T.view(2, -1, *ones)
     peaks = torch.maximum(greatest, -least)
+
     if fmt.scale == "e8m0":
         return group_scale(peaks * ratios, fmt, None), None
+
     if fmt.scale == "e4m3":
-        assert outer is not None
-        first = (peaks * divide(outer * ratios[0], fmt.codes.largest)).clamp_(2**-9, 448)
-        octets = first.to(torch.float8_e4m3fn).view(torch.uint8) + steps.to(torch.uint8)
-        return octets.clamp_(max=_LARGEST_E4M3).view(torch.float8_e4m3fn).float().div_(outer), None
+        assert global_scale is not None
+        first = (peaks * divide(global_scale * ratios[0], fmt.codes.largest)).clamp_(2**-9, 448)
+        # Adding 1 to the bits of a positive float gives the next larger one.
+        bits = first.to(torch.float8_e4m3fn).view(torch.uint8) + steps.to(torch.uint8)
+        scales = bits.clamp_(max=_LARGEST_E4M3_BITS).view(torch.float8_e4m3fn).float()
+        return scales.div_(global_scale), None
+
     if fmt.asymmetric:
         least = least.clamp(max=0)
         greatest = greatest.clamp(min=0)
@@ -60,56 +78,79 @@ def candidates(
         scales = _as_float16(unclipped * ratios).masked_fill_(unclipped == 0, 1.0)
         centred = (-0.5 - (least + greatest) / (2 * scales)).floor_()
         return scales, (centred + steps).clamp_(fmt.lowest, fmt.codes.largest)
-    # Integers have one more code below zero than above. A `signed` scale turns that side to the
+
+    # Integers have one more code below zero than above. A negative scale turns that side to the
     # group's extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
-    turned = (greatest > -least) & signed
-    below = torch.where(turned, -greatest, least)
-    above = torch.where(turned, -least, greatest)
+    negated = (greatest > -least) & signed
+    below = torch.where(negated, -greatest, least)
+    above = torch.where(negated, -least, greatest)
     unclipped = torch.maximum(divide(above, fmt.codes.largest), divide(below, fmt.lowest))
     scales = _as_float16(unclipped * ratios)
-    return torch.where(peaks == 0, 1.0, torch.where(turned, -scales, scales)), None
+    return torch.where(peaks == 0, 1.0, torch.where(negated, -scales, scales)), None
 
 
 def _as_float16(scales: Tensor) -> Tensor:
+    """Round to the nearest positive and finite float16 numbers, and return them in float32."""
     half = torch.finfo(torch.float16)
     return scales.clamp_(half.tiny * half.eps, half.max).half().float()
 
 
 def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
-    """For each group of inputs, the matrix F for which weights' errors e cost |F e|^2.
+    """Return a matrix F for each group of inputs, such that the weights' errors e cost |F e|^2.
 
-    ModelOpt's local Hessian measures each group's covariance. Here the sampled `rows` give the
+    F^T F is the group's covariance, as in ModelOpt's local Hessian. The sampled `rows` give its
     correlations and `power` the channels' mean squares, so no other statistic has to be stored.
+    The result is [..., groups, group size, group size].
     """
     groups = rows.float().unflatten(-1, (-1, fmt.group_size)).movedim(-3, -1)
     groups = normalize(groups.nan_to_num(0.0, 0.0, 0.0), dim=-1)
-    count = rows.any(-1).sum(-1).double()[..., None, None, None]  # a stack's are padded with zeros
-    correlations = (groups @ groups.mT).mul_((_TRUST * count / (count + groups.shape[-2])).float())
+
+    # The rows of a stack of experts are padded with zeros, which must not count.
+    row_count = rows.any(-1).sum(-1).double()[..., None, None, None]
+    trust = _TRUST * row_count / (row_count + groups.shape[-2])
+    correlations = (groups @ groups.mT).mul_(trust.float())
     correlations.diagonal(dim1=-2, dim2=-1).fill_(1)
-    sizes = (power / power.amax(-1, True)).sqrt().unflatten(-1, (-1, 1, fmt.group_size))
+
+    sizes = (power / power.amax(-1, keepdim=True)).sqrt().unflatten(-1, (-1, 1, fmt.group_size))
     return torch.linalg.cholesky_ex(correlations, upper=True).L * sizes
 
 
 def searched_codes(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None = None
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """As `quantize`, but each group gets the scale with the least squared error in the layer's
-    output. Without the `costs` that `group_costs` gives, all channels count alike."""
-    rows = max(1, CPU_VALUES // weight.shape[-1]) if weight.device.type == "cpu" else 1024
-    outer = None if outer is None else outer[..., None]
-    found = [_search(chunk.float(), fmt, costs, outer) for chunk in weight.split(rows, -2)]
-    scale, *shifts = (torch.cat(own, -2) for own in zip(*found, strict=True))
-    zero_point = shifts[0] if shifts else None
+    """Return the nearest codes, scales and zero points, with the best scale for each group.
+
+    The best scale has the least squared error in the layer's output, by the `costs` that
+    `group_costs` gives. Without them, all channels count alike.
+    """
+    chunk_rows = _GPU_SEARCH_ROWS
+    if weight.device.type == "cpu":
+        chunk_rows = max(1, CPU_VALUES // weight.shape[-1])
+    if global_scale is not None:
+        global_scale = global_scale[..., None]
+
+    scales = []
+    zero_points = []
+    for chunk in weight.split(chunk_rows, -2):
+        chunk_scale, chunk_zero_point = _best_scales(chunk.float(), fmt, costs, global_scale)
+        scales.append(chunk_scale)
+        if chunk_zero_point is not None:
+            zero_points.append(chunk_zero_point)
+
+    scale = torch.cat(scales, -2)
+    zero_point = torch.cat(zero_points, -2) if zero_points else None
     return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 
-def _search(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
-) -> list[Tensor]:
-    """The scales, and then any zero points."""
-    # [..., groups, channels, rows], so that every operation runs along the rows.
+def _best_scales(
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Round some rows under every candidate, and return each group's best scale and zero point."""
+    # As [..., groups, channels, rows], every operation runs along contiguous rows.
     grouped = weight.mT.contiguous().unflatten(-2, (-1, fmt.group_size))
-    (scales, zero_points), errors = candidates(grouped.amin(-2), grouped.amax(-2), fmt, outer), []
+    scales, zero_points = candidates(grouped.amin(-2), grouped.amax(-2), fmt, global_scale)
+
+    errors = []
     for number, scale in enumerate(scales[..., None, :]):
         if zero_points is None:
             steps = fmt.codes.nearest(grouped / scale, fmt.lowest)
@@ -117,6 +158,10 @@ def _search(
             zeros = zero_points[number, ..., None, :]
             steps = fmt.codes.nearest((grouped / scale).add_(zeros), fmt.lowest).sub_(zeros)
         error = steps.mul_(scale).sub_(grouped)
-        errors.append((error if costs is None else costs @ error).square_().sum(-2))
+        if costs is not None:
+            error = costs @ error
+        errors.append(error.square_().sum(-2))
+
     best = torch.stack(errors).min(0, keepdim=True).indices
-    return [each.gather(0, best)[0].mT for each in (scales, zero_points) if each is not None]
+    best_zero_point = None if zero_points is None else zero_points.gather(0, best)[0].mT
+    return scales.gather(0, best)[0].mT, best_zero_point

@@ -17,37 +17,48 @@ from distquant.quant.plan import Plan, Smoothing
 from distquant.quant.ranges import input_range
 from distquant.quant.statistics import SiteStatistics, Statistics
 
+# This caches the scales that were searched for one block, so that its plans can share them.
 Choices = dict[tuple[Any, ...], Tensors]
 
 
 @dataclass
 class Smoothed:
-    tensors: LazyTensors  # the whole block by role, with `ROLE.smoother` where nothing folds
-    # The tensors that differ. Each is in float32, and had this type if it is no layer's weight.
+    """A block's tensors after smoothing, and a record of what was done to them."""
+
+    # These are all the block's tensors, by role. A layer whose scales could not be folded into an
+    # earlier one has them as `ROLE.smoother`.
+    tensors: LazyTensors
+    # These tensors were changed, and are now in float32. A small one maps to the type that it had,
+    # and a layer's weight to None.
     changed: dict[str, torch.dtype | None] = field(default_factory=dict)
-    scales: dict[str, Tensor] = field(default_factory=dict)  # what divides each site's input
-    # By `site_keys`, so each expert has its own. None: left unsmoothed.
+    scales: dict[str, Tensor] = field(default_factory=dict)  # These divide each site's input.
+    # The keys are those of `site_keys`, so each expert has its own. None means not smoothed.
     alphas: dict[str, float | None] = field(default_factory=dict)
-    v_scales: Tensor | None = None  # what divides V's channels
-    divisors: dict[str, Tensor] = field(default_factory=dict)  # of matrices' rows, by role
+    v_scales: Tensor | None = None  # These divide V's channels.
+    divisors: dict[str, Tensor] = field(default_factory=dict)  # These divide a role's rows.
 
 
 def site_smoothing(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Smoothing:
-    """That of the site's coarsest layer. Published codes must not move."""
-    touched = (layout.linears[role] for role in (*site.consumers, site.producer) if role)
-    if any(plan.keeps_codes(index, linear) for linear in touched):
+    """Return the `--smooth` setting that applies to a site: that of its layer with fewest bits.
+
+    A site that touches a layer whose published codes are kept is never smoothed.
+    """
+    roles = [role for role in (*site.consumers, site.producer) if role]
+    if any(plan.keeps_codes(index, layout.linears[role]) for role in roles):
         return "none"
-    return plan.smoothing(index, _coarsest(site, layout, plan, index))
+    return plan.smoothing(index, _layer_with_fewest_bits(site, layout, plan, index))
 
 
 def smooths(site: Site, layout: BlockLayout, plan: Plan, index: int) -> bool:
-    if (smoothing := site_smoothing(site, layout, plan, index)) == "all":
+    """Return whether the plan asks to smooth this site, and there is somewhere for the scales."""
+    smoothing = site_smoothing(site, layout, plan, index)
+    if smoothing == "all":
         return bool(site.norm or site.producer or plan.explicit_smoothers)
     return smoothing == "norms" and site.norm is not None
 
 
-def _coarsest(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Linear:
-    """In a mix, a site may feed several formats, such as those of routed and of shared experts."""
+def _layer_with_fewest_bits(site: Site, layout: BlockLayout, plan: Plan, index: int) -> Linear:
+    """Pick among a site's layers, which in a mix of recipes may have different formats."""
     return min(layout.consumers(site), key=lambda linear: plan.layer(index, linear).bits)
 
 
@@ -59,108 +70,153 @@ def smooth_block(
     index: int,
     known: Choices | None = None,
 ) -> Smoothed:
-    """`tensors` are left as they are. A smoothed matrix is computed only when it is used. Plans
-    for the same block may share what is `known`, so that no search is repeated."""
-    smoothed, layout, known = (
-        Smoothed(dict(tensors)),
-        arch.block(index),
-        {} if known is None else known,
-    )
-    for site in (site for site in layout.sites if smooths(site, layout, plan, index)):
-        keys, fmt = layout.site_keys(site), plan.layer(index, _coarsest(site, layout, plan, index))
-        smoothed.alphas |= dict.fromkeys(keys)
-        # Spared layers gain nothing, and no target applies a vector to a float layer's input.
-        spared = all(plan.spares(index, linear) for linear in layout.consumers(site))
-        if spared or (fmt == FLOAT and not (site.norm or site.producer)):
+    """Choose the scales for each site of block `index`, and fold them into a copy of its tensors.
+
+    A smoothed matrix is computed only when it is used. Calls for the same block may share the
+    cache `known`, so that no search is repeated.
+    """
+    smoothed = Smoothed(dict(tensors))
+    layout = arch.block(index)
+    known = {} if known is None else known
+    shipped_dtype = getattr(torch, plan.dtype) if plan.dtype else None
+
+    for site in layout.sites:
+        if not smooths(site, layout, plan, index):
             continue
-        # Every site sees the original weights, so the order of the sites doesn't matter.
-        if (asked := (site.name, fmt, plan.alpha, plan.method.needs_hessians)) not in known:
-            known[asked] = _chosen(tensors, statistics.sites[site.name], layout, site, fmt, plan)
-        chosen = known[asked]
-        alphas = zip(keys, chosen["alphas"].flatten().tolist(), strict=True)
-        if used := {key: alpha for key, alpha in alphas if not isnan(alpha)}:
-            smoothed.alphas |= used
-            smoothed.scales[site.name] = chosen["scales"]
-            _fold(smoothed, layout, site, plan.dtype and getattr(torch, plan.dtype))
+        keys = layout.site_keys(site)
+        smoothed.alphas.update(dict.fromkeys(keys))
+        fmt = plan.layer(index, _layer_with_fewest_bits(site, layout, plan, index))
+
+        # Layers that are kept in float gain nothing, and no target divides a float layer's input.
+        kept_in_float = all(plan.spares(index, linear) for linear in layout.consumers(site))
+        can_fold = site.norm or site.producer
+        if kept_in_float or (fmt == FLOAT and not can_fold):
+            continue
+
+        # Every search sees the original weights, so the order of the sites doesn't matter.
+        question = (site.name, fmt, plan.alpha, plan.method.needs_hessians)
+        if question not in known:
+            site_statistics = statistics.sites[site.name]
+            known[question] = _search_site(tensors, site_statistics, layout, site, fmt, plan)
+        choice = known[question]
+
+        alphas = zip(keys, choice["alphas"].flatten().tolist(), strict=True)
+        chosen_alphas = {key: alpha for key, alpha in alphas if not isnan(alpha)}
+        if chosen_alphas:
+            smoothed.alphas.update(chosen_alphas)
+            _fold(smoothed, layout, site, choice["scales"], shipped_dtype)
     return smoothed
 
 
-def _chosen(
+def _search_site(
     tensors: LazyTensors,
-    seen: SiteStatistics,
+    statistics: SiteStatistics,
     layout: BlockLayout,
     site: Site,
     fmt: LayerFormat,
     plan: Plan,
 ) -> Tensors:
-    """The site's `scales` and `alphas`."""
-    weights = {each: tensors[f"{each.role}.weight"] for each in layout.consumers(site)}
-    producer, values = tensors.get(f"{site.producer}.weight"), at_once(seen.absmax.device)
+    """Return a site's `scales` and `alphas`. A site inside the experts has them for each expert."""
+    consumers = layout.consumers(site)
+    producer = tensors.get(f"{site.producer}.weight")
+    chunk_values = at_once(statistics.absmax.device)
 
-    def choose(experts: Some) -> Tensors:
-        own = seen[experts]
-        problem = SiteProblem(
-            own,
+    def search(experts: Some) -> Tensors:
+        chunk_statistics = statistics[experts]
+        if plan.alpha is None:
+            ranges = input_range(chunk_statistics, fmt.input, searched=True)
+        else:
             # A fixed alpha is the paper's formula, on the maxima as they were seen.
-            input_range(own, fmt.input, searched=True) if plan.alpha is None else own.peak,
-            [
-                weight[run]
-                for layer, weight in weights.items()
-                for run in ([experts] if site.per_expert else runs_of(layer.shape, values))
-            ],
-            None if producer is None else producer[experts],
-            fmt,
-            site.sharing,
-            plan.method.needs_hessians,
+            ranges = chunk_statistics.peak
+
+        weights = []
+        for linear in consumers:
+            chunks = [experts] if site.per_expert else runs_of(linear.shape, chunk_values)
+            weights += [tensors[f"{linear.role}.weight"][chunk] for chunk in chunks]
+
+        problem = SiteProblem(
+            statistics=chunk_statistics,
+            input_range=ranges,
+            consumers=weights,
+            producer=None if producer is None else producer[experts],
+            fmt=fmt,
+            sharing=site.sharing,
+            feedback=plan.method.needs_hessians,
         )
-        return dict(zip(("scales", "alphas"), choose_scales(problem, plan.alpha), strict=True))
+        scales, alphas = choose_scales(problem, plan.alpha)
+        return {"scales": scales, "alphas": alphas}
 
-    return by_runs(runs_of(next(iter(weights)).shape if site.per_expert else (), values), choose)
+    if not site.per_expert:
+        return search(...)
+    return by_runs(runs_of(consumers[0].shape, chunk_values), search)
 
 
-def _fold(smoothed: Smoothed, layout: BlockLayout, site: Site, shipped: Any) -> None:
-    """Multiply the consumers' columns by the site's scales, and divide what makes its input. A norm
-    is then exact in the type that it is `shipped` in, or else in its own."""
-    tensors, scales, new = smoothed.tensors, smoothed.scales[site.name], LazyTensors()
+def _fold(
+    smoothed: Smoothed,
+    layout: BlockLayout,
+    site: Site,
+    scales: Tensor,
+    shipped_dtype: torch.dtype | None,
+) -> None:
+    """Divide the norm or layer that makes a site's input by `scales`, and multiply its readers.
+
+    The scales are first adjusted so that a folded norm is exact in `shipped_dtype`, or else in the
+    norm's own type.
+    """
+    tensors = smoothed.tensors
+    folded = LazyTensors()
+
     if site.norm:
-        norm, offset = real(tensors[f"{site.norm}.weight"]), site.norm_offset
-        smoothed.scales[site.name] = scales = representable_scales(norm, scales, offset, shipped)
-        new[f"{site.norm}.weight"] = (norm.float() + offset) / scales - offset
+        norm = real(tensors[f"{site.norm}.weight"])
+        offset = site.norm_offset
+        scales = representable_scales(norm, scales, offset, shipped_dtype)
+        folded[f"{site.norm}.weight"] = (norm.float() + offset) / scales - offset
+    smoothed.scales[site.name] = scales
+
+    # Several query heads may read one head of V, which therefore has fewer channels than the site.
     divisor = scales
     if site.sharing:
-        divisor = smoothed.v_scales = scales.view(site.sharing)[:, 0].flatten()
+        divisor = scales.view(site.sharing)[:, 0].flatten()
+        smoothed.v_scales = divisor
     if site.producer:
         name = f"{site.producer}.weight"
-        new[name] = Deferred(torch.div, (tensors[name], divisor[..., None]))
+        folded[name] = Deferred(torch.div, (tensors[name], divisor[..., None]))
         smoothed.divisors[site.producer] = divisor
-    if (maker := site.norm or site.producer) and f"{maker}.bias" in tensors:
-        new[f"{maker}.bias"] = real(tensors[f"{maker}.bias"]) / divisor
+    maker = site.norm or site.producer
+    if maker and f"{maker}.bias" in tensors:
+        folded[f"{maker}.bias"] = real(tensors[f"{maker}.bias"]) / divisor
+
     for role in site.readers:
-        new[f"{role}.weight"] = real(tensors[f"{role}.weight"]) * scales
+        folded[f"{role}.weight"] = real(tensors[f"{role}.weight"]) * scales
     for linear in layout.consumers(site):
-        own = scales.expand(linear.experts, -1) if linear.experts else scales
+        column_scales = scales.expand(linear.experts, -1) if linear.experts else scales
         name = f"{linear.role}.weight"
-        new[name] = Deferred(torch.mul, (tensors[name], own[..., None, :]))
-        new |= {} if maker else {f"{linear.role}.smoother": own.clone()}
-    for name, tensor in new.items():
-        before = tensors.get(name) if isinstance(tensor, Tensor) else None
-        smoothed.changed.setdefault(name, None if before is None else real(before).dtype)
-    tensors.update(new)
+        folded[name] = Deferred(torch.mul, (tensors[name], column_scales[..., None, :]))
+        if not maker:
+            folded[f"{linear.role}.smoother"] = column_scales.clone()
+
+    for name, tensor in folded.items():
+        is_small = isinstance(tensor, Tensor) and name in tensors
+        smoothed.changed.setdefault(name, real(tensors[name]).dtype if is_small else None)
+    tensors.update(folded)
 
 
 def representable_scales(
-    norm: Tensor, scales: Tensor, offset: float = 0.0, dtype: Any = None
+    norm: Tensor, scales: Tensor, offset: float = 0.0, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The nearest scales for which `(offset + norm) / scales - offset` is exact in `dtype`,
-    which is the norm's own unless it is given.
+    """Return the nearest scales for which `(offset + norm) / scales - offset` is exact in `dtype`.
 
-    Otherwise rounding the folded norm to 16 bits would put an error on every channel.
+    Otherwise rounding the folded norm to 16 bits would put an error on every channel. The type is
+    the norm's own unless one is given.
     """
-    gain, dtype = norm.float() + offset, dtype or norm.dtype
+    dtype = dtype or norm.dtype
+    gain = norm.float() + offset
     # Where the norm adds an offset, a gain below the type's step would round to zero.
-    wanted = (gain / scales).abs().clamp(min=offset * torch.finfo(dtype).eps) * gain.sign()
-    folded = (wanted - offset).to(dtype).float() + offset
-    usable = folded.isfinite() & (folded != 0)
+    least_gain = offset * torch.finfo(dtype).eps
+    ideal_gain = (gain / scales).abs().clamp(min=least_gain) * gain.sign()
+    stored_gain = (ideal_gain - offset).to(dtype).float() + offset
+    exact = scales if dtype == torch.float32 and not offset else gain / stored_gain
+
     # A zero gain stays zero under any scale. One that would overflow or vanish is left alone.
-    exact = scales if dtype == torch.float32 and not offset else gain / folded
+    usable = stored_gain.isfinite() & (stored_gain != 0)
     return torch.where(usable, exact, torch.where(gain == 0, scales, 1.0))

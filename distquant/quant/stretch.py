@@ -18,30 +18,36 @@ from torch import Tensor
 from distquant.quant.formats import WeightFormat
 from distquant.quant.scales import candidates
 
-_BATCH_COLUMNS = 8  # these take the errors of all later columns in one matrix product
+_BATCH_COLUMNS = 8  # So many columns take the errors of all later ones in one matrix product.
 
 
 @dataclass(frozen=True)
 class Grid:
-    """What weights are rounded to. For a matrix, the tensors are as `decode` takes them. For a
-    stretch, they have a value for each weight, and `global_scale` one for each tile."""
+    """The values that weights may be rounded to: a format, with its scales if they are known.
+
+    For a matrix, the tensors are as `decode` takes them. For a stretch, they have a value for each
+    weight, and `global_scale` has one for each tile.
+    """
 
     fmt: WeightFormat
-    scale: Tensor | None = None  # None: each group's is searched when its turn comes
+    scale: Tensor | None = None  # If this is None, each group's scale is searched as it is rounded.
     zero_point: Tensor | None = None
     global_scale: Tensor | None = None
-    signed: bool = False  # a searched scale may be negative
+    signed: bool = False  # A searched scale may be negative.
 
 
 class Rounded(NamedTuple):
+    """One stretch after rounding."""
+
     codes: Tensor  # in float32
     values: Tensor  # what the codes stand for
-    # [1, tiles, rows], if they were searched.
+    # These are [1, tiles, rows], and are given only if they were searched.
     scale: Tensor | None = None
     zero_point: Tensor | None = None
 
 
 def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
+    """Round a stretch's columns from last to first, passing each one's error on to the rest."""
     if grid.scale is None:
         return _with_searched_scales(weights, feedback, grid)
     return _with_given_scales(weights, feedback, grid.fmt, grid.scale, grid.zero_point)
@@ -52,7 +58,7 @@ def _with_given_scales(
 ) -> Rounded:
     errors = weights.clone()
     codes = torch.empty_like(errors)
-    for index, column in _in_turn(errors, feedback):
+    for index, column in _corrected_columns(errors, feedback):
         step = scale[index]
         code = torch.div(column, step, out=codes[index])
         if zero_point is None:
@@ -69,8 +75,11 @@ def _with_searched_scales(weights: Tensor, feedback: Tensor, grid: Grid) -> Roun
     A scale that is chosen beforehand suits weights which the feedback has moved since.
     """
     fmt = grid.fmt
-    outer = None if grid.global_scale is None else grid.global_scale[:, None]
-    scales, zero_points = candidates(weights.amin(0), weights.amax(0), fmt, outer, grid.signed)
+    global_scale = None if grid.global_scale is None else grid.global_scale[:, None]
+    least = weights.amin(0)
+    greatest = weights.amax(0)
+    scales, zero_points = candidates(least, greatest, fmt, global_scale, grid.signed)
+
     # Candidates become more rows of each tile, and are rounded in units of their own scale.
     scales = scales.transpose(0, 1).contiguous()
     errors = weights[:, :, None] / scales
@@ -80,8 +89,9 @@ def _with_searched_scales(weights: Tensor, feedback: Tensor, grid: Grid) -> Roun
     errors = errors.flatten(2)
     codes = torch.empty_like(errors)
     code_columns = codes.unbind()
-    for index, column in _in_turn(errors, feedback):
+    for index, column in _corrected_columns(errors, feedback):
         column.sub_(fmt.codes.nearest(column, fmt.lowest, out=code_columns[index]))
+
     prices = feedback.diagonal(0, -2, -1).square()[:, None]
     costs = (prices @ errors.square_().transpose(0, 1)).view_as(scales) * scales.square()
     best = costs.min(1, keepdim=True).indices
@@ -91,21 +101,23 @@ def _with_searched_scales(weights: Tensor, feedback: Tensor, grid: Grid) -> Roun
     return Rounded(codes, _values(codes, scale, zero_point), scale, zero_point)
 
 
-def _in_turn(columns: Tensor, feedback: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yield each column, the last first, once it has taken its share of the later ones' errors.
-    The caller must leave the column's own error in its place."""
+def _corrected_columns(columns: Tensor, feedback: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield each column and its index, last first, once it has taken its share of later errors.
+
+    The caller must overwrite the column with its own rounding error before asking for the next.
+    """
     count = len(columns)
-    each_column = columns.unbind()
+    column_views = columns.unbind()
     by_tile = columns.transpose(0, 1)
-    given_by = feedback.permute(2, 1, 0)[..., None].unbind()
+    shares_from = feedback.permute(2, 1, 0)[..., None].unbind()
     for start in reversed(range(0, count, _BATCH_COLUMNS)):
         end = min(start + _BATCH_COLUMNS, count)
         if end < count:
             by_tile[:, start:end].add_(feedback[:, start:end, end:] @ by_tile[:, end:])
         for index in reversed(range(start, end)):
-            yield index, each_column[index]
+            yield index, column_views[index]
             if index > start:
-                columns[start:index].addcmul_(given_by[index][start:index], each_column[index])
+                columns[start:index].addcmul_(shares_from[index][start:index], column_views[index])
 
 
 def _values(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:

@@ -18,7 +18,7 @@ from distquant.model.layout import Tensors
 from distquant.quant.formats import WeightFormat
 from distquant.quant.rounding import decode
 
-# What a file calls a matrix's codes: a byte for each, or two to a byte.
+# A file calls a matrix's codes `codes` if each has a byte, and `int4` or `fp4` if two share one.
 CODES = ("codes", "int4", "fp4")
 SCALES = ("scale", "zero_point", "global_scale")
 _UNPACK = {"int4": unpack_int4, "fp4": unpack_fp4}
@@ -35,7 +35,7 @@ class Weight:
     smoother: Tensor | None = None  # float32 [in]: divides the input before it is rounded
     zero_point: Tensor | None = None  # float32, on the grid of `scale`, for asymmetric formats
     global_scale: Tensor | None = None  # float32 [1]: divides `stored_scale`
-    kind: str = "codes"  # of `CODES`
+    kind: str = "codes"  # one of `CODES`
 
     @classmethod
     def of(
@@ -47,10 +47,16 @@ class Weight:
         global_scale: Tensor | None = None,
         packed: bool = False,
     ) -> "Weight":
-        """From codes and scales as `decode` takes them, unless the codes are `packed` already."""
-        scale = scale if global_scale is None else scale * global_scale[..., None]
-        scale = exponents_of(scale) if fmt.scale == "e8m0" else scale
+        """Pack codes and scales, given as `decode` takes them, into their stored types.
+
+        `packed` says that 4-bit codes are two to a byte already.
+        """
+        if global_scale is not None:
+            scale = scale * global_scale[..., None]
+        if fmt.scale == "e8m0":
+            scale = exponents_of(scale)
         scale = scale.to(getattr(torch, fmt.scale_dtype))
+
         plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
         if packed:
             return replace(plain, kind=fmt.number)
@@ -61,36 +67,50 @@ class Weight:
 
     @classmethod
     def taken_from(cls, tensors: dict[str, Any], key: str) -> "Weight":
-        """The inverse of `to_tensors`, which removes the matrix's entries from `tensors`."""
+        """Remove the entries of the layer `key` from `tensors`, and return them as a `Weight`."""
         floats = tensors.pop(f"{key}.weight", None)
         kind = next((kind for kind in CODES if f"{key}.{kind}" in tensors), "codes")
-        names = ("scale", "bias", "input_scale", "smoother", "zero_point", "global_scale")
-        parts = [tensors.pop(f"{key}.{name}", None) for name in names]
-        return replace(cls(tensors.pop(f"{key}.{kind}", floats), *parts), kind=kind)
+        return cls(
+            stored=tensors.pop(f"{key}.{kind}", floats),
+            stored_scale=tensors.pop(f"{key}.scale", None),
+            bias=tensors.pop(f"{key}.bias", None),
+            input_scale=tensors.pop(f"{key}.input_scale", None),
+            smoother=tensors.pop(f"{key}.smoother", None),
+            zero_point=tensors.pop(f"{key}.zero_point", None),
+            global_scale=tensors.pop(f"{key}.global_scale", None),
+            kind=kind,
+        )
 
     def to_tensors(self, key: str) -> Tensors:
-        """Its codes and their scales."""
-        parts = self.stored, self.stored_scale, self.zero_point, self.global_scale
-        named = zip((self.kind, *SCALES), parts, strict=True)
-        return {f"{key}.{name}": part for name, part in named if part is not None}
+        """Return the codes, scales and zero points, named as a result's file names them."""
+        parts = {
+            self.kind: self.stored,
+            "scale": self.stored_scale,
+            "zero_point": self.zero_point,
+            "global_scale": self.global_scale,
+        }
+        return {f"{key}.{name}": part for name, part in parts.items() if part is not None}
 
     @property
     def values(self) -> Tensor:
-        """Floats, or a code for each weight: INT4's in int8, and FP4's in float32."""
+        """The unpacked codes, INT4's in int8 and FP4's in float32, or a float layer's weights."""
         return _UNPACK[self.kind](self.stored) if self.kind in _UNPACK else self.stored
 
     @property
     def scale(self) -> Tensor | None:
         """A float32 grid that multiplies the codes: [1, 1], [out, 1] or [out, groups]."""
-        if (scale := self.stored_scale) is None:
+        scale = self.stored_scale
+        if scale is None:
             return None
         scale = powers_of(scale) if scale.dtype == torch.uint8 else scale.float()
         return scale if self.global_scale is None else scale / self.global_scale[..., None]
 
     def floats(self) -> Tensor:
+        """Return the dequantized matrix in float32, or a float layer's weights as they are."""
         scale = self.scale
         return self.stored if scale is None else decode(self.values, scale, self.zero_point)
 
 
 def has_codes(stored: Tensors, key: str) -> bool:
+    """Return whether `stored` holds quantized codes for the layer `key`."""
     return any(f"{key}.{kind}" in stored for kind in CODES)

@@ -21,7 +21,7 @@ from distquant.quant.rounding import (
     absmax,
     decode,
     encode,
-    global_scale,
+    global_scale_for,
     quantize,
     round_input,
     round_weight,
@@ -49,10 +49,12 @@ def matrices(draw, sizes=ORDINARY, rows=3):
 def stored(weight, fmt, searched):
     """Through the run folder's packing."""
     room = GLOBAL_ROOM if searched else 1.0
-    outer = global_scale(absmax(weight), room) if fmt.has_global_scale else None
-    scale = searched_codes(weight, fmt, None, outer)[1] if searched else quantize(weight, fmt)[1]
+    global_scale = global_scale_for(absmax(weight), room) if fmt.has_global_scale else None
+    scale = (
+        searched_codes(weight, fmt, None, global_scale)[1] if searched else quantize(weight, fmt)[1]
+    )
     codes = encode(weight, scale, fmt)
-    found = Weight.taken_from(Weight.of(fmt, codes, scale, None, outer).to_tensors("q"), "q")
+    found = Weight.taken_from(Weight.of(fmt, codes, scale, None, global_scale).to_tensors("q"), "q")
     assert torch.equal(found.values.float(), codes.float()) and torch.equal(found.scale, scale)
     return found
 
@@ -82,12 +84,12 @@ def test_every_pair_of_codes_packs_as_in_compressed_tensors():
 @given(weight=matrices(rows=160))
 def test_unsearched_weights_decode_to_compressed_tensors_values(name, weight):
     fmt, args = PRESETS[name].weight, preset_name_to_scheme(name, ["Linear"]).weights
-    outer = generate_gparam(weight.min(), weight.max()) if fmt.has_global_scale else None
+    global_scale = generate_gparam(weight.min(), weight.max()) if fmt.has_global_scale else None
     peaks = weight.unflatten(1, (-1, fmt.group_size)).abs().amax(2)
     if fmt.per == "block":
         peaks = torch.stack([rows.amax(0) for rows in peaks.split(128)])
-    scale, zero = calculate_qparams(-peaks, peaks, args, outer)
-    theirs = fake_quantize(weight, scale, zero, args, global_scale=outer)
+    scale, zero = calculate_qparams(-peaks, peaks, args, global_scale)
+    theirs = fake_quantize(weight, scale, zero, args, global_scale=global_scale)
     assert torch.equal(stored(weight, fmt, searched=False).floats(), theirs)
 
 
@@ -96,9 +98,9 @@ def test_unsearched_weights_decode_to_compressed_tensors_values(name, weight):
 def test_inputs_are_rounded_as_compressed_tensors_rounds_them(name, inputs, margin):
     fmt, args = PRESETS[name].input, preset_name_to_scheme(name, ["Linear"]).input_activations
     static = static_scale(absmax(inputs) * margin, fmt) if fmt.calibrated else None
-    outer = None if static is None else 1 / static
-    scale, zero = compute_dynamic_scales_and_zp(inputs, args, None, outer)
-    theirs = fake_quantize(inputs, scale, zero, args, global_scale=outer)
+    global_scale = None if static is None else 1 / static
+    scale, zero = compute_dynamic_scales_and_zp(inputs, args, None, global_scale)
+    theirs = fake_quantize(inputs, scale, zero, args, global_scale=global_scale)
     assert torch.equal(round_input(inputs, fmt, static), theirs)
 
 
@@ -126,13 +128,15 @@ def test_the_search_gains_from_each_thing_that_it_knows_of_the_inputs(layer):
     weight, fmt = torch.randn(256, 128), layer.weight
     inputs = torch.randn(1256, 2) @ torch.randn(2, 128) + torch.randn(1256, 128)
     inputs *= torch.randn(128).exp()
-    outer, power = global_scale(absmax(weight), GLOBAL_ROOM), inputs.square().mean(0)
+    global_scale, power = global_scale_for(absmax(weight), GLOBAL_ROOM), inputs.square().mean(0)
 
     def error(values):
         return relative_error(inputs[256:] @ values.T, inputs[256:] @ weight.T)
 
     errors = [error(round_weight(weight, fmt))]
     for costs in (None, *(group_costs(power, rows, fmt) for rows in (inputs[:0], inputs[:256]))):
-        scale = searched_codes(weight, fmt, costs, outer if fmt.has_global_scale else None)[1]
+        scale = searched_codes(weight, fmt, costs, global_scale if fmt.has_global_scale else None)[
+            1
+        ]
         errors.append(error(decode(encode(weight, scale, fmt), scale)))
     assert errors[3] < errors[2] < min(errors[:2]), errors

@@ -29,7 +29,7 @@ from distquant.quant.hessian import Hessian
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.observers import ExpertObserver, Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, decode, global_scale, scales_of
+from distquant.quant.rounding import absmax, decode, global_scale_for, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 from tools.real_blocks import real_blocks
@@ -103,8 +103,10 @@ def share_of_equal(first, second):
 def grid_for(weight, fmt, signed=False):
     if not fmt.searched:
         return Grid(fmt, *scales_of(weight, fmt))
-    outer = global_scale(absmax(weight, (-2, -1)), GLOBAL_ROOM) if fmt.has_global_scale else None
-    return Grid(fmt, global_scale=outer, signed=signed)
+    global_scale = (
+        global_scale_for(absmax(weight, (-2, -1)), GLOBAL_ROOM) if fmt.has_global_scale else None
+    )
+    return Grid(fmt, global_scale=global_scale, signed=signed)
 
 
 def test_these_formats_have_every_number():

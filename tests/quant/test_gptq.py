@@ -15,7 +15,7 @@ from distquant.quant.feedback import ColumnFeedback, RowFeedback
 from distquant.quant.formats import INT8_ROWS, MXFP4, NVFP4, WeightFormat
 from distquant.quant.gptq import gptq_codes
 from distquant.quant.hessian import Hessian
-from distquant.quant.rounding import decode, global_scale, quantize
+from distquant.quant.rounding import decode, global_scale_for, quantize
 from distquant.quant.scales import GLOBAL_ROOM, searched_codes
 from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
@@ -72,26 +72,30 @@ def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
     wanted, inverse = weight.double(), hessian.inverse()
     for i in power.argsort(descending=True):
         rounded = (wanted[:, i] / step[:, i]).round().clamp(-8, 7) * step[:, i]
-        wanted -= torch.outer(wanted[:, i] - rounded, inverse[i] / inverse[i, i])
-        inverse -= torch.outer(inverse[:, i], inverse[i] / inverse[i, i])
+        wanted -= torch.global_scale(wanted[:, i] - rounded, inverse[i] / inverse[i, i])
+        inverse -= torch.global_scale(inverse[:, i], inverse[i] / inverse[i, i])
     torch.testing.assert_close(both_roundings(weight, inputs.float(), fmt)[0], wanted.float())
 
 
 @pytest.mark.parametrize("fmt", [WeightFormat("int4", "group", 32), NVFP4.weight, MXFP4.weight])
 def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
     weight, inputs = torch.randn(200, WIDTH), layer[1] / layer[1].std(0)
-    outer = global_scale(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
+    global_scale = (
+        global_scale_for(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
+    )
     hessian = inputs.T @ inputs
 
     def error(grid):
         """With the same order and damping for both."""
         feedback = ColumnFeedback.of(hessian, None, fmt.group_size)
         codes, scale, _ = gptq_codes(weight, grid, feedback)
-        assert torch.equal(Weight.of(fmt, codes, scale, None, outer).floats(), decode(codes, scale))
+        assert torch.equal(
+            Weight.of(fmt, codes, scale, None, global_scale).floats(), decode(codes, scale)
+        )
         return (inputs @ (decode(codes, scale) - weight).T).norm()
 
-    fixed = error(Grid(fmt, searched_codes(weight, fmt, None, outer)[1]))
-    searched, signed = (error(Grid(fmt, None, None, outer, s)) for s in (False, True))
+    fixed = error(Grid(fmt, searched_codes(weight, fmt, None, global_scale)[1]))
+    searched, signed = (error(Grid(fmt, None, None, global_scale, s)) for s in (False, True))
     assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
 
 
@@ -147,7 +151,9 @@ def test_experts_that_step_together_get_the_codes_that_they_would_alone(fmt, sha
         columns = ColumnFeedback.of(picked["columns"], None, fmt.group_size)
         rows = RowFeedback.of(picked["rows"], torch.ones(20))
         if fmt.searched:
-            grid = Grid(fmt, global_scale=global_scale(weight.abs().amax((-2, -1)), GLOBAL_ROOM))
+            grid = Grid(
+                fmt, global_scale=global_scale_for(weight.abs().amax((-2, -1)), GLOBAL_ROOM)
+            )
         else:
             grid = Grid(fmt, quantize(weight, fmt)[1])
         return decode(*gptq_codes(weight, grid, columns, rows))

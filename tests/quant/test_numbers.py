@@ -180,8 +180,13 @@ def test_the_papers_variant_is_its_formula(tiny, data, tmp_path):
 
 
 def test_a_fold_that_changes_the_block_stops_the_run(tiny, data, tmp_path, monkeypatch):
-    through_silu = families.Site("mlp_out", ("down",), producer="gate")
-    wrong = dataclasses.replace(families.LLAMA, sites=(*families.LLAMA.sites[:3], through_silu))
+    sites = (
+        families.Site("attn_in", ("q", "k", "v")),
+        families.Site("attn_out", ("o",)),
+        families.Site("mlp_in", ("gate", "up")),
+        families.Site("mlp_out", ("down",), producer="gate"),  # SiLU is in the way.
+    )
+    wrong = dataclasses.replace(families.LLAMA, sites=sites)
     monkeypatch.setitem(families.FAMILIES, "llama", wrong)
     flags = ("--recipe", "int8", "--alpha", 0.5)
     output = distquant("quantize", tiny(), "--out", tmp_path, *data, *flags, status=2)

@@ -15,7 +15,7 @@ import torch
 
 # Wider groups would not fit a program's registers, and take the reference.
 MOST_STRETCH_COLUMNS = 256
-GROUP_SIZES = range(2, 129, 2)  # two codes share a byte
+GROUP_SIZES = range(2, 129, 2)  # Two codes share a byte.
 
 _enabled: set[torch.device] = set()
 

@@ -17,13 +17,15 @@ _LEAST_DOT_SIDE = 16
 
 
 def round_groups(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, outer: Tensor | None
+    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None
 ) -> Weight:
-    """As `scales.searched_codes`, followed by `Weight.of`."""
+    """Search each group's scale, round to nearest and pack, as `scales.searched_codes` would."""
     assert fmt.group_size
     height, width = weight.shape[-2:]
     stack = weight.reshape(-1, height, width)
-    experts, groups = len(stack), width // fmt.group_size
+    experts = len(stack)
+    groups = width // fmt.group_size
+
     packed = fmt.codes.bits == 4
     if packed:
         codes = weight.new_empty(*weight.shape[:-1], width // 2, dtype=torch.uint8)
@@ -31,6 +33,7 @@ def round_groups(
         codes = weight.new_empty(weight.shape, dtype=fmt.codes.dtype)
     scale = weight.new_empty(*weight.shape[:-1], groups, dtype=torch.float32)
     zero_point = torch.empty_like(scale) if fmt.asymmetric else None
+
     if costs is not None:
         costs = costs.expand(experts, -1, -1, -1)
     table = table_on(fmt, weight.device)
@@ -43,7 +46,7 @@ def round_groups(
         *stack.stride(),
         costs,
         *(costs.stride() if costs is not None else (0, 0, 0, 0)),
-        None if outer is None else outer.expand(experts, 1).contiguous(),
+        None if global_scale is None else global_scale.expand(experts, 1).contiguous(),
         table,
         codes,
         scale,
@@ -61,7 +64,7 @@ def round_groups(
         PRECISION="ieee" if launch.INTERPRETED else "bf16x3",
         num_warps=4 if columns <= 32 else 8,
     )
-    return Weight.of(fmt, codes, scale, zero_point, outer, packed)
+    return Weight.of(fmt, codes, scale, zero_point, global_scale, packed)
 
 
 @triton.jit(do_not_specialize=["height", "groups"])
@@ -75,7 +78,7 @@ def _round_groups(
     costs_group_stride: tl.tensor,
     costs_output_stride: tl.tensor,
     costs_input_stride: tl.tensor,
-    outer_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
     table_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -96,6 +99,7 @@ def _round_groups(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Try every candidate scale on one group of some rows, and store the best with its codes."""
     expert = tl.program_id(1).to(tl.int64)
     group = tl.program_id(0) % groups
     row = (tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -105,7 +109,7 @@ def _round_groups(
     weights = tl.load(weight_ptr + place, real, 0.0).to(tl.float32)
     least = tl.min(tl.where(column < SIZE, weights, float("inf")), 1, keep_dims=True)
     greatest = tl.max(tl.where(column < SIZE, weights, -float("inf")), 1, keep_dims=True)
-    outer = tl.load(outer_ptr + expert) if SCALE == "e4m3" else 1.0
+    global_scale = tl.load(global_scale_ptr + expert) if SCALE == "e4m3" else 1.0
     if costs_ptr is not None:
         channel = tl.arange(0, COLUMNS)[:, None]
         costs_ptr += expert * costs_expert_stride + group * costs_group_stride
@@ -119,7 +123,7 @@ def _round_groups(
         ratio = tl.load(table_ptr + 2 * number)
         steps = tl.load(table_ptr + 2 * number + 1)
         scale, zero_point = candidate(
-            least, greatest, ratio, steps, outer, lowest, largest, SCALE, ASYMMETRIC, False
+            least, greatest, ratio, steps, global_scale, lowest, largest, SCALE, ASYMMETRIC, False
         )
         tried = nearest(tl.div_rn(weights, scale) + zero_point, lowest, largest, finest, relative)
         errors = (tried - zero_point) * scale - weights

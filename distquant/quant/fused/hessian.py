@@ -14,7 +14,10 @@ from distquant.quant.fused import launch
 
 
 def add_products(total: Tensor, rows: Tensor, weights: Tensor, experts: Some) -> None:
-    """As `Hessian.add`. Tiles on the diagonal are written whole, and those above it not at all."""
+    """Add x x^T to `total` for each weighted row x, as `Hessian.add` does.
+
+    Tiles on the diagonal are written whole, and those above it not at all.
+    """
     weighted = rows.new_empty(rows.shape, dtype=torch.bfloat16)
     torch.mul(rows, weights, out=weighted)
     tokens, channels = rows.shape[-2:]
@@ -48,6 +51,7 @@ def _add_products(
     TOKENS: tl.constexpr,
     WIDEN: tl.constexpr,
 ) -> None:
+    """Sum one square tile of the products over all tokens, and add it to the total."""
     if tl.program_id(0) > tl.program_id(1):
         return
     across = tl.program_id(0) * SIDE + tl.arange(0, SIDE)[None, :]
@@ -64,7 +68,7 @@ def _add_products(
         right = tl.load(
             rows_ptr + offset[:, None] + across, present[:, None] & (across < channels), 0.0
         )
-        if WIDEN:  # the interpreter would multiply the bits of bfloat16 as integers
+        if WIDEN:  # The interpreter would multiply the bits of bfloat16 as integers.
             left = left.to(tl.float32)
             right = right.to(tl.float32)
         products = tl.dot(left, right, products)

@@ -21,6 +21,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 def block(count: int, on_gpu: int, interpreted: int) -> int:
-    """Return how many of `count` items one program takes. The interpreter runs programs one after
-    another, and its time goes by operations rather than values, so its blocks are larger."""
-    return min(interpreted, max(16, triton.next_power_of_2(count))) if INTERPRETED else on_gpu
+    """Return how many of `count` items one program takes.
+
+    The interpreter runs programs one after another, and its time goes by operations rather than by
+    values, so its blocks are larger: up to `interpreted`.
+    """
+    if INTERPRETED:
+        return min(interpreted, max(16, triton.next_power_of_2(count)))
+    return on_gpu

@@ -43,8 +43,11 @@ def power_of_two_below(values: tl.tensor) -> tl.tensor:
 def nearest(
     values: tl.tensor, lowest: tl.tensor, largest: tl.tensor, finest: tl.tensor, relative: tl.tensor
 ) -> tl.tensor:
-    """Codes step by `relative` times the power of two below them, and by `finest` at least. Adding
-    a number whose last float32 bit is that step rounds to it, with ties to the even code."""
+    """Round scaled values to the nearest codes from `lowest` to `largest`, with ties to even.
+
+    Codes step by `relative` times the power of two below them, and by `finest` at least. Adding and
+    subtracting a number whose last float32 bit is worth that step rounds to it.
+    """
     values = tl.minimum(tl.maximum(values, lowest), largest)
     shift = tl.maximum(power_of_two_below(values) * relative, finest) * (1.5 * 2**23)
     return (values + shift) - shift
@@ -65,7 +68,7 @@ def candidate(
     greatest: tl.tensor,
     ratio: tl.tensor,
     steps: tl.tensor,
-    outer: tl.tensor,
+    global_scale: tl.tensor,
     lowest: tl.tensor,
     largest: tl.tensor,
     SCALE: tl.constexpr,
@@ -75,14 +78,15 @@ def candidate(
     """Return a scale and a zero point, exactly as `scales.candidates` does."""
     peak = tl.maximum(greatest, -least)
     if SCALE == "e8m0":
-        raised = ((peak * ratio).to(tl.int32, bitcast=True) + (1 << 21)).to(
-            tl.float32, bitcast=True
-        )
+        peak_bits = (peak * ratio).to(tl.int32, bitcast=True)
+        raised = (peak_bits + (1 << 21)).to(tl.float32, bitcast=True)
         scale = tl.minimum(tl.maximum(power_of_two_below(raised) * 0.25, 2.0**-126), 2.0**125)
         zero_point = tl.zeros_like(scale)
     elif SCALE == "e4m3":
-        first = nearest(peak * tl.div_rn(outer * ratio, largest), 2.0**-9, 448.0, 2.0**-9, 0.125)
-        scale = tl.div_rn(_e4m3_steps_up(first, steps), outer)
+        first = nearest(
+            peak * tl.div_rn(global_scale * ratio, largest), 2.0**-9, 448.0, 2.0**-9, 0.125
+        )
+        scale = tl.div_rn(_e4m3_steps_up(first, steps), global_scale)
         zero_point = tl.zeros_like(scale)
     elif ASYMMETRIC:
         least = tl.minimum(least, 0.0)
@@ -92,11 +96,11 @@ def candidate(
         centred = tl.floor(-0.5 - tl.div_rn(least + greatest, 2 * scale))
         zero_point = tl.minimum(tl.maximum(centred + steps, lowest), largest)
     else:
-        turned = (greatest > -least) & SIGNED
-        below = tl.where(turned, -greatest, least)
-        above = tl.where(turned, -least, greatest)
+        negated = (greatest > -least) & SIGNED
+        below = tl.where(negated, -greatest, least)
+        above = tl.where(negated, -least, greatest)
         scale = _as_float16(tl.maximum(tl.div_rn(above, largest), tl.div_rn(below, lowest)) * ratio)
-        scale = tl.where(peak == 0, 1.0, tl.where(turned, -scale, scale))
+        scale = tl.where(peak == 0, 1.0, tl.where(negated, -scale, scale))
         zero_point = tl.zeros_like(scale)
     return scale, zero_point
 
@@ -108,8 +112,11 @@ def _as_float16(scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _e4m3_steps_up(first: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """E4M3 is evenly spaced below 2**-6, where its bits reach 8. From there on, they are float32's
-    exponent less 120, and its first three bits of mantissa."""
+    """Return the E4M3 number that is `steps` above `first`, without using an 8-bit float type.
+
+    E4M3 is evenly spaced below 2**-6, where its bits reach 8. From there on, they are float32's
+    exponent less 120, and its first three bits of mantissa.
+    """
     normal = (first.to(tl.int32, bitcast=True) >> 20) - (120 << 3)
     bits = tl.where(first < 2.0**-6, (first * 2.0**9).to(tl.int32), normal)
     bits = tl.minimum(bits + steps.to(tl.int32), 0x7E)

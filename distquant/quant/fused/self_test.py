@@ -20,17 +20,19 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, decode, global_scale, scales_of
+from distquant.quant.rounding import absmax, decode, global_scale_for, scales_of
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 
-_ROWS, _COLUMNS, _TOKENS = 96, 64, 80
+_ROWS = 96
+_COLUMNS = 64
+_TOKENS = 80
 # A near tie may be rounded either way, and GPTQ then takes another path for the rest of that row.
 _ROWS_THAT_MAY_DIFFER = 0.05
 
 
 def choose_kernels(device: torch.device) -> str:
-    """Switch the kernels on if `device` runs them rightly. If it should but doesn't, return why."""
+    """Switch the kernels on if `device` runs them correctly. Return why not, or an empty string."""
     is_interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not is_interpreted:
         return ""
@@ -41,6 +43,7 @@ def choose_kernels(device: torch.device) -> str:
 
 @cache
 def _first_problem(device: torch.device) -> str:
+    """Run each kernel and its reference on a small matrix, and describe the first failure."""
     generator = torch.Generator().manual_seed(0)
     sizes = torch.randn(_COLUMNS, generator=generator).exp()
     common = torch.randn(_TOKENS, 1, generator=generator)
@@ -48,7 +51,8 @@ def _first_problem(device: torch.device) -> str:
     weight = torch.randn(_ROWS, _COLUMNS, generator=generator)
     inputs = inputs.to(device, torch.bfloat16)
     weight = weight.to(device, torch.bfloat16)
-    # Each gives a matrix, whose rows must be this close with and without the kernel.
+
+    # Each check gives a matrix, whose rows must be this close with and without the kernel.
     checks: dict[str, tuple[Callable[[], Tensor], float]] = {
         "statistics": (partial(_statistics, inputs), 1e-5),
         "Hessians": (partial(_hessian, inputs), 1e-2),
@@ -58,13 +62,15 @@ def _first_problem(device: torch.device) -> str:
     }
     for name, (compute, tolerance) in checks.items():
         fused.switch(device, False)
-        wanted = compute()
+        expected = compute()
         fused.switch(device, True)
         try:
-            found = compute()
-            agrees = (found - wanted).norm(dim=1) <= tolerance * wanted.norm(dim=1)
+            computed = compute()
+            agrees = (computed - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)
             share = float(agrees.float().mean())
-        except Exception as error:  # Triton, its compilers and the driver each raise their own
+        except (
+            Exception
+        ) as error:  # Triton, its compilers and the driver each raise their own kinds.
             return f"the kernel for {name} won't run ({type(error).__name__}: {first_line(error)})"
         if share < 1 - _ROWS_THAT_MAY_DIFFER:
             return f"the kernel for {name} differs from its reference"
@@ -75,8 +81,8 @@ def _statistics(inputs: Tensor) -> Tensor:
     (batch,) = make_batches([[0] * (_TOKENS // 2), [0] * (_TOKENS // 4)])
     observer = SiteObserver([batch], _COLUMNS, inputs)
     observer.observe(inputs.view(2, -1, _COLUMNS), Positions.of(batch, inputs.device))
-    seen = observer.result()
-    return torch.stack([seen.absmax, seen.first_absmax, seen.mean_square])
+    statistics = observer.result()
+    return torch.stack([statistics.absmax, statistics.first_absmax, statistics.mean_square])
 
 
 def _hessian(inputs: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def _gptq(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor:
     assert fmt is not None
     columns = ColumnFeedback.of(inputs.float().T @ inputs.float(), None, fmt.group_size)
     if fmt.searched:
-        grid = Grid(fmt, global_scale=global_scale(absmax(weight), GLOBAL_ROOM))
+        grid = Grid(fmt, global_scale=global_scale_for(absmax(weight), GLOBAL_ROOM))
     else:
         grid = Grid(fmt, *scales_of(weight, fmt))
     return decode(*gptq_codes(weight, grid, columns))

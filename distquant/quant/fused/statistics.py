@@ -19,7 +19,9 @@ def add_statistics(
     first_absmax: Tensor,
     square_sum: Tensor,
 ) -> None:
-    """Update the last three, which are [channels], or that for each of a block's experts.
+    """Add a micro-batch to the running `absmax`, `first_absmax` and `square_sum`, in place.
+
+    Those three are [channels], or that for each of a block's experts.
 
     `inputs` are [n, tokens, channels], for the n `experts` with those numbers; a dense site has
     n = 1 and None. `kinds` is [n, tokens, 2]: whether each is a later token, and a first one.
@@ -60,6 +62,7 @@ def _add_statistics(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
+    """Go through all the tokens of some channels, and update those channels' running figures."""
     member = tl.program_id(1).to(tl.int64)
     channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     real = channel < channels

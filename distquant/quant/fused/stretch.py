@@ -17,18 +17,24 @@ _PROGRAM_VALUES = 4096  # which 128 threads hold, 32 each
 
 
 def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
-    """As `quant.stretch.round_stretch`. Tensors of [columns, tiles, rows] must be contiguous."""
+    """Round one stretch of columns with error feedback, as `quant.stretch.round_stretch` does.
+
+    The tensors of [columns, tiles, rows] must be contiguous.
+    """
     columns, tiles, tile_rows = weights.shape
     rows = tiles * tile_rows
     codes = torch.empty_like(weights)
     values = torch.empty_like(weights)
     searched = grid.scale is None
-    scale, zero_point, table = grid.scale, grid.zero_point, None
+    scale = grid.scale
+    zero_point = grid.zero_point
+    table = None
     if searched:
         table = table_on(grid.fmt, weights.device)
         scale = weights.new_empty(1, tiles, tile_rows)
         zero_point = torch.empty_like(scale) if grid.fmt.asymmetric else None
-    outer = grid.global_scale
+
+    global_scale = grid.global_scale
     tried = 1 if table is None else len(table)
     lanes = triton.next_power_of_2(columns) * triton.next_power_of_2(tried)
     block_rows = launch.block(rows, _PROGRAM_VALUES // lanes, (1 << 20) // lanes)
@@ -40,7 +46,7 @@ def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
         values,
         scale,
         zero_point,
-        None if outer is None else outer.contiguous(),
+        None if global_scale is None else global_scale.contiguous(),
         table,
         feedback,
         *feedback.stride(),
@@ -66,7 +72,7 @@ def _round_stretch(
     values_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     zero_point_ptr: tl.tensor,
-    outer_ptr: tl.tensor,
+    global_scale_ptr: tl.tensor,
     table_ptr: tl.tensor,
     feedback_ptr: tl.tensor,
     tile_stride: tl.tensor,
@@ -88,6 +94,7 @@ def _round_stretch(
     CANDIDATES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Round a few rows through all the stretch's columns, under every candidate scale at once."""
     # The three axes are columns, candidates and rows. Spare lanes repeat the last real one.
     column = tl.arange(0, COLUMNS)[:, None, None]
     number = tl.arange(0, CANDIDATES)[None, :, None]
@@ -100,13 +107,13 @@ def _round_stretch(
 
     if SEARCHED:
         entry = table_ptr + 2 * tl.minimum(number, candidates - 1)
-        outer = tl.load(outer_ptr + tile) if SCALE == "e4m3" else 1.0
+        global_scale = tl.load(global_scale_ptr + tile) if SCALE == "e4m3" else 1.0
         scale, zero_point = candidate(
             tl.min(weights, 0, keep_dims=True),
             tl.max(weights, 0, keep_dims=True),
             tl.load(entry),
             tl.load(entry + 1),
-            outer,
+            global_scale,
             lowest,
             largest,
             SCALE,
@@ -114,26 +121,26 @@ def _round_stretch(
             SIGNED,
         )
 
-    # A column that has had its turn takes no more errors, and so stays as it was when rounded.
-    wanted = tl.broadcast_to(weights, (COLUMNS, CANDIDATES, ROWS))
+    # A column takes no more errors once it is rounded, and so keeps the value that it had then.
+    corrected = tl.broadcast_to(weights, (COLUMNS, CANDIDATES, ROWS))
     cost = tl.zeros((1, CANDIDATES, ROWS), tl.float32)
-    for turn in range(columns):
-        index = columns - 1 - turn
+    for done in range(columns):
+        index = columns - 1 - done
         if not SEARCHED:
             scale = tl.load(scale_ptr + index * rows + row)
             zero_point = tl.load(zero_point_ptr + index * rows + row) if ASYMMETRIC else 0.0
-        value = tl.sum(tl.where(column == index, wanted, 0.0), 0, keep_dims=True)
+        value = tl.sum(tl.where(column == index, corrected, 0.0), 0, keep_dims=True)
         code = nearest(tl.div_rn(value, scale) + zero_point, lowest, largest, finest, relative)
         error = value - (code - zero_point) * scale
         given = feedback_ptr + index * giver_stride
-        wanted += error * tl.load(given + column * taker_stride, column < index, 0.0)
+        corrected += error * tl.load(given + column * taker_stride, column < index, 0.0)
         priced = error * tl.load(given + index * taker_stride)
         cost += priced * priced
 
     if SEARCHED:
         cheapest = cost == tl.min(cost, 1, keep_dims=True)
         best = number == tl.min(tl.where(cheapest, number, CANDIDATES - 1), 1, keep_dims=True)
-        wanted = tl.sum(tl.where(best, wanted, 0.0), 1, keep_dims=True)
+        corrected = tl.sum(tl.where(best, corrected, 0.0), 1, keep_dims=True)
         final_scale = tl.sum(tl.where(best, scale, 0.0), 1, keep_dims=True)
         final_zero = tl.sum(tl.where(best, zero_point, 0.0), 1, keep_dims=True)
         tl.store(scale_ptr + row, final_scale, lane < rows)
@@ -142,7 +149,9 @@ def _round_stretch(
     else:
         final_scale = tl.load(scale_ptr + place)
         final_zero = tl.load(zero_point_ptr + place) if ASYMMETRIC else 0.0
-    codes = nearest(tl.div_rn(wanted, final_scale) + final_zero, lowest, largest, finest, relative)
+    codes = nearest(
+        tl.div_rn(corrected, final_scale) + final_zero, lowest, largest, finest, relative
+    )
     real = (column < columns) & (lane < rows)
     tl.store(codes_ptr + place, codes, real)
     tl.store(values_ptr + place, (codes - final_zero) * final_scale, real)

@@ -38,7 +38,6 @@ def smol_run(tmp_path_factory):
 
 
 @needs_shared
-@pytest.mark.thorough  # the next test guards the same recipes, in a tenth of the time
 @pytest.mark.parametrize("recipe", KL_LIMITS)
 def test_accuracy_as_transformers_runs_the_export(recipe, smol_run):
     command = [sys.executable, SHARED / "tools/score.py", SMOL, smol_run / f"exports/hf-{recipe}"]
@@ -70,7 +69,6 @@ def test_accuracy_on_pythons_own_documentation(tmp_path):
 
 
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
-@pytest.mark.sampled("gpt2")
 def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_path):
     flags = ("--recipe", "float", "--smooth", "all", "--alpha", 0.8, "--dtype", "float32")
     distquant("quantize", name, "--out", tmp_path, *data, *flags)
@@ -88,7 +86,6 @@ def test_statistics_equal_hooks_and_smoothing_keeps_the_logits(name, data, tmp_p
     assert relative_error(smoothed(tokens).logits, logits) < 1e-4
 
 
-@pytest.mark.thorough
 def test_the_same_bytes_for_one_and_three_workers(data, tmp_path):
     flags = ("--recipe", "int8-static", "--kv-cache", "fp8", "--batch-size", 3)
     for workers in (1, 3):

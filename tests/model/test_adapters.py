@@ -20,8 +20,12 @@ KINDS = {
     "plain": ("llama", {"target_modules": "all-linear"}),
     "patterns": (
         "llama",
-        {"target_modules": ["q_proj", "v_proj", "down_proj"], "use_rslora": True}
-        | {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\.mlp\.down_proj": 64}},
+        {
+            "target_modules": ["q_proj", "v_proj", "down_proj"],
+            "use_rslora": True,
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {r"1\.mlp\.down_proj": 64},
+        },
     ),
     "saved": ("llama", {"modules_to_save": ["lm_head", "input_layernorm", "norm"]}),
     "tables": ("llama", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
@@ -37,9 +41,13 @@ KINDS = {
 
 
 def train(base, folder, dtype=torch.float32, grown=0, **settings):
-    """Saves an adapter with random weights in `folder`, and gives PEFT's model."""
+    """Save an adapter with random weights in `folder`, and return PEFT's model.
+
+    The vocabulary first gains `grown` tokens.
+    """
     model = models.load(base, dtype)
-    model.resize_token_embeddings(models.VOCAB + grown) if grown else None
+    if grown:
+        model.resize_token_embeddings(models.VOCAB + grown)
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **settings))
     with torch.no_grad():
         for parameter in (p for p in model.parameters() if p.requires_grad):
@@ -61,17 +69,25 @@ def exported(model, out, *flags):
 
 def assert_same(got, want):
     assert got.keys() == want.keys()
-    assert not [n for n in want if not torch.equal(got[n].float(), want[n].float())]
+    for name in want:
+        assert torch.equal(got[name].float(), want[name].float()), name
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_it_gives_the_tensors_of_pefts_merged_model(kind, tiny, data, tmp_path):
-    (family, settings), dtype = KINDS[kind], torch.bfloat16 if kind == "patterns" else torch.float32
-    base = tiny(family, dtype=dtype, **{"tie_word_embeddings": False} if family == "llama" else {})
-    model = train(base, tmp_path / "adapter", dtype, 8 * (kind == "grown"), **settings)
-    flags = (*data, "--recipe", *(("float", "--smooth", "all") if family == "gpt2" else ("fp8",)))
+def test_an_adapter_gives_the_tensors_of_pefts_merged_model(kind, tiny, data, tmp_path):
+    family, settings = KINDS[kind]
+    dtype = torch.bfloat16 if kind == "patterns" else torch.float32
+    overrides = {"tie_word_embeddings": False} if family == "llama" else {}
+    grown = 8 if kind == "grown" else 0
+    model = train(
+        tiny(family, dtype=dtype, **overrides), tmp_path / "adapter", dtype, grown, **settings
+    )
+
+    recipe = ("float", "--smooth", "all") if family == "gpt2" else ("fp8",)
+    flags = (*data, "--recipe", *recipe)
     got = exported(tmp_path / "adapter", tmp_path / "a", *flags)
-    assert_same(got, exported(merged_by_peft(model, tmp_path / "merged"), tmp_path / "b", *flags))
+    want = exported(merged_by_peft(model, tmp_path / "merged"), tmp_path / "b", *flags)
+    assert_same(got, want)
     assert "values equal" in distquant("verify", tmp_path / "a").out
 
 
@@ -86,17 +102,18 @@ def test_it_gives_the_tensors_of_pefts_merged_model(kind, tiny, data, tmp_path):
 def test_a_tied_model_computes_what_was_trained(settings, grown, tied, tiny, tmp_path):
     model = train(tiny(tie_word_embeddings=True), tmp_path / "adapter", grown=grown, **settings)
     distquant("convert", tmp_path / "adapter", "--to", "hf", "--out", tmp_path / "out")
-    ours, tokens = models.load(tmp_path / "out"), models.some_tokens()
+    ours = models.load(tmp_path / "out")
+    tokens = models.some_tokens()
     torch.testing.assert_close(ours(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
     assert ours.config.tie_word_embeddings == tied
 
 
-def test_beside_whole_weights_on_a_hub_base_and_with_its_own_tokenizer(tiny, tmp_path, monkeypatch):
-    train(tiny(), adapter := tmp_path / "adapter")
+def test_an_adapter_beside_its_base_or_on_a_hub_base_gives_one_export(tiny, tmp_path, monkeypatch):
+    adapter = tmp_path / "adapter"
+    train(tiny(), adapter)
     want = exported(adapter, tmp_path / "a", "--recipe", "w8")
-    shutil.copytree(
-        adapter, beside := shutil.copytree(tiny(), tmp_path / "both"), dirs_exist_ok=True
-    )
+    beside = shutil.copytree(tiny(), tmp_path / "both")
+    shutil.copytree(adapter, beside, dirs_exist_ok=True)
     assert_same(exported(beside, tmp_path / "b", "--recipe", "w8"), want)
 
     edit_settings(adapter, base_model_name_or_path="org/base")
@@ -105,8 +122,8 @@ def test_beside_whole_weights_on_a_hub_base_and_with_its_own_tokenizer(tiny, tmp
     with serve({"org/base": model_repository(tiny())}) as hub:
         point_at(hub.url, monkeypatch, tmp_path)
         assert_same(exported(adapter, tmp_path / "c", "--recipe", "w8"), want)
-    files = digests(export := tmp_path / "c/exports/hf-w8")
-    assert files.keys() >= {"chat_template.jinja", "generation_config.json"}
+    export = tmp_path / "c/exports/hf-w8"
+    assert digests(export).keys() >= {"chat_template.jinja", "generation_config.json"}
     assert "base_model: org/base" in (export / "README.md").read_text()
 
 
@@ -116,9 +133,11 @@ def edit_settings(folder, **changes):
 
 
 def test_another_training_is_another_model(tiny, tmp_path):
-    train(tiny(), adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    train(tiny(), adapter)
     command = ("quantize", adapter, "--out", tmp_path / "run", "--recipe", "w8")
-    assert "Kept" in distquant(*command).out + distquant(*command).out
+    distquant(*command)
+    assert "Kept" in distquant(*command).out
     edit_settings(adapter, lora_alpha=13)
     assert "other weights" in refusal(*command)
 
@@ -136,7 +155,8 @@ def test_another_training_is_another_model(tiny, tmp_path):
     ],
 )
 def test_other_kinds_are_refused_by_name(changes, words, tiny, tmp_path):
-    train(tiny(), adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    train(tiny(), adapter)
     if "WIDER" in changes.values():
         changes = {"base_model_name_or_path": str(tiny(hidden_size=256))}
     edit_settings(adapter, **changes)
@@ -148,7 +168,7 @@ def opened(folder):
 
 
 def assert_computes(source_folder, model, out):
-    """The float export must give the logits of the model that was trained."""
+    """Assert that an adapter's float export gives the logits of the model that was trained."""
     distquant("convert", source_folder, "--to", "hf", "--out", out)
     tokens = models.some_tokens()
     want = model(input_ids=tokens).logits
@@ -159,7 +179,8 @@ def assert_computes(source_folder, model, out):
 
 def edit_adapter(folder, change):
     path = folder / "adapter_model.safetensors"
-    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(change(tensors), path)
 
 
 def without(words):
@@ -204,7 +225,7 @@ def adapter(trained, tmp_path):
         (repeated("lora_A.weight", "lora_magnitude_vector"), "which its base lacks"),
     ],
 )
-def test_its_tensors_must_be_just_those_that_it_says_it_trained(change, words, adapter):
+def test_an_adapter_must_hold_just_what_it_says_it_trained(change, words, adapter):
     edit_adapter(adapter, change)
     with pytest.raises(UserError, match=words):
         opened(adapter)
@@ -227,7 +248,7 @@ def test_its_tensors_must_be_just_those_that_it_says_it_trained(change, words, a
         ({"use_next_years_trick": True}, "`use_next_years_trick`"),
     ],
 )
-def test_each_of_its_settings_is_used_or_refused(changes, words, adapter):
+def test_each_adapter_setting_is_used_or_refused(changes, words, adapter):
     edit_settings(adapter, **changes)
     with pytest.raises(UserError, match=words):
         opened(adapter)
@@ -259,7 +280,8 @@ def test_whatever_peft_selects_is_merged_there(family, grown, settings, tiny, tm
 def test_llama_4s_tower_and_language_model_get_a_lora_each(tiny, tmp_path):
     model = train(tiny("llama4"), tmp_path / "adapter", target_modules=["q_proj"])
     source = opened(tmp_path / "adapter")
-    merged = {n: t for n, t in model.merge_and_unload().state_dict().items() if "q_proj.w" in n}
+    state = model.merge_and_unload().state_dict()
+    merged = {name: tensor for name, tensor in state.items() if "q_proj.weight" in name}
     assert any(name.startswith("vision_model.") for name in merged)
     for name, want in merged.items():
         got = source.read_carried(name) if name in source.carried else source.read(name)
@@ -294,7 +316,7 @@ def test_one_shard_of_a_hub_base_tells_whether_it_is_merged(tiny, tmp_path, monk
     assert len(list((tmp_path / "cache").rglob("model-*.safetensors"))) == 1
 
 
-def test_a_config_beside_it_is_the_one_that_it_was_trained_under(tiny, tmp_path):
+def test_a_config_beside_an_adapter_is_the_one_that_it_was_trained_under(tiny, tmp_path):
     longer = shutil.copytree(tiny(), tmp_path / "longer")
     models.edit_config(
         longer, rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
@@ -334,14 +356,14 @@ def test_the_export_stops_at_a_new_end_token(recorded_in, has_settings, tiny, tm
         models.edit_config(folder, eos_token_id=5)
     distquant("convert", folder, "--to", "hf", "--out", tmp_path / "out")
     model = models.load(tmp_path / "out")
-    for end in (5, 0):  # the base's still ends a text too
+    for end in (5, 0):  # The base's end token, 0, must still end a text too.
         text = model.generate(
             torch.tensor([[7, 8]]), max_new_tokens=4, sequence_bias=[[[end], 99.0]]
         )
         assert text[0].tolist() == [7, 8, end]
 
 
-def test_its_small_files_count_without_a_whole_tokenizer(adapter):
+def test_an_adapters_small_files_count_without_a_whole_tokenizer(adapter):
     (adapter / "chat_template.jinja").write_text("tuned")
     (adapter / "generation_config.json").write_text('{"top_k": 7}')
     source = opened(adapter)
@@ -361,3 +383,14 @@ def test_a_whole_model_with_its_wrappers_on_is_told_to_merge(tiny, tmp_path):
     save_file(train(tiny(), tmp_path / "adapter").state_dict(), folder / "model.safetensors")
     with pytest.raises(UserError, match=r"neither merged nor apart.*merge_and_unload"):
         opened(folder)
+
+
+def test_a_config_only_source_still_identifies_its_adapter(adapter, tiny, tmp_path):
+    base = shutil.copytree(tiny("qwen2"), tmp_path / "base")
+    edit_settings(adapter, base_model_name_or_path=str(base))
+    digest = opened(adapter).adapter_digest
+
+    (base / "model.safetensors").unlink()
+    source = open_source(locate(str(adapter)), weights=False)
+    assert not source.has_weights
+    assert digest and source.adapter_digest == digest

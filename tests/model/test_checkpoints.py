@@ -23,7 +23,17 @@ def model(tiny, tmp_path):
     return shutil.copytree(tiny(), tmp_path / "model")
 
 
+def fill_tensor(model, name, index, value):
+    """Set `tensor[index]` to a value in one of the model's saved tensors."""
+
+    def fill(tensors):
+        tensors[name][index] = value
+
+    edit_tensors(model, fill)
+
+
 def refused(model, *flags):
+    """Return the message with which `quantize` refuses a model, before it makes a run folder."""
     out = model.parent / "run"
     message = refusal("quantize", model, "--out", out, *flags)
     assert not out.exists()
@@ -32,24 +42,31 @@ def refused(model, *flags):
 
 def test_gpt2_names_without_their_prefix(tiny, tmp_path):
     model = shutil.copytree(tiny("gpt2"), tmp_path / "model")
-    mask = {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}
-    edit_tensors(
-        model, lambda ts: {n.removeprefix("transformer."): t for n, t in ts.items()} | mask
-    )
+
+    def as_published(tensors):
+        renamed = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+        renamed["h.0.attn.bias"] = torch.ones(1, 1, 4, 4)  # Old checkpoints store the causal mask.
+        return renamed
+
+    edit_tensors(model, as_published)
     output = distquant("quantize", model, "--out", tmp_path / "run", "--recipe", "float")
     assert "Warning" not in output.err
-    tokens, exported = models.some_tokens(), models.load(tmp_path / "run/exports/hf-float")
+    tokens = models.some_tokens()
+    exported = models.load(tmp_path / "run/exports/hf-float")
     assert torch.equal(exported(tokens).logits, models.load(tiny("gpt2"))(tokens).logits)
 
 
 def test_a_stored_head_wins_over_a_config_that_says_tied(tiny, model, tmp_path):
     edit_config(model, tie_word_embeddings=True)
     distquant("quantize", model, "--out", tmp_path / "run", "--recipe", "float")
-    tokens, exported = models.some_tokens(), models.load(tmp_path / "run/exports/hf-float")
+    tokens = models.some_tokens()
+    exported = models.load(tmp_path / "run/exports/hf-float")
     assert torch.equal(exported(tokens).logits, models.load(tiny())(tokens).logits)
 
 
 class Trap:
+    """An object that creates a file if it is ever unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -74,8 +91,11 @@ def test_repository_code_runs_only_when_trusted(model, data, tmp_path, monkeypat
         "class Own(PreTrainedTokenizerFast): pass\n"
     )
     path = model / "tokenizer_config.json"
-    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]}}
-    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    custom_code = {
+        "tokenizer_class": "Own",
+        "auto_map": {"AutoTokenizer": [None, "tokenization_own.Own"]},
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | custom_code))
     message = refused(model, *data)
     assert "--trust-remote-code" in message
     assert not (tmp_path / "ran").exists()
@@ -141,16 +161,14 @@ def test_a_tokenizer_from_another_model_is_named(tiny, data, tmp_path):
 
 
 def test_a_non_finite_weight_is_named(model, tmp_path):
-    edit_tensors(
-        model, lambda ts: ts["model.layers.2.mlp.up_proj.weight"][0].fill_(torch.nan) is None
-    )
+    fill_tensor(model, "model.layers.2.mlp.up_proj.weight", 0, torch.nan)
     output = distquant("quantize", model, "--out", tmp_path / "a", "--recipe", "w8", status=2)
     assert "Block 2 has a non-finite value in up.weight" in output.err
 
 
 @pytest.mark.parametrize("target", ["hf", "tensorrt-llm", "npz", "meta", "mediapipe"])
 def test_a_non_finite_final_norm_reaches_no_export(target, model, tmp_path):
-    edit_tensors(model, lambda ts: ts["model.norm.weight"][:1].fill_(torch.inf) is None)
+    fill_tensor(model, "model.norm.weight", 0, torch.inf)
     flags = ("--export", target, "--recipe", "int8-npu" if target == "npz" else "float")
     output = distquant(
         "quantize", model, "--out", tmp_path / "a", *flags, "--smooth", "none", status=2
@@ -164,7 +182,8 @@ def test_own_code_is_taken_only_where_transformers_has_the_same_model(model, tmp
     edit_tensors(model, lambda tensors: tensors | {"mtp.fc.weight": torch.ones(2, 2)})
     output = distquant("quantize", model, "--out", tmp_path / "same", "--recipe", "w8")
     exported = load_file(tmp_path / "same/exports/hf-w8/model.safetensors")
-    assert "Warning" not in output.err and torch.equal(exported["mtp.fc.weight"], torch.ones(2, 2))
+    assert "Warning" not in output.err
+    assert torch.equal(exported["mtp.fc.weight"], torch.ones(2, 2))
     edit_tensors(model, lambda tensors: tensors | {"lm_head.bias": torch.ones(models.VOCAB)})
     assert "own model code, with the tensor lm_head.bias" in refused(model)
 
@@ -175,14 +194,19 @@ def test_labels_that_a_merge_kept_are_no_reason_to_refuse(tiny, model, tmp_path)
         distquant("quantize", source, "--out", tmp_path / out, "--recipe", "float")
     assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
     name = "model.layers.0.mlp.up_proj."
-    edit_tensors(model, lambda ts: ts | {name + "qweight": ts.pop(name + "weight").int()})
+
+    def add_codes(tensors):
+        tensors[name + "qweight"] = tensors.pop(name + "weight").int()
+
+    edit_tensors(model, add_codes)
     assert f"in a format that distquant doesn't read: it holds {name}qweight" in refused(model)
 
 
 @pytest.mark.parametrize("command", ["quantize --recipe w8", "quantize", "convert --to meta"])
 def test_a_tokenizer_far_smaller_than_the_embedding_is_refused(command, tiny, data, tmp_path):
     name, *flags = command.split()
-    flags += data if command == "quantize" else ()
+    if command == "quantize":  # The default recipe needs text.
+        flags += data
     message = refusal(name, tiny(vocab_size=4096), "--out", tmp_path / "out", *flags)
     assert "tokens, and its embedding 4,096" in message
 
@@ -190,46 +214,48 @@ def test_a_tokenizer_far_smaller_than_the_embedding_is_refused(command, tiny, da
 @pytest.mark.parametrize("target", ["hf", "meta", "meta-chunks"])
 @pytest.mark.parametrize(("value", "dtype"), [(1e7, "float16"), (torch.nan, "auto")])
 def test_a_conversion_writes_no_non_finite_value(value, dtype, target, model, tmp_path):
-    edit_tensors(model, lambda ts: ts["model.layers.0.mlp.up_proj.weight"][9].fill_(value) is None)
+    fill_tensor(model, "model.layers.0.mlp.up_proj.weight", 9, value)
     command = ("convert", model, "--to", target, "--dtype", dtype, "--out", tmp_path / "out")
     assert "non-finite value in model.layers.0.mlp.up_proj.weight" in refusal(*command)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_a_huge_weight_is_named(model, data, tmp_path):
-    edit_tensors(
-        model, lambda ts: ts["model.layers.1.mlp.down_proj.weight"][0, :1].fill_(1e30) is None
-    )
+    fill_tensor(model, "model.layers.1.mlp.down_proj.weight", (0, 0), 1e30)
     output = distquant(
         "quantize", model, "--out", tmp_path / "a", "--recipe", "int8", *data, status=2
     )
-    assert "Block 1 overflows" in output.err and "1e+30, in down.weight" in output.err
+    assert "Block 1 overflows" in output.err
+    assert "1e+30, in down.weight" in output.err
 
 
 def test_a_file_is_opened_once_and_only_a_tensors_bytes_are_mapped(model):
-    path, source = model / "model.safetensors", open_source(locate(str(model)))
+    path = model / "model.safetensors"
+    source = open_source(locate(str(model)))
 
-    def mapped():
-        lines = [
-            line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
-        ]
-        ends = (line.split()[0].split("-") for line in lines)
-        return sum(int(end, 16) - int(start, 16) for start, end in ends)
+    def mapped_bytes():
+        total = 0
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if str(path) in line:
+                start, end = line.split()[0].split("-")
+                total += int(end, 16) - int(start, 16)
+        return total
 
     blocks = [source.block(index) for index in range(3)]
     assert [file.path for file in psutil.Process().open_files()].count(str(path)) == 1
-    assert 0 < mapped() < 1.1 * path.stat().st_size
+    assert 0 < mapped_bytes() < 1.1 * path.stat().st_size
     assert torch.equal(
         blocks[2]["up.weight"], models.load(model).model.layers[2].mlp.up_proj.weight
     )
     del blocks
     gc.collect()
-    assert mapped() == 0
+    assert mapped_bytes() == 0
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "Model.Q4_K_M.GGUF"])
 def test_gguf_says_where_to_start_from(name, tmp_path):
-    (folder := tmp_path / "model").mkdir()
+    folder = tmp_path / "model"
+    folder.mkdir()
     (folder / name).write_bytes(b"GGUF")
     for given in (folder, folder / name):
         assert "Pass the Hugging Face model that it was made from" in refused(given)
@@ -255,10 +281,13 @@ def test_a_vision_model_keeps_its_tower_and_still_sees(published_names, tiny, tm
     (source / "preprocessor_config.json").write_text("{}")
     distquant("quantize", source, "--out", tmp_path / "run", "--recipe", "w8")
     folder = tmp_path / "run/exports/hf-w8"
-    original, exported = models.load(source), models.load(folder)
-    tokens, image = models.some_tokens(), torch.randn(1, 3, 16, 16)
+    original = models.load(source)
+    exported = models.load(folder)
+    tokens = models.some_tokens()
+    image = torch.randn(1, 3, 16, 16)
     tokens[0, 2:6] = original.config.image_token_index
-    want, got = (model(tokens, pixel_values=image) for model in (original, exported))
+    want = original(tokens, pixel_values=image)
+    got = exported(tokens, pixel_values=image)
     assert torch.equal(got.image_hidden_states, want.image_hidden_states)
     assert 0 < relative_error(got.logits, want.logits) < 0.15
     assert (folder / "preprocessor_config.json").exists()

@@ -40,10 +40,13 @@ def opened(folder):
 
 
 def write_index(folder, files):
+    """Save shards, and an index that gives each tensor to the first shard that holds it."""
+    weight_map = {}
     for file, tensors in files.items():
         save_file(tensors, folder / file)
-    homes = {name: file for file, tensors in reversed(files.items()) for name in tensors}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+        for name in tensors:
+            weight_map.setdefault(name, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,8 @@ def test_a_draft_layer_outside_the_index_is_exported(file, model, tmp_path):
     distquant("convert", model, "--to", "hf", "--out", tmp_path / "out")
     got = load_file(tmp_path / "out/model.safetensors")
     want = load_file(model / "model.safetensors") | draft
-    assert got.keys() == want.keys() and all(torch.equal(got[name], want[name]) for name in want)
+    assert got.keys() == want.keys()
+    assert all(torch.equal(got[name], want[name]) for name in want)
 
 
 def test_a_draft_layer_is_fetched_from_the_hub(model, tmp_path, monkeypatch):
@@ -132,8 +136,15 @@ def test_a_config_that_names_other_weights_is_refused(model):
         opened(model)
 
 
-TEXT = {"vocab_size": models.VOCAB, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-TEXT |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+TEXT = {
+    "vocab_size": models.VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "head_dim": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 AUDIO = {"d_model": 32, "encoder_ffn_dim": 128, "encoder_layers": 1, "encoder_attention_heads": 2}
 
 
@@ -164,8 +175,12 @@ def test_an_audio_tower_is_carried_over_in_float(model_type, data, tmp_path):
     models.tokenizer().save_pretrained(folder)
     distquant("quantize", folder, "--out", tmp_path / "run", "--recipe", "fp8", *data)
     export = tmp_path / "run/exports/hf-fp8"
-    before, after = (load_file(each / "model.safetensors") for each in (folder, export))
+    before = load_file(folder / "model.safetensors")
+    after = load_file(export / "model.safetensors")
     tower = [name for name in before if "audio_tower" in name]
-    assert tower and all(torch.equal(after[name], before[name]) for name in tower)
-    want, got = (models.load(f)(input_ids=models.some_tokens()).logits for f in (folder, export))
+    assert tower
+    assert all(torch.equal(after[name], before[name]) for name in tower)
+
+    want = models.load(folder)(input_ids=models.some_tokens()).logits
+    got = models.load(export)(input_ids=models.some_tokens()).logits
     assert 0 < relative_error(got, want) < 0.1

@@ -25,6 +25,7 @@ def convert(source, out, target, *flags):
 
 
 def as_meta_ships_it(folder):
+    """Delete all but the weights and params.json from a folder, and return the folder."""
     for path in folder.iterdir():
         if path.suffix != ".pth" and path.name != "params.json":
             path.unlink()
@@ -37,19 +38,22 @@ def edit_params(folder, **changes):
 
 
 def edit_tensors(path, changes):
+    """Add or replace tensors in a shard, and remove those that `changes` maps to None."""
     tensors = torch.load(path) | changes
     torch.save({name: t for name, t in tensors.items() if t is not None}, path)
 
 
 def assert_same_model(got, original):
-    tensors = (load_file(folder / "model.safetensors") for folder in (got, original))
-    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+    got_tensors = load_file(got / "model.safetensors")
+    original_tensors = load_file(original / "model.safetensors")
+    torch.testing.assert_close(got_tensors, original_tensors, rtol=0, atol=0)
     tokens = models.some_tokens()
     assert torch.equal(models.load(got)(tokens).logits, models.load(original)(tokens).logits)
 
 
 @pytest.fixture(scope="module")
-def made(tiny, tmp_path_factory):
+def meta_folders(tiny, tmp_path_factory):
+    """Return a folder that holds the tiny Llama in each of Meta's layouts."""
     root = tmp_path_factory.mktemp("meta")
     convert(tiny(), root / "shards", "meta", "--shards", 4)
     convert(tiny(), root / "llama2", "meta", "--shards", 2, *LLAMA2)
@@ -66,7 +70,8 @@ def made(tiny, tmp_path_factory):
 )
 @pytest.mark.slow
 def test_a_trip_through_every_layout_changes_nothing(name, settings, tiny, tmp_path):
-    folder = model = tiny(name, **settings)
+    model = tiny(name, **settings)
+    folder = model
     steps = [("meta", "--shards", 8, *LLAMA2), ("meta-chunks",), ("meta", "--shards", 4), ("hf",)]
     for number, step in enumerate(steps):
         folder = convert(folder, tmp_path / f"{number}", *step)
@@ -94,13 +99,14 @@ def test_sixteen_unpadded_shards_are_joined_by_number(tiny, tmp_path):
     assert_same_model(convert(folder, tmp_path / "hf", "hf"), model)
 
 
-def test_repeated_heads_that_were_trained_apart_are_kept(made, tmp_path):
-    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+def test_repeated_heads_that_were_trained_apart_are_kept(meta_folders, tmp_path):
+    folder = shutil.copytree(meta_folders / "shards", tmp_path / "meta")
     (folder / "checklist.chk").unlink()
     head = torch.ones(8, 64)
     edit_tensors(folder / "consolidated.03.pth", {"layers.1.attention.wv.weight": head})
     source = open_source(locate(str(folder)))
-    assert source.arch.kv_heads == 4 and torch.equal(source.block(1)["v.weight"][24:], head)
+    assert source.arch.kv_heads == 4
+    assert torch.equal(source.block(1)["v.weight"][24:], head)
 
 
 @pytest.mark.parametrize("as_shipped", [False, True])
@@ -108,31 +114,36 @@ def test_repeated_heads_that_were_trained_apart_are_kept(made, tmp_path):
     ("keys", "factors"),
     [({}, (8, 4)), ({"rope_scaling_factor": 16, "rope_high_freq_factor": 2}, (16, 2))],
 )
-def test_an_edited_params_json_wins(as_shipped, keys, factors, made, tiny, tmp_path):
-    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+def test_an_edited_params_json_wins(as_shipped, keys, factors, meta_folders, tiny, tmp_path):
+    folder = shutil.copytree(meta_folders / "shards", tmp_path / "meta")
     edit_params(folder, rope_theta=5e5, use_scaled_rope=True, norm_eps=1e-3, **keys)
-    config = open_source(locate(str(as_meta_ships_it(folder) if as_shipped else folder))).config
+    if as_shipped:
+        as_meta_ships_it(folder)
+    config = open_source(locate(str(folder))).config
     rope = config.rope_parameters
     assert (rope["rope_theta"], rope["factor"], rope["high_freq_factor"]) == (5e5, *factors)
     assert config.rms_norm_eps == 1e-3
-    own = open_source(locate(str(tiny()))).config.eos_token_id
-    assert config.eos_token_id == (2 if as_shipped else own)
+    original_eos = open_source(locate(str(tiny()))).config.eos_token_id
+    assert config.eos_token_id == (2 if as_shipped else original_eos)
 
 
-def test_keys_that_change_nothing_are_taken(made, tiny, tmp_path):
-    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+def test_keys_that_change_nothing_are_taken(meta_folders, tiny, tmp_path):
+    folder = shutil.copytree(meta_folders / "shards", tmp_path / "meta")
     edit_params(folder, use_qk_norm=False, head_dim=8, max_seq_len=99, nope_layer_interval=None)
     assert_same_model(convert(folder, tmp_path / "hf", "hf"), tiny())
 
 
 @pytest.mark.parametrize("spelling", ["{} *{}\r\n", "{}  ./{}\n"])
-def test_a_shard_that_is_changed_later_fails_the_checklist(spelling, made, tmp_path):
-    folder = shutil.copytree(made / "shards", tmp_path / "meta")
+def test_a_shard_that_is_changed_later_fails_the_checklist(spelling, meta_folders, tmp_path):
+    folder = shutil.copytree(meta_folders / "shards", tmp_path / "meta")
     lines = (folder / "checklist.chk").read_text().splitlines()
-    (folder / "checklist.chk").write_text("".join(spelling.format(*x.split()) for x in lines))
+    respelt = [spelling.format(*line.split()) for line in lines]
+    (folder / "checklist.chk").write_text("".join(respelt))
     convert(folder, tmp_path / "before", "hf")
+
+    weight_bytes = torch.load(folder / THIRD)[W2].numpy().tobytes()
     with (folder / THIRD).open("r+b") as shard:
-        shard.seek(shard.read().index(torch.load(folder / THIRD)[W2].numpy().tobytes()))
+        shard.seek(shard.read().index(weight_bytes))
         shard.write(bytes(64))
     message = refusal("convert", folder, "--to", "hf", "--out", tmp_path / "after")
     assert f"{THIRD} fails its checksum in checklist.chk" in message
@@ -148,9 +159,10 @@ def test_small_llama_3_2_gets_its_own_rope_factor(dim, layers, factor):
 
 
 @pytest.fixture(scope="module")
-def checkpoints(made, tiny):
-    folders = (tiny(), made / "shards", made / "llama2", made / "chunks")
-    return [pickle.loads(pickle.dumps(open_source(locate(str(f))).checkpoint)) for f in folders]
+def checkpoints(meta_folders, tiny):
+    folders = (tiny(), meta_folders / "shards", meta_folders / "llama2", meta_folders / "chunks")
+    opened = [open_source(locate(str(folder))).checkpoint for folder in folders]
+    return pickle.loads(pickle.dumps(opened))  # Workers get them so.
 
 
 BOUND = st.none() | st.integers(-70, 70) | st.integers(0, 330)
@@ -158,20 +170,25 @@ BOUND = st.none() | st.integers(-70, 70) | st.integers(0, 330)
 
 @given(start=BOUND, stop=BOUND, step=st.none() | st.integers(1, 100))
 def test_any_rows_can_be_read(checkpoints, start, stop, step):
-    (original, *others), rows = checkpoints, slice(start, stop, step)
+    original, *others = checkpoints
+    rows = slice(start, stop, step)
     for name in [name for name in original if "layers.0" in name or "layers" not in name]:
         expected = original[name].read(rows)
         assert all(torch.equal(other[name].read(rows), expected) for other in others), name
 
 
-def test_a_meta_folder_calibrates_as_its_original(made, tiny, data, tmp_path):
-    for name, model in (("meta", made / "shards"), ("hf", tiny())):
+def test_a_meta_folder_calibrates_as_its_original(meta_folders, tiny, data, tmp_path):
+    for name, model in (("meta", meta_folders / "shards"), ("hf", tiny())):
         distquant("quantize", model, "--out", tmp_path / name, "--recipe", "int8", *data)
     assert digests(tmp_path / "meta/exports") == digests(tmp_path / "hf/exports")
 
 
 def remove(*names):
-    return lambda folder: [(folder / name).unlink() for name in names]
+    def damage(folder):
+        for name in names:
+            (folder / name).unlink()
+
+    return damage
 
 
 def copy(name, to):
@@ -226,8 +243,8 @@ W2 = "layers.1.feed_forward.w2.weight"
         ("chunks", change("layers_1-1.pth", W2, torch.ones(128, 80)), "imply [64, 160]"),
     ],
 )
-def test_damaged_folders_are_refused(kind, damage, message, made, tmp_path):
-    folder = shutil.copytree(made / kind, tmp_path / "meta")
+def test_damaged_folders_are_refused(kind, damage, message, meta_folders, tmp_path):
+    folder = shutil.copytree(meta_folders / kind, tmp_path / "meta")
     damage(folder)
     assert message in refusal("convert", folder, "--to", "hf", "--out", tmp_path / "hf")
     assert not (tmp_path / "hf").exists()

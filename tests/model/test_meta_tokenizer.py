@@ -21,7 +21,7 @@ METAS_RANKS = Path(find_spec("llama_models").origin).parent / "llama3/tokenizer.
 
 @pytest.fixture(scope="module")
 def pieces():
-    """Trained with the settings of Llama 2's."""
+    """Return the bytes of a small SentencePiece model, trained with Llama 2's settings."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(models.TEXTS),
@@ -38,14 +38,17 @@ def pieces():
 
 
 @pytest.fixture
-def bare(tiny, tmp_path):
+def meta_folder(tiny, tmp_path):
+    """Return a Meta folder that has no tokenizer yet."""
     return as_meta_ships_it(convert(tiny(vocab_size=576), tmp_path / "llama/7B", "meta"))
 
 
 @pytest.mark.parametrize("place", [".", ".."])
-def test_sentencepiece(place, pieces, bare, data, tmp_path):
-    (bare / place / "tokenizer.model").write_bytes(pieces)
-    distquant("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
+def test_a_sentencepiece_model_gives_the_same_tokens_once_converted(
+    place, pieces, meta_folder, data, tmp_path
+):
+    (meta_folder / place / "tokenizer.model").write_bytes(pieces)
+    distquant("quantize", meta_folder, "--out", tmp_path / "run", "--recipe", "int8", *data)
     folder = tmp_path / "run/exports/hf-int8"
     ours = AutoTokenizer.from_pretrained(folder)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=pieces)
@@ -54,22 +57,25 @@ def test_sentencepiece(place, pieces, bare, data, tmp_path):
     assert (folder / "tokenizer.model").read_bytes() == pieces
 
 
-def test_auto_picks_the_llama_2_layout_for_sentencepiece(pieces, bare, tmp_path):
-    (bare / "tokenizer.model").write_bytes(pieces)
+def test_auto_picks_the_llama_2_layout_for_sentencepiece(pieces, meta_folder, tmp_path):
+    (meta_folder / "tokenizer.model").write_bytes(pieces)
     auto = tmp_path / "auto"
-    output = distquant("convert", bare, "--to", "meta", "--shards", 2, "--out", auto)
+    output = distquant("convert", meta_folder, "--to", "meta", "--shards", 2, "--out", auto)
     assert "load it with `Llama.build`" in output.out
-    named = convert(bare, tmp_path / "named", "meta", "--shards", 2, "--meta-layout", "llama2")
+    named = convert(
+        meta_folder, tmp_path / "named", "meta", "--shards", 2, "--meta-layout", "llama2"
+    )
     assert (auto / "checklist.chk").read_text() == (named / "checklist.chk").read_text()
     assert "rope_theta" not in json.loads((auto / "params.json").read_text())
 
 
-def test_ranks_survive_a_trip_through_tokenizer_json(bare, data, tmp_path):
+def test_ranks_survive_a_trip_through_tokenizer_json(meta_folder, data, tmp_path):
     ranks = b"".join(METAS_RANKS.read_bytes().splitlines(keepends=True)[:320])
-    (bare / "tokenizer.model").write_bytes(ranks)
-    distquant("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
-    folder = convert(bare, tmp_path / "hf", "hf")
-    config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    (meta_folder / "tokenizer.model").write_bytes(ranks)
+    distquant("quantize", meta_folder, "--out", tmp_path / "run", "--recipe", "int8", *data)
+    folder = convert(meta_folder, tmp_path / "hf", "hf")
+    config = AutoConfig.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     assert tokenizer("a")["input_ids"][0] == config.bos_token_id == 320
     assert tokenizer.decode(config.eos_token_id) == "<|end_of_text|><|eom_id|><|eot_id|>"
     (folder / "tokenizer.model").unlink()
@@ -83,7 +89,8 @@ def test_llama_3s_real_tokenizer(tmp_path):
     shutil.copy(METAS_RANKS, tmp_path)
     (tmp_path / "params.json").touch()
     folder = companion_folder(tmp_path, 128256)
-    ours, theirs = AutoTokenizer.from_pretrained(folder), Tokenizer(METAS_RANKS)
+    ours = AutoTokenizer.from_pretrained(folder)
+    theirs = Tokenizer(METAS_RANKS)
     assert ours(TEXTS)["input_ids"] == [theirs.encode(t, bos=True, eos=False) for t in TEXTS]
     assert ours.get_added_vocab() == theirs.special_tokens
     assert derive_ranks(folder / "tokenizer.json") == METAS_RANKS.read_bytes()
@@ -91,15 +98,17 @@ def test_llama_3s_real_tokenizer(tmp_path):
 
 def test_another_tokenizer_is_not_passed_off_as_llama_3s(tiny, tmp_path):
     output = distquant("convert", tiny(), "--to", "meta", "--out", tmp_path / "meta")
-    assert not (tmp_path / "meta/tokenizer.model").exists() and "no tokenizer.model" in output.out
+    assert not (tmp_path / "meta/tokenizer.model").exists()
+    assert "no tokenizer.model" in output.out
 
 
 @pytest.mark.parametrize("content", [None, b"", b"<html>403</html>", b"IQ== 0\nIg=="])
-def test_a_missing_or_damaged_tokenizer_is_refused(content, bare, data, tmp_path):
+def test_a_missing_or_damaged_tokenizer_is_refused(content, meta_folder, data, tmp_path):
     if content is not None:
-        (bare / "tokenizer.model").write_bytes(content)
-    message = refusal("quantize", bare, "--out", tmp_path / "run", "--recipe", "int8", *data)
-    assert ("tokenizer" if content is None else "neither a SentencePiece model") in message
+        (meta_folder / "tokenizer.model").write_bytes(content)
+    message = refusal("quantize", meta_folder, "--out", tmp_path / "run", "--recipe", "int8", *data)
+    words = "tokenizer" if content is None else "neither a SentencePiece model"
+    assert words in message
 
 
 @pytest.mark.parametrize(("vocab", "fits"), [(320, False), (640, True), (1024, False)])

@@ -12,7 +12,8 @@ from hub_standin import COMMIT, model_repository, point_at, serve
 from huggingface_hub import constants
 
 from distquant.model.formats.hub import locate
-from distquant.model.opening import open_source, source_on_this_node
+from distquant.model.opening import open_source
+from distquant.model.this_node import source_on_this_node
 
 W8 = ("--recipe", "w8")
 
@@ -20,13 +21,17 @@ W8 = ("--recipe", "w8")
 @pytest.fixture
 def hub(tiny, monkeypatch, tmp_path):
     adapter = {"adapter_config.json": json.dumps({"peft_type": "IA3"}).encode()}
-    repositories = {"a/model": model_repository(tiny()), "a/lora": adapter}
-    with serve(repositories | {"a/model-GGUF": {"model.gguf": b"GGUF"}}) as hub:
+    repositories = {
+        "a/model": model_repository(tiny()),
+        "a/lora": adapter,
+        "a/model-GGUF": {"model.gguf": b"GGUF"},
+    }
+    with serve(repositories) as hub:
         point_at(hub.url, monkeypatch, tmp_path)
         yield hub
 
 
-def weights(folder):
+def weights_digest(folder):
     return digests(folder / "exports/hf-w8")["model.safetensors"]
 
 
@@ -36,10 +41,10 @@ def test_a_revision_is_fetched_and_the_run_stays_on_its_commit(hub, tiny, tmp_pa
     command = ("quantize", "a/model", "--out", tmp_path / "run", *W8)
     distquant(*command, "--revision", "v2")
     distquant("quantize", other, "--out", tmp_path / "want", *W8)
-    assert weights(tmp_path / "run") == weights(tmp_path / "want")
+    assert weights_digest(tmp_path / "run") == weights_digest(tmp_path / "want")
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["revision"] == commit
 
-    hub.add_revision("a/model", "v2", model_repository(tiny()))  # the branch moves on
+    hub.add_revision("a/model", "v2", model_repository(tiny()))  # The branch moves on.
     assert "Kept" in distquant("quantize", "--config", tmp_path / "run/config.yaml").out
     assert "Kept" in distquant(*command, "--revision", "v2").out
     assert "other weights" in refusal(*command)
@@ -57,7 +62,7 @@ def test_offline_the_cache_serves_or_the_message_says_how_to_fill_it(hub, monkey
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.repositories.clear()
     distquant("quantize", "a/model", "--out", tmp_path / "offline", *W8)
-    assert weights(tmp_path / "offline") == weights(tmp_path / "online")
+    assert weights_digest(tmp_path / "offline") == weights_digest(tmp_path / "online")
 
 
 def test_a_shard_cut_short_in_the_cache_is_named_and_the_remedy_works(hub, tmp_path):
@@ -67,7 +72,7 @@ def test_a_shard_cut_short_in_the_cache_is_named_and_the_remedy_works(hub, tmp_p
     assert f"Delete {blob}" in refusal("quantize", "a/model", "--out", tmp_path / "b", *W8)
     blob.unlink()
     distquant("quantize", "a/model", "--out", tmp_path / "b", *W8)
-    assert weights(tmp_path / "b") == weights(tmp_path / "a")
+    assert weights_digest(tmp_path / "b") == weights_digest(tmp_path / "a")
 
 
 def test_mistakes_are_found_before_weights_are_downloaded(hub, data, tmp_path):
@@ -75,7 +80,8 @@ def test_mistakes_are_found_before_weights_are_downloaded(hub, data, tmp_path):
     (tmp_path / "empty.txt").touch()
     assert "empty.txt" in refusal(*command[:4], "--data", tmp_path / "empty.txt")
     assert "--tp" in refusal(*command, "--export", "tensorrt-llm", "--tp", 3)
-    assert hub.downloads and "model.safetensors" not in {path for _, path in hub.downloads}
+    assert hub.downloads
+    assert "model.safetensors" not in {path for _, path in hub.downloads}
     distquant(*command)
     assert "model.safetensors" in {path for _, path in hub.downloads}
 
@@ -100,7 +106,9 @@ def test_a_node_with_its_own_cache_fetches_a_vision_tower(tiny, tmp_path, monkey
         source = open_source(locate("tests/vision", str(tmp_path / "cache")))
         want = {name: source.read_carried(name).clone() for name in source.carried}
         sent = pickle.dumps(source)
-        shutil.rmtree(tmp_path / "cache")  # the driver's files, which that node can't see
+        shutil.rmtree(tmp_path / "cache")  # That node can't see the driver's files.
         here = source_on_this_node(pickle.loads(sent))
         assert here.location.folder.is_relative_to(tmp_path / "cache")
-        assert want and all(torch.equal(here.read_carried(name), t) for name, t in want.items())
+        assert want
+        for name, tensor in want.items():
+            assert torch.equal(here.read_carried(name), tensor), name

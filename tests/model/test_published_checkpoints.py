@@ -25,18 +25,39 @@ from distquant.quant import rounder
 from tools.tiny_models import tiny_model
 
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
-DEEPSEEK_V3 = {"model_type": "deepseek_v3", "dtype": "bfloat16", "num_nextn_predict_layers": 1}
-DEEPSEEK_V3 |= {"quantization_config": BLOCK_FP8 | {"weight_block_size": [128, 128]}}
-KIMI_K2 = DEEPSEEK_V3 | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
-KIMI_K2 |= {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-KIMI_K2 |= {"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
-QWEN3_235B = {"model_type": "qwen3_moe", "dtype": "bfloat16", "num_hidden_layers": 94}
-QWEN3_235B |= {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_experts": 128}
-QWEN3_235B |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "num_nextn_predict_layers": 1,
+    "quantization_config": BLOCK_FP8 | {"weight_block_size": [128, 128]},
+}
+KIMI_K2 = DEEPSEEK_V3 | {
+    "model_type": "kimi_k2",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "n_routed_experts": 384,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "vocab_size": 163840,
+}
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 94,
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
 
 
 @pytest.fixture
 def copy(tiny, tmp_path):
+    """Return a function that gives a copy of a tiny model, which the test may change."""
     return lambda name, **changes: shutil.copytree(tiny(name, **changes), tmp_path / "model")
 
 
@@ -45,6 +66,7 @@ def source_of(folder):
 
 
 def export(folder, *flags):
+    """Quantize a model and verify its export. Return the export, its tensors and the summary."""
     summary = distquant("quantize", folder, "--out", folder.parent / "run", *flags).out
     (written,) = (folder.parent / "run/exports").iterdir()
     distquant("verify", written)
@@ -56,47 +78,63 @@ def config_of(folder):
 
 
 def in_block_fp8(tensors, pattern, scale="weight_scale_inv", dtype=torch.float32):
-    """In place. Returns what transformers decodes from each."""
+    """Replace the tensors that match `pattern` with random block FP8, in place.
+
+    Return the values that transformers decodes from each.
+    """
     decoded = {}
     for name in [name for name in tensors if re.search(pattern, name)]:
         *experts, rows, columns = tensors[name].shape
         scales = (2.0 ** torch.randint(-11, -8, (*experts, rows // 32, columns // 32))).to(dtype)
         tensors[name] = (torch.randn_like(tensors[name].float()) * 30).to(torch.float8_e4m3fn)
-        tensors[re.sub("weight$", scale, name) if not experts else f"{name}_scale_inv"] = scales
+        scale_name = f"{name}_scale_inv" if experts else re.sub("weight$", scale, name)
+        tensors[scale_name] = scales
         decoded[name] = Fp8Dequantize(None)._dequantize_one(tensors[name], scales, torch.float32)
     return decoded
 
 
 def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, data):
-    folder, decoded = copy("deepseek_v3", dtype=torch.bfloat16, n_routed_experts=8), {}
+    folder = copy("deepseek_v3", dtype=torch.bfloat16, n_routed_experts=8)
+    decoded = {}
 
     def publish(tensors):
-        tensors |= {
-            n.replace(".3.", ".4.", 1): t.clone() for n, t in tensors.items() if "s.3." in n[:16]
-        }
-        tensors |= {n: t.float() + 1e-4 for n, t in tensors.items() if "e_score" in n}
+        for name in [name for name in tensors if name.startswith("model.layers.3.")]:
+            tensors[name.replace(".3.", ".4.", 1)] = tensors[name].clone()
+        for name in [name for name in tensors if "e_score" in name]:
+            tensors[name] = tensors[name].float() + 1e-4
         decoded.update(in_block_fp8(tensors, r"_proj(_with_mqa)?\.weight$"))
 
     models.edit_tensors(folder, publish)
-    own_code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
-    labels = {"quantization_config": BLOCK_FP8, "num_nextn_predict_layers": 1}
-    models.edit_config(folder, model_type="kimi_k2", auto_map=own_code, **labels)
-    stack = source_of(folder).block(2)["expert*_up.weight"]
-    assert isinstance(stack, Deferred) and next(held(stack)).dtype == torch.float8_e4m3fn
-    assert torch.equal(
-        real(stack[3:4])[0], decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
+    models.edit_config(
+        folder,
+        model_type="kimi_k2",
+        auto_map={"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
+        quantization_config=BLOCK_FP8,
+        num_nextn_predict_layers=1,
     )
+    stack = source_of(folder).block(2)["expert*_up.weight"]
+    assert isinstance(stack, Deferred)
+    assert next(held(stack)).dtype == torch.float8_e4m3fn
+    want = decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
+    assert torch.equal(real(stack[3:4])[0], want)
 
     written, tensors, summary = export(folder, *data, "--recipe", "int8")
-    config, before = config_of(written), load_file(folder / "model.safetensors")
-    assert config["model_type"] == "deepseek_v3" and "auto_map" not in config
-    for name in (name for name in before if ".layers.4." in name and "scale_inv" not in name):
-        assert torch.equal(
-            tensors[name], decoded[name].bfloat16() if name in decoded else before[name]
-        )
+    config = config_of(written)
+    assert config["model_type"] == "deepseek_v3"
+    assert "auto_map" not in config
+
+    before = load_file(folder / "model.safetensors")
+    draft_names = [name for name in before if ".layers.4." in name and "scale_inv" not in name]
+    assert draft_names
+    for name in draft_names:
+        want = decoded[name].bfloat16() if name in decoded else before[name]
+        assert torch.equal(tensors[name], want)
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
-    assert tensors[bias].dtype == torch.float32 and torch.equal(tensors[bias], before[bias])
-    (pattern,) = (each[3:] for each in config["quantization_config"]["ignore"] if "re:" in each)
+    assert tensors[bias].dtype == torch.float32
+    assert torch.equal(tensors[bias], before[bias])
+
+    ignore = config["quantization_config"]["ignore"]
+    (pattern,) = (entry.removeprefix("re:") for entry in ignore if "re:" in entry)
     assert re.match(pattern, "model.layers.4.mtp_block.self_attn.o_proj")
     assert not any(re.match(pattern, name) for name in tensors if ".layers.4." not in name)
     assert "all outside the language model" in summary
@@ -111,17 +149,22 @@ def test_a_further_block_that_the_config_does_not_announce_is_refused(copy, tmp_
 def test_a_float32_source_keeps_only_what_transformers_keeps_in_float32(copy):
     _, tensors, _ = export(copy("deepseek_v3"), "--recipe", "float", "--dtype", "bfloat16")
     wide = {name.partition("mlp.")[2] for name, t in tensors.items() if t.dtype == torch.float32}
-    assert "gate.e_score_correction_bias" in wide and all(n.startswith("gate.") for n in wide)
+    assert "gate.e_score_correction_bias" in wide
+    assert all(name.startswith("gate.") for name in wide)
 
 
 def test_kimi_with_int4_experts(tiny, tmp_path):
-    """An export of ours is in that layout, and transformers says what it holds."""
+    """distquant's own export has Kimi's layout, and transformers says what that export holds."""
     flags = ("--recipe", "w4", "--group-size", 32, "--smooth", "none", "--keep-float", "self_attn")
     distquant("quantize", tiny("kimi_k25"), "--out", tmp_path / "first", *flags)
     folder = shutil.copytree(tmp_path / "first/exports/hf-w4", tmp_path / "model")
-    exact, config = models.load(folder)(models.some_tokens()).logits, config_of(folder)
-    config["text_config"] |= {"quantization_config": config.pop("quantization_config")}
-    config["text_config"] |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}}
+    exact = models.load(folder)(models.some_tokens()).logits
+    config = config_of(folder)
+    config["text_config"].update(
+        quantization_config=config.pop("quantization_config"),
+        model_type="kimi_k2",
+        auto_map={"AutoConfig": "own.Config"},
+    )
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "distquant.json").unlink()
     assert next(held(source_of(folder).block(1)["expert*_down.weight"])).dtype == torch.int32
@@ -137,24 +180,29 @@ def test_kimi_with_int4_experts(tiny, tmp_path):
 
 
 def test_gpt_oss_with_mxfp4_experts(copy):
-    folder, decoded = copy("gpt_oss"), {}
+    folder = copy("gpt_oss")
+    decoded = {}
 
     def publish(tensors):
         for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
             experts, columns, rows = tensors.pop(name).shape
             blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
             scales = torch.randint(119, 123, blocks.shape[:-1], dtype=torch.uint8)
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            tensors[f"{name}_blocks"] = blocks
+            tensors[f"{name}_scales"] = scales
             decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
 
     models.edit_tensors(folder, publish)
     models.edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     _, tensors, _ = export(folder, "--recipe", "float")
-    assert len(decoded) == 8 and all(torch.equal(tensors[n], t) for n, t in decoded.items())
+    assert len(decoded) == 8
+    assert all(torch.equal(tensors[name], values) for name, values in decoded.items())
+
     summary = distquant("export", folder.parent / "run", "--to", "hf:mxfp4-weights").out
     assert "Kept the source's codes in 12 layers" in summary
     again = folder.parent / "run/exports/hf-mxfp4-weights"
-    got, want = (load_file(each / "model.safetensors") for each in (again, folder))
+    got = load_file(again / "model.safetensors")
+    want = load_file(folder / "model.safetensors")
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
@@ -171,18 +219,24 @@ def test_transformers_reads_a_gpt_oss_that_we_put_in_mxfp4(copy, data):
 
 
 def as_modelopt(folder):
-    """Its names for NVFP4, and its global scales, which multiply."""
-    names = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2"}
-    names["input_global_scale"] = "input_scale"
+    """Rewrite an NVFP4 export with ModelOpt's names, and with its global scales, which multiply."""
+    modelopt_kinds = {
+        "weight_packed": "weight",
+        "weight_global_scale": "weight_scale_2",
+        "input_global_scale": "input_scale",
+    }
 
     def rename(tensors):
-        parts = ((*name.rpartition("."), tensor) for name, tensor in tensors.items())
-        return {f"{m}.{names.get(k, k)}": 1 / t[0] if "global" in k else t for m, _, k, t in parts}
+        renamed = {}
+        for name, tensor in tensors.items():
+            module, _, kind = name.rpartition(".")
+            new_name = f"{module}.{modelopt_kinds.get(kind, kind)}"
+            renamed[new_name] = 1 / tensor[0] if "global" in kind else tensor
+        return renamed
 
     models.edit_tensors(folder, rename)
-    models.edit_config(
-        folder, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    )
+    labels = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    models.edit_config(folder, quantization_config=labels)
 
 
 @pytest.mark.parametrize(
@@ -206,13 +260,15 @@ def test_a_source_in_the_asked_format_keeps_its_codes(name, recipe, tiny, data, 
     if name == "modelopt":
         as_modelopt(folder)
     _, after, summary = export(folder, *flags)
-    assert "Kept the source's codes" in summary and after.keys() == before.keys()
+    assert "Kept the source's codes" in summary
+    assert after.keys() == before.keys()
     for key in (key for key in before if "input_" not in key.rpartition(".")[2]):
-        slack = 1e-6 * (name == "modelopt" and "global" in key)
+        slack = 1e-6 if name == "modelopt" and "global" in key else 0
         torch.testing.assert_close(after[key].float(), before[key].float(), rtol=slack, atol=0)
     # In any other format, it is read as the values that its codes stand for.
     distquant("export", tmp_path / "run", "--to", "hf:float")
-    decoded, first = stored_result(tmp_path / "run", "float"), stored_result(tmp_path / "first")
+    decoded = stored_result(tmp_path / "run", "float")
+    first = stored_result(tmp_path / "first")
     torch.testing.assert_close(
         decoded.block(1).floats(), first.block(1).floats(), rtol=1e-6, atol=0
     )
@@ -224,11 +280,9 @@ def test_negative_scales_are_kept_only_for_those_who_read_them(tiny, data, tmp_p
     distquant("quantize", *first, *flags)
     job = ("quantize", tmp_path / "first/exports/hf-w4", *flags, "--out")
     assert "Kept the source's" in distquant(*job, tmp_path / "kept").out
-    for name, own in {
-        "asked": ("--scales", "positive"),
-        "target": ("--export", "mediapipe"),
-    }.items():
-        distquant(*job, tmp_path / name, *own)
+    needs_positive = {"asked": ("--scales", "positive"), "target": ("--export", "mediapipe")}
+    for name, more_flags in needs_positive.items():
+        distquant(*job, tmp_path / name, *more_flags)
         assert stored_result(tmp_path / name).block(0).weights["up"].scale.min() > 0
 
 
@@ -246,7 +300,8 @@ def test_fused_layers_with_global_scales_of_their_own_are_rounded_again(tiny, tm
 def test_deepseek_v4_with_fp4_experts_and_exponents_for_scales(copy, tmp_path):
     written, before, _ = export(copy("deepseek_v4"), "--recipe", "float")
     assert {"embed.weight", "hc_head_fn", "layers.0.attn.kv_norm.weight"} < before.keys()
-    folder, decoded = shutil.copytree(written, tmp_path / "published/model"), {}
+    folder = shutil.copytree(written, tmp_path / "published/model")
+    decoded = {}
 
     def publish(tensors):
         decoded.update(in_block_fp8(tensors, r"attn\.w\w+\.weight", "scale", torch.float8_e8m0fnu))
@@ -270,15 +325,18 @@ def test_deepseek_v4_with_fp4_experts_and_exponents_for_scales(copy, tmp_path):
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_qwen3_vl_with_its_experts_stacked_and_transposed(fp8, copy):
-    folder, published = copy("qwen3_vl_moe"), {}
+    folder = copy("qwen3_vl_moe")
+    published = {}
 
     def publish(tensors):
         tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
         published.update(tensors)
-        published.update(in_block_fp8(tensors, r"\.experts\.") if fp8 else {})
+        if fp8:
+            published.update(in_block_fp8(tensors, r"\.experts\."))
 
     models.edit_tensors(folder, publish)
-    models.edit_config(folder, **{"quantization_config": BLOCK_FP8} if fp8 else {})
+    if fp8:
+        models.edit_config(folder, quantization_config=BLOCK_FP8)
     written, tensors, _ = export(folder, "--recipe", "float")
     torch.testing.assert_close(tensors, published, rtol=0, atol=0)
     ours = simulated_logits(stored_result(folder.parent / "run"), models.some_tokens())
@@ -289,27 +347,29 @@ def test_qwen3_vl_with_its_experts_stacked_and_transposed(fp8, copy):
 def test_transformers_inner_names_become_the_published_ones(name, tiny, tmp_path):
     folder = shutil.copytree(tiny(name), tmp_path / "model")
     published = load_file(folder / "model.safetensors")
-    models.edit_tensors(
-        folder, lambda _: {n: t.clone() for n, t in models.load(tiny(name)).state_dict().items()}
-    )
+    state = models.load(tiny(name)).state_dict()
+    models.edit_tensors(folder, lambda _: {key: tensor.clone() for key, tensor in state.items()})
     assert load_file(folder / "model.safetensors").keys() != published.keys()
     torch.testing.assert_close(export(folder, "--recipe", "float")[1], published, rtol=0, atol=0)
 
 
 def test_a_wrappers_tower_and_further_layers_are_kept_and_labelled_as_float(copy):
-    folder, further = copy("qwen3_5"), {"mtp.layers.0.mlp.up_proj.weight": torch.randn(8, 128)}
+    folder = copy("qwen3_5")
+    further = {"mtp.layers.0.mlp.up_proj.weight": torch.randn(8, 128)}
     models.edit_tensors(folder, lambda tensors: tensors | further)
     written, tensors, summary = export(folder, "--recipe", "w8")
     before = load_file(folder / "model.safetensors")
     kept = [name for name in before if name.startswith(("mtp.", "model.visual."))]
-    assert len(kept) > 20 and all(torch.equal(tensors[name], before[name]) for name in kept)
+    assert len(kept) > 20
+    assert all(torch.equal(tensors[name], before[name]) for name in kept)
     ignore = config_of(written)["quantization_config"]["ignore"]
     assert ignore[-2:] == [r"re:(.*\.)?mtp(\..*)?$", r"re:(.*\.)?visual(\..*)?$"]
     assert "AutoModelForImageTextToText" in summary
 
 
 def test_gemma_4_with_layers_that_its_later_blocks_do_not_use(copy):
-    folder, name = copy("gemma4"), "model.language_model.layers.2.self_attn.k_proj.weight"
+    folder = copy("gemma4")
+    name = "model.language_model.layers.2.self_attn.k_proj.weight"
     models.edit_tensors(folder, lambda tensors: tensors | {name: torch.ones(64, 128)})
     written, tensors, _ = export(folder, "--recipe", "w8")
     assert tensors[name].equal(torch.ones(64, 128))
@@ -318,8 +378,8 @@ def test_gemma_4_with_layers_that_its_later_blocks_do_not_use(copy):
 
 def test_a_processors_own_code_travels(copy):
     folder = copy("kimi_k25")
-    own = {"auto_map": {"AutoImageProcessor": "own_vision.Processor"}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(own))
+    config = {"auto_map": {"AutoImageProcessor": "own_vision.Processor"}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
     (folder / "own_vision.py").write_text("from .media_utils import resize")
     for name in ("media_utils.py", "train.py"):
         (folder / name).write_text("pass")
@@ -328,10 +388,12 @@ def test_a_processors_own_code_travels(copy):
 
 
 def test_no_label_of_a_tower_takes_in_the_language_model(tmp_path):
-    """On disk, this one's names have no `model.`, which transformers' own do."""
-    tiny_model("cosmos3_omni").save_pretrained(folder := tmp_path / "model")
+    """This family's names on disk lack the `model.` that transformers' names have."""
+    folder = tmp_path / "model"
+    tiny_model("cosmos3_omni").save_pretrained(folder)
     written, *_ = export(folder, "--recipe", "w8")
-    got, want = (models.load(each)(models.some_tokens()).logits for each in (written, folder))
+    got = models.load(written)(models.some_tokens()).logits
+    want = models.load(folder)(models.some_tokens()).logits
     assert 0 < relative_error(got, want) < 0.05
 
 
@@ -342,8 +404,11 @@ def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, 
         scores = distquant("eval", folder.parent / out, *data[:2], "--samples", 2, "--seq-len", 32)
         return scores.out, (folder.parent / out / "exports/hf-int8/model.safetensors").read_bytes()
 
+    def publish(tensors):
+        in_block_fp8(tensors, r"\.experts\.")
+
     folder = copy("qwen2_moe")
-    models.edit_tensors(folder, lambda tensors: in_block_fp8(tensors, r"\.experts\.") and None)
+    models.edit_tensors(folder, publish)
     models.edit_config(folder, quantization_config=BLOCK_FP8)
     resident = results("resident")
     monkeypatch.setattr(runner, "RESIDENT_VALUES", 0)
@@ -360,12 +425,12 @@ def test_experts_that_are_decoded_on_each_use_give_the_same_results(copy, data, 
         (QWEN3_235B, "470.2 GB", (7, 11)),
     ],
 )
-@pytest.mark.sampled("1.3 TB", "470.2 GB")
 def test_a_dry_run_plans_the_largest_models_from_their_configs(config, size, memory, tmp_path):
-    """A block's codes and its new ones are a byte each for a weight; Qwen3's source has two."""
+    """A worker holds a byte of old and of new codes for each weight. Qwen3's source takes two."""
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = ("--out", tmp_path / "run", "--dry-run", "--workers", 8)
     with patch.object(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**13)):
         report = distquant("quantize", tmp_path, *flags).out
-    assert f"{size} in bfloat16" in report and "Export hf-fp8: possible" in report
+    assert f"{size} in bfloat16" in report
+    assert "Export hf-fp8: possible" in report
     assert memory[0] < float(re.search(r"([\d.]+) GB a GPU", report)[1]) < memory[1]

@@ -31,7 +31,7 @@ def model(tiny, tmp_path):
 
 
 def quantize(model, run, *flags):
-    """The hf export's folder and tensors, and the summary."""
+    """Quantize a model. Return its hf export's folder, that export's tensors, and the summary."""
     summary = distquant("quantize", model, "--out", run, *flags).out
     (folder,) = run.glob("exports/hf-*")
     return folder, load_file(folder / "model.safetensors"), summary
@@ -39,12 +39,13 @@ def quantize(model, run, *flags):
 
 def logit_error(folder, reference):
     tokens = models.some_tokens()
-    return relative_error(*(models.load(f)(tokens).logits for f in (folder, reference)))
+    return relative_error(models.load(folder)(tokens).logits, models.load(reference)(tokens).logits)
 
 
 def assert_sound_scales(tensors):
     scales = [tensor.float() for name, tensor in tensors.items() if name.endswith("_scale")]
-    assert scales and all(scale.isfinite().all() and (scale > 0).all() for scale in scales)
+    assert scales
+    assert all(scale.isfinite().all() and (scale > 0).all() for scale in scales)
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-dynamic"])
@@ -90,8 +91,11 @@ def test_an_integer_source_is_read(tiny, data, tmp_path):
 def test_every_kind_of_weight_file_gives_the_same_export(kind, shards, tiny, model, data, tmp_path):
     tensors = {n: t.clone() for n, t in load_file(model / "model.safetensors").items()}
     (model / "model.safetensors").unlink()
-    whole = "model.safetensors" if kind == "safetensors" else "pytorch_model.bin"
-    files = {n: whole if shards == 1 else f"{i % shards}-{whole}" for i, n in enumerate(tensors)}
+    weight_file = "model.safetensors" if kind == "safetensors" else "pytorch_model.bin"
+    files = {}
+    for number, name in enumerate(tensors):
+        files[name] = weight_file if shards == 1 else f"{number % shards}-{weight_file}"
+
     for file in set(files.values()):
         part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
         if kind == "safetensors":
@@ -101,7 +105,7 @@ def test_every_kind_of_weight_file_gives_the_same_export(kind, shards, tiny, mod
             part = {n: torch.stack([t.t(), t.t()])[1].t() for n, t in part.items()}
             torch.save(part, model / file, _use_new_zipfile_serialization=kind == "bin")
     if shards > 1:
-        (model / f"{whole}.index.json").write_text(json.dumps({"weight_map": files}))
+        (model / f"{weight_file}.index.json").write_text(json.dumps({"weight_map": files}))
     for source, out in ((model, "got"), (tiny(), "want")):
         distquant("quantize", source, "--out", tmp_path / out, "--recipe", "int8", *data)
     assert digests(tmp_path / "got/exports") == digests(tmp_path / "want/exports")
@@ -126,8 +130,10 @@ def test_a_tied_head_is_not_written(name, tiny, tmp_path):
 )
 def test_gemmas_norms_are_divided_with_their_one(name, norm, tiny, data, tmp_path):
     _, after, _ = quantize(tiny(name), tmp_path, *SMOOTH_ONLY, *data)
-    before, block = load_file(tiny(name) / "model.safetensors"), "model.layers.1."
-    gate, fed_by = block + "mlp.gate_proj.weight", f"{block}{norm}_layernorm.weight"
+    before = load_file(tiny(name) / "model.safetensors")
+    block = "model.layers.1."
+    gate = block + "mlp.gate_proj.weight"
+    fed_by = f"{block}{norm}_layernorm.weight"
     scales = after[gate].norm(dim=0) / before[gate].norm(dim=0)
     assert scales.max() > 2 * scales.min()
     torch.testing.assert_close(after[fed_by], (1 + before[fed_by]) / scales - 1)
@@ -168,7 +174,8 @@ def test_a_norm_that_cannot_take_a_scale_is_left_alone(name, settings, tiny, dat
 def test_dead_channels_give_finite_positive_scales(
     name, recipe, alpha, dtype, tiny, data, tmp_path
 ):
-    source, dead = shutil.copytree(tiny(name, dtype=dtype), tmp_path / "m"), -float(name == "gemma")
+    source = shutil.copytree(tiny(name, dtype=dtype), tmp_path / "model")
+    dead = -1.0 if name == "gemma" else 0.0  # Gemma's norms add 1 to their weights.
 
     def deaden(tensors):
         block = {n.removeprefix("model.layers.1."): t for n, t in tensors.items()}
@@ -182,7 +189,8 @@ def test_dead_channels_give_finite_positive_scales(
     folder, tensors, _ = quantize(source, tmp_path / "run", *flags, *data)
     assert_sound_scales(tensors)
     weights = stored_result(tmp_path / "run").block(1).floats()
-    assert not weights["up.weight"][7].any() and not weights["down.weight"][:, 9].any()
+    assert not weights["up.weight"][7].any()
+    assert not weights["down.weight"][:, 9].any()
     assert tensors["model.layers.1.input_layernorm.weight"][5] == dead
     assert logit_error(folder, source) < (0.2 if "int8" in recipe else 0.35)
 
@@ -192,12 +200,17 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
     flags = ("--recipe", "w8", "--smooth", "norms", "--alpha", 0.5, *spared)
     distquant("quantize", tiny("mixtral"), "--out", tmp_path, *flags, *data)
     result = stored_result(tmp_path)
+    fed_by_the_norm = ["router"]
+    for expert in range(4):
+        fed_by_the_norm += [f"expert{expert}_gate", f"expert{expert}_up"]
+
     for index in range(3):
         before = result.arch.block(index).unstacked(result.source.block(index))
         after = result.block(index).floats()
         scales = before["mlp_norm.weight"] / after["mlp_norm.weight"]
-        assert (scales.max() > 2 * scales.min()) == (index != 1 or not spared)
-        for role in ("router", *(f"expert{n}_{r}" for n in range(4) for r in ("gate", "up"))):
+        is_smoothed = scales.max() > 2 * scales.min()
+        assert is_smoothed == (index != 1 or not spared)
+        for role in fed_by_the_norm:
             assert relative_error(after[f"{role}.weight"], before[f"{role}.weight"] * scales) < 0.01
 
 
@@ -210,20 +223,21 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
 @pytest.mark.usefixtures("any_text")
 def test_an_expert_that_no_token_reaches_gets_a_fallback(flags, tiny, data, tmp_path):
     source = shutil.copytree(tiny("qwen3_moe", num_experts=12), tmp_path / "model")
-    silent = "model.layers.1.mlp.experts.3.up_proj.weight"  # so its inner values are all zero
+    silent = "model.layers.1.mlp.experts.3.up_proj.weight"  # This zeroes its inner values.
     edit_tensors(source, lambda tensors: tensors | {silent: 0 * tensors[silent]})
-    run, few = tmp_path / "run", ("--samples", 1, "--seq-len", 4)
+    run = tmp_path / "run"
+    few = ("--samples", 1, "--seq-len", 4)
     _, tensors, summary = quantize(source, run, "--recipe", *flags, *data, *few)
     assert_sound_scales(tensors)
 
-    routing = models.load(source)(
-        torch.tensor([models.tokenizer()(models.TEXTS[0])["input_ids"][:4]]),
-        output_router_logits=True,
-    ).router_logits
-    idle = sorted({*range(12)} - set(routing[0].topk(2).indices.flatten().tolist()))
+    seen_tokens = torch.tensor([models.tokenizer()(models.TEXTS[0])["input_ids"][:4]])
+    routing = models.load(source)(seen_tokens, output_router_logits=True).router_logits
+    chosen = routing[0].topk(2).indices.flatten().tolist()
+    idle = [expert for expert in range(12) if expert not in chosen]
     named = f"block 0: {', '.join(map(str, idle))}"
     distquant("report", run)
-    assert named in summary and named in (run / "report.html").read_text()
+    assert named in summary
+    assert named in (run / "report.html").read_text()
     assert read_statistics(run, 0).sites[f"expert{idle[0]}_out"].absmax.all()
     tokens = models.some_tokens()
     exact = models.load(source)(tokens).logits
@@ -232,13 +246,15 @@ def test_an_expert_that_no_token_reaches_gets_a_fallback(flags, tiny, data, tmp_
 
 def test_smoothing_survives_offloading(model, data, tmp_path, monkeypatch):
     """Weights are always read from disk; here the hidden states and statistics are too."""
-    before, flags = digests(model), ("--recipe", "int8", *data)
+    before = digests(model)
+    flags = ("--recipe", "int8", *data)
     resident, smoothed, _ = quantize(model, tmp_path / "a", *flags)
     monkeypatch.setattr(memory.Needs, "home", lambda *_: "disk")
     _, plain, _ = quantize(model, tmp_path / "b", *flags, "--smooth", "none", "--kv-cache", "fp8")
     others = ("--smooth", "all", "--kv-cache", "none")
     distquant("export", tmp_path / "b", *others, "--out", tmp_path / "offloaded")
-    assert digests(tmp_path / "offloaded") == digests(resident) and digests(model) == before
+    assert digests(tmp_path / "offloaded") == digests(resident)
+    assert digests(model) == before
     for name in ("input_layernorm.weight", "mlp.up_proj.weight_scale", "mlp.down_proj.weight"):
         assert not smoothed[f"model.layers.1.{name}"].equal(plain[f"model.layers.1.{name}"])
 
@@ -250,7 +266,8 @@ def test_in_a_fused_qkv_only_the_v_rows_take_the_outputs_scales(tiny, data, tmp_
         after[f"model.layers.1.{name}.weight"] / before[f"model.layers.1.{name}.weight"]
         for name in ("input_layernorm", "self_attn.qkv_proj", "self_attn.o_proj")
     )
-    by_row, by_head = (qkv * norm).mean(1), out.mean(0).view(2, 4, 8)
+    by_row = (qkv * norm).mean(1)
+    by_head = out.mean(0).view(2, 4, 8)
     torch.testing.assert_close(by_row[:80], torch.ones(80))
     torch.testing.assert_close(by_head, (1 / by_row[80:]).view(2, 1, 8).expand(2, 4, 8))
     assert by_head.max() > 1.2 * by_head.min()
@@ -264,12 +281,14 @@ def test_activations_past_float16_run_in_the_checkpoints_own_type(tiny, data, tm
     assert_sound_scales(tensors)
     assert tensors["model.norm.weight"].dtype == torch.bfloat16
     peak = read_statistics(tmp_path / "a", 1).sites["mlp_out"].absmax
-    assert peak.dtype == torch.float32 and peak.max() > 65_504
+    assert peak.dtype == torch.float32
+    assert peak.max() > 65_504
 
     run = tmp_path / "b"
     message = distquant("quantize", source, "--out", run, "--dtype", "float16", *data, status=2).err
     assert "Block 1 has a non-finite activation at mlp_out" in message
-    assert "--dtype bfloat16" in message and not (run / "exports").exists()
+    assert "--dtype bfloat16" in message
+    assert not (run / "exports").exists()
 
 
 def test_kv_scales_are_never_written_unobserved(tiny, data, tmp_path):
@@ -277,7 +296,8 @@ def test_kv_scales_are_never_written_unobserved(tiny, data, tmp_path):
     flags = ("--recipe", "fp8-dynamic", "--kv-cache", "fp8")  # the recipe alone reads no text
     _, tensors, _ = quantize(tiny(), tmp_path / "a", *flags, *data)
     scales = [tensor for name, tensor in tensors.items() if name.endswith(("k_scale", "v_scale"))]
-    assert len(set(map(float, scales))) == 6 and min(scales) > 0
+    assert len(set(map(float, scales))) == 6
+    assert min(scales) > 0
 
     maxima = ("--act-scales", tmp_path / "a/calibration/act_scales.pt")
     assert "--kv-cache" in refusal("quantize", tiny(), "--out", tmp_path / "b", *flags, *maxima)

@@ -1,4 +1,4 @@
-"""Another tool's checkpoint: each label and scale is used as a server would, or is refused.
+"""A third-party checkpoint: each label and scale is used as a server would, or is refused.
 
 The checkpoints are written here, with compressed-tensors' own presets as their labels.
 """
@@ -31,11 +31,14 @@ CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 
 
 def group(preset, targets=("Linear",), **changes):
-    return json.loads(preset_name_to_scheme(preset, list(targets)).model_dump_json()) | changes
+    """Return one of compressed-tensors' presets as an entry of `config_groups`."""
+    scheme = preset_name_to_scheme(preset, list(targets))
+    return json.loads(scheme.model_dump_json()) | changes
 
 
 def labels(*groups, **changes):
-    named = {f"group_{number}": each for number, each in enumerate(groups)}
+    """Return compressed-tensors' labels with these groups."""
+    named = {f"group_{number}": entry for number, entry in enumerate(groups)}
     stated = {"quant_method": "compressed-tensors", "config_groups": named, "ignore": ["lm_head"]}
     return stated | changes
 
@@ -57,28 +60,44 @@ def mxfp8(weight):
 
 
 def nvfp4(weight):
-    outer = (448 * 6 / weight.abs().max()).view(1)
-    groups = weight.unflatten(1, (-1, 16)) * outer
+    global_scale = (448 * 6 / weight.abs().max()).view(1)
+    groups = weight.unflatten(1, (-1, 16)) * global_scale
     scale = (groups.abs().amax(2) / 6).clamp(max=448).to(torch.float8_e4m3fn)
-    codes = pack_fp4(NUMBERS["fp4"].nearest(groups / scale.float()[..., None]).flatten(1))
-    scales = {"weight_global_scale": outer, "input_global_scale": outer / 100}
-    return {"weight_packed": codes, "weight_scale": scale, **scales}
+    codes = NUMBERS["fp4"].nearest(groups / scale.float()[..., None]).flatten(1)
+    return {
+        "weight_packed": pack_fp4(codes),
+        "weight_scale": scale,
+        "weight_global_scale": global_scale,
+        "input_global_scale": global_scale / 100,
+    }
 
 
 def modelopts_nvfp4(weight):
-    packed, scale, outer, inputs = nvfp4(weight).values()
-    scales = {"weight_scale_2": 1 / outer, "input_scale": 1 / inputs}
-    return {"weight": packed, "weight_scale": scale, **scales}
+    tensors = nvfp4(weight)
+    return {
+        "weight": tensors["weight_packed"],
+        "weight_scale": tensors["weight_scale"],
+        "weight_scale_2": 1 / tensors["weight_global_scale"],
+        "input_scale": 1 / tensors["input_global_scale"],
+    }
 
 
 @pytest.fixture
 def checkpoint(tiny, tmp_path):
+    """Return a function that writes a tiny model with the labels `stated`, and gives its folder.
+
+    `encode` turns each weight whose module ends in `layers` into that module's tensors. `more`
+    adds or replaces tensors, and removes those that it maps to None.
+    """
+
     def write(stated, encode, more=None, family="llama", layers="_proj", **sizes):
         def change(tensors):
             for name in [name for name in tensors if name.endswith(f"{layers}.weight")]:
-                parts = encode(tensors.pop(name))
-                tensors |= {name.removesuffix("weight") + kind: t for kind, t in parts.items()}
-            return {name: t for name, t in (tensors | (more or {})).items() if t is not None}
+                module = name.removesuffix(".weight")
+                for kind, tensor in encode(tensors.pop(name)).items():
+                    tensors[f"{module}.{kind}"] = tensor
+            tensors.update(more or {})
+            return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
         folder = shutil.copytree(tiny(family, **sizes), tmp_path / "theirs", dirs_exist_ok=True)
         models.edit_tensors(folder, change)
@@ -171,44 +190,50 @@ def test_overlapping_targets_are_taken_where_the_loaders_agree(checkpoint):
     weights_only = group("FP8_DYNAMIC", ["re:.*mlp.*"], input_activations=None)
     stated = labels(weights_only, group("FP8_DYNAMIC", ["re:model.*"]))
     model = served(opened(checkpoint(stated, fp8)))
-    assert input_format(model, "up") is None and input_format(model, "q").per == "token"
+    assert input_format(model, "up") is None
+    assert input_format(model, "q").per == "token"
 
 
 @pytest.mark.parametrize(
-    ("stated", "encode", "outer", "inputs"),
+    ("stated", "encode", "weight_scale", "input_scale"),
     [
         (labels(group("NVFP4")), nvfp4, "weight_global_scale", "input_global_scale"),
         ({"quant_algo": "NVFP4"}, modelopts_nvfp4, "weight_scale_2", "input_scale"),
     ],
 )
-def test_fused_nvfp4_runs_under_the_largest_numbers(stated, encode, outer, inputs, checkpoint):
+def test_fused_nvfp4_runs_under_the_largest_numbers(
+    stated, encode, weight_scale, input_scale, checkpoint
+):
     folder = checkpoint(stated, encode)
     tensors = load_file(folder / "model.safetensors")
-    largest = {
-        f"{BLOCK}self_attn.{role}_proj.{kind}": torch.stack(
-            [tensors[f"{BLOCK}self_attn.{each}_proj.{kind}"] for each in "qkv"]
-        ).amax(0)
-        for role in "qkv"
-        for kind in (outer, inputs)
-    }
+    largest = {}
+    for kind in (weight_scale, input_scale):
+        names = [f"{BLOCK}self_attn.{role}_proj.{kind}" for role in "qkv"]
+        for name in names:
+            largest[name] = torch.stack([tensors[fused] for fused in names]).amax(0)
+
     model = served(opened(folder))
     got = {role: model.source.block(1)[f"{role}.weight"] for role in "qkv"}
     as_stored = opened(folder).block(1)
-    assert sum(torch.equal(got[role], as_stored[f"{role}.weight"]) for role in "qkv") == 1
+    unchanged = [role for role in "qkv" if torch.equal(got[role], as_stored[f"{role}.weight"])]
+    assert len(unchanged) == 1
+
     want = opened(checkpoint(stated, encode, largest)).block(1)
-    scale = largest[f"{BLOCK}self_attn.q_proj.{inputs}"]
+    want_scale = largest[f"{BLOCK}self_attn.q_proj.{input_scale}"]
+    if "global" in input_scale:
+        want_scale = 1 / want_scale
     for role in "qkv":
         assert torch.equal(got[role], want[f"{role}.weight"])
-        assert model.scales[1][f"{role}.input_scale"] == (
-            1 / scale if "global" in inputs else scale
-        )
+        assert model.scales[1][f"{role}.input_scale"] == want_scale
 
 
 def test_an_experts_up_runs_under_its_gates_global_scale(checkpoint):
     stated = labels(group("NVFP4"), ignore=["lm_head", "re:.*gate$"])
     folder = checkpoint(stated, nvfp4, family="qwen3_moe")
-    source, tensors = opened(folder), load_file(folder / "model.safetensors")
-    gate, up = (f"{BLOCK}mlp.experts.2.{role}_proj.weight" for role in ("gate", "up"))
+    source = opened(folder)
+    tensors = load_file(folder / "model.safetensors")
+    gate = f"{BLOCK}mlp.experts.2.gate_proj.weight"
+    up = f"{BLOCK}mlp.experts.2.up_proj.weight"
     ratio = tensors[f"{up}_global_scale"] / tensors[f"{gate}_global_scale"]
     assert ratio != 1
     torch.testing.assert_close(served(source).source.read(up), source.read(up) * ratio)
@@ -216,7 +241,8 @@ def test_an_experts_up_runs_under_its_gates_global_scale(checkpoint):
 
 def test_fused_fp8_is_rounded_again_to_the_largest_scale(checkpoint):
     folder = checkpoint(labels(group("FP8")), static_fp8)
-    source, tensors = opened(folder), load_file(folder / "model.safetensors")
+    source = opened(folder)
+    tensors = load_file(folder / "model.safetensors")
     model = served(source)
     modules = {role: f"{BLOCK}mlp.{role}_proj" for role in ("gate", "up")}
     scale = max(tensors[f"{module}.weight_scale"] for module in modules.values())
@@ -232,9 +258,8 @@ def test_mistrals_name_for_the_input_scale_is_read(checkpoint):
         codes, scale = fp8(weight, per_row=False).values()
         return {"weight": codes, "weight_scale_inv": scale[0], "activation_scale": ONE[0] / 4}
 
-    model = served(
-        opened(checkpoint({"quant_method": "fp8", "activation_scheme": "static"}, encode))
-    )
+    folder = checkpoint({"quant_method": "fp8", "activation_scheme": "static"}, encode)
+    model = served(opened(folder))
     assert input_format(model, "down").per == "static"
     assert model.scales[1]["down.input_scale"] == 0.25
 
@@ -274,7 +299,8 @@ def test_a_cache_may_have_a_scale_for_each_head_and_float_weights(checkpoint):
         stated, lambda weight: {"weight": weight}, {f"{BLOCK}self_attn.k_scale": scales}
     )
     model = served(opened(folder))
-    assert model.plan.kv_cache == "fp8" and torch.equal(model.scales[1]["k_scale"], scales)
+    assert model.plan.kv_cache == "fp8"
+    assert torch.equal(model.scales[1]["k_scale"], scales)
 
 
 def test_smoothing_counts_on_a_layer_that_stays_in_float(checkpoint, tiny):
@@ -286,18 +312,20 @@ def test_smoothing_counts_on_a_layer_that_stays_in_float(checkpoint, tiny):
 
 
 def logits_of(model, float_folder, tokens):
-    """transformers' float model, given the weights and the rounding of inputs that we found."""
+    """Run transformers' float model with a third-party checkpoint's weights and input formats."""
 
-    def round_inputs(fmt, scale, _, args):
-        return round_input(args[0], fmt, scale)
+    def round_inputs(inputs, scale, _, args):
+        return round_input(args[0], inputs, scale)
 
-    whole = models.load(float_folder)
-    whole.load_state_dict({name: model.source.read(name) for name in model.source.checkpoint})
+    reference = models.load(float_folder)
+    reference.load_state_dict({name: model.source.read(name) for name in model.source.checkpoint})
     for index, linear in model.source.arch.linears():
-        if fmt := model.plan.layer(index, linear).input:
-            hook = partial(round_inputs, fmt, model.scales[index][f"{linear.role}.input_scale"])
-            whole.model.layers[index].get_submodule(linear.module).register_forward_pre_hook(hook)
-    return whole(tokens).logits
+        inputs = model.plan.layer(index, linear).input
+        if inputs:
+            hook = partial(round_inputs, inputs, model.scales[index][f"{linear.role}.input_scale"])
+            module = reference.model.layers[index].get_submodule(linear.module)
+            module.register_forward_pre_hook(hook)
+    return reference(tokens).logits
 
 
 def weights_in_nvfp4(weight):
@@ -309,16 +337,17 @@ def weights_in_nvfp4(weight):
 def test_vllm_runs_fused_layers_with_unequal_scales_as_we_say(checkpoint, tiny, tmp_path):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1}
     tokens = models.some_tokens(20)
-    cases = [("FP8", "float-quantized", static_fp8)]
-    cases += [("NVFP4A16", "nvfp4-pack-quantized", weights_in_nvfp4)]
+    cases = [
+        ("FP8", "float-quantized", static_fp8),
+        ("NVFP4A16", "nvfp4-pack-quantized", weights_in_nvfp4),
+    ]
     with running_vllm(tmp_path) as vllm:
         for preset, storage, encode in cases:
             folder = checkpoint(labels(group(preset), format=storage), encode, **sizes)
             want = vllm(folder, tokens)["logits"]
             model = served(opened(folder))
             unfused = replace(model, source=opened(folder))
-            errors = [
-                relative_error(logits_of(each, tiny("llama", **sizes), tokens)[:, :-1], want)
-                for each in (model, unfused)
-            ]
-            assert errors[0] < 1e-3 and errors[1] > 1e-2, (preset, errors)
+            fused_logits = logits_of(model, tiny("llama", **sizes), tokens)
+            unfused_logits = logits_of(unfused, tiny("llama", **sizes), tokens)
+            assert relative_error(fused_logits[:, :-1], want) < 1e-3, preset
+            assert relative_error(unfused_logits[:, :-1], want) > 1e-2, preset

@@ -433,4 +433,4 @@ def test_a_dry_run_plans_the_largest_models_from_their_configs(config, size, mem
         report = distquant("quantize", tmp_path, *flags).out
     assert f"{size} in bfloat16" in report
     assert "Export hf-fp8: possible" in report
-    assert memory[0] < float(re.search(r"([\d.]+) GB a GPU", report)[1]) < memory[1]
+    assert memory[0] < float(re.search(r"([\d.]+) GB on each GPU", report)[1]) < memory[1]

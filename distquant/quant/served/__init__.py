@@ -88,6 +88,8 @@ class _Reader:
             self._read_cache_scales(cache)
         self._check_all_used()
 
+        # Each input format is a part of the mix. No recipe has just that format, so the parts
+        # share a descriptive name, and none is smoothed.
         mix = tuple(
             Part("inputs", LayerFormat(None, input_format), "none", tuple(layers))
             for input_format, layers in layers_by_input.items()

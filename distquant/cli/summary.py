@@ -12,10 +12,11 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base import folders
+from distquant.base.columns import aligned
 from distquant.base.files import folder_bytes
 from distquant.base.paths import CALIBRATION
 from distquant.evaluation.checkpoints import CheckpointScores
-from distquant.evaluation.report.tables import aligned, plus_minus
+from distquant.evaluation.report.tables import plus_minus
 from distquant.evaluation.runs import Scores
 from distquant.model.companions import left_behind
 from distquant.pipeline.job import FinishedExport, FinishedJob

@@ -33,9 +33,6 @@ class Replicates:
     def figures_by_seed(self) -> list[Figures]:
         return [trial.figures for trial in self.trials if trial.figures is not None]
 
-    def mean(self, figure: str) -> float:
-        return fmean(getattr(figures, figure) for figures in self.figures_by_seed)
-
     @property
     def kl(self) -> float:
         return fmean(figures.kl for figures in self.figures_by_seed)

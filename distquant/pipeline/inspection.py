@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.base.columns import aligned
 from distquant.base.files import damaged
 from distquant.base.paths import (
     CALIBRATION,
@@ -67,15 +68,9 @@ class Listing:
         """Format the tensors as a table with aligned columns, followed by their total size."""
         rows = [["file", "tensor", "type", "shape", "size", "scales"]]
         rows += [_entry_cells(entry) for entry in self.entries]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-        lines = [self.title]
-        for row in rows:
-            padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-            lines.append("  ".join(padded).rstrip())
         total_bytes = sum(entry.size for entry in self.entries)
-        lines.append(f"{len(self.entries)} tensors, {decimal(total_bytes)}")
-        return "\n".join(lines)
+        total = f"{len(self.entries)} tensors, {decimal(total_bytes)}"
+        return "\n".join([self.title, *aligned(rows), total])
 
 
 def _entry_cells(entry: Entry) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from distquant.base.columns import aligned
 from distquant.config import CALIBRATION_OPTIONS
 from distquant.evaluation.replicates import Replicates, best_of, difference, ranked, verdict
 from distquant.store.trials import Trial
@@ -105,16 +106,6 @@ def varied_options(trials: list[Trial]) -> list[str]:
         if name == "recipe" or (name != "seed" and len(values) > 1):
             varied.append(name)
     return varied
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    """Join each row's cells into a line, padded so that the columns line up."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  ".join(padded).rstrip())
-    return lines
 
 
 def cell_text(value: Any) -> str:

@@ -146,7 +146,7 @@ _REFUSAL_REASONS = {
 def page() -> str:
     """Return the whole of docs/support.md."""
     # Every model has a real vocabulary's size but a tokenizer of two tokens, so that check is off.
-    with TemporaryDirectory() as folder, patch.object(Source, "_check_vocabulary"):
+    with TemporaryDirectory() as folder, patch("distquant.model.source.check_vocabulary"):
         scratch = Path(folder)
         sources = _family_sources(scratch)
         sections = [_INTRODUCTION]

@@ -400,7 +400,8 @@ def test_the_summary_names_servers_and_quotes_the_path(tiny, data, tmp_path):
 
 
 def test_quantized_gpt2_is_refused(tiny, data, tmp_path):
-    assert "Conv1D" in refusal("quantize", tiny("gpt2"), "--out", tmp_path / "run", *data)
+    message = refusal("quantize", tiny("gpt2"), "--out", tmp_path / "run", *data)
+    assert "Conv1D" in message and "--export tensorrt-llm" in message
     assert not (tmp_path / "run").exists()
 
 

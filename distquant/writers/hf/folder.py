@@ -19,9 +19,12 @@ from distquant.writers.side_files import copied_companions, copy_card
 def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
     """Refuse a plan that no loader takes from a Hugging Face folder, whatever its labels."""
     if arch.family.transposed and (plan.attention.weight or plan.kv_cache):
+        remedies = "hf:float with no --kv-cache"
+        if not arch.family.added:  # The tensorrt-llm target takes no traced family.
+            remedies += ", or --export tensorrt-llm"
         raise UserError(
-            f"A quantized GPT-2 can't be exported as {target}: transformers misreads quantized "
-            "Conv1D layers. Use hf:float with no --kv-cache, or --export tensorrt-llm."
+            f"A quantized `{arch.model_type}` can't be exported as {target}: transformers misreads "
+            f"quantized Conv1D layers. Use {remedies}."
         )
     if plan.kv_cache and not any(layout.attention for layout in arch.layouts):
         raise UserError(

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from io import StringIO
 from multiprocessing import get_context
@@ -27,12 +28,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import distquant
 from distquant.base.paths import statistics_file
 from distquant.errors import first_line
+from distquant.quant.statistics import FEW_TOKENS
 from distquant.store.claim import source_of
 from distquant.store.run import read_run
 from tools.tiny_models import VOCAB, tiny_model
 
 VERDICTS = Path(__file__).with_name("survey.json")
-RIGHT, WRONG, REFUSED, UNBUILT = "right", "wrong", "refused", "not built"
+RIGHT = "right"
+WRONG = "wrong"
+REFUSED = "refused"
+UNBUILT = "not built"
+
+_ROW_LENGTHS = (48, 48, 40, 33, 21)  # They are unequal, so that a micro-batch has padding.
 
 
 class Wrong(Exception):
@@ -40,157 +47,200 @@ class Wrong(Exception):
 
 
 def verdict(model_type: str) -> tuple[str, str]:
+    """Return an architecture's verdict, with the share that is quantized or else the reason."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
         try:
             model = tiny_model(model_type)
             model.save_pretrained(folder)
             model = load(type(model), folder)
-        except Exception as error:  # each architecture fails in its own way
+        except Exception as error:  # Each architecture fails in its own way.
             return UNBUILT, first_line(error)
         try:
-            return RIGHT, _judge(model, folder, Path(scratch, "run"))
+            share = _quantize_and_check(model, folder, Path(scratch, "run"))
         except distquant.UserError as error:
             return REFUSED, str(error).replace(str(folder), "It")
         except Exception as error:
             return WRONG, f"{type(error).__name__}: {first_line(error)}"
+        return RIGHT, f"{share:.0%}"
 
 
-def load(kind: Any, folder: Path) -> Any:
-    """In transformers, which must find every tensor that it needs."""
-    model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if faults := [*info["missing_keys"], *info["mismatched_keys"]]:
-        raise Wrong(f"transformers doesn't find {min(faults)}")
+def load(model_class: Any, folder: Path) -> Any:
+    """Load a folder in transformers, which must find every tensor that it needs."""
+    model, info = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    not_found = [*info["missing_keys"], *info["mismatched_keys"]]
+    if not_found:
+        raise Wrong(f"transformers doesn't find {min(not_found)}")
     return model.requires_grad_(False)
 
 
 def whole_model_ranges(model: Any, rows: list[list[int]]) -> dict[str, Tensor]:
-    """Each module's largest input in each channel, with one row at a time and so no padding."""
+    """Return the largest magnitude in each channel of each module's input, by the module's name.
+
+    The model runs on one row of tokens at a time, so there is no padding. The input of an expert's
+    `down` is listed under `MODULE.NUMBER`.
+    """
     ranges: dict[str, Tensor] = {}
 
-    def note(name: str, inputs: Tensor) -> None:
-        if inputs.is_floating_point() and inputs.dim() > 1 and inputs.numel():
-            peak = inputs.abs().flatten(0, -2).amax(0).float()
-            known = ranges.get(name, peak)
-            ranges[name] = torch.maximum(known, peak) if known.shape == peak.shape else peak
+    def record(name: str, inputs: Tensor) -> None:
+        if not (inputs.is_floating_point() and inputs.dim() > 1 and inputs.numel()):
+            return
+        peak = inputs.abs().flatten(0, -2).amax(0).float()
+        if name in ranges and ranges[name].shape == peak.shape:
+            peak = torch.maximum(ranges[name], peak)
+        ranges[name] = peak
 
-    def hook(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        for own, inputs in _expert_inputs(module, given) if given else ():
-            note(name + own, inputs)
+    def before_call(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        if tensors:
+            record(name, tensors[0])
+            for number, inner in enumerate(_inner_values_of_experts(module, tensors)):
+                record(f"{name}.{number}", inner)
 
-    hooks = [
-        module.register_forward_pre_hook(partial(hook, name), with_kwargs=True)
-        for name, module in model.named_modules()
-    ]
-    for row in rows:
-        model(input_ids=torch.tensor([row]), use_cache=False)
-    for each in hooks:
-        each.remove()
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hook = module.register_forward_pre_hook(partial(before_call, name), with_kwargs=True)
+            hooks.enter_context(hook)
+        for row in rows:
+            model(input_ids=torch.tensor([row]), use_cache=False)
     return ranges
 
 
-def _expert_inputs(module: Any, given: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A module's input; and for experts, each one's inner values, which no hook can see."""
-    yield "", given[0]
+def _inner_values_of_experts(module: Any, arguments: list[Tensor]) -> Iterator[Tensor]:
+    """Yield the input of each expert's `down`, which no hook can see, if a module holds experts."""
+    hidden = arguments[0]
     if type(module).__name__ == "Llama4TextExperts":
-        both = given[0].unflatten(0, (module.num_experts, -1)) @ module.gate_up_proj
-        gate, up = both.chunk(2, -1)
-        yield from ((f".{n}", inner) for n, inner in enumerate(module.act_fn(gate) * up))
-    if hasattr(module, "has_gate"):
-        name = "gate_up_proj" if module.has_gate else "up_proj"
-        for number, weight in enumerate(getattr(module, name)):
-            inner = (
-                given[0][(given[1] == number).any(-1)] @ (weight.T, weight)[module.is_transposed]
-            )
-            inner = inner + getattr(module, f"{name}_bias")[number] if module.has_bias else inner
-            yield f".{number}", (module._apply_gate if module.has_gate else module.act_fn)(inner)
+        gate_and_up = hidden.unflatten(0, (module.num_experts, -1)) @ module.gate_up_proj
+        gate, up = gate_and_up.chunk(2, -1)
+        yield from module.act_fn(gate) * up
+    elif hasattr(module, "has_gate"):
+        chosen = arguments[1]
+        parameter = "gate_up_proj" if module.has_gate else "up_proj"
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        for number, weight in enumerate(getattr(module, parameter)):
+            routed_rows = hidden[(chosen == number).any(-1)]
+            outputs = routed_rows @ (weight if module.is_transposed else weight.T)
+            if module.has_bias:
+                outputs = outputs + getattr(module, f"{parameter}_bias")[number]
+            yield activate(outputs)
 
 
-def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> nn.Module:
-    """Returns the model's blocks."""
-    source, theirs = source_of(read_run(run), None), whole_model_ranges(model, rows)
-    arch, blocks = source.arch, source.arch.family.blocks
-    theirs |= {name.replace("model.language_model.", "model."): t for name, t in theirs.items()}
+def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> None:
+    """Raise `Wrong` unless each site's range in a run is the one that hooks see in `model`."""
+    arch = source_of(read_run(run), None).arch
+    expected = whole_model_ranges(model, rows)
+    for name in list(expected):  # Gemma 3's language model is opened without its wrapper.
+        expected[name.replace("model.language_model.", "model.")] = expected[name]
+
     for index, layout in enumerate(arch.layouts):
-        ours = load_file(run / statistics_file(index))
+        statistics = load_file(run / statistics_file(index))
         for site in layout.sites:
             module = layout.watched_at(site).partition(".*")[0]
             for number, key in enumerate(layout.site_keys(site)):
-                peak = torch.maximum(ours[f"{key}.absmax"], ours[f"{key}.first_absmax"])
-                name = f"{blocks}.{index}.{module}" + f".{number}" * site.per_expert
-                idle = site.per_expert and ours[f"{key}.tokens"] < 32  # these are topped up
-                if not idle and _error(peak, theirs[name]) > 1e-3:
+                name = f"{arch.family.blocks}.{index}.{module}"
+                if site.per_expert:
+                    name += f".{number}"
+                    if statistics[f"{key}.tokens"] < FEW_TOKENS:
+                        continue  # Such an expert is also run on tokens that weren't routed to it.
+                peak = torch.maximum(statistics[f"{key}.absmax"], statistics[f"{key}.first_absmax"])
+                if _relative_error(peak, expected[name]) > 1e-3:
                     raise Wrong(f"the range at {name} is not the whole model's")
-    return model.get_submodule(
-        blocks.replace("model.", "model.language_model.") if source.has_vision else blocks
-    )
 
 
-def _judge(model: Any, folder: Path, run: Path) -> str:
-    words = Tokenizer(models.WordLevel({str(n): n for n in range(VOCAB)}, "0"))
+def _quantize_and_check(model: Any, folder: Path, run: Path) -> float:
+    """Smooth and quantize the model in `folder`, and return the quantized share of its blocks.
+
+    Raise `Wrong` if the statistics or either export disagree with transformers' own `model`.
+    """
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCAB)}, "0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     generator = torch.Generator().manual_seed(0)
-    rows = [torch.randint(5, 300, (n,), generator=generator).tolist() for n in (48, 48, 40, 33, 21)]
-    job: dict[str, Any] = {
-        "data": rows,
-        "samples": len(rows),
-        "seq_len": 48,
-        "smooth": "all",
-        "alpha": 0.5,
-    }
-    (floats,) = distquant.quantize(folder, out=run, recipe="float", **job).exports
-    blocks = check_ranges(model, run, rows)
+    rows = [torch.randint(5, 300, (n,), generator=generator).tolist() for n in _ROW_LENGTHS]
+    (float_export,) = distquant.quantize(
+        folder,
+        out=run,
+        recipe="float",
+        data=rows,
+        samples=len(rows),
+        seq_len=max(_ROW_LENGTHS),
+        smooth="all",
+        alpha=0.5,
+    ).exports
+    check_ranges(model, run, rows)
+
     tokens = torch.randint(5, 300, (1, 40), generator=generator)
-    exact = model(input_ids=tokens, use_cache=False).logits
+    error = _median_logit_error(float_export, model, tokens)
+    if not error < 1e-4:
+        raise Wrong(f"smoothing alone moves the logits by {error:.2g}")
 
-    def error(export: Path) -> float:
-        """By the median token, since rounding can tip a router for a few."""
-        logits = load(type(model), export)(input_ids=tokens, use_cache=False).logits
-        return sorted(map(_error, logits[0], exact[0]))[tokens.shape[1] // 2]
+    (fp8_export,) = distquant.export(run, to="hf:fp8-dynamic").exports
+    error = _median_logit_error(fp8_export, model, tokens)
+    if not 1e-5 < error < 0.5:
+        raise Wrong(f"`fp8-dynamic` moves the logits by {error:.2g}")
 
-    if not (moved := error(floats)) < 1e-4:
-        raise Wrong(f"smoothing alone moves the logits by {moved:.2g}")
-    (quantized,) = distquant.export(run, to="hf:fp8-dynamic").exports
-    if not 1e-5 < (moved := error(quantized)) < 0.5:
-        raise Wrong(f"`fp8-dynamic` moves the logits by {moved:.2g}")
-    if (share := _quantized_share(blocks, quantized)) < 0.5:
+    share = _quantized_share(model, run, fp8_export)
+    if share < 0.5:
         raise Wrong(f"only {share:.0%} of the blocks' weights are quantized")
-    return f"{share:.0%}"
+    return share
 
 
-def _quantized_share(blocks: nn.Module, export: Path) -> float:
-    """Counted in the export's file."""
-    total = sum(parameter.numel() for parameter in blocks.parameters())
+def _median_logit_error(export: Path, model: Any, tokens: Tensor) -> float:
+    """Return the relative error of an export's logits, against `model`, at the median token.
+
+    The median is used since rounding can tip a router for a few tokens.
+    """
+    expected = model(input_ids=tokens, use_cache=False).logits[0]
+    actual = load(type(model), export)(input_ids=tokens, use_cache=False).logits[0]
+    errors = sorted(map(_relative_error, actual, expected))
+    return errors[len(errors) // 2]
+
+
+def _quantized_share(model: Any, run: Path, export: Path) -> float:
+    """Return the FP8 values in an export's file, as a share of the weights in a model's blocks."""
+    source = source_of(read_run(run), None)
+    blocks = source.arch.family.blocks
+    if source.has_vision:
+        blocks = blocks.replace("model.", "model.language_model.")
+    total = sum(parameter.numel() for parameter in model.get_submodule(blocks).parameters())
     stored = load_file(export / "model.safetensors").values()
-    return sum(t.numel() for t in stored if t.dtype == torch.float8_e4m3fn) / total
+    return sum(tensor.numel() for tensor in stored if tensor.dtype == torch.float8_e4m3fn) / total
 
 
-def _error(got: Tensor, want: Tensor) -> float:
-    return float((got - want).norm() / want.norm())
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())
 
 
-def _quiet() -> None:
+def _start_worker() -> None:
+    """Limit a process of the pool to one thread, and silence it."""
     torch.set_num_threads(1)
-    sys.stderr = StringIO()  # progress, ours and compressed-tensors'
+    sys.stderr = StringIO()  # This takes our progress bars, and those of compressed-tensors.
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.utils.logging.disable_progress_bar()
 
 
+def _save(verdicts: dict[str, tuple[str, str]]) -> None:
+    """Write the verdicts as JSON, with one on each line so that a diff shows what has changed."""
+    lines = [f"  {json.dumps(name)}: {json.dumps(result)}" for name, result in verdicts.items()]
+    body = ",\n".join(lines)
+    version = transformers.__version__
+    VERDICTS.write_text(f'{{"transformers": "{version}", "verdicts": {{\n{body}\n}}}}\n')
+
+
 def main(model_types: list[str]) -> int:
-    names, verdicts = model_types or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
-    with get_context("fork").Pool(initializer=_quiet) as pool:
-        for name, found in zip(names, pool.imap(verdict, names), strict=True):
-            verdicts[name] = found
-            print(f"{name}: {found[0]} ({found[1]})", flush=True)
-    counts = Counter(kind for kind, _ in verdicts.values())
-    print(", ".join(f"{count} {kind}" for kind, count in counts.most_common()))
+    """Print a verdict on each model type, or on all, and return 1 if any of them is wrong."""
+    names = model_types or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    verdicts = {}
+    with get_context("fork").Pool(initializer=_start_worker) as pool:
+        for name, (outcome, detail) in zip(names, pool.imap(verdict, names), strict=True):
+            verdicts[name] = (outcome, detail)
+            print(f"{name}: {outcome} ({detail})", flush=True)
+
+    counts = Counter(outcome for outcome, _ in verdicts.values())
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     if not model_types:
-        lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in verdicts.items())
-        version = transformers.__version__
-        VERDICTS.write_text(f'{{"transformers": "{version}", "verdicts": {{\n{lines}\n}}}}\n')
-    return int(WRONG in counts)
+        _save(verdicts)
+    return 1 if WRONG in counts else 0
 
 
 if __name__ == "__main__":

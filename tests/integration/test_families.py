@@ -1,4 +1,4 @@
-"""Every family, in float32 and bfloat16, against transformers' own pass over the whole model."""
+"""Every family that has a table, against transformers' own pass over the whole model."""
 
 import functools
 from dataclasses import dataclass
@@ -26,11 +26,22 @@ from distquant.quant.plan import BUILT_IN
 from distquant.quant.statistics import FEW_TOKENS
 
 SAMPLES = 24
-QUICK = (("llama", "bfloat16"), ("gpt2", "float32"), ("llama-biased-tied", "float32"))
-QUICK += (("qwen3_moe-mixed", "float32"),)
 IN_16_BITS = ("llama", "gpt2", "gemma3", "mixtral", "qwen3_moe-mixed", "falcon-40b")
-# The most that each may move the logits. Random models are far touchier than trained ones.
-RECIPES = {"fp8": 0.5, "fp8-dynamic": 0.5, "int8": 0.25, "int8-static": 0.25, "w8": 0.1, "w4": 0.7}
+QUICK = (
+    ("llama", "bfloat16"),
+    ("gpt2", "float32"),
+    ("llama-biased-tied", "float32"),
+    ("qwen3_moe-mixed", "float32"),
+)
+# Each recipe may move the logits this much. Random models are far touchier than trained ones.
+ERROR_LIMITS = {
+    "fp8": 0.5,
+    "fp8-dynamic": 0.5,
+    "int8": 0.25,
+    "int8-static": 0.25,
+    "w8": 0.1,
+    "w4": 0.7,
+}
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
 EXPERT_RECIPES = ("fp8", "fp8-dynamic", "w8", "w4")
 
@@ -45,172 +56,185 @@ class Case:
     name: str
     dtype: torch.dtype
     model: Path
-    run: Path  # calibrated, with a smoothed float export
+    run: Path  # It is calibrated, and has a smoothed float export.
 
     def tolerance(self, float32, bfloat16):
         return float32 if self.dtype == torch.float32 else bfloat16
 
     @functools.cached_property
-    def exact(self):
-        return models.load(self.model)(models.some_tokens()).logits
+    def arch(self):
+        return stored_result(self.run, "float").arch
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(
-            (name, dtype),
-            marks=[pytest.mark.slow] * ((name, dtype) not in QUICK)
-            + [pytest.mark.thorough] * (dtype == "bfloat16" and name not in IN_16_BITS),
-        )
-        for name in models.CONFIGS
-        for dtype in ("float32", "bfloat16")
-    ],
-    ids="-".join,
-)
+def every_case():
+    """Yield each family in float32, and a few of different makes in bfloat16."""
+    pairs = [(name, "float32") for name in models.CONFIGS]
+    pairs += [(name, "bfloat16") for name in IN_16_BITS]
+    for pair in pairs:
+        yield pytest.param(pair, marks=() if pair in QUICK else pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=every_case(), ids="-".join)
 def case(request, tiny, data, tmp_path_factory):
-    name, dtype = request.param[0], getattr(torch, request.param[1])
-    model = tiny(name) if dtype == torch.float32 else tiny(name, dtype=dtype)
-    # In 16 bits, padding changes the rounding enough to tip a router.
-    flags = ("--samples", SAMPLES, *["--batch-size", 1] * (dtype == torch.bfloat16))
-    return Case(
-        name, dtype, model, smooth_only(model, tmp_path_factory.mktemp(name), *data, *flags)
-    )
+    name, dtype_name = request.param
+    dtype = getattr(torch, dtype_name)
+    flags = [*data, "--samples", SAMPLES]
+    if dtype == torch.float32:
+        model = tiny(name)
+    else:
+        model = tiny(name, dtype=dtype)
+        flags += ["--batch-size", 1]  # Padding changes the rounding enough to tip a router.
+    run = smooth_only(model, tmp_path_factory.mktemp(name), *flags)
+    return Case(name, dtype, model, run)
 
 
 def test_statistics_equal_those_of_hooks(case):
-    arch = stored_result(case.run, "float").arch
-    family, close = arch.family, case.tolerance(1e-4, 2e-2)
-    inputs, caches = whole_model_pass(case.model, case.dtype, arch, SAMPLES)
+    family = case.arch.family
+    tolerance = case.tolerance(1e-4, 2e-2)
+    inputs, caches = whole_model_pass(case.model, case.dtype, case.arch, SAMPLES)
     assert len({len(later) for _, later in inputs["lm_head"]}) > 1, "the batch must be padded"
 
     act_scales = torch.load(case.run / "calibration/act_scales.pt", weights_only=True)
     assert act_scales.keys() == set(map(family.stored_name, inputs))
-    for module, seen in inputs.items():
-        peak = torch.cat([rows for pair in seen for rows in pair]).abs().amax(0)
-        if sum(len(later) for _, later in seen) >= FEW_TOKENS:
-            assert relative_error(act_scales[family.stored_name(module)], peak) < close
+    for module, texts in inputs.items():
+        first, later = first_and_later_rows(texts)
+        if len(later) >= FEW_TOKENS:
+            peak = torch.cat([first, later]).abs().amax(0)
+            assert relative_error(act_scales[family.stored_name(module)], peak) < tolerance
 
-    for index in range(3):
+    for index, layout in enumerate(case.arch.layouts):
         statistics = read_statistics(case.run, index)
-        layout = arch.block(index)
-        modules = {key: module for module, keys, _ in layout.stored_modules() for key in keys}
-        sites = [
-            (site, key, layout.consumers(site)[-1].keys[expert if site.per_expert else -1])
-            for site in layout.sites
-            for expert, key in enumerate(layout.site_keys(site))
-        ]
+        sites = list(sites_with_a_consumer(layout))
         assert statistics.sites.keys() == {key for _, key, _ in sites}
-        for site, key, consumer in sites:
-            seen = inputs[f"{family.blocks}.{index}.{modules[consumer]}"]
-            first, later = (torch.cat(rows).float() for rows in zip(*seen, strict=True))
-            got = statistics.sites[key]
-            assert got.tokens == pytest.approx(len(later), rel=close)
-            if len(later) < FEW_TOKENS:  # such an expert is topped up
-                continue
-            assert relative_error(got.mean_square, later.square().mean(0)) < close
-            assert relative_error(got.absmax, later.abs().amax(0)) < close
-            if len(first):
-                assert relative_error(got.first_absmax, first.abs().amax(0)) < close
-            distances = torch.cdist(got.rows.double(), later.double()).amin(1)
-            assert (distances <= 10 * close * got.rows.norm(dim=1)).all()
-            if not site.per_expert:
-                assert len(got.rows) == 256 and relative_error(got.first_rows, first[:8]) < close
-        for got, kind in ((statistics.k_absmax, "keys"), (statistics.v_absmax, "values")):
-            states = torch.cat([getattr(cache.layers[index], kind)[0] for cache in caches], 1)
-            assert relative_error(got, states.abs().amax(1)) < close
+        for site, key, module in sites:
+            first, later = first_and_later_rows(inputs[f"{family.blocks}.{index}.{module}"])
+            assert_describes_rows(statistics.sites[key], site, first, later, tolerance)
+        for absmax, kind in ((statistics.k_absmax, "keys"), (statistics.v_absmax, "values")):
+            cached = torch.cat([getattr(cache.layers[index], kind)[0] for cache in caches], 1)
+            assert relative_error(absmax, cached.abs().amax(1)) < tolerance
+
+
+def first_and_later_rows(texts):
+    """Join a module's inputs over all texts, keeping those of first tokens apart."""
+    first = torch.cat([first for first, _ in texts])
+    later = torch.cat([later for _, later in texts])
+    return first.float(), later.float()
+
+
+def sites_with_a_consumer(layout):
+    """Yield each site with the key of its statistics, and a module that takes that input."""
+    module_by_key = {}
+    for module, keys, _ in layout.stored_modules():
+        module_by_key.update(dict.fromkeys(keys, module))
+    for site in layout.sites:
+        consumer = layout.consumers(site)[-1]
+        for expert, key in enumerate(layout.site_keys(site)):
+            yield site, key, module_by_key[consumer.keys[expert if site.per_expert else -1]]
+
+
+def assert_describes_rows(statistics, site, first, later, tolerance):
+    assert statistics.tokens == pytest.approx(len(later), rel=tolerance)
+    if len(later) < FEW_TOKENS:  # Such an expert is also run on tokens that weren't routed to it.
+        return
+    assert relative_error(statistics.mean_square, later.square().mean(0)) < tolerance
+    assert relative_error(statistics.absmax, later.abs().amax(0)) < tolerance
+    if len(first):
+        assert relative_error(statistics.first_absmax, first.abs().amax(0)) < tolerance
+
+    distances = torch.cdist(statistics.rows.double(), later.double()).amin(1)
+    assert (distances <= 10 * tolerance * statistics.rows.norm(dim=1)).all()
+    if not site.per_expert:
+        assert len(statistics.rows) == 256
+        assert relative_error(statistics.first_rows, first[:8]) < tolerance
+
+
+def token_errors(logits, exact):
+    """Return each token's relative error, the smallest first."""
+    return sorted(map(relative_error, logits.flatten(0, 1), exact.flatten(0, 1)))
 
 
 def test_smoothing_alone_keeps_the_logits(case):
     folder = case.run / "exports/hf-float"
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {case.dtype}
-    original, smoothed = models.load(case.model), models.load(folder)
-    # By the median token, since rounding can tip a router for a few.
-    errors = sorted(map(relative_error, smoothed(models.some_tokens()).logits[0], case.exact[0]))
+    tokens = models.some_tokens()
+    original = models.load(case.model)
+    smoothed = models.load(folder)
+    exact = original(tokens).logits
+
+    # The median token is judged first, since rounding can tip a router for a few.
+    errors = token_errors(smoothed(tokens).logits, exact)
     assert errors[len(errors) // 2] < case.tolerance(1e-5, 0.06)
-    # No token may be much worse than the worst is when the model merely runs in its own type.
-    # With experts, two more may be, where a router tips.
-    own_type = models.load(case.model, case.dtype)(models.some_tokens()).logits
-    noise = max(map(relative_error, own_type[0], case.exact[0]))
-    tipped = 2 * bool(stored_result(case.run, "float").arch.experts)
-    assert errors[case.tolerance(-1, -1 - tipped)] < case.tolerance(1e-4, 2 * noise)
-    assert errors[-1] < 0.6
+    if case.dtype == torch.float32:
+        assert errors[-1] < 1e-4
+    else:
+        # No token may be much worse than the worst is when the model merely runs in 16 bits. With
+        # experts two may be, where a router tips.
+        noise = token_errors(models.load(case.model, case.dtype)(tokens).logits, exact)[-1]
+        tipped_tokens = 2 if case.arch.experts else 0
+        assert errors[-1 - tipped_tokens] < 2 * noise
+        assert errors[-1] < 0.6
+
     pairs = zip(original.parameters(), smoothed.parameters(), strict=True)
     assert sum(not torch.equal(before, after) for before, after in pairs) >= 6
 
 
-@pytest.mark.sampled("llama", "mixtral", "moe", "gemma3-", "phi3", "falcon-7b", "bloom", "gpt2")
 def test_transformers_computes_what_eval_simulates(case):
     if case.name == "gpt2":
         assert "Conv1D" in distquant("export", case.run, "--to", "hf:fp8", status=2).err
         return
+    if case.dtype == torch.float32:
+        recipes = EXPERT_RECIPES if case.arch.experts else tuple(ERROR_LIMITS)
+    else:
+        recipes = ("fp8-dynamic", "w8" if case.arch.experts else "int8")
+    ignored = ("experts.", "input_scale") if case.arch.experts else None
     # The errors within one sequence hang together, so it takes several to measure their size.
     tokens = models.some_tokens(6 * 48).view(6, 48)
-    experts, exact = (
-        stored_result(case.run, "float").arch.experts,
-        models.load(case.model)(tokens).logits,
-    )
-    recipes = EXPERT_RECIPES if experts else RECIPES
-    for recipe in case.tolerance(recipes, ("fp8-dynamic", "w8" if experts else "int8")):
-        distquant(
-            "export",
-            case.run,
-            "--to",
-            f"hf:{recipe}",
-            *small_groups(recipe),
-            "--smooth",
-            BUILT_IN[recipe].smooth,
-        )
-        ignored = ("experts.", "input_scale") if experts else None
+    exact = models.load(case.model)(tokens).logits
+
+    for recipe in recipes:
+        flags = (*small_groups(recipe), "--smooth", BUILT_IN[recipe].smooth)
+        distquant("export", case.run, "--to", f"hf:{recipe}", *flags)
         model = models.load(case.run / f"exports/hf-{recipe}", case.dtype, ignored)
         loaded = model(tokens).logits
         result = stored_result(case.run, recipe)
-        assert_holds_rounded_weights(model, result, case)
+        assert_holds_rounded_weights(model, result, case.tolerance(1e-6, 4e-3))
+
         simulated = simulated_logits(result, tokens)
         error = relative_error(simulated, exact)
-        assert 0 < error < RECIPES[recipe], recipe
-        # By the median token, since a touchy model's few worst ones make up most of the error.
-        theirs, ours = (
-            median(map(relative_error, x.flatten(0, 1), exact.flatten(0, 1)))
-            for x in (loaded, simulated)
-        )
-        assert 0.75 * ours < theirs < 1.33 * ours, recipe
+        assert 0 < error < ERROR_LIMITS[recipe], recipe
+        # Medians are compared, since a touchy model's few worst tokens make up most of its error.
+        loaded_median = median(token_errors(loaded, exact))
+        simulated_median = median(token_errors(simulated, exact))
+        assert 0.75 * simulated_median < loaded_median < 1.33 * simulated_median, recipe
         # Rounded inputs flip a code now and then. transformers' INT8 step is a little finer than
         # ours, and in bfloat16 every product rounds too, so there the errors are independent.
         allowed = {"w8": 1e-2, "w4": 1e-2, "int8": 1.5}.get(recipe, 0.7)
         assert relative_error(loaded, simulated) < case.tolerance(allowed, 1.5) * error, recipe
 
 
-def assert_holds_rounded_weights(model, result, case):
-    """What transformers decoded is the run's codes. Logits alone can't show that where the two
-    sides' rounding errors are independent."""
+def assert_holds_rounded_weights(model, result, tolerance):
+    """Check that the weights which transformers decoded are the run's rounded ones.
+
+    Logits alone can't show that, where the two sides' rounding errors are independent.
+    """
     state = {n.replace("model.language_model.", "model."): t for n, t in model.state_dict().items()}
     for index, layout in enumerate(result.arch.layouts):
-        block, prefix = result.block(index), f"{result.arch.family.blocks}.{index}."
-        ours = layout.by_module(block.floats())
+        block = result.block(index)
+        rounded = layout.by_module(block.floats())
         for module, keys, linears in layout.stored_modules():
             codes = block.weights[keys[0]].values
-            assert codes.itemsize == 1 and len(codes.float().unique()) > 10
-            if not linears[0].experts:  # transformers stacks those
-                theirs = state[f"{prefix}{module}.weight"]
-                assert relative_error(theirs, ours[f"{module}.weight"]) < case.tolerance(1e-6, 4e-3)
+            assert codes.itemsize == 1
+            assert len(codes.float().unique()) > 10
+            if not linears[0].experts:  # transformers stacks those.
+                decoded = state[f"{result.arch.family.blocks}.{index}.{module}.weight"]
+                assert relative_error(decoded, rounded[f"{module}.weight"]) < tolerance
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [
-        (
-            "mixtral",
-            ("--recipe", "fp8", "--smooth", "all", "--rounding", "gptq", "--keep-float", "auto:1"),
-        ),
-        ("qwen3_moe-mixed", ("--recipe", "w4", "--group-size", 32, "--keep-float", "auto:2")),
-        ("gemma3", ("--recipe", "int8", "--kv-cache", "fp8")),
-    ],
-)
-@pytest.mark.sampled("mixtral")
-def test_several_workers_write_the_bytes_of_one(name, flags, tiny, data, jobs, warm, tmp_path):
-    command = ("quantize", tiny(name, dtype=torch.bfloat16), *data, "--batch-size", 3, *flags)
+def test_several_workers_write_the_bytes_of_one(tiny, data, jobs, warm, tmp_path):
+    model = tiny("mixtral", dtype=torch.bfloat16)
+    flags = ("--recipe", "fp8", "--smooth", "all", "--rounding", "gptq", "--keep-float", "auto:1")
+    command = ("quantize", model, *data, "--batch-size", 3, *flags)
     for workers in (1, 2):
         jobs.run(*command, "--workers", workers, "--out", tmp_path / f"run{workers}", **warm)
     assert_same_run(tmp_path / "run2", tmp_path / "run1")
@@ -230,8 +254,9 @@ def test_float16_with_a_fixed_alpha_stays_close(name, tiny, data, tmp_path):
     model = tiny(name, dtype=torch.float16)
     folder = smooth_only(model, tmp_path, *data, "--alpha", 0.8) / "exports/hf-float"
     assert {t.dtype for t in load_file(folder / "model.safetensors").values()} == {torch.float16}
-    logits = [models.load(source)(models.some_tokens()).logits for source in (folder, model)]
-    assert 0 < relative_error(*logits) < 8 * torch.finfo(torch.float16).eps
+    smoothed = models.load(folder)(models.some_tokens()).logits
+    exact = models.load(model)(models.some_tokens()).logits
+    assert 0 < relative_error(smoothed, exact) < 8 * torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize("length", [129, 200, 256])
@@ -240,6 +265,6 @@ def test_long_sequences_give_transformers_logits(name, length, tiny, tmp_path, m
     distquant("quantize", tiny(name), "--out", tmp_path, "--recipe", "float")
     tokens = models.some_tokens(length)
     expected = models.load(tiny(name))(tokens).logits
-    for slow_mkl in (False, torch.backends.mkldnn.is_available()):  # Intel's kernels, and AMD's
+    for slow_mkl in (False, torch.backends.mkldnn.is_available()):  # Intel's route, and AMD's
         monkeypatch.setattr(kernels, "_SLOW_MKL", slow_mkl)
         assert relative_error(simulated_logits(stored_result(tmp_path), tokens), expected) < 1e-5

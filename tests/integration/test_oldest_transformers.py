@@ -26,13 +26,26 @@ sys.exit(max(map(cli.main, json.loads(sys.argv[2]))))
 
 
 def command(name, model, out, data):
-    cache = () if name in ("gpt2", *TRACED) else ("--kv-cache", "fp8")
-    flags = ("--recipe", "float", "--smooth", "all", "--alpha", 0.5, *cache, *data)
+    flags = ["--recipe", "float", "--smooth", "all", "--alpha", 0.5, *data]
+    if name not in ("gpt2", *TRACED):
+        flags += ["--kv-cache", "fp8"]
     return [str(word) for word in ("quantize", model, "--out", out, *flags)]
+
+
+def ranges(run, block):
+    statistics = read_statistics(run, block)
+    site_ranges = {name: site.absmax for name, site in statistics.sites.items()}
+    return {"k": statistics.k_absmax, "v": statistics.v_absmax, **site_ranges}
+
+
+def assert_same_export(old_run, new_run):
+    old, new = (load_file(run / "exports/hf-float/model.safetensors") for run in (old_run, new_run))
+    torch.testing.assert_close(old, new, rtol=1e-3, atol=1e-5)
 
 
 @pytest.fixture(scope="module")
 def old_runs(tiny, data, tmp_path_factory):
+    """Make a run of each family under the oldest transformers, all in one process."""
     folder = tmp_path_factory.mktemp("oldest")
     oldest = re.search(r'"transformers>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
     commands = [
@@ -44,28 +57,22 @@ def old_runs(tiny, data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)
-@pytest.mark.sampled("llama", "mixtral", "moe", "gemma3", "gpt2", "falcon-7b")
 def test_it_finds_the_same_ranges_and_exports_the_same_model(name, old_runs, tiny, data, tmp_path):
     distquant(*command(name, tiny(name), tmp_path, data))
-    runs = (old_runs / name, tmp_path)
+    old_run = old_runs / name
     for block in range(3):
-        old, new = (read_statistics(run, block) for run in runs)
-        assert old.k_absmax.min() > 0 and old.v_absmax.min() > 0
-        ranges = [
-            {"k": each.k_absmax, "v": each.v_absmax} | {n: s.absmax for n, s in each.sites.items()}
-            for each in (old, new)
-        ]
-        torch.testing.assert_close(*ranges, rtol=1e-3, atol=1e-5)
-    tensors = [load_file(run / "exports/hf-float/model.safetensors") for run in runs]
-    torch.testing.assert_close(*tensors, rtol=1e-3, atol=1e-5)
-    configs = [json.loads((run / "exports/hf-float/config.json").read_text()) for run in runs]
-    assert configs[0] == configs[1]
+        old_ranges = ranges(old_run, block)
+        assert old_ranges["k"].min() > 0
+        assert old_ranges["v"].min() > 0
+        torch.testing.assert_close(old_ranges, ranges(tmp_path, block), rtol=1e-3, atol=1e-5)
+
+    assert_same_export(old_run, tmp_path)
+    config = "exports/hf-float/config.json"
+    assert json.loads((old_run / config).read_text()) == json.loads((tmp_path / config).read_text())
 
 
 @pytest.mark.parametrize("name", TRACED)
 def test_it_traces_the_same_layout(name, old_runs, tiny, data, tmp_path):
     distquant(*command(name, tiny(name), tmp_path, data))
-    runs = (old_runs / name, tmp_path)
-    assert read_run(runs[0]).layout == read_run(runs[1]).layout
-    tensors = [load_file(run / "exports/hf-float/model.safetensors") for run in runs]
-    torch.testing.assert_close(*tensors, rtol=1e-3, atol=1e-5)
+    assert read_run(old_runs / name).layout == read_run(tmp_path).layout
+    assert_same_export(old_runs / name, tmp_path)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+from distquant.model import tracing
 from distquant.model.families import FAMILIES, LLAMA
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
@@ -25,20 +26,26 @@ def test_blocks_differ_and_experts_are_stacked_as_in_transformers(settings, expe
     source = open_source(locate(str(folder)))
     assert [layout.experts for layout in source.arch.layouts] == experts
     assert source.arch.block(0).linears["down"].shape == (64, 160)
-    layout, tensors = source.arch.block(1), source.block(1)
-    assert len(layout.linears) == 7 and len(layout.sites) == 4
-    assert all(tensors[f"{r}.weight"].shape == each.shape for r, each in layout.linears.items())
-    theirs = models.load(folder).model.layers[1].mlp.experts
+
+    layout = source.arch.block(1)
+    tensors = source.block(1)
+    assert len(layout.linears) == 7
+    assert len(layout.sites) == 4
+    for role, linear in layout.linears.items():
+        assert tensors[f"{role}.weight"].shape == linear.shape
+
+    loaded = models.load(folder).model.layers[1].mlp.experts
     gate_up = torch.cat([tensors["expert*_gate.weight"], tensors["expert*_up.weight"]], 1)
-    assert torch.equal(gate_up, theirs.gate_up_proj)
-    assert torch.equal(tensors["expert*_down.weight"], theirs.down_proj)
+    assert torch.equal(gate_up, loaded.gate_up_proj)
+    assert torch.equal(tensors["expert*_down.weight"], loaded.down_proj)
 
 
 def test_only_the_servers_that_build_dense_blocks_are_offered(tiny, data, tmp_path):
     command = ("quantize", tiny("qwen3_moe-mixed"), "--out", tmp_path, *data)
     assert "dense blocks among" in refusal(*command, "--export", "tensorrt-llm")
     summary = distquant(*command).out
-    assert "vllm serve" in summary and summary.count("gives every block experts") == 2
+    assert "vllm serve" in summary
+    assert summary.count("gives every block experts") == 2
 
 
 def test_experts_run_the_models_own_gating(tiny, tmp_path, monkeypatch):
@@ -46,32 +53,52 @@ def test_experts_run_the_models_own_gating(tiny, tmp_path, monkeypatch):
         gate, up = gate_up.chunk(2, -1)
         return self.act_fn(gate.clamp(max=0.2)) * (up + 1)
 
-    tokens, folder = models.some_tokens(), tiny("mixtral")
+    # Bypass the cache of traces, which other tests must not get from the changed model.
+    monkeypatch.setattr(tracing, "_trace", tracing._trace.__wrapped__)
+    tokens = models.some_tokens()
+    folder = tiny("mixtral")
     usual = models.load(folder)(tokens).logits
     monkeypatch.setattr(MixtralExperts, "_apply_gate", clamped)
     model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="batched_mm")
     distquant("quantize", folder, "--out", tmp_path, "--recipe", "float")
-    ours = simulated_logits(stored_result(tmp_path), tokens)
-    assert relative_error(ours, model(tokens).logits.detach()) < 1e-5 < relative_error(ours, usual)
+    simulated = simulated_logits(stored_result(tmp_path), tokens)
+    assert relative_error(simulated, model(tokens).logits.detach()) < 1e-5
+    assert relative_error(simulated, usual) > 1e-5
 
 
 def test_what_the_table_does_not_name_passes_through(tiny, data, tmp_path, monkeypatch):
-    """Qwen3's norms of queries and keys, and here its `down` layers too."""
+    """This table leaves out Qwen3's norms of queries and keys, and its `down` layers."""
     linears = {module: roles for module, roles in LLAMA.linears.items() if roles != ("down",)}
-    monkeypatch.setitem(FAMILIES, "qwen3", replace(LLAMA, linears=linears, sites=LLAMA.sites[:3]))
+    monkeypatch.setitem(FAMILIES, "qwen3", replace(LLAMA, linears=linears))
     command = ("quantize", tiny("qwen3"), "--out", tmp_path, *data, "--recipe", "int8")
     assert "hold self_attn.q_norm.weight" in refusal(*command, "--export", "tensorrt-llm")
     assert "--rotate needs" in refusal(*command, "--rotate")
     distquant(*command)
     distquant("verify", tmp_path)
-    folder, tokens = tmp_path / "exports/hf-int8", models.some_tokens()
+
+    folder = tmp_path / "exports/hf-int8"
     before, after = (load_file(f / "model.safetensors") for f in (tiny("qwen3"), folder))
-    for name in ("self_attn.q_norm", "mlp.down_proj"):
-        assert torch.equal(*(each[f"model.layers.1.{name}.weight"] for each in (before, after)))
+    for module in ("self_attn.q_norm", "mlp.down_proj"):
+        name = f"model.layers.1.{module}.weight"
+        assert torch.equal(before[name], after[name])
     ignore = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
     assert "model.layers.1.mlp.down_proj" in ignore
-    logits = [models.load(f)(tokens).logits for f in (folder, tiny("qwen3"))]
-    assert 0 < relative_error(*logits) < 0.25
+    quantized = models.load(folder)(models.some_tokens()).logits
+    exact = models.load(tiny("qwen3"))(models.some_tokens()).logits
+    assert 0 < relative_error(quantized, exact) < 0.25
+
+
+def test_no_fold_changes_a_module_that_the_table_does_not_name(tiny, monkeypatch):
+    linears = {module: roles for module, roles in LLAMA.linears.items() if roles != ("gate",)}
+    table = replace(LLAMA, linears=linears, norms={"mlp_norm": "post_attention_layernorm"})
+    monkeypatch.setitem(FAMILIES, "llama", table)
+    sites = open_source(locate(str(tiny()))).arch.block(0).sites
+    assert [(site.name, site.norm, site.producer) for site in sites] == [
+        ("attn_in", None, None),  # Its norm has no role.
+        ("attn_out", None, "v"),
+        ("mlp_in", None, None),  # `gate_proj` takes this input too.
+        ("mlp_out", None, "up"),
+    ]
 
 
 def test_a_table_with_a_wrong_name_is_refused(tiny, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+"""`--rotate`: the rotated model computes the same, however its tensors are read."""
+
 import json
 import pickle
 import shutil
@@ -14,7 +16,8 @@ from distquant.model import rotation
 from distquant.model import source as source_module
 from distquant.model.formats import hub
 from distquant.model.formats.hub import locate
-from distquant.model.opening import open_source, source_on_this_node
+from distquant.model.opening import open_source
+from distquant.model.this_node import source_on_this_node
 from distquant.store.claim import source_of
 from distquant.store.run import read_run
 
@@ -45,14 +48,18 @@ def test_any_size_is_orthogonal_and_spreads_every_channel(size):
 def test_transformers_gets_the_same_logits_from_other_weights(name, overrides, tiny, tmp_path):
     model = tiny(name, **overrides)
     distquant("quantize", model, "--out", tmp_path, "--recipe", "float", "--rotate")
-    before, after = models.load(model), models.load(tmp_path / "exports/hf-float")
+    original = models.load(model)
+    exported = models.load(tmp_path / "exports/hf-float")
     tokens = models.some_tokens()
-    assert relative_error(after(tokens).logits, before(tokens).logits) < 1e-5
-    old, new = before.state_dict(), after.state_dict()
-    assert all(relative_error(new[n], old[n]) > 0.5 for n in old if old[n].dim() == 2)
-    # V's rows are only mixed within heads, so this is no mere rotation of its columns.
-    v, norm = (f"model.layers.0.{n}.weight" for n in ("self_attn.v_proj", "input_layernorm"))
-    assert relative_error(new[v].norm(dim=1), (old[v] * old[norm]).norm(dim=1)) > 0.01
+    assert relative_error(exported(tokens).logits, original(tokens).logits) < 1e-5
+
+    old = original.state_dict()
+    new = exported.state_dict()
+    assert all(relative_error(new[key], old[key]) > 0.5 for key in old if old[key].dim() == 2)
+    # Rotating only v's columns would keep the length of each row, so its heads were rotated too.
+    v = "model.layers.0.self_attn.v_proj.weight"
+    gain = old["model.layers.0.input_layernorm.weight"]
+    assert relative_error(new[v].norm(dim=1), (old[v] * gain).norm(dim=1)) > 0.01
 
 
 def test_every_way_of_reading_gives_the_same_bits_rounded_once(tiny, monkeypatch):
@@ -72,26 +79,30 @@ def test_a_worker_that_fetches_its_own_shards_rotates_them(tiny, tmp_path, monke
     models.load(tiny()).save_pretrained(remote, max_shard_size="50KB")
     shutil.copytree(remote, driver)
     source = open_source(hub.Location("org/tiny", driver, "commit"), rotate=True)
-    expected, plain = source.block(1), source.original.block(1)
+    expected = source.block(1)
+    plain = source.original.block(1)
     shutil.rmtree(driver)
 
     def download(location, patterns, required=True):
         node.mkdir(exist_ok=True)
-        for path in (path for pattern in patterns for path in remote.glob(pattern)):
-            shutil.copy(path, node)
+        for pattern in patterns:
+            for path in remote.glob(pattern):
+                shutil.copy(path, node)
         return node
 
     monkeypatch.setattr(hub, "_download", download)
-    there = source_on_this_node(pickle.loads(pickle.dumps(source)))
-    torch.testing.assert_close(there.block(1), expected, rtol=0, atol=0)
-    torch.testing.assert_close(there.original.block(1), plain, rtol=0, atol=0)
+    on_node = source_on_this_node(pickle.loads(pickle.dumps(source)))
+    torch.testing.assert_close(on_node.block(1), expected, rtol=0, atol=0)
+    torch.testing.assert_close(on_node.original.block(1), plain, rtol=0, atol=0)
     assert len(list(node.glob("*.safetensors"))) < len(list(remote.glob("*.safetensors")))
 
 
 def test_the_original_is_the_model_on_disk(tiny):
-    source, plain = rotated(tiny(TIED)), open_source(locate(str(tiny(TIED))))
+    source = rotated(tiny(TIED))
+    plain = open_source(locate(str(tiny(TIED))))
     assert plain.original is plain
-    assert source.original.tied and source.original.config_json == plain.config_json
+    assert source.original.tied
+    assert source.original.config_json == plain.config_json
     assert not (source.tied or source.config.tie_word_embeddings)
     assert source.fingerprint == plain.fingerprint
     assert all(torch.equal(source.original.read(n), plain.read(n)) for n in plain.checkpoint)
@@ -99,7 +110,8 @@ def test_the_original_is_the_model_on_disk(tiny):
 
 @pytest.mark.slow
 def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
-    run, lone = tmp_path / "run", tmp_path / "lone"
+    run = tmp_path / "run"
+    lone = tmp_path / "lone"
     command = ("quantize", tiny(TIED), *data, "--out")
     assert "adds 81.9 kB in float32" in distquant(*command, run, "--rotate").err  # 320 x 64 x 4
     assert source_of(read_run(run), None).rotated
@@ -120,7 +132,7 @@ def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
 def test_every_target_gets_a_head_of_its_own(target, tiny, data, tmp_path):
     model = tiny(tie_word_embeddings=True)
     distquant("quantize", model, "--out", tmp_path, *data, "--rotate", "--export", target)
-    distquant("verify", tmp_path)  # it reads the head back, and compares it with the run's
+    distquant("verify", tmp_path)  # It reads the head back, and compares it with the run's.
     for path in tmp_path.glob("exports/*/*.json"):
         assert '"tie_word_embeddings": true' not in path.read_text(), path
 
@@ -128,13 +140,15 @@ def test_every_target_gets_a_head_of_its_own(target, tiny, data, tmp_path):
 def test_a_dry_run_counts_the_untied_head(tiny, tmp_path):
     command = ("quantize", tiny(TIED), "--out", tmp_path / "run", "--dry-run", "--rotate")
     output = distquant(*command)
-    assert "rotated" in output.out and "adds 81.9 kB" in output.err
+    assert "rotated" in output.out
+    assert "adds 81.9 kB" in output.err
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gptj", "falcon-7b"])
 def test_layer_norm_families_are_refused(name, tiny, tmp_path):
     message = refusal("quantize", tiny(name), "--out", tmp_path / "run", "--rotate")
-    assert "RMSNorm" in message and "llama, mistral, qwen2, qwen3" in message
+    assert "RMSNorm" in message
+    assert "llama, mistral, qwen2, qwen3" in message
 
 
 def test_imported_maxima_are_refused(tiny, tmp_path):

@@ -10,11 +10,11 @@ from distquant.errors import UserError
 from distquant.model import skeleton
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.model.tracing.thin import thin_copy
+from distquant.model.tracing.thin import make_thin
 
 
 class Allocations(TorchDispatchMode):
-    """Counts the bytes of the real tensors that are made, though they may be freed at once."""
+    """Records the size in bytes of each real tensor that is made, even if it is freed at once."""
 
     def __init__(self):
         super().__init__()
@@ -29,18 +29,19 @@ class Allocations(TorchDispatchMode):
 
 def test_a_skeleton_allocates_none_of_its_weights():
     config = {"model_type": "qwen2", "hidden_size": 8192, "num_hidden_layers": 4}
-    with Allocations() as made:
+    with Allocations() as allocations:
         skeleton.build_skeleton(config | {"num_attention_heads": 64, "num_key_value_heads": 8})
-    assert sum(made.sizes) < 1e6
+    assert sum(allocations.sizes) < 1e6
 
 
 @torch.no_grad()
 def test_tracing_runs_granites_mamba_layers_in_small_chunks():
     config = {"model_type": "granitemoehybrid", "hidden_size": 1024, "num_local_experts": 0}
-    model = thin_copy(config | {"num_hidden_layers": 1, "layer_types": ["mamba"], "vocab_size": 64})
-    with Allocations() as made:
+    config.update(num_hidden_layers=1, layer_types=["mamba"], vocab_size=64)
+    model = make_thin(skeleton.build_skeleton(config))
+    with Allocations() as allocations:
         model(input_ids=torch.zeros(2, 9, dtype=torch.long), use_cache=False)
-    assert max(made.sizes) < 1e8
+    assert max(allocations.sizes) < 1e8
 
 
 @pytest.mark.parametrize("place", ["skeleton.init_empty_weights", "tracing.Proof"])

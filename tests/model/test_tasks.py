@@ -10,29 +10,31 @@ from helpers import distquant, refusal, relative_error
 from safetensors.torch import load_file
 
 
-def saved(kind, folder, tied):
+def save_as(auto_class, folder, tied):
+    """Save a tiny Qwen3 as the model that one of transformers' auto classes builds."""
     config = models.random_model("qwen3", tie_word_embeddings=tied, pad_token_id=1).config
-    getattr(transformers, kind).from_config(config).save_pretrained(folder)
+    getattr(transformers, auto_class).from_config(config).save_pretrained(folder)
     models.tokenizer().save_pretrained(folder)
     return folder
 
 
-def outputs(kind, folder):
-    model, info = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
+def outputs(auto_class, folder):
+    loader = getattr(transformers, auto_class)
+    model, info = loader.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values()), info
     return model(models.some_tokens())[0].detach()
 
 
 @pytest.mark.parametrize(
-    ("kind", "tied"),
+    ("auto_class", "tied"),
     [
         ("AutoModelForSequenceClassification", True),
         ("AutoModelForTokenClassification", False),
         ("AutoModel", False),
     ],
 )
-def test_a_classifier_or_an_embedding_model_stays_one(kind, tied, data, tmp_path):
-    source = saved(kind, tmp_path / "model", tied)
+def test_a_classifier_or_an_embedding_model_stays_one(auto_class, tied, data, tmp_path):
+    source = save_as(auto_class, tmp_path / "model", tied)
     command = ("quantize", source, "--out", tmp_path / "run", *data)
     assert "would make a text generator" in refusal(*command, "--export", "tensorrt-llm")
     assert "--rotate would change" in refusal(*command, "--rotate")
@@ -41,13 +43,13 @@ def test_a_classifier_or_an_embedding_model_stays_one(kind, tied, data, tmp_path
     export = tmp_path / "run/exports/hf-int8"
     before, after = (json.loads((f / "config.json").read_text()) for f in (source, export))
     assert after["architectures"] == before["architectures"]
-    assert 0 < relative_error(outputs(kind, export), outputs(kind, source)) < 0.05
+    assert 0 < relative_error(outputs(auto_class, export), outputs(auto_class, source)) < 0.05
     distquant("verify", tmp_path / "run")
     assert "no perplexity" in refusal("eval", tmp_path / "run", *data)
 
 
 def test_pooling_and_a_servers_plugin_are_carried_over(tmp_path):
-    source = saved("AutoModel", tmp_path / "model", tied=True)
+    source = save_as("AutoModel", tmp_path / "model", tied=True)
     files = {
         "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}]),
         "1_Pooling/config.json": '{"pooling_mode_lasttoken": true}',

@@ -179,6 +179,13 @@ def test_the_gate_names_the_layers_that_auto_spares_and_stores_no_costs(run, tex
     assert digests(tmp_path / "advised") == digests(tmp_path / "auto")
 
 
+@pytest.mark.slow
+def test_the_gate_measures_costs_on_several_workers(run, text, jobs, warm):
+    command = ("eval", run, "--recipe", "nvfp4", *text, "--max-kl", 1e-9, "--workers", 2)
+    failed = jobs.run(*command, status=3, **warm)
+    assert failed.err.count("of the layers' KL") == 3
+
+
 def test_a_run_with_no_text_fails_the_gate_by_its_blocks(tiny, text, tmp_path):
     distquant("quantize", tiny(), "--out", tmp_path, "--recipe", "w8")
     failed = distquant("eval", tmp_path, *text, "--max-kl", 1e-12, status=3)

@@ -75,6 +75,7 @@ def read_text_pieces(file: str) -> Generator[str, None, None]:
     """Yield a text file's whole text in short pieces, however long its lines are."""
     with _open_decompressed(file) as (stream, meter), _decode(stream) as text:
         while piece := text.readline(_PIECE_CHARACTERS):
+            _refuse_nul(piece, file)
             meter.end_row()
             yield piece
 
@@ -112,7 +113,9 @@ def _parse_rows(stream: IO[bytes], file: str, column: str | None) -> Iterator[Ro
 def _holds_json_lines(file: str) -> bool:
     """Return whether a .json file really holds JSON Lines, as C4's shards do."""
     with _open_decompressed(file) as (stream, _), _decode(stream) as text:
-        return json_rows.starts_as_json_lines(text.read(json_rows.CHUNK_CHARACTERS))
+        opening = text.read(json_rows.CHUNK_CHARACTERS)
+    _refuse_nul(opening, file)
+    return json_rows.starts_as_json_lines(opening)
 
 
 def _decode(stream: IO[bytes]) -> IO[str]:
@@ -120,7 +123,7 @@ def _decode(stream: IO[bytes]) -> IO[str]:
 
 
 def _read_lines(stream: IO[bytes], file: str) -> Iterator[str]:
-    """Yield a stream's lines as text, and refuse a line that is over the limit."""
+    """Yield a stream's lines as text, and refuse a line that is too long or holds a NUL."""
     with _decode(stream) as text:
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
             if len(line) > MAX_LINE_CHARACTERS:
@@ -128,7 +131,20 @@ def _read_lines(stream: IO[bytes], file: str) -> Iterator[str]:
                     f"{file} has a line of over {MAX_LINE_CHARACTERS:,} characters. "
                     "Save it with one row a line."
                 )
+            _refuse_nul(line, file)
             yield line
+
+
+def _refuse_nul(text: str, file: str) -> None:
+    """Refuse text that holds a NUL character.
+
+    UTF-16 without a byte order mark decodes as UTF-8 with no error, but with NULs between letters.
+    """
+    if "\0" in text:
+        raise UserError(
+            f"{file} holds a NUL character, so it is probably UTF-16 and not UTF-8 text. "
+            "Save it as UTF-8, with no NUL characters."
+        )
 
 
 def _decompressor(file: str) -> Callable[[IO[bytes]], Any] | None:

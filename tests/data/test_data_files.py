@@ -205,6 +205,22 @@ def test_bad_files(read, name, content, column, message):
         read(name, content, column=column)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("kind", ["txt", "csv", "jsonl", "json"])
+@pytest.mark.parametrize("read_tokens", [calibration_rows, evaluation_windows])
+def test_utf16_without_a_byte_order_mark_is_refused(read_tokens, kind, encoding, tmp_path):
+    # An accent would not decode as UTF-8, and the file would be refused for that.
+    text = CLEAN[kind].decode().replace("é", "e")
+    file = tmp_path / f"a.{kind}"
+    file.write_bytes(text.encode(encoding))
+    with pytest.raises(UserError, match=r"NUL character.*probably UTF-16.*Save it as UTF-8"):
+        read_tokens(DataOptions(data=str(file), samples=1, seq_len=8), byte_tokenizer)
+
+
+def test_an_escaped_nul_in_json_is_text(read):
+    assert read("a.jsonl", json.dumps({"text": "a\0b"})) == ["a\0b"]
+
+
 def test_a_value_or_a_line_that_is_too_long_is_refused(read, monkeypatch):
     monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 10)
     monkeypatch.setattr(json_rows, "MAX_VALUE_CHARACTERS", 100)

@@ -1,1 +1,1 @@
-"""distquant beside its peers. `python -m benchmarks --help` lists the parts."""
+"""Benchmarks of distquant and its peers. `python -m benchmarks --help` lists the parts."""

@@ -1,3 +1,5 @@
+"""Run the benchmarks of docs/performance.md on a CPU, and print their tables in Markdown."""
+
 import argparse
 import os
 import tempfile
@@ -6,7 +8,7 @@ from pathlib import Path
 from benchmarks import accuracy, against_peers, experts, ring, writers
 from benchmarks.harness import HERE, Bench
 
-ON_CPU = [
+_IN_ORDER = [
     accuracy.accuracy,
     accuracy.second_model,
     against_peers.speed,
@@ -24,35 +26,59 @@ ON_CPU = [
     ring.parts,
     writers.writers,
 ]
-PARTS = {part.__name__: part for part in ON_CPU}
-DATA = HERE.parent.parent / "shared/data"
+PARTS = {part.__name__: part for part in _IN_ORDER}
+PARTS_THAT_SCORE = {"accuracy", "second_model", "eval_memory", "sweep", "idle_experts"}
+DATA_FOLDER = HERE.parent.parent / "shared/data"
 
-parser = argparse.ArgumentParser("python -m benchmarks", description="Prints Markdown tables.")
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-parser.add_argument(
-    "--data", type=Path, default=DATA / "cnn_dailymail.jsonl", help="jsonl with an `article` column"
-)
-parser.add_argument(
-    "--test-text", type=Path, default=DATA / "wikitext2-test.txt", help="plain text to score on"
-)
-parser.add_argument("--rounds", type=int, default=2, help="of the timed comparisons")
-parser.add_argument("--work", type=Path, help="keep the random models here (40 GB), for later runs")
-options = parser.parse_args()
-if unknown := set(options.parts) - PARTS.keys():
-    parser.error(f"no such part: {min(unknown)}")
-for flag, path in {"--data": options.data, "--test-text": options.test_text}.items():
-    if not path.is_file() and (
-        flag == "--data"
-        or {"sweep", "eval_memory", "accuracy", "second_model", "idle_experts"}
-        & set(options.parts or PARTS)
-    ):
-        parser.error(f"there is no {path}; pass {flag} (docs/performance.md says how to make it)")
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
-with tempfile.TemporaryDirectory() as scratch:
-    work = (options.work or Path(scratch)).resolve()
-    work.mkdir(parents=True, exist_ok=True)
-    bench = Bench(work, options.data.resolve(), options.test_text.resolve(), options.rounds)
-    for part in [PARTS[name] for name in options.parts] or ON_CPU:
-        print(f"\n## {part.__name__}\n\n{part.__doc__}", flush=True)
-        part(bench)
+def parse_options() -> argparse.Namespace:
+    """Return the command line's options. Refuse an unknown part, or a text that is missing."""
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=DATA_FOLDER / "cnn_dailymail.jsonl",
+        help="the calibration text, as jsonl with an `article` column",
+    )
+    parser.add_argument(
+        "--test-text",
+        type=Path,
+        default=DATA_FOLDER / "wikitext2-test.txt",
+        help="the plain text to score on",
+    )
+    parser.add_argument("--rounds", type=int, default=2, help="how often to repeat each timed job")
+    parser.add_argument(
+        "--work", type=Path, help="a folder that keeps the random models (40 GB) for later runs"
+    )
+    options = parser.parse_args()
+
+    options.parts = options.parts or list(PARTS)
+    for name in options.parts:
+        if name not in PARTS:
+            parser.error(f"no such part: {name}")
+
+    texts = {"--data": options.data}
+    if PARTS_THAT_SCORE.intersection(options.parts):
+        texts["--test-text"] = options.test_text
+    for flag, path in texts.items():
+        if not path.is_file():
+            parser.error(f"there is no {path}. Pass {flag}; docs/performance.md says what it holds")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (options.work or Path(scratch)).resolve()
+        work.mkdir(parents=True, exist_ok=True)
+        bench = Bench(work, options.data.resolve(), options.test_text.resolve(), options.rounds)
+        for name in options.parts:
+            part = PARTS[name]
+            print(f"\n## {name}\n\n{part.__doc__}", flush=True)
+            part(bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
-"""What one block of a real model costs a GPU, counted on the stand-in device from shapes alone.
+"""Count what one block of a real model costs a GPU, on the stand-in device and from shapes alone.
 
-`python -m benchmarks.counts [--models NAME...] [--methods NAME...] [--json]`. A Triton launch
-counts as one, as does each operation of torch's, though a factorization is many kernels.
+A Triton launch counts as one launch. So does each of torch's operations, even a factorization,
+which is many kernels on a real GPU.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,31 +42,37 @@ SAMPLE_TOKENS = 512
 
 
 class Tally:
-    """The counts of each phase. A phase inside another counts only for itself."""
+    """The device's counts for each phase of a block's work, such as "forward" or "rounding"."""
 
     def __init__(self) -> None:
         self.phases: dict[str, Counter] = defaultdict(Counter)
 
     @contextmanager
     def phase(self, name: str, times: int = 1) -> Iterator[None]:
-        outer_counts = COUNTS.copy()
+        """Add the work done in this context, `times` over, to a phase and to no enclosing one."""
+        enclosing_counts = COUNTS.copy()
         COUNTS.clear()
-        MEMORY.peak = MEMORY.held
+        MEMORY.peak = MEMORY.in_use
         yield
         counts = self.phases[name]
         counts.update({kind: times * count for kind, count in COUNTS.items()})
         counts["peak bytes"] = max(counts["peak bytes"], MEMORY.peak)
         COUNTS.clear()
-        COUNTS.update(outer_counts)
+        COUNTS.update(enclosing_counts)
 
-    def every_batch(self, name: str, step: Callable[[Batch], Any], batches: list[Batch]) -> None:
-        """The micro-batches cost the same, but for the first, which makes some constants."""
+    def count_batches(self, name: str, step: Callable[[Batch], Any], batches: list[Batch]) -> None:
+        """Add the cost of `step` on every micro-batch to a phase, by running only two of them.
+
+        The first micro-batch also makes some constants. All later ones cost the same.
+        """
         with self.phase(name):
             step(batches[0])
         with self.phase(name, times=len(batches) - 1):
             step(batches[1])
 
     def counting(self, name: str, function: Callable) -> Callable:
+        """Wrap a function so that the work of each call is added to a phase."""
+
         def counted(*args: Any, **kwargs: Any) -> Any:
             with self.phase(name):
                 return function(*args, **kwargs)
@@ -75,64 +81,79 @@ class Tally:
 
 
 class StatisticsSaver(Saver):
-    """A backward pass reads the statistics again. Nothing reads a result, which is gigabytes."""
+    """A saver that writes only statistics, and merely counts the bytes of any other file.
+
+    A backward pass reads the statistics again. Nothing reads a result, which takes gigabytes.
+    """
 
     def save(self, name: str, tensors: dict, arrange: Any = dict) -> None:
-        if name.startswith(Path(statistics_file(0)).parent.name):
+        statistics_folder = Path(statistics_file(0)).parent.name
+        if name.startswith(statistics_folder):
             super().save(name, tensors, arrange)
-            self.checksum(name)
+            self.checksum(name)  # This waits until the file is written.
         else:
             COUNTS["bytes out"] += sum(tensor.nbytes for tensor in tensors.values())
 
 
-def weights_of(source: Source, position: int) -> LazyTensors:
+def weights_on_device(source: Source, position: int) -> LazyTensors:
+    """Return a block's or the embedding's tensors on the stand-in device, without values."""
     with torch.device("meta"):
         shapes = read_stage(replace(source, shapes_only=True), position)
     return {name: OnDevice(MEMORY.track(shape.clone())) for name, shape in shapes.items()}
 
 
 def count_block(source: Source, plan: Plan, folder: Path) -> dict[str, Counter]:
-    """Take the last block through all the passes that the plan needs, as a worker would."""
+    """Take the last block through every pass that a plan needs, and return each phase's counts."""
     index = source.arch.blocks - 1
     rows = [[0] * SAMPLE_TOKENS] * SAMPLES
     batches = make_batches(rows, batch_tokens=usual_batch_tokens(source.expert_share))
     saver = StatisticsSaver(folder, Copier(DEVICE))
     context = Context(source, Runner(source, DEVICE), folder, saver)
+
     has_budget = plan.max_size is not None
-    rounds_forwards = not (plan.method.needs_gradients or has_budget)
-    job = quantization.QuantizationJob({index: {"it": plan}} if rounds_forwards else {}, batches)
-    states = job.stage(context, EMBEDDING, weights_of(source, EMBEDDING)).step(batches[0], None)
-    tensors = weights_of(source, index)
+    plans = {"counted": plan}
+    # The forward pass rounds the block, unless the rounding must wait for a backward pass.
+    needs_backward_pass = plan.method.needs_gradients or has_budget
+    job = quantization.QuantizationJob({} if needs_backward_pass else {index: plans}, batches)
+    embedding_stage = job.stage(context, EMBEDDING, weights_on_device(source, EMBEDDING))
+    states = embedding_stage.step(batches[0], None)
+    del embedding_stage  # Its weights must not count towards the block's memory.
+    tensors = weights_on_device(source, index)
 
     tally = Tally()
     rounding = tally.counting("rounding", finishing.quantize_block)
     with patch.object(finishing, "quantize_block", rounding):
-        run_forwards(tally, job.stage(context, index, tensors), states, batches)
+        count_forward_pass(tally, job.stage(context, index, tensors), states, batches)
         if has_budget:
-            every_layer = tuple(
-                layer_name(block, linear) for block, linear in source.arch.linears()
-            )
-            promoted = replace(plan, mix=(replace(plan.mix[-1], layers=every_layer),))
+            both_plans = [plan, with_every_layer_promoted(plan, source)]
             with tally.phase("finishing"):
-                observer = costs._Costs([plan, promoted], context, index, tensors)
-            run_backwards(tally, context, tensors, observer, states, batches)
+                observer = costs._Costs(both_plans, context, index, tensors)
+            count_backward_pass(tally, context, tensors, observer, states, batches)
             del observer
-            job = quantization.QuantizationJob({index: {"it": plan}}, [])
+            job = quantization.QuantizationJob({index: plans}, [])
             with tally.phase("finishing"):
                 job.stage(context, index, tensors).finish()
         elif plan.method.needs_gradients:
-            observer = quantization._BestRounding({"it": plan}, context, index, tensors)
-            run_backwards(tally, context, tensors, observer, states, batches)
+            observer = quantization._BestRounding(plans, context, index, tensors)
+            count_backward_pass(tally, context, tensors, observer, states, batches)
     return tally.phases
 
 
-def run_forwards(tally: Tally, stage: Any, states: States, batches: list[Batch]) -> None:
-    tally.every_batch("forward", lambda batch: stage.step(batch, states), batches)
+def with_every_layer_promoted(plan: Plan, source: Source) -> Plan:
+    """Return a plan with a size budget as it would be if every layer took `--promote-to`."""
+    layers = tuple(layer_name(block, linear) for block, linear in source.arch.linears())
+    promoted_part = replace(plan.mix[-1], layers=layers)
+    return replace(plan, mix=(promoted_part,))
+
+
+def count_forward_pass(tally: Tally, stage: Any, states: States, batches: list[Batch]) -> None:
+    """Count a block's forward pass over all micro-batches, and the work that finishes the block."""
+    tally.count_batches("forward", lambda batch: stage.step(batch, states), batches)
     with tally.phase("finishing"):
         stage.finish()
 
 
-def run_backwards(
+def count_backward_pass(
     tally: Tally,
     context: Context,
     tensors: LazyTensors,
@@ -140,36 +161,40 @@ def run_backwards(
     states: States,
     batches: list[Batch],
 ) -> None:
+    """Count the last block's backward pass, and what `observer` makes of its gradients."""
     index = context.source.arch.blocks - 1
     dtype = context.source.dtype
     block = context.runner.block(index, tensors, dtype)
 
     def step(batch: Batch) -> None:
+        # Only shapes matter, so the block's input also serves as the gradient at its output.
         _, taps = block_gradients(context.runner, block, index, states, states, dtype)
         observer.observe(taps, batch)
 
-    tally.every_batch("backward", step, batches)
+    tally.count_batches("backward", step, batches)
     with tally.phase("finishing"):
         observer.finish()
 
 
 @contextmanager
 def on_shapes_alone() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(stand_in_device, "evaluate", shapes_only.evaluate))
-        attention = "torch.nn.functional.scaled_dot_product_attention"
-        stack.enter_context(patch(attention, shapes_only.attention))
-        stack.enter_context(patch("distquant.quant.fused.enabled_on", lambda _: True))
-        stack.enter_context(patch("distquant.quant.fused.launch.launch", shapes_only.launch))
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(torch.no_grad())
+    """Make the stand-in device, attention and the fused kernels compute shapes and no values."""
+    with (
+        patch.object(stand_in_device, "evaluate", shapes_only.evaluate),
+        patch("torch.nn.functional.scaled_dot_product_attention", shapes_only.attention),
+        patch("distquant.quant.fused.enabled_on", lambda _: True),
+        patch("distquant.quant.fused.launch.launch", shapes_only.launch),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.no_grad(),
+    ):
         yield
 
 
-def counted(model: str, method: str) -> dict[str, Counter]:
+def count_method(model: str, method: str) -> dict[str, Counter]:
+    """Return each phase's counts for a block of one of `MODELS`, under one of `METHODS`."""
     job = planned_job(in_float(MODELS[model]), METHODS[method], gpus=1)
     torch.manual_seed(0)
-    gc.collect()  # the last block's tensors must not count towards this one's memory
+    gc.collect()  # The previous block's tensors must not count towards this one's memory.
     with tempfile.TemporaryDirectory() as folder, on_shapes_alone():
         return count_block(job.forecast.source, job.exports[0].plan, Path(folder))
 
@@ -184,17 +209,18 @@ def print_rows(model: str, method: str, phases: dict[str, Counter]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.counts", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--json", action="store_true", help="print JSON lines, and no table")
     options = parser.parse_args()
-    _kept = stand_in_device.register()
+
+    _registration = stand_in_device.register()  # The device works only while this is alive.
     if not options.json:
         events = ("Launches", "Syncs", "Read and written, GB", "Peak, GB")
         header("A block of", "Method", "Phase", *events, "16-bit TFLOP", "Float32 TFLOP")
     for model in options.models:
         for method in options.methods:
-            phases = counted(model, method)
+            phases = count_method(model, method)
             if options.json:
                 print(json.dumps({"model": model, "method": method, "phases": phases}), flush=True)
             else:

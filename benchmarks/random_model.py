@@ -29,16 +29,24 @@ def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:
 
 
 def _qwen3_moe(experts: int) -> dict:
-    sizes = {"head_dim": 64, "moe_intermediate_size": 256, "num_experts_per_tok": 8}
-    return _llama(512, 1024, 8, 2) | sizes | {"model_type": "qwen3_moe", "num_experts": experts}
+    return {
+        **_llama(width=512, ffn_width=1024, heads=8, kv_heads=2),
+        "model_type": "qwen3_moe",
+        "head_dim": 64,
+        "moe_intermediate_size": 256,
+        "num_experts": experts,
+        "num_experts_per_tok": 8,
+    }
 
 
 SHAPES = {
-    **{f"moe{experts}": _qwen3_moe(experts) for experts in (16, 128, 160)},
-    "tiny": _llama(128, 256, 4, 2),
-    "1b": _llama(2048, 5632, 32, 4),
-    "8b": _llama(4096, 14336, 32, 8),
-    "70b": _llama(8192, 28672, 64, 8),
+    "moe16": _qwen3_moe(16),
+    "moe128": _qwen3_moe(128),
+    "moe160": _qwen3_moe(160),
+    "tiny": _llama(width=128, ffn_width=256, heads=4, kv_heads=2),
+    "1b": _llama(width=2048, ffn_width=5632, heads=32, kv_heads=4),
+    "8b": _llama(width=4096, ffn_width=14336, heads=32, kv_heads=8),
+    "70b": _llama(width=8192, ffn_width=28672, heads=64, kv_heads=8),
     "falcon-rw-1b": {
         "model_type": "falcon",
         "hidden_size": 2048,
@@ -52,28 +60,43 @@ SHAPES = {
 }
 
 
-def write_model(folder: Path, sizes: dict, blocks: int, tokenizer: Path) -> None:
-    """`tokenizer` is the folder of a model whose vocabulary fits these sizes."""
-    config = sizes | {"num_hidden_layers": blocks, "max_position_embeddings": 2048}
-    config |= {"dtype": "bfloat16", "tie_word_embeddings": False}
+def write_model(folder: Path, sizes: dict, blocks: int, tokenizer_folder: Path) -> None:
+    """Write a random model with these sizes, and copy into it a tokenizer whose vocabulary fits."""
+    config = {
+        **sizes,
+        "num_hidden_layers": blocks,
+        "max_position_embeddings": 2048,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+    }
     skeleton = build_skeleton(config)
     config["architectures"] = [type(skeleton).__name__]
     expected = expected_tensors(skeleton, architecture_of(config, skeleton), torch.bfloat16)
     shapes = [
-        (name, torch.empty(s.shape, dtype=s.dtype, device="meta")) for name, s in expected.items()
+        (name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        for name, tensor in expected.items()
     ]
+
     torch.manual_seed(0)
-    tensors = (
-        (name, torch.randn(t.shape).mul_(0.02).add_(t.dim() == 1 and "bias" not in name).bfloat16())
-        for name, t in shapes
-    )
+    tensors = ((name, _random_tensor(name, tensor.shape)) for name, tensor in shapes)
     folder.mkdir(parents=True, exist_ok=True)
     write_safetensors(folder / "model.safetensors", shapes, tensors)
-    for path in tokenizer.glob("tokenizer*.json"):
+    for path in tokenizer_folder.glob("tokenizer*.json"):
         shutil.copyfile(path, folder / path.name)
+    # The config comes last, since the benchmarks take it to mean that the model is whole.
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
+def _random_tensor(name: str, shape: torch.Size) -> torch.Tensor:
+    """Return random bfloat16 values: near one for a norm's weight, and near zero otherwise."""
+    values = torch.randn(shape).mul_(0.02)
+    is_norm = len(shape) == 1 and "bias" not in name
+    if is_norm:
+        values += 1
+    return values.bfloat16()
+
+
 if __name__ == "__main__":
-    smol = locate("HuggingFaceTB/SmolLM2-135M").folder
-    write_model(Path(sys.argv[1]), SHAPES[sys.argv[2]], int(sys.argv[3]), smol)
+    out, shape_name, depth = sys.argv[1:]
+    smol_folder = locate("HuggingFaceTB/SmolLM2-135M").folder
+    write_model(Path(out), SHAPES[shape_name], int(depth), smol_folder)

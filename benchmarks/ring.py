@@ -1,64 +1,77 @@
-"""The ring against itself: more workers, a kill, and its own estimate."""
+"""Measure the ring of workers: its gain from a second worker, its resuming, and its estimates."""
 
 import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from pathlib import Path
 
 from benchmarks.harness import HERE, SMOL, Bench, header, measure, row
 
 
 def workers(bench: Bench) -> None:
-    """The ring's time with one-thread workers, start-up aside."""
-    rings: dict[int, list[float]] = {1: [], 2: []}
-    for count in (1, 2) * bench.rounds:
-        job = bench.job(SMOL, "fp8")
-        run = bench.distquant("quantize", *job, "--workers", count, OMP_NUM_THREADS="1")
-        rings[count].append(run.stage_seconds("Calibrating"))
+    """Time the ring with one and with two workers of one thread each, leaving out start-up."""
+    times: dict[int, list[float]] = {1: [], 2: []}
+    for _ in range(bench.rounds):
+        for count in times:
+            job = bench.job(SMOL, "fp8")
+            measured = bench.distquant("quantize", *job, "--workers", count, OMP_NUM_THREADS="1")
+            times[count].append(measured.stage_seconds("Calibrating"))
+
     header("1 worker, s", "2 workers, s", "Times as fast", "Every round")
-    one, two = min(rings[1]), min(rings[2])
-    row(one, two, one / two, " / ".join(", ".join(map(str, ring)) for ring in rings.values()))
+    best_of_one = min(times[1])
+    best_of_two = min(times[2])
+    row(best_of_one, best_of_two, best_of_one / best_of_two, f"{times[1]} / {times[2]}")
 
 
 def resume(bench: Bench) -> None:
-    """kill -9 once 21 of 30 blocks are saved, then the same command again."""
+    """Kill a job once 21 of its 30 blocks are saved, and time the same command run again."""
     flags = ("--checkpoint-every", 2)
-    full = bench.distquant("quantize", *bench.job(SMOL, "fp8"), *flags).stage_seconds("Calibrating")
-    command = ["quantize", *map(str, [*bench.job(SMOL, "fp8"), *flags])]
-    with subprocess.Popen(
-        [sys.executable, "-m", "distquant", *command], stderr=subprocess.DEVNULL
-    ) as child:
+    whole_job = bench.distquant("quantize", *bench.job(SMOL, "fp8"), *flags)
+
+    arguments = [str(word) for word in ("quantize", *bench.job(SMOL, "fp8"), *flags)]
+    command = [sys.executable, "-m", "distquant", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as child:
         while child.poll() is None:
             time.sleep(0.05)
-            with suppress(FileNotFoundError):
-                saved = json.loads((bench.work / "out/run.json").read_text())["files"]
-                if "calibration/block-0020.safetensors" in saved:
-                    child.kill()
-    rerun = bench.distquant(*command).stage_seconds("Calibrating")
+            if "calibration/block-0020.safetensors" in _saved_files(bench.work / "out"):
+                child.kill()
+    resumed_job = bench.distquant(*arguments)
+
     header("Full ring, s", "Rerun's ring, s", "Share")
-    row(full, rerun, rerun / full)
+    whole_seconds = whole_job.stage_seconds("Calibrating")
+    resumed_seconds = resumed_job.stage_seconds("Calibrating")
+    row(whole_seconds, resumed_seconds, resumed_seconds / whole_seconds)
 
 
 def estimate(bench: Bench) -> None:
-    """--dry-run's host memory against the measured peak. Depth plays no part in either."""
+    """Compare `--dry-run`'s host memory with the measured peak. Neither depends on the depth."""
     header("Model", "Recipe", "Samples", "Estimate, GB", "Measured, GB", "Ratio")
     models = {
         "SmolLM2-135M": SMOL,
         "1.2B's blocks": bench.model("1b", 3),
         "8B's blocks": bench.model("8b", 3),
     }
+    samples = 8
     for name, model in models.items():
-        for recipe, dtype, count in (("fp8", "float32", 8), ("int8", "bfloat16", 8)):
-            job = [*bench.job(model, recipe, count, dtype), "--device", "cpu"]
-            expected = bench.estimate(*job)
+        for recipe, dtype in (("fp8", "float32"), ("int8", "bfloat16")):
+            job = [*bench.job(model, recipe, samples, dtype), "--device", "cpu"]
+            estimated = bench.estimate(*job)
             peak = bench.distquant("quantize", *job).peak_bytes / 1e9
-            row(name, f"{recipe}, {dtype}", count, expected, peak, expected / peak)
+            row(name, f"{recipe}, {dtype}", samples, estimated, peak, estimated / peak)
 
 
 def parts(bench: Bench) -> None:
-    """The rates that docs/scaling.md builds on."""
+    """Measure the rates of computing, reading, writing and sending that docs/scaling.md uses."""
     header("Part", "Rate")
-    print(
-        measure(sys.executable, HERE / "parts.py", bench.model("8b", 3), bench.fresh()).out, end=""
-    )
+    rates = measure(sys.executable, HERE / "parts.py", bench.model("8b", 3), bench.fresh())
+    print(rates.out, end="")
+
+
+def _saved_files(run: Path) -> list[str]:
+    """Return the files that a run's manifest lists as saved. A new run may have no manifest yet."""
+    try:
+        manifest = json.loads((run / "run.json").read_text())
+    except FileNotFoundError:
+        return []
+    return list(manifest["files"])

@@ -1,27 +1,15 @@
-"""Each writer and conversion, against plainly reading and writing the bytes that it wrote."""
+"""Time each writer and conversion, against plainly copying the files that it wrote."""
 
 import json
 import shutil
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness import Bench, header, measure, row
+from benchmarks.harness import Bench, Measured, header, measure, row
 
-# Runs a command in a warm interpreter, and prints its time and the memory that it began with.
-_TIMED = """
-import gc, json, resource, sys, time
-gc.set_threshold(200_000)
-import transformers.models.llama.modeling_llama
-from distquant import cli
-import distquant.cli.summary, distquant.evaluation.chosen
-from distquant.writers import mediapipe_bins
-mediapipe_bins.check_sizes = lambda arch: None  # our Falcon is shallower than the one that combines
-base, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, time.perf_counter()
-assert cli.main(sys.argv[1:]) == 0
-print(json.dumps([time.perf_counter() - started, base]))
-"""
-
+# Each row of the table has a name, and the arguments that follow `--to`.
 EXPORTS = {
     "hf": ("hf:fp8",),
     "tensorrt-llm, TP 2": ("tensorrt-llm:fp8", "--tp", 2),
@@ -31,63 +19,95 @@ EXPORTS = {
     "meta-chunks": ("meta-chunks",),
     "mediapipe": ("mediapipe:int8", "--smooth", "none"),
 }
+CONVERSIONS_OF_SHARDS = {
+    "convert 8 shards to hf": ("hf",),
+    "convert 8 shards to 4 shards": ("meta", "--shards", 4),
+    "convert 8 shards to chunks": ("meta-chunks",),
+}
+_COPY_BUFFER_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Output:
+    """The size of one export or conversion, and what writing it cost."""
+
+    gigabytes: float
+    seconds: float
+    copy_seconds: float  # Plainly copying its files took this long.
+    memory_gigabytes: float  # The command's peak memory was this far above that of its imports.
 
 
 def writers(bench: Bench) -> None:
-    """On a random Llama of 1.2B parameters (2.3 GB), and its Falcon twin for mediapipe-bins."""
-    shallow, deep = (_all_outputs(bench, blocks) for blocks in (4, 22))
+    """Write a random Llama of 1.2B parameters (2.3 GB), and a like Falcon for mediapipe-bins."""
+    shallow_outputs = _measure_exports(bench, blocks=4) | _measure_conversions(bench, blocks=4)
+    outputs = _measure_exports(bench, blocks=22) | _measure_conversions(bench, blocks=22)
+
     header("Output", "Size, GB", "Time, s", "Copy, s", "Ratio", "Memory, GB", "With 4 blocks, GB")
-    for name, (size, seconds, copying, memory) in deep.items():
-        row(name, size, seconds, copying, seconds / copying, memory, shallow[name][3])
+    for name, output in outputs.items():
+        times = (output.seconds, output.copy_seconds, output.seconds / output.copy_seconds)
+        memories = (output.memory_gigabytes, shallow_outputs[name].memory_gigabytes)
+        row(name, output.gigabytes, *times, *memories)
 
 
-def _all_outputs(bench: Bench, blocks: int) -> dict[str, tuple[float, ...]]:
-    llama, run, found = bench.model("1b", blocks), bench.fresh("run"), {}
-    text = ("--data", bench.data, "--samples", 1, "--seq-len", 64, "--smooth", "none")
-    # First every result, so that what is timed is the export and not the rounding.
-    targets = [word for target, *_ in EXPORTS.values() for word in ("--export", target)]
-    bench.distquant("quantize", llama, "--out", run, *text, *targets)
+def _measure_exports(bench: Bench, blocks: int) -> dict[str, Output]:
+    """Measure the export to each target, from a run whose blocks are already rounded."""
+    llama = bench.model("1b", blocks)
+    run = bench.fresh("run")
+    flags = ["--data", bench.data, "--samples", 1, "--seq-len", 64, "--smooth", "none"]
+    for target, *_ in EXPORTS.values():
+        flags += ["--export", target]
+    bench.distquant("quantize", llama, "--out", run, *flags)
     shutil.rmtree(run / "exports")
-    for name, flags in EXPORTS.items():
-        found[name] = _output(bench, "export", run, "--to", *flags)
-    falcon, run = bench.model("falcon-rw-1b", blocks), bench.fresh("run")
-    measure(
-        sys.executable, "-c", _TIMED, "quantize", falcon, "--out", run, "--export", "mediapipe-bins"
-    )
-    found["mediapipe-bins"] = _output(bench, "export", run, "--to", "mediapipe-bins")
-    found["convert hf to 8 shards"] = _output(
-        bench, "convert", llama, "--to", "meta", "--shards", 8
-    )
+
+    outputs = {}
+    for name, arguments in EXPORTS.items():
+        outputs[name] = _measure_output(bench, "export", run, "--to", *arguments)
+
+    falcon = bench.model("falcon-rw-1b", blocks)
+    run = bench.fresh("run")
+    _run_timed("quantize", falcon, "--out", run, "--export", "mediapipe-bins")
+    outputs["mediapipe-bins"] = _measure_output(bench, "export", run, "--to", "mediapipe-bins")
+    return outputs
+
+
+def _measure_conversions(bench: Bench, blocks: int) -> dict[str, Output]:
+    """Measure the conversion of a Llama to 8 of Meta's shards, and each conversion of those."""
+    llama = bench.model("1b", blocks)
+    to_shards = _measure_output(bench, "convert", llama, "--to", "meta", "--shards", 8)
+    outputs = {"convert hf to 8 shards": to_shards}
+
+    # The next command would delete the shards where they are.
     shards = (bench.work / "out").rename(bench.fresh("run"))
-    for name, flags in {
-        "hf": ("hf",),
-        "4 shards": ("meta", "--shards", 4),
-        "chunks": ("meta-chunks",),
-    }.items():
-        found[f"convert 8 shards to {name}"] = _output(bench, "convert", shards, "--to", *flags)
-    return found
+    for name, arguments in CONVERSIONS_OF_SHARDS.items():
+        outputs[name] = _measure_output(bench, "convert", shards, "--to", *arguments)
+    return outputs
 
 
-def _output(bench: Bench, *command: object) -> tuple[float, ...]:
+def _measure_output(bench: Bench, *command: object) -> Output:
+    """Run a distquant command that writes to a new `--out` folder, and measure what it wrote."""
     out = bench.fresh()
-    run = measure(sys.executable, "-c", _TIMED, *command, "--out", out)
-    seconds, base = json.loads(run.out.splitlines()[-1])
+    process = _run_timed(*command, "--out", out)
+    timing = json.loads(process.out.splitlines()[-1])
     files = [path for path in out.rglob("*") if path.is_file()]
-    size = sum(path.stat().st_size for path in files)
-    return (
-        size / 1e9,
-        seconds,
-        _copy_seconds(files, bench.fresh("copy")),
-        (run.peak_bytes - base) / 1e9,
+    return Output(
+        gigabytes=sum(path.stat().st_size for path in files) / 1e9,
+        seconds=timing["seconds"],
+        copy_seconds=_time_copying(files, bench.fresh("copy")),
+        memory_gigabytes=(process.peak_bytes - timing["bytes_before"]) / 1e9,
     )
 
 
-def _copy_seconds(files: list[Path], folder: Path) -> float:
+def _run_timed(*command: object) -> Measured:
+    return measure(sys.executable, "-m", "benchmarks.timed_command", *command)
+
+
+def _time_copying(files: list[Path], folder: Path) -> float:
+    """Return the seconds that it takes to copy files into a new folder, which is then deleted."""
     folder.mkdir()
     started = time.perf_counter()
     for number, path in enumerate(files):
-        with path.open("rb") as source, (folder / str(number)).open("wb") as copy:
-            shutil.copyfileobj(source, copy, 1 << 24)
+        with path.open("rb") as original, (folder / str(number)).open("wb") as copy:
+            shutil.copyfileobj(original, copy, _COPY_BUFFER_BYTES)
     seconds = time.perf_counter() - started
     shutil.rmtree(folder)
     return seconds

@@ -1,4 +1,4 @@
-"""Gather what a bare node lacks, into `.pack`: `python -m tools.pack`. This needs the network."""
+"""Download into `.pack` the wheels and test data that a GPU node with no network will need."""
 
 import argparse
 import platform
@@ -18,11 +18,13 @@ _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux20
 
 
 def usual_packages() -> list[str]:
+    """Return the names of the packages that every pack holds."""
     lines = (ROOT / "requirements/bare-node.txt").read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
 
 def download_wheels(packages: list[str], folder: Path, python: str, machine: str) -> None:
+    """Download each package in the version installed here, for the node's Python and processor."""
     pinned = [f"{name}=={version(name)}" for name in packages]
     options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}"]
     options += [f"--platform={name}_{machine}" for name in _PLATFORMS]
@@ -30,18 +32,18 @@ def download_wheels(packages: list[str], folder: Path, python: str, machine: str
     subprocess.run(command, check=True)
 
 
-def size_of(folder: Path) -> int:
+def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.pack", description=__doc__)
-    parser.add_argument("packages", nargs="*", help="further ones that the node lacks")
-    parser.add_argument("--python", default="3.12", help="the node's version (default: 3.12)")
+    parser.add_argument("packages", nargs="*", help="further packages that the node lacks")
+    parser.add_argument("--python", default="3.12", help="the node's Python (default: 3.12)")
     parser.add_argument("--machine", default=platform.machine(), help="x86_64 or aarch64")
     options = parser.parse_args()
 
-    # A pack is whole or absent, and never holds two versions of a wheel.
+    # The pack is built afresh and then renamed, so it is never partial or of mixed versions.
     unfinished = PACK.with_suffix(".partial")
     shutil.rmtree(unfinished, ignore_errors=True)
     packages = [*usual_packages(), *options.packages]
@@ -49,8 +51,10 @@ def main() -> None:
     cut_from_the_hub(RealBlocks(unfinished / PACKED.folder.name))
     shutil.rmtree(PACK, ignore_errors=True)
     unfinished.rename(PACK)
-    wheels = decimal(size_of(WHEELS))
-    print(f"Wrote {PACK}: {wheels} of wheels, and {decimal(size_of(PACKED.folder))} of SmolLM2")
+
+    wheels_size = decimal(folder_bytes(WHEELS))
+    model_size = decimal(folder_bytes(PACKED.folder))
+    print(f"Wrote {PACK}: {wheels_size} of wheels, and {model_size} of SmolLM2")
 
 
 if __name__ == "__main__":

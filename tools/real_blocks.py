@@ -1,8 +1,8 @@
-"""The first blocks of SmolLM2, as a small model of their own. Random weights have no outliers.
+"""Cut SmolLM2's first blocks into a small model, for tests that need a trained model's outliers.
 
-The whole embedding would be larger than the blocks, so it keeps only the rows that two texts need.
-Those texts are stored as SmolLM2's own tokens with spaces between them, and the small model's
-tokenizer splits at spaces. So the blocks see just what they would see in the whole model.
+The whole embedding would be larger than the blocks, so the model keeps only the rows that two texts
+need. Those texts are stored as SmolLM2's own tokens with spaces between them, and the small model's
+tokenizer splits at spaces. The blocks therefore see just what they would see in the whole model.
 """
 
 import json
@@ -34,7 +34,7 @@ _EMBEDDING = "model.embed_tokens.weight"
 
 @dataclass(frozen=True)
 class RealBlocks:
-    """Where the model and its two texts are. Each text is jsonl, with a `text` column."""
+    """The paths of the small model and its two texts. Each text is jsonl, with a `text` column."""
 
     folder: Path
 
@@ -51,14 +51,16 @@ class RealBlocks:
         return self.folder / "held-out.jsonl"
 
     def with_plain_text(self, folder: Path) -> "RealBlocks":
-        """Write the same texts there as ordinary words, for a model with its own tokenizer."""
-        plain = RealBlocks(folder)
+        """Write both texts to a new folder as ordinary words, which any tokenizer can take."""
         folder.mkdir()
+        decoder = decoders.ByteLevel()
         for path in (self.calibration, self.held_out):
-            rows = (json.loads(line)["text"].split() for line in path.read_text().splitlines())
-            texts = map(decoders.ByteLevel().decode, rows)
+            texts = []
+            for line in path.read_text().splitlines():
+                tokens = json.loads(line)["text"].split()
+                texts.append(decoder.decode(tokens))
             (folder / path.name).write_text(_jsonl(texts))
-        return plain
+        return RealBlocks(folder)
 
 
 PACKED = RealBlocks(PACK / "smollm2")
@@ -66,31 +68,39 @@ PACKED = RealBlocks(PACK / "smollm2")
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """A folder that lasts until the process ends."""
+    """Return a temporary folder that lasts until the process ends."""
     return tempfile.TemporaryDirectory(prefix="smollm2-blocks-")
 
 
 @cache
 def real_blocks(blocks: int = BLOCKS) -> RealBlocks:
-    """Return that many blocks, from the pack if there is one, and otherwise from the hub."""
-    wanted = RealBlocks(Path(_scratch().name, str(blocks)))
+    """Return a model of SmolLM2's first `blocks` blocks, cut from the pack or else from the hub."""
+    target = RealBlocks(Path(_scratch().name, str(blocks)))
     if PACKED.folder.is_dir():
-        _shorten(PACKED, wanted, blocks)
+        _copy_first_blocks(PACKED, target, blocks)
     else:
-        cut_from_the_hub(wanted, blocks)
-    return wanted
+        cut_from_the_hub(target, blocks)
+    return target
 
 
 def cut_from_the_hub(target: RealBlocks, blocks: int = BLOCKS) -> None:
+    """Download SmolLM2, and write its first blocks and two texts to `target`.
+
+    The texts come from Python's own documentation, which needs no download.
+    """
     whole = locate(SMOL).folder
     tokenizer = Tokenizer.from_file(str(whole / "tokenizer.json"))
-    text = " ".join(word for name in sorted(topics) for word in topics[name].split())
-    tokens = tokenizer.encode(text).tokens[: (CALIBRATION_ROWS + HELD_OUT_ROWS) * ROW_TOKENS]
+    documentation = " ".join(topics[name] for name in sorted(topics))
+    single_spaced = " ".join(documentation.split())
+    token_count = (CALIBRATION_ROWS + HELD_OUT_ROWS) * ROW_TOKENS
+    tokens = tokenizer.encode(single_spaced).tokens[:token_count]
     vocabulary = [_END, *sorted(set(tokens))]
 
     tensors = load_file(whole / "model.safetensors")
-    tensors[_EMBEDDING] = tensors[_EMBEDDING][list(map(tokenizer.token_to_id, vocabulary))]
-    config = json.loads((whole / "config.json").read_text()) | {"vocab_size": len(vocabulary)}
+    kept_rows = [tokenizer.token_to_id(token) for token in vocabulary]
+    tensors[_EMBEDDING] = tensors[_EMBEDDING][kept_rows]
+    config = json.loads((whole / "config.json").read_text())
+    config["vocab_size"] = len(vocabulary)
     _save_model(target.model, config, tensors, blocks)
     _save_tokenizer(target.model, vocabulary)
 
@@ -104,22 +114,26 @@ def _jsonl(texts: Iterable[str]) -> str:
     return "".join(json.dumps({"text": text}) + "\n" for text in texts)
 
 
-def _shorten(source: RealBlocks, target: RealBlocks, blocks: int) -> None:
+def _copy_first_blocks(source: RealBlocks, target: RealBlocks, blocks: int) -> None:
+    """Copy a small model and its texts, keeping only the model's first `blocks` blocks."""
     shutil.copytree(source.folder, target.folder, ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((source.model / "config.json").read_text())
     _save_model(target.model, config, load_file(source.model / "model.safetensors"), blocks)
 
 
 def _save_model(folder: Path, config: dict[str, Any], tensors: Tensors, blocks: int) -> None:
-    later = tuple(f"model.layers.{index}." for index in range(blocks, config["num_hidden_layers"]))
-    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(later)}
+    """Save a model's config and tensors, leaving out all blocks but the first `blocks`."""
+    dropped_blocks = range(blocks, config["num_hidden_layers"])
+    prefixes = tuple(f"model.layers.{index}." for index in dropped_blocks)
+    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefixes)}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))
 
 
 def _save_tokenizer(folder: Path, vocabulary: list[str]) -> None:
-    numbers = {token: number for number, token in enumerate(vocabulary)}
-    tokenizer = Tokenizer(models.WordLevel(numbers, _END))
+    """Save a tokenizer that splits at spaces, and looks each word up in `vocabulary`."""
+    token_ids = {token: token_id for token_id, token in enumerate(vocabulary)}
+    tokenizer = Tokenizer(models.WordLevel(token_ids, _END))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END).save_pretrained(folder)

@@ -12,9 +12,12 @@ import pytest
 
 @dataclass(eq=False)
 class ResultLog:
+    """A file that gets a line of JSON for each test, as soon as the test ends."""
+
     path: Path
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Log a test's outcome. Its setup and teardown are logged only if they did not pass."""
         if report.when != "call" and report.passed:
             return
         result = {
@@ -32,6 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Empty the file that `--result-log` names, and start logging to it."""
     path = config.getoption("result_log")
     path.write_text("")
     config.pluginmanager.register(ResultLog(path))

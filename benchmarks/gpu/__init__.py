@@ -1,1 +1,1 @@
-"""The GPU's benchmark, which needs no network, no Ray and no model cache. See docs/gpu.md."""
+"""The benchmark for a GPU, which needs no network, no Ray and no model cache. See docs/gpu.md."""

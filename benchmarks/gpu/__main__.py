@@ -1,3 +1,5 @@
+"""Run the benchmark on a GPU, or rehearse it on a CPU in Triton's interpreter."""
+
 import argparse
 import os
 import platform
@@ -19,8 +21,8 @@ _IN_ORDER = (jobs.rounding, jobs.ring, jobs.kl, kernels.kernels, jobs.profile)
 PARTS = {part.__name__: part for part in _IN_ORDER}
 
 
-def describe_the_node(bench: Bench) -> bool:
-    """Record where the figures come from. Return whether they will be those of the kernels."""
+def record_node(bench: Bench) -> bool:
+    """Record the node's device and versions, and return whether the fused kernels work on it."""
     with torch.no_grad(), devices.exact_arithmetic():
         problem = choose_kernels(bench.device)
     bench.record(
@@ -36,7 +38,10 @@ def describe_the_node(bench: Bench) -> bool:
 
 
 def run_part(name: str, bench: Bench) -> bool:
-    """Time on a GPU is scarce, so a part that fails doesn't stop the others."""
+    """Run one part, and return whether it succeeded.
+
+    Time on a GPU is scarce, so a failure is recorded and doesn't stop the other parts.
+    """
     try:
         PARTS[name](bench)
     except Exception:
@@ -46,22 +51,25 @@ def run_part(name: str, bench: Bench) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu")
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="for the results")
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="the results' folder")
     parser.add_argument("--model", help="a whole model for `kl`, in place of the packed blocks")
     options = parser.parse_args()
-    if unknown := set(options.parts) - PARTS.keys():
-        parser.error(f"no such part: {min(unknown)}")
+    for name in options.parts:
+        if name not in PARTS:
+            parser.error(f"no such part: {name}")
+
     is_rehearsal = os.environ.get("TRITON_INTERPRET") == "1"
     if not (is_rehearsal or torch.cuda.is_available()):
         parser.error("torch finds no GPU. To rehearse on the CPU, set TRITON_INTERPRET=1")
     device = devices.CPU if is_rehearsal else torch.device("cuda", 0)
     sizes = REHEARSAL if is_rehearsal else FULL
+
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as work, devices.without_torchs_triton():
         bench = Bench(device, sizes, Path(work), options.out, options.model)
-        has_kernels = describe_the_node(bench)
+        has_kernels = record_node(bench)
         succeeded = [run_part(name, bench) for name in options.parts or PARTS]
     return 0 if has_kernels and all(succeeded) else 1
 

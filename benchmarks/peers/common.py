@@ -1,4 +1,4 @@
-"""What the peers are given: the same model, dtype and token rows as distquant."""
+"""Give a peer the same model, dtype and token rows as distquant gets."""
 
 import argparse
 import itertools
@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def parse_job() -> argparse.Namespace:
+    """Parse the arguments that `Bench.job` gives to every tool."""
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     for name in ("data", "dtype", "recipe", "out"):

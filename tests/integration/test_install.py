@@ -1,4 +1,4 @@
-"""Installed outside the checkout, from a wheel and from a git URL, it runs the main job."""
+"""A copy of distquant that is installed from a wheel or from a git URL runs the main job."""
 
 import os
 import shutil
@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def run(*command, **options):
+    """Run a command that must succeed, and return what it printed."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -24,41 +25,36 @@ def built_wheel(folder):
 
 
 def git_url(folder):
-    """A repository of the working tree as it is now, committed or not."""
+    """Commit the working tree as it is now to a new repository, and return pip's URL for that."""
     shutil.copytree(ROOT / "distquant", folder / "distquant")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for command in (("init",), ("add", "."), (*author, "commit", "-m", "test")):
-        run("git", "-C", folder, *command)
+    run("git", "-C", folder, "init")
+    run("git", "-C", folder, "add", ".")
+    run("git", "-C", folder, *author, "commit", "-m", "test")
     return f"git+{folder.as_uri()}"
 
 
 @pytest.mark.parametrize(
-    ("origin", "workers"),
+    ("make_package", "workers"),
     [(built_wheel, 2), pytest.param(git_url, 1, marks=pytest.mark.needs("git"))],
 )
-def test_an_installed_copy_quantizes(origin, workers, tiny, data, tmp_path):
+def test_an_installed_copy_quantizes(make_package, workers, tiny, data, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     python = venv / "bin/python"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        origin(tmp_path / "from"),
-    )
-    # It borrows our dependencies. A path listed here doesn't bring its editable installs along.
-    (packages,) = venv.glob("lib/python*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    elsewhere = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
-    assert run(python, "-c", "import distquant; print(distquant.__file__)", **elsewhere).startswith(
-        str(venv)
-    )
+    package = make_package(tmp_path / "from")
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", package)
+
+    # The copy borrows our dependencies. A path in a .pth file doesn't bring its editable installs.
+    (site_packages,) = venv.glob("lib/python*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    elsewhere = {"cwd": tmp_path, "env": variables}
+    imported_file = run(python, "-c", "import distquant; print(distquant.__file__)", **elsewhere)
+    assert imported_file.startswith(str(venv))
+
     flags = ("--out", "run", "--recipe", "int8", "--workers", workers)
     summary = run(venv / "bin/distquant", "quantize", tiny(), *data, *flags, **elsewhere)
     assert "Wrote run/exports/hf-int8" in summary

@@ -6,9 +6,27 @@ from importlib.util import resolve_name
 import pytest
 from helpers import ROOT
 
-# Lowest first.
-LAYERS = """errors base model quant config data store writers cluster engine pipeline evaluation
-    commands submit cli api __init__ __main__""".split()  # noqa: SIM905
+# The lowest layer comes first.
+LAYERS = [
+    "errors",
+    "base",
+    "model",
+    "quant",
+    "config",
+    "data",
+    "store",
+    "writers",
+    "cluster",
+    "engine",
+    "pipeline",
+    "evaluation",
+    "commands",
+    "submit",
+    "cli",
+    "api",
+    "__init__",
+    "__main__",
+]
 PACKAGE = ROOT / "distquant"
 
 
@@ -21,8 +39,9 @@ def upward_imports(code, package, layer):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             imported += [f"{module}.{alias.name}" for alias in node.names]
+
     allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
-    ours = (name for name in imported if name.startswith("distquant."))
+    ours = [name for name in imported if name.startswith("distquant.")]
     return [name for name in ours if name.split(".")[1] not in allowed]
 
 

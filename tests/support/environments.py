@@ -1,4 +1,4 @@
-"""Oracles whose dependencies conflict with ours, each in a virtual environment of its own."""
+"""Virtual environments for other tools, whose dependencies conflict with ours."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ HOME = Path(os.environ.get("DISTQUANT_ENVS", Path.home() / ".cache" / "distquant
 
 
 def python_of(name):
-    """The interpreter for `requirements/NAME.txt`, which is installed on first use."""
+    """Return the Python of an environment with `requirements/NAME.txt`, built on first use."""
     requirements = ROOT / "requirements" / f"{name}.txt"
     key = hashlib.sha256(requirements.read_bytes() + sys.version.encode()).hexdigest()[:12]
     folder = HOME / f"{name}-{key}"
@@ -29,10 +29,10 @@ def python_of(name):
 
 
 def run_modelopt(folder, **request):
-    (folder / "jobs.json").write_text(json.dumps(request, default=str))
-    oracle = ROOT / "tests/support/oracles/modelopt_export.py"
-    command, env = [python_of("modelopt"), oracle, folder / "jobs.json"], {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, timeout=600
-    )
+    """Run `oracles/modelopt_export.py` in ModelOpt's environment, on the jobs in `request`."""
+    jobs_file = folder / "jobs.json"
+    jobs_file.write_text(json.dumps(request, default=str))
+    command = [python_of("modelopt"), ROOT / "tests/support/oracles/modelopt_export.py", jobs_file]
+    variables = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

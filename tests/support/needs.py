@@ -1,4 +1,4 @@
-"""What some tests need of the system. They name it with `@pytest.mark.needs("strace")`.
+"""The programs and rights that tests can ask for, as in `@pytest.mark.needs("strace")`.
 
 Run as a script, this installs the Debian packages that are missing, if it can.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 # Debian keeps Slurm's daemons off an ordinary user's PATH.
 PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+# Each program comes from this Debian package.
 PACKAGES = {
     "g++": "g++",
     "git": "git",
@@ -35,8 +36,9 @@ PACKAGES = {
 
 
 def apart(*set_up, namespaces=("--mount", "--uts")):
-    """A prefix that runs a command in namespaces of its own, after the commands in `set_up`."""
-    script = " && ".join([*(shlex.join(map(str, words)) for words in set_up), 'exec "$@"'])
+    """Return a prefix that runs a command in new namespaces, after the commands in `set_up`."""
+    steps = [shlex.join(str(word) for word in command) for command in set_up]
+    script = " && ".join([*steps, 'exec "$@"'])
     user = ["--map-root-user"] if os.geteuid() else []
     return ["unshare", *user, *namespaces, "sh", "-c", script, "sh"]
 
@@ -46,10 +48,12 @@ ONLY_LOOPBACK = apart(("ip", "link", "set", "lo", "up"), namespaces=["--net"])
 
 @dataclass(frozen=True)
 class Need:
-    programs: str
-    trial: list[str] | None = None  # a prefix under which the kernel must let a command run
+    """What a machine must have for one kind of test."""
+
+    programs: str  # The names are separated by spaces.
+    trial: list[str] | None = None  # The kernel must let a command run under this prefix.
     root: bool = False
-    instructions: str = ""  # that the processor must have
+    instructions: str = ""  # The processor must have this instruction set.
 
 
 NEEDS = {
@@ -81,12 +85,14 @@ NEEDS = {
 
 
 def missing_packages(programs):
-    return sorted({PACKAGES.get(n, n) for n in programs if not shutil.which(n, path=PATH)})
+    """Return the packages that hold those of these programs that are not installed."""
+    missing = [program for program in programs if not shutil.which(program, path=PATH)]
+    return sorted({PACKAGES.get(program, program) for program in missing})
 
 
 @functools.cache
 def lacking(name):
-    """The packages and rights that this machine lacks for a need. Empty if the need is met."""
+    """Return the packages and rights that this machine lacks for one of `NEEDS`, if any."""
     need = NEEDS[name]
     lacks = missing_packages(need.programs.split())
     if need.root and os.geteuid():
@@ -104,7 +110,10 @@ def _succeeds(*command, **options):
 
 
 def install():
-    """A failure is no error here: the tests that need these packages report it."""
+    """Install the missing packages, if this is root on Debian.
+
+    A failure is no error here, because the tests that need these packages report it.
+    """
     packages = missing_packages(PACKAGES)
     if packages and os.geteuid() == 0 and shutil.which("apt-get", path=PATH):
         print("Installing", *packages, file=sys.stderr)

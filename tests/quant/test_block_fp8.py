@@ -10,11 +10,11 @@ from distquant.quant.formats import FP8_BLOCK
 from distquant.quant.plan import Plan, recipe_plan
 from distquant.quant.rounding import round_weight
 
-WEIGHTS = recipe_plan("fp8-block").attention.weight
+WEIGHT_FORMAT = recipe_plan("fp8-block").attention.weight
 
 
 def as_deep_gemm_loads(values):
-    """By the rule of vLLM's `requant_weight_ue8m0_inplace`, one tile at a time."""
+    """Round a matrix one tile at a time, by the rule of vLLM's `requant_weight_ue8m0_inplace`."""
     loaded = values.clone()
     for rows in loaded.split(128):
         for tile in rows.split(128, 1):
@@ -27,7 +27,7 @@ def as_deep_gemm_loads(values):
 def test_a_second_rounding_changes_no_value(peak):
     weight = torch.randn(160, 256, generator=torch.Generator().manual_seed(0)) ** 3
     weight *= peak / weight.abs().max()
-    rounded = round_weight(weight, WEIGHTS)
+    rounded = round_weight(weight, WEIGHT_FORMAT)
     assert torch.equal(rounded, as_deep_gemm_loads(weight))
     assert torch.equal(rounded, as_deep_gemm_loads(rounded))
 
@@ -38,7 +38,8 @@ def test_exports_hold_powers_of_two_in_float32(target, rounding, tiny, data, tmp
     distquant("quantize", tiny("mixtral", **models.TILED), "--out", tmp_path, *flags)
     tensors = load_file(tmp_path / f"exports/{target}-fp8-block/model.safetensors")
     scales = [tensor for name, tensor in tensors.items() if "weight_scale" in name]
-    assert len(scales) == 3 * (4 + 4 * 3)  # three blocks, of attention and four experts
+    # Each of three blocks has four attention layers, and three layers in each of four experts.
+    assert len(scales) == 3 * (4 + 4 * 3)
     for scale in scales:
         assert scale.dtype == torch.float32
         assert (scale.frexp().mantissa == 0.5).all()

@@ -31,72 +31,83 @@ from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.weight import Weight
 
 PRESETS = {"NVFP4": NVFP4, "MXFP4": MXFP4, "FP8_BLOCK": FP8_BLOCK}
-VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-ORDINARY, EXTREME = [0, 1e-6, 0.02, 1, 3e3], [0, 1e-44, 1e-38, 1e-25, 1, 1e30, 1e37]
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+ORDINARY_SIZES = [0, 1e-6, 0.02, 1, 3e3]
+EXTREME_SIZES = [0, 1e-44, 1e-38, 1e-25, 1, 1e30, 1e37]
 
 
 @st.composite
-def matrices(draw, sizes=ORDINARY, rows=3):
-    """Groups of very different sizes, some zero. Half hold few distinct values, and so ties."""
+def matrices(draw, sizes=ORDINARY_SIZES, rows=3):
+    """Draw a matrix whose groups of columns have very different sizes, and may be zero.
+
+    Half of the matrices hold few distinct values, so that rounding meets ties.
+    """
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
     values = torch.randn(rows, 8, 32, generator=generator)
     if draw(st.booleans()):
         values = (values * 8).round().clamp(-24, 24) / 4
-    own = torch.tensor(draw(st.lists(st.sampled_from(sizes), min_size=8, max_size=8)))
-    return (values * own[:, None]).flatten(1)
+    group_sizes = torch.tensor(draw(st.lists(st.sampled_from(sizes), min_size=8, max_size=8)))
+    return (values * group_sizes[:, None]).flatten(1)
 
 
-def stored(weight, fmt, searched):
-    """Through the run folder's packing."""
+def store_and_load(weight, fmt, searched):
+    """Quantize a matrix, pack it as a run folder does, and return the `Weight` read from that."""
     room = GLOBAL_ROOM if searched else 1.0
     global_scale = global_scale_for(absmax(weight), room) if fmt.has_global_scale else None
-    scale = (
-        searched_codes(weight, fmt, None, global_scale)[1] if searched else quantize(weight, fmt)[1]
-    )
+    if searched:
+        scale = searched_codes(weight, fmt, None, global_scale)[1]
+    else:
+        _, scale, _ = quantize(weight, fmt)
     codes = encode(weight, scale, fmt)
-    found = Weight.taken_from(Weight.of(fmt, codes, scale, None, global_scale).to_tensors("q"), "q")
-    assert torch.equal(found.values.float(), codes.float()) and torch.equal(found.scale, scale)
-    return found
+
+    tensors = Weight.of(fmt, codes, scale, None, global_scale).to_tensors("q")
+    loaded = Weight.taken_from(tensors, "q")
+    assert torch.equal(loaded.values.float(), codes.float())
+    assert torch.equal(loaded.scale, scale)
+    return loaded
 
 
 def test_ties_go_to_the_even_code():
     ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7, torch.inf])
     for sign in (1, -1):
-        got = NUMBERS["fp4"].nearest(sign * ties) * sign
-        assert got.tolist() == [0, 1, 1, 2, 2, 4, 4, 6, 6]
+        rounded = NUMBERS["fp4"].nearest(sign * ties) * sign
+        assert rounded.tolist() == [0, 1, 1, 2, 2, 4, 4, 6, 6]
 
 
 @given(st.lists(st.floats(-7, 7, width=32), min_size=1))
 def test_no_code_is_nearer(values):
     values = torch.tensor(values)
-    errors = (values.abs()[:, None] - VALUES).abs().amin(1)
+    errors = (values.abs()[:, None] - FP4_VALUES).abs().amin(1)
     assert torch.equal((NUMBERS["fp4"].nearest(values.clone()) - values).abs(), errors)
 
 
 def test_every_pair_of_codes_packs_as_in_compressed_tensors():
-    pairs = torch.cartesian_prod(*[torch.cat([VALUES, -VALUES[1:]])] * 2)
+    signed_values = torch.cat([FP4_VALUES, -FP4_VALUES[1:]])
+    pairs = torch.cartesian_prod(signed_values, signed_values)
     assert torch.equal(pack_fp4(pairs), pack_fp4_to_uint8(pairs))
     octets = torch.arange(256, dtype=torch.uint8)[None]
-    assert torch.equal(pack_fp4(unpack_fp4(octets)), octets)  # negative zero too
+    assert torch.equal(pack_fp4(unpack_fp4(octets)), octets)  # This includes negative zero.
 
 
 @pytest.mark.parametrize("name", PRESETS)
 @given(weight=matrices(rows=160))
 def test_unsearched_weights_decode_to_compressed_tensors_values(name, weight):
-    fmt, args = PRESETS[name].weight, preset_name_to_scheme(name, ["Linear"]).weights
+    fmt = PRESETS[name].weight
+    args = preset_name_to_scheme(name, ["Linear"]).weights
     global_scale = generate_gparam(weight.min(), weight.max()) if fmt.has_global_scale else None
     peaks = weight.unflatten(1, (-1, fmt.group_size)).abs().amax(2)
     if fmt.per == "block":
         peaks = torch.stack([rows.amax(0) for rows in peaks.split(128)])
     scale, zero = calculate_qparams(-peaks, peaks, args, global_scale)
     theirs = fake_quantize(weight, scale, zero, args, global_scale=global_scale)
-    assert torch.equal(stored(weight, fmt, searched=False).floats(), theirs)
+    assert torch.equal(store_and_load(weight, fmt, searched=False).floats(), theirs)
 
 
 @pytest.mark.parametrize("name", PRESETS)
 @given(inputs=matrices(), margin=st.sampled_from([0.3, 1, 4]))
 def test_inputs_are_rounded_as_compressed_tensors_rounds_them(name, inputs, margin):
-    fmt, args = PRESETS[name].input, preset_name_to_scheme(name, ["Linear"]).input_activations
+    fmt = PRESETS[name].input
+    args = preset_name_to_scheme(name, ["Linear"]).input_activations
     static = static_scale(absmax(inputs) * margin, fmt) if fmt.calibrated else None
     global_scale = None if static is None else 1 / static
     scale, zero = compute_dynamic_scales_and_zp(inputs, args, None, global_scale)
@@ -112,31 +123,38 @@ def test_an_input_scale_survives_its_reciprocal(peak):
 
 @pytest.mark.parametrize("searched", [False, True])
 @pytest.mark.parametrize("layer", [NVFP4, MXFP4], ids=["nvfp4", "mxfp4"])
-@given(weight=matrices(EXTREME))
+@given(weight=matrices(EXTREME_SIZES))
 def test_extreme_weights_get_usable_scales(layer, searched, weight):
-    found = stored(weight, layer.weight, searched)
-    assert found.stored.shape == (3, 128) and found.stored_scale.itemsize == 1
-    assert (found.scale > 0).all() and found.floats().isfinite().all()
-    assert not found.floats()[weight == 0].any()
-    assert (found.floats() - weight).abs().max() <= max(0.5 * weight.abs().max(), 1e-30)
+    loaded = store_and_load(weight, layer.weight, searched)
+    assert loaded.stored.shape == (3, 128)
+    assert loaded.stored_scale.itemsize == 1
+    assert (loaded.scale > 0).all()
+    assert loaded.floats().isfinite().all()
+    assert not loaded.floats()[weight == 0].any()
+    assert (loaded.floats() - weight).abs().max() <= max(0.5 * weight.abs().max(), 1e-30)
     rounded = round_input(weight, layer.input, static_scale(absmax(weight), layer.input))
     assert rounded.isfinite().all()
 
 
 @pytest.mark.parametrize("layer", [NVFP4, MXFP4, W4], ids=["nvfp4", "mxfp4", "w4"])
 def test_the_search_gains_from_each_thing_that_it_knows_of_the_inputs(layer):
-    weight, fmt = torch.randn(256, 128), layer.weight
+    fmt = layer.weight
+    weight = torch.randn(256, 128)
     inputs = torch.randn(1256, 2) @ torch.randn(2, 128) + torch.randn(1256, 128)
     inputs *= torch.randn(128).exp()
-    global_scale, power = global_scale_for(absmax(weight), GLOBAL_ROOM), inputs.square().mean(0)
+    sampled_rows, new_inputs = inputs.split([256, 1000])
+    power = inputs.square().mean(0)
+    global_scale = global_scale_for(absmax(weight), GLOBAL_ROOM) if fmt.has_global_scale else None
 
     def error(values):
-        return relative_error(inputs[256:] @ values.T, inputs[256:] @ weight.T)
+        return relative_error(new_inputs @ values.T, new_inputs @ weight.T)
 
-    errors = [error(round_weight(weight, fmt))]
-    for costs in (None, *(group_costs(power, rows, fmt) for rows in (inputs[:0], inputs[:256]))):
-        scale = searched_codes(weight, fmt, costs, global_scale if fmt.has_global_scale else None)[
-            1
-        ]
-        errors.append(error(decode(encode(weight, scale, fmt), scale)))
-    assert errors[3] < errors[2] < min(errors[:2]), errors
+    def searched_error(costs):
+        scale = searched_codes(weight, fmt, costs, global_scale)[1]
+        return error(decode(encode(weight, scale, fmt), scale))
+
+    unsearched = error(round_weight(weight, fmt))
+    by_weights_alone = searched_error(None)
+    knowing_sizes = searched_error(group_costs(power, sampled_rows[:0], fmt))
+    knowing_correlations = searched_error(group_costs(power, sampled_rows, fmt))
+    assert knowing_correlations < knowing_sizes < min(unsearched, by_weights_alone)

@@ -21,119 +21,153 @@ from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight
 from distquant.store.run import read_run
 
+FP8_ROWS = WeightFormat("fp8", "channel")
+INT4 = WeightFormat("int4", "group", 32)
+ASYMMETRIC_INT4 = WeightFormat("int4", "group", 32, asymmetric=True)
 FORMATS = [
     INT8_ROWS,
     WeightFormat("int8", "tensor"),
     WeightFormat("fp8", "fused"),
-    WeightFormat("fp8", "channel"),
-    WeightFormat("int4", "group", 32),
-    WeightFormat("int4", "group", 32, asymmetric=True),
+    FP8_ROWS,
+    INT4,
+    ASYMMETRIC_INT4,
     WeightFormat("int8", "channel", asymmetric=True),
 ]
-WIDTH = 160  # more columns than are rounded at a time
+WIDTH = 160  # This is more columns than are rounded at a time.
 GPTQ = ("--rounding", "gptq")
 
 
 @pytest.fixture
 def layer():
-    """A matrix, and correlated inputs whose channels differ in size."""
+    """Return a matrix, and 600 correlated inputs whose channels differ in size."""
     torch.manual_seed(0)
     inputs = torch.randn(600, 24) @ torch.randn(24, WIDTH) + torch.randn(600, WIDTH)
     return torch.randn(12, WIDTH), inputs * torch.randn(WIDTH).exp()
 
 
-def both_roundings(weight, inputs, fmt, smoothing=None):
-    """GPTQ's values, and the nearest ones."""
-    nearest, scale, zero_point = quantize(weight, fmt)
+def gptq_and_nearest(weight, inputs, fmt, smoothing=None):
+    """Return a matrix's values when GPTQ rounds it, and when it is rounded to nearest."""
+    nearest_codes, scale, zero_point = quantize(weight, fmt)
     columns = ColumnFeedback.of(inputs.T @ inputs, smoothing)
     codes, *_ = gptq_codes(weight, Grid(fmt, scale, zero_point), columns)
-    lowest, highest = fmt.lowest, fmt.codes.largest
     assert codes.dtype == fmt.codes.dtype
-    assert lowest <= codes.float().min() and codes.float().max() <= highest
-    return decode(codes, scale, zero_point), decode(nearest, scale, zero_point)
+    assert codes.float().min() >= fmt.lowest
+    assert codes.float().max() <= fmt.codes.largest
+    return decode(codes, scale, zero_point), decode(nearest_codes, scale, zero_point)
+
+
+def output_error(values, weight, inputs):
+    """Return the size of the change in a layer's outputs if `values` replace its weights."""
+    return (inputs @ (values - weight).T).norm()
+
+
+def share_of_equal_rows(first, second):
+    """Return the share of rows in which two matrices agree.
+
+    Sums in another order tip a few near ties, and each of those changes the rest of its row.
+    """
+    return torch.isclose(first, second, rtol=1e-4).all(-1).float().mean()
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
 def test_every_format_errs_less_on_new_inputs(layer, fmt):
     weight, inputs = layer
-    better, nearest = (
-        relative_error(inputs[500:] @ values.T, inputs[500:] @ weight.T)
-        for values in both_roundings(weight, inputs[:500], fmt)
-    )
-    assert better < 0.6 * nearest
+    calibration, new_inputs = inputs.split(500)
+    gptq, nearest = gptq_and_nearest(weight, calibration, fmt)
+    assert output_error(gptq, weight, new_inputs) < 0.6 * output_error(nearest, weight, new_inputs)
 
 
 def test_it_is_the_papers_update_with_the_inverse_hessian(layer):
     weight, inputs = layer
-    inputs, fmt = inputs.double(), WeightFormat("int4", "group", 32)
-    hessian, step = inputs.T @ inputs, decode(torch.ones_like(weight), quantize(weight, fmt)[1])
+    _, scale, _ = quantize(weight, INT4)
+    step = decode(torch.ones_like(weight), scale)
+    hessian = inputs.double().T @ inputs.double()
     power = hessian.diagonal()
     power.copy_((power + feedback_module._QUIET * power.median()) * (1 + feedback_module._DAMPING))
-    wanted, inverse = weight.double(), hessian.inverse()
-    for i in power.argsort(descending=True):
-        rounded = (wanted[:, i] / step[:, i]).round().clamp(-8, 7) * step[:, i]
-        wanted -= torch.global_scale(wanted[:, i] - rounded, inverse[i] / inverse[i, i])
-        inverse -= torch.global_scale(inverse[:, i], inverse[i] / inverse[i, i])
-    torch.testing.assert_close(both_roundings(weight, inputs.float(), fmt)[0], wanted.float())
+
+    expected = weight.double()
+    inverse = hessian.inverse()
+    for column in power.argsort(descending=True):
+        rounded = (expected[:, column] / step[:, column]).round().clamp(-8, 7) * step[:, column]
+        shares = inverse[column] / inverse[column, column]
+        expected -= torch.outer(expected[:, column] - rounded, shares)
+        inverse -= torch.outer(inverse[:, column], shares)
+
+    gptq, _ = gptq_and_nearest(weight, inputs, INT4)
+    torch.testing.assert_close(gptq, expected.float())
 
 
-@pytest.mark.parametrize("fmt", [WeightFormat("int4", "group", 32), NVFP4.weight, MXFP4.weight])
+@pytest.mark.parametrize("fmt", [INT4, NVFP4.weight, MXFP4.weight])
 def test_scales_searched_in_turn_beat_those_searched_beforehand(layer, fmt):
-    weight, inputs = torch.randn(200, WIDTH), layer[1] / layer[1].std(0)
-    global_scale = (
-        global_scale_for(weight.abs().max(), GLOBAL_ROOM) if fmt.has_global_scale else None
-    )
-    hessian = inputs.T @ inputs
+    _, inputs = layer
+    inputs = inputs / inputs.std(0)
+    weight = torch.randn(200, WIDTH)
+    global_scale = None
+    if fmt.has_global_scale:
+        global_scale = global_scale_for(weight.abs().max(), GLOBAL_ROOM)
+    # Every grid is rounded in the same order and with the same damping.
+    feedback = ColumnFeedback.of(inputs.T @ inputs, None, fmt.group_size)
 
-    def error(grid):
-        """With the same order and damping for both."""
-        feedback = ColumnFeedback.of(hessian, None, fmt.group_size)
+    def error_on(grid):
         codes, scale, _ = gptq_codes(weight, grid, feedback)
-        assert torch.equal(
-            Weight.of(fmt, codes, scale, None, global_scale).floats(), decode(codes, scale)
-        )
-        return (inputs @ (decode(codes, scale) - weight).T).norm()
+        values = decode(codes, scale)
+        assert torch.equal(Weight.of(fmt, codes, scale, None, global_scale).floats(), values)
+        return output_error(values, weight, inputs)
 
-    fixed = error(Grid(fmt, searched_codes(weight, fmt, None, global_scale)[1]))
-    searched, signed = (error(Grid(fmt, None, None, global_scale, s)) for s in (False, True))
-    assert searched < fixed and (signed < searched if fmt.number == "int4" else signed == searched)
+    scale_beforehand = searched_codes(weight, fmt, None, global_scale)[1]
+    beforehand = error_on(Grid(fmt, scale_beforehand))
+    in_turn = error_on(Grid(fmt, global_scale=global_scale))
+    with_negative_scales = error_on(Grid(fmt, global_scale=global_scale, signed=True))
+    assert in_turn < beforehand
+    if fmt.number == "int4":  # Only its codes reach further on one side of zero.
+        assert with_negative_scales < in_turn
+    else:
+        assert with_negative_scales == in_turn
 
 
 @pytest.mark.parametrize("rows", [3, 100])
-@pytest.mark.parametrize("fmt", FORMATS[3:6], ids=str)
+@pytest.mark.parametrize("fmt", [FP8_ROWS, INT4, ASYMMETRIC_INT4], ids=str)
 def test_rows_make_up_for_each_other_where_their_gradients_agree(layer, fmt, rows):
-    weight, inputs = torch.randn(rows, WIDTH), layer[1]
+    _, inputs = layer
+    weight = torch.randn(rows, WIDTH)
     gradients = torch.randn(600, 1) @ torch.randn(1, rows).sign() + 0.1 * torch.randn(600, rows)
     columns = ColumnFeedback.of(inputs.T @ inputs)
 
-    def values(with_rows, divisor=None):
-        divided = weight if divisor is None else weight / divisor[:, None]
-        feedback = RowFeedback.of(gradients.T @ gradients, weight.square().mean(1), divisor)
-        grid = Grid(fmt, *quantize(divided, fmt)[1:])
-        return decode(*gptq_codes(divided, grid, columns, feedback if with_rows else None))
+    def rounded(matrix, row_feedback):
+        _, scale, zero_point = quantize(matrix, fmt)
+        return decode(*gptq_codes(matrix, Grid(fmt, scale, zero_point), columns, row_feedback))
 
-    both, one = ((gradients @ (values(f) - weight) @ inputs.T).norm() for f in (True, False))
-    assert both < 0.9 * one
-    divisor = 2.0 ** torch.randint(-2, 3, (rows,))  # as smoothing divides a producer's rows
-    assert torch.equal(values(True, divisor) * divisor[:, None], values(True))
+    def cost(values):
+        return (gradients @ (values - weight) @ inputs.T).norm()
+
+    gradient_hessian = gradients.T @ gradients
+    row_power = weight.square().mean(1)
+    with_rows = rounded(weight, RowFeedback.of(gradient_hessian, row_power))
+    assert cost(with_rows) < 0.9 * cost(rounded(weight, None))
+
+    # Smoothing divides a producer's rows after the gradients are taken, which must change no code.
+    divisor = 2.0 ** torch.randint(-2, 3, (rows,))
+    row_feedback = RowFeedback.of(gradient_hessian, row_power, divisor)
+    divided = rounded(weight / divisor[:, None], row_feedback)
+    assert torch.equal(divided * divisor[:, None], with_rows)
 
 
-def share_of_equal_rows(first, second):
-    """Sums in another order tip a few near ties, and each changes the rest of its row."""
-    return torch.isclose(first, second, rtol=1e-4).all(-1).float().mean()
-
-
-@pytest.mark.parametrize("fmt", [WeightFormat("int4", "group", 32), MXFP4.weight], ids=str)
+@pytest.mark.parametrize("fmt", [INT4, MXFP4.weight], ids=str)
 def test_the_wavefront_equals_rounding_one_chunk_of_rows_after_another(layer, fmt):
-    weight, inputs = torch.randn(128, WIDTH), layer[1]
+    _, inputs = layer
+    weight = torch.randn(128, WIDTH)
     gradients = torch.randn(600, 8) @ torch.randn(8, 128) + torch.randn(600, 128)
     columns = ColumnFeedback.of(inputs.T @ inputs, None, fmt.group_size)
     rows = RowFeedback.of(gradients.T @ gradients, weight.square().mean(1))
     together = decode(*gptq_codes(weight, Grid(fmt), columns, rows))[rows.order[0]]
-    ordered = weight[rows.order[0]]
-    for first, last in pairwise(rows.edges):
-        chunk, later = slice(2 * first, 2 * last), slice(2 * last, None)
-        targets = ordered[chunk] + rows.shares[0, chunk, later] @ (ordered - together)[later]
+
+    sorted_weight = weight[rows.order[0]]
+    errors = sorted_weight - together
+    tile_rows = len(weight) // rows.edges[-1]
+    for first_tile, end_tile in pairwise(rows.edges):
+        chunk = slice(tile_rows * first_tile, tile_rows * end_tile)
+        later = slice(chunk.stop, None)
+        targets = sorted_weight[chunk] + rows.shares[0, chunk, later] @ errors[later]
         alone = decode(*gptq_codes(targets, Grid(fmt), columns))
         assert share_of_equal_rows(alone, together[chunk]) > 0.9
 
@@ -142,20 +176,24 @@ def test_the_wavefront_equals_rounding_one_chunk_of_rows_after_another(layer, fm
 @pytest.mark.parametrize("fmt", [NVFP4.weight, INT8_ROWS], ids=str)
 def test_experts_that_step_together_get_the_codes_that_they_would_alone(fmt, shared):
     weights = torch.randn(3, 20, 96) * torch.tensor([1.0, 5.0, 0.1])[:, None, None]
-    inputs, gradients = torch.randn(3, 50, 96), torch.randn(3, 50, 20)
-    hessians = {"columns": inputs.mT @ inputs, "rows": gradients.mT @ gradients}
+    inputs = torch.randn(3, 50, 96)
+    gradients = torch.randn(3, 50, 20)
+    input_hessians = inputs.mT @ inputs
+    gradient_hessians = gradients.mT @ gradients
 
     def rounded(experts):
+        """Round one expert or all. On the `shared` side, all take the first expert's Hessian."""
         weight = weights[experts]
-        picked = {side: each[0 if side == shared else experts] for side, each in hessians.items()}
-        columns = ColumnFeedback.of(picked["columns"], None, fmt.group_size)
-        rows = RowFeedback.of(picked["rows"], torch.ones(20))
+        input_hessian = input_hessians[0 if shared == "columns" else experts]
+        gradient_hessian = gradient_hessians[0 if shared == "rows" else experts]
+        columns = ColumnFeedback.of(input_hessian, None, fmt.group_size)
+        rows = RowFeedback.of(gradient_hessian, torch.ones(20))
         if fmt.searched:
-            grid = Grid(
-                fmt, global_scale=global_scale_for(weight.abs().amax((-2, -1)), GLOBAL_ROOM)
-            )
+            peaks = weight.abs().amax((-2, -1))
+            grid = Grid(fmt, global_scale=global_scale_for(peaks, GLOBAL_ROOM))
         else:
-            grid = Grid(fmt, quantize(weight, fmt)[1])
+            _, scale, _ = quantize(weight, fmt)
+            grid = Grid(fmt, scale)
         return decode(*gptq_codes(weight, grid, columns, rows))
 
     alone = torch.stack([rounded(expert) for expert in range(3)])
@@ -166,87 +204,101 @@ def test_smoothing_rescales_the_hessian(layer):
     weight, inputs = layer
     smoothing = 2.0 ** torch.randint(-3, 4, (WIDTH,))
     with patch.object(feedback_module, "_QUIET", 0.0):
-        rescaled, _ = both_roundings(weight, inputs, INT8_ROWS, smoothing)
-        assert torch.equal(rescaled, both_roundings(weight, inputs / smoothing, INT8_ROWS)[0])
+        by_rescaled_hessian, _ = gptq_and_nearest(weight, inputs, INT8_ROWS, smoothing)
+        by_smoothed_inputs, _ = gptq_and_nearest(weight, inputs / smoothing, INT8_ROWS)
+    assert torch.equal(by_rescaled_hessian, by_smoothed_inputs)
 
 
 def test_dead_channels_keep_their_weights(layer):
     weight, inputs = layer
     inputs[:, ::3] = 0
-    values, nearest = both_roundings(weight, inputs, INT8_ROWS)
-    assert torch.equal(values[:, ::3], nearest[:, ::3]) and not torch.equal(values, nearest)
+    gptq, nearest = gptq_and_nearest(weight, inputs, INT8_ROWS)
+    assert torch.equal(gptq[:, ::3], nearest[:, ::3])
+    assert not torch.equal(gptq, nearest)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e30])
 def test_useless_hessians_give_nearest_rounding(layer, size):
     weight, inputs = layer
-    assert torch.equal(*both_roundings(weight, inputs * size, INT8_ROWS))
+    gptq, nearest = gptq_and_nearest(weight, inputs * size, INT8_ROWS)
+    assert torch.equal(gptq, nearest)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_a_singular_hessian_moves_no_weight_far(layer, tokens):
     weight, inputs = layer
     inputs = inputs[:tokens]
-    values, nearest = both_roundings(weight, inputs, INT8_ROWS)
-    assert (inputs @ (values - weight).T).norm() < (inputs @ (nearest - weight).T).norm()
-    assert (values - weight).norm() < 3 * (nearest - weight).norm()
+    gptq, nearest = gptq_and_nearest(weight, inputs, INT8_ROWS)
+    assert output_error(gptq, weight, inputs) < output_error(nearest, weight, inputs)
+    assert (gptq - weight).norm() < 3 * (nearest - weight).norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_hessian_leaves_out_padding(layer, dtype):
-    inputs = layer[1].to(dtype).view(6, 100, WIDTH)
+    _, inputs = layer
+    inputs = inputs.to(dtype).view(6, 100, WIDTH)
     inputs[4:, 50:] = 1e3
-    padding = torch.arange(100) >= torch.tensor([80, 3, 1])[:, None]
+    full_batch, padded_batch = inputs.split(3)
+    lengths = torch.tensor([80, 3, 1])
+    padding = torch.arange(100) >= lengths[:, None]
+
     hessian = Hessian(WIDTH, inputs.device)
-    hessian.observe(inputs[:3].flatten(0, 1), None)
-    hessian.observe(inputs[3:].flatten(0, 1), padding)
-    real = torch.cat([inputs[:3].flatten(0, 1), inputs[3:][~padding]]).double()
-    assert relative_error(hessian.result(), real.T @ real) < 1e-6
+    hessian.observe(full_batch.flatten(0, 1), None)
+    hessian.observe(padded_batch.flatten(0, 1), padding)
+    real_tokens = torch.cat([full_batch.flatten(0, 1), padded_batch[~padding]]).double()
+    assert relative_error(hessian.result(), real_tokens.T @ real_tokens) < 1e-6
 
 
 def test_a_huge_first_token_does_not_spoil_the_rest(layer):
     weight, inputs = layer
     inputs[0] = torch.randn(WIDTH) * 1e5
-    hessian, fmt = Hessian(WIDTH, inputs.device), WeightFormat("int4", "group", 32)
+    hessian = Hessian(WIDTH, inputs.device)
     hessian.observe(inputs, None)
-    nearest, scale, _ = quantize(weight, fmt)
-    feedback = ColumnFeedback.of(hessian.result())
-    better, *_ = gptq_codes(weight, Grid(fmt, scale), feedback)
-    errors = [(inputs[1:] @ (decode(c, scale) - weight).T).norm() for c in (better, nearest)]
-    assert errors[0] < 0.6 * errors[1]
+    nearest_codes, scale, _ = quantize(weight, INT4)
+    codes, *_ = gptq_codes(weight, Grid(INT4, scale), ColumnFeedback.of(hessian.result()))
+
+    gptq_error = output_error(decode(codes, scale), weight, inputs[1:])
+    nearest_error = output_error(decode(nearest_codes, scale), weight, inputs[1:])
+    assert gptq_error < 0.6 * nearest_error
 
 
 @pytest.mark.parametrize(
-    ("family", "request_"),
+    ("family", "export"),
     [("llama", "hf:w8"), ("falcon-7b", "npz"), ("gptj", "tensorrt-llm:int8")],
 )
-def test_a_model_comes_closer_to_float(tiny, data, tmp_path, family, request_):
-    tokens, errors = models.some_tokens(), {}
+def test_a_model_comes_closer_to_float(tiny, data, tmp_path, family, export):
+    tokens = models.some_tokens()
+    float_logits = models.load(tiny(family))(tokens).logits
+    errors = {}
     for rounding in ("nearest", "gptq"):
-        flags = ("--export", request_, "--rounding", rounding, "--samples", 40)
+        flags = ("--export", export, "--rounding", rounding, "--samples", 40)
         distquant("quantize", tiny(family), "--out", tmp_path / rounding, *data, *flags)
         logits = simulated_logits(stored_result(tmp_path / rounding), tokens)
-        errors[rounding] = relative_error(logits, models.load(tiny(family))(tokens).logits)
+        errors[rounding] = relative_error(logits, float_logits)
     assert errors["gptq"] < errors["nearest"]
 
 
 @pytest.fixture(scope="module")
 def command(tiny, data):
+    """`command(out, *flags)` gives the arguments that quantize a tiny Llama in two recipes."""
     recipes = ("--export", "hf:int8", "--export", "hf:fp8")
-    return lambda out, *more: ("quantize", tiny(), "--out", out, *data, *recipes, *more)
+    return lambda out, *flags: ("quantize", tiny(), "--out", out, *data, *recipes, *flags)
 
 
 @pytest.fixture(scope="module")
 def finished(command, tmp_path_factory):
+    """Return a run that has rounded both recipes by GPTQ, and exported them."""
     folder = tmp_path_factory.mktemp("gptq")
-    with patch.object(Hessian, "result", autospec=True, side_effect=Hessian.result) as made:
+    with patch.object(Hessian, "result", autospec=True, side_effect=Hessian.result) as result:
         distquant(*command(folder, *GPTQ))
-    assert made.call_count == 3 * 4  # one for each block and site, whatever the recipes
+    # The recipes share one Hessian for each of three blocks and four sites.
+    assert result.call_count == 3 * 4
     return folder
 
 
 @pytest.fixture(scope="module")
 def calibrated(command, tmp_path_factory):
+    """Return a run that has rounded both recipes to nearest, and has no exports."""
     folder = tmp_path_factory.mktemp("nearest")
     distquant(*command(folder))
     shutil.rmtree(folder / "exports")
@@ -260,10 +312,10 @@ def test_no_hessian_is_stored(finished, calibrated):
 
 def test_a_later_export_makes_its_own_pass(finished, calibrated, tmp_path):
     run = shutil.copytree(calibrated, tmp_path / "run")
-    written = {path: path.stat().st_mtime_ns for path in run.glob("calibration/block-*")}
+    write_times = {path: path.stat().st_mtime_ns for path in run.glob("calibration/block-*")}
     assert "GPTQ needs another pass" in distquant("export", run, "--to", "hf:int8", *GPTQ).err
     assert digests(run / "exports/hf-int8") == digests(finished / "exports/hf-int8")
-    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert write_times == {path: path.stat().st_mtime_ns for path in write_times}
     assert "GPTQ needs" not in distquant("export", run, "--to", "hf:int8", *GPTQ).err
 
 
@@ -282,7 +334,8 @@ def test_a_stopped_pass_resumes_only_its_own_plans(finished, calibrated, tmp_pat
 
 def test_a_damaged_block_is_made_again(command, finished, tmp_path):
     run = shutil.copytree(finished, tmp_path / "run")
-    min(run.glob("results/*/block-0001.*")).write_bytes(b"")
+    block_file = min(run.glob("results/*/block-0001.*"))
+    block_file.write_bytes(b"")
     assert "GPTQ needs another pass" in distquant(*command(run, *GPTQ)).err
     assert digests(run / "results") == digests(finished / "results")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from math import ceil
 
 import models
 import pytest
@@ -34,10 +35,15 @@ FORMATS = [
 
 @st.composite
 def matrices(draw):
-    """Rows of very different sizes, and some zero."""
+    """Draw a matrix whose rows have very different sizes, and may be zero."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
     sizes = draw(st.lists(st.sampled_from([0, 1e-38, 1e-6, 0.02, 1, 3e3]), min_size=1, max_size=5))
     return torch.randn(len(sizes), 32, generator=generator) * torch.tensor(sizes)[:, None]
+
+
+def assert_usable(scales):
+    assert scales.isfinite().all()
+    assert (scales > 0).all()
 
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=lambda fmt: f"{fmt.number}-{fmt.per}")
@@ -46,7 +52,8 @@ def test_rounding_errs_by_half_a_step_at_most(fmt, weight):
     scale = weight_scale(weight, fmt)
     codes = encode(weight, scale, fmt)
     assert codes.dtype == fmt.codes.dtype
-    assert scale.isfinite().all() and (scale > 0).all()
+    assert_usable(scale)
+
     step = decode(torch.ones_like(weight), scale)
     # E4M3 keeps three bits below the leading one, down to steps of 2^-9.
     bound = torch.maximum(weight.abs() / 16, step / 1024) if fmt.number == "fp8" else step / 2
@@ -60,7 +67,8 @@ def test_rounding_errs_by_half_a_step_at_most(fmt, weight):
 def test_asymmetric_rounding_errs_by_half_a_step_at_most(number, weight, shift):
     weight = weight + shift * weight.abs().amax(1, keepdim=True)
     codes, scale, zero_point = quantize(weight, WeightFormat(number, "channel", asymmetric=True))
-    assert scale.isfinite().all() and (scale > 0).all() and zero_point.isfinite().all()
+    assert_usable(scale)
+    assert zero_point.isfinite().all()
     assert ((decode(codes, scale, zero_point) - weight).abs() <= 0.51 * scale).all()
 
 
@@ -68,7 +76,8 @@ def test_asymmetric_rounding_errs_by_half_a_step_at_most(number, weight, shift):
 def test_searched_scales_fit_float16_and_beat_the_plain_ones(weight):
     fmt = WeightFormat("int4", "group", 16)
     scale = searched_codes(weight, fmt, None)[1]
-    assert (scale > 0).all() and torch.equal(scale.half().float(), scale)
+    assert_usable(scale)
+    assert torch.equal(scale.half().float(), scale)
     error = (decode(encode(weight, scale, fmt), scale) - weight).norm()
     assert error <= 1.01 * (decode(*quantize(weight, fmt)) - weight).norm()
 
@@ -78,7 +87,8 @@ def test_searched_scales_fit_float16_and_beat_the_plain_ones(weight):
 def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
     rounded = round_input(inputs, InputFormat(number, per), None)
     peak = inputs.abs().max() if per == "call" else inputs.abs().amax(1, keepdim=True)
-    assert ((rounded - inputs).abs() <= peak / (16 if number == "fp8" else 127) + 1e-38).all()
+    largest_step = peak / 16 if number == "fp8" else peak / 127
+    assert ((rounded - inputs).abs() <= largest_step + 1e-38).all()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -86,7 +96,7 @@ def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
 def test_packing_round_trips(bits, rows, columns):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)
     packed = pack_words(codes, bits)
-    assert packed.shape == (rows, -(-columns * bits // 32))
+    assert packed.shape == (rows, ceil(columns * bits / 32))
     assert torch.equal(unpack_words(packed, bits, columns), codes)
 
 
@@ -97,25 +107,36 @@ def test_a_folded_norm_is_exact_in_its_own_type(dtype, offset, norm, scales):
     norm = norm[0].to(dtype)
     gain = norm.float() + offset
     scales = representable_scales(norm, scales[0].abs().clamp(min=1e-5), offset)
-    assert scales.isfinite().all() and (scales > 0).all()
+    assert_usable(scales)
     restored = ((gain / scales - offset).to(dtype).float() + offset) * scales
     torch.testing.assert_close(restored, gain, rtol=1e-6, atol=1e-44)
+
+
+def sampled_tokens(batches):
+    """Return the token that these micro-batches keep for each slot of the sample."""
+    tokens = {}
+    for batch in batches:
+        for slot, sequence, position in batch.sampled.T:
+            tokens[slot] = int(batch.tokens[sequence, position])
+    return tokens
 
 
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=20), st.sampled_from([None, 1, 3]))
 def test_batches_hold_every_row_once_and_sample_by_position(lengths, batch_size):
     rows = [[1000 * row + place for place in range(length)] for row, length in enumerate(lengths)]
-
-    def sample(batches):
-        return {slot: int(b.tokens[i, at]) for b in batches for slot, i, at in b.sampled.T}
-
     batches = make_batches(rows, batch_size)
-    held = [t[:n].tolist() for b in batches for t, n in zip(b.tokens, b.lengths, strict=True)]
-    assert sorted(held) == rows
-    assert sample(batches) == sample(make_batches(rows, 1))
-    assert len(set(sample(batches).values())) == min(len(rows), 8) + min(
-        sum(lengths) - len(rows), 256
-    )
+
+    unpadded_rows = []
+    for batch in batches:
+        for tokens, length in zip(batch.tokens, batch.lengths, strict=True):
+            unpadded_rows.append(tokens[:length].tolist())
+    assert sorted(unpadded_rows) == rows
+
+    sample = sampled_tokens(batches)
+    assert sample == sampled_tokens(make_batches(rows, 1))
+    first_tokens = len(rows)
+    later_tokens = sum(lengths) - first_tokens
+    assert len(set(sample.values())) == min(first_tokens, 8) + min(later_tokens, 256)
 
 
 def test_the_defaults_make_128_micro_batches():
@@ -128,9 +149,12 @@ def test_a_plan_survives_json(recipe):
     assert Plan.from_json(plan.to_json()) == plan
 
 
-@pytest.mark.parametrize("old", ['"number": "fp8"', '"per": "static"', '"rounding": "nearest"'])
-def test_an_unknown_format_in_a_stored_plan_is_an_error(old):
-    stored = json.dumps(recipe_plan("fp8").to_json()).replace(old, old[:-1] + '-next"')
+@pytest.mark.parametrize(
+    ("key", "value"), [("number", "fp8"), ("per", "static"), ("rounding", "nearest")]
+)
+def test_an_unknown_format_in_a_stored_plan_is_an_error(key, value):
+    stored = json.dumps(recipe_plan("fp8").to_json())
+    stored = stored.replace(f'"{key}": "{value}"', f'"{key}": "{value}-next"')
     with pytest.raises(UserError, match=r"must be one of .* not '\w+-next'"):
         Plan.from_json(json.loads(stored))
 
@@ -141,9 +165,8 @@ def test_one_record_adds_a_number_format(monkeypatch):
     codes, scale, _ = quantize(weight, WeightFormat("e5m2", "channel"))
     assert torch.equal(codes, (weight / scale).to(torch.float8_e5m2))
     assert codes.float().abs().amax(1).eq(57344).all()
-    assert torch.equal(
-        round_input(weight, InputFormat("e5m2", "token"), None), decode(codes, scale)
-    )
+    rounded_input = round_input(weight, InputFormat("e5m2", "token"), None)
+    assert torch.equal(rounded_input, decode(codes, scale))
 
 
 def test_streamed_chunks_load_as_whole_tensors(tmp_path):
@@ -167,9 +190,9 @@ def test_the_papers_variant_is_its_formula(tiny, data, tmp_path):
     flags = ("--recipe", "float", "--smooth", "norms", "--alpha", 0.85)
     distquant("quantize", tiny(), "--out", tmp_path, *data, *flags)
     maxima = torch.load(tmp_path / "calibration/act_scales.pt")["model.layers.1.self_attn.q_proj"]
-    before, after = (
-        models.load(f).model.layers[1] for f in (tiny(), tmp_path / "exports/hf-float")
-    )
+    before = models.load(tiny()).model.layers[1]
+    after = models.load(tmp_path / "exports/hf-float").model.layers[1]
+
     stacked = torch.cat([getattr(before.self_attn, f"{role}_proj").weight for role in "qkv"])
     scales = maxima**0.85 / stacked.abs().amax(0) ** 0.15
     torch.testing.assert_close(after.input_layernorm.weight, before.input_layernorm.weight / scales)

@@ -18,67 +18,76 @@ INT4 = WeightFormat("int4", "group", 32)
 W4 = ("--recipe", "w4", "--group-size", 32)
 
 
-def searched(weight, power=None):
-    costs = None if power is None else group_costs(power, weight[:0], INT4)
+def with_searched_scales(weight, power=None):
+    """Return a matrix's values in INT4. `power` is each input channel's mean square, if known."""
+    no_sampled_rows = weight[:0]
+    costs = None if power is None else group_costs(power, no_sampled_rows, INT4)
     scale = searched_codes(weight, INT4, costs)[1]
     return decode(encode(weight, scale, INT4), scale)
+
+
+def weighted_error(values, weight, channel_sizes):
+    """Return the relative error of `values`, with each column weighted by its inputs' size."""
+    return relative_error(values * channel_sizes, weight * channel_sizes)
 
 
 @given(matrices())
 def test_scales_are_positive_float16_numbers(weight):
     scale = searched_codes(weight, INT4, None)[1]
-    assert torch.equal(scale, scale.half().float()) and scale.isfinite().all() and scale.min() > 0
-    assert not searched(weight)[weight == 0].any()
+    assert torch.equal(scale, scale.half().float())
+    assert scale.isfinite().all()
+    assert scale.min() > 0
+    assert not with_searched_scales(weight)[weight == 0].any()
 
 
 def test_the_search_uses_every_code_and_spares_loud_channels():
-    torch.manual_seed(0)
-    weight, size = torch.randn(64, 128), torch.randn(128).exp()
-    codes = encode(weight, searched_codes(weight, INT4, None)[1], INT4)
-    assert codes.unique().tolist() == list(range(-8, 8))
-    aware, blind, plain = (
-        relative_error(values * size, weight * size)
-        for values in (searched(weight, size**2), searched(weight), round_weight(weight, INT4))
-    )
-    assert aware < 0.9 * blind and blind < 0.95 * plain
+    weight = torch.randn(64, 128)
+    sizes = torch.randn(128).exp()
+    scale = searched_codes(weight, INT4, None)[1]
+    assert encode(weight, scale, INT4).unique().tolist() == list(range(-8, 8))
+
+    knowing_inputs = weighted_error(with_searched_scales(weight, sizes**2), weight, sizes)
+    by_weights_alone = weighted_error(with_searched_scales(weight), weight, sizes)
+    unsearched = weighted_error(round_weight(weight, INT4), weight, sizes)
+    assert knowing_inputs < 0.9 * by_weights_alone
+    assert by_weights_alone < 0.95 * unsearched
 
 
 def test_one_loud_token_does_not_decide_which_channels_are_spared():
-    torch.manual_seed(0)
-    weight, size = torch.randn(64, 128), torch.randn(128).exp()
-    rows, peak = torch.randn(8, 128) * size, torch.randn(128).exp() * 100
-    seen = SiteStatistics(peak, size**2, rows, peak, rows, torch.tensor(10_000))
-    problem = SiteProblem(seen, peak, [weight], None, LayerFormat(INT4))
+    weight = torch.randn(64, 128)
+    sizes = torch.randn(128).exp()
+    rows = torch.randn(8, 128) * sizes
+    peaks = torch.randn(128).exp() * 100
+    statistics = SiteStatistics(peaks, sizes**2, rows, peaks, rows, torch.tensor(10_000))
+    problem = SiteProblem(statistics, peaks, [weight], None, LayerFormat(INT4))
     scales, _ = choose_scales(problem, None)
-    assert torch.equal(
-        scales, choose_scales(dataclasses.replace(problem, input_range=size), None)[0]
-    )
-    scaled, plain = (
-        relative_error(values * size, weight * size)
-        for values in (round_weight(weight * scales, INT4) / scales, round_weight(weight, INT4))
-    )
-    assert scaled < 0.8 * plain
+    scales_without_peaks, _ = choose_scales(dataclasses.replace(problem, input_range=sizes), None)
+    assert torch.equal(scales, scales_without_peaks)
+
+    smoothed = weighted_error(round_weight(weight * scales, INT4) / scales, weight, sizes)
+    unsmoothed = weighted_error(round_weight(weight, INT4), weight, sizes)
+    assert smoothed < 0.8 * unsmoothed
 
 
 def test_each_search_brings_a_model_closer_to_float(tiny, data, tmp_path):
-    tokens, errors = models.some_tokens(256), []
-    for number, (smooth, rounding) in enumerate(
-        [("none", "nearest"), ("all", "nearest"), ("all", "gptq")]
-    ):
+    tokens = models.some_tokens(256)
+    float_logits = models.load(tiny())(tokens).logits
+
+    def error_with(smooth, rounding):
+        run = tmp_path / f"{smooth}-{rounding}"
         flags = (*W4, "--smooth", smooth, "--rounding", rounding, "--samples", 40)
-        distquant("quantize", tiny(), "--out", tmp_path / str(number), *data, *flags)
-        logits = simulated_logits(stored_result(tmp_path / str(number)), tokens)
-        errors.append(relative_error(logits, models.load(tiny())(tokens).logits))
-    assert errors[0] > errors[1] > errors[2], errors
+        distquant("quantize", tiny(), "--out", run, *data, *flags)
+        return relative_error(simulated_logits(stored_result(run), tokens), float_logits)
+
+    assert error_with("none", "nearest") > error_with("all", "nearest") > error_with("all", "gptq")
 
 
 def test_a_site_whose_layers_stay_float_is_not_smoothed(tiny, data, tmp_path):
     flags = (*W4, "--alpha", 0.5, "--keep-float", "*.1.mlp.down_proj")
     distquant("quantize", tiny(), "--out", tmp_path, *data, *flags)
     result = stored_result(tmp_path)
-    assert torch.equal(
-        result.block(1).weights["down"].values, result.source.block(1)["down.weight"]
-    )
+    original = result.source.block(1)["down.weight"]
+    assert torch.equal(result.block(1).weights["down"].values, original)
 
 
 def test_another_recipes_statistics_change_nothing(tiny, data, tmp_path):

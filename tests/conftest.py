@@ -1,11 +1,13 @@
-"""xdist's main process loads this file too, and runs no test, so torch is imported on first use."""
+"""The settings, hooks and fixtures that all tests share.
+
+xdist's main process loads this file too, and runs no test, so torch is imported only on first use.
+"""
 
 import functools
 import gc
 import json
 import os
 import signal
-from collections import defaultdict
 from importlib.util import find_spec
 
 import needs
@@ -14,15 +16,17 @@ from hypothesis import settings
 from jobs import forked_jobs
 from warm_workers import warm_workers
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["DO_NOT_TRACK"] = os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", ORT_DISABLE_TELEMETRY="1")
 # No cloud library asks a metadata server for credentials, nor reaches its real storage.
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+CLOSED_PORT = "http://127.0.0.1:1"
 os.environ.update(
-    dict.fromkeys(("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"), "http://127.0.0.1:1")
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    AWS_ENDPOINT_URL=CLOSED_PORT,
+    STORAGE_EMULATOR_HOST=CLOSED_PORT,
 )
 os.environ["PATH"] = needs.PATH
-if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are running tests too
+if "PYTEST_XDIST_WORKER" in os.environ:  # The other cores are running tests too.
     os.environ["OMP_NUM_THREADS"] = "1"
 
 # torch and transformers make millions of lasting objects, which take seconds to scan for garbage.
@@ -34,12 +38,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+# These files start first, in this order.
 LONGEST_FILES = (
-    "test_hf_vllm",  # it builds vLLM on first use
+    "test_hf_vllm",  # It builds vLLM on first use.
     "test_bare_node",
     "test_slurm_cluster",
     "test_traced_families",
-    "test_tensorrt_llm_modelopt",  # this one and the next install an environment on first use
+    "test_tensorrt_llm_modelopt",  # This one and the next install an environment on first use.
     "test_mediapipe_bins",
     "test_histories",
     "test_counts",
@@ -49,7 +54,6 @@ LONGEST_FILES = (
     "test_faults",
     "test_private_ray",
 )
-QUICK_CASES = 2
 LACKS = "this machine lacks "
 
 
@@ -59,55 +63,56 @@ def pytest_addoption(parser):
     )
 
 
-def thin_out(items):
-    """A test's cases past the first few count as slow, unless it marks its slow cases itself."""
-    cases = defaultdict(list)
-    for item in items:
-        cases[item.path, item.originalname].append(item)
-    for alike in cases.values():
-        if not any(item.get_closest_marker("slow") for item in alike):
-            for item in alike[QUICK_CASES:]:
-                item.add_marker("slow")
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+@pytest.hookimpl(tryfirst=True)  # This must see the slow tests before `-m` drops any.
 def pytest_collection_modifyitems(items):
-    """Long files start first and quick ones last, so that the processes end together."""
-    with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
+    """Start the long files first and the quick ones last, so that the processes end together."""
+    files_with_slow_tests = {item.path for item in items if item.get_closest_marker("slow")}
 
-    def turn(item):
+    def start_order(item):
         if item.path.stem in LONGEST_FILES:
             return LONGEST_FILES.index(item.path.stem)
-        return len(LONGEST_FILES) + (item.path not in with_slow_tests)
+        if item.path in files_with_slow_tests:
+            return len(LONGEST_FILES)
+        return len(LONGEST_FILES) + 1
 
-    items.sort(key=turn)
-    thin_out(items)
-    for item in items:
-        sample = item.get_closest_marker("sampled")
-        if sample and not any(each in item.callspec.id for each in sample.args):
-            item.add_marker("thorough")
+    items.sort(key=start_order)
 
 
 def pytest_collection_finish():
-    gc.freeze()
+    gc.freeze()  # The garbage collector need never scan what the imports have made.
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # or pytest and Python scan every object several times on their way out
+    gc.freeze()  # pytest and Python would otherwise scan every object several times as they exit.
 
 
 def pytest_runtest_setup(item):
-    names = [name for mark in item.iter_markers("needs") for name in mark.args]
-    if lacks := [lack for name in names for lack in needs.lacking(name)]:
-        stop = pytest.fail if item.config.getoption("require_needs") else pytest.skip
-        stop(LACKS + ", ".join(lacks))
+    """Skip a test whose `needs` this machine doesn't meet, or fail it under `--require-needs`."""
+    missing = []
+    for mark in item.iter_markers("needs"):
+        for name in mark.args:
+            missing += needs.lacking(name)
+    if not missing:
+        return
+
+    reason = LACKS + ", ".join(missing)
+    if item.config.getoption("require_needs"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def pytest_terminal_summary(terminalreporter):
-    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])]
-    if lists := [reason.partition(LACKS)[2] for reason in reasons if LACKS in reason]:
-        lacks = ", ".join(sorted(set(", ".join(lists).split(", "))))
-        terminalreporter.write_line(f"Skipped {len(lists)} test(s): {LACKS}{lacks}.", yellow=True)
+    """Print how many tests were skipped for their `needs`, and what the machine lacks for them."""
+    skipped = 0
+    missing = set()
+    for report in terminalreporter.stats.get("skipped", []):
+        _file, _line, reason = report.longrepr
+        if LACKS in reason:
+            skipped += 1
+            missing.update(reason.partition(LACKS)[2].split(", "))
+    if skipped:
+        listed = ", ".join(sorted(missing))
+        terminalreporter.write_line(f"Skipped {skipped} test(s): {LACKS}{listed}.", yellow=True)
 
 
 @pytest.fixture(autouse=True)
@@ -119,14 +124,14 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def charts_only_where_tested(request, monkeypatch):
-    """Drawing them takes longer than a tiny model's whole sweep."""
+    """Draw no charts outside test_report.py. They take longer than a tiny model's whole sweep."""
     if request.path.stem != "test_report" and find_spec("matplotlib"):
         monkeypatch.setattr("distquant.evaluation.report.charts.save", lambda *_: b"")
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """`tiny("llama", num_hidden_layers=4)` is the folder of such a model. Don't change it."""
+    """`tiny("llama", num_hidden_layers=4)` returns a random model's folder, which tests share."""
     import models
 
     @functools.cache
@@ -138,6 +143,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
+    """Return a small jsonl file of texts."""
     import models
 
     path = tmp_path_factory.mktemp("text") / "text.jsonl"
@@ -147,13 +153,13 @@ def text_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data(text_file):
-    """Flags for a small calibration, on rows of unequal length."""
+    """Return the flags for a small calibration, on rows of unequal length."""
     return ("--data", text_file, "--samples", 12, "--seq-len", 64)
 
 
 @pytest.fixture
 def any_text(monkeypatch):
-    """For tests that follow a few chosen tokens, which a real job would refuse as too few."""
+    """Let a job calibrate on a few chosen tokens, which it would otherwise refuse as too few."""
     monkeypatch.setattr("distquant.store.calibration.FEWEST_DISTINCT_TOKENS", 1)
 
 

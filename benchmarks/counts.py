@@ -127,7 +127,7 @@ def count_block(source: Source, plan: Plan, folder: Path) -> dict[str, Counter]:
         if has_budget:
             both_plans = [plan, with_every_layer_promoted(plan, source)]
             with tally.phase("finishing"):
-                observer = costs._Costs(both_plans, context, index, tensors)
+                observer = costs.CostObserver(both_plans, context, index, tensors)
             count_backward_pass(tally, context, tensors, observer, states, batches)
             del observer
             job = quantization.QuantizationJob({index: plans}, [])

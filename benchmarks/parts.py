@@ -15,7 +15,7 @@ from distquant.base.files import checksum
 from distquant.base.tensorfile import save_tensors
 from distquant.cluster.session import private_ray
 from distquant.engine.devices import CPU, Copier
-from distquant.engine.hidden import Parcel
+from distquant.engine.hidden import StatesMessage
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.runner import Runner
@@ -40,8 +40,8 @@ def print_rate(name: str, amount: float, unit: str, work: Callable[[], object]) 
 class Relay:
     """A Ray actor that unpacks hidden states and packs them again, as a worker does."""
 
-    def step(self, message: Parcel) -> Parcel:
-        return Parcel.of(message.open(Copier(CPU)))
+    def step(self, message: StatesMessage) -> StatesMessage:
+        return StatesMessage.pack(message.open(Copier(CPU)))
 
 
 def print_transfer_rate(states: States) -> None:
@@ -52,7 +52,7 @@ def print_transfer_rate(states: States) -> None:
         relays = [ray.remote(Relay).remote() for _ in range(2)]
 
         def send_around() -> None:
-            message = ray.put(Parcel.of(states))
+            message = ray.put(StatesMessage.pack(states))
             for hop in range(HOPS):
                 message = relays[hop % 2].step.remote(message)
             ray.get(message)

@@ -99,7 +99,7 @@ def read_statistics(run: PathLike, block: int) -> dict[str, SiteStatistics]:
     # The config of `inspect` checks a path or a URL, and opens it for reading only.
     location = _parse_config(configs.InspectConfig, None, {"path": run})
     with in_local_folders(location) as local, reading_run(Path(local.path)) as stored_run:
-        if stored_run.lacks([file_name]):
+        if stored_run.missing_or_damaged([file_name]):
             raise UserError(f"{run} has no intact statistics for block {block}.")
         tensors = load_file(stored_run.folder / file_name)
         return Statistics.from_tensors(tensors, None).sites

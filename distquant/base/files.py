@@ -84,13 +84,13 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         try:
             new.mkdir()
             # Access is copied first, so that the files are never more exposed than they will be.
-            copy_access(folder, new)
+            copy_permissions(folder, new)
             yield new
 
             for path in (*new.rglob("*"), new):
                 _sync(path)
-            for name in entries(new):
-                copy_access(folder / name, new / name)
+            for name in leaf_paths(new):
+                copy_permissions(folder / name, new / name)
             if folder.exists():
                 folder.rename(old)
             new.rename(folder)
@@ -157,7 +157,7 @@ def _remove_temporary_folders(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def copy_access(old: Path, new: Path) -> None:
+def copy_permissions(old: Path, new: Path) -> None:
     """Give `new` the mode, group and access list of `old`, which it will replace."""
     if not old.exists():
         return
@@ -171,7 +171,7 @@ def copy_access(old: Path, new: Path) -> None:
     os.utime(new)  # `copystat` has copied the old times too.
 
 
-def readers_of(source: Path, copy: Path) -> int:
+def safe_permissions(source: Path, copy: Path) -> int:
     """Return the permission bits with which the folder `copy` shows `source` to nobody new.
 
     The folders above `source` limit its readers too. Those that are also above `copy` guard both
@@ -204,7 +204,7 @@ def restrict(folder: Path, bits: int) -> None:
                 path.chmod(mode & (_SPECIAL_BITS | bits))
 
 
-def entries(folder: Path) -> list[str]:
+def leaf_paths(folder: Path) -> list[str]:
     """Return the sorted relative paths of the files, links and empty folders below `folder`.
 
     A folder that was downloaded from a URL may hold that URL's locks, which are left out.
@@ -227,7 +227,7 @@ def link_or_copy(existing: Path, new: Path) -> None:
         shutil.copyfile(existing, new)
 
 
-def is_start_of(part: Path, whole: Path) -> bool:
+def is_prefix_of(part: Path, whole: Path) -> bool:
     """Return whether the file `part` is a copy of `whole`, or a copy that was cut short."""
     with part.open("rb") as part_file, whole.open("rb") as whole_file:
         while chunk := part_file.read(_COMPARED_BYTES):
@@ -264,7 +264,7 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def damaged(folder: Path, checksums: dict[str, str]) -> list[str]:
+def damaged_files(folder: Path, checksums: dict[str, str]) -> list[str]:
     """Return the names in `checksums` whose files are missing from `folder` or have changed."""
     return [
         name
@@ -282,5 +282,5 @@ def refuse_later_version(stored: dict[str, Any], ours: int, where: Path) -> None
 
 def folder_bytes(folder: Path) -> int:
     """Return the total size of the files below a folder."""
-    paths = (folder / name for name in entries(folder))
+    paths = (folder / name for name in leaf_paths(folder))
     return sum(path.stat().st_size for path in paths if path.is_file())

@@ -7,7 +7,7 @@ import sys
 from distquant import commands
 from distquant.base import early_warning
 from distquant.base.logs import log_to_stderr, printable
-from distquant.cli.output import printed
+from distquant.cli.output import render_outcome
 from distquant.config.arguments import parse_command
 from distquant.errors import GateFailed, Impossible, Stopped, UserError
 
@@ -75,7 +75,7 @@ def _dispatch(argv: list[str]) -> int:
             return compat.main(arguments)
 
     _, config = parse_command(argv)
-    print(printable(commands.run(config, printed)))
+    print(printable(commands.run(config, render_outcome)))
     return 0
 
 

@@ -19,7 +19,7 @@ from distquant.config import (
 )
 
 
-def printed(config: Any, outcome: Outcome) -> str:
+def render_outcome(config: Any, outcome: Outcome) -> str:
     """Return what a command prints: JSON if it was given `--json`, and otherwise text."""
     if getattr(config, "json", False):
         return json.dumps(_json_value(config, outcome), default=asdict)

@@ -39,7 +39,7 @@ _WHY_NOT_SMOOTHED = {"all": "nothing to fold a scale into", "norms": "--smooth n
 def describe_job(job: FinishedJob, scores: Sequence[Scores] = ()) -> str:
     """Describe a job's model, run folder and exports. `scores` has one item for each export."""
     run = job.run
-    lines = [f"Model: {job.source.describe()}", f"Run: {shown(run.folder)}"]
+    lines = [f"Model: {job.source.describe()}", f"Run: {path_as_typed(run.folder)}"]
     if not job.written:
         lines.append("Prepared. `quantize` can now run offline with the same arguments.")
         return "\n".join(lines)
@@ -50,7 +50,7 @@ def describe_job(job: FinishedJob, scores: Sequence[Scores] = ()) -> str:
             origin = "from --act-scales"
         else:
             origin = f"{calibration.samples} samples, {calibration.tokens:,} tokens"
-        lines.append(f"Statistics: {shown(run.folder / CALIBRATION)} ({origin})")
+        lines.append(f"Statistics: {path_as_typed(run.folder / CALIBRATION)} ({origin})")
 
     for written, export_scores in zip_longest(job.written, scores):
         lines.append("")
@@ -84,7 +84,7 @@ def job_json(job: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
 def describe_export(written: FinishedExport, details: list[str]) -> list[str]:
     """Return a headline for an export, then the `details`, what it lacks and how to load it."""
     export = written.export
-    folder = shown(written.folder)
+    folder = path_as_typed(written.folder)
     verb = "Kept" if written.reused else "Wrote"
     size = decimal(folder_bytes(written.folder))
     headline = f"{verb} {folder} ({size}): {export.target}, {export.plan.describe()}"
@@ -286,7 +286,7 @@ class _ArgumentPath(PosixPath):
         return f"./{text}" if text.startswith("-") else text
 
 
-def shown(path: Path) -> Path:
+def path_as_typed(path: Path) -> Path:
     """Return a path as a user would type it: relative to the working folder, if it is in there."""
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())

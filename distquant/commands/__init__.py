@@ -59,11 +59,11 @@ def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
 
 def _dry_run(config: QuantizeConfig) -> Outcome:
     """Report what a job or a sweep would do, without doing it."""
-    from distquant.evaluation import outline
+    from distquant.evaluation import sweep_dry_run
     from distquant.pipeline import preflight
 
     if isinstance(config, SweepConfig):
-        return Outcome(outline.outline(config))
+        return Outcome(sweep_dry_run.describe_dry_run(config))
     make_report = preflight.dry_run_json if config.json else preflight.dry_run
     report, problems = make_report(config)
     return Outcome(report, problems=problems)
@@ -86,7 +86,7 @@ def _export(config: ExportConfig) -> Outcome:
     """Export a run, or the chosen trial of a sweep."""
     from distquant.evaluation import chosen
     from distquant.pipeline import job
-    from distquant.store.study import is_sweep
+    from distquant.store.sweep_folder import is_sweep
 
     if is_sweep(Path(config.run)):
         return Outcome(chosen.export(config))
@@ -105,7 +105,7 @@ def _evaluate(config: EvalConfig) -> Outcome:
     """
     from distquant.evaluation import checkpoints, rescoring, runs
     from distquant.store.run import is_run
-    from distquant.store.study import is_sweep, study_of
+    from distquant.store.sweep_folder import is_sweep, sweep_holding
 
     if config.reference:
         rows = checkpoints.compare(config)
@@ -117,7 +117,7 @@ def _evaluate(config: EvalConfig) -> Outcome:
         )
 
     path = Path(config.run)
-    is_inside_a_sweep = study_of(path) and not is_run(path)
+    is_inside_a_sweep = sweep_holding(path) and not is_run(path)
     evaluate = rescoring.evaluate if is_sweep(path) or is_inside_a_sweep else runs.evaluate
     result = evaluate(config)
     scores = result if isinstance(result, list) else [result]

@@ -14,8 +14,8 @@ from distquant.data.sources import (
     is_on_the_hub,
     names_a_source,
     origins,
-    settings_of,
-    sources_of,
+    resolved_sources,
+    token_settings,
 )
 from distquant.data.tokens import calibration_rows, evaluation_windows
 
@@ -28,6 +28,6 @@ __all__ = [
     "is_on_the_hub",
     "names_a_source",
     "origins",
-    "settings_of",
-    "sources_of",
+    "resolved_sources",
+    "token_settings",
 ]

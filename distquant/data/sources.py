@@ -69,7 +69,7 @@ def _sources_as_given(options: DataOptions) -> Iterable[DataSource]:
     return options.data
 
 
-def sources_of(options: DataOptions) -> list[DataSource]:
+def resolved_sources(options: DataOptions) -> list[DataSource]:
     """Return the sources, with the command's split, configuration and column as their defaults."""
     return [
         replace(
@@ -82,7 +82,7 @@ def sources_of(options: DataOptions) -> list[DataSource]:
     ]
 
 
-def settings_of(options: DataOptions) -> dict[str, Any]:
+def token_settings(options: DataOptions) -> dict[str, Any]:
     """Return the options that the tokens depend on, as JSON values and with absolute paths."""
     settings = asdict(options)
     del settings["cache_dir"]
@@ -111,7 +111,7 @@ def origins(options: DataOptions) -> tuple[Path, ...] | None:
     Such rows come from Python, from a URL, or from a hub data set other than the three public ones
     that have short names.
     """
-    names = [source.data for source in sources_of(options)]
+    names = [source.data for source in resolved_sources(options)]
     names = [name for name in names if not hub.expand_short_name(name)]
     if not all(map(is_local, names)) or any(map(is_url, names)):
         return None
@@ -170,12 +170,12 @@ def local_files(source: DataSource, *, evaluating: bool) -> list[str]:
 
 def _path_on_disk(name: str) -> str:
     """Return a local source's path, after downloading the source if it is a URL."""
-    return str(remote.fetched(name)) if is_url(name) else name
+    return str(remote.download_data(name)) if is_url(name) else name
 
 
 def check_sources(options: DataOptions) -> None:
     """Refuse a file, folder or URL that is missing or of no known format, without reading it."""
-    for source in sources_of(options):
+    for source in resolved_sources(options):
         if not is_url(source.data):
             local_files(source, evaluating=False)
         elif not remote.Bucket(source.data).contents():

@@ -41,7 +41,7 @@ def evaluation_windows(options: DataOptions, tokenizer: Any, vocab: int | None =
 
 def _read_mix(read_source: SourceReader, options: DataOptions, encoder: Encoder) -> Rows:
     """Read each source's share of the samples, and interleave the shares evenly."""
-    mix = sources.sources_of(options)
+    mix = sources.resolved_sources(options)
     counts = apportion([source.weight for source in mix], options.samples)
     if 0 in counts:
         raise UserError(

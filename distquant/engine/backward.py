@@ -55,7 +55,7 @@ class Observer(Protocol):
 
 # A function that builds an observer on a worker, from a block's index and weights. It must be
 # picklable, and it may read the block's statistics.
-Observing = Callable[[Context, int, LazyTensors], Observer]
+ObserverFactory = Callable[[Context, int, LazyTensors], Observer]
 
 
 def run_backwards(
@@ -65,7 +65,7 @@ def run_backwards(
     workers: Supervisor,
     needs: Needs,
     label: str,
-    lacking: Callable[[], dict[int, Observing]],
+    lacking: Callable[[], dict[int, ObserverFactory]],
 ) -> None:
     """Pass gradients backwards through the model, until every block's observer has saved its files.
 
@@ -125,14 +125,14 @@ class _BackwardPass:
 
         That is the block below the nearest saved gradients, or the head if none are saved.
         """
-        saved = self.run.saved(GRADIENTS, len(self.batches))
+        saved = self.run.complete_snapshots(GRADIENTS, len(self.batches))
         usable = [position for position in saved if position > highest_block]
         return min(usable) - 1 if usable else self.source.arch.blocks
 
-    def advance(self, pool: Pool, observers: dict[int, Observing]) -> None:
+    def advance(self, pool: Pool, observers: dict[int, ObserverFactory]) -> None:
         """Go backwards as far as inputs are kept. If the next input isn't, compute it instead."""
         first = self.first_stage(max(observers))
-        kept = self.run.saved(KEPT, len(self.batches))
+        kept = self.run.complete_snapshots(KEPT, len(self.batches))
         if first - 1 in kept:
             self._go_backwards(pool, first, kept, observers)
         else:
@@ -155,7 +155,7 @@ class _BackwardPass:
             record_stage(self.run, stage)
 
     def _go_backwards(
-        self, pool: Pool, first: int, kept: Collection[int], observers: dict[int, Observing]
+        self, pool: Pool, first: int, kept: Collection[int], observers: dict[int, ObserverFactory]
     ) -> None:
         """Run backwards from stage `first`, through the stages whose inputs are kept."""
         lowest_block = min(observers)
@@ -233,7 +233,7 @@ class _BackwardJob:
     batches: list[Batch]
     first: int  # The position of the head, or of the block below the gradients that were saved.
     head: int  # The position of the head.
-    observers: dict[int, Observing]
+    observers: dict[int, ObserverFactory]
 
     def inputs(self, position: int) -> list[str]:
         names = _snapshot_files(position - 1, KEPT, self.batches)

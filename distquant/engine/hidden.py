@@ -21,7 +21,7 @@ class RawTensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class StatesMessage:
     """The message that carries one micro-batch's hidden states from one span to the next.
 
     It holds bytes, since Ray shares a numpy array between processes but pickles a tensor.
@@ -30,7 +30,7 @@ class Parcel:
     tensors: dict[str, RawTensor]
 
     @classmethod
-    def of(cls, states: States, spill_to: Path | None = None) -> "Parcel":
+    def pack(cls, states: States, spill_to: Path | None = None) -> "StatesMessage":
         """Pack states that are on the host. With `spill_to`, write their bytes to files there."""
         tensors = {}
         for number, (key, tensor) in enumerate(states.items()):

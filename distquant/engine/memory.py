@@ -31,7 +31,7 @@ REMEDY = (
 HIDDEN_SHARE = 0.25
 # Estimates are good to about a quarter. So a job is refused only if it needs this many times the
 # memory that there is, and our own choices use at most the memory divided by this.
-CLEAR_MISS = 1.25
+ESTIMATE_MARGIN = 1.25
 PROCESS_BYTES = 500 * 10**6  # Python, torch and transformers, before any tensor.
 CUDA_BYTES = 700 * 10**6  # CUDA's context on a GPU.
 # A backward pass keeps every block's input only if they all fit in this much disk.
@@ -59,7 +59,7 @@ class Capacity:
     spread: bool = False  # Whether it has several GPUs, and so smooths and rounds on the host.
 
 
-def usual_gpus(count: int) -> Capacity:
+def assumed_capacity(count: int) -> Capacity:
     """Return the capacity to assume for a worker with `count` GPUs, before any worker has started.
 
     The GPUs are taken to be H100s, each with an eighth of a usual node's host memory.
@@ -104,7 +104,7 @@ class Needs:
         parts = self._computing_parts(span, self.finishing)
         return {"python": PROCESS_BYTES, **parts, "next_span": span * self.read_ahead}
 
-    def beside_gpu_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
+    def gpu_worker_host_parts(self, span: int = 1, spread: bool = False) -> dict[str, int]:
         """Return a GPU worker's need of host memory, by purpose.
 
         This span and the next are pinned, and so are the results that wait for the disk.
@@ -133,7 +133,7 @@ class Needs:
         """Return the bytes needed and available, for a worker's "GPU" memory and then "host"."""
         if not capacity.gpus:
             return {"host": (self.cpu_bytes(span), capacity.host)}
-        host_bytes = sum(self.beside_gpu_parts(span, capacity.spread).values())
+        host_bytes = sum(self.gpu_worker_host_parts(span, capacity.spread).values())
         return {
             "GPU": (self.gpu_bytes(span, capacity.spread), capacity.gpus),
             "host": (host_bytes, capacity.host),
@@ -144,14 +144,14 @@ class Needs:
 
         def fits(span: int) -> bool:
             memories = self.needed_and_available(capacity, span).values()
-            return all(CLEAR_MISS * needed <= available for needed, available in memories)
+            return all(ESTIMATE_MARGIN * needed <= available for needed, available in memories)
 
         return max(filter(fits, range(1, blocks + 1)), default=1)
 
     def home(self, capacity: Capacity, span: int) -> Home:
         """Return the fastest place with room for a lone worker's hidden states between spans."""
         for kind, (needed, available) in self.needed_and_available(capacity, span).items():
-            room = min(HIDDEN_SHARE * available, available / CLEAR_MISS - needed)
+            room = min(HIDDEN_SHARE * available, available / ESTIMATE_MARGIN - needed)
             if self.hidden <= room:
                 # For a CPU worker, the host is the device.
                 return "host" if capacity.gpus and kind == "host" else "device"
@@ -178,7 +178,7 @@ class Needs:
         return {"this_span": blocks, "working_room": working_room, "embedding": embedding}
 
 
-def needs_of(
+def estimate_needs(
     source: Source, plans: list[Plan], work: TokenCounts, measures_costs: bool = False
 ) -> Needs:
     """Estimate what it takes to quantize a model by all these `plans`, with this much text.
@@ -234,7 +234,7 @@ def check_memory(needs: Needs, capacity: Capacity, span: int, node: str) -> None
             f"A worker needs about {decimal(needed)} of {kind} memory, and has "
             f"{decimal(available)} on {node}."
         )
-        if needed > CLEAR_MISS * available:
+        if needed > ESTIMATE_MARGIN * available:
             raise UserError(f"{problem} {REMEDY}")
         log.warning("%s It may run out.", problem)
 
@@ -249,7 +249,7 @@ def variants_that_fit(source: Source, work: TokenCounts, memory: int) -> int:
     per_variant = largest_block * source.dtype.itemsize + states
 
     smoothing_plan = replace(FLOAT_PLAN, smooth="all")
-    fixed = needs_of(source, [smoothing_plan], work).cpu_bytes() + per_variant
+    fixed = estimate_needs(source, [smoothing_plan], work).cpu_bytes() + per_variant
     # Count on only half the memory, since workers may share a machine.
     return max(1, (memory // 2 - fixed) // per_variant)
 
@@ -267,7 +267,7 @@ def reads_ahead(source: Source, on_gpu: bool) -> bool:
     return on_gpu or not any(is_large(source.arch, index) for index in _distinct_blocks(source))
 
 
-def ran_out(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """Return whether an error means that the host or a GPU ran out of memory."""
     # torch reports a failed allocation on the host as a plain RuntimeError.
     on_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from distquant.cluster.allocation import cores
 from distquant.config import WorkerOptions
 from distquant.config.values import ray_address
-from distquant.engine.memory import REMEDY, Capacity, Needs, check_memory, usual_gpus
+from distquant.engine.memory import REMEDY, Capacity, Needs, assumed_capacity, check_memory
 from distquant.engine.timing import job_seconds, quickest_shape
 from distquant.engine.worker import ObjectStore, Worker, WorkerInfo
 from distquant.errors import UserError, WorkerLost
@@ -222,7 +222,7 @@ def pool_size(options: WorkerOptions, most: int, needs: Needs, blocks: int) -> i
     """
     if options.workers:
         return most
-    capacity = usual_gpus(options.gpus_per_worker)
+    capacity = assumed_capacity(options.gpus_per_worker)
 
     def estimated_seconds(size: int) -> float:
         ring_size, span = plan_ring(options, [capacity] * size, needs, blocks)

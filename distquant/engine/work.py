@@ -10,7 +10,7 @@ from math import ceil, prod
 
 import torch
 
-from distquant.model.deferred import CPU_VALUES, GPU_VALUES, runs_of
+from distquant.model.deferred import CPU_VALUES, GPU_VALUES, expert_chunks
 from distquant.model.experts import DOWN, UP
 from distquant.model.families import Site
 from distquant.model.layout import Linear
@@ -252,8 +252,8 @@ class BlockWork:
             scales_tried = _CANDIDATES if weight_format.searched else 1
             work += Work(traffic=40 * weights * scales_tried)
 
-        expert_chunks = len(gptq_chunks(layer, self._on_gpu))
-        return work + Work(launches=expert_chunks * (60 + steps * launches_per_step))
+        chunk_count = len(gptq_chunks(layer, self._on_gpu))
+        return work + Work(launches=chunk_count * (60 + steps * launches_per_step))
 
     def _matrix_products(self, weights: float) -> Work:
         """Return the work of multiplying every token by this many weights, in the model's type."""
@@ -289,7 +289,7 @@ class BlockWork:
 
     def _chunks(self, layer: Linear) -> int:
         """Return the number of chunks in which a layer's experts are processed, or 1 if dense."""
-        return len(runs_of(layer.shape, GPU_VALUES if self._on_gpu else CPU_VALUES))
+        return len(expert_chunks(layer.shape, GPU_VALUES if self._on_gpu else CPU_VALUES))
 
     def _most_chunks(self) -> int:
         return max(self._chunks(layer) for layer in self._layers)

@@ -16,16 +16,16 @@ import torch
 from distquant.base.paths import PARTIAL, snapshot_file
 from distquant.cluster.allocation import allocation
 from distquant.engine import devices, memory
-from distquant.engine.hidden import Parcel
+from distquant.engine.hidden import StatesMessage
 from distquant.engine.job import Context, Job, Stage, StageProducts, Tasks
 from distquant.engine.saving import Saver
 from distquant.errors import UserError, WorkerLost
-from distquant.model.deferred import LazyTensors, moved
+from distquant.model.deferred import LazyTensors, move_parts
 from distquant.model.kernels import reuse_freed_memory
-from distquant.model.opening import source_on_this_node
 from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States
+from distquant.model.this_node import source_on_this_node
 from distquant.quant.fused import self_test
 from distquant.store.weights import digest_of
 
@@ -171,7 +171,7 @@ class Worker:
                     reading = self._reading_thread.submit(self._read_weights, position)
                     self._early_reads[position] = reading
 
-    def step(self, number: int, message: Parcel | None) -> None:
+    def step(self, number: int, message: StatesMessage | None) -> None:
         """Take micro-batch `number` through the span. A GPU may still be busy when this returns.
 
         The input is the `message` from the previous worker, or else states that were kept here.
@@ -180,7 +180,9 @@ class Worker:
             return
         with self._computing():
             incoming = self._kept_states.pop(number, message)
-            states = incoming.open(self._copier) if isinstance(incoming, Parcel) else incoming
+            states = (
+                incoming.open(self._copier) if isinstance(incoming, StatesMessage) else incoming
+            )
             del incoming  # The input's memory can then be freed after the first stage.
 
             for task, (stage, _) in zip(self._span, self._stages, strict=True):
@@ -196,7 +198,7 @@ class Worker:
             else:
                 self._copies_to_host[number] = self._copier.to_host(states)
 
-    def output(self, number: int) -> Parcel | None:
+    def output(self, number: int) -> StatesMessage | None:
         """Wait for a micro-batch's output to reach the host, and return it for the next worker.
 
         Return None if there is no output, or if this worker keeps it for its own next span.
@@ -206,7 +208,7 @@ class Worker:
         with self._computing():
             wait_for_states = self._copies_to_host.pop(number)
             spill_path = self._spill_folder / str(number) if self._home == "disk" else None
-            message = Parcel.of(wait_for_states(), spill_path)
+            message = StatesMessage.pack(wait_for_states(), spill_path)
             if self._home is None:
                 return message
             self._kept_states[number] = message
@@ -251,7 +253,7 @@ class Worker:
         self._early_reads: dict[int, Future[tuple[LazyTensors, str]]] = {}
         self._stages: deque[tuple[Stage, str]] = deque()
         # The keys of these two are micro-batches' numbers.
-        self._kept_states: dict[int, States | Parcel] = {}
+        self._kept_states: dict[int, States | StatesMessage] = {}
         self._copies_to_host: dict[int, Callable[[], States]] = {}
         self._unreported_spans: deque[list[_FinishedStage] | Exception] = deque()
 
@@ -269,7 +271,7 @@ class Worker:
         # A block that needs several GPUs is smoothed and rounded on the host, so it stays there.
         if len(self._devices) == 1:
             to_device = self._copier.to_device
-            tensors = {name: moved(tensor, to_device) for name, tensor in tensors.items()}
+            tensors = {name: move_parts(tensor, to_device) for name, tensor in tensors.items()}
         return self._job.stage(self._context, position, tensors), digest
 
     def _read_weights(self, position: int) -> tuple[LazyTensors, str]:
@@ -339,6 +341,6 @@ class Worker:
                 yield
         except Exception as error:
             self._failure = error
-            if memory.ran_out(error):
+            if memory.is_out_of_memory(error):
                 message = f"Block {self._position} ran out of memory. {memory.REMEDY}"
                 self._failure = UserError(message)

@@ -18,7 +18,7 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.figures import Figures, standard_error
-from distquant.quant.served import Served, served
+from distquant.quant.third_party import ThirdPartyCheckpoint, read_third_party
 from distquant.store.run import is_run
 from distquant.store.scores import Score
 from distquant.store.trials import Trial
@@ -55,7 +55,7 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     text = read_text(group(config, DataOptions), config_only, config.trust_remote_code)
     source = open_source(location, dtype, to_quantize=False)
 
-    models = [served(_open_checkpoint(name, source, config)) for name in names]
+    models = [read_third_party(_open_checkpoint(name, source, config)) for name in names]
     subjects = [
         Subject(Checkpoint(model.plan, model), _checkpoint_bytes(model.source)) for model in models
     ]
@@ -81,7 +81,11 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
 
 
 def _checkpoint_scores(
-    name: str, model: Served, model_score: Score, baseline: Score | None, max_kl: float | None
+    name: str,
+    model: ThirdPartyCheckpoint,
+    model_score: Score,
+    baseline: Score | None,
+    max_kl: float | None,
 ) -> CheckpointScores:
     """Build what `eval` shows for one folder, with its KL compared to the `baseline` folder's."""
     assert model_score.figures is not None and model_score.scored_text is not None

@@ -33,10 +33,10 @@ from distquant.pipeline.export_folder import SizeLimit, TooLarge, files_digest, 
 from distquant.quant.plan import RECIPES, Plan
 from distquant.store.result import tensor_bytes
 from distquant.store.run import Run
-from distquant.store.study import Study, writing_study
-from distquant.store.texts import Text, kept_text
+from distquant.store.sweep_folder import SweepFolder, writing_sweep
+from distquant.store.texts import Text, load_text
 from distquant.store.trials import Options, Trial, comparable, shown_options, stored_trials
-from distquant.writers.request import plan_exports
+from distquant.writers.request import check_requests
 from distquant.writers.servers import servers_of
 
 log = logging.getLogger(__name__)
@@ -47,17 +47,17 @@ def export(config: ExportConfig) -> job.FinishedJob:
     accepts within --max-size."""
     _refuse_number_options(config)
     refusals: list[str] = []
-    with writing_study(Path(config.run)) as study:
-        candidates = _candidates(study, config)
+    with writing_sweep(Path(config.run)) as sweep_folder:
+        candidates = _candidates(sweep_folder, config)
         text_digest = _text_to_rank_by(candidates, config.test_text)
-        text = kept_text(study.folder, digest=text_digest)
+        text = load_text(sweep_folder.folder, digest=text_digest)
 
-        scores_before = len(study.trials())
+        scores_before = len(sweep_folder.trials())
         as_target: list[Trial] = []
-        for run, trials in trials_by_run(study, _one_score_each(candidates, text_digest)):
-            as_target += _score_as_target(study, run, trials, text, config, refusals)
-        if len(study.trials()) > scores_before:
-            write_report(study.folder, study.table())
+        for run, trials in trials_by_run(sweep_folder, _one_score_each(candidates, text_digest)):
+            as_target += _score_as_target(sweep_folder, run, trials, text, config, refusals)
+        if len(sweep_folder.trials()) > scores_before:
+            write_report(sweep_folder.folder, sweep_folder.table())
 
         # The candidates are of one model and one text, so there is one table at most.
         tables = ranked(comparable([trial for trial in as_target if trial.text == text_digest]))
@@ -67,7 +67,7 @@ def export(config: ExportConfig) -> job.FinishedJob:
             trial = min(row.trials, key=lambda replicate: replicate.order)
             log.info("Exporting trial %s, with a KL of %.4g", trial.name, row.kl)
             try:
-                finished = _export_trial(study, trial, text, config)
+                finished = _export_trial(sweep_folder, trial, text, config)
             except TooLarge as refusal:
                 refusals.insert(0, f"{trial.name}: {refusal}")
                 log.info("Passing over %s", refusals[0])
@@ -85,9 +85,9 @@ def _refuse_number_options(config: ExportConfig) -> None:
         raise UserError("A trial fixes the recipe and its options. Leave those out.")
 
 
-def _candidates(study: Study, config: ExportConfig) -> list[Trial]:
+def _candidates(sweep_folder: SweepFolder, config: ExportConfig) -> list[Trial]:
     """Return every score of the named trial or, for `best`, of one model's quantized trials."""
-    scored = [trial for trial in study.table() if trial.figures and trial.plan]
+    scored = [trial for trial in sweep_folder.table() if trial.figures and trial.plan]
     if config.trial != "best":
         named = [trial for trial in scored if trial.name == config.trial]
         if not named:
@@ -129,7 +129,7 @@ def _one_score_each(trials: list[Trial], text_digest: str) -> list[Trial]:
 
 
 def _score_as_target(
-    study: Study,
+    sweep_folder: SweepFolder,
     run: Run,
     trials: list[Trial],
     text: Text | None,
@@ -144,7 +144,9 @@ def _score_as_target(
     checked_job = reopen_for_trials(run, config.model or moved_model(run, trials[0]))
     source = checked_job.source
     with Supervisor(config, source.arch.blocks) as workers:
-        requests = [_request_for_target(study, checked_job, trial, config) for trial in trials]
+        requests = [
+            _request_for_target(sweep_folder, checked_job, trial, config) for trial in trials
+        ]
         plans = plan_trials(checked_job, requests, workers)
 
         adapted: list[tuple[Trial, Trial]] = []
@@ -153,11 +155,11 @@ def _score_as_target(
                 refusals.append(f"{trial.name}: {plan}")
                 log.info("Passing over %s", refusals[-1])
             else:
-                adapted.append((trial, _trial_for_target(study, run, trial, plan, config)))
+                adapted.append((trial, _trial_for_target(sweep_folder, run, trial, plan, config)))
 
         if text is not None:
             reference = Reference(source, run, workers, as_command("export", config))
-            scored = with_scores(study, [(new, text) for _, new in adapted], reference)
+            scored = with_scores(sweep_folder, [(new, text) for _, new in adapted], reference)
             refusals += [f"{trial.name}: {trial.error}" for trial in scored if trial.error]
             return scored
 
@@ -173,7 +175,7 @@ def _score_as_target(
 
 
 def _request_for_target(
-    study: Study, checked_job: CheckedJob, trial: Trial, config: ExportConfig
+    sweep_folder: SweepFolder, checked_job: CheckedJob, trial: Trial, config: ExportConfig
 ) -> TrialRequest:
     """Check a trial's settings against the export's target. Return the request, or its refusal."""
     recipes = str(trial.options["recipe"]).split("+")
@@ -184,8 +186,8 @@ def _request_for_target(
     calibration = checked_job.run.calibration
     has_only_maxima = calibration is not None and calibration.imported
     try:
-        trial_config = _export_config(study, config, trial)
-        (checked,) = plan_exports([config.to], trial_config, source, has_only_maxima)
+        trial_config = _export_config(sweep_folder, config, trial)
+        (checked,) = check_requests([config.to], trial_config, source, has_only_maxima)
     except UserError as refusal:
         return refusal
 
@@ -197,7 +199,7 @@ def _request_for_target(
 
 
 def _trial_for_target(
-    study: Study, run: Run, trial: Trial, plan: Plan, config: ExportConfig
+    sweep_folder: SweepFolder, run: Run, trial: Trial, plan: Plan, config: ExportConfig
 ) -> Trial:
     """Return an unscored trial of the `plan` that the target makes of this trial's settings."""
     layout = _given_layout_options(config)
@@ -208,12 +210,14 @@ def _trial_for_target(
         for name in target_options:
             options[name] = shown[name]
     return follow_up_trial(
-        study, run, replace(trial, plan=plan, options=options, settings=trial.settings | layout)
+        sweep_folder,
+        run,
+        replace(trial, plan=plan, options=options, settings=trial.settings | layout),
     )
 
 
 def _export_trial(
-    study: Study, trial: Trial, text: Text | None, config: ExportConfig
+    sweep_folder: SweepFolder, trial: Trial, text: Text | None, config: ExportConfig
 ) -> job.FinishedJob:
     """Write a trial's export. If it has a model card, score the written files for that card."""
     card_text = text if servers_of(config.to) else None  # Only exports for servers have a card.
@@ -221,10 +225,12 @@ def _export_trial(
     if config.max_size:
         room_for_scores = 0
         if card_text is not None:
-            room_for_scores = card.room_for(replace(trial, scored_text=card_text.summary))
+            room_for_scores = card.bytes_for_first_score(
+                replace(trial, scored_text=card_text.summary)
+            )
         limit = SizeLimit(config.max_size, room_for_scores)
 
-    finished = job.export_as_given(_export_config(study, config, trial), limit)
+    finished = job.export_as_given(_export_config(sweep_folder, config, trial), limit)
     folder = finished.written[0].folder
     if card_text is None or not (folder / CARD).is_file():
         return finished
@@ -232,18 +238,18 @@ def _export_trial(
     digest = files_digest(read_record(folder))
     is_scored = any(
         stored.files == digest and stored.text == card_text.digest
-        for stored in stored_trials(study.folder)
+        for stored in stored_trials(sweep_folder.folder)
     )
     if not is_scored:
         source = finished.source
         with Supervisor(config, source.arch.blocks) as workers:
             reference = Reference(source, finished.run, workers, as_command("export", config))
-            score_export(study, folder, trial, card_text, reference, max_kl=None)
-    exports.show_on_card(folder, study.folder, config.max_size)
+            score_export(sweep_folder, folder, trial, card_text, reference, max_kl=None)
+    exports.show_on_card(folder, sweep_folder.folder, config.max_size)
     return finished
 
 
-def _export_config(study: Study, config: ExportConfig, trial: Trial) -> ExportConfig:
+def _export_config(sweep_folder: SweepFolder, config: ExportConfig, trial: Trial) -> ExportConfig:
     """Return the config of the plain `export`, from the trial's run, that writes this trial."""
     layout = _given_layout_options(config)
     settings: Options = asdict(NumberOptions())
@@ -255,9 +261,9 @@ def _export_config(study: Study, config: ExportConfig, trial: Trial) -> ExportCo
     words += [f"{option}{value}" for option, value in layout.items()]
     if config.dtype != "auto":
         words.append(config.dtype)
-    out = config.out or str(study.folder / EXPORTS / "-".join(words))
+    out = config.out or str(sweep_folder.folder / EXPORTS / "-".join(words))
 
-    run = study.runs()[trial.run]
+    run = sweep_folder.runs()[trial.run]
     model = config.model or moved_model(run, trial)
     return replace(config, **settings, run=str(run.folder), out=out, model=model)
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from distquant.base.files import damaged, entries, folder_bytes
+from distquant.base.files import damaged_files, folder_bytes, leaf_paths
 from distquant.base.paths import CARD, SOURCE_CARD
 from distquant.config import LayoutOptions
 from distquant.engine.jobs.readers import Written
@@ -59,8 +59,10 @@ def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
         for name, checksum in record["files"].items()
         if name.removeprefix("tokenizer/") not in editable
     }
-    problems = [f"{name} is damaged, missing or edited" for name in damaged(folder, checksums)]
-    for name in entries(folder):
+    problems = [
+        f"{name} is damaged, missing or edited" for name in damaged_files(folder, checksums)
+    ]
+    for name in leaf_paths(folder):
         if name.endswith(_WEIGHT_SUFFIXES) and name not in record["files"]:
             problems.append(f"{name} is no part of the export, and a loader may read it")
     if problems:

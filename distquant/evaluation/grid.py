@@ -67,7 +67,7 @@ class Point:
             self.config.export,
             repr(recipe),
             method.digest,
-            data.settings_of(text) if text else None,
+            data.token_settings(text) if text else None,
         ]
         return content_digest(without_folders(inputs))[:12]
 
@@ -141,7 +141,7 @@ def _data_options(config: QuantizeConfig) -> dict[str, Any]:
 
 def _calibration_settings(config: QuantizeConfig) -> dict[str, Any]:
     """Return all the options that a calibration depends on, with local paths made absolute."""
-    settings = data.settings_of(group(config, DataOptions)) | _model_options(config)
+    settings = data.token_settings(group(config, DataOptions)) | _model_options(config)
     for name in ("model", "act_scales"):
         if settings[name] and Path(settings[name]).exists():
             settings[name] = str(Path(settings[name]).resolve())

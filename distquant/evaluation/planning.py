@@ -15,9 +15,9 @@ from distquant.store.calibration import (
     check_variety,
     stored_calibration,
 )
-from distquant.store.claim import check_claim, claim, source_of, with_weights
+from distquant.store.claim import check_claim, claim, open_runs_model, with_weights
 from distquant.store.run import Run
-from distquant.writers.request import CheckedRequest, plan_exports
+from distquant.writers.request import CheckedRequest, check_requests
 
 # A trial that is refused keeps its place in a list, so that the other trials can go on.
 TrialRequest = CheckedRequest | UserError
@@ -50,7 +50,7 @@ def open_trials(
 
 def reopen_for_trials(run: Run, moved_model: str | None) -> CheckedJob:
     """Return a job that plans more trials from the calibration that a run has stored."""
-    source = source_of(run, moved_model)
+    source = open_runs_model(run, moved_model)
     calibration = stored_calibration(run, source, []) if run.calibration else None
     return CheckedJob(run, source, calibration, overwrite=False, numbers=NumberOptions())
 
@@ -82,7 +82,7 @@ def _check_trial(
     """Check a trial's request, which is for its config's first export, or else has no target."""
     target = config.export[0] if config.export else None
     has_only_maxima = bool(config.act_scales)
-    (checked,) = plan_exports([target], config, source, has_only_maxima)
+    (checked,) = check_requests([target], config, source, has_only_maxima)
     if has_only_maxima and checked.needs_statistics:
         calibration_for(run, config, source, [checked.plan])  # This refuses what maxima can't give.
     check_bits_used(config, [checked])

@@ -16,9 +16,9 @@ from distquant.evaluation import facts
 from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.runs import check_intact, finished_results
 from distquant.model.source import Source
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.run import Run, arithmetic_of, reading_run
-from distquant.store.study import Study, is_sweep
+from distquant.store.sweep_folder import SweepFolder, is_sweep
 from distquant.store.trials import Trial, comparable, latest, stored_trials, trial_of_result
 
 JOINED_REPORT = "distquant-report"
@@ -39,7 +39,7 @@ def report(config: ReportConfig) -> Path:
     for name in (config.run, *config.others):
         folder = Path(name)
         if is_sweep(folder):
-            trials += Study(folder).table()
+            trials += SweepFolder(folder).table()
         else:
             with reading_run(folder) as run:
                 trials += _trials_of_run(run, config)
@@ -50,7 +50,7 @@ def report(config: ReportConfig) -> Path:
 def _trials_of_run(run: Run, config: ReportConfig) -> list[Trial]:
     """Describe a run's results as trials: one for each text scored, or else one with no score."""
     results = finished_results(run)
-    source = source_of(run, config.model)
+    source = open_runs_model(run, config.model)
     run_facts = facts.of_run(run) | _last_command(run)
     scores = latest([trial for trial in stored_trials(run.folder) if trial.is_of(run)])
 

@@ -14,13 +14,13 @@ from distquant.evaluation.report import write_report
 from distquant.evaluation.runs import Scores
 from distquant.evaluation.scoring import Reference, score
 from distquant.evaluation.sweeps import new_trial, with_scores
-from distquant.evaluation.texts import kept_or_read, text_key
+from distquant.evaluation.texts import stored_or_read_text, text_key
 from distquant.pipeline.export_folder import changes_since, read_record
 from distquant.quant.plan import Plan
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.run import Run, writing_run
-from distquant.store.study import Study, is_sweep, study_of, writing_study
-from distquant.store.texts import Text, keep_text
+from distquant.store.sweep_folder import SweepFolder, is_sweep, sweep_holding, writing_sweep
+from distquant.store.texts import Text, save_text
 from distquant.store.trials import Trial
 from distquant.writers.request import Export
 
@@ -32,36 +32,40 @@ def evaluate(config: EvalConfig) -> Scores | list[Scores]:
     """
     path = Path(config.run)
     is_export = not is_sweep(path)
-    sweep_folder = (study_of(path) or path) if is_export else path
-    with writing_study(sweep_folder) as study:
-        by_name = {trial.name: trial for trial in study.trials() if trial.figures and trial.plan}
+    sweep_path = (sweep_holding(path) or path) if is_export else path
+    with writing_sweep(sweep_path) as sweep_folder:
+        by_name = {
+            trial.name: trial for trial in sweep_folder.trials() if trial.figures and trial.plan
+        }
         trials = [
             trial
             for trial in by_name.values()
             if config.recipe in (None, trial.name, trial.options["recipe"])
         ]
         if is_export:
-            trials = _trials_behind_export(study, path, trials)[:1]
+            trials = _trials_behind_export(sweep_folder, path, trials)[:1]
         if not trials:
             raise UserError(f"{path} has no such scored trial. Its results.csv lists those it has.")
         if config.model:
             trials = trials_of_one_model(trials, config.model)
 
         scores = []
-        for run, runs_trials in trials_by_run(study, trials):
-            scores += _score_on_new_text(study, run, runs_trials, config)
-        write_report(study.folder, study.table())
+        for run, runs_trials in trials_by_run(sweep_folder, trials):
+            scores += _score_on_new_text(sweep_folder, run, runs_trials, config)
+        write_report(sweep_folder.folder, sweep_folder.table())
     return scores[0] if is_export else scores
 
 
-def _trials_behind_export(study: Study, folder: Path, trials: list[Trial]) -> list[Trial]:
+def _trials_behind_export(
+    sweep_folder: SweepFolder, folder: Path, trials: list[Trial]
+) -> list[Trial]:
     """Return the trials that this export could have been written from.
 
     Refuse the export if their runs have since been given other weights or statistics.
     """
     record = read_record(folder)
     plan = Plan.from_json(record["plan"])
-    runs = study.runs()
+    runs = sweep_folder.runs()
     same_plan = [trial for trial in trials if trial.plan == plan and trial.run in runs]
     current = [
         trial
@@ -74,23 +78,23 @@ def _trials_behind_export(study: Study, folder: Path, trials: list[Trial]) -> li
 
 
 def _score_on_new_text(
-    study: Study, run: Run, trials: list[Trial], config: EvalConfig
+    sweep_folder: SweepFolder, run: Run, trials: list[Trial], config: EvalConfig
 ) -> list[Scores]:
     """Score one run's trials on the config's text, or the export that it names, and gate them."""
     path = Path(config.run)
     options = group(config, DataOptions)
-    source = source_of(run, config.model or moved_model(run, trials[0]))
-    text = kept_or_read(study.folder, options, source, config.trust_remote_code)
-    keep_text(study.folder, text_key(options, source), text, data.origins(options))
+    source = open_runs_model(run, config.model or moved_model(run, trials[0]))
+    text = stored_or_read_text(sweep_folder.folder, options, source, config.trust_remote_code)
+    save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))
 
     with Supervisor(config, source.arch.blocks) as workers:
         reference = Reference(source, run, workers, as_command("eval", config))
         if is_sweep(path):
-            to_score = [(follow_up_trial(study, run, trial), text) for trial in trials]
-            scored = with_scores(study, to_score, reference)
+            to_score = [(follow_up_trial(sweep_folder, run, trial), text) for trial in trials]
+            scored = with_scores(sweep_folder, to_score, reference)
         else:
-            scored = [score_export(study, path, trials[0], text, reference, config.max_kl)]
-            exports.show_on_card(path, study.folder)
+            scored = [score_export(sweep_folder, path, trials[0], text, reference, config.max_kl)]
+            exports.show_on_card(path, sweep_folder.folder)
         return [_with_verdict(trial, text, config.max_kl, reference) for trial in scored]
 
 
@@ -126,14 +130,16 @@ def trials_of_one_model(trials: list[Trial], model: str | None) -> list[Trial]:
     return [trial for trial in trials if trial.options["model"] == model]
 
 
-def trials_by_run(study: Study, trials: list[Trial]) -> Iterator[tuple[Run, list[Trial]]]:
+def trials_by_run(
+    sweep_folder: SweepFolder, trials: list[Trial]
+) -> Iterator[tuple[Run, list[Trial]]]:
     """Yield each run with its trials, and hold the run's lock meanwhile.
 
     Trials whose weights or statistics have been replaced are left out. Refuse if all of them are.
     """
     has_current_trials = False
     for folder in dict.fromkeys(trial.run for trial in trials):
-        with writing_run(study.folder / folder) as run:
+        with writing_run(sweep_folder.folder / folder) as run:
             current = [trial for trial in trials if trial.run == folder and trial.is_of(run)]
             if current:
                 has_current_trials = True
@@ -142,15 +148,20 @@ def trials_by_run(study: Study, trials: list[Trial]) -> Iterator[tuple[Run, list
         raise UserError(f"The statistics of {trials[0].name} have been replaced. Sweep again.")
 
 
-def follow_up_trial(study: Study, run: Run, trial: Trial) -> Trial:
+def follow_up_trial(sweep_folder: SweepFolder, run: Run, trial: Trial) -> Trial:
     """Return an unscored trial with this one's plan and options, placed after it in the table."""
     assert trial.plan is not None
-    unscored = new_trial(study, run, trial.plan, trial.options, trial.settings)
+    unscored = new_trial(sweep_folder, run, trial.plan, trial.options, trial.settings)
     return replace(unscored, order=[*trial.order, 1])
 
 
 def score_export(
-    study: Study, folder: Path, trial: Trial, text: Text, reference: Reference, max_kl: float | None
+    sweep_folder: SweepFolder,
+    folder: Path,
+    trial: Trial,
+    text: Text,
+    reference: Reference,
+    max_kl: float | None,
 ) -> Trial:
     """Score the files that were exported from a trial, and keep the score in the sweep."""
     run = reference.run
@@ -159,7 +170,7 @@ def score_export(
     ((new_score,),) = score([subject], [text], reference)
     new_score = replace(new_score, facts=facts.of_run(run) | new_score.facts)
     return exports.keep(
-        follow_up_trial(study, run, trial).with_score(new_score), study.folder, max_kl
+        follow_up_trial(sweep_folder, run, trial).with_score(new_score), sweep_folder.folder, max_kl
     )
 
 

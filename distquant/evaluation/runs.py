@@ -18,7 +18,7 @@ from distquant.model.source import Source
 from distquant.pipeline.export_folder import Record, changes_since, read_record
 from distquant.quant.figures import Figures
 from distquant.quant.plan import Plan
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.run import Run, is_run, reading_run
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text
@@ -68,7 +68,7 @@ def evaluate(config: EvalConfig) -> Scores:
 
     with reading_run(folder) as run:
         result, export_folders = _choose_what_to_score(run, config.recipe)
-        source = source_of(run, config.model)
+        source = open_runs_model(run, config.model)
         text = read_text(group(config, DataOptions), source, config.trust_remote_code)
         subjects = [exports.subject_of(export, run, source) for export in export_folders]
         if not subjects:
@@ -115,7 +115,7 @@ def _export_or_plan(reader: Reader) -> Export | Plan:
 
 def check_intact(run: Run, files: list[str]) -> None:
     """Refuse to go on if any of these files of the run is missing or altered."""
-    lacking = run.lacks(files)
+    lacking = run.missing_or_damaged(files)
     if lacking:
         raise UserError(f"{run.folder / lacking[0]} is damaged. Run `distquant quantize` again.")
 

@@ -14,11 +14,11 @@ from distquant.engine.pool import Supervisor
 from distquant.evaluation import exports
 from distquant.evaluation.runs import Scores, score_in_run
 from distquant.evaluation.scoring import Reference
-from distquant.evaluation.texts import kept_or_read, text_key
+from distquant.evaluation.texts import stored_or_read_text, text_key
 from distquant.pipeline import job
 from distquant.store.claim import open_for_run
 from distquant.store.run import reading_run, writing_run
-from distquant.store.texts import keep_text
+from distquant.store.texts import save_text
 
 
 def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
@@ -30,7 +30,7 @@ def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
     folder = Path(config.out)
     with writing_run(folder) as run:
         source = open_for_run(run, config)
-        text = kept_or_read(run.folder, options, source, config.trust_remote_code)
+        text = stored_or_read_text(run.folder, options, source, config.trust_remote_code)
         finished = job.quantize_into(run, source, config)
 
     source = finished.source  # This one has the weights, even if they had to be downloaded.
@@ -48,9 +48,9 @@ def prepare(config: QuantizeConfig) -> job.FinishedJob:
         if options is None:
             return job.prepare_into(run, source, config)
 
-        text = kept_or_read(run.folder, options, source, config.trust_remote_code)
+        text = stored_or_read_text(run.folder, options, source, config.trust_remote_code)
         finished = job.prepare_into(run, source, config)
-        keep_text(run.folder, text_key(options, source), text, data.origins(options))
+        save_text(run.folder, text_key(options, source), text, data.origins(options))
         return finished
 
 

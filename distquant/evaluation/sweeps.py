@@ -22,15 +22,15 @@ from distquant.evaluation.grid import Point, calibrations_of, texts_of, without_
 from distquant.evaluation.planning import TrialRequest, is_stored, open_trials, plan_trials
 from distquant.evaluation.report import write_report
 from distquant.evaluation.scoring import Reference, Subject, has_decode_figures, score
-from distquant.evaluation.texts import kept_or_read, text_key
+from distquant.evaluation.texts import stored_or_read_text, text_key
 from distquant.pipeline.checks import CheckedJob
 from distquant.quant.plan import Plan
 from distquant.store.calibration import calibration_for, save_inputs
 from distquant.store.claim import calibration_changes, model_changes, open_for_run, pinned_commit
 from distquant.store.provenance import Provenance, differences
 from distquant.store.run import Run, arithmetic_of, content_digest, is_run, writing_run
-from distquant.store.study import Study, writing_study
-from distquant.store.texts import Text, keep_text
+from distquant.store.sweep_folder import SweepFolder, writing_sweep
+from distquant.store.texts import Text, save_text
 from distquant.store.trials import Options, Trial, unscored
 
 log = logging.getLogger(__name__)
@@ -53,30 +53,30 @@ def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
     keys_of_part = list(calibrations)[part - 1 :: part_count]
     succeeded = not keys_of_part  # A part that has no calibration to do has not failed.
 
-    with writing_study(Path(config.out), shared=part_count > 1) as study:
-        grid_number = study.begin_grid(content_digest(score_keys)[:12])
+    with writing_sweep(Path(config.out), shared=part_count > 1) as sweep_folder:
+        grid_number = sweep_folder.begin_grid(content_digest(score_keys)[:12])
         for number, key in enumerate(keys_of_part, 1):
-            progress = _describe_progress(study, score_keys)
+            progress = _describe_progress(sweep_folder, score_keys)
             log.info("Calibration %d of %d. %s", number, len(keys_of_part), progress)
             points = calibrations[key]
-            folder = study.folder / calibration_folder(study, key, points[0].config)
+            folder = sweep_folder.folder / calibration_folder(sweep_folder, key, points[0].config)
             with writing_run(folder) as run:
                 try:
-                    if _score_points(config, study, run, points, grid_number):
+                    if _score_points(config, sweep_folder, run, points, grid_number):
                         succeeded = True
                 except UserError as error:
                     # A fault of the model, the text or the workers fails all that share them.
                     if len(calibrations) == 1:
                         raise
                     for point in points:
-                        _record_failure(study, point, grid_number, error)
+                        _record_failure(sweep_folder, point, grid_number, error)
 
         if part == 1:
-            _note_edited_texts(study, [points[0].config for points in calibrations.values()])
-        with study.turn():
-            trials = study.table()
-            write_report(study.folder, trials)
-        log.info("%s", _describe_progress(study, score_keys))
+            _note_edited_texts(sweep_folder, [points[0].config for points in calibrations.values()])
+        with sweep_folder.index_lock():
+            trials = sweep_folder.table()
+            write_report(sweep_folder.folder, trials)
+        log.info("%s", _describe_progress(sweep_folder, score_keys))
     return trials, succeeded
 
 
@@ -84,11 +84,11 @@ def prepare(config: SweepConfig) -> int:
     """Do all of `sweep` that needs the network, and return the number of calibrations prepared."""
     prepared = 0
     refusals = []
-    with writing_study(Path(config.out)) as study:
+    with writing_sweep(Path(config.out)) as sweep_folder:
         for key, points in calibrations_of(config).items():
-            folder = study.folder / calibration_folder(study, key, points[0].config)
+            folder = sweep_folder.folder / calibration_folder(sweep_folder, key, points[0].config)
             with writing_run(folder) as run:
-                job, requests, _ = _open_points(config, study, run, points)
+                job, requests, _ = _open_points(config, sweep_folder, run, points)
                 if all(isinstance(request, UserError) for request in requests):
                     refusals.append(requests[0])
                     continue
@@ -110,23 +110,23 @@ def done_points(trials: list[Trial]) -> set[str]:
     return keys
 
 
-def _describe_progress(study: Study, score_keys: list[str]) -> str:
+def _describe_progress(sweep_folder: SweepFolder, score_keys: list[str]) -> str:
     asked = set(score_keys)
-    done = done_points(study.trials()) & asked
-    return f"The study has {len(done)} of its {len(asked)} scores."
+    done = done_points(sweep_folder.trials()) & asked
+    return f"The sweep has {len(done)} of its {len(asked)} scores."
 
 
-def calibration_folder(study: Study, key: str, config: QuantizeConfig) -> str:
+def calibration_folder(sweep_folder: SweepFolder, key: str, config: QuantizeConfig) -> str:
     """Return the run folder for a config's calibration, relative to the sweep's folder.
 
     The folder is named by `key`, a digest of options that include paths. If the project has moved,
     the key is new, so an existing run is recognized by its model and its tokens instead.
     """
     named_folder = f"{CALIBRATIONS}/{key}"
-    if is_run(study.folder / named_folder):
+    if is_run(sweep_folder.folder / named_folder):
         return named_folder
     with suppress(UserError):  # The job itself will say what is wrong with the config.
-        for folder, run in study.runs().items():
+        for folder, run in sweep_folder.runs().items():
             if _holds_calibration(run, config):
                 return folder
     return named_folder
@@ -137,7 +137,7 @@ def _holds_calibration(run: Run, config: QuantizeConfig) -> bool:
     if config.act_scales:
         settings = {"act_scales": str(Path(config.act_scales).resolve())}
     else:
-        settings = data.settings_of(group(config, DataOptions))
+        settings = data.token_settings(group(config, DataOptions))
     if run.calibration is None:
         return False
     if without_folders(run.calibration.settings) != without_folders(settings):
@@ -154,17 +154,17 @@ def _holds_calibration(run: Run, config: QuantizeConfig) -> bool:
     return not calibration_changes(run, calibration_for(run, config, source, []))
 
 
-def _note_edited_texts(study: Study, configs: list[QuantizeConfig]) -> None:
-    """Record which of the study's calibrations come from files that have been edited since.
+def _note_edited_texts(sweep_folder: SweepFolder, configs: list[QuantizeConfig]) -> None:
+    """Record which of the sweep's calibrations come from files that have been edited since.
 
     `configs` holds one config for each calibration of the current grid. Earlier grids may have read
     the same files with other options, such as another seed, so those are tokenized again.
     """
-    grids_settings = [data.settings_of(group(config, DataOptions)) for config in configs]
+    grids_settings = [data.token_settings(group(config, DataOptions)) for config in configs]
     replaced: set[str] = set()
     current: set[str] = set()
-    # Other parts of the sweep may have added runs since `study` listed them.
-    for run in Study(study.folder).runs().values():
+    # Other parts of the sweep may have added runs since `sweep_folder` listed them.
+    for run in SweepFolder(sweep_folder.folder).runs().values():
         record = run.calibration
         if record is None or record.imported:
             continue
@@ -182,7 +182,7 @@ def _note_edited_texts(study: Study, configs: list[QuantizeConfig]) -> None:
                 replaced.add(record.digest)
             else:
                 current.add(record.digest)
-    study.note_texts(replaced, current)
+    sweep_folder.note_texts(replaced, current)
 
 
 def _reads_same_files(run: Run, config: QuantizeConfig) -> bool:
@@ -191,13 +191,13 @@ def _reads_same_files(run: Run, config: QuantizeConfig) -> bool:
     options = group(config, DataOptions)
     return (
         run.model.name in (config.model, str(Path(config.model).resolve()))
-        and run.calibration.settings["data"] == data.settings_of(options)["data"]
+        and run.calibration.settings["data"] == data.token_settings(options)["data"]
         and bool(data.origins(options))
     )
 
 
 def _open_points(
-    config: SweepConfig, study: Study, run: Run, points: list[Point]
+    config: SweepConfig, sweep_folder: SweepFolder, run: Run, points: list[Point]
 ) -> tuple[CheckedJob, list[TrialRequest], list[Text]]:
     """Check the points that share one calibration, and keep the test texts in the sweep's folder.
 
@@ -208,38 +208,38 @@ def _open_points(
     Supervisor(config, source.arch.blocks)  # This checks the workers' options, and starts none.
     text_options = texts_of(config)
     texts = [
-        kept_or_read(study.folder, options, source, config.trust_remote_code)
+        stored_or_read_text(sweep_folder.folder, options, source, config.trust_remote_code)
         for options in text_options
     ]
 
     job, requests = open_trials(run, source, [point.config for point in points])
     for options, text in zip(text_options, texts, strict=True):
-        keep_text(study.folder, text_key(options, source), text, data.origins(options))
+        save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))
     return job, requests, texts
 
 
 def _score_points(
-    config: SweepConfig, study: Study, run: Run, points: list[Point], grid_number: int
+    config: SweepConfig, sweep_folder: SweepFolder, run: Run, points: list[Point], grid_number: int
 ) -> bool:
     """Calibrate for these points, and score each on every text. Tell whether any has a score."""
-    job, requests, texts = _open_points(config, study, run, points)
+    job, requests, texts = _open_points(config, sweep_folder, run, points)
     with Supervisor(config, job.source.arch.blocks) as workers:
         plans = plan_trials(job, requests, workers)
 
         to_score: list[tuple[Trial, Text]] = []
         for point, plan in zip(points, plans, strict=True):
             if isinstance(plan, UserError):
-                _record_failure(study, point, grid_number, plan)
+                _record_failure(sweep_folder, point, grid_number, plan)
                 continue
-            (study.folder / _failed_trial(point).file).unlink(missing_ok=True)
-            trial = new_trial(study, run, plan, point.options, point.settings)
+            (sweep_folder.folder / _failed_trial(point).file).unlink(missing_ok=True)
+            trial = new_trial(sweep_folder, run, plan, point.options, point.settings)
             for text_number, options in enumerate(texts_of(config)):
                 order = [grid_number, point.number, text_number]
                 on_this_text = replace(trial, order=order, points=[point.key(options)])
                 to_score.append((on_this_text, texts[text_number]))
 
         reference = Reference(job.source, run, workers, as_command("sweep", config))
-        scored = with_scores(study, to_score, reference)
+        scored = with_scores(sweep_folder, to_score, reference)
     return any(trial.figures for trial in scored)
 
 
@@ -248,17 +248,23 @@ def _failed_trial(point: Point) -> Trial:
     return Trial(name=f"failed-{point.key()[:8]}", options=point.options)
 
 
-def _record_failure(study: Study, point: Point, grid_number: int, error: Exception) -> None:
+def _record_failure(
+    sweep_folder: SweepFolder, point: Point, grid_number: int, error: Exception
+) -> None:
     log.warning("Trial %d failed: %s", point.number + 1, error)
-    study.save(replace(_failed_trial(point), error=str(error), order=[grid_number, point.number]))
+    sweep_folder.save(
+        replace(_failed_trial(point), error=str(error), order=[grid_number, point.number])
+    )
 
 
-def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Options) -> Trial:
-    """Return an unscored trial of this plan in one of the study's runs.
+def new_trial(
+    sweep_folder: SweepFolder, run: Run, plan: Plan, options: Options, settings: Options
+) -> Trial:
+    """Return an unscored trial of this plan in one of the sweep's runs.
 
     `options` are what its row in the table shows, and `settings` are what makes its plan again.
     """
-    folder = str(run.folder.relative_to(study.folder))
+    folder = str(run.folder.relative_to(sweep_folder.folder))
     trial = replace(unscored(run, plan, options), settings=settings, run=folder)
     if is_stored(plan):
         return trial
@@ -267,16 +273,16 @@ def new_trial(study: Study, run: Run, plan: Plan, options: Options, settings: Op
 
 
 def with_scores(
-    study: Study, to_score: list[tuple[Trial, Text]], reference: Reference
+    sweep_folder: SweepFolder, to_score: list[tuple[Trial, Text]], reference: Reference
 ) -> list[Trial]:
-    """Return these trials of one run, each with its score on its text, and save them in the study.
+    """Return these trials of one run, each with its score on its text, and save them in the sweep.
 
-    A trial that is listed twice with the same text is returned once. Only scores that the study
+    A trial that is listed twice with the same text is returned once. Only scores that the sweep
     lacks are computed.
     """
     stored = {
         (trial.name, trial.text): trial
-        for trial in study.trials()
+        for trial in sweep_folder.trials()
         if _is_reusable(trial, reference)
     }
     trials = _merge_with_stored(to_score, stored)
@@ -286,7 +292,7 @@ def with_scores(
         if not trial.figures:
             unscored_by_name.setdefault(trial.name, []).append(trial)
         elif trial != stored[key]:  # It has gained a point, or a new name for its model or text.
-            study.save(trial)
+            sweep_folder.save(trial)
 
     # A plan is rounded once for all its texts, so trials that lack the same texts go together.
     by_missing_texts: dict[tuple[str, ...], list[list[Trial]]] = {}
@@ -298,7 +304,7 @@ def with_scores(
     for digests, together in by_missing_texts.items():
         texts = [texts_by_digest[digest] for digest in digests]
         for trial in _score_together(together, texts, reference):
-            study.save(trial)
+            sweep_folder.save(trial)
             trials[trial.name, trial.text] = trial
     return list(trials.values())
 

@@ -13,13 +13,13 @@ from distquant.model.source import Source
 from distquant.store.calibration import (
     Rows,
     check_tokens,
+    fit_to_context_length,
     is_all_on_the_hub,
     stored_calibration,
-    within_positions,
 )
 from distquant.store.run import Run, content_digest
 from distquant.store.scores import Overlap
-from distquant.store.texts import Text, kept_text
+from distquant.store.texts import Text, load_text
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,16 @@ def read_text(options: DataOptions, source: Source, trust_remote_code: bool) -> 
         )
 
     tokenizer = source.tokenizer(trust_remote_code)
-    fitted_options = within_positions(options, source)
+    fitted_options = fit_to_context_length(options, source)
     windows = data.evaluation_windows(fitted_options, tokenizer, source.arch.vocab_size)
     check_tokens(windows, source)
-    return Text(_text_name(options, windows), data.settings_of(options), windows)
+    return Text(_text_name(options, windows), data.token_settings(options), windows)
 
 
 def _text_name(options: DataOptions, windows: Rows) -> str:
     """Name a test text for tables, as in `held-out.jsonl (16 x 2048, seed 1)`."""
     source_names = []
-    for source in data.sources_of(options):
+    for source in data.resolved_sources(options):
         name = Path(source.data).name if data.is_local(source.data) else str(source.data)
         parts = (name, source.data_config, source.split, source.column)
         source_names.append(":".join(part for part in parts if part))
@@ -64,14 +64,14 @@ def _text_name(options: DataOptions, windows: Rows) -> str:
     return f"{' + '.join(source_names)} ({details})"
 
 
-def kept_or_read(
+def stored_or_read_text(
     folder: Path, options: DataOptions, source: Source, trust_remote_code: bool
 ) -> Text:
     """Return a test text, from the run's or sweep's stored copy if it is a data set on the hub.
 
     A local file is always read again, because it may have been edited.
     """
-    stored = kept_text(folder, text_key(options, source))
+    stored = load_text(folder, text_key(options, source))
     if stored is not None and is_all_on_the_hub(options):
         return stored
     return read_text(options, source, trust_remote_code)
@@ -80,7 +80,7 @@ def kept_or_read(
 def text_key(options: DataOptions, source: Source) -> str:
     """Return the key under which a folder stores this text, as tokenized for this model."""
     model = source.location.revision or source.fingerprint
-    return content_digest([data.settings_of(options), model])[:8]
+    return content_digest([data.token_settings(options), model])[:8]
 
 
 def calibration_overlaps(run: Run, source: Source, texts: list[Text]) -> dict[str, Overlap]:
@@ -88,7 +88,7 @@ def calibration_overlaps(run: Run, source: Source, texts: list[Text]) -> dict[st
 
     This compares tokens, so it sees the same text under another name or in another format.
     """
-    if run.lacks([TOKENS]):
+    if run.missing_or_damaged([TOKENS]):
         return {}
     calibration = stored_calibration(run, source, [])
     row_counts = Counter(tuple(row) for row in calibration.rows)

@@ -13,7 +13,7 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.formats.adapter import SAVE_AGAIN, Adapter, MergedRead, match_to_base, merged
 from distquant.model.formats.adapter_settings import ADAPTER_CONFIG
-from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, files_of
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, file_reads
 from distquant.model.formats.hub import Location, fetch_tensor, locate_base
 from distquant.model.own_code import check_own_code
 from distquant.model.skeleton import parse_config, read_config
@@ -238,7 +238,7 @@ def _can_show_a_merge(read: MergedRead) -> bool:
     A LoRA of zeros would not. Nor would an embedding's, as PEFT saves that weight in the adapter.
     """
     weight, a, b = read.parts
-    if files_of(weight)[0].path == files_of(a)[0].path:
+    if file_reads(weight)[0].path == file_reads(a)[0].path:
         return False
     return all(matrix.read(ALL_ROWS).any() for matrix in (a, b))
 

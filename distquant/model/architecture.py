@@ -49,7 +49,7 @@ class Architecture:
         return max(layout.experts for layout in self.layouts)
 
     @property
-    def found(self) -> bool:
+    def has_no_table(self) -> bool:
         """Whether the layout comes from tracing alone, with no table to name its roles."""
         return self.found_for is not None
 
@@ -93,7 +93,7 @@ class Architecture:
         A run's files are keyed by roles and sites. Where no table fixes those names, the run must
         keep them, since a later release might trace the model differently.
         """
-        if not self.found:
+        if not self.has_no_table:
             return None
         distinct = list({id(layout): layout for layout in self.layouts}.values())
         stored = asdict(replace(self, layouts=tuple(distinct)))

@@ -19,7 +19,7 @@ CPU_VALUES = 1 << 18
 GPU_VALUES = 1 << 27
 
 # This selects experts from a stack, by a slice or by their numbers. `...` selects a dense layer.
-Some = slice | Tensor | EllipsisType
+ExpertIndex = slice | Tensor | EllipsisType
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Deferred:
     compute: Callable[..., Tensor]
     parts: tuple["Tensor | Deferred", ...]
 
-    def __getitem__(self, experts: Some) -> "Deferred":
+    def __getitem__(self, experts: ExpertIndex) -> "Deferred":
         """Select some experts of a stack, still without computing them."""
         return replace(self, parts=tuple(_index_experts(part, experts) for part in self.parts))
 
@@ -46,44 +46,44 @@ Lazy = Tensor | Deferred
 LazyTensors = dict[str, Lazy]
 
 
-def real(tensor: Lazy) -> Tensor:
+def materialize(tensor: Lazy) -> Tensor:
     """Compute a deferred tensor. Return an ordinary tensor as it is."""
     if isinstance(tensor, Tensor):
         return tensor
-    return tensor.compute(*(real(part) for part in tensor.parts))
+    return tensor.compute(*(materialize(part) for part in tensor.parts))
 
 
-def picked(tensor: Lazy, experts: Some) -> Tensor:
+def select_experts(tensor: Lazy, experts: ExpertIndex) -> Tensor:
     """Compute and return some experts of a stack. Their numbers may be on any device."""
     if experts is ...:
-        return real(tensor)
+        return materialize(tensor)
     if isinstance(experts, Tensor):
         experts = experts.to(tensor.device)
-    return real(tensor[experts])
+    return materialize(tensor[experts])
 
 
-def held(tensor: Lazy) -> Iterator[Tensor]:
+def stored_parts(tensor: Lazy) -> Iterator[Tensor]:
     """Yield the ordinary tensors that a possibly deferred one keeps in memory."""
     if isinstance(tensor, Tensor):
         yield tensor
     else:
         for part in tensor.parts:
-            yield from held(part)
+            yield from stored_parts(part)
 
 
-def moved(tensor: Lazy, move: Callable[[Tensor], Tensor]) -> Lazy:
+def move_parts(tensor: Lazy, move: Callable[[Tensor], Tensor]) -> Lazy:
     """Apply `move`, such as a copy to a device, to a tensor or to each part of a deferred one."""
     if isinstance(tensor, Tensor):
         return move(tensor)
-    return replace(tensor, parts=tuple(moved(part, move) for part in tensor.parts))
+    return replace(tensor, parts=tuple(move_parts(part, move) for part in tensor.parts))
 
 
-def at_once(device: torch.device) -> int:
+def values_at_once(device: torch.device) -> int:
     """Return how many values one operation should work on at once, on this device."""
     return CPU_VALUES if device.type == "cpu" else GPU_VALUES
 
 
-def runs_of(shape: Sequence[int], values: int) -> list[Some]:
+def expert_chunks(shape: Sequence[int], values: int) -> list[ExpertIndex]:
     """Split a stack of this shape into chunks of experts, each with at most `values` values.
 
     A chunk has at least one expert. A dense matrix is the single chunk `...`.
@@ -95,7 +95,9 @@ def runs_of(shape: Sequence[int], values: int) -> list[Some]:
     return [slice(start, min(start + step, experts)) for start in range(0, experts, step)]
 
 
-def by_runs(chunks: list[Any], work: Callable[[Some], dict[str, Tensor]]) -> dict[str, Tensor]:
+def stack_by_chunks(
+    chunks: list[Any], work: Callable[[ExpertIndex], dict[str, Tensor]]
+) -> dict[str, Tensor]:
     """Call `work` on each chunk of experts, and return its named results as whole stacks.
 
     Each result is copied into its stack at once, since joining them later would hold all twice.
@@ -113,16 +115,18 @@ def by_runs(chunks: list[Any], work: Callable[[Some], dict[str, Tensor]]) -> dic
     return stacks
 
 
-def mapped(function: Callable[[Tensor], Tensor], tensor: Lazy, shape: Sequence[int]) -> Tensor:
+def map_by_chunks(
+    function: Callable[[Tensor], Tensor], tensor: Lazy, shape: Sequence[int]
+) -> Tensor:
     """Apply `function` to a layer's weight of this shape, one chunk of experts at a time."""
 
-    def work(chunk: Some) -> dict[str, Tensor]:
-        return {"result": function(real(tensor[chunk]))}
+    def work(chunk: ExpertIndex) -> dict[str, Tensor]:
+        return {"result": function(materialize(tensor[chunk]))}
 
-    return by_runs(runs_of(shape, at_once(tensor.device)), work)["result"]
+    return stack_by_chunks(expert_chunks(shape, values_at_once(tensor.device)), work)["result"]
 
 
-def _index_experts(part: Lazy, experts: Some) -> Lazy:
+def _index_experts(part: Lazy, experts: ExpertIndex) -> Lazy:
     if isinstance(part, Tensor) and part.itemsize == 1:  # torch can't index every 8-bit float.
         return part.view(torch.uint8)[experts].view(part.dtype)
     return part[experts]

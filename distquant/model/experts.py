@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from distquant.model.deferred import Some, at_once
+from distquant.model.deferred import ExpertIndex, values_at_once
 from distquant.model.kernels import add_rows, take_rows
 from distquant.model.layout import ExpertsForm, Linear
 
@@ -35,8 +35,11 @@ _SIMILAR_LOAD = 0.6
 _FEW_ROWS = 32
 
 
-def forms_in(block: nn.Module, matrix_names: dict[str, list[str]]) -> list[ExpertsForm]:
-    """Describe each module of a block that holds experts. `matrix_names` is from `names_apart`."""
+def find_expert_forms(block: nn.Module, matrix_names: dict[str, list[str]]) -> list[ExpertsForm]:
+    """Describe each module of a block that holds experts.
+
+    `matrix_names` is from `expert_matrix_names`.
+    """
     forms = []
     for name, module in block.named_modules():
         is_repeated = type(module).__name__ in _REPEATED_CLASSES
@@ -62,7 +65,7 @@ def forms_in(block: nn.Module, matrix_names: dict[str, list[str]]) -> list[Exper
     return forms
 
 
-def names_apart(model: Any) -> dict[str, list[str]]:
+def expert_matrix_names(model: Any) -> dict[str, list[str]]:
     """Map each 3-D parameter that transformers stacks as it loads to one expert's matrices in it.
 
     For Mixtral, `gate_up_proj` maps to `w1` and `w3`.
@@ -110,7 +113,7 @@ class Routed:
     real: Tensor  # [experts, rows]: False where a row is padding
 
     @property
-    def some(self) -> Some:
+    def some(self) -> ExpertIndex:
         """An index of these experts in a stack. For one expert it is a slice, to copy nothing."""
         if len(self.numbers) > 1:
             return self.experts
@@ -118,7 +121,7 @@ class Routed:
 
 
 # This maps [experts, rows, in] and those experts' index to [experts, rows, out].
-Product = Callable[[Tensor, Some], Tensor]
+Product = Callable[[Tensor, ExpertIndex], Tensor]
 
 
 class StackedLinear(nn.Module):
@@ -148,7 +151,7 @@ class Experts(nn.Module):
         # The layers get the names that the layout gives them, such as `mlp.experts.*.w1`.
         self.add_module("*", nn.ModuleDict(dict(zip(form.layers, layers, strict=True))))
 
-    def inner(self, rows: Tensor, experts: Some) -> Tensor:
+    def inner(self, rows: Tensor, experts: ExpertIndex) -> Tensor:
         """Return the input of some experts' `down` for [experts, rows, in], unseen by any hook."""
         return self._activate(*(layer.product(rows, experts) for layer in self._layers[:-1]))
 
@@ -182,7 +185,7 @@ class Experts(nn.Module):
         loads = edges.diff()[experts, None]
         numbers, counts = torch.stack([experts, loads[:, 0]]).tolist()
 
-        for chunk in _chunks_of_similar_load(counts, matrix_shape, at_once(device)):
+        for chunk in _chunks_of_similar_load(counts, matrix_shape, values_at_once(device)):
             row_numbers = torch.arange(_padded_rows(counts[chunk.start]), device=device)
             picks = sorted_picks[first_picks[chunk] + row_numbers.minimum(loads[chunk] - 1)]
             is_real = row_numbers < loads[chunk]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distquant.model.deferred import Some
+from distquant.model.deferred import ExpertIndex
 from distquant.model.determinism import deterministic_attention
 from distquant.model.experts import Routed
 from distquant.model.kernels import linear
@@ -38,7 +38,7 @@ class Tap:
     routed: Routed | None = None
 
     @property
-    def some(self) -> Some:
+    def some(self) -> ExpertIndex:
         """An index of this tap's experts in a stack. For a dense layer it selects everything."""
         return self.routed.some if self.routed else ...
 
@@ -78,7 +78,7 @@ def head_gradients(
     bias = outside.get(f"{head}.bias")
     with torch.enable_grad():
         leaves = _as_leaves(states)
-        head_inputs = runner.finale(outside, states | leaves)
+        head_inputs = runner.head_input(outside, states | leaves)
 
     token_rows = head_inputs.detach().flatten(0, 1).to(weight.dtype)
     signs = RandomSigns(number, len(token_rows), len(weight), token_rows.device)

@@ -142,7 +142,7 @@ class BlockLayout:
         """Return the keys of a site's statistics: its name, or a numbered one for each expert."""
         return numbered(site.name, self.experts)
 
-    def watched_at(self, site: Site) -> str:
+    def module_to_hook(self, site: Site) -> str:
         """Return the name of a module on which a hook sees all of a site's input.
 
         An expert is given only the tokens that are routed to it. So if experts consume the site,

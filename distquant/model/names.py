@@ -16,8 +16,8 @@ from transformers.core_model_loading import (
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.formats.checkpoint import Checkpoint, Stored, equal, files_of
-from distquant.model.formats.stacks import stacked_names, taken_apart
+from distquant.model.formats.checkpoint import Checkpoint, Stored, equal, file_reads
+from distquant.model.formats.stacks import split_stack, stacked_names
 from distquant.model.layout import ExpertsForm
 
 # Older checkpoints store these buffers, which transformers now computes.
@@ -55,10 +55,10 @@ class DiskNames:
 
 
 @dataclass(frozen=True)
-class Sorted:
+class SortedTensors:
     """A checkpoint's tensors, divided into those of the language model and the others."""
 
-    own: Checkpoint  # the language model's, by its names, with a matrix for each expert
+    language_model: Checkpoint  # by its own names, with a matrix for each expert
     others: Checkpoint  # those that the language model has no use for, by their names on disk
     names: DiskNames
 
@@ -72,7 +72,7 @@ class _Stack(NamedTuple):
     kind: str  # `weight` or `bias`
 
 
-def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> Sorted:
+def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> SortedTensors:
     """Rename a checkpoint's tensors as transformers would, and set aside those that it drops."""
     conversions = get_model_conversion_mapping(skeleton)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
@@ -110,9 +110,9 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
         _add_tensors(language, parts, disk_name)
 
     if not arch.family.added:  # A built-in table has the published names.
-        return Sorted(language, others, DiskNames())
+        return SortedTensors(language, others, DiskNames())
     renamed = _with_module_names(_published_names(disk_names, renamings, arch), arch)
-    return Sorted(language, others, DiskNames(renamed, frozenset(transposed_stacks)))
+    return SortedTensors(language, others, DiskNames(renamed, frozenset(transposed_stacks)))
 
 
 def expected_tensors(skeleton: Any, arch: Architecture, dtype: torch.dtype | None) -> Checkpoint:
@@ -175,7 +175,7 @@ def _add_tensors(checkpoint: Checkpoint, tensors: Checkpoint, disk_name: str) ->
     """Add the parts of the tensor `disk_name` to a checkpoint. Refuse any that contradicts it."""
     for name, stored in tensors.items():
         if name in checkpoint and not equal(stored, checkpoint[name]):
-            first_name = files_of(checkpoint[name])[0].key.name
+            first_name = file_reads(checkpoint[name])[0].key.name
             raise UserError(
                 f"The model holds one tensor twice, with different values: as {first_name}, and as "
                 f"{disk_name}. Remove the one that you don't mean."
@@ -204,7 +204,7 @@ def _split_experts(
     if name not in stacks or len(stored.shape) < 2:
         return {name: stored}
     block, form, layers, kind = stacks[name]
-    parts = taken_apart(stored, form, layers, kind, form.transposed != is_transposed)
+    parts = split_stack(stored, form, layers, kind, form.transposed != is_transposed)
     return {f"{block}.{name_in_block}": part for name_in_block, part in parts.items()}
 
 

@@ -42,7 +42,6 @@ from distquant.model.rotation import check_rotatable
 from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config
 from distquant.model.source import Source
 from distquant.model.task import generates
-from distquant.model.this_node import source_on_this_node  # noqa: F401
 from distquant.model.tracing import architecture_of
 from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
 
@@ -239,8 +238,8 @@ def _sort_by_use(model: _Model, checkpoint: Checkpoint) -> _Tensors:
 
     by_use = sort_tensors(checkpoint, model.skeleton, model.arch)
     if model.arch.towers:
-        return _Tensors(by_use.own, carried=by_use.others, names=by_use.names)
-    return _Tensors(by_use.own, carried=tower, extras=by_use.others, names=by_use.names)
+        return _Tensors(by_use.language_model, carried=by_use.others, names=by_use.names)
+    return _Tensors(by_use.language_model, carried=tower, extras=by_use.others, names=by_use.names)
 
 
 def _merge_if_needed(model: _Model, adapter: Adapter, base: _Tensors) -> _Tensors:
@@ -320,7 +319,7 @@ def _float32_tensors(
     In a 16-bit model they are those that its makers stored in float32. In a float32 model they are
     those that transformers always loads so. A family that has a table has no such tensors.
     """
-    if not model.arch.found:
+    if not model.arch.has_no_table:
         return frozenset()
     names = {name for name, stored in tensors.items() if stored.dtype == torch.float32}
     if stored_dtype == torch.float32:

@@ -18,7 +18,7 @@ from torch.func import functional_call
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import at_once
+from distquant.model.deferred import values_at_once
 from distquant.model.families import FAMILIES, QWEN3, Family
 from distquant.model.formats.checkpoint import ALL_ROWS, Stored
 
@@ -88,7 +88,7 @@ def _rotate_into(target: Tensor, source: Tensor, gain: Tensor | None, head_dim: 
     `gain` is a norm's weight, [hidden size, 1], to multiply by first. If `head_dim` is above 1, the
     columns form heads of that size, and each head is rotated too.
     """
-    columns_at_once = max(at_once(source.device) // len(source), _FEWEST_VECTORS)
+    columns_at_once = max(values_at_once(source.device) // len(source), _FEWEST_VECTORS)
     step = math.ceil(columns_at_once / head_dim) * head_dim
     for chunk, target_chunk in zip(source.split(step, 1), target.split(step, 1), strict=True):
         chunk = rotate(chunk if gain is None else chunk.float() * gain)

@@ -10,7 +10,15 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import Deferred, Lazy, LazyTensors, Some, mapped, picked, real
+from distquant.model.deferred import (
+    Deferred,
+    ExpertIndex,
+    Lazy,
+    LazyTensors,
+    map_by_chunks,
+    materialize,
+    select_experts,
+)
 from distquant.model.experts import Experts, Product, StackedLinear
 from distquant.model.kernels import linear, packed
 from distquant.model.layout import BlockLayout, Linear, fuse
@@ -64,7 +72,7 @@ class Runner(Stepper):
             parts = tuple(tensors[f"{layer.role}.weight"] for layer in linears)
             weight: Lazy = Deferred(partial(fuse, linears), parts)
             if not brief:
-                weight = real(weight).to(device, dtype).contiguous()
+                weight = materialize(weight).to(device, dtype).contiguous()
             bias = small_tensors.get(f"{name}.bias")
             if bias is not None:
                 bias = bias.to(device, dtype)
@@ -98,17 +106,17 @@ class Runner(Stepper):
             take_shard = partial(_shard, number, len(devices), device, dtype)
             weight_shard: Lazy
             if is_deferred:
-                weight_shard = Deferred(real, (weight,))
+                weight_shard = Deferred(materialize, (weight,))
             elif isinstance(weight, Tensor) and weight.dtype == dtype:
                 weight_shard = take_shard(weight)
             else:
-                weight_shard = mapped(take_shard, weight, layer.shape)
-            bias_shard = None if bias is None else take_shard(real(bias))
+                weight_shard = map_by_chunks(take_shard, weight, layer.shape)
+            bias_shard = None if bias is None else take_shard(materialize(bias))
             products.append(partial(_product, weight_shard, bias_shard))
         if len(products) == 1:
             return StackedLinear(layer.shape, products[0])
 
-        def joined_product(rows: Tensor, experts: Some) -> Tensor:
+        def joined_product(rows: Tensor, experts: ExpertIndex) -> Tensor:
             return torch.cat([product(rows, experts) for product in products], -1)
 
         return StackedLinear(layer.shape, joined_product)
@@ -138,7 +146,7 @@ def _small_tensors(layout: BlockLayout, tensors: LazyTensors) -> dict[str, Tenso
     """Return a block's tensors, by the model's names, less its layers' weights and its experts."""
     weights = {f"{role}.weight" for role in layout.linears}
     small = {
-        key: real(tensor)
+        key: materialize(tensor)
         for key, tensor in tensors.items()
         if key not in weights and "*" not in key
     }
@@ -182,7 +190,7 @@ def _product(
     weight: Lazy,
     bias: Tensor | None,
     inputs: Tensor,
-    experts: Some = ...,
+    experts: ExpertIndex = ...,
     dense_layer: _DenseProduct | None = None,
 ) -> Tensor:
     """Apply a linear layer, or some experts of a stacked one, on the device that has the weight.
@@ -199,9 +207,9 @@ def _product(
     return linear(inputs.to(weight.device), weight, bias).to(inputs.device)
 
 
-def _materialize(tensor: Lazy, experts: Some, inputs: Tensor) -> Tensor:
+def _materialize(tensor: Lazy, experts: ExpertIndex, inputs: Tensor) -> Tensor:
     """Return some experts' part of a tensor. A deferred one takes the inputs' device and type."""
-    part = picked(tensor, experts)
+    part = select_experts(tensor, experts)
     return part.to(inputs.device, inputs.dtype) if isinstance(tensor, Deferred) else part
 
 
@@ -219,7 +227,7 @@ class _DifferentiableProduct(torch.autograd.Function):
         transpose: Tensor | None,
         bias: Tensor | None,
         inputs: Tensor,
-        experts: Some,
+        experts: ExpertIndex,
     ) -> Tensor:
         context.layer = weight, transpose, experts
         # Autograd switches gradients off in here, so this doesn't come back to this class.

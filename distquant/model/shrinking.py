@@ -24,12 +24,12 @@ _GROUPS = ("n_group", "topk_group", "mamba_n_groups")
 _INNER_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "dff", "lora_rank")
 
 
-def shrunken(config: Config, blocks: int) -> Config:
+def shrink_config(config: Config, blocks: int) -> Config:
     """Return a narrow copy of a config, with the first `blocks` blocks, and one in each tower."""
     small = _narrowed(_with_first_blocks(config, blocks))
     for key, part in config.items():
         if key == "text_config" and part:
-            small[key] = shrunken(part, blocks)
+            small[key] = shrink_config(part, blocks)
         elif key.endswith("_config") and isinstance(part, dict) and "model_type" in part:
             small[key] = _narrowed(_with_first_blocks(part, 1), is_tower=True)
     return small

@@ -26,7 +26,7 @@ from distquant.model.formats.checkpoint import (
     CodedRead,
     Stored,
     eager,
-    files_of,
+    file_reads,
     read_into,
 )
 from distquant.model.formats.hub import Location
@@ -79,7 +79,7 @@ class Source:
     @property
     def has_weights(self) -> bool:
         """Whether the tensors' values can be read. A config-only source has just their shapes."""
-        return any(files_of(stored) for stored in self.checkpoint.values())
+        return any(file_reads(stored) for stored in self.checkpoint.values())
 
     @property
     def rotated(self) -> bool:
@@ -118,7 +118,7 @@ class Source:
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         """Read some rows of one of the language model's tensors, by transformers' name for it."""
         tensor = self._read(name, rows)
-        return finite(tensor, name) if self.checks_values else tensor
+        return check_finite(tensor, name) if self.checks_values else tensor
 
     def read_carried(self, name: str) -> Tensor:
         """Read a tensor that the language model doesn't use, by its name on disk."""
@@ -127,7 +127,7 @@ class Source:
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=dtype, device="meta")
         tensor = stored.read(ALL_ROWS)
-        return tensor if dtype == tensor.dtype else finite(tensor.to(dtype), name)
+        return tensor if dtype == tensor.dtype else check_finite(tensor.to(dtype), name)
 
     def outer(self, name: str, rows: slice = ALL_ROWS) -> Tensor | None:
         """Read a tensor outside the blocks by role, such as `final_norm.bias`, if there is one."""
@@ -328,7 +328,7 @@ class Source:
         return stack
 
 
-def finite(tensor: Tensor, name: str) -> Tensor:
+def check_finite(tensor: Tensor, name: str) -> Tensor:
     """Return the tensor, or refuse the model if the tensor holds an infinity or a NaN."""
     if tensor.is_meta or tensor.numel() == 0 or not tensor.is_floating_point():
         return tensor

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import LazyTensors, real
+from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.skeleton import kept_in_float32
 from distquant.model.states import HIDDEN, TOKENS, States, flat, nested, without
 
@@ -45,7 +45,7 @@ class _CacheTap:
 
 
 class Stepper:
-    """Runs a model in steps: `embed`, then `run` for each block, then `finale` and `logits`.
+    """Runs a model in steps: `embed`, then `run` for each block, then `head_input` and `logits`.
 
     It changes the skeleton that it is given, which is of no other use afterwards.
     """
@@ -74,12 +74,12 @@ class Stepper:
         return torch.float32 if name in self._float32 else dtype
 
     def placed(self, tensors: LazyTensors, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Put the tensors outside the blocks on the device, as `embed` and `finale` take them.
+        """Put the tensors outside the blocks on the device, as `embed` and `head_input` take them.
 
         `tensors` go by our keys, and the result by the model's names. A tensor that is not given
         becomes zeros that take no memory.
         """
-        given = {self.arch.outer[key]: real(tensor) for key, tensor in tensors.items()}
+        given = {self.arch.outer[key]: materialize(tensor) for key, tensor in tensors.items()}
         placed = {}
         for name, template in self._outside.items():
             is_float = template.is_floating_point()
@@ -163,7 +163,7 @@ class Stepper:
             next_states.update(flat(call[argument], flow.takes[argument]))
         return without(next_states, *flow.ends)
 
-    def finale(self, outside: dict[str, Tensor], states: States) -> Tensor:
+    def head_input(self, outside: dict[str, Tensor], states: States) -> Tensor:
         """Run what follows the last block, such as the final norm, and return the head's input."""
         head_inputs: list[Tensor] = []
 

@@ -143,7 +143,7 @@ def show_scores(folder: Path, scores: Sequence[Score], max_size: int | None) -> 
             return
 
 
-def room_for(score: Score) -> int:
+def bytes_for_first_score(score: Score) -> int:
     """Count the bytes that a first score adds to a card."""
     before = marked("scores", _scores_part([]))
     after = marked("scores", _scores_part([score]))

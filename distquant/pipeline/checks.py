@@ -6,14 +6,14 @@ Nothing here changes the run folder.
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from distquant.base.files import entries
+from distquant.base.files import leaf_paths
 from distquant.base.paths import EXPORTS, KEPT
 from distquant.config import NumberOptions, QuantizeConfig, group
-from distquant.engine.memory import Needs, needs_of
+from distquant.engine.memory import Needs, estimate_needs
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
-from distquant.pipeline.export_folder import Destination, SizeLimit, held_record, provenance_of
+from distquant.pipeline.export_folder import Destination, SizeLimit, existing_record, provenance_of
 from distquant.pipeline.preflight import check_disk
 from distquant.pipeline.unused_options import check_options_used
 from distquant.quant.batches import TokenCounts
@@ -28,7 +28,7 @@ from distquant.writers.request import (
     Export,
     SizeBudget,
     SpareCostliest,
-    plan_exports,
+    check_requests,
     resolve,
 )
 
@@ -50,7 +50,9 @@ class CheckedJob:
         batches = self.calibration.batches() if self.calibration else []
         plans = [checked.plan for checked in requests]
         measures_costs = any(checked.request.choice for checked in requests)
-        return needs_of(self.source, plans, TokenCounts.of(batches), measures_costs=measures_costs)
+        return estimate_needs(
+            self.source, plans, TokenCounts.of(batches), measures_costs=measures_costs
+        )
 
 
 def check_quantize(
@@ -62,7 +64,7 @@ def check_quantize(
     passed their checks.
     """
     has_only_maxima = bool(config.act_scales)
-    requests = plan_exports(config.export, config, source, has_only_maxima)
+    requests = check_requests(config.export, config, source, has_only_maxima)
     check_options_used(config, requests, source.arch)
     source.check_tokenizer_file()
 
@@ -75,7 +77,7 @@ def check_quantize(
         # The plans above only guarded the download. A config doesn't show the weights' type, their
         # published codes or whether the head is tied, and a plan depends on all three.
         source = with_weights(source, config)
-        requests = plan_exports(config.export, config, source, has_only_maxima)
+        requests = check_requests(config.export, config, source, has_only_maxima)
 
     check_claim(run, source, calibration, config.overwrite)
     job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
@@ -135,7 +137,7 @@ def check_room(
             new_results[plan] = checked
 
     run_bytes = sum(result_bytes(job.source, plan) for plan in new_results)
-    has_begun_backward_pass = bool(run.saved(KEPT, 1))
+    has_begun_backward_pass = bool(run.complete_snapshots(KEPT, 1))
     if job.calibration and not has_begun_backward_pass:
         run_bytes += job.needs(list(new_results.values())).kept
     if not job.out:
@@ -162,7 +164,7 @@ def _destination_before_choice(job: CheckedJob, checked: CheckedRequest) -> Dest
     """
     export = checked.export
     folder = _folder_of(job, export)
-    record = held_record(folder, None if job.out else job.run.exports.get(export.name))
+    record = existing_record(folder, None if job.out else job.run.exports.get(export.name))
     if record is None:
         return destination_of(job, export)
 
@@ -171,7 +173,7 @@ def _destination_before_choice(job: CheckedJob, checked: CheckedRequest) -> Dest
     if plan is not None:
         return destination_of(job, replace(export, plan=plan))
 
-    if entries(folder) and not job.overwrite:
+    if leaf_paths(folder) and not job.overwrite:
         asked = checked.plan.describe()
         if isinstance(checked.request.choice, SpareCostliest):
             asked += f" with --keep-float auto:{checked.request.choice.count}"

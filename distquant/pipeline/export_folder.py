@@ -18,11 +18,11 @@ from typing import Any
 from distquant.base.files import (
     atomic_folder,
     checksum,
-    damaged,
-    entries,
+    damaged_files,
     folder_bytes,
-    is_start_of,
+    is_prefix_of,
     json_text,
+    leaf_paths,
     read_json,
     write_json,
 )
@@ -33,8 +33,8 @@ from distquant.engine.pool import Pool
 from distquant.engine.ring import run_tasks
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import open_file
-from distquant.model.opening import source_on_this_node
 from distquant.model.source import Source
+from distquant.model.this_node import source_on_this_node
 from distquant.pipeline.card import ExportCard, write_card
 from distquant.store.provenance import NO_CALIBRATION, Provenance, differences
 from distquant.store.result import Result
@@ -96,7 +96,7 @@ def record_of(provenance: Provenance, checksums: dict[str, str]) -> Record:
     return {"format_version": FORMAT_VERSION, **provenance.to_json(), "files": checksums}
 
 
-def held_record(folder: Path, known: Record | None = None) -> Record | None:
+def existing_record(folder: Path, known: Record | None = None) -> Record | None:
     """Return the record of the export in this folder, or None if there is no export.
 
     `known` is the run's copy of the record. It wins, since the folder's own may have been edited.
@@ -193,7 +193,7 @@ class Destination:
         the one that is there.
         """
         _check_writable(folder)
-        record = held_record(folder, known)
+        record = existing_record(folder, known)
         destination = cls(
             export,
             folder,
@@ -212,7 +212,7 @@ class Destination:
             return replace(destination, finished=True)
 
         _refuse_users_files(folder, record)
-        present = entries(folder)
+        present = leaf_paths(folder)
         if not present:  # The user has moved the export away, so nothing can be lost.
             return destination
         if not overwrite:
@@ -258,7 +258,7 @@ class Destination:
 
 def faulty_files(folder: Path, record: Record) -> list[str]:
     """List an export's files, the record included, that are missing or not as they were written."""
-    faulty = damaged(folder, record["files"])
+    faulty = damaged_files(folder, record["files"])
     record_path = folder / RECORD
     if not record_path.is_file() or record_path.read_bytes() != json_text(record).encode():
         faulty.append(RECORD)
@@ -280,7 +280,7 @@ def refuse_edits(folder: Path, faulty: list[str], rewritten: Path | None = None)
             is_edited = _parses(path)
         else:
             new_version = rewritten / name
-            is_cut_short = new_version.exists() and is_start_of(path, new_version)
+            is_cut_short = new_version.exists() and is_prefix_of(path, new_version)
             is_edited = not is_cut_short
         if is_edited:
             raise UserError(
@@ -305,7 +305,7 @@ def _refuse_users_files(folder: Path, record: Record) -> None:
     """Refuse a folder that holds anything that the record doesn't list, or any symbolic link."""
     our_files = {Path(name) for name in export_file_names(record)}
     our_paths = our_files | {path.parent for path in our_files}
-    for name in entries(folder):
+    for name in leaf_paths(folder):
         # distquant writes no link, so a link is the user's whatever its name.
         if Path(name) not in our_paths or (folder / name).is_symlink():
             raise UserError(

@@ -6,13 +6,13 @@ from math import ceil
 from distquant.cluster.allocation import cores
 from distquant.config import QuantizeConfig
 from distquant.engine.memory import (
-    CLEAR_MISS,
+    ESTIMATE_MARGIN,
     PROCESS_BYTES,
     Capacity,
     Home,
     Needs,
-    needs_of,
-    usual_gpus,
+    assumed_capacity,
+    estimate_needs,
 )
 from distquant.engine.pool import fewest_workers, plan_ring, pool_size
 from distquant.engine.timing import H100, Rates, block_time, cpu_rates, job_seconds, ring_seconds
@@ -73,7 +73,7 @@ class Forecast:
     def host_memory(self) -> dict[str, int]:
         """Return what a worker holds in its node's memory, by purpose."""
         if self.has.gpus:
-            parts = self.needs.beside_gpu_parts(self.span, self.has.spread)
+            parts = self.needs.gpu_worker_host_parts(self.span, self.has.spread)
             return {**parts, "hidden_states": self._hidden_bytes_at("host")}
         parts = self.needs.cpu_parts(self.span)
         return {**parts, "hidden_states": self._hidden_bytes_at("device")}
@@ -84,7 +84,7 @@ class Forecast:
         workers_memory = workers * sum(self.host_memory().values())
         memory_parts = {
             "workers": workers_memory,
-            "margin": ceil((CLEAR_MISS - 1) * workers_memory),
+            "margin": ceil((ESTIMATE_MARGIN - 1) * workers_memory),
             "ray_and_driver": _RAY_BYTES + workers * PROCESS_BYTES,
         }
 
@@ -127,9 +127,9 @@ def forecast(
     if calibrates and not config.act_scales:
         length = min(config.seq_len, source.arch.max_positions)
         tokens = TokenCounts.at_most(config.samples, length, config.batch_size, source.expert_share)
-    needs = needs_of(source, plans, tokens, measures_costs=measures_costs)
+    needs = estimate_needs(source, plans, tokens, measures_costs=measures_costs)
 
-    capacity = usual_gpus(config.gpus_per_worker if gpus else 0)
+    capacity = assumed_capacity(config.gpus_per_worker if gpus else 0)
     possible_workers = max(1, gpus // config.gpus_per_worker)
     pool = min(config.workers or fewest_workers(possible_workers, blocks), blocks)
     if gpus:

@@ -10,7 +10,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.columns import aligned
-from distquant.base.files import damaged
+from distquant.base.files import damaged_files
 from distquant.base.paths import (
     CALIBRATION,
     CALIBRATIONS,
@@ -26,12 +26,12 @@ from distquant.errors import UserError, first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.pipeline.export_folder import Record, changes_since, export_file_names, read_record
-from distquant.pipeline.foreign import is_modelopts, verify_modelopts
+from distquant.pipeline.third_party import is_modelopt_checkpoint, verify_modelopt_checkpoint
 from distquant.quant.plan import FLOAT_PLAN, Plan
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.result import Result
 from distquant.store.run import Run, is_run, read_run
-from distquant.store.study import Study, is_sweep
+from distquant.store.sweep_folder import SweepFolder, is_sweep
 from distquant.store.trials import read_trial, trial_files
 from distquant.writers import writer_for
 from distquant.writers.listing import Entry, list_tensor_files
@@ -173,7 +173,7 @@ def verify(config: VerifyConfig) -> str:
 def _verify_sweep(folder: Path, config: VerifyConfig) -> str:
     """Check a sweep's scores, each of its runs, and its exports."""
     score_files = trial_files(folder)
-    runs = Study(folder).runs()
+    runs = SweepFolder(folder).runs()
     unreadable = [file.name for file in score_files if read_trial(file) is None]
     if unreadable:
         raise UserError(f"{folder}: {_names_are(unreadable)} damaged. Run the same sweep again.")
@@ -218,7 +218,7 @@ def _check_run_files(run: Run, folder: Path) -> None:
     if spare.is_file() and not (manifest.is_file() and manifest.read_bytes() == spare.read_bytes()):
         raise UserError(f"{folder}: {MANIFEST} is missing, or differs from its spare. {_RUN_AGAIN}")
 
-    altered = damaged(folder, run.files)
+    altered = damaged_files(folder, run.files)
     if altered:
         raise UserError(f"{folder}: {_names_are(altered)} missing or altered. {_RUN_AGAIN}")
     finished = run.finished_results()
@@ -241,8 +241,8 @@ def _check_run_files(run: Run, folder: Path) -> None:
 def _verify_export(folder: Path, config: VerifyConfig) -> str:
     """Check an export's files, and compare its values with their origin if that can be found."""
     if not (folder / RECORD).is_file():
-        if is_modelopts(folder):
-            return verify_modelopts(folder)
+        if is_modelopt_checkpoint(folder):
+            return verify_modelopt_checkpoint(folder)
         raise UserError(f"There is no {folder / RECORD}. Pass a run folder or a finished export.")
     record = _open_record(folder)
     _check_checksums(folder, record)
@@ -297,7 +297,7 @@ def _find_stored_result(
     """Return the intact result that an export was made from, or refuse if there is none."""
     plan = Plan.from_json(record["plan"])
     if is_sweep(run_or_sweep):
-        runs = list(Study(run_or_sweep).runs().values())
+        runs = list(SweepFolder(run_or_sweep).runs().values())
     else:
         runs = [read_run(run_or_sweep)]
 
@@ -306,12 +306,12 @@ def _find_stored_result(
         if name is None or name not in run.finished_results() or changes_since(record, run):
             continue
         _check_against_runs_checksums(folder, record, run)
-        lacking = run.lacks(run.result_files(name))
+        lacking = run.missing_or_damaged(run.result_files(name))
         if lacking:
             raise UserError(
                 f"{run.folder}: {_names_are(lacking)} missing or altered. {_EXPORT_AGAIN}"
             )
-        return Result(source_of(run, model), plan, run.folder / result_folder(name))
+        return Result(open_runs_model(run, model), plan, run.folder / result_folder(name))
 
     raise UserError(
         f"By its {RECORD}, {folder} was not made from what {run_or_sweep} now holds. Pass its "
@@ -353,7 +353,7 @@ def _open_record(folder: Path) -> Record:
 
 def _check_checksums(folder: Path, record: Record) -> None:
     """Refuse an export if any of its files fails the checksum in its record."""
-    altered = damaged(folder, record["files"])
+    altered = damaged_files(folder, record["files"])
     if altered:
         raise UserError(f"{folder}: {_names_are(altered)} truncated or altered. {_EXPORT_AGAIN}")
 

@@ -35,12 +35,18 @@ from distquant.pipeline.preflight import check_disk
 from distquant.pipeline.unused_options import check_options_used
 from distquant.quant.plan import Plan
 from distquant.store.calibration import save_inputs, stored_calibration
-from distquant.store.claim import claim, note_plugins, open_for_run, source_of, with_runs_settings
+from distquant.store.claim import (
+    claim,
+    note_plugins,
+    open_for_run,
+    open_runs_model,
+    with_runs_settings,
+)
 from distquant.store.provenance import Provenance, differences
 from distquant.store.result import Result, export_bytes
 from distquant.store.run import Run, read_run, writing_run
-from distquant.writers.request import CheckedRequest, Export, plan_conversion, plan_exports
-from distquant.writers.verification import holds_result
+from distquant.writers.request import CheckedRequest, Export, check_requests, plan_conversion
+from distquant.writers.verification import export_matches_result
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ def export(config: ExportConfig) -> FinishedJob:
     """Add an export to a run. Options that are not given are those of its last `quantize`."""
     read_run(Path(config.run))  # This refuses a mistyped path, which `writing_run` would create.
     with writing_run(Path(config.run)) as run:
-        source = source_of(run, config.model)
+        source = open_runs_model(run, config.model)
         full_config = with_runs_settings(config, run)
         checked = _check_export_request(full_config, run, source)
         check_options_used(config, [checked], source.arch)
@@ -108,7 +114,7 @@ def export_as_given(config: ExportConfig, limit: SizeLimit | None) -> FinishedJo
     An export that turns out to be over the `limit` is deleted again, and refused.
     """
     with writing_run(Path(config.run)) as run:
-        source = source_of(run, config.model)
+        source = open_runs_model(run, config.model)
         checked = _check_export_request(config, run, source)
         return _export_from_run(config, run, source, checked, limit)
 
@@ -128,7 +134,9 @@ def convert(config: ConvertConfig) -> FinishedExport:
     destination = Destination.check(conversion, folder, source, provenance, config.overwrite)
 
     # A conversion records no digest of the weights, so its values are compared with the source's.
-    if destination.finished and not holds_result(config.to, result, conversion.layout, folder):
+    if destination.finished and not export_matches_result(
+        config.to, result, conversion.layout, folder
+    ):
         if not config.overwrite:
             raise UserError(f"{folder} holds an export with other weights. Pass --overwrite.")
         destination = replace(destination, finished=False)
@@ -174,7 +182,7 @@ def make_results(
 
 def _check_export_request(config: ExportConfig, run: Run, source: Source) -> CheckedRequest:
     has_only_maxima = run.calibration is not None and run.calibration.imported
-    (checked,) = plan_exports([config.to], config, source, has_only_maxima)
+    (checked,) = check_requests([config.to], config, source, has_only_maxima)
     return checked
 
 

@@ -23,7 +23,7 @@ from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.unused_options import check_options_used
 from distquant.store.claim import open_model
 from distquant.store.run import is_run
-from distquant.writers.request import CheckedRequest, plan_exports
+from distquant.writers.request import CheckedRequest, check_requests
 
 
 def dry_run(config: QuantizeConfig) -> tuple[str, list[str]]:
@@ -80,7 +80,7 @@ def planned_gpus(config: QuantizeConfig) -> int:
 def check_disk(folder: Path, needed_bytes: int) -> None:
     """Refuse a job whose estimated files clearly exceed the free space under `folder`."""
     free_bytes = _free_disk(folder)
-    if needed_bytes > memory.CLEAR_MISS * free_bytes:
+    if needed_bytes > memory.ESTIMATE_MARGIN * free_bytes:
         raise UserError(
             f"This job needs about {decimal(needed_bytes)} under {folder}, and its disk has "
             f"{decimal(free_bytes)} free. Make room, or use another --out."
@@ -96,7 +96,7 @@ def _check_each_request(
     refusals = {}
     for target in targets:
         try:
-            (checked,) = plan_exports([target], config, source, bool(config.act_scales))
+            (checked,) = check_requests([target], config, source, bool(config.act_scales))
             check_budget(checked, source)
         except UserError as error:
             refusals[target or ""] = str(error)

@@ -9,7 +9,7 @@ from math import ceil, nan
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import Lazy, real
+from distquant.model.deferred import Lazy, materialize
 from distquant.model.kernels import constant
 from distquant.quant.formats import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
 from distquant.quant.ranges import input_power, typical
@@ -62,7 +62,7 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
     column_peaks = []
     column_squares = []
     total_rows = 0
-    for weight in map(real, problem.consumers):
+    for weight in map(materialize, problem.consumers):
         column_peaks.append(absmax(weight, -2))
         if alpha is None:
             column_squares.append(weight.float().square().sum(-2))
@@ -153,7 +153,7 @@ def _estimated_errors(
 
     if fmt.weight is not None:
         # A site may feed hundreds of experts, so only a few matrices are held at a time.
-        for weight, peaks in zip(map(real, problem.consumers), column_peaks, strict=True):
+        for weight, peaks in zip(map(materialize, problem.consumers), column_peaks, strict=True):
             height = weight.shape[-2]
             sample = weight[..., :: ceil(height / SAMPLED_WEIGHT_ROWS), :].clone().float()
             for scales, error in zip(candidates, errors, strict=True):
@@ -186,7 +186,7 @@ def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> 
     """
     if problem.producer is None or not fmt.torch_rule:
         return 0.0
-    producer = real(problem.producer)
+    producer = materialize(problem.producer)
     row_peaks = _for_each_channel(absmax(producer, -1), problem.sharing)
     row_power = _for_each_channel(producer.float().square().mean(-1), problem.sharing)
     step = (row_peaks / scales).amax(-1, keepdim=True) / 127.5

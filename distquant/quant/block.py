@@ -7,7 +7,7 @@ from operator import methodcaller
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import Deferred, LazyTensors, mapped, real
+from distquant.model.deferred import Deferred, LazyTensors, map_by_chunks, materialize
 from distquant.model.layout import BlockLayout, Linear, Tensors, keyed, numbered
 from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
@@ -16,7 +16,7 @@ from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
 from distquant.quant.ranges import input_range
 from distquant.quant.rounder import Rounder
-from distquant.quant.rounding import as_served, scale_for, static_scale
+from distquant.quant.rounding import as_server_runs, scale_for, static_scale
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
 from distquant.quant.weight import CODES, SCALES, Weight, has_codes
@@ -76,7 +76,7 @@ def stacked(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensor
                 if key in stored:
                     parts.append(stored.pop(key))
                 else:
-                    parts.append(real(floats[name][number : number + 1])[0].cpu())
+                    parts.append(materialize(floats[name][number : number + 1])[0].cpu())
             stacks[name] = torch.stack(parts)
     return stored | stacks
 
@@ -187,7 +187,7 @@ def _changed_floats(
         role, kind = name.split(".")
         tensor = smoothed.tensors[name]
         if kind == "smoother":
-            floats[name] = real(tensor)
+            floats[name] = materialize(tensor)
             continue
         if kind == "weight" and has_codes(codes, role):
             continue
@@ -199,7 +199,7 @@ def _changed_floats(
         )
         dtype = original_dtype if keeps_dtype else source.in_type(plan.dtype).dtype
         shape = layout.linears[role].shape if role in layout.linears else ()
-        floats[name] = mapped(methodcaller("to", dtype), tensor, shape)
+        floats[name] = map_by_chunks(methodcaller("to", dtype), tensor, shape)
     return floats
 
 
@@ -219,7 +219,7 @@ def _input_scales(
                 continue
             ranges = input_range(statistics.sites[site.name], fmt, alpha_was_searched)
             smoothed_ranges = ranges / smoothed.scales.get(site.name, 1.0)
-            peak = as_served(smoothed_ranges.amax(-1), fmt)
+            peak = as_server_runs(smoothed_ranges.amax(-1), fmt)
             scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)
             stored[f"{linear.role}.input_scale"] = scale.contiguous()
     return stored

@@ -11,7 +11,14 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import LazyTensors, Some, at_once, by_runs, real, runs_of
+from distquant.model.deferred import (
+    ExpertIndex,
+    LazyTensors,
+    expert_chunks,
+    materialize,
+    stack_by_chunks,
+    values_at_once,
+)
 from distquant.model.families import Site
 from distquant.model.kernels import linear
 from distquant.model.layout import BlockLayout, Linear, Tensors
@@ -70,7 +77,7 @@ class _ComparedBlock:
     def diagnose(self, site: Site) -> SiteDiagnosis:
         """Diagnose a site. If each expert has its own, the worst one stands for them all."""
         stack_shape = self.layout.consumers(site)[0].shape if site.per_expert else ()
-        measured = by_runs(self._chunks(stack_shape), partial(self._measure, site))
+        measured = stack_by_chunks(self._chunks(stack_shape), partial(self._measure, site))
         by_expert = {name: values.view(-1, values.shape[-1]) for name, values in measured.items()}
 
         worst = int(by_expert["error"].nan_to_num(0.0, 0.0).argmax())
@@ -83,7 +90,7 @@ class _ComparedBlock:
             idle_experts=self.statistics.idle_experts() if site.per_expert else [],
         )
 
-    def _measure(self, site: Site, experts: Some) -> Tensors:
+    def _measure(self, site: Site, experts: ExpertIndex) -> Tensors:
         """Return the site's `error` [1], and its maxima `before` and `after` smoothing [channels].
 
         For a site that each expert has, every tensor has a leading dimension for these `experts`.
@@ -111,24 +118,24 @@ class _ComparedBlock:
         error = (noise / signal).sqrt()
         return {"error": error, "before": observed.peak, "after": observed.peak / scales}
 
-    def _outputs(self, layer: Linear, experts: Some, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _outputs(self, layer: Linear, experts: ExpertIndex, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the float layer's and the quantized layer's outputs for `rows` [..., n, in]."""
-        exact_weight = real(self.smoothed.tensors[f"{layer.role}.weight"][experts])
-        rounded_weight = real(self.rounded[f"{layer.role}.weight"][experts])
+        exact_weight = materialize(self.smoothed.tensors[f"{layer.role}.weight"][experts])
+        rounded_weight = materialize(self.rounded[f"{layer.role}.weight"][experts])
         inputs = rows.expand(*exact_weight.shape[:-2], -1, -1)
         exact = linear(inputs, exact_weight.float())
 
         input_format = self.plan.layer(self.index, layer).input
         if input_format:
             static_scales = self.rounded.get(f"{layer.role}.input_scale")
-            static_scale = None if static_scales is None else real(static_scales[experts])
+            static_scale = None if static_scales is None else materialize(static_scales[experts])
             inputs = round_input(inputs, input_format, static_scale)
         return exact, linear(inputs, rounded_weight.float())
 
-    def _chunks(self, shape: tuple[int, ...]) -> list[Some]:
+    def _chunks(self, shape: tuple[int, ...]) -> list[ExpertIndex]:
         """Divide a stack of experts of this shape into chunks that the device can take at once."""
         device = next(iter(self.rounded.values())).device
-        return runs_of(shape, at_once(device))
+        return expert_chunks(shape, values_at_once(device))
 
 
 def _relative_quantiles(peaks: Tensor) -> list[float]:

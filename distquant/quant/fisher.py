@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import LazyTensors, mapped
+from distquant.model.deferred import LazyTensors, map_by_chunks
 from distquant.model.experts import DOWN
 from distquant.model.families import Site
 from distquant.model.gradients import Tap, Taps
@@ -92,7 +92,9 @@ class _GradientHessian:
         self._experts = _separate_hessians(layer)
         # A row's squared rounding errors are in proportion to its mean square.
         weight = tensors[f"{layer.role}.weight"]
-        row_power = mapped(lambda chunk: chunk.float().square().mean(-1), weight, layer.shape)
+        row_power = map_by_chunks(
+            lambda chunk: chunk.float().square().mean(-1), weight, layer.shape
+        )
         row_power = row_power.to(device)
         self.row_power = row_power.amax(0) if layer.role == DOWN else row_power
         self._hessian = Hessian(layer.shape[-2], device, self._experts)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import LazyTensors, real
+from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.layout import Tensors
 from distquant.quant.alpha import smoothing_scales
 from distquant.quant.feedback import ColumnFeedback
@@ -33,7 +33,7 @@ def quantize_head(
     """Return the tensors to store: the head's codes, and the final norm if smoothing changed it."""
     fmt = plan.head.weight
     assert fmt is not None
-    weight = real(outer["head.weight"])
+    weight = materialize(outer["head.weight"])
     chunks = weight.split(max(1, _CHUNK_VALUES // weight.shape[1]))
     # Maxima that were imported have no site for the head.
     inputs = statistics.sites.get(HEAD_SITE) if statistics and plan.needs_statistics else None
@@ -41,7 +41,7 @@ def quantize_head(
 
     scales = None
     if inputs and plan.is_smoothed:
-        norm = real(outer["final_norm.weight"])
+        norm = materialize(outer["final_norm.weight"])
         offset = arch.family.norm_offset
         dtype = getattr(torch, plan.dtype) if plan.dtype else norm.dtype
         scales = representable_scales(norm, _smoothing_scales(chunks, inputs), offset, dtype)

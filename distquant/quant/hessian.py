@@ -5,7 +5,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import Some
+from distquant.model.deferred import ExpertIndex
 from distquant.model.kernels import linear
 from distquant.quant import fused
 
@@ -34,7 +34,7 @@ class Hessian:
         shape = (experts, channels, channels) if experts else (channels, channels)
         self._sum = torch.zeros(shape, device=device)
 
-    def observe(self, inputs: Tensor, padding: Tensor | None, experts: Some = ...) -> None:
+    def observe(self, inputs: Tensor, padding: Tensor | None, experts: ExpertIndex = ...) -> None:
         """Add a micro-batch's inputs, leaving out padding and capping the largest tokens.
 
         `inputs` are [tokens, channels], or that for each of some `experts`.
@@ -44,7 +44,7 @@ class Hessian:
             sizes.masked_fill_(padding.view_as(sizes), torch.nan)
         self.add(inputs, capping_weights(sizes), experts)
 
-    def add(self, rows: Tensor, weights: Tensor, experts: Some = ...) -> None:
+    def add(self, rows: Tensor, weights: Tensor, experts: ExpertIndex = ...) -> None:
         """Add `rows`, each multiplied by its float32 weight, [..., tokens, 1]."""
         if fused.enabled_on(rows.device):
             from distquant.quant.fused.hessian import add_products

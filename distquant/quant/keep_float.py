@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.quant.layer_groups import matching_layers, whole_groups
+from distquant.quant.layer_groups import matching_layers, with_fused_layers
 
 # This also matches a malformed `auto`, so that it gets its own message and isn't taken for a name.
 _AUTO = re.compile(r"\s*auto\s*(?:[:=]\s*(?P<count>.*?)\s*)?", re.IGNORECASE)
@@ -39,4 +39,4 @@ def named_layers(settings: Iterable[str], arch: Architecture) -> tuple[str, ...]
     matched: set[str] = set()
     for pattern in named_patterns(settings):
         matched.update(matching_layers(pattern, arch, "--keep-float"))
-    return whole_groups(matched, arch)
+    return with_fused_layers(matched, arch)

@@ -68,7 +68,7 @@ def groups_holding(layers: Iterable[str], arch: Architecture) -> list[FusedGroup
     return [group for group in all_groups(arch) if not layer_set.isdisjoint(group.layers)]
 
 
-def whole_groups(layers: Iterable[str], arch: Architecture) -> tuple[str, ...]:
+def with_fused_layers(layers: Iterable[str], arch: Architecture) -> tuple[str, ...]:
     """Return these matrices' names, and the names of all that are fused with them.
 
     The names come in the model's order, so that the same layers always make the same plan.
@@ -116,7 +116,7 @@ def log_widening(patterns: Iterable[str], arch: Architecture, flag: str) -> None
     matched: set[str] = set()
     for pattern in patterns:
         matched.update(matching_layers(pattern, arch, flag))
-    added = [layer for layer in whole_groups(matched, arch) if layer not in matched]
+    added = [layer for layer in with_fused_layers(matched, arch) if layer not in matched]
     if not added:
         return
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from distquant.model.formats.checkpoint import ALL_ROWS, CodedRead
-from distquant.model.formats.codes import EXPONENTS, Decoder
+from distquant.model.formats.codes import E8M0_TYPES, Decoder
 from distquant.model.layout import Linear, Tensors, numbered, unfuse
 from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
@@ -71,7 +71,7 @@ def published_codes(source: Source, plan: Plan, index: int) -> Tensors:
         assert weight_format is not None and matrix is not None
 
         # One module of the checkpoint may hold several layers, such as q, k and v.
-        fused_codes, fused_scales = matrix.decoder.apart(*matrix.read.parts, ALL_ROWS)
+        fused_codes, fused_scales = matrix.decoder.codes_and_scales(*matrix.read.parts, ALL_ROWS)
         codes_by_layer = unfuse(linears, fused_codes)
         scales_by_layer = unfuse(linears, fused_scales)
         global_scale = matrix.global_scale() if weight_format.has_global_scale else None
@@ -144,7 +144,7 @@ def _is_in_format(matrix: _CodedMatrix, weight_format: WeightFormat) -> bool:
         return False
 
     scale_dtype = matrix.read.parts[1].dtype
-    if weight_format.scale == "e8m0" and scale_dtype not in EXPONENTS:
+    if weight_format.scale == "e8m0" and scale_dtype not in E8M0_TYPES:
         return False
     if weight_format.scale == "e4m3" and scale_dtype != torch.float8_e4m3fn:
         return False

@@ -7,7 +7,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from distquant.model.deferred import Some, at_once, by_runs, mapped, real, runs_of
+from distquant.model.deferred import (
+    ExpertIndex,
+    expert_chunks,
+    map_by_chunks,
+    materialize,
+    stack_by_chunks,
+    values_at_once,
+)
 from distquant.model.experts import DOWN
 from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Linear, Tensors
@@ -40,14 +47,16 @@ def hessian_sites(layout: BlockLayout, plan: Plan, index: int) -> list[Site]:
     return [site for site in layout.sites if rounded.intersection(site.consumers)]
 
 
-def gptq_chunks(layer: Linear, on_gpu: bool) -> list[Some]:
+def gptq_chunks(layer: Linear, on_gpu: bool) -> list[ExpertIndex]:
     """Split a layer's experts into the chunks that GPTQ rounds together."""
     *experts, height, width = layer.shape
     # Each expert has one square factor of its own: `down` for its columns, the others for their
     # rows. The factor of the residual stream's side is shared, and takes no room here.
     factor_side = width if layer.role == DOWN else height
     values_per_expert = max(height * width, factor_side**2)
-    return runs_of((*experts, values_per_expert, 1), GPTQ_VALUES if on_gpu else CPU_GPTQ_VALUES)
+    return expert_chunks(
+        (*experts, values_per_expert, 1), GPTQ_VALUES if on_gpu else CPU_GPTQ_VALUES
+    )
 
 
 def searched_weight(
@@ -77,7 +86,7 @@ class Rounder:
             if fmt is not None:
                 self._formats[layer] = fmt
         device = next(iter(smoothed.tensors.values())).device
-        self._chunk_values = at_once(device)
+        self._chunk_values = values_at_once(device)
         self._fused_peaks = self._find_fused_peaks()
 
     def to_nearest(self, statistics: Statistics | None) -> Tensors:
@@ -88,8 +97,10 @@ class Rounder:
             inputs = statistics.sites.get(site) if statistics and site else None
             # Maxima that were imported have no sampled rows.
             if site and inputs and inputs.rows.shape[-2] and self._searches_scales(fmt):
-                chunks = runs_of(inputs.rows.shape, self._chunk_values)
-                costs = by_runs(chunks, partial(self._group_costs, site, inputs, fmt))["costs"]
+                chunks = expert_chunks(inputs.rows.shape, self._chunk_values)
+                costs = stack_by_chunks(chunks, partial(self._group_costs, site, inputs, fmt))[
+                    "costs"
+                ]
             for layer in layers:
                 stored |= self._round_to_nearest(layer, costs)
         return stored
@@ -108,7 +119,9 @@ class Rounder:
             for layer in layers:
                 rows = self._row_feedback(layer, hessians)
                 chunks = gptq_chunks(layer, on_gpu=not hessian.is_cpu)
-                stored |= by_runs(chunks, partial(self._round_by_gptq, layer, columns, rows))
+                stored |= stack_by_chunks(
+                    chunks, partial(self._round_by_gptq, layer, columns, rows)
+                )
                 del rows  # This frees its factor before the next layer's is made.
         return stored
 
@@ -123,7 +136,9 @@ class Rounder:
                 hessian = hessians[site] if self._plan.method.needs_hessians else None
                 inputs = statistics.sites[site]
                 round_chunk = partial(self._round_by_added_method, layer, site, inputs, hessian)
-                stored |= by_runs(runs_of(layer.shape, self._chunk_values), round_chunk)
+                stored |= stack_by_chunks(
+                    expert_chunks(layer.shape, self._chunk_values), round_chunk
+                )
         return stored
 
     def _layers_by_site_and_format(self) -> Iterator[tuple[str | None, WeightFormat, list[Linear]]]:
@@ -147,7 +162,7 @@ class Rounder:
                 yield site, fmt, alike
 
     def _group_costs(
-        self, site: str, inputs: SiteStatistics, fmt: WeightFormat, chunk: Some
+        self, site: str, inputs: SiteStatistics, fmt: WeightFormat, chunk: ExpertIndex
     ) -> Tensors:
         """Return under `costs` what `scales.group_costs` gives for a site's smoothed inputs."""
         power = input_power(inputs[chunk].with_first_tokens())
@@ -159,7 +174,7 @@ class Rounder:
     def _round_to_nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
         fmt = self._formats[layer]
 
-        def round_chunk(chunk: Some) -> Tensors:
+        def round_chunk(chunk: ExpertIndex) -> Tensors:
             weight = self._weight(layer, chunk)
             global_scale = self._global_scale(layer, chunk)
             if self._searches_scales(fmt):
@@ -171,10 +186,15 @@ class Rounder:
                 rounded = Weight.of(fmt, *nearest, global_scale)
             return rounded.to_tensors(layer.role)
 
-        return by_runs(runs_of(layer.shape, self._chunk_values), round_chunk)
+        return stack_by_chunks(expert_chunks(layer.shape, self._chunk_values), round_chunk)
 
     def _round_by_added_method(
-        self, layer: Linear, site: str, inputs: SiteStatistics, hessian: Tensor | None, chunk: Some
+        self,
+        layer: Linear,
+        site: str,
+        inputs: SiteStatistics,
+        hessian: Tensor | None,
+        chunk: ExpertIndex,
     ) -> Tensors:
         fmt = self._formats[layer]
         scales = self._smoothed.scales.get(site)
@@ -188,7 +208,12 @@ class Rounder:
         return Weight.of(fmt, *rounded, self._global_scale(layer, chunk)).to_tensors(layer.role)
 
     def _column_feedback(
-        self, site: str, inputs: SiteStatistics, fmt: WeightFormat, hessian: Tensor, chunk: Some
+        self,
+        site: str,
+        inputs: SiteStatistics,
+        fmt: WeightFormat,
+        hessian: Tensor,
+        chunk: ExpertIndex,
     ) -> ColumnFeedback:
         """Factorize the Hessian of a site's inputs, for one chunk of experts."""
         group_size = fmt.group_size if self._searches_scales(fmt) else None
@@ -199,7 +224,7 @@ class Rounder:
 
     def _row_feedback(
         self, layer: Linear, hessians: Tensors
-    ) -> Callable[[Some], RowFeedback] | None:
+    ) -> Callable[[ExpertIndex], RowFeedback] | None:
         """Return a function that gives a chunk's feedback between rows, if the method has any."""
         if not self._plan.method.needs_gradients:
             return None
@@ -207,7 +232,7 @@ class Rounder:
         row_power = hessians[f"{key}.power"]
         divisor = self._smoothed.divisors.get(layer.role)
 
-        def factorize(hessian: Tensor, chunk: Some) -> RowFeedback:
+        def factorize(hessian: Tensor, chunk: ExpertIndex) -> RowFeedback:
             chunk_divisor = None if divisor is None else divisor[chunk]
             return RowFeedback.of(hessian, row_power[chunk], chunk_divisor)
 
@@ -216,9 +241,9 @@ class Rounder:
     def _round_by_gptq(
         self,
         layer: Linear,
-        columns: Callable[[Some], ColumnFeedback],
-        rows: Callable[[Some], RowFeedback] | None,
-        chunk: Some,
+        columns: Callable[[ExpertIndex], ColumnFeedback],
+        rows: Callable[[ExpertIndex], RowFeedback] | None,
+        chunk: ExpertIndex,
     ) -> Tensors:
         weight = self._weight(layer, chunk)
         fmt = self._formats[layer]
@@ -230,16 +255,16 @@ class Rounder:
         rounded = gptq_codes(weight, grid, columns(chunk), rows(chunk) if rows else None)
         return Weight.of(fmt, *rounded, global_scale).to_tensors(layer.role)
 
-    def _weight(self, layer: Linear, chunk: Some) -> Tensor:
-        return real(self._smoothed.tensors[f"{layer.role}.weight"][chunk])
+    def _weight(self, layer: Linear, chunk: ExpertIndex) -> Tensor:
+        return materialize(self._smoothed.tensors[f"{layer.role}.weight"][chunk])
 
     def _searches_scales(self, fmt: WeightFormat) -> bool:
         return fmt.searched and self._plan.scales != "max"
 
-    def _fused_peak(self, layer: Linear, chunk: Some) -> Tensor | None:
+    def _fused_peak(self, layer: Linear, chunk: ExpertIndex) -> Tensor | None:
         return self._fused_peaks[layer][chunk] if layer in self._fused_peaks else None
 
-    def _global_scale(self, layer: Linear, chunk: Some) -> Tensor | None:
+    def _global_scale(self, layer: Linear, chunk: ExpertIndex) -> Tensor | None:
         fmt = self._formats[layer]
         if not fmt.has_global_scale:
             return None
@@ -252,7 +277,7 @@ class Rounder:
         for layer, fmt in self._formats.items():
             if fmt.per == "fused" or fmt.has_global_scale:
                 weight = self._smoothed.tensors[f"{layer.role}.weight"]
-                peaks[layer] = mapped(partial(absmax, dim=(-2, -1)), weight, layer.shape)
+                peaks[layer] = map_by_chunks(partial(absmax, dim=(-2, -1)), weight, layer.shape)
 
         fused_peaks = {}
         for layer in peaks:
@@ -265,8 +290,8 @@ _Feedback = TypeVar("_Feedback")
 
 
 def _feedback_by_chunk(
-    factorize: Callable[[Tensor, Some], _Feedback], hessian: Tensor
-) -> Callable[[Some], _Feedback]:
+    factorize: Callable[[Tensor, ExpertIndex], _Feedback], hessian: Tensor
+) -> Callable[[ExpertIndex], _Feedback]:
     """Return a function from a chunk of experts to the factorization of their Hessians.
 
     A Hessian that all the experts share, or a dense layer's, is factorized only once.

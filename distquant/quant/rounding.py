@@ -41,7 +41,7 @@ def static_scale(peak: Tensor, fmt: InputFormat) -> Tensor:
     return scale_for(peak[..., None], fmt.codes)
 
 
-def as_served(by_expert: Tensor, fmt: InputFormat) -> Tensor:
+def as_server_runs(by_expert: Tensor, fmt: InputFormat) -> Tensor:
     """Return the static input range or scale that a server would really use for each expert.
 
     In FP8 and FP4, a server runs all of a block's experts as one kernel, with their largest scale.

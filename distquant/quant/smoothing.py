@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from distquant.model.architecture import Architecture
-from distquant.model.deferred import Deferred, LazyTensors, Some, at_once, by_runs, real, runs_of
+from distquant.model.deferred import (
+    Deferred,
+    ExpertIndex,
+    LazyTensors,
+    expert_chunks,
+    materialize,
+    stack_by_chunks,
+    values_at_once,
+)
 from distquant.model.families import Site
 from distquant.model.layout import BlockLayout, Linear, Tensors
 from distquant.quant.alpha import SiteProblem, choose_scales
@@ -119,9 +127,9 @@ def _search_site(
     """Return a site's `scales` and `alphas`. A site inside the experts has them for each expert."""
     consumers = layout.consumers(site)
     producer = tensors.get(f"{site.producer}.weight")
-    chunk_values = at_once(statistics.absmax.device)
+    chunk_values = values_at_once(statistics.absmax.device)
 
-    def search(experts: Some) -> Tensors:
+    def search(experts: ExpertIndex) -> Tensors:
         chunk_statistics = statistics[experts]
         if plan.alpha is None:
             ranges = input_range(chunk_statistics, fmt.input, searched=True)
@@ -131,7 +139,7 @@ def _search_site(
 
         weights = []
         for linear in consumers:
-            chunks = [experts] if site.per_expert else runs_of(linear.shape, chunk_values)
+            chunks = [experts] if site.per_expert else expert_chunks(linear.shape, chunk_values)
             weights += [tensors[f"{linear.role}.weight"][chunk] for chunk in chunks]
 
         problem = SiteProblem(
@@ -148,7 +156,7 @@ def _search_site(
 
     if not site.per_expert:
         return search(...)
-    return by_runs(runs_of(consumers[0].shape, chunk_values), search)
+    return stack_by_chunks(expert_chunks(consumers[0].shape, chunk_values), search)
 
 
 def _fold(
@@ -167,7 +175,7 @@ def _fold(
     folded = LazyTensors()
 
     if site.norm:
-        norm = real(tensors[f"{site.norm}.weight"])
+        norm = materialize(tensors[f"{site.norm}.weight"])
         offset = site.norm_offset
         scales = representable_scales(norm, scales, offset, shipped_dtype)
         folded[f"{site.norm}.weight"] = (norm.float() + offset) / scales - offset
@@ -184,10 +192,10 @@ def _fold(
         smoothed.divisors[site.producer] = divisor
     maker = site.norm or site.producer
     if maker and f"{maker}.bias" in tensors:
-        folded[f"{maker}.bias"] = real(tensors[f"{maker}.bias"]) / divisor
+        folded[f"{maker}.bias"] = materialize(tensors[f"{maker}.bias"]) / divisor
 
     for role in site.readers:
-        folded[f"{role}.weight"] = real(tensors[f"{role}.weight"]) * scales
+        folded[f"{role}.weight"] = materialize(tensors[f"{role}.weight"]) * scales
     for linear in layout.consumers(site):
         column_scales = scales.expand(linear.experts, -1) if linear.experts else scales
         name = f"{linear.role}.weight"
@@ -197,7 +205,7 @@ def _fold(
 
     for name, tensor in folded.items():
         is_small = isinstance(tensor, Tensor) and name in tensors
-        smoothed.changed.setdefault(name, real(tensors[name]).dtype if is_small else None)
+        smoothed.changed.setdefault(name, materialize(tensors[name]).dtype if is_small else None)
     tensors.update(folded)
 
 

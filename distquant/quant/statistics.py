@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distquant.model.deferred import Some
+from distquant.model.deferred import ExpertIndex
 from distquant.model.experts import INNER_SITE
 from distquant.model.layout import BlockLayout, numbered
 from distquant.model.states import HIDDEN, States, within
@@ -62,7 +62,7 @@ class SiteStatistics:
             first_rows = expert.first_rows[:first_count]
             yield replace(expert, rows=rows, first_rows=first_rows, counts=None)
 
-    def __getitem__(self, experts: Some) -> "SiteStatistics":
+    def __getitem__(self, experts: ExpertIndex) -> "SiteStatistics":
         return self.map(lambda tensor: tensor[experts])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "SiteStatistics":

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from distquant.model.formats.packing import (
-    exponents_of,
+    decode_e8m0,
+    encode_e8m0,
     pack_fp4,
     pack_int4,
-    powers_of,
     unpack_fp4,
     unpack_int4,
 )
@@ -54,7 +54,7 @@ class Weight:
         if global_scale is not None:
             scale = scale * global_scale[..., None]
         if fmt.scale == "e8m0":
-            scale = exponents_of(scale)
+            scale = encode_e8m0(scale)
         scale = scale.to(getattr(torch, fmt.scale_dtype))
 
         plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
@@ -102,7 +102,7 @@ class Weight:
         scale = self.stored_scale
         if scale is None:
             return None
-        scale = powers_of(scale) if scale.dtype == torch.uint8 else scale.float()
+        scale = decode_e8m0(scale) if scale.dtype == torch.uint8 else scale.float()
         return scale if self.global_scale is None else scale / self.global_scale[..., None]
 
     def floats(self) -> Tensor:

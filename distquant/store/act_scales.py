@@ -40,7 +40,7 @@ def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
 
 def _modules_fed_by(site: Site, layout: BlockLayout, expert: int) -> list[str]:
     """List the modules that take a site's input. For a site in the experts, list one expert's."""
-    watched_modules = numbered(layout.watched_at(site), layout.experts)
+    watched_modules = numbered(layout.module_to_hook(site), layout.experts)
     modules = [watched_modules[expert]]
     for linear in layout.consumers(site):
         names = numbered(linear.module, linear.experts)
@@ -146,6 +146,6 @@ def _site_entries(arch: Architecture, index: int) -> Iterator[tuple[Site, str, s
     """Yield each site of a block, with its key in our statistics and its key in `act_scales.pt`."""
     layout = arch.block(index)
     for site in layout.sites:
-        modules = numbered(layout.watched_at(site), layout.experts)
+        modules = numbered(layout.module_to_hook(site), layout.experts)
         for key, module in zip(layout.site_keys(site), modules, strict=True):
             yield site, key, arch.stored_name(index, module)

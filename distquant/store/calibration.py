@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from distquant import data
-from distquant.base.files import atomic, checksum, readers_of, restrict
+from distquant.base.files import atomic, checksum, restrict, safe_permissions
 from distquant.base.paths import (
     ACT_SCALES,
     BACKWARD,
@@ -70,14 +70,14 @@ def calibration_for(
         return _import_maxima(Path(config.act_scales), source, plans)
 
     options = group(config, DataOptions)
-    settings = data.settings_of(options)
+    settings = data.token_settings(options)
     is_same_model = run.model is not None and run.model.fingerprint == source.fingerprint
     earlier = run.calibration if is_same_model else None
     is_same_data = earlier is not None and earlier.settings == settings
-    if is_all_on_the_hub(options) and is_same_data and not run.lacks([TOKENS]):
+    if is_all_on_the_hub(options) and is_same_data and not run.missing_or_damaged([TOKENS]):
         return replace(stored_calibration(run, source, []), origins=data.origins(options))
 
-    options = within_positions(options, source)
+    options = fit_to_context_length(options, source)
     tokenizer = source.tokenizer(config.trust_remote_code)
     rows = data.calibration_rows(options, tokenizer, source.arch.vocab_size)
     check_tokens(rows, source)
@@ -102,7 +102,7 @@ def calibration_for(
 
 def is_all_on_the_hub(options: DataOptions) -> bool:
     """Tell whether all the text comes from the hub, so that no local edit can have changed it."""
-    return all(data.is_on_the_hub(source.data) for source in data.sources_of(options))
+    return all(data.is_on_the_hub(source.data) for source in data.resolved_sources(options))
 
 
 def _import_maxima(file: Path, source: Source, plans: list[Plan]) -> Calibration:
@@ -116,10 +116,10 @@ def _import_maxima(file: Path, source: Source, plans: list[Plan]) -> Calibration
 def stored_calibration(run: Run, source: Source, plans: list[Plan]) -> Calibration:
     """Load the run's own calibration. Imported maxima are checked against what `plans` need."""
     record = run.calibration
-    if record is not None and record.imported and not run.lacks([ACT_SCALES]):
+    if record is not None and record.imported and not run.missing_or_damaged([ACT_SCALES]):
         maxima = act_scales.read_act_scales(run.folder / ACT_SCALES, source.arch, plans)
         return Calibration(record, rows=[], maxima=maxima)
-    if record is None or run.lacks([TOKENS]):
+    if record is None or run.missing_or_damaged([TOKENS]):
         raise UserError(
             f"This recipe needs statistics, and {run.folder} has none that are intact. Run "
             "`distquant quantize` with it and --data, into the same folder."
@@ -130,7 +130,7 @@ def stored_calibration(run: Run, source: Source, plans: list[Plan]) -> Calibrati
     return Calibration(record, [row.tolist() for row in rows])
 
 
-def within_positions(options: DataOptions, source: Source) -> DataOptions:
+def fit_to_context_length(options: DataOptions, source: Source) -> DataOptions:
     """Lower `seq_len` to the model's context length if it is longer, with a warning."""
     limit = source.arch.max_positions
     if options.seq_len <= limit:
@@ -214,7 +214,7 @@ def guard_folder(folder: Path, origins: tuple[Path, ...] | None, like: Path | No
 
     mode = (like or folder).stat().st_mode & _PERMISSION_BITS
     for origin in origins:
-        mode &= readers_of(origin, folder)
+        mode &= safe_permissions(origin, folder)
     restrict(folder, mode)
 
 

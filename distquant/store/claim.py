@@ -91,7 +91,7 @@ def pinned_commit(run: Run, config: QuantizeConfig) -> str | None:
     return record.revision
 
 
-def source_of(run: Run, moved_to: str | None) -> Source:
+def open_runs_model(run: Run, moved_to: str | None) -> Source:
     """Open the model that a run was made from, and refuse it if it has changed since.
 
     `moved_to` is the user's --model, for a model that no longer lies where the run found it.
@@ -250,6 +250,6 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         **data_settings,
     )
     content = {"version": CONFIG_VERSION, **asdict(repeatable)}
-    content["eval"] = data.settings_of(config.eval) if config.eval else None
+    content["eval"] = data.token_settings(config.eval) if config.eval else None
     with atomic(run.folder / CONFIG) as path:
         path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")

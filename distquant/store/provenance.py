@@ -9,7 +9,7 @@ from typing import Any
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.store.run import CalibrationRecord, Run
-from distquant.store.weights import weights_now
+from distquant.store.weights import current_weights_digest
 
 # This is the `calibration` of work that is known to use none. None would leave it open.
 NO_CALIBRATION = ""
@@ -43,7 +43,7 @@ class Provenance:
         """Describe a model. With a `run`, also digest its weights, to compare with the run's."""
         weights = None
         if run is not None and _looks_like_runs_model(run, source):
-            weights = weights_now(run, source)
+            weights = current_weights_digest(run, source)
         return cls(
             model=source.fingerprint,
             weights=weights,

@@ -14,7 +14,7 @@ from distquant.base.tensorfile import NamedTensors, safetensors_bytes, write_saf
 from distquant.model.architecture import Architecture
 from distquant.model.formats.checkpoint import ALL_ROWS
 from distquant.model.layout import Tensors
-from distquant.model.source import Source, finite
+from distquant.model.source import Source, check_finite
 from distquant.quant.block import Block, planned_shapes
 from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.plan import Plan
@@ -104,7 +104,7 @@ class Result:
             if smoothed:
                 return smoothed[name][rows]
         tensor = self.source.outer(name, rows)
-        return None if tensor is None else finite(tensor, name)
+        return None if tensor is None else check_finite(tensor, name)
 
     def outer_module(self, role: str, name: str) -> NamedTensors:
         """Yield the weight and any bias of a module outside the blocks, under a target's `name`."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base import folders
-from distquant.base.files import atomic, checksum, damaged, read_json, refuse_later_version
+from distquant.base.files import atomic, checksum, damaged_files, read_json, refuse_later_version
 from distquant.base.paths import (
     ACT_SCALES,
     BACKWARD,
@@ -241,15 +241,15 @@ class Run:
         """Add a file that the driver wrote to the manifest. It counts from the next commit."""
         self.files[name] = checksum(self.folder / name)
 
-    def lacks(self, names: list[str]) -> list[str]:
+    def missing_or_damaged(self, names: list[str]) -> list[str]:
         """Return those of these files that were never finished, or have changed since."""
         checksums = {name: self.files[name] for name in names if name in self.files}
-        damaged_names = set(damaged(self.folder, checksums))
+        damaged_names = set(damaged_files(self.folder, checksums))
         return [name for name in names if name in damaged_names or name not in checksums]
 
     def forget_damaged(self, names: list[str]) -> None:
         """Take any of these files that is damaged out of the manifest, so that it is made again."""
-        for name in self.lacks(names):
+        for name in self.missing_or_damaged(names):
             was_listed = self.files.pop(name, None) is not None
             # A backward pass's inputs are never uploaded, so they are missing on other machines.
             if was_listed and not is_snapshot(name, KEPT):
@@ -310,7 +310,7 @@ class Run:
             with suppress(OSError):
                 (self.folder / SNAPSHOTS).rmdir()
 
-    def saved(self, series: str, batches: int) -> list[int]:
+    def complete_snapshots(self, series: str, batches: int) -> list[int]:
         """Return the stages for which a series of snapshots has a file for every micro-batch.
 
         Stage -1 is the embedding, and the stage after the last block is the head.

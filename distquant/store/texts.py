@@ -43,7 +43,7 @@ class Text:
         )
 
 
-def keep_text(folder: Path, key: str, text: Text, origins: tuple[Path, ...] | None) -> None:
+def save_text(folder: Path, key: str, text: Text, origins: tuple[Path, ...] | None) -> None:
     """Store a text in a run or a sweep, no more readable than the files that it came from.
 
     `key` identifies the data options and the model that gave these tokens.
@@ -54,7 +54,7 @@ def keep_text(folder: Path, key: str, text: Text, origins: tuple[Path, ...] | No
         path.write_text(json_text(asdict(text)), encoding="utf-8")
 
 
-def kept_text(folder: Path, key: str = "*", digest: str = "*") -> Text | None:
+def load_text(folder: Path, key: str = "*", digest: str = "*") -> Text | None:
     """Find a stored text by its key or its digest. Return None if there is no intact one."""
     pattern = f"{TEXTS}/{key}-{digest[:_DIGEST_LENGTH]}/text.json"
     for path in sorted(folder.glob(pattern)):

@@ -111,7 +111,7 @@ def unscored(run: Run, plan: Plan, options: Options) -> Trial:
     provenance = Provenance.of_result(run, plan)
     return Trial(
         name=trial_name(run, plan),
-        options=in_effect(options, plan),
+        options=options_in_effect(options, plan),
         plan=plan,
         weights=provenance.weights,
         fingerprint=provenance.model,
@@ -151,7 +151,7 @@ def run_options(run: Run) -> Options:
     return {"model": run.model.name, "rotate": run.model.rotated, **data_options}
 
 
-def in_effect(options: Options, plan: Plan) -> Options:
+def options_in_effect(options: Options, plan: Plan) -> Options:
     """Fill in the options that the recipe decided, and blank any unused data options."""
     alpha: float | str | None = None
     if plan.is_smoothed:
@@ -242,7 +242,7 @@ def comparable(trials: list[Trial]) -> list[Trial]:
         options = defaults | trial.options
         options["model"] = model_names.get(_model_id(trial), options["model"])
         if trial.plan:
-            options = in_effect(options, trial.plan)
+            options = options_in_effect(options, trial.plan)
         # The text's name is an option for a moment, so that it is numbered like the others.
         options["test"] = None
         if trial.text:

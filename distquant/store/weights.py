@@ -12,8 +12,8 @@ from torch import Tensor
 
 from distquant.base.progress import progress
 from distquant.base.tensorfile import as_bytes
-from distquant.model.deferred import Lazy, held
-from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, files_of, weight_paths
+from distquant.model.deferred import Lazy, stored_parts
+from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, file_reads, weight_paths
 from distquant.model.source import Source
 from distquant.store.run import Run, WeightsRecord, content_digest
 
@@ -25,12 +25,12 @@ def digest_of(tensors: Iterable[Lazy]) -> str:
     """Hash the tensors' bytes. A deferred tensor is hashed by its inputs, and not computed."""
     digest = xxhash.xxh3_128()
     for tensor in tensors:
-        for part in held(tensor):
+        for part in stored_parts(tensor):
             digest.update(as_bytes(part).data)
     return digest.hexdigest()
 
 
-def weights_now(run: Run, source: Source) -> str | None:
+def current_weights_digest(run: Run, source: Source) -> str | None:
     """Return a digest that equals the run's only if the source still has the run's weights.
 
     If a part differs, that part's digest is returned, since reading further would tell nothing.
@@ -111,5 +111,5 @@ def weight_file_bytes(checkpoint: Checkpoint) -> int:
     """Return the total size of the files that these tensors are read from."""
     paths: set[Path] = set()
     for stored in checkpoint.values():
-        paths.update(read.path for read in files_of(stored))
+        paths.update(read.path for read in file_reads(stored))
     return sum(path.stat().st_size for path in paths)

@@ -8,12 +8,12 @@ from distquant.config import QuantizeConfig, RunOptions, SweepConfig, WorkerOpti
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
-from distquant.evaluation.outline import check_trials
+from distquant.evaluation.sweep_dry_run import check_trials
 from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.preflight import check_job
 from distquant.store.claim import open_model
-from distquant.writers.request import plan_exports
+from distquant.writers.request import check_requests
 
 _NO_CHECK_HINT = "If that is true only on this machine, give `submit` --no-check."
 
@@ -52,7 +52,7 @@ def check_exports(config: Any) -> None:
         return
     try:
         source = open_model(replace(config, cache_dir=None), weights=False)
-        plan_exports(config.export, config, source, bool(config.act_scales))
+        check_requests(config.export, config, source, bool(config.act_scales))
     except UserError as error:
         raise UserError(f"{error} {_NO_CHECK_HINT}") from None
 
@@ -77,7 +77,7 @@ def _forecast_existing_run(config: Any, gpus: int) -> list[Forecast]:
         worker_options = vars(group(config, WorkerOptions))
         job = replace(original, model=config.model or original.model, **worker_options)
         source = open_model(job, weights=False)
-        exports = plan_exports(job.export, job, source, False)
+        exports = check_requests(job.export, job, source, False)
         return [forecast(job, source, exports, gpus)]
     except UserError:
         return []

@@ -75,7 +75,7 @@ def by_block(named: dict[str, T], prefix: str) -> dict[int, dict[str, T]]:
     return blocks
 
 
-def language_model_only(source: Source) -> list[str]:
+def vision_dropped_notice(source: Source) -> list[str]:
     """Return a line for the summary if the source has a vision tower, which the target drops."""
     if not source.carried:
         return []

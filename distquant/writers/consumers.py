@@ -147,7 +147,7 @@ def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdic
     return verdict
 
 
-def check_consumed(target: str, plan: Plan, source: Source) -> None:
+def check_some_consumer_loads(target: str, plan: Plan, source: Source) -> None:
     """Refuse an export for servers that every consumer would fail on, or run as another model."""
     # transformers is asked last, since its verdict may take a trial load.
     consumers = sorted(servers_of(target), key=lambda name: name == "transformers")

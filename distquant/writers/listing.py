@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from distquant.model.formats.checkpoint import ALL_ROWS, Stored, open_file
-from distquant.model.formats.codes import EXPONENTS
-from distquant.model.formats.packing import powers_of
+from distquant.model.formats.codes import E8M0_TYPES
+from distquant.model.formats.packing import decode_e8m0
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _list_checkpoint(path: Path) -> Iterator[Entry]:
 def _scale_range(stored: Stored) -> tuple[float, float]:
     """Return the least and the greatest of some scales, which may be stored as exponents."""
     values = stored.read(ALL_ROWS)
-    scales = powers_of(values) if values.dtype in EXPONENTS else values.float()
+    scales = decode_e8m0(values) if values.dtype in E8M0_TYPES else values.float()
     return float(scales.min()), float(scales.max())
 
 

@@ -23,7 +23,7 @@ from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
 from distquant.quant.formats import FLOAT, GROUP_SIZE, LayerFormat
-from distquant.quant.layer_groups import FusedGroup, all_groups, quantized_groups, whole_groups
+from distquant.quant.layer_groups import FusedGroup, all_groups, quantized_groups, with_fused_layers
 from distquant.quant.mixes import Assignment, mixed_plan, parse_assignments, part_in_recipe
 from distquant.quant.plan import (
     FEWEST_STORED_BITS,
@@ -37,7 +37,7 @@ from distquant.quant.plan import (
 from distquant.quant.published import with_published
 from distquant.quant.widths import check_widths
 from distquant.writers import writer_for
-from distquant.writers.consumers import check_consumed
+from distquant.writers.consumers import check_some_consumer_loads
 
 _SCALE_RULES: dict[str, ScaleRule] = {"auto": "signed", "positive": "positive", "max": "max"}
 _PAPERS_ALPHA = 0.5  # This is the SmoothQuant paper's default.
@@ -237,11 +237,11 @@ def check_request(request: Request, source: Source) -> CheckedRequest:
 
     if request.target is not None:
         for plan in plans_to_load:
-            check_consumed(request.target, plan, source)
+            check_some_consumer_loads(request.target, plan, source)
     return checked
 
 
-def plan_exports(
+def check_requests(
     targets: Iterable[str | None],
     config: QuantizeConfig | ExportConfig,
     source: Source,
@@ -300,7 +300,7 @@ def _requested_plan(request: Request, arch: Architecture, chosen: Collection[Fus
         for fused_group in chosen:
             spared += fused_group.layers
 
-    return replace(plan, float_layers=whole_groups(spared, arch))
+    return replace(plan, float_layers=with_fused_layers(spared, arch))
 
 
 def _plan_for_recipe(request: Request, recipe: str) -> Plan:

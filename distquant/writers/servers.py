@@ -155,7 +155,7 @@ def vllm_model_findings(plan: Plan, source: Source) -> Findings:
         yield Obstacle("can't load a Falcon whose `ffn_hidden_size` is not 4 times its width")
     if family == "qwen3" and len(set(source.config.layer_types)) > 1:
         yield Obstacle("would ignore a sliding window that only some of a Qwen3's layers have")
-    if not arch.found and not _family_has_windows(source) and _effective_window(source):
+    if not arch.has_no_table and not _family_has_windows(source) and _effective_window(source):
         yield Obstacle(
             "would apply a `sliding_window` that this family lacks",
             "Remove that key from the model's config.json",
@@ -205,7 +205,7 @@ def tensorrt_model_findings(plan: Plan, source: Source) -> Findings:
     """Yield what TensorRT-LLM's PyTorch backend would make of this model, under any labels."""
     arch = source.arch
     family = arch.model_type
-    if not arch.found and family not in _TENSORRT_FAMILIES:
+    if not arch.has_no_table and family not in _TENSORRT_FAMILIES:
         yield Obstacle("lacks this family in its PyTorch backend", USE_TRTLLM_BUILD)
     yield from _task_obstacles(source)
 
@@ -214,7 +214,7 @@ def tensorrt_model_findings(plan: Plan, source: Source) -> Findings:
     if family == "phi3" and plan.attention.weight:
         reason = "would drop the scales of Phi-3's fused layers in some releases"
         yield Obstacle(reason, USE_TRTLLM_BUILD)
-    if not arch.found and family not in ("mistral", "mixtral", "gemma3_text"):
+    if not arch.has_no_table and family not in ("mistral", "mixtral", "gemma3_text"):
         yield from _window_obstacles(source)
     if source.dtype_name == "float32":
         yield "needs an export with a 16-bit --dtype"

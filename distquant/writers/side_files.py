@@ -23,7 +23,7 @@ _BEFORE_A_BASE = r"base_model:(?:adapter:)?\s*(?:- )?|\[|huggingface\.co/"
 _USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
-def copied_companions(source: Source, prefix: str = "") -> Files:
+def side_file_writers(source: Source, prefix: str = "") -> Files:
     """List the source's tokenizer and generation files for an export, with `prefix` on each name.
 
     Each is copied byte for byte, unless it is a config that names a local path, or that has

@@ -52,7 +52,7 @@ def check_units(
     return tensor_count
 
 
-def holds_result(target: str, result: Result, layout: LayoutOptions, folder: Path) -> bool:
+def export_matches_result(target: str, result: Result, layout: LayoutOptions, folder: Path) -> bool:
     """Return whether the whole export in `folder` has the values of `result`."""
     every_unit = [None, *range(result.arch.blocks)]
     try:

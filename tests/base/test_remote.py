@@ -18,7 +18,7 @@ from ring_case import assert_same_run, evaluate, quantize
 
 import distquant as api
 from distquant.base import folders, remote
-from distquant.base.files import entries, write_json
+from distquant.base.files import leaf_paths, write_json
 from distquant.base.remote import lease
 from distquant.errors import UserError
 
@@ -261,8 +261,8 @@ def test_an_export_that_replaces_another_leaves_none_of_its_files(s3, url, plain
     for out in (url, tmp_path / "folder"):
         distquant("export", plain_run, "--out", out)
         distquant("export", plain_run, "--to", "meta:float", "--out", out, "--overwrite")
-    names = entries(downloaded(s3, url, tmp_path / "copy"))
-    assert names == entries(tmp_path / "folder")
+    names = leaf_paths(downloaded(s3, url, tmp_path / "copy"))
+    assert names == leaf_paths(tmp_path / "folder")
 
 
 @on_a_server

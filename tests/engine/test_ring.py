@@ -11,7 +11,7 @@ from ring_case import BLOCKS, assert_same_run, evaluate, quantize, snapshot_drop
 
 from distquant.config import WorkerOptions
 from distquant.engine import memory
-from distquant.engine.hidden import Parcel
+from distquant.engine.hidden import StatesMessage
 from distquant.engine.job import EMBEDDING
 from distquant.engine.jobs.quantization import QuantizationJob
 from distquant.engine.pool import LocalPool, Supervisor
@@ -90,7 +90,7 @@ def test_a_stage_must_see_each_micro_batch_once(tiny, tmp_path, steps):
     job = QuantizationJob({}, make_batches([[1, 2, 3]] * 3, 1))
     source = open_source(locate(str(tiny())))
     pool = UnreliablePool(WorkerOptions(), 0)
-    needs = memory.needs_of(source, [], TokenCounts())
+    needs = memory.estimate_needs(source, [], TokenCounts())
     with pytest.raises(WorkerLost, match="micro-batches went missing"):
         list(run_ring(pool, job, source, tmp_path, [EMBEDDING], "Calibrating", needs))
 
@@ -119,13 +119,13 @@ def test_hidden_states_on_disk_give_the_same_bytes(tiny, text_file, tmp_path, mo
         distquant(*quantize(tiny(), text_file, out))
         return distquant(*evaluate(out, text_file)).out
 
-    def open_spilled(message, copier, original=Parcel.open):
+    def open_spilled(message, copier, original=StatesMessage.open):
         spilled_sizes.extend(tensor.data.stat().st_size for tensor in message.tensors.values())
         return original(message, copier)
 
     scores = quantize_and_score(tmp_path / "memory")
     monkeypatch.setattr(memory, "HIDDEN_SHARE", 0)
-    monkeypatch.setattr(Parcel, "open", open_spilled)
+    monkeypatch.setattr(StatesMessage, "open", open_spilled)
     assert quantize_and_score(tmp_path / "disk") == scores
     assert spilled_sizes
     assert_same_run(tmp_path / "disk", tmp_path / "memory")

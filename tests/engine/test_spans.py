@@ -14,7 +14,7 @@ from ring_case import evaluate, quantize
 
 from distquant.config import WorkerOptions
 from distquant.engine import work
-from distquant.engine.memory import Capacity, check_memory, needs_of
+from distquant.engine.memory import Capacity, check_memory, estimate_needs
 from distquant.engine.pool import check_workers, plan_ring, pool_size
 from distquant.engine.saving import Saver
 from distquant.engine.timing import BlockTime, quickest_shape, ring_seconds
@@ -49,7 +49,7 @@ def llama_8b(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def needs(llama_8b):
-    return needs_of(llama_8b, [recipe_plan("fp8")], DEFAULT_TEXT)
+    return estimate_needs(llama_8b, [recipe_plan("fp8")], DEFAULT_TEXT)
 
 
 @pytest.mark.parametrize("flags", [(), ("--rounding", "best")], ids=["nearest", "best"])
@@ -109,7 +109,7 @@ def test_the_default_span_comes_from_depth_and_memory(needs):
 
 def test_a_short_job_starts_no_ray_for_a_second_gpu(llama_8b):
     def workers_started(gpus, plan, **options):
-        needs = needs_of(llama_8b, [plan], DEFAULT_TEXT)
+        needs = estimate_needs(llama_8b, [plan], DEFAULT_TEXT)
         return pool_size(WorkerOptions(**options), gpus, needs, LLAMA_8B_BLOCKS)
 
     assert workers_started(2, recipe_plan("fp8")) == 1
@@ -118,7 +118,7 @@ def test_a_short_job_starts_no_ray_for_a_second_gpu(llama_8b):
 
 
 def test_measuring_the_layers_costs_counts_as_a_backward_pass(llama_8b, needs):
-    measuring = needs_of(llama_8b, [recipe_plan("fp8")], DEFAULT_TEXT, measures_costs=True)
+    measuring = estimate_needs(llama_8b, [recipe_plan("fp8")], DEFAULT_TEXT, measures_costs=True)
     assert needs.kept == 0 < measuring.kept
     assert measuring.running > 3 * needs.running
     assert measuring.time.batches == 2 * needs.time.batches

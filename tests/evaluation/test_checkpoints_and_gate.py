@@ -61,8 +61,8 @@ def windows_kls(reference, folder, text_file):
 
 
 @pytest.mark.slow
-# transformers fuses no layers. tests/quant/test_served.py checks against vLLM what fusing changes.
-@patch("distquant.quant.served.with_fused_weights", lambda source: source)
+# transformers fuses no layers. test_third_party.py checks against vLLM what fusing changes.
+@patch("distquant.quant.third_party.with_fused_weights", lambda source: source)
 def test_llm_compressors_folders_score_as_in_transformers(tiny, text, text_file, tmp_path):
     model = tiny(**models.TILED)
     oracle = ROOT / "tests/support/oracles/llm_compressor_folders.py"

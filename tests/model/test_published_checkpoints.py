@@ -18,7 +18,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from distquant.model import runner
-from distquant.model.deferred import Deferred, held, real
+from distquant.model.deferred import Deferred, materialize, stored_parts
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant import rounder
@@ -61,7 +61,7 @@ def copy(tiny, tmp_path):
     return lambda name, **changes: shutil.copytree(tiny(name, **changes), tmp_path / "model")
 
 
-def source_of(folder):
+def open_runs_model(folder):
     return open_source(locate(str(folder)))
 
 
@@ -112,11 +112,11 @@ def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, d
         quantization_config=BLOCK_FP8,
         num_nextn_predict_layers=1,
     )
-    stack = source_of(folder).block(2)["expert*_up.weight"]
+    stack = open_runs_model(folder).block(2)["expert*_up.weight"]
     assert isinstance(stack, Deferred)
-    assert next(held(stack)).dtype == torch.float8_e4m3fn
+    assert next(stored_parts(stack)).dtype == torch.float8_e4m3fn
     want = decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
-    assert torch.equal(real(stack[3:4])[0], want)
+    assert torch.equal(materialize(stack[3:4])[0], want)
 
     written, tensors, summary = export(folder, *data, "--recipe", "int8")
     config = config_of(written)
@@ -167,7 +167,10 @@ def test_kimi_with_int4_experts(tiny, tmp_path):
     )
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "distquant.json").unlink()
-    assert next(held(source_of(folder).block(1)["expert*_down.weight"])).dtype == torch.int32
+    assert (
+        next(stored_parts(open_runs_model(folder).block(1)["expert*_down.weight"])).dtype
+        == torch.int32
+    )
     written, tensors, _ = export(folder, "--recipe", "float")
     # transformers decodes experts in their scales' float16.
     assert relative_error(models.load(written)(models.some_tokens()).logits, exact) < 1e-3

@@ -18,7 +18,7 @@ from distquant.model.formats import hub
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.this_node import source_on_this_node
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.run import read_run
 
 TIED = "llama-biased-tied"
@@ -66,7 +66,7 @@ def test_every_way_of_reading_gives_the_same_bits_rounded_once(tiny, monkeypatch
     source = rotated(tiny(TIED, dtype=torch.bfloat16))
     exact = replace(source, dtype=torch.float32)
     expected = {name: exact.read(name).bfloat16() for name in source.checkpoint}
-    monkeypatch.setattr(rotation, "at_once", lambda _: 1)
+    monkeypatch.setattr(rotation, "values_at_once", lambda _: 1)
     monkeypatch.setattr(source_module, "_COPIED_VALUES", 700)
     travelled = replace(pickle.loads(pickle.dumps(source)), copy_into="host")
     for name, tensor in expected.items():
@@ -114,7 +114,7 @@ def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
     lone = tmp_path / "lone"
     command = ("quantize", tiny(TIED), *data, "--out")
     assert "adds 81.9 kB in float32" in distquant(*command, run, "--rotate").err  # 320 x 64 x 4
-    assert source_of(read_run(run), None).rotated
+    assert open_runs_model(read_run(run), None).rotated
     distquant("export", run, "--to", "hf:int8")
     distquant(*command, lone, "--rotate", "--recipe", "int8")
     assert digests(run / "exports/hf-int8") == digests(lone / "exports/hf-int8")

@@ -23,7 +23,7 @@ from distquant.model.states import within
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
 from distquant.quant.statistics import Statistics
-from distquant.store.claim import source_of
+from distquant.store.claim import open_runs_model
 from distquant.store.result import Result
 from distquant.store.run import read_run
 from distquant.writers import writer_for
@@ -96,7 +96,9 @@ def stored_result(run_folder, name=None):
     (name,) = [
         key for key, record in run.results.items() if name in (None, key, record.plan.recipe)
     ]
-    return Result(source_of(run, None), run.results[name].plan, run.folder / result_folder(name))
+    return Result(
+        open_runs_model(run, None), run.results[name].plan, run.folder / result_folder(name)
+    )
 
 
 def read_statistics(run_folder, position):
@@ -120,7 +122,7 @@ def simulated_logits(result, tokens):
 
     outside = {name: result.outer(name) for name in read_stage(source, source.arch.blocks)}
     outside = runner.placed(outside, source.dtype)
-    hidden = runner.finale(outside, within(states, "streams/#1"))
+    hidden = runner.head_input(outside, within(states, "streams/#1"))
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, None)
     head = torch.cat([chunk.floats() for chunk in result.table("head")]).to(hidden.dtype)

@@ -19,7 +19,7 @@ from vllm_environment import SETTINGS, vllm_python
 from distquant.config import LayoutOptions, NumberOptions
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.model.shrinking import shrunken
+from distquant.model.shrinking import shrink_config
 from distquant.quant.formats import FP8_BLOCK
 from distquant.quant.plan import recipe_plan
 from distquant.writers.consumers import support_of
@@ -157,7 +157,7 @@ def test_the_trial_shrinks_a_model_of_real_size_and_sees_each_format_of_a_mix(co
     "family", ["qwen3_vl_moe", "qwen2_audio", "gemma4_text", "bamba", "deepseek_v3", "phi"]
 )
 def test_shrinking_keeps_a_default_config_valid(family):
-    config = shrunken(transformers.CONFIG_MAPPING[family]().to_dict(), 6)
+    config = shrink_config(transformers.CONFIG_MAPPING[family]().to_dict(), 6)
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))
     assert model.num_parameters() < 5 * 10**7

@@ -111,7 +111,7 @@ def exact_gelu_in_bloom(monkeypatch):
 @pytest.fixture
 def unrefused(monkeypatch):
     """Write even an export that nothing loads, to show that vLLM does fail on it."""
-    monkeypatch.setattr("distquant.writers.request.check_consumed", lambda *_: None)
+    monkeypatch.setattr("distquant.writers.request.check_some_consumer_loads", lambda *_: None)
 
 
 def prompts():

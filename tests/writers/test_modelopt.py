@@ -165,8 +165,8 @@ def test_the_reader_that_undoes_our_packing_finds_the_model_in_modelopts_files(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe"), SIMULATED)
-# ModelOpt fuses no layers. tests/quant/test_served.py checks against vLLM what fusing changes.
-@patch("distquant.quant.served.with_fused_weights", lambda source: source)
+# ModelOpt fuses no layers. tests/quant/test_third_party.py checks against vLLM what fusing changes.
+@patch("distquant.quant.third_party.with_fused_weights", lambda source: source)
 def test_eval_scores_modelopts_folder_as_modelopt_simulates_it(
     name, recipe, tiny, theirs, text, windows
 ):

@@ -170,7 +170,7 @@ def in_threads(transfer: Callable[[str], object], names: Iterable[str]) -> None:
         list(threads.map(transfer, names))
 
 
-def snapshot(url: str, cache_dir: str | None, is_needed: Callable[[str], bool]) -> Path:
+def download_model(url: str, cache_dir: str | None, is_needed: Callable[[str], bool]) -> Path:
     """Download the needed files of a model at a URL, and return the folder that holds them.
 
     The folder is named for the versions of the model's top-level files. So, as in the hub's
@@ -185,7 +185,7 @@ def snapshot(url: str, cache_dir: str | None, is_needed: Callable[[str], bool]) 
     return _cached_copy(bucket, cache_dir, top_level, local_names)
 
 
-def fetched(url: str) -> Path:
+def download_data(url: str) -> Path:
     """Download the object or the folder of objects at a URL, and return the copy's path."""
     bucket = Bucket(url)
     objects = bucket.contents()

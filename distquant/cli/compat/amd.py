@@ -15,7 +15,7 @@ from distquant.cli.compat.common import (
     path_argument,
     publish,
 )
-from distquant.cli.output import printed
+from distquant.cli.output import render_outcome
 from distquant.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,9 @@ def run_amd(flags: argparse.Namespace) -> str:
         raise UserError(f"--model_name {name} is a path. Name a folder in {_MODELS_FOLDER}.")
     weights_folder = Path(f"weights_{name}")
     if flags.action == "read":
-        return commands.run(announce_command(["inspect", weights_folder], overwrite=False), printed)
+        return commands.run(
+            announce_command(["inspect", weights_folder], overwrite=False), render_outcome
+        )
 
     model = Path(_MODELS_FOLDER, name)
     if not model.is_dir():  # The plain command would take it for a hub id.

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distquant.base.files import atomic, atomic_folder, checksum, entries, link_or_copy, read_json
+from distquant.base.files import (
+    atomic,
+    atomic_folder,
+    checksum,
+    leaf_paths,
+    link_or_copy,
+    read_json,
+)
 from distquant.base.paths import CARD, EXPORTS, RECORD
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
@@ -65,7 +72,7 @@ def check_replaceable(places: list[Path], runs: list[Path]) -> None:
         return bool(exported_checksums) and checksum(path) in exported_checksums
 
     for place in places:
-        paths = [place] if place.is_file() else [place / name for name in entries(place)]
+        paths = [place] if place.is_file() else [place / name for name in leaf_paths(place)]
         for path in paths:
             if not was_exported(path):
                 raise UserError(f"{path} is in the way, and this command didn't write it. Move it.")
@@ -75,7 +82,7 @@ def publish(exported: Path, place: Path) -> None:
     """Link or copy an exported file or folder to `place`, where it appears whole or not at all."""
     if exported.is_dir():
         with atomic_folder(place) as new_folder:
-            for name in entries(exported):
+            for name in leaf_paths(exported):
                 link_or_copy(exported / name, new_folder / name)
     else:
         with atomic(place) as new_file:

@@ -9,7 +9,14 @@ from dataclasses import replace
 from math import lcm
 from pathlib import Path
 
-from distquant.base.files import checksum, copy_access, damaged, entries, read_json, write_json
+from distquant.base.files import (
+    checksum,
+    copy_permissions,
+    damaged_files,
+    leaf_paths,
+    read_json,
+    write_json,
+)
 from distquant.base.paths import PARTIAL, RECORD
 from distquant.cli import summary
 from distquant.config import ConvertConfig, LayoutOptions, group
@@ -32,10 +39,12 @@ def convert_among_users_files(config: ConvertConfig, source: Source) -> str:
     folder = Path(config.out).resolve()
     staging = folder / _STAGING
     earlier_record = read_record(folder) if (folder / RECORD).is_file() else {"files": {}}
-    edited = damaged(folder, earlier_record["files"])
+    edited = damaged_files(folder, earlier_record["files"])
     our_files = _replaceable_files(folder, list(earlier_record["files"]), edited)
     users_files = [
-        name for name in entries(folder) if name not in our_files and not name.startswith(_STAGING)
+        name
+        for name in leaf_paths(folder)
+        if name not in our_files and not name.startswith(_STAGING)
     ]
     if not users_files and not staging.exists():
         return "\n".join(summary.describe_export(job.convert(config), []))
@@ -62,7 +71,7 @@ def convert_among_users_files(config: ConvertConfig, source: Source) -> str:
 
     for name in our_files:
         if (staging / name).exists():
-            copy_access(folder / name, staging / name)
+            copy_permissions(folder / name, staging / name)
         (folder / name).unlink(missing_ok=True)
     kept = _move_export_in(staging, folder, users_files)
     notes = [f"Kept your {name}." for name in kept]

@@ -135,7 +135,7 @@ def run_nvidia(flags: argparse.Namespace) -> str:
     run = Path(f"{folder}-run")
 
     words: list[object] = ["quantize", path_argument(flags.model_dir)]
-    words += ["--out", path_argument(summary.shown(run))]
+    words += ["--out", path_argument(summary.path_as_typed(run))]
     words += ["--export", f"{target}:{recipe}", "--dtype", _choose_dtype(flags)]
     words += ["--data", path_argument(flags.data), "--samples", flags.calib_size]
     words += _further_options(flags, recipe, target)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distquant.engine.job import Context
 from distquant.errors import UserError
-from distquant.model.deferred import LazyTensors, at_once, runs_of
+from distquant.model.deferred import LazyTensors, expert_chunks, values_at_once
 from distquant.model.experts import INNER_SITE, UP, Experts, Routed
 from distquant.model.families import Site
 from distquant.model.layout import Tensors, numbered
@@ -114,14 +114,14 @@ class BlockCalibration:
 
         stack_shape = (len(starved), *self._layout.linears[UP].shape[1:])
         activations = []
-        for chunk in runs_of(stack_shape, at_once(rows.device)):
+        for chunk in expert_chunks(stack_shape, values_at_once(rows.device)):
             numbers = starved[chunk]
             activations.append(experts.inner(rows.expand(len(numbers), -1, -1), numbers))
         return torch.cat(activations) if activations else rows[:0]
 
     def _hooked_module_name(self, site: Site) -> str:
         """Return the name of the module whose first argument is the site's input."""
-        name = self._layout.watched_at(site)
+        name = self._layout.module_to_hook(site)
         form = self._layout.form
         if form and form.repeated and name == form.module:
             # These experts get a copy of every token for each expert. Their parent gets it once.
@@ -175,7 +175,7 @@ class HeadCalibration:
 
     def step(self, batch: Batch, states: States) -> None:
         """Observe the head's input for one micro-batch, given the last block's output."""
-        inputs = self._runner.finale(self._outer_tensors, without(states, PROBE))
+        inputs = self._runner.head_input(self._outer_tensors, without(states, PROBE))
         self._observer.observe(inputs, Positions.of(batch, inputs.device))
 
     def statistics(self) -> Statistics:

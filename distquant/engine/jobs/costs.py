@@ -18,11 +18,11 @@ from torch import Tensor
 
 from distquant.base.files import atomic, json_text, read_json
 from distquant.base.paths import CALIBRATION, statistics_file
-from distquant.engine.backward import Observing, run_backwards
+from distquant.engine.backward import ObserverFactory, run_backwards
 from distquant.engine.job import Context, StageProducts
-from distquant.engine.memory import needs_of
+from distquant.engine.memory import estimate_needs
 from distquant.engine.pool import Supervisor
-from distquant.model.deferred import Lazy, LazyTensors, Some, picked
+from distquant.model.deferred import ExpertIndex, Lazy, LazyTensors, select_experts
 from distquant.model.gradients import Tap, Taps
 from distquant.model.kernels import add_rows, linear
 from distquant.model.layout import Linear
@@ -53,16 +53,18 @@ def measure_costs(
     blocks = range(source.arch.blocks)
     run.forget_damaged([_costs_file(plan, block) for plan in plans for block in blocks])
 
-    def missing_observers() -> dict[int, Observing]:
-        observers: dict[int, Observing] = {}
+    def missing_observers() -> dict[int, ObserverFactory]:
+        observers: dict[int, ObserverFactory] = {}
         for block in blocks:
             plans_by_file = {_costs_file(plan, block): plan for plan in plans}
             missing = [plan for file, plan in plans_by_file.items() if file not in run.files]
             if missing:
-                observers[block] = partial(_Costs, missing)
+                observers[block] = partial(CostObserver, missing)
         return observers
 
-    needs = needs_of(source, plans, TokenCounts.of(calibration.batches()), measures_costs=True)
+    needs = estimate_needs(
+        source, plans, TokenCounts.of(calibration.batches()), measures_costs=True
+    )
     run_backwards(run, source, calibration, workers, needs, "Scoring layers", missing_observers)
     return [_read_costs(run, plan, blocks) for plan in plans]
 
@@ -76,7 +78,7 @@ def estimate_costs(
     links to its statistics. Return None if those are missing or damaged.
     """
     statistics = [statistics_file(block) for block in range(source.arch.blocks)]
-    if run.lacks(statistics):
+    if run.missing_or_damaged(statistics):
         return None
 
     first_samples = replace(calibration, rows=calibration.rows[:_ESTIMATE_SAMPLES])
@@ -113,7 +115,7 @@ def _read_costs(run: Run, plan: Plan, blocks: range) -> Costs:
     return costs
 
 
-class _Costs:
+class CostObserver:
     """The observer of a backward pass that sums one block's costs, for several plans at once."""
 
     def __init__(
@@ -159,7 +161,7 @@ class _Costs:
             )
             if inputs is not tap.inputs:
                 if input_gradients is None:
-                    weight = picked(self._float_tensors[f"{layer.role}.weight"], tap.some)
+                    weight = select_experts(self._float_tensors[f"{layer.role}.weight"], tap.some)
                     input_gradients = _input_gradients(weight, tap.gradients)
                 row_effects += _dot_rows(input_gradients, inputs - tap.inputs)
 
@@ -250,9 +252,9 @@ class _QuantizedBlock:
         return scales[..., None, :]
 
 
-def _in_float32(tensor: Lazy, experts: Some, device: torch.device) -> Tensor:
+def _in_float32(tensor: Lazy, experts: ExpertIndex, device: torch.device) -> Tensor:
     """Return these experts' slices of a stack, or all of a dense tensor, in float32 on `device`."""
-    return picked(tensor, experts).to(device, torch.float32)
+    return select_experts(tensor, experts).to(device, torch.float32)
 
 
 def _input_gradients(weight: Tensor, output_gradients: Tensor) -> Tensor:

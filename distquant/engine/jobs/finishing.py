@@ -12,7 +12,7 @@ from distquant.base.paths import result_file
 from distquant.engine.job import Context, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.errors import UserError
-from distquant.model.deferred import LazyTensors, mapped, real
+from distquant.model.deferred import LazyTensors, map_by_chunks, materialize
 from distquant.model.layout import BlockLayout, Tensors, numbered
 from distquant.model.runner import Runner
 from distquant.model.states import HIDDEN
@@ -156,9 +156,9 @@ def _largest_magnitudes(tensors: LazyTensors, layout: BlockLayout | None) -> dic
         if layout and "*" in name:  # This is a stack of experts' weights or biases.
             role = name.partition(".")[0]
             peak_per_expert = partial(absmax, dim=(1, 2) if name.endswith(".weight") else 1)
-            tensor_peaks = mapped(peak_per_expert, lazy_tensor, layout.linears[role].shape)
+            tensor_peaks = map_by_chunks(peak_per_expert, lazy_tensor, layout.linears[role].shape)
         else:
-            tensor = real(lazy_tensor)
+            tensor = materialize(lazy_tensor)
             if not tensor.is_floating_point() or not tensor.numel():
                 continue
             tensor_peaks = absmax(tensor)[None]

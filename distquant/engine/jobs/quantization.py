@@ -12,11 +12,11 @@ from distquant.base.paths import (
     snapshot_file,
     statistics_file,
 )
-from distquant.engine.backward import Observing, outputs_to_keep, run_backwards
+from distquant.engine.backward import ObserverFactory, outputs_to_keep, run_backwards
 from distquant.engine.job import EMBEDDING, Context, EmbeddingStage, Stage, read_stage
 from distquant.engine.jobs.calibration import BlockCalibration, HeadCalibration
 from distquant.engine.jobs.finishing import FinishingBlock, Observations
-from distquant.engine.memory import Needs, needs_of
+from distquant.engine.memory import Needs, estimate_needs
 from distquant.engine.pool import Supervisor, check_workers
 from distquant.engine.recording import record_device, record_stage
 from distquant.engine.ring import run_ring
@@ -50,10 +50,10 @@ def store_results(
     """
     batches = calibration.batches() if calibration else []
     _forget_unusable_files(run, source, calibration, plans)
-    needs = needs_of(source, list(plans.values()), TokenCounts.of(batches))
+    needs = estimate_needs(source, list(plans.values()), TokenCounts.of(batches))
     passed_text = _run_forwards(run, source, calibration, batches, plans, workers, needs)
 
-    def lacking_observers() -> dict[int, Observing]:
+    def lacking_observers() -> dict[int, ObserverFactory]:
         lacking = _missing_blocks(run, _rounded_backwards(plans))
         return {index: partial(_BestRounding, missing) for index, missing in lacking.items()}
 
@@ -268,7 +268,7 @@ def _calibrating_job(
     """
     if run.snapshot is not None:
         snapshot_files = [snapshot_file(run.snapshot, number) for number in range(len(batches))]
-        if run.lacks(snapshot_files):
+        if run.missing_or_damaged(snapshot_files):
             log.warning("The snapshot is damaged, so calibration starts over.")
             run.keep_snapshot(None)
         elif first_needed <= run.snapshot:

@@ -28,9 +28,9 @@ from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.formats import LayerFormat
 from distquant.quant.head import quantize_head
 from distquant.quant.plan import Plan
-from distquant.quant.served import Served
 from distquant.quant.smoothing import Choices, Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
+from distquant.quant.third_party import ThirdPartyCheckpoint
 from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers import BlockReader, CodeReader, writer_for
@@ -315,17 +315,17 @@ class Checkpoint(Reader):
     only the scales of its inputs are left to add.
     """
 
-    served: Served
+    checkpoint: ThirdPartyCheckpoint
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return self.served.source.dtype
+        return self.checkpoint.source.dtype
 
     def tables_key(self) -> object:
-        return id(self.served)
+        return id(self.checkpoint)
 
     def block(self, context: Context, floats: FloatBlock) -> QuantizedBlock:
-        return QuantizedBlock(floats.tensors | self.served.scales[floats.index])
+        return QuantizedBlock(floats.tensors | self.checkpoint.scales[floats.index])
 
     def outer(self, context: Context, table: str, floats: LazyTensors) -> LazyTensors:
         return floats

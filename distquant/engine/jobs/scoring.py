@@ -15,13 +15,13 @@ from distquant.base.paths import CARD, PARTIAL
 from distquant.engine.job import EMBEDDING, Context, Stage, read_stage
 from distquant.engine.jobs.readers import Checkpoint, Reader, Written
 from distquant.engine.jobs.scoring_stages import Blocks, Embeddings, Heads, ScoredModel, StageScores
-from distquant.engine.memory import needs_of, variants_that_fit
+from distquant.engine.memory import estimate_needs, variants_that_fit
 from distquant.engine.pool import Pool, Supervisor
 from distquant.engine.ring import run_ring
 from distquant.model.deferred import LazyTensors
-from distquant.model.opening import source_on_this_node
 from distquant.model.runner import Runner
 from distquant.model.source import Source
+from distquant.model.this_node import source_on_this_node
 from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.figures import WindowScore
@@ -83,7 +83,7 @@ def _run_pass(
         positions = list(range(source.arch.blocks))
     # Scoring needs none of the memory that GPTQ's Hessians or a size budget's gradients take.
     plans = [replace(reader.plan.to_nearest(), max_size=None) for reader in readers]
-    needs = needs_of(source, plans, TokenCounts.of(batches)).with_streams(1 + len(readers))
+    needs = estimate_needs(source, plans, TokenCounts.of(batches)).with_streams(1 + len(readers))
 
     all_measurements = [Measurements() for _ in readers]
     with ExitStack() as scratch:
@@ -215,7 +215,7 @@ class ScoringJob:
     def _checkpoint_sources(self) -> dict[int, Source]:
         """The third-party checkpoints by their streams, opened on the worker's own node."""
         return {
-            stream: source_on_this_node(reader.served.source)
+            stream: source_on_this_node(reader.checkpoint.source)
             for stream, reader in enumerate(self.readers, start=1)
             if isinstance(reader, Checkpoint)
         }

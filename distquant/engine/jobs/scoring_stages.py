@@ -128,7 +128,7 @@ class Blocks:
         try:
             yield
         except Exception as error:
-            if len(self._dtypes) == 1 or memory.ran_out(error):
+            if len(self._dtypes) == 1 or memory.is_out_of_memory(error):
                 raise
             self._report.failures.setdefault(number, f"Block {self._index}: {first_line(error)}")
 
@@ -145,7 +145,7 @@ class _Head:
 
     def inputs(self, states: States) -> Tensor:
         """Turn the last block's output into the head's input, of [windows, tokens, hidden]."""
-        return self._runner.finale(self._tensors, states)
+        return self._runner.head_input(self._tensors, states)
 
     def log_probabilities(self, rows: Tensor) -> Tensor:
         """Turn inputs of [tokens, hidden] into log-probabilities of [tokens, vocabulary]."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distquant.model.deferred import LazyTensors, real
+from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.runner import Runner
 from distquant.model.states import States
 from distquant.model.stepping import token_shape
@@ -39,7 +39,7 @@ class SimulatedBlock:
         self._run = partial(runner.run, module, index)
 
         def on_device(name: str) -> Tensor:
-            return real(tensors[name]).to(runner.device)
+            return materialize(tensors[name]).to(runner.device)
 
         self._hooks: list[_InputHook] = []
         for module_name, linears in layout.modules.items():

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from distquant.base.files import (
     checksum,
-    copy_access,
-    entries,
+    copy_permissions,
+    leaf_paths,
     read_json,
     scratch_folder,
     write_json,
@@ -18,7 +18,7 @@ from distquant.base.paths import CHARTS, REPORT_PAGE, REPORT_RECORD, stays_insid
 from distquant.errors import UserError
 from distquant.evaluation.report.table_files import write_tables
 from distquant.store.run import is_run
-from distquant.store.study import is_sweep
+from distquant.store.sweep_folder import is_sweep
 from distquant.store.trials import Trial
 
 # Every report writes these files, besides its charts.
@@ -68,7 +68,7 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
     with scratch_folder(folder / "report") as building:
         write_tables(building, trials)
         write_page(building, trials, folder)
-        new_files = {name: [checksum(building / name)] for name in entries(building)}
+        new_files = {name: [checksum(building / name)] for name in leaf_paths(building)}
         check_replaceable(folder, tuple(new_files))
 
         # If the job is killed from here on, the record knows each file, be it old or new.
@@ -81,7 +81,7 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
 
         for name in new_files:
             (folder / name).parent.mkdir(exist_ok=True)
-            copy_access(folder / name, building / name)
+            copy_permissions(folder / name, building / name)
             (building / name).replace(folder / name)
         for name in old_files.keys() - new_files.keys():
             if _is_as_written(folder / name, old_files[name]):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distquant.errors import UserError
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored
-from distquant.model.formats.codes import EXPONENTS
+from distquant.model.formats.codes import E8M0_TYPES
 from distquant.model.formats.labels.records import Labels, Tile
 from distquant.model.formats.packing import unpack_fp4, unpack_words
 
@@ -103,7 +103,7 @@ def find_tile(layout: CodeLayout, scale: Stored, labels: Labels) -> Tile:
 
 def _candidate_tiles(layout: CodeLayout, scale: Stored, labels: Labels) -> list[Tile]:
     """List the tiles that a weight's scales may have, in order of preference."""
-    has_exponents = scale.dtype in EXPONENTS
+    has_exponents = scale.dtype in E8M0_TYPES
     if layout.number == "fp4":
         return [_MX_TILE if has_exponents else _NVFP4_TILE]
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from distquant.model.formats.checkpoint import ALL_ROWS, Stored
-from distquant.model.formats.packing import powers_of
+from distquant.model.formats.packing import decode_e8m0
 
 # Scales of these types are E8M0: each is the exponent of a power of two.
-EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+E8M0_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Decoder:
 
     def __call__(self, *parts_and_rows: Any) -> Tensor:
         """Return some rows of the matrix in float32. The arguments are those of `apart`."""
-        codes, row_scales = self.apart(*parts_and_rows)
+        codes, row_scales = self.codes_and_scales(*parts_and_rows)
         return self._apply_scales(codes, row_scales)
 
-    def apart(self, codes: Stored, *scales_and_rows: Any) -> tuple[Tensor, Tensor]:
+    def codes_and_scales(self, codes: Stored, *scales_and_rows: Any) -> tuple[Tensor, Tensor]:
         """Return some rows' unpacked codes, [rows, in], and their float32 scales, [rows, groups].
 
         After the codes come the stored scales, any stored global scale, and the slice of rows.
@@ -79,8 +79,8 @@ class Decoder:
         tile_height = self.tile[0]
         grid = scale.reshape(*stack_shape, ceil(height / tile_height), -1)
         grid_rows = torch.arange(height, device=grid.device)[rows] // tile_height
-        if grid.dtype in EXPONENTS:
-            return powers_of(grid.view(torch.uint8)[..., grid_rows, :])
+        if grid.dtype in E8M0_TYPES:
+            return decode_e8m0(grid.view(torch.uint8)[..., grid_rows, :])
 
         row_scales = grid[..., grid_rows, :].float()
         if global_scale is None:

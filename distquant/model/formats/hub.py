@@ -300,7 +300,7 @@ def _download_objects(location: Location, patterns: list[str]) -> Path:
             for pattern in (*patterns, *_META_FILES)
         )
 
-    folder = remote.snapshot(location.name, location.cache_dir, is_wanted)
+    folder = remote.download_model(location.name, location.cache_dir, is_wanted)
     is_first_download = location.folder == Path()
     if not is_first_download and folder != location.folder:
         raise UserError(f"{location.name} has changed while it was read. Run the command again.")

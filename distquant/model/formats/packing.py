@@ -75,11 +75,11 @@ def unpack_fp4(packed: Tensor) -> Tensor:
     return constant(_FP4_VALUES, packed.device)[codes]
 
 
-def powers_of(exponents: Tensor) -> Tensor:
+def decode_e8m0(exponents: Tensor) -> Tensor:
     """Decode E8M0 scales to float32. A byte b stands for 2 ** (b - 127)."""
     return (exponents.view(torch.uint8).float() - _E8M0_BIAS).exp2()
 
 
-def exponents_of(powers: Tensor) -> Tensor:
+def encode_e8m0(powers: Tensor) -> Tensor:
     """Encode float32 powers of two as E8M0 bytes, which are their exponent fields."""
     return (powers.view(torch.int32) >> _FLOAT32_MANTISSA_BITS).to(torch.uint8)

@@ -25,11 +25,11 @@ from distquant.model.formats.checkpoint import (
     equal,
 )
 from distquant.model.formats.code_layouts import FP8_TYPES, CodeLayout, find_code_layout, find_tile
-from distquant.model.formats.codes import EXPONENTS, Decoder
+from distquant.model.formats.codes import E8M0_TYPES, Decoder
 from distquant.model.formats.labels.records import Labels
 from distquant.model.formats.packing import unpack_row_pairs, unpack_words
 
-_SCALE_TYPES = (*FLOAT_TYPES, *EXPONENTS, torch.float8_e4m3fn)
+_SCALE_TYPES = (*FLOAT_TYPES, *E8M0_TYPES, torch.float8_e4m3fn)
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")  # compressed-tensors', and ModelOpt's
 
 # A server quantizes activations and its KV cache with these tensors. They were calibrated for the

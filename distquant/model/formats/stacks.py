@@ -26,7 +26,7 @@ def stacked_names(form: ExpertsForm) -> Iterator[tuple[str, tuple[str, ...], str
         yield f"{form.module}.{parameter}_bias", layers, "bias"
 
 
-def taken_apart(
+def split_stack(
     stack: Stored, form: ExpertsForm, layers: tuple[str, ...], kind: str, transposed: bool
 ) -> dict[str, Stored]:
     """Split a stack into a tensor for each layer of each expert, by their names within the block.
@@ -43,10 +43,10 @@ def taken_apart(
     return tensors
 
 
-def put_together(
+def join_stack(
     state: Tensors, form: ExpertsForm, layers: tuple[str, ...], kind: str, transposed: bool
 ) -> Iterator[Tensor]:
-    """Yield a stack in chunks of one expert, each of shape [1, ...]. This undoes `taken_apart`.
+    """Yield a stack in chunks of one expert, each of shape [1, ...]. This undoes `split_stack`.
 
     The experts' separate tensors are removed from `state` as they are used.
     """

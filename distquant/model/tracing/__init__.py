@@ -18,7 +18,7 @@ from torch import nn
 
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture
-from distquant.model.experts import forms_in, names_apart
+from distquant.model.experts import expert_matrix_names, find_expert_forms
 from distquant.model.families import FAMILIES, Corrections, Family, family_of
 from distquant.model.layout import BlockLayout
 from distquant.model.skeleton import (
@@ -125,7 +125,7 @@ def _trace(
 
 def _find_layouts(proof: Proof, skeleton: Any, corrections: Corrections) -> list[BlockLayout]:
     """Run the proof block by block, and find the layout of the first block of each kind."""
-    expert_names = names_apart(skeleton)
+    expert_names = expert_matrix_names(skeleton)
     float32_tensors = kept_in_float32(skeleton)
     layout_by_kind: dict[tuple[str, bool], BlockLayout] = {}
     layouts = []
@@ -138,7 +138,7 @@ def _find_layouts(proof: Proof, skeleton: Any, corrections: Corrections) -> list
             thin_block = ThinBlock(
                 module=block,
                 skeleton=skeleton_block,
-                forms=forms_in(skeleton_block, expert_names),
+                forms=find_expert_forms(skeleton_block, expert_names),
                 run=partial(proof.stepper.run, block, index, states, torch.float32),
                 token_shape=TOKEN_SHAPE,
                 heads=proof.heads,

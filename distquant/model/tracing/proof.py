@@ -82,7 +82,7 @@ class Proof:
         self.arch = replace(self.arch, state_size=most_values // prod(TOKEN_SHAPE))
 
         head = self._model.get_submodule(self.arch.family.outer["head"])
-        scores = head(self.stepper.finale(outside, states))
+        scores = head(self.stepper.head_input(outside, states))
         logits = self.stepper.logits(scores.flatten(0, 1)).unflatten(0, TOKEN_SHAPE)
         if not _are_close(logits, self._logits):
             raise UserError("that gives other logits than transformers' pass over the whole model")

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from distquant.model.deferred import Some
+from distquant.model.deferred import ExpertIndex
 from distquant.model.experts import (
     Experts,
     Routed,
     StackedLinear,
     expert_layers,
-    forms_in,
-    names_apart,
+    expert_matrix_names,
+    find_expert_forms,
 )
 
 _RANK = 8  # This is the inner size of a linear layer's two thin matrices.
@@ -71,7 +71,7 @@ def make_thin(skeleton: Any) -> Any:
         if hasattr(module, "chunk_size") and hasattr(module, "A_log"):
             module.chunk_size = 4
 
-    for form in forms_in(model, names_apart(model)):
+    for form in find_expert_forms(model, expert_matrix_names(model)):
         stacks = [_thin_stack(layer.shape, random) for layer in expert_layers(model, form).values()]
         original = model.get_submodule(form.module)
         model.set_submodule(form.module, _FewExperts(original, form, stacks))
@@ -141,7 +141,7 @@ def _thin_stack(shape: tuple[int, ...], random: _RandomTensors) -> StackedLinear
     """Return a stacked layer of [experts, out, in] that cycles through a few low-rank layers."""
     layers = [random.low_rank_layer(shape) for _ in range(_DISTINCT_EXPERTS)]
 
-    def product(rows: Tensor, experts: Some) -> Tensor:
+    def product(rows: Tensor, experts: ExpertIndex) -> Tensor:
         numbers = torch.arange(shape[0])[experts].tolist()
         outputs = [
             layers[number % _DISTINCT_EXPERTS](expert_rows)

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distquant.model.deferred import Some
+from distquant.model.deferred import ExpertIndex
 from distquant.quant.fused import launch
 
 
-def add_products(total: Tensor, rows: Tensor, weights: Tensor, experts: Some) -> None:
+def add_products(total: Tensor, rows: Tensor, weights: Tensor, experts: ExpertIndex) -> None:
     """Add x x^T to `total` for each weighted row x, as `Hessian.add` does.
 
     Tiles on the diagonal are written whole, and those above it not at all.

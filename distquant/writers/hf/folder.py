@@ -13,7 +13,7 @@ from distquant.writers import Files
 from distquant.writers.hf.config import model_config
 from distquant.writers.hf.weights import Dialect, weight_files
 from distquant.writers.servers import EXPERTS_APART_IN_VLLM
-from distquant.writers.side_files import copied_companions, copy_card
+from distquant.writers.side_files import copy_card, side_file_writers
 
 
 def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
@@ -61,4 +61,4 @@ def folder_files(result: Result, dialect: Dialect, labels: dict[str, Any] | None
     files: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
     if result.source.card:
         files[SOURCE_CARD] = partial(copy_card, result.source)
-    return files | copied_companions(result.source) | weight_files(result, dialect)
+    return files | side_file_writers(result.source) | weight_files(result, dialect)

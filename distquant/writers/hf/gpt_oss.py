@@ -9,7 +9,7 @@ from typing import Any
 
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.architecture import Architecture
-from distquant.model.formats.stacks import put_together
+from distquant.model.formats.stacks import join_stack
 from distquant.model.layout import ExpertsForm, Tensors
 from distquant.quant.formats import MXFP4_WEIGHTS
 from distquant.quant.layer_groups import all_groups
@@ -56,7 +56,7 @@ def mxfp4_stacks(tensors: Tensors, form: ExpertsForm) -> NamedTensors:
     """
     for parameter, layers in form.parameters.items():
         name = f"{form.module}.{parameter}"
-        for codes in put_together(tensors, form, layers, "weight_packed", transposed=False):
+        for codes in join_stack(tensors, form, layers, "weight_packed", transposed=False):
             yield f"{name}_blocks", codes.unflatten(-1, (-1, _BYTES_IN_A_GROUP))
-        for scales in put_together(tensors, form, layers, "weight_scale", transposed=False):
+        for scales in join_stack(tensors, form, layers, "weight_scale", transposed=False):
             yield f"{name}_scales", scales

@@ -130,7 +130,7 @@ def _ignored_modules(result: Result) -> list[str]:
     # vLLM renames a traced family's plain entries as it does tensors, but leaves patterns alone.
     # So float experts get a pattern too.
     float_experts = []
-    if arch.found:
+    if arch.has_no_table:
         _, _, block_list = arch.family.blocks.rpartition(".")
         for index, layout in enumerate(arch.layouts):
             if layout.form and result.plan.spares(index, layout.linears[DOWN]):

@@ -10,7 +10,7 @@ from torch import Tensor
 from distquant.base.tensorfile import NamedTensors
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, open_checkpoint
 from distquant.model.formats.packing import pack_int4
-from distquant.model.formats.stacks import stacked_names, taken_apart
+from distquant.model.formats.stacks import split_stack, stacked_names
 from distquant.model.layout import ExpertsForm, Linear, Tensors, unfuse
 from distquant.quant.formats import WeightFormat
 from distquant.quant.weight import Weight
@@ -150,12 +150,12 @@ class FolderReader:
             float_stack = self._find(index, name)
             if float_stack is not None:
                 transposed = self.shapes.source.names.is_transposed(form, name)
-                views.update(taken_apart(float_stack, form, layers, kind, transposed))
+                views.update(split_stack(float_stack, form, layers, kind, transposed))
 
             for ending, packed_kind in _MXFP4_STACKS.items():
                 mxfp4_stack = self._find(index, name + ending)
                 if mxfp4_stack is not None:
-                    views.update(taken_apart(mxfp4_stack, form, layers, packed_kind, False))
+                    views.update(split_stack(mxfp4_stack, form, layers, packed_kind, False))
         return views
 
     def _find(self, index: int, name: str) -> Stored | None:

@@ -25,7 +25,7 @@ from distquant.base.paths import block_file
 from distquant.errors import first_line
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.model.shrinking import shrunken
+from distquant.model.shrinking import shrink_config
 from distquant.model.source import Source
 from distquant.quant.block import planned_shapes, rounded_by_target
 from distquant.quant.formats import FLOAT
@@ -54,10 +54,10 @@ def trial_obstacle(plan: Plan, source: Source) -> Obstacle | None:
     config = source.config.to_dict() | {"architectures": [model_class(source)]}
     has_fp4 = any(layer.weight and layer.weight.number == "fp4" for layer in plan.formats)
     dtype = torch.bfloat16 if has_fp4 else source.dtype
-    # Some configs hold more about each block than `shrunken` knows of. They can be made narrower,
-    # but must keep all their blocks.
+    # Some configs hold more about each block than `shrink_config` knows of. They can be made
+    # narrower, but must keep all their blocks.
     for blocks in (_blocks_needed(plan, source), source.arch.blocks):
-        config_json = json.dumps(shrunken(config, blocks))
+        config_json = json.dumps(shrink_config(config, blocks))
         try:
             return _try_small_export(config_json, _formats_only(plan), loader_name(source), dtype)
         except _NoSmallExport:

@@ -10,7 +10,7 @@ from torch import Tensor
 from distquant.base.files import write_json
 from distquant.base.tensorfile import NamedTensors, whole_shapes
 from distquant.model.experts import DOWN
-from distquant.model.formats.stacks import put_together, stacked_names
+from distquant.model.formats.stacks import join_stack, stacked_names
 from distquant.model.layout import ExpertsForm, Linear, Tensors, fuse
 from distquant.model.source import Source
 from distquant.model.vision import STORED_PREFIX
@@ -213,7 +213,7 @@ def _take_expert_stacks(tensors: Tensors, index: int, result: Result) -> NamedTe
 
     for name, layers, kind in stacked_names(form):
         transposed = result.source.names.is_transposed(form, name)
-        for chunk in put_together(tensors, form, layers, kind, transposed):
+        for chunk in join_stack(tensors, form, layers, kind, transposed):
             yield name, chunk
 
 

@@ -16,7 +16,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.bits import BITS_OPTIONS
-from distquant.writers.common import language_model_only
+from distquant.writers.common import vision_dropped_notice
 from distquant.writers.listing import Entry
 from distquant.writers.mediapipe.limits import GROUP_STEP, check_model, context_length, runtime_plan
 
@@ -55,7 +55,7 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
         f"Run it with LiteRT-LM: litert-lm run {shlex.quote(str(folder / LITERTLM))}",
         f"It holds {context} tokens of context. Such files are tested on a CPU only: never on a "
         "phone, a GPU or MediaPipe's own engines.",
-        *language_model_only(result.source),
+        *vision_dropped_notice(result.source),
     ]
     if (folder / TASK).exists():
         lines.append(

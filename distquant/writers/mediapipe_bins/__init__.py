@@ -30,7 +30,7 @@ from distquant.writers.mediapipe_bins.models import (
     check_sizes,
     nearest_model,
 )
-from distquant.writers.side_files import copied_companions
+from distquant.writers.side_files import side_file_writers
 
 INFO = "layer_info.txt"
 TOKENIZER = "tokenizer"
@@ -98,7 +98,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
     bins = all_bins(result.shapes(), layout.backend)
     file_writers: Files = {file.name: partial(_write_bin, file, result) for file in bins}
     file_writers[INFO] = partial(_write_layer_info, bins)
-    return file_writers | copied_companions(result.source, f"{TOKENIZER}/")
+    return file_writers | side_file_writers(result.source, f"{TOKENIZER}/")
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:

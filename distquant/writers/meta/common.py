@@ -33,7 +33,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import TABLES, Result
 from distquant.writers import Files
 from distquant.writers.common import portable_config, refuse_kv_cache, row_slices
-from distquant.writers.side_files import copied_companions
+from distquant.writers.side_files import side_file_writers
 
 # Families are listed by name, since others have the same tensors and compute something else.
 _MODEL_TYPES = ("llama", "mistral", "qwen2")
@@ -87,7 +87,7 @@ def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
     file_writers: Files = {
         PARAMS: partial(write_json, content=params),
         SOURCE_CONFIG: partial(write_json, content=source_config),
-        **copied_companions(source),
+        **side_file_writers(source),
     }
 
     # Meta's code reads only `tokenizer.model`, which can be made from a tokenizer like Llama 3's.

@@ -27,7 +27,7 @@ def _tensorrt_findings(plan: Plan, source: Source) -> Findings:
     """Yield what TensorRT-LLM's PyTorch backend would make of a `modelopt` export."""
     schemes = quantized_schemes(plan, source)
     yield from tensorrt_model_findings(plan, source)
-    if source.arch.found:
+    if source.arch.has_no_table:
         yield Unchecked(f"TensorRT-LLM {UNCHECKED_FAMILY}")
     if W4 in expert_schemes(plan, source):
         remedy = "Give them nvfp4 or fp8, or export to `hf`"

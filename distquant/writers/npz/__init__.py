@@ -22,10 +22,10 @@ from distquant.store.result import Result
 from distquant.writers import BlockReader, Files, Writer
 from distquant.writers.common import (
     check_scheme,
-    language_model_only,
     read_module,
     refuse_kv_cache,
     row_slices,
+    vision_dropped_notice,
 )
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.npz.layers import (
@@ -36,7 +36,7 @@ from distquant.writers.npz.layers import (
     float_tensors,
 )
 from distquant.writers.npz.pickled import write_model
-from distquant.writers.side_files import copied_companions
+from distquant.writers.side_files import side_file_writers
 
 # AMD's reader opens every file in this folder as an npz, so nothing else may lie there.
 WEIGHTS = "weights"
@@ -94,7 +94,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
         file_writers[_layer_file(layer)] = partial(_write_layer, result, layer)
     file_writers[FLOATS] = partial(result.write_safetensors, tensors=float_tensors)
     file_writers["config.json"] = partial(write_json, content=float_config(result))
-    file_writers.update(copied_companions(result.source))
+    file_writers.update(side_file_writers(result.source))
     if layout.pth:
         file_writers[PICKLE] = partial(write_model, result)
     return file_writers
@@ -103,7 +103,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     """Return lines for the user on how to load the export in AMD's runtime."""
     lines = ["This is the layout of Ryzen AI 1.0 and 1.1. For 1.8, export to ryzen-ai."]
-    lines += language_model_only(result.source)
+    lines += vision_dropped_notice(result.source)
     if result.plan.is_smoothed:
         lines.append(
             f"The weights are smoothed: use them only with the norms in {folder / FLOATS}."

@@ -19,10 +19,10 @@ from distquant.quant.formats import FP8, W4, W8
 from distquant.quant.plan import FLOAT_PLAN, Plan
 from distquant.store.result import Result
 from distquant.writers import Files, Writer
-from distquant.writers.common import language_model_only
+from distquant.writers.common import vision_dropped_notice
 from distquant.writers.hf.config import model_config as hf_config
 from distquant.writers.listing import Entry, list_tensor_files
-from distquant.writers.side_files import copied_companions
+from distquant.writers.side_files import side_file_writers
 from distquant.writers.tensorrt_llm.float_layers import keeps_any_in_float, same_in_every_stage
 from distquant.writers.tensorrt_llm.model_config import (
     attention_windows,
@@ -72,7 +72,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
     # The tokenizer has a folder of its own, since transformers reads `config.json` to load it.
     float_config = hf_config(Result(source, FLOAT_PLAN))
     file_writers[f"{_TOKENIZER}/config.json"] = partial(write_json, content=float_config)
-    return file_writers | copied_companions(source, f"{_TOKENIZER}/")
+    return file_writers | side_file_writers(source, f"{_TOKENIZER}/")
 
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
@@ -98,7 +98,7 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
         )
     if source.dtype_name == "float32" and plan.attention.weight:
         lines.append(f"TensorRT-LLM's quantized kernels want 16 bits: {_USE_16_BITS}")
-    return lines + language_model_only(source)
+    return lines + vision_dropped_notice(source)
 
 
 def _build_command(result: Result, folder: Path, engine: str) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from distquant.config import LayoutOptions
 from distquant.model.architecture import Architecture
-from distquant.quant.layer_groups import whole_groups
+from distquant.quant.layer_groups import with_fused_layers
 from distquant.quant.plan import Plan
 from distquant.writers.tensorrt_llm import names
 
@@ -23,7 +23,7 @@ def same_in_every_stage(plan: Plan, arch: Architecture, pp: int) -> Plan:
         if plan.spares(block, linear):
             for twin in range(block % blocks_per_stage, arch.blocks, blocks_per_stage):
                 layers.append(f"{twin}.{linear.keys[0]}")
-    return replace(plan, float_layers=whole_groups(layers, arch))
+    return replace(plan, float_layers=with_fused_layers(layers, arch))
 
 
 def keeps_any_in_float(plan: Plan, arch: Architecture, role: str) -> bool:

@@ -24,7 +24,7 @@ from distquant.model.formats.checkpoint.stored import (
     Read,
     Stored,
     equal,
-    files_of,
+    file_reads,
     redirected,
 )
 
@@ -42,7 +42,7 @@ __all__ = [
     "check_named_weights",
     "eager",
     "equal",
-    "files_of",
+    "file_reads",
     "is_draft",
     "open_checkpoint",
     "open_file",

@@ -44,7 +44,7 @@ class Stored:
     @property
     def name_on_disk(self) -> str:
         """The name that the tensor has in its file. For a quantized weight, that of its codes."""
-        return files_of(self)[0].key.name
+        return file_reads(self)[0].key.name
 
 
 Checkpoint = dict[str, Stored]
@@ -110,16 +110,16 @@ def redirected(stored: Stored, replace_read: Callable[[Any], Read]) -> Stored:
     return replace(stored, read=replace(read, parts=parts))
 
 
-def files_of(stored: Stored) -> list[FileRead]:
+def file_reads(stored: Stored) -> list[FileRead]:
     """List the file reads that a tensor is computed from. A quantized weight's codes come first."""
     read = stored.read
     if isinstance(read, FileRead):
         return [read]
-    file_reads = []
+    reads = []
     if isinstance(read, DerivedRead):
         for part in read.parts:
-            file_reads += files_of(part)
-    return file_reads
+            reads += file_reads(part)
+    return reads
 
 
 def equal(first: Stored, second: Stored) -> bool:

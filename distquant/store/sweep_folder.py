@@ -23,8 +23,8 @@ from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
     Trial,
     comparable,
-    in_effect,
     latest,
+    options_in_effect,
     read_trial,
     run_options,
     save_trial,
@@ -45,7 +45,7 @@ def is_sweep(folder: Path) -> bool:
     return (folder / SWEEP).is_file()
 
 
-class Study:
+class SweepFolder:
     """A sweep's folder, with caches of the runs and the trials that have been read from it."""
 
     def __init__(self, folder: Path) -> None:
@@ -114,7 +114,7 @@ class Study:
 
     def begin_grid(self, key: str) -> int:
         """Record this grid as the last one run, and return its number, which all its jobs share."""
-        with self.turn():
+        with self.index_lock():
             index = self._read_index()
             grids = list(index.get("grids", ()))
             if key not in grids:
@@ -129,7 +129,7 @@ class Study:
 
         A calibration in `current` is taken off that list, since its text has been put back.
         """
-        with self.turn():
+        with self.index_lock():
             index = self._read_index()
             before = set(index.get("replaced_texts", ()))
             after = (before | replaced) - current
@@ -137,7 +137,7 @@ class Study:
                 write_json(self.folder / SWEEP, index | {"replaced_texts": sorted(after)})
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def index_lock(self) -> Iterator[None]:
         """Wait for and hold the lock on the files that all jobs share. Hold it only briefly."""
         with filelock.FileLock(self.folder / _INDEX_LOCK):
             yield
@@ -187,7 +187,7 @@ class Study:
         shared_options = run_options(run) if run else {}
         options = shown_options(shared_options | trial.settings) | trial.options
         if trial.plan:
-            options = in_effect(options, trial.plan)
+            options = options_in_effect(options, trial.plan)
         if run and run.model and trial.has_weights_of(run):
             trial = replace(trial, fingerprint=run.model.fingerprint)
         return replace(trial, options=options, order=[_VERSION_1_GRID, place])
@@ -205,12 +205,12 @@ def _outdated_options(trial: Trial, run: Run | None, replaced_texts: list[str]) 
 
 
 @contextmanager
-def writing_study(folder: Path, shared: bool = False) -> Iterator[Study]:
+def writing_sweep(folder: Path, shared: bool = False) -> Iterator[SweepFolder]:
     """Lock a sweep's folder and yield it, creating it if it is new.
 
     Jobs that each run a part of the sweep pass `shared`, so that they don't lock each other out.
     """
-    study = Study(folder)
+    sweep_folder = SweepFolder(folder)
     with ExitStack() as stack:
         if shared:
             folder.mkdir(parents=True, exist_ok=True)
@@ -218,20 +218,20 @@ def writing_study(folder: Path, shared: bool = False) -> Iterator[Study]:
         else:
             stack.enter_context(locked_folder(folder, is_sweep))
 
-        with study.turn():
+        with sweep_folder.index_lock():
             is_new = not is_sweep(folder)
             if is_new:
                 refuse_unless_empty(folder)
                 write_json(folder / SWEEP, {"format_version": FORMAT_VERSION})
         try:
-            yield study
+            yield sweep_folder
         finally:
             # A new sweep that was refused before it stored anything leaves nothing behind.
-            if is_new and not shared and not study.runs() and not trial_files(folder):
+            if is_new and not shared and not sweep_folder.runs() and not trial_files(folder):
                 (folder / SWEEP).unlink(missing_ok=True)
 
 
-def study_of(export: Path) -> Path | None:
+def sweep_holding(export: Path) -> Path | None:
     """Return the folder of the sweep that holds this export, or None if no sweep does."""
     folder = export.resolve().parent.parent
     return folder if is_sweep(folder) else None

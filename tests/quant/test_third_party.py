@@ -23,7 +23,7 @@ from distquant.model.opening import open_source
 from distquant.quant.formats import InputFormat
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.rounding import round_input
-from distquant.quant.served import served
+from distquant.quant.third_party import read_third_party
 
 BLOCK = "model.layers.1."
 UP = f"{BLOCK}mlp.up_proj"
@@ -149,7 +149,7 @@ ONE = torch.ones(1)
 )
 def test_a_label_that_is_not_used_is_named(stated, words, checkpoint):
     with pytest.raises(UserError, match=words):
-        served(opened(checkpoint(stated, fp8)))
+        read_third_party(opened(checkpoint(stated, fp8)))
 
 
 @pytest.mark.parametrize(
@@ -170,26 +170,26 @@ def test_a_label_that_is_not_used_is_named(stated, words, checkpoint):
 )
 def test_a_tensor_that_is_not_used_is_named(more, words, checkpoint):
     with pytest.raises(UserError, match=words):
-        served(opened(checkpoint(labels(DYNAMIC), fp8, more)))
+        read_third_party(opened(checkpoint(labels(DYNAMIC), fp8, more)))
 
 
 def test_what_cannot_change_a_score_is_let_through(checkpoint):
     draft = {f"mtp.fc.{kind}": t for kind, t in static_fp8(torch.ones(4, 4)).items()}
     zeros = {f"{UP}.weight_zero_point": torch.zeros(160, 1), f"{UP}.input_zero_point": 0 * ONE}
     stated = labels(DYNAMIC, sparsity_config={}, version="0.9", global_compression_ratio=1.5)
-    assert served(opened(checkpoint(stated, fp8, draft | zeros))).formats == "FP8 W8A8"
+    assert read_third_party(opened(checkpoint(stated, fp8, draft | zeros))).formats == "FP8 W8A8"
 
 
 def test_a_head_whose_inputs_are_rounded_is_refused(checkpoint):
     head = {f"lm_head.{kind}": t for kind, t in fp8(torch.randn(models.VOCAB, 64)).items()}
     with pytest.raises(UserError, match="round the inputs of lm_head"):
-        served(opened(checkpoint(labels(DYNAMIC, ignore=[]), fp8, head)))
+        read_third_party(opened(checkpoint(labels(DYNAMIC, ignore=[]), fp8, head)))
 
 
 def test_overlapping_targets_are_taken_where_the_loaders_agree(checkpoint):
     weights_only = group("FP8_DYNAMIC", ["re:.*mlp.*"], input_activations=None)
     stated = labels(weights_only, group("FP8_DYNAMIC", ["re:model.*"]))
-    model = served(opened(checkpoint(stated, fp8)))
+    model = read_third_party(opened(checkpoint(stated, fp8)))
     assert input_format(model, "up") is None
     assert input_format(model, "q").per == "token"
 
@@ -212,7 +212,7 @@ def test_fused_nvfp4_runs_under_the_largest_numbers(
         for name in names:
             largest[name] = torch.stack([tensors[fused] for fused in names]).amax(0)
 
-    model = served(opened(folder))
+    model = read_third_party(opened(folder))
     got = {role: model.source.block(1)[f"{role}.weight"] for role in "qkv"}
     as_stored = opened(folder).block(1)
     unchanged = [role for role in "qkv" if torch.equal(got[role], as_stored[f"{role}.weight"])]
@@ -236,14 +236,14 @@ def test_an_experts_up_runs_under_its_gates_global_scale(checkpoint):
     up = f"{BLOCK}mlp.experts.2.up_proj.weight"
     ratio = tensors[f"{up}_global_scale"] / tensors[f"{gate}_global_scale"]
     assert ratio != 1
-    torch.testing.assert_close(served(source).source.read(up), source.read(up) * ratio)
+    torch.testing.assert_close(read_third_party(source).source.read(up), source.read(up) * ratio)
 
 
 def test_fused_fp8_is_rounded_again_to_the_largest_scale(checkpoint):
     folder = checkpoint(labels(group("FP8")), static_fp8)
     source = opened(folder)
     tensors = load_file(folder / "model.safetensors")
-    model = served(source)
+    model = read_third_party(source)
     modules = {role: f"{BLOCK}mlp.{role}_proj" for role in ("gate", "up")}
     scale = max(tensors[f"{module}.weight_scale"] for module in modules.values())
     inputs = max(tensors[f"{module}.input_scale"] for module in modules.values())
@@ -259,7 +259,7 @@ def test_mistrals_name_for_the_input_scale_is_read(checkpoint):
         return {"weight": codes, "weight_scale_inv": scale[0], "activation_scale": ONE[0] / 4}
 
     folder = checkpoint({"quant_method": "fp8", "activation_scheme": "static"}, encode)
-    model = served(opened(folder))
+    model = read_third_party(opened(folder))
     assert input_format(model, "down").per == "static"
     assert model.scales[1]["down.input_scale"] == 0.25
 
@@ -269,7 +269,7 @@ def test_mistrals_name_for_the_input_scale_is_read(checkpoint):
     [labels(group("MXFP8")), {"quant_method": "modelopt", "quant_algo": "MXFP8"}],
 )
 def test_mxfp8_has_powers_of_two_for_its_weights_and_inputs(stated, checkpoint, tiny):
-    model = served(opened(checkpoint(stated, mxfp8)))
+    model = read_third_party(opened(checkpoint(stated, mxfp8)))
     codes, powers = mxfp8(load_file(tiny() / "model.safetensors")[f"{UP}.weight"]).values()
     want = codes.float() * 2 ** (powers.float() - 127).repeat_interleave(32, 1)
     assert torch.equal(model.source.read(f"{UP}.weight"), want)
@@ -289,7 +289,7 @@ def test_stacked_experts_in_fp8_have_their_inputs_rounded(tiny, tmp_path):
     stated = {"quant_method": "fp8", "weight_block_size": [32, 32], "scale_fmt": "ue8m0"}
     models.edit_config(tmp_path, quantization_config=stated | {"ignored_layers": ["self_attn"]})
     inputs = InputFormat("fp8", "group", group_size=32, scale="power_of_two")
-    assert input_format(served(opened(tmp_path)), "expert*_up") == inputs
+    assert input_format(read_third_party(opened(tmp_path)), "expert*_up") == inputs
 
 
 def test_a_cache_may_have_a_scale_for_each_head_and_float_weights(checkpoint):
@@ -298,7 +298,7 @@ def test_a_cache_may_have_a_scale_for_each_head_and_float_weights(checkpoint):
     folder = checkpoint(
         stated, lambda weight: {"weight": weight}, {f"{BLOCK}self_attn.k_scale": scales}
     )
-    model = served(opened(folder))
+    model = read_third_party(opened(folder))
     assert model.plan.kv_cache == "fp8"
     assert torch.equal(model.scales[1]["k_scale"], scales)
 
@@ -308,7 +308,9 @@ def test_smoothing_counts_on_a_layer_that_stays_in_float(checkpoint, tiny):
     vector = torch.linspace(0.5, 2, 64)
     stated = {"quant_algo": "FP8", "exclude_modules": ["*up_proj", "*gate_proj", "*self_attn*"]}
     folder = checkpoint(stated, static_fp8, {f"{UP}.pre_quant_scale": vector}, layers="down_proj")
-    assert torch.equal(served(opened(folder)).source.read(f"{UP}.weight"), weight * vector)
+    assert torch.equal(
+        read_third_party(opened(folder)).source.read(f"{UP}.weight"), weight * vector
+    )
 
 
 def logits_of(model, float_folder, tokens):
@@ -345,7 +347,7 @@ def test_vllm_runs_fused_layers_with_unequal_scales_as_we_say(checkpoint, tiny, 
         for preset, storage, encode in cases:
             folder = checkpoint(labels(group(preset), format=storage), encode, **sizes)
             want = vllm(folder, tokens)["logits"]
-            model = served(opened(folder))
+            model = read_third_party(opened(folder))
             unfused = replace(model, source=opened(folder))
             fused_logits = logits_of(model, tiny("llama", **sizes), tokens)
             unfused_logits = logits_of(unfused, tiny("llama", **sizes), tokens)

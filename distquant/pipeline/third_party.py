@@ -14,12 +14,12 @@ from distquant.model.formats.checkpoint import ALL_ROWS, open_checkpoint
 from distquant.model.formats.hub import locate
 from distquant.model.formats.quantized import coded_read
 from distquant.model.opening import open_source
-from distquant.model.source import finite
-from distquant.quant.served import served
-from distquant.quant.served.fusion import unequal_global_scale
+from distquant.model.source import check_finite
+from distquant.quant.third_party import read_third_party
+from distquant.quant.third_party.fusion import unequal_global_scale
 
 
-def is_modelopts(folder: Path) -> bool:
+def is_modelopt_checkpoint(folder: Path) -> bool:
     """Return whether the folder's hf_quant_config.json names ModelOpt as its producer."""
     file = folder / "hf_quant_config.json"
     if not file.is_file():
@@ -28,7 +28,7 @@ def is_modelopts(folder: Path) -> bool:
     return producer.get("name") == "modelopt"
 
 
-def verify_modelopts(folder: Path) -> str:
+def verify_modelopt_checkpoint(folder: Path) -> str:
     """Check a checkpoint that ModelOpt wrote, and return a summary for the user.
 
     Refuse it if a tensor disagrees with its labels, if a value is not finite, or if layers that
@@ -37,9 +37,11 @@ def verify_modelopts(folder: Path) -> str:
     source = open_source(locate(str(folder)), to_quantize=False)
     for name, stored in open_checkpoint(folder).items():
         if "scale" in name:
-            finite(stored.read(ALL_ROWS).to(torch.float32), name)
+            check_finite(stored.read(ALL_ROWS).to(torch.float32), name)
 
-    formats = served(source).formats  # This refuses tensors that don't match their labels.
+    formats = read_third_party(
+        source
+    ).formats  # This refuses tensors that don't match their labels.
     module = unequal_global_scale(source)
     if module:
         raise UserError(
@@ -47,7 +49,7 @@ def verify_modelopts(folder: Path) -> str:
             "with, and a server would run them all under one. Export it again."
         )
     for name in source.checkpoint:
-        finite(source.read(name), name)
+        check_finite(source.read(name), name)
 
     count = sum(coded_read(stored) is not None for stored in source.checkpoint.values())
     return (

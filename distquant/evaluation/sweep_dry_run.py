@@ -17,7 +17,7 @@ from distquant.pipeline.forecast import duration, forecast, scoring_seconds
 from distquant.pipeline.preflight import check_job, planned_gpus
 from distquant.quant.batches import TokenCounts
 from distquant.store.claim import open_model
-from distquant.store.study import Study
+from distquant.store.sweep_folder import SweepFolder
 
 # This pairs a point of the grid with its dry run, or with the reason why it would fail.
 CheckedPoint = tuple[Point, DryRun | str]
@@ -47,13 +47,13 @@ def check_trials(config: SweepConfig, gpus: int) -> dict[str, list[CheckedPoint]
     return checked
 
 
-def outline(config: SweepConfig) -> str:
+def describe_dry_run(config: SweepConfig) -> str:
     """Return the text that `sweep --dry-run` prints."""
     gpus = planned_gpus(config)
     texts = texts_of(config)
-    study = Study(Path(config.out))
+    sweep_folder = SweepFolder(Path(config.out))
     checked = check_trials(config, gpus)
-    scored_keys = done_points(study.table())
+    scored_keys = done_points(sweep_folder.table())
 
     def is_done(point: Point) -> bool:
         return all(point.key(text) in scored_keys for text in texts)
@@ -66,7 +66,7 @@ def outline(config: SweepConfig) -> str:
             if isinstance(outcome, DryRun) and not is_done(point)
         ]
         if unscored:
-            remaining.append(_estimate_remaining(study, key, unscored, texts, gpus))
+            remaining.append(_estimate_remaining(sweep_folder, key, unscored, texts, gpus))
 
     all_points = [pair for points in checked.values() for pair in points]
     all_points.sort(key=lambda pair: pair[0].number)
@@ -104,7 +104,7 @@ def _check_points(points: list[Point], gpus: int) -> list[CheckedPoint]:
 
 
 def _estimate_remaining(
-    study: Study, key: str, trials: list[DryRun], texts: list[EvalText], gpus: int
+    sweep_folder: SweepFolder, key: str, trials: list[DryRun], texts: list[EvalText], gpus: int
 ) -> _RemainingWork:
     """Estimate the calibration, rounding and scoring that these trials still take."""
     config = trials[0].config
@@ -112,7 +112,7 @@ def _estimate_remaining(
     requests_by_plan = {trial.exports[0].plan: trial.exports[0] for trial in trials}
     stored = [request for plan, request in requests_by_plan.items() if is_stored(plan)]
 
-    run = study.runs().get(calibration_folder(study, key, config))
+    run = sweep_folder.runs().get(calibration_folder(sweep_folder, key, config))
     needs_calibration = run is None or statistics_file(source.arch.blocks) not in run.files
     job = forecast(config, source, stored, gpus, always_calibrates=needs_calibration)
 

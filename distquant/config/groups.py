@@ -102,7 +102,7 @@ class NumberOptions:
         None,
         ROUNDING_METHODS,
         "round the weights by this method; gptq takes a forward pass of its own, and best takes a "
-        "backward pass too (default: the recipe's method)",
+        "backward pass too (default: best for 4 bits or fewer, and otherwise nearest)",
     )
     scales: str = choice(
         "auto",

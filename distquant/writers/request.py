@@ -22,6 +22,7 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
+from distquant.quant.default_rounding import DEFAULT_ROUNDING, with_default_rounding
 from distquant.quant.formats import FLOAT, GROUP_SIZE, LayerFormat
 from distquant.quant.layer_groups import FusedGroup, all_groups, quantized_groups, with_fused_layers
 from distquant.quant.mixes import Assignment, mixed_plan, parse_assignments, part_in_recipe
@@ -66,7 +67,9 @@ class Request:
     layout: LayoutOptions
     recipe: str
     smooth: Smoothing | None = None  # With None, each recipe has its default.
-    rounding: str | None = None  # With None, each recipe has its default.
+    rounding: str | None = None
+    # With no `rounding`, layers of 4 bits or fewer get this method, or the next best that there is.
+    default_rounding: str = DEFAULT_ROUNDING
     alpha: float | None = None  # With None, each site gets the alpha that suits it best.
     scales: ScaleRule = "signed"
     group_size: int = GROUP_SIZE
@@ -217,8 +220,10 @@ def _adapted_plan(plan: Plan, request: Request, source: Source) -> Plan:
 
     _check_rounding(request, plan, source)
     check_widths(plan, source.arch)
-    plan = _with_effective_scale_rule(plan, allows_negative_scales)
     plan = with_published(plan, source, allows_negative_scales)
+    if request.rounding is None:
+        plan = with_default_rounding(plan, source, request.default_rounding)
+    plan = _with_effective_scale_rule(plan, allows_negative_scales)
     return _without_unused_powers_of_two(plan, source.arch)
 
 
@@ -246,14 +251,18 @@ def check_requests(
     config: QuantizeConfig | ExportConfig,
     source: Source,
     has_only_maxima: bool,
+    default_rounding: str = DEFAULT_ROUNDING,
 ) -> list[CheckedRequest]:
     """Parse and check a config's request for each `TARGET[:RECIPE]`.
 
-    `has_only_maxima` says that the statistics come from --act-scales. Alpha can't be searched then.
+    `has_only_maxima` says that the statistics come from --act-scales. Alpha can't be searched then,
+    and the default is to round to nearest, whatever `default_rounding` says.
     """
     numbers = group(config, NumberOptions)
     if has_only_maxima and numbers.alpha == "auto":
         numbers = replace(numbers, alpha=_PAPERS_ALPHA)
+    if has_only_maxima:
+        default_rounding = "nearest"
     layout = group(config, LayoutOptions)
     dtype = None
     if isinstance(config, ExportConfig) and config.dtype not in ("auto", source.dtype_name):
@@ -261,7 +270,8 @@ def check_requests(
 
     requests = []
     for target in targets:
-        checked = check_request(parse_request(target, numbers, layout, dtype), source)
+        request = parse_request(target, numbers, layout, dtype)
+        checked = check_request(replace(request, default_rounding=default_rounding), source)
         if has_only_maxima and isinstance(checked.request.choice, SpareCostliest):
             raise UserError(
                 "--keep-float auto needs text, and --act-scales holds only maxima. Calibrate with "

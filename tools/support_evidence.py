@@ -242,6 +242,9 @@ _RUN_IN_FP8_ONLY = (
     "glm4_moe",
     "minimax_m2",
     "granite",
+    "granitemoeshared",
+    "granitemoe_swa",
+    "granitemoehybrid",
     "olmo2",
     "cohere2",
     "smollm3",
@@ -258,6 +261,7 @@ VLLM_RUNS: dict[str, tuple[str, ...]] = {
     "gpt2": ("float",),
     # These families' experts are stacked in float and apart in FP8, so both are run.
     "gemma4": ("fp8", "float"),
+    "granitemoe": ("fp8", "float", "w4"),
     "llama4": ("fp8", "float"),
     "qwen3_vl_moe": ("fp8", "float"),
     "gpt_oss": ("float", "mxfp4-weights"),

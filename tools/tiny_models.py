@@ -90,6 +90,14 @@ _SPARSE_ATTENTION: Config = {
     "index_n_heads": 16,
     "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
 }
+_GRANITE: Config = {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0}
+# As in the published models, the head is tied and attention is scaled by the head size.
+_GRANITE_EXPERTS: Config = {
+    **_GRANITE,
+    "attention_multiplier": 1 / 32,
+    "intermediate_size": 128,
+    "tie_word_embeddings": True,
+}
 # The tests take these families, which have no table, with settings that bring out their oddities.
 NAMED: dict[str, Config] = {
     "qwen3_5": {},
@@ -135,7 +143,14 @@ NAMED: dict[str, Config] = {
     "llama4": {"attention_chunk_size": 128, "num_experts_per_tok": 1},
     "qwen3_vl_moe": {"norm_topk_prob": True, "moe_intermediate_size": 96},
     "cohere2": {"sliding_window": 32},  # vLLM's window is one longer, so prompts stay within it.
-    "granite": {"logits_scaling": 4.0, "residual_multiplier": 0.5, "embedding_multiplier": 3.0},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE_EXPERTS,
+    "granitemoeshared": {**_GRANITE_EXPERTS, "shared_intermediate_size": 64},
+    "granitemoe_swa": _GRANITE_EXPERTS,
+    "granitemoehybrid": {
+        **_GRANITE_EXPERTS,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+    },
     "nemotron_h": {"moe_latent_size": 64},
 }
 

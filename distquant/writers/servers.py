@@ -29,7 +29,17 @@ USE_TRTLLM_BUILD = "For the trtllm-build of releases up to 1.2, export to `tenso
 _ROUNDS_AGAIN = "DeepGEMM rounds weights again unless their scales are powers of two"
 
 # vLLM loads these traced families with a matrix for each expert, though transformers doesn't.
-EXPERTS_APART_IN_VLLM = ("gemma4", "gemma4_text", "llama4", "llama4_text", "qwen3_vl_moe")
+EXPERTS_APART_IN_VLLM = (
+    "gemma4",
+    "gemma4_text",
+    "granitemoe",
+    "granitemoe_swa",
+    "granitemoehybrid",
+    "granitemoeshared",
+    "llama4",
+    "llama4_text",
+    "qwen3_vl_moe",
+)
 # The tests load an export of each of these traced families in vLLM.
 TRACED_IN_VLLM = (
     *EXPERTS_APART_IN_VLLM,
@@ -70,7 +80,12 @@ _PLAIN_GPT2: dict[str, object] = {
     "reorder_and_upcast_attn": False,
     "scale_attn_weights": True,
 }
+_PLAIN_GRANITE: dict[str, object] = {**_SILU, "attention_bias": False}
 _VLLM_ASSUMES: _AssumedSettings = {
+    "granitemoe": _PLAIN_GRANITE,
+    "granitemoe_swa": _PLAIN_GRANITE,
+    "granitemoehybrid": _SILU,
+    "granitemoeshared": _PLAIN_GRANITE,
     "mistral": _SILU,
     "mixtral": _SILU,
     "qwen3": _SILU,

@@ -79,9 +79,9 @@ def test_transformers_computes_what_eval_simulates(case):
     simulated = simulated_logits(stored_result(case.run, "w8"), WINDOWS)
     error = median_error(simulated, logits(case.model))
     assert 0 < error < 0.1
-    if case.name in ("gemma4", "qwen3_vl_moe"):
-        assert case.name in EXPERTS_APART_IN_VLLM
+    if case.name in EXPERTS_APART_IN_VLLM and case.name != "llama4":
         assert "transformers: DO NOT USE" in summary
+        assert "vllm serve" in summary
     else:
         assert median_error(logits(case.run / "exports/hf-w8"), simulated) < 0.01 * error
 

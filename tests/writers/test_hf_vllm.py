@@ -20,7 +20,7 @@ from vllm_environment import Refused, running_vllm
 from distquant.quant.formats import INT8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
-from distquant.writers.servers import TRACED_IN_VLLM
+from distquant.writers.servers import EXPERTS_APART_IN_VLLM, TRACED_IN_VLLM
 from tools.support_evidence import VLLM_LOADS, VLLM_MODELOPT, VLLM_RUNS, needs_stand_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("vllm")]
@@ -147,9 +147,12 @@ def transformers_rounds_as_vllm(result):
 
     It has a finer INT8 step, rounds decoded FP4 weights to bfloat16, and leaves the inputs of
     experts and some KV caches unquantized. A size budget may give experts several recipes.
+    Of some families it finds no quantized experts at all.
     """
     plan = result.plan
     if plan.kv_cache:
+        return False
+    if plan.attention.weight and result.arch.model_type in EXPERTS_APART_IN_VLLM:
         return False
     if any(layer.scheme == INT8 or layer.weight.number == "fp4" for layer in plan.formats):
         return False
@@ -249,6 +252,12 @@ def test_vllm_refuses_a_quantized_deepseek_v4(make_export, vllm):
         ("deepseek_v3", "fp8 --layers mlp.experts=nvfp4 --layers shared_experts=w8", {}),
         ("qwen3_vl", "nvfp4 --layers self_attn=fp8", {}),
         ("phi3", "nvfp4", {}),
+        ("granitemoe", "int8 --keep-float 1.*.experts --kv-cache fp8", {}),
+        (
+            "granitemoehybrid",
+            "fp8 --keep-float 0.mamba --layers 2.mamba=w8 --keep-float 1.*.experts --kv-cache fp8",
+            {},
+        ),
     ],
 )
 def test_options_and_unusual_models(family, recipe_and_flags, config_changes, make_export, vllm):
@@ -268,6 +277,7 @@ MODELOPT_MIXES = [
     ("qwen3_vl", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
     ("phi3", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
     ("gemma3", "nvfp4 --layers self_attn=fp8 --keep-float 1.mlp"),
+    ("granitemoehybrid", "fp8 --layers experts=nvfp4 --rounding nearest --keep-float 0.mamba"),
 ]
 
 
@@ -379,6 +389,8 @@ def test_what_we_say_vllm_refuses_it_does(
         ("gpt2", PLAIN_GPT2 | {"scale_attn_weights": False}),
         ("falcon-7b", {"activation": "relu"}),
         ("mixtral", {"hidden_act": "gelu"}),
+        ("granitemoe", {"hidden_act": "gelu"}),
+        ("granitemoe", {"attention_bias": True}),
         ("qwen3", WINDOW | {"max_window_layers": 1}),
         ("llama", {"sliding_window": 16}),
     ],

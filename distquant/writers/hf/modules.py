@@ -3,6 +3,10 @@
 from distquant.model.vision import MODULE_PREFIX, STORED_PREFIX
 from distquant.store.result import Result
 
+# vLLM looks up some of a family's modules in the labels by other names than the files have. This
+# gives the part of the name that differs, in the files and in vLLM.
+_RENAMED_IN_VLLM = {"granitemoehybrid": (".mamba.", ".mixer.")}
+
 
 def all_spellings(result: Result, names: list[str]) -> list[str]:
     """Return these module names, followed by their other spellings. Some may be repeated.
@@ -11,13 +15,22 @@ def all_spellings(result: Result, names: list[str]) -> list[str]:
     """
     source = result.source
     on_disk = [source.names.of(f"{name}.weight").removesuffix(".weight") for name in names]
-    spellings = names + on_disk
+    in_vllm = [name_in_vllm(result, name) for name in on_disk]
+    spellings = names + on_disk + in_vllm
     if source.generates:
         return spellings
 
     # An embedding model's names lack the leading `model.`.
     unprefixed = [name.partition(".")[2] for name in spellings if "." in name]
     return spellings + unprefixed
+
+
+def name_in_vllm(result: Result, name_on_disk: str) -> str:
+    """Return the name by which vLLM looks up a module's labels. It is usually the name on disk."""
+    if result.arch.model_type not in _RENAMED_IN_VLLM:
+        return name_on_disk
+    in_files, in_vllm = _RENAMED_IN_VLLM[result.arch.model_type]
+    return name_on_disk.replace(in_files, in_vllm)
 
 
 def with_vision_prefixes(result: Result, names: list[str]) -> list[str]:

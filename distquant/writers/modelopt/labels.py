@@ -7,7 +7,7 @@ from distquant.model.layout import Linear
 from distquant.model.vision import STORED_PREFIX
 from distquant.quant.formats import FLOAT, FP8_BLOCK, W4, LayerFormat
 from distquant.store.result import Result
-from distquant.writers.hf.modules import excluded_modules
+from distquant.writers.hf.modules import excluded_modules, name_in_vllm
 from distquant.writers.modelopt.schemes import SCHEMES
 
 Labels = dict[str, Any]
@@ -34,7 +34,9 @@ def _algorithm_labels(result: Result) -> Labels:
         layer = result.plan.layer(index, linear)
         if layer == FLOAT:
             continue
-        by_module[_module_name(result, index, linear)] = _layer_labels(layer, linear)
+        name = _module_name(result, index, linear)
+        for spelling in (name, name_in_vllm(result, name)):
+            by_module[spelling] = _layer_labels(layer, linear)
         if linear.experts and layer.scheme == FP8_BLOCK:
             has_block_fp8_experts = True
 

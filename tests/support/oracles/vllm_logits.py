@@ -11,6 +11,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 
 # conda-forge's oneDNN needs a newer libstdc++ than the system's, which torch would load first.
@@ -18,6 +19,7 @@ ctypes.CDLL(f"{sys.prefix}/dnnl/lib/libstdc++.so.6", ctypes.RTLD_GLOBAL)
 
 import torch  # noqa: E402
 from vllm import LLM, SamplingParams  # noqa: E402
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402
 from vllm.model_executor.model_loader import DefaultModelLoader, base_loader  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
 from vllm_stand_ins import USED, add_stand_ins, allow_building_anything  # noqa: E402
@@ -26,6 +28,9 @@ TIMEOUT_SECONDS = 600
 MOST_TOKENS = 64
 INPUT_SCALES = ("input_scale", "input_global_scale", "w13_input_scale", "w2_input_scale")
 vllms_tracking = DefaultModelLoader.track_weights_loading
+vllms_expert_loader = RoutedExperts.weight_loader
+# This holds the `id` of each of the experts' parameters that has been given a tensor.
+FILLED_EXPERTS = set()
 
 
 def is_weight_only(module):
@@ -128,9 +133,19 @@ def check_reported_logprobs(result, prompt, logits):
     torch.testing.assert_close(reported, from_logits, rtol=0, atol=1e-4)
 
 
+@wraps(vllms_expert_loader)
+def load_expert_and_record(experts, param, *args, **kwargs):
+    """Load one expert's tensor. The hybrid Granite's loader doesn't report those that it loads."""
+    FILLED_EXPERTS.add(id(param))
+    return vllms_expert_loader(experts, param, *args, **kwargs)
+
+
 def track_without_false_alarms(loader, model, loaded, *args, **kwargs):
     """Run vLLM's check that every parameter was loaded, without those that it wrongly misses."""
     if loaded is not None:
+        for name, parameter in model.named_parameters():
+            if id(parameter) in FILLED_EXPERTS:
+                loaded.add(name)
         loaded.update(aliases_of(loaded, model))
         loaded.update(unread_input_scales(model))
     vllms_tracking(loader, model, loaded, *args, **kwargs)
@@ -171,6 +186,7 @@ def main():
     # Otherwise each family would import vLLM again, in a new process.
     registry._run_in_subprocess = lambda inspect: inspect()
     DefaultModelLoader.track_weights_loading = track_without_false_alarms
+    RoutedExperts.weight_loader = load_expert_and_record
     add_stand_ins()
 
     for line in sys.stdin:

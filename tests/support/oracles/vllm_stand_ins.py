@@ -9,12 +9,13 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
-from torch.nn.functional import gelu, linear, silu
+from torch.nn.functional import conv1d, gelu, linear, pad, silu, softplus
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm import BlockScaledMMLinearKernel as blocks
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fusion import fused_act_quant
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.model_executor.layers.quantization import mxfp4 as gpt_oss_experts
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
@@ -300,6 +301,34 @@ def run_experts(method, layer, x, topk_weights, topk_ids, *_, **__):
     return total
 
 
+def scan_mamba(mixer, projected_states, output):
+    """Run Mamba 2's convolution and recurrence over one whole prompt, and fill `output`.
+
+    `projected_states` is the output of `in_proj`, [tokens, gate + convolved channels + heads].
+    """
+    USED.add("mamba")
+    widths = [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
+    _, channels, steps = projected_states.split(widths, -1)
+    kernel = mixer.conv1d.weight
+    padded = pad(channels.T, (kernel.shape[-1] - 1, 0))
+    convolved = silu(conv1d(padded, kernel, mixer.conv1d.bias, groups=len(kernel))).T
+
+    # The paper calls these x, B and C. Each becomes [tokens, heads, channels].
+    values, writes, reads = mixer.split_hidden_states_B_C_fn(convolved)
+    heads_in_group = mixer.num_heads // mixer.n_groups
+    values = values.unflatten(-1, (mixer.num_heads, -1))
+    writes = writes.unflatten(-1, (mixer.n_groups, -1)).repeat_interleave(heads_in_group, 1)
+    reads = reads.unflatten(-1, (mixer.n_groups, -1)).repeat_interleave(heads_in_group, 1)
+    steps = softplus(steps + mixer.dt_bias)[..., None, None]
+
+    state = torch.zeros(mixer.num_heads, mixer.head_dim, mixer.ssm_state_size)
+    for token, step in enumerate(steps):
+        decay = (step * mixer.A[:, None, None]).exp()
+        state = decay * state + step * values[token, :, :, None] * writes[token, :, None]
+        from_state = (state * reads[token, :, None]).sum(-1)
+        output[token] = (from_state + mixer.D[:, None] * values[token]).flatten()
+
+
 def round_cache(layer, query, key, value, *args, **kwargs):
     """Run an attention layer with K and V rounded to FP8, by the scales that vLLM loaded."""
     USED.add("cache")
@@ -343,6 +372,7 @@ def add_stand_ins():
     fused_act_quant._FUSED_ACT_QUANT.clear()  # Static FP8 would call an op that only CUDA has.
     StandaloneCPUModelRunner.load_model = load_with_float_cache
     CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
+    MambaMixer2.conv_ssm_forward = scan_mamba
     add_dense_stand_ins()
     add_expert_stand_ins()
 

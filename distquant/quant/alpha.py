@@ -3,7 +3,7 @@
 The paper is Xiao et al., 2022, arXiv 2211.10438.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, nan
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from distquant.model.deferred import Lazy, materialize
 from distquant.model.kernels import constant
 from distquant.quant.formats import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
-from distquant.quant.ranges import input_power, typical
+from distquant.quant.ranges import input_power, nonzero_power, typical
 from distquant.quant.rounding import absmax, round_input, round_weight, static_scale
+from distquant.quant.sinks import TokenSample, plain_sample, sample_with_sinks
 from distquant.quant.statistics import SiteStatistics
 
 ALPHAS = tuple(step / 20 for step in range(4, 21))
@@ -21,8 +22,12 @@ ALPHAS = tuple(step / 20 for step in range(4, 21))
 # large an alpha. The few channels that first tokens drive still need the usual one.
 _ALPHA_WITH_FEEDBACK = 0.15
 _FIRST_TOKEN_ALPHA = 0.4
-SAMPLED_WEIGHT_ROWS = 128  # The estimate rounds this many rows of each matrix.
-_FIRST_TOKEN_SHARE = 1 / 32  # This is for 8-bit inputs with a scale for each token.
+# The estimate rounds this many evenly spaced rows of each matrix, and this many of its largest.
+SAMPLED_WEIGHT_ROWS = 128
+_LARGEST_WEIGHT_ROWS = 16
+# A weight's error is the same for every token, so it adds up through attention where the inputs'
+# errors average out. Beside INT8 inputs, and without GPTQ, it counts this many times.
+_WEIGHT_ERROR_FACTOR = 3.0
 _FLOOR = 1e-5  # This is the paper's least value for a weight's range and for a scale.
 
 
@@ -42,6 +47,7 @@ class SiteProblem:
     # their scales along the middle axis.
     sharing: tuple[int, int, int] | None = None
     feedback: bool = False  # The weights will be rounded by GPTQ.
+    follows_norm: bool = False
 
     def shared(self, ranges: Tensor) -> Tensor:
         """Give each channel the largest range among the channels that share its scale."""
@@ -74,15 +80,15 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
         alphas = input_peaks.new_full((*input_peaks.shape[:-1], 1), alpha, dtype=torch.float64)
         return smoothing_scales(input_peaks, weight_peaks, alpha), alphas
 
-    later_power = input_power(problem.statistics)
-    problem = _with_first_tokens(problem)
+    tokens = _token_sample(problem)
     gain = problem.by_matrix(column_squares).sum(0)
     peak_alphas, rms_alphas = _alphas_to_try(problem.fmt)
     tried = [smoothing_scales(input_peaks, weight_peaks, value) for value in peak_alphas]
     if rms_alphas:
-        power = input_power(problem.statistics)
+        power = nonzero_power(tokens.mean_square)
         if problem.feedback and _has_searched_scales(problem.fmt) and not problem.fmt.input:
             rms_alphas = (_ALPHA_WITH_FEEDBACK,)
+            later_power = input_power(problem.statistics)
             exponent = _FIRST_TOKEN_ALPHA / _ALPHA_WITH_FEEDBACK
             power = later_power * (power / later_power).clamp(max=1e8) ** exponent
         input_rms = problem.shared(power).sqrt()
@@ -92,7 +98,8 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
     # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
     candidates = [torch.ones_like(input_peaks)]
     candidates += [scales / scales.median(-1, keepdim=True).values for scales in tried]
-    best = _estimated_errors(problem, column_peaks, gain, candidates).argmin(0)[..., None]
+    errors = _estimated_errors(problem, tokens, column_peaks, gain, candidates)
+    best = errors.argmin(0)[..., None]
     alphas = constant((nan, *peak_alphas, *rms_alphas), best.device, torch.float64)
     return torch.stack(candidates).take_along_dim(best[None], 0)[0], alphas[best]
 
@@ -101,13 +108,23 @@ def _has_searched_scales(fmt: LayerFormat) -> bool:
     return fmt.weight is not None and fmt.weight.searched
 
 
-def _with_first_tokens(problem: SiteProblem) -> SiteProblem:
-    """Add sequences' first tokens to the mean squares, for the formats that can lose them."""
-    if _has_searched_scales(problem.fmt):
-        return replace(problem, statistics=problem.statistics.with_first_tokens())
-    if problem.fmt.input and problem.fmt.input.per == "token":
-        return replace(problem, statistics=problem.statistics.with_first_tokens(_FIRST_TOKEN_SHARE))
-    return problem
+def _has_integer_inputs(fmt: LayerFormat) -> bool:
+    return fmt.input is not None and fmt.input.codes.label == "int"
+
+
+def _format_to_estimate(problem: SiteProblem) -> LayerFormat:
+    """Return the site's format. A float export is smoothed so that it can take INT8 later."""
+    return INT8 if problem.fmt == FLOAT else problem.fmt
+
+
+def _token_sample(problem: SiteProblem) -> TokenSample:
+    """Return the tokens to estimate errors on, with the rare ones that this format could lose."""
+    fmt = _format_to_estimate(problem)
+    if _has_integer_inputs(fmt):
+        return sample_with_sinks(problem.statistics, problem.follows_norm)
+    if _has_searched_scales(fmt):
+        return plain_sample(problem.statistics.with_first_tokens())
+    return plain_sample(problem.statistics)
 
 
 def _alphas_to_try(fmt: LayerFormat) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -132,7 +149,11 @@ def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) ->
 
 
 def _estimated_errors(
-    problem: SiteProblem, column_peaks: list[Tensor], gain: Tensor, candidates: list[Tensor]
+    problem: SiteProblem,
+    tokens: TokenSample,
+    column_peaks: list[Tensor],
+    gain: Tensor,
+    candidates: list[Tensor],
 ) -> Tensor:
     """Estimate the consumers' mean squared output error for a token, under each candidate.
 
@@ -140,42 +161,67 @@ def _estimated_errors(
     are taken as independent, which avoids every matrix product. `gain` is the sum of the squared
     weights that each channel meets.
     """
-    statistics = problem.statistics
-    # A model that is exported in float is smoothed so that it can be quantized to INT8 later.
-    fmt = INT8 if problem.fmt == FLOAT else problem.fmt
-    rows = statistics.rows.float()
+    fmt = _format_to_estimate(problem)
     errors = [torch.zeros_like(scales) for scales in candidates]
 
-    if fmt.input is not None and rows.shape[-2]:
+    if fmt.input is not None:
         for scales, error in zip(candidates, errors, strict=True):
-            noise = _input_noise(rows, problem.input_range, scales, fmt.input)
-            error += gain * (noise / statistics.sampled * scales.square())
+            noise = _input_noise(tokens, problem.input_range, scales, fmt.input)
+            error += gain * noise * scales.square()
 
     if fmt.weight is not None:
+        power = tokens.mean_square
+        if _has_integer_inputs(fmt) and not problem.feedback:
+            power = _WEIGHT_ERROR_FACTOR * power
         # A site may feed hundreds of experts, so only a few matrices are held at a time.
         for weight, peaks in zip(map(materialize, problem.consumers), column_peaks, strict=True):
-            height = weight.shape[-2]
-            sample = weight[..., :: ceil(height / SAMPLED_WEIGHT_ROWS), :].clone().float()
+            sample, row_counts = _sample_weight_rows(weight, problem.input_range)
             for scales, error in zip(candidates, errors, strict=True):
                 smoothed = sample * scales[..., None, :]
                 rounded = round_weight(smoothed, fmt.weight, (peaks * scales).amax(-1))
-                noise = rounded.sub_(smoothed).square_().mean(-2) * height
-                noise = problem.by_matrix([noise]).sum(0)
-                error += noise * statistics.mean_square / scales.square()
+                noise = _weighted_sum(rounded.sub_(smoothed).square_(), row_counts)
+                error += problem.by_matrix([noise]).sum(0) * power / scales.square()
         for scales, error in zip(candidates, errors, strict=True):
-            error += gain * statistics.mean_square * _producer_noise(problem, scales, fmt.weight)
+            error += gain * power * _producer_noise(problem, scales, fmt.weight)
 
     return torch.stack([error.sum(-1) for error in errors]).nan_to_num(torch.inf)
 
 
-def _input_noise(rows: Tensor, input_range: Tensor, scales: Tensor, fmt: InputFormat) -> Tensor:
-    """Smooth and round the sampled rows, and return each channel's sum of squared errors."""
-    smoothed = rows / scales[..., None, :]
+def _sample_weight_rows(weight: Tensor, input_range: Tensor) -> tuple[Tensor, Tensor]:
+    """Return some of a matrix's rows in float32, and how many rows each one stands for.
+
+    A model's largest input often meets its largest weight. Smoothing multiplies that weight, which
+    leaves the rest of its row with no codes. Evenly spaced rows would miss that one, so the rows
+    with the largest products of weight and input are taken too, and stand for themselves alone.
+    """
+    height = weight.shape[-2]
+    row_peaks = absmax(weight * input_range[..., None, :], -1)
+    largest = row_peaks.topk(min(_LARGEST_WEIGHT_ROWS, height)).indices
+
+    spaced = torch.arange(0, height, ceil(height / SAMPLED_WEIGHT_ROWS), device=weight.device)
+    is_among_largest = (spaced[:, None] == largest[..., None, :]).any(-1)
+    spaced_counts = torch.where(is_among_largest, 0.0, height / len(spaced))
+
+    numbers = torch.cat([spaced.expand_as(spaced_counts), largest], -1)
+    counts = torch.cat([spaced_counts, torch.ones_like(largest, dtype=torch.float32)], -1)
+    return weight.take_along_dim(numbers[..., None], -2).float(), counts
+
+
+def _input_noise(
+    tokens: TokenSample, input_range: Tensor, scales: Tensor, fmt: InputFormat
+) -> Tensor:
+    """Smooth and round the sampled tokens, and return each channel's mean squared error."""
+    smoothed = tokens.rows / scales[..., None, :]
     if fmt.per == "call":
         # Every prompt has a first token, so a call's scale is close to a static one.
         fmt = InputFormat(fmt.number, "static")
     rounded = round_input(smoothed, fmt, static_scale((input_range / scales).amax(-1), fmt))
-    return rounded.sub_(smoothed).square_().sum(-2)
+    return _weighted_sum(rounded.sub_(smoothed).square_(), tokens.weights)
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Sum `rows`, [..., n, channels], each multiplied by its weight, [..., n]."""
+    return (weights[..., None, :] @ rows).squeeze(-2)
 
 
 def _producer_noise(problem: SiteProblem, scales: Tensor, fmt: WeightFormat) -> Tensor | float:

@@ -217,7 +217,8 @@ def _input_scales(
             fmt = plan.layer(index, linear).input
             if fmt is None or not fmt.calibrated:
                 continue
-            ranges = input_range(statistics.sites[site.name], fmt, alpha_was_searched)
+            of_heads = site.sharing is not None
+            ranges = input_range(statistics.sites[site.name], fmt, alpha_was_searched, of_heads)
             smoothed_ranges = ranges / smoothed.scales.get(site.name, 1.0)
             peak = as_server_runs(smoothed_ranges.amax(-1), fmt)
             scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)

@@ -21,8 +21,11 @@ from distquant.quant.ranges import typical
 # Damping is added to the diagonal of the correlations. The more freedom rounding has, the more it
 # would fit the calibration text, so searched groups and gradients get more.
 _DAMPING = 0.1
-_SEARCH_DAMPING = 0.4
+_SEARCH_DAMPING = 0.3
 _GRADIENT_DAMPING = 1.0
+# Few tokens show correlations that aren't there, so the inputs' damping also grows by this much
+# for each channel per token.
+_DAMPING_FOR_FEW_TOKENS = 1.0
 # A channel that was always zero is taken to have this share of the median channel's power.
 _QUIET = 0.01
 _QUIET_GRADIENT = 0.2
@@ -50,12 +53,17 @@ class ColumnFeedback:
 
     @classmethod
     def of(
-        cls, hessian: Tensor, smoothing: Tensor | None = None, group_size: int | None = None
+        cls,
+        hessian: Tensor,
+        smoothing: Tensor | None = None,
+        group_size: int | None = None,
+        tokens: Tensor | None = None,
     ) -> "ColumnFeedback":
         """Sort a matrix's columns by the size of their inputs, and factorize those inputs' Hessian.
 
         `smoothing` has since divided the inputs that `hessian` saw. Give `group_size` if scales are
-        to be searched: each group's columns then stay together.
+        to be searched: each group's columns then stay together. `tokens` is how many the Hessian
+        was summed over, for each expert.
         """
         hessian = hessian.view(-1, *hessian.shape[-2:])
         size = _sizes(hessian, _QUIET)
@@ -63,7 +71,10 @@ class ColumnFeedback:
         order = _column_order(smoothed, group_size or hessian.shape[-1])
         scales = smoothed / smoothed.median(-1, keepdim=True).values
 
-        damping = _SEARCH_DAMPING if group_size else _DAMPING
+        damping: Tensor | float = _SEARCH_DAMPING if group_size else _DAMPING
+        if tokens is not None:
+            channels_per_token = hessian.shape[-1] / tokens.clamp(min=1).view(-1, 1)
+            damping = damping + _DAMPING_FOR_FEW_TOKENS * channels_per_token
         stretch = group_size or STRETCH_COLUMNS
         panel = panel_columns(stretch, hessian.device)
         factor = _padded(_factor(hessian, size, scales, order, damping), panel)
@@ -164,7 +175,9 @@ def _column_order(sizes: Tensor, group_size: int) -> Tensor:
     return picked_rows(order_within_groups, order_of_groups).flatten(1)
 
 
-def _factor(hessian: Tensor, size: Tensor, scales: Tensor, order: Tensor, damping: float) -> Tensor:
+def _factor(
+    hessian: Tensor, size: Tensor, scales: Tensor, order: Tensor, damping: Tensor | float
+) -> Tensor:
     """Return the upper Cholesky factor R of the damped Hessian, with its channels put in `order`.
 
     The Hessian's channels have the sizes `size`, and are rescaled to the sizes `scales`.
@@ -174,7 +187,7 @@ def _factor(hessian: Tensor, size: Tensor, scales: Tensor, order: Tensor, dampin
     size = size.gather(-1, order)
     correlations = picked_rows(hessian, order).gather(-1, order[:, None].expand_as(hessian))
     correlations.div_(size[:, None]).div_(size[..., None])
-    correlations.diagonal(0, -2, -1).fill_(1 + damping)
+    correlations.diagonal(0, -2, -1).fill_(1).add_(damping)
 
     # LAPACK's lower triangle, transposed, is an upper one whose rows are contiguous.
     lower, failure = torch.linalg.cholesky_ex(correlations.mT)

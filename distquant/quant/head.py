@@ -50,7 +50,7 @@ def quantize_head(
     feedback = None
     if inputs and plan.scales != "max":
         sample = inputs.rows.float()
-        feedback = ColumnFeedback.of(sample.T @ sample, scales, fmt.group_size)
+        feedback = ColumnFeedback.of(sample.T @ sample, scales, fmt.group_size, inputs.sampled)
 
     parts = []
     for chunk in chunks:

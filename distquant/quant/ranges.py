@@ -14,35 +14,52 @@ from distquant.quant.statistics import FEW_TOKENS, SiteStatistics
 _NOVELTY = 4
 _LEAST_MARGIN = 1.05
 _MOST_MARGIN = 4.0
+# First tokens vary little, but only a few are seen, and clipping one ruins its prediction.
+_FIRST_TOKEN_MARGIN = 1.25
+# A head that attended only to sinks during calibration gave almost nothing, but may give as much
+# as any other. So each channel of attention's output gets at least this multiple of the maximum
+# that only a tenth of its channels exceed.
+_IDLE_HEAD_MARGIN = 2.0
 # Under a global scale, a margin only moves the groups' scales down E4M3's wide range.
 _GLOBAL_MARGIN = 4.0
 # A channel that was always zero is taken to have this share of the median channel's power.
 _SILENT_POWER = 0.01
 
 
-def input_range(statistics: SiteStatistics, fmt: InputFormat | None, searched: bool) -> Tensor:
+def input_range(
+    statistics: SiteStatistics, fmt: InputFormat | None, searched: bool, of_heads: bool = False
+) -> Tensor:
     """Return the magnitude that a static scale must cover in each channel.
 
     If the site's alpha is `searched`, this is a forecast of the range on new text. Otherwise it is
     the range that was seen, times the format's headroom. Few channels of such a site are near the
-    limit, so a wider margin would only cost the others precision.
+    limit, so a wider margin would only cost the others precision. `of_heads` says that the site is
+    the output of attention heads.
     """
     if fmt is None or not fmt.calibrated:
         return statistics.peak
     if fmt.per == "group":
         later_range = statistics.absmax * (_GLOBAL_MARGIN * fmt.headroom)
-    elif searched:
-        # A channel that stayed small may yet become as large as the median one.
-        median = statistics.absmax.median(-1, keepdim=True).values
-        later_range = torch.maximum(statistics.absmax, median) * _best_margin(statistics)
-    else:
+        return torch.maximum(later_range, statistics.first_absmax * _LEAST_MARGIN)
+    if not searched:
         return statistics.peak * fmt.headroom
-    return torch.maximum(later_range, statistics.first_absmax * _LEAST_MARGIN)
+
+    # A channel that stayed small may yet become as large as the median one.
+    median = statistics.absmax.median(-1, keepdim=True).values
+    later_range = torch.maximum(statistics.absmax, median) * _best_margin(statistics)
+    if of_heads:
+        ascending = statistics.absmax.sort().values
+        later_range = later_range.maximum(_IDLE_HEAD_MARGIN * ascending[len(ascending) * 9 // 10])
+    return torch.maximum(later_range, statistics.first_absmax * _FIRST_TOKEN_MARGIN)
 
 
 def input_power(statistics: SiteStatistics) -> Tensor:
     """Return each channel's mean square, raised a little so that none is zero."""
-    power = statistics.mean_square
+    return nonzero_power(statistics.mean_square)
+
+
+def nonzero_power(power: Tensor) -> Tensor:
+    """Add a small share of the median to each channel's power, since any may be used later."""
     return power + _SILENT_POWER * typical(power, power > 0)
 
 

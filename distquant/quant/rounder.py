@@ -220,7 +220,8 @@ class Rounder:
         if group_size or self._plan.method.needs_gradients:
             hessian = _with_first_tokens(hessian, inputs[chunk])
         scales = self._smoothed.scales.get(site)
-        return ColumnFeedback.of(hessian, None if scales is None else scales[chunk], group_size)
+        smoothing = None if scales is None else scales[chunk]
+        return ColumnFeedback.of(hessian, smoothing, group_size, inputs.tokens[chunk])
 
     def _row_feedback(
         self, layer: Linear, hessians: Tensors

@@ -132,7 +132,8 @@ def _search_site(
     def search(experts: ExpertIndex) -> Tensors:
         chunk_statistics = statistics[experts]
         if plan.alpha is None:
-            ranges = input_range(chunk_statistics, fmt.input, searched=True)
+            of_heads = site.sharing is not None
+            ranges = input_range(chunk_statistics, fmt.input, searched=True, of_heads=of_heads)
         else:
             # A fixed alpha is the paper's formula, on the maxima as they were seen.
             ranges = chunk_statistics.peak
@@ -150,6 +151,7 @@ def _search_site(
             fmt=fmt,
             sharing=site.sharing,
             feedback=plan.method.needs_hessians,
+            follows_norm=site.norm is not None,
         )
         scales, alphas = choose_scales(problem, plan.alpha)
         return {"scales": scales, "alphas": alphas}

@@ -50,7 +50,11 @@ def arithmetic_of(plan: Plan) -> int:
     if plan.has_searched_scales and plan.needs_statistics:
         version += 1
     # With error feedback, another order of a sum changes many codes, and not just a near tie.
+    # Its second step is the damping that follows the number of tokens.
     if plan.method.needs_hessians:
+        version += 2
+    # The search for alpha weighs sinks and the largest weights.
+    if plan.is_smoothed and plan.alpha is None:
         version += 1
     return version
 

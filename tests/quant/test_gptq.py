@@ -200,6 +200,20 @@ def test_experts_that_step_together_get_the_codes_that_they_would_alone(fmt, sha
     assert share_of_equal_rows(rounded(...), alone) > 0.9
 
 
+def test_a_hessian_of_few_tokens_is_trusted_less():
+    weight = torch.randn(200, WIDTH)
+    inputs = torch.randn(2000, 4) @ torch.randn(4, WIDTH) / 2 + torch.randn(2000, WIDTH)
+    few = inputs[:100]
+    grid = Grid(INT8_ROWS, quantize(weight, INT8_ROWS)[1])
+
+    def error_on_new_inputs(tokens):
+        feedback = ColumnFeedback.of(few.T @ few, tokens=tokens)
+        values = decode(*gptq_codes(weight, grid, feedback))
+        return (inputs[100:] @ (values - weight).T).norm()
+
+    assert error_on_new_inputs(torch.tensor(len(few))) < 0.85 * error_on_new_inputs(None)
+
+
 def test_smoothing_rescales_the_hessian(layer):
     weight, inputs = layer
     smoothing = 2.0 ** torch.randint(-3, 4, (WIDTH,))

@@ -16,9 +16,9 @@ OUR_SETTINGS = [
     "int8-static",
     "int8-static --keep-float auto:6",
     "w4",
-    "w4 --rounding best",
+    "w4 --rounding nearest",
     "nvfp4",
-    "nvfp4 --rounding best",
+    "nvfp4 --rounding nearest",
     "nvfp4 --layers self_attn=fp8",
     "nvfp4-weights",
     "mxfp4",
@@ -28,7 +28,6 @@ PEER_RECIPES = {
     "llm-compressor": ["fp8", "int8", "w4-gptq", "w4-awq", "nvfp4-gptq"],
     "auto-round": ["w4-light", "w4-default"],
 }
-SECOND_MODEL = "HuggingFaceTB/SmolLM2-360M"
 _SKIPPED_WINDOWS = 40  # The second score starts this far into the test text.
 
 
@@ -46,21 +45,6 @@ def accuracy(bench: Bench) -> None:
         for recipe in recipes:
             job = bench.peer(peer, *bench.job(SMOL, recipe))
             _print_scores(bench, peer, recipe, job.cpu_seconds, bench.work / "out")
-
-
-def second_model(bench: Bench) -> None:
-    """Score SmolLM2-360M, on which nothing was tuned, with 16 samples and 4 test windows."""
-    config = {
-        "model": SECOND_MODEL,
-        "dtype": "float32",
-        "samples": 16,
-        "recipe": "w4",
-        "grid": {"rounding": ["nearest", "best"]},
-        "eval": {"data": str(bench.test_text), "samples": 4},
-    }
-    config_file = bench.work / "second.yaml"
-    config_file.write_text(json.dumps(config))
-    print(bench.distquant("sweep", config_file, "--data", bench.data, "--out", bench.fresh()).out)
 
 
 def _quantize_and_score(bench: Bench, setting: str) -> int:

@@ -4,6 +4,8 @@ import json
 
 from benchmarks.harness import HERE, SMOL, Bench, header, row
 
+_NEAREST = ("--rounding", "nearest")
+
 
 def speed(bench: Bench) -> None:
     """Time the 8-bit recipes on SmolLM2-135M, with 32 samples."""
@@ -15,13 +17,13 @@ def speed(bench: Bench) -> None:
 def speed_nvfp4(bench: Bench) -> None:
     """Time `nvfp4` on SmolLM2-135M, against llm-compressor's method of the closest accuracy."""
     _start_speed_table(bench)
-    compare_speed(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq-fast"})
+    compare_speed(bench, SMOL, "nvfp4", {"llm-compressor": "nvfp4-gptq-fast"}, *_NEAREST)
 
 
 def speed_w4(bench: Bench) -> None:
     """Time `w4` on SmolLM2-135M against llm-compressor's GPTQ and, on 8 samples, its slow AWQ."""
     _start_speed_table(bench)
-    compare_speed(bench, SMOL, "w4", {"llm-compressor": "w4-awq-fast"}, samples=8)
+    compare_speed(bench, SMOL, "w4", {"llm-compressor": "w4-awq-fast"}, *_NEAREST, samples=8)
     compare_speed(bench, SMOL, "w4", {"llm-compressor": "w4-gptq-fast"}, "--rounding", "gptq")
 
 
@@ -42,8 +44,8 @@ def speed_experts(bench: Bench) -> None:
 
     header("Recipe", "16 experts, CPU s", "160 experts, CPU s", "Ratio", "The ring's ratio")
     for recipe in ("fp8", "w4"):
-        few = bench.distquant("quantize", *bench.job(bench.model("moe16", 4), recipe))
-        many = bench.distquant("quantize", *bench.job(bench.model("moe160", 4), recipe))
+        few = bench.distquant("quantize", *bench.job(bench.model("moe16", 4), recipe), *_NEAREST)
+        many = bench.distquant("quantize", *bench.job(bench.model("moe160", 4), recipe), *_NEAREST)
         cpu_ratio = many.cpu_seconds / few.cpu_seconds
         ring_ratio = many.stage_seconds("Calibrating") / few.stage_seconds("Calibrating")
         row(recipe, few.cpu_seconds, many.cpu_seconds, cpu_ratio, ring_ratio)

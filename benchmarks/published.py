@@ -21,10 +21,10 @@ MODELS = {
 }
 METHODS: dict[str, dict[str, Any]] = {
     "fp8": {"recipe": "fp8"},
-    "nvfp4": {"recipe": "nvfp4"},
+    "nvfp4": {"recipe": "nvfp4", "rounding": "nearest"},
     "gptq": {"recipe": "w4", "rounding": "gptq"},
     "best": {"recipe": "w4", "rounding": "best"},
-    "promote": {"recipe": "nvfp4", "promote_to": "fp8", "max_size": 10**12},
+    "promote": {"recipe": "nvfp4", "rounding": "nearest", "promote_to": "fp8", "max_size": 10**12},
 }
 
 

@@ -245,6 +245,7 @@ _RUN_IN_FP8_ONLY = (
     "granitemoeshared",
     "granitemoe_swa",
     "granitemoehybrid",
+    "mistral4",
     "olmo2",
     "cohere2",
     "smollm3",
@@ -260,6 +261,7 @@ VLLM_RUNS: dict[str, tuple[str, ...]] = {
     "bloom": ("fp8-dynamic",),
     "gpt2": ("float",),
     # These families' experts are stacked in float and apart in FP8, so both are run.
+    "aria": ("fp8", "float"),
     "gemma4": ("fp8", "float"),
     "granitemoe": ("fp8", "float", "w4"),
     "llama4": ("fp8", "float"),
@@ -274,6 +276,7 @@ VLLM_LOADS: dict[str, tuple[str, ...]] = {
     "nemotron_h": ("fp8",),
     "deepseek_v32": ("fp8",),
     "glm_moe_dsa": ("fp8",),
+    "hy_v4": ("fp8",),
     "deepseek_v4": ("float",),
 }
 

@@ -127,7 +127,8 @@ An architecture is *right* if all of these hold:
 - Smoothing alone keeps the logits.
 - Most of the blocks' weights are quantized.
 - transformers gives logits from an `fp8-dynamic` export that are close to the float model's, but \
-not equal.
+not equal. Where [only vLLM takes the quantized experts](targets/hf.md#traced-families), the \
+survey stacks them for transformers.
 """
 
 # This maps a phrase of a refusal's message to the reason that the table gives for it.

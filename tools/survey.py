@@ -1,6 +1,6 @@
 """`python -m tools.survey [MODEL_TYPE ...]`: a verdict on each causal architecture in transformers.
 
-With no arguments it takes them all, and saves the verdicts for `tools.support_table`. A tiny random
+With no arguments it takes them all. It saves the verdicts for `tools.support_table`. A tiny random
 model of each is smoothed and quantized, and is judged by transformers alone.
 """
 
@@ -31,6 +31,7 @@ from distquant.errors import first_line
 from distquant.quant.statistics import FEW_TOKENS
 from distquant.store.claim import open_runs_model
 from distquant.store.run import read_run
+from distquant.writers.servers import EXPERTS_APART_IN_VLLM
 from tools.tiny_models import VOCAB, tiny_model
 
 VERDICTS = Path(__file__).with_name("survey.json")
@@ -68,10 +69,33 @@ def verdict(model_type: str) -> tuple[str, str]:
 def load(model_class: Any, folder: Path) -> Any:
     """Load a folder in transformers, which must find every tensor that it needs."""
     model, info = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    not_found = [*info["missing_keys"], *info["mismatched_keys"]]
+    model.requires_grad_(False)
+    not_found = {*info["missing_keys"], *info["mismatched_keys"]}
+    if model.config.model_type in EXPERTS_APART_IN_VLLM:
+        stacks = {name for name in not_found if ".experts." in name}
+        for name in stacks:
+            _fill_stack(model, name, load_file(folder / "model.safetensors"))
+        not_found -= stacks
     if not_found:
         raise Wrong(f"transformers doesn't find {min(not_found)}")
-    return model.requires_grad_(False)
+    return model
+
+
+def _fill_stack(model: Any, name: str, tensors: dict[str, Tensor]) -> None:
+    """Fill one of a model's stacks of experts from an export's FP8 matrices, as vLLM would.
+
+    transformers reads this family's experts only stacked, so it has left the stack random.
+    """
+    holder, _, parameter = name.rpartition(".")
+    layers = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
+    is_transposed = model.get_submodule(holder).is_transposed
+    for number, matrix in enumerate(model.get_parameter(name)):
+        parts = []
+        for layer in layers:
+            module = f"{holder}.{number}.{layer}"
+            parts.append(tensors[f"{module}.weight"].float() * tensors[f"{module}.weight_scale"])
+        fused = torch.cat(parts)
+        matrix.copy_(fused.T if is_transposed else fused)
 
 
 def whole_model_ranges(model: Any, rows: list[list[int]]) -> dict[str, Tensor]:
@@ -227,6 +251,15 @@ def _save(verdicts: dict[str, tuple[str, str]]) -> None:
     VERDICTS.write_text(f'{{"transformers": "{version}", "verdicts": {{\n{body}\n}}}}\n')
 
 
+def _update(verdicts: dict[str, tuple[str, str]]) -> None:
+    """Replace some of the saved verdicts, unless those are for another release of transformers."""
+    survey = json.loads(VERDICTS.read_text())
+    if survey["transformers"] != transformers.__version__:
+        return
+    saved = survey["verdicts"]
+    _save({name: verdicts.get(name, old_verdict) for name, old_verdict in saved.items()})
+
+
 def main(model_types: list[str]) -> int:
     """Print a verdict on each model type, or on all, and return 1 if any of them is wrong."""
     names = model_types or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -238,7 +271,9 @@ def main(model_types: list[str]) -> int:
 
     counts = Counter(outcome for outcome, _ in verdicts.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
-    if not model_types:
+    if model_types:
+        _update(verdicts)
+    else:
         _save(verdicts)
     return 1 if WRONG in counts else 0
 

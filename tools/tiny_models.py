@@ -151,17 +151,25 @@ NAMED: dict[str, Config] = {
         **_GRANITE_EXPERTS,
         "layer_types": ["linear_attention", "full_attention"] * 2,
     },
+    "hy_v4": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "index_head_dim": 128},
+    "aria": {},
+    "mistral4": {
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 64,
+        "head_dim": 128,
+    },
     "nemotron_h": {"moe_latent_size": 64},
 }
 
 
-def named_model(model_type: str, **changes: Any) -> Any:
+def named_model(model_type: str, /, **changes: Any) -> Any:
     """Return the tiny model of a family in `NAMED`, with its settings there and these changes."""
     settings = copy.deepcopy(NAMED[model_type]) | changes
     return tiny_model(model_type, **settings)
 
 
-def tiny_model(model_type: str, **changes: Any) -> Any:
+def tiny_model(model_type: str, /, **changes: Any) -> Any:
     """Return a tiny random model that runs, with `changes` to its language model's config.
 
     Raise a `ValueError`, with the first failure as its cause, if the rule gives no such model.

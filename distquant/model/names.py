@@ -26,10 +26,20 @@ _OBSOLETE_BUFFERS = (".inv_freq", ".attn.bias", ".masked_bias", ".attention.bias
 # prefix, and servers don't take it.
 _PUBLISHED_WITHOUT_PREFIX = ("deepseek_v4",)
 # `save_pretrained` undoes its renamings in more names than it applied them to. For each family,
-# this gives the part of a name that it gets wrong, and the published part.
+# these map the parts of names that it gets wrong to the published parts.
+_MISSPELT_IN_HY_V4 = {
+    ".hc_pre.hc_attn_layer.": ".hc_attn_layer.hc_pre.",
+    ".hc_pre.hc_mlp_layer.": ".hc_mlp_layer.hc_pre.",
+    ".hc_pre.hc_head.": ".hc_head.",
+    ".hc_head.hc_pre.": ".hc_head.",
+    ".mlp.linear_gate.": ".mlp.gate_proj.",
+    ".shared_experts.linear_gate.": ".shared_experts.gate_proj.",
+}
 _MISSPELT_ON_SAVING = {
-    "deepseek_v4": (".attn.norm.", ".attn.kv_norm."),
-    "kimi_k25": ("language_model.model.blocks.", "language_model.model.layers."),
+    "deepseek_v4": {".attn.norm.": ".attn.kv_norm."},
+    "hy_v4": _MISSPELT_IN_HY_V4,
+    "hy_v4_vl": _MISSPELT_IN_HY_V4,
+    "kimi_k25": {"language_model.model.blocks.": "language_model.model.layers."},
 }
 
 
@@ -111,7 +121,10 @@ def sort_tensors(checkpoint: Checkpoint, skeleton: Any, arch: Architecture) -> S
 
     if not arch.family.added:  # A built-in table has the published names.
         return SortedTensors(language, others, DiskNames())
-    renamed = _with_module_names(_published_names(disk_names, renamings, arch), arch)
+    published = _published_names(disk_names, renamings, arch)
+    if not arch.towers:
+        published = published | _names_of_absent_stacks(published, stacks, renamings)
+    renamed = _with_module_names(published, arch)
     return SortedTensors(language, others, DiskNames(renamed, frozenset(transposed_stacks)))
 
 
@@ -270,10 +283,24 @@ def _published_names(
         inner_names = {name: name.removeprefix(unwanted_prefix) for name in disk_names}
         published = _undo_renamings(inner_names, renamings) or disk_names
 
-    if arch.model_type in _MISSPELT_ON_SAVING:
-        wrong, right = _MISSPELT_ON_SAVING[arch.model_type]
+    for wrong, right in _MISSPELT_ON_SAVING.get(arch.model_type, {}).items():
         published = {name: spelling.replace(wrong, right) for name, spelling in published.items()}
     return published
+
+
+def _names_of_absent_stacks(
+    disk_names: dict[str, str], stacks: dict[str, _Stack], renamings: list[Any]
+) -> dict[str, str]:
+    """Return the published name of each stack that an export may need and the checkpoint lacks.
+
+    A quantized Granite has a matrix for each expert, but is exported in float with stacks.
+    """
+    absent = {}
+    for name, stack in stacks.items():
+        if stack.kind == "weight" and not stack.form.loads_apart and name not in disk_names:
+            absent[name] = name
+    published = _undo_renamings(absent, renamings) or {}
+    return {name: spelling for name, spelling in published.items() if spelling != name}
 
 
 def _undo_renamings(names: dict[str, str], renamings: list[Any]) -> dict[str, str] | None:

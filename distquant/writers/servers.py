@@ -29,20 +29,26 @@ USE_TRTLLM_BUILD = "For the trtllm-build of releases up to 1.2, export to `tenso
 _ROUNDS_AGAIN = "DeepGEMM rounds weights again unless their scales are powers of two"
 
 # vLLM loads these traced families with a matrix for each expert, though transformers doesn't.
-EXPERTS_APART_IN_VLLM = (
+_TESTED_WITH_EXPERTS_APART = (
+    "aria",
+    "aria_text",
     "gemma4",
     "gemma4_text",
     "granitemoe",
     "granitemoe_swa",
     "granitemoehybrid",
     "granitemoeshared",
+    "hy_v4",
     "llama4",
     "llama4_text",
+    "mistral4",
     "qwen3_vl_moe",
 )
+# vLLM builds `hy_v4_vl` only on a GPU. Its source hands the language model to `hy_v4`'s loader.
+EXPERTS_APART_IN_VLLM = (*_TESTED_WITH_EXPERTS_APART, "hy_v4_vl")
 # The tests load an export of each of these traced families in vLLM.
 TRACED_IN_VLLM = (
-    *EXPERTS_APART_IN_VLLM,
+    *_TESTED_WITH_EXPERTS_APART,
     "cohere2",
     "deepseek_v3",
     "deepseek_v32",
@@ -166,6 +172,10 @@ def vllm_model_findings(plan: Plan, source: Source) -> Findings:
         yield Obstacle("would leave this model's tied head unset", silent=True)
     if family == "deepseek_v4" and plan.attention.weight:
         yield Obstacle("loads a quantized DeepSeek V4 only in its published block FP8")
+    if family == "minimax_m3_vl_text":
+        yield Obstacle("has no code for this class, and would run another model", silent=True)
+    if _wraps_unnamed_mistral4(source):
+        yield Obstacle("finds no class for the Mistral 4 inside this checkpoint")
     if family == "falcon" and arch.intermediate_size != 4 * arch.hidden_size:
         yield Obstacle("can't load a Falcon whose `ffn_hidden_size` is not 4 times its width")
     if family == "qwen3" and len(set(source.config.layer_types)) > 1:
@@ -233,6 +243,12 @@ def tensorrt_model_findings(plan: Plan, source: Source) -> Findings:
         yield from _window_obstacles(source)
     if source.dtype_name == "float32":
         yield "needs an export with a 16-bit --dtype"
+
+
+def _wraps_unnamed_mistral4(source: Source) -> bool:
+    """Return whether a vision checkpoint holds a Mistral 4, and doesn't name that model's class."""
+    text_config = source.config_json.get("text_config") or {}
+    return text_config.get("model_type") == "mistral4" and not text_config.get("architectures")
 
 
 def _has_free_block_scales(plan: Plan, source: Source) -> bool:

@@ -21,7 +21,8 @@ from distquant.writers.servers import EXPERTS_APART_IN_VLLM
 from tools.survey import check_ranges
 
 QUICK = ("glm_moe_dsa",)
-TREES = ("deepseek_v4", "glm_moe_dsa", "gemma4")  # Their blocks pass on more than hidden states.
+# The blocks of these families pass on more than hidden states.
+TREES = ("deepseek_v4", "glm_moe_dsa", "gemma4", "hy_v4")
 ROWS = [models.tokenizer()(text)["input_ids"][:64] for text in models.TEXTS[:12]]
 WINDOWS = models.some_tokens(4 * 48).view(4, 48)
 EVERY_FAMILY = [
@@ -141,9 +142,28 @@ def test_one_worker_two_and_a_resume_give_the_same_bytes(name, tiny, data, jobs,
     assert scores.float_perplexity == pytest.approx(perplexity(model, torch.bfloat16), rel=0.01)
 
 
+def test_experts_that_only_vllm_takes_are_read_back_as_a_checkpoint(tiny, tmp_path):
+    model = tiny("granitemoehybrid")
+    run = tmp_path / "run"
+    (export,) = api.quantize(model, out=run, recipe="fp8", data=ROWS, samples=4, seq_len=64).exports
+    assert "library_name: vllm" in (export / "README.md").read_text()
+
+    text = {"data": WINDOWS.tolist(), "samples": 4, "seq_len": 48}
+    (as_checkpoint,) = api.evaluate(export, reference=model, **text)
+    assert as_checkpoint.kl == pytest.approx(api.evaluate(run, **text).kl, rel=1e-3)
+
+    (in_float,) = api.quantize(
+        export, out=tmp_path / "again", recipe="float", smooth="none"
+    ).exports
+    published_names = load_file(model / "model.safetensors").keys()
+    assert load_file(in_float / "model.safetensors").keys() == published_names
+
+
 def test_experts_that_no_loader_takes_are_refused(tiny, tmp_path):
     command = ("quantize", tiny("gpt_oss"), "--out", tmp_path, "--recipe", "w8")
-    assert "--keep-float mlp.experts" in refusal(*command)
+    message = refusal(*command)
+    assert "vLLM takes them only with gate and up fused" in message
+    assert "--keep-float mlp.experts" in message
     assert "doesn't know the family" in refusal(*command, "--export", "tensorrt-llm")
 
 

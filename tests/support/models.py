@@ -8,7 +8,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 from distquant.model.task import generator_class
 from tools.tiny_models import NAMED, VOCAB, named_model
@@ -182,6 +188,12 @@ def save_model(name, folder, dtype=torch.float32, **overrides):
     if name == "kimi_k25":  # Spell its class and its tower as its makers do.
         edit_config(folder, architectures=["KimiK25ForConditionalGeneration"])
         edit_tensors(folder, lambda saved: {n.removeprefix("model."): t for n, t in saved.items()})
+    if name == "aria":  # vLLM builds its processor even to serve text alone.
+        image_processor = {"image_processor_type": "AriaImageProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(image_processor))
+        image_token = {"image_token": "<|img|>"}
+        with_image_token = AutoTokenizer.from_pretrained(folder, extra_special_tokens=image_token)
+        with_image_token.save_pretrained(folder)
     return folder
 
 

@@ -216,6 +216,23 @@ def test_each_traced_family_that_we_offer_for_vllm_is_tested():
     assert traced == {family.removesuffix("_text") for family in TRACED_IN_VLLM}
 
 
+def test_vllm_would_misread_minimax_m3s_language_model_alone(make_export, vllm, monkeypatch):
+    monkeypatch.setitem(models.NAMED, "minimax_m3_vl_text", {})
+    export = make_export("minimax_m3_vl_text", "float")
+    assert not export.offers_vllm
+    with pytest.raises(AssertionError, match="the logits differ"):
+        check_in_vllm(export, vllm)
+
+
+def test_vllm_refuses_a_mistral_4_inside_a_vision_checkpoint(make_export, vllm):
+    text_config = models.random_model("mistral4").config.to_dict()
+    del text_config["dtype"]
+    export = make_export("mistral3", "float", **text_config)
+    assert not export.offers_vllm
+    with pytest.raises(Refused, match="No model architectures are specified"):
+        vllm(export.folder)
+
+
 def test_vllm_refuses_a_quantized_deepseek_v4(make_export, vllm):
     export = make_export("deepseek_v4", "w8")
     assert not export.offers_vllm

@@ -12,8 +12,20 @@ from distquant.store.result import Result
 from distquant.writers import Files
 from distquant.writers.hf.config import model_config
 from distquant.writers.hf.weights import Dialect, weight_files
-from distquant.writers.servers import EXPERTS_APART_IN_VLLM
+from distquant.writers.servers import EXPERTS_APART_IN_VLLM, UNCHECKED_FAMILY
 from distquant.writers.side_files import copy_card, side_file_writers
+
+# For some families, this is why vLLM takes no matrix for each expert. It follows the name "vLLM".
+_ONLY_STACKED = "takes them only stacked, which distquant doesn't write in this recipe"
+_WHY_NOT_IN_VLLM = {
+    "gpt_oss": "takes them only with gate and up fused, in layouts of its own",
+    "inkling_mm_model": _ONLY_STACKED,
+    "inkling_text": _ONLY_STACKED,
+    "minimax_m3_vl_text": "has no code for this class",
+    "mistral3": "finds no class for the Mistral 4 inside this checkpoint",
+    "muse_spark": "takes them only in ModelOpt's NVFP4, which has not been checked",
+    "zaya": _ONLY_STACKED,
+}
 
 
 def check_loadable(target: str, plan: Plan, arch: Architecture) -> None:
@@ -50,9 +62,11 @@ def _check_experts_loadable(plan: Plan, arch: Architecture) -> None:
             remedies = f"--keep-float {form.module}, or a sweep to score the recipe"
             if arch.model_type == "gpt_oss":
                 remedies = f"hf with --recipe mxfp4-weights alone, {remedies}"
+            in_vllm = _WHY_NOT_IN_VLLM.get(arch.model_type, UNCHECKED_FAMILY)
             raise UserError(
                 f"No loader is known to take the experts of `{arch.model_type}` in {plan.name}: "
-                f"transformers has them only stacked and in float. Use {remedies}."
+                f"transformers has them only stacked and in float, and vLLM {in_vllm}. "
+                f"Use {remedies}."
             )
 
 

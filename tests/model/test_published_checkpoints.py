@@ -156,6 +156,7 @@ def test_a_float32_source_keeps_only_what_transformers_keeps_in_float32(copy):
 def test_kimi_with_int4_experts(tiny, tmp_path):
     """distquant's own export has Kimi's layout, and transformers says what that export holds."""
     flags = ("--recipe", "w4", "--group-size", 32, "--smooth", "none", "--keep-float", "self_attn")
+    flags += ("--rounding", "nearest")
     distquant("quantize", tiny("kimi_k25"), "--out", tmp_path / "first", *flags)
     folder = shutil.copytree(tmp_path / "first/exports/hf-w4", tmp_path / "model")
     exact = models.load(folder)(models.some_tokens()).logits
@@ -290,7 +291,7 @@ def test_negative_scales_are_kept_only_for_those_who_read_them(tiny, data, tmp_p
 
 
 def test_fused_layers_with_global_scales_of_their_own_are_rounded_again(tiny, tmp_path):
-    flags = ("--recipe", "nvfp4-weights", "--smooth", "none")
+    flags = ("--recipe", "nvfp4-weights", "--smooth", "none", "--rounding", "nearest")
     distquant("quantize", tiny(), "--out", tmp_path / "first", *flags)
     folder = shutil.copytree(tmp_path / "first/exports/hf-nvfp4-weights", tmp_path / "model")
     name = "model.layers.1.self_attn.{}_proj.weight_global_scale"

@@ -186,6 +186,8 @@ def test_dead_channels_give_finite_positive_scales(
 
     edit_tensors(source, deaden)
     flags = ("--recipe", recipe, "--alpha", alpha, "--kv-cache", "fp8", *small_groups(recipe))
+    if recipe == "w4":  # Its scales would otherwise have signs.
+        flags += ("--scales", "positive")
     folder, tensors, _ = quantize(source, tmp_path / "run", *flags, *data)
     assert_sound_scales(tensors)
     weights = stored_result(tmp_path / "run").block(1).floats()
@@ -216,7 +218,12 @@ def test_the_router_and_every_expert_make_up_for_the_norm(spared, tiny, data, tm
 
 @pytest.mark.parametrize(
     "flags",
-    [("fp8",), ("nvfp4",), ("w4", "--group-size", 32), ("int8", "--rounding", "gptq")],
+    [
+        ("fp8",),
+        ("nvfp4",),
+        ("w4", "--group-size", 32, "--scales", "positive"),
+        ("int8", "--rounding", "gptq"),
+    ],
     ids=lambda flags: flags[0],
 )
 @pytest.mark.slow

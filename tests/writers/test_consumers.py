@@ -164,7 +164,7 @@ def test_shrinking_keeps_a_default_config_valid(family):
 
 
 def test_a_family_with_a_table_needs_no_trial(config_only, monkeypatch):
-    monkeypatch.setattr(trial, "shrunken", None)
+    monkeypatch.setattr(trial, "shrink_config", None)
     assert "from_pretrained" in printed_lines(config_only(QWEN2_72B), "hf:w8")["transformers"]
 
 

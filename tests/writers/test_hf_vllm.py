@@ -94,6 +94,8 @@ def make_export(data, tmp_path_factory):
 
         run = tmp_path_factory.mktemp("run")
         flags = (*small_groups(recipe_and_flags), "--recipe", *recipe_and_flags.split())
+        if "--rounding" not in flags:  # The files' layout is the same, and this is the quickest.
+            flags += ("--rounding", "nearest")
         summary = distquant("quantize", model, "--out", run, *data, *flags).out
         assert "vLLM" in summary
         (folder,) = (run / "exports").iterdir()
@@ -269,6 +271,7 @@ def test_vllm_refuses_a_quantized_deepseek_v4(make_export, vllm):
         ("deepseek_v3", "fp8 --layers mlp.experts=nvfp4 --layers shared_experts=w8", {}),
         ("qwen3_vl", "nvfp4 --layers self_attn=fp8", {}),
         ("phi3", "nvfp4", {}),
+        ("granitemoeshared", "w4 --rounding best", {}),
         ("granitemoe", "int8 --keep-float 1.*.experts --kv-cache fp8", {}),
         (
             "granitemoehybrid",
@@ -294,7 +297,7 @@ MODELOPT_MIXES = [
     ("qwen3_vl", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
     ("phi3", "nvfp4 --layers self_attn=fp8 --kv-cache fp8"),
     ("gemma3", "nvfp4 --layers self_attn=fp8 --keep-float 1.mlp"),
-    ("granitemoehybrid", "fp8 --layers experts=nvfp4 --rounding nearest --keep-float 0.mamba"),
+    ("granitemoehybrid", "fp8 --layers experts=nvfp4 --keep-float 0.mamba"),
 ]
 
 

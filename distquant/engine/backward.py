@@ -313,8 +313,9 @@ class _BackwardStage:
     def finish(self) -> StageProducts:
         if self._gradient_peaks and not torch.stack(self._gradient_peaks).isfinite().all():
             raise UserError(
-                f"Block {self._index} has a non-finite gradient. Use a wider --dtype, or leave out "
-                "--rounding best, --promote-to and --keep-float auto:N, which need gradients."
+                f"Block {self._index} has a non-finite gradient. Use a wider --dtype. Or do "
+                "without gradients: give --rounding gptq, and leave out --promote-to and "
+                "--keep-float auto:N."
             )
         del self._block  # It may hold a copy of the weights, and the observer needs the memory.
         return self._observer.finish() if self._observer else StageProducts()

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 REMEDY = (
     "Lower --span, --batch-size or --seq-len, or give each worker more memory, as with "
-    "--gpus-per-worker."
+    "--gpus-per-worker. With 4 bits or fewer, --rounding nearest needs less too."
 )
 # The hidden states may take at most this share of a GPU's or a host's memory.
 HIDDEN_SHARE = 0.25

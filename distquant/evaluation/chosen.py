@@ -29,6 +29,7 @@ from distquant.evaluation.scoring import Reference
 from distquant.evaluation.sweeps import with_scores
 from distquant.pipeline import card, job
 from distquant.pipeline.checks import CheckedJob
+from distquant.pipeline.default_rounding import fitted_to_text
 from distquant.pipeline.export_folder import SizeLimit, TooLarge, files_digest, read_record
 from distquant.quant.plan import RECIPES, Plan
 from distquant.store.result import tensor_bytes
@@ -183,11 +184,14 @@ def _request_for_target(
         return UserError("Its recipe was registered by a program. Pass that as --plugin.")
 
     source = checked_job.source
-    calibration = checked_job.run.calibration
-    has_only_maxima = calibration is not None and calibration.imported
+    run = checked_job.run
+    has_only_maxima = run.calibration is not None and run.calibration.imported
     try:
         trial_config = _export_config(sweep_folder, config, trial)
-        (checked,) = check_requests([config.to], trial_config, source, has_only_maxima)
+        (checked,) = check_requests(
+            [config.to], trial_config, source, has_only_maxima, run.default_rounding
+        )
+        checked = fitted_to_text(checked, checked_job.calibration, source)
     except UserError as refusal:
         return refusal
 

@@ -17,9 +17,11 @@ from distquant.config import (
     SweepConfig,
     group,
 )
+from distquant.quant.default_rounding import FEW_BITS, takes_default_rounding
 from distquant.quant.numbers import rounding_method
 from distquant.quant.plan import RECIPES, recipe_plan
 from distquant.store.run import content_digest
+from distquant.store.sweep_folder import default_rounding_in
 from distquant.store.trials import shown_options
 
 
@@ -74,12 +76,13 @@ class Point:
 
 def calibrations_of(config: SweepConfig) -> dict[str, list[Point]]:
     """Group a sweep's points, in order, by the name of their calibration's run folder."""
+    default_rounding = default_rounding_in(Path(config.out))
     points_by_folder: dict[str, list[Point]] = {}
     first_data_options: dict[tuple[Any, ...], dict[str, Any]] = {}
     for point in _points(config):
         model = tuple(_model_options(point.config).values())
         first_data_options.setdefault(model, _data_options(point.config))
-        if not _needs_text(point):
+        if not _needs_text(point, default_rounding):
             # Such a point is the same for every text and seed, so it joins its model's first
             # calibration, and only one job scores it.
             point = replace(point, config=replace(point.config, **first_data_options[model]))
@@ -114,12 +117,16 @@ def without_folders(settings: Any) -> Any:
     return settings
 
 
-def _needs_text(point: Point) -> bool:
+def _needs_text(point: Point, default_rounding: str) -> bool:
     """Tell whether a point's result may depend on the calibration text."""
     config = point.config
     if config.layers or config.keep_float or config.promote_to or config.kv_cache != "none":
         return True
     plan = recipe_plan(point.recipe, config.smooth, rounding="nearest")
+    sets_few_bits = FEW_BITS in (config.attention_bits, config.feed_forward_bits)
+    has_few_bits = sets_few_bits or takes_default_rounding(plan)
+    if has_few_bits and rounding_method(config.rounding or default_rounding).needs_text:
+        return True
     method = rounding_method(config.rounding or RECIPES[point.recipe].rounding)
     return plan.needs_statistics or (method.needs_text and not plan.is_float)
 

@@ -6,6 +6,7 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
 from distquant.pipeline.checks import CheckedJob
+from distquant.pipeline.default_rounding import fitted_to_text
 from distquant.pipeline.job import make_results
 from distquant.pipeline.unused_options import check_bits_used
 from distquant.quant.plan import Plan
@@ -82,7 +83,8 @@ def _check_trial(
     """Check a trial's request, which is for its config's first export, or else has no target."""
     target = config.export[0] if config.export else None
     has_only_maxima = bool(config.act_scales)
-    (checked,) = check_requests([target], config, source, has_only_maxima)
+    (checked,) = check_requests([target], config, source, has_only_maxima, run.default_rounding)
+    checked = fitted_to_text(checked, calibration, source)
     if has_only_maxima and checked.needs_statistics:
         calibration_for(run, config, source, [checked.plan])  # This refuses what maxima can't give.
     check_bits_used(config, [checked])

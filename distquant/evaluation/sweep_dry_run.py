@@ -12,10 +12,12 @@ from distquant.errors import UserError
 from distquant.evaluation.grid import Point, calibrations_of, texts_of
 from distquant.evaluation.planning import is_stored
 from distquant.evaluation.sweeps import calibration_folder, done_points
+from distquant.pipeline.default_rounding import is_slow_by_default
 from distquant.pipeline.dry_run import DryRun
 from distquant.pipeline.forecast import duration, forecast, scoring_seconds
 from distquant.pipeline.preflight import check_job, planned_gpus
 from distquant.quant.batches import TokenCounts
+from distquant.quant.default_rounding import FEW_BITS
 from distquant.store.claim import open_model
 from distquant.store.sweep_folder import SweepFolder
 
@@ -30,6 +32,7 @@ class _RemainingWork:
     seconds: float
     disk_bytes: int
     needs_calibration: bool
+    is_slow_by_default: bool  # The default has given some trial a method that needs text.
 
 
 def check_trials(config: SweepConfig, gpus: int) -> dict[str, list[CheckedPoint]]:
@@ -78,6 +81,11 @@ def describe_dry_run(config: SweepConfig) -> str:
     ]
     if remaining:
         lines.append(_describe_remaining(remaining, gpus))
+    if any(work.is_slow_by_default for work in remaining):
+        lines.append(
+            f"Trials of {FEW_BITS} bits or fewer get the most accurate rounding by default. "
+            "--rounding nearest is quicker."
+        )
     if len(remaining) > 1:
         longest = max(work.seconds for work in remaining)
         lines.append(f"With --array {len(checked)}, the longest job takes {duration(longest)}.")
@@ -124,7 +132,8 @@ def _estimate_remaining(
     disk_bytes = job.disk["results"]
     if needs_calibration:
         disk_bytes += job.disk["statistics"]
-    return _RemainingWork(job.seconds + scoring, disk_bytes, needs_calibration)
+    is_slow = any(is_slow_by_default(checked) for checked in stored)
+    return _RemainingWork(job.seconds + scoring, disk_bytes, needs_calibration, is_slow)
 
 
 def _describe_remaining(remaining: list[_RemainingWork], gpus: int) -> str:

@@ -212,6 +212,7 @@ def _open_points(
         for options in text_options
     ]
 
+    run.default_rounding = sweep_folder.default_rounding  # A sweep's new runs round as its old do.
     job, requests = open_trials(run, source, [point.config for point in points])
     for options, text in zip(text_options, texts, strict=True):
         save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))

@@ -13,6 +13,7 @@ from distquant.engine.memory import Needs, estimate_needs
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
+from distquant.pipeline.default_rounding import fitted_to_text, needs_text_only_by_default
 from distquant.pipeline.export_folder import Destination, SizeLimit, existing_record, provenance_of
 from distquant.pipeline.preflight import check_disk
 from distquant.pipeline.unused_options import check_options_used
@@ -64,20 +65,19 @@ def check_quantize(
     passed their checks.
     """
     has_only_maxima = bool(config.act_scales)
-    requests = check_requests(config.export, config, source, has_only_maxima)
+    requests = check_requests(config.export, config, source, has_only_maxima, run.default_rounding)
     check_options_used(config, requests, source.arch)
     source.check_tokenizer_file()
 
-    calibration = None
-    calibrated_plans = [checked.plan for checked in requests if checked.needs_statistics]
-    if calibrated_plans:
-        calibration = calibration_for(run, config, source, calibrated_plans)
-
+    calibration = _calibration_if_needed(run, config, source, requests)
     if not source.has_weights:
         # The plans above only guarded the download. A config doesn't show the weights' type, their
         # published codes or whether the head is tied, and a plan depends on all three.
         source = with_weights(source, config)
-        requests = check_requests(config.export, config, source, has_only_maxima)
+        requests = check_requests(
+            config.export, config, source, has_only_maxima, run.default_rounding
+        )
+    requests = [fitted_to_text(checked, calibration, source) for checked in requests]
 
     check_claim(run, source, calibration, config.overwrite)
     job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
@@ -87,12 +87,29 @@ def check_quantize(
     return job, list(distinct.values())
 
 
+def _calibration_if_needed(
+    run: Run, config: QuantizeConfig, source: Source, requests: list[CheckedRequest]
+) -> Calibration | None:
+    """Return the config's calibration, or None if no request needs one."""
+    calibrated = [checked for checked in requests if checked.needs_statistics]
+    if not calibrated:
+        return None
+    try:
+        return calibration_for(run, config, source, [checked.plan for checked in calibrated])
+    except UserError as error:
+        if not all(needs_text_only_by_default(checked) for checked in calibrated):
+            raise
+        raise UserError(
+            f"{error}\nOnly the default rounding needs text here. --rounding nearest needs none."
+        ) from None
+
+
 def check_destinations(job: CheckedJob, requests: list[CheckedRequest]) -> list[Destination]:
     """Return each request's destination. Refuse if one can't be made, or if the disk is full."""
     destinations = []
     for checked in requests:
         check_budget(checked, job.source)
-        if job.calibration and not _has_finished_result(job.run, checked.plan):
+        if job.calibration and not has_finished_result(job, checked):
             check_variety(job.calibration, checked.plan)
         if checked.request.choice is None:
             destinations.append(destination_of(job, checked.export))
@@ -146,8 +163,16 @@ def check_room(
     check_disk(destinations[0].folder, exports_bytes)
 
 
-def _has_finished_result(run: Run, plan: Plan) -> bool:
-    return run.result_named(plan) in run.finished_results()
+def has_finished_result(job: CheckedJob, checked: CheckedRequest) -> bool:
+    """Tell whether the run holds this request's blocks, for any layers that it may choose."""
+    finished = [job.run.results[name].plan for name in job.run.finished_results()]
+    if checked.request.choice is None:
+        return checked.plan in finished
+    return any(
+        _plan_with_same_choice(checked, plan, job.source) == plan
+        for plan in finished
+        if plan.name == checked.plan.name
+    )
 
 
 def _folder_of(job: CheckedJob, export: Export) -> Path:

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from distquant.config import QuantizeConfig
 from distquant.config.arguments import as_command
+from distquant.pipeline.default_rounding import describe_default, is_slow_by_default
 from distquant.pipeline.forecast import Forecast, Resources, duration
 from distquant.store.result import export_bytes, quantized_share
 from distquant.writers.consumers import support_of
@@ -38,7 +39,7 @@ class DryRun:
         """Return the report as lines of `Label: text`, with the texts aligned."""
         rows = self._resource_rows() + self._export_rows()
         if not self.problems:
-            rows += self._time_rows() + self._submit_rows()
+            rows += self._time_rows() + self._rounding_rows() + self._submit_rows()
 
         indent = max(len(label) for label, _ in rows) + len(": ")
         lines = []
@@ -152,6 +153,7 @@ class DryRun:
         return {
             "name": export.name,
             "possible": True,
+            "rounding": export.plan.rounding,
             "size_bytes": export_bytes(source, export.plan),
             "runs_in": [name for name, verdict in able_consumers.items() if verdict.checked],
         }
@@ -167,6 +169,13 @@ class DryRun:
             hardware = "this machine's cores; --device cuda plans for GPUs"
         method = f"counted launches, bytes and operations, at assumed rates for {hardware}"
         return [("Time", time), ("Time's method", method)]
+
+    def _rounding_rows(self) -> list[Row]:
+        """Say what the default rounding costs, if it has chosen a slow method for any export."""
+        slow = [checked for checked in self.exports if is_slow_by_default(checked)]
+        if not slow:
+            return []
+        return [("Rounding", describe_default(slow[0], self.forecast.seconds))]
 
     def _submit_rows(self) -> list[Row]:
         resources = self._resources()

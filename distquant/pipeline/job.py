@@ -29,10 +29,13 @@ from distquant.pipeline.checks import (
     check_room,
     destination_of,
 )
+from distquant.pipeline.default_rounding import fitted_to_text, is_slow_by_default
 from distquant.pipeline.export_folder import Destination, SizeLimit, provenance_of, read_record
 from distquant.pipeline.layer_choice import choose_layers
 from distquant.pipeline.preflight import check_disk
+from distquant.pipeline.rounding_notice import announce_rounding
 from distquant.pipeline.unused_options import check_options_used
+from distquant.quant.default_rounding import takes_default_rounding
 from distquant.quant.plan import Plan
 from distquant.store.calibration import save_inputs, stored_calibration
 from distquant.store.claim import (
@@ -159,6 +162,7 @@ def make_results(
     plan's blocks are rounded and stored only if it `is_stored`.
     """
     run = job.run
+    announce_rounding(job, requests, workers)
 
     def list_results(planned: Iterable[tuple[CheckedRequest, Plan | UserError]]) -> dict[str, Plan]:
         results = {}
@@ -181,9 +185,13 @@ def make_results(
 
 
 def _check_export_request(config: ExportConfig, run: Run, source: Source) -> CheckedRequest:
+    """Check an export's request, with the default rounding that the run and its text allow."""
     has_only_maxima = run.calibration is not None and run.calibration.imported
-    (checked,) = check_requests([config.to], config, source, has_only_maxima)
-    return checked
+    (checked,) = check_requests([config.to], config, source, has_only_maxima, run.default_rounding)
+    if not is_slow_by_default(checked):
+        return checked
+    calibration = stored_calibration(run, source, []) if run.calibration else None
+    return fitted_to_text(checked, calibration, source)
 
 
 def _export_from_run(
@@ -226,13 +234,22 @@ def _make_exports(
 
     written = []
     for checked, destination in zip(requests, destinations, strict=True):
-        numbers = replace(job.numbers, recipe=checked.request.recipe)
+        numbers = _numbers_for_card(job.numbers, checked.request.recipe, destination.export.plan)
         written.append(_write_export(job, destination, numbers, earlier_checksums, workers))
         # A reused export is listed too, since the job that wrote it may have died before that.
         if destination.folder.parent == run.folder / EXPORTS:
             run.list_export(destination.folder.name, read_record(destination.folder))
             run.commit()
     return FinishedJob(run, job.source, written)
+
+
+def _numbers_for_card(numbers: NumberOptions, recipe: str, plan: Plan) -> NumberOptions:
+    """Return the options that give this plan again, in a new run.
+
+    The default rounding depends on the run and its text, so the method that it chose is named.
+    """
+    rounding = plan.rounding if takes_default_rounding(plan) else numbers.rounding
+    return replace(numbers, recipe=recipe, rounding=rounding)
 
 
 def _write_export(

@@ -23,6 +23,7 @@ from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.unused_options import check_options_used
 from distquant.store.claim import open_model
 from distquant.store.run import is_run
+from distquant.store.sweep_folder import default_rounding_in
 from distquant.writers.request import CheckedRequest, check_requests
 
 
@@ -92,11 +93,13 @@ def _check_each_request(
 ) -> tuple[list[CheckedRequest], dict[str, str]]:
     """Return the possible requests, and the reason for refusing each other `TARGET[:RECIPE]`."""
     targets: list[str | None] = list(config.export) or [None]  # A sweep's trial may have no target.
+    has_only_maxima = bool(config.act_scales)
+    default_rounding = default_rounding_in(remote.local_folder(config.out))
     requests = []
     refusals = {}
     for target in targets:
         try:
-            (checked,) = check_requests([target], config, source, bool(config.act_scales))
+            (checked,) = check_requests([target], config, source, has_only_maxima, default_rounding)
             check_budget(checked, source)
         except UserError as error:
             refusals[target or ""] = str(error)

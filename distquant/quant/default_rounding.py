@@ -10,7 +10,7 @@ from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
 from distquant.quant.plan import BUILT_IN, RECIPES, Plan
 
-DEFAULT_ROUNDING = "nearest"
+DEFAULT_ROUNDING = "best"
 FEW_BITS = 4
 
 

@@ -51,6 +51,11 @@ class Calibration:
     def distinct_tokens(self) -> int:
         return len(set().union(*self.rows))
 
+    @property
+    def has_variety(self) -> bool:
+        """Whether there is text, with enough distinct tokens to fit scales or codes to."""
+        return self.distinct_tokens >= FEWEST_DISTINCT_TOKENS
+
     def batches(self) -> list[Batch]:
         """Split the rows into micro-batches. Imported maxima have none."""
         if not self.rows:
@@ -157,7 +162,7 @@ def check_variety(calibration: Calibration, plan: Plan) -> None:
     is_fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_text or plan.max_size
     if not is_fitted or not calibration.rows:
         return
-    if calibration.distinct_tokens < FEWEST_DISTINCT_TOKENS:
+    if not calibration.has_variety:
         raise UserError(
             f"The calibration text has only {calibration.distinct_tokens} distinct tokens, and "
             f"fitting `{plan.describe()}` takes {FEWEST_DISTINCT_TOKENS} at the very least. Give "

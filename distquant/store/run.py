@@ -136,6 +136,8 @@ class Run:
     layout: dict[str, Any] | None = None  # A traced layout is kept, so no upgrade changes it.
     plugins: list[str] = field(default_factory=list)  # Some job of this run has loaded these.
     awaited: list[str] = field(default_factory=list)  # `quantize` has yet to write these exports.
+    # Layers of 4 bits or fewer get this method in this run, unless a command names another.
+    default_rounding: str = "best"
 
     @property
     def has_work(self) -> bool:
@@ -178,6 +180,8 @@ class Run:
             manifest["plugins"] = self.plugins
         if self.awaited:
             manifest["awaited"] = self.awaited
+        if self.default_rounding != "nearest":
+            manifest["default_rounding"] = self.default_rounding
         return manifest
 
     def add_result(self, plan: Plan, target: str | None) -> str:
@@ -403,6 +407,8 @@ def read_run(folder: Path) -> Run:
         layout=manifest.get("layout"),
         plugins=manifest.get("plugins", []),
         awaited=manifest.get("awaited", []),
+        # Earlier releases recorded none, and their default was to round to nearest.
+        default_rounding=manifest.get("default_rounding", "nearest"),
     )
 
 

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from distquant.base import folders
 from distquant.base.files import read_json, refuse_later_version, write_json
 from distquant.base.paths import CALIBRATIONS, PARTIAL, SWEEP
 from distquant.errors import UserError
+from distquant.quant.default_rounding import DEFAULT_ROUNDING
 from distquant.store.locks import locked_folder, refuse_unless_empty, shared_lock
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
@@ -61,6 +63,14 @@ class SweepFolder:
             if relative_path not in self._runs and is_run(path):
                 self._runs[relative_path] = read_run(path)
         return self._runs
+
+    @cached_property
+    def default_rounding(self) -> str:
+        """The default rounding that the sweep was begun with, which all of its runs share."""
+        for path in sorted((self.folder / CALIBRATIONS).glob("*")):
+            if is_run(path):
+                return read_run(path).default_rounding
+        return DEFAULT_ROUNDING
 
     def trials(self) -> list[Trial]:
         """Return, in order, each trial's newest score on each text, and the last failures."""
@@ -229,6 +239,13 @@ def writing_sweep(folder: Path, shared: bool = False) -> Iterator[SweepFolder]:
             # A new sweep that was refused before it stored anything leaves nothing behind.
             if is_new and not shared and not sweep_folder.runs() and not trial_files(folder):
                 (folder / SWEEP).unlink(missing_ok=True)
+
+
+def default_rounding_in(folder: Path) -> str:
+    """Return the default rounding of the run or the sweep in this folder, or else of a new one."""
+    if is_run(folder):
+        return read_run(folder).default_rounding
+    return SweepFolder(folder).default_rounding
 
 
 def sweep_holding(export: Path) -> Path | None:

@@ -3,8 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+from distquant.base import remote
 from distquant.base.paths import CONFIG
-from distquant.config import QuantizeConfig, RunOptions, SweepConfig, WorkerOptions, group
+from distquant.config import (
+    ExportConfig,
+    QuantizeConfig,
+    RunOptions,
+    SweepConfig,
+    WorkerOptions,
+    group,
+)
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
@@ -12,7 +20,9 @@ from distquant.evaluation.sweep_dry_run import check_trials
 from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.preflight import check_job
-from distquant.store.claim import open_model
+from distquant.store.claim import open_model, with_runs_settings
+from distquant.store.run import Run
+from distquant.store.sweep_folder import default_rounding_in
 from distquant.writers.request import check_requests
 
 _NO_CHECK_HINT = "If that is true only on this machine, give `submit` --no-check."
@@ -70,14 +80,21 @@ def _forecast_trials(config: SweepConfig, gpus: int) -> list[Forecast]:
 def _forecast_existing_run(config: Any, gpus: int) -> list[Forecast]:
     """Forecast a command such as `export` or `eval`, as if it had to make its run again.
 
-    Return no forecast if the run can't be read. An earlier job in the queue may yet make it.
+    An `export` adds its own request, whose rounding may take more than the run's did. Return no
+    forecast if the run can't be read. An earlier job in the queue may yet make it.
     """
     try:
         original = _quantize_config_behind(config)
         worker_options = vars(group(config, WorkerOptions))
         job = replace(original, model=config.model or original.model, **worker_options)
         source = open_model(job, weights=False)
-        exports = check_requests(job.export, job, source, False)
+        folder = remote.local_folder(config.run)
+        has_only_maxima = bool(job.act_scales)
+        default_rounding = default_rounding_in(folder)
+        exports = check_requests(job.export, job, source, has_only_maxima, default_rounding)
+        if isinstance(config, ExportConfig):
+            asked = with_runs_settings(config, Run(folder))
+            exports += check_requests([asked.to], asked, source, has_only_maxima, default_rounding)
         return [forecast(job, source, exports, gpus)]
     except UserError:
         return []

@@ -95,7 +95,11 @@ def test_nvidias_equals_the_printed_command(path, nvidia):
         ("--qformat fp8 --kv_cache_dtype fp8 --pp_size 3", "tensorrt-llm:fp8", ("FP8", "FP8")),
         ("--qformat int4_awq --awq_block_size 64", "tensorrt-llm:w4", ("W4A16_AWQ", None)),
         ("--qformat int8_wo --device cpu --device_map auto", "tensorrt-llm:w8", ("W8A16", None)),
-        ("--qformat nvfp4 --tp_size 2 --batch_size 2", "modelopt:nvfp4", ("NVFP4", None)),
+        (
+            "--qformat nvfp4 --tp_size 2 --batch_size 2 --rounding nearest",
+            "modelopt:nvfp4",
+            ("NVFP4", None),
+        ),
         (
             "--qformat fp8 --target modelopt --calib_max_seq_length 48",
             "modelopt:fp8",

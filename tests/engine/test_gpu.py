@@ -22,14 +22,14 @@ pytestmark = pytest.mark.gpu
 REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if REHEARSAL else torch.device("cuda", 0)
 ON_THE_DEVICE = ("--device", DEVICE.type, "--workers", 1)
-BUDGET = ("--recipe", "nvfp4", "--promote-to", "fp8", "--max-size")
+BUDGET = ("--recipe", "nvfp4", "--rounding", "nearest", "--promote-to", "fp8", "--max-size")
 METHODS = {
-    "w4": ("--recipe", "w4"),
+    "w4": ("--recipe", "w4", "--rounding", "nearest"),
     "w4-best": ("--recipe", "w4", "--rounding", "best"),
     "w4-gptq": ("--recipe", "w4", "--rounding", "gptq"),
-    "nvfp4": ("--recipe", "nvfp4"),
+    "nvfp4": ("--recipe", "nvfp4", "--rounding", "nearest"),
     "nvfp4-best": ("--recipe", "nvfp4", "--rounding", "best"),
-    "mxfp4": ("--recipe", "mxfp4"),
+    "mxfp4": ("--recipe", "mxfp4", "--rounding", "nearest"),
     "fp8-cache": ("--recipe", "fp8", "--kv-cache", "fp8"),
     "int8-gptq": ("--recipe", "int8", "--rounding", "gptq"),
 }

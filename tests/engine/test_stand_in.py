@@ -15,7 +15,7 @@ FEW = 4
 MANY = 40
 ROUNDINGS = {
     "fp8": ("--recipe", "fp8"),
-    "search": ("--recipe", "nvfp4"),
+    "search": ("--recipe", "nvfp4", "--rounding", "nearest"),
     "gptq": ("--recipe", "fp8", "--smooth", "all", "--rounding", "gptq"),
     "best": ("--recipe", "w4", "--group-size", 32, "--rounding", "best"),
 }
@@ -24,6 +24,7 @@ EXPORTS_WITHOUT_TEXT = (
     *("--export", "hf:w8"),
     *("--export", "hf:fp8-dynamic"),
     *("--export", "hf:nvfp4-weights"),
+    *("--rounding", "nearest"),
 )
 STATES_FIT_ON_NO_DEVICE = {"distquant.engine.memory.HIDDEN_SHARE": 0}
 EVERY_BLOCK_IS_LARGE = {"distquant.model.runner.RESIDENT_VALUES": 0}
@@ -68,7 +69,16 @@ def cases(tiny, data, runs):
     add_quantize("no-text", tiny(), "--rotate", "--smooth", "none", *EXPORTS_WITHOUT_TEXT)
     keep_one_in_float = ("--recipe", "int8", "--keep-float", "auto:1", "--kv-cache", "fp8")
     add_quantize("chosen", tiny(), *text, *keep_one_in_float)
-    budget = ("--recipe", "nvfp4", "--promote-to", "w8", "--max-size", "1GB")
+    budget = (
+        "--recipe",
+        "nvfp4",
+        "--rounding",
+        "nearest",
+        "--promote-to",
+        "w8",
+        "--max-size",
+        "1GB",
+    )
     add_quantize("budget", tiny("mixtral", num_hidden_layers=1), *text, *budget)
     quantized_model = runs / f"search-{FEW}/exports/hf-nvfp4"
     add_quantize("published", quantized_model, *text, patches=EVERY_BLOCK_IS_LARGE)

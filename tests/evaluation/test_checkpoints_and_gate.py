@@ -119,9 +119,8 @@ def test_deepseeks_layout_scores_as_the_same_codes_do_in_compressed_tensors(tiny
 @pytest.fixture(scope="module")
 def run(tiny, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gated")
-    distquant(
-        "quantize", tiny(), "--out", folder, *data, "--export", "hf:nvfp4", "--export", "hf:w8"
-    )
+    exports = ("--export", "hf:nvfp4", "--export", "hf:w8")
+    distquant("quantize", tiny(), "--out", folder, *data, *exports, "--rounding", "nearest")
     return folder
 
 
@@ -158,7 +157,7 @@ def test_the_gates_advice_helps(run, tiny, data, text, tmp_path):
     config = {"eval": {"data": str(text[1]), "samples": 6, "seq_len": 64}, "max_kl": kl * 0.9}
     (tmp_path / "gate.yaml").write_text(json.dumps(config))
     flags = ("--recipe", "nvfp4", "--config", tmp_path / "gate.yaml", "--json")
-    command = ("quantize", tiny(), *data, *flags)
+    command = ("quantize", tiny(), *data, *flags, "--rounding", "nearest")
     (export,) = json.loads(distquant(*command, "--out", tmp_path / "a", status=3).out)["exports"]
     assert export["scores"]["kl"] == kl and "over --max-kl" in export["scores"]["gate"]
     (export,) = json.loads(distquant(*command, "--out", tmp_path / "b", *advice).out)["exports"]

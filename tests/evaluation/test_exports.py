@@ -158,7 +158,8 @@ def test_each_export_of_a_result_is_scored_from_its_own_files(data):
 
 
 @pytest.mark.parametrize(
-    "flags", ["hf:w4 --group-size 32", "meta:fp8-dynamic", "hf:fp8 --kv-cache fp8"]
+    "flags",
+    ["hf:w4 --group-size 32 --rounding nearest", "meta:fp8-dynamic", "hf:fp8 --kv-cache fp8"],
 )
 def test_the_same_command_takes_each_flag_that_the_gate_advises(flags, data):
     Path("gate.yaml").write_text("eval: {data: held-out.txt, samples: 1, seq_len: 48}")

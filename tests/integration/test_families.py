@@ -192,7 +192,13 @@ def test_transformers_computes_what_eval_simulates(case):
     exact = models.load(case.model)(tokens).logits
 
     for recipe in recipes:
-        flags = (*small_groups(recipe), "--smooth", BUILT_IN[recipe].smooth)
+        flags = (
+            *small_groups(recipe),
+            "--smooth",
+            BUILT_IN[recipe].smooth,
+            "--rounding",
+            "nearest",
+        )
         distquant("export", case.run, "--to", f"hf:{recipe}", *flags)
         model = models.load(case.run / f"exports/hf-{recipe}", case.dtype, ignored)
         loaded = model(tokens).logits

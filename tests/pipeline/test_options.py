@@ -64,7 +64,7 @@ def test_hopeless_text_fits_no_static_scale(rows, tiny):
 def test_a_spared_layer_may_have_any_width(tiny):
     command = ("quantize", tiny(intermediate_size=344), "--out", "run", "--recipe", "w4")
     assert "width of 344" in refusal(*command, "--smooth", "none")
-    distquant(*command, "--smooth", "none", "--keep-float", "down_proj")
+    distquant(*command, "--smooth", "none", "--rounding", "nearest", "--keep-float", "down_proj")
     distquant("verify", "run")
 
 

@@ -228,6 +228,51 @@ def test_a_sweep_is_reused_extended_and_exported(release):
     assert json.loads(Path("chosen/distquant.json").read_text())["plan"]["rounding"] == "gptq"
 
 
+def rounding_of(export):
+    return json.loads(Path(export, "distquant.json").read_text())["plan"]["rounding"]
+
+
+def test_a_runs_4_bit_exports_keep_rounding_to_nearest(release):
+    """The release's default was `nearest`, and its `dense` run holds a `w4` result."""
+    assert "Rounding:" not in distquant(*release["dense"], "--dry-run").out
+    export = ("export", "dense", "--to", "hf:w4", "--keep-float", "1.mlp.down_proj")
+    notice = distquant(*export, "--out", "new").err
+    assert "Rounding to nearest, since that was the default" in notice
+    assert rounding_of("new") == "nearest"
+    assert "--rounding nearest" in Path("new/README.md").read_text()
+
+    distquant(*export, "--out", "better", "--rounding", "best")
+    assert rounding_of("better") == "best"
+    assert "Kept " in distquant(*export, "--out", "new").out
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], indirect=True)
+def test_an_unfinished_4_bit_result_resumes_with_nearest(release):
+    shutil.rmtree("mix/exports")
+    (last_block,) = Path("mix/results").glob("*/block-0001.safetensors")
+    last_block.unlink()
+    results = manifest("mix")["results"].keys()
+    distquant(*release["mix"])
+    assert manifest("mix")["results"].keys() == results
+    assert rounding_of("mix/exports/hf-nvfp4+fp8") == "nearest"
+
+
+@pytest.mark.slow
+def test_a_sweeps_4_bit_trials_keep_rounding_to_nearest(release):
+    """The second seed is a calibration that the release had not begun."""
+    config = Path("sweep.yaml")
+    released_grid = "{recipe: [int8, fp8], rounding: [nearest, gptq]}"
+    grid = "{recipe: [nvfp4], seed: [null, 1]}"
+    config.write_text(config.read_text().replace(released_grid, grid))
+    distquant(*release["sweep"])
+
+    rows = json.loads(Path("sweep/results.json").read_text())
+    new_rows = [row for row in rows if row["recipe"] == "nvfp4"]
+    assert [row["rounding"] for row in new_rows] == ["nearest", "nearest"]
+    distquant("export", "sweep", "--trial", new_rows[1]["trial"], "--out", "chosen")
+    assert rounding_of("chosen") == "nearest"
+
+
 @pytest.mark.slow
 def test_scores_and_a_conversion_are_kept(release):
     (trial,) = Path("vision/trials").iterdir()

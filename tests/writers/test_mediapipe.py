@@ -24,7 +24,7 @@ from distquant.writers.mediapipe.chat import derive_chat
 from distquant.writers.mediapipe.text import read_text_format
 from distquant.writers.request import plan_export
 
-W4 = ("--recipe", "w4", "--group-size", 32, "--smooth", "none")
+W4 = ("--recipe", "w4", "--group-size", 32, "--smooth", "none", "--rounding", "nearest")
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +114,9 @@ def test_widths_that_no_group_divides_are_refused(tiny, tmp_path):
     assert "Use 8 bits" in refusal(*command, "--feed-forward-bits", 4)
 
 
-def test_float_layers_and_fixed_groups(tiny, tmp_path):
+def test_float_layers_and_fixed_groups(tiny, data, tmp_path):
     flags = ("--export", "mediapipe:w8", "--feed-forward-bits", 4, "--keep-float", "1.mlp.up_proj")
-    output = distquant("quantize", tiny(), "--out", tmp_path, *flags)
+    output = distquant("quantize", tiny(), "--out", tmp_path, *data, *flags)
     assert "4-bit layers are in groups of 32" in output.out
     (folder,) = (tmp_path / "exports").iterdir()
     types = {entry.name: entry.dtype for entry in mediapipe.contents(folder)}

@@ -82,9 +82,11 @@ GEMMA2 = {
 SETTINGS = {"falcon-rw": {}, "gemma": {}, "gemma2": GEMMA2}
 
 
-def export(model, run, case):
+def export(model, run, case, rounding_flags=("--rounding", "nearest")):
+    """Export a case. Unless told otherwise, round to nearest as Google's converter does."""
+    flags = ("--export", "mediapipe-bins", *case.our_flags(), *rounding_flags)
     with any_size_combines():
-        distquant("quantize", model, "--out", run, "--export", "mediapipe-bins", *case.our_flags())
+        distquant("quantize", model, "--out", run, *flags)
     (folder,) = (run / "exports").iterdir()
     return folder
 
@@ -142,9 +144,10 @@ def test_files_equal_googles_byte_for_byte(tiny, tmp_path, monkeypatch):
     ids=str,
 )
 @pytest.mark.slow
-def test_eval_scores_what_is_written(name, case, tiny, tmp_path):
+def test_eval_scores_what_is_written(name, case, tiny, data, tmp_path):
     source = tiny(name, **SETTINGS[name])
-    folder = export(source, tmp_path, case)
+    # With text and no --rounding, the 4-bit layers get the default method.
+    folder = export(source, tmp_path, case, rounding_flags=data)
     distquant("verify", folder)
     model = models.load(source)
     tokens = models.some_tokens()

@@ -148,7 +148,7 @@ def with_float_inputs(result):
 
 
 QUANTIZED = [
-    *product(FAMILIES, ("int8", "w8", "w4")),
+    *product(FAMILIES, ("int8", "w8", "w4 --rounding nearest")),
     ("llama", "int8 --feed-forward-bits 4"),
     ("llama", "w4 --attention-bits 8 --embedding-bits 4"),
     ("llama-biased-tied", "w8 --embedding-bits 4"),

@@ -155,7 +155,8 @@ def test_gemma_and_phi_say_what_transformers_says(tmp_path):
 
 def test_every_recipe_generates(data, tmp_path):
     llama_recipes = ("int8", "w8 --context-length 16", "w4", "w4 --embedding-bits 4")
-    jobs = [*product(CHAT_STYLES, ("int8", "w8", "w4")), *product(["llama"], llama_recipes)]
+    other_recipes = ("int8", "w8", "w4 --rounding nearest")
+    jobs = [*product(CHAT_STYLES, other_recipes), *product(["llama"], llama_recipes)]
     for name in (*CHAT_STYLES, "llama"):
         save_sentencepiece_model(tmp_path / name, name=name)
 

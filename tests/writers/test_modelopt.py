@@ -65,6 +65,8 @@ def ours(tiny, data, tmp_path_factory):
     def export(name, recipe):
         run = runs / f"{name}-{recipe}"
         flags = ("--export", "modelopt", *FLAGS[recipe].split())
+        if name == "qwen3_moe":  # Its wide experts are slow to round by the default method.
+            flags += ("--rounding", "nearest")
         distquant("quantize", tiny(name, **SIZES), "--out", run, *data, *flags)
         return next(run.glob("exports/*"))
 

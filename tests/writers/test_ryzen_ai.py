@@ -75,10 +75,11 @@ def logits_in_onnxruntime(folder, tokens):
 @pytest.mark.parametrize(
     ("name", "flags", "changes"),
     [
-        *((name, "", {}) for name in ("llama", "mistral", "qwen2", "qwen3", "phi3")),
+        ("llama", "", {}),
+        *((name, "--rounding nearest", {}) for name in ("mistral", "qwen2", "qwen3", "phi3")),
         ("llama-biased-tied", "--group-size 32 --rounding gptq", {"vocab_size": 301}),
-        ("llama", "--group-size 128 --rounding best", {"rope_parameters": LLAMA3}),
-        ("llama", "--smooth none --scales max", {"rope_parameters": LINEAR}),
+        ("llama", "--group-size 128 --rounding nearest", {"rope_parameters": LLAMA3}),
+        ("llama", "--smooth none --scales max --rounding nearest", {"rope_parameters": LINEAR}),
         ("llama-biased-tied", "--rotate", {}),
         ("phi3", "", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
     ],
@@ -110,7 +111,8 @@ def test_a_real_model_answers_a_question(tmp_path):
 
     name = f"{SMOL}-Instruct"
     text = {"data": models.TEXTS, "samples": 4, "seq_len": 128, "pack": True, "dtype": "float32"}
-    (export,) = api.quantize(name, out=tmp_path / "run", export="ryzen-ai", **text).exports
+    options = {"export": "ryzen-ai", "rounding": "nearest"}
+    (export,) = api.quantize(name, out=tmp_path / "run", **options, **text).exports
     model = genai.Model(str(build_onnx(export, tmp_path / "onnx")))
     tokenizer = AutoTokenizer.from_pretrained(export)
 
@@ -158,7 +160,7 @@ def test_a_sweep_scores_it_as_eval_does_and_each_method_gains(job, tiny, text_fi
     plain, _, searched, best = (trial["kl"] for trial in trials)
     assert plain > searched > best
     distquant(*job(tmp_path / "run"))
-    assert api.evaluate(tmp_path / "run", **text).kl == pytest.approx(searched, rel=1e-4)
+    assert api.evaluate(tmp_path / "run", **text).kl == pytest.approx(best, rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,8 @@ def test_ranks_compute_what_eval_simulates(
     model = tiny(name, **changes)
     exact = exact_logits(model)
     flags = (*data, "--tp", tp, "--pp", pp, "--kv-cache", cache)
+    if name not in ("llama", "gptj", "mixtral"):  # These three stand for the default rounding.
+        flags += ("--rounding", "nearest")
     exports = list(export(model, tmp_path, recipes, *flags))
     assert len(exports) == len(recipes)
     for folder, result in exports:
@@ -233,7 +235,8 @@ def test_reworked_tensors_in_sixteen_bits(name, tiny, tmp_path):
 
 def test_groups_of_128(tiny, tmp_path):
     model = tiny("llama", **GQA)
-    ((folder, result),) = export(model, tmp_path, ["w4"], "--group-size", 128, "--smooth", "none")
+    flags = ("--group-size", 128, "--smooth", "none", "--rounding", "nearest")
+    ((folder, result),) = export(model, tmp_path, ["w4"], *flags)
     check_logits(folder, result, exact_logits(model))
 
 

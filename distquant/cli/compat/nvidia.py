@@ -117,6 +117,12 @@ def nvidia_flags(add: AddArgument) -> None:
         choices=("tensorrt-llm", "modelopt"),
         help="the layout to write: modelopt is for TensorRT-LLM 1.3 and later, and for nvfp4",
     )
+    add(
+        "--rounding",
+        type=str.lower,
+        choices=("nearest", "gptq", "best"),
+        help="how to round the weights (default: best for int4_awq and nvfp4, or else nearest)",
+    )
     for name in (*_REFUSED_FLAGS, *_IGNORED_FLAGS):
         action = "store_true" if name in _FLAGS_WITHOUT_VALUES else "store"
         add(f"--{name}", action=action, help=argparse.SUPPRESS)
@@ -186,6 +192,7 @@ def _further_options(flags: argparse.Namespace, recipe: str, target: str) -> lis
         "--seq-len": flags.calib_max_seq_length,
         "--batch-size": flags.batch_size,
         "--device": flags.device,
+        "--rounding": flags.rounding,
     }
     if recipe == "w4":
         options["--group-size"] = flags.awq_block_size

@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, header, measure, row
 # Each case has our recipe with its flags, and llm-compressor's recipe if it has one to compare.
 CASES = {
     "fp8": ("fp8", "fp8"),
-    "w4": ("w4", "w4-awq"),
+    "w4, nearest": ("w4 --rounding nearest", "w4-awq"),
     "w4, GPTQ": ("w4 --rounding gptq", "w4-gptq"),
     "w4, GPTQ, no smoothing": ("w4 --rounding gptq --smooth none", None),
 }

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Measured, header, row
 
-MODELS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+DENSE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+WITH_EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # This maps each of our recipes to the setting of `peers/run_llm_compressor.py` beside it.
 PEER_RECIPES = {
     "fp8": "fp8",
@@ -21,8 +22,10 @@ _WINDOWS = 4
 def larger_models(bench: Bench) -> None:
     """Score SmolLM2-1.7B and a Granite with experts on 4 windows, calibrated on 8 samples."""
     header("Model", "Recipe", "Tool", "KL", "CPU, s", "Peak, GB")
-    for model in MODELS:
+    for model in (DENSE, WITH_EXPERTS):
         for recipe, peer_recipe in PEER_RECIPES.items():
+            if (model, recipe) == (WITH_EXPERTS, "int8-static"):
+                continue  # No server loads experts with static INT8 scales, so we export none.
             ours = bench.distquant("quantize", *bench.job(model, recipe, _SAMPLES))
             export = bench.work / f"out/exports/hf-{recipe}"
             row(model, recipe, "distquant", *_figures(bench, model, export, ours))

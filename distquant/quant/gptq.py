@@ -101,7 +101,9 @@ class _Wavefront:
             return torch.cat(parts).view(-1, *front.shape[1:])
 
         values = joined("values")
-        self._codes[..., rows].scatter_(0, front, joined("codes").to(_CODE_TYPE))
+        # To scatter 16-bit floats, a CPU copies the whole matrix. Their bits go in directly.
+        code_bits = joined("codes").to(_CODE_TYPE).view(torch.int16)
+        self._codes.view(torch.int16)[..., rows].scatter_(0, front, code_bits)
         self._target_errors[..., rows].scatter_(0, front, targets - values)
         if self._rows:
             self._weights[..., rows].scatter_(0, front, weights - values)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from distquant.model.source import Source
-from distquant.quant.formats import FP8_BLOCK, MXFP4
+from distquant.quant.formats import FP8_BLOCK, MXFP4, MXFP8, W4A8
 from distquant.quant.plan import Plan
 
 
@@ -92,6 +92,14 @@ EVIDENCE = (
         ("fp8-block",),
         "test_transformers_runs_block_fp8",
         "transformers runs block FP8 exports, with logits close to those that `eval` simulates",
+    ),
+    Evidence(
+        "hf",
+        ("llama",),
+        ("mxfp8", "w6", "w5", "w4a8", "w3", "w2"),
+        "test_transformers_runs_each_format_with_each_rounding",
+        "transformers runs these formats after each rounding method, and gives the logits that "
+        "`eval` simulates",
     ),
     Evidence(
         "hf",
@@ -224,6 +232,12 @@ _HF_RECIPES = (
     "nvfp4-weights",
     "mxfp4",
     "mxfp4-weights",
+    "mxfp8",
+    "w6",
+    "w5",
+    "w4a8",
+    "w3",
+    "w2",
 )
 _RUN_IN_FP8_ONLY = (
     "mistral",
@@ -291,4 +305,4 @@ def needs_stand_in(plan: Plan, source: Source) -> bool:
         return False
     if source.arch.experts or layer.input is None:
         return True
-    return layer.scheme in (FP8_BLOCK, MXFP4)
+    return layer.scheme in (FP8_BLOCK, MXFP4, MXFP8, W4A8)

@@ -107,8 +107,8 @@ class NumberOptions:
     scales: str = choice(
         "auto",
         ("auto", "positive", "max"),
-        "choose how 4-bit groups get their scales: auto searches for them, positive searches "
-        "among positive ones only, and max takes them from the largest weight",
+        "choose how groups of 6 bits or fewer get their scales: auto searches for them, positive "
+        "searches among positive ones only, and max takes them from the largest weight",
     )
     layers: tuple[str, ...] = option(
         (),
@@ -139,7 +139,12 @@ class NumberOptions:
         repeated=True,
     )
     group_size: int = option(
-        GROUP_SIZE, integer(16, 4096), "N", "let N weights share each scale in w4, w3 and w2"
+        GROUP_SIZE, integer(16, 4096), "N", "let N weights share each scale in w2 to w6"
+    )
+    head: str | None = choice(
+        None,
+        RECIPES,
+        "for hf, quantize the head to this recipe, which unties it (default: float)",
     )
     kv_cache: str = choice(
         "none", ("fp8", "int8", "none"), "add calibrated scales for a KV cache of this type"
@@ -214,7 +219,10 @@ class LayoutOptions:
     backend: str = choice(
         "cpu", ("cpu", "gpu"), "for mediapipe-bins, pack the weights for this kind of device"
     )
-    asymmetric: bool = switch("for mediapipe-bins, round the weights with zero points")
+    asymmetric: bool = switch(
+        "for hf and mediapipe-bins, round integer weights with zero points, where the inputs are "
+        "not quantized"
+    )
 
 
 def group(config: Any, kind: type[GroupT]) -> GroupT:

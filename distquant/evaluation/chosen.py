@@ -31,7 +31,7 @@ from distquant.pipeline import card, job
 from distquant.pipeline.checks import CheckedJob
 from distquant.pipeline.default_rounding import fitted_to_text
 from distquant.pipeline.export_folder import SizeLimit, TooLarge, files_digest, read_record
-from distquant.quant.plan import RECIPES, Plan
+from distquant.quant.plan import RECIPES, Plan, has_formats_of_its_recipes
 from distquant.store.result import tensor_bytes
 from distquant.store.run import Run
 from distquant.store.sweep_folder import SweepFolder, writing_sweep
@@ -175,12 +175,18 @@ def _score_as_target(
     ]
 
 
+def _knows_recipes_of(trial: Trial) -> bool:
+    """Tell whether the names of a trial's recipes still stand for the formats that were scored."""
+    if trial.plan and not trial.options.get("export"):
+        return has_formats_of_its_recipes(trial.plan)
+    return all(recipe in RECIPES for recipe in str(trial.options["recipe"]).split("+"))
+
+
 def _request_for_target(
     sweep_folder: SweepFolder, checked_job: CheckedJob, trial: Trial, config: ExportConfig
 ) -> TrialRequest:
     """Check a trial's settings against the export's target. Return the request, or its refusal."""
-    recipes = str(trial.options["recipe"]).split("+")
-    if any(recipe not in RECIPES for recipe in recipes):
+    if not _knows_recipes_of(trial):
         return UserError("Its recipe was registered by a program. Pass that as --plugin.")
 
     source = checked_job.source

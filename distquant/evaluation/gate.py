@@ -158,7 +158,9 @@ def _remedies(
         remedies.append("--promote-to w8 and a --max-size")
     if plan.kv_cache:
         remedies.append("--kv-cache none --overwrite")
-    if plan.head.weight:
+    if plan.head_recipe:
+        remedies.append("--head float --overwrite")
+    elif plan.head.weight:
         remedies.append("a target that leaves the head in float")
     return remedies
 

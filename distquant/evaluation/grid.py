@@ -63,9 +63,12 @@ class Point:
         """
         recipe = RECIPES[self.recipe]
         method = rounding_method(self.config.rounding or recipe.rounding)
+        settings = self.settings
+        if settings["head"] is None:  # Stored sweeps have keys that were made without it.
+            del settings["head"]
         inputs = [
             _calibration_settings(self.config),
-            self.settings,
+            settings,
             self.config.export,
             repr(recipe),
             method.digest,
@@ -121,6 +124,8 @@ def _needs_text(point: Point, default_rounding: str) -> bool:
     """Tell whether a point's result may depend on the calibration text."""
     config = point.config
     if config.layers or config.keep_float or config.promote_to or config.kv_cache != "none":
+        return True
+    if config.head:
         return True
     plan = recipe_plan(point.recipe, config.smooth, rounding="nearest")
     sets_few_bits = FEW_BITS in (config.attention_bits, config.feed_forward_bits)

@@ -73,6 +73,7 @@ class ExportCard:
         if used_text and run.calibration:
             options.update(public_data_options(run.calibration.settings))
 
+        is_asymmetric = "asymmetric" in self.export.layout_used
         model_id = hub_id(self.result.source.location)
         config = QuantizeConfig(
             model=model_id or "MODEL",
@@ -81,6 +82,7 @@ class ExportCard:
             dtype=run.model.dtype,
             rotate=run.model.rotated,
             export=(self.export.target,),
+            asymmetric=is_asymmetric,
             **options,
         )
         commands = [as_command("quantize", config)]
@@ -90,6 +92,8 @@ class ExportCard:
             words = ["distquant", "export", "RUN"]
             if self.export.target != "hf":
                 words += ["--to", self.export.target]
+            if is_asymmetric:
+                words.append("--asymmetric")
             commands.append(shlex.join([*words, "--dtype", plan.dtype]))
         return commands
 

@@ -134,6 +134,8 @@ def _schemes_title(result: Result) -> str:
         layers = layers_by_title[title]
         noun = "layer" if layers == 1 else "layers"
         additions.append(f"{layers} {noun} in {title}")
+    if result.plan.head.weight:
+        additions.append(f"the head in {scheme_name(result.plan.head)}")
     if result.plan.kv_cache:
         additions.append(f"an {result.plan.kv_cache.upper()} KV cache")
     if not additions:
@@ -185,6 +187,10 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
     facts = {}
     for layer_format in _formats_by_share(result):
         facts[scheme_title(layer_format)] = describe_scheme(layer_format)
+    if plan.head.weight:
+        facts["Head"] = describe_scheme(plan.head)
+        if source.tied:
+            facts["Head"] += ". It is no longer tied to the embedding"
 
     original = source.unmerged
     bytes_before = weight_file_bytes(original.checkpoint | original.carried | original.extras)
@@ -202,7 +208,10 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
 
 def _float_parts(result: Result) -> list[str]:
     """Name the parts of the model that are not quantized."""
-    parts = ["the embedding", "the head", "norms"]
+    parts = ["the embedding"]
+    if result.plan.head.weight is None:
+        parts.append("the head")
+    parts.append("norms")
     for layout in result.arch.layouts:
         parts += [name for name in layout.ignore if name not in parts]
     if result.source.carried or result.source.extras:

@@ -32,7 +32,7 @@ def check_options_used(
             "it out, or use w4 with a target that has groups."
         )
     if config.scales == "max" and not any(plan.has_searched_scales for plan in plans):
-        log.warning("--scales has no effect: no layer has 4-bit groups.")
+        log.warning("--scales has no effect: no layer has groups of 6 bits or fewer.")
 
     check_bits_used(config, requests)
     targets = " or ".join(checked.request.target or "" for checked in requests)
@@ -43,9 +43,14 @@ def check_options_used(
 
 
 def check_bits_used(config: LayoutOptions, requests: list[CheckedRequest]) -> None:
-    """Refuse MediaPipe's options for bits and zero points, unless some target reads them."""
+    """Refuse the options for bits and zero points, unless some export or trial follows them."""
     for option in _unused_layout_options(config, requests):
-        if option.name in (*BITS_OPTIONS, "asymmetric"):
+        if option.name == "asymmetric":
+            raise UserError(
+                "--asymmetric has no effect. It is for integer weights with float inputs, such as "
+                "those of w4, in hf and mediapipe-bins. Leave it out, or use such a recipe."
+            )
+        if option.name in BITS_OPTIONS:
             raise UserError(
                 f"{spelling(option)} is for the MediaPipe targets that name it, so this would give "
                 "other numbers than it asks for. Leave it out, or export to such a target."
@@ -70,6 +75,8 @@ def _unused_layout_options(
     for checked in requests:
         if checked.request.target is not None:
             used.update(checked.export.layout_used)
+        elif checked.plan.has_zero_points:
+            used.add("asymmetric")
 
     return [
         option

@@ -14,9 +14,12 @@ from distquant.quant.numbers import NUMBERS, Number, check_known
 
 WeightGranularity = Literal["tensor", "fused", "channel", "group", "block"]
 InputGranularity = Literal["static", "token", "call", "group"]
-# NVFP4's scales are E4M3, under one global scale for a matrix. MXFP4's are E8M0: powers of two.
-# Block FP8's may be powers of two as well, but its loaders want them in float32.
-ScaleType = Literal["float", "e4m3", "e8m0", "power_of_two"]
+# NVFP4's scales are E4M3, under one global scale for a matrix. Those of MXFP4 and MXFP8 are
+# E8M0: powers of two. Block FP8's may be powers of two as well, but its loaders want them in
+# float32. W4A8's are stored as floats, but each is an E4M3 number times a factor for its row.
+ScaleType = Literal["float", "e4m3", "e8m0", "power_of_two", "e4m3_by_row"]
+
+_MOST_SEARCHED_BITS = 6
 
 
 def optional(default: Any) -> Any:
@@ -56,8 +59,10 @@ class WeightFormat:
         _check_groups(self)
         if self.asymmetric and (self.codes.label != "int" or self.per not in ("channel", "group")):
             raise UserError("Only integers, per channel or per group, can be `asymmetric`.")
-        if self.whole_zero_points and not (self.asymmetric and self.searched):
-            raise UserError("`whole_zero_points` are for asymmetric groups of 4 bits or fewer.")
+        if self.whole_zero_points and not self.asymmetric:
+            raise UserError("`whole_zero_points` are for asymmetric formats.")
+        if self.scale == "e4m3_by_row" and (self.asymmetric or self.number != "int4"):
+            raise UserError('Only symmetric "int4" takes scale="e4m3_by_row".')
 
     @property
     def codes(self) -> Number:
@@ -72,7 +77,7 @@ class WeightFormat:
     def searched(self) -> bool:
         """Whether each group's scale is searched, which pays with so few codes. See scales.py."""
         on_a_grid = self.whole_zero_points or not self.asymmetric
-        return self.codes.bits <= 4 and self.per == "group" and on_a_grid
+        return self.codes.bits <= _MOST_SEARCHED_BITS and self.per == "group" and on_a_grid
 
     @property
     def has_global_scale(self) -> bool:
@@ -80,12 +85,17 @@ class WeightFormat:
 
     @property
     def has_any_group_size(self) -> bool:
-        """Whether `--group-size` applies. FP4's and block FP8's sizes are part of the format."""
+        """Whether `--group-size` applies. Any other kind of scale comes with a size of its own."""
         return self.per == "group" and self.scale == "float"
 
     @property
+    def may_have_negative_scales(self) -> bool:
+        """Whether the search may try negative scales, for a consumer that reads them."""
+        return self.searched and self.scale == "float" and not self.asymmetric
+
+    @property
     def scale_dtype(self) -> str:
-        """The torch type that holds a scale without loss. Kernels keep INT4's in float16."""
+        """The torch type that holds a scale without loss. Searched ones are kept in float16."""
         plain = "float16" if self.searched else "float32"
         return {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}.get(self.scale, plain)
 
@@ -155,8 +165,12 @@ def _check_groups(fmt: WeightFormat | InputFormat) -> None:
         raise UserError(f"`group_size` must be a positive whole number, not {fmt.group_size!r}.")
     if fmt.scale == "power_of_two" and not (fmt.number == "fp8" and fmt.group_size):
         raise UserError('Only "fp8" in blocks or groups takes scale="power_of_two".')
-    if fmt.scale in ("e4m3", "e8m0") and (fmt.number, fmt.per) != ("fp4", "group"):
-        raise UserError(f'Only "fp4" with per="group" takes scales in {fmt.scale}.')
+    if fmt.scale == "e4m3" and (fmt.number, fmt.per) != ("fp4", "group"):
+        raise UserError('Only "fp4" with per="group" takes scales in e4m3.')
+    if fmt.scale == "e8m0" and not (fmt.number in ("fp4", "fp8") and fmt.per == "group"):
+        raise UserError('Only "fp4" and "fp8" with per="group" take scales in e8m0.')
+    if fmt.scale == "e4m3_by_row" and not (isinstance(fmt, WeightFormat) and fmt.per == "group"):
+        raise UserError('Only weights with per="group" take scale="e4m3_by_row".')
 
 
 @dataclass(frozen=True)
@@ -192,6 +206,18 @@ class LayerFormat:
             return replace(self, weight=replace(self.weight, scale="float"))
         return self
 
+    def with_zero_points(self) -> LayerFormat:
+        """Give integer weights whole zero points, as `--asymmetric` asks.
+
+        A format with quantized inputs is left as it is, since no server has a kernel for both.
+        """
+        weight = self.weight
+        if weight is None or self.input is not None or weight.codes.label != "int":
+            return self
+        if weight.per not in ("channel", "group") or weight.scale != "float":
+            return self
+        return LayerFormat(replace(weight, asymmetric=True, whole_zero_points=True))
+
 
 GROUP_SIZE = 64
 INT8_ROWS = WeightFormat("int8", "channel")
@@ -202,9 +228,15 @@ INT8 = LayerFormat(INT8_ROWS, InputFormat("int8", "token"))
 INT8_STATIC = LayerFormat(INT8_ROWS, InputFormat("int8", "static"))
 INT8_NPU = LayerFormat(WeightFormat("int8", "tensor"), InputFormat("int8", "call"))
 W8 = LayerFormat(INT8_ROWS)
+W6 = LayerFormat(WeightFormat("int6", "group", GROUP_SIZE))
+W5 = LayerFormat(WeightFormat("int5", "group", GROUP_SIZE))
 W4 = LayerFormat(WeightFormat("int4", "group", GROUP_SIZE))
 W3 = LayerFormat(WeightFormat("int3", "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
 W2 = LayerFormat(WeightFormat("int2", "group", GROUP_SIZE, asymmetric=True, whole_zero_points=True))
+# vLLM's kernel for this takes only groups of 128, and holds their scales in FP8.
+W4A8 = LayerFormat(
+    WeightFormat("int4", "group", 128, scale="e4m3_by_row"), InputFormat("fp8", "token")
+)
 FP8_BLOCK = LayerFormat(
     WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
 )
@@ -216,3 +248,7 @@ NVFP4_WEIGHTS = LayerFormat(WeightFormat("fp4", "group", 16, scale="e4m3"))
 NVFP4 = replace(NVFP4_WEIGHTS, input=InputFormat("fp4", "group", group_size=16, scale="e4m3"))
 MXFP4_WEIGHTS = LayerFormat(WeightFormat("fp4", "group", 32, scale="e8m0"))
 MXFP4 = replace(MXFP4_WEIGHTS, input=InputFormat("fp4", "group", group_size=32, scale="e8m0"))
+MXFP8 = LayerFormat(
+    WeightFormat("fp8", "group", 32, scale="e8m0"),
+    InputFormat("fp8", "group", group_size=32, scale="e8m0"),
+)

@@ -107,7 +107,7 @@ def matching_layers(pattern: str, arch: Architecture, flag: str) -> list[str]:
     raise UserError(
         f"{flag} `{pattern}` matches no linear layer of the blocks, which run from {first} "
         f"to {last}. Give one name, its end ({last.rpartition('.')[2]}), or a glob with *. "
-        "The embedding and the head are the target's choice."
+        "The embedding is the target's choice, and so is the head unless you give --head."
     )
 
 

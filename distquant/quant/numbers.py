@@ -109,6 +109,8 @@ def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
 NUMBERS = {
     "fp8": Number(8, 448.0, "float", "float8_e4m3fn"),
     "int8": Number(8, 127.0, "int", "int8", torch_rule=True),
+    "int6": Number(6, 31.0, "int", "int8"),
+    "int5": Number(5, 15.0, "int", "int8"),
     "int4": Number(4, 7.0, "int", "int8"),
     "int3": Number(3, 3.0, "int", "int8"),
     "int2": Number(2, 1.0, "int", "int8"),

@@ -22,11 +22,15 @@ from distquant.quant.formats import (
     INT8_ROWS,
     MXFP4,
     MXFP4_WEIGHTS,
+    MXFP8,
     NVFP4,
     NVFP4_WEIGHTS,
     W2,
     W3,
     W4,
+    W4A8,
+    W5,
+    W6,
     W8,
     InputFormat,
     LayerFormat,
@@ -46,11 +50,9 @@ if TYPE_CHECKING:
 
 # These say which sites are smoothed: all, only those that follow a norm, or none.
 Smoothing = Literal["all", "norms", "none"]
-# The scales of 4-bit groups are searched among `signed` or `positive` values, or else they follow
-# the `max` magnitude in the group.
+# The scales of groups of few bits are searched among `signed` or `positive` values, or else they
+# follow the `max` magnitude in the group.
 ScaleRule = Literal["signed", "positive", "max"]
-
-FEWEST_STORED_BITS = 4  # No target stores narrower weights, so those can only be scored.
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,15 @@ BUILT_IN = {
     "fp8": Recipe(FP8),
     "fp8-dynamic": Recipe(FP8_DYNAMIC),
     "fp8-block": Recipe(FP8_BLOCK_POWERS),
+    "mxfp8": Recipe(MXFP8),
     "int8": Recipe(INT8, "all"),
     "int8-static": Recipe(LayerFormat(INT8_ROWS, InputFormat("int8", "static", 1.25)), "all"),
     "int8-npu": Recipe(INT8_NPU, "all"),
     "w8": Recipe(W8),
+    "w6": Recipe(W6, "all"),
+    "w5": Recipe(W5, "all"),
     "w4": Recipe(W4, "all"),
+    "w4a8": Recipe(W4A8, "all"),
     "w3": Recipe(W3, "all"),
     "w2": Recipe(W2, "all"),
     "nvfp4": Recipe(NVFP4, "all"),
@@ -84,12 +90,17 @@ BUILT_IN = {
     "float": Recipe(FLOAT),
 }
 RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one.
-# This maps each scheme that some target stores to the built-in recipe that has it.
-SCHEME_NAMES = {
-    recipe.layer.scheme: name
-    for name, recipe in BUILT_IN.items()
-    if recipe.layer.bits >= FEWEST_STORED_BITS
-}
+
+
+def _scheme_names() -> dict[LayerFormat, str]:
+    """Map each scheme that some target stores to the built-in recipe, and any flag, that has it."""
+    names = {recipe.layer.scheme: name for name, recipe in BUILT_IN.items()}
+    for name, recipe in BUILT_IN.items():
+        names.setdefault(recipe.layer.with_zero_points().scheme, f"{name} --asymmetric")
+    return names
+
+
+SCHEME_NAMES = _scheme_names()
 
 
 def layer_name(block: int, linear: Linear) -> str:
@@ -146,6 +157,15 @@ class Part:
         return f"{self.recipe}: {describe_layers(self.layers)}"
 
 
+@dataclass(frozen=True)
+class HeadRecipe:
+    """The recipe that `--head` named, and how the head is rounded to its format."""
+
+    name: str
+    smoothed: bool  # Its input is smoothed through the final norm.
+    feedback: bool  # It is rounded by GPTQ, and otherwise to nearest.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The format of each layer, and how it is smoothed and rounded.
@@ -179,6 +199,7 @@ class Plan:
     dtype: str | None = optional(None)  # The export's floats have this type, if not the run's.
     # The head is rounded from statistics, and stored after the last block. See head.py.
     stored_head: bool = optional(False)
+    head_recipe: HeadRecipe | None = optional(None)  # With None, `head` is the target's choice.
     # A user's own rounding method is recorded here, so that the plan opens without their code.
     added_method: RoundingMethod | None = optional(None)
 
@@ -252,6 +273,11 @@ class Plan:
         return [layer for layer in dict.fromkeys(formats) if layer != FLOAT]
 
     @property
+    def requested_formats(self) -> list[LayerFormat]:
+        """The formats of the blocks' layers, and the head's if `--head` has chosen it."""
+        return [*self.formats, self.head] if self.head_recipe else self.formats
+
+    @property
     def is_float(self) -> bool:
         return not self.formats
 
@@ -262,16 +288,23 @@ class Plan:
     @property
     def has_static_inputs(self) -> bool:
         """Whether any layer's input has a scale that comes from calibration."""
-        return any(layer.input and layer.input.calibrated for layer in self.formats)
+        return any(layer.input and layer.input.calibrated for layer in self.requested_formats)
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Whether any layer's weights are asymmetric."""
+        return any(layer.weight and layer.weight.asymmetric for layer in self.requested_formats)
 
     @property
     def has_searched_scales(self) -> bool:
         """Whether any weight has groups of so few bits that their scales are searched for."""
-        return any(layer.weight and layer.weight.searched for layer in self.formats)
+        return any(layer.weight and layer.weight.searched for layer in self.requested_formats)
 
     @property
     def needs_statistics(self) -> bool:
         """Whether the plan's result depends on the calibration."""
+        if self.head_recipe and (self.head_recipe.smoothed or self.head_recipe.feedback):
+            return True
         return (
             self.has_static_inputs
             or self.is_smoothed
@@ -307,6 +340,8 @@ class Plan:
             phrases.append(f"{self.scales} scales")
         if self.float_layers:
             phrases.append(f"{len(self.float_layers)} layers in float")
+        if self.head_recipe:
+            phrases.append(f"head in {self.head_recipe.name}")
         if self.kv_cache:
             phrases.append(f"{self.kv_cache} KV cache")
         if self.dtype:
@@ -331,6 +366,8 @@ class Plan:
             "published": tuple(stored.get("published", ())),
             "added_method": _read_added_method(stored),
         }
+        if "head_recipe" in stored:
+            parsed["head_recipe"] = HeadRecipe(**stored["head_recipe"])
         return cls(**(stored | parsed))
 
 
@@ -387,6 +424,27 @@ def _read_added_method(stored_plan: dict[str, Any]) -> RoundingMethod | None:
     return recorded
 
 
+def has_formats_of_its_recipes(plan: Plan) -> bool:
+    """Tell whether each of the plan's recipes is known by its name, with the same scheme as there.
+
+    A program may have registered its own recipe under a built-in one's name, and be absent now.
+    This is for a plan that no target has adapted.
+    """
+    formats_by_name = {plan.alias or plan.recipe: plan.attention}
+    for part in plan.mix:
+        formats_by_name[part.recipe] = part.format
+    if plan.head_recipe:
+        formats_by_name[plan.head_recipe.name] = plan.head
+
+    for name, layer in formats_by_name.items():
+        if name not in RECIPES:
+            return False
+        scheme = RECIPES[name].layer.scheme
+        if layer.scheme not in (scheme, scheme.with_zero_points()):
+            return False
+    return True
+
+
 FLOAT_PLAN = Plan(recipe="float", attention=FLOAT, feed_forward=FLOAT)
 
 
@@ -420,7 +478,8 @@ def recipe_plan(
             "or within tiles. Use another recipe, such as fp8-dynamic."
         )
 
-    scheme_name = SCHEME_NAMES.get(layer.scheme, name)
+    built_in_name = SCHEME_NAMES.get(layer.scheme)
+    scheme_name = built_in_name if built_in_name in BUILT_IN else name
     return Plan(
         recipe=scheme_name,
         alias=None if scheme_name == name else name,

@@ -48,7 +48,8 @@ def with_published(plan: Plan, source: Source, allows_negative_scales: bool) -> 
         weight_format = group.format_in(plan).weight
         if weight_format is None or not _can_keep_group(source, group, weight_format):
             continue
-        if allows_negative_scales or not _has_negative_scales(source, group):
+        takes_negative_scales = allows_negative_scales and weight_format.scale != "e4m3_by_row"
+        if takes_negative_scales or not _has_negative_scales(source, group):
             kept += group.names
     plan = replace(plan, published=tuple(kept))
 

@@ -8,6 +8,8 @@ A stack of experts has one more axis in front: of its matrices, of their scales 
 A *peak* is a largest magnitude.
 """
 
+from math import floor, log2
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ _E4M3 = NUMBERS["fp8"]
 _TINY = torch.finfo(torch.float32).tiny
 _NEGLIGIBLE = 1e-30  # Under a smaller peak, a global scale would overflow or its quotients vanish.
 _LEAST_TILE_PEAK = 1e-4  # DeepGEMM scales a tile as if its peak were at least this.
+_LEAST_ROW_FACTOR = 8 / (448 * 512)  # vLLM takes no smaller one for a row of W4A8's scales.
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
@@ -65,12 +68,14 @@ def group_scale(
 ) -> Tensor:
     """Return the scales of groups with these peaks, rounded to the format's type of scale.
 
-    The rules for FP4 are those of compressed-tensors.
+    The rules for FP4 and MXFP8 are those of compressed-tensors.
     """
     if fmt.scale == "e8m0":
-        # Adding a quarter to the mantissa before dropping it puts the peak between 3.5 and 7.
+        # Adding a quarter to the mantissa before dropping it puts the peak between 3.5 and 7 for
+        # FP4, and between 224 and 448 for FP8.
         raised = (peaks.view(torch.int32) + (1 << 21)).view(torch.float32)
-        return (power_of_two_below(raised) / 4).clamp_(_TINY, 2.0**125)
+        largest_power = 2 ** floor(log2(fmt.codes.largest))
+        return (power_of_two_below(raised) / largest_power).clamp_(_TINY, 2.0**125)
     if fmt.scale == "e4m3":
         assert global_scale is not None
         scale = _E4M3.nearest(global_scale * divide(peaks, fmt.codes.largest))
@@ -81,6 +86,19 @@ def group_scale(
         below = power_of_two_below(scale)
         return torch.where(below < scale, 2 * below, below)
     return scale_for(peaks, fmt.codes)
+
+
+def e4m3_by_row(scale: Tensor) -> Tensor:
+    """Round the groups' scales, [..., rows, groups], to E4M3 numbers times a factor for each row.
+
+    vLLM does so as it loads W4A8, with the factor that takes a row's largest scale to 56, since its
+    kernel needs room for eight times that. It finds the same factor and numbers again in these.
+    """
+    largest = _E4M3.largest / 8
+    mantissa, exponent = divide(scale.amax(-1, keepdim=True), largest).frexp()
+    # A factor of 7 bits times E4M3's 4 fits float16's 11.
+    factor = torch.ldexp((mantissa * 2**7).round_(), exponent - 7).clamp_(min=_LEAST_ROW_FACTOR)
+    return _E4M3.nearest((scale / factor).clamp_(_E4M3.finest_step, largest)).mul_(factor)
 
 
 def weight_scale(weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None) -> Tensor:
@@ -201,7 +219,8 @@ def _asymmetric_scales(weight: Tensor, fmt: WeightFormat) -> tuple[Tensor, Tenso
     scale = torch.where(scale < _TINY, 1.0, scale)
     if not fmt.whole_zero_points:
         return scale, fmt.lowest - least / scale
-    scale = _up_to_float16(scale)
+    if fmt.scale_dtype == "float16":
+        scale = _up_to_float16(scale)
     return scale, (fmt.lowest - least / scale).round_()
 
 

@@ -1,4 +1,4 @@
-"""The search for the scales of groups of 4 bits or fewer, among those that the format can store.
+"""The search for the scales of groups of 6 bits or fewer, among those that the format can store.
 
 With so few codes, the scale that just fits a group's largest weight is seldom the best one.
 """
@@ -16,6 +16,9 @@ from distquant.quant.rounding import encode, group_scale
 _RATIOS = tuple(1.06 - 0.03 * step for step in range(12))
 # With zero points, each of these is tried under the two that best centre the group's range.
 _ASYMMETRIC_RATIOS = tuple(1.02 - 0.04 * step for step in range(7))
+# Both kinds of ratio are raised to these powers, by the codes' bits. With fewer bits the best scale
+# clips far more, and with more bits a smaller change of scale moves as many codes.
+_RATIO_POWERS = {2: 3, 3: 2, 4: 1, 5: 0.5, 6: 0.25}
 # NVFP4 tries some E4M3 numbers in a row, starting a little below the scale that just fits.
 _E4M3_STEPS = 10
 _E4M3_START = 0.85
@@ -38,7 +41,7 @@ def candidate_table(fmt: WeightFormat) -> tuple[tuple[float, int], ...]:
         return tuple((ratio, 0) for ratio in _E8M0_RATIOS)
     if fmt.scale == "e4m3":
         return tuple((_E4M3_START, step) for step in range(_E4M3_STEPS))
-    power = 5 - fmt.codes.bits  # With fewer than 4 bits, the best scale clips far more.
+    power = _RATIO_POWERS[fmt.codes.bits]
     if fmt.asymmetric:
         return tuple((ratio**power, step) for step in (0, 1) for ratio in _ASYMMETRIC_RATIOS)
     return tuple((ratio**power, 0) for ratio in _RATIOS)
@@ -81,7 +84,7 @@ def candidates(
 
     # Integers have one more code below zero than above. A negative scale turns that side to the
     # group's extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
-    negated = (greatest > -least) & signed
+    negated = (greatest > -least) & (signed and fmt.may_have_negative_scales)
     below = torch.where(negated, -greatest, least)
     above = torch.where(negated, -least, greatest)
     unclipped = torch.maximum(divide(above, fmt.codes.largest), divide(below, fmt.lowest))

@@ -37,7 +37,7 @@ def scheme_title(layer: LayerFormat) -> str:
     weight = layer.weight
     assert weight is not None
     parts = [scheme_name(layer)]
-    if weight.has_any_group_size:
+    if weight.per == "group" and weight.scale not in _SCALE_PREFIXES:
         parts.append(f"group size {weight.group_size}")
     if weight.asymmetric:
         parts.append("asymmetric")

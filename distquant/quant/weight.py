@@ -16,7 +16,7 @@ from distquant.model.formats.packing import (
 )
 from distquant.model.layout import Tensors
 from distquant.quant.formats import WeightFormat
-from distquant.quant.rounding import decode
+from distquant.quant.rounding import decode, e4m3_by_row
 
 # A file calls a matrix's codes `codes` if each has a byte, and `int4` or `fp4` if two share one.
 CODES = ("codes", "int4", "fp4")
@@ -55,6 +55,8 @@ class Weight:
             scale = scale * global_scale[..., None]
         if fmt.scale == "e8m0":
             scale = encode_e8m0(scale)
+        if fmt.scale == "e4m3_by_row":
+            scale = e4m3_by_row(scale)
         scale = scale.to(getattr(torch, fmt.scale_dtype))
 
         plain = cls(codes, scale, zero_point=zero_point, global_scale=global_scale)
@@ -91,6 +93,22 @@ class Weight:
         }
         return {f"{key}.{name}": part for name, part in parts.items() if part is not None}
 
+    def rows(self, rows: slice) -> "Weight":
+        """Return some rows of one matrix. They keep any scale that serves the whole of it."""
+
+        def rows_of(by_row: Tensor | None) -> Tensor | None:
+            if by_row is None or len(by_row) != len(self.stored):
+                return by_row
+            return by_row[rows]
+
+        return replace(
+            self,
+            stored=self.stored[rows],
+            stored_scale=rows_of(self.stored_scale),
+            zero_point=rows_of(self.zero_point),
+            bias=rows_of(self.bias),
+        )
+
     @property
     def values(self) -> Tensor:
         """The unpacked codes, INT4's in int8 and FP4's in float32, or a float layer's weights."""
@@ -109,6 +127,18 @@ class Weight:
         """Return the dequantized matrix in float32, or a float layer's weights as they are."""
         scale = self.scale
         return self.stored if scale is None else decode(self.values, scale, self.zero_point)
+
+
+def empty_weight(rows: int, columns: int, fmt: WeightFormat) -> Weight:
+    """Return a matrix of this shape in this format, as meta tensors."""
+    if fmt.per in ("tensor", "fused"):
+        scale = torch.empty(1, 1, device="meta")
+    else:
+        scale = torch.empty(rows, columns // (fmt.group_size or columns), device="meta")
+    codes = torch.empty(rows, columns, dtype=fmt.codes.dtype, device="meta")
+    zero_point = scale if fmt.asymmetric else None
+    global_scale = torch.empty(1, device="meta") if fmt.has_global_scale else None
+    return Weight.of(fmt, codes, scale, zero_point, global_scale)
 
 
 def has_codes(stored: Tensors, key: str) -> bool:

@@ -12,6 +12,7 @@ from distquant.quant.plan import SCHEME_NAMES, Plan
 def check_widths(plan: Plan, arch: Architecture) -> None:
     """Refuse a plan that gives any layer a format whose groups or tiles don't divide its shape."""
     _check_group_size(plan, arch)
+    _check_head_width(plan, arch)
     for block, linear in arch.linears():
         layer_format = plan.layer(block, linear)
         need = _unmet_need(layer_format, linear, arch.block(block).fused_with(linear))
@@ -27,6 +28,18 @@ def check_widths(plan: Plan, arch: Architecture) -> None:
             f"give such layers another recipe, as in --layers {module}=fp8-dynamic, or spare them "
             "with --keep-float."
         )
+
+
+def _check_head_width(plan: Plan, arch: Architecture) -> None:
+    """Refuse a --head whose groups have a size of their own that doesn't divide its inputs."""
+    if plan.head_recipe is None:
+        return
+    for side in (plan.head.weight, plan.head.input):
+        if side and side.group_size and arch.embedding_size % side.group_size:
+            raise UserError(
+                f"--head {plan.head_recipe.name} needs a multiple of {side.group_size} inputs, and "
+                f"the head has {arch.embedding_size}. Use --head w8 or fp8-dynamic."
+            )
 
 
 def _check_group_size(plan: Plan, arch: Architecture) -> None:

@@ -17,6 +17,7 @@ from distquant.model.layout import Tensors
 from distquant.model.source import Source, check_finite
 from distquant.quant.block import Block, planned_shapes
 from distquant.quant.formats import LayerFormat, WeightFormat
+from distquant.quant.head import planned_head
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import absmax, quantize
 from distquant.quant.weight import Weight, has_codes
@@ -134,18 +135,23 @@ class Result:
 
     def _stored_head(self, prefix: str = "head.") -> Tensors:
         """Return the tensors with this prefix from the run's file for the head, if it has one."""
-        if not self.plan.stored_head or self.folder is None:
+        if not self.plan.stored_head:
             return {}
-        stored = load_file(self.folder / block_file(self.arch.blocks))
+        stored: Tensors = {}
+        if self.folder is not None:
+            stored = load_file(self.folder / block_file(self.arch.blocks))
+        elif self.source.shapes_only:
+            shape = self.source.checkpoint[self.arch.outer["head.weight"]].shape
+            stored = planned_head(shape, self.plan)
         device = "meta" if self.source.shapes_only else "cpu"
         names = [name for name in stored if name.startswith(prefix)]
         return {name: stored[name].to(device) for name in names}
 
     def _stored_head_chunks(self, stored_head: Tensors) -> Iterator[Weight]:
         """Split the stored head's codes and scales alike, and yield a weight for each chunk."""
-        split_tensors = [tensor.split(self._chunk_rows) for tensor in stored_head.values()]
-        for pieces in zip(*split_tensors, strict=True):
-            yield Weight.taken_from(dict(zip(stored_head, pieces, strict=True)), "head")
+        head = Weight.taken_from(stored_head, "head")
+        for start in range(0, len(head.stored), self._chunk_rows):
+            yield head.rows(slice(start, start + self._chunk_rows))
 
     def _float_chunks(self, role: str, rows: range | None) -> Iterator[Weight]:
         """Yield these rows of the float embedding or head in chunks. None means all rows."""

@@ -74,6 +74,8 @@ class Writer:
     # A target that doesn't define the model's arithmetic itself can take traced families,
     # classifiers and mixes of recipes.
     takes_any_model: bool = False
+    # Any other target leaves the head in float, or chooses its format by itself.
+    takes_head_recipe: bool = False
     # Only some consumers read a negative scale correctly.
     takes_signed_scales: bool = False
     # A target that servers load as it is lists their rules here. Its exports get a model card.

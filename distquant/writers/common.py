@@ -11,7 +11,7 @@ from distquant.errors import UserError
 from distquant.model.formats.checkpoint import Checkpoint
 from distquant.model.source import Source
 from distquant.quant.formats import LayerFormat
-from distquant.quant.plan import SCHEME_NAMES, Plan
+from distquant.quant.plan import BUILT_IN, SCHEME_NAMES, Plan
 from distquant.store.result import CHUNK_VALUES
 from distquant.writers.side_files import without_paths
 
@@ -26,10 +26,10 @@ def check_scheme(
 ) -> None:
     """Refuse a plan that has a format outside `schemes`, the ones that the target can label."""
     # A float plan lists no formats, and not every target takes one.
-    for layer_format in plan.formats or [plan.attention]:
+    for layer_format in plan.requested_formats or [plan.attention]:
         if layer_format.scheme in schemes:
             continue
-        recipes = [SCHEME_NAMES[scheme] for scheme in schemes]
+        recipes = [SCHEME_NAMES[scheme] for scheme in schemes if SCHEME_NAMES[scheme] in BUILT_IN]
         choices = f"one of {', '.join(recipes)}" if len(recipes) > 1 else f"{target}:{recipes[0]}"
         refused = SCHEME_NAMES[layer_format.scheme]
         message = f"The {target} target has no `{refused}`. Use {choices}. {advice}"

@@ -181,6 +181,17 @@ def _notes(plan: Plan, source: Source, is_for_servers: bool) -> list[str]:
             "Quantize the adapter itself, or use --smooth none."
         )
 
+    if plan.head_recipe and plan.head_recipe.smoothed:
+        notes.append(
+            "Smoothing the head rescales the final hidden states, so draft models that read those "
+            "no longer fit. To use one, give --head float."
+        )
+    if plan.head_recipe and source.tied:
+        notes.append(
+            "The source's head is tied to its embedding, which stays in float. So this export is "
+            "larger than with a float head, though a server reads fewer bytes for each token."
+        )
+
     # No command has that flag, since running a repository's code is the user's decision.
     if is_for_servers and _tokenizer_is_code(source):
         notes.append(

@@ -63,10 +63,12 @@ class Gpus:
     oldest: int
     # On still older GPUs, down to this one, the server leaves the activations unquantized.
     weights_only: int | None = None
+    and_newer: bool = True  # This is False if the kernel runs on that one generation alone.
 
     def describe(self) -> str:
         """Name the GPUs, as in `NVIDIA Ada or newer (SM 89)`."""
-        text = f"NVIDIA {_GENERATIONS[self.oldest]} or newer (SM {self.oldest})"
+        extent = "or newer" if self.and_newer else "only"
+        text = f"NVIDIA {_GENERATIONS[self.oldest]} {extent} (SM {self.oldest})"
         if self.weights_only is None:
             return text
         fallback = f"{_GENERATIONS[self.weights_only]} (SM {self.weights_only})"
@@ -82,6 +84,8 @@ class SchemeEntry:
     servers: dict[str, Gpus | None]
     # This is the scheme's `quant_algo` in `hf_quant_config.json`, if the export has that file.
     algorithm: str | None = None
+    # The scheme is worth having only for a server's kernels, so transformers alone is not enough.
+    needs_server: bool = False
 
 
 SchemeTable = dict[LayerFormat, SchemeEntry]

@@ -22,14 +22,16 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.quant import keep_float
-from distquant.quant.default_rounding import DEFAULT_ROUNDING, with_default_rounding
+from distquant.quant.default_rounding import DEFAULT_ROUNDING, FEW_BITS, with_default_rounding
 from distquant.quant.formats import FLOAT, GROUP_SIZE, LayerFormat
+from distquant.quant.head import can_smooth_head
 from distquant.quant.layer_groups import FusedGroup, all_groups, quantized_groups, with_fused_layers
 from distquant.quant.mixes import Assignment, mixed_plan, parse_assignments, part_in_recipe
+from distquant.quant.numbers import rounding_method
 from distquant.quant.plan import (
-    FEWEST_STORED_BITS,
     FLOAT_PLAN,
     SCHEME_NAMES,
+    HeadRecipe,
     Plan,
     ScaleRule,
     Smoothing,
@@ -73,6 +75,7 @@ class Request:
     alpha: float | None = None  # With None, each site gets the alpha that suits it best.
     scales: ScaleRule = "signed"
     group_size: int = GROUP_SIZE
+    head: str | None = None  # This is the head's recipe. With None, the target chooses.
     kv_cache: str | None = None
     dtype: str | None = None  # The export's floats have this type, if not the run's.
     layers: tuple[Assignment, ...] = ()
@@ -96,6 +99,8 @@ class Export:
             value = getattr(self.layout, name)
             if value != getattr(LayoutOptions, name):
                 used[name] = value
+        if not self.plan.has_zero_points:  # The recipe had no weights that could take them.
+            used.pop("asymmetric", None)
         return used
 
     @property
@@ -166,6 +171,7 @@ def parse_request(
         alpha=None if numbers.alpha == "auto" else numbers.alpha,
         scales=_SCALE_RULES[numbers.scales],
         group_size=numbers.group_size,
+        head=numbers.head,
         kv_cache=None if numbers.kv_cache == "none" else numbers.kv_cache,
         dtype=dtype,
         layers=parse_assignments(numbers.layers),
@@ -211,6 +217,9 @@ def resolve(request: Request, source: Source, chosen: Collection[FusedGroup] = (
 def _adapted_plan(plan: Plan, request: Request, source: Source) -> Plan:
     """Adapt the requested formats to the target, and to any codes that the source already has."""
     allows_negative_scales = request.scales == "signed"
+    plan = _with_head(plan, request, source)
+    if request.target is None and request.layout.asymmetric:
+        plan = plan.with_formats(LayerFormat.with_zero_points)
     if request.target is not None:
         writer = writer_for(request.target)
         _check_target_knows(request.target, plan, source)
@@ -277,6 +286,12 @@ def check_requests(
                 "--keep-float auto needs text, and --act-scales holds only maxima. Calibrate with "
                 "--data, or name the layers."
             )
+        head_input = checked.plan.head.input
+        if has_only_maxima and head_input and head_input.calibrated:
+            raise UserError(
+                f"--head {numbers.head} needs the range of the head's input, which --act-scales "
+                "lacks. Calibrate with --data, or use --head fp8-dynamic."
+            )
         requests.append(checked)
     return requests
 
@@ -326,14 +341,39 @@ def _plan_for_recipe(request: Request, recipe: str) -> Plan:
     return replace(plan, scales=request.scales, dtype=request.dtype)
 
 
+def _with_head(plan: Plan, request: Request, source: Source) -> Plan:
+    """Give the head the recipe that `--head` names, or refuse it where it can't have one."""
+    if request.head is None:
+        return plan
+    head_plan = _plan_for_recipe(replace(request, rounding="nearest"), request.head)
+    head = head_plan.attention
+    if head.weight is None:
+        return plan
+
+    if request.target is not None and not writer_for(request.target).takes_head_recipe:
+        raise UserError(
+            f"The {request.target} target chooses the head's format by itself. Use --head float, "
+            "or export to hf."
+        )
+    if not source.generates:
+        raise UserError(f"A {source.class_name} has no head that predicts tokens. Drop --head.")
+    if plan.is_float:
+        raise UserError("--head goes with quantized blocks. Name a --recipe, or use --head float.")
+
+    # The head needs no pass of its own, so `best` means GPTQ for it. A user's method is for the
+    # blocks' layers, and leaves the head to the default.
+    feedback = head.weight.codes.bits <= FEW_BITS
+    if request.rounding and not rounding_method(request.rounding).function:
+        feedback = rounding_method(request.rounding).needs_hessians
+    smoothed = head_plan.is_smoothed and can_smooth_head(source.arch)
+    recipe = HeadRecipe(head_plan.name, smoothed, feedback)
+    return replace(plan, head=head, head_recipe=recipe, stored_head=True)
+
+
 def _with_promoted(
     plan: Plan, request: Request, budget: SizeBudget, promoted: list[FusedGroup]
 ) -> Plan:
     """Add a last part to the plan's mix, which gives the `promoted` groups the budget's recipe."""
-    if plan.attention.bits < FEWEST_STORED_BITS:
-        raise UserError(
-            f"No target stores `{plan.name}`, so it has no size to budget. Use --layers."
-        )
     wider = _plan_for_recipe(request, budget.recipe)
     if wider.attention.bits <= plan.attention.bits:
         raise UserError(
@@ -377,6 +417,8 @@ def _check_target_knows(target: str, plan: Plan, source: Source) -> None:
         )
     if any(layer.scheme not in SCHEME_NAMES for layer in plan.formats):
         raise UserError(f"No target stores the formats of `{plan.name}`. A sweep can score it.")
+    if plan.head_recipe and plan.head.scheme not in SCHEME_NAMES:
+        raise UserError(f"No target stores `{plan.head_recipe.name}`. A sweep can score it.")
     if takes_any_model:
         return
 
@@ -411,7 +453,7 @@ def _check_rounding(request: Request, plan: Plan, source: Source) -> None:
 
 def _with_effective_scale_rule(plan: Plan, allows_negative_scales: bool) -> Plan:
     """Reset a scale rule that would change no byte, so that it doesn't make another plan."""
-    weights = [layer.weight for layer in plan.formats if layer.weight]
+    weights = [layer.weight for layer in plan.requested_formats if layer.weight]
     has_integer_groups = any(weight.searched and weight.scale == "float" for weight in weights)
     if allows_negative_scales and has_integer_groups and plan.method.needs_gradients:
         return plan

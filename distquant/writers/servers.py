@@ -118,8 +118,9 @@ def servers_of(target: str) -> Servers:
 
 
 def quantized_schemes(plan: Plan, source: Source) -> set[LayerFormat]:
-    """Return the schemes of all the model's quantized layers."""
+    """Return the schemes of all the model's quantized layers, the head included."""
     schemes = {plan.layer(index, linear).scheme for index, linear in source.arch.linears()}
+    schemes.add(plan.head.scheme)
     return schemes - {FLOAT}
 
 
@@ -151,6 +152,9 @@ def scheme_findings(server: str, table: SchemeTable, plan: Plan, source: Source)
 
 def _gpus_for_all(needs: list[Gpus]) -> Gpus:
     """Return the GPUs that run every scheme of a mix, given those that run each scheme."""
+    for need in needs:
+        if not need.and_newer:  # The other schemes all run there too, if only with float inputs.
+            return need
     oldest = max(need.oldest for need in needs)
     weights_only = max(need.weights_only or need.oldest for need in needs)
     return Gpus(oldest, weights_only if weights_only < oldest else None)

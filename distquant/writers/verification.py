@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distquant.config import LayoutOptions
 from distquant.errors import UserError
+from distquant.quant.head import HEAD_INPUT_SCALE
 from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
 from distquant.writers import writer_for
@@ -143,6 +144,11 @@ def _expected_outer(result: Result) -> dict[str, _ExpectedTensor]:
         tensor = result.outer(name)
         if tensor is not None:
             expected[name] = _ExpectedTensor([tensor])
+
+    if result.plan.head_recipe:
+        input_scale = next(result.table("head")).input_scale
+        if input_scale is not None:
+            expected[HEAD_INPUT_SCALE] = _ExpectedTensor([input_scale])
     return expected
 
 

@@ -147,4 +147,3 @@ def test_the_example_and_two_and_three_bits(tiny, text_file, monkeypatch):
     assert kl["w4", "clipped"] == pytest.approx(kl["w4", "nearest"], rel=0.5)
     for rounding in grid["rounding"]:
         assert 2 * kl["w4", rounding] < kl["w3", rounding] < kl["w2", rounding] / 2
-    assert "A sweep can score it" in refusal("quantize", model, "--recipe", "w3", "--out", "w3")

@@ -56,6 +56,7 @@ def mixed_export(tiny, tmp_path_factory):
     model = shutil.copytree(tiny(), folder / "model")
     models.load(model).bfloat16().save_pretrained(model)
     flags = ("--recipe", "w4", "--group-size", 32, "--layers", "self_attn=w8", "--smooth", "none")
+    flags += ("--rounding", "nearest")
     distquant("quantize", model, "--out", folder / "run", "--dtype", "float32", *flags)
     return model, folder / "run/exports/hf-w4+w8"
 
@@ -163,7 +164,8 @@ def test_the_page_from_a_fine_tune_to_a_gated_export(tiny, text_file, tmp_path, 
     adapter.save_pretrained("my-lora")
     for name in ("train.jsonl", "held-out.jsonl"):
         shutil.copyfile(text_file, name)
-    distquant("quantize", "my-lora", "--out", "old", "--recipe", "w4", "--smooth", "none")
+    no_text = ("--smooth", "none", "--rounding", "nearest")
+    distquant("quantize", "my-lora", "--out", "old", "--recipe", "w4", *no_text)
     shutil.move("old/exports/hf-w4", "served-today")
     page = (ROOT / "docs/shipping.md").read_text()
     config = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]

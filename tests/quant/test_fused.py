@@ -42,6 +42,9 @@ SEARCHED = {
     "mxfp4": formats.MXFP4.weight,
     "w3": formats.W3.weight,
     "w2": formats.W2.weight,
+    "w5": formats.W5.weight,
+    "w6 with zero points": formats.W6.with_zero_points().weight,
+    "w4a8": formats.W4A8.weight,
     "int4 with zero points": WeightFormat("int4", "group", 32, True, whole_zero_points=True),
     "int4 in groups of 128": WeightFormat("int4", "group", 128),
     "int4 in groups of 24": WeightFormat("int4", "group", 24),
@@ -52,6 +55,7 @@ GIVEN = {
     "int8": formats.INT8_ROWS,
     "int8 by tensor": formats.INT8_NPU.weight,
     "fp8 in blocks": formats.FP8_BLOCK_POWERS.weight,
+    "mxfp8": formats.MXFP8.weight,
     "asymmetric int4": WeightFormat("int4", "group", 32, asymmetric=True),
 }
 FORMATS = SEARCHED | GIVEN

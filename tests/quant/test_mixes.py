@@ -103,7 +103,8 @@ def test_the_card_of_a_mix_that_starts_from_float_repeats_its_command(tiny, tmp_
 
 
 def test_each_layer_gets_the_codes_of_its_own_recipe(tiny, data, tmp_path):
-    distquant("quantize", tiny(), "--out", tmp_path, *data, "--recipe", "nvfp4")
+    flags = ("--recipe", "nvfp4", "--rounding", "nearest")
+    distquant("quantize", tiny(), "--out", tmp_path, *data, *flags)
     distquant("export", tmp_path, "--to", "hf:fp8")
     summary = distquant("export", tmp_path, "--layers", "self_attn=fp8").out
     assert "hf-nvfp4+fp8" in summary and "In fp8: q, k, v, o in blocks 0-2." in summary

@@ -27,7 +27,10 @@ from distquant.quant.smoothing import representable_scales
 FORMATS = [
     WeightFormat("int8", "channel"),
     WeightFormat("int8", "tensor"),
+    WeightFormat("int6", "group", 16),
+    WeightFormat("int5", "group", 16),
     WeightFormat("int4", "group", 16),
+    WeightFormat("fp8", "group", 32, scale="e8m0"),
     WeightFormat("fp8", "channel"),
     WeightFormat("fp8", "fused"),
 ]
@@ -91,7 +94,7 @@ def test_rounded_inputs_are_finite_and_within_a_step(number, per, inputs):
     assert ((rounded - inputs).abs() <= largest_step + 1e-38).all()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @given(rows=st.integers(1, 5), columns=st.integers(1, 70))
 def test_packing_round_trips(bits, rows, columns):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)

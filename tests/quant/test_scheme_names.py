@@ -19,6 +19,8 @@ def test_each_recipe_has_the_fields_name():
         "w8": "W8A16",
         "w4": "W4A16, group size 64",
         "w3": "W3A16, group size 64, asymmetric",
+        "w6": "W6A16, group size 64",
+        "w4a8": "W4A8, group size 128, FP8 activations",
         "nvfp4": "NVFP4",
         "nvfp4-weights": "NVFP4A16",
         "mxfp4": "MXFP4",
@@ -39,12 +41,7 @@ def test_int4_weights_with_8_bit_activations(inputs, title):
 
 
 def test_fp8_with_a_power_of_two_for_each_group_is_mxfp8():
-    weight = WeightFormat("fp8", "group", 32)
-    inputs = InputFormat("fp8", "group", group_size=32)
-    for tensor_format in (weight, inputs):
-        # The constructors allow these scales only for FP4, since no target stores MXFP8.
-        object.__setattr__(tensor_format, "scale", "e8m0")
-    layer = LayerFormat(weight, inputs)
+    layer = BUILT_IN["mxfp8"].layer
     assert scheme_title(layer) == "MXFP8"
     assert describe_scheme(layer) == (
         "MXFP8 weights with a scale per group of 32, and MXFP8 activations with a dynamic scale "

@@ -180,10 +180,10 @@ def test_what_cannot_change_a_score_is_let_through(checkpoint):
     assert read_third_party(opened(checkpoint(stated, fp8, draft | zeros))).formats == "FP8 W8A8"
 
 
-def test_a_head_whose_inputs_are_rounded_is_refused(checkpoint):
+def test_a_heads_inputs_are_rounded_as_its_labels_say(checkpoint):
     head = {f"lm_head.{kind}": t for kind, t in fp8(torch.randn(models.VOCAB, 64)).items()}
-    with pytest.raises(UserError, match="round the inputs of lm_head"):
-        read_third_party(opened(checkpoint(labels(DYNAMIC, ignore=[]), fp8, head)))
+    model = read_third_party(opened(checkpoint(labels(DYNAMIC, ignore=[]), fp8, head)))
+    assert model.plan.head.input == input_format(model, "q")
 
 
 def test_overlapping_targets_are_taken_where_the_loaders_agree(checkpoint):

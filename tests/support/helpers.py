@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -76,8 +77,9 @@ def replace_in_writer(monkeypatch, target, **functions):
 
 
 def small_groups(request):
-    """Return the flag that `w4` needs for the tiny models' widths. Other recipes refuse it."""
-    return ("--group-size", 32) if "w4" in request or "bits 4" in request else ()
+    """Return the flag that `w2` to `w6` need for the tiny models' widths. Others refuse it."""
+    has_groups = re.search(r"(?<![.\w])w[2-6]\b|bits 4", request)
+    return ("--group-size", 32) if has_groups else ()
 
 
 def digests(folder):
@@ -123,9 +125,10 @@ def simulated_logits(result, tokens):
     outside = {name: result.outer(name) for name in read_stage(source, source.arch.blocks)}
     outside = runner.placed(outside, source.dtype)
     hidden = runner.head_input(outside, within(states, "streams/#1"))
+    head_chunks = list(result.table("head"))
     if plan.head.input:
-        hidden = round_input(hidden, plan.head.input, None)
-    head = torch.cat([chunk.floats() for chunk in result.table("head")]).to(hidden.dtype)
+        hidden = round_input(hidden, plan.head.input, head_chunks[0].input_scale)
+    head = torch.cat([chunk.floats() for chunk in head_chunks]).to(hidden.dtype)
     scores = torch.nn.functional.linear(hidden, head, source.outer("head.bias"))
     return runner.logits(scores.flatten(0, 1)).view_as(scores)
 

@@ -24,7 +24,7 @@ from transformers import AutoTokenizer, DynamicCache
 from distquant.config import TARGETS
 from distquant.model.formats.packing import pack_words, unpack_words
 from distquant.quant import plan
-from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.writers import Writer, hf
 from distquant.writers.findings import HOPPER, Gpus, SchemeEntry
 from distquant.writers.hf import weights
@@ -169,10 +169,12 @@ def test_transformers_runs_block_fp8(name, tiny, tmp_path):
         "mxfp4": "MXFP4",
         "mxfp4-weights": "MXFP4A16",
         "fp8-block": "FP8_BLOCK",
+        "mxfp8": "MXFP8",
+        "w4a8": "W4AFP8",
     }.items(),
 )
 def test_labels_equal_compressed_tensors_presets(recipe, preset, tiny, data, tmp_path):
-    folder, _ = export(tiny(**models.TILED), tmp_path, recipe, *data)
+    folder, _ = export(tiny(**models.TILED), tmp_path, recipe, *data, "--rounding", "nearest")
     labels = parsed_labels(folder)
     ours = labels.config_groups["group_0"]
     theirs = preset_name_to_scheme(preset, ["Linear"])
@@ -204,7 +206,8 @@ def test_fused_layers_share_global_scales_that_leave_room(tiny, data, tmp_path):
 def test_transformers_gets_a_command_only_for_experts_that_it_reads(
     recipe, works, tiny, data, tmp_path
 ):
-    folder, summary = export(tiny("mixtral", **models.TILED), tmp_path, recipe, *data)
+    model = tiny("mixtral", **models.TILED)
+    folder, summary = export(model, tmp_path, recipe, *data, "--rounding", "nearest")
     assert ("from_pretrained" in summary) == works
     try:
         got = load_in_float32(folder)(models.some_tokens()).logits
@@ -349,7 +352,7 @@ def test_four_bits_are_labelled_and_run(name, tiny, data, tmp_path):
     check_logits(folder, stored_result(tmp_path), tiny(name))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("columns", [17, 34, 64])
 def test_every_code_packs_as_in_compressed_tensors(bits, columns):
     codes = (torch.arange(16 * columns) % 2**bits - 2 ** (bits - 1)).to(torch.int8).view(16, -1)
@@ -385,10 +388,11 @@ def test_experts_are_labelled_and_scaled_as_servers_run_them(tiny, data, tmp_pat
 
 
 def test_the_summary_knows_the_servers_group_sizes(tiny, tmp_path):
-    _, summary = export(tiny(), tmp_path / "a", "w4", "--smooth", "none", "--group-size", 16)
+    no_text = ("--smooth", "none", "--rounding", "nearest")
+    _, summary = export(tiny(), tmp_path / "a", "w4", *no_text, "--group-size", 16)
     assert summary.count("no kernel for groups of 16") == 2
     assert "export to `tensorrt-llm`" in summary
-    _, summary = export(tiny(), tmp_path / "b", "w4", "--smooth", "none", "--group-size", 32)
+    _, summary = export(tiny(), tmp_path / "b", "w4", *no_text, "--group-size", 32)
     assert "vllm serve" in summary and "launch_server" in summary
 
 
@@ -405,22 +409,21 @@ def test_quantized_gpt2_is_refused(tiny, data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_new_format_needs_only_a_definition_a_recipe_and_a_row(tiny, data, tmp_path, monkeypatch):
-    """These are the three steps of docs/contributing.md, for INT4 weights with FP8 inputs."""
-    w4a8 = LayerFormat(WeightFormat("int4", "group", 64), InputFormat("fp8", "token"))
-    recipe = plan.Recipe(w4a8)
-    monkeypatch.setitem(plan.BUILT_IN, "w4a8", recipe)
-    monkeypatch.setitem(SCHEMES, w4a8.scheme, SchemeEntry({"vLLM": Gpus(HOPPER)}))
+def test_a_new_format_needs_only_a_definition_a_recipe_and_a_row(tiny, tmp_path, monkeypatch):
+    """These are the three steps of docs/contributing.md, for INT4 with a scale for each row."""
+    int4_rows = LayerFormat(WeightFormat("int4", "channel"))
+    recipe = plan.Recipe(int4_rows)
+    monkeypatch.setitem(plan.BUILT_IN, "w4-rows", recipe)
+    monkeypatch.setitem(SCHEMES, int4_rows.scheme, SchemeEntry({"vLLM": Gpus(HOPPER)}))
     # These two tables are derived from `BUILT_IN` on import.
-    monkeypatch.setitem(plan.RECIPES, "w4a8", recipe)
-    monkeypatch.setitem(plan.SCHEME_NAMES, w4a8.scheme, "w4a8")
+    monkeypatch.setitem(plan.RECIPES, "w4-rows", recipe)
+    monkeypatch.setitem(plan.SCHEME_NAMES, int4_rows.scheme, "w4-rows")
 
-    model = tiny(**models.TILED)
-    folder, summary = export(model, tmp_path, "w4a8", *data)
-    check_logits(folder, stored_result(tmp_path), model)
+    folder, summary = export(tiny(), tmp_path, "w4-rows", "--rounding", "nearest")
+    check_logits(folder, stored_result(tmp_path), tiny())
     assert "vllm serve" in summary
-    assert "SGLang is not known to load `w4a8`" in summary
-    assert "TensorRT-LLM is not known to load `w4a8`" in summary
+    assert "SGLang is not known to load `w4-rows`" in summary
+    assert "TensorRT-LLM is not known to load `w4-rows`" in summary
 
 
 def test_a_new_target_needs_only_a_module_and_a_name(tiny, data, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ All cases share one process that has imported vLLM, and each starts its engine i
 """
 
 import copy
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from helpers import distquant, simulated_logits, small_groups, stored_result
 from transformers.models.bloom.modeling_bloom import BloomGelu
 from vllm_environment import Refused, running_vllm
 
-from distquant.quant.formats import INT8
+from distquant.quant.formats import INT8, MXFP8
 from distquant.store.result import Result
 from distquant.writers.hf import weights
 from distquant.writers.servers import EXPERTS_APART_IN_VLLM, TRACED_IN_VLLM
@@ -89,7 +90,9 @@ def make_export(data, tmp_path_factory):
 
     def make(family, recipe_and_flags, **config_changes):
         model = tmp_path_factory.mktemp(family)
-        sizes = sizes_for_vllm(family, tiled="fp8-block" in recipe_and_flags)
+        sizes = sizes_for_vllm(family, tiled=bool(re.search("fp8-block|w4a8", recipe_and_flags)))
+        if "w4a8" in recipe_and_flags and family == "mixtral":  # Its experts' tiles are wider.
+            sizes.update(hidden_size=256, num_hidden_layers=2)
         models.save_model(family, model, **copy.deepcopy(sizes | config_changes))
 
         run = tmp_path_factory.mktemp("run")
@@ -114,6 +117,7 @@ def exact_gelu_in_bloom(monkeypatch):
 def unrefused(monkeypatch):
     """Write even an export that nothing loads, to show that vLLM does fail on it."""
     monkeypatch.setattr("distquant.writers.request.check_some_consumer_loads", lambda *_: None)
+    monkeypatch.setattr("distquant.writers.hf.check_some_server_runs", lambda *_: None)
 
 
 def prompts():
@@ -141,6 +145,7 @@ def calibrated_scales(result):
         block = result.block(index)
         scales += [weight.input_scale for weight in block.weights.values()]
         scales += [block.k_scale, block.v_scale]
+    scales.append(next(result.table("head")).input_scale)
     return sorted({scale.item() for scale in scales if scale is not None})
 
 
@@ -156,9 +161,13 @@ def transformers_rounds_as_vllm(result):
         return False
     if plan.attention.weight and result.arch.model_type in EXPERTS_APART_IN_VLLM:
         return False
-    if any(layer.scheme == INT8 or layer.weight.number == "fp4" for layer in plan.formats):
+    formats = plan.requested_formats
+    if any(layer.scheme == INT8 or layer.weight.number == "fp4" for layer in formats):
         return False
-    quantizes_inputs = any(layer.input for layer in plan.formats)
+    # It can't run MXFP8 in float32, nor load experts with zero points.
+    if MXFP8 in formats or (result.arch.experts and plan.has_zero_points):
+        return False
+    quantizes_inputs = any(layer.input for layer in formats)
     return not (result.arch.experts and (quantizes_inputs or plan.max_size))
 
 
@@ -178,7 +187,7 @@ def check_in_vllm(export, vllm, folder=None, transformers_folder=None):
     if transformers_rounds_as_vllm(export.result):
         references.append(transformers_logits(transformers_folder or folder))
     # A code that flips on a tie disturbs one prompt, but a fault in the files disturbs them all.
-    codes_may_flip = plan.kv_cache or any(layer.input for layer in plan.formats)
+    codes_may_flip = plan.kv_cache or any(layer.input for layer in plan.requested_formats)
     for reference in references:
         kls = kl_by_prompt(reference, logits)
         deciding_kl = kls.min() if codes_may_flip else kls.max()
@@ -272,6 +281,15 @@ def test_vllm_refuses_a_quantized_deepseek_v4(make_export, vllm):
         ("qwen3_vl", "nvfp4 --layers self_attn=fp8", {}),
         ("phi3", "nvfp4", {}),
         ("granitemoeshared", "w4 --rounding best", {}),
+        ("phi3", "w4 --asymmetric --layers 1.mlp=w6 --layers 2.*.o_proj=w8 --head w5", {}),
+        ("qwen3_moe", "w4 --asymmetric --layers 1.*.experts=w5 --rounding gptq --head w8", {}),
+        ("llama-biased-tied", "w3 --promote-to w6 --max-size 600kB --head w4", {}),
+        ("qwen3", "fp8 --head fp8", {"vocab_size": 330}),
+        ("gemma3", "w4a8 --rounding best --head w4a8", {}),
+        ("gptj", "mxfp8 --rounding gptq --head int8", {}),
+        ("gpt_neox", "w8 --head mxfp8", {}),
+        ("deepseek_v3", "w5 --rounding best --head fp8-dynamic", {}),
+        ("qwen3_vl", "w8 --head nvfp4", {}),
         ("granitemoe", "int8 --keep-float 1.*.experts --kv-cache fp8", {}),
         (
             "granitemoehybrid",
@@ -382,6 +400,11 @@ def test_a_scale_removed_or_doubled_fails(
         ("bloom", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", UNTIED, "no module or parameter named 'lm_head'"),
         ("gemma2", "float", {"hidden_activation": "silu"}, "hidden_activation"),
+        ("falcon-7b", "w5", {}, "Assertion failed"),
+        ("opt", "w8 --head w8", {}, "lm_head"),
+        ("llama", "w8 --head fp8-block", {}, "AssertionError"),
+        ("llama", "w8 --head w3", {"vocab_size": 330}, "AssertionError"),
+        ("qwen3_moe", "w4a8", {"moe_intermediate_size": 128}, "by 256"),
         ("gpt2", "float", {}, "not config.scale_attn_by_inverse_layer_idx"),
         (
             "gpt2",

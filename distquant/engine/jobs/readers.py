@@ -26,7 +26,7 @@ from distquant.model.source import Source
 from distquant.quant.block import quantize_block, rounded_by_target, stacked, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.formats import LayerFormat
-from distquant.quant.head import quantize_head
+from distquant.quant.head import HEAD_INPUT_SCALE, quantize_head
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import Choices, Smoothed, smooth_block
 from distquant.quant.statistics import Statistics
@@ -167,8 +167,10 @@ class Unwritten(Reader):
         tensors = self._cast_as_shipped(floats, source)
         if table == "head" and self.plan.stored_head:
             stored = self._calibrated_head(context, floats)
-            head = Weight.taken_from(stored, table).floats().to(dtype)
-            return {**tensors, **stored, "head.weight": head}
+            head = Weight.taken_from(stored, table)
+            if head.input_scale is not None:
+                stored[HEAD_INPUT_SCALE] = head.input_scale
+            return {**tensors, **stored, "head.weight": head.floats().to(dtype)}
 
         weight_format = self.plan.embedding if table == "embedding" else self.plan.head.weight
         if weight_format is None:
@@ -278,7 +280,9 @@ class Written(Reader):
         return self._join_chunks(source, self._open.codes(index, device), matrices=())
 
     def _read_outer(self, source: Source, names: set[str]) -> Tensors:
-        """Read the named tensors outside the blocks from the export."""
+        """Read the named tensors outside the blocks from the export, and any scale of the head."""
+        if "head.weight" in names:
+            names = names | {HEAD_INPUT_SCALE}
         all_chunks = self._value_reader(source)(None)
         chunks = ((name, chunk) for name, chunk in all_chunks if name in names)
         return self._join_chunks(source, chunks, {f"{table}.weight" for table in TABLES})
@@ -328,7 +332,8 @@ class Checkpoint(Reader):
         return QuantizedBlock(floats.tensors | self.checkpoint.scales[floats.index])
 
     def outer(self, context: Context, table: str, floats: LazyTensors) -> LazyTensors:
-        return floats
+        head_scales = self.checkpoint.scales[-1]
+        return floats | head_scales if table == "head" else floats
 
 
 def while_decoding(plan: Plan) -> Plan:

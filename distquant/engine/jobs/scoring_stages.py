@@ -17,12 +17,13 @@ from distquant.engine.job import Context, EmbeddingStage, StageProducts
 from distquant.engine.jobs.readers import FloatBlock, Reader
 from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.errors import first_line
-from distquant.model.deferred import LazyTensors
+from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.kernels import linear
 from distquant.model.states import HIDDEN, States, flat, within
 from distquant.quant.batches import Batch
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.figures import WindowScore
+from distquant.quant.head import HEAD_INPUT_SCALE
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Choices
 
@@ -138,7 +139,10 @@ class _Head:
 
     def __init__(self, context: Context, tensors: LazyTensors) -> None:
         self._runner = context.runner
-        self._tensors = self._runner.placed(tensors, context.source.dtype)
+        weights = dict(tensors)
+        scale = weights.pop(HEAD_INPUT_SCALE, None)
+        self.input_scale = None if scale is None else materialize(scale).to(self._runner.device)
+        self._tensors = self._runner.placed(weights, context.source.dtype)
         head_name = self._runner.arch.family.outer["head"]
         self._weight = self._tensors[f"{head_name}.weight"]
         self._bias = self._tensors.get(f"{head_name}.bias")
@@ -171,7 +175,7 @@ class Heads:
         for head, input_format, last_states in models:
             inputs = head.inputs(last_states)
             if input_format is not None:
-                inputs = round_input(inputs, input_format, None)
+                inputs = round_input(inputs, input_format, head.input_scale)
             quantized_inputs.append(inputs)
 
         for window, tokens in enumerate(batch.tokens_on(float_inputs.device)):

@@ -18,7 +18,8 @@ FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _MX_TILE = (1, 32)
 _NVFP4_TILE = (1, 16)
 _MODELOPT_FP8_TILE = (128, 128)
-_INT4_CODES_IN_A_WORD = 8
+# A row of under 32 codes may fit its words in several widths, so the usual ones come first.
+_PACKED_BITS = (4, 8, 2, 3, 5, 6, 7)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _gpt_oss_layout(name: str, shape: tuple[int, ...]) -> CodeLayout:
 def _packed_words_layout(
     module: str, words_in_a_row: int, checkpoint: Checkpoint, scale_names: tuple[str, ...]
 ) -> CodeLayout | None:
-    """Return the layout of compressed-tensors' INT4 or INT8 codes, packed in int32 words.
+    """Return the layout of compressed-tensors' integer codes, packed in int32 words.
 
     A row's last word may be padded, so the layout is unknown without the tensor `weight_shape`.
     """
@@ -81,7 +82,10 @@ def _packed_words_layout(
     if stated_shape is None:
         return None
     rows, columns = stated_shape.read(ALL_ROWS).tolist()
-    bits = 4 if words_in_a_row == ceil(columns / _INT4_CODES_IN_A_WORD) else 8
+    fitting = [bits for bits in _PACKED_BITS if words_in_a_row == ceil(columns * bits / 32)]
+    if not fitting:
+        return None
+    bits = fitting[0]
     unpack = partial(unpack_words, bits=bits, columns=columns)
     return CodeLayout(f"{module}.weight", (rows, columns), f"int{bits}", unpack, scale_names)
 

@@ -1,5 +1,7 @@
 """Packing narrow codes several to a byte or a word, and unpacking them again."""
 
+from math import ceil, gcd
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -37,24 +39,71 @@ def unpack_row_pairs(packed: Tensor) -> Tensor:
 
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:
-    """Pack signed codes of 4 or 8 bits, int8 [out, in], into int32 words along each row.
+    """Pack signed codes of up to 8 bits, int8 [out, in], into int32 words along each row.
 
-    This is compressed-tensors' `pack-quantized`. The first code goes in a word's lowest bits. Codes
-    are made unsigned by adding half their range, which flips the top bit of each.
+    This is compressed-tensors' `pack-quantized`. The first code goes in a word's lowest bits, and
+    a code may reach into the next word. Codes are made unsigned by adding half their range.
     """
-    codes_in_a_word = 32 // bits
-    padding = -codes.shape[1] % codes_in_a_word
+    words = ceil(codes.shape[1] * bits / 32)
     lowest_code = -(1 << (bits - 1))  # It is stored as zero.
-    padded = functional.pad(codes, (0, padding), value=lowest_code)
-    unsigned = pack_int4(padded) ^ 0x88 if bits == 4 else padded.view(torch.uint8) ^ 0x80
-    return unsigned.contiguous().view(torch.int32)
+    codes_in_whole_words = 32 // gcd(32, bits)
+    padded = functional.pad(codes, (0, -codes.shape[1] % codes_in_whole_words), value=lowest_code)
+    # Adding half the range flips a code's top bit.
+    if bits == 8:
+        octets = padded.view(torch.uint8) ^ 0x80
+    elif bits == 4:
+        octets = pack_int4(padded) ^ 0x88
+    else:
+        octets = _join_bits(padded - lowest_code, bits)
+    return octets[:, : 4 * words].contiguous().view(torch.int32)
 
 
 def unpack_words(packed: Tensor, bits: int, columns: int) -> Tensor:
     """Unpack int32 words into signed codes, int8 [..., columns]. This undoes `pack_words`."""
-    unsigned = packed.view(torch.uint8)
-    codes = unpack_int4(unsigned ^ 0x88) if bits == 4 else (unsigned ^ 0x80).view(torch.int8)
+    octets = packed.view(torch.uint8)
+    if bits == 8:
+        codes = (octets ^ 0x80).view(torch.int8)
+    elif bits == 4:
+        codes = unpack_int4(octets ^ 0x88)
+    else:
+        codes = _split_bits(octets, bits) - (1 << (bits - 1))
     return codes[..., :columns]
+
+
+def _join_bits(unsigned: Tensor, bits: int) -> Tensor:
+    """Pack each eight unsigned codes of [..., 8n] into `bits` bytes, and return [..., bits * n]."""
+    eights = unsigned.unflatten(-1, (-1, 8))
+    joined = torch.zeros_like(eights[..., :1], dtype=torch.int64).contiguous()
+    for place, code in enumerate(eights.split(1, -1)):
+        joined |= code.long() << (place * bits)
+    return joined.view(torch.uint8)[..., :bits].flatten(-2)
+
+
+def _split_bits(octets: Tensor, bits: int) -> Tensor:
+    """Unpack bytes into unsigned codes of `bits` each, in int8. This undoes `_join_bits`."""
+    by_eight_codes = functional.pad(octets, (0, -octets.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    joined = functional.pad(by_eight_codes, (0, 8 - bits)).view(torch.int64)
+    mask = (1 << bits) - 1
+    codes = [((joined >> (place * bits)) & mask).to(torch.int8) for place in range(8)]
+    return torch.cat(codes, -1).flatten(-2)
+
+
+def pack_zero_points(zero_points: Tensor, bits: int) -> Tensor:
+    """Pack whole zero points, [out, groups], into int32 words, [out * bits / 32, groups].
+
+    compressed-tensors packs them down the columns, whereas it packs codes along the rows.
+    """
+    return _transposed(pack_words(_transposed(zero_points.to(torch.int8)), bits))
+
+
+def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
+    """Unpack zero points into float32 [rows, groups]. This undoes `pack_zero_points`."""
+    return _transposed(unpack_words(_transposed(packed), bits, rows)).float()
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """Return a transposed copy that can be viewed as another type, even if it has one row."""
+    return matrix.T.clone(memory_format=torch.contiguous_format)
 
 
 def pack_fp4(values: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Reading a checkpoint that was published quantized as the floats that its codes stand for.
 
-The formats are FP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss store their experts), and the
-integers of compressed-tensors and ModelOpt. In every one, a value is its code times its scale, even
-where the scale is named `weight_scale_inv`. A scale serves the whole matrix, a row or a tile.
+The formats are FP8, MXFP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss store their experts), and
+the integers of compressed-tensors and ModelOpt. In every one, a value is its code times its scale,
+even where the scale is named `weight_scale_inv`. A scale serves the whole matrix, a row or a tile.
 """
 
 import re
@@ -27,7 +27,7 @@ from distquant.model.formats.checkpoint import (
 from distquant.model.formats.code_layouts import FP8_TYPES, CodeLayout, find_code_layout, find_tile
 from distquant.model.formats.codes import E8M0_TYPES, Decoder
 from distquant.model.formats.labels.records import Labels
-from distquant.model.formats.packing import unpack_row_pairs, unpack_words
+from distquant.model.formats.packing import unpack_row_pairs, unpack_zero_points
 
 _SCALE_TYPES = (*FLOAT_TYPES, *E8M0_TYPES, torch.float8_e4m3fn)
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")  # compressed-tensors', and ModelOpt's
@@ -226,8 +226,7 @@ def _subtract_zero_points(
     height, width = weight.shape
     points = zero_points.read(ALL_ROWS)
     if points.dtype == torch.int32:
-        # Zero points are packed down the columns, whereas codes are packed along the rows.
-        points = unpack_words(points.t().contiguous(), bits, height).t()
+        points = unpack_zero_points(points, bits, height)
 
     shifts = points.float() * scale.read(ALL_ROWS).float()
     groups = points.shape[1:] or (1,)

@@ -1,4 +1,4 @@
-"""The search, rounding and packing of groups of 4 bits or fewer, in one read of the weights.
+"""The search, rounding and packing of groups of 6 bits or fewer, in one read of the weights.
 
 A program takes one group of columns for a block of rows, and tries every candidate scale on it.
 """

@@ -56,7 +56,7 @@ def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
         tried,
         **format_arguments(grid.fmt),
         SEARCHED=searched,
-        SIGNED=grid.signed,
+        SIGNED=grid.signed and grid.fmt.may_have_negative_scales,
         COLUMNS=triton.next_power_of_2(columns),
         CANDIDATES=triton.next_power_of_2(tried),
         ROWS=block_rows,

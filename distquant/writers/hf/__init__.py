@@ -9,12 +9,14 @@ from pathlib import Path
 
 from distquant.base.files import write_json
 from distquant.config import LayoutOptions
+from distquant.errors import UserError
 from distquant.model.source import Source
+from distquant.quant.formats import LayerFormat
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, CodeReader, Files, Writer
 from distquant.writers.common import check_scheme
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import support_of, verdict_of
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
 from distquant.writers.hf.labels import quantization_config, tensorrt_labels
@@ -25,12 +27,42 @@ from distquant.writers.hf.tensors import COMPRESSED_TENSORS
 
 
 def resolve(plan: Plan, source: Source, layout: LayoutOptions) -> Plan:
-    """Refuse a plan that no loader would take. Only the plan of a gpt-oss in MXFP4 is changed."""
+    """Add any zero points, and refuse a plan that no loader would take.
+
+    A gpt-oss in MXFP4 keeps all but its experts in float.
+    """
+    if layout.asymmetric:
+        plan = plan.with_formats(LayerFormat.with_zero_points)
     check_scheme("hf", plan, SCHEMES)
     if has_mxfp4_stacks(plan, source.arch):
-        return with_only_experts(plan, source.arch)
-    check_loadable("hf", plan, source.arch)
+        plan = with_only_experts(plan, source.arch)
+    else:
+        check_loadable("hf", plan, source.arch)
+    check_some_server_runs(plan, source)
     return plan
+
+
+def check_some_server_runs(plan: Plan, source: Source) -> None:
+    """Refuse a quantized head, or a scheme that is only for servers, unless some server runs it.
+
+    transformers would decode such a folder to floats, and so gain nothing from it.
+    """
+    has_scheme_for_servers = any(SCHEMES[layer.scheme].needs_server for layer in plan.formats)
+    if not has_scheme_for_servers and plan.head.weight is None:
+        return
+
+    reasons = []
+    for server in SERVERS:
+        if server == "transformers":
+            continue
+        obstacle = verdict_of(server, "hf", plan, source).obstacle
+        if obstacle is None:
+            return
+        reasons.append(obstacle.describe(server))
+    raise UserError(
+        f"No server would run this `{source.arch.model_type}` as hf:{plan.name}. "
+        f"{' '.join(reasons)} A sweep with no `export` can still score the recipe."
+    )
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
@@ -64,7 +96,9 @@ WRITER = Writer(
     contents=contents,
     read_back=read_back,
     read_codes=read_codes,
+    layout_options=("asymmetric",),
     takes_any_model=True,
+    takes_head_recipe=True,
     takes_signed_scales=True,
     servers=SERVERS,
 )

@@ -7,7 +7,7 @@ from distquant import __version__
 from distquant.model.architecture import Architecture
 from distquant.model.experts import DOWN
 from distquant.model.layout import Linear
-from distquant.quant.formats import InputFormat, LayerFormat, WeightFormat
+from distquant.quant.formats import MXFP8, W4A8, InputFormat, LayerFormat, WeightFormat
 from distquant.quant.numbers import NUMBERS, Number
 from distquant.store.result import Result
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, stack_labels
@@ -27,11 +27,14 @@ _Layers = list[tuple[int, Linear]]
 # Each type of group scale adds these labels.
 _SCALE_LABELS: dict[str, dict[str, str]] = {
     "float": {},
+    "e4m3_by_row": {},
     "e4m3": {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
     "e8m0": {"scale_dtype": "torch.uint8"},
 }
 # This maps the first layer of a fused group to the servers' name for the whole group.
 _FUSED_NAMES = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
+# Servers call the head `lm_head` whatever transformers calls it, under a prefix of their own.
+_HEAD_PATTERN = r"re:(.*\.)?lm_head$"
 
 
 def quantization_config(result: Result) -> Labels | None:
@@ -68,16 +71,26 @@ def _config_groups(result: Result) -> dict[str, Labels]:
     for layer_format, layers in layers_by_format.items():
         if not layers:
             continue
-        assert layer_format.weight is not None
         # One group takes every layer that no other names. transformers needs it to be the first.
         targets = _group_targets(result, layers) if groups else ["Linear"]
-        groups[f"group_{len(groups)}"] = {
-            "targets": targets,
-            "format": storage_name(layer_format, result.arch),
-            "weights": _weight_labels(layer_format.weight),
-            "input_activations": _input_labels(layer_format.input) if layer_format.input else None,
-        }
+        groups[f"group_{len(groups)}"] = _config_group(targets, layer_format, result.arch)
+
+    # A server's head is no `Linear`, so it is named even if it has the first group's format.
+    if result.plan.head.weight:
+        targets = [result.arch.family.outer["head"], _HEAD_PATTERN]
+        groups[f"group_{len(groups)}"] = _config_group(targets, result.plan.head, result.arch)
     return groups
+
+
+def _config_group(targets: list[str], layer: LayerFormat, arch: Architecture) -> Labels:
+    """Return the config group that gives this format to the modules which `targets` match."""
+    assert layer.weight is not None
+    return {
+        "targets": targets,
+        "format": storage_name(layer, arch),
+        "weights": _weight_labels(layer.weight),
+        "input_activations": _input_labels(layer.input) if layer.input else None,
+    }
 
 
 def storage_name(layer: LayerFormat, arch: Architecture) -> str:
@@ -85,8 +98,10 @@ def storage_name(layer: LayerFormat, arch: Architecture) -> str:
     assert layer.weight is not None
     if layer.weight.number == "fp4":
         return "nvfp4-pack-quantized" if layer.weight.has_global_scale else "mxfp4-pack-quantized"
-    # vLLM and SGLang take weight-only integers only packed. transformers can't run Falcon so.
-    if layer.input is None and arch.model_type != "falcon":
+    if layer == MXFP8:
+        return "mxfp8-quantized"
+    # vLLM and SGLang take these integers only packed. transformers can't run Falcon so.
+    if (layer.input is None or layer == W4A8) and arch.model_type != "falcon":
         return "pack-quantized"
     return f"{layer.weight.codes.label}-quantized"
 
@@ -147,7 +162,9 @@ def _weight_labels(weight: WeightFormat) -> Labels:
         tile_shape = [weight.group_size, weight.group_size]
         return _number_labels(weight.codes, "block") | {"block_structure": tile_shape}
     strategy = "tensor" if weight.per == "fused" else weight.per
-    return _number_labels(weight.codes, strategy) | _group_labels(weight)
+    labels = _number_labels(weight.codes, strategy) | _group_labels(weight)
+    labels["symmetric"] = not weight.asymmetric
+    return labels
 
 
 def _input_labels(inputs: InputFormat) -> Labels:
@@ -181,8 +198,10 @@ def _number_labels(number: Number, strategy: str) -> Labels:
 def tensorrt_labels(result: Result) -> Labels | None:
     """Return the content of `hf_quant_config.json`, or None if the export needs no such file."""
     plan = result.plan
+    if plan.mix or plan.head.weight:
+        return None
     algorithm = SCHEMES[plan.attention.scheme].algorithm
-    if algorithm is None or plan.mix:
+    if algorithm is None:
         return None
     return {
         "producer": {"name": "distquant", "version": __version__},

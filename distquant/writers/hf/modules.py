@@ -51,10 +51,11 @@ def float_modules(result: Result) -> list[str]:
     A fused module needs no name of its own, since a server looks it up by its parts.
     """
     arch = result.arch
-    names = [arch.family.outer["head"]]
+    head = arch.family.outer["head"]
+    names = [] if result.plan.head.weight else [head]
     for name in arch.outside:
         is_matrix = len(result.source.checkpoint[name].shape) == 2
-        if is_matrix and name not in arch.tables:
+        if is_matrix and name not in arch.tables and name != f"{head}.weight":
             names.append(name.removesuffix(".weight"))
 
     for index in range(arch.blocks):

@@ -13,6 +13,7 @@ from distquant.model.formats.packing import pack_int4
 from distquant.model.formats.stacks import split_stack, stacked_names
 from distquant.model.layout import ExpertsForm, Linear, Tensors, unfuse
 from distquant.quant.formats import WeightFormat
+from distquant.quant.head import HEAD_INPUT_SCALE
 from distquant.quant.weight import Weight
 from distquant.store.result import Result
 from distquant.writers.common import row_slices
@@ -168,7 +169,8 @@ class FolderReader:
         model_names = dict(self.shapes.arch.outer)
         head_format = self.shapes.plan.head.weight
         if head_format:
-            head_prefix = model_names.pop("head.weight").removesuffix("weight")
+            head_name = self.shapes.source.stored_name(model_names.pop("head.weight"))
+            head_prefix = head_name.removesuffix("weight")
             yield from self._dequantized_head(head_prefix, head_format)
         elif self.shapes.source.tied:
             model_names["head.weight"] = model_names["embedding.weight"]
@@ -185,8 +187,9 @@ class FolderReader:
         """Yield a quantized head as floats, in chunks of rows. Its tensors' names have `prefix`."""
         head = self.dialect.unpack(self._read_under(prefix), head_format)
         for rows in row_slices(head.stored.shape):
-            chunk = {name: tensor[rows] for name, tensor in head.to_tensors("head").items()}
-            yield "head.weight", Weight.taken_from(chunk, "head").floats()
+            yield "head.weight", head.rows(rows).floats()
+        if head.input_scale is not None:
+            yield HEAD_INPUT_SCALE, head.input_scale
 
     def _read_under(self, prefix: str) -> Tensors:
         """Read every tensor whose name starts with `prefix`, and key it by the rest of the name."""

@@ -21,6 +21,9 @@ _FP8_SERVERS: dict[str, Gpus | None] = {
     "SGLang": Gpus(ADA, weights_only=AMPERE),
     "TensorRT-LLM": Gpus(ADA),
 }
+# vLLM runs these in Humming's kernels, which come with it. SGLang has only 4 and 8 bits, and zero
+# points only for 4.
+_IN_HUMMING = SchemeEntry({"vLLM": Gpus(TURING)}, needs_server=True)
 
 SCHEMES: SchemeTable = {
     formats.FP8: SchemeEntry(_FP8_SERVERS, algorithm="FP8"),
@@ -35,8 +38,22 @@ SCHEMES: SchemeTable = {
     formats.FP8_BLOCK: SchemeEntry(
         {"vLLM": Gpus(ADA, weights_only=TURING), "SGLang": Gpus(ADA), "TensorRT-LLM": Gpus(HOPPER)}
     ),
+    formats.MXFP8: SchemeEntry(
+        {"vLLM": Gpus(BLACKWELL, weights_only=TURING), "SGLang": Gpus(BLACKWELL)}, needs_server=True
+    ),
     formats.W8: SchemeEntry({"vLLM": Gpus(TURING), "SGLang": Gpus(AMPERE)}),
     formats.W4: SchemeEntry({"vLLM": Gpus(TURING), "SGLang": Gpus(AMPERE)}),
+    formats.W4.with_zero_points(): SchemeEntry(
+        {"vLLM": Gpus(TURING), "SGLang": Gpus(AMPERE)}, needs_server=True
+    ),
+    formats.W4A8: SchemeEntry({"vLLM": Gpus(HOPPER, and_newer=False)}, needs_server=True),
+    formats.W8.with_zero_points(): _IN_HUMMING,
+    formats.W6: _IN_HUMMING,
+    formats.W6.with_zero_points(): _IN_HUMMING,
+    formats.W5: _IN_HUMMING,
+    formats.W5.with_zero_points(): _IN_HUMMING,
+    formats.W3: _IN_HUMMING,
+    formats.W2: _IN_HUMMING,
     formats.NVFP4: SchemeEntry(
         {
             "vLLM": Gpus(BLACKWELL, weights_only=TURING),

@@ -2,7 +2,12 @@
 
 import torch
 
-from distquant.model.formats.packing import pack_words, unpack_words
+from distquant.model.formats.packing import (
+    pack_words,
+    pack_zero_points,
+    unpack_words,
+    unpack_zero_points,
+)
 from distquant.model.layout import Linear, Tensors
 from distquant.model.source import Source
 from distquant.quant.formats import LayerFormat, WeightFormat
@@ -19,8 +24,11 @@ def _pack(weight: Weight, layer: LayerFormat, linear: Linear, source: Source) ->
         tensors["weight_packed"] = weight.stored
     elif storage_name(layer, source.arch) == "pack-quantized":
         codes = weight.values
-        tensors["weight_packed"] = pack_words(codes, layer.weight.codes.bits)
+        bits = layer.weight.codes.bits
+        tensors["weight_packed"] = pack_words(codes, bits)
         tensors["weight_shape"] = torch.tensor(codes.shape)
+        if weight.zero_point is not None:
+            tensors["weight_zero_point"] = pack_zero_points(weight.zero_point, bits)
     else:
         tensors["weight"] = weight.values
     return tensors
@@ -59,6 +67,10 @@ def _unpack(tensors: Tensors, weight_format: WeightFormat) -> Weight:
     if weight_format.per == "block":
         scale = scales_by_row(scale, weight_format, len(codes))
 
+    zero_point = tensors.get("weight_zero_point")
+    if zero_point is not None:
+        zero_point = unpack_zero_points(zero_point, weight_format.codes.bits, len(codes))
+
     input_scale = tensors.get("input_scale")
     if "input_global_scale" in tensors:
         input_scale = 1 / tensors["input_global_scale"]
@@ -66,6 +78,7 @@ def _unpack(tensors: Tensors, weight_format: WeightFormat) -> Weight:
         codes.flatten(1),  # gpt-oss's stacks have an axis for the groups.
         scale,
         input_scale=input_scale,
+        zero_point=zero_point,
         global_scale=tensors.get("weight_global_scale"),
         kind="fp4" if weight_format.number == "fp4" else "codes",
     )

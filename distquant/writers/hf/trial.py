@@ -24,11 +24,13 @@ from safetensors.torch import save_file
 from distquant.base.paths import block_file
 from distquant.errors import first_line
 from distquant.model.formats.hub import locate
+from distquant.model.layout import Tensors
 from distquant.model.opening import open_source
 from distquant.model.shrinking import shrink_config
 from distquant.model.source import Source
 from distquant.quant.block import planned_shapes, rounded_by_target
-from distquant.quant.formats import FLOAT
+from distquant.quant.formats import FLOAT, LayerFormat
+from distquant.quant.head import planned_head, quantize_head
 from distquant.quant.plan import Plan
 from distquant.quant.widths import check_widths
 from distquant.store.result import Result
@@ -52,8 +54,9 @@ def trial_obstacle(plan: Plan, source: Source) -> Obstacle | None:
         return Obstacle("was not tried on this family", remedy)
 
     config = source.config.to_dict() | {"architectures": [model_class(source)]}
-    has_fp4 = any(layer.weight and layer.weight.number == "fp4" for layer in plan.formats)
-    dtype = torch.bfloat16 if has_fp4 else source.dtype
+    dtype = source.dtype
+    if any(decodes_to_bfloat16(layer) for layer in plan.requested_formats):
+        dtype = torch.bfloat16
     # Some configs hold more about each block than `shrink_config` knows of. They can be made
     # narrower, but must keep all their blocks.
     for blocks in (_blocks_needed(plan, source), source.arch.blocks):
@@ -63,6 +66,11 @@ def trial_obstacle(plan: Plan, source: Source) -> Obstacle | None:
         except _NoSmallExport:
             continue
     return Obstacle("was not tried on this family, as no small copy of this model could be made")
+
+
+def decodes_to_bfloat16(layer: LayerFormat) -> bool:
+    """Tell whether compressed-tensors gives a format's weights that type, whatever the model's."""
+    return layer.weight is not None and layer.weight.scale in ("e4m3", "e8m0")
 
 
 class _NoSmallExport(Exception):
@@ -141,6 +149,8 @@ def _write_export(source: Source, plan: Plan, scratch: Path) -> Path:
         for name in planned_shapes(layout, plan, index).keys() - tensors.keys():
             tensors[name] = torch.full((1,), _CALIBRATED_SCALE)
         save_file(tensors, scratch / block_file(index))
+    if plan.stored_head:
+        save_file(_uncalibrated_head(source, plan), scratch / block_file(source.arch.blocks))
 
     result = Result(source, plan, scratch)
     export = scratch / "export"
@@ -149,6 +159,16 @@ def _write_export(source: Source, plan: Plan, scratch: Path) -> Path:
     for name, write in files.items():
         write(export / name)
     return export
+
+
+def _uncalibrated_head(source: Source, plan: Plan) -> Tensors:
+    """Round a small model's head to nearest, and return the tensors that a run would store."""
+    weight = source.read(source.arch.outer["head.weight"])
+    weights_only = replace(plan, head=LayerFormat(plan.head.weight))
+    tensors = quantize_head({"head.weight": weight}, None, source.arch, weights_only)
+    for name in planned_head(weight.shape, plan).keys() - tensors.keys():
+        tensors[name] = torch.full((1,), _CALIBRATED_SCALE)
+    return tensors
 
 
 def _load_and_run(loader: str, export: Path) -> None:

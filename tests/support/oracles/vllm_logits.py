@@ -22,6 +22,7 @@ from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts  # noqa: E402
 from vllm.model_executor.model_loader import DefaultModelLoader, base_loader  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm_format_stand_ins import add_format_stand_ins  # noqa: E402
 from vllm_stand_ins import USED, add_stand_ins, allow_building_anything  # noqa: E402
 
 TIMEOUT_SECONDS = 600
@@ -188,6 +189,7 @@ def main():
     DefaultModelLoader.track_weights_loading = track_without_false_alarms
     RoutedExperts.weight_loader = load_expert_and_record
     add_stand_ins()
+    add_format_stand_ins()
 
     for line in sys.stdin:
         folder, prompts, answer_file = json.loads(line)

@@ -14,6 +14,9 @@ from distquant.model.formats.labels.records import (
 from distquant.model.formats.labels.section import Section
 
 _DEFAULT_BITS = 8
+_NUMBERS = ("fp8", "fp4", "int8", "int4")
+# Weights may also be in these, since any width can be packed.
+_PACKED_NUMBERS = ("int2", "int3", "int5", "int6", "int7")
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,8 @@ def _read_arguments(holder: Section, key: str) -> Arguments | None:
         scale_dtype=str(section.take("scale_dtype", default="")),
     )
     section.refuse_unread()
-    if arguments.number not in ("fp8", "fp4", "int8", "int4"):
+    is_packed_weight = key == "weights" and arguments.number in _PACKED_NUMBERS
+    if arguments.number not in _NUMBERS and not is_packed_weight:
         section.refuse(f"values in {arguments.number}")
     return arguments
 
@@ -166,7 +170,9 @@ def _implied_strategy(group_size: int | None) -> str:
 def _decodable_bits(group: Group) -> int:
     """Return the bits of a group's weight codes, or 0 if distquant can't decode them."""
     weights = group.weights
-    if weights is None or weights.stated_bits not in (4, 8):
+    if weights is None or weights.stated_bits is None:
+        return 0
+    if weights.bits not in (4, 8) and weights.number not in _PACKED_NUMBERS:
         return 0
     is_plain_int8 = group.storage == "int-quantized" and weights.bits == 8
     if weights.kind != "int" or group.storage == "pack-quantized" or is_plain_int8:

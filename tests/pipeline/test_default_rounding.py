@@ -10,10 +10,11 @@ import pytest
 from helpers import digests, distquant, refusal, stored_result
 
 import distquant as api
-from distquant.config import LayoutOptions, NumberOptions
+from distquant.config import ExportConfig, LayoutOptions, NumberOptions
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant.plan import BUILT_IN, RECIPES
+from distquant.submit.checks import checked_forecasts
 from distquant.writers.request import check_request, parse_request, plan_export
 
 W4 = ("--recipe", "w4", "--group-size", 32)
@@ -134,6 +135,14 @@ def test_export_uses_the_runs_text_and_maxima_alone_give_nearest(tiny, data, tmp
     assert "too little text" in distquant(*job).err
     assert stored_result(tmp_path / "imported").plan.rounding == "nearest"
     assert "GPTQ needs text" in refusal(*job, "--rounding", "best")
+
+
+def test_a_submitted_export_is_given_room_for_its_backward_pass(tiny, data, tmp_path):
+    distquant("quantize", tiny(num_hidden_layers=1), *data, "--out", tmp_path)
+    export = ExportConfig(run=str(tmp_path), to="hf:nvfp4")
+    (by_default,) = checked_forecasts(export, gpus=0)
+    (by_nearest,) = checked_forecasts(replace(export, rounding="nearest"), gpus=0)
+    assert by_default.needs.kept > by_nearest.needs.kept == 0
 
 
 def test_too_little_text_gives_nearest(tiny, tmp_path):

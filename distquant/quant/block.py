@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from distquant.model.deferred import Deferred, LazyTensors, map_by_chunks, materialize
-from distquant.model.layout import BlockLayout, Linear, Tensors, keyed, numbered
+from distquant.model.layout import BlockLayout, Tensors, keyed, numbered
 from distquant.model.source import Source
-from distquant.quant.formats import WeightFormat
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
@@ -19,7 +18,7 @@ from distquant.quant.rounder import Rounder
 from distquant.quant.rounding import as_server_runs, scale_for, static_scale
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import Statistics
-from distquant.quant.weight import CODES, SCALES, Weight, has_codes
+from distquant.quant.weight import CODES, SCALES, Weight, empty_weight, has_codes
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
     for linear in layout.linears.values():
         fmt = plan.layer(index, linear)
         if fmt.weight:
-            weight = _empty_weight(linear, fmt.weight)
+            weight = empty_weight(*linear.shape[-2:], fmt.weight)
             for key in linear.keys:
                 stored |= weight.to_tensors(key)
         if fmt.input and fmt.input.calibrated:
@@ -123,19 +122,6 @@ def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
         stored["k_scale"] = one_scale
         stored["v_scale"] = one_scale
     return stored
-
-
-def _empty_weight(linear: Linear, fmt: WeightFormat) -> Weight:
-    """Return one of a layer's matrices in this format, as meta tensors."""
-    rows, columns = linear.shape[-2:]
-    if fmt.per in ("tensor", "fused"):
-        scale = torch.empty(1, 1, device="meta")
-    else:
-        scale = torch.empty(rows, columns // (fmt.group_size or columns), device="meta")
-    codes = torch.empty(rows, columns, dtype=fmt.codes.dtype, device="meta")
-    zero_point = scale if fmt.asymmetric else None
-    global_scale = torch.empty(1, device="meta") if fmt.has_global_scale else None
-    return Weight.of(fmt, codes, scale, zero_point, global_scale)
 
 
 def quantize_block(

@@ -217,13 +217,19 @@ def test_a_sweep_is_reused_extended_and_exported(release):
 
     distquant("report", "sweep")
     assert released_columns() == rows
+
+    # The blocks of the first trial, INT8 with a searched alpha, were never stored, and today's
+    # search gives other ones. So that trial alone is scored again, as it would now be exported.
     output = distquant(*release["sweep"])
-    assert "Calibrating" not in output.err and "Scoring" not in output.err
-    assert released_columns() == rows
+    assert "Calibrating" not in output.err and "Scoring 1 new trials" in output.err
+    rescored = released_columns()
+    assert sorted(row["trial"] for row in rescored) == sorted(row["trial"] for row in rows)
+    assert all(row in rescored for row in rows[1:])
+
     grid = Path("sweep.yaml")
     grid.write_text(grid.read_text().replace("[int8, fp8]", "[int8, fp8, w8]"))
     assert "Scoring 2 new trials" in distquant(*release["sweep"]).err
-    assert released_columns()[:4] == rows
+    assert released_columns()[:4] == rescored
     distquant("export", "sweep", "--trial", rows[1]["trial"], "--out", "chosen")
     assert json.loads(Path("chosen/distquant.json").read_text())["plan"]["rounding"] == "gptq"
 

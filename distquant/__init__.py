@@ -3,7 +3,7 @@
 The command line, its config keys and the names below are public. The modules are internal.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from distquant.api import (
     Output,

@@ -118,7 +118,7 @@ def test_another_targets_kl(export, smol_run, windows):
 def test_eval_agrees_with_transformers(recipe, smol_run, windows, kl_in_transformers):
     expected = kl_in_transformers(smol_run / f"exports/hf-{recipe}")
     # With 4-bit inputs, a sum in another order tips some codes, and later layers follow.
-    tolerance = 0.1 if recipe == "nvfp4" else 0.01
+    tolerance = 0.05 if recipe == "nvfp4" else 0.01
     assert kl_by_eval(smol_run, f"hf-{recipe}", windows) == pytest.approx(expected, rel=tolerance)
 
 

@@ -14,7 +14,7 @@ from distquant.base.tensorfile import write_safetensors
 from distquant.model.formats.hub import locate
 from distquant.model.names import expected_tensors
 from distquant.model.skeleton import build_skeleton
-from distquant.model.tracing import architecture_of
+from distquant.model.tracing import load_or_trace_architecture
 
 
 def _llama(width: int, ffn_width: int, heads: int, kv_heads: int) -> dict:
@@ -71,7 +71,9 @@ def write_model(folder: Path, sizes: dict, blocks: int, tokenizer_folder: Path) 
     }
     skeleton = build_skeleton(config)
     config["architectures"] = [type(skeleton).__name__]
-    expected = expected_tensors(skeleton, architecture_of(config, skeleton), torch.bfloat16)
+    expected = expected_tensors(
+        skeleton, load_or_trace_architecture(config, skeleton), torch.bfloat16
+    )
     shapes = [
         (name, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         for name, tensor in expected.items()

@@ -11,7 +11,7 @@ from distquant.config import LayoutOptions, NumberOptions
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import BUILT_IN, FLOAT_PLAN
-from distquant.writers.consumers import Support, support_of
+from distquant.writers.consumers import Support, assess_support
 from distquant.writers.request import plan_export
 
 _INITIALS = {"transformers": "T", "vLLM": "V", "SGLang": "S", "TensorRT-LLM": "R"}
@@ -83,8 +83,8 @@ def unusual_section(unusual: dict[str, Source], usual: dict[str, Source]) -> str
     """
     table = [["Model", "Why a program gets no command"]]
     for row, source in unusual.items():
-        usual_verdicts = support_of("hf", FLOAT_PLAN, usual[row]).verdicts
-        for verdict in support_of("hf", FLOAT_PLAN, source).verdicts:
+        usual_verdicts = assess_support("hf", FLOAT_PLAN, usual[row]).verdicts
+        for verdict in assess_support("hf", FLOAT_PLAN, source).verdicts:
             if verdict.obstacle and verdict not in usual_verdicts:
                 table.append([row, verdict.obstacle.describe(verdict.consumer)])
 
@@ -107,7 +107,7 @@ def _supports(target: str, source: Source) -> dict[str, Support]:
             export = plan_export(target, NumberOptions(**options), LayoutOptions(), source)
         except UserError:
             continue
-        supports[column] = support_of(target, export.plan, source)
+        supports[column] = assess_support(target, export.plan, source)
     return supports
 
 
@@ -115,7 +115,7 @@ def _initials(support: Support | None) -> str:
     """Return a cell such as `TVS`, with a letter for each consumer that gets a command."""
     if support is None:
         return "-"
-    return "".join(initial for name, initial in _INITIALS.items() if name in support.able)
+    return "".join(initial for name, initial in _INITIALS.items() if name in support.usable)
 
 
 def _places_by_obstacle(cells: _Cells) -> dict[str, _Places]:

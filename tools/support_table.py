@@ -21,9 +21,9 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.plan import RECIPES, Plan
-from distquant.writers.consumers import verdict_of
+from distquant.writers.consumers import consumer_verdict
 from distquant.writers.request import plan_export
-from distquant.writers.servers import servers_of
+from distquant.writers.servers import server_rules
 from tools.consumer_table import UNUSUAL, consumers_section, markdown, unusual_section
 from tools.support_evidence import (
     EVIDENCE,
@@ -153,7 +153,7 @@ def page() -> str:
         sections = [_INTRODUCTION]
         for target in TARGETS:
             sections.append(_target_section(target, sources))
-            if servers_of(target):
+            if server_rules(target):
                 sections.append(consumers_section(target, sources))
             if target == "hf":
                 sections.append(_unusual_section(scratch))
@@ -265,7 +265,7 @@ def _vllm_cell(recipe: str, row: str, source: Source) -> str:
     plan = _default_plan("hf", recipe, source)
     if plan is None:
         return _REFUSED_CELL
-    if verdict_of("vLLM", "hf", plan, source).obstacle:
+    if consumer_verdict("vLLM", "hf", plan, source).obstacle:
         return "no"
     if recipe in VLLM_LOADS.get(row, ()):
         return "loaded"

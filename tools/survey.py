@@ -29,7 +29,7 @@ import distquant
 from distquant.base.paths import statistics_file
 from distquant.errors import first_line
 from distquant.quant.statistics import FEW_TOKENS
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.run import read_run
 from distquant.writers.servers import EXPERTS_APART_IN_VLLM
 from tools.tiny_models import VOCAB, tiny_model
@@ -151,7 +151,7 @@ def _inner_values_of_experts(module: Any, arguments: list[Tensor]) -> Iterator[T
 
 def check_ranges(model: Any, run: Path, rows: list[list[int]]) -> None:
     """Raise `Wrong` unless each site's range in a run is the one that hooks see in `model`."""
-    arch = open_runs_model(read_run(run), None).arch
+    arch = open_model_of_run(read_run(run), None).arch
     expected = whole_model_ranges(model, rows)
     for name in list(expected):  # Gemma 3's language model is opened without its wrapper.
         expected[name.replace("model.language_model.", "model.")] = expected[name]
@@ -221,7 +221,7 @@ def _median_logit_error(export: Path, model: Any, tokens: Tensor) -> float:
 
 def _quantized_share(model: Any, run: Path, export: Path) -> float:
     """Return the FP8 values in an export's file, as a share of the weights in a model's blocks."""
-    source = open_runs_model(read_run(run), None)
+    source = open_model_of_run(read_run(run), None)
     blocks = source.arch.family.blocks
     if source.has_vision:
         blocks = blocks.replace("model.", "model.language_model.")

@@ -67,7 +67,7 @@ def main() -> int:
     sizes = REHEARSAL if is_rehearsal else FULL
 
     options.out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as work, devices.without_torchs_triton():
+    with tempfile.TemporaryDirectory() as work, devices.without_triton_in_torch():
         bench = Bench(device, sizes, Path(work), options.out, options.model)
         has_kernels = record_node(bench)
         succeeded = [run_part(name, bench) for name in options.parts or PARTS]

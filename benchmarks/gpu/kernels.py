@@ -16,7 +16,7 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, global_scale_for, scales_of
+from distquant.quant.rounding import absmax, global_scale_for, unclipped_scales
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 
@@ -96,7 +96,7 @@ def _prepare_gptq(weight: Tensor, rows: Tensor, weight_format: WeightFormat) -> 
     if weight_format.searched:
         grid = Grid(weight_format, global_scale=_global_scale(weight, weight_format))
     else:
-        grid = Grid(weight_format, *scales_of(weight, weight_format))
+        grid = Grid(weight_format, *unclipped_scales(weight, weight_format))
     return partial(gptq_codes, weight, grid, columns)
 
 

@@ -1,7 +1,7 @@
 """Laying out a table as plain text for a terminal."""
 
 
-def aligned(rows: list[list[str]]) -> list[str]:
+def align_columns(rows: list[list[str]]) -> list[str]:
     """Join each row's cells into a line, padded so that the columns line up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -74,7 +74,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    # The names are new each time, since a lost worker may still be writing under the last one.
+    # The names are new each time, since a lost worker may still be writing under an old name.
     new = _temporary_path(folder)
     old = _temporary_path(folder)
     lock = _temporary_path(folder, _LOCK_TAG)
@@ -112,7 +112,8 @@ def scratch_folder(place: Path) -> Iterator[Path]:
     scratch = _temporary_path(place, _SCRATCH_TAG)
     lock = _temporary_path(place, _LOCK_TAG)
     with filelock.FileLock(lock):
-        shutil.rmtree(scratch, ignore_errors=True)  # A job that was killed may have left it.
+        # A job that was killed may have left the folder.
+        shutil.rmtree(scratch, ignore_errors=True)
         try:
             scratch.mkdir()
             yield scratch
@@ -174,8 +175,8 @@ def copy_permissions(old: Path, new: Path) -> None:
 def safe_permissions(source: Path, copy: Path) -> int:
     """Return the permission bits with which the folder `copy` shows `source` to nobody new.
 
-    The folders above `source` limit its readers too. Those that are also above `copy` guard both
-    alike, so they don't count.
+    The folders above `source` also limit who can read it. A folder that is above `copy` too guards
+    both alike, so it doesn't count.
     """
     source = source.resolve()
     copy = copy.resolve()

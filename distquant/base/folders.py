@@ -31,7 +31,7 @@ def standing_in(folder: Path, url: str, on_commit: Callable[[], None]) -> Iterat
         del _STAND_INS[folder]
 
 
-def committed(folder: Path) -> None:
+def announce_commit(folder: Path) -> None:
     """Announce that a later job could resume from the folder's present state.
 
     If the folder is, or lies in, the stand-in for a URL, this starts an upload.

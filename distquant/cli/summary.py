@@ -12,13 +12,13 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base import folders
-from distquant.base.columns import aligned
+from distquant.base.columns import align_columns
 from distquant.base.files import folder_bytes
 from distquant.base.paths import CALIBRATION
 from distquant.evaluation.checkpoints import CheckpointScores
 from distquant.evaluation.report.tables import plus_minus
 from distquant.evaluation.runs import Scores
-from distquant.model.companions import left_behind
+from distquant.model.side_files import uncopied_entries
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
 from distquant.quant.figures import Figures
@@ -26,8 +26,8 @@ from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import Run
 from distquant.writers import writer_for
-from distquant.writers.consumers import support_of
-from distquant.writers.servers import servers_of
+from distquant.writers.consumers import assess_support
+from distquant.writers.servers import server_rules
 
 BlockNotes = dict[str, Any]  # A run records this for each block that it has quantized.
 
@@ -92,7 +92,7 @@ def describe_export(written: FinishedExport, details: list[str]) -> list[str]:
         *details,
         *_describe_omissions(written),
         *writer_for(export.target).next_steps(written.result, export.layout, folder),
-        *support_of(export.target, export.plan, written.result.source).notes,
+        *assess_support(export.target, export.plan, written.result.source).notes,
     ]
     return [headline, *(f"  {line}" for line in lines)]
 
@@ -101,7 +101,7 @@ def _describe_omissions(written: FinishedExport) -> list[str]:
     """Name the source model's files and tensors that an export lacks."""
     source = written.result.source
     lines = []
-    files = left_behind(source.location.folder)
+    files = uncopied_entries(source.location.folder)
     if files:
         names = ", ".join(files[:_FILES_LISTED])
         if len(files) > _FILES_LISTED:
@@ -109,8 +109,8 @@ def _describe_omissions(written: FinishedExport) -> list[str]:
         lines.append(f"Not copied from the model's folder, as no loader reads them: {names}")
 
     # Only the targets that servers load carry over the tensors that no block uses.
-    if source.extras and not servers_of(written.export.target):
-        tensor = next(iter(source.extras))
+    if source.unused_tensors and not server_rules(written.export.target):
+        tensor = next(iter(source.unused_tensors))
         lines.append(f"Left out, as no block uses it: {tensor}. The hf target keeps it.")
     return lines
 
@@ -146,7 +146,7 @@ def _describe_share(result: Result) -> list[str]:
     in_float += dict.fromkeys(ignored)
     if plan.float_layers:
         in_float.append("the layers of --keep-float")
-    if source.carried or source.extras:
+    if source.tower_tensors or source.unused_tensors:
         in_float.append("all outside the language model")
 
     line = f"Quantized {share:.1%} of the weights."
@@ -264,7 +264,7 @@ def describe_checkpoints(rows: list[CheckpointScores], report_folder: Path | Non
         f"On {first.windows} windows of {first.seq_len} tokens, "
         f"where the float perplexity is {first.float_perplexity:.3f}"
     )
-    lines = [title, *aligned(table)]
+    lines = [title, *align_columns(table)]
     if report_folder:
         lines.append(f"Wrote {report_folder}/report.html")
     return "\n".join(lines)

@@ -25,14 +25,14 @@ AutoscalerConfig = dict[str, Any]
 
 
 def scalable_gpus() -> int:
-    """Return the most GPUs that the connected cluster's autoscaler could bring it to.
+    """Return how many GPUs the connected cluster would have if it scaled up to its limit.
 
     That is 0 without an autoscaler or a GPU node type, and UNBOUNDED if no limit is known.
     """
     import ray
     from ray._private.state import state
 
-    # A managed platform reports its limits to Ray.
+    # A managed platform reports its limits to Ray, so no config has to be read there.
     reported = state.get_max_resources_from_cluster_config()
     if reported:
         return min(int(reported.get("GPU", 0)), UNBOUNDED)
@@ -43,7 +43,8 @@ def scalable_gpus() -> int:
     try:
         return int(ray.get(task_on_head.remote(), timeout=_READ_TIMEOUT_SECONDS))
     except ray.exceptions.RayError as error:
-        # Waiting for a GPU ends at a deadline, while a run on the head's CPU could take weeks.
+        # Assuming GPUs is the safer guess. If it is wrong, the wait for one soon times out. A wrong
+        # guess of none would start a job on the head's CPU, which could take weeks.
         log.warning(
             "Can't read the autoscaler's limits on the head (%s), so GPUs are assumed. If the "
             "cluster has none, use --device cpu; if it has few, give --workers.",
@@ -101,8 +102,8 @@ def _kuberay_config() -> AutoscalerConfig | None:
     import requests
     from ray.autoscaler._private.kuberay import autoscaling_config, node_provider
 
-    # KubeRay lets the head read its RayCluster when it autoscales. Otherwise the head may have
-    # no permission, or no credentials at all.
+    # KubeRay lets the head read its RayCluster when it autoscales. So if the head has no
+    # permission, or no credentials at all, the cluster doesn't autoscale.
     try:
         # Only newer versions of Ray have a name for this path.
         token_path = getattr(node_provider, "IN_CLUSTER_TOKEN_PATH", _POD_TOKEN)

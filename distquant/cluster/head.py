@@ -77,7 +77,7 @@ def _check_reachable(address: str) -> None:
 
 
 def check_token_file() -> None:
-    """Refuse a token file that is missing or empty, over which Ray would abort the process."""
+    """Refuse a token file that is missing or empty, since Ray would abort the process on it."""
     path = os.environ.get("RAY_AUTH_TOKEN_PATH")
     with suppress(OSError):
         if not path or Path(path).read_bytes().strip():

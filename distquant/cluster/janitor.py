@@ -19,7 +19,8 @@ from pathlib import Path
 
 # A process stuck in a device driver can't be killed, and the user shouldn't have to wait for it.
 PATIENCE_SECONDS = 10
-# Ray's sockets lie up to 67 bytes below our folder, and a socket's path may have 103.
+# Ray adds up to 67 bytes to our folder's path for its sockets, and a socket's path may have at most
+# 103, so our folder's path must be short.
 MAX_FOLDER_BYTES = 36
 _MARK_VARIABLE = "DISTQUANT_PRIVATE_RAY"
 

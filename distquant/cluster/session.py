@@ -124,7 +124,7 @@ def ray_settings(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _reload_settings() -> None:
-    """Make Ray's C++ half read its settings and token again. It would cache them for good."""
+    """Make Ray's C++ half read its settings and token again, which it otherwise reads only once."""
     native = importlib.import_module("ray._raylet")
     native.Config.initialize("")
     native.AuthenticationTokenLoader.instance().reset_cache()

@@ -60,7 +60,7 @@ def serve(head_name: str, interface: str | None = None) -> int:
     if not is_head:
         # A host's own name often resolves to loopback, so the head learns its address from us.
         print(REPORT_PREFIX, "sees", os.environ["SLURM_LAUNCH_NODE_IPADDR"], flush=True)
-    token, head_ip = _read_launchers_line().split()
+    token, head_ip = _read_line_from_launcher().split()
 
     variables = ray_environment(os.environ) | {"RAY_AUTH_TOKEN": token}
     if not interface and ipaddress.ip_address(head_ip).is_loopback:  # The job has one machine.
@@ -71,7 +71,7 @@ def serve(head_name: str, interface: str | None = None) -> int:
         ip = head_ip if is_head else _address_towards(head_ip)
         if interface:
             ip = _interface_address(interface)
-        head_address = None if is_head else _read_launchers_line()
+        head_address = None if is_head else _read_line_from_launcher()
         with ray_node(ip, head_address, share) as node:
             sizes = f"{share.cpus} CPU(s), {share.gpus} GPU(s), {share.memory // MIB} MiB"
             log.info("Node %s: Ray at %s, with %s", name, ip, sizes)
@@ -173,7 +173,7 @@ def _warn_with_logs(problem: str, ray_folder: str) -> None:
     log.warning("%s", "\n".join(lines))
 
 
-def _read_launchers_line() -> str:
+def _read_line_from_launcher() -> str:
     """Return the next line of standard input. Exit if the launcher has closed it."""
     # A buffer would hide later input from the `select` in `_wait_for_end`.
     with open(_STDIN, "rb", buffering=0, closefd=False) as stdin:
@@ -186,7 +186,8 @@ def _read_launchers_line() -> str:
 def _wait_for_end(node: Any) -> int:
     """Wait until the launcher closes our input or one of Ray's daemons dies. Return the exit code.
 
-    srun ends every task when one fails, so only the head node fails over a dead daemon.
+    srun ends every task when one fails, so a dead daemon gives a failing exit code only on the head
+    node.
     """
     while True:
         readable, _, _ = select.select([_STDIN], [], [], 1)

@@ -34,7 +34,7 @@ def in_local_folders(config: Any) -> Iterator[Any]:
     with ExitStack() as stack:
         for option, mode in _folder_modes(config).items():
             location = getattr(config, option)
-            url = _url_behind(location, mode)
+            url = _url_to_open(location, mode)
             if url is None:
                 continue
             if url not in mirrors:
@@ -44,7 +44,7 @@ def in_local_folders(config: Any) -> Iterator[Any]:
         yield replace(config, **replacements)
 
 
-def _url_behind(location: str | None, mode: Mode) -> str | None:
+def _url_to_open(location: str | None, mode: Mode) -> str | None:
     """Return the URL that must be opened to use a location in this mode, or None."""
     if not location:
         return None

@@ -117,7 +117,7 @@ class NumberOptions:
         "give another recipe to the layers that match, as in self_attn=fp8; repeat for several, "
         "or give none to clear them",
         repeated=True,
-        whole=True,
+        parses_structure=True,
     )
     promote_to: str | None = choice(
         None,

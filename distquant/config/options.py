@@ -28,7 +28,8 @@ def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, *
     """Declare a dataclass field that is also a flag and a config key.
 
     A `default` of MISSING makes the option required. `extra` may mark it as `positional` or
-    `repeated`, or as `whole`, in which case `parse` gets the value with its lists and keys.
+    `repeated`, or as `parses_structure`. Then `parse` gets the whole value, with any lists and
+    mappings in it, instead of one piece of text at a time.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help, **extra}
     return field(default=default, metadata=metadata)
@@ -195,7 +196,7 @@ def parse_value(spec: Field[Any], value: Any) -> Any:
     """Parse what the user gave for one option. A repeated option's value is a tuple."""
     parse = spec.metadata["parse"]
     repeated = bool(spec.metadata.get("repeated"))
-    if spec.metadata.get("whole"):
+    if spec.metadata.get("parses_structure"):
         return parse(value)
 
     if spec.metadata.get("section"):

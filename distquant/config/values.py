@@ -203,4 +203,4 @@ def data_option(default: str, verb: str) -> Any:
         "and wikitext; repeat to mix several"
     )
     metavar = "NAME|PATH[,weight=W]"
-    return option(default, _parse_data, metavar, help_text, repeated=True, whole=True)
+    return option(default, _parse_data, metavar, help_text, repeated=True, parses_structure=True)

@@ -20,7 +20,7 @@ class Encoder:
     """A model's tokenizer, wrapped to give the first tokens of any kind of row."""
 
     def __init__(self, tokenizer: Any, vocab_size: int | None) -> None:
-        """`vocab_size` is the model's number of embeddings. The default is the tokenizer's size."""
+        """Wrap a tokenizer for a model with `vocab_size` embeddings, by default one per token."""
         self._tokenizer = _copy_if_calling_changes_it(tokenizer)
         self._vocab_size = vocab_size
         self._bos: Any = getattr(tokenizer, "bos_token_id", None)
@@ -114,7 +114,11 @@ class Encoder:
         return ids
 
     def _strip_padding(self, ids: list[Any]) -> list[Any]:
-        """Drop the pad and EOS tokens at either end of a row that has no attention mask."""
+        """Drop the padding at either end of a row that has no attention mask.
+
+        Pad and EOS tokens both count as padding. The row keeps one BOS before its text and one EOS
+        after it, if it has them.
+        """
         padding = [token for token in (self._pad, self._eos) if token is not None]
         positions = [position for position, token in enumerate(ids) if token not in padding]
         if not positions:
@@ -122,7 +126,8 @@ class Encoder:
         start = positions[0]
         end = positions[-1] + 1
 
-        # The pad token often doubles as the row's own BOS or EOS, and then one of them is kept.
+        # The pad token is often the BOS or the EOS token too. So the token just before the text may
+        # be the row's real BOS, and the one just after it the row's real EOS.
         if start > 0 and ids[start - 1] == self._bos and ids[start] != self._bos:
             start -= 1
         if end < len(ids) and ids[end] == self._eos:
@@ -144,7 +149,7 @@ def _without_batch_axis(values: list[Any]) -> list[Any]:
 
 
 def _copy_if_calling_changes_it(tokenizer: Any) -> Any:
-    """Copy a tokenizer that has truncation or padding from tokenizer.json, which a call clears."""
+    """Copy a tokenizer if its file sets truncation or padding, since a call would clear those."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is not None and (backend.truncation or backend.padding):
         return copy.deepcopy(tokenizer)

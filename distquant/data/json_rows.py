@@ -26,7 +26,7 @@ from distquant.data.exchanges import exchange_columns
 from distquant.data.limits import limit_blanks
 from distquant.errors import UserError, first_line
 
-MAX_VALUE_CHARACTERS = 200_000_000  # No longer value is parsed at once.
+MAX_VALUE_CHARACTERS = 200_000_000  # A value that is parsed at once may be at most this long.
 CHUNK_CHARACTERS = 1_000_000  # A longer list of rows is streamed, in chunks of this size.
 
 _BYTE_ORDER_MARK = "\ufeff"
@@ -100,7 +100,7 @@ def _parse(text: str, file: str, line_number: int) -> Any:
 
 
 def _path_to_rows(opening: str) -> list[str] | None:
-    """Return ijson's path to the rows of a document that starts so, or None if they can't stream.
+    """Return ijson's path to the rows, given a document's `opening`, or None if they can't stream.
 
     The rows can stream if the document is a list, or an object such as `{"version": 1, "data":
     [{...}]}`, in which only plain values come before a list of objects.

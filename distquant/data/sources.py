@@ -48,7 +48,7 @@ class Texts(str):
         if isinstance(rows, Iterator):
             (rows,) = tee(rows, 1)
 
-        first_rows = list(islice(_restarted(rows), _ROWS_IN_DIGEST))
+        first_rows = list(islice(_restart_rows(rows), _ROWS_IN_DIGEST))
         digest = hashlib.sha256(json.dumps(first_rows, default=str).encode()).hexdigest()
         texts = cls(f"<rows {digest[:8]} from Python>")
         texts.rows = rows
@@ -58,7 +58,7 @@ class Texts(str):
         return str(self)  # `asdict` makes deep copies, and a run stores only the name.
 
 
-def _restarted(rows: Iterable[Any]) -> Iterable[Any]:
+def _restart_rows(rows: Iterable[Any]) -> Iterable[Any]:
     """Return the rows from their start. An iterator must be a `tee`, whose copies repeat it."""
     return copy.copy(rows) if isinstance(rows, Iterator) else rows
 
@@ -185,7 +185,8 @@ def check_sources(options: DataOptions) -> None:
 def refuse_unused_options(options: DataOptions) -> None:
     """Refuse a split, configuration or column that would have no effect.
 
-    A source's own setting must apply to that source. The command's need apply to only one of them.
+    A source's own setting must apply to that source. A setting for the whole command must apply to
+    at least one source.
     """
     sources = list(_sources_as_given(options))
     for option in ("split", "data_config", "column"):
@@ -239,7 +240,7 @@ def _read_unlimited(
 ) -> Generator[Content, None, None]:
     """Yield the content of every row of a source, with no limit on the blank ones."""
     if isinstance(source.data, Texts):
-        items = _restarted(source.data.rows)
+        items = _restart_rows(source.data.rows)
         rows = (dict(item) if isinstance(item, Mapping) else {"text": item} for item in items)
         yield from column_contents(rows, source.column, source.data)
     elif is_on_the_hub(source.data):

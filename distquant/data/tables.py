@@ -110,7 +110,8 @@ def _batch_rows(batch: Any, meter: UnpackingMeter) -> list[Row]:
 def _json_decoder(arrow_type: Any) -> Decoder | None:
     """Return a function that parses the JSON fields in a value of this type, if it has any.
 
-    `datasets` stores values of mixed types, as chats have, as JSON, and pyarrow returns strings.
+    `datasets` stores a field as JSON if its type varies, as it does in chats. pyarrow returns such
+    a field as a string.
     """
     from pyarrow import JsonType, StructType
 

@@ -33,7 +33,7 @@ from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors
 from distquant.model.gradients import Taps, block_gradients, head_gradients
 from distquant.model.source import Source
-from distquant.model.states import States, without
+from distquant.model.states import States, drop_subtrees
 from distquant.quant.batches import Batch
 from distquant.quant.rounding import absmax
 from distquant.quant.statistics import PROBE
@@ -69,7 +69,8 @@ def run_backwards(
 ) -> None:
     """Pass gradients backwards through the model, until every block's observer has saved its files.
 
-    `lacking` returns the observers of the blocks whose files the run doesn't have yet, by block.
+    `lacking` returns an observer for each block whose files the run doesn't have yet, keyed by the
+    block's index.
     """
     if not lacking():
         return
@@ -85,7 +86,7 @@ def run_backwards(
         log.info("Resuming backwards at block %d", start)
 
     while observers:
-        with workers.surviving() as pool:
+        with workers.surviving_worker_loss() as pool:
             check_workers(pool, needs)
             record_device(run, pool.workers[0].device)
             backward_pass.advance(pool, observers)
@@ -220,7 +221,7 @@ class _ForwardStage:
         self._block = context.runner.block(index, tensors, self._dtype)
 
     def step(self, batch: Batch, states: States) -> States:
-        return self._runner.run(self._block, self._index, without(states, PROBE), self._dtype)
+        return self._runner.run(self._block, self._index, drop_subtrees(states, PROBE), self._dtype)
 
     def finish(self) -> StageProducts:
         return StageProducts()
@@ -260,11 +261,11 @@ class _HeadStage:
     def __init__(self, context: Context, position: int, tensors: LazyTensors) -> None:
         self._runner = context.runner
         self._inputs = saved_states(context, position - 1, KEPT)
-        self._outer_tensors = context.runner.placed(tensors, context.source.dtype)
+        self._outer_tensors = context.runner.place_outer(tensors, context.source.dtype)
         self._batches_seen = 0
 
     def step(self, batch: Batch, states: None) -> States:
-        inputs = without(next(self._inputs), PROBE)
+        inputs = drop_subtrees(next(self._inputs), PROBE)
         number = self._batches_seen  # The micro-batch's number seeds its random gradients.
         self._batches_seen += 1
         return head_gradients(self._runner, self._outer_tensors, inputs, batch.lengths, number)
@@ -284,7 +285,7 @@ class _BackwardStage:
         observer: Observer | None,
         is_first: bool,
     ) -> None:
-        """If the stage `is_first` in its job, it reads saved gradients, since none are sent."""
+        """Build the stage. The one that `is_first` in a job reads its gradients from the disk."""
         self._context = context
         self._index = index
         self._observer = observer
@@ -296,7 +297,7 @@ class _BackwardStage:
 
     def step(self, batch: Batch, states: States) -> States:
         output_gradients = next(self._saved_gradients) if self._saved_gradients else states
-        inputs = without(next(self._inputs), PROBE)
+        inputs = drop_subtrees(next(self._inputs), PROBE)
         input_gradients, taps = block_gradients(
             self._context.runner,
             self._block,
@@ -317,7 +318,8 @@ class _BackwardStage:
                 "without gradients: give --rounding gptq, and leave out --promote-to and "
                 "--keep-float auto:N."
             )
-        del self._block  # It may hold a copy of the weights, and the observer needs the memory.
+        # The block may hold a copy of the weights, and the observer needs that memory.
+        del self._block
         return self._observer.finish() if self._observer else StageProducts()
 
 

@@ -57,11 +57,11 @@ def exact_arithmetic() -> Iterator[None]:
         yield
 
 
-def without_torchs_triton() -> AbstractContextManager[object]:
+def without_triton_in_torch() -> AbstractContextManager[object]:
     """Keep torch to its compiled kernels, so that a node needs no C compiler.
 
     torch 2.13 sends every batched outer product to Triton, the rotary tables' among them, and has
-    no fallback where Triton can't build its launcher. Our own kernels have one.
+    no fallback where Triton can't build its launcher. Our own kernels do have a fallback.
     """
     overrides = getattr(torch.backends, "python_native", None)  # Older versions have none.
     return overrides.triton.disabled() if overrides else nullcontext()

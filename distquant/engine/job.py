@@ -15,7 +15,7 @@ from distquant.engine.saving import Saver
 from distquant.model.deferred import LazyTensors
 from distquant.model.runner import Runner
 from distquant.model.source import Source
-from distquant.model.states import States, flat
+from distquant.model.states import States, flatten_tree
 from distquant.quant.batches import Batch
 from distquant.quant.statistics import PROBE, PROBE_TOKENS, Statistics
 
@@ -117,7 +117,7 @@ class EmbeddingStage:
         for such a model a probe is embedded here, and travels with the first micro-batch.
         """
         self._runner = context.runner
-        self._outer_tensors = context.runner.placed(tensors, context.source.dtype)
+        self._outer_tensors = context.runner.place_outer(tensors, context.source.dtype)
         self._probe_is_due = with_probe and context.runner.arch.hands_on_a_tree
 
     def step(self, batch: Batch, states: None) -> States:
@@ -125,7 +125,7 @@ class EmbeddingStage:
         embedded = self._runner.embed(self._outer_tensors, tokens)
         if self._probe_is_due:
             probe = self._runner.embed(self._outer_tensors, tokens[:1, :PROBE_TOKENS])
-            embedded |= flat(probe, PROBE)
+            embedded |= flatten_tree(probe, PROBE)
             self._probe_is_due = False
         return embedded
 

@@ -192,7 +192,7 @@ def estimate_needs(
 
     stride = 1
     if (arch.blocks + 1) * hidden > KEPT_BYTES:
-        # The square root takes the least disk, and costs one more forward pass in all.
+        # This stride takes the least disk, and costs one more forward pass in all.
         stride = ceil(sqrt(arch.blocks + 1))
     kept = 0
     if _has_backward_pass(plans, measures_costs):
@@ -262,7 +262,8 @@ def hidden_bytes(source: Source, tokens: int) -> int:
 def reads_ahead(source: Source, on_gpu: bool) -> bool:
     """Return whether a worker reads its next span's weights while it computes the current span.
 
-    A CPU doesn't for large blocks: reading ahead would save little time, and double the memory.
+    A CPU worker doesn't read large blocks ahead, since that would save little time, and double the
+    memory.
     """
     return on_gpu or not any(is_large(source.arch, index) for index in _distinct_blocks(source))
 
@@ -347,13 +348,15 @@ def _hessian_bytes(layout: BlockLayout, with_gradients: bool) -> int:
 def _gptq_bytes(layout: BlockLayout, with_gradients: bool, on_gpu: bool) -> int:
     """Return the peak memory of GPTQ, which takes one layer, or one chunk of experts, at a time.
 
-    It holds a Cholesky factor for the columns and, `with_gradients`, another for the rows.
+    GPTQ holds a Cholesky factor for the columns, and another for the rows if `with_gradients` is
+    set.
     """
     peak = 0
     for layer in layout.linears.values():
         height, width = layer.shape[-2:]
         experts = ceil((layer.experts or 1) / len(gptq_chunks(layer, on_gpu)))
-        # Experts share the factor on the residual stream's side. Each has its own on the other.
+        # Experts share the factor on the residual stream's side. On the other side, each expert has
+        # a factor of its own.
         column_factors = _FLOAT32_BYTES * width**2 * (experts if layer.role == DOWN else 1)
         row_factors = 0
         if with_gradients:

@@ -112,7 +112,7 @@ class Supervisor:
             self._size = pool_size(self.options, self._size, needs, self._blocks)
 
     @contextmanager
-    def surviving(self) -> Iterator[Pool]:
+    def surviving_worker_loss(self) -> Iterator[Pool]:
         """Provide the pool to a `with` block, which ends early and quietly if a worker dies.
 
         The caller should then try again, and gets a new pool. Every worker is replaced, since those
@@ -139,7 +139,7 @@ class Supervisor:
     def attempt(self, work: Callable[[Pool], T]) -> T:
         """Return the result of `work` on the pool. If a worker dies, call `work` again."""
         while True:
-            with self.surviving() as pool:
+            with self.surviving_worker_loss() as pool:
                 return work(pool)
 
     def _count_death(self, lost: WorkerLost, place: str | None) -> None:
@@ -210,7 +210,7 @@ def worker_count(options: WorkerOptions, gpus: int, blocks: int, cpu_default: in
 
 
 def fewest_workers(available: int, blocks: int) -> int:
-    """Return the fewest workers whose busiest gets no more blocks than with all `available`."""
+    """Return the fewest workers that finish the blocks in as few rounds as all `available` do."""
     blocks_per_worker = ceil(blocks / available)
     return ceil(blocks / blocks_per_worker)
 
@@ -218,7 +218,8 @@ def fewest_workers(available: int, blocks: int) -> int:
 def pool_size(options: WorkerOptions, most: int, needs: Needs, blocks: int) -> int:
     """Return how many GPU workers to start: the `most` that there can be, or only one.
 
-    One is chosen if the user named no number, and the job's estimated time is no longer with one.
+    A single worker is chosen if the user named no number, and more workers would not shorten the
+    job's estimated time.
     """
     if options.workers:
         return most

@@ -18,7 +18,8 @@ from distquant.model.states import States
 from distquant.quant.batches import Batch
 
 _SLOW_DISK_BYTES_PER_SECOND = 200e6
-# The default interval is this many times what a slow disk needs, which keeps it busy for 4% of it.
+# The default interval is this many times as long as a slow disk takes to write a snapshot, so that
+# the disk is busy for 4% of the time.
 _INTERVAL_IN_WRITE_TIMES = 25
 _SHORTEST_DEFAULT_SECONDS = 30.0
 

@@ -1,4 +1,4 @@
-"""Count what one block costs a device, in launches, waits, operations and bytes, from its shapes.
+"""Count a device's work on one block, in launches, waits, operations and bytes, from its shapes.
 
 The constants here were read off a simulated GPU, by `python -m benchmarks.counts`, and
 `tests/engine/test_counts.py` holds these formulas to its counts. A CPU runs plain torch in place of
@@ -63,7 +63,8 @@ class BlockWork:
     def passes(self, plans: list[Plan], measures_costs: bool = False) -> list[Work]:
         """Return the work of each pass of the text through the block, the forward one first.
 
-        A backward pass measures the layers' costs for each size budget, or if `measures_costs`.
+        One backward pass follows if any plan's rounding needs gradients. Another follows to measure
+        the KL that each layer causes, if any plan has a size budget or `measures_costs` is set.
         """
         methods = [plan.method for plan in plans]
         forward = self._forward()
@@ -75,7 +76,7 @@ class BlockWork:
             passes.append(self._backward() + self._input_hessians() + self._gradient_hessians())
         budgets = sum(plan.max_size is not None for plan in plans)
         if budgets or measures_costs:
-            passes.append(self._backward() + self._layer_costs().times(max(budgets, 1)))
+            passes.append(self._backward() + self._measuring_costs().times(max(budgets, 1)))
         return passes
 
     def finishing(self, plan: Plan) -> Work:
@@ -98,7 +99,7 @@ class BlockWork:
         layout = self._layout
         text = self._text
         width = self._source.arch.hidden_size
-        # Attention costs a token about as much as this many more weights would.
+        # For each token, attention is about as much work as this many more weights would be.
         attention = text.length * width
         work = self._matrix_products(self._weights_per_token() + attention)
         work += self._per_batch(launches=17 * len(layout.sites))
@@ -120,7 +121,7 @@ class BlockWork:
         return work + router + self._per_token(values=13 * experts_per_token * width)
 
     def _backward(self) -> Work:
-        """Return the work of running the block forwards again, and backwards at the same cost."""
+        """Return the work of running the block forwards again, and as much again backwards."""
         forward = self._forward()
         return replace(forward.times(2), syncs=forward.syncs, traffic=2.5 * forward.traffic)
 
@@ -158,7 +159,7 @@ class BlockWork:
         elementwise = self._per_token(values=5 * rows_per_token * channels)
         return products + self._per_batch(launches=launches) + elementwise
 
-    def _layer_costs(self) -> Work:
+    def _measuring_costs(self) -> Work:
         """Return the work of measuring the KL that each layer causes, in each of two recipes."""
         work = self._matrix_products(3 * self._weights_per_token())
         for layer in self._layers:
@@ -220,14 +221,15 @@ class BlockWork:
         if plan.method.needs_hessians:
             for site in self._layout.sites:
                 hessians = len(self._layout.site_keys(site))
-                work += _factorizing(self._layout.channels(site)).times(hessians)
+                work += _factorization_work(self._layout.channels(site)).times(hessians)
         return work
 
     def _gptq(self, layer: Linear, weight_format: WeightFormat, with_gradients: bool) -> Work:
         """Return the work of rounding one layer by GPTQ.
 
-        Each step rounds one panel of columns, a stretch at a time. `with_gradients`, errors also
-        pass between chunks of rows, and each chunk follows one step behind the one before it.
+        Each step rounds one panel of columns, a stretch at a time. If `with_gradients` is set,
+        errors also pass between chunks of rows, and each chunk follows one step behind the one
+        before it.
         """
         height, width = layer.shape[-2:]
         weights = prod(layer.shape)
@@ -244,7 +246,7 @@ class BlockWork:
             steps += row_chunks - 1
             launches_per_step += 16
             row_factors = 1 if layer.role == DOWN else layer.experts or 1
-            work += _factorizing(height).times(row_factors)
+            work += _factorization_work(height).times(row_factors)
             work += Work(float32_flops=weights * height, traffic=60 * weights)
         if not self._on_gpu:
             # Without the fused kernel, each column takes a few operations of its own.
@@ -298,6 +300,6 @@ class BlockWork:
         return self._most_chunks() if site.per_expert else 1
 
 
-def _factorizing(channels: int) -> Work:
+def _factorization_work(channels: int) -> Work:
     """Return the work of a Cholesky factorization of a [channels, channels] Hessian."""
     return Work(float32_flops=channels**3 / 3, traffic=60 * channels**2)

@@ -27,7 +27,7 @@ from distquant.model.source import Source
 from distquant.model.states import States
 from distquant.model.this_node import source_on_this_node
 from distquant.quant.fused import self_test
-from distquant.store.weights import digest_of
+from distquant.store.weights import hash_tensors
 
 
 class ObjectStore(Protocol):
@@ -102,7 +102,7 @@ class Worker:
         self._store = store
         self._devices, self._gpu_problem = devices.find_devices(gpus)
         self._copier = devices.Copier(self._devices[0])
-        with torch.no_grad(), devices.exact_arithmetic(), devices.without_torchs_triton():
+        with torch.no_grad(), devices.exact_arithmetic(), devices.without_triton_in_torch():
             self._kernel_problem = self_test.choose_kernels(self._devices[0])
 
         self._job_resources = ExitStack()
@@ -141,7 +141,7 @@ class Worker:
         self._sees_run_folder = (folder / marker).exists()
 
         resources = self._job_resources
-        resources.enter_context(devices.without_torchs_triton())
+        resources.enter_context(devices.without_triton_in_torch())
         if not self._sees_run_folder:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="distquant-")))
         if home == "disk":
@@ -231,7 +231,7 @@ class Worker:
         outcome = self._unreported_spans.popleft()
         if isinstance(outcome, Exception):
             raise outcome
-        return [self._report_on(stage) for stage in outcome]
+        return [self._stage_report(stage) for stage in outcome]
 
     def end(self) -> None:
         """Stop the job's threads, remove its temporary folders, and drop its tensors."""
@@ -284,7 +284,7 @@ class Worker:
             return tensors, ""
         # An adapter has a digest of its own, so this one covers the base model's weights alone.
         base_tensors = source.unmerged.block(position) if source.adapter_digest else tensors
-        return tensors, digest_of(base_tensors.values())
+        return tensors, hash_tensors(base_tensors.values())
 
     def _save_snapshots(self, task: StageTask, number: int, states: States) -> None:
         """Start saving a stage's output for micro-batch `number`, in each series that wants it."""
@@ -311,7 +311,7 @@ class Worker:
                 (self._context.folder / name).unlink()
         return finished
 
-    def _report_on(self, stage: _FinishedStage) -> StageReport:
+    def _stage_report(self, stage: _FinishedStage) -> StageReport:
         """Wait for a stage's files, and return its report.
 
         If this node can't see the run folder, the files move into the object store.

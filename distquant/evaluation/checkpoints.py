@@ -132,8 +132,9 @@ def _check_options(config: EvalConfig, names: list[str]) -> None:
 def _open_checkpoint(name: str, reference: Source, config: EvalConfig) -> Source:
     """Open a checkpoint to be scored, and refuse it unless it has the reference model's shape.
 
-    It computes in the reference's dtype, so that bfloat16's noise is no part of its score. But a
-    float16 checkpoint stays so unless --dtype is given: that has little noise, and may overflow.
+    The checkpoint computes in the reference's dtype, so that bfloat16's noise is no part of its
+    score. But a float16 checkpoint stays in float16 unless --dtype is given, since that type adds
+    little noise, and the score should show any overflow in it.
     """
     source = open_source(locate(name, config.cache_dir), "auto", to_quantize=False)
     if config.dtype or source.dtype_name != "float16":

@@ -16,7 +16,7 @@ from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import exports
 from distquant.evaluation.planning import TrialRequest, plan_trials, reopen_for_trials
-from distquant.evaluation.replicates import ranked, verdict
+from distquant.evaluation.replicates import rank_trials, verdict
 from distquant.evaluation.report import write_report
 from distquant.evaluation.rescoring import (
     follow_up_trial,
@@ -36,9 +36,9 @@ from distquant.store.result import tensor_bytes
 from distquant.store.run import Run
 from distquant.store.sweep_folder import SweepFolder, writing_sweep
 from distquant.store.texts import Text, load_text
-from distquant.store.trials import Options, Trial, comparable, shown_options, stored_trials
+from distquant.store.trials import Options, Trial, make_comparable, shown_options, stored_trials
 from distquant.writers.request import check_requests
-from distquant.writers.servers import servers_of
+from distquant.writers.servers import server_rules
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,9 @@ def export(config: ExportConfig) -> job.FinishedJob:
             write_report(sweep_folder.folder, sweep_folder.table())
 
         # The candidates are of one model and one text, so there is one table at most.
-        tables = ranked(comparable([trial for trial in as_target if trial.text == text_digest]))
+        tables = rank_trials(
+            make_comparable([trial for trial in as_target if trial.text == text_digest])
+        )
         rows = next(iter(tables.values()), [])
         for rank, row in enumerate(rows):
             # Take the first seed, since the seed with the lowest KL owes its lead to chance.
@@ -107,7 +109,7 @@ def _candidates(sweep_folder: SweepFolder, config: ExportConfig) -> list[Trial]:
 
 
 def _text_to_rank_by(trials: list[Trial], test_text: str | None) -> str:
-    """Return the digest of the text whose name is or contains `test_text`, or else the first's."""
+    """Return the digest of the text whose name is or contains `test_text`, or else of the first."""
     digests_by_name = {str(trial.test): str(trial.text) for trial in trials}
     if test_text is not None and test_text in digests_by_name:
         return digests_by_name[test_text]
@@ -175,7 +177,7 @@ def _score_as_target(
     ]
 
 
-def _knows_recipes_of(trial: Trial) -> bool:
+def _recipes_are_unchanged(trial: Trial) -> bool:
     """Tell whether the names of a trial's recipes still stand for the formats that were scored."""
     if trial.plan and not trial.options.get("export"):
         return has_formats_of_its_recipes(trial.plan)
@@ -186,7 +188,7 @@ def _request_for_target(
     sweep_folder: SweepFolder, checked_job: CheckedJob, trial: Trial, config: ExportConfig
 ) -> TrialRequest:
     """Check a trial's settings against the export's target. Return the request, or its refusal."""
-    if not _knows_recipes_of(trial):
+    if not _recipes_are_unchanged(trial):
         return UserError("Its recipe was registered by a program. Pass that as --plugin.")
 
     source = checked_job.source
@@ -230,7 +232,7 @@ def _export_trial(
     sweep_folder: SweepFolder, trial: Trial, text: Text | None, config: ExportConfig
 ) -> job.FinishedJob:
     """Write a trial's export. If it has a model card, score the written files for that card."""
-    card_text = text if servers_of(config.to) else None  # Only exports for servers have a card.
+    card_text = text if server_rules(config.to) else None  # Only exports for servers have a card.
     limit = None
     if config.max_size:
         room_for_scores = 0

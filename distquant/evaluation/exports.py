@@ -22,8 +22,8 @@ _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
 _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pth")
 
 
-def subject_of(folder: Path, run: Run, source: Source) -> Subject:
-    """Open an export for scoring. Refuse one that is altered, or not of what the run holds."""
+def export_as_subject(folder: Path, run: Run, source: Source) -> Subject:
+    """Open an export for scoring. Refuse one that is altered, or older than the run's work."""
     record = read_record(folder)
     refuse_outdated(folder, record, run)
     _refuse_altered(folder, record, source)
@@ -53,7 +53,7 @@ def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
 
     Users may edit a chat template or the generation settings, since no score depends on those.
     """
-    editable = {SOURCE_CARD, *source.companions()} - _TOKENIZER_FILES
+    editable = {SOURCE_CARD, *source.side_files()} - _TOKENIZER_FILES
     checksums = {
         name: checksum
         for name, checksum in record["files"].items()
@@ -72,7 +72,7 @@ def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
         )
 
 
-def keep(trial: Trial, run_or_sweep: Path, max_kl: float | None) -> Trial:
+def store_score(trial: Trial, run_or_sweep: Path, max_kl: float | None) -> Trial:
     """Store a score with its gate's limit, and return it. With no gate, an earlier limit stays."""
     if max_kl is None:
         earlier = read_trial(run_or_sweep / trial.file)

@@ -132,10 +132,11 @@ def _remedies(
 ) -> list[str]:
     """List the flags that would lower the KL, and that the same command would accept.
 
-    Most of them keep the export's name, so they need --overwrite. That keeps the calibration.
+    Most of those flags leave the export's name unchanged, so they need --overwrite, which doesn't
+    discard the calibration.
     """
     plan = scored.plan if isinstance(scored, Export) else scored
-    request = _request_like(scored)
+    request = _equivalent_request(scored)
 
     def accepts(**changes: Any) -> bool:
         if request is None:
@@ -165,7 +166,7 @@ def _remedies(
     return remedies
 
 
-def _request_like(scored: Export | Plan) -> Request | None:
+def _equivalent_request(scored: Export | Plan) -> Request | None:
     """Return a request for the same target, recipe, smoothing and group size as was scored.
 
     Return None if the recipe is a plugin's, which this command has not loaded.

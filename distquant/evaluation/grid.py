@@ -64,7 +64,7 @@ class Point:
         recipe = RECIPES[self.recipe]
         method = rounding_method(self.config.rounding or recipe.rounding)
         settings = self.settings
-        if settings["head"] is None:  # Stored sweeps have keys that were made without it.
+        if settings["head"] is None:  # Stored sweeps have keys that were made without this option.
             del settings["head"]
         inputs = [
             _calibration_settings(self.config),
@@ -77,7 +77,7 @@ class Point:
         return content_digest(without_folders(inputs))[:12]
 
 
-def calibrations_of(config: SweepConfig) -> dict[str, list[Point]]:
+def points_by_calibration(config: SweepConfig) -> dict[str, list[Point]]:
     """Group a sweep's points, in order, by the name of their calibration's run folder."""
     default_rounding = default_rounding_in(Path(config.out))
     points_by_folder: dict[str, list[Point]] = {}
@@ -104,7 +104,7 @@ def _points(config: SweepConfig) -> Iterator[Point]:
             yield Point(next(numbers), replace(base, **chosen), varied=tuple(grid))
 
 
-def texts_of(config: SweepConfig) -> list[EvalText]:
+def eval_text_options(config: SweepConfig) -> list[EvalText]:
     """Return the options of a sweep's test texts. Each inherits the sweep's `cache_dir`."""
     return [replace(text, cache_dir=text.cache_dir or config.cache_dir) for text in config.eval]
 

@@ -16,7 +16,7 @@ from distquant.store.calibration import (
     check_variety,
     stored_calibration,
 )
-from distquant.store.claim import check_claim, claim, open_runs_model, with_weights
+from distquant.store.claim import check_claim, claim, open_model_of_run, with_weights
 from distquant.store.run import Run
 from distquant.writers.request import CheckedRequest, check_requests
 
@@ -51,7 +51,7 @@ def open_trials(
 
 def reopen_for_trials(run: Run, moved_model: str | None) -> CheckedJob:
     """Return a job that plans more trials from the calibration that a run has stored."""
-    source = open_runs_model(run, moved_model)
+    source = open_model_of_run(run, moved_model)
     calibration = stored_calibration(run, source, []) if run.calibration else None
     return CheckedJob(run, source, calibration, overwrite=False, numbers=NumberOptions())
 

@@ -99,7 +99,7 @@ def _mean_window(scores: tuple[WindowScore, ...]) -> WindowScore:
     )
 
 
-def ranked(trials: list[Trial]) -> dict[tuple[str, str], list[Replicates]]:
+def rank_trials(trials: list[Trial]) -> dict[tuple[str, str], list[Replicates]]:
     """Group the scored trials by (model, text), and rank each group's rows by KL, lowest first.
 
     Each KL is measured from that model's own float version, so models are never ranked together.
@@ -133,7 +133,7 @@ def _replicate_key(trial: Trial) -> Hashable:
     return plan, layer_choices, shared_options
 
 
-def best_of(rows: list[Replicates]) -> Replicates | None:
+def find_best_row(rows: list[Replicates]) -> Replicates | None:
     """Return the first of the ranked rows that is quantized and up to date, if there is one."""
     contenders = _contenders(rows)
     return contenders[0] if contenders else None

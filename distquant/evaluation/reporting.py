@@ -16,10 +16,16 @@ from distquant.evaluation import facts
 from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.runs import check_intact, finished_results
 from distquant.model.source import Source
-from distquant.store.claim import open_runs_model
-from distquant.store.run import Run, arithmetic_of, reading_run
+from distquant.store.claim import open_model_of_run
+from distquant.store.run import Run, current_arithmetic, reading_run
 from distquant.store.sweep_folder import SweepFolder, is_sweep
-from distquant.store.trials import Trial, comparable, latest, stored_trials, trial_of_result
+from distquant.store.trials import (
+    Trial,
+    make_comparable,
+    newest_scores,
+    stored_trials,
+    trial_of_result,
+)
 
 JOINED_REPORT = "distquant-report"
 
@@ -43,16 +49,18 @@ def report(config: ReportConfig) -> Path:
         else:
             with reading_run(folder) as run:
                 trials += _trials_of_run(run, config)
-    write_report(out, comparable(latest(trials)))
+    write_report(out, make_comparable(newest_scores(trials)))
     return out / REPORT_PAGE
 
 
 def _trials_of_run(run: Run, config: ReportConfig) -> list[Trial]:
     """Describe a run's results as trials: one for each text scored, or else one with no score."""
     results = finished_results(run)
-    source = open_runs_model(run, config.model)
+    source = open_model_of_run(run, config.model)
     run_facts = facts.of_run(run) | _last_command(run)
-    scores = latest([trial for trial in stored_trials(run.folder) if trial.is_of(run)])
+    scores = newest_scores(
+        [trial for trial in stored_trials(run.folder) if trial.is_current_in(run)]
+    )
 
     trials = []
     for result in results:
@@ -92,7 +100,7 @@ def _add_site_errors(
         check_intact(run, [result_file(name, index) for index in blocks])
         result = run.results[name]
         # Measuring smooths each block again, which wouldn't give an earlier release's scales.
-        if result.arithmetic == arithmetic_of(result.plan):
+        if result.arithmetic == current_arithmetic(result.plan):
             readers.append(Unwritten(result.plan, name, diagnoses=True))
 
     with Supervisor(config, source.arch.blocks) as workers:

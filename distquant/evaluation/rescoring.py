@@ -17,7 +17,7 @@ from distquant.evaluation.sweeps import new_trial, with_scores
 from distquant.evaluation.texts import stored_or_read_text, text_key
 from distquant.pipeline.export_folder import changes_since, read_record
 from distquant.quant.plan import Plan
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.run import Run, writing_run
 from distquant.store.sweep_folder import SweepFolder, is_sweep, sweep_holding, writing_sweep
 from distquant.store.texts import Text, save_text
@@ -50,8 +50,8 @@ def evaluate(config: EvalConfig) -> Scores | list[Scores]:
             trials = trials_of_one_model(trials, config.model)
 
         scores = []
-        for run, runs_trials in trials_by_run(sweep_folder, trials):
-            scores += _score_on_new_text(sweep_folder, run, runs_trials, config)
+        for run, trials_in_run in trials_by_run(sweep_folder, trials):
+            scores += _score_on_new_text(sweep_folder, run, trials_in_run, config)
         write_report(sweep_folder.folder, sweep_folder.table())
     return scores[0] if is_export else scores
 
@@ -70,7 +70,7 @@ def _trials_behind_export(
     current = [
         trial
         for trial in same_plan
-        if trial.is_of(runs[trial.run]) and not changes_since(record, runs[trial.run])
+        if trial.is_current_in(runs[trial.run]) and not changes_since(record, runs[trial.run])
     ]
     if same_plan and not current:
         exports.refuse_outdated(folder, record, runs[same_plan[0].run])
@@ -83,7 +83,7 @@ def _score_on_new_text(
     """Score one run's trials on the config's text, or the export that it names, and gate them."""
     path = Path(config.run)
     options = group(config, DataOptions)
-    source = open_runs_model(run, config.model or moved_model(run, trials[0]))
+    source = open_model_of_run(run, config.model or moved_model(run, trials[0]))
     text = stored_or_read_text(sweep_folder.folder, options, source, config.trust_remote_code)
     save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))
 
@@ -140,7 +140,9 @@ def trials_by_run(
     has_current_trials = False
     for folder in dict.fromkeys(trial.run for trial in trials):
         with writing_run(sweep_folder.folder / folder) as run:
-            current = [trial for trial in trials if trial.run == folder and trial.is_of(run)]
+            current = [
+                trial for trial in trials if trial.run == folder and trial.is_current_in(run)
+            ]
             if current:
                 has_current_trials = True
                 yield run, current
@@ -166,10 +168,10 @@ def score_export(
     """Score the files that were exported from a trial, and keep the score in the sweep."""
     run = reference.run
     assert run is not None
-    subject = exports.subject_of(folder, run, reference.source)
+    subject = exports.export_as_subject(folder, run, reference.source)
     ((new_score,),) = score([subject], [text], reference)
     new_score = replace(new_score, facts=facts.of_run(run) | new_score.facts)
-    return exports.keep(
+    return exports.store_score(
         follow_up_trial(sweep_folder, run, trial).with_score(new_score), sweep_folder.folder, max_kl
     )
 

@@ -18,7 +18,7 @@ from distquant.model.source import Source
 from distquant.pipeline.export_folder import Record, changes_since, read_record
 from distquant.quant.figures import Figures
 from distquant.quant.plan import Plan
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.run import Run, is_run, reading_run
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text
@@ -68,9 +68,9 @@ def evaluate(config: EvalConfig) -> Scores:
 
     with reading_run(folder) as run:
         result, export_folders = _choose_what_to_score(run, config.recipe)
-        source = open_runs_model(run, config.model)
+        source = open_model_of_run(run, config.model)
         text = read_text(group(config, DataOptions), source, config.trust_remote_code)
-        subjects = [exports.subject_of(export, run, source) for export in export_folders]
+        subjects = [exports.export_as_subject(export, run, source) for export in export_folders]
         if not subjects:
             subjects = [_subject_of_result(run, result, source)]
         with Supervisor(config, source.arch.blocks) as workers:
@@ -90,7 +90,7 @@ def score_in_run(
     trials = []
     for subject, (text_score,) in zip(subjects, score(subjects, [text], reference), strict=True):
         trial = trial_of_result(run, subject.reader.plan).with_score(text_score)
-        trials.append(exports.keep(trial, run.folder, max_kl))
+        trials.append(exports.store_score(trial, run.folder, max_kl))
         if isinstance(subject.reader, Written):
             exports.show_on_card(subject.reader.folder, run.folder)
 
@@ -139,7 +139,8 @@ def _choose_what_to_score(run: Run, choice: str | None) -> tuple[str, list[Path]
     """Return the result that --recipe names, and the folders of its exports that are to be scored.
 
     `choice` is the value of --recipe. It may be a recipe or a result's name, which stand for all
-    that result's exports. It may also be TARGET:RECIPE or an export's name, which narrow them.
+    that result's exports. It may also be TARGET:RECIPE or an export's name, which selects only the
+    matching exports.
     """
     records = _export_records(run)
     named_records = {
@@ -166,7 +167,7 @@ def _choose_what_to_score(run: Run, choice: str | None) -> tuple[str, list[Path]
             current.append(folder)
 
     if not current:
-        return result, outdated  # Opening these refuses them, and says why.
+        return result, outdated  # Opening these exports will refuse them, and say why.
     for folder in outdated:
         log.warning("%s is left from the run's earlier work, and is not scored.", folder)
     return result, current

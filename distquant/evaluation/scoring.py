@@ -17,7 +17,7 @@ from distquant.engine.pool import Supervisor
 from distquant.evaluation import facts
 from distquant.evaluation.texts import calibration_overlaps
 from distquant.model.source import Source
-from distquant.quant.figures import WindowScore, figures_of
+from distquant.quant.figures import WindowScore, average_windows
 from distquant.quant.plan import Plan
 from distquant.store.result import export_bytes
 from distquant.store.run import Run
@@ -61,7 +61,7 @@ def score(
     source = reference.source
     readers = []
     for subject in subjects:
-        readers += _readers_of(subject)
+        readers += _subject_readers(subject)
 
     # The texts are scored end to end, so each has a slice of the measured windows.
     batches = []
@@ -80,7 +80,7 @@ def score(
         folder = run.folder if run else Path(stack.enter_context(TemporaryDirectory()))
         measured = measure(readers, batches, source, folder, reference.workers)
         for subject in subjects:
-            measurements = [next(measured) for _ in _readers_of(subject)]
+            measurements = [next(measured) for _ in _subject_readers(subject)]
             scores = []
             for text, windows in zip(texts, window_slices, strict=True):
                 blank = _blank_score(subject, text, overlaps.get(text.digest), reference)
@@ -96,7 +96,7 @@ def has_decode_figures(plan: Plan) -> bool:
     return while_decoding(plan) != plan
 
 
-def _readers_of(subject: Subject) -> list[Reader]:
+def _subject_readers(subject: Subject) -> list[Reader]:
     """Return the subject's reader, followed by one for decoding if that would score differently."""
     if has_decode_figures(subject.reader.plan):
         return [subject.reader, replace(subject.reader, decoding=True)]
@@ -145,7 +145,7 @@ def _with_outcome(
         if measured.failure:
             return replace(blank, error=measured.failure)
 
-    figures = [figures_of(m.windows[windows], subject.size_bytes) for m in measurements]
+    figures = [average_windows(m.windows[windows], subject.size_bytes) for m in measurements]
     if None in figures:
         return replace(blank, error=_describe_overflow(subject, prefill.windows[windows], source))
     return replace(

@@ -33,9 +33,11 @@ def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
         text = stored_or_read_text(run.folder, options, source, config.trust_remote_code)
         finished = job.quantize_into(run, source, config)
 
-    source = finished.source  # This one has the weights, even if they had to be downloaded.
+    source = finished.source  # The job's source has the weights, even if they had to be downloaded.
     with reading_run(folder) as run, Supervisor(config, source.arch.blocks) as workers:
-        subjects = [exports.subject_of(export.folder, run, source) for export in finished.written]
+        subjects = [
+            exports.export_as_subject(export.folder, run, source) for export in finished.written
+        ]
         reference = Reference(source, run, workers, as_command("quantize", config))
         return finished, score_in_run(subjects, text, reference, config.max_kl)
 

@@ -9,7 +9,7 @@ from distquant import data
 from distquant.base.paths import statistics_file
 from distquant.config import EvalText, SweepConfig
 from distquant.errors import UserError
-from distquant.evaluation.grid import Point, calibrations_of, texts_of
+from distquant.evaluation.grid import Point, eval_text_options, points_by_calibration
 from distquant.evaluation.planning import is_stored
 from distquant.evaluation.sweeps import calibration_folder, done_points
 from distquant.pipeline.default_rounding import is_slow_by_default
@@ -40,10 +40,12 @@ def check_trials(config: SweepConfig, gpus: int) -> dict[str, list[CheckedPoint]
 
     The sweep is refused only if every trial would fail.
     """
-    for text in texts_of(config):
+    for text in eval_text_options(config):
         data.check_sources(text)
 
-    checked = {key: _check_points(points, gpus) for key, points in calibrations_of(config).items()}
+    checked = {
+        key: _check_points(points, gpus) for key, points in points_by_calibration(config).items()
+    }
     outcomes = [outcome for points in checked.values() for _, outcome in points]
     if all(isinstance(outcome, str) for outcome in outcomes):
         raise UserError(f"Every trial would fail. {outcomes[0]}")
@@ -53,7 +55,7 @@ def check_trials(config: SweepConfig, gpus: int) -> dict[str, list[CheckedPoint]
 def describe_dry_run(config: SweepConfig) -> str:
     """Return the text that `sweep --dry-run` prints."""
     gpus = planned_gpus(config)
-    texts = texts_of(config)
+    texts = eval_text_options(config)
     sweep_folder = SweepFolder(Path(config.out))
     checked = check_trials(config, gpus)
     scored_keys = done_points(sweep_folder.table())
@@ -75,8 +77,8 @@ def describe_dry_run(config: SweepConfig) -> str:
     all_points.sort(key=lambda pair: pair[0].number)
     done_count = sum(is_done(point) for point, _ in all_points)
     lines = [
-        f"{_counted(len(all_points), 'trial')} before duplicates are dropped, from "
-        f"{_counted(len(checked), 'calibration')}, on {_counted(len(texts), 'test text')}. "
+        f"{_with_noun(len(all_points), 'trial')} before duplicates are dropped, from "
+        f"{_with_noun(len(checked), 'calibration')}, on {_with_noun(len(texts), 'test text')}. "
         f"{done_count} are done."
     ]
     if remaining:
@@ -142,11 +144,11 @@ def _describe_remaining(remaining: list[_RemainingWork], gpus: int) -> str:
     seconds = sum(work.seconds for work in remaining)
     hardware = "H100s" if gpus else "these cores"
     return (
-        f"The rest take {_counted(calibrations, 'new calibration')}, {decimal(disk_bytes)} of "
+        f"The rest take {_with_noun(calibrations, 'new calibration')}, {decimal(disk_bytes)} of "
         f"disk, and about {duration(seconds)} on {hardware}."
     )
 
 
-def _counted(count: int, noun: str) -> str:
+def _with_noun(count: int, noun: str) -> str:
     """Write a count with its noun, as in `1 trial` or `3 trials`."""
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -18,7 +18,12 @@ from distquant.engine.jobs.readers import Unwritten
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import facts
-from distquant.evaluation.grid import Point, calibrations_of, texts_of, without_folders
+from distquant.evaluation.grid import (
+    Point,
+    eval_text_options,
+    points_by_calibration,
+    without_folders,
+)
 from distquant.evaluation.planning import TrialRequest, is_stored, open_trials, plan_trials
 from distquant.evaluation.report import write_report
 from distquant.evaluation.scoring import Reference, Subject, has_decode_figures, score
@@ -28,10 +33,10 @@ from distquant.quant.plan import Plan
 from distquant.store.calibration import calibration_for, save_inputs
 from distquant.store.claim import calibration_changes, model_changes, open_for_run, pinned_commit
 from distquant.store.provenance import Provenance, differences
-from distquant.store.run import Run, arithmetic_of, content_digest, is_run, writing_run
+from distquant.store.run import Run, content_digest, current_arithmetic, is_run, writing_run
 from distquant.store.sweep_folder import SweepFolder, writing_sweep
 from distquant.store.texts import Text, save_text
-from distquant.store.trials import Options, Trial, unscored
+from distquant.store.trials import Options, Trial, unscored_trial
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +48,11 @@ def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
 
     Return every trial in the folder, and whether any trial of this job has a score.
     """
-    calibrations = calibrations_of(config)
+    calibrations = points_by_calibration(config)
     score_keys = []
     for points in calibrations.values():
         for point in points:
-            score_keys += [point.key(text) for text in texts_of(config)]
+            score_keys += [point.key(text) for text in eval_text_options(config)]
 
     part, part_count = map(int, (config.part or "1/1").split("/"))
     keys_of_part = list(calibrations)[part - 1 :: part_count]
@@ -65,7 +70,8 @@ def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
                     if _score_points(config, sweep_folder, run, points, grid_number):
                         succeeded = True
                 except UserError as error:
-                    # A fault of the model, the text or the workers fails all that share them.
+                    # A fault in the model, the text or the workers fails every point of this
+                    # calibration.
                     if len(calibrations) == 1:
                         raise
                     for point in points:
@@ -85,7 +91,7 @@ def prepare(config: SweepConfig) -> int:
     prepared = 0
     refusals = []
     with writing_sweep(Path(config.out)) as sweep_folder:
-        for key, points in calibrations_of(config).items():
+        for key, points in points_by_calibration(config).items():
             folder = sweep_folder.folder / calibration_folder(sweep_folder, key, points[0].config)
             with writing_run(folder) as run:
                 job, requests, _ = _open_points(config, sweep_folder, run, points)
@@ -206,13 +212,13 @@ def _open_points(
     """
     source = open_for_run(run, points[0].config)
     Supervisor(config, source.arch.blocks)  # This checks the workers' options, and starts none.
-    text_options = texts_of(config)
+    text_options = eval_text_options(config)
     texts = [
         stored_or_read_text(sweep_folder.folder, options, source, config.trust_remote_code)
         for options in text_options
     ]
 
-    run.default_rounding = sweep_folder.default_rounding  # A sweep's new runs round as its old do.
+    run.default_rounding = sweep_folder.default_rounding  # All of a sweep's runs share this.
     job, requests = open_trials(run, source, [point.config for point in points])
     for options, text in zip(text_options, texts, strict=True):
         save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))
@@ -234,7 +240,7 @@ def _score_points(
                 continue
             (sweep_folder.folder / _failed_trial(point).file).unlink(missing_ok=True)
             trial = new_trial(sweep_folder, run, plan, point.options, point.settings)
-            for text_number, options in enumerate(texts_of(config)):
+            for text_number, options in enumerate(eval_text_options(config)):
                 order = [grid_number, point.number, text_number]
                 on_this_text = replace(trial, order=order, points=[point.key(options)])
                 to_score.append((on_this_text, texts[text_number]))
@@ -266,11 +272,11 @@ def new_trial(
     `options` are what its row in the table shows, and `settings` are what makes its plan again.
     """
     folder = str(run.folder.relative_to(sweep_folder.folder))
-    trial = replace(unscored(run, plan, options), settings=settings, run=folder)
+    trial = replace(unscored_trial(run, plan, options), settings=settings, run=folder)
     if is_stored(plan):
         return trial
     # A plan whose blocks aren't stored is rounded as it is scored, and so by today's rules.
-    return replace(trial, arithmetic=arithmetic_of(plan))
+    return replace(trial, arithmetic=current_arithmetic(plan))
 
 
 def with_scores(
@@ -292,7 +298,8 @@ def with_scores(
     for key, trial in trials.items():
         if not trial.figures:
             unscored_by_name.setdefault(trial.name, []).append(trial)
-        elif trial != stored[key]:  # It has gained a point, or a new name for its model or text.
+        # The trial has gained a point, or a new name for its model or text.
+        elif trial != stored[key]:
             sweep_folder.save(trial)
 
     # A plan is rounded once for all its texts, so trials that lack the same texts go together.
@@ -315,7 +322,7 @@ def _merge_with_stored(
 ) -> dict[_ScoreKey, Trial]:
     """Return one trial for each name and text: the stored one if it can serve, or else the new one.
 
-    Each lists all the points that came to it.
+    Each trial lists all the points that resolve to it.
     """
     merged: dict[_ScoreKey, Trial] = {}
     for trial, text in to_score:
@@ -334,7 +341,7 @@ def _is_reusable(trial: Trial, reference: Reference) -> bool:
     run = reference.run
     if trial.files:  # This is the score of an export's files.
         return False
-    if not (trial.figures and trial.plan and run and run.model and trial.is_of(run)):
+    if not (trial.figures and trial.plan and run and run.model and trial.is_current_in(run)):
         return False
     # Earlier releases scored no decoding in a sweep, and never computed in an export's own type.
     is_from_earlier_release = trial.scored_text is None

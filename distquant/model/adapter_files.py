@@ -7,7 +7,7 @@ from typing import Any
 
 from distquant.base.files import read_json, write_json
 from distquant.errors import UserError
-from distquant.model.companions import belongs_to_tokenizer, companions
+from distquant.model.side_files import belongs_to_tokenizer, side_files
 
 _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -24,8 +24,8 @@ def trained_files(adapter: Path, base: Path) -> Path:
     The adapter's files replace the base's. If training added tokens that end a text, the generation
     settings list those too. The folder lasts as long as the process.
     """
-    adapter_files = companions(adapter)
-    base_files = companions(base)
+    adapter_files = side_files(adapter)
+    base_files = side_files(base)
     files = {
         name: path for name, path in base_files.items() if not _is_superseded(name, adapter_files)
     }
@@ -86,8 +86,8 @@ def _holds_vocabulary(name: str) -> bool:
 def _trained_stop_tokens(adapter: Path, base: Path, files: Files, base_files: Files) -> list[int]:
     """List the ids of the tokens that training made into ends of a text.
 
-    A trainer records them in the tokenizer or in config.json. `generate` reads neither, so it would
-    run on past them.
+    A trainer records those ids in the tokenizer or in config.json. `generate` reads neither, so it
+    would not stop at such a token.
     """
     stops = []
     end_token = _end_token(files)

@@ -11,7 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.formats.adapter import SAVE_AGAIN, Adapter, MergedRead, match_to_base, merged
+from distquant.model.formats.adapter import (
+    SAVE_AGAIN,
+    Adapter,
+    MergedRead,
+    match_to_base,
+    merge_adapter,
+)
 from distquant.model.formats.adapter_settings import ADAPTER_CONFIG
 from distquant.model.formats.checkpoint import ALL_ROWS, Checkpoint, Stored, file_reads
 from distquant.model.formats.hub import Location, fetch_tensor, locate_base
@@ -102,7 +108,7 @@ def apply_adapter(
     base_names = match_to_base(adapter, base, name_on_disk)
     _check_selected(adapter, base_names, arch)
     _check_complete(adapter, base_names, base, skeleton, arch)
-    return merged(adapter, base, base_names, arch.family.transposed)
+    return merge_adapter(adapter, base, base_names, arch.family.transposed)
 
 
 def is_merged_already(location: Location, adapted_tensors: Checkpoint) -> bool:

@@ -100,7 +100,7 @@ def expert_layers(block: Any, form: ExpertsForm) -> dict[str, Linear]:
 
 @dataclass(frozen=True)
 class Routed:
-    """A chunk of experts that run as one batched product, and the tokens that each is given.
+    """A chunk of experts that run as one batched product, and the tokens that each expert is given.
 
     Every expert is padded to the same number of rows by repeating its last, which changes no
     maximum.
@@ -113,7 +113,7 @@ class Routed:
     real: Tensor  # [experts, rows]: False where a row is padding
 
     @property
-    def some(self) -> ExpertIndex:
+    def stack_index(self) -> ExpertIndex:
         """An index of these experts in a stack. For one expert it is a slice, to copy nothing."""
         if len(self.numbers) > 1:
             return self.experts
@@ -136,7 +136,7 @@ class StackedLinear(nn.Module):
         self.product = product
 
     def forward(self, rows: Tensor, routed: Routed) -> Tensor:
-        return self.product(rows, routed.some)
+        return self.product(rows, routed.stack_index)
 
 
 class Experts(nn.Module):

@@ -89,7 +89,7 @@ class Family:
     transposed: bool = False  # The weights are stored as [in, out]. Tracing fills this in.
     added: bool = False  # The table is not built in: tracing or `register_family` made it.
 
-    def module_of(self, role: str) -> str:
+    def module_with_role(self, role: str) -> str:
         """Return the name of the linear module that holds the layer with this role."""
         return next(module for module, roles in self.linears.items() if role in roles)
 
@@ -265,7 +265,7 @@ FAMILIES: dict[str, Family | Callable[[Any], Family] | Corrections] = {
 }
 
 
-def family_of(config: Any) -> Family | Corrections:
+def find_family(config: Any) -> Family | Corrections:
     """Return the table for a parsed config or, if it has none, the corrections to its tracing."""
     entry = FAMILIES.get(config.model_type, Corrections())
     return entry(config) if callable(entry) else entry

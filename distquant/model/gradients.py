@@ -38,9 +38,9 @@ class Tap:
     routed: Routed | None = None
 
     @property
-    def some(self) -> ExpertIndex:
+    def stack_index(self) -> ExpertIndex:
         """An index of this tap's experts in a stack. For a dense layer it selects everything."""
-        return self.routed.some if self.routed else ...
+        return self.routed.stack_index if self.routed else ...
 
 
 Taps = dict[str, list[Tap]]  # by the layer's role
@@ -98,9 +98,14 @@ def head_gradients(
 
 
 def block_gradients(
-    runner: Runner, block: nn.Module, index: int, states: States, after: States, dtype: torch.dtype
+    runner: Runner,
+    block: nn.Module,
+    index: int,
+    states: States,
+    output_gradients: States,
+    dtype: torch.dtype,
 ) -> tuple[States, Taps]:
-    """Run a block forward on `states`, and backward on `after`, the gradients at its output.
+    """Run a block forward on `states`, and then backward from the gradients at its output.
 
     Return the gradients at the block's input, and the taps of each of its linear layers.
     """
@@ -113,17 +118,19 @@ def block_gradients(
         # The block gets copies, since it may write into its input.
         copies = {key: leaf.clone() for key, leaf in leaves.items()}
         outputs = runner.run(block, index, states | copies, dtype)
-        del copies  # Only those that the backward pass needs should stay in memory.
+        del copies  # Autograd keeps the copies that it needs, and the rest are freed.
 
-    keys = [key for key in after if outputs[key].requires_grad]
-    before = _backpropagate([outputs[key] for key in keys], [after[key] for key in keys], leaves)
+    keys = [key for key in output_gradients if outputs[key].requires_grad]
+    before = _backpropagate(
+        [outputs[key] for key in keys], [output_gradients[key] for key in keys], leaves
+    )
     return before, taps
 
 
 def _tap_when_gradients_arrive(
     taps: Taps, linears: list[Linear], _module: nn.Module, args: tuple[Any, ...], output: Tensor
 ) -> None:
-    """Arrange that the backward pass adds a tap for each of a module's layers. A forward hook."""
+    """Make the backward pass add a tap for each of a module's layers. This is a forward hook."""
     inputs = args[0].detach()
     routed = args[1] if len(args) > 1 else None  # Only a stacked layer has this argument.
 

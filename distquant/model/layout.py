@@ -38,7 +38,7 @@ class Linear:
     @property
     def keys(self) -> tuple[str, ...]:
         """The key of each matrix in our files: the role, numbered for each expert if stacked."""
-        return numbered(self.role, self.experts)
+        return expert_names(self.role, self.experts)
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class BlockLayout:
 
     def site_keys(self, site: Site) -> tuple[str, ...]:
         """Return the keys of a site's statistics: its name, or a numbered one for each expert."""
-        return numbered(site.name, self.experts)
+        return expert_names(site.name, self.experts)
 
     def module_to_hook(self, site: Site) -> str:
         """Return the name of a module on which a hook sees all of a site's input.
@@ -196,7 +196,7 @@ class BlockLayout:
         separate: Tensors = {}
         for name, tensor in tensors.items():
             if "*" in name:
-                separate.update(zip(numbered(name, self.experts), tensor.unbind(), strict=True))
+                separate.update(zip(expert_names(name, self.experts), tensor.unbind(), strict=True))
             else:
                 separate[name] = tensor
         return separate
@@ -240,14 +240,14 @@ def unfuse(linears: list[Linear], fused: Tensor) -> list[Tensor]:
 
 
 @cache
-def numbered(name: str, experts: int) -> tuple[str, ...]:
-    """Return a name once for each expert, with its number for the `*`, or once if it has no `*`."""
+def expert_names(name: str, experts: int) -> tuple[str, ...]:
+    """List a name for each expert, with the expert's number for the `*`. No `*` gives one name."""
     if "*" not in name:
         return (name,)
     return tuple(name.replace("*", str(expert)) for expert in range(experts))
 
 
-def keyed(linears: Collection[Linear]) -> dict[str, Linear]:
+def layers_by_key(linears: Collection[Linear]) -> dict[str, Linear]:
     """Map the key of each matrix of these layers to its layer, in order of the experts."""
     most_matrices = max((len(linear.keys) for linear in linears), default=0)
     layer_by_key = {}

@@ -50,7 +50,7 @@ class DiskNames:
     # This maps the model's names for tensors, and for the modules above them, to those on disk.
     renamed: dict[str, str] = field(default_factory=dict)
     # These stacks of experts, such as `down_proj`, are published as the transposes of the model's.
-    turned: frozenset[str] = frozenset()
+    transposed_stacks: frozenset[str] = frozenset()
 
     def of(self, name: str) -> str:
         """Return a model's name as it is on disk, by replacing its longest renamed prefix."""
@@ -61,7 +61,7 @@ class DiskNames:
 
     def is_transposed(self, form: ExpertsForm, stack: str) -> bool:
         """Return whether a stack of experts is [experts, in, out] on disk."""
-        return form.transposed != (stack.rpartition(".")[2] in self.turned)
+        return form.transposed != (stack.rpartition(".")[2] in self.transposed_stacks)
 
 
 @dataclass(frozen=True)
@@ -341,8 +341,8 @@ def _with_module_names(disk_names: dict[str, str], arch: Architecture) -> dict[s
             disk_name = disk_names.get(name, "")
             if name.rpartition(".")[2] != disk_name.rpartition(".")[2]:
                 continue
-            # The tensor's own module always corresponds. Those further up, as far as the block,
-            # do so only if both names have as many levels within the block.
+            # The tensor's own module always corresponds. The modules above it, as far as the block,
+            # correspond only if both names have as many levels within the block.
             depth = name_in_block.count(".") + 1
             has_same_depth = disk_name.rsplit(".", depth)[0].endswith(f".{index}")
             levels = depth if has_same_depth else 1

@@ -42,7 +42,7 @@ from distquant.model.rotation import check_rotatable
 from distquant.model.skeleton import build_skeleton, kept_in_float32, read_config
 from distquant.model.source import Source
 from distquant.model.task import generates
-from distquant.model.tracing import architecture_of
+from distquant.model.tracing import load_or_trace_architecture
 from distquant.model.vision import LANGUAGE_MODELS, split_checkpoint
 
 log = logging.getLogger(__name__)
@@ -74,8 +74,8 @@ class _Tensors:
     """A checkpoint's tensors, sorted as the fields of a `Source` hold them."""
 
     checkpoint: Checkpoint
-    carried: Checkpoint = field(default_factory=dict)
-    extras: Checkpoint = field(default_factory=dict)
+    tower_tensors: Checkpoint = field(default_factory=dict)
+    unused_tensors: Checkpoint = field(default_factory=dict)
     names: DiskNames = field(default_factory=DiskNames)
     tied: bool = False
     adapter_digest: str | None = None
@@ -100,7 +100,7 @@ def open_source(
     if rotate:
         check_rotatable(model.skeleton, model.arch)
     source = _with_tensors(model, dtype, weights, to_quantize)
-    return _rotated(source) if rotate else source
+    return _with_rotation(source) if rotate else source
 
 
 def _read_small_files(location: Location, layout: dict[str, Any] | None) -> _Model:
@@ -133,7 +133,7 @@ def _build_and_lay_out(
     """Return the model's skeleton, which has no weights, and its architecture."""
     # A 16-bit skeleton shows which tensors transformers keeps in float32.
     skeleton = build_skeleton(config_json, torch.bfloat16)
-    return skeleton, architecture_of(config_json, skeleton, layout)
+    return skeleton, load_or_trace_architecture(config_json, skeleton, layout)
 
 
 def _with_tensors(model: _Model, dtype: str, download: bool, to_quantize: bool) -> Source:
@@ -159,7 +159,7 @@ def _with_tensors(model: _Model, dtype: str, download: bool, to_quantize: bool) 
     name = location.weights.name
     checkpoint = check_tensors(tensors.checkpoint, model.skeleton, model.arch, name)
     stored_dtype = _stored_dtype(checkpoint, model.arch)
-    all_tensors = checkpoint | tensors.carried | tensors.extras
+    all_tensors = checkpoint | tensors.tower_tensors | tensors.unused_tensors
     return Source(
         location=location,
         config_json=model.config_json,
@@ -168,8 +168,8 @@ def _with_tensors(model: _Model, dtype: str, download: bool, to_quantize: bool) 
         checkpoint=checkpoint,
         dtype=stored_dtype if dtype == "auto" else getattr(torch, dtype),
         tied=tensors.tied,
-        carried=tensors.carried,
-        extras=tensors.extras,
+        tower_tensors=tensors.tower_tensors,
+        unused_tensors=tensors.unused_tensors,
         generates=is_generator,
         names=tensors.names,
         float32=_float32_tensors(model, all_tensors, stored_dtype),
@@ -199,7 +199,7 @@ def _list_tensors(model: _Model, download: bool, to_quantize: bool) -> _Tensors:
             location.name,
         )
     tensors = _sort_by_use(model, checkpoint)
-    check_own_tensors(model.config_json, tensors.extras, location.name)
+    check_own_tensors(model.config_json, tensors.unused_tensors, location.name)
     return tensors
 
 
@@ -238,8 +238,10 @@ def _sort_by_use(model: _Model, checkpoint: Checkpoint) -> _Tensors:
 
     by_use = sort_tensors(checkpoint, model.skeleton, model.arch)
     if model.arch.towers:
-        return _Tensors(by_use.language_model, carried=by_use.others, names=by_use.names)
-    return _Tensors(by_use.language_model, carried=tower, extras=by_use.others, names=by_use.names)
+        return _Tensors(by_use.language_model, tower_tensors=by_use.others, names=by_use.names)
+    return _Tensors(
+        by_use.language_model, tower_tensors=tower, unused_tensors=by_use.others, names=by_use.names
+    )
 
 
 def _merge_if_needed(model: _Model, adapter: Adapter, base: _Tensors) -> _Tensors:
@@ -249,7 +251,9 @@ def _merge_if_needed(model: _Model, adapter: Adapter, base: _Tensors) -> _Tensor
         return replace(base, adapter_digest=adapter.digest)  # A config-only source has no values.
 
     trained = _merge_adapter(model, adapter, base)
-    if location.base is None and is_merged_already(location, trained.checkpoint | trained.carried):
+    if location.base is None and is_merged_already(
+        location, trained.checkpoint | trained.tower_tensors
+    ):
         log.info("The weights in %s hold its adapter already", location.name)
         return base
     log.info("Merging the LoRA adapter in %s, a tensor at a time", location.name)
@@ -266,17 +270,22 @@ def _merge_adapter(model: _Model, adapter: Adapter, base: _Tensors) -> _Tensors:
         adapter = adapter.with_grown_head(embedding, head, base.checkpoint[model.head_name])
 
     name_on_disk = base.names.of if family.added else family.stored_name
-    unmerged = base.checkpoint | base.carried
+    unmerged = base.checkpoint | base.tower_tensors
     merged = apply_adapter(adapter, unmerged, name_on_disk, model.skeleton, model.arch)
     checkpoint = {name: merged[name] for name in base.checkpoint}
-    carried = {name: merged[name] for name in base.carried}
+    tower_tensors = {name: merged[name] for name in base.tower_tensors}
 
     if stays_tied:
         if checkpoint[model.head_name] is base.checkpoint[model.head_name]:
-            del checkpoint[model.head_name]  # It must follow the embedding, which may have changed.
+            # The head must follow the embedding, which may have changed.
+            del checkpoint[model.head_name]
         stays_tied = _tie_head(checkpoint, model.arch)
     return replace(
-        base, checkpoint=checkpoint, carried=carried, tied=stays_tied, adapter_digest=adapter.digest
+        base,
+        checkpoint=checkpoint,
+        tower_tensors=tower_tensors,
+        tied=stays_tied,
+        adapter_digest=adapter.digest,
     )
 
 
@@ -317,7 +326,7 @@ def _float32_tensors(
     """Return the names of the tensors that stay in float32 in any job, such as a router's bias.
 
     In a 16-bit model they are those that its makers stored in float32. In a float32 model they are
-    those that transformers always loads so. A family that has a table has no such tensors.
+    those that transformers always loads in float32. A family that has a table has no such tensors.
     """
     if not model.arch.has_no_table:
         return frozenset()
@@ -327,14 +336,14 @@ def _float32_tensors(
     return frozenset(names)
 
 
-def _rotated(source: Source) -> Source:
+def _with_rotation(source: Source) -> Source:
     """Return a source whose reads give rotated weights.
 
     Its head is no longer tied, since rotation folds the final norm's weight into the head but not
     into the embedding.
     """
-    if source.extras or not source.generates:
-        affected = next(iter(source.extras), "this model")
+    if source.unused_tensors or not source.generates:
+        affected = next(iter(source.unused_tensors), "this model")
         raise UserError(
             f"--rotate would change the hidden states that {affected} takes or gives. Leave it out."
         )

@@ -35,12 +35,12 @@ _LLAMA_SITES = [
 
 def check_rotatable(skeleton: Any, arch: Architecture) -> None:
     """Refuse to rotate a model unless it has Llama's layers, data flow and plain RMSNorm."""
-    if _has_llamas_roles(arch.family) and _has_llamas_flow(arch) and _has_rms_norm(skeleton, arch):
+    if _has_llama_roles(arch.family) and _has_llama_flow(arch) and _has_rms_norm(skeleton, arch):
         return
     rotatable = [
         model_type
         for model_type, family in FAMILIES.items()
-        if isinstance(family, Family) and _has_llamas_roles(family)
+        if isinstance(family, Family) and _has_llama_roles(family)
     ]
     raise UserError(
         f"--rotate needs Llama's layers and its plain RMSNorm, as in {', '.join(rotatable)}, and "
@@ -155,12 +155,12 @@ def _role_and_input_norm(arch: Architecture, module: str) -> tuple[str | None, s
         if name_in_block == norm:
             return "norm", None
         for role in consumers:
-            if name_in_block == family.module_of(role):
+            if name_in_block == family.module_with_role(role):
                 return role, f"{family.blocks}.{index}.{norm}" if norm else None
     return None, None
 
 
-def _has_llamas_roles(family: Family) -> bool:
+def _has_llama_roles(family: Family) -> bool:
     """Return whether a table names only Llama's layers and norms, with nothing fused.
 
     Qwen3's norms of queries and keys may be there too, since they are not on the residual stream.
@@ -173,7 +173,7 @@ def _has_llamas_roles(family: Family) -> bool:
     )
 
 
-def _has_llamas_flow(arch: Architecture) -> bool:
+def _has_llama_flow(arch: Architecture) -> bool:
     """Return whether every block has Llama's sites, and nothing else that could touch them."""
     if arch.hands_on_a_tree:
         return False

@@ -33,20 +33,20 @@ RESIDENT_VALUES = 1 << 28
 class Runner(Stepper):
     """A `Stepper` for a source model, which also builds the blocks that it runs.
 
-    Hidden states live on `device`. Linear layers are spread over it and the `more` devices.
+    Hidden states live on `device`. Linear layers are spread over that and `more_devices`.
     """
 
-    def __init__(self, source: Source, device: torch.device, *more: torch.device) -> None:
+    def __init__(self, source: Source, device: torch.device, *more_devices: torch.device) -> None:
         super().__init__(build_skeleton(source.config_json, source.dtype), source.arch, device)
-        self.devices = (device, *more)
+        self.devices = (device, *more_devices)
 
     def block(
-        self, index: int, tensors: LazyTensors, dtype: torch.dtype, brief: bool = False
+        self, index: int, tensors: LazyTensors, dtype: torch.dtype, for_probe: bool = False
     ) -> nn.Module:
         """Build block `index` in `dtype`, from `tensors` that are keyed by role.
 
-        A `brief` block is for a short probe. It keeps no copy of its matrices, and makes each one
-        when it is used.
+        Set `for_probe` if the block will run on only a few tokens. It then keeps no copy of its
+        matrices, and makes each one when it is used.
         """
         layout = self.arch.block(index)
         prefix = f"{self.arch.family.blocks}.{index}"
@@ -55,23 +55,23 @@ class Runner(Stepper):
 
         small_tensors = _small_tensors(layout, tensors)
         for name in small_tensors.keys() & block.state_dict().keys():
-            tensor_type = self.type_of(f"{prefix}.{name}", dtype)
+            tensor_type = self.loaded_dtype(f"{prefix}.{name}", dtype)
             set_module_tensor_to_device(
                 block, name, self.device, small_tensors[name], tensor_type, clear_cache=False
             )
 
-        module_devices = spread(_dense_module_sizes(layout), self.devices)
+        module_devices = assign_devices(_dense_module_sizes(layout), self.devices)
         expert_layers = []
         for name, linears in layout.modules.items():
             if linears[0].experts:
-                is_deferred = brief or (len(self.devices) == 1 and is_large(self.arch, index))
+                is_deferred = for_probe or (len(self.devices) == 1 and is_large(self.arch, index))
                 expert_layers.append(self._stacked_layer(linears[0], tensors, dtype, is_deferred))
                 continue
 
-            device = self.device if brief else module_devices[name]
+            device = self.device if for_probe else module_devices[name]
             parts = tuple(tensors[f"{layer.role}.weight"] for layer in linears)
             weight: Lazy = Deferred(partial(fuse, linears), parts)
-            if not brief:
+            if not for_probe:
                 weight = materialize(weight).to(device, dtype).contiguous()
             bias = small_tensors.get(f"{name}.bias")
             if bias is not None:
@@ -128,7 +128,9 @@ def is_large(arch: Architecture, index: int) -> bool:
     return sum(prod(layer.shape) for layer in linears if layer.experts) > RESIDENT_VALUES
 
 
-def spread(sizes: dict[str, int], devices: tuple[torch.device, ...]) -> dict[str, torch.device]:
+def assign_devices(
+    sizes: dict[str, int], devices: tuple[torch.device, ...]
+) -> dict[str, torch.device]:
     """Choose a device for each layer in `sizes`: the largest first, each on the emptiest device.
 
     A tie goes to the last device, since the first also holds the activations.
@@ -216,8 +218,8 @@ def _materialize(tensor: Lazy, experts: ExpertIndex, inputs: Tensor) -> Tensor:
 class _DifferentiableProduct(torch.autograd.Function):
     """A linear layer with a gradient for its inputs alone.
 
-    Autograd would keep every deferred matrix until the backward pass. This makes it again instead,
-    unless it is given the weight's `transpose`.
+    Autograd would keep every deferred matrix until the backward pass. This class computes the
+    matrix again instead, unless it is given the weight's `transpose`.
     """
 
     @staticmethod

@@ -26,12 +26,12 @@ _INNER_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "
 
 def shrink_config(config: Config, blocks: int) -> Config:
     """Return a narrow copy of a config, with the first `blocks` blocks, and one in each tower."""
-    small = _narrowed(_with_first_blocks(config, blocks))
+    small = _narrow_config(_with_first_blocks(config, blocks))
     for key, part in config.items():
         if key == "text_config" and part:
             small[key] = shrink_config(part, blocks)
         elif key.endswith("_config") and isinstance(part, dict) and "model_type" in part:
-            small[key] = _narrowed(_with_first_blocks(part, 1), is_tower=True)
+            small[key] = _narrow_config(_with_first_blocks(part, 1), is_tower=True)
     return small
 
 
@@ -52,7 +52,7 @@ def _with_first_blocks(config: Config, blocks: int) -> Config:
     return shallow
 
 
-def _narrowed(config: Config, is_tower: bool = False) -> Config:
+def _narrow_config(config: Config, is_tower: bool = False) -> Config:
     """Return a config with small widths, few heads, few experts and a small vocabulary."""
     hidden = _stated_size(config, _HIDDEN)
     heads = _stated_size(config, _HEADS)

@@ -21,7 +21,7 @@ from distquant.model.families import has_built_in_table
 from distquant.model.formats.checkpoint import check_named_weights
 from distquant.model.formats.hub import folder_error
 from distquant.model.kernels import ATTENTION
-from distquant.model.task import generator_class, model_type_of
+from distquant.model.task import generator_class, resolve_model_type
 from distquant.model.vision import language_config
 
 # This maps the families' keys for one size to the least and the most that it may be.
@@ -56,7 +56,7 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, Any]
     config = read_json(folder / "config.json")
     labels = _take_labels(config, folder)
     check_named_weights(config, folder, name)
-    config["model_type"] = model_type_of(config)
+    config["model_type"] = resolve_model_type(config)
     _check_causal_language_model(config, name)
     if not isinstance(labels, dict):
         raise UserError(f"The `quantization_config` of {name} must be a JSON object. Correct it.")

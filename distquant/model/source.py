@@ -16,7 +16,6 @@ from distquant.base.tensorfile import as_bytes
 from distquant.errors import UserError
 from distquant.model.adapter_files import trained_files
 from distquant.model.architecture import Architecture
-from distquant.model.companions import companions
 from distquant.model.deferred import Deferred, Lazy, LazyTensors
 from distquant.model.formats.adapter import unmerged
 from distquant.model.formats.checkpoint import (
@@ -25,15 +24,16 @@ from distquant.model.formats.checkpoint import (
     Checkpoint,
     CodedRead,
     Stored,
-    eager,
     file_reads,
     read_into,
+    with_copying_reads,
 )
 from distquant.model.formats.hub import Location
-from distquant.model.formats.meta.tokenizer import companion_folder
-from distquant.model.layout import numbered
+from distquant.model.formats.meta.tokenizer import side_file_folder
+from distquant.model.layout import expert_names
 from distquant.model.names import DiskNames
 from distquant.model.rotation import read_rotated
+from distquant.model.side_files import side_files
 from distquant.model.skeleton import settings_text
 from distquant.model.task import class_name
 from distquant.model.tokenizer import check_vocabulary, count_tokens, load_tokenizer
@@ -61,8 +61,9 @@ class Source:
     checkpoint: Checkpoint  # by transformers' names, never rotated; a tied head is listed too
     dtype: torch.dtype  # the type in which float tensors are computed and exported
     tied: bool  # whether the head is the embedding
-    carried: Checkpoint = field(default_factory=dict)  # a vision or audio tower, by names on disk
-    extras: Checkpoint = field(default_factory=dict)  # other unused tensors, such as draft layers
+    # The language model uses neither of the next two. They are keyed by their names on disk.
+    tower_tensors: Checkpoint = field(default_factory=dict)  # a vision or audio tower's
+    unused_tensors: Checkpoint = field(default_factory=dict)  # all others, such as draft layers
     generates: bool = True  # False for a classifier or an embedding model
     names: DiskNames = field(default_factory=DiskNames)  # for a family whose table lacks them
     float32: frozenset[str] = frozenset()  # the tensors that stay in float32, whatever `dtype` is
@@ -104,7 +105,9 @@ class Source:
         """The model before any LoRA is added to its weights, which is what digests are taken of."""
         if not self.adapter_digest:
             return self
-        return replace(self, checkpoint=unmerged(self.checkpoint), carried=unmerged(self.carried))
+        return replace(
+            self, checkpoint=unmerged(self.checkpoint), tower_tensors=unmerged(self.tower_tensors)
+        )
 
     def in_type(self, dtype: str | None) -> "Source":
         """Return the source in the named type, such as `float16`, or unchanged for None.
@@ -120,9 +123,9 @@ class Source:
         tensor = self._read(name, rows)
         return check_finite(tensor, name) if self.checks_values else tensor
 
-    def read_carried(self, name: str) -> Tensor:
-        """Read a tensor that the language model doesn't use, by its name on disk."""
-        stored = self.carried.get(name) or self.extras[name]
+    def read_unused(self, name: str) -> Tensor:
+        """Read one of `tower_tensors` or `unused_tensors`, by its name on disk."""
+        stored = self.tower_tensors.get(name) or self.unused_tensors[name]
         dtype = self._read_dtype(name, stored)
         if self.shapes_only:
             return torch.empty(stored.shape, dtype=dtype, device="meta")
@@ -134,7 +137,7 @@ class Source:
         return self.read(self.arch.outer[name], rows) if name in self.arch.outer else None
 
     def block(self, index: int) -> LazyTensors:
-        """Read a block's tensors, and return them by role: `q.weight`, `attn_norm.bias` and so on.
+        """Read a block's tensors, keyed by role: `q.weight`, `attn_norm.bias` and so on.
 
         Each layer of the block's experts comes as one stack, [experts, out, in].
         """
@@ -145,7 +148,9 @@ class Source:
             if not linear.experts:
                 continue
             for kind in ("weight", "bias"):
-                names = [f"{module}.{kind}" for module in numbered(linear.module, linear.experts)]
+                names = [
+                    f"{module}.{kind}" for module in expert_names(linear.module, linear.experts)
+                ]
                 if names[0] in unread:
                     experts = [self.checkpoint[unread.pop(name)] for name in names]
                     stacks[f"{linear.role}.{kind}"] = self._read_experts(experts)
@@ -197,7 +202,7 @@ class Source:
     @property
     def float_bytes(self) -> int:
         """The model's size in `dtype`, counting a tied head once."""
-        tensors = self.checkpoint | self.carried | self.extras
+        tensors = self.checkpoint | self.tower_tensors | self.unused_tensors
         if self.tied:
             tensors.pop(f"{self.arch.family.outer['head']}.weight", None)
         return sum(prod(stored.shape) for stored in tensors.values()) * self.dtype.itemsize
@@ -218,14 +223,14 @@ class Source:
         """
         digest = hashlib.sha256(settings_text(self.original.config_json).encode())
         digest.update((self.adapter_digest or "").encode())
-        for name, stored in sorted(unmerged(self.checkpoint | self.carried).items()):
+        for name, stored in sorted(unmerged(self.checkpoint | self.tower_tensors).items()):
             digest.update(f"{name}{stored.shape}{stored.dtype}".encode())
             digest.update(as_bytes(_sample(stored)).data)
         return digest.hexdigest()
 
-    def companions(self) -> dict[str, Path]:
+    def side_files(self) -> dict[str, Path]:
         """Return the files that exports copy, such as the tokenizer's and the licence, by name."""
-        return companions(self._companion_folder)
+        return side_files(self._side_file_folder)
 
     @property
     def card(self) -> Path | None:
@@ -238,20 +243,20 @@ class Source:
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
         """Load the model's tokenizer. Refuse one that is missing, broken or another model's."""
         name = self.location.name
-        tokenizer = load_tokenizer(self._companion_folder, self.config, name, trust_remote_code)
+        tokenizer = load_tokenizer(self._side_file_folder, self.config, name, trust_remote_code)
         check_vocabulary(len(tokenizer), self.arch.vocab_size, name)
         return tokenizer
 
     def check_tokenizer_file(self) -> None:
         """Refuse another model's tokenizer.json, for a job that copies it without loading it."""
-        path = self.companions().get("tokenizer.json")
+        path = self.side_files().get("tokenizer.json")
         if path:
             check_vocabulary(count_tokens(path), self.arch.vocab_size, self.location.name)
 
     @property
-    def _companion_folder(self) -> Path:
-        """The folder with the model's companions, including any that an adapter has changed."""
-        folder = companion_folder(self.location.weights.folder, self.arch.vocab_size)
+    def _side_file_folder(self) -> Path:
+        """The folder with the model's side files, including any that an adapter has changed."""
+        folder = side_file_folder(self.location.weights.folder, self.arch.vocab_size)
         return trained_files(self.location.folder, folder) if self.location.base else folder
 
     def _read_dtype(self, name: str, stored: Stored) -> Any:
@@ -288,7 +293,7 @@ class Source:
         if read_into(destination, stored):
             return
         device = self.device if isinstance(stored.read, CodedRead) else None
-        read = eager(stored, device).read
+        read = with_copying_reads(stored, device).read
         for rows in _row_chunks(destination):
             destination[rows] = read(rows)
 
@@ -296,7 +301,7 @@ class Source:
         """Copy a tensor's rotated values into `destination`, rotating them on `device`."""
 
         def on_device(name: str) -> Stored:
-            return eager(self.checkpoint[name], self.device)
+            return with_copying_reads(self.checkpoint[name], self.device)
 
         # Rotation mixes the rows of a block's weight, but not those of the embedding or the head.
         is_in_block = name.startswith(f"{self.arch.family.blocks}.")

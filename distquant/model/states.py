@@ -14,7 +14,7 @@ from torch import Tensor
 States = dict[str, Tensor]
 
 HIDDEN = "hidden"
-# The token ids are among the states whenever those are more than [sequences, positions, width].
+# The token ids travel too, unless the states are just one tensor of [sequences, positions, width].
 TOKENS = "tokens"
 
 
@@ -34,8 +34,8 @@ class Flow:
     ends: tuple[str, ...] = ()  # the keys that no later block takes
 
 
-def flat(tree: Any, key: str) -> States:
-    """Return every tensor in nested dicts, tuples and lists, by its path, which starts with `key`.
+def flatten_tree(tree: Any, key: str) -> States:
+    """Return every tensor in nested dicts, tuples and lists, keyed by a path starting with `key`.
 
     An item of a tuple or list is named `#0`, `#1` and so on. Anything but a tensor is left out.
     """
@@ -50,24 +50,24 @@ def flat(tree: Any, key: str) -> States:
 
     tensors: States = {}
     for name, branch in branches.items():
-        tensors.update(flat(branch, f"{key}/{name}"))
+        tensors.update(flatten_tree(branch, f"{key}/{name}"))
     return tensors
 
 
-def nested(states: States, key: str) -> Any:
-    """Rebuild the tensor, tuple or dict that `flat` stored under `key`."""
+def unflatten_tree(states: States, key: str) -> Any:
+    """Rebuild the tensor, tuple or dict that `flatten_tree` stored under `key`."""
     if key in states:
         return states[key]
-    subtree = within(states, key)
+    subtree = subtree_tensors(states, key)
     names = sorted({path.partition("/")[0] for path in subtree})
-    branches = {name: nested(subtree, name) for name in names}
+    branches = {name: unflatten_tree(subtree, name) for name in names}
     if "#0" in branches:
         return tuple(branches[f"#{position}"] for position in range(len(branches)))
     return {int(name) if name.isdecimal() else name: branch for name, branch in branches.items()}
 
 
-def within(states: States, key: str) -> States:
-    """Return the tensors whose paths start with `key/`, by the rest of their paths."""
+def subtree_tensors(states: States, key: str) -> States:
+    """Return the tensors whose paths start with `key/`, keyed by their paths without that start."""
     prefix = f"{key}/"
     return {
         path.removeprefix(prefix): tensor
@@ -76,6 +76,6 @@ def within(states: States, key: str) -> States:
     }
 
 
-def without(states: States, *keys: str) -> States:
+def drop_subtrees(states: States, *keys: str) -> States:
     """Return the states, less every tensor that is at or below one of these top-level keys."""
     return {path: tensor for path, tensor in states.items() if path.partition("/")[0] not in keys}

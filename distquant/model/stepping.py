@@ -20,7 +20,14 @@ from torch.func import functional_call
 from distquant.model.architecture import Architecture
 from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.skeleton import kept_in_float32
-from distquant.model.states import HIDDEN, TOKENS, States, flat, nested, without
+from distquant.model.states import (
+    HIDDEN,
+    TOKENS,
+    States,
+    drop_subtrees,
+    flatten_tree,
+    unflatten_tree,
+)
 
 Call = dict[str, Any]  # a block's arguments by name, the hidden states first
 CacheHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # It maps keys and values.
@@ -69,21 +76,21 @@ class Stepper:
         for index, block in enumerate(skeleton.get_submodule(arch.family.blocks)):
             block.__dict__["forward"] = self._make_stub(index, type(block))
 
-    def type_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+    def loaded_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """Return the type in which transformers would load a float tensor of a `dtype` model."""
         return torch.float32 if name in self._float32 else dtype
 
-    def placed(self, tensors: LazyTensors, dtype: torch.dtype) -> dict[str, Tensor]:
+    def place_outer(self, tensors: LazyTensors, dtype: torch.dtype) -> dict[str, Tensor]:
         """Put the tensors outside the blocks on the device, as `embed` and `head_input` take them.
 
-        `tensors` go by our keys, and the result by the model's names. A tensor that is not given
-        becomes zeros that take no memory.
+        `tensors` is keyed by our keys, and the result by the model's names. A tensor that is not
+        given becomes zeros that take no memory.
         """
         given = {self.arch.outer[key]: materialize(tensor) for key, tensor in tensors.items()}
         placed = {}
         for name, template in self._outside.items():
             is_float = template.is_floating_point()
-            tensor_type = self.type_of(name, dtype) if is_float else template.dtype
+            tensor_type = self.loaded_dtype(name, dtype) if is_float else template.dtype
             if name in given:
                 placed[name] = given[name].to(self.device, tensor_type)
             else:
@@ -102,7 +109,7 @@ class Stepper:
         for call, flow in zip(calls, self.arch.flows, strict=True):
             for argument, key in flow.takes.items():
                 if key not in made_by_blocks:
-                    states.update(flat(call[argument], key))
+                    states.update(flatten_tree(call[argument], key))
         if self.arch.hands_on_a_tree:
             states[TOKENS] = tokens
         return states
@@ -117,14 +124,15 @@ class Stepper:
             return self._recorded[shape, dtype]
 
         if sum(self._recorded_bytes) > _RECORDED_BYTES:
-            # The shapes recur in a cycle, so the newest is the one that is needed last.
+            # The shapes recur in a cycle, so the newest entry is needed last, and is the one to
+            # drop.
             self._recorded.popitem()
             self._recorded_bytes.pop()
 
-        calls = self._pass(self.placed({}, dtype), self._zero_tokens(shape))
+        calls = self._pass(self.place_outer({}, dtype), self._zero_tokens(shape))
         for call in calls:
             del call[next(iter(call))]  # The hidden states come first.
-        bytes_by_tensor = {id(tensor): tensor.nbytes for tensor in flat(calls, "").values()}
+        bytes_by_tensor = {id(tensor): tensor.nbytes for tensor in flatten_tree(calls, "").values()}
         self._recorded[shape, dtype] = calls
         self._recorded_bytes.append(sum(bytes_by_tensor.values()))
         return calls
@@ -147,9 +155,9 @@ class Stepper:
             if argument in flow.shares:
                 # The block adds to this dict, so it gets a copy of the recorded one.
                 call[argument] = copy.copy(call[argument])
-                call[argument].update(nested(states, key))
+                call[argument].update(unflatten_tree(states, key))
             else:
-                call[argument] = nested(states, key)
+                call[argument] = unflatten_tree(states, key)
         if cache_hook:
             call[_cache_argument(type(block))] = _CacheTap(cache_hook)
 
@@ -158,10 +166,10 @@ class Stepper:
         results = output if isinstance(output, tuple | list) else (output,)
         next_states = states | {HIDDEN: results[0]}
         for key, position in flow.gives.items():
-            next_states.update(flat(results[position], key))
+            next_states.update(flatten_tree(results[position], key))
         for argument in flow.shares:
-            next_states.update(flat(call[argument], flow.takes[argument]))
-        return without(next_states, *flow.ends)
+            next_states.update(flatten_tree(call[argument], flow.takes[argument]))
+        return drop_subtrees(next_states, *flow.ends)
 
     def head_input(self, outside: dict[str, Tensor], states: States) -> Tensor:
         """Run what follows the last block, such as the final norm, and return the head's input."""
@@ -179,7 +187,7 @@ class Stepper:
     def logits(self, scores: Tensor) -> Tensor:
         """Turn the head's output, [tokens, vocabulary], into logits, with any scale or cap."""
         with self._past_the_blocks(lambda hidden: hidden, head=lambda _: scores[None]):
-            output = self._forward(self.placed({}, scores.dtype), self._zero_tokens((1, 1)))
+            output = self._forward(self.place_outer({}, scores.dtype), self._zero_tokens((1, 1)))
         return output.logits[0]
 
     def _zero_tokens(self, shape: tuple[int, ...]) -> Tensor:

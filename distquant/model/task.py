@@ -40,7 +40,7 @@ _ALL_TASKS = (
 )
 
 
-def model_type_of(config: dict[str, Any]) -> Any:
+def resolve_model_type(config: dict[str, Any]) -> Any:
     """Return a config's `model_type` or, if transformers lacks that, the type of its named class.
 
     Kimi K2, for one, has a type of its own but names the class of DeepSeek V3.

@@ -9,7 +9,7 @@ from pathlib import Path
 from distquant.base.paths import is_url
 from distquant.errors import UserError
 from distquant.model.formats.adapter import ADAPTER_FILES
-from distquant.model.formats.checkpoint import Checkpoint, FileRead, Read, redirected
+from distquant.model.formats.checkpoint import Checkpoint, FileRead, Read, redirect_reads
 from distquant.model.formats.hub import Location, has_weights, locate_alone, read_downloading
 from distquant.model.formats.meta.files import is_meta_folder
 from distquant.model.source import Source
@@ -62,13 +62,13 @@ def _download_on_read(source: Source, location: Location) -> tuple[Source, Locat
         return partial(read_downloading, here, shard, read)
 
     def redirect(tensors: Checkpoint) -> Checkpoint:
-        return {name: redirected(stored, downloading) for name, stored in tensors.items()}
+        return {name: redirect_reads(stored, downloading) for name, stored in tensors.items()}
 
     source = replace(
         source,
         checkpoint=redirect(source.checkpoint),
-        carried=redirect(source.carried),
-        extras=redirect(source.extras),
+        tower_tensors=redirect(source.tower_tensors),
+        unused_tensors=redirect(source.unused_tensors),
     )
     return source, here
 

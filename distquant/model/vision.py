@@ -34,7 +34,7 @@ def language_config(config_json: dict[str, Any]) -> dict[str, Any]:
 def split_checkpoint(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     """Return the language model's tensors by its own names, and the rest by published names."""
     language: Checkpoint = {}
-    carried: Checkpoint = {}
+    tower_tensors: Checkpoint = {}
     for name, stored in checkpoint.items():
         if name.startswith(MODULE_PREFIX):
             language["model." + name.removeprefix(MODULE_PREFIX)] = stored
@@ -42,5 +42,5 @@ def split_checkpoint(checkpoint: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
             language[name.removeprefix(STORED_PREFIX)] = stored
         else:
             bare_name = name.removeprefix("model.")
-            carried[_TOWER_PREFIX.sub("vision_tower.vision_model.", bare_name)] = stored
-    return language, carried
+            tower_tensors[_TOWER_PREFIX.sub("vision_tower.vision_model.", bare_name)] = stored
+    return language, tower_tensors

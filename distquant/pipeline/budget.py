@@ -11,7 +11,7 @@ from distquant.engine.jobs.costs import Costs
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.card import CARD_BYTES
-from distquant.pipeline.export_folder import record_of
+from distquant.pipeline.export_folder import make_record
 from distquant.quant.layer_groups import FusedGroup
 from distquant.quant.plan import Plan
 from distquant.store.provenance import Provenance
@@ -56,7 +56,7 @@ def _record_bytes(export: Export, source: Source, checksums: dict[str, str]) -> 
         layout=export.layout_used,
         arithmetic=ARITHMETIC,
     )
-    return len(json_text(record_of(provenance, checksums)).encode())
+    return len(json_text(make_record(provenance, checksums)).encode())
 
 
 def check_budget(checked: CheckedRequest, source: Source) -> None:
@@ -64,7 +64,7 @@ def check_budget(checked: CheckedRequest, source: Source) -> None:
     budget = checked.request.choice
     if not isinstance(budget, SizeBudget):
         return
-    smallest = _size_with(checked.plan, checked.request, source)
+    smallest = _export_size(checked.plan, checked.request, source)
     if smallest > budget.max_size:
         raise UserError(
             f"With no layer promoted, this export has {smallest:,} bytes ({decimal(smallest)}), "
@@ -94,7 +94,7 @@ def spend_budget(
             gains_per_byte[group] = gain / prices[group]
     ranked = sorted(gains_per_byte, key=lambda group: -gains_per_byte[group])
 
-    allowance = max_size - _size_with(checked.plan, request, source)
+    allowance = max_size - _export_size(checked.plan, request, source)
     while True:
         chosen = []
         spent = 0.0
@@ -105,13 +105,13 @@ def spend_budget(
 
         # The prices leave out labels and the scales of rows, so only the files show the true size.
         plan = resolve(request, source, chosen)
-        excess = _size_with(plan, request, source) - max_size
+        excess = _export_size(plan, request, source) - max_size
         if excess <= 0 or not chosen:
             return plan
         allowance = int(min(spent - 1, allowance - excess))
 
 
-def _size_with(plan: Plan, request: Request, source: Source) -> int:
+def _export_size(plan: Plan, request: Request, source: Source) -> int:
     """Return the size of the request's export under this plan. With no target, size it as `hf`."""
     return exact_bytes(Export(request.target or "hf", plan, request.layout), source)
 

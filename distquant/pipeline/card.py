@@ -14,7 +14,7 @@ from distquant.base.files import atomic, folder_bytes
 from distquant.base.paths import CARD
 from distquant.config import NumberOptions, QuantizeConfig
 from distquant.config.arguments import as_command
-from distquant.pipeline.card_marks import NO_CARD, Card, marked, with_card, with_part
+from distquant.pipeline.card_marks import NO_CARD, Card, mark_part, with_card, with_part
 from distquant.pipeline.card_summary import card_metadata, summary_part
 from distquant.pipeline.card_text import code_block, describe_data, hub_id, public_data_options
 from distquant.quant.keep_float import auto_count
@@ -22,7 +22,7 @@ from distquant.store.result import Result
 from distquant.store.run import Run
 from distquant.store.scores import Score
 from distquant.writers import writer_for
-from distquant.writers.consumers import Support, support_of
+from distquant.writers.consumers import Support, assess_support
 from distquant.writers.request import Export
 
 CARD_BYTES = 6000  # A size budget leaves this much for the card.
@@ -41,7 +41,7 @@ class ExportCard:
 
     def compose(self, folder: Path) -> Card:
         """Write our metadata and parts for the export whose files are in `folder`."""
-        support = support_of(self.export.target, self.export.plan, self.result.source)
+        support = assess_support(self.export.target, self.export.plan, self.result.source)
         parts = {
             "summary": summary_part(self.run, self.result, support, folder),
             "scores": _NO_SCORES,
@@ -149,8 +149,8 @@ def show_scores(folder: Path, scores: Sequence[Score], max_size: int | None) -> 
 
 def bytes_for_first_score(score: Score) -> int:
     """Count the bytes that a first score adds to a card."""
-    before = marked("scores", _scores_part([]))
-    after = marked("scores", _scores_part([score]))
+    before = mark_part("scores", _scores_part([]))
+    after = mark_part("scores", _scores_part([score]))
     return len(_encode(after)) - len(_encode(before))
 
 

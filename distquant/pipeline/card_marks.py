@@ -64,21 +64,21 @@ class Card:
 
     def text(self) -> str:
         """Return a whole new card, with our marks."""
-        parts = "\n".join(marked(name, text) for name, text in self.parts.items())
+        parts = "\n".join(mark_part(name, text) for name, text in self.parts.items())
         return f"{_format_metadata(self.metadata, [])}\n{parts}"
 
 
 NO_CARD = Card({}, dict.fromkeys(_WORDING, ""))
 
 
-def marked(name: str, text: str) -> str:
+def mark_part(name: str, text: str) -> str:
     """Enclose one of our parts in its two comments."""
     digests = " ".join(_line_digest(line) for line in text.splitlines() if line.strip())
     return f"<!-- distquant:begin {name} -->\n\n{text}\n\n<!-- distquant:end {name} {digests} -->\n"
 
 
 def with_card(old: str, card: Card) -> str | None:
-    """Put `card` in the place of all that is ours in an old card. Return None if nothing is."""
+    """Replace our share of an old card with `card`. Return None if none of the old one is ours."""
     old = _add_missing_marks(old)
     metadata = _METADATA.match(old)
     entries = _split_entries(metadata["yaml"]) if metadata else []
@@ -90,10 +90,10 @@ def with_card(old: str, card: Card) -> str | None:
     our_digests = set()
     for mark in marks:
         our_digests.update(mark.removeprefix(_METADATA_MARK).split())
-    users_entries = [
+    user_entries = [
         entry for entry in entries if entry not in marks and _line_digest(entry) not in our_digests
     ]
-    return _format_metadata(card.metadata, users_entries) + _replace_parts(body, card.parts)
+    return _format_metadata(card.metadata, user_entries) + _replace_parts(body, card.parts)
 
 
 def with_part(old: str, name: str, text: str) -> str | None:
@@ -126,10 +126,10 @@ def _replace_part(new_parts: dict[str, str], old_part: re.Match[str]) -> str:
     ours = _our_line_numbers(lines, old_part["digests"].split())
     first = min(ours, default=len(lines))
 
-    users_before = lines[:first]
-    users_after = [lines[number] for number in range(first, len(lines)) if number not in ours]
-    new_text = marked(name, new_parts[name]) if new_parts[name] else ""
-    paragraphs = ("\n".join(users_before), new_text, "\n".join(users_after))
+    user_lines_before = lines[:first]
+    user_lines_after = [lines[number] for number in range(first, len(lines)) if number not in ours]
+    new_text = mark_part(name, new_parts[name]) if new_parts[name] else ""
+    paragraphs = ("\n".join(user_lines_before), new_text, "\n".join(user_lines_after))
     return "\n".join(text.strip("\n") + "\n" for text in paragraphs if text.strip())
 
 
@@ -172,15 +172,15 @@ def _split_entries(metadata: str) -> list[str]:
     return [entry for entry in re.split(r"(?m)^(?=[^\s-])", metadata) if entry.strip()]
 
 
-def _format_metadata(ours: dict[str, Any], users_entries: list[str]) -> str:
+def _format_metadata(ours: dict[str, Any], user_entries: list[str]) -> str:
     """Write a card's metadata: the user's entries, then ours for the keys that they haven't set."""
-    users_keys = {entry.partition(":")[0].strip("\"' ") for entry in users_entries}
+    user_keys = {entry.partition(":")[0].strip("\"' ") for entry in user_entries}
     our_entries = [
         yaml.safe_dump({key: value}, allow_unicode=True)
         for key, value in ours.items()
-        if key not in users_keys
+        if key not in user_keys
     ]
-    text = "".join(users_entries + our_entries)
+    text = "".join(user_entries + our_entries)
     if our_entries:
         text += _metadata_mark(our_entries)
     return f"---\n{text}---\n" if text else ""
@@ -203,8 +203,8 @@ def _add_missing_marks(card: str) -> str:
         # Our lines are gathered where the first one was, and any of the user's follow them.
         our_text = "".join(match[0] for match in matches).rstrip("\n")
         start = matches[0].start()
-        users_text = pattern.sub("", card[start:])
-        card = f"{card[:start]}{marked(name, our_text)}\n{users_text}"
+        user_text = pattern.sub("", card[start:])
+        card = f"{card[:start]}{mark_part(name, our_text)}\n{user_text}"
     return card
 
 

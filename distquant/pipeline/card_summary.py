@@ -82,7 +82,7 @@ def _tags(result: Result, support: Support, folder: Path) -> list[str]:
     labels = read_json(folder / "config.json").get("quantization_config", {})
     if "quant_method" in labels:
         tags.append(labels["quant_method"])
-    for name, verdict in support.able.items():
+    for name, verdict in support.usable.items():
         if verdict.checked and name != "transformers":  # `library_name` stands for transformers.
             tags.append(name)
     return list(dict.fromkeys(tag.lower() for tag in tags))
@@ -193,7 +193,9 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
             facts["Head"] += ". It is no longer tied to the embedding"
 
     original = source.unmerged
-    bytes_before = weight_file_bytes(original.checkpoint | original.carried | original.extras)
+    bytes_before = weight_file_bytes(
+        original.checkpoint | original.tower_tensors | original.unused_tensors
+    )
     bytes_after = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     facts["Size"] = f"{decimal(bytes_after)} of weights, from the source's {decimal(bytes_before)}"
     facts["Quantized"] = f"{quantized_share(source, plan):.1%} of the weights"
@@ -214,7 +216,7 @@ def _float_parts(result: Result) -> list[str]:
     parts.append("norms")
     for layout in result.arch.layouts:
         parts += [name for name in layout.ignore if name not in parts]
-    if result.source.carried or result.source.extras:
+    if result.source.tower_tensors or result.source.unused_tensors:
         parts.append("all outside the language model")
 
     float_layers: list[str] = []
@@ -241,7 +243,7 @@ def _where_it_runs(support: Support) -> str:
     lines = []
     for name, hardware in support.runs_on().items():
         line = f"- **{name}:** {hardware or 'no known limit on GPUs'}"
-        if not support.able[name].checked:
+        if not support.usable[name].checked:
             line += ". Not checked for this model"
         elif name not in _RUN_IN_TESTS:
             line += ". Its loader was read, not run"

@@ -14,7 +14,12 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
 from distquant.pipeline.default_rounding import fitted_to_text, needs_text_only_by_default
-from distquant.pipeline.export_folder import Destination, SizeLimit, existing_record, provenance_of
+from distquant.pipeline.export_folder import (
+    Destination,
+    SizeLimit,
+    existing_record,
+    export_provenance,
+)
 from distquant.pipeline.preflight import check_disk
 from distquant.pipeline.unused_options import check_options_used
 from distquant.quant.batches import TokenCounts
@@ -71,8 +76,9 @@ def check_quantize(
 
     calibration = _calibration_if_needed(run, config, source, requests)
     if not source.has_weights:
-        # The plans above only guarded the download. A config doesn't show the weights' type, their
-        # published codes or whether the head is tied, and a plan depends on all three.
+        # The plans above served only to refuse a job before its download, so they are made again. A
+        # config doesn't show the weights' type, their published codes or whether the head is tied,
+        # and a plan depends on all three.
         source = with_weights(source, config)
         requests = check_requests(
             config.export, config, source, has_only_maxima, run.default_rounding
@@ -112,7 +118,7 @@ def check_destinations(job: CheckedJob, requests: list[CheckedRequest]) -> list[
         if job.calibration and not has_finished_result(job, checked):
             check_variety(job.calibration, checked.plan)
         if checked.request.choice is None:
-            destinations.append(destination_of(job, checked.export))
+            destinations.append(check_destination(job, checked.export))
         else:
             destinations.append(_destination_before_choice(job, checked))
 
@@ -120,16 +126,16 @@ def check_destinations(job: CheckedJob, requests: list[CheckedRequest]) -> list[
     return destinations
 
 
-def destination_of(job: CheckedJob, export: Export) -> Destination:
+def check_destination(job: CheckedJob, export: Export) -> Destination:
     """Find out whether the export's folder holds it already. Refuse one that can't be replaced."""
     run = job.run
     calibration_digest = job.calibration.record.digest if job.calibration else None
-    provenance = provenance_of(export, job.source, calibration_digest)
+    provenance = export_provenance(export, job.source, calibration_digest)
     if run.weights:
         provenance = replace(
             provenance, weights=run.weights.digest, weights_assumed=run.weights.assumed
         )
-    folder = _folder_of(job, export)
+    folder = _export_folder(job, export)
     listed_record = None if job.out else run.exports.get(export.name)
     return Destination.check(export, folder, job.source, provenance, job.overwrite, listed_record)
 
@@ -175,7 +181,7 @@ def has_finished_result(job: CheckedJob, checked: CheckedRequest) -> bool:
     )
 
 
-def _folder_of(job: CheckedJob, export: Export) -> Path:
+def _export_folder(job: CheckedJob, export: Export) -> Path:
     if job.out:
         return Path(job.out).resolve()
     return job.run.folder / EXPORTS / export.name
@@ -188,15 +194,15 @@ def _destination_before_choice(job: CheckedJob, checked: CheckedRequest) -> Dest
     checks the folder again once the layers are chosen.
     """
     export = checked.export
-    folder = _folder_of(job, export)
+    folder = _export_folder(job, export)
     record = existing_record(folder, None if job.out else job.run.exports.get(export.name))
     if record is None:
-        return destination_of(job, export)
+        return check_destination(job, export)
 
     existing = Plan.from_json(record["plan"])
     plan = _plan_with_same_choice(checked, existing, job.source)
     if plan is not None:
-        return destination_of(job, replace(export, plan=plan))
+        return check_destination(job, replace(export, plan=plan))
 
     if leaf_paths(folder) and not job.overwrite:
         asked = checked.plan.describe()
@@ -206,7 +212,7 @@ def _destination_before_choice(job: CheckedJob, checked: CheckedRequest) -> Dest
             f"{folder} holds an export with another plan ({existing.describe()}; not {asked}). "
             "Pass --overwrite to replace it, or use another --out."
         )
-    return replace(destination_of(job, export), finished=False)
+    return replace(check_destination(job, export), finished=False)
 
 
 def _plan_with_same_choice(checked: CheckedRequest, existing: Plan, source: Source) -> Plan | None:

@@ -12,7 +12,7 @@ from distquant.config.arguments import as_command
 from distquant.pipeline.default_rounding import describe_default, is_slow_by_default
 from distquant.pipeline.forecast import Forecast, Resources, duration
 from distquant.store.result import export_bytes, quantized_share
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import assess_support
 from distquant.writers.request import CheckedRequest, Export, SizeBudget, SpareCostliest
 
 _GPUS_PER_NODE = 8
@@ -60,10 +60,10 @@ class DryRun:
             "possible": not self.problems,
             "problems": self.problems,
             "calibration_tokens": forecast.work.tokens,
-            "device": "cuda" if forecast.has.gpus else "cpu",
+            "device": "cuda" if forecast.capacity.gpus else "cpu",
             "workers": forecast.workers,
             "span": forecast.span,
-            "gpu_bytes": forecast.gpu_memory() if forecast.has.gpus else None,
+            "gpu_bytes": forecast.gpu_memory() if forecast.capacity.gpus else None,
             "host_bytes": forecast.host_memory(),
             "object_store_bytes": forecast.object_store,
             "disk_bytes": forecast.disk,
@@ -93,7 +93,7 @@ class DryRun:
         device_memory = f"{decimal(bytes_per_gpu)} on each GPU ({_list_sizes(gpu_parts)})"
 
         host_parts = forecast.host_memory()
-        worker_kind = "GPU" if forecast.has.gpus else "CPU"
+        worker_kind = "GPU" if forecast.capacity.gpus else "CPU"
         host_memory = (
             f"{decimal(sum(host_parts.values()))} for each {worker_kind} worker "
             f"({_list_sizes(host_parts)})"
@@ -142,20 +142,20 @@ class DryRun:
         elif isinstance(choice, SizeBudget):
             summary += f", and up to {decimal(choice.max_size)} with the promoted layers"
 
-        support = support_of(checked.export.target, checked.plan, source)
+        support = assess_support(checked.export.target, checked.plan, source)
         if support.verdicts:
             summary += f". {support.brief()}"
         return "\n".join([summary, *support.lines(Path("EXPORT")), *support.notes])
 
     def _export_json(self, export: Export) -> dict[str, Any]:
         source = self.forecast.source
-        able_consumers = support_of(export.target, export.plan, source).able
+        usable_consumers = assess_support(export.target, export.plan, source).usable
         return {
             "name": export.name,
             "possible": True,
             "rounding": export.plan.rounding,
             "size_bytes": export_bytes(source, export.plan),
-            "runs_in": [name for name, verdict in able_consumers.items() if verdict.checked],
+            "runs_in": [name for name, verdict in usable_consumers.items() if verdict.checked],
         }
 
     def _time_rows(self) -> list[Row]:
@@ -163,7 +163,7 @@ class DryRun:
             f"{duration(self.forecast.seconds)} or more. This is a floor: it leaves out downloads, "
             "and storage that workers must share"
         )
-        if self.forecast.has.gpus:
+        if self.forecast.capacity.gpus:
             hardware = "H100s, never measured on one"
         else:
             hardware = "this machine's cores; --device cuda plans for GPUs"
@@ -195,19 +195,19 @@ class DryRun:
 
     def _resources(self) -> Resources:
         """Return what to ask Slurm for: as few usual GPU nodes as hold the workers, or one node."""
-        if not self.forecast.has.gpus:
+        if not self.forecast.capacity.gpus:
             return self.forecast.request(nodes=1)
         workers_per_node = max(1, _GPUS_PER_NODE // self.config.gpus_per_worker)
         return self.forecast.request(nodes=ceil(self.forecast.workers / workers_per_node))
 
     def _gpus_per_node(self, resources: Resources) -> int:
-        return resources.workers * self.config.gpus_per_worker if self.forecast.has.gpus else 0
+        return resources.workers * self.config.gpus_per_worker if self.forecast.capacity.gpus else 0
 
     def _submit_command(self, resources: Resources) -> str:
         """Return the `distquant submit slurm` command that runs this job on these resources."""
         hours, minutes = divmod(resources.minutes, 60)
         words = [f"submit slurm --nodes {resources.nodes}"]
-        if self.forecast.has.gpus:
+        if self.forecast.capacity.gpus:
             words.append(f"--gpus-per-node {self._gpus_per_node(resources)}")
         words.append(f"--cpus-per-task {resources.cpus} --mem {_in_gibibytes(resources.memory)}")
         words.append(f"--time {hours}:{minutes:02}:00 -- quantize")

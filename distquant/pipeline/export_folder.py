@@ -91,18 +91,19 @@ def read_record(folder: Path) -> Record:
     return record
 
 
-def record_of(provenance: Provenance, checksums: dict[str, str]) -> Record:
+def make_record(provenance: Provenance, checksums: dict[str, str]) -> Record:
     """Build an export's record from what it was made from, and its files' checksums."""
     return {"format_version": FORMAT_VERSION, **provenance.to_json(), "files": checksums}
 
 
-def existing_record(folder: Path, known: Record | None = None) -> Record | None:
+def existing_record(folder: Path, record_in_run: Record | None = None) -> Record | None:
     """Return the record of the export in this folder, or None if there is no export.
 
-    `known` is the run's copy of the record. It wins, since the folder's own may have been edited.
+    `record_in_run` is the run's copy of the record. It wins, since the folder's own may have been
+    edited.
     """
-    if known:
-        return known
+    if record_in_run:
+        return record_in_run
     return read_record(folder) if (folder / RECORD).exists() else None
 
 
@@ -120,7 +121,7 @@ def export_file_names(record: Record) -> set[str]:
     return names
 
 
-def provenance_of(export: Export, source: Source, calibration: str | None = None) -> Provenance:
+def export_provenance(export: Export, source: Source, calibration: str | None = None) -> Provenance:
     """Describe what an export will be made from, given the digest of its calibration.
 
     The weights' digest and the arithmetic's version are left open until the run has done the work.
@@ -152,15 +153,15 @@ def changes_from(
     export if its copies of those files equal the source's.
     """
     exported = Provenance.from_json(record)
-    if trusting and exported.side_files is None and _has_sources_side_files(record, source):
+    if trusting and exported.side_files is None and _side_files_match_source(record, source):
         exported = replace(exported, side_files=requested.side_files)
     return differences(exported, requested)
 
 
-def _has_sources_side_files(record: Record, source: Source) -> bool:
+def _side_files_match_source(record: Record, source: Source) -> bool:
     """Tell whether each side file that an export copied still equals the source's."""
     checksums = {Path(name).name: digest for name, digest in record["files"].items()}
-    for name, path in source.companions().items():
+    for name, path in source.side_files().items():
         if name in checksums and checksums[name] != checksum(path):
             return False
     return True
@@ -175,7 +176,7 @@ class Destination:
     provenance: Provenance
     finished: bool  # The folder already holds this export, intact.
     overwrite: bool
-    held: Record  # This is the record of the export that the folder holds now.
+    old_record: Record  # This is the record of the export that the folder holds now.
 
     @classmethod
     def check(
@@ -185,25 +186,25 @@ class Destination:
         source: Source,
         provenance: Provenance,
         overwrite: bool,
-        known: Record | None = None,
+        record_in_run: Record | None = None,
     ) -> "Destination":
         """Check a folder before any long work, and refuse it if its content may not be replaced.
 
-        `provenance` describes the requested export, and `known` is the run's copy of the record of
-        the one that is there.
+        `provenance` describes the requested export, and `record_in_run` is the run's copy of the
+        record of the one that is there.
         """
         _check_writable(folder)
-        record = existing_record(folder, known)
+        record = existing_record(folder, record_in_run)
         destination = cls(
             export,
             folder,
             provenance,
             finished=False,
             overwrite=overwrite,
-            held=record or _NO_RECORD,
+            old_record=record or _NO_RECORD,
         )
         if record is None:
-            _refuse_users_files(folder, _NO_RECORD)
+            _refuse_user_files(folder, _NO_RECORD)
             return destination
 
         changes = changes_from(record, provenance, source, trusting=not overwrite)
@@ -211,7 +212,7 @@ class Destination:
         if not changes and not faulty:
             return replace(destination, finished=True)
 
-        _refuse_users_files(folder, record)
+        _refuse_user_files(folder, record)
         present = leaf_paths(folder)
         if not present:  # The user has moved the export away, so nothing can be lost.
             return destination
@@ -245,15 +246,15 @@ class Destination:
             list(writer_for(export.target).contents(building))
             check_units(export.target, result, export.layout, building, [result.arch.blocks - 1])
 
-            write_json(building / RECORD, record_of(self.provenance, checksums))
+            write_json(building / RECORD, make_record(self.provenance, checksums))
             write_card(building, self.folder, card)
             if limit is not None:
                 limit.check(building, is_new=True)
 
             # The user may have worked in the folder while the job ran, so it is checked again.
-            _refuse_users_files(self.folder, self.held)
+            _refuse_user_files(self.folder, self.old_record)
             if not self.overwrite:
-                refuse_edits(self.folder, faulty_files(self.folder, self.held), building)
+                refuse_edits(self.folder, faulty_files(self.folder, self.old_record), building)
 
 
 def faulty_files(folder: Path, record: Record) -> list[str]:
@@ -301,7 +302,7 @@ def _parses(path: Path) -> bool:
     return False
 
 
-def _refuse_users_files(folder: Path, record: Record) -> None:
+def _refuse_user_files(folder: Path, record: Record) -> None:
     """Refuse a folder that holds anything that the record doesn't list, or any symbolic link."""
     our_files = {Path(name) for name in export_file_names(record)}
     our_paths = our_files | {path.parent for path in our_files}

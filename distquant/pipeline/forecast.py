@@ -54,7 +54,7 @@ class Forecast:
     source: Source
     work: TokenCounts  # These are the calibration's tokens.
     needs: Needs
-    has: Capacity  # Each worker is assumed to have this memory.
+    capacity: Capacity  # Each worker is assumed to have this memory.
     workers: int
     span: int
     disk: dict[str, int]  # This gives the bytes for each purpose.
@@ -67,13 +67,13 @@ class Forecast:
 
     def gpu_memory(self) -> dict[str, int]:
         """Return what a worker holds on its GPUs, by purpose."""
-        parts = self.needs.gpu_parts(self.span, self.has.spread)
+        parts = self.needs.gpu_parts(self.span, self.capacity.spread)
         return {**parts, "hidden_states": self._hidden_bytes_at("device")}
 
     def host_memory(self) -> dict[str, int]:
         """Return what a worker holds in its node's memory, by purpose."""
-        if self.has.gpus:
-            parts = self.needs.gpu_worker_host_parts(self.span, self.has.spread)
+        if self.capacity.gpus:
+            parts = self.needs.gpu_worker_host_parts(self.span, self.capacity.spread)
             return {**parts, "hidden_states": self._hidden_bytes_at("host")}
         parts = self.needs.cpu_parts(self.span)
         return {**parts, "hidden_states": self._hidden_bytes_at("device")}
@@ -96,14 +96,18 @@ class Forecast:
         )
         memory_parts["object_store"] = ceil(node_memory - outside_store)
 
-        cpus = _CPUS_PER_GPU_WORKER * workers if self.has.gpus else max(_CPUS_WITHOUT_GPUS, workers)
+        cpus = (
+            _CPUS_PER_GPU_WORKER * workers
+            if self.capacity.gpus
+            else max(_CPUS_WITHOUT_GPUS, workers)
+        )
         steps = ceil(_TIME_LIMIT_FACTOR * self.seconds / (60 * _TIME_LIMIT_STEP_MINUTES))
         minutes = _TIME_LIMIT_STEP_MINUTES * (steps + 1)
         return Resources(nodes, workers, cpus, memory_parts, minutes)
 
     def _hidden_bytes_at(self, home: Home) -> int:
         """Return the size of the hidden states if a lone worker keeps them at `home`, or else 0."""
-        is_kept_here = self.workers == 1 and self.needs.home(self.has, self.span) == home
+        is_kept_here = self.workers == 1 and self.needs.home(self.capacity, self.span) == home
         return self.needs.hidden if is_kept_here else 0
 
 
@@ -150,7 +154,7 @@ def forecast(
 def scoring_seconds(job: Forecast, plans: list[Plan], text: TokenCounts) -> float:
     """Estimate the time to score these plans beside the float model, on the job's workers."""
     arch = job.source.arch
-    rates = _rates(job.has, job.workers)
+    rates = _rates(job.capacity, job.workers)
     streams = 1 + len(plans)
     # Scoring rounds each block to nearest or reads a stored one. It saves and measures nothing.
     nearest_plans = [replace(plan.to_nearest(), max_size=None) for plan in plans]

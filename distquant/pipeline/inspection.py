@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from distquant.base.columns import aligned
+from distquant.base.columns import align_columns
 from distquant.base.files import damaged_files
 from distquant.base.paths import (
     CALIBRATION,
@@ -28,7 +28,7 @@ from distquant.model.opening import open_source
 from distquant.pipeline.export_folder import Record, changes_since, export_file_names, read_record
 from distquant.pipeline.third_party import is_modelopt_checkpoint, verify_modelopt_checkpoint
 from distquant.quant.plan import FLOAT_PLAN, Plan
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.result import Result
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.sweep_folder import SweepFolder, is_sweep
@@ -70,7 +70,7 @@ class Listing:
         rows += [_entry_cells(entry) for entry in self.entries]
         total_bytes = sum(entry.size for entry in self.entries)
         total = f"{len(self.entries)} tensors, {decimal(total_bytes)}"
-        return "\n".join([self.title, *aligned(rows), total])
+        return "\n".join([self.title, *align_columns(rows), total])
 
 
 def _entry_cells(entry: Entry) -> list[str]:
@@ -305,13 +305,13 @@ def _find_stored_result(
         name = run.result_named(plan)
         if name is None or name not in run.finished_results() or changes_since(record, run):
             continue
-        _check_against_runs_checksums(folder, record, run)
+        _check_against_checksums_in_run(folder, record, run)
         lacking = run.missing_or_damaged(run.result_files(name))
         if lacking:
             raise UserError(
                 f"{run.folder}: {_names_are(lacking)} missing or altered. {_EXPORT_AGAIN}"
             )
-        return Result(open_runs_model(run, model), plan, run.folder / result_folder(name))
+        return Result(open_model_of_run(run, model), plan, run.folder / result_folder(name))
 
     raise UserError(
         f"By its {RECORD}, {folder} was not made from what {run_or_sweep} now holds. Pass its "
@@ -319,17 +319,17 @@ def _find_stored_result(
     )
 
 
-def _check_against_runs_checksums(folder: Path, record: Record, run: Run) -> None:
+def _check_against_checksums_in_run(folder: Path, record: Record, run: Run) -> None:
     """Refuse an export whose record lists other checksums than the run's copy of that record.
 
     This covers what no comparison of values does: settings, the tokenizer, and tensors that are
     stored more than once.
     """
-    for runs_copy in run.exports.values():
-        is_same_export = runs_copy | {"files": None} == record | {"files": None}
+    for record_in_run in run.exports.values():
+        is_same_export = record_in_run | {"files": None} == record | {"files": None}
         if not is_same_export:
             continue
-        mismatches = runs_copy["files"].items() ^ record["files"].items()
+        mismatches = record_in_run["files"].items() ^ record["files"].items()
         names = sorted({name for name, _ in mismatches})
         if names:
             raise UserError(

@@ -24,13 +24,13 @@ from distquant.model.source import Source
 from distquant.pipeline.card import card_for
 from distquant.pipeline.checks import (
     CheckedJob,
+    check_destination,
     check_destinations,
     check_quantize,
     check_room,
-    destination_of,
 )
 from distquant.pipeline.default_rounding import fitted_to_text, is_slow_by_default
-from distquant.pipeline.export_folder import Destination, SizeLimit, provenance_of, read_record
+from distquant.pipeline.export_folder import Destination, SizeLimit, export_provenance, read_record
 from distquant.pipeline.layer_choice import choose_layers
 from distquant.pipeline.preflight import check_disk
 from distquant.pipeline.rounding_notice import announce_rounding
@@ -42,8 +42,8 @@ from distquant.store.claim import (
     claim,
     note_plugins,
     open_for_run,
-    open_runs_model,
-    with_runs_settings,
+    open_model_of_run,
+    with_settings_from_run,
 )
 from distquant.store.provenance import Provenance, differences
 from distquant.store.result import Result, export_bytes
@@ -104,8 +104,8 @@ def export(config: ExportConfig) -> FinishedJob:
     """Add an export to a run. Options that are not given are those of its last `quantize`."""
     read_run(Path(config.run))  # This refuses a mistyped path, which `writing_run` would create.
     with writing_run(Path(config.run)) as run:
-        source = open_runs_model(run, config.model)
-        full_config = with_runs_settings(config, run)
+        source = open_model_of_run(run, config.model)
+        full_config = with_settings_from_run(config, run)
         checked = _check_export_request(full_config, run, source)
         check_options_used(config, [checked], source.arch)
         return _export_from_run(full_config, run, source, checked, limit=None)
@@ -117,7 +117,7 @@ def export_as_given(config: ExportConfig, limit: SizeLimit | None) -> FinishedJo
     An export that turns out to be over the `limit` is deleted again, and refused.
     """
     with writing_run(Path(config.run)) as run:
-        source = open_runs_model(run, config.model)
+        source = open_model_of_run(run, config.model)
         checked = _check_export_request(config, run, source)
         return _export_from_run(config, run, source, checked, limit)
 
@@ -133,7 +133,7 @@ def convert(config: ConvertConfig) -> FinishedExport:
     folder = Path(config.out).resolve()
     if folder in (source.location.folder, source.location.weights.folder):
         raise UserError("--out is the source itself. Convert into another folder.")
-    provenance = provenance_of(conversion, source)
+    provenance = export_provenance(conversion, source)
     destination = Destination.check(conversion, folder, source, provenance, config.overwrite)
 
     # A conversion records no digest of the weights, so its values are compared with the source's.
@@ -229,7 +229,7 @@ def _make_exports(
 
     # Only now is it known whether the folders hold the chosen layers, and how much room those take.
     if any(checked.request.choice for checked in requests):
-        destinations = [destination_of(job, final_export) for final_export in exports]
+        destinations = [check_destination(job, final_export) for final_export in exports]
         check_room(job, requests, destinations)
 
     written = []
@@ -273,7 +273,7 @@ def _write_export(
     is_reused = (
         destination.finished
         and not _has_changed_blocks(run, name, earlier_checksums)
-        and not differences(Provenance.from_json(destination.held), made_from)
+        and not differences(Provenance.from_json(destination.old_record), made_from)
     )
     if is_reused:
         return FinishedExport(destination.export, result, destination.folder, reused=True)

@@ -34,7 +34,8 @@ def choose_layers(
     One backward pass measures all the costs that the run lacks.
     """
     costs: dict[Plan, Costs] = {}
-    all_promoted: dict[Plan, Plan] = {}  # This maps a budget's plan to that with no size limit.
+    # This maps a budget's plan to the same plan with no size limit.
+    all_promoted: dict[Plan, Plan] = {}
     to_measure: list[Plan] = []
     for checked in requests:
         if isinstance(checked.request.choice, SizeBudget):
@@ -42,7 +43,7 @@ def choose_layers(
             all_promoted[checked.plan] = promoted
             to_measure += [checked.plan, promoted]
         elif isinstance(checked.request.choice, SpareCostliest):
-            earlier_scores = _earlier_releases_scores(run, checked.plan, source.arch)
+            earlier_scores = _scores_from_earlier_release(run, checked.plan, source.arch)
             if earlier_scores is None:
                 to_measure.append(checked.plan)
             else:
@@ -92,7 +93,7 @@ def _spare_costliest(
     return resolve(checked.request, source, chosen)
 
 
-def _earlier_releases_scores(run: Run, plan: Plan, arch: Architecture) -> Costs | None:
+def _scores_from_earlier_release(run: Run, plan: Plan, arch: Architecture) -> Costs | None:
     """Return the scores that an earlier release stored for `auto:N`, if the run has them intact.
 
     They are in other units than costs, and may rank the groups differently. The run's results and

@@ -39,16 +39,16 @@ def dry_run_json(config: QuantizeConfig) -> tuple[dict[str, Any], list[str]]:
     return report.to_json(), report.problems
 
 
-def check_job(config: QuantizeConfig, gpus: int, sweeps_source: Source | None = None) -> DryRun:
+def check_job(config: QuantizeConfig, gpus: int, opened_source: Source | None = None) -> DryRun:
     """Check and estimate a job on this many GPUs, from the model's config.
 
-    A sweep opens the model once for many trials, and passes it in. Its grid may give a trial
-    options that have no effect on it, so those are not refused then.
+    A sweep opens the model once for many trials, and passes it as `opened_source`. Options with no
+    effect are then not refused, since a grid may give such options to some of its trials.
     """
-    source = sweeps_source or open_model(config, weights=False)
+    source = opened_source or open_model(config, weights=False)
     requests, refusals = _check_each_request(config, source)
     problems = list(refusals.values())
-    if sweeps_source is None and not problems:
+    if opened_source is None and not problems:
         check_options_used(config, requests, source.arch)
 
     estimates = forecast(config, source, requests, gpus)
@@ -112,8 +112,8 @@ def _check_disk_and_memory(config: QuantizeConfig, estimates: Forecast) -> None:
     # A run that has begun may need much less disk, and a URL's mirror may lie on another machine.
     if not is_url(config.out) and not is_run(Path(config.out)):
         check_disk(Path(config.out), sum(estimates.disk.values()))
-    if estimates.has.gpus:
-        memory.check_memory(estimates.needs, estimates.has, estimates.span, "an H100's node")
+    if estimates.capacity.gpus:
+        memory.check_memory(estimates.needs, estimates.capacity, estimates.span, "an H100's node")
 
 
 def _free_disk(folder: Path) -> int:

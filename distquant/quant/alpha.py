@@ -12,7 +12,7 @@ from torch import Tensor
 from distquant.model.deferred import Lazy, materialize
 from distquant.model.kernels import constant
 from distquant.quant.formats import FLOAT, INT8, InputFormat, LayerFormat, WeightFormat
-from distquant.quant.ranges import input_power, nonzero_power, typical
+from distquant.quant.ranges import input_power, live_median, nonzero_power
 from distquant.quant.rounding import absmax, round_input, round_weight, static_scale
 from distquant.quant.sinks import TokenSample, plain_sample, sample_with_sinks
 from distquant.quant.statistics import SiteStatistics
@@ -145,7 +145,7 @@ def smoothing_scales(input_range: Tensor, weight_range: Tensor, alpha: float) ->
     scales = input_range.pow(alpha) / weight_range.clamp(min=_FLOOR).pow(1 - alpha)
     # A channel that was zero throughout calibration may be used later, so it gets a usual scale.
     alive = input_range > 0
-    return torch.where(alive, scales, typical(scales, alive)).clamp(min=_FLOOR)
+    return torch.where(alive, scales, live_median(scales, alive)).clamp(min=_FLOOR)
 
 
 def _estimated_errors(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distquant.model.deferred import Deferred, LazyTensors, map_by_chunks, materialize
-from distquant.model.layout import BlockLayout, Tensors, keyed, numbered
+from distquant.model.layout import BlockLayout, Tensors, expert_names, layers_by_key
 from distquant.model.source import Source
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
@@ -40,7 +40,9 @@ class Block:
         A stored tensor replaces the float of the same name, and codes replace a weight.
         """
         others = layout.unstacked(floats) | (stored or {})
-        weights = {key: Weight.taken_from(others, key) for key in keyed(layout.linears.values())}
+        weights = {
+            key: Weight.taken_from(others, key) for key in layers_by_key(layout.linears.values())
+        }
         k_scale = others.pop("k_scale", None)
         v_scale = others.pop("v_scale", None)
         return cls(weights, others, k_scale, v_scale)
@@ -55,7 +57,7 @@ class Block:
         return tensors
 
 
-def stacked(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensors:
+def stack_experts(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensors:
     """Return a result file's tensors with the experts' stacked, as a running block needs them.
 
     Each expert's tensors are removed from `stored`, to free their memory. A file may leave out the
@@ -67,7 +69,7 @@ def stacked(layout: BlockLayout, stored: Tensors, floats: LazyTensors) -> Tensor
     for role in expert_roles:
         for kind in kinds:
             name = f"{role}.{kind}"
-            keys = numbered(name, layout.experts)
+            keys = expert_names(name, layout.experts)
             if stored.keys().isdisjoint(keys):
                 continue
             parts = []
@@ -143,7 +145,7 @@ def quantize_block(
     layout = source.arch.block(index)
 
     stored = _round_matrices(Rounder(smoothed, layout, plan, index), plan, statistics, hessians)
-    stored |= stacked(layout, published_codes(source, plan, index), {})
+    stored |= stack_experts(layout, published_codes(source, plan, index), {})
     stored |= _changed_floats(smoothed, stored, source, plan, index)
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
@@ -203,8 +205,10 @@ def _input_scales(
             fmt = plan.layer(index, linear).input
             if fmt is None or not fmt.calibrated:
                 continue
-            of_heads = site.sharing is not None
-            ranges = input_range(statistics.sites[site.name], fmt, alpha_was_searched, of_heads)
+            is_attention_output = site.sharing is not None
+            ranges = input_range(
+                statistics.sites[site.name], fmt, alpha_was_searched, is_attention_output
+            )
             smoothed_ranges = ranges / smoothed.scales.get(site.name, 1.0)
             peak = as_server_runs(smoothed_ranges.amax(-1), fmt)
             scale = static_scale(peak, fmt).expand(*linear.shape[:-2], 1)

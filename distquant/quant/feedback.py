@@ -1,11 +1,11 @@
-"""From a Hessian to the order in which GPTQ rounds, and to how errors are passed on.
+"""Deriving from a Hessian the order in which GPTQ rounds, and how it passes errors on.
 
 With H = R^T R, the cost of the errors e is |R e|^2. R is upper triangular, so a stretch of columns
 or a chunk of rows can zero its own terms once all later ones are rounded. Rounding therefore goes
 from the last to the first, and the strongest channels come last.
 
-A Hessian is [n, n], or has an axis of experts in front. What is made of it always has that axis,
-with a length of 1 if all experts share it.
+A Hessian is [n, n], or has an axis of experts in front. Every tensor derived from it has that axis,
+with a length of 1 if all experts share the Hessian.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from distquant.quant.ranges import typical
+from distquant.quant.ranges import live_median
 
 # Damping is added to the diagonal of the correlations. The more freedom rounding has, the more it
 # would fit the calibration text, so searched groups and gradients get more.
@@ -48,7 +48,7 @@ class ColumnFeedback:
     # [experts, padded, padded]: to the right of a stretch, how much of each later error it takes.
     shares: Tensor
     # [experts, stretches, n, n], as `stretch.round_stretch` takes them.
-    within: Tensor
+    within_stretch: Tensor
     panel: int  # the number of columns in a panel
 
     @classmethod
@@ -77,7 +77,7 @@ class ColumnFeedback:
             damping = damping + _DAMPING_FOR_FEW_TOKENS * channels_per_token
         stretch = group_size or STRETCH_COLUMNS
         panel = panel_columns(stretch, hessian.device)
-        factor = _padded(_factor(hessian, size, scales, order, damping), panel)
+        factor = _pad_factor(_factor(hessian, size, scales, order, damping), panel)
 
         # Dividing each stretch's rows of the factor by their diagonal block gives the share of
         # every later error that the stretch must take.
@@ -86,8 +86,8 @@ class ColumnFeedback:
         identity = torch.ones_like(diagonals).diag_embed()
         inverses = torch.linalg.solve_triangular(blocks, identity, upper=True)
         shares = (inverses @ factor.unflatten(1, (-1, stretch))).flatten(1, 2)
-        within = (-inverses * diagonals[..., None, :]).triu_(1) + diagonals.diag_embed()
-        return cls(order, shares, within.contiguous(), panel)
+        within_stretch = (-inverses * diagonals[..., None, :]).triu_(1) + diagonals.diag_embed()
+        return cls(order, shares, within_stretch.contiguous(), panel)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class RowFeedback:
             scales = scales * divisor
 
         edges = chunk_edges(hessian.shape[-1])
-        factor = _padded(_factor(hessian, size, scales, order, _GRADIENT_DAMPING), edges[-1])
+        factor = _pad_factor(_factor(hessian, size, scales, order, _GRADIENT_DAMPING), edges[-1])
         height = factor.shape[-1] // edges[-1]
         for first, last in pairwise(edges[:-1]):
             chunk = slice(first * height, last * height)
@@ -163,7 +163,7 @@ def diagonal_blocks(stack: Tensor, size: int) -> Tensor:
 def _sizes(hessian: Tensor, quiet: float) -> Tensor:
     """Return the root of a Hessian's diagonal, once `quiet` times its median has been added."""
     power = hessian.diagonal(0, -2, -1)
-    return (power + quiet * typical(power, power > 0)).sqrt()
+    return (power + quiet * live_median(power, power > 0)).sqrt()
 
 
 def _column_order(sizes: Tensor, group_size: int) -> Tensor:
@@ -201,7 +201,7 @@ def _factor(
     return factor
 
 
-def _padded(factor: Tensor, multiple: int) -> Tensor:
+def _pad_factor(factor: Tensor, multiple: int) -> Tensor:
     """Pad a factor in front with channels that take no part, until `multiple` divides its size."""
     added = -factor.shape[-1] % multiple
     if not added:

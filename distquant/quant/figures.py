@@ -33,7 +33,7 @@ class Figures:
     size_bytes: int
 
 
-def figures_of(windows: list[WindowScore], size: int) -> Figures | None:
+def average_windows(windows: list[WindowScore], size: int) -> Figures | None:
     """Average the windows' scores. Return None if either model's logits have overflowed."""
     float_loss = fmean(window.float_loss for window in windows)
     loss = fmean(window.loss for window in windows)

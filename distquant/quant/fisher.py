@@ -70,7 +70,7 @@ class Fisher:
 
             for tap, effects in taps_with_effects:
                 weights = _token_weights(_norms(tap.inputs), effects.sqrt())
-                self._inputs[site].add(tap.inputs, weights, tap.some)
+                self._inputs[site].add(tap.inputs, weights, tap.stack_index)
 
     def result(self) -> Tensors:
         """Return the inputs' Hessians by site name, and the gradients' by `gradients_key`.
@@ -108,9 +108,9 @@ class _GradientHessian:
         weights = input_norms * _capping_weights(input_norms * gradient_norms)
 
         if tap.routed and self._experts:
-            self._hessian.add(tap.gradients, weights, tap.some)
+            self._hessian.add(tap.gradients, weights, tap.stack_index)
             self._tokens[tap.routed.numbers] += torch.tensor(tap.routed.counts)
-            return gradient_norms.square() * self.row_power[tap.some].mean(-1)[:, None, None]
+            return gradient_norms.square() * self.row_power[tap.stack_index].mean(-1)[:, None, None]
 
         self._hessian.add(tap.gradients.flatten(0, -2), weights.flatten(0, -2))
         self._tokens += sum(tap.routed.counts) if tap.routed else len(weights)

@@ -66,6 +66,7 @@ class WeightFormat:
 
     @property
     def codes(self) -> Number:
+        """The number type that the codes have, with its bits and its largest value."""
         return NUMBERS[self.number]
 
     @property
@@ -148,6 +149,7 @@ class InputFormat:
 
     @property
     def codes(self) -> Number:
+        """The number type that the codes have, with its bits and its largest value."""
         return NUMBERS[self.number]
 
     @property
@@ -240,7 +242,7 @@ W4A8 = LayerFormat(
 FP8_BLOCK = LayerFormat(
     WeightFormat("fp8", "block", 128), InputFormat("fp8", "group", group_size=128)
 )
-# With DeepGEMM's kernels, servers round block FP8 a second time unless its scales are like these.
+# With DeepGEMM's kernels, servers round block FP8 again unless its scales are powers of two.
 FP8_BLOCK_POWERS = replace(
     FP8_BLOCK, weight=WeightFormat("fp8", "block", 128, scale="power_of_two")
 )

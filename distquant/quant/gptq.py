@@ -48,13 +48,14 @@ class _Wavefront:
         self._grid = grid
         self._columns = columns
         self._rows = rows
-        # A weight gives way to its error once it is rounded. Weaker rows make up for that.
-        self._weights = self._arranged(weight, padding=0.0)
+        # Once a weight is rounded, its error takes its place here, and weaker rows make up for that
+        # error.
+        self._weights = self._sort_and_pad(weight, padding=0.0)
         # Weaker columns make up for the error from the target, which the rows' feedback has moved.
         self._target_errors = torch.empty_like(self._weights)
         self._codes = torch.empty_like(self._weights, dtype=_CODE_TYPE)
         width, self._experts, height = self._weights.shape
-        self._stretch = columns.within.shape[-1]
+        self._stretch = columns.within_stretch.shape[-1]
         self._panels = width // columns.panel
         self._edges = rows.edges if rows else (0, 1)
         self._tile_rows = height // self._edges[-1]
@@ -78,9 +79,9 @@ class _Wavefront:
             if grid.fmt.asymmetric:
                 self._searched["zero_point"] = self._weights.new_empty(shape)
         else:
-            self._given["scale"] = self._arranged(grid.scale, padding=1.0)
+            self._given["scale"] = self._sort_and_pad(grid.scale, padding=1.0)
             if grid.zero_point is not None:
-                self._given["zero_point"] = self._arranged(grid.zero_point, padding=1.0)
+                self._given["zero_point"] = self._sort_and_pad(grid.zero_point, padding=1.0)
 
     def take_step(self, step: int) -> None:
         """Round the front of this step, and record its codes and errors."""
@@ -114,11 +115,13 @@ class _Wavefront:
         """Return the codes, scales and zero points, back in the matrix's own order."""
         grid = self._grid
         del self._weights, self._target_errors, self._given  # This makes room for the copies below.
-        codes = self._restored(self._codes, self._columns.order).to(grid.fmt.codes.dtype)
+        codes = self._restore_order(self._codes, self._columns.order).to(grid.fmt.codes.dtype)
         if grid.scale is not None:
             return codes, grid.scale, grid.zero_point
         groups = self._columns.order[:, :: self._stretch]
-        searched = {name: self._restored(tensor, groups) for name, tensor in self._searched.items()}
+        searched = {
+            name: self._restore_order(tensor, groups) for name, tensor in self._searched.items()
+        }
         return codes, searched["scale"], searched.get("zero_point")
 
     def _with_row_feedback(self, weights: Tensor, step: int, chunks: range) -> Tensor:
@@ -168,7 +171,9 @@ class _Wavefront:
         corrected = corrected.view(by_tile)
         targets = targets.view(by_tile)
         given = {name: tensor.view(by_tile) for name, tensor in given.items()}
-        within = self._by_tile(self._columns.within.unflatten(1, (self._panels, -1)), panels)
+        within_stretch = self._by_tile(
+            self._columns.within_stretch.unflatten(1, (self._panels, -1)), panels
+        )
         if width > self._stretch:
             shares = self._by_tile(diagonal_blocks(self._columns.shares, width), panels)
         grid = self._grid
@@ -188,7 +193,7 @@ class _Wavefront:
             zero_point = given["zero_point"][here] if "zero_point" in given else None
             stretch_grid = Grid(grid.fmt, scale, zero_point, global_scale, grid.signed)
             rounded = round_stretch(
-                corrected[here], within[:, start // self._stretch], stretch_grid
+                corrected[here], within_stretch[:, start // self._stretch], stretch_grid
             )
             if start:
                 torch.sub(targets[here], rounded.values, out=errors[here])
@@ -200,7 +205,7 @@ class _Wavefront:
         picked = by_panel.index_select(1, panels)
         return picked.expand(self._experts, *picked.shape[1:]).flatten(0, 1)
 
-    def _arranged(self, tensor: Tensor, padding: float) -> Tensor:
+    def _sort_and_pad(self, tensor: Tensor, padding: float) -> Tensor:
         """Return a sorted and padded [columns, experts, rows] copy of the weights or their scales.
 
         A value that stands for a group of columns is repeated for each of them.
@@ -217,7 +222,7 @@ class _Wavefront:
             stack = pad(stack, (added_rows, 0, added_columns, 0), value=padding)
         return stack.transpose(0, 1).float().contiguous()
 
-    def _restored(self, arranged: Tensor, order: Tensor) -> Tensor:
+    def _restore_order(self, arranged: Tensor, order: Tensor) -> Tensor:
         """Undo the padding, sorting and transposing of a tensor whose columns are in `order`."""
         stack = arranged[-order.shape[1] :, :, -self._shape[-2] :].transpose(0, 1)
         stack = picked_rows(stack, order.argsort()).mT.contiguous()

@@ -21,7 +21,13 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import HeadRecipe, Plan
 from distquant.quant.ranges import input_power, input_range
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, global_scale_for, quantize, scales_of, static_scale
+from distquant.quant.rounding import (
+    absmax,
+    global_scale_for,
+    quantize,
+    static_scale,
+    unclipped_scales,
+)
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.smoothing import representable_scales
 from distquant.quant.statistics import HEAD_SITE, SiteStatistics, Statistics
@@ -83,7 +89,7 @@ def quantize_head(
         round_rows = rounder.with_feedback(inputs, scales)
     else:
         round_rows = rounder.to_nearest(inputs, scales)
-    stored |= _joined([round_rows(smoothed(chunk)) for chunk in chunks], fmt)
+    stored |= _join_chunks([round_rows(smoothed(chunk)) for chunk in chunks], fmt)
 
     input_format = plan.head.input
     if input_format and input_format.calibrated:
@@ -132,7 +138,7 @@ class _HeadRounder:
                 signed = self.plan.scales == "signed"
                 grid = Grid(fmt, global_scale=self._global_scale, signed=signed)
             else:
-                grid = Grid(fmt, *scales_of(rows, fmt, self.peak))
+                grid = Grid(fmt, *unclipped_scales(rows, fmt, self.peak))
             return Weight.of(fmt, *gptq_codes(rows, grid, feedback), self._global_scale)
 
         return round_rows
@@ -152,7 +158,7 @@ class _HeadRounder:
         return lambda rows: searched_weight(rows, fmt, costs, self._global_scale)
 
 
-def _joined(chunks: list[Weight], fmt: WeightFormat) -> Tensors:
+def _join_chunks(chunks: list[Weight], fmt: WeightFormat) -> Tensors:
     """Return the tensors of the whole head, from its rounded chunks of rows."""
     shared = {"head.global_scale"}
     if fmt.per in ("tensor", "fused"):

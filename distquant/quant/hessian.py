@@ -21,7 +21,7 @@ def capping_weights(sizes: Tensor, cap: float = _CAP) -> Tensor:
     `sizes` are [..., tokens, 1]. A token whose size is NaN gets a weight of zero.
 
     A few tokens, mostly first ones, are thousands of times the rest in some layers. At full
-    weight, every other token's accuracy would be traded for theirs.
+    weight, every other token's accuracy would be given up for the accuracy of those few.
     """
     median = sizes.nanmedian(-2, keepdim=True).values
     return (cap * median / sizes).clamp_(max=1).nan_to_num_(0.0)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
-from distquant.model.layout import Linear, keyed
+from distquant.model.layout import Linear, layers_by_key
 from distquant.quant.formats import FLOAT, LayerFormat
 from distquant.quant.plan import Plan, layer_name
 
@@ -29,7 +29,7 @@ class FusedGroup:
     @property
     def layers(self) -> list[str]:
         """The name of each matrix, such as `3.gate` and `3.up`, as `Plan.float_layers` has it."""
-        return [f"{self.block}.{key}" for key in keyed(self.linears)]
+        return [f"{self.block}.{key}" for key in layers_by_key(self.linears)]
 
     @property
     def names(self) -> list[str]:

@@ -55,7 +55,8 @@ class Number:
     ) -> torch.Tensor:
         """Round values that are already divided by their scale to the nearest codes, as floats.
 
-        The codes are written to `out`, or else in place. None is below `lowest`, if that is given.
+        The codes are written to `out`, or else in place. No code is below `lowest`, if that is
+        given.
         """
         codes = self.saturated(scaled, lowest, out)
         needs_cast = self.label == "float" and self.bits == 8

@@ -109,7 +109,7 @@ class ExpertObserver:
     def observe(self, inputs: Tensor, routed: Routed, positions: Positions) -> None:
         """Add the `inputs` of the experts in `routed`, which are [experts, rows, channels]."""
         self._keep_sampled_rows(inputs, routed, positions)
-        experts = routed.some
+        experts = routed.stack_index
         kinds = positions.kinds[routed.tokens] & routed.real[..., None]
         is_later, is_first = kinds.split(1, -1)
         self._tokens[experts] += is_later.sum((1, 2))

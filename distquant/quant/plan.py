@@ -224,21 +224,21 @@ class Plan:
         """Return the format of one linear layer of a block."""
         if block in self.float_blocks or self.spares(block, linear):
             return FLOAT
-        part = self._part_with(block, linear)
+        part = self._part_holding(block, linear)
         if part is not None:
             return part.format
         return self.attention if linear.kind == "attention" else self.feed_forward
 
     def smoothing(self, block: int, linear: Linear) -> Smoothing:
         """Return the smoothing of the recipe that this layer has."""
-        part = self._part_with(block, linear)
+        part = self._part_holding(block, linear)
         return self.smooth if part is None else part.smooth
 
     def spares(self, block: int, linear: Linear) -> bool:
         """Tell whether --keep-float, or a promotion to `float`, leaves this layer in float."""
         if f"{block}.{linear.keys[0]}" in self._float_layer_set:
             return True
-        part = self._part_with(block, linear)
+        part = self._part_holding(block, linear)
         return part is not None and part.format == FLOAT
 
     def keeps_codes(self, block: int, linear: Linear) -> bool:
@@ -251,7 +251,7 @@ class Plan:
             return None
         return self.layer(block, linear).weight
 
-    def _part_with(self, block: int, linear: Linear) -> Part | None:
+    def _part_holding(self, block: int, linear: Linear) -> Part | None:
         return self._parts_by_layer.get(layer_name(block, linear))
 
     @cached_property

@@ -10,7 +10,7 @@ import torch
 
 from distquant.model.formats.checkpoint import ALL_ROWS, CodedRead
 from distquant.model.formats.codes import E8M0_TYPES, Decoder
-from distquant.model.layout import Linear, Tensors, numbered, unfuse
+from distquant.model.layout import Linear, Tensors, expert_names, unfuse
 from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
 from distquant.quant.layer_groups import FusedGroup, all_groups
@@ -84,7 +84,7 @@ def published_codes(source: Source, plan: Plan, index: int) -> Tensors:
 
 
 def _coded_matrix(source: Source, block: int, module: str) -> _CodedMatrix | None:
-    """Return a module's weight as codes, or None if the source doesn't hold it so."""
+    """Return a module's weight as codes, or None if the source doesn't hold it as codes."""
     read = source.checkpoint[f"{source.arch.family.blocks}.{block}.{module}.weight"].read
     if isinstance(read, CodedRead) and isinstance(read.function, Decoder):
         return _CodedMatrix(read, read.function)
@@ -109,7 +109,7 @@ def _can_keep_layer(
 ) -> bool:
     """Tell whether a layer, and those fused with it, are in this format under one global scale."""
     fused_layers = source.arch.block(block).fused_with(linear)
-    modules_by_layer = [numbered(layer.module, linear.experts) for layer in fused_layers]
+    modules_by_layer = [expert_names(layer.module, linear.experts) for layer in fused_layers]
     for fused_modules in zip(*modules_by_layer, strict=True):  # Each expert is fused separately.
         global_scales = set()
         for module in fused_modules:

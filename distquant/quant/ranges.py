@@ -27,14 +27,17 @@ _SILENT_POWER = 0.01
 
 
 def input_range(
-    statistics: SiteStatistics, fmt: InputFormat | None, searched: bool, of_heads: bool = False
+    statistics: SiteStatistics,
+    fmt: InputFormat | None,
+    searched: bool,
+    is_attention_output: bool = False,
 ) -> Tensor:
     """Return the magnitude that a static scale must cover in each channel.
 
     If the site's alpha is `searched`, this is a forecast of the range on new text. Otherwise it is
     the range that was seen, times the format's headroom. Few channels of such a site are near the
-    limit, so a wider margin would only cost the others precision. `of_heads` says that the site is
-    the output of attention heads.
+    limit, so a wider margin would only cost the others precision. `is_attention_output` says that
+    the site is the output of attention heads.
     """
     if fmt is None or not fmt.calibrated:
         return statistics.peak
@@ -47,7 +50,7 @@ def input_range(
     # A channel that stayed small may yet become as large as the median one.
     median = statistics.absmax.median(-1, keepdim=True).values
     later_range = torch.maximum(statistics.absmax, median) * _best_margin(statistics)
-    if of_heads:
+    if is_attention_output:
         ascending = statistics.absmax.sort().values
         later_range = later_range.maximum(_IDLE_HEAD_MARGIN * ascending[len(ascending) * 9 // 10])
     return torch.maximum(later_range, statistics.first_absmax * _FIRST_TOKEN_MARGIN)
@@ -60,10 +63,10 @@ def input_power(statistics: SiteStatistics) -> Tensor:
 
 def nonzero_power(power: Tensor) -> Tensor:
     """Add a small share of the median to each channel's power, since any may be used later."""
-    return power + _SILENT_POWER * typical(power, power > 0)
+    return power + _SILENT_POWER * live_median(power, power > 0)
 
 
-def typical(values: Tensor, alive: Tensor) -> Tensor:
+def live_median(values: Tensor, alive: Tensor) -> Tensor:
     """Return the median of the channels that are `alive`, or 1 if none is, as [..., 1]."""
     return values.where(alive, torch.nan).nanmedian(-1, keepdim=True).values.nan_to_num(1.0)
 

@@ -26,7 +26,7 @@ from distquant.quant.formats import WeightFormat
 from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
-from distquant.quant.rounding import absmax, global_scale_for, quantize, scales_of
+from distquant.quant.rounding import absmax, global_scale_for, quantize, unclipped_scales
 from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
@@ -252,7 +252,7 @@ class Rounder:
         if self._searches_scales(fmt):
             grid = Grid(fmt, global_scale=global_scale, signed=self._plan.scales == "signed")
         else:
-            grid = Grid(fmt, *scales_of(weight, fmt, self._fused_peak(layer, chunk)))
+            grid = Grid(fmt, *unclipped_scales(weight, fmt, self._fused_peak(layer, chunk)))
         rounded = gptq_codes(weight, grid, columns(chunk), rows(chunk) if rows else None)
         return Weight.of(fmt, *rounded, global_scale).to_tensors(layer.role)
 

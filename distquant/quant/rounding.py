@@ -21,7 +21,7 @@ _E4M3 = NUMBERS["fp8"]
 _TINY = torch.finfo(torch.float32).tiny
 _NEGLIGIBLE = 1e-30  # Under a smaller peak, a global scale would overflow or its quotients vanish.
 _LEAST_TILE_PEAK = 1e-4  # DeepGEMM scales a tile as if its peak were at least this.
-_LEAST_ROW_FACTOR = 8 / (448 * 512)  # vLLM takes no smaller one for a row of W4A8's scales.
+_LEAST_ROW_FACTOR = 8 / (448 * 512)  # vLLM takes no smaller factor for a row of W4A8's scales.
 
 
 def absmax(tensor: Tensor, dim: int | tuple[int, ...] = (), keepdim: bool = False) -> Tensor:
@@ -91,8 +91,9 @@ def group_scale(
 def e4m3_by_row(scale: Tensor) -> Tensor:
     """Round the groups' scales, [..., rows, groups], to E4M3 numbers times a factor for each row.
 
-    vLLM does so as it loads W4A8, with the factor that takes a row's largest scale to 56, since its
-    kernel needs room for eight times that. It finds the same factor and numbers again in these.
+    vLLM rounds them in this way as it loads W4A8. Its factor takes a row's largest scale to 56,
+    since its kernel needs room for eight times that. Scales that are rounded here come through that
+    step unchanged.
     """
     largest = _E4M3.largest / 8
     mantissa, exponent = divide(scale.amax(-1, keepdim=True), largest).frexp()
@@ -146,7 +147,7 @@ def decode(codes: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Te
     return values.flatten(-2)
 
 
-def scales_of(
+def unclipped_scales(
     weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the scales that clip nothing of `weight`, and any zero points."""
@@ -159,7 +160,7 @@ def quantize(
     weight: Tensor, fmt: WeightFormat, peak: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the nearest codes, with their scales and zero points."""
-    scale, zero_point = scales_of(weight, fmt, peak)
+    scale, zero_point = unclipped_scales(weight, fmt, peak)
     return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 

@@ -76,16 +76,16 @@ def smooth_block(
     arch: Architecture,
     plan: Plan,
     index: int,
-    known: Choices | None = None,
+    search_cache: Choices | None = None,
 ) -> Smoothed:
     """Choose the scales for each site of block `index`, and fold them into a copy of its tensors.
 
     A smoothed matrix is computed only when it is used. Calls for the same block may share the
-    cache `known`, so that no search is repeated.
+    same `search_cache`, so that no search is repeated.
     """
     smoothed = Smoothed(dict(tensors))
     layout = arch.block(index)
-    known = {} if known is None else known
+    search_cache = {} if search_cache is None else search_cache
     shipped_dtype = getattr(torch, plan.dtype) if plan.dtype else None
 
     for site in layout.sites:
@@ -103,10 +103,10 @@ def smooth_block(
 
         # Every search sees the original weights, so the order of the sites doesn't matter.
         question = (site.name, fmt, plan.alpha, plan.method.needs_hessians)
-        if question not in known:
+        if question not in search_cache:
             site_statistics = statistics.sites[site.name]
-            known[question] = _search_site(tensors, site_statistics, layout, site, fmt, plan)
-        choice = known[question]
+            search_cache[question] = _search_site(tensors, site_statistics, layout, site, fmt, plan)
+        choice = search_cache[question]
 
         alphas = zip(keys, choice["alphas"].flatten().tolist(), strict=True)
         chosen_alphas = {key: alpha for key, alpha in alphas if not isnan(alpha)}
@@ -132,8 +132,10 @@ def _search_site(
     def search(experts: ExpertIndex) -> Tensors:
         chunk_statistics = statistics[experts]
         if plan.alpha is None:
-            of_heads = site.sharing is not None
-            ranges = input_range(chunk_statistics, fmt.input, searched=True, of_heads=of_heads)
+            is_attention_output = site.sharing is not None
+            ranges = input_range(
+                chunk_statistics, fmt.input, searched=True, is_attention_output=is_attention_output
+            )
         else:
             # A fixed alpha is the paper's formula, on the maxima as they were seen.
             ranges = chunk_statistics.peak

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from distquant.model.deferred import ExpertIndex
 from distquant.model.experts import INNER_SITE
-from distquant.model.layout import BlockLayout, numbered
-from distquant.model.states import HIDDEN, States, within
+from distquant.model.layout import BlockLayout, expert_names
+from distquant.model.states import HIDDEN, States, subtree_tensors
 
 HEAD_SITE = "head_in"
 PROBE = "probe"
@@ -41,7 +41,7 @@ class SiteStatistics:
     hessian: Tensor | None = None  # [channels, channels], only for a user's rounding method
 
     @classmethod
-    def stack_of(cls, experts: list["SiteStatistics"]) -> "SiteStatistics":
+    def from_experts(cls, experts: list["SiteStatistics"]) -> "SiteStatistics":
         """Join the statistics of single experts into one record with an axis of experts."""
         stacks = {}
         for name in _STORED_FIELDS:
@@ -54,7 +54,7 @@ class SiteStatistics:
         return cls(**stacks, counts=counts)
 
     def unstacked(self) -> Iterator["SiteStatistics"]:
-        """Yield each expert's statistics, without padding. This is the inverse of `stack_of`."""
+        """Yield each expert's statistics, without padding. This undoes `from_experts`."""
         assert self.counts is not None
         for number, (later_count, first_count) in enumerate(self.counts.tolist()):
             expert = self.map(itemgetter(number))
@@ -136,7 +136,7 @@ class Statistics:
             tensors[PROBE if key == HIDDEN else f"{PROBE}/{key}"] = tensor
         for name, site in self.sites.items():
             parts = [site] if site.counts is None else list(site.unstacked())
-            for key, part in zip(numbered(name, len(parts)), parts, strict=True):
+            for key, part in zip(expert_names(name, len(parts)), parts, strict=True):
                 for field_name in _STORED_FIELDS:
                     tensors[f"{key}.{field_name}"] = getattr(part, field_name)
         return tensors
@@ -149,11 +149,11 @@ class Statistics:
             sites[name] = SiteStatistics(*(tensors[f"{name}.{kind}"] for kind in _STORED_FIELDS))
 
         # Maxima that were imported may lack the experts' sites.
-        expert_keys = numbered(INNER_SITE, layout.experts if layout else 0)
+        expert_keys = expert_names(INNER_SITE, layout.experts if layout else 0)
         if expert_keys and all(key in sites for key in expert_keys):
-            sites[INNER_SITE] = SiteStatistics.stack_of([sites.pop(key) for key in expert_keys])
+            sites[INNER_SITE] = SiteStatistics.from_experts([sites.pop(key) for key in expert_keys])
 
         probe = {}
         if PROBE in tensors:
-            probe = {HIDDEN: tensors[PROBE], **within(tensors, PROBE)}
+            probe = {HIDDEN: tensors[PROBE], **subtree_tensors(tensors, PROBE)}
         return cls(sites, tensors.get("k_absmax"), tensors.get("v_absmax"), probe)

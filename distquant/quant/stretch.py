@@ -18,7 +18,7 @@ from torch import Tensor
 from distquant.quant.formats import WeightFormat
 from distquant.quant.scales import candidates
 
-_BATCH_COLUMNS = 8  # So many columns take the errors of all later ones in one matrix product.
+_BATCH_COLUMNS = 8  # This many columns take the errors of all later ones in one matrix product.
 
 
 @dataclass(frozen=True)

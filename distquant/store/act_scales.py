@@ -15,7 +15,7 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.families import Site
 from distquant.model.formats.checkpoint import ALL_ROWS, open_file
-from distquant.model.layout import BlockLayout, Tensors, numbered
+from distquant.model.layout import BlockLayout, Tensors, expert_names
 from distquant.model.states import HIDDEN
 from distquant.quant.plan import Plan
 from distquant.quant.smoothing import smooths
@@ -40,10 +40,10 @@ def from_statistics(run_folder: Path, arch: Architecture) -> Tensors:
 
 def _modules_fed_by(site: Site, layout: BlockLayout, expert: int) -> list[str]:
     """List the modules that take a site's input. For a site in the experts, list one expert's."""
-    watched_modules = numbered(layout.module_to_hook(site), layout.experts)
+    watched_modules = expert_names(layout.module_to_hook(site), layout.experts)
     modules = [watched_modules[expert]]
     for linear in layout.consumers(site):
-        names = numbered(linear.module, linear.experts)
+        names = expert_names(linear.module, linear.experts)
         if site.per_expert:
             names = names[expert : expert + 1]
         modules.extend(names)
@@ -146,6 +146,6 @@ def _site_entries(arch: Architecture, index: int) -> Iterator[tuple[Site, str, s
     """Yield each site of a block, with its key in our statistics and its key in `act_scales.pt`."""
     layout = arch.block(index)
     for site in layout.sites:
-        modules = numbered(layout.module_to_hook(site), layout.experts)
+        modules = expert_names(layout.module_to_hook(site), layout.experts)
         for key, module in zip(layout.site_keys(site), modules, strict=True):
             yield site, key, arch.stored_name(index, module)

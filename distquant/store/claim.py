@@ -91,7 +91,7 @@ def pinned_commit(run: Run, config: QuantizeConfig) -> str | None:
     return record.revision
 
 
-def open_runs_model(run: Run, moved_to: str | None) -> Source:
+def open_model_of_run(run: Run, moved_to: str | None) -> Source:
     """Open the model that a run was made from, and refuse it if it has changed since.
 
     `moved_to` is the user's --model, for a model that no longer lies where the run found it.
@@ -114,7 +114,7 @@ def open_runs_model(run: Run, moved_to: str | None) -> Source:
     return source
 
 
-def with_runs_settings(config: ExportConfig, run: Run) -> ExportConfig:
+def with_settings_from_run(config: ExportConfig, run: Run) -> ExportConfig:
     """Fill the number options that an `export` leaves out from the run's last `quantize`."""
     stored = {}
     if (run.folder / CONFIG).exists():

@@ -62,10 +62,10 @@ def shared_lock(folder: Path) -> Iterator[None]:
 def refuse_unless_empty(folder: Path) -> None:
     """Refuse a folder that holds anything but our lock files and half-written files."""
     names = [path.name for path in folder.iterdir()]
-    users_names = [name for name in names if not is_lock(name) and not is_partial(name)]
-    if users_names:
+    user_names = [name for name in names if not is_lock(name) and not is_partial(name)]
+    if user_names:
         raise UserError(
-            f"{folder} holds files that distquant didn't write, such as {min(users_names)}. Use a "
+            f"{folder} holds files that distquant didn't write, such as {min(user_names)}. Use a "
             "new or empty folder."
         )
 

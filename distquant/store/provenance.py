@@ -42,7 +42,7 @@ class Provenance:
     def of_source(cls, source: Source, run: Run | None = None) -> "Provenance":
         """Describe a model. With a `run`, also digest its weights, to compare with the run's."""
         weights = None
-        if run is not None and _looks_like_runs_model(run, source):
+        if run is not None and _looks_like_model_of_run(run, source):
             weights = current_weights_digest(run, source)
         return cls(
             model=source.fingerprint,
@@ -118,7 +118,7 @@ class Provenance:
 
 
 def differences(stored: Provenance, asked: Provenance) -> list[str]:
-    """List, in words, each way in which `stored` work was made from something else than is `asked`.
+    """List, in words, each way in which `stored` work differs from the work that is `asked` for.
 
     A field that `asked` leaves as None may be anything. A field that it states must be on record.
     Each phrase is a noun phrase, such as "another dtype (float16, not bfloat16)".
@@ -168,7 +168,7 @@ def _model_differences(stored: Provenance, asked: Provenance) -> list[str]:
     return []
 
 
-def _looks_like_runs_model(run: Run, source: Source) -> bool:
+def _looks_like_model_of_run(run: Run, source: Source) -> bool:
     """Tell whether a model matches the run's in all that is cheap to compare.
 
     Only then are its weights worth digesting, which may mean reading them all.

@@ -213,7 +213,7 @@ def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
 
 def export_bytes(source: Source, plan: Plan) -> int:
     """Estimate an export's size: its tensors, scales and side files, without file headers."""
-    side_file_bytes = sum(path.stat().st_size for path in source.companions().values())
+    side_file_bytes = sum(path.stat().st_size for path in source.side_files().values())
     return tensor_bytes(source, plan) + side_file_bytes
 
 

@@ -36,12 +36,13 @@ from distquant.store.locks import locked_folder, shared_lock
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Raise this with any change to the statistics or the codes that the same inputs give. The order of
-# a sum counts only where `arithmetic_of` says so, as it differs between processors too.
+# Raise this with any change to the statistics or the codes that the same inputs give. A change in
+# the order of a sum counts only where `current_arithmetic` says so, since that order differs
+# between processors anyway.
 ARITHMETIC = 1
 
 
-def arithmetic_of(plan: Plan) -> int:
+def current_arithmetic(plan: Plan) -> int:
     """Return the version of the rules that round this plan.
 
     A change to one method counts here, so that other methods' results can still be resumed.
@@ -50,7 +51,7 @@ def arithmetic_of(plan: Plan) -> int:
     if plan.has_searched_scales and plan.needs_statistics:
         version += 1
     # With error feedback, another order of a sum changes many codes, and not just a near tie.
-    # Its second step is the damping that follows the number of tokens.
+    # The second increment is for the damping that depends on the number of tokens.
     if plan.method.needs_hessians:
         version += 2
     # The search for alpha weighs sinks and the largest weights.
@@ -109,9 +110,8 @@ class WeightsRecord:
     """Exact digests of the weights that the run has read. The fingerprint only samples them."""
 
     stamp: str  # It covers the sizes and times of the model's files.
-    digests: dict[str, str] = field(
-        default_factory=dict
-    )  # Each block has one, and so has the rest.
+    # Each block has a digest, and the tensors outside the blocks share one more.
+    digests: dict[str, str] = field(default_factory=dict)
     assumed: bool = False  # They were taken late, because the release that did the work kept none.
 
     @property
@@ -154,7 +154,7 @@ class Run:
         for name in (MANIFEST, SPARE):
             with atomic(self.folder / name) as path:
                 path.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
-        folders.committed(self.folder)
+        folders.announce_commit(self.folder)
 
     def _to_json(self) -> dict[str, Any]:
         assert self.model is not None
@@ -192,7 +192,7 @@ class Run:
         name = self.result_named(plan)
         if name is None:
             name = f"{plan.name}-{content_digest(plan.to_json())[:8]}"
-            self.results[name] = ResultRecord(plan, arithmetic=arithmetic_of(plan))
+            self.results[name] = ResultRecord(plan, arithmetic=current_arithmetic(plan))
         if target:
             self.results[name].targets = sorted({*self.results[name].targets, target})
         return name
@@ -216,7 +216,7 @@ class Run:
         """Return the names of the results whose files are all in the manifest."""
         return [name for name in self.results if self.files.keys() >= set(self.result_files(name))]
 
-    def arithmetic_for(self, plan: Plan) -> int:
+    def result_arithmetic(self, plan: Plan) -> int:
         """Return the version of the rules behind this plan's blocks.
 
         A finished result keeps the version that made it. Any other will be made by today's.
@@ -224,7 +224,7 @@ class Run:
         name = self.result_named(plan)
         if name is not None and name in self.finished_results():
             return self.results[name].arithmetic
-        return arithmetic_of(plan)
+        return current_arithmetic(plan)
 
     def list_export(self, name: str, record: dict[str, Any]) -> None:
         """Add a written export to the manifest, in place of any earlier export of that name."""
@@ -272,8 +272,8 @@ class Run:
         outdated_prefixes = []
         for name in set(names) - set(self.finished_results()):
             result = self.results[name]
-            if result.arithmetic != arithmetic_of(result.plan):
-                result.arithmetic = arithmetic_of(result.plan)
+            if result.arithmetic != current_arithmetic(result.plan):
+                result.arithmetic = current_arithmetic(result.plan)
                 outdated_prefixes.append(f"{result_folder(name)}/")
 
         statistics = {statistics_file(position) for position in range(self.model.blocks + 1)}

@@ -24,8 +24,8 @@ from distquant.store.locks import locked_folder, refuse_unless_empty, shared_loc
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
     Trial,
-    comparable,
-    latest,
+    make_comparable,
+    newest_scores,
     options_in_effect,
     read_trial,
     run_options,
@@ -93,7 +93,7 @@ class SweepFolder:
             if not trial.files or (trial.name, trial.text) not in scored_by_sweep
         ]
         trials.sort(key=lambda trial: (trial.order, trial.name, trial.test or ""))
-        return latest(trials)
+        return newest_scores(trials)
 
     def table(self) -> list[Trial]:
         """Return the trials ready to be shown side by side, with the outdated ones marked."""
@@ -115,12 +115,12 @@ class SweepFolder:
                 options["data"] = data_by_run[trial.run]
             outdated = _outdated_options(trial, runs.get(trial.run), replaced_texts)
             marked.append(replace(trial, options=options, outdated=outdated))
-        return comparable(marked)
+        return make_comparable(marked)
 
     def save(self, trial: Trial) -> None:
         """Write a trial's file, and let a folder that mirrors object storage upload it."""
         save_trial(self.folder, trial)
-        folders.committed(self.folder)
+        folders.announce_commit(self.folder)
 
     def begin_grid(self, key: str) -> int:
         """Record this grid as the last one run, and return its number, which all its jobs share."""
@@ -198,7 +198,7 @@ class SweepFolder:
         options = shown_options(shared_options | trial.settings) | trial.options
         if trial.plan:
             options = options_in_effect(options, trial.plan)
-        if run and run.model and trial.has_weights_of(run):
+        if run and run.model and trial.matches_weights_in(run):
             trial = replace(trial, fingerprint=run.model.fingerprint)
         return replace(trial, options=options, order=[_VERSION_1_GRID, place])
 
@@ -207,9 +207,9 @@ def _outdated_options(trial: Trial, run: Run | None, replaced_texts: list[str]) 
     """Return `model` or `data`, if what that option names has changed since the trial."""
     if trial.plan is None or run is None:
         return ()
-    if not trial.has_weights_of(run):
+    if not trial.matches_weights_in(run):
         return ("model",)
-    if not trial.is_of(run) or trial.calibration in replaced_texts:
+    if not trial.is_current_in(run) or trial.calibration in replaced_texts:
         return ("data",)
     return ()
 

@@ -57,7 +57,7 @@ class Trial(Score):
 
     @property
     def file(self) -> str:
-        """The path of its file, named for all that the score depends on, so none replaces it."""
+        """The path of the trial's file. Its name covers all that the score depends on."""
         depends_on: list[object] = [self.text, self.weights, self.arithmetic]
         if self.files:
             depends_on.append(self.files)
@@ -67,13 +67,13 @@ class Trial(Score):
         """Return this trial with all the fields of `score` filled in."""
         return replace(self, **vars(score))
 
-    def is_of(self, run: Run) -> bool:
+    def is_current_in(self, run: Run) -> bool:
         """Tell whether the run still holds the weights and the statistics behind this score."""
         if self.plan is None or run.model is None:
             return False
-        return self.has_weights_of(run) and self.name == trial_name(run, self.plan)
+        return self.matches_weights_in(run) and self.name == trial_name(run, self.plan)
 
-    def has_weights_of(self, run: Run) -> bool:
+    def matches_weights_in(self, run: Run) -> bool:
         """Tell whether this score was taken against the float weights that the run now has."""
         current = Provenance.of_run(run)
         # Format version 1 recorded no fingerprint. The dtype and rotation are in the trial's name.
@@ -106,7 +106,7 @@ def trial_name(run: Run, plan: Plan) -> str:
     return f"{plan.name}-{digest[:8]}"
 
 
-def unscored(run: Run, plan: Plan, options: Options) -> Trial:
+def unscored_trial(run: Run, plan: Plan, options: Options) -> Trial:
     """Return the trial of this plan on the run's model and calibration, with no score yet."""
     provenance = Provenance.of_result(run, plan)
     return Trial(
@@ -116,7 +116,7 @@ def unscored(run: Run, plan: Plan, options: Options) -> Trial:
         weights=provenance.weights,
         fingerprint=provenance.model,
         calibration=provenance.calibration or None,
-        arithmetic=run.arithmetic_for(plan),
+        arithmetic=run.result_arithmetic(plan),
     )
 
 
@@ -125,13 +125,13 @@ def trial_of_result(run: Run, plan: Plan) -> Trial:
     result = run.result_named(plan)
     targets = run.results[result].targets if result else []
     options = run_options(run) | {"kv_cache": plan.kv_cache or "none", "export": targets}
-    return unscored(run, plan, shown_options(options))
+    return unscored_trial(run, plan, shown_options(options))
 
 
-def shown_options(values: Options, also: Iterable[str] = ()) -> Options:
-    """Choose the options for a table: the usual ones, those in `also`, and any not at default."""
+def shown_options(values: Options, extra_names: Iterable[str] = ()) -> Options:
+    """Choose the options for a table: the usual ones, `extra_names`, and any not at its default."""
     changed = [name for name in values if _as_cell(values[name]) != _as_cell(_DEFAULTS[name])]
-    return {name: _as_cell(values.get(name)) for name in (*ALWAYS_SHOWN, *also, *changed)}
+    return {name: _as_cell(values.get(name)) for name in (*ALWAYS_SHOWN, *extra_names, *changed)}
 
 
 def _as_cell(value: Any) -> Any:
@@ -211,7 +211,7 @@ def stored_trials(folder: Path) -> list[Trial]:
     return [trial for trial in trials if trial is not None]
 
 
-def latest(trials: list[Trial]) -> list[Trial]:
+def newest_scores(trials: list[Trial]) -> list[Trial]:
     """Keep the newest score of each trial and text, in the given order. A score beats a failure.
 
     A trial has several scores on one text if the weights or our rules have changed.
@@ -223,7 +223,7 @@ def latest(trials: list[Trial]) -> list[Trial]:
     return [trial for trial in trials if newest[trial.name, trial.text] is trial]
 
 
-def comparable(trials: list[Trial]) -> list[Trial]:
+def make_comparable(trials: list[Trial]) -> list[Trial]:
     """Prepare trials for one table: give all the same options, and each model and text one name.
 
     A model or a text that has moved goes by its newest name. If one name has stood for several

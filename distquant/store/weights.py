@@ -21,8 +21,12 @@ _OUTER = "outer"  # This part is all tensors outside the blocks. Other parts are
 _CHUNK_ROWS = 4096
 
 
-def digest_of(tensors: Iterable[Lazy]) -> str:
-    """Hash the tensors' bytes. A deferred tensor is hashed by its inputs, and not computed."""
+def hash_tensors(tensors: Iterable[Lazy]) -> str:
+    """Hash the bytes of some tensors, without computing any.
+
+    A `Lazy` is an ordinary tensor or a `Deferred` one. A `Deferred` is hashed by the stored tensors
+    that it would be computed from.
+    """
     digest = xxhash.xxh3_128()
     for tensor in tensors:
         for part in stored_parts(tensor):
@@ -88,16 +92,21 @@ def _part_digest(source: Source, part: str) -> str:
     """Hash one block, or all tensors outside the blocks, before any adapter is merged in."""
     source = source.unmerged
     if part == _OUTER:
-        return digest_of(_outer_chunks(source))
-    return digest_of(source.block(int(part)).values())
+        return hash_tensors(_outer_chunks(source))
+    return hash_tensors(source.block(int(part)).values())
 
 
 def _outer_chunks(source: Source) -> Iterator[Tensor]:
-    """Yield the tensors outside the blocks in chunks, so that no whole embedding is in memory."""
+    """Yield every tensor that no block's digest covers, in chunks of rows to save memory.
+
+    Those are the language model's tensors outside the blocks, any tower's, and the unused ones. An
+    unused tensor, such as a draft layer's, counts even if it is named like a block's.
+    """
     block_prefix = f"{source.arch.family.blocks}."
-    tensors = source.checkpoint | source.carried | source.extras
+    tensors = source.checkpoint | source.tower_tensors | source.unused_tensors
     for name in sorted(tensors):
-        if name.startswith(block_prefix) and name in source.checkpoint:
+        is_read_with_a_block = name.startswith(block_prefix) and name in source.checkpoint
+        if is_read_with_a_block:
             continue
         stored = tensors[name]
         if not stored.shape:

@@ -20,7 +20,7 @@ from distquant.evaluation.sweep_dry_run import check_trials
 from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
 from distquant.pipeline.preflight import check_job
-from distquant.store.claim import open_model, with_runs_settings
+from distquant.store.claim import open_model, with_settings_from_run
 from distquant.store.run import Run
 from distquant.store.sweep_folder import default_rounding_in
 from distquant.writers.request import check_requests
@@ -84,7 +84,7 @@ def _forecast_existing_run(config: Any, gpus: int) -> list[Forecast]:
     forecast if the run can't be read. An earlier job in the queue may yet make it.
     """
     try:
-        original = _quantize_config_behind(config)
+        original = _original_quantize_config(config)
         worker_options = vars(group(config, WorkerOptions))
         job = replace(original, model=config.model or original.model, **worker_options)
         source = open_model(job, weights=False)
@@ -93,14 +93,14 @@ def _forecast_existing_run(config: Any, gpus: int) -> list[Forecast]:
         default_rounding = default_rounding_in(folder)
         exports = check_requests(job.export, job, source, has_only_maxima, default_rounding)
         if isinstance(config, ExportConfig):
-            asked = with_runs_settings(config, Run(folder))
+            asked = with_settings_from_run(config, Run(folder))
             exports += check_requests([asked.to], asked, source, has_only_maxima, default_rounding)
         return [forecast(job, source, exports, gpus)]
     except UserError:
         return []
 
 
-def _quantize_config_behind(config: Any) -> QuantizeConfig:
+def _original_quantize_config(config: Any) -> QuantizeConfig:
     """Return the config that made a command's run.
 
     An `eval` of third-party checkpoints has no run, so it gets a config for its float model.

@@ -144,11 +144,11 @@ def _parse_array(text: str, config: Any) -> _Array:
         raise UserError("--array takes a number of jobs, such as 8, or 8%2 to run two at a time.")
     if type(config) is not SweepConfig or config.part:
         raise UserError("--array divides a whole `sweep`. Give that command, with no --part.")
-    from distquant.evaluation.grid import calibrations_of
+    from distquant.evaluation.grid import points_by_calibration
 
     replace(config, part="1/1")  # The config's own checks refuse what can't be done in parts.
     tasks = int(match[1])
-    calibrations = len(calibrations_of(config))
+    calibrations = len(points_by_calibration(config))
     if calibrations < tasks:
         log.info("The sweep has only %d calibrations, so the array has as many jobs.", calibrations)
         tasks = calibrations

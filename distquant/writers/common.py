@@ -77,7 +77,7 @@ def by_block(named: dict[str, T], prefix: str) -> dict[int, dict[str, T]]:
 
 def vision_dropped_notice(source: Source) -> list[str]:
     """Return a line for the summary if the source has a vision tower, which the target drops."""
-    if not source.carried:
+    if not source.tower_tensors:
         return []
     return ["This is the language model only, and takes no images. The hf target keeps the rest."]
 

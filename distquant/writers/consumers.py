@@ -14,7 +14,7 @@ from distquant.model.source import Source
 from distquant.quant.plan import Plan
 from distquant.writers.findings import Gpus, Obstacle, Option, Unchecked
 from distquant.writers.hf_classes import loader_name
-from distquant.writers.servers import servers_of
+from distquant.writers.servers import server_rules
 
 _SERVE_COMMANDS = {
     "vLLM": "vllm serve {}",
@@ -46,7 +46,7 @@ class Support:
     notes: list[str]  # These sentences hold in every consumer.
 
     @property
-    def able(self) -> dict[str, Verdict]:
+    def usable(self) -> dict[str, Verdict]:
         """The verdicts of the consumers that get a command, by the consumer's name."""
         return {verdict.consumer: verdict for verdict in self.verdicts if not verdict.obstacle}
 
@@ -56,17 +56,17 @@ class Support:
 
         That snippet passes no options, so a consumer that needs none is preferred.
         """
-        able = self.able
-        names = [name for name in ("transformers", *_SERVE_COMMANDS) if name in able]
+        usable = self.usable
+        names = [name for name in ("transformers", *_SERVE_COMMANDS) if name in usable]
         if not names:
             return None
-        without_options = [name for name in names if not able[name].options]
+        without_options = [name for name in names if not usable[name].options]
         return (without_options or names)[0].lower()
 
     def runs_on(self) -> dict[str, str]:
         """Name the hardware for each consumer that gets a command, or "" if no limit is known."""
         hardware = {}
-        for name, verdict in self.able.items():
+        for name, verdict in self.usable.items():
             if name == "transformers":  # It computes in plain torch.
                 hardware[name] = "any GPU or CPU"
             else:
@@ -75,8 +75,8 @@ class Support:
 
     def brief(self) -> str:
         """Sum up the verdicts in one line, such as `Runs in transformers; not checked in vLLM`."""
-        checked = ", ".join(name for name, verdict in self.able.items() if verdict.checked)
-        unchecked = ", ".join(name for name, verdict in self.able.items() if not verdict.checked)
+        checked = ", ".join(name for name, verdict in self.usable.items() if verdict.checked)
+        unchecked = ", ".join(name for name, verdict in self.usable.items() if not verdict.checked)
         if not unchecked:
             return f"Runs in {checked}"
         if not checked:
@@ -98,7 +98,7 @@ class Support:
 
     def lm_eval(self, folder: Path) -> str | None:
         """Return the lm-eval command that scores `folder` on a task, or None if there is none."""
-        candidates = [self.able[name] for name in _LM_EVAL_MODELS if name in self.able]
+        candidates = [self.usable[name] for name in _LM_EVAL_MODELS if name in self.usable]
         if not candidates or not self.source.generates:
             return None
         checked = [verdict for verdict in candidates if verdict.checked]
@@ -121,15 +121,17 @@ class Support:
         return " ".join([command, *flags])
 
 
-def support_of(target: str, plan: Plan, source: Source) -> Support:
+def assess_support(target: str, plan: Plan, source: Source) -> Support:
     """Return every consumer's verdict on an export. No weights are read, so none need exist."""
-    verdicts = [verdict_of(consumer, target, plan, source) for consumer in servers_of(target)]
+    verdicts = [
+        consumer_verdict(consumer, target, plan, source) for consumer in server_rules(target)
+    ]
     return Support(source, verdicts, _notes(plan, source, is_for_servers=bool(verdicts)))
 
 
-def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdict:
+def consumer_verdict(consumer: str, target: str, plan: Plan, source: Source) -> Verdict:
     """Apply a target's rules for one consumer, and gather their findings into a verdict."""
-    rules = servers_of(target)[consumer]
+    rules = server_rules(target)[consumer]
     verdict = Verdict(consumer)
     for finding in rules(plan, source.in_type(plan.dtype)):
         if isinstance(finding, Obstacle):
@@ -150,18 +152,26 @@ def verdict_of(consumer: str, target: str, plan: Plan, source: Source) -> Verdic
 def check_some_consumer_loads(target: str, plan: Plan, source: Source) -> None:
     """Refuse an export for servers that every consumer would fail on, or run as another model."""
     # transformers is asked last, since its verdict may take a trial load.
-    consumers = sorted(servers_of(target), key=lambda name: name == "transformers")
-    if not consumers:
-        return
+    consumers = sorted(server_rules(target), key=lambda name: name == "transformers")
+    if consumers:
+        refuse_if_all_fail(consumers, target, plan, source, opening="Nothing would load")
 
+
+def refuse_if_all_fail(
+    consumers: list[str], target: str, plan: Plan, source: Source, opening: str
+) -> None:
+    """Refuse an export if each of these consumers has an obstacle, and give all their reasons.
+
+    `opening` starts the message, as in "Nothing would load this `llama` as hf:w4".
+    """
     reasons = []
     for consumer in consumers:
-        obstacle = verdict_of(consumer, target, plan, source).obstacle
+        obstacle = consumer_verdict(consumer, target, plan, source).obstacle
         if obstacle is None:
             return
         reasons.append(obstacle.describe(consumer))
     raise UserError(
-        f"Nothing would load this `{source.arch.model_type}` as {target}:{plan.name}. "
+        f"{opening} this `{source.arch.model_type}` as {target}:{plan.name}. "
         f"{' '.join(reasons)} A sweep with no `export` can still score the recipe."
     )
 
@@ -203,7 +213,7 @@ def _notes(plan: Plan, source: Source, is_for_servers: bool) -> list[str]:
 
 def _tokenizer_is_code(source: Source) -> bool:
     """Return whether the tokenizer can be loaded only by running the model's own Python code."""
-    files = source.companions()
+    files = source.side_files()
     if "tokenizer.json" in files or "tokenizer_config.json" not in files:
         return False
     return "auto_map" in read_json(files["tokenizer_config.json"])

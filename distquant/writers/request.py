@@ -70,7 +70,7 @@ class Request:
     recipe: str
     smooth: Smoothing | None = None  # With None, each recipe has its default.
     rounding: str | None = None
-    # With no `rounding`, layers of 4 bits or fewer get this method, or the next best that there is.
+    # With no `rounding`, layers of 4 bits or fewer get this method, or the next best one available.
     default_rounding: str = DEFAULT_ROUNDING
     alpha: float | None = None  # With None, each site gets the alpha that suits it best.
     scales: ScaleRule = "signed"

@@ -108,7 +108,7 @@ _SGLANG_ASSUMES: _AssumedSettings = {
 }
 
 
-def servers_of(target: str) -> Servers:
+def server_rules(target: str) -> Servers:
     """Return a target's rule function for each server.
 
     There are none for a target that no server loads as it is, or if `target` is empty, as it is in

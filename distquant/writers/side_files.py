@@ -29,7 +29,7 @@ def side_file_writers(source: Source, prefix: str = "") -> Files:
     Each is copied byte for byte, unless it is a config that names a local path, or that has
     tokenizer settings which transformers 4 would misread.
     """
-    paths = source.companions()
+    paths = source.side_files()
     files: Files = {}
     for name, path in paths.items():
         files[prefix + name] = partial(shutil.copyfile, path)
@@ -68,7 +68,7 @@ def copy_card(source: Source, path: Path) -> None:
     card = source.card.read_bytes().decode(errors="surrogateescape")
     # The longest name goes first, since a shorter one may be a part of it.
     for name in sorted(_local_base_names(source, card), key=len, reverse=True):
-        # A name of one word may be a plain word too, so it goes only where it names the base.
+        # A one-word name may also be an ordinary word, so replace it only where it names the base.
         before = "" if "/" in name else _BEFORE_A_BASE
         card = re.sub(rf"({before}){re.escape(name)}(?![\w-])", rf"\1{_LOCAL_BASE}", card)
     path.write_bytes(card.encode(errors="surrogateescape"))
@@ -104,7 +104,7 @@ def side_files_digest(source: Source) -> str:
 
     The digest is the same whether the tokenizer's settings are spelled for transformers 4 or 5.
     """
-    paths = source.companions()
+    paths = source.side_files()
     content: dict[str, Any] = {name: checksum(path) for name, path in paths.items()}
     if "tokenizer_config.json" in paths and "tokenizer.json" in paths:
         settings = read_json(paths["tokenizer_config.json"])
@@ -128,7 +128,7 @@ def _for_transformers_4(settings: dict[str, Any], tokenizer_file: Path) -> dict[
 
     tokenizer = read_json(tokenizer_file)
     if tokenizer_class in ("LlamaTokenizer", "GemmaTokenizer"):
-        # transformers 4 goes by these keys, where 5 goes by the template in tokenizer.json.
+        # transformers 4 follows these keys, whereas 5 follows the template in tokenizer.json.
         settings["add_bos_token"], settings["add_eos_token"] = _adds_bos_and_eos(tokenizer)
 
     if tokenizer_class == "LlamaTokenizer":

@@ -354,7 +354,7 @@ def test_a_commit_does_not_wait_and_goes_up_as_it_was(s3, url):
     with patch.object(remote.Bucket, "upload", upload), remote.open_url(url, "write") as here:
         write_json(here / "block", 1)
         write_json(here / "run.json", {"files": ["block"]})
-        folders.committed(here)
+        folders.announce_commit(here)
         (here / "block").unlink()
         write_json(here / "run.json", {"files": []})
         go_on.set()

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from distquant.base.paths import KEPT, snapshot_file
 from distquant.engine import devices, snapshots
-from distquant.model.runner import spread
+from distquant.model.runner import assign_devices
 from distquant.quant.fused import self_test
 
 
@@ -114,5 +114,5 @@ def test_layers_are_spread_evenly_with_the_first_device_lightest():
     first = torch.device("cuda:0")
     second = torch.device("cuda:1")
     sizes = {"q": 4, "k": 1, "v": 1, "o": 4, "gate": 14, "up": 14, "down": 14}
-    places = spread(sizes, (first, second))
+    places = assign_devices(sizes, (first, second))
     assert sum(size for name, size in sizes.items() if places[name] == first) == 24

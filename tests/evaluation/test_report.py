@@ -20,12 +20,12 @@ from helpers import digests, distquant
 from markdown_it import MarkdownIt
 
 from distquant.errors import UserError
-from distquant.evaluation.replicates import difference, ranked, verdict
+from distquant.evaluation.replicates import difference, rank_trials, verdict
 from distquant.evaluation.report import charts, write_report
 from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import WindowScore, figures_of
+from distquant.quant.figures import WindowScore, average_windows
 from distquant.quant.plan import RECIPES, Plan
-from distquant.store.trials import Trial, comparable
+from distquant.store.trials import Trial, make_comparable
 
 SITES = ("attn_in", "attn_out", "mlp_in", "mlp_out")
 
@@ -132,18 +132,18 @@ def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options)
         text="digest",
         test="wiki",
         windows=windows,
-        figures=figures_of(windows, size),
+        figures=average_windows(windows, size),
         blocks=[{name: site() for name in SITES} for _ in range(blocks)],
     )
 
 
 def ranking(trials):
-    (ranked_rows,) = ranked(comparable(trials)).values()
+    (ranked_rows,) = rank_trials(make_comparable(trials)).values()
     return ranked_rows
 
 
 def page_of(trials, folder):
-    write_report(folder, comparable(trials))
+    write_report(folder, make_comparable(trials))
     return read_page(folder)
 
 
@@ -255,7 +255,9 @@ def test_models_and_texts_are_ranked_apart_and_float_is_never_best():
         made_up("worse", 0.9, model="n"),
         replace(made_up("elsewhere", 0.001), text="edited", scored_at=-1),  # It keeps its name.
     ]
-    verdicts = {place: verdict(table) for place, table in ranked(comparable(trials)).items()}
+    verdicts = {
+        place: verdict(table) for place, table in rank_trials(make_comparable(trials)).items()
+    }
     assert {place: text.split()[3] for place, text in verdicts.items()} == {
         ("m", "wiki"): "chosen.",
         ("n", "wiki"): "worse.",
@@ -271,7 +273,7 @@ def test_200_trials_are_all_plotted_under_a_short_legend():
     ]
     for option in ("alpha", "samples"):
         expected = [
-            (t.options[option], t.figures.kl, t.figures.kl_stderr) for t in comparable(trials)
+            (t.options[option], t.figures.kl, t.figures.kl_stderr) for t in make_comparable(trials)
         ]
         figure = charts.against_option(ranking(trials), option)
         assert points(figure) == pytest.approx(np.array(sorted(expected)))
@@ -301,7 +303,7 @@ def hostile(tmp_path_factory):
         trial.blocks[:] = [{HOSTILE: block["mlp_in"]} for block in trial.blocks]
     trials.append(Trial(name="failed-1", options={"model": HOSTILE, "recipe": "w4"}, error=HOSTILE))
     folder = tmp_path_factory.mktemp("hostile")
-    write_report(folder, comparable(trials))
+    write_report(folder, make_comparable(trials))
     return folder
 
 

@@ -284,7 +284,7 @@ def test_llama_4s_tower_and_language_model_get_a_lora_each(tiny, tmp_path):
     merged = {name: tensor for name, tensor in state.items() if "q_proj.weight" in name}
     assert any(name.startswith("vision_model.") for name in merged)
     for name, want in merged.items():
-        got = source.read_carried(name) if name in source.carried else source.read(name)
+        got = source.read_unused(name) if name in source.tower_tensors else source.read(name)
         torch.testing.assert_close(got, want)
 
 
@@ -368,7 +368,7 @@ def test_an_adapters_small_files_count_without_a_whole_tokenizer(adapter):
     (adapter / "generation_config.json").write_text('{"top_k": 7}')
     source = opened(adapter)
     assert source.tokenizer().chat_template == "tuned"
-    assert source.companions()["generation_config.json"].read_text() == '{"top_k": 7}'
+    assert source.side_files()["generation_config.json"].read_text() == '{"top_k": 7}'
 
 
 def test_an_adapter_that_acts_only_on_audio_is_not_merged(adapter, tiny):

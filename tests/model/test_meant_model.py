@@ -104,7 +104,7 @@ def test_a_draft_layer_is_fetched_from_the_hub(model, tmp_path, monkeypatch):
     save_file({"mtp.fc.weight": torch.ones(2, 2)}, model / "mtp.safetensors")
     with serve({"org/model": model_repository(model)}) as hub:
         point_at(hub.url, monkeypatch, tmp_path)
-        assert list(opened("org/model").extras) == ["mtp.fc.weight"]
+        assert list(opened("org/model").unused_tensors) == ["mtp.fc.weight"]
 
 
 def test_of_a_tensor_in_two_shards_the_index_names_one(model):

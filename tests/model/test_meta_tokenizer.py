@@ -13,7 +13,7 @@ from helpers import distquant, refusal
 from test_meta_source import as_meta_ships_it, convert
 from transformers import AutoConfig, AutoTokenizer
 
-from distquant.model.formats.meta.tokenizer import companion_folder, derive_ranks
+from distquant.model.formats.meta.tokenizer import derive_ranks, side_file_folder
 
 TEXTS = [*models.TEXTS[:40], "Größe: 12345 €\n\n\tdéjà  vu 😀 你好", "I'LL  go"]
 METAS_RANKS = Path(find_spec("llama_models").origin).parent / "llama3/tokenizer.model"
@@ -88,7 +88,7 @@ def test_llama_3s_real_tokenizer(tmp_path):
 
     shutil.copy(METAS_RANKS, tmp_path)
     (tmp_path / "params.json").touch()
-    folder = companion_folder(tmp_path, 128256)
+    folder = side_file_folder(tmp_path, 128256)
     ours = AutoTokenizer.from_pretrained(folder)
     theirs = Tokenizer(METAS_RANKS)
     assert ours(TEXTS)["input_ids"] == [theirs.encode(t, bos=True, eos=False) for t in TEXTS]

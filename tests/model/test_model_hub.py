@@ -104,11 +104,11 @@ def test_a_node_with_its_own_cache_fetches_a_vision_tower(tiny, tmp_path, monkey
     with serve({"tests/vision": model_repository(tiny("gemma3"))}) as server:
         point_at(server.url, monkeypatch, tmp_path)
         source = open_source(locate("tests/vision", str(tmp_path / "cache")))
-        want = {name: source.read_carried(name).clone() for name in source.carried}
+        want = {name: source.read_unused(name).clone() for name in source.tower_tensors}
         sent = pickle.dumps(source)
         shutil.rmtree(tmp_path / "cache")  # That node can't see the driver's files.
         here = source_on_this_node(pickle.loads(sent))
         assert here.location.folder.is_relative_to(tmp_path / "cache")
         assert want
         for name, tensor in want.items():
-            assert torch.equal(here.read_carried(name), tensor), name
+            assert torch.equal(here.read_unused(name), tensor), name

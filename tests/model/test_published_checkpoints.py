@@ -61,7 +61,7 @@ def copy(tiny, tmp_path):
     return lambda name, **changes: shutil.copytree(tiny(name, **changes), tmp_path / "model")
 
 
-def open_runs_model(folder):
+def open_model_of_run(folder):
     return open_source(locate(str(folder)))
 
 
@@ -112,7 +112,7 @@ def test_deepseek_in_block_fp8_with_a_block_that_predicts_further_tokens(copy, d
         quantization_config=BLOCK_FP8,
         num_nextn_predict_layers=1,
     )
-    stack = open_runs_model(folder).block(2)["expert*_up.weight"]
+    stack = open_model_of_run(folder).block(2)["expert*_up.weight"]
     assert isinstance(stack, Deferred)
     assert next(stored_parts(stack)).dtype == torch.float8_e4m3fn
     want = decoded["model.layers.2.mlp.experts.3.up_proj.weight"].bfloat16()
@@ -169,7 +169,7 @@ def test_kimi_with_int4_experts(tiny, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "distquant.json").unlink()
     assert (
-        next(stored_parts(open_runs_model(folder).block(1)["expert*_down.weight"])).dtype
+        next(stored_parts(open_model_of_run(folder).block(1)["expert*_down.weight"])).dtype
         == torch.int32
     )
     written, tensors, _ = export(folder, "--recipe", "float")

@@ -18,7 +18,7 @@ from distquant.model.formats import hub
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.this_node import source_on_this_node
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.run import read_run
 
 TIED = "llama-biased-tied"
@@ -114,7 +114,7 @@ def test_rotation_belongs_to_the_run(tiny, data, tmp_path):
     lone = tmp_path / "lone"
     command = ("quantize", tiny(TIED), *data, "--out")
     assert "adds 81.9 kB in float32" in distquant(*command, run, "--rotate").err  # 320 x 64 x 4
-    assert open_runs_model(read_run(run), None).rotated
+    assert open_model_of_run(read_run(run), None).rotated
     distquant("export", run, "--to", "hf:int8")
     distquant(*command, lone, "--rotate", "--recipe", "int8")
     assert digests(run / "exports/hf-int8") == digests(lone / "exports/hf-int8")

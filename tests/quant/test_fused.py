@@ -28,7 +28,7 @@ from distquant.quant.hessian import Hessian
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.observers import ExpertObserver, Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, decode, global_scale_for, scales_of
+from distquant.quant.rounding import absmax, decode, global_scale_for, unclipped_scales
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 from tools.real_blocks import real_blocks
@@ -109,7 +109,7 @@ def both_ways(function, *args):
 def grid_for(weight, fmt, signed=False):
     """Return the grid on which a job would round this matrix, or this stack of experts."""
     if not fmt.searched:
-        return Grid(fmt, *scales_of(weight, fmt))
+        return Grid(fmt, *unclipped_scales(weight, fmt))
     global_scale = None
     if fmt.has_global_scale:
         global_scale = global_scale_for(absmax(weight, (-2, -1)), GLOBAL_ROOM)

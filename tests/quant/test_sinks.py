@@ -75,7 +75,7 @@ def test_the_row_of_a_huge_weight_counts_wherever_it_is():
 def test_a_static_scale_covers_a_head_that_was_idle_in_calibration():
     head_sizes = torch.tensor([1.0, 1.0, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05]).repeat_interleave(64)
     statistics = statistics_of(torch.randn(8000, WIDTH) * head_sizes, torch.zeros(8, WIDTH))
-    ranges = input_range(statistics, INT8_STATIC.input, searched=True, of_heads=True)
+    ranges = input_range(statistics, INT8_STATIC.input, searched=True, is_attention_output=True)
 
     # At an alpha of 1, smoothing divides each channel by its range.
     all_heads_active = torch.randn(100, WIDTH)

@@ -20,11 +20,11 @@ from distquant.engine.job import EMBEDDING, Context, read_stage
 from distquant.engine.jobs.readers import Unwritten
 from distquant.engine.jobs.scoring import ScoringJob
 from distquant.model.runner import Runner
-from distquant.model.states import within
+from distquant.model.states import subtree_tensors
 from distquant.quant.batches import make_batches
 from distquant.quant.rounding import round_input
 from distquant.quant.statistics import Statistics
-from distquant.store.claim import open_runs_model
+from distquant.store.claim import open_model_of_run
 from distquant.store.result import Result
 from distquant.store.run import read_run
 from distquant.writers import writer_for
@@ -99,7 +99,7 @@ def stored_result(run_folder, name=None):
         key for key, record in run.results.items() if name in (None, key, record.plan.recipe)
     ]
     return Result(
-        open_runs_model(run, None), run.results[name].plan, run.folder / result_folder(name)
+        open_model_of_run(run, None), run.results[name].plan, run.folder / result_folder(name)
     )
 
 
@@ -123,8 +123,8 @@ def simulated_logits(result, tokens):
         states = stage.step(batch, states)
 
     outside = {name: result.outer(name) for name in read_stage(source, source.arch.blocks)}
-    outside = runner.placed(outside, source.dtype)
-    hidden = runner.head_input(outside, within(states, "streams/#1"))
+    outside = runner.place_outer(outside, source.dtype)
+    hidden = runner.head_input(outside, subtree_tensors(states, "streams/#1"))
     head_chunks = list(result.table("head"))
     if plan.head.input:
         hidden = round_input(hidden, plan.head.input, head_chunks[0].input_scale)

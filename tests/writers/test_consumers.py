@@ -22,7 +22,7 @@ from distquant.model.opening import open_source
 from distquant.model.shrinking import shrink_config
 from distquant.quant.formats import FP8_BLOCK
 from distquant.quant.plan import recipe_plan
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import assess_support
 from distquant.writers.hf import trial
 from distquant.writers.request import plan_export
 from tools.tiny_models import tiny_model
@@ -68,7 +68,7 @@ def support_for(source, request, **options):
     """Return the consumers' verdicts on a request such as `hf:w4`."""
     plan = plan_export(request, NumberOptions(**options), LayoutOptions(), source).plan
     target, _, _ = request.partition(":")
-    return support_of(target, plan, source)
+    return assess_support(target, plan, source)
 
 
 def by_consumer(lines):
@@ -254,7 +254,7 @@ def test_w8_experts_get_vllms_only_kernel_for_them(config_only):
 )
 def test_sglang_takes_packed_experts_only_under_that_top_label(recipe, layers, takes, config_only):
     support = support_for(config_only(QWEN3_235B), f"hf:{recipe}", layers=(layers,))
-    assert ("SGLang" in support.able) == takes
+    assert ("SGLang" in support.usable) == takes
 
 
 @pytest.mark.parametrize(
@@ -288,7 +288,7 @@ def test_block_scales_of_another_rule_are_said_to_be_rounded_again(config_only):
     source = config_only(NARROW_HEADS)
 
     def warns(plan):
-        return "DeepGEMM" in "".join(support_of("hf", plan, source).lines(Path("F")))
+        return "DeepGEMM" in "".join(assess_support("hf", plan, source).lines(Path("F")))
 
     plan = recipe_plan("fp8-block")
     assert not warns(plan)
@@ -322,7 +322,7 @@ def test_a_server_with_no_command_gets_a_sentence_with_the_remedy(config_only):
 def test_an_export_needs_the_gpus_that_run_all_its_layers(recipe, layers, gpus, config_only):
     support = support_for(config_only(NARROW_HEADS), f"hf:{recipe}", layers=layers)
     assert support.runs_on()["vLLM"] == gpus
-    assert support.runs_on().keys() == support.able.keys()
+    assert support.runs_on().keys() == support.usable.keys()
 
 
 def test_tensorrt_llm_gets_no_line_where_it_would_ignore_the_kv_scales(config_only):

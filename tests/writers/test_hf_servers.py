@@ -9,7 +9,7 @@ import pytest
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant.plan import recipe_plan
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import assess_support
 
 SERVERS = {"transformers", "vLLM", "SGLang", "TensorRT-LLM"}
 UNTIED = {"tie_word_embeddings": False}
@@ -18,7 +18,7 @@ PLAIN_GPT2 = {"scale_attn_by_inverse_layer_idx": False}
 
 def printed_lines(model, plan):
     """Return the summary's line for each server, by the server's name."""
-    support = support_of("hf", plan, open_source(locate(str(model))))
+    support = assess_support("hf", plan, open_source(locate(str(model))))
     servers = [verdict.consumer for verdict in support.verdicts]
     return dict(zip(servers, support.lines(Path("FOLDER")), strict=True))
 

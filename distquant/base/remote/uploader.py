@@ -21,7 +21,8 @@ from distquant.base.remote.lease import Lease
 from distquant.base.remote.mirror import Mirror, Stamp, listed_files, sibling, with_file_name
 from distquant.errors import UserError
 
-# A waiting commit keeps its snapshot on the disk. Beyond this many, a new one replaces the last.
+# A waiting commit keeps its snapshot on the disk. Once this many are waiting, a new commit replaces
+# the last of them.
 MOST_WAITING = 16
 
 
@@ -179,8 +180,8 @@ class Uploader:
     def _mark_export_unfinished(self, commit: _Commit, record: str, outdated: set[str]) -> None:
         """Delete an export's `outdated` objects, and upload its record under the unfinished name.
 
-        An export is many objects. Until the last is uploaded, nothing may take them for a whole
-        export, and yet a record must say which of them are distquant's.
+        An export is many objects. Until the last is uploaded, they must not look like a whole
+        export, and yet a record must say which of them distquant wrote.
         """
         mirror = self._mirror
         export_folder = PurePosixPath(record).parent

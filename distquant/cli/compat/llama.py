@@ -78,7 +78,7 @@ def _normalize_model_size(text: str) -> str:
 
 def run_meta(flags: argparse.Namespace) -> str:
     """Convert a model to bf16 shards, as Meta's convert_hf_weights_to_llama.py does."""
-    from distquant.cli.compat.merging import convert_among_users_files
+    from distquant.cli.compat.merging import convert_among_user_files
 
     source = open_config_only(flags.model_path, "bfloat16")
     shards = _SHARDS_BY_MODEL_SIZE[flags.model_size]
@@ -86,7 +86,7 @@ def run_meta(flags: argparse.Namespace) -> str:
     words += ["--out", path_argument(flags.output_dir), "--shards", shards]
     words += ["--meta-layout", _choose_meta_layout(source, shards), "--dtype", "bfloat16"]
     config = announce_command(words, flags.overwrite)
-    return convert_among_users_files(config, source)
+    return convert_among_user_files(config, source)
 
 
 def _choose_meta_layout(source: Source, shards: int) -> str:
@@ -102,7 +102,7 @@ def _choose_meta_layout(source: Source, shards: int) -> str:
 
 def run_tenstorrent(flags: argparse.Namespace) -> str:
     """Repack Meta's shards into chunks of layers, as Tenstorrent's repack_weights.py does."""
-    from distquant.cli.compat.merging import convert_among_users_files
+    from distquant.cli.compat.merging import convert_among_user_files
 
     words: list[object] = ["convert", path_argument(flags.in_dir), "--to", "meta-chunks"]
     words += ["--out", path_argument(flags.out_dir), "--chunk-size", flags.chunk_size]
@@ -113,7 +113,7 @@ def run_tenstorrent(flags: argparse.Namespace) -> str:
     source = open_config_only(config.source)
     _check_size_flag("-n", flags.num_layers, source.arch.blocks)
     _check_size_flag("-hs", flags.hidden_size, source.arch.hidden_size)
-    return convert_among_users_files(config, source)
+    return convert_among_user_files(config, source)
 
 
 def _check_size_flag(flag: str, given: int | None, actual: int) -> None:

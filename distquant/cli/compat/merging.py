@@ -27,33 +27,38 @@ from distquant.model.formats.meta.params import PARAMS
 from distquant.model.formats.meta.tokenizer import TOKENIZER
 from distquant.model.source import Source
 from distquant.pipeline import job
-from distquant.pipeline.export_folder import changes_from, provenance_of, read_record, refuse_edits
+from distquant.pipeline.export_folder import (
+    changes_from,
+    export_provenance,
+    read_record,
+    refuse_edits,
+)
 from distquant.writers.request import plan_conversion
 
 _STAGING = f".distquant{PARTIAL}"
 _DEFAULT_MULTIPLE_OF = 256  # Meta's code assumes this if `params.json` has no `multiple_of`.
 
 
-def convert_among_users_files(config: ConvertConfig, source: Source) -> str:
+def convert_among_user_files(config: ConvertConfig, source: Source) -> str:
     """Run `distquant convert` into a folder that may hold the user's files. Return its summary."""
     folder = Path(config.out).resolve()
     staging = folder / _STAGING
     earlier_record = read_record(folder) if (folder / RECORD).is_file() else {"files": {}}
     edited = damaged_files(folder, earlier_record["files"])
     our_files = _replaceable_files(folder, list(earlier_record["files"]), edited)
-    users_files = [
+    user_files = [
         name
         for name in leaf_paths(folder)
         if name not in our_files and not name.startswith(_STAGING)
     ]
-    if not users_files and not staging.exists():
+    if not user_files and not staging.exists():
         return "\n".join(summary.describe_export(job.convert(config), []))
 
     export = plan_conversion(config.to, group(config, LayoutOptions), source)
-    _check_users_files(folder, users_files, source, config.shards)
+    _check_user_files(folder, user_files, source, config.shards)
     edits_at_risk = []
     if earlier_record["files"] and not config.overwrite:
-        if changes_from(earlier_record, provenance_of(export, source), source):
+        if changes_from(earlier_record, export_provenance(export, source), source):
             raise UserError(
                 f"{folder} holds another export. Pass --overwrite; your own files stay."
             )
@@ -73,7 +78,7 @@ def convert_among_users_files(config: ConvertConfig, source: Source) -> str:
         if (staging / name).exists():
             copy_permissions(folder / name, staging / name)
         (folder / name).unlink(missing_ok=True)
-    kept = _move_export_in(staging, folder, users_files)
+    kept = _move_export_in(staging, folder, user_files)
     notes = [f"Kept your {name}." for name in kept]
     return "\n".join(summary.describe_export(replace(written, folder=folder, reused=False), notes))
 
@@ -89,14 +94,14 @@ def _replaceable_files(folder: Path, exported: list[str], edited: list[str]) -> 
     return {name for name in names if not (folder / name).is_symlink()}
 
 
-def _move_export_in(staging: Path, folder: Path, users_files: list[str]) -> list[str]:
+def _move_export_in(staging: Path, folder: Path, user_files: list[str]) -> list[str]:
     """Move an export from `staging` into `folder`, and remove `staging`.
 
     Where the user has a file of the same name as ours, theirs stays. Return those files' names.
     """
     record = read_record(staging)
-    record["kept"] = users_files
-    clashes = [name for name in users_files if name in record["files"]]
+    record["kept"] = user_files
+    clashes = [name for name in user_files if name in record["files"]]
     for name in clashes:
         del record["files"][name]
     for name in record["files"]:
@@ -115,24 +120,24 @@ def _move_export_in(staging: Path, folder: Path, users_files: list[str]) -> list
     return clashes
 
 
-def _check_users_files(folder: Path, users_files: list[str], source: Source, shards: int) -> None:
+def _check_user_files(folder: Path, user_files: list[str], source: Source, shards: int) -> None:
     """Refuse any file of the user's that a loader would read, and that won't fit the weights."""
 
     def in_the_way(name: str, cause: str) -> UserError:
         return UserError(f"{folder / name} is in the way: {cause}. Move it.")
 
-    if PARAMS in users_files:
+    if PARAMS in user_files:
         _check_params(folder / PARAMS, source, shards)
-    for name in users_files:
+    for name in user_files:
         if name.endswith(".pth") and "/" not in name:
             raise in_the_way(name, "loaders take every .pth")
-    if CHECKLIST in users_files:
+    if CHECKLIST in user_files:
         raise in_the_way(CHECKLIST, "it lists other weights")
 
-    models_tokenizer = source.companions().get(TOKENIZER)
-    if models_tokenizer and TOKENIZER in users_files:
-        users_tokenizer = folder / TOKENIZER
-        if not users_tokenizer.is_file() or checksum(users_tokenizer) != checksum(models_tokenizer):
+    source_tokenizer = source.side_files().get(TOKENIZER)
+    if source_tokenizer and TOKENIZER in user_files:
+        user_tokenizer = folder / TOKENIZER
+        if not user_tokenizer.is_file() or checksum(user_tokenizer) != checksum(source_tokenizer):
             raise in_the_way(TOKENIZER, "it is not this model's")
 
 

@@ -181,8 +181,8 @@ def _choose_dtype(flags: argparse.Namespace) -> str:
     dtype = flags.dtype or ("auto" if _is_later_script(flags) else "float16")
     if dtype != "auto":
         return dtype
-    models_dtype = open_config_only(flags.model_dir, cache_dir=flags.cache_dir).dtype_name
-    return "float16" if models_dtype == "float32" else models_dtype
+    model_dtype = open_config_only(flags.model_dir, cache_dir=flags.cache_dir).dtype_name
+    return "float16" if model_dtype == "float32" else model_dtype
 
 
 def _further_options(flags: argparse.Namespace, recipe: str, target: str) -> list[object]:

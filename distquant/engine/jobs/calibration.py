@@ -13,8 +13,8 @@ from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors, expert_chunks, values_at_once
 from distquant.model.experts import INNER_SITE, UP, Experts, Routed
 from distquant.model.families import Site
-from distquant.model.layout import Tensors, numbered
-from distquant.model.states import HIDDEN, States, flat, within, without
+from distquant.model.layout import Tensors, expert_names
+from distquant.model.states import HIDDEN, States, drop_subtrees, flatten_tree, subtree_tensors
 from distquant.quant.batches import Batch
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import ExpertObserver, Positions, SiteObserver, cache_absmax
@@ -65,7 +65,7 @@ class BlockCalibration:
         """Run one micro-batch through the block while observing it, and return the output."""
         positions = Positions.of(batch, states[HIDDEN].device)
         # Where the states are a tree of tensors, a probe travels with the first micro-batch.
-        travelling_probe = within(states, PROBE)
+        travelling_probe = subtree_tensors(states, PROBE)
         if not self._probe:
             self._probe = travelling_probe or {HIDDEN: states[HIDDEN][:1, :PROBE_TOKENS].clone()}
 
@@ -78,10 +78,10 @@ class BlockCalibration:
                 module = self._module.get_submodule(self._hooked_module_name(site))
                 hook = partial(self._observe_site, site, positions)
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            output = run_block(without(states, PROBE), cache_hook=cache_hook)
+            output = run_block(drop_subtrees(states, PROBE), cache_hook=cache_hook)
 
         if travelling_probe:
-            return output | flat(run_block(travelling_probe), PROBE)
+            return output | flatten_tree(run_block(travelling_probe), PROBE)
         return output
 
     def statistics(self) -> Statistics:
@@ -124,7 +124,8 @@ class BlockCalibration:
         name = self._layout.module_to_hook(site)
         form = self._layout.form
         if form and form.repeated and name == form.module:
-            # These experts get a copy of every token for each expert. Their parent gets it once.
+            # These experts get a copy of every token for each expert, so hook their parent, which
+            # gets each token once.
             return name.rpartition(".")[0]
         return name
 
@@ -142,7 +143,7 @@ class BlockCalibration:
             if hessian:
                 # Leave out the rows that only fill up an expert's batch, and padding tokens.
                 counted = routed.real & positions.kinds[routed.tokens].any(-1)
-                hessian.observe(inputs, ~counted, routed.some)
+                hessian.observe(inputs, ~counted, routed.stack_index)
             return
 
         # Some families flatten the sequences, so restore [sequences, positions, channels].
@@ -169,13 +170,13 @@ class HeadCalibration:
     def __init__(self, context: Context, tensors: LazyTensors, batches: list[Batch]) -> None:
         self._runner = context.runner
         self._dtype = context.source.dtype
-        self._outer_tensors = context.runner.placed(tensors, self._dtype)
+        self._outer_tensors = context.runner.place_outer(tensors, self._dtype)
         channels = context.source.arch.embedding_size
         self._observer = SiteObserver(batches, channels, _activation_template(context))
 
     def step(self, batch: Batch, states: States) -> None:
         """Observe the head's input for one micro-batch, given the last block's output."""
-        inputs = self._runner.head_input(self._outer_tensors, without(states, PROBE))
+        inputs = self._runner.head_input(self._outer_tensors, drop_subtrees(states, PROBE))
         self._observer.observe(inputs, Positions.of(batch, inputs.device))
 
     def statistics(self) -> Statistics:
@@ -201,7 +202,7 @@ def _check_finite(statistics: Statistics, subject: str, dtype: torch.dtype) -> N
             continue
         if "*" in name:  # The peaks are [experts, channels], and the star stands for an expert.
             first_bad_expert = int(peaks.isfinite().all(1).int().argmin())
-            name = numbered(name, len(peaks))[first_bad_expert]
+            name = expert_names(name, len(peaks))[first_bad_expert]
         if dtype == torch.float16:
             remedy = "float16 ends at 65,504: use --dtype bfloat16 or float32."
         else:

@@ -101,7 +101,7 @@ def _as_measured(plan: Plan) -> Plan:
 
 
 def _costs_file(plan: Plan, block: int) -> str:
-    """Name the file of one block's costs. It lies among the statistics, and goes when they do."""
+    """Name the file of one block's costs. It is stored and deleted with the statistics."""
     identity = plan.to_json()
     if "max_size" in identity:  # Budgets of every size share their costs.
         identity["max_size"] = 0
@@ -161,7 +161,9 @@ class CostObserver:
             )
             if inputs is not tap.inputs:
                 if input_gradients is None:
-                    weight = select_experts(self._float_tensors[f"{layer.role}.weight"], tap.some)
+                    weight = select_experts(
+                        self._float_tensors[f"{layer.role}.weight"], tap.stack_index
+                    )
                     input_gradients = _input_gradients(weight, tap.gradients)
                 row_effects += _dot_rows(input_gradients, inputs - tap.inputs)
 
@@ -209,7 +211,7 @@ class _QuantizedBlock:
         static_scales = self._tensors.get(f"{layer.role}.input_scale")
         static_scale = None
         if static_scales is not None:
-            static_scale = _in_float32(static_scales, tap.some, tap.inputs.device)
+            static_scale = _in_float32(static_scales, tap.stack_index, tap.inputs.device)
 
         smoothing = self._input_smoothing(layer, tap)
         if smoothing is None:
@@ -224,7 +226,7 @@ class _QuantizedBlock:
         if layer in self._dense_errors:
             return self._dense_errors[layer]
         weight = self._float_tensors[f"{layer.role}.weight"]
-        exact = _in_float32(weight, tap.some, tap.inputs.device)
+        exact = _in_float32(weight, tap.stack_index, tap.inputs.device)
         errors = (self._unsmoothed_weight(layer, tap) - exact).to(_product_dtype(tap.gradients))
         if not layer.experts:
             self._dense_errors[layer] = errors
@@ -233,12 +235,12 @@ class _QuantizedBlock:
     def _unsmoothed_weight(self, layer: Linear, tap: Tap) -> Tensor:
         """Return the rounded weight, with the scaling of its columns and of its rows undone."""
         device = tap.inputs.device
-        weight = _in_float32(self._tensors[f"{layer.role}.weight"], tap.some, device)
+        weight = _in_float32(self._tensors[f"{layer.role}.weight"], tap.stack_index, device)
         smoothing = self._input_smoothing(layer, tap)
         if smoothing is not None:
             weight = weight / smoothing
         if layer.role in self._row_divisors:
-            divisors = _in_float32(self._row_divisors[layer.role], tap.some, device)
+            divisors = _in_float32(self._row_divisors[layer.role], tap.stack_index, device)
             weight = weight * divisors[..., None]
         return weight
 
@@ -247,7 +249,7 @@ class _QuantizedBlock:
         site = self._site_by_role.get(layer.role)
         if site is None or site.name not in self._smoothing_scales:
             return None
-        experts = tap.some if site.per_expert else ...
+        experts = tap.stack_index if site.per_expert else ...
         scales = _in_float32(self._smoothing_scales[site.name], experts, tap.inputs.device)
         return scales[..., None, :]
 

@@ -13,7 +13,7 @@ from distquant.engine.job import Context, StageProducts
 from distquant.engine.jobs.simulation import SimulatedBlock, in_float32
 from distquant.errors import UserError
 from distquant.model.deferred import LazyTensors, map_by_chunks, materialize
-from distquant.model.layout import BlockLayout, Tensors, numbered
+from distquant.model.layout import BlockLayout, Tensors, expert_names
 from distquant.model.runner import Runner
 from distquant.model.states import HIDDEN
 from distquant.model.stepping import token_shape
@@ -162,7 +162,7 @@ def _largest_magnitudes(tensors: LazyTensors, layout: BlockLayout | None) -> dic
             if not tensor.is_floating_point() or not tensor.numel():
                 continue
             tensor_peaks = absmax(tensor)[None]
-        names += numbered(name, len(tensor_peaks))
+        names += expert_names(name, len(tensor_peaks))
         peaks.append(tensor_peaks)
 
     if not names:

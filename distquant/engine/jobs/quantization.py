@@ -240,7 +240,7 @@ def _run_forwards(
         else:
             return passed_text
 
-        with workers.surviving() as pool:
+        with workers.surviving_worker_loss() as pool:
             check_workers(pool, needs)
             record_device(run, pool.workers[0].device)
 

@@ -21,9 +21,9 @@ from distquant.base.tensorfile import NamedTensors, save_tensors
 from distquant.config import LayoutOptions
 from distquant.engine.job import EMBEDDING, Context, read_stage
 from distquant.model.deferred import Deferred, LazyTensors
-from distquant.model.layout import BlockLayout, Tensors, keyed
+from distquant.model.layout import BlockLayout, Tensors, layers_by_key
 from distquant.model.source import Source
-from distquant.quant.block import quantize_block, rounded_by_target, stacked, with_codes
+from distquant.quant.block import quantize_block, rounded_by_target, stack_experts, with_codes
 from distquant.quant.diagnosis import SiteDiagnosis, diagnose
 from distquant.quant.formats import LayerFormat
 from distquant.quant.head import HEAD_INPUT_SCALE, quantize_head
@@ -153,7 +153,7 @@ class Unwritten(Reader):
             stored = quantize_block(smoothed, statistics, source, plan, index)
         else:
             stored = load_file(context.folder / result_file(self.stored_as, index))
-            stored = stacked(layout, stored, floats.tensors)
+            stored = stack_experts(layout, stored, floats.tensors)
 
         tensors = with_codes(layout, self._cast_as_shipped(floats.tensors, source), stored)
         tensors = self._round_as_consumer(tensors, layout, index)
@@ -230,7 +230,9 @@ class Written(Reader):
             stored = self._read_block(context.source, floats.index, device)
         else:
             stored = load_file(context.folder / self._relay_file(floats.index))
-        stored = {name: tensor.to(device) for name, tensor in stacked(layout, stored, {}).items()}
+        stored = {
+            name: tensor.to(device) for name, tensor in stack_experts(layout, stored, {}).items()
+        }
         tensors = with_codes(layout, {**stored}, stored)
         return QuantizedBlock(self._round_as_consumer(tensors, layout, floats.index))
 
@@ -240,7 +242,7 @@ class Written(Reader):
         position = EMBEDDING if table == "embedding" else context.source.arch.blocks
         return {**load_file(context.folder / self._relay_file(position))}
 
-    def relayed(self, source: Source, run_folder: Path, relay: str) -> "Written":
+    def relay_through_run(self, source: Source, run_folder: Path, relay: str) -> "Written":
         """Copy the export into a file for each stage, and return a reader of those files.
 
         The files go into the run's subfolder `relay`, from where the ring sends them to workers.
@@ -271,7 +273,7 @@ class Written(Reader):
         read_codes = writer_for(self.target).read_codes
         if read_codes is None:
             linears = source.arch.block(index).linears.values()
-            matrices = {f"{key}.weight" for key in keyed(linears)}
+            matrices = {f"{key}.weight" for key in layers_by_key(linears)}
             return self._join_chunks(source, self._value_reader(source)(index), matrices)
 
         # Codes are preferred because a block of experts would be too large in floats.
@@ -313,10 +315,10 @@ class Written(Reader):
 
 @dataclass(frozen=True)
 class Checkpoint(Reader):
-    """A third-party checkpoint.
+    """The reader of a third-party checkpoint.
 
-    The ring reads its dequantized weights from its own source, and passes them in as `floats`. So
-    only the scales of its inputs are left to add.
+    The ring reads the checkpoint's dequantized weights, and passes them in as `floats`. So only the
+    scales of its inputs are left to add.
     """
 
     checkpoint: ThirdPartyCheckpoint

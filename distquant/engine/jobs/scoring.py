@@ -105,7 +105,7 @@ def _make_reachable(
     if not isinstance(reader, Written) or _all_workers_see(pool, reader.folder):
         return reader
     relay = scratch.enter_context(TemporaryDirectory(suffix=PARTIAL, prefix=".spill-", dir=folder))
-    return reader.relayed(source, folder, Path(relay).name)
+    return reader.relay_through_run(source, folder, Path(relay).name)
 
 
 def _all_workers_see(pool: Pool, export: Path) -> bool:

@@ -19,7 +19,7 @@ from distquant.engine.jobs.simulation import SimulatedBlock
 from distquant.errors import first_line
 from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.kernels import linear
-from distquant.model.states import HIDDEN, States, flat, within
+from distquant.model.states import HIDDEN, States, flatten_tree, subtree_tensors
 from distquant.quant.batches import Batch
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.figures import WindowScore
@@ -28,13 +28,14 @@ from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Choices
 
 T = TypeVar("T")
-LOGIT_ROWS = 128  # Logits are as wide as the vocabulary, so only this many tokens' exist at once.
+# Logits are as wide as the vocabulary, so they are computed for this many tokens at a time.
+LOGIT_ROWS = 128
 _STREAMS = "streams"
 
 
 @dataclass
 class StageScores:
-    """What one stage measured. Each dict goes by the number of the quantized model."""
+    """What one stage measured. Each dict is keyed by the quantized model's number."""
 
     failures: dict[int, str] = field(default_factory=dict)
     sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
@@ -59,7 +60,7 @@ class Embeddings:
         self._stages += _build_shared(context, models, "embedding", EmbeddingStage)
 
     def step(self, batch: Batch, states: None) -> States:
-        return flat([stage.step(batch, states) for stage in self._stages], _STREAMS)
+        return flatten_tree([stage.step(batch, states) for stage in self._stages], _STREAMS)
 
     def finish(self) -> StageProducts:
         return StageProducts(report=StageScores())
@@ -113,7 +114,7 @@ class Blocks:
         for number, dtype in enumerate(self._dtypes):
             if number not in outputs:
                 outputs[number] = exact | {HIDDEN: exact[HIDDEN].to(dtype)}
-        return flat([exact, *(outputs[number] for number in sorted(outputs))], _STREAMS)
+        return flatten_tree([exact, *(outputs[number] for number in sorted(outputs))], _STREAMS)
 
     def finish(self) -> StageProducts:
         for number, drifts in self._drifts.items():
@@ -142,7 +143,7 @@ class _Head:
         weights = dict(tensors)
         scale = weights.pop(HEAD_INPUT_SCALE, None)
         self.input_scale = None if scale is None else materialize(scale).to(self._runner.device)
-        self._tensors = self._runner.placed(weights, context.source.dtype)
+        self._tensors = self._runner.place_outer(weights, context.source.dtype)
         head_name = self._runner.arch.family.outer["head"]
         self._weight = self._tensors[f"{head_name}.weight"]
         self._bias = self._tensors.get(f"{head_name}.bias")
@@ -244,4 +245,4 @@ def _build_shared(
 
 def _split_streams(states: States, count: int) -> list[States]:
     """Separate a micro-batch's states into those of each of its `count` streams."""
-    return [within(states, f"{_STREAMS}/#{number}") for number in range(count)]
+    return [subtree_tensors(states, f"{_STREAMS}/#{number}") for number in range(count)]

@@ -35,7 +35,7 @@ class SimulatedBlock:
     ) -> None:
         layout = runner.arch.block(index)
         self._dtype = dtype or torch.float32
-        module = runner.block(index, tensors, self._dtype, brief=dtype is None)
+        module = runner.block(index, tensors, self._dtype, for_probe=dtype is None)
         self._run = partial(runner.run, module, index)
 
         def on_device(name: str) -> Tensor:
@@ -99,7 +99,7 @@ class _InputHook:
     def __call__(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         # A stack of experts gets a second argument, which says whose rows the input holds.
         inputs, *routing = args
-        experts = routing[0].some if routing else ...
+        experts = routing[0].stack_index if routing else ...
         if self.smoother is not None:
             inputs = (inputs / self.smoother[experts][..., None, :]).to(inputs.dtype)
 

@@ -61,7 +61,7 @@ def check_replaceable(folder: Path, names: tuple[str, ...] = _FILES) -> None:
 
 
 def write_report(folder: Path, trials: list[Trial]) -> None:
-    """Write a report into a folder, in place of the last one. Pass trials from `comparable`."""
+    """Replace the report in a folder. The trials must have been through `make_comparable`."""
     # The page imports matplotlib, which is slow to load, and which most commands don't need.
     from distquant.evaluation.report.page import write_page
 
@@ -71,7 +71,7 @@ def write_report(folder: Path, trials: list[Trial]) -> None:
         new_files = {name: [checksum(building / name)] for name in leaf_paths(building)}
         check_replaceable(folder, tuple(new_files))
 
-        # If the job is killed from here on, the record knows each file, be it old or new.
+        # If the job is killed from here on, the record still lists each file, whether old or new.
         old_files = _last_report(folder)
         all_files = {
             name: old_files.get(name, []) + new_files.get(name, [])

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from distquant.base.files import atomic
 from distquant.base.logs import printable
 from distquant.base.paths import CHARTS
-from distquant.evaluation.replicates import Replicates, best_of
+from distquant.evaluation.replicates import Replicates, find_best_row
 from distquant.evaluation.report.tables import describe_options, varied_options
 from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis
 from distquant.store.run import content_digest
@@ -191,7 +191,7 @@ def _kl_chart(
             handles[f"{len(labels) - len(_COLOURS)} more"] = handle
         elif label:
             handles[_shorten(label)] = handle
-    best = best_of(rows)
+    best = find_best_row(rows)
     if best is not None and best in plotted:
         (circle,) = axes.plot(x_of(best), best.kl, "o", ms=11, mfc="none", mec="black", zorder=4)
         handles["best"] = circle

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from distquant.base.files import atomic
 from distquant.base.folders import address
 from distquant.base.paths import REPORT_PAGE
-from distquant.evaluation.replicates import Replicates, best_of, ranked, verdict
+from distquant.evaluation.replicates import Replicates, find_best_row, rank_trials, verdict
 from distquant.evaluation.report import charts
 from distquant.evaluation.report.markup import document, html_table, note, tag
 from distquant.evaluation.report.tables import (
@@ -102,7 +102,7 @@ def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) ->
     varied = varied_options(trials)
 
     best_first = []
-    for (_, text_name), rows in ranked(trials).items():
+    for (_, text_name), rows in rank_trials(trials).items():
         section.extend(_results_on_text(folder, model, text_name, rows))
         best_first += [row.first for row in rows if row.first.quantized]
 
@@ -140,7 +140,7 @@ def _results_on_text(
 ) -> list[Element]:
     """Build the verdict, the table and the KL charts for one model's ranked rows on one text."""
     table = ranking_table(rows)
-    best = best_of(rows)
+    best = find_best_row(rows)
     best_row = None if best is None else rows.index(best)
     trials = [row.first for row in rows]
 

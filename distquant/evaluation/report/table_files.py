@@ -9,7 +9,7 @@ from typing import Any
 
 from distquant.base.files import atomic, write_json
 from distquant.base.logs import printable
-from distquant.evaluation.replicates import Replicates, best_of, difference, ranked
+from distquant.evaluation.replicates import Replicates, difference, find_best_row, rank_trials
 from distquant.evaluation.report.tables import Table, caption, cell_text, ranking_table
 from distquant.quant.diagnosis import QUANTILES
 from distquant.store.trials import Trial
@@ -40,7 +40,7 @@ def write_tables(folder: Path, trials: list[Trial]) -> None:
     summary_rows: list[Row] = []
     markdown_tables = []
     latex_tables = []
-    for (model, text_name), rows in ranked(trials).items():
+    for (model, text_name), rows in rank_trials(trials).items():
         summary_rows.extend(_summary_rows(rows))
         title = caption(model, text_name, rows)
         table = ranking_table(rows)
@@ -59,7 +59,7 @@ def write_tables(folder: Path, trials: list[Trial]) -> None:
 
 def _summary_rows(rows: list[Replicates]) -> Iterator[Row]:
     """Yield a row of summary.csv for each set of replicates, with means and errors."""
-    best = best_of(rows)
+    best = find_best_row(rows)
     for row in rows:
         kl_difference = None
         kl_difference_stderr = None

@@ -5,9 +5,15 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from distquant.base.columns import aligned
+from distquant.base.columns import align_columns
 from distquant.config import CALIBRATION_OPTIONS
-from distquant.evaluation.replicates import Replicates, best_of, difference, ranked, verdict
+from distquant.evaluation.replicates import (
+    Replicates,
+    difference,
+    find_best_row,
+    rank_trials,
+    verdict,
+)
 from distquant.store.trials import Trial
 
 _BLANK = "-"
@@ -29,7 +35,7 @@ class Table:
 def ranking_table(rows: list[Replicates]) -> Table:
     """Lay out the ranked rows of one model on one text: name, varied options, and figures."""
     varied = varied_options([row.first for row in rows])
-    best = best_of(rows)
+    best = find_best_row(rows)
     figures_by_row = [_figure_cells(row, best) for row in rows]
 
     # A column says nothing if it is all blank, or if it counts one seed in every row.
@@ -70,9 +76,9 @@ def caption(model: str, text_name: str, rows: list[Replicates]) -> str:
 def terminal_table(trials: list[Trial]) -> str:
     """Format a table for each model and text, lowest KL first, and then list the failed trials."""
     paragraphs = []
-    for (model, text_name), rows in ranked(trials).items():
+    for (model, text_name), rows in rank_trials(trials).items():
         table = ranking_table(rows)
-        lines = [caption(model, text_name, rows), *aligned([table.headings, *table.rows])]
+        lines = [caption(model, text_name, rows), *align_columns([table.headings, *table.rows])]
         conclusion = verdict(rows)
         if conclusion:
             lines.append(conclusion)

@@ -160,7 +160,7 @@ def match_to_base(
     return base_names
 
 
-def merged(
+def merge_adapter(
     adapter: Adapter, base: Checkpoint, base_names: dict[str, str], transposed: bool
 ) -> Checkpoint:
     """Return the base's tensors with the adapter applied. Each is merged only when it is read.

@@ -26,7 +26,7 @@ class Decoder:
     rows: range | None = None  # this matrix's rows, if the codes hold several fused matrices
 
     def __call__(self, *parts_and_rows: Any) -> Tensor:
-        """Return some rows of the matrix in float32. The arguments are those of `apart`."""
+        """Return some rows of the matrix in float32. The arguments are as in `codes_and_scales`."""
         codes, row_scales = self.codes_and_scales(*parts_and_rows)
         return self._apply_scales(codes, row_scales)
 

@@ -20,7 +20,6 @@ from distquant.base import remote
 from distquant.base.files import read_json
 from distquant.base.paths import CARD, is_url
 from distquant.errors import UserError, first_line
-from distquant.model.companions import HUB_PATTERNS, module_folders
 from distquant.model.formats.adapter import ADAPTER_FILES
 from distquant.model.formats.adapter_settings import ADAPTER_CONFIG, read_settings
 from distquant.model.formats.checkpoint import (
@@ -31,6 +30,7 @@ from distquant.model.formats.checkpoint import (
     open_file,
     shard_names,
 )
+from distquant.model.side_files import HUB_PATTERNS, module_folders
 
 _SMALL_FILES = (
     "config.json",

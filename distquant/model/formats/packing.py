@@ -93,15 +93,15 @@ def pack_zero_points(zero_points: Tensor, bits: int) -> Tensor:
 
     compressed-tensors packs them down the columns, whereas it packs codes along the rows.
     """
-    return _transposed(pack_words(_transposed(zero_points.to(torch.int8)), bits))
+    return _transposed_copy(pack_words(_transposed_copy(zero_points.to(torch.int8)), bits))
 
 
 def unpack_zero_points(packed: Tensor, bits: int, rows: int) -> Tensor:
     """Unpack zero points into float32 [rows, groups]. This undoes `pack_zero_points`."""
-    return _transposed(unpack_words(_transposed(packed), bits, rows)).float()
+    return _transposed_copy(unpack_words(_transposed_copy(packed), bits, rows)).float()
 
 
-def _transposed(matrix: Tensor) -> Tensor:
+def _transposed_copy(matrix: Tensor) -> Tensor:
     """Return a transposed copy that can be viewed as another type, even if it has one row."""
     return matrix.T.clone(memory_format=torch.contiguous_format)
 

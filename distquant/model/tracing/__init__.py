@@ -19,7 +19,7 @@ from torch import nn
 from distquant.errors import UserError, first_line
 from distquant.model.architecture import Architecture
 from distquant.model.experts import expert_matrix_names, find_expert_forms
-from distquant.model.families import FAMILIES, Corrections, Family, family_of
+from distquant.model.families import FAMILIES, Corrections, Family, find_family
 from distquant.model.layout import BlockLayout
 from distquant.model.skeleton import (
     OutOfMemory,
@@ -42,7 +42,7 @@ class _FirstBlocks(NamedTuple):
     depth: int
 
 
-def architecture_of(
+def load_or_trace_architecture(
     config_json: dict[str, Any], skeleton: Any, stored: dict[str, Any] | None = None
 ) -> Architecture:
     """Return the architecture of the model that has this config and this skeleton.
@@ -50,7 +50,7 @@ def architecture_of(
     `stored` is the JSON that a run has kept for a model with no table. It is used in place of
     tracing if it still fits the model, unless the user has registered corrections since.
     """
-    family = family_of(skeleton.config)
+    family = find_family(skeleton.config)
     if isinstance(family, Family):
         return with_roles(_trace_for_table(config_json, skeleton, family), skeleton, family)
 
@@ -118,7 +118,8 @@ def _trace(
     return replace(
         proof.arch,
         family=replace(proof.arch.family, transposed=transposed),
-        layouts=tuple(layouts[layouts.index(layout)] for layout in layouts),  # Share equal ones.
+        # Equal layouts become one object.
+        layouts=tuple(layouts[layouts.index(layout)] for layout in layouts),
         found_for=settings_digest(config_json),
     )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from distquant.errors import UserError
-from distquant.model.states import Flow, flat
+from distquant.model.states import Flow, flatten_tree
 from distquant.model.stepping import Call, named_call
 
 
@@ -118,7 +118,7 @@ def flows_between(steps: list[Step]) -> list[Flow]:
             results = [step.output]
             returns = None
         for position, result in enumerate(results):
-            if flat(result, ""):  # It holds a tensor.
+            if flatten_tree(result, ""):  # It holds a tensor.
                 origins[id(result)] = (index, position)
         flows.append(Flow(returns, takes, shares=tuple(shares)))
     return flows
@@ -127,7 +127,7 @@ def flows_between(steps: list[Step]) -> list[Flow]:
 def with_embedding_inputs(
     flows: tuple[Flow, ...], steps: list[Step], calls_from_shape: list[Call]
 ) -> tuple[Flow, ...]:
-    """Add to the flows what blocks take straight from the embeddings, and when each key ends.
+    """Add to the flows what blocks take straight from the embeddings, and each key's last use.
 
     `calls_from_shape` holds each block's arguments in a pass with zeros for weights and tokens. An
     argument that was different in the real `steps` depends on the text, so it must be passed on.
@@ -156,8 +156,8 @@ def with_embedding_inputs(
 
 def _hold_equal_tensors(first: Any, second: Any) -> bool:
     """Return whether two nested values have equal tensors at the same paths."""
-    first_tensors = flat(first, "")
-    second_tensors = flat(second, "")
+    first_tensors = flatten_tree(first, "")
+    second_tensors = flatten_tree(second, "")
     if first_tensors.keys() != second_tensors.keys():
         return False
     return all(torch.equal(tensor, second_tensors[path]) for path, tensor in first_tensors.items())
@@ -168,7 +168,9 @@ def _mapping_contents(call: Call) -> dict[str, dict[str, int]]:
     contents = {}
     for argument, value in call.items():
         if isinstance(value, Mapping):
-            contents[argument] = {path: id(tensor) for path, tensor in flat(value, "").items()}
+            contents[argument] = {
+                path: id(tensor) for path, tensor in flatten_tree(value, "").items()
+            }
     return contents
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from distquant.errors import UserError
 from distquant.model.families import STAYS_FLOAT, Corrections
 from distquant.model.layout import ExpertsForm
-from distquant.model.states import States, flat
+from distquant.model.states import States, flatten_tree
 from distquant.model.stepping import CacheHook
 from distquant.model.tracing.thin import is_plain_linear
 
@@ -64,7 +64,7 @@ class Probe:
 
         self.attention = self._find_attention()
         if self.attention:
-            self.baseline = self.observe()  # This time it includes the cached values.
+            self.baseline = self.observe()  # This second run records the cached values too.
 
         forms = [form for form in block.forms if form.module in self.baseline.inputs]
         if len(forms) > 1:
@@ -77,12 +77,12 @@ class Probe:
         observation = Observation()
 
         def record_call(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            tensors = list(flat((args, kwargs), "").values())
+            tensors = list(flatten_tree((args, kwargs), "").values())
             if not tensors:
                 return
             calls = observation.inputs.setdefault(name, [])
             if list(module.parameters(recurse=False)):
-                for key, tensor in flat(output, f"{name}/{len(calls)}").items():
+                for key, tensor in flatten_tree(output, f"{name}/{len(calls)}").items():
                     observation.outputs[key] = tensor.clone()
             calls.append(tensors[0].clone())
 
@@ -97,7 +97,7 @@ class Probe:
                     hook = partial(record_call, name)
                     hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             block_output = self.block.run(record_cache if self.attention else None)
-        observation.outputs.update(flat(block_output, ""))
+        observation.outputs.update(flatten_tree(block_output, ""))
         return observation
 
     def matches_baseline(self, observation: Observation, but_for: str | None = None) -> bool:
@@ -163,7 +163,7 @@ class Probe:
                 hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
                 hooks.enter_context(module.register_forward_hook(leave))
             try:
-                outputs = flat(self.block.run(record_update), "")
+                outputs = flatten_tree(self.block.run(record_update), "")
             except (AttributeError, TypeError):  # The block wants more of a cache than `update`.
                 return None
 
@@ -192,8 +192,9 @@ class _DirectWeightUses(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if flat(result, ""):  # Asking for a weight's type or device gives no tensor, and is no use.
-            for tensor in flat((args, kwargs), "").values():
+        # Asking for a weight's type or device gives no tensor, so that doesn't count as a use.
+        if flatten_tree(result, ""):
+            for tensor in flatten_tree((args, kwargs), "").values():
                 if id(tensor) in self._name_by_weight_id:
                     self.names.add(self._name_by_weight_id[id(tensor)])
         return result

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from distquant.errors import UserError
 from distquant.model.architecture import NO_LIMIT, Architecture
 from distquant.model.families import Family
-from distquant.model.states import TOKENS, States, without
+from distquant.model.states import TOKENS, States, drop_subtrees
 from distquant.model.stepping import Stepper, hidden_states_in
 from distquant.model.tracing.flows import (
     WholePass,
@@ -75,7 +75,7 @@ class Proof:
         for index, block in enumerate(self._model.get_submodule(self.arch.family.blocks)):
             # The block gets copies, as from another worker, so that nothing else can reach it.
             states = {key: tensor.clone() for key, tensor in states.items()}
-            values = sum(tensor.numel() for tensor in without(states, TOKENS).values())
+            values = sum(tensor.numel() for tensor in drop_subtrees(states, TOKENS).values())
             most_values = max(most_values, values)
             yield index, block, states
             states = self.stepper.run(block, index, states, torch.float32)

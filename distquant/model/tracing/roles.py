@@ -71,8 +71,8 @@ def with_roles(traced: Architecture, skeleton: Any, family: Family) -> Architect
 
 def _measure_heads(block: nn.Module, family: Family, query_heads: int) -> _Heads:
     """Work out the heads from the layers' shapes, since each family's config has its own keys."""
-    _, query_width = _weight_shape(block, family.module_of("o"), family)
-    qkv_modules = {family.module_of(role) for role in QKV}
+    _, query_width = _weight_shape(block, family.module_with_role("o"), family)
+    qkv_modules = {family.module_with_role(role) for role in QKV}
     qkv_width = sum(_weight_shape(block, module, family)[0] for module in qkv_modules)
     head_size = query_width // query_heads
     kv_heads = (qkv_width - query_width) // (2 * head_size)

@@ -153,7 +153,7 @@ def _thin_stack(shape: tuple[int, ...], random: _RandomTensors) -> StackedLinear
 
 
 def _modules_in_blocks(model: nn.Module) -> dict[str, Any]:
-    """Return, by name, every module that lies in a list of blocks, be it a tower's."""
+    """Return, by name, every module that lies in a list of blocks, even in a tower's list."""
     modules: dict[str, Any] = {}
     for name, module in model.named_modules():
         # A list of bare linear layers is no list of blocks.

@@ -20,7 +20,7 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, decode, global_scale_for, scales_of
+from distquant.quant.rounding import absmax, decode, global_scale_for, unclipped_scales
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.stretch import Grid
 
@@ -103,5 +103,5 @@ def _gptq(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor:
     if fmt.searched:
         grid = Grid(fmt, global_scale=global_scale_for(absmax(weight), GLOBAL_ROOM))
     else:
-        grid = Grid(fmt, *scales_of(weight, fmt))
+        grid = Grid(fmt, *unclipped_scales(weight, fmt))
     return decode(*gptq_codes(weight, grid, columns))

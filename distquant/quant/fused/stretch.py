@@ -13,7 +13,7 @@ from distquant.quant.fused import launch
 from distquant.quant.fused.numbers import candidate, format_arguments, nearest, table_on
 from distquant.quant.stretch import Grid, Rounded
 
-_PROGRAM_VALUES = 4096  # which 128 threads hold, 32 each
+_PROGRAM_VALUES = 4096  # 128 threads hold these, 32 each
 
 
 def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from distquant.base.files import write_json
 from distquant.config import LayoutOptions
-from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.formats import LayerFormat
 from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, CodeReader, Files, Writer
 from distquant.writers.common import check_scheme
-from distquant.writers.consumers import support_of, verdict_of
+from distquant.writers.consumers import assess_support, refuse_if_all_fail
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.gpt_oss import has_mxfp4_stacks, with_only_experts
 from distquant.writers.hf.labels import quantization_config, tensorrt_labels
@@ -51,18 +50,8 @@ def check_some_server_runs(plan: Plan, source: Source) -> None:
     if not has_scheme_for_servers and plan.head.weight is None:
         return
 
-    reasons = []
-    for server in SERVERS:
-        if server == "transformers":
-            continue
-        obstacle = verdict_of(server, "hf", plan, source).obstacle
-        if obstacle is None:
-            return
-        reasons.append(obstacle.describe(server))
-    raise UserError(
-        f"No server would run this `{source.arch.model_type}` as hf:{plan.name}. "
-        f"{' '.join(reasons)} A sweep with no `export` can still score the recipe."
-    )
+    servers = [server for server in SERVERS if server != "transformers"]
+    refuse_if_all_fail(servers, "hf", plan, source, opening="No server would run")
 
 
 def files(result: Result, layout: LayoutOptions) -> Files:
@@ -76,7 +65,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     """Return each server's command for the export in `folder`, or the reason why it has none."""
-    return support_of("hf", result.plan, result.source).lines(folder)
+    return assess_support("hf", result.plan, result.source).lines(folder)
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:

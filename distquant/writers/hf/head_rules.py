@@ -50,7 +50,7 @@ QUANTIZED_HEAD_IN_VLLM = (
     "qwen3_vl_moe",
     "smollm3",
 )
-# So does SGLang's for these. That was read, and never run.
+# SGLang's code does so for these families. That code was read, but never run.
 _QUANTIZED_HEAD_IN_SGLANG = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 

@@ -71,7 +71,8 @@ def _config_groups(result: Result) -> dict[str, Labels]:
     for layer_format, layers in layers_by_format.items():
         if not layers:
             continue
-        # One group takes every layer that no other names. transformers needs it to be the first.
+        # One group takes every layer that no other names. transformers needs that group to come
+        # first.
         targets = _group_targets(result, layers) if groups else ["Linear"]
         groups[f"group_{len(groups)}"] = _config_group(targets, layer_format, result.arch)
 
@@ -100,7 +101,7 @@ def storage_name(layer: LayerFormat, arch: Architecture) -> str:
         return "nvfp4-pack-quantized" if layer.weight.has_global_scale else "mxfp4-pack-quantized"
     if layer == MXFP8:
         return "mxfp8-quantized"
-    # vLLM and SGLang take these integers only packed. transformers can't run Falcon so.
+    # vLLM and SGLang take these integers only packed, but transformers can't run a packed Falcon.
     if (layer.input is None or layer == W4A8) and arch.model_type != "falcon":
         return "pack-quantized"
     return f"{layer.weight.codes.label}-quantized"
@@ -161,6 +162,8 @@ def _weight_labels(weight: WeightFormat) -> Labels:
     if weight.per == "block":
         tile_shape = [weight.group_size, weight.group_size]
         return _number_labels(weight.codes, "block") | {"block_structure": tile_shape}
+    # With `fused`, the layers of a fused group share one scale. Each layer stores its own copy of
+    # that scale, so to a loader it is a scale for the whole tensor.
     strategy = "tensor" if weight.per == "fused" else weight.per
     labels = _number_labels(weight.codes, strategy) | _group_labels(weight)
     labels["symmetric"] = not weight.asymmetric

@@ -88,9 +88,11 @@ def _stray_matrices(result: Result) -> list[str]:
     """Return the modules of matrices that no block or float part holds, such as a classifier."""
     source = result.source
     arch = result.arch
-    tensors = source.extras if source.has_vision else source.extras | source.carried
-    # A tensor that a block has dropped is left out, or it would mark as float the layers that it
-    # would be fused with.
+    tensors = (
+        source.unused_tensors if source.has_vision else source.unused_tensors | source.tower_tensors
+    )
+    # Leave out a tensor that a block has dropped. Listing it would also mark as float the layers
+    # that a server fuses with it.
     blocks = [source.stored_name(f"{arch.family.blocks}.{index}") for index in range(arch.blocks)]
     covered_parts = float_parts(result) + blocks
 
@@ -116,7 +118,7 @@ def float_parts(result: Result) -> list[str]:
     source = result.source
     arch = result.arch
     towers = [f"{tower}.*" for tower in arch.towers]
-    other_names = [*source.carried, *source.extras, *towers]
+    other_names = [*source.tower_tensors, *source.unused_tensors, *towers]
     if not other_names:
         return []
 
@@ -135,7 +137,7 @@ def float_parts(result: Result) -> list[str]:
             continue
 
         # A lone module, such as a classifier's `score.weight`, is labelled by its name instead.
-        if name in source.extras and name.count(".") <= 1:
+        if name in source.unused_tensors and name.count(".") <= 1:
             continue
         # The part is the first word of the module's path that the language model doesn't use.
         module_words = name.split(".")[:-1]

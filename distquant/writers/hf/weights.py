@@ -66,8 +66,8 @@ def weight_files(result: Result, dialect: Dialect) -> Files:
     """List the weight files: `model.safetensors`, or for a large model, shards and their index."""
     units: list[Unit] = [partial(_outer_tensors, dialect)]
     units += [partial(_block_tensors, dialect, index) for index in range(result.arch.blocks)]
-    if result.source.carried or result.source.extras:
-        units.append(_carried_tensors)
+    if result.source.tower_tensors or result.source.unused_tensors:
+        units.append(_tower_and_unused_tensors)
 
     shards = _fill_shards(result, units)
     if len(shards) == 1:
@@ -148,15 +148,15 @@ def _quantized_head(dialect: Dialect, result: Result, weight_name: str) -> Named
         yield f"{module}.{kind}", tensor
 
 
-def _carried_tensors(result: Result) -> NamedTensors:
+def _tower_and_unused_tensors(result: Result) -> NamedTensors:
     """Yield any vision tower, and the tensors that no block uses, as the source has them."""
     source = result.source
-    for name in source.carried:
-        yield name, source.read_carried(name)
+    for name in source.tower_tensors:
+        yield name, source.read_unused(name)
 
     prefix = STORED_PREFIX if source.has_vision else ""
-    for name in source.extras:
-        yield prefix + name, source.read_carried(name)
+    for name in source.unused_tensors:
+        yield prefix + name, source.read_unused(name)
 
 
 def _block_tensors(dialect: Dialect, index: int, result: Result) -> NamedTensors:

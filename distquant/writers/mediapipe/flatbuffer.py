@@ -89,7 +89,7 @@ class Model:
         """Return the whole model as an object of the schema, with placeholders for the offsets."""
         buffers = [schema.BufferT()]
         for parameter in self.parameters.values():
-            # An offset of 0 would get no field, and there would be none to patch.
+            # An offset of 0 would get no field, and so could not be patched later.
             buffers.append(schema.BufferT(offset=1, size=parameter.size))
         for data in self._constant_buffers:
             buffers.append(schema.BufferT(np.frombuffer(data, np.uint8)))

@@ -16,7 +16,8 @@ from distquant.writers.mediapipe.flatbuffer import FLOAT32, INT32, Model, Shape,
 from distquant.writers.mediapipe.traits import Rope, Traits, read_traits
 from distquant.writers.mediapipe.weights import describe_parameters, stored_values
 
-# A padded chunk must fit the free cache, so the small one lets a prompt come close to filling it.
+# A padded chunk of the prompt must fit in the free part of the cache. So there is a small size too,
+# which lets a prompt nearly fill the cache.
 PREFILL_LENGTHS = (128, 16)
 # An attention score loses this much for each position by which its key lies outside the window.
 _WINDOW_PENALTY = 1e9

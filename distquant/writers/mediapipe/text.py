@@ -66,7 +66,7 @@ def sentencepiece_model(source: Source) -> Any:
 
     Llama 3 keeps a file of another format under the same name, which counts as none.
     """
-    path = source.companions().get("tokenizer.model")
+    path = source.side_files().get("tokenizer.model")
     if path is None:
         return None
     try:
@@ -96,7 +96,7 @@ def sentencepiece_bytes(source: Source, text: TextFormat) -> bytes:
 
 def _stop_tokens(source: Source, tokenizer: Any, chat: Chat | None) -> list[int]:
     """Return the ids that end generation: the config's, the tokenizer's and the chat format's."""
-    generation_file = source.companions().get("generation_config.json")
+    generation_file = source.side_files().get("generation_config.json")
     generation_config = read_json(generation_file) if generation_file else {}
     declared = generation_config.get("eos_token_id", source.config_json.get("eos_token_id"))
 

@@ -125,7 +125,7 @@ def _uses_llama2_layout(result: Result, layout: LayoutOptions) -> bool:
     """
     if layout.meta_layout != "auto":
         return layout.meta_layout == "llama2"
-    tokenizer = result.source.companions().get(TOKENIZER)
+    tokenizer = result.source.side_files().get(TOKENIZER)
     if tokenizer is None or not is_sentencepiece(tokenizer):
         return False
     return _feature_beyond_llama2(result.plan, result.source) is None

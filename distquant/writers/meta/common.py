@@ -73,8 +73,8 @@ def _unsupported_features(source: Source) -> Iterator[str]:
     if rope.get("partial_rotary_factor", 1) != 1:
         yield "partial rotary embedding"
     if rope["rope_type"] != "default":
-        for key, metas_value in scaled_rope(arch.hidden_size, arch.blocks).items():
-            allowed = (metas_value, META_ROPE_FACTOR) if key == "factor" else (metas_value,)
+        for key, meta_value in scaled_rope(arch.hidden_size, arch.blocks).items():
+            allowed = (meta_value, META_ROPE_FACTOR) if key == "factor" else (meta_value,)
             if rope.get(key) not in allowed:
                 yield f"rope scaling with {key} {rope.get(key)}, only {allowed[-1]}"
 
@@ -91,9 +91,9 @@ def small_files(source: Source, shards: int = 1, llama2: bool = False) -> Files:
     }
 
     # Meta's code reads only `tokenizer.model`, which can be made from a tokenizer like Llama 3's.
-    companions = source.companions()
-    if TOKENIZER not in companions and "tokenizer.json" in companions:
-        token_ranks = derive_ranks(companions["tokenizer.json"])
+    side_files = source.side_files()
+    if TOKENIZER not in side_files and "tokenizer.json" in side_files:
+        token_ranks = derive_ranks(side_files["tokenizer.json"])
         if token_ranks:
             file_writers[TOKENIZER] = partial(Path.write_bytes, data=token_ranks)
     return file_writers
@@ -130,7 +130,7 @@ def block_tensors(
         for role, place in BLOCK.items():
             for rows in _shard_rows(arch, role, rank, shards):
                 if block is None:
-                    module = LLAMA.norms.get(role) or LLAMA.module_of(role)
+                    module = LLAMA.norms.get(role) or LLAMA.module_with_role(role)
                     values = result.source.read(f"{LLAMA.blocks}.{index}.{module}.weight", rows)
                 elif place.axis is None:
                     values = block.others[f"{role}.weight"]

@@ -16,7 +16,7 @@ from distquant.quant.plan import Plan
 from distquant.store.result import Result
 from distquant.writers import BlockReader, CodeReader, Files, Writer
 from distquant.writers.common import check_scheme
-from distquant.writers.consumers import support_of
+from distquant.writers.consumers import assess_support
 from distquant.writers.hf.folder import check_loadable, folder_files
 from distquant.writers.hf.reader import contents, open_folder
 from distquant.writers.modelopt.labels import hf_quant_config, quantization_config
@@ -63,7 +63,7 @@ def files(result: Result, layout: LayoutOptions) -> Files:
 
 def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]:
     """Return each server's command for the export in `folder`, or the reason why it has none."""
-    return support_of("modelopt", result.plan, result.source).lines(folder)
+    return assess_support("modelopt", result.plan, result.source).lines(folder)
 
 
 def read_back(folder: Path, shapes: Result, layout: LayoutOptions) -> BlockReader:

@@ -102,7 +102,7 @@ def _empty_model(result: Result) -> Any:
     with init_empty_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
-    generation_file = result.source.companions().get("generation_config.json")
+    generation_file = result.source.side_files().get("generation_config.json")
     if generation_file:
         model.generation_config = GenerationConfig.from_dict(read_json(generation_file))
     return model

@@ -4,7 +4,7 @@
 of a folder's files make up the model.
 """
 
-from distquant.model.formats.checkpoint.files import eager, open_file, read_into
+from distquant.model.formats.checkpoint.files import open_file, read_into, with_copying_reads
 from distquant.model.formats.checkpoint.folder import (
     DRAFT_FILES,
     WEIGHT_FILES,
@@ -25,7 +25,7 @@ from distquant.model.formats.checkpoint.stored import (
     Stored,
     equal,
     file_reads,
-    redirected,
+    redirect_reads,
 )
 
 __all__ = [
@@ -40,14 +40,14 @@ __all__ = [
     "Read",
     "Stored",
     "check_named_weights",
-    "eager",
     "equal",
     "file_reads",
     "is_draft",
     "open_checkpoint",
     "open_file",
     "read_into",
-    "redirected",
+    "redirect_reads",
     "shard_names",
     "weight_paths",
+    "with_copying_reads",
 ]

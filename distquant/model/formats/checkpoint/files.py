@@ -21,7 +21,7 @@ from distquant.model.formats.checkpoint.stored import (
     FileRead,
     Read,
     Stored,
-    redirected,
+    redirect_reads,
     take_rows,
 )
 
@@ -63,8 +63,8 @@ def open_file(path: Path) -> Checkpoint:
         ) from None
 
 
-def eager(stored: Stored, device: torch.device | None = None) -> Stored:
-    """Return the tensor with reads that copy from its files to `device`, instead of mapping them.
+def with_copying_reads(stored: Stored, device: torch.device | None = None) -> Stored:
+    """Return the same stored tensor, but read by copying to `device` instead of mapping files.
 
     Use this for a tensor that will be needed whole, since on NFS each page fault of a mapping takes
     a round trip. Any decoding then happens on `device`.
@@ -75,11 +75,11 @@ def eager(stored: Stored, device: torch.device | None = None) -> Stored:
             read = replace(read, function=_copy_rows)
         return lambda rows: read(rows).to(device)
 
-    return redirected(stored, copying)
+    return redirect_reads(stored, copying)
 
 
 def read_into(tensor: Tensor, stored: Stored) -> bool:
-    """Fill `tensor` straight from a file that holds exactly its bytes. Return whether one does."""
+    """Fill `tensor` straight from a file that holds exactly its bytes. Else return False."""
     read = stored.read
     if not _is_contiguous_in_file(read) or stored.dtype != tensor.dtype:
         return False

@@ -101,12 +101,12 @@ class CodedRead(DerivedRead):
         return CodedRead(self.function, tuple(part.expert(number) for part in self.parts))
 
 
-def redirected(stored: Stored, replace_read: Callable[[Any], Read]) -> Stored:
+def redirect_reads(stored: Stored, replace_read: Callable[[Any], Read]) -> Stored:
     """Return the tensor with `replace_read` applied to each leaf in its tree of reads."""
     read = stored.read
     if not isinstance(read, DerivedRead):
         return replace(stored, read=replace_read(read))
-    parts = tuple(redirected(part, replace_read) for part in read.parts)
+    parts = tuple(redirect_reads(part, replace_read) for part in read.parts)
     return replace(stored, read=replace(read, parts=parts))
 
 

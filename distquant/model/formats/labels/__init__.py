@@ -1,9 +1,9 @@
 """The one parser of quantization labels: a config's `quantization_config`, as any tool writes it.
 
-It has two users. `formats/quantized.py` decodes a quantized source's weights, and needs only to
+It has two callers. `formats/quantized.py` decodes a quantized source's weights, and needs only to
 know how they are stored. Scoring a third-party checkpoint must also follow every label that a
 server would. So the parser raises no error for a label that it can't follow. It lists that label in
-`Labels.unsupported`, and leaves the refusal to the user that needs it.
+`Labels.unsupported`, and leaves the refusal to the caller that must follow it.
 
 Each tool's labels have a module here. To read another tool's, add a module with a parser, and list
 that in `_PARSERS`. If the tool packs its codes in a new way, add that to `formats/code_layouts.py`.

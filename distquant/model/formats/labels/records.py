@@ -60,5 +60,5 @@ class Labels:
     selects_by: Literal["pattern", "glob"] = "glob"
     cache: CacheScheme | None = None
     # Each entry is a noun phrase for something that a server would do and these records can't say.
-    # If there is any, the other fields of this paragraph are incomplete.
+    # If there is any entry, the fields above about each layer are incomplete.
     unsupported: tuple[str, ...] = ()

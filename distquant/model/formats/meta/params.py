@@ -112,7 +112,7 @@ def make_params(arch: Architecture, config: Any, kv_heads: int, llama2: bool) ->
         **ffn_params(arch.hidden_size, arch.intermediate_size),
         "norm_eps": config.rms_norm_eps,
     }
-    if llama2:  # Its code rejects the keys that it doesn't know.
+    if llama2:  # Llama 2's code rejects the keys that it doesn't know.
         return params
 
     # Theta is always written, since Meta's Llama 3 code would assume 500000.

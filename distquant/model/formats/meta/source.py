@@ -20,7 +20,7 @@ from distquant.model.formats.meta.params import (
     with_defaults,
 )
 from distquant.model.formats.meta.tensors import BLOCK, KV, OUTER, PLACES, join
-from distquant.model.formats.meta.tokenizer import companion_folder, special_ids
+from distquant.model.formats.meta.tokenizer import side_file_folder, special_ids
 from distquant.model.skeleton import check_sizes
 
 # A weight goes by its role and its block, which is None outside the blocks.
@@ -53,7 +53,7 @@ def open_meta_folder(folder: Path) -> tuple[dict[str, Any], Checkpoint]:
     _check_shapes(folder, weights, hidden_size, stored_kv_heads * head_dim, ffn_width, vocab_size)
     _check_one_model(folder, weights)
     check_checklist(folder)
-    companion_folder(folder, vocab_size)  # This refuses another model's tokenizer before any work.
+    side_file_folder(folder, vocab_size)  # This refuses another model's tokenizer before any work.
 
     config = _recorded_config(folder, params, vocab_size, ffn_width)
     recorded_kv_heads = None
@@ -78,7 +78,7 @@ def _transformers_name(role: str, block: int | None) -> str:
     """Return the name that transformers' Llama has for a weight."""
     if block is None:
         return f"{LLAMA.outer[role]}.weight"
-    module = LLAMA.norms.get(role) or LLAMA.module_of(role)
+    module = LLAMA.norms.get(role) or LLAMA.module_with_role(role)
     return f"{LLAMA.blocks}.{block}.{module}.weight"
 
 
@@ -122,7 +122,8 @@ def _check_float(folder: Path, tensors: Checkpoint) -> None:
 def _check_shard_count(folder: Path, weights: ShardedWeights, hidden_size: int) -> None:
     """Refuse a folder that lacks its last shards, or that has one left from an earlier model.
 
-    File names can't show either. The query weight is square, so its part in one shard does.
+    File names can't show either fault. But the query weight is square, so the shape of its part in
+    one shard tells how many shards there should be.
     """
     queries = weights["q", 0]
     rows = queries[0].shape[0]

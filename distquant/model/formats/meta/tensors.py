@@ -128,5 +128,5 @@ def _join_heads(
 
 
 def _concatenate(pieces: list[Tensor], axis: int) -> Tensor:
-    """Concatenate tensors, without copying a single one."""
+    """Concatenate tensors. If there is only one, return it without a copy."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)

@@ -24,8 +24,8 @@ from transformers.convert_slow_tokenizer import (
 
 from distquant.base.files import read_json
 from distquant.errors import UserError, first_line
-from distquant.model.companions import companions
 from distquant.model.formats.meta.files import is_meta_folder
+from distquant.model.side_files import side_files
 
 TOKENIZER = "tokenizer.model"
 LLAMA3_VOCAB = 128256
@@ -81,8 +81,8 @@ def special_ids(folder: Path, vocab_size: int) -> dict[str, Any]:
     return {"bos_token_id": first_special, "eos_token_id": stops}
 
 
-def companion_folder(folder: Path, vocab_size: int) -> Path:
-    """Return a folder that holds a model's tokenizer as transformers' files, and its companions.
+def side_file_folder(folder: Path, vocab_size: int) -> Path:
+    """Return a folder with a model's side files, including its tokenizer in transformers' format.
 
     That is the model's own folder, unless it is a Meta folder with only a tokenizer.model. Then the
     files are made in a temporary folder, which lasts as long as the process.
@@ -149,7 +149,7 @@ def _find_tokenizer(folder: Path) -> Path | None:
 
 @cache
 def _converted_folder(folder: Path, path: Path, modified: int, vocab_size: int) -> Path:
-    """Convert the tokenizer.model at `path` into a temporary folder, with `folder`'s companions.
+    """Convert the tokenizer.model at `path` into a temporary folder, with `folder`'s side files.
 
     The file's time of change, `modified`, keeps the cache from going stale.
     """
@@ -172,9 +172,9 @@ def _converted_folder(folder: Path, path: Path, modified: int, vocab_size: int) 
     converted = Path(tempfile.mkdtemp(prefix="distquant-tokenizer-"))
     atexit.register(shutil.rmtree, converted, ignore_errors=True)
     tokenizer.save_pretrained(converted)
-    for name, companion in (companions(folder) | {TOKENIZER: path}).items():
+    for name, side_file in (side_files(folder) | {TOKENIZER: path}).items():
         (converted / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(companion, converted / name)
+        shutil.copyfile(side_file, converted / name)
 
     # transformers 4, which TensorRT-LLM pins, doesn't know the class that 5 writes.
     config_file = converted / "tokenizer_config.json"

@@ -1,4 +1,4 @@
-"""A model's *companions*: the files beside its weights that are copied into its exports.
+"""A model's *side files*: the files beside its weights that are copied into its exports.
 
 A model's folder often holds private things too, such as training data. So a file is copied only if
 a loader looks for it by name, if the tokenizer's config or code names it, or if it is a licence.
@@ -29,7 +29,7 @@ _REPLACED = re.compile(
     r"|[\w.-]*mtp[\w.-]*\.safetensors"
     r"|(model|pytorch_model|consolidated|layers_)[-.\dof]*\.(safetensors|bin|pth)(\.index\.json)?"
 )
-# These files are fetched from the hub. `companions` decides among them once they are here.
+# These files are fetched from the hub. `side_files` decides among them once they are here.
 HUB_PATTERNS = (
     "generation_config.json",
     "*processor_config.json",
@@ -61,7 +61,7 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from \.\s*(?:import )?(\w+)", re.MULTILINE)
 _VOCABULARY_FILE = re.compile(r"""_file["']\s*:\s*["']([^"']+)""")  # as in `"vocab_file": "x"`
 
 
-def companions(folder: Path) -> dict[str, Path]:
+def side_files(folder: Path) -> dict[str, Path]:
     """Return the files in a model's folder that exports copy, by their paths within the folder."""
     modules = module_folders(folder)
     paths: list[Path] = []
@@ -80,7 +80,7 @@ def companions(folder: Path) -> dict[str, Path]:
 
 
 def belongs_to_tokenizer(name: str) -> bool:
-    """Return whether a companion is the tokenizer's, and not a licence or another part's file."""
+    """Return whether a side file is the tokenizer's, and not a licence or another part's file."""
     return not (_LICENCE.fullmatch(name) or re.search("generat|processor|_parser", name))
 
 
@@ -93,9 +93,9 @@ def module_folders(folder: Path) -> list[str]:
     return re.findall(r'"path"\s*:\s*"(\w[\w.-]*)"', text)
 
 
-def left_behind(folder: Path) -> list[str]:
+def uncopied_entries(folder: Path) -> list[str]:
     """List the visible entries of a model's folder that exports neither copy nor replace."""
-    copied = {Path(name).parts[0] for name in companions(folder)}
+    copied = {Path(name).parts[0] for name in side_files(folder)}
     names = sorted(path.name for path in folder.glob("[!.]*"))
     return [name for name in names if name not in copied and not _REPLACED.fullmatch(name)]
 

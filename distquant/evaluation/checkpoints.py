@@ -48,7 +48,7 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     names = [config.run, *config.others]
     _check_options(config, names)
 
-    # The text is read with only the model's small files, so a bad one fails before any download.
+    # The text is read with only the model's small files, so bad text fails before any download.
     location = locate(str(config.reference), config.cache_dir)
     dtype = config.dtype or "float32"
     config_only = open_source(location, dtype, weights=False, to_quantize=False)

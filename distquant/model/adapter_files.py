@@ -1,4 +1,4 @@
-"""The small files of a model that is an adapter: the adapter's own, laid over those of its base."""
+"""The side files of a model that is an adapter: the adapter's own, laid over those of its base."""
 
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ Files = dict[str, Path]  # by their paths within a model's folder
 
 
 def trained_files(adapter: Path, base: Path) -> Path:
-    """Return a temporary folder with the trained model's tokenizer and other small files.
+    """Return a temporary folder with the trained model's tokenizer and other side files.
 
     The adapter's files replace the base's. If training added tokens that end a text, the generation
     settings list those too. The folder lasts as long as the process.

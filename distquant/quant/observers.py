@@ -31,6 +31,7 @@ class Positions:
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "Positions":
+        """Work out a micro-batch's positions on the host, and start copying them to `device`."""
         length = batch.tokens.shape[1]
         is_padding = torch.arange(length) >= torch.tensor(batch.lengths)[:, None]
         is_first = (torch.arange(length) == 0).expand_as(is_padding)

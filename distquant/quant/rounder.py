@@ -172,6 +172,7 @@ class Rounder:
         return {"costs": group_costs(power, inputs.rows[chunk], fmt)}
 
     def _round_to_nearest(self, layer: Linear, costs: Tensor | None = None) -> Tensors:
+        """Round one layer to nearest. Any `costs` guide the search for its groups' scales."""
         fmt = self._formats[layer]
 
         def round_chunk(chunk: ExpertIndex) -> Tensors:

@@ -157,6 +157,7 @@ class Run:
         folders.announce_commit(self.folder)
 
     def _to_json(self) -> dict[str, Any]:
+        """Return the manifest as JSON values."""
         assert self.model is not None
         results = {
             name: vars(record) | {"plan": record.plan.to_json()}

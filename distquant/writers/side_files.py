@@ -1,4 +1,4 @@
-"""Copies the source's tokenizer, model card and other small files into an export."""
+"""Copies the source's side files, such as its tokenizer, and its model card into an export."""
 
 import re
 import shutil
@@ -24,7 +24,7 @@ _USUAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad",
 
 
 def side_file_writers(source: Source, prefix: str = "") -> Files:
-    """List the source's tokenizer and generation files for an export, with `prefix` on each name.
+    """List the source's side files for an export, with `prefix` on each name.
 
     Each is copied byte for byte, unless it is a config that names a local path, or that has
     tokenizer settings which transformers 4 would misread.
@@ -100,7 +100,7 @@ def _is_path(value: object) -> bool:
 
 
 def side_files_digest(source: Source) -> str:
-    """Return a digest of the source's tokenizer and generation files.
+    """Return a digest of the source's side files.
 
     The digest is the same whether the tokenizer's settings are spelled for transformers 4 or 5.
     """

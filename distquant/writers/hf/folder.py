@@ -71,7 +71,7 @@ def _check_experts_loadable(plan: Plan, arch: Architecture) -> None:
 
 
 def folder_files(result: Result, dialect: Dialect, labels: dict[str, Any] | None) -> Files:
-    """List a folder's files: config.json with `labels`, the source's small files and the shards."""
+    """List a folder's files: config.json with `labels`, the source's side files and the shards."""
     files: Files = {"config.json": partial(write_json, content=model_config(result, labels))}
     if result.source.card:
         files[SOURCE_CARD] = partial(copy_card, result.source)

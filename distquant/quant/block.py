@@ -114,7 +114,8 @@ def planned_shapes(layout: BlockLayout, plan: Plan, index: int) -> Tensors:
     for linear in layout.linears.values():
         fmt = plan.layer(index, linear)
         if fmt.weight:
-            weight = empty_weight(*linear.shape[-2:], fmt.weight)
+            rows, columns = linear.shape[-2:]
+            weight = empty_weight(rows, columns, fmt.weight)
             for key in linear.keys:
                 stored |= weight.to_tensors(key)
         if fmt.input and fmt.input.calibrated:

@@ -1,5 +1,5 @@
 # One image for the head and the workers. From the repository's root:
-#   docker build -f launch/Dockerfile -t REGISTRY/distquant:0.2.0 .
+#   docker build -f launch/Dockerfile -t REGISTRY/distquant:0.3.0 .
 # torch's wheels bring their own CUDA libraries, so the host supplies only the driver.
 FROM python:3.11-slim-bookworm
 

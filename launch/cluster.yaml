@@ -13,7 +13,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/distquant:0.2.0 # Build it from launch/Dockerfile.
+  image: registry.example.com/distquant:0.3.0 # Build it from launch/Dockerfile.
   container_name: distquant
   # Run folders and downloads outlive the container. Each node has its own /data.
   run_options:

@@ -34,7 +34,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: &image registry.example.com/distquant:0.2.0 # Build it from launch/Dockerfile.
+              image: &image registry.example.com/distquant:0.3.0 # Build it from launch/Dockerfile.
               env: &env
                 - name: HF_HOME
                   value: /data/huggingface

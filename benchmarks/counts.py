@@ -216,7 +216,7 @@ def main() -> None:
 
     _registration = stand_in_device.register()  # The device works only while this is alive.
     if not options.json:
-        events = ("Launches", "Syncs", "Read and written, GB", "Peak, GB")
+        events = ("Launches", "Syncs", "GPU traffic (GB)", "Peak (GB)")
         header("A block of", "Method", "Phase", *events, "16-bit TFLOP", "Float32 TFLOP")
     for model in options.models:
         for method in options.methods:

@@ -40,8 +40,9 @@ def main() -> None:
     for (model, method), job in jobs.items():
         row(model, method, *job_cells(job))
 
-    times = ("Passes, s", "Finishing, s", "Reading, s", "Saving, s")
-    header("A block of", "Method", "Launches", "Syncs", "Read and written, TB", *times)
+    steps = ("in passes", "finishing", "reading from disk", "saving to disk")
+    times = [f"Time {step} (s)" for step in steps]
+    header("A block of", "Method", "Launches", "Syncs", "GPU traffic (TB)", *times)
     for (model, method), job in jobs.items():
         row(model, method, *block_cells(job))
 

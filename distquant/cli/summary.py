@@ -82,7 +82,7 @@ def job_json(job: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
 
 
 def describe_export(written: FinishedExport, details: list[str]) -> list[str]:
-    """Return a headline for an export, then the `details`, what it lacks and how to load it."""
+    """Return an export's headline, followed by `details`, its omissions, and how to load it."""
     export = written.export
     folder = path_as_typed(written.folder)
     verb = "Kept" if written.reused else "Wrote"

@@ -85,8 +85,8 @@ def _read_samples(source: DataSource, count: int, options: DataOptions, encoder:
     paths = shuffled(sources.local_files(source, evaluating=False), options.seed)
     contents = sources.read_contents(source, paths, options.cache_dir, evaluating=False)
     with closing(contents):
-        filled = (content for content in contents if not is_blank(content))
-        drawn = shuffled(filled, options.seed)
+        non_blank = (content for content in contents if not is_blank(content))
+        drawn = shuffled(non_blank, options.seed)
         encoded = (encoder.encode_row(content, options.seq_len) for content in drawn)
         # A chat or a row of token ids shows itself to be blank only when it is encoded.
         rows: Iterator[list[int]] = filter(None, limit_blanks(encoded, source.data))

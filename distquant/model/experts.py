@@ -170,9 +170,10 @@ class Experts(nn.Module):
     def routes(self, chosen: Tensor, tokens: Tensor) -> Iterator[tuple[Routed, Tensor]]:
         """Sort the router's picks by expert, and yield the experts in chunks of similar load.
 
-        Pick `i` sends token `tokens[i]` to expert `chosen[i]`, or nowhere if that is past the last
-        expert. Each chunk comes with the pick of each of its rows, [experts, rows]. The host waits
-        for the device only once, to learn the loads.
+        Pick `i` sends token `tokens[i]` to expert `chosen[i]`. A pick whose expert number is out of
+        range is dropped. In a chunk, each expert has one row for each of its picks, and is padded
+        to the length of the busiest. The chunk comes with the index of the pick in each row, as
+        [experts, rows]. The host waits for the device only once, to learn the loads.
         """
         expert_count, *matrix_shape = self._layers[0].shape
         device = chosen.device
@@ -183,6 +184,7 @@ class Experts(nn.Module):
         experts = edges.diff().argsort(descending=True, stable=True)
         first_picks = edges[experts, None]
         loads = edges.diff()[experts, None]
+        # These are the host's copies of `experts` and `loads`.
         numbers, counts = torch.stack([experts, loads[:, 0]]).tolist()
 
         for chunk in _chunks_of_similar_load(counts, matrix_shape, values_at_once(device)):

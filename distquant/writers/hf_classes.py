@@ -22,11 +22,11 @@ _AUTO_CLASSES = {
 def model_class(source: Source) -> str:
     """Return the name of the model's class in transformers, such as `LlamaForCausalLM`.
 
-    A text generator's config can't be trusted for this: it may name the class with no head, or
-    spell the class in another way.
+    A text generator's class is looked up by its model type. The name in its config's
+    `architectures` may be that of the class with no head, or be spelled in another way.
     """
-    generator = generator_class(source.config_json)
-    return generator if generator and source.generates else source.class_name
+    looked_up = generator_class(source.config_json)
+    return looked_up if looked_up and source.generates else source.class_name
 
 
 def loader_name(source: Source) -> str:

@@ -193,7 +193,7 @@ def vllm_model_findings(plan: Plan, source: Source) -> Findings:
         yield Obstacle("fails to load this family with an untied head")
 
     yield from parallel_limits(plan, arch, "--enable-expert-parallel")
-    if _has_free_block_scales(plan, source):
+    if _may_have_any_block_scales(plan, source):
         yield _ROUNDS_AGAIN
 
 
@@ -226,7 +226,7 @@ def sglang_model_findings(plan: Plan, source: Source) -> Findings:
         yield from _window_obstacles(source)
 
     yield from parallel_limits(plan, arch, "--ep-size")
-    if _has_free_block_scales(plan, source):
+    if _may_have_any_block_scales(plan, source):
         yield f"on Blackwell, {_ROUNDS_AGAIN}"
 
 
@@ -255,10 +255,11 @@ def _wraps_unnamed_mistral4(source: Source) -> bool:
     return text_config.get("model_type") == "mistral4" and not text_config.get("architectures")
 
 
-def _has_free_block_scales(plan: Plan, source: Source) -> bool:
+def _may_have_any_block_scales(plan: Plan, source: Source) -> bool:
     """Return whether any layer in block FP8 may have scales that aren't powers of two.
 
-    That is so for a layer that keeps the codes and scales of a published checkpoint.
+    That is so for a layer that keeps a published checkpoint's scales, and for one in a stored plan
+    whose scales are plain floats.
     """
     for index, linear in source.arch.linears():
         weight_format = plan.layer(index, linear).weight

@@ -230,7 +230,7 @@ def _expert_down_layers(source: Source) -> list[tuple[int, Linear]]:
 
 
 def _sglang_findings(plan: Plan, source: Source) -> Findings:
-    """Yield what SGLang would make of an `hf` export."""
+    """Yield each obstacle to SGLang's loading of an `hf` export, and each note as plain text."""
     schemes = quantized_schemes(plan, source)
     experts = expert_schemes(plan, source)
     yield from sglang_model_findings(plan, source)
@@ -240,7 +240,7 @@ def _sglang_findings(plan: Plan, source: Source) -> Findings:
         yield Obstacle(reason, "Use --recipe nvfp4", silent=True)
     if FP8_BLOCK in schemes and plan.attention.scheme != FP8_BLOCK:
         yield Obstacle("takes fp8-block in a mix only as --recipe, and not in --layers")
-    # SGLang looks for the experts' packing in the top `format` label, which such a mix lacks.
+    # SGLang reads the experts' packing from the top `format` label, which a mix of packings lacks.
     if experts & _MARLIN_SCHEMES and schemes - _MARLIN_SCHEMES:
         yield Obstacle("refuses w4 or w8 experts in a mix with any other recipe than these two")
     if MXFP8 in experts:

@@ -87,16 +87,16 @@ def next_steps(result: Result, layout: LayoutOptions, folder: Path) -> list[str]
         f"Build: {shlex.join(_build_command(result, folder, engine))}",
         f"Serve: {shlex.join(_serve_command(source, layout, folder, engine))}",
         "These commands are for TensorRT-LLM 1.0 to 1.2. From 1.3 on there is no trtllm-build: "
-        "export to modelopt, which says whether its PyTorch backend takes this model.",
+        "export to modelopt, and the job will say whether TensorRT-LLM can load the result.",
     ]
     if attention_windows(source):
         lines.append(f"An engine has no sliding window of its own: {_SERVE_OPTIONS} sets it.")
     if plan.float_layers and layout.pp > 1:
         lines.append(
-            "Pipeline stages share one list of float layers, so each keeps the same places in "
-            f"float: {len(plan.float_layers)} layers in all."
+            "Pipeline stages share one list of float layers, so a layer that stays in float does "
+            f"so in every stage: {len(plan.float_layers)} layers in all."
         )
-    if source.dtype_name == "float32" and plan.attention.weight:
+    if source.dtype_name == "float32" and not plan.is_float:
         lines.append(f"TensorRT-LLM's quantized kernels want 16 bits: {_USE_16_BITS}")
     return lines + vision_dropped_notice(source)
 

@@ -41,6 +41,7 @@ settings.load_profile("seeded")
 # These files start first, in this order.
 LONGEST_FILES = (
     "test_hf_vllm",  # It builds vLLM on first use.
+    "test_real_models",
     "test_bare_node",
     "test_slurm_cluster",
     "test_traced_families",

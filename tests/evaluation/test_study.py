@@ -49,7 +49,7 @@ def test_a_follow_up_keeps_every_score_and_computes_none_again():
     grids = [{"recipe": ["int8"], "alpha": [0.5]}, {"recipe": ["w8"]}]
     again = sweep(grids, eval=[FIRST, SECOND])
     assert "Scoring 2 new" in again.err and "Calibrating" not in again.err
-    assert "The study has 4 of its 4 scores" in again.err
+    assert "The sweep has 4 of its 4 scores" in again.err
     assert results()[:2] == first and len(results()) == 6
     assert write_times == {path: path.stat().st_mtime_ns for path in write_times}
     assert Path("study/results.csv").read_text().count("\n") == 7

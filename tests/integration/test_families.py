@@ -33,14 +33,15 @@ QUICK = (
     ("llama-biased-tied", "float32"),
     ("qwen3_moe-mixed", "float32"),
 )
-# Each recipe may move the logits this much. Random models are far touchier than trained ones.
+# Each recipe may move the median token's logits this much. Random models are far touchier than
+# trained ones.
 ERROR_LIMITS = {
-    "fp8": 0.5,
-    "fp8-dynamic": 0.5,
-    "int8": 0.25,
-    "int8-static": 0.25,
-    "w8": 0.1,
-    "w4": 0.7,
+    "fp8": 0.2,
+    "fp8-dynamic": 0.2,
+    "int8": 0.06,
+    "int8-static": 0.14,
+    "w8": 0.045,
+    "w4": 0.4,
 }
 # transformers ignores the input scales of experts, and can't load unpacked integer ones.
 EXPERT_RECIPES = ("fp8", "fp8-dynamic", "w8", "w4")
@@ -207,10 +208,10 @@ def test_transformers_computes_what_eval_simulates(case):
 
         simulated = simulated_logits(result, tokens)
         error = relative_error(simulated, exact)
-        assert 0 < error < ERROR_LIMITS[recipe], recipe
         # Medians are compared, since a touchy model's few worst tokens make up most of its error.
         loaded_median = median(token_errors(loaded, exact))
         simulated_median = median(token_errors(simulated, exact))
+        assert 0 < simulated_median < ERROR_LIMITS[recipe], recipe
         assert 0.75 * simulated_median < loaded_median < 1.33 * simulated_median, recipe
         # Rounded inputs flip a code now and then. transformers' INT8 step is a little finer than
         # ours, and in bfloat16 every product rounds too, so there the errors are independent.

@@ -16,26 +16,26 @@ pytestmark = pytest.mark.slow
 # Each recipe runs with its default rounding, and its limit is about a third over the KL that it
 # gives. The text is Python's own documentation, which every clone has.
 KL_LIMITS = {
-    "fp8": 1,
-    "fp8-dynamic": 1,
-    "mxfp8": 1,
-    "int8": 1,
-    "int8-static": 1,
-    "w8": 1,
-    "w6": 1,
-    "w5": 1,
-    "w4": 1,
-    "w3": 1,
-    "w2": 1,
-    "nvfp4": 1,
-    "nvfp4-weights": 1,
-    "mxfp4": 1,
-    "mxfp4-weights": 1,
+    "fp8": 0.04,
+    "fp8-dynamic": 0.031,
+    "mxfp8": 0.04,
+    "int8": 0.0105,
+    "int8-static": 0.053,
+    "w8": 0.01,
+    "w6": 0.011,
+    "w5": 0.043,
+    "w4": 0.054,
+    "w3": 0.22,
+    "w2": 1.7,
+    "nvfp4": 0.16,
+    "nvfp4-weights": 0.037,
+    "mxfp4": 0.5,
+    "mxfp4-weights": 0.09,
 }
 # Groups of 128 fit only SmolLM2's `down_proj`, so these recipes quantize that layer alone.
-DOWN_ONLY_KL_LIMITS = {"fp8-block": 1, "w4a8": 1}
+DOWN_ONLY_KL_LIMITS = {"fp8-block": 0.0105, "w4a8": 0.031}
 # transformers can't load these targets, so `eval` scores their files.
-OTHER_TARGETS_KL_LIMITS = {"npz:int8-npu": 1, "ryzen-ai:w4": 1}
+OTHER_TARGETS_KL_LIMITS = {"npz:int8-npu": 0.66, "ryzen-ai:w4": 0.07}
 WINDOW_TOKENS = 256
 
 PAGES = [text for _, text in sorted(topics.items()) if len(text) > 3000]

@@ -138,15 +138,10 @@ def test_a_half_finished_calibration_resumes(release):
     distquant("verify", "half")
 
 
-@pytest.mark.parametrize(
-    ("release", "starts_over"),
-    [(FIRST, True), (SECOND, True), (THIRD, False)],
-    indirect=["release"],
-)
-def test_a_half_finished_result_is_finished(release, starts_over):
-    """Where GPTQ's arithmetic has changed since, its blocks start over, so no result mixes two."""
+def test_a_half_finished_result_is_finished(release):
+    """GPTQ's arithmetic has changed since. Its blocks start over, so that no result mixes two."""
     assert "unfinished" in distquant("verify", "half", status=2).err
-    assert ("starting over" in distquant(*release["half"]).err) == starts_over
+    assert "starting over" in distquant(*release["half"]).err
     distquant("verify", "half")
     distquant(*release["half"], "--out", "whole")
     logits = [
@@ -159,13 +154,16 @@ def test_a_half_finished_result_is_finished(release, starts_over):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [SECOND, THIRD], indirect=True)
-def test_a_half_finished_backward_pass_resumes(release):
+def test_a_half_finished_backward_pass_is_finished(release):
+    """Its blocks start over under today's arithmetic, but from the statistics that it stored."""
     assert "unfinished" in distquant("verify", "half-back", status=2).err
-    assert "Calibrating" not in distquant(*release["half-back"]).err
+    progress = distquant(*release["half-back"]).err
+    assert "starting over" in progress and "Calibrating" not in progress
     distquant("verify", "half-back")
+    distquant(*release["half-back"], "--out", "whole")
     logits = [
         models.load(Path(run, "exports/hf-w4"))(torch.arange(32)[None]).logits
-        for run in ("half-back", "best")
+        for run in ("half-back", "whole")
     ]
     assert relative_error(*logits) < 0.1
 

@@ -162,8 +162,9 @@ QUANTIZED = [
 @pytest.mark.parametrize(("name", "recipe"), QUANTIZED)
 def test_the_graph_computes_what_eval_simulates(name, recipe, tiny, data, tmp_path):
     path = export(tiny(name), tmp_path, *data, *small_groups(recipe), "--recipe", *recipe.split())
-    tokens = models.some_tokens()
-    got = graph_logits(path, tokens)
+    # The errors within one sequence hang together, so it takes several to measure their size.
+    tokens = models.some_tokens(4 * 48).view(4, 48)
+    got = torch.cat([graph_logits(path, sequence) for sequence in tokens.split(1)])
     exact = models.load(tiny(name))(tokens).logits[:, PROMPT_LENGTH:]
     result = stored_result(tmp_path)
     simulated = simulated_logits(result, tokens)[:, PROMPT_LENGTH:]

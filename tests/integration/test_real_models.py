@@ -66,16 +66,8 @@ def kl_in_transformers(windows):
     """Return a function that gives an export's KL from the float model, by transformers alone."""
     expected = models.load(SMOL)(windows).logits.log_softmax(-1)
 
-    def widen(layer, _):
-        """compressed-tensors decodes FP4 to bfloat16 on first use, whatever the model's type."""
-        layer.weight.data = layer.weight.data.float()
-
     def kl(export):
-        model = models.load(export)
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.register_forward_pre_hook(widen)
-        predicted = model(windows).logits.log_softmax(-1)
+        predicted = models.load_in_float32(export)(windows).logits.log_softmax(-1)
         return float((expected.exp() * (expected - predicted)).sum(-1).mean())
 
     return kl

@@ -232,6 +232,23 @@ def load(folder, dtype=torch.float32, ignored=None):
     return model.requires_grad_(False)
 
 
+def load_in_float32(folder):
+    """Load an export, and widen the FP4 weights that compressed-tensors decodes to bfloat16."""
+
+    def widen(layer, _):
+        layer.weight.data = layer.weight.data.float()
+
+    model = load(folder)
+    # Experts are decoded as they load, and dense layers on their first use.
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.float()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(widen)
+    return model
+
+
 def some_tokens(length=48):
     """Return [1, length] tokens, from later texts than the tests calibrate on."""
     return torch.tensor([tokenizer()(" ".join(TEXTS[100:]))["input_ids"][:length]])

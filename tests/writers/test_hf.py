@@ -114,29 +114,12 @@ def test_labels_as_compressed_tensors_reads_them(
         assert algorithm == TENSORRT_NAMES[recipe]
 
 
-def load_in_float32(folder):
-    """Load an export, and widen the FP4 weights that compressed-tensors decodes to bfloat16."""
-
-    def widen(layer, _):
-        layer.weight.data = layer.weight.data.float()
-
-    model = models.load(folder)
-    # Experts are decoded as they load, and dense layers on their first use.
-    for parameter in model.parameters():
-        if parameter.dtype == torch.bfloat16:
-            parameter.data = parameter.data.float()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(widen)
-    return model
-
-
 def assert_simulated(model, run, folder, share):
     """Assert that transformers differs from `eval` by under `share` of the quantization error."""
     tokens = models.some_tokens()
     simulated = simulated_logits(stored_result(run), tokens)
     exact = models.load(model)(tokens).logits
-    got = load_in_float32(folder)(tokens).logits
+    got = models.load_in_float32(folder)(tokens).logits
     error = relative_error(simulated, exact)
     assert relative_error(got, simulated) < share * error
     assert relative_error(got, exact) == pytest.approx(error, rel=0.2)
@@ -210,7 +193,7 @@ def test_transformers_gets_a_command_only_for_experts_that_it_reads(
     folder, summary = export(model, tmp_path, recipe, *data, "--rounding", "nearest")
     assert ("from_pretrained" in summary) == works
     try:
-        got = load_in_float32(folder)(models.some_tokens()).logits
+        got = models.load_in_float32(folder)(models.some_tokens()).logits
     except RuntimeError:
         assert recipe == "fp8-block"
     else:

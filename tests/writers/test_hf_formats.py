@@ -45,24 +45,11 @@ def export(model, run, options, *flags):
     return folder, output
 
 
-def transformers_logits(folder, tokens):
-    """Run an export in float32, although compressed-tensors decodes some formats to bfloat16."""
-
-    def widen(layer, _):
-        layer.weight.data = layer.weight.data.float()
-
-    model = models.load(folder)
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(widen)
-    return model(tokens).logits
-
-
 def check_in_transformers(model, run, folder):
     """Assert that transformers gives the logits that `eval` simulates, and the export verifies."""
     tokens = models.some_tokens(6 * 24).view(6, 24)
     simulated = simulated_logits(stored_result(run), tokens)
-    loaded = transformers_logits(folder, tokens)
+    loaded = models.load_in_float32(folder)(tokens).logits
     # A code that flips on a tie disturbs one sequence, but a fault in the files disturbs all.
     assert min(map(relative_error, loaded, simulated)) < 2e-5
     assert relative_error(simulated, models.load(model)(tokens).logits) > 1e-3
@@ -173,7 +160,7 @@ def test_transformers_gets_a_command_only_for_experts_that_it_loads(
     folder, output = export(model, tmp_path, options, *data, "--rounding", "nearest")
     tokens = models.some_tokens()
     try:
-        loaded = transformers_logits(folder, tokens)
+        loaded = models.load_in_float32(folder)(tokens).logits
     except RuntimeError:
         assert "from_pretrained" not in output.out
     else:

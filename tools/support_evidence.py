@@ -64,6 +64,7 @@ _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 _GEMMAS = ("gemma", "gemma2", "gemma3_text")
 _FALCONS = ("falcon-rw", "falcon-7b", "falcon-40b")
 
+GGUF_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_nl", "iq4_xs", "q3_k_m", "q2_k")
 _MODELOPT_RECIPES = ("fp8", "fp8-block", "nvfp4", "nvfp4-weights")
 # tests/writers/test_hf_vllm.py gives these families and recipes to vLLM's ModelOpt loader.
 VLLM_MODELOPT = {"llama": _MODELOPT_RECIPES, "mixtral": _MODELOPT_RECIPES}

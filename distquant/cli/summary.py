@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import zip_longest
+from math import prod
 from pathlib import Path, PosixPath
 from statistics import median
 from textwrap import indent
@@ -52,7 +52,7 @@ def describe_job(job: FinishedJob, scores: Sequence[Scores] = ()) -> str:
             origin = f"{calibration.samples} samples, {calibration.tokens:,} tokens"
         lines.append(f"Statistics: {path_as_typed(run.folder / CALIBRATION)} ({origin})")
 
-    for written, export_scores in zip_longest(job.written, scores):
+    for written, export_scores in _with_scores(job, scores):
         lines.append("")
         lines += describe_export(written, _describe_quantization(run, written))
         if export_scores:
@@ -71,7 +71,7 @@ def job_json(job: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
             "reused": written.reused,
             "scores": asdict(export_scores) if export_scores else None,
         }
-        for written, export_scores in zip_longest(job.written, scores)
+        for written, export_scores in _with_scores(job, scores)
     ]
     return {
         "model": job.source.location.name,
@@ -79,6 +79,14 @@ def job_json(job: FinishedJob, scores: Sequence[Scores]) -> dict[str, Any]:
         "run": folders.address(job.run.folder),
         "exports": exports,
     }
+
+
+def _with_scores(
+    job: FinishedJob, scores: Sequence[Scores]
+) -> list[tuple[FinishedExport, Scores | None]]:
+    """Pair each of a job's exports with its scores, if it has any."""
+    by_export = {export_scores.export: export_scores for export_scores in scores}
+    return [(written, by_export.get(written.folder.name)) for written in job.written]
 
 
 def describe_export(written: FinishedExport, details: list[str]) -> list[str]:
@@ -109,7 +117,9 @@ def _describe_omissions(written: FinishedExport) -> list[str]:
         lines.append(f"Not copied from the model's folder, as no loader reads them: {names}")
 
     # Only the targets that servers load carry over the tensors that no block uses.
-    if source.unused_tensors and not server_rules(written.export.target):
+    target = written.export.target
+    keeps_them = server_rules(target) and target != "gguf"
+    if source.unused_tensors and not keeps_them and writer_for(target).holds_weights:
         tensor = next(iter(source.unused_tensors))
         lines.append(f"Left out, as no block uses it: {tensor}. The hf target keeps it.")
     return lines
@@ -146,7 +156,7 @@ def _describe_share(result: Result) -> list[str]:
     in_float += dict.fromkeys(ignored)
     if plan.float_layers:
         in_float.append("the layers of --keep-float")
-    if source.tower_tensors or source.unused_tensors:
+    if (source.tower_tensors or source.unused_tensors) and not plan.attention.ggml_type:
         in_float.append("all outside the language model")
 
     line = f"Quantized {share:.1%} of the weights."
@@ -159,12 +169,24 @@ def _describe_mix(result: Result) -> list[str]:
     """Name the layers that have another recipe, and count those that keep their published codes."""
     plan = result.plan
     lines = [f"In {part.describe()}." for part in plan.mix]
-    if plan.max_size:
+    if plan.attention.ggml_type:
+        lines.append(_describe_types(result))
+    elif plan.max_size:
         # The layers that --promote-to chose are the last part of the mix.
         lines[-1] = f"To fit {decimal(plan.max_size)}, promoted to {plan.mix[-1].describe()}."
     if plan.published:
         lines.append(f"Kept the source's codes in {len(plan.published)} layers.")
     return lines
+
+
+def _describe_types(result: Result) -> str:
+    """Say what share of the blocks' weights has each of llama.cpp's types."""
+    weights: Counter[str] = Counter()
+    for block, linear in result.arch.linears():
+        ggml_type = result.plan.layer(block, linear).ggml_type
+        weights[ggml_type.upper() if ggml_type else "float"] += prod(linear.shape)
+    shares = [f"{count / weights.total():.1%} {name}" for name, count in weights.most_common()]
+    return f"The blocks' weights are {', '.join(shares)}."
 
 
 def _describe_smoothing(result: Result, notes: list[BlockNotes]) -> list[str]:

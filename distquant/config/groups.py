@@ -128,7 +128,8 @@ class NumberOptions:
         None,
         parse_size,
         "SIZE",
-        "keep the export within this size, such as 4.5GB, with --promote-to or --trial best",
+        "keep the export within this size, such as 4.5GB; gguf then chooses each tensor's type, "
+        "and other targets need --promote-to or --trial best",
     )
     keep_float: tuple[str, ...] = option(
         (),

@@ -69,10 +69,16 @@ def spelling(spec: Field[Any]) -> str:
     return "--" + spec.name.replace("_", "-")
 
 
+def spelled_name(text: str, names: Iterable[str]) -> str | None:
+    """Return the name that `text` spells, if any, in any letter case and with `_` and `-` alike."""
+    typed = text.lower().replace("_", "-")
+    return next((name for name in names if name.replace("_", "-") == typed), None)
+
+
 def one_of(text: str, names: Iterable[str]) -> str:
-    """Return the name that `text` spells, in any letter case and with `_` for `-`."""
-    name = text.lower().replace("_", "-")
-    if name not in names:
+    """Return the name that `text` spells, or refuse it with the list of names."""
+    name = spelled_name(text, names)
+    if name is None:
         raise ValueError(f"choose one of {', '.join(names)}")
     return name
 

@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from distquant.config.files import key_name
-from distquant.config.options import data_path, one_of, option, parse_options
+from distquant.config.options import data_path, one_of, option, parse_options, spelled_name
 from distquant.errors import UserError
 from distquant.quant.plan import RECIPES
 
@@ -20,6 +20,8 @@ TARGETS = {
     "meta-chunks": "float",
     "mediapipe": "int8",
     "mediapipe-bins": "w8",
+    "gguf": "q4_k_m",
+    "imatrix": "float",
 }
 
 MAX_SOURCES = 1000
@@ -122,8 +124,8 @@ def parse_layers(given: Any) -> tuple[str, ...]:
 
 def _spell_layer_setting(pattern: str, typed_recipe: Any) -> str:
     """Return `PATTERN=RECIPE` in its tidy spelling. Refuse a blank pattern or an unknown recipe."""
-    recipe = str(typed_recipe).strip().lower().replace("_", "-")
-    if not pattern.strip() or recipe not in RECIPES:
+    recipe = spelled_name(str(typed_recipe).strip(), RECIPES)
+    if not pattern.strip() or recipe is None:
         typed = f"{pattern}={typed_recipe}".removeprefix("=")
         raise UserError(
             f"--layers can't be {typed!r}: give PATTERN=RECIPE, such as self_attn=fp8, with "

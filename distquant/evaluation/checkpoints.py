@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 
 from distquant.base.files import folder_bytes
-from distquant.config import DataOptions, EvalConfig, group
+from distquant.config import DataOptions, EvalConfig, LayoutOptions, group
 from distquant.config.arguments import as_command
-from distquant.engine.jobs.readers import Checkpoint
+from distquant.engine.jobs.readers import Checkpoint, Written
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import facts, gate
@@ -18,11 +18,13 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.figures import Figures, standard_error
-from distquant.quant.third_party import ThirdPartyCheckpoint, read_third_party
+from distquant.quant.plan import FLOAT_PLAN
+from distquant.quant.third_party import read_third_party
 from distquant.store.run import is_run
 from distquant.store.scores import Score
 from distquant.store.trials import Trial
 from distquant.store.weights import weight_file_bytes
+from distquant.writers.gguf import is_gguf, require_extra
 
 REPORT_FOLDER = "distquant-eval"
 MAX_FOLDERS = 100
@@ -43,6 +45,15 @@ class CheckpointScores(Figures):
     gate: str | None  # This says why it failed --max-kl, if it did.
 
 
+@dataclass(frozen=True)
+class _Model:
+    """A checkpoint or a GGUF file, opened for scoring."""
+
+    subject: Subject
+    formats: str
+    source: Source  # Its modules have this source's names.
+
+
 def compare(config: EvalConfig) -> list[CheckpointScores]:
     """Score each folder against the --reference model, and write a report if one is due."""
     names = [config.run, *config.others]
@@ -55,10 +66,8 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     text = read_text(group(config, DataOptions), config_only, config.trust_remote_code)
     source = open_source(location, dtype, to_quantize=False)
 
-    models = [read_third_party(_open_checkpoint(name, source, config)) for name in names]
-    subjects = [
-        Subject(Checkpoint(model.plan, model), _checkpoint_bytes(model.source)) for model in models
-    ]
+    models = [_open_model(name, source, config) for name in names]
+    subjects = [model.subject for model in models]
     with Supervisor(config, source.arch.blocks) as workers:
         reference = Reference(source, None, workers, as_command("eval", config))
         scores = [scores_by_text[0] for scores_by_text in score(subjects, [text], reference)]
@@ -82,7 +91,7 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
 
 def _checkpoint_scores(
     name: str,
-    model: ThirdPartyCheckpoint,
+    model: _Model,
     model_score: Score,
     baseline: Score | None,
     max_kl: float | None,
@@ -127,6 +136,28 @@ def _check_options(config: EvalConfig, names: list[str]) -> None:
     folder = report_folder(config)
     if folder is not None:
         check_report_folder(folder)
+
+
+def _open_model(name: str, reference: Source, config: EvalConfig) -> _Model:
+    """Open what the user has named, as a server would run it."""
+    if is_gguf(Path(name)):
+        return _open_gguf(Path(name), reference)
+    checkpoint = read_third_party(_open_checkpoint(name, reference, config))
+    subject = Subject(Checkpoint(checkpoint.plan, checkpoint), _checkpoint_bytes(checkpoint.source))
+    return _Model(subject, checkpoint.formats, checkpoint.source)
+
+
+def _open_gguf(path: Path, reference: Source) -> _Model:
+    """Open a GGUF model, and refuse it unless it holds just the reference model's tensors."""
+    require_extra()
+    from distquant.writers.gguf.reader import ModelReader, shard_paths
+
+    reader = ModelReader(path, reference)
+    reader.check()
+    size = sum(shard.stat().st_size for shard in shard_paths(path))
+    # The path isn't resolved, since a link in the hub's cache leads to a file with no name.
+    written = Written(FLOAT_PLAN, "gguf", LayoutOptions(), path.absolute())
+    return _Model(Subject(written, size), reader.describe_types(), reference)
 
 
 def _open_checkpoint(name: str, reference: Source, config: EvalConfig) -> Source:

@@ -19,7 +19,7 @@ from distquant.store.trials import Trial, read_trial, save_trial, stored_trials
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
 # A loader may take a file with such an ending in place of ours, or on top of them.
-_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pth")
+_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pth", ".gguf")
 
 
 def export_as_subject(folder: Path, run: Run, source: Source) -> Subject:

@@ -123,7 +123,7 @@ def without_folders(settings: Any) -> Any:
 def _needs_text(point: Point, default_rounding: str) -> bool:
     """Tell whether a point's result may depend on the calibration text."""
     config = point.config
-    if config.layers or config.keep_float or config.promote_to or config.kv_cache != "none":
+    if config.layers or config.keep_float or config.max_size or config.kv_cache != "none":
         return True
     if config.head:
         return True

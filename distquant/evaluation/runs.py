@@ -23,6 +23,7 @@ from distquant.store.run import Run, is_run, reading_run
 from distquant.store.scores import Overlap
 from distquant.store.texts import Text
 from distquant.store.trials import Trial, trial_of_result
+from distquant.writers.gguf import is_gguf
 from distquant.writers.request import Export
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class Scores(Figures):
 def evaluate(config: EvalConfig) -> Scores:
     """Score what --recipe names. If that is several exports of one result, return the worst."""
     folder = Path(config.run)
-    if not is_run(folder) and (folder / "config.json").is_file():
+    if not is_run(folder) and ((folder / "config.json").is_file() or is_gguf(folder)):
         raise UserError(f"{folder} is a checkpoint. Give its float model as --reference.")
 
     with reading_run(folder) as run:
@@ -125,7 +126,10 @@ def finished_results(run: Run) -> list[str]:
     finished = run.finished_results()
     if not finished:
         raise UserError(f"{run.folder} has no finished result. Run `distquant quantize` again.")
-    return finished
+    models = [name for name in finished if not run.results[name].plan.stores_importance]
+    if not models:
+        raise UserError(f"{run.folder} holds only an importance matrix, and no model to score.")
+    return models
 
 
 def _subject_of_result(run: Run, result: str, source: Source) -> Subject:

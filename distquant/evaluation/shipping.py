@@ -22,7 +22,7 @@ from distquant.store.texts import save_text
 
 
 def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
-    """Run the job. If scores were asked for, also return one for each of its exports, in order."""
+    """Run the job. If scores were asked for, also return one for each exported model, in order."""
     options = _test_text_options(config)
     if options is None:
         return job.quantize(config), []
@@ -36,7 +36,9 @@ def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
     source = finished.source  # The job's source has the weights, even if they had to be downloaded.
     with reading_run(folder) as run, Supervisor(config, source.arch.blocks) as workers:
         subjects = [
-            exports.export_as_subject(export.folder, run, source) for export in finished.written
+            exports.export_as_subject(written.folder, run, source)
+            for written in finished.written
+            if not written.export.plan.stores_importance
         ]
         reference = Reference(source, run, workers, as_command("quantize", config))
         return finished, score_in_run(subjects, text, reference, config.max_kl)

@@ -21,7 +21,7 @@ _READ_BY_LOADERS = re.compile(
     r"|\w*(tool|reasoning)\w*_parser\w*\.py|custom_generate/(\w+\.py|requirements\.txt)"
 )
 # This matches `LICENSE`, `Notice.txt` and `LICENSE-MODEL`, but not `license_keys.txt`.
-_LICENCE = re.compile(r"(?i:licen[cs]e|notice|use_policy)([-_.][A-Z\d.]+)*(\.txt|\.md)?")
+LICENCE = re.compile(r"(?i:licen[cs]e|notice|use_policy)([-_.][A-Z\d.]+)*(\.txt|\.md)?")
 # An export replaces these files with its own.
 _REPLACED = re.compile(
     r"README\.md|adapter_(config\.json|model\.\w+)|"
@@ -75,13 +75,13 @@ def side_files(folder: Path) -> dict[str, Path]:
     return {
         name: path
         for name, path in files.items()
-        if name in named or _READ_BY_LOADERS.fullmatch(name) or _LICENCE.fullmatch(name)
+        if name in named or _READ_BY_LOADERS.fullmatch(name) or LICENCE.fullmatch(name)
     }
 
 
 def belongs_to_tokenizer(name: str) -> bool:
     """Return whether a side file is the tokenizer's, and not a licence or another part's file."""
-    return not (_LICENCE.fullmatch(name) or re.search("generat|processor|_parser", name))
+    return not (LICENCE.fullmatch(name) or re.search("generat|processor|_parser", name))
 
 
 def module_folders(folder: Path) -> list[str]:

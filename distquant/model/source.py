@@ -230,7 +230,7 @@ class Source:
 
     def side_files(self) -> dict[str, Path]:
         """Return the files that exports copy, such as the tokenizer's and the licence, by name."""
-        return side_files(self._side_file_folder)
+        return side_files(self.side_file_folder)
 
     @property
     def card(self) -> Path | None:
@@ -243,7 +243,7 @@ class Source:
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
         """Load the model's tokenizer. Refuse one that is missing, broken or another model's."""
         name = self.location.name
-        tokenizer = load_tokenizer(self._side_file_folder, self.config, name, trust_remote_code)
+        tokenizer = load_tokenizer(self.side_file_folder, self.config, name, trust_remote_code)
         check_vocabulary(len(tokenizer), self.arch.vocab_size, name)
         return tokenizer
 
@@ -254,7 +254,7 @@ class Source:
             check_vocabulary(count_tokens(path), self.arch.vocab_size, self.location.name)
 
     @property
-    def _side_file_folder(self) -> Path:
+    def side_file_folder(self) -> Path:
         """The folder with the model's side files, including any that an adapter has changed."""
         folder = side_file_folder(self.location.weights.folder, self.arch.vocab_size)
         return trained_files(self.location.folder, folder) if self.location.base else folder

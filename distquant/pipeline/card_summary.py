@@ -27,7 +27,7 @@ from distquant.writers.consumers import Support
 
 _INHERITED_KEYS = ("license", "license_name", "license_link", "pipeline_tag")
 # The test suite runs these consumers. What we know of the others was only read in their source.
-_RUN_IN_TESTS = ("transformers", "vLLM")
+_RUN_IN_TESTS = ("transformers", "vLLM", "llama.cpp")
 
 # This matches a card's metadata and its comments, none of which a visitor sees as text.
 _INVISIBLE = re.compile(r"\A---\n.*?^---$|<!--.*?-->", re.DOTALL | re.MULTILINE)
@@ -76,6 +76,8 @@ def _inherited_metadata(location: Location) -> dict[str, str]:
 def _tags(result: Result, support: Support, folder: Path) -> list[str]:
     """List the Hub's tags: the schemes, the number formats, the file format and the servers."""
     tags = ["distquant"]
+    if support.library == "gguf":  # The Hub reads the types from the files.
+        return [*tags, "gguf", "llama.cpp", *([] if result.plan.is_float else ["quantized"])]
     for layer_format in _formats_by_share(result):
         assert layer_format.weight is not None
         tags += ["quantized", scheme_name(layer_format), number_name(layer_format.weight)]
@@ -124,6 +126,8 @@ def _short_count(count: int) -> str:
 
 def _schemes_title(result: Result) -> str:
     """Name the export's formats, as in `W4A16, group size 64, with 12 layers in W8A16`."""
+    if result.plan.attention.ggml_type:
+        return f"GGUF, {result.plan.name.upper()}"
     layers_by_title: Counter[str] = Counter()
     for layer_format, layers in _formats_by_share(result).items():
         layers_by_title[scheme_title(layer_format)] += layers
@@ -185,9 +189,16 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
     source = result.source
     plan = result.plan
     facts = {}
-    for layer_format in _formats_by_share(result):
-        facts[scheme_title(layer_format)] = describe_scheme(layer_format)
-    if plan.head.weight:
+    for layer_format, layers in _formats_by_share(result).items():
+        if layer_format.ggml_type:
+            description = f"{layers} layers, at {layer_format.bits:.2f} bits a weight"
+        else:
+            description = describe_scheme(layer_format)
+        facts[scheme_title(layer_format)] = description
+    if plan.embedding and plan.head.ggml_type:
+        facts["Embedding"] = scheme_name(LayerFormat(plan.embedding))
+        facts["Head"] = "tied to the embedding" if source.tied else scheme_name(plan.head)
+    elif plan.head.weight:
         facts["Head"] = describe_scheme(plan.head)
         if source.tied:
             facts["Head"] += ". It is no longer tied to the embedding"
@@ -196,10 +207,12 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
     bytes_before = weight_file_bytes(
         original.checkpoint | original.tower_tensors | original.unused_tensors
     )
-    bytes_after = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    weight_files = [*folder.glob("*.safetensors"), *folder.glob("*.gguf")]
+    bytes_after = sum(path.stat().st_size for path in weight_files)
     facts["Size"] = f"{decimal(bytes_after)} of weights, from the source's {decimal(bytes_before)}"
     facts["Quantized"] = f"{quantized_share(source, plan):.1%} of the weights"
-    facts[f"In {source.dtype_name}"] = code_span(", ".join(_float_parts(result)))
+    float_label = "In float" if plan.embedding else f"In {source.dtype_name}"
+    facts[float_label] = code_span(", ".join(_float_parts(result)))
 
     facts["Recipe"] = code_span(plan.describe())
     for number, part in enumerate(plan.mix, start=2):
@@ -210,13 +223,14 @@ def _facts(run: Run, result: Result, folder: Path) -> dict[str, str]:
 
 def _float_parts(result: Result) -> list[str]:
     """Name the parts of the model that are not quantized."""
-    parts = ["the embedding"]
+    parts = [] if result.plan.embedding else ["the embedding"]
     if result.plan.head.weight is None:
         parts.append("the head")
     parts.append("norms")
     for layout in result.arch.layouts:
         parts += [name for name in layout.ignore if name not in parts]
-    if result.source.tower_tensors or result.source.unused_tensors:
+    has_other_tensors = result.source.tower_tensors or result.source.unused_tensors
+    if has_other_tensors and not result.plan.attention.ggml_type:  # A GGUF file leaves them out.
         parts.append("all outside the language model")
 
     float_layers: list[str] = []
@@ -248,5 +262,6 @@ def _where_it_runs(support: Support) -> str:
         elif name not in _RUN_IN_TESTS:
             line += ". Its loader was read, not run"
         lines.append(line)
-    caveat = "The limits on GPUs were read in the servers' source, not tested."
-    return "\n".join(["## Where it runs", "", *lines, "", caveat])
+    if support.library != "gguf":
+        lines += ["", "The limits on GPUs were read in the servers' source, not tested."]
+    return "\n".join(["## Where it runs", "", *lines])

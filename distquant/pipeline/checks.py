@@ -21,19 +21,21 @@ from distquant.pipeline.export_folder import (
     export_provenance,
 )
 from distquant.pipeline.preflight import check_disk
+from distquant.pipeline.type_budget import with_types_of
 from distquant.pipeline.unused_options import check_options_used
 from distquant.quant.batches import TokenCounts
 from distquant.quant.layer_groups import groups_holding
 from distquant.quant.plan import Plan
 from distquant.store.calibration import Calibration, calibration_for, check_variety
 from distquant.store.claim import check_claim, with_weights
-from distquant.store.result import export_bytes, result_bytes
+from distquant.store.result import expected_bytes, result_bytes
 from distquant.store.run import Run
 from distquant.writers.request import (
     CheckedRequest,
     Export,
     SizeBudget,
     SpareCostliest,
+    TypeBudget,
     check_requests,
     resolve,
 )
@@ -155,7 +157,7 @@ def check_room(
         if destination.finished:
             continue
         plan = destination.export.plan
-        exports_bytes += export_bytes(job.source, plan)
+        exports_bytes += expected_bytes(job.source, plan)
         if plan not in listed_plans:
             new_results[plan] = checked
 
@@ -221,6 +223,9 @@ def _plan_with_same_choice(checked: CheckedRequest, existing: Plan, source: Sour
     Return None if the request could not have made that choice.
     """
     request = checked.request
+    if isinstance(request.choice, TypeBudget):
+        return with_types_of(checked.plan, existing)
+
     candidates = checked.candidates(source.arch)
     if isinstance(request.choice, SizeBudget):
         promoted = set(existing.mix[-1].layers) if existing.mix else set()

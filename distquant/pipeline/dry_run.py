@@ -11,7 +11,7 @@ from distquant.config import QuantizeConfig
 from distquant.config.arguments import as_command
 from distquant.pipeline.default_rounding import describe_default, is_slow_by_default
 from distquant.pipeline.forecast import Forecast, Resources, duration
-from distquant.store.result import export_bytes, quantized_share
+from distquant.store.result import expected_bytes, quantized_share
 from distquant.writers.consumers import assess_support
 from distquant.writers.request import CheckedRequest, Export, SizeBudget, SpareCostliest
 
@@ -133,7 +133,7 @@ class DryRun:
         """Say how large a possible export is, and what would load it."""
         source = self.forecast.source
         summary = (
-            f"possible, about {decimal(export_bytes(source, checked.plan))}, with "
+            f"possible, about {decimal(expected_bytes(source, checked.plan))}, with "
             f"{quantized_share(source, checked.plan):.1%} of the weights quantized"
         )
         choice = checked.request.choice
@@ -154,7 +154,7 @@ class DryRun:
             "name": export.name,
             "possible": True,
             "rounding": export.plan.rounding,
-            "size_bytes": export_bytes(source, export.plan),
+            "size_bytes": expected_bytes(source, export.plan),
             "runs_in": [name for name, verdict in usable_consumers.items() if verdict.checked],
         }
 

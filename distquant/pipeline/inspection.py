@@ -34,10 +34,11 @@ from distquant.store.run import Run, is_run, read_run
 from distquant.store.sweep_folder import SweepFolder, is_sweep
 from distquant.store.trials import read_trial, trial_files
 from distquant.writers import writer_for
+from distquant.writers.gguf import is_gguf, list_gguf_file
 from distquant.writers.listing import Entry, list_tensor_files
 from distquant.writers.verification import check_units
 
-_TENSOR_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz")
+_TENSOR_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz", ".gguf")
 _TRAINER_FILE = "training_args.bin"  # It lies beside many a model's weights, and holds no tensors.
 # A target's reader raises one of these on a file that isn't as its writer left it.
 _READ_ERRORS = (
@@ -129,7 +130,7 @@ def _inspect_export(path: Path) -> Listing | None:
 
 
 def _inspect_files(path: Path) -> Listing:
-    """List the tensors of one safetensors, torch or npz file, or of all those in a folder."""
+    """List the tensors of one safetensors, torch, npz or GGUF file, or of all those in a folder."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     files = [
         file for file in files if file.suffix in _TENSOR_SUFFIXES and file.name != _TRAINER_FILE
@@ -146,6 +147,8 @@ def _inspect_files(path: Path) -> Listing:
 
 
 def _list_file(path: Path) -> list[Entry]:
+    if is_gguf(path):
+        return list(list_gguf_file(path))
     with _explaining_read_errors(path, "Pass a file of named tensors, or write this one again."):
         return list(list_tensor_files([path]))
 

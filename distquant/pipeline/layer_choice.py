@@ -1,4 +1,4 @@
-"""Choosing layers by their measured costs, for `--keep-float auto:N` and `--promote-to`."""
+"""Choosing layers by their measured costs, for `--keep-float auto:N` and `--max-size`."""
 
 import logging
 from dataclasses import replace
@@ -11,11 +11,18 @@ from distquant.errors import UserError
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.pipeline.budget import spend_budget
+from distquant.pipeline.type_budget import choose_types
 from distquant.quant.layer_groups import FusedGroup, all_groups, module_names, quantized_groups
 from distquant.quant.plan import Plan
 from distquant.store.calibration import Calibration
 from distquant.store.run import Run, content_digest
-from distquant.writers.request import CheckedRequest, SizeBudget, SpareCostliest, resolve
+from distquant.writers.request import (
+    CheckedRequest,
+    SizeBudget,
+    SpareCostliest,
+    TypeBudget,
+    resolve,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +49,8 @@ def choose_layers(
             promoted = resolve(checked.request, source, checked.candidates(source.arch))
             all_promoted[checked.plan] = promoted
             to_measure += [checked.plan, promoted]
+        elif isinstance(checked.request.choice, TypeBudget):
+            to_measure.append(checked.plan)
         elif isinstance(checked.request.choice, SpareCostliest):
             earlier_scores = _scores_from_earlier_release(run, checked.plan, source.arch)
             if earlier_scores is None:
@@ -60,6 +69,8 @@ def choose_layers(
         try:
             if isinstance(choice, SizeBudget):
                 outcomes.append(spend_budget(checked, all_promoted[checked.plan], costs, source))
+            elif isinstance(choice, TypeBudget):
+                outcomes.append(choose_types(checked, costs[checked.plan], source))
             elif isinstance(choice, SpareCostliest):
                 outcomes.append(_spare_costliest(checked, choice, costs[checked.plan], source))
             else:

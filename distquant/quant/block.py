@@ -10,6 +10,7 @@ from torch import Tensor
 from distquant.model.deferred import Deferred, LazyTensors, map_by_chunks, materialize
 from distquant.model.layout import BlockLayout, Tensors, expert_names, layers_by_key
 from distquant.model.source import Source
+from distquant.quant.importance import importance_tensors
 from distquant.quant.numbers import NUMBERS
 from distquant.quant.plan import Plan
 from distquant.quant.published import published_codes
@@ -151,6 +152,8 @@ def quantize_block(
     if statistics is not None:
         stored |= _input_scales(smoothed, statistics, layout, plan, index)
         stored |= _cache_scales(smoothed, statistics, plan)
+        if plan.stores_importance:
+            stored |= importance_tensors(statistics)
     return stored
 
 

@@ -17,9 +17,15 @@ InputGranularity = Literal["static", "token", "call", "group"]
 # NVFP4's scales are E4M3, under one global scale for a matrix. Those of MXFP4 and MXFP8 are
 # E8M0: powers of two. Block FP8's may be powers of two as well, but its loaders want them in
 # float32. W4A8's are stored as floats, but each is an E4M3 number times a factor for its row.
-ScaleType = Literal["float", "e4m3", "e8m0", "power_of_two", "e4m3_by_row"]
+# The last four are llama.cpp's. With an integer type, the scales have two levels: each is a whole
+# multiple of a float16 *super scale*, which 256 weights share.
+ScaleType = Literal[
+    "float", "e4m3", "e8m0", "power_of_two", "e4m3_by_row", "float16", "int4", "int6", "int8"
+]
 
 _MOST_SEARCHED_BITS = 6
+_SCALE_BITS = {"int4": 4, "int6": 6, "int8": 8}
+_SUPER_GROUP_SIZE = 256
 
 
 def optional(default: Any) -> Any:
@@ -43,7 +49,8 @@ class WeightFormat:
 
     An `asymmetric` integer format spreads all its codes from the least value under a scale to the
     greatest, so each scale has a zero point. It is for `channel` and `group` only. With
-    `whole_zero_points`, that point is itself a code.
+    `whole_zero_points`, that point is itself a code. llama.cpp's types store a group's minimum in
+    place of its zero point, in the same type as its scale.
     """
 
     number: str
@@ -77,8 +84,28 @@ class WeightFormat:
     @property
     def searched(self) -> bool:
         """Whether each group's scale is searched, which pays with so few codes. See scales.py."""
-        on_a_grid = self.whole_zero_points or not self.asymmetric
+        on_a_grid = self.whole_zero_points or not self.asymmetric or self.has_ggml_scales
         return self.codes.bits <= _MOST_SEARCHED_BITS and self.per == "group" and on_a_grid
+
+    @property
+    def has_ggml_scales(self) -> bool:
+        """Whether the scales are stored as llama.cpp stores them, among the codes."""
+        return self.scale == "float16" or self.scale_bits is not None
+
+    @property
+    def ggml_type(self) -> str | None:
+        """llama.cpp's name for this format, such as `q4_k`, if it has one."""
+        return _GGML_NAMES.get(self) if self.has_ggml_scales else None
+
+    @property
+    def scale_bits(self) -> int | None:
+        """The bits of a group's scale, if that is a multiple of a super scale."""
+        return _SCALE_BITS.get(self.scale)
+
+    @property
+    def packet_size(self) -> int:
+        """The number of weights that share scales of any level. It must divide a row's length."""
+        return _SUPER_GROUP_SIZE if self.scale_bits else self.group_size or 1
 
     @property
     def has_global_scale(self) -> bool:
@@ -97,7 +124,7 @@ class WeightFormat:
     @property
     def scale_dtype(self) -> str:
         """The torch type that holds a scale without loss. Searched ones are kept in float16."""
-        plain = "float16" if self.searched else "float32"
+        plain = "float16" if self.searched or self.has_ggml_scales else "float32"
         return {"e4m3": "float8_e4m3fn", "e8m0": "uint8"}.get(self.scale, plain)
 
     @property
@@ -106,6 +133,9 @@ class WeightFormat:
         if self.per != "group":
             return self.codes.bits
         assert self.group_size is not None
+        if self.has_ggml_scales:
+            scale_bits = (self.scale_bits or 0) / self.group_size + 16 / self.packet_size
+            return self.codes.bits + scale_bits * (2 if self.asymmetric else 1)
         group_bits = {"float32": 32, "float16": 16}.get(self.scale_dtype, 8)
         if self.whole_zero_points:
             group_bits += self.codes.bits
@@ -117,6 +147,8 @@ class WeightFormat:
 
         Integers have one more code below zero than above, which plain symmetric scales leave out.
         """
+        if self.codes.table:
+            return self.codes.table[0]
         uses_every_code = self.torch_rule or self.asymmetric or self.searched
         if uses_every_code and self.codes.label == "int":
             return -self.codes.largest - 1
@@ -171,8 +203,9 @@ def _check_groups(fmt: WeightFormat | InputFormat) -> None:
         raise UserError('Only "fp4" with per="group" takes scales in e4m3.')
     if fmt.scale == "e8m0" and not (fmt.number in ("fp4", "fp8") and fmt.per == "group"):
         raise UserError('Only "fp4" and "fp8" with per="group" take scales in e8m0.')
-    if fmt.scale == "e4m3_by_row" and not (isinstance(fmt, WeightFormat) and fmt.per == "group"):
-        raise UserError('Only weights with per="group" take scale="e4m3_by_row".')
+    is_for_weights = fmt.scale in ("e4m3_by_row", "float16", *_SCALE_BITS)
+    if is_for_weights and not (isinstance(fmt, WeightFormat) and fmt.per == "group"):
+        raise UserError(f'Only weights with per="group" take scale="{fmt.scale}".')
 
 
 @dataclass(frozen=True)
@@ -186,6 +219,11 @@ class LayerFormat:
     def bits(self) -> float:
         """The bits stored for each weight. A float layer counts as 32."""
         return self.weight.bits if self.weight else 32
+
+    @property
+    def ggml_type(self) -> str | None:
+        """llama.cpp's name for the weights' format, if it has one."""
+        return self.weight.ggml_type if self.weight else None
 
     @property
     def scheme(self) -> LayerFormat:
@@ -254,3 +292,19 @@ MXFP8 = LayerFormat(
     WeightFormat("fp8", "group", 32, scale="e8m0"),
     InputFormat("fp8", "group", group_size=32, scale="e8m0"),
 )
+
+# These are llama.cpp's types, by its names for them. `ggml_packets.py` has their bytes.
+GGML_TYPES = {
+    "q8_0": WeightFormat("int8", "group", 32, scale="float16"),
+    "q6_k": WeightFormat("int6", "group", 16, scale="int8"),
+    "q5_1": WeightFormat("int5", "group", 32, asymmetric=True, scale="float16"),
+    "q5_k": WeightFormat("int5", "group", 32, asymmetric=True, scale="int6"),
+    "q5_0": WeightFormat("int5", "group", 32, scale="float16"),
+    "q4_k": WeightFormat("int4", "group", 32, asymmetric=True, scale="int6"),
+    "q4_0": WeightFormat("int4", "group", 32, scale="float16"),
+    "iq4_nl": WeightFormat("iq4", "group", 32, scale="float16"),
+    "iq4_xs": WeightFormat("iq4", "group", 32, scale="int6"),
+    "q3_k": WeightFormat("int3", "group", 16, scale="int6"),
+    "q2_k": WeightFormat("int2", "group", 16, asymmetric=True, scale="int4"),
+}
+_GGML_NAMES = {weight_format: name for name, weight_format in GGML_TYPES.items()}

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 from distquant.model.kernels import constant
 from distquant.quant import fused, stretch
 from distquant.quant.feedback import ColumnFeedback, RowFeedback, diagonal_blocks, picked_rows
+from distquant.quant.scales import SuperScales
 from distquant.quant.stretch import Grid, Rounded
 
 _CODE_TYPE = torch.bfloat16  # It holds every format's codes exactly, and any device can index it.
@@ -82,6 +83,12 @@ class _Wavefront:
             self._given["scale"] = self._sort_and_pad(grid.scale, padding=1.0)
             if grid.zero_point is not None:
                 self._given["zero_point"] = self._sort_and_pad(grid.zero_point, padding=1.0)
+        # Any super scales are held for each stretch, which is one group.
+        self._super_scales = [
+            self._sort_and_pad(unit, padding=1.0, stride=self._stretch)
+            for unit in grid.super_scales or ()
+            if unit is not None
+        ]
 
     def take_step(self, step: int) -> None:
         """Round the front of this step, and record its codes and errors."""
@@ -93,9 +100,12 @@ class _Wavefront:
 
         weights = self._weights[..., rows].gather(0, front)
         given = {name: tensor[..., rows].gather(0, front) for name, tensor in self._given.items()}
+        front_stretches = front[:: self._stretch] // self._stretch if self._searched else front
+        super_scales = [unit[..., rows].gather(0, front_stretches) for unit in self._super_scales]
         targets = self._with_row_feedback(weights, step, chunks)
         corrected = self._with_column_feedback(targets, step, chunks)
-        stretches = self._round_panel(corrected, targets, given, step - self._chunk_of_tile[tiles])
+        panels = step - self._chunk_of_tile[tiles]
+        stretches = self._round_panel(corrected, targets, given, super_scales, panels)
 
         def joined(field: str) -> Tensor:
             parts = [getattr(rounded, field) for rounded in stretches]
@@ -109,7 +119,7 @@ class _Wavefront:
         if self._rows:
             self._weights[..., rows].scatter_(0, front, weights - values)
         for name, searched in self._searched.items():
-            searched[..., rows].scatter_(0, front[:: self._stretch] // self._stretch, joined(name))
+            searched[..., rows].scatter_(0, front_stretches, joined(name))
 
     def result(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return the codes, scales and zero points, back in the matrix's own order."""
@@ -160,7 +170,12 @@ class _Wavefront:
             yield columns, slice(first_row, first_row + cell.shape[-1]), cell
 
     def _round_panel(
-        self, corrected: Tensor, targets: Tensor, given: dict[str, Tensor], panels: Tensor
+        self,
+        corrected: Tensor,
+        targets: Tensor,
+        given: dict[str, Tensor],
+        super_scales: list[Tensor],
+        panels: Tensor,
     ) -> list[Rounded]:
         """Round the front's stretches from last to first, and return them from first to last.
 
@@ -191,10 +206,17 @@ class _Wavefront:
                 corrected[here].transpose(0, 1).baddbmm_(shares[:, here, here.stop :], later)
             scale = given["scale"][here] if "scale" in given else None
             zero_point = given["zero_point"][here] if "zero_point" in given else None
-            stretch_grid = Grid(grid.fmt, scale, zero_point, global_scale, grid.signed)
-            rounded = round_stretch(
-                corrected[here], within_stretch[:, start // self._stretch], stretch_grid
+            number = start // self._stretch
+            units = [unit[number].view(-1, self._tile_rows) for unit in super_scales]
+            stretch_grid = Grid(
+                grid.fmt,
+                scale,
+                zero_point,
+                global_scale,
+                grid.signed,
+                SuperScales(*units) if units else None,
             )
+            rounded = round_stretch(corrected[here], within_stretch[:, number], stretch_grid)
             if start:
                 torch.sub(targets[here], rounded.values, out=errors[here])
             stretches.insert(0, rounded)
@@ -205,19 +227,20 @@ class _Wavefront:
         picked = by_panel.index_select(1, panels)
         return picked.expand(self._experts, *picked.shape[1:]).flatten(0, 1)
 
-    def _sort_and_pad(self, tensor: Tensor, padding: float) -> Tensor:
+    def _sort_and_pad(self, tensor: Tensor, padding: float, stride: int = 1) -> Tensor:
         """Return a sorted and padded [columns, experts, rows] copy of the weights or their scales.
 
-        A value that stands for a group of columns is repeated for each of them.
+        A value that stands for a group of columns is repeated for each of them. With a `stride`,
+        the copy has only the first of every so many sorted columns.
         """
         *experts, height, width = self._shape
-        order = self._columns.order // (width // tensor.shape[-1])
+        order = self._columns.order[:, ::stride] // (width // tensor.shape[-1])
         stack = tensor.expand(*experts, height, -1).reshape(-1, height, tensor.shape[-1])
         if self._rows:
             stack = picked_rows(stack, self._rows.order)
         stack = picked_rows(stack.mT.contiguous(), order)
         added_rows = self._rows.shares.shape[-1] - height if self._rows else 0
-        added_columns = self._columns.shares.shape[-1] - width
+        added_columns = (self._columns.shares.shape[-1] - width) // stride
         if added_rows or added_columns:
             stack = pad(stack, (added_rows, 0, added_columns, 0), value=padding)
         return stack.transpose(0, 1).float().contiguous()

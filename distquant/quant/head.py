@@ -1,4 +1,4 @@
-"""Rounding the head, for `--head`, or for a target that must have it in 4 bits.
+"""Rounding the head, for `--head`, or for a target that must have it in few bits.
 
 No later layer averages its errors away, so a head of few bits is smoothed through the final norm
 and rounded by GPTQ. The stored sample of its inputs stands in for a Hessian, so this needs no pass
@@ -17,21 +17,13 @@ from distquant.model.layout import Tensors
 from distquant.quant.alpha import smoothing_scales
 from distquant.quant.feedback import ColumnFeedback
 from distquant.quant.formats import WeightFormat
-from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import HeadRecipe, Plan
 from distquant.quant.ranges import input_power, input_range
-from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import (
-    absmax,
-    global_scale_for,
-    quantize,
-    static_scale,
-    unclipped_scales,
-)
+from distquant.quant.rounder import gptq_weight, searched_weight
+from distquant.quant.rounding import absmax, global_scale_for, quantize, static_scale
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
 from distquant.quant.smoothing import representable_scales
 from distquant.quant.statistics import HEAD_SITE, SiteStatistics, Statistics
-from distquant.quant.stretch import Grid
 from distquant.quant.weight import Weight, empty_weight
 
 HEAD_INPUT_SCALE = "head.input_scale"
@@ -63,7 +55,8 @@ def quantize_head(
     """Return the tensors to store: the head's codes, and the final norm if smoothing changed it."""
     fmt = plan.head.weight
     assert fmt is not None
-    recipe = plan.head_recipe or HeadRecipe(plan.recipe, plan.is_smoothed, plan.scales != "max")
+    is_smoothed = plan.is_smoothed and can_smooth_head(arch)
+    recipe = plan.head_recipe or HeadRecipe(plan.recipe, is_smoothed, plan.scales != "max")
     weight = materialize(outer["head.weight"])
     chunks = weight.split(_chunk_rows(weight.shape[1], fmt))
     # Maxima that were imported have no site for the head.
@@ -116,7 +109,7 @@ class _HeadRounder:
 
     @property
     def _searches_scales(self) -> bool:
-        return self.fmt.searched and self.plan.scales != "max"
+        return self.plan.searches_scales(self.fmt)
 
     @property
     def _global_scale(self) -> Tensor | None:
@@ -132,16 +125,8 @@ class _HeadRounder:
         sample = inputs.rows.float()
         group_size = fmt.group_size if self._searches_scales else None
         feedback = ColumnFeedback.of(sample.T @ sample, smoothing, group_size, inputs.sampled)
-
-        def round_rows(rows: Tensor) -> Weight:
-            if self._searches_scales:
-                signed = self.plan.scales == "signed"
-                grid = Grid(fmt, global_scale=self._global_scale, signed=signed)
-            else:
-                grid = Grid(fmt, *unclipped_scales(rows, fmt, self.peak))
-            return Weight.of(fmt, *gptq_codes(rows, grid, feedback), self._global_scale)
-
-        return round_rows
+        global_scale = self._global_scale
+        return lambda rows: gptq_weight(rows, fmt, self.plan, self.peak, global_scale, feedback)
 
     def to_nearest(
         self, inputs: SiteStatistics | None, smoothing: Tensor | None

@@ -55,9 +55,24 @@ def all_groups(arch: Architecture) -> list[FusedGroup]:
     return [FusedGroup(block, tuple(linears)) for (block, _), linears in members.items()]
 
 
+def costed_groups(plan: Plan, arch: Architecture) -> list[FusedGroup]:
+    """Return the groups that each have a cost under this plan.
+
+    They are the fused groups. But llama.cpp fuses nothing, so where a budget chooses among its
+    types, each module is a group.
+    """
+    if not plan.has_measured_types:
+        return all_groups(arch)
+    return [
+        FusedGroup(block, tuple(linears))
+        for block, layout in enumerate(arch.layouts)
+        for linears in layout.modules.values()
+    ]
+
+
 def quantized_groups(plan: Plan, arch: Architecture) -> list[FusedGroup]:
-    """Return the fused groups that the plan doesn't leave in float."""
-    return [group for group in all_groups(arch) if group.format_in(plan) != FLOAT]
+    """Return the plan's `costed_groups`, but for those that it leaves in float."""
+    return [group for group in costed_groups(plan, arch) if group.format_in(plan) != FLOAT]
 
 
 def groups_holding(layers: Iterable[str], arch: Architecture) -> list[FusedGroup]:

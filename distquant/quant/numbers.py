@@ -30,6 +30,8 @@ class Number:
     storage: str  # the torch type that holds one code
     # One scale for a whole matrix is found and applied as by torch's `quantize_dynamic`.
     torch_rule: bool = False
+    # If there is a table, its ascending integers are the only codes.
+    table: tuple[int, ...] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,8 +73,10 @@ class Number:
         """
         import torch
 
-        limits = (lowest or -self.largest, self.largest)
+        limits = (self.table[0] if self.table else lowest or -self.largest, self.largest)
         values = scaled.clamp_(*limits) if out is None else torch.clamp(scaled, *limits, out=out)
+        if self.table:
+            return _nearest_in_table(values, self.table)
         if self.label == "int":
             return _nearest_integer(values)
         return _nearest_fp4(values) if self.bits == 4 else values
@@ -96,6 +100,25 @@ def _nearest_integer(values: torch.Tensor) -> torch.Tensor:
     return values.round_()
 
 
+@cache
+def half_step_lookup(table: tuple[int, ...]) -> tuple[int, ...]:
+    """List the nearest of a table's codes for each half step up from its least one.
+
+    Midpoints between integers are multiples of a half, so all values in a half step agree.
+    """
+    middles = [table[0] + (step + 0.5) / 2 for step in range(2 * (table[-1] - table[0]) + 1)]
+    return tuple(min(table, key=lambda code: abs(code - middle)) for middle in middles)
+
+
+def _nearest_in_table(values: torch.Tensor, table: tuple[int, ...]) -> torch.Tensor:
+    """Round values within a table's range to its nearest codes in place, with ties upwards."""
+    from distquant.model.kernels import constant
+
+    lookup = constant(half_step_lookup(table), values.device)
+    half_steps = values.sub_(table[0]).mul_(2).nan_to_num_().int()
+    return values.copy_(lookup.index_select(0, half_steps.flatten()).view_as(values))
+
+
 def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
     """Round to the nearest E2M1 numbers in place, with ties to the even code.
 
@@ -107,6 +130,9 @@ def _nearest_fp4(values: torch.Tensor) -> torch.Tensor:
     return values.add_(power, alpha=shift).sub_(power, alpha=shift)
 
 
+# The codes of llama.cpp's IQ4 types lie closer together near zero, as weights do.
+_NON_LINEAR_CODES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 NUMBERS = {
     "fp8": Number(8, 448.0, "float", "float8_e4m3fn"),
     "int8": Number(8, 127.0, "int", "int8", torch_rule=True),
@@ -116,6 +142,7 @@ NUMBERS = {
     "int3": Number(3, 3.0, "int", "int8"),
     "int2": Number(2, 1.0, "int", "int8"),
     "fp4": Number(4, 6.0, "float", "float8_e4m3fn"),  # E4M3 holds every E2M1 value exactly.
+    "iq4": Number(4, 113.0, "int", "int8", table=_NON_LINEAR_CODES),
 }
 
 

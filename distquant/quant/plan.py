@@ -16,6 +16,7 @@ from distquant.quant.formats import (
     FP8,
     FP8_BLOCK_POWERS,
     FP8_DYNAMIC,
+    GGML_TYPES,
     GROUP_SIZE,
     INT8,
     INT8_NPU,
@@ -66,6 +67,14 @@ class Recipe:
     def __post_init__(self) -> None:
         check_known("smooth", self.smooth, get_args(Smoothing))
         check_known("rounding", self.rounding, ROUNDING_METHODS)
+        weight = self.layer.weight
+        if weight and weight.has_ggml_scales and not weight.ggml_type:
+            raise UserError(f'scale="{weight.scale}" is only for the types that llama.cpp has.')
+
+
+def _gguf_recipe(ggml_type: str, smooth: Smoothing = "all") -> Recipe:
+    """Return a recipe of llama.cpp's with this main type. The gguf target mixes in others."""
+    return Recipe(LayerFormat(GGML_TYPES[ggml_type]), smooth)
 
 
 BUILT_IN = {
@@ -87,6 +96,15 @@ BUILT_IN = {
     "nvfp4-weights": Recipe(NVFP4_WEIGHTS, "all"),
     "mxfp4": Recipe(MXFP4, "all"),
     "mxfp4-weights": Recipe(MXFP4_WEIGHTS, "all"),
+    "q8_0": _gguf_recipe("q8_0", smooth="none"),
+    "q6_k": _gguf_recipe("q6_k"),
+    "q5_k_m": _gguf_recipe("q5_k"),
+    "q4_k_m": _gguf_recipe("q4_k"),
+    "q4_0": _gguf_recipe("q4_0"),
+    "iq4_nl": _gguf_recipe("iq4_nl"),
+    "iq4_xs": _gguf_recipe("iq4_xs"),
+    "q3_k_m": _gguf_recipe("q3_k"),
+    "q2_k": _gguf_recipe("q2_k"),
     "float": Recipe(FLOAT),
 }
 RECIPES = dict(BUILT_IN)  # `register_recipe` adds to these, or replaces one.
@@ -193,7 +211,11 @@ class Plan:
     shared_kv_scale: bool = False  # The target has one scale for both K and V.
     scales: ScaleRule = optional("positive")
     mix: tuple[Part, ...] = optional(())
+    # The target gives these layers other formats than their recipes have, as llama.cpp's mixes do.
+    # They need not be whole fused groups.
+    target_mix: tuple[Part, ...] = optional(())
     # With a size budget, the last part of `mix` holds the layers that fitted in this many bytes.
+    # Among llama.cpp's types, the budget chooses `target_mix` instead.
     max_size: int | None = optional(None)
     published: tuple[str, ...] = optional(())  # These layers keep the source's own codes.
     dtype: str | None = optional(None)  # The export's floats have this type, if not the run's.
@@ -202,6 +224,7 @@ class Plan:
     head_recipe: HeadRecipe | None = optional(None)  # With None, `head` is the target's choice.
     # A user's own rounding method is recorded here, so that the plan opens without their code.
     added_method: RoundingMethod | None = optional(None)
+    stores_importance: bool = optional(False)  # Each block holds its inputs' mean squares too.
 
     def __post_init__(self) -> None:
         if not self.added_method:
@@ -217,8 +240,21 @@ class Plan:
     @property
     def name(self) -> str:
         """The names of the plan's recipes, such as `nvfp4`, or `nvfp4+fp8` for a mix."""
+        if self.has_measured_types:
+            return "mix"
+        if self.stores_importance:
+            return "imatrix"
         recipes = [self.alias or self.recipe, *(part.recipe for part in self.mix)]
         return "+".join(dict.fromkeys(recipes))
+
+    @property
+    def has_measured_types(self) -> bool:
+        """Whether a size budget gives each tensor one of llama.cpp's types, by its cost."""
+        return self.max_size is not None and self.attention.ggml_type is not None
+
+    def searches_scales(self, fmt: WeightFormat) -> bool:
+        """Tell whether this format's scales are searched. Those of llama.cpp's types always are."""
+        return fmt.searched and (self.scales != "max" or fmt.has_ggml_scales)
 
     def layer(self, block: int, linear: Linear) -> LayerFormat:
         """Return the format of one linear layer of a block."""
@@ -264,12 +300,13 @@ class Plan:
 
     @cached_property
     def _parts_by_layer(self) -> dict[str, Part]:
-        return {layer: part for part in self.mix for layer in part.layers}
+        return {layer: part for part in (*self.mix, *self.target_mix) for layer in part.layers}
 
     @property
     def formats(self) -> list[LayerFormat]:
         """The distinct formats, other than float, that the blocks' layers may have."""
-        formats = [self.attention, self.feed_forward, *(part.format for part in self.mix)]
+        formats = [self.attention, self.feed_forward]
+        formats += [part.format for part in (*self.mix, *self.target_mix)]
         return [layer for layer in dict.fromkeys(formats) if layer != FLOAT]
 
     @property
@@ -311,6 +348,7 @@ class Plan:
             or self.method.needs_text
             or self.max_size is not None
             or self.kv_cache is not None
+            or self.stores_importance
         )
 
     def to_nearest(self) -> Plan:
@@ -331,6 +369,8 @@ class Plan:
     def describe(self) -> str:
         """Summarize the plan in one line, as in `int8, smooth all, alpha auto, fp8 KV cache`."""
         phrases = [self.name]
+        if self.has_measured_types:
+            phrases.append(f"at most {self.max_size:,} bytes")
         if self.smooth != "none":
             alpha = "auto" if self.alpha is None else self.alpha
             phrases.append(f"smooth {self.smooth}, alpha {alpha}")
@@ -363,6 +403,7 @@ class Plan:
             "float_blocks": tuple(stored["float_blocks"]),
             "float_layers": tuple(stored["float_layers"]),
             "mix": tuple(_read_part(part) for part in stored.get("mix", ())),
+            "target_mix": tuple(_read_part(part) for part in stored.get("target_mix", ())),
             "published": tuple(stored.get("published", ())),
             "added_method": _read_added_method(stored),
         }
@@ -476,6 +517,11 @@ def recipe_plan(
         raise UserError(
             f"`{rounding}` rounds one matrix's rows, and `{name}` shares a scale between matrices "
             "or within tiles. Use another recipe, such as fp8-dynamic."
+        )
+    if method.function and layer.ggml_type:
+        raise UserError(
+            f"`{rounding}` chooses its own scales, which `{name}` could not store. Use a built-in "
+            "--rounding, or another recipe."
         )
 
     built_in_name = SCHEME_NAMES.get(layer.scheme)

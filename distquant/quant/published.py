@@ -97,7 +97,7 @@ def _can_keep_group(source: Source, group: FusedGroup, weight_format: WeightForm
     A format with one scale for a row or a matrix needs no keeping, because rounding its values
     finds the same codes again.
     """
-    if not weight_format.group_size or weight_format.asymmetric:
+    if not weight_format.group_size or weight_format.asymmetric or weight_format.ggml_type:
         return False
     return all(
         _can_keep_layer(source, group.block, linear, weight_format) for linear in group.linears

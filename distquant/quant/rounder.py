@@ -27,7 +27,7 @@ from distquant.quant.gptq import gptq_codes
 from distquant.quant.plan import Plan
 from distquant.quant.ranges import input_power
 from distquant.quant.rounding import absmax, global_scale_for, quantize, unclipped_scales
-from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes
+from distquant.quant.scales import GLOBAL_ROOM, group_costs, searched_codes, super_scales_for
 from distquant.quant.smoothing import Smoothed
 from distquant.quant.statistics import FIRST_TOKEN_SHARE, SiteStatistics, Statistics
 from distquant.quant.stretch import Grid
@@ -63,11 +63,33 @@ def searched_weight(
     weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None
 ) -> Weight:
     """Search each group's scale, round to nearest and pack, in one kernel if the device has it."""
+    super_scales = super_scales_for(weight, fmt)
     if fused.enabled_on(weight.device) and fmt.group_size in fused.GROUP_SIZES:
         from distquant.quant.fused.groups import round_groups
 
-        return round_groups(weight, fmt, costs, global_scale)
-    return Weight.of(fmt, *searched_codes(weight, fmt, costs, global_scale), global_scale)
+        return round_groups(weight, fmt, costs, global_scale, super_scales)
+    rounded = searched_codes(weight, fmt, costs, global_scale, super_scales)
+    return Weight.of(fmt, *rounded, global_scale, super_scales=super_scales)
+
+
+def gptq_weight(
+    weight: Tensor,
+    fmt: WeightFormat,
+    plan: Plan,
+    peak: Tensor | None,
+    global_scale: Tensor | None,
+    columns: ColumnFeedback,
+    rows: RowFeedback | None = None,
+) -> Weight:
+    """Round by GPTQ and pack. `peak` is for a scale that other matrices share with this one."""
+    super_scales = super_scales_for(weight, fmt)
+    if plan.searches_scales(fmt):
+        signed = plan.scales == "signed"
+        grid = Grid(fmt, global_scale=global_scale, signed=signed, super_scales=super_scales)
+    else:
+        grid = Grid(fmt, *unclipped_scales(weight, fmt, peak))
+    rounded = gptq_codes(weight, grid, columns, rows)
+    return Weight.of(fmt, *rounded, global_scale, super_scales=super_scales)
 
 
 class Rounder:
@@ -96,7 +118,7 @@ class Rounder:
             costs = None
             inputs = statistics.sites.get(site) if statistics and site else None
             # Maxima that were imported have no sampled rows.
-            if site and inputs and inputs.rows.shape[-2] and self._searches_scales(fmt):
+            if site and inputs and inputs.rows.shape[-2] and self._plan.searches_scales(fmt):
                 chunks = expert_chunks(inputs.rows.shape, self._chunk_values)
                 costs = stack_by_chunks(chunks, partial(self._group_costs, site, inputs, fmt))[
                     "costs"
@@ -178,7 +200,7 @@ class Rounder:
         def round_chunk(chunk: ExpertIndex) -> Tensors:
             weight = self._weight(layer, chunk)
             global_scale = self._global_scale(layer, chunk)
-            if self._searches_scales(fmt):
+            if self._plan.searches_scales(fmt):
                 # Costs have an axis of experts only if each expert has its own inputs.
                 chunk_costs = costs[chunk] if costs is not None and costs.dim() == 4 else costs
                 rounded = searched_weight(weight, fmt, chunk_costs, global_scale)
@@ -217,7 +239,7 @@ class Rounder:
         chunk: ExpertIndex,
     ) -> ColumnFeedback:
         """Factorize the Hessian of a site's inputs, for one chunk of experts."""
-        group_size = fmt.group_size if self._searches_scales(fmt) else None
+        group_size = fmt.group_size if self._plan.searches_scales(fmt) else None
         if group_size or self._plan.method.needs_gradients:
             hessian = _with_first_tokens(hessian, inputs[chunk])
         scales = self._smoothed.scales.get(site)
@@ -247,21 +269,19 @@ class Rounder:
         rows: Callable[[ExpertIndex], RowFeedback] | None,
         chunk: ExpertIndex,
     ) -> Tensors:
-        weight = self._weight(layer, chunk)
-        fmt = self._formats[layer]
-        global_scale = self._global_scale(layer, chunk)
-        if self._searches_scales(fmt):
-            grid = Grid(fmt, global_scale=global_scale, signed=self._plan.scales == "signed")
-        else:
-            grid = Grid(fmt, *unclipped_scales(weight, fmt, self._fused_peak(layer, chunk)))
-        rounded = gptq_codes(weight, grid, columns(chunk), rows(chunk) if rows else None)
-        return Weight.of(fmt, *rounded, global_scale).to_tensors(layer.role)
+        rounded = gptq_weight(
+            self._weight(layer, chunk),
+            self._formats[layer],
+            self._plan,
+            self._fused_peak(layer, chunk),
+            self._global_scale(layer, chunk),
+            columns(chunk),
+            rows(chunk) if rows else None,
+        )
+        return rounded.to_tensors(layer.role)
 
     def _weight(self, layer: Linear, chunk: ExpertIndex) -> Tensor:
         return materialize(self._smoothed.tensors[f"{layer.role}.weight"][chunk])
-
-    def _searches_scales(self, fmt: WeightFormat) -> bool:
-        return fmt.searched and self._plan.scales != "max"
 
     def _fused_peak(self, layer: Linear, chunk: ExpertIndex) -> Tensor | None:
         return self._fused_peaks[layer][chunk] if layer in self._fused_peaks else None
@@ -270,7 +290,7 @@ class Rounder:
         fmt = self._formats[layer]
         if not fmt.has_global_scale:
             return None
-        room = GLOBAL_ROOM if self._searches_scales(fmt) else 1.0
+        room = GLOBAL_ROOM if self._plan.searches_scales(fmt) else 1.0
         return global_scale_for(self._fused_peaks[layer][chunk], room)
 
     def _find_fused_peaks(self) -> dict[Linear, Tensor]:

@@ -3,6 +3,8 @@
 With so few codes, the scale that just fits a group's largest weight is seldom the best one.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -19,6 +21,19 @@ _ASYMMETRIC_RATIOS = tuple(1.02 - 0.04 * step for step in range(7))
 # Both kinds of ratio are raised to these powers, by the codes' bits. With fewer bits the best scale
 # clips far more, and with more bits a smaller change of scale moves as many codes.
 _RATIO_POWERS = {2: 3, 3: 2, 4: 1, 5: 0.5, 6: 0.25}
+# The groups of llama.cpp's types are small, so a scale that leaves some codes unused may happen to
+# fit best. Their ratios go down from the first in twelve steps, whose size goes by the codes' bits.
+_FIRST_GGML_RATIO = 1.11
+_GGML_RATIO_STEPS = {3: 0.03, 4: 0.021, 5: 0.015, 6: 0.013}
+# A minimum that is stored as it is may lie anywhere. So each of these ratios is tried with the
+# range centred, and shifted by a fraction of a step to either side.
+_MINIMUM_RATIOS = tuple(1.05 - 0.03 * step for step in range(5))
+_MINIMUM_SHIFTS = (0.0, -0.26, 0.26)
+# A table's last steps are its widest, so scales that leave its last code unused often win.
+_TABLE_RATIOS = tuple(1.22 - 0.025 * step for step in range(14))
+# A super scale leaves room for this multiple of the largest scale that clips nothing, by the
+# scales' bits. With only 4 bits, the small scales need the steps more.
+_SUPER_SCALE_ROOM = {4: 0.9, 6: 1.1, 8: 1.1}
 # NVFP4 tries some E4M3 numbers in a row, starting a little below the scale that just fits.
 _E4M3_STEPS = 10
 _E4M3_START = 0.85
@@ -31,17 +46,63 @@ _TRUST = 0.85  # Sampled correlations count this much, and less where the sample
 _GPU_SEARCH_ROWS = 1024
 
 
-def candidate_table(fmt: WeightFormat) -> tuple[tuple[float, int], ...]:
+class SuperScales(NamedTuple):
+    """The units of the groups' scales and minimums, for a format with two levels of scales.
+
+    For a matrix, each is [..., rows, packets].
+    """
+
+    scale: Tensor
+    minimum: Tensor | None = None
+
+
+def super_scales_for(weight: Tensor, fmt: WeightFormat) -> SuperScales | None:
+    """Choose a matrix's super scales, if its format has any.
+
+    They are fixed before any search, so that GPTQ may round a packet's groups far apart.
+    """
+    if fmt.scale_bits is None:
+        return None
+    groups = weight.unflatten(-1, (-1, fmt.group_size))
+    least = groups.amin(-1).float().clamp_(max=0)
+    greatest = groups.amax(-1).float()
+
+    def unit_for(by_group: Tensor, divisor: float) -> Tensor:
+        peaks = by_group.unflatten(-1, (weight.shape[-1] // fmt.packet_size, -1)).amax(-1)
+        room = _SUPER_SCALE_ROOM[fmt.scale_bits or 0]
+        return _as_float16(peaks * (room / divisor / largest_multiple(fmt)))
+
+    if fmt.asymmetric:
+        steps = fmt.codes.largest - fmt.lowest
+        return SuperScales(unit_for(greatest - least, steps), unit_for(-least, 1))
+    return SuperScales(unit_for(torch.maximum(greatest, -least), -fmt.lowest))
+
+
+def largest_multiple(fmt: WeightFormat) -> int:
+    """Return the most super scales that a group's scale can be. A symmetric one has a sign too."""
+    assert fmt.scale_bits is not None
+    return 2 ** (fmt.scale_bits if fmt.asymmetric else fmt.scale_bits - 1) - 1
+
+
+def candidate_table(fmt: WeightFormat) -> tuple[tuple[float, float], ...]:
     """Describe each candidate scale of a format by a ratio and a number of steps.
 
     The ratio multiplies the scale that clips nothing. The steps then go up from there: through
-    E4M3's numbers for NVFP4, and through the zero points for an asymmetric format.
+    E4M3's numbers for NVFP4, and through the zero points or the minimums of an asymmetric format.
     """
     if fmt.scale == "e8m0":
         return tuple((ratio, 0) for ratio in _E8M0_RATIOS)
     if fmt.scale == "e4m3":
         return tuple((_E4M3_START, step) for step in range(_E4M3_STEPS))
+    if fmt.codes.table:
+        return tuple((ratio, 0) for ratio in _TABLE_RATIOS)
     power = _RATIO_POWERS[fmt.codes.bits]
+    if fmt.asymmetric and fmt.has_ggml_scales:
+        ratios = [ratio**power for ratio in _MINIMUM_RATIOS]
+        return tuple((ratio, shift) for shift in _MINIMUM_SHIFTS for ratio in ratios)
+    if fmt.has_ggml_scales:
+        ratio_step = _GGML_RATIO_STEPS[fmt.codes.bits]
+        return tuple((_FIRST_GGML_RATIO - ratio_step * step, 0) for step in range(12))
     if fmt.asymmetric:
         return tuple((ratio**power, step) for step in (0, 1) for ratio in _ASYMMETRIC_RATIOS)
     return tuple((ratio**power, 0) for ratio in _RATIOS)
@@ -53,10 +114,12 @@ def candidates(
     fmt: WeightFormat,
     global_scale: Tensor | None,
     signed: bool = False,
+    super_scales: SuperScales | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the scales to try for groups with these extremes, and any zero points.
 
     Both have an axis of candidates in front. `signed` lets an integer format's scale be negative.
+    Any `super_scales` have a value for each group.
     """
     table = constant(candidate_table(fmt), least.device)
     ones = (1,) * least.dim()
@@ -74,6 +137,9 @@ def candidates(
         scales = bits.clamp_(max=_LARGEST_E4M3_BITS).view(torch.float8_e4m3fn).float()
         return scales.div_(global_scale), None
 
+    if fmt.has_ggml_scales:
+        return _ggml_candidates(least, greatest, fmt, ratios, steps, super_scales)
+
     if fmt.asymmetric:
         least = least.clamp(max=0)
         greatest = greatest.clamp(min=0)
@@ -82,14 +148,55 @@ def candidates(
         centred = (-0.5 - (least + greatest) / (2 * scales)).floor_()
         return scales, (centred + steps).clamp_(fmt.lowest, fmt.codes.largest)
 
-    # Integers have one more code below zero than above. A negative scale turns that side to the
-    # group's extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
-    negated = (greatest > -least) & (signed and fmt.may_have_negative_scales)
-    below = torch.where(negated, -greatest, least)
-    above = torch.where(negated, -least, greatest)
-    unclipped = torch.maximum(divide(above, fmt.codes.largest), divide(below, fmt.lowest))
+    unclipped, negated = _symmetric_scale(
+        least, greatest, fmt, signed and fmt.may_have_negative_scales
+    )
     scales = _as_float16(unclipped * ratios)
     return torch.where(peaks == 0, 1.0, torch.where(negated, -scales, scales)), None
+
+
+def _symmetric_scale(
+    least: Tensor, greatest: Tensor, fmt: WeightFormat, signed: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the size of the least scale that clips nothing, and whether it should be negative.
+
+    Integers have one more code below zero than above. A negative scale turns that side to the
+    group's extreme, as AutoRound's do (Cheng et al., 2023, arXiv 2309.05516).
+    """
+    negated = (greatest > -least) & signed
+    below = torch.where(negated, -greatest, least)
+    above = torch.where(negated, -least, greatest)
+    return torch.maximum(divide(above, fmt.codes.largest), divide(below, fmt.lowest)), negated
+
+
+def _ggml_candidates(
+    least: Tensor,
+    greatest: Tensor,
+    fmt: WeightFormat,
+    ratios: Tensor,
+    shifts: Tensor,
+    super_scales: SuperScales | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return `candidates` for one of llama.cpp's types, whose scales may always be negative."""
+
+    def storable(sizes: Tensor, unit: Tensor | None, least_multiple: int) -> Tensor:
+        if unit is None:
+            return _as_float16(sizes)
+        return (sizes / unit).round_().clamp_(least_multiple, largest_multiple(fmt)).mul_(unit)
+
+    scale_unit, minimum_unit = super_scales or (None, None)
+    if not fmt.asymmetric:
+        unclipped, negated = _symmetric_scale(least, greatest, fmt, signed=True)
+        scales = storable(unclipped * ratios, scale_unit, least_multiple=1)
+        return torch.where(negated, -scales, scales), None
+
+    # The least code stands for `depth` below zero, and can't stand for more than zero.
+    least = least.clamp(max=0)
+    steps = fmt.codes.largest - fmt.lowest
+    scales = storable(divide(greatest - least, steps) * ratios, scale_unit, least_multiple=1)
+    depth = scales * (shifts + steps / 2) - (least + greatest) * 0.5
+    depth = storable(depth, minimum_unit, least_multiple=0)
+    return scales, depth / scales + fmt.lowest
 
 
 def _as_float16(scales: Tensor) -> Tensor:
@@ -119,7 +226,11 @@ def group_costs(power: Tensor, rows: Tensor, fmt: WeightFormat) -> Tensor:
 
 
 def searched_codes(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None = None
+    weight: Tensor,
+    fmt: WeightFormat,
+    costs: Tensor | None,
+    global_scale: Tensor | None = None,
+    super_scales: SuperScales | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the nearest codes, scales and zero points, with the best scale for each group.
 
@@ -134,8 +245,11 @@ def searched_codes(
 
     scales = []
     zero_points = []
-    for chunk in weight.split(chunk_rows, -2):
-        chunk_scale, chunk_zero_point = _best_scales(chunk.float(), fmt, costs, global_scale)
+    for start in range(0, weight.shape[-2], chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        chunk = weight[..., rows, :].float()
+        units = _for_each_group(super_scales, rows, fmt) if super_scales else None
+        chunk_scale, chunk_zero_point = _best_scales(chunk, fmt, costs, global_scale, units)
         scales.append(chunk_scale)
         if chunk_zero_point is not None:
             zero_points.append(chunk_zero_point)
@@ -145,13 +259,27 @@ def searched_codes(
     return encode(weight, scale, fmt, zero_point), scale, zero_point
 
 
+def _for_each_group(super_scales: SuperScales, rows: slice, fmt: WeightFormat) -> SuperScales:
+    """Return some rows' super scales as [..., groups, rows], with a value for each group."""
+    assert fmt.group_size is not None
+    groups = fmt.packet_size // fmt.group_size
+    units = [unit[..., rows, :].mT for unit in super_scales if unit is not None]
+    return SuperScales(*(unit.repeat_interleave(groups, -2) for unit in units))
+
+
 def _best_scales(
-    weight: Tensor, fmt: WeightFormat, costs: Tensor | None, global_scale: Tensor | None
+    weight: Tensor,
+    fmt: WeightFormat,
+    costs: Tensor | None,
+    global_scale: Tensor | None,
+    super_scales: SuperScales | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Round some rows under every candidate, and return each group's best scale and zero point."""
     # As [..., groups, channels, rows], every operation runs along contiguous rows.
     grouped = weight.mT.contiguous().unflatten(-2, (-1, fmt.group_size))
-    scales, zero_points = candidates(grouped.amin(-2), grouped.amax(-2), fmt, global_scale)
+    scales, zero_points = candidates(
+        grouped.amin(-2), grouped.amax(-2), fmt, global_scale, super_scales=super_scales
+    )
 
     errors = []
     for number, scale in enumerate(scales[..., None, :]):

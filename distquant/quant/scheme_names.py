@@ -18,6 +18,8 @@ def scheme_name(layer: LayerFormat) -> str:
     """
     weight = layer.weight
     assert weight is not None
+    if weight.ggml_type:
+        return weight.ggml_type.upper()
     activation_bits = layer.input.codes.bits if layer.input else _FLOAT_BITS
     if weight.codes.label == "int":
         return f"W{weight.codes.bits}A{activation_bits}"
@@ -36,6 +38,8 @@ def scheme_title(layer: LayerFormat) -> str:
     """Return a format's name with the choices that it leaves open, as in `W4A16, group size 64`."""
     weight = layer.weight
     assert weight is not None
+    if weight.ggml_type:
+        return scheme_name(layer)
     parts = [scheme_name(layer)]
     if weight.per == "group" and weight.scale not in _SCALE_PREFIXES:
         parts.append(f"group size {weight.group_size}")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from distquant.quant.formats import WeightFormat
-from distquant.quant.scales import candidates
+from distquant.quant.scales import SuperScales, candidates
 
 _BATCH_COLUMNS = 8  # This many columns take the errors of all later ones in one matrix product.
 
@@ -26,7 +26,7 @@ class Grid:
     """The values that weights may be rounded to: a format, with its scales if they are known.
 
     For a matrix, the tensors are as `decode` takes them. For a stretch, they have a value for each
-    weight, and `global_scale` has one for each tile.
+    weight, but `global_scale` has one for each tile, and `super_scales` have one for each row.
     """
 
     fmt: WeightFormat
@@ -34,6 +34,7 @@ class Grid:
     zero_point: Tensor | None = None
     global_scale: Tensor | None = None
     signed: bool = False  # A searched scale may be negative.
+    super_scales: SuperScales | None = None
 
 
 class Rounded(NamedTuple):
@@ -78,7 +79,9 @@ def _with_searched_scales(weights: Tensor, feedback: Tensor, grid: Grid) -> Roun
     global_scale = None if grid.global_scale is None else grid.global_scale[:, None]
     least = weights.amin(0)
     greatest = weights.amax(0)
-    scales, zero_points = candidates(least, greatest, fmt, global_scale, grid.signed)
+    scales, zero_points = candidates(
+        least, greatest, fmt, global_scale, grid.signed, grid.super_scales
+    )
 
     # Candidates become more rows of each tile, and are rounded in units of their own scale.
     scales = scales.transpose(0, 1).contiguous()

@@ -15,11 +15,14 @@ from distquant.model.formats.packing import (
     unpack_int4,
 )
 from distquant.model.layout import Tensors
-from distquant.quant.formats import WeightFormat
+from distquant.quant import ggml_packets
+from distquant.quant.formats import GGML_TYPES, WeightFormat
 from distquant.quant.rounding import decode, e4m3_by_row
+from distquant.quant.scales import SuperScales
 
 # A file calls a matrix's codes `codes` if each has a byte, and `int4` or `fp4` if two share one.
-CODES = ("codes", "int4", "fp4")
+# Under the name of one of llama.cpp's types, the bytes hold the scales too.
+CODES = ("codes", "int4", "fp4", *GGML_TYPES)
 SCALES = ("scale", "zero_point", "global_scale")
 _UNPACK = {"int4": unpack_int4, "fp4": unpack_fp4}
 
@@ -46,11 +49,16 @@ class Weight:
         zero_point: Tensor | None = None,
         global_scale: Tensor | None = None,
         packed: bool = False,
+        super_scales: SuperScales | None = None,
     ) -> "Weight":
         """Pack codes and scales, given as `decode` takes them, into their stored types.
 
         `packed` says that 4-bit codes are two to a byte already.
         """
+        if fmt.ggml_type:
+            packets = ggml_packets.pack(fmt, codes, scale, zero_point, super_scales)
+            return cls(packets, kind=fmt.ggml_type)
+
         if global_scale is not None:
             scale = scale * global_scale[..., None]
         if fmt.scale == "e8m0":
@@ -125,6 +133,8 @@ class Weight:
 
     def floats(self) -> Tensor:
         """Return the dequantized matrix in float32, or a float layer's weights as they are."""
+        if self.kind in GGML_TYPES:
+            return ggml_packets.dequantize(self.stored, self.kind)
         scale = self.scale
         return self.stored if scale is None else decode(self.values, scale, self.zero_point)
 

@@ -72,6 +72,8 @@ def _unmet_need(layer_format: LayerFormat, linear: Linear, fused: list[Linear]) 
     for side in (weight, layer_format.input):
         if side and side.group_size and columns % side.group_size:
             return f"a multiple of {side.group_size} inputs, and there are {columns}"
+    if weight and columns % weight.packet_size:
+        return f"a multiple of {weight.packet_size} inputs, and there are {columns}"
 
     if weight is None or weight.per != "block" or not weight.group_size:
         return None

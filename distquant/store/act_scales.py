@@ -92,7 +92,9 @@ def _check_maxima_suffice(arch: Architecture, plans: list[Plan]) -> None:
             "--act-scales holds no K and V ranges. For --kv-cache, calibrate on --data."
         )
     if any(plan.max_size for plan in plans):
-        raise UserError("--act-scales holds only maxima, and --promote-to needs text. Use --data.")
+        raise UserError("--act-scales holds only maxima, and --max-size needs text. Use --data.")
+    if any(plan.stores_importance for plan in plans):
+        raise UserError("--act-scales holds only maxima, and an imatrix needs text. Use --data.")
     if any(plan.method.needs_text for plan in plans):
         raise UserError(
             "--act-scales holds only maxima, and GPTQ needs text. Calibrate on --data, or use "

@@ -160,7 +160,7 @@ def check_variety(calibration: Calibration, plan: Plan) -> None:
     A text like "Hello world" would give a model with hundreds of times the usual error.
     """
     is_fitted = plan.has_static_inputs or plan.kv_cache or plan.method.needs_text or plan.max_size
-    if not is_fitted or not calibration.rows:
+    if not (is_fitted or plan.stores_importance) or not calibration.rows:
         return
     if not calibration.has_variety:
         raise UserError(

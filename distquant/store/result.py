@@ -19,8 +19,9 @@ from distquant.quant.block import Block, planned_shapes
 from distquant.quant.formats import LayerFormat, WeightFormat
 from distquant.quant.head import planned_head
 from distquant.quant.plan import Plan
+from distquant.quant.rounder import searched_weight
 from distquant.quant.rounding import absmax, quantize
-from distquant.quant.weight import Weight, has_codes
+from distquant.quant.weight import Weight, empty_weight, has_codes
 
 CHUNK_VALUES = 1 << 22  # A large matrix is read in chunks of rows with about this many values.
 TABLES = ("embedding", "head")  # These are the roles of the two [vocabulary, hidden] matrices.
@@ -50,16 +51,21 @@ class Result:
         """Return the format of the linear layer with this role in block `index`."""
         return self.plan.layer(index, self.arch.block(index).linears[role])
 
-    def block(self, index: int) -> Block:
-        """Return one block: its stored tensors, and the source's for those that are unchanged."""
-        layout = self.arch.block(index)
+    def stored_block(self, index: int) -> Tensors:
+        """Return the tensors that the run stores for one block."""
         stored: Tensors = {}
         if self.folder is not None:
             stored = load_file(self.folder / block_file(index))  # This only maps the file.
         elif self.source.shapes_only:
-            stored = planned_shapes(layout, self.plan, index)
+            stored = planned_shapes(self.arch.block(index), self.plan, index)
         if self.source.shapes_only:
             stored = {name: tensor.to("meta") for name, tensor in stored.items()}
+        return stored
+
+    def block(self, index: int) -> Block:
+        """Return one block: its stored tensors, and the source's for those that are unchanged."""
+        layout = self.arch.block(index)
+        stored = self.stored_block(index)
 
         # A source weight that the stored block replaces need not be read.
         source_names = self.source.block_names(index)
@@ -83,6 +89,11 @@ class Result:
         weight_format = self.plan.embedding if role == "embedding" else self.plan.head.weight
         if weight_format is None:
             yield from self._float_chunks(role, rows)
+            return
+
+        if weight_format.ggml_type:
+            for chunk in self._float_chunks(role, rows):
+                yield _in_packets(chunk.values, weight_format)
             return
 
         # One scale for the whole matrix must be known before the first chunk is rounded.
@@ -169,6 +180,15 @@ class Result:
         return max(1, CHUNK_VALUES // self.arch.hidden_size)
 
 
+def _in_packets(rows: torch.Tensor, fmt: WeightFormat) -> Weight:
+    """Round some rows of a table to nearest, in one of llama.cpp's types."""
+    if rows.is_meta:
+        return empty_weight(*rows.shape, fmt=fmt)
+    if fmt.searched:
+        return searched_weight(rows, fmt, costs=None, global_scale=None)
+    return Weight.of(fmt, *quantize(rows, fmt))
+
+
 def _has_separate_head(source: Source, plan: Plan) -> bool:
     """Tell whether the export stores a head of its own. Two formats can't share a tied matrix."""
     return not source.tied or plan.head.weight != plan.embedding
@@ -213,8 +233,18 @@ def block_result_bytes(source: Source, plan: Plan, index: int) -> int:
 
 def export_bytes(source: Source, plan: Plan) -> int:
     """Estimate an export's size: its tensors, scales and side files, without file headers."""
+    if plan.stores_importance:
+        linears = source.arch.linears()
+        return sum(_FLOAT32_BYTES * len(linear.keys) * linear.shape[-1] for _, linear in linears)
     side_file_bytes = sum(path.stat().st_size for path in source.side_files().values())
     return tensor_bytes(source, plan) + side_file_bytes
+
+
+def expected_bytes(source: Source, plan: Plan) -> int:
+    """Estimate an export's size. If a budget is yet to choose its types, it will be near that."""
+    if plan.max_size and plan.has_measured_types:
+        return min(plan.max_size, source.float_bytes)
+    return export_bytes(source, plan)
 
 
 def tensor_bytes(source: Source, plan: Plan) -> int:

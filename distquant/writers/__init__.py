@@ -84,6 +84,9 @@ class Writer:
     written_last: tuple[str, ...] = ()
     # `verify` allows this relative error, for a target that casts or inverts its scales.
     tolerance: float = 0.0
+    absolute_tolerance: float = 0.0
+    # A target that holds only what calibration found has no model to score.
+    holds_weights: bool = True
     # If the consumer defines some tensors differently, `as_stored` converts a result to its
     # definitions for `verify`, and `as_computed` converts a block back for `eval`.
     as_stored: Callable[[Result], Result] = _result_unchanged

@@ -32,6 +32,8 @@ def check_scheme(
         recipes = [SCHEME_NAMES[scheme] for scheme in schemes if SCHEME_NAMES[scheme] in BUILT_IN]
         choices = f"one of {', '.join(recipes)}" if len(recipes) > 1 else f"{target}:{recipes[0]}"
         refused = SCHEME_NAMES[layer_format.scheme]
+        if layer_format.ggml_type:
+            advice = f"For llama.cpp, give --export gguf:{refused}."
         message = f"The {target} target has no `{refused}`. Use {choices}. {advice}"
         raise UserError(message.strip())
 

@@ -12,7 +12,7 @@ from distquant.base.files import read_json
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.quant.plan import Plan
-from distquant.writers.findings import Gpus, Obstacle, Option, Unchecked
+from distquant.writers.findings import Gpus, MainFile, Obstacle, Option, Unchecked
 from distquant.writers.hf_classes import loader_name
 from distquant.writers.servers import server_rules
 
@@ -20,7 +20,11 @@ _SERVE_COMMANDS = {
     "vLLM": "vllm serve {}",
     "SGLang": "python -m sglang.launch_server --model-path {}",
     "TensorRT-LLM": "trtllm-serve {} --backend pytorch",
+    "llama.cpp": "llama-server --jinja -m {}",
+    "Ollama": "ollama create my-model -f {} && ollama run my-model",
 }
+# These compute on a CPU too, and have a kernel for every format on each kind of GPU.
+_RUN_ANYWHERE = ("transformers", "llama.cpp", "Ollama")
 # These are lm-eval's names for the consumers that it can drive, with the faster one first.
 _LM_EVAL_MODELS = {"vLLM": "vllm", "transformers": "hf"}
 
@@ -35,6 +39,7 @@ class Verdict:
     options: dict[str, str] = field(default_factory=dict)  # The command needs these.
     remarks: list[str] = field(default_factory=list)
     gpus: Gpus | None = None  # It is None if no limit is known.
+    file: str | None = None  # The command names this file, and not the folder.
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Support:
         That snippet passes no options, so a consumer that needs none is preferred.
         """
         usable = self.usable
+        if "llama.cpp" in usable:
+            return "gguf"
         names = [name for name in ("transformers", *_SERVE_COMMANDS) if name in usable]
         if not names:
             return None
@@ -67,7 +74,7 @@ class Support:
         """Name the hardware for each consumer that gets a command, or "" if no limit is known."""
         hardware = {}
         for name, verdict in self.usable.items():
-            if name == "transformers":  # It computes in plain torch.
+            if name in _RUN_ANYWHERE:
                 hardware[name] = "any GPU or CPU"
             else:
                 hardware[name] = verdict.gpus.describe() if verdict.gpus else ""
@@ -116,7 +123,8 @@ class Support:
             arguments += [f"{name}={value!r}" for name, value in verdict.options.items()]
             return f"{loader_name(self.source)}.from_pretrained({', '.join(arguments)})"
 
-        command = _SERVE_COMMANDS[verdict.consumer].format(shlex.quote(str(folder)))
+        path = folder / verdict.file if verdict.file else folder
+        command = _SERVE_COMMANDS[verdict.consumer].format(shlex.quote(str(path)))
         flags = [f"--{name.replace('_', '-')} {value}" for name, value in verdict.options.items()]
         return " ".join([command, *flags])
 
@@ -139,6 +147,8 @@ def consumer_verdict(consumer: str, target: str, plan: Plan, source: Source) -> 
             return Verdict(consumer, finding)
         if isinstance(finding, Option):
             verdict.options[finding.name] = finding.value
+        elif isinstance(finding, MainFile):
+            verdict.file = finding.name
         elif isinstance(finding, Unchecked):
             verdict.checked = False
             verdict.remarks.append(finding.remark)

@@ -50,6 +50,13 @@ class Option:
 
 
 @dataclass(frozen=True)
+class MainFile:
+    """The file that the server's command names, for a server that doesn't take the folder."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Unchecked:
     """A warning that nobody has run or read the server's loader for such a model."""
 
@@ -91,7 +98,7 @@ class SchemeEntry:
 SchemeTable = dict[LayerFormat, SchemeEntry]
 
 # A plain string is a remark, which is printed as a comment after the server's command.
-Findings = Iterator[Obstacle | Option | Unchecked | Gpus | str]
+Findings = Iterator[Obstacle | Option | MainFile | Unchecked | Gpus | str]
 
 # This maps each server's name to a target's rule function for it.
 Servers = dict[str, Callable[[Plan, Source], Findings]]

@@ -30,6 +30,7 @@ from distquant.quant.mixes import Assignment, mixed_plan, parse_assignments, par
 from distquant.quant.numbers import rounding_method
 from distquant.quant.plan import (
     FLOAT_PLAN,
+    RECIPES,
     SCHEME_NAMES,
     HeadRecipe,
     Plan,
@@ -61,6 +62,16 @@ class SizeBudget:
     max_size: int
 
 
+@dataclass(frozen=True)
+class TypeBudget:
+    """`--max-size` for gguf: choose each tensor's type by its cost, within `max_size` bytes."""
+
+    max_size: int
+
+
+Choice = SpareCostliest | SizeBudget | TypeBudget
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One export as the user asked for it. Nothing in it depends on the model."""
@@ -80,7 +91,7 @@ class Request:
     dtype: str | None = None  # The export's floats have this type, if not the run's.
     layers: tuple[Assignment, ...] = ()
     keep_float: tuple[str, ...] = ()  # These are patterns. An `auto:N` is the `choice`.
-    choice: SpareCostliest | SizeBudget | None = None  # This picks layers by their costs.
+    choice: Choice | None = None  # This picks layers by their costs.
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,9 @@ class Export:
     @property
     def name(self) -> str:
         """The name of the export's folder in a run, such as `tensorrt-llm-fp8-tp4`."""
-        words = [self.target, self.plan.name]
+        words = list(dict.fromkeys([self.target, self.plan.name]))
+        if self.plan.has_measured_types:
+            words.append(_short_size(self.plan.max_size or 0))
         for option, value in self.layout_used.items():
             flag = option.replace("_", "-")
             if isinstance(value, str):
@@ -118,6 +131,11 @@ class Export:
         if self.plan.dtype:
             words.append(self.plan.dtype)
         return "-".join(words)
+
+
+def _short_size(size: int) -> str:
+    """Write a size for a folder's name, such as `4.5gb`."""
+    return f"{size / 1e9:g}gb" if size >= 1e9 else f"{size / 1e6:g}mb"
 
 
 @dataclass(frozen=True)
@@ -162,10 +180,16 @@ def parse_request(
 ) -> Request:
     """Read `TARGET[:RECIPE]` and the options into a request. None asks for no target."""
     target, _, recipe = (target_and_recipe or "").partition(":")
+    if target and not writer_for(target).holds_weights:  # No option for numbers bears on it.
+        return Request(target=target, layout=layout, recipe=TARGETS[target])
+
+    recipe = recipe or numbers.recipe or TARGETS[target or "hf"]
+    if not target and RECIPES[recipe].layer.ggml_type:  # Such a recipe is a mix that gguf defines.
+        target = "gguf"
     return Request(
         target=target or None,
         layout=layout,
-        recipe=recipe or numbers.recipe or TARGETS[target or "hf"],
+        recipe=recipe,
         smooth=numbers.smooth,
         rounding=numbers.rounding,
         alpha=None if numbers.alpha == "auto" else numbers.alpha,
@@ -176,11 +200,25 @@ def parse_request(
         dtype=dtype,
         layers=parse_assignments(numbers.layers),
         keep_float=tuple(keep_float.named_patterns(numbers.keep_float)),
-        choice=_parse_choice(numbers),
+        choice=_parse_type_budget(numbers, recipe) if target == "gguf" else _parse_choice(numbers),
     )
 
 
-def _parse_choice(numbers: NumberOptions) -> SpareCostliest | SizeBudget | None:
+def _parse_type_budget(numbers: NumberOptions, recipe: str) -> Choice | None:
+    """Return the gguf target's rule for picking layers, which needs no --promote-to."""
+    if numbers.promote_to:
+        raise UserError("For gguf, --max-size chooses among all the types. Drop --promote-to.")
+    if numbers.max_size is None:
+        return _parse_choice(numbers)
+    if recipe != TARGETS["gguf"] or keep_float.auto_count(numbers.keep_float):
+        raise UserError(
+            "For gguf, --max-size chooses each tensor's type by itself. Give it with no recipe, "
+            "and with no --keep-float auto:N."
+        )
+    return TypeBudget(numbers.max_size)
+
+
+def _parse_choice(numbers: NumberOptions) -> Choice | None:
     """Return the rule by which layers are picked from their costs, if the options give one."""
     count = keep_float.auto_count(numbers.keep_float)
     if not numbers.promote_to and numbers.max_size is None:
@@ -321,6 +359,8 @@ def _requested_plan(request: Request, arch: Architecture, chosen: Collection[Fus
     if isinstance(request.choice, SizeBudget):
         promoted = [candidate for candidate in all_groups(arch) if candidate in chosen]
         plan = _with_promoted(plan, request, request.choice, promoted)
+    elif isinstance(request.choice, TypeBudget):
+        plan = replace(plan, max_size=request.choice.max_size)
     else:
         for fused_group in chosen:
             spared += fused_group.layers

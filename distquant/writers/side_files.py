@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from distquant.base.files import checksum, read_json, write_json
-from distquant.base.paths import is_url
+from distquant.base.paths import SOURCE_CARD, is_url
 from distquant.model.formats.adapter_settings import ADAPTER_CONFIG
+from distquant.model.side_files import LICENCE
 from distquant.model.source import Source
 from distquant.store.run import content_digest
 from distquant.writers import Files
@@ -42,6 +43,18 @@ def side_file_writers(source: Source, prefix: str = "") -> Files:
             portable = _for_transformers_4(portable, paths["tokenizer.json"])
         if portable != settings:
             files[prefix + name] = partial(write_json, content=portable)
+    return files
+
+
+def licence_writers(source: Source) -> Files:
+    """List the source's licence, notices and card, for an export that needs no other side file."""
+    files: Files = {
+        name: partial(shutil.copyfile, path)
+        for name, path in source.side_files().items()
+        if LICENCE.fullmatch(name)
+    }
+    if source.card:
+        files[SOURCE_CARD] = partial(copy_card, source)
     return files
 
 

@@ -11,7 +11,7 @@ from distquant.errors import UserError
 from distquant.quant.head import HEAD_INPUT_SCALE
 from distquant.quant.weight import Weight
 from distquant.store.result import TABLES, Result
-from distquant.writers import writer_for
+from distquant.writers import Writer, writer_for
 
 # A target may keep these in a form of its own, and then its reader leaves them out.
 _OPTIONAL = ("input_scale", "smoother", "k_scale", "v_scale")
@@ -33,17 +33,19 @@ def check_units(
 
     tensor_count = 0
     for unit in units:
-        if unit is None:
-            where = f"{folder}: "
+        where = f"{folder}: " if unit is None else f"{folder}: block {unit}'s "
+        if not writer.holds_weights:
+            stored = {} if unit is None else result.stored_block(unit)
+            expected = {name: _ExpectedTensor([tensor]) for name, tensor in stored.items()}
+        elif unit is None:
             expected = _expected_outer(result)
         else:
-            where = f"{folder}: block {unit}'s "
             expected = _expected_block(result, unit)
 
         for name, chunk in read(unit):
             if name not in expected and _is_neutral_smoother(name, chunk):
                 continue
-            if name not in expected or not expected[name].matches_next(chunk, writer.tolerance):
+            if name not in expected or not expected[name].matches_next(chunk, writer):
                 raise UserError(f"{where}{name} differs from the run's. Export it again.")
 
         for name, tensor in expected.items():
@@ -77,7 +79,7 @@ class _ExpectedTensor:
         self._chunks = iter(chunks)
         self._pending: Tensor | None = None  # These rows of the current chunk are yet to compare.
 
-    def matches_next(self, actual: Tensor, tolerance: float) -> bool:
+    def matches_next(self, actual: Tensor, writer: Writer) -> bool:
         """Return whether `actual` equals the next rows of the tensor, and move past those rows."""
         actual = torch.atleast_1d(actual)
         while len(actual):
@@ -85,7 +87,7 @@ class _ExpectedTensor:
                 return False
             assert self._pending is not None
             rows = min(len(actual), len(self._pending))
-            if not _is_close(actual[:rows], self._pending[:rows], tolerance):
+            if not _is_close(actual[:rows], self._pending[:rows], writer):
                 return False
             actual = actual[rows:]
             self._pending = self._pending[rows:] if rows < len(self._pending) else None
@@ -101,15 +103,16 @@ class _ExpectedTensor:
         return False
 
 
-def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Return whether two tensors have one shape, and values within a relative tolerance."""
+def _is_close(actual: Tensor, expected: Tensor, writer: Writer) -> bool:
+    """Return whether two tensors have one shape, and values within the writer's tolerances."""
     if actual.shape != expected.shape:
         return False
     if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return True
 
     # Casting to float16 loses the smallest values outright.
-    absolute_tolerance = torch.finfo(torch.float16).tiny * tolerance
+    tolerance = writer.tolerance
+    absolute_tolerance = torch.finfo(torch.float16).tiny * tolerance + writer.absolute_tolerance
     chunks = zip(actual.split(_COMPARED_ROWS), expected.split(_COMPARED_ROWS), strict=True)
     return all(
         torch.allclose(left.float(), right.float(), rtol=tolerance, atol=absolute_tolerance)

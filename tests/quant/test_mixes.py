@@ -23,8 +23,8 @@ from distquant.base.files import folder_bytes, read_json
 from distquant.config import LayoutOptions, NumberOptions
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
-from distquant.pipeline.budget import exact_bytes
 from distquant.pipeline.card import CARD_BYTES
+from distquant.pipeline.export_size import exact_bytes
 from distquant.quant.plan import SCHEME_NAMES, Plan
 from distquant.writers.request import plan_export
 

@@ -65,6 +65,7 @@ NEEDS = {
     ),
     "latex": Need("pdflatex"),
     "minio": Need("micromamba"),
+    "llama.cpp": Need("micromamba"),
     "conda": Need("micromamba make"),
     "links": Need(
         "unshare nsenter mount ip tc",

@@ -29,7 +29,7 @@ from distquant.model.layout import Linear
 from distquant.model.source import Source
 from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.block import quantize_block, with_codes
-from distquant.quant.layer_groups import all_groups
+from distquant.quant.layer_groups import costed_groups
 from distquant.quant.plan import Plan
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import smooth_block
@@ -130,21 +130,30 @@ class CostObserver:
         self._quantized_blocks = [
             _QuantizedBlock(source, plan, index, tensors, statistics) for plan in plans
         ]
-        self._groups = [group for group in all_groups(source.arch) if group.block == index]
-        self._sums = torch.zeros(len(plans), len(self._groups), device=context.runner.device)
+        self._layers = list(source.arch.block(index).linears.values())
+        self._groups_by_plan = [
+            [group for group in costed_groups(plan, source.arch) if group.block == index]
+            for plan in plans
+        ]
+        # This is [plans, groups, layers], with a 1 where a plan's group holds a layer.
+        members = torch.zeros(len(plans), len(self._layers), len(self._layers))
+        for number, groups in enumerate(self._groups_by_plan):
+            for row, group in enumerate(groups):
+                members[number, row, [self._layers.index(layer) for layer in group.linears]] = 1
+        self._members = members.to(context.runner.device)
+        self._sums = torch.zeros_like(self._members[..., 0])
         self._tokens = 0
 
     def observe(self, taps: Taps, batch: Batch) -> None:
         """Add one micro-batch's share of each group's KL, under each plan."""
         self._tokens += int(batch.lengths.sum())
-        for column, group in enumerate(self._groups):
-            effects = self._sums.new_zeros(len(self._plans), batch.tokens.size)
-            for layer in group.linears:
-                for tap in taps.get(layer.role, ()):
-                    self._add_effects(effects, layer, tap)
-            # Attention adds up a sequence's errors, so they are summed before they are squared.
-            by_sequence = effects.unflatten(1, batch.tokens.shape).sum(2)
-            self._sums[:, column] += by_sequence.square().sum(1) / 2
+        effects = self._sums.new_zeros(len(self._layers), len(self._plans), batch.tokens.size)
+        for layer, layer_effects in zip(self._layers, effects, strict=True):
+            for tap in taps.get(layer.role, ()):
+                self._add_effects(layer_effects, layer, tap)
+        # Attention adds up a sequence's errors, so they are summed before they are squared.
+        by_sequence = effects.unflatten(2, batch.tokens.shape).sum(3).transpose(0, 1)
+        self._sums += (self._members @ by_sequence).square().sum(2) / 2
 
     def _add_effects(self, effects: Tensor, layer: Linear, tap: Tap) -> None:
         """Add to `effects` [plans, tokens] the layer's output error times the gradient there.
@@ -174,12 +183,12 @@ class CostObserver:
 
     def finish(self) -> StageProducts:
         """Write the block's costs, in one file for each plan."""
-        keys = [group.key for group in self._groups]
         files = tuple(_costs_file(plan, self._index) for plan in self._plans)
         means = (self._sums / self._tokens).tolist()
-        for name, costs in zip(files, means, strict=True):
+        for name, groups, plan_means in zip(files, self._groups_by_plan, means, strict=True):
+            costs = {group.key: plan_means[row] for row, group in enumerate(groups)}
             with atomic(self._context.folder / name, guarded=True) as path:
-                path.write_text(json_text(dict(zip(keys, costs, strict=True))))
+                path.write_text(json_text(costs))
         return StageProducts(files)
 
 

@@ -2,7 +2,7 @@
 
 | Reader | Gives |
 |---|---|
-| `Written` | An export of ours, from its own files, through its target's reader |
+| `Written` | An export of ours or anyone's GGUF file, through its target's reader |
 | `Unwritten` | A plan that has no export: from the run's stored blocks, or rounded as they come |
 | `Checkpoint` | A third-party checkpoint, by its labels |
 """
@@ -212,7 +212,7 @@ class Written(Reader):
 
     target: str
     layout: LayoutOptions
-    folder: Path
+    folder: Path  # For gguf, this may be one file.
     # If workers can't see `folder`, the driver copies each stage into this subfolder of the run.
     relay: str | None = None
     _open: _OpenFiles = field(default_factory=_OpenFiles, init=False, compare=False, repr=False)

@@ -124,7 +124,7 @@ class _SeesFiles:
     @classmethod
     def of(cls, folder: Path) -> "_SeesFiles":
         # Another `eval` may be rewriting the card, under a hidden name at first.
-        paths = [path for path in folder.glob("[!.]*") if path.name != CARD]
+        paths = [path for path in folder.glob("[!.]*") if path.name != CARD] or [folder]
         return cls({path: _size_and_time(path) for path in paths})
 
     def possible_here(self) -> bool:

@@ -1,7 +1,7 @@
 """Number formats and candidate scales, inside a kernel.
 
-A format arrives as data: its limits, its spacing and its table of candidates. So a new number
-needs no new kernel. Nothing here uses an 8-bit float type, which an A100 lacks.
+A format arrives as data: its limits, its spacing or its table of codes, and its candidates.
+So a new number needs no new kernel. Nothing here uses an 8-bit float type, which an A100 lacks.
 Divisions are by `div_rn`: a GPU's plain `/` is approximate, and would round ties otherwise.
 """
 
@@ -13,10 +13,11 @@ import triton.language as tl
 
 from distquant.model.kernels import constant
 from distquant.quant.formats import WeightFormat
-from distquant.quant.scales import candidate_table
+from distquant.quant.numbers import half_step_lookup
+from distquant.quant.scales import candidate_table, largest_multiple
 
 
-def format_arguments(fmt: WeightFormat) -> dict[str, Any]:
+def format_arguments(fmt: WeightFormat, device: torch.device) -> dict[str, Any]:
     """Return what a kernel is told of a format."""
     number = fmt.codes
     return {
@@ -24,7 +25,9 @@ def format_arguments(fmt: WeightFormat) -> dict[str, Any]:
         "largest": float(number.largest),
         "finest": number.finest_step,
         "relative": 0.0 if number.mantissa_bits is None else 2.0**-number.mantissa_bits,
-        "SCALE": fmt.scale,
+        "lookup_ptr": constant(half_step_lookup(number.table), device) if number.table else None,
+        "most_units": float(largest_multiple(fmt)) if fmt.scale_bits else 0.0,
+        "SCALE": "super" if fmt.scale_bits else fmt.scale,
         "ASYMMETRIC": fmt.asymmetric,
     }
 
@@ -54,6 +57,24 @@ def nearest(
 
 
 @triton.jit
+def nearest_code(
+    values: tl.tensor,
+    lowest: tl.tensor,
+    largest: tl.tensor,
+    finest: tl.tensor,
+    relative: tl.tensor,
+    lookup_ptr: tl.tensor,
+) -> tl.tensor:
+    """Round as `nearest` does, or through a number's `half_step_lookup` if it has a table."""
+    if lookup_ptr is not None:
+        half_steps = (tl.minimum(tl.maximum(values, lowest), largest) - lowest) * 2
+        codes = tl.load(lookup_ptr + half_steps.to(tl.int32))
+    else:
+        codes = nearest(values, lowest, largest, finest, relative)
+    return codes
+
+
+@triton.jit
 def ordinal(magnitudes: tl.tensor, finest: tl.tensor, relative: tl.tensor) -> tl.tensor:
     """Count a float format's codes up from zero. The result is a code's bits, without its sign."""
     step = tl.maximum(power_of_two_below(magnitudes) * relative, finest)
@@ -69,6 +90,9 @@ def candidate(
     ratio: tl.tensor,
     steps: tl.tensor,
     global_scale: tl.tensor,
+    scale_unit: tl.tensor,
+    minimum_unit: tl.tensor,
+    most_units: tl.tensor,
     lowest: tl.tensor,
     largest: tl.tensor,
     SCALE: tl.constexpr,
@@ -88,6 +112,19 @@ def candidate(
         )
         scale = tl.div_rn(_e4m3_steps_up(first, steps), global_scale)
         zero_point = tl.zeros_like(scale)
+    elif SCALE == "float16" or SCALE == "super":
+        if ASYMMETRIC:
+            least = tl.minimum(least, 0.0)
+            unclipped = tl.div_rn(greatest - least, largest - lowest)
+            scale = _storable(unclipped * ratio, scale_unit, 1.0, most_units, SCALE)
+            depth = scale * (steps + (largest - lowest) * 0.5) - (least + greatest) * 0.5
+            depth = _storable(depth, minimum_unit, 0.0, most_units, SCALE)
+            zero_point = tl.div_rn(depth, scale) + lowest
+        else:
+            unclipped, negated = _symmetric_scale(least, greatest, lowest, largest, True)
+            scale = _storable(unclipped * ratio, scale_unit, 1.0, most_units, SCALE)
+            scale = tl.where(negated, -scale, scale)
+            zero_point = tl.zeros_like(scale)
     elif ASYMMETRIC:
         least = tl.minimum(least, 0.0)
         greatest = tl.maximum(greatest, 0.0)
@@ -96,13 +133,41 @@ def candidate(
         centred = tl.floor(-0.5 - tl.div_rn(least + greatest, 2 * scale))
         zero_point = tl.minimum(tl.maximum(centred + steps, lowest), largest)
     else:
-        negated = (greatest > -least) & SIGNED
-        below = tl.where(negated, -greatest, least)
-        above = tl.where(negated, -least, greatest)
-        scale = _as_float16(tl.maximum(tl.div_rn(above, largest), tl.div_rn(below, lowest)) * ratio)
+        unclipped, negated = _symmetric_scale(least, greatest, lowest, largest, SIGNED)
+        scale = _as_float16(unclipped * ratio)
         scale = tl.where(peak == 0, 1.0, tl.where(negated, -scale, scale))
         zero_point = tl.zeros_like(scale)
     return scale, zero_point
+
+
+@triton.jit
+def _symmetric_scale(
+    least: tl.tensor,
+    greatest: tl.tensor,
+    lowest: tl.tensor,
+    largest: tl.tensor,
+    SIGNED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    negated = (greatest > -least) & SIGNED
+    below = tl.where(negated, -greatest, least)
+    above = tl.where(negated, -least, greatest)
+    return tl.maximum(tl.div_rn(above, largest), tl.div_rn(below, lowest)), negated
+
+
+@triton.jit
+def _storable(
+    sizes: tl.tensor,
+    unit: tl.tensor,
+    fewest_units: tl.tensor,
+    most_units: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tl.tensor:
+    """Round scales or minimums to whole multiples of a super scale, or else to float16."""
+    if SCALE == "super":
+        stored = nearest(tl.div_rn(sizes, unit), fewest_units, most_units, 1.0, 0.0) * unit
+    else:
+        stored = _as_float16(sizes)
+    return stored
 
 
 @triton.jit

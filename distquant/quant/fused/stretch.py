@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distquant.quant.fused import launch
-from distquant.quant.fused.numbers import candidate, format_arguments, nearest, table_on
+from distquant.quant.fused.numbers import candidate, format_arguments, nearest_code, table_on
 from distquant.quant.stretch import Grid, Rounded
 
 _PROGRAM_VALUES = 4096  # 128 threads hold these, 32 each
@@ -35,6 +35,7 @@ def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
         zero_point = torch.empty_like(scale) if grid.fmt.asymmetric else None
 
     global_scale = grid.global_scale
+    scale_unit, minimum_unit = grid.super_scales or (None, None)
     tried = 1 if table is None else len(table)
     lanes = triton.next_power_of_2(columns) * triton.next_power_of_2(tried)
     block_rows = launch.block(rows, _PROGRAM_VALUES // lanes, (1 << 20) // lanes)
@@ -47,6 +48,8 @@ def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
         scale,
         zero_point,
         None if global_scale is None else global_scale.contiguous(),
+        scale_unit,
+        minimum_unit,
         table,
         feedback,
         *feedback.stride(),
@@ -54,7 +57,7 @@ def round_stretch(weights: Tensor, feedback: Tensor, grid: Grid) -> Rounded:
         rows,
         tile_rows,
         tried,
-        **format_arguments(grid.fmt),
+        **format_arguments(grid.fmt, weights.device),
         SEARCHED=searched,
         SIGNED=grid.signed and grid.fmt.may_have_negative_scales,
         COLUMNS=triton.next_power_of_2(columns),
@@ -73,6 +76,8 @@ def _round_stretch(
     scale_ptr: tl.tensor,
     zero_point_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
+    scale_unit_ptr: tl.tensor,
+    minimum_unit_ptr: tl.tensor,
     table_ptr: tl.tensor,
     feedback_ptr: tl.tensor,
     tile_stride: tl.tensor,
@@ -86,6 +91,8 @@ def _round_stretch(
     largest: tl.tensor,
     finest: tl.tensor,
     relative: tl.tensor,
+    lookup_ptr: tl.tensor,
+    most_units: tl.tensor,
     SCALE: tl.constexpr,
     ASYMMETRIC: tl.constexpr,
     SEARCHED: tl.constexpr,
@@ -108,12 +115,17 @@ def _round_stretch(
     if SEARCHED:
         entry = table_ptr + 2 * tl.minimum(number, candidates - 1)
         global_scale = tl.load(global_scale_ptr + tile) if SCALE == "e4m3" else 1.0
+        scale_unit = 1.0 if scale_unit_ptr is None else tl.load(scale_unit_ptr + row)
+        minimum_unit = 1.0 if minimum_unit_ptr is None else tl.load(minimum_unit_ptr + row)
         scale, zero_point = candidate(
             tl.min(weights, 0, keep_dims=True),
             tl.max(weights, 0, keep_dims=True),
             tl.load(entry),
             tl.load(entry + 1),
             global_scale,
+            scale_unit,
+            minimum_unit,
+            most_units,
             lowest,
             largest,
             SCALE,
@@ -130,7 +142,8 @@ def _round_stretch(
             scale = tl.load(scale_ptr + index * rows + row)
             zero_point = tl.load(zero_point_ptr + index * rows + row) if ASYMMETRIC else 0.0
         value = tl.sum(tl.where(column == index, corrected, 0.0), 0, keep_dims=True)
-        code = nearest(tl.div_rn(value, scale) + zero_point, lowest, largest, finest, relative)
+        scaled = tl.div_rn(value, scale) + zero_point
+        code = nearest_code(scaled, lowest, largest, finest, relative, lookup_ptr)
         error = value - (code - zero_point) * scale
         given = feedback_ptr + index * giver_stride
         corrected += error * tl.load(given + column * taker_stride, column < index, 0.0)
@@ -149,9 +162,8 @@ def _round_stretch(
     else:
         final_scale = tl.load(scale_ptr + place)
         final_zero = tl.load(zero_point_ptr + place) if ASYMMETRIC else 0.0
-    codes = nearest(
-        tl.div_rn(corrected, final_scale) + final_zero, lowest, largest, finest, relative
-    )
+    final_scaled = tl.div_rn(corrected, final_scale) + final_zero
+    codes = nearest_code(final_scaled, lowest, largest, finest, relative, lookup_ptr)
     real = (column < columns) & (lane < rows)
     tl.store(codes_ptr + place, codes, real)
     tl.store(values_ptr + place, (codes - final_zero) * final_scale, real)

@@ -5,12 +5,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import accuracy, against_peers, experts, larger_models, ring, writers
+from benchmarks import accuracy, against_peers, experts, gguf_files, larger_models, ring, writers
 from benchmarks.harness import HERE, Bench
 
 _IN_ORDER = [
     accuracy.accuracy,
     larger_models.larger_models,
+    gguf_files.gguf,
     against_peers.speed,
     against_peers.speed_nvfp4,
     against_peers.speed_w4,
@@ -27,7 +28,7 @@ _IN_ORDER = [
     writers.writers,
 ]
 PARTS = {part.__name__: part for part in _IN_ORDER}
-PARTS_THAT_SCORE = {"accuracy", "larger_models", "eval_memory", "sweep", "idle_experts"}
+PARTS_THAT_SCORE = {"accuracy", "larger_models", "gguf", "eval_memory", "sweep", "idle_experts"}
 DATA_FOLDER = HERE.parent.parent / "shared/data"
 
 

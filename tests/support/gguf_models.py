@@ -22,7 +22,7 @@ _TABLED = {**_WIDE, "num_hidden_layers": 2, "head_dim": 32}
 _GEMMA = {**_TABLED, "query_pre_attn_scalar": 32, "num_hidden_layers": 3}
 _EXPERTS = {**_WIDE, "moe_intermediate_size": 256}
 _ROUTER = {**_EXPERTS, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 0}
-_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_HYBRID = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

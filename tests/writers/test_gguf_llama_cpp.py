@@ -16,6 +16,8 @@ import torch
 from gguf import GGUFReader, GGUFValueType
 from gguf_models import AWKWARD_TEXT, CASES, TOKENIZER_KINDS
 from helpers import SMOL, distquant, simulated_logits, stored_result
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import distquant as api
@@ -175,7 +177,10 @@ def test_float_tensors_equal_the_converters(case, converted, export):
     rope_tensors = {name for name in ours if name.startswith("rope_")}
     assert ours.keys() - rope_tensors == theirs.keys() - rope_tensors
     for name in ours.keys() - rope_tensors:
-        assert np.array_equal(ours[name].data.squeeze(), theirs[name].data.squeeze()), name
+        values = theirs[name].data.squeeze()
+        # It drops the rows that pad Gemma 3's vocabulary.
+        rows = len(values) if case.startswith("gemma3") and name == "token_embd.weight" else None
+        assert np.array_equal(ours[name].data.squeeze()[:rows], values), name
 
     our_values = single_values(file)
     for key, value in single_values(converted[case]).items():
@@ -221,13 +226,13 @@ def test_our_importance_is_llama_imatrixs(case, export, model_of, tmp_path):
     text = " ".join(models.TEXTS)[:2500]
     (tmp_path / "text.txt").write_text(text)
     tokenizer = AutoTokenizer.from_pretrained(model_of(case))
-    rows = torch.tensor(tokenizer.encode(text)[:512]).view(2, 256)
+    rows = torch.tensor(tokenizer.encode(text)[:512]).view(4, 128)
     if case == "llama":  # llama.cpp starts each chunk with the token that this tokenizer adds.
         rows[:, 0] = tokenizer.bos_token_id
     job = api.quantize(
-        model_of(case), out=tmp_path / "run", export="imatrix", data=rows.tolist(), seq_len=256
+        model_of(case), out=tmp_path / "run", export="imatrix", data=rows.tolist(), seq_len=128
     )
-    chunks = ("-c", 256, "-b", 256, "--chunks", 2, "--no-ppl", "-t", 1)
+    chunks = ("-c", 128, "-b", 128, "--chunks", 4, "--no-ppl", "-t", 1)
     files = ("-f", tmp_path / "text.txt", "-o", tmp_path / "theirs.gguf")
     llama_cpp.run("llama-imatrix", "-m", export(case, "float")[0], *files, *chunks)
 
@@ -247,7 +252,7 @@ def test_our_importance_is_llama_imatrixs(case, export, model_of, tmp_path):
         # We measure the experts' shared input once for all, and DeepSeek's latent before attention.
         if not re.search("(gate|up)_exps|attn_v_b", name):
             error = (ours[name].flatten() - theirs[name].flatten()).norm() / theirs[name].norm()
-            assert error < (0.2 if "_exps" in name else 0.05), name
+            assert error < (0.1 if "_exps" in name else 0.02), name
 
 
 @pytest.mark.parametrize(
@@ -271,7 +276,9 @@ def test_smollm2_answers_a_chat_through_the_printed_command(tmp_path):
     summary = distquant("quantize", name, "--out", tmp_path, "--export", "gguf:Q8_0").out
     _, *arguments = shlex.split(re.search(r"llama\.cpp: (.*)", summary)[1])
     tokenizer = AutoTokenizer.from_pretrained(name)
-    assert llama_cpp.tokens(arguments[-1], AWKWARD_TEXT, tmp_path) == tokenizer.encode(AWKWARD_TEXT)
+    # transformers 5 leaves out a step of this tokenizer's file, which sets digits apart.
+    published = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).encode(AWKWARD_TEXT)
+    assert llama_cpp.tokens(arguments[-1], AWKWARD_TEXT, tmp_path) == published.ids
 
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     with llama_cpp.serving(arguments) as post:

@@ -122,7 +122,7 @@ class ModelReader:
             if pieces[0].linears:
                 yield from self._matrices(pieces, packed)
             else:
-                stored = [_floats(self._tensor(piece), ...) for piece in pieces]
+                stored = [_floats(self._tensor(piece), ...).view(piece.shape) for piece in pieces]
                 small_tensors[origin] = join(pieces, stored)
         yield from self._source.arch.block(index).by_role(small_tensors).items()
 
@@ -148,7 +148,7 @@ class ModelReader:
         tensor = self._tensors[piece.name]
         shape = shape_of(tensor)
         may_lack_rows = piece.name in (_EMBEDDING, _HEAD) and shape[1:] == piece.shape[1:]
-        if may_lack_rows and 0.99 * piece.shape[0] < shape[0] < piece.shape[0]:
+        if may_lack_rows and 0.9 * piece.shape[0] < shape[0] < piece.shape[0]:
             return tensor
         if _without_ones(shape) != _without_ones(piece.shape):
             raise self._mismatch(

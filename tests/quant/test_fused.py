@@ -29,7 +29,7 @@ from distquant.quant.numbers import NUMBERS
 from distquant.quant.observers import ExpertObserver, Positions, SiteObserver
 from distquant.quant.rounder import searched_weight
 from distquant.quant.rounding import absmax, decode, global_scale_for, unclipped_scales
-from distquant.quant.scales import GLOBAL_ROOM, group_costs
+from distquant.quant.scales import GLOBAL_ROOM, SuperScales, group_costs, super_scales_for
 from distquant.quant.stretch import Grid
 from tools.real_blocks import real_blocks
 
@@ -48,6 +48,10 @@ SEARCHED = {
     "int4 with zero points": WeightFormat("int4", "group", 32, True, whole_zero_points=True),
     "int4 in groups of 128": WeightFormat("int4", "group", 128),
     "int4 in groups of 24": WeightFormat("int4", "group", 24),
+    **{
+        name: formats.GGML_TYPES[name]
+        for name in ("q5_1", "iq4_nl", "iq4_xs", "q4_k", "q3_k", "q2_k")
+    },
 }
 # These formats' scales are computed beforehand.
 GIVEN = {
@@ -60,6 +64,10 @@ GIVEN = {
 }
 FORMATS = SEARCHED | GIVEN
 WIDTH = 384  # Every group size above divides this.
+
+
+def width_for(fmt):
+    return 512 if fmt.scale_bits else WIDTH
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +121,8 @@ def grid_for(weight, fmt, signed=False):
     global_scale = None
     if fmt.has_global_scale:
         global_scale = global_scale_for(absmax(weight, (-2, -1)), GLOBAL_ROOM)
-    return Grid(fmt, global_scale=global_scale, signed=signed)
+    super_scales = super_scales_for(weight, fmt)
+    return Grid(fmt, global_scale=global_scale, signed=signed, super_scales=super_scales)
 
 
 def test_these_formats_have_every_number():
@@ -126,7 +135,7 @@ def round_one_stretch(fmt):
     The first three rows are made into edge cases.
     """
     weight, inputs, _ = real_layer()
-    weight = weight[:, :WIDTH].clone()
+    weight = weight[:, : width_for(fmt)].clone()
     weight[0] = 0
     weight[1] *= 1e-4  # This row's scales are subnormal, in float16 and in E4M3.
     weight[2] = weight[2].abs()
@@ -138,6 +147,9 @@ def round_one_stretch(fmt):
         grid = replace(grid, scale=grid.scale[:, :groups])
     if grid.zero_point is not None:
         grid = replace(grid, zero_point=grid.zero_point[:, :groups])
+    if grid.super_scales is not None:
+        units = [unit[:, :1] for unit in grid.super_scales if unit is not None]
+        grid = replace(grid, super_scales=SuperScales(*units))
 
     hessian = inputs[:, :columns].T @ inputs[:, :columns]
     feedback = ColumnFeedback.of(hessian, None, columns)
@@ -190,10 +202,10 @@ def test_a_whole_matrix_has_the_references_error(compute, name, has_experts):
 def round_groups_to_nearest(fmt, dtype, has_experts):
     """Round 150 rows with searched scales, and return the stored bytes, scales and values."""
     weight, inputs, _ = real_layer()
-    weight = weight[:150, :WIDTH].to(dtype, copy=True)
+    weight = weight[:150, : width_for(fmt)].to(dtype, copy=True)
     weight[0] = 0
     weight[1] *= 1e-4
-    inputs = inputs[:256, :WIDTH]
+    inputs = inputs[:256, : width_for(fmt)]
     if has_experts:
         # Some models store their experts transposed, so these rows are not contiguous.
         weight = torch.stack([weight, -3 * weight.flip(1)]).mT.contiguous().mT
@@ -202,6 +214,8 @@ def round_groups_to_nearest(fmt, dtype, has_experts):
     # The float16 cases also stand for a job with no calibration.
     costs = None if dtype == torch.float16 else group_costs(inputs.square().mean(-2), inputs, fmt)
     rounded = searched_weight(weight, fmt, costs, grid_for(weight, fmt).global_scale)
+    if fmt.ggml_type:
+        return rounded.stored, rounded.floats()
     assert rounded.kind == (fmt.number if fmt.codes.bits == 4 else "codes")
     return rounded.stored, rounded.scale, rounded.floats()
 

@@ -21,6 +21,7 @@ from distquant.quant.fused.groups import round_groups
 from distquant.quant.fused.hessian import add_products
 from distquant.quant.fused.statistics import add_statistics
 from distquant.quant.fused.stretch import round_stretch
+from distquant.quant.scales import super_scales_for
 from distquant.quant.stretch import Grid
 
 SHARED_MEMORY = 99 * 1024  # A program gets at most this many bytes on an A10 or an L4.
@@ -30,6 +31,8 @@ SEARCHED = {
     "mxfp4": formats.MXFP4.weight,
     "w3": formats.W3.weight,
     "groups of 128": WeightFormat("int4", "group", 128),
+    "q2_k": formats.GGML_TYPES["q2_k"],
+    "iq4_xs": formats.GGML_TYPES["iq4_xs"],
 }
 
 
@@ -38,7 +41,8 @@ def launch_stretch(fmt):
     weights = torch.empty(columns, 64, 64)
     if fmt.searched:
         global_scale = torch.ones(64) if fmt.has_global_scale else None
-        grid = Grid(fmt, global_scale=global_scale, signed=True)
+        super_scales = super_scales_for(torch.ones(4096, 256), fmt)
+        grid = Grid(fmt, global_scale=global_scale, signed=True, super_scales=super_scales)
     else:
         zero_point = torch.empty_like(weights) if fmt.asymmetric else None
         grid = Grid(fmt, torch.empty_like(weights), zero_point)
@@ -48,7 +52,8 @@ def launch_stretch(fmt):
 def launch_groups(fmt):
     costs = torch.empty(256 // fmt.group_size, fmt.group_size, fmt.group_size).mT
     global_scale = torch.ones(1) if fmt.has_global_scale else None
-    round_groups(torch.empty(64, 256), fmt, costs, global_scale)
+    weight = torch.ones(64, 256)
+    round_groups(weight, fmt, costs, global_scale, super_scales_for(weight, fmt))
 
 
 def launch_statistics(experts):

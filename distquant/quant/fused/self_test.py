@@ -15,17 +15,17 @@ from distquant.errors import first_line
 from distquant.quant import fused
 from distquant.quant.batches import make_batches
 from distquant.quant.feedback import ColumnFeedback
-from distquant.quant.formats import FP8_DYNAMIC, NVFP4, W4, WeightFormat
-from distquant.quant.gptq import gptq_codes
+from distquant.quant.formats import FP8_DYNAMIC, GGML_TYPES, NVFP4, W4, WeightFormat
 from distquant.quant.hessian import Hessian
 from distquant.quant.observers import Positions, SiteObserver
-from distquant.quant.rounder import searched_weight
-from distquant.quant.rounding import absmax, decode, global_scale_for, unclipped_scales
+from distquant.quant.plan import FLOAT_PLAN
+from distquant.quant.rounder import gptq_weight, searched_weight
+from distquant.quant.rounding import absmax, global_scale_for
 from distquant.quant.scales import GLOBAL_ROOM, group_costs
-from distquant.quant.stretch import Grid
 
 _ROWS = 96
 _COLUMNS = 64
+_WIDE_COLUMNS = 256  # Scales of two levels need this many.
 _TOKENS = 80
 # A near tie may be rounded either way, and GPTQ then takes another path for the rest of that row.
 _ROWS_THAT_MAY_DIFFER = 0.05
@@ -51,6 +51,8 @@ def _first_problem(device: torch.device) -> str:
     weight = torch.randn(_ROWS, _COLUMNS, generator=generator)
     inputs = inputs.to(device, torch.bfloat16)
     weight = weight.to(device, torch.bfloat16)
+    wide = weight.view(-1, _WIDE_COLUMNS)
+    wide_inputs = inputs.view(-1, _WIDE_COLUMNS)
 
     # Each check gives a matrix, whose rows must be this close with and without the kernel.
     checks: dict[str, tuple[Callable[[], Tensor], float]] = {
@@ -58,6 +60,8 @@ def _first_problem(device: torch.device) -> str:
         "Hessians": (partial(_hessian, inputs), 1e-2),
         "4-bit groups": (partial(_nearest, weight, inputs, W4.weight), 1e-5),
         "GPTQ in NVFP4": (partial(_gptq, weight, inputs, NVFP4.weight), 1e-5),
+        "llama.cpp's IQ4_XS": (partial(_nearest, wide, wide_inputs, GGML_TYPES["iq4_xs"]), 1e-5),
+        "GPTQ in llama.cpp's Q4_K": (partial(_gptq, wide, wide_inputs, GGML_TYPES["q4_k"]), 1e-5),
         "GPTQ in FP8": (partial(_gptq, weight, inputs, FP8_DYNAMIC.weight), 1e-5),
     }
     for name, (compute, tolerance) in checks.items():
@@ -100,8 +104,5 @@ def _nearest(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor
 def _gptq(weight: Tensor, inputs: Tensor, fmt: WeightFormat | None) -> Tensor:
     assert fmt is not None
     columns = ColumnFeedback.of(inputs.float().T @ inputs.float(), None, fmt.group_size)
-    if fmt.searched:
-        grid = Grid(fmt, global_scale=global_scale_for(absmax(weight), GLOBAL_ROOM))
-    else:
-        grid = Grid(fmt, *unclipped_scales(weight, fmt))
-    return decode(*gptq_codes(weight, grid, columns))
+    global_scale = global_scale_for(absmax(weight), GLOBAL_ROOM) if fmt.has_global_scale else None
+    return gptq_weight(weight, fmt, FLOAT_PLAN, None, global_scale, columns).floats()

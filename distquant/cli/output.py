@@ -29,6 +29,7 @@ def render_outcome(config: Any, outcome: Outcome) -> str:
 def as_text(config: Any, outcome: Outcome) -> str:
     """Describe a command's outcome for a person to read. The config's class names the command."""
     from distquant.cli import summary
+    from distquant.cli.scores import describe_checkpoints, describe_scores
     from distquant.evaluation import checkpoints
     from distquant.evaluation.report.tables import terminal_table
 
@@ -43,10 +44,10 @@ def as_text(config: Any, outcome: Outcome) -> str:
             wrote = f"Wrote results.csv, the tables, the charts and report.html in {config.out}"
             return f"{terminal_table(result)}\n\n{wrote}"
         case EvalConfig() if config.reference:
-            return summary.describe_checkpoints(result, checkpoints.report_folder(config))
+            return describe_checkpoints(result, checkpoints.report_folder(config))
         case EvalConfig():
             are_trials = isinstance(result, list)
-            blocks = [summary.describe_scores(scores, are_trials) for scores in outcome.scores]
+            blocks = [describe_scores(scores, are_trials) for scores in outcome.scores]
             return "\n".join(blocks)
         case ReportConfig():
             return f"Wrote {result}"

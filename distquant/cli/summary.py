@@ -12,16 +12,13 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base import folders
-from distquant.base.columns import align_columns
 from distquant.base.files import folder_bytes
 from distquant.base.paths import CALIBRATION
-from distquant.evaluation.checkpoints import CheckpointScores
-from distquant.evaluation.report.tables import plus_minus
+from distquant.cli.scores import describe_scores
 from distquant.evaluation.runs import Scores
 from distquant.model.side_files import uncopied_entries
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
-from distquant.quant.figures import Figures
 from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import Run
@@ -232,72 +229,6 @@ def _sites_never_smoothed(result: Result) -> list[str]:
             if smoothing != "none" and not smooths(site, layout, result.plan, index):
                 descriptions.append(f"{site.title} ({_WHY_NOT_SMOOTHED[smoothing]})")
     return list(dict.fromkeys(descriptions))
-
-
-def describe_scores(scores: Scores, is_trial: bool = False) -> str:
-    """Describe one quantized model's scores on one text, beside the float model's."""
-    name = scores.result if is_trial else scores.recipe
-    title = f"{name}, on {scores.windows} windows of {scores.seq_len} tokens"
-    if scores.export:
-        title += f", from the files of {scores.export}"
-    if scores.calibration_overlap:
-        title += f". Not held out: {scores.calibration_overlap.describe()}"
-
-    if scores.decode is None:
-        return "\n".join([title, *_figure_lines(scores)])
-    lines = [
-        title,
-        "Prefill, with one input scale for a whole window:",
-        *_figure_lines(scores),
-        "Decode, with one input scale for each token:",
-        *_figure_lines(scores.decode),
-    ]
-    return "\n".join(lines)
-
-
-def _figure_lines(figures: Figures) -> list[str]:
-    change = figures.perplexity / figures.float_perplexity - 1
-    return [
-        f"  Perplexity, float      {figures.float_perplexity:.3f}",
-        f"  Perplexity, quantized  {figures.perplexity:.3f} ({change:+.2%})",
-        f"  KL from float          {figures.kl:.4f}",
-        f"  Top-1 agreement        {figures.top1_agreement:.1%}",
-    ]
-
-
-def describe_checkpoints(rows: list[CheckpointScores], report_folder: Path | None) -> str:
-    """Return the table of `eval --reference`, which has one row for each checkpoint."""
-    difference = "KL minus the first folder's"
-    table = [["folder", "formats", "KL", difference, "perplexity", "top-1 agreement", "size"]]
-    for row in rows:
-        cells = [
-            row.folder,
-            row.formats,
-            plus_minus(row.kl, row.kl_stderr),
-            _kl_difference(row),
-            f"{row.perplexity:.3f}",
-            f"{row.top1_agreement:.1%}",
-            decimal(row.size_bytes),
-        ]
-        table.append(cells)
-
-    first = rows[0]
-    title = (
-        f"On {first.windows} windows of {first.seq_len} tokens, "
-        f"where the float perplexity is {first.float_perplexity:.3f}"
-    )
-    lines = [title, *align_columns(table)]
-    if report_folder:
-        lines.append(f"Wrote {report_folder}/report.html")
-    return "\n".join(lines)
-
-
-def _kl_difference(row: CheckpointScores) -> str:
-    """Format a checkpoint's KL minus the first checkpoint's, with its sign and standard error."""
-    if row.kl_difference is None:
-        return "-"
-    sign = "+" if row.kl_difference >= 0 else ""
-    return sign + plus_minus(row.kl_difference, row.kl_difference_stderr)
 
 
 class _ArgumentPath(PosixPath):

@@ -12,7 +12,9 @@ from distquant.base.paths import is_url
 from distquant.config.groups import CACHE_DIR_HELP
 from distquant.config.groups import CALIBRATION_OPTIONS as CALIBRATION_OPTIONS
 from distquant.config.groups import DataOptions as DataOptions
+from distquant.config.groups import EvalOptions as EvalOptions
 from distquant.config.groups import EvalText as EvalText
+from distquant.config.groups import GateOptions as GateOptions
 from distquant.config.groups import LayoutOptions as LayoutOptions
 from distquant.config.groups import NumberOptions as NumberOptions
 from distquant.config.groups import PluginOptions as PluginOptions
@@ -29,21 +31,21 @@ from distquant.config.options import (
     section,
     switch,
 )
+from distquant.config.values import MAX_TEXTS as MAX_TEXTS
 from distquant.config.values import TARGETS as TARGETS
 from distquant.config.values import DataSource as DataSource
-from distquant.config.values import parse_part, parse_positive, parse_target
+from distquant.config.values import parse_part, parse_target
 from distquant.errors import UserError
 
 MAX_TRIALS = 10_000
-MAX_TEXTS = 100
 MAX_SWEPT_SOURCES = 50_000  # This counts the sources of all of a sweep's trials.
-NOT_FOR_SWEEPS = ("max_kl", "json")
+NOT_FOR_SWEEPS = (*(spec.name for spec in fields(GateOptions)), "json")
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _TARGET_NAMES = ", ".join(TARGETS)
 # These options change no trial's result, so a grid may not vary them.
 _NOT_FOR_GRIDS = {
-    *("out", "dry_run", "overwrite", "eval", "max_kl", "json", "plugin"),
+    *("out", "dry_run", "overwrite", "eval", "plugin", *NOT_FOR_SWEEPS),
     *(spec.name for spec in fields(WorkerOptions)),
 }
 
@@ -54,14 +56,8 @@ _REMOTE_CODE_HELP = "let the tokenizer code in the model's repository run"
 _OVERWRITE_EXPORT_HELP = "replace an export that was made with other settings"
 
 
-def _max_kl() -> Any:
-    """Declare the option `--max-kl`."""
-    return option(
-        None,
-        parse_positive,
-        "X",
-        "exit with status 3 if the KL divergence from the float model is over X",
-    )
+def _parse_eval_options(keys: dict[str, Any]) -> EvalOptions:
+    return parse_options(EvalOptions, keys, {})
 
 
 def _parse_eval_text(keys: dict[str, Any]) -> EvalText:
@@ -69,7 +65,9 @@ def _parse_eval_text(keys: dict[str, Any]) -> EvalText:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeConfig(PluginOptions, DataOptions, NumberOptions, WorkerOptions, LayoutOptions):
+class QuantizeConfig(
+    PluginOptions, DataOptions, NumberOptions, GateOptions, WorkerOptions, LayoutOptions
+):
     """Calibrate a model, quantize it and export it."""
 
     model: str = option(MISSING, path_or_url, "MODEL", _MODEL_HELP, positional=True)
@@ -95,13 +93,12 @@ class QuantizeConfig(PluginOptions, DataOptions, NumberOptions, WorkerOptions, L
         _DTYPES,
         "compute in this type, and keep float tensors in it; auto takes the checkpoint's type",
     )
-    eval: EvalText | None = section(
+    eval: EvalOptions | None = section(
         None,
-        _parse_eval_text,
-        "score each export on the text that these options of `eval` choose, such as "
+        _parse_eval_options,
+        "score each export on the texts and tasks that these options of `eval` choose, such as "
         "data=test.jsonl; repeat for each option",
     )
-    max_kl: float | None = _max_kl()
     json: bool = switch(_JSON_HELP)
     dry_run: bool = switch("print what the job would need and do, without running it")
     overwrite: bool = switch("replace work in the run folder that was made with other settings")
@@ -211,7 +208,7 @@ class SweepConfig(QuantizeConfig):
     def __post_init__(self) -> None:
         if any(getattr(self, name) for name in NOT_FOR_SWEEPS):
             raise UserError(
-                "A sweep has no gate, and writes results.json. Drop --max-kl and --json."
+                "A sweep has no gate, and writes results.json. Drop its limits and --json."
             )
         if not self.model and any("model" not in grid for grid in self.grid):
             raise UserError("The sweep has no model. Set `model` in the config, or in its grid.")
@@ -276,7 +273,7 @@ class ReportConfig(RunOptions, WorkerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(RunOptions, EvalText, WorkerOptions):
+class EvalConfig(RunOptions, EvalOptions, GateOptions, WorkerOptions):
     """Score a run's quantized model, or any tool's checkpoints, against the float model."""
 
     others: tuple[str, ...] = option(
@@ -302,7 +299,6 @@ class EvalConfig(RunOptions, EvalText, WorkerOptions):
         "DIR",
         "with --reference, write a report here (default: distquant-eval, for several checkpoints)",
     )
-    max_kl: float | None = _max_kl()
     recipe: str | None = option(
         None, str.lower, "NAME", "score this recipe or export, if the folder holds several"
     )

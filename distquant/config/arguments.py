@@ -72,9 +72,9 @@ def _merge_eval_keys(pairs: list[str], file_section: Any) -> dict[str, Any]:
         typed_key, equals, value = pair.partition("=")
         if not equals:
             raise UserError(f"--eval can't be {pair!r}: give KEY=VALUE, such as data=test.jsonl.")
-        # As with the flags themselves, `data` is repeated to mix, and otherwise the last one wins.
+        # As with the flags themselves, some keys are repeated, and otherwise the last one wins.
         key = key_name(typed_key)
-        if key == "data":
+        if key in ("data", "text", "tasks"):
             keys.setdefault(key, []).append(value)
         else:
             keys[key] = value
@@ -143,14 +143,14 @@ def _spell_value(value: Any) -> list[str]:
 def _spell_section(section: Any) -> list[str]:
     """Return `KEY=VALUE` for each of a section's options that is not at its default.
 
-    `data` is always given, so that a section of defaults is not taken for an absent one.
+    One key is always given, so that a section of defaults is not taken for an absent one.
     """
     pairs = []
     for spec in fields(section):
         value = getattr(section, spec.name)
-        if spec.name == "data" or value != spec.default:
+        if value != spec.default:
             pairs += [f"{spec.name}={text}" for text in _spell_value(value)]
-    return pairs
+    return pairs or [f"samples={section.samples}"]
 
 
 def _has_flag(spec: Field[Any]) -> bool:
@@ -234,6 +234,11 @@ def _add_option(group: Any, spec: Field[Any]) -> None:
         # Even a required argument may be absent here, since the config file may give it.
         count = "*" if metadata.get("repeated") else "?"
         group.add_argument(spec.name, nargs=count, metavar=metadata["metavar"], help=help_text)
+    elif metadata.get("several"):
+        metavar = metadata["metavar"]
+        group.add_argument(
+            spelling(spec), action="extend", nargs="+", metavar=metavar, help=help_text
+        )
     elif metadata.get("switch"):
         group.add_argument(spelling(spec), action="store_const", const="true", help=help_text)
     else:

@@ -1,18 +1,23 @@
 """The groups of options that several commands share."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeVar
 
 from distquant.config.options import choice, integer, local_path, option, switch
 from distquant.config.plugins import parse_plugin
 from distquant.config.values import (
     DataSource,
+    OwnText,
     data_option,
     parse_alpha,
     parse_bits,
     parse_layers,
+    parse_own_texts,
+    parse_positive,
     parse_seconds,
+    parse_share,
     parse_size,
+    parse_tasks,
     ray_address,
 )
 from distquant.quant.formats import GROUP_SIZE
@@ -61,6 +66,73 @@ class EvalText(DataOptions):
     data: str | tuple[DataSource, ...] = data_option("wikitext", "score")
     samples: int = option(64, integer(1, _MILLION), "N", "score N windows of the text")
     seq_len: int = option(512, integer(2, _MILLION), "N", "put N tokens in each window")
+    all_tokens: bool = switch("score all of a chat's tokens, and not only the assistant's replies")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(EvalText):
+    """The options that choose all the texts and tasks to score a model on."""
+
+    data: str | tuple[DataSource, ...] | None = data_option(  # type: ignore[assignment]
+        None, "score", " (default: wikitext, unless --text or --tasks is given)"
+    )
+    text: tuple[OwnText, ...] = option(
+        (),
+        parse_own_texts,
+        "NAME|PATH[,max_kl=X]",
+        "score on this text too, with a row and any limits, samples or seq_len of its own; repeat "
+        "for several",
+        repeated=True,
+        parses_structure=True,
+    )
+    tasks: tuple[str, ...] = option(
+        (),
+        parse_tasks,
+        "NAME|FILE",
+        "give both models' accuracy on these tasks of lm-evaluation-harness, or of your own",
+        repeated=True,
+        several=True,
+        parses_structure=True,
+    )
+    task_samples: int | None = option(
+        None, integer(1, _MILLION), "N", "ask only the first N questions of each task"
+    )
+    shots: int | None = option(
+        None, integer(0, 1000), "N", "put N examples before each question (default: the task's)"
+    )
+
+    def named_texts(self) -> list[EvalText]:
+        """Return the options of the text of --data, if that is given, and then of each --text."""
+        shared = group(self, EvalText)
+        texts = [shared] if self.data else []
+        for text in self.text:
+            own = {key: value for key, value in vars(text).items() if key in vars(shared) and value}
+            texts.append(replace(shared, **own))
+        return texts
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions:
+    """The limits that a model's scores are held to."""
+
+    max_kl: float | None = option(
+        None,
+        parse_positive,
+        "X",
+        "exit with status 3 if the KL divergence from the float model is over X",
+    )
+    max_p99_kl: float | None = option(
+        None,
+        parse_positive,
+        "X",
+        "exit with status 3 if the tokens' 99th percentile of KL is over X",
+    )
+    min_recovery: float | None = option(
+        None,
+        parse_share,
+        "X",
+        "exit with status 3 if a task's accuracy is under X times the float model's, such as 0.99",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,15 +21,18 @@ ConfigT = TypeVar("ConfigT")
 
 # A script that fills in a config may leave a key blank. For these keys, taking the default would
 # silently drop a check, or use another text or model.
-_MUST_NOT_BE_BLANK = ("max_kl", "max_size", "eval", "data", "revision")
+_MUST_NOT_BE_BLANK = (
+    *("max_kl", "max_p99_kl", "min_recovery", "max_size"),
+    *("eval", "data", "text", "tasks", "revision"),
+)
 
 
 def option(default: Any, parse: Callable[[Any], Any], metavar: str, help: str, **extra: Any) -> Any:
     """Declare a dataclass field that is also a flag and a config key.
 
     A `default` of MISSING makes the option required. `extra` may mark it as `positional` or
-    `repeated`, or as `parses_structure`. Then `parse` gets the whole value, with any lists and
-    mappings in it, instead of one piece of text at a time.
+    `repeated`, as a flag that takes `several` values, or as `parses_structure`. Then `parse` gets
+    the whole value, with any lists and mappings in it, instead of one piece of text at a time.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help, **extra}
     return field(default=default, metadata=metadata)

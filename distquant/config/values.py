@@ -1,11 +1,20 @@
 """Parsers for what a user types as an option's value: sizes, targets, patterns and data sources."""
 
 import re
+from collections.abc import Collection
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from distquant.config.files import key_name
-from distquant.config.options import data_path, one_of, option, parse_options, spelled_name
+from distquant.config.options import (
+    data_path,
+    integer,
+    one_of,
+    option,
+    parse_options,
+    path,
+    spelled_name,
+)
 from distquant.errors import UserError
 from distquant.quant.plan import RECIPES
 
@@ -26,6 +35,8 @@ TARGETS = {
 
 MAX_SOURCES = 1000
 MAX_PATTERNS = 1000
+MAX_TEXTS = 100
+MAX_TASKS = 1000
 
 _SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>i?)b?|b?)")
 _PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -45,6 +56,15 @@ def parse_alpha(text: str) -> float | str:
     if not (_is_plain_number(text) and float(text) <= 1):
         raise ValueError("give auto, or a number from 0 to 1 such as 0.5")
     return float(text)
+
+
+def parse_share(text: str) -> float:
+    """Parse a share above 0 and up to 1, which may also be typed as a percentage."""
+    number = text.removesuffix("%").strip()
+    share = float(number) / (100 if "%" in text else 1) if _is_plain_number(number) else 0
+    if not 0 < share <= 1:
+        raise ValueError("give a share up to 1, such as 0.99 or 99%")
+    return share
 
 
 def parse_seconds(text: str) -> float:
@@ -155,7 +175,7 @@ class DataSource:
 SOURCE_KEYS = tuple(spec.name for spec in fields(DataSource))
 
 
-def source_keys(text: str) -> dict[str, Any]:
+def source_keys(text: str, known: Collection[str] = SOURCE_KEYS) -> dict[str, Any]:
     """Split `NAME,weight=3,split=test` into its keys, with NAME as `data`.
 
     Settings are taken from the end. A comma that starts no new setting belongs to the name.
@@ -166,7 +186,7 @@ def source_keys(text: str) -> dict[str, Any]:
         before, _, setting = name.rpartition(",")
         typed_key, equals, value = setting.partition("=")
         key = key_name(typed_key)
-        if not equals or key not in SOURCE_KEYS or key == "data" or key in settings:
+        if not equals or key not in known or key == "data" or key in settings:
             break
         settings[key] = value
         name = before
@@ -198,11 +218,56 @@ def _parse_source(entry: Any) -> DataSource:
         raise UserError(str(error).replace("--weight", "A source's `weight`", 1)) from None
 
 
-def data_option(default: str, verb: str) -> Any:
+@dataclass(frozen=True, kw_only=True)
+class OwnText:
+    """A test text with a row of its own. What it leaves unset comes from the command's options."""
+
+    data: str = option(MISSING, data_path, "NAME|PATH", "the hub data set, file or folder to read")
+    split: str | None = option(None, str, "NAME", "the text's own --split")
+    data_config: str | None = option(None, str, "NAME", "the text's own --data-config")
+    column: str | None = option(None, str, "NAME", "the text's own --column")
+    samples: int | None = option(None, integer(1, 10**6), "N", "the text's own --samples")
+    seq_len: int | None = option(None, integer(2, 10**6), "N", "the text's own --seq-len")
+    max_kl: float | None = option(None, parse_positive, "X", "the text's own --max-kl")
+    max_p99_kl: float | None = option(None, parse_positive, "X", "the text's own --max-p99-kl")
+
+    def __str__(self) -> str:
+        """Spell the text as it is typed after --text."""
+        settings = {key: value for key, value in vars(self).items() if value and key != "data"}
+        return ",".join([self.data, *(f"{key}={value}" for key, value in settings.items())])
+
+
+def parse_own_texts(given: Any) -> tuple[OwnText, ...]:
+    """Parse the values of `--text`. Each is `NAME,max_kl=0.05`, or a mapping of the same keys."""
+    entries = given if isinstance(given, list) else [given]
+    if len(entries) > MAX_TEXTS:
+        raise UserError(f"`text` has {len(entries):,} texts. Give {MAX_TEXTS} at most.")
+    known = [spec.name for spec in fields(OwnText)]
+    texts = []
+    for entry in entries:
+        keys = source_keys(entry, known) if isinstance(entry, str) else entry
+        if not (isinstance(keys, dict) and "data" in keys):
+            raise UserError("Each `text` is a name, or keys such as {data: NAME, max_kl: 0.05}.")
+        texts.append(parse_options(OwnText, keys, {}))
+    return tuple(texts)
+
+
+def parse_tasks(given: Any) -> tuple[str, ...]:
+    """Parse the values of `--tasks`. As in lm-eval, commas may separate the names too."""
+    entries = given if isinstance(given, list) else [given]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise UserError("`tasks` is a list of lm-eval's names, or of paths to tasks' YAML files.")
+    names = [path(name.strip()) for entry in entries for name in entry.split(",") if name.strip()]
+    if entries and not 0 < len(names) <= MAX_TASKS:
+        raise UserError(f"`tasks` has {len(names):,} names. Give from 1 to {MAX_TASKS:,}.")
+    return tuple(dict.fromkeys(names))
+
+
+def data_option(default: str | None, verb: str, default_help: str = "") -> Any:
     """Declare the option `--data`. Its help opens with `verb`, which says what the text is for."""
     help_text = (
         f"{verb} on this text: a file, a folder, a hub data set, or one of cnn_dailymail, pileval "
-        "and wikitext; repeat to mix several"
+        "and wikitext; repeat to mix several" + default_help
     )
     metavar = "NAME|PATH[,weight=W]"
     return option(default, _parse_data, metavar, help_text, repeated=True, parses_structure=True)

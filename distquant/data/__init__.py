@@ -9,6 +9,7 @@ The `datasets` package is imported only to read from the hub, since a compute no
 
 from distquant.data.sources import (
     Texts,
+    absolute,
     check_sources,
     is_local,
     is_on_the_hub,
@@ -21,6 +22,7 @@ from distquant.data.tokens import calibration_rows, evaluation_windows
 
 __all__ = [
     "Texts",
+    "absolute",
     "calibration_rows",
     "check_sources",
     "evaluation_windows",

@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import cycle, product
 from typing import Any
 
+from distquant.data import replies
 from distquant.data.columns import (
     MAX_DEPTH,
     Chat,
@@ -48,9 +49,14 @@ _FIXED_DATE = datetime(2025, 1, 1)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
-def render(chat: Chat, tokenizer: Any, warn: Warn) -> str:
-    """Return the chat's text with its special tokens, or "" if every message is blank."""
+def render(chat: Chat, tokenizer: Any, warn: Warn, marks_replies: bool = False) -> str:
+    """Return the chat's text with its special tokens, or "" if every message is blank.
+
+    With `marks_replies`, the text also has the marks of `replies.py`.
+    """
     messages = _standard_messages(chat, warn)
+    if marks_replies:
+        messages = [replies.with_marks(message) for message in messages]
     if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         return ""
 

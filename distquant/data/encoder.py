@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from typing import Any
 
-from distquant.data import chat
+from distquant.data import chat, replies
 from distquant.data.columns import Chat, Content, TokenIds, as_list
 from distquant.errors import UserError
 
@@ -39,6 +39,37 @@ class Encoder:
             is_templated = bool(getattr(self._tokenizer, "chat_template", None))
             return self.encode_text([text], count, is_templated)
         return self.encode_text([content], count)
+
+    def reply_flags(self, content: Content, ids: list[int]) -> list[int]:
+        """Return 1 for each of a row's first tokens that is in a reply, and 0 for the others.
+
+        A row that is no chat, or has no reply, counts as a whole.
+        """
+        if not isinstance(content, Chat):
+            return [1] * len(ids)
+        text = chat.render(content, self._tokenizer, self._warn_once)
+        marked = chat.render(content, self._tokenizer, self._warn_once, marks_replies=True)
+        if replies.without_marks(marked) != text or not self._tokenizer.is_fast:
+            raise UserError(
+                f"{content.where} is a chat whose replies can't be told apart, with this model's "
+                "template and tokenizer. Pass --all-tokens to score all of it."
+            )
+        spans = replies.reply_spans(marked, self._special_tokens)
+        if not spans:
+            return [1] * len(ids)
+
+        # Twice the tokens' own text is sure to hold them, and a row may be far longer.
+        start_of_text = text[: 2 * len(self._tokenizer.decode(ids)) + _PIECE_CHARACTERS]
+        in_reply = bytearray(len(text))
+        for start, end in spans:
+            in_reply[start:end] = b"\1" * (end - start)
+        encoding = self._tokenizer(
+            start_of_text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        flags = [int(any(in_reply[start:end])) for start, end in encoding["offset_mapping"]]
+        if ids[:1] != encoding["input_ids"][:1]:  # A BOS token was put in front.
+            flags.insert(0, 0)
+        return [*flags, 0][: len(ids)]
 
     def encode_text(
         self, parts: Iterable[str], count: int, is_templated: bool = False
@@ -83,6 +114,11 @@ class Encoder:
         if ids[:2] == [self._bos, self._bos]:
             del ids[0]
         return ids
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        added_tokens = self._tokenizer.added_tokens_decoder.values()
+        return [token.content for token in added_tokens if token.special]
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -86,18 +86,20 @@ def token_settings(options: DataOptions) -> dict[str, Any]:
     """Return the options that the tokens depend on, as JSON values and with absolute paths."""
     settings = asdict(options)
     del settings["cache_dir"]
+    if not settings.get("all_tokens"):  # Stored texts have keys that were made without this option.
+        settings.pop("all_tokens", None)
     if isinstance(options.data, str):
-        settings["data"] = _absolute(options.data)
+        settings["data"] = absolute(options.data)
         return settings
 
     settings["data"] = []
     for source in options.data:
-        keys = {**asdict(source), "data": _absolute(source.data)}
+        keys = {**asdict(source), "data": absolute(source.data)}
         settings["data"].append({key: value for key, value in keys.items() if value})
     return settings
 
 
-def _absolute(name: str) -> str:
+def absolute(name: str) -> str:
     """Return a local source's absolute path, and any other source's name as it is."""
     if is_local(name) and not is_url(name):
         # Path.resolve would raise on a link that loops, which gets its message when it is read.

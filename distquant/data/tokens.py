@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from fractions import Fraction
-from itertools import chain, groupby, islice
-from typing import Any
+from functools import partial
+from itertools import chain, groupby, islice, tee
+from typing import Any, NamedTuple, TypeVar
 
 from distquant.config import DataOptions, DataSource
 from distquant.data import sources
@@ -19,7 +20,14 @@ from distquant.errors import UserError
 logger = logging.getLogger(__name__)
 
 Rows = list[list[int]]
-SourceReader = Callable[[DataSource, int, DataOptions, Encoder], Rows]
+RowT = TypeVar("RowT")
+
+
+class Window(NamedTuple):
+    """One window of a test text."""
+
+    tokens: list[int]
+    is_scored: list[int]  # This has 0 for each token of a chat that the assistant didn't write.
 
 
 def calibration_rows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
@@ -31,15 +39,23 @@ def calibration_rows(options: DataOptions, tokenizer: Any, vocab: int | None = N
     return _read_mix(_read_samples, options, Encoder(tokenizer, vocab))
 
 
-def evaluation_windows(options: DataOptions, tokenizer: Any, vocab: int | None = None) -> Rows:
+def evaluation_windows(
+    options: DataOptions, tokenizer: Any, vocab: int | None = None, replies_only: bool = False
+) -> list[Window]:
     """Join each source's rows, and return the first `samples` windows of `seq_len` token ids.
 
-    The windows don't overlap. `vocab` is the model's number of embeddings.
+    The windows don't overlap. `vocab` is the model's number of embeddings. With `replies_only`,
+    windows that hold nothing but chats' prompts are left out.
     """
-    return _read_mix(_read_windows, options, Encoder(tokenizer, vocab))
+    read_source = partial(_read_windows, replies_only=replies_only)
+    return _read_mix(read_source, options, Encoder(tokenizer, vocab))
 
 
-def _read_mix(read_source: SourceReader, options: DataOptions, encoder: Encoder) -> Rows:
+def _read_mix(
+    read_source: Callable[[DataSource, int, DataOptions, Encoder], list[RowT]],
+    options: DataOptions,
+    encoder: Encoder,
+) -> list[RowT]:
     """Read each source's share of the samples, and interleave the shares evenly."""
     mix = sources.resolved_sources(options)
     counts = apportion([source.weight for source in mix], options.samples)
@@ -57,7 +73,7 @@ def _read_mix(read_source: SourceReader, options: DataOptions, encoder: Encoder)
     return _interleave(shares)
 
 
-def _interleave(shares: list[Rows]) -> Rows:
+def _interleave(shares: list[list[RowT]]) -> list[RowT]:
     """Merge lists of rows so that any part of the result holds them in the same proportions."""
     positioned = []
     for rows in shares:
@@ -121,7 +137,9 @@ def _pack(rows: Iterable[list[int]], seq_len: int, encoder: Encoder) -> Iterator
         yield sample
 
 
-def _read_windows(source: DataSource, count: int, options: DataOptions, encoder: Encoder) -> Rows:
+def _read_windows(
+    source: DataSource, count: int, options: DataOptions, encoder: Encoder, replies_only: bool
+) -> list[Window]:
     """Return up to `count` evaluation windows from one source, and warn if it fills fewer."""
     seq_len = options.seq_len
     paths = sources.local_files(source, evaluating=True)
@@ -137,16 +155,21 @@ def _read_windows(source: DataSource, count: int, options: DataOptions, encoder:
         separator = "\n" if is_plain_text else "\n\n"
     with closing(contents):
         drawn = shuffled(contents, options.seed)
-        ids = _encode_as_one_sequence(drawn, separator, count * seq_len, encoder, source.data)
+        cutter = _WindowCutter(count, seq_len)
+        _encode_as_one_sequence(drawn, separator, cutter, encoder, source.data, replies_only)
 
-    if not ids:
+    windows = cutter.windows
+    if not cutter.tokens_seen:
         raise _no_text_error(source)
-    if len(ids) < seq_len:
+    if not windows and cutter.tokens_seen >= seq_len:
         raise UserError(
-            f"{source.data} holds {len(ids)} tokens, less than one window of {seq_len}. "
+            f"No whole window of {source.data} holds a reply. Lower --seq-len, or pass more chats."
+        )
+    if not windows:
+        raise UserError(
+            f"{source.data} holds {cutter.tokens_seen} tokens, less than one window of {seq_len}. "
             "Lower --seq-len, or pass more text with --data."
         )
-    windows = [ids[start : start + seq_len] for start in range(0, len(ids) - seq_len + 1, seq_len)]
     if len(windows) < count:
         logger.warning(
             f"{source.data} fills only {len(windows)} of the {count} windows "
@@ -155,28 +178,64 @@ def _read_windows(source: DataSource, count: int, options: DataOptions, encoder:
     return windows
 
 
+class _WindowCutter:
+    """Cuts a sequence of tokens into `count` windows as it comes, and drops any with no score."""
+
+    def __init__(self, count: int, seq_len: int) -> None:
+        self.windows: list[Window] = []
+        self.tokens_seen = 0
+        self.capacity = count * seq_len
+        self._seq_len = seq_len
+        self._unfinished = Window([], [])
+
+    @property
+    def missing(self) -> int:
+        """The number of tokens that would fill the windows, if none of them is dropped."""
+        return self.capacity - len(self.windows) * self._seq_len - len(self._unfinished.tokens)
+
+    def add(self, ids: list[int], is_scored: list[int]) -> None:
+        self.tokens_seen += len(ids)
+        for token, flag in zip(ids, is_scored, strict=True):
+            if not self.missing:
+                return
+            self._unfinished.tokens.append(token)
+            self._unfinished.is_scored.append(flag)
+            if len(self._unfinished.tokens) == self._seq_len:
+                if any(self._unfinished.is_scored[1:]):  # Nothing predicts the first token.
+                    self.windows.append(self._unfinished)
+                self._unfinished = Window([], [])
+
+
 def _encode_as_one_sequence(
-    contents: Iterable[Any], separator: str, count: int, encoder: Encoder, source: str
-) -> list[int]:
-    """Return the first `count` token ids of all the rows, one after another.
+    contents: Iterable[Any],
+    separator: str,
+    cutter: _WindowCutter,
+    encoder: Encoder,
+    source: str,
+    replies_only: bool,
+) -> None:
+    """Give the cutter the token ids of the rows, one after another, until it is full.
 
     Consecutive rows of text are joined by `separator` and tokenized together. Chats and rows of
     token ids are encoded one by one, with nothing between them.
     """
-    ids: list[int] = []
     for is_text, alike in groupby(contents, key=lambda content: isinstance(content, str)):
-        missing = count - len(ids)
         if is_text:
             pieces = _unless_all_blank(_with_separators(alike, separator))
-            if pieces:
-                ids += encoder.encode_text(pieces, missing)
+            ids = encoder.encode_text(pieces, cutter.missing) if pieces else []
+            cutter.add(ids, [1] * len(ids))
         else:
-            rows = (encoder.encode_row(content, count) for content in alike)
-            tokens = chain.from_iterable(limit_blanks(rows, source))
-            ids += islice(tokens, missing)
-        if len(ids) == count:
-            break
-    return ids
+            to_encode, to_flag = tee(alike)
+            rows = (encoder.encode_row(content, cutter.capacity) for content in to_encode)
+            for ids, content in zip(limit_blanks(rows, source), to_flag, strict=False):
+                needs_flags = replies_only and ids
+                cutter.add(
+                    ids, encoder.reply_flags(content, ids) if needs_flags else [1] * len(ids)
+                )
+                if not cutter.missing:
+                    break
+        if not cutter.missing:
+            return
 
 
 def _with_separators(texts: Iterable[str], separator: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from distquant.model.runner import Runner
 from distquant.model.source import Source
 from distquant.model.states import States, flatten_tree
 from distquant.quant.batches import Batch
+from distquant.quant.questions import ScoredBatch
 from distquant.quant.statistics import PROBE, PROBE_TOKENS, Statistics
 
 EMBEDDING = -1
@@ -122,7 +123,10 @@ class EmbeddingStage:
 
     def step(self, batch: Batch, states: None) -> States:
         tokens = batch.tokens_on(self._runner.device)
-        embedded = self._runner.embed(self._outer_tensors, tokens)
+        branches = None
+        if isinstance(batch, ScoredBatch) and batch.branches is not None:
+            branches = tokens.new_tensor(batch.branches)
+        embedded = self._runner.embed(self._outer_tensors, tokens, branches)
         if self._probe_is_due:
             probe = self._runner.embed(self._outer_tensors, tokens[:1, :PROBE_TOKENS])
             embedded |= flatten_tree(probe, PROBE)

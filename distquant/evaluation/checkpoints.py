@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from distquant.base.files import folder_bytes
-from distquant.config import DataOptions, EvalConfig, LayoutOptions, group
+from distquant.config import EvalConfig, LayoutOptions
 from distquant.config.arguments import as_command
 from distquant.engine.jobs.readers import Checkpoint, Written
 from distquant.engine.pool import Supervisor
@@ -13,11 +13,12 @@ from distquant.errors import UserError
 from distquant.evaluation import facts, gate
 from distquant.evaluation.report import check_report_folder, write_report
 from distquant.evaluation.scoring import Reference, Subject, score
-from distquant.evaluation.texts import read_text
+from distquant.evaluation.suite import Test, read_tests
+from distquant.evaluation.views import ModelScores, model_fields, refuse_failed
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
-from distquant.quant.figures import Figures, standard_error
+from distquant.quant.figures import error_over_windows
 from distquant.quant.plan import FLOAT_PLAN
 from distquant.quant.third_party import read_third_party
 from distquant.store.run import is_run
@@ -31,18 +32,15 @@ MAX_FOLDERS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointScores(Figures):
+class CheckpointScores(ModelScores):
     """A checkpoint's score, as `eval --json` prints it and `distquant.evaluate` returns it."""
 
     folder: str
     formats: str
-    windows: int
-    seq_len: int
-    # This is its KL minus the first folder's, with the standard error of that difference over the
-    # windows. The first folder has neither.
+    # On the first text, this is its KL minus the first folder's, with the standard error of that
+    # difference over the windows. The first folder has neither.
     kl_difference: float | None
     kl_difference_stderr: float | None
-    gate: str | None  # This says why it failed --max-kl, if it did.
 
 
 @dataclass(frozen=True)
@@ -63,25 +61,27 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
     location = locate(str(config.reference), config.cache_dir)
     dtype = config.dtype or "float32"
     config_only = open_source(location, dtype, weights=False, to_quantize=False)
-    text = read_text(group(config, DataOptions), config_only, config.trust_remote_code)
+    tests = read_tests(config, config, config_only, config.trust_remote_code)
     source = open_source(location, dtype, to_quantize=False)
 
     models = [_open_model(name, source, config) for name in names]
     subjects = [model.subject for model in models]
     with Supervisor(config, source.arch.blocks) as workers:
         reference = Reference(source, None, workers, as_command("eval", config))
-        scores = [scores_by_text[0] for scores_by_text in score(subjects, [text], reference)]
+        all_scores = list(score(subjects, [test.text for test in tests], reference))
 
     rows: list[CheckpointScores] = []
     trials = []
-    for name, model, model_score in zip(names, models, scores, strict=True):
-        if model_score.error:
-            raise UserError(f"{name}: {model_score.error}")
-        baseline = scores[0] if rows else None
-        rows.append(_checkpoint_scores(name, model, model_score, baseline, config.max_kl))
+    for name, model, scores in zip(names, models, all_scores, strict=True):
+        refuse_failed(name, scores)
+        baseline = all_scores[0][0] if rows else None
+        rows.append(_checkpoint_scores(name, model, scores, tests, baseline))
         trial = Trial(name=name, options={"model": location.name, "recipe": model.formats})
-        all_facts = facts.of_source(source) | model_score.facts
-        trials.append(trial.with_score(replace(model_score, facts=all_facts)))
+        for test_score, test in zip(scores, tests, strict=True):
+            all_facts = facts.of_source(source) | test_score.facts
+            trials.append(
+                trial.with_score(replace(test_score, facts=all_facts, **vars(test.limits)))
+            )
 
     folder = report_folder(config)
     if folder is not None:
@@ -92,28 +92,24 @@ def compare(config: EvalConfig) -> list[CheckpointScores]:
 def _checkpoint_scores(
     name: str,
     model: _Model,
-    model_score: Score,
+    scores: list[Score],
+    tests: list[Test],
     baseline: Score | None,
-    max_kl: float | None,
 ) -> CheckpointScores:
     """Build what `eval` shows for one folder, with its KL compared to the `baseline` folder's."""
-    assert model_score.figures is not None and model_score.scored_text is not None
     kl_difference = None
     kl_difference_stderr = None
     if baseline is not None:
-        window_pairs = zip(model_score.windows, baseline.windows, strict=True)
+        window_pairs = zip(scores[0].windows, baseline.windows, strict=True)
         differences = [window.kl - baseline_window.kl for window, baseline_window in window_pairs]
-        kl_difference = fmean(differences)
-        kl_difference_stderr = standard_error(differences)
+        kl_difference = fmean(differences, [window.weight for window in baseline.windows])
+        kl_difference_stderr = error_over_windows(differences, baseline.windows)
     return CheckpointScores(
-        **vars(model_score.figures),
+        **model_fields(scores, tests, gate.verdict(name, scores, tests, model.source)),
         folder=name,
         formats=model.formats,
-        windows=model_score.scored_text.windows,
-        seq_len=model_score.scored_text.seq_len,
         kl_difference=kl_difference,
         kl_difference_stderr=kl_difference_stderr,
-        gate=gate.verdict(name, model_score, max_kl, model.source),
     )
 
 

@@ -26,6 +26,7 @@ from distquant.evaluation.rescoring import (
     trials_of_one_model,
 )
 from distquant.evaluation.scoring import Reference
+from distquant.evaluation.suite import Test
 from distquant.evaluation.sweeps import with_scores
 from distquant.pipeline import card, job
 from distquant.pipeline.checks import CheckedJob
@@ -34,6 +35,7 @@ from distquant.pipeline.export_folder import SizeLimit, TooLarge, files_digest, 
 from distquant.quant.plan import RECIPES, Plan, has_formats_of_its_recipes
 from distquant.store.result import tensor_bytes
 from distquant.store.run import Run
+from distquant.store.scores import Limits
 from distquant.store.sweep_folder import SweepFolder, writing_sweep
 from distquant.store.texts import Text, load_text
 from distquant.store.trials import Options, Trial, make_comparable, shown_options, stored_trials
@@ -256,7 +258,7 @@ def _export_trial(
         source = finished.source
         with Supervisor(config, source.arch.blocks) as workers:
             reference = Reference(source, finished.run, workers, as_command("export", config))
-            score_export(sweep_folder, folder, trial, card_text, reference, max_kl=None)
+            score_export(sweep_folder, folder, trial, [Test(card_text, Limits())], reference)
     exports.show_on_card(folder, sweep_folder.folder, config.max_size)
     return finished
 

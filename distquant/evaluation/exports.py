@@ -15,6 +15,7 @@ from distquant.pipeline import card
 from distquant.pipeline.export_folder import Record, changes_since, files_digest, read_record
 from distquant.quant.plan import Plan
 from distquant.store.run import Run
+from distquant.store.scores import Limits
 from distquant.store.trials import Trial, read_trial, save_trial, stored_trials
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model"}
@@ -72,13 +73,13 @@ def _refuse_altered(folder: Path, record: Record, source: Source) -> None:
         )
 
 
-def store_score(trial: Trial, run_or_sweep: Path, max_kl: float | None) -> Trial:
-    """Store a score with its gate's limit, and return it. With no gate, an earlier limit stays."""
-    if max_kl is None:
+def store_score(trial: Trial, run_or_sweep: Path, limits: Limits) -> Trial:
+    """Store a score with its gate's limits, and return it. With no gate, earlier limits stay."""
+    if not limits:
         earlier = read_trial(run_or_sweep / trial.file)
         if earlier is not None:
-            max_kl = earlier.max_kl
-    trial = replace(trial, max_kl=max_kl)
+            limits = earlier.limits
+    trial = replace(trial, **vars(limits))
     with suppress(OSError):  # A read-only run can still be scored.
         save_trial(run_or_sweep, trial)
     return trial

@@ -13,7 +13,6 @@ from distquant.engine.pool import Supervisor
 from distquant.model.source import Source
 from distquant.store.run import Run
 from distquant.store.scores import Overlap
-from distquant.store.texts import Text
 
 Facts = dict[str, str]  # Each label, such as "Model", has one line of text.
 
@@ -42,9 +41,11 @@ def of_source(source: Source) -> Facts:
     return {"Model": model}
 
 
-def of_scoring(text: Text, overlap: Overlap | None, workers: Supervisor, command: str) -> Facts:
+def of_scoring(
+    text_settings: dict[str, Any], overlap: Overlap | None, workers: Supervisor, command: str
+) -> Facts:
     """Describe the text, software, hardware and command of a score. Workers must have started."""
-    test_text = _describe_settings(text.settings)
+    test_text = _describe_settings(text_settings)
     if overlap:
         test_text += f"; {overlap.describe()}"
     versions = [

@@ -1,8 +1,8 @@
-"""`--max-kl`: saying why a model fails the gate, where it loses most, and what would help."""
+"""The gate: saying why a model fails the gate, where it loses most, and what would help."""
 
 import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from distquant.config import LayoutOptions
 from distquant.engine.jobs.costs import Costs, estimate_costs
 from distquant.errors import UserError
 from distquant.evaluation.scoring import Reference
+from distquant.evaluation.suite import Test
 from distquant.model.architecture import Architecture
 from distquant.model.source import Source
 from distquant.pipeline.layer_choice import costliest_groups
@@ -23,6 +24,7 @@ from distquant.writers.request import Export, Request, SizeBudget, check_request
 log = logging.getLogger(__name__)
 
 _PLACES_NAMED = 3
+_LATE_GROWTH = 1.5  # A KL that grows more than this along a window is worth a sentence.
 # Hidden states that are this far from the float model's after one block are in another rotation,
 # so their distance says nothing about error.
 _UNRELATED_DRIFT = 1.0
@@ -32,23 +34,29 @@ _UNLIMITED_W8 = SizeBudget("w8", max_size=1 << 60)
 Losses = dict[str, str]
 
 
-def verdict(name: str, score: Score, max_kl: float | None, source: Source) -> str | None:
-    """Say why a third-party checkpoint fails the gate, or return None if it passes."""
-    if not score.fails(max_kl):
+def verdict(name: str, scores: Sequence[Score], tests: list[Test], source: Source) -> str | None:
+    """Say why a third-party checkpoint fails the gate, or return None if it passes every test."""
+    failures = _describe_failures(name, scores, tests)
+    if not failures:
         return None
-    losses = _worst_blocks(score, source.arch)
+    losses = _worst_blocks(scores[0], source.arch)
     remedies = [_keep_float_flags(losses)] if losses else []
-    return _failure_message(name, score, max_kl, losses, remedies)
+    return _with_advice(failures, losses, remedies)
 
 
 def verdict_in_run(
-    name: str, score: Score, max_kl: float | None, reference: Reference, scored: Export | Plan
+    name: str,
+    scores: Sequence[Score],
+    tests: list[Test],
+    reference: Reference,
+    scored: Export | Plan,
 ) -> str | None:
     """Say why a run's export, or a plan that has none, fails the gate. Return None if it passes.
 
     Finding the layers that lose most takes the reference's workers a short backward pass.
     """
-    if not score.fails(max_kl):
+    failures = _describe_failures(name, scores, tests)
+    if not failures:
         return None
     run = reference.run
     assert run is not None
@@ -57,15 +65,33 @@ def verdict_in_run(
     has_only_maxima = run.calibration is not None and run.calibration.imported
 
     costs = _costs_if_measurable(plan, reference)
-    losses = _worst_groups(plan, costs, arch) if costs else _worst_blocks(score, arch)
+    losses = _worst_groups(plan, costs, arch) if costs else _worst_blocks(scores[0], arch)
     remedies = _remedies(scored, list(losses), reference.source, has_only_maxima)
-    return _failure_message(name, score, max_kl, losses, remedies)
+    return _with_advice(failures, losses, remedies)
 
 
-def _failure_message(
-    name: str, score: Score, max_kl: float | None, losses: Losses, remedies: list[str]
-) -> str:
-    sentences = [f"{name} has a KL of {score.worst_kl:.4g}, over --max-kl {max_kl:g}."]
+def _describe_failures(name: str, scores: Sequence[Score], tests: list[Test]) -> list[str]:
+    """Return a sentence for each limit that a model is beyond, and for a KL that grows late."""
+    sentences = []
+    for score, test in zip(scores, tests, strict=True):
+        failures = score.failures(test.limits)
+        place = f"On {score.test}, " if len(tests) > 1 and not score.tasks else ""
+        sentences += [f"{place}{name} has {failure}." for failure in failures]
+
+        if failures and score.kl_by_position:
+            by_position = list(score.kl_by_position.items())
+            first_range, first_kl = by_position[0]
+            last_range, last_kl = by_position[-1]
+            if last_kl > _LATE_GROWTH * first_kl:
+                sentences.append(
+                    f"Its KL grows from {first_kl:.4g} at positions {first_range} to "
+                    f"{last_kl:.4g} at {last_range}."
+                )
+    return sentences
+
+
+def _with_advice(failures: list[str], losses: Losses, remedies: list[str]) -> str:
+    sentences = list(failures)
     if losses:
         places = "; ".join(f"{module} ({amount})" for module, amount in losses.items())
         sentences.append(f"It loses most at {places}.")
@@ -153,7 +179,9 @@ def _remedies(
         remedies.append("--rounding best --overwrite (the export is no larger)")
     if worst_modules and accepts(keep_float=tuple(worst_modules)):
         remedies.append(f"{_keep_float_flags(worst_modules)} --overwrite")
-    if plan.max_size:
+    if plan.attention.ggml_type and not plan.max_size:
+        remedies.append("a wider recipe, or --export gguf with a --max-size")
+    elif plan.max_size:
         remedies.append("a larger --max-size and --overwrite")
     elif not has_only_maxima and accepts(choice=_UNLIMITED_W8):
         remedies.append("--promote-to w8 and a --max-size")
@@ -161,7 +189,7 @@ def _remedies(
         remedies.append("--kv-cache none --overwrite")
     if plan.head_recipe:
         remedies.append("--head float --overwrite")
-    elif plan.head.weight:
+    elif plan.head.weight and not plan.head.ggml_type:
         remedies.append("a target that leaves the head in float")
     return remedies
 

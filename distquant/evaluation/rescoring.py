@@ -1,11 +1,10 @@
-"""`eval` on a sweep's folder: scoring its stored trials, or an export of one, on another text."""
+"""`eval` on a sweep's folder: scoring its stored trials, or an export of one, on other tests."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from distquant import data
-from distquant.config import DataOptions, EvalConfig, LayoutOptions, group
+from distquant.config import EvalConfig, LayoutOptions
 from distquant.config.arguments import as_command
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
@@ -13,20 +12,20 @@ from distquant.evaluation import exports, facts, gate
 from distquant.evaluation.report import write_report
 from distquant.evaluation.runs import Scores
 from distquant.evaluation.scoring import Reference, score
+from distquant.evaluation.suite import Test, keep_texts, read_tests
 from distquant.evaluation.sweeps import new_trial, with_scores
-from distquant.evaluation.texts import stored_or_read_text, text_key
+from distquant.evaluation.views import refuse_failed
 from distquant.pipeline.export_folder import changes_since, read_record
 from distquant.quant.plan import Plan
 from distquant.store.claim import open_model_of_run
 from distquant.store.run import Run, writing_run
 from distquant.store.sweep_folder import SweepFolder, is_sweep, sweep_holding, writing_sweep
-from distquant.store.texts import Text, save_text
 from distquant.store.trials import Trial
 from distquant.writers.request import Export
 
 
 def evaluate(config: EvalConfig) -> Scores | list[Scores]:
-    """Score all of a sweep's trials, or those of --recipe, on one more text.
+    """Score all of a sweep's trials, or those of --recipe, on more texts or tasks.
 
     If the config names one of the sweep's exports instead, return the one score of its files.
     """
@@ -51,7 +50,7 @@ def evaluate(config: EvalConfig) -> Scores | list[Scores]:
 
         scores = []
         for run, trials_in_run in trials_by_run(sweep_folder, trials):
-            scores += _score_on_new_text(sweep_folder, run, trials_in_run, config)
+            scores += _score_on_new_tests(sweep_folder, run, trials_in_run, config)
         write_report(sweep_folder.folder, sweep_folder.table())
     return scores[0] if is_export else scores
 
@@ -77,38 +76,44 @@ def _trials_behind_export(
     return current
 
 
-def _score_on_new_text(
+def _score_on_new_tests(
     sweep_folder: SweepFolder, run: Run, trials: list[Trial], config: EvalConfig
 ) -> list[Scores]:
-    """Score one run's trials on the config's text, or the export that it names, and gate them."""
+    """Score one run's trials on the config's tests, or the export that it names, and gate them."""
     path = Path(config.run)
-    options = group(config, DataOptions)
     source = open_model_of_run(run, config.model or moved_model(run, trials[0]))
-    text = stored_or_read_text(sweep_folder.folder, options, source, config.trust_remote_code)
-    save_text(sweep_folder.folder, text_key(options, source), text, data.origins(options))
+    tests = read_tests(config, config, source, config.trust_remote_code, sweep_folder.folder)
+    keep_texts(sweep_folder.folder, tests, source)
 
     with Supervisor(config, source.arch.blocks) as workers:
         reference = Reference(source, run, workers, as_command("eval", config))
-        if is_sweep(path):
-            to_score = [(follow_up_trial(sweep_folder, run, trial), text) for trial in trials]
-            scored = with_scores(sweep_folder, to_score, reference)
-        else:
-            scored = [score_export(sweep_folder, path, trials[0], text, reference, config.max_kl)]
+        if not is_sweep(path):
+            scored = score_export(sweep_folder, path, trials[0], tests, reference)
             exports.show_on_card(path, sweep_folder.folder)
-        return [_with_verdict(trial, text, config.max_kl, reference) for trial in scored]
+            return [_with_verdict(scored, tests, reference)]
+
+        unscored = [follow_up_trial(sweep_folder, run, trial) for trial in trials]
+        to_score = [(trial, test.text) for trial in unscored for test in tests]
+        by_key = {(t.name, t.text): t for t in with_scores(sweep_folder, to_score, reference)}
+        return [
+            _with_verdict([by_key[name, test.text.digest] for test in tests], tests, reference)
+            for name in dict.fromkeys(trial.name for trial in unscored)
+        ]
 
 
-def _with_verdict(trial: Trial, text: Text, max_kl: float | None, reference: Reference) -> Scores:
-    """Return a trial's score as `eval` shows it, with the gate's verdict. Refuse a failed trial."""
-    if trial.figures is None or trial.plan is None:
-        raise UserError(f"{trial.name}: {trial.error}")
+def _with_verdict(trials: list[Trial], tests: list[Test], reference: Reference) -> Scores:
+    """Return one trial's scores as `eval` shows them, with the gate's verdict. Refuse a failure."""
+    trial = trials[0]
+    refuse_failed(trial.name, trials)
+    assert trial.plan is not None
 
     # The option lists the trial's exports, as in `hf:w4 npz`, and its plan is the first one's.
     first_export, _, _ = str(trial.options.get("export") or "").partition(" ")
     target, _, _ = first_export.partition(":")
     scored = Export(target, trial.plan, LayoutOptions()) if target else trial.plan
-    failure = gate.verdict_in_run(trial.name, trial, max_kl, reference, scored)
-    return Scores.of(trial, trial.name, text, failure)
+
+    failure = gate.verdict_in_run(trial.name, trials, tests, reference, scored)
+    return Scores.of(trials, tests, trial.name, failure)
 
 
 def trials_of_one_model(trials: list[Trial], model: str | None) -> list[Trial]:
@@ -158,22 +163,19 @@ def follow_up_trial(sweep_folder: SweepFolder, run: Run, trial: Trial) -> Trial:
 
 
 def score_export(
-    sweep_folder: SweepFolder,
-    folder: Path,
-    trial: Trial,
-    text: Text,
-    reference: Reference,
-    max_kl: float | None,
-) -> Trial:
-    """Score the files that were exported from a trial, and keep the score in the sweep."""
+    sweep_folder: SweepFolder, folder: Path, trial: Trial, tests: list[Test], reference: Reference
+) -> list[Trial]:
+    """Score the files that were exported from a trial, and keep the scores in the sweep."""
     run = reference.run
     assert run is not None
     subject = exports.export_as_subject(folder, run, reference.source)
-    ((new_score,),) = score([subject], [text], reference)
-    new_score = replace(new_score, facts=facts.of_run(run) | new_score.facts)
-    return exports.store_score(
-        follow_up_trial(sweep_folder, run, trial).with_score(new_score), sweep_folder.folder, max_kl
-    )
+    (scores,) = score([subject], [test.text for test in tests], reference)
+    unscored = follow_up_trial(sweep_folder, run, trial)
+    stored = []
+    for new_score, test in zip(scores, tests, strict=True):
+        scored = unscored.with_score(replace(new_score, facts=facts.of_run(run) | new_score.facts))
+        stored.append(exports.store_score(scored, sweep_folder.folder, test.limits))
+    return stored
 
 
 def moved_model(run: Run, trial: Trial) -> str | None:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distquant.base.paths import EXPORTS, RECORD
-from distquant.config import DataOptions, EvalConfig, group
+from distquant.config import EvalConfig
 from distquant.config.arguments import as_command
 from distquant.engine.jobs.readers import Reader, Unwritten, Written
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.evaluation import exports, gate
 from distquant.evaluation.scoring import Reference, Subject, score
-from distquant.evaluation.texts import read_text
+from distquant.evaluation.suite import Test, read_tests
+from distquant.evaluation.views import ModelScores, model_fields, refuse_failed
 from distquant.model.source import Source
 from distquant.pipeline.export_folder import Record, changes_since, read_record
 from distquant.quant.figures import Figures
@@ -21,7 +22,6 @@ from distquant.quant.plan import Plan
 from distquant.store.claim import open_model_of_run
 from distquant.store.run import Run, is_run, reading_run
 from distquant.store.scores import Overlap
-from distquant.store.texts import Text
 from distquant.store.trials import Trial, trial_of_result
 from distquant.writers.gguf import is_gguf
 from distquant.writers.request import Export
@@ -30,34 +30,28 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scores(Figures):
-    """A stored score, as `eval --json` prints it and `distquant.evaluate` returns it."""
+class Scores(ModelScores):
+    """Stored scores, as `eval --json` prints them and `distquant.evaluate` returns them."""
 
     result: str
     recipe: str
     export: str | None  # This export's files were scored. A result or a trial may have none.
-    windows: int
-    seq_len: int
-    # If inputs have one scale for each call, these figures are for generating token by token, and
-    # the inherited ones are for prefill.
+    # These two are the first text's, as the inherited figures are.
     decode: Figures | None
     calibration_overlap: Overlap | None
-    gate: str | None  # This says why it failed --max-kl, if it did.
 
     @classmethod
-    def of(cls, trial: Trial, result: str, text: Text, gate: str | None) -> "Scores":
-        """Build the user's view of a trial that was scored without error."""
-        assert trial.figures is not None and trial.plan is not None
+    def of(cls, trials: list[Trial], tests: list[Test], result: str, gate: str | None) -> "Scores":
+        """Build the user's view of a model that was scored on each test without error."""
+        first = trials[0]
+        assert first.plan is not None
         return cls(
-            **vars(trial.figures),
+            **model_fields(trials, tests, gate),
             result=result,
-            recipe=trial.plan.name,
-            export=trial.export,
-            windows=text.summary.windows,
-            seq_len=text.summary.seq_len,
-            decode=trial.decode,
-            calibration_overlap=trial.overlap,
-            gate=gate,
+            recipe=first.plan.name,
+            export=first.export,
+            decode=first.decode,
+            calibration_overlap=first.overlap,
         )
 
 
@@ -70,40 +64,44 @@ def evaluate(config: EvalConfig) -> Scores:
     with reading_run(folder) as run:
         result, export_folders = _choose_what_to_score(run, config.recipe)
         source = open_model_of_run(run, config.model)
-        text = read_text(group(config, DataOptions), source, config.trust_remote_code)
+        tests = read_tests(config, config, source, config.trust_remote_code)
         subjects = [exports.export_as_subject(export, run, source) for export in export_folders]
         if not subjects:
             subjects = [_subject_of_result(run, result, source)]
         with Supervisor(config, source.arch.blocks) as workers:
             reference = Reference(source, run, workers, as_command("eval", config))
-            all_scores = score_in_run(subjects, text, reference, config.max_kl)
+            all_scores = score_in_run(subjects, tests, reference)
     return max(all_scores, key=lambda scores: (scores.gate is not None, scores.kl))
 
 
-def score_in_run(
-    subjects: list[Subject], text: Text, reference: Reference, max_kl: float | None
-) -> list[Scores]:
+def score_in_run(subjects: list[Subject], tests: list[Test], reference: Reference) -> list[Scores]:
     """Score a run's exports or results, store the scores, and show them on the exports' cards."""
     run = reference.run
     assert run is not None
 
     # Every score is stored before any failure is raised, so that no work is lost.
-    trials = []
-    for subject, (text_score,) in zip(subjects, score(subjects, [text], reference), strict=True):
-        trial = trial_of_result(run, subject.reader.plan).with_score(text_score)
-        trials.append(exports.store_score(trial, run.folder, max_kl))
+    trials_by_subject = []
+    texts = [test.text for test in tests]
+    for subject, scores in zip(subjects, score(subjects, texts, reference), strict=True):
+        unscored = trial_of_result(run, subject.reader.plan)
+        trials = [
+            exports.store_score(unscored.with_score(test_score), run.folder, test.limits)
+            for test_score, test in zip(scores, tests, strict=True)
+        ]
+        trials_by_subject.append(trials)
         if isinstance(subject.reader, Written):
             exports.show_on_card(subject.reader.folder, run.folder)
 
     all_scores = []
-    for subject, trial in zip(subjects, trials, strict=True):
+    for subject, trials in zip(subjects, trials_by_subject, strict=True):
         plan = subject.reader.plan
         name = subject.export or plan.name
-        if trial.error:
-            raise UserError(f"{name}: {trial.error}")
+        refuse_failed(name, trials)
         scored = _export_or_plan(subject.reader)
-        verdict = gate.verdict_in_run(name, trial, max_kl, reference, scored)
-        all_scores.append(Scores.of(trial, run.result_named(plan) or trial.name, text, verdict))
+        verdict = gate.verdict_in_run(name, trials, tests, reference, scored)
+        all_scores.append(
+            Scores.of(trials, tests, run.result_named(plan) or trials[0].name, verdict)
+        )
     return all_scores
 
 

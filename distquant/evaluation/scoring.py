@@ -1,23 +1,33 @@
-"""The one way to score: a float model, some quantized ones, and some texts.
+"""The one way to score: a float model, some quantized ones, and some texts or tasks.
 
 `eval`, the gate and a sweep differ only in the readers that they bring.
 """
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 from distquant.engine.jobs.readers import Reader, Unwritten, while_decoding
 from distquant.engine.jobs.scoring import Measurements, measure
 from distquant.engine.pool import Supervisor
 from distquant.evaluation import facts
+from distquant.evaluation.tasks import Tasks
 from distquant.evaluation.texts import calibration_overlaps
 from distquant.model.source import Source
-from distquant.quant.figures import WindowScore, average_windows
+from distquant.quant.batches import Batch
+from distquant.quant.figures import (
+    Figures,
+    TokenScores,
+    WindowScore,
+    average_windows,
+    kl_by_position,
+)
 from distquant.quant.plan import Plan
 from distquant.store.result import export_bytes
 from distquant.store.run import Run
@@ -51,7 +61,7 @@ class Reference:
 
 
 def score(
-    subjects: list[Subject], texts: list[Text], reference: Reference
+    subjects: list[Subject], texts: Sequence[Text | Tasks], reference: Reference
 ) -> Iterator[list[Score]]:
     """Yield each subject's scores, one for each text, as soon as they are known.
 
@@ -63,18 +73,16 @@ def score(
     for subject in subjects:
         readers += _subject_readers(subject)
 
-    # The texts are scored end to end, so each has a slice of the measured windows.
-    batches = []
-    window_slices = []
-    start = 0
+    # The texts are scored end to end, so each has a slice of the micro-batches.
+    batches: list[Batch] = []
+    slices = []
     for text in texts:
+        slices.append(slice(len(batches), len(batches) + len(text.batches)))
         batches += text.batches
-        window_slices.append(slice(start, start + len(text.windows)))
-        start += len(text.windows)
 
     overlaps = {}
     if run is not None and any(_used_calibration(subject.reader.plan) for subject in subjects):
-        overlaps = calibration_overlaps(run, source, texts)
+        overlaps = calibration_overlaps(run, source, [t for t in texts if isinstance(t, Text)])
 
     with ExitStack() as stack:
         folder = run.folder if run else Path(stack.enter_context(TemporaryDirectory()))
@@ -82,9 +90,11 @@ def score(
         for subject in subjects:
             measurements = [next(measured) for _ in _subject_readers(subject)]
             scores = []
-            for text, windows in zip(texts, window_slices, strict=True):
+            for text, its_batches in zip(texts, slices, strict=True):
                 blank = _blank_score(subject, text, overlaps.get(text.digest), reference)
-                scores.append(_with_outcome(blank, subject, measurements, windows, source))
+                scores.append(
+                    _with_outcome(blank, subject, text, measurements, its_batches, source)
+                )
             yield scores
 
 
@@ -112,7 +122,7 @@ def _used_calibration(plan: Plan) -> bool:
 
 
 def _blank_score(
-    subject: Subject, text: Text, overlap: Overlap | None, reference: Reference
+    subject: Subject, text: Text | Tasks, overlap: Overlap | None, reference: Reference
 ) -> Score:
     """Start a score that says what was scored, on which text and how, but has no figures yet."""
     run = reference.run
@@ -127,15 +137,20 @@ def _blank_score(
         overlap=overlap,
         weights=run.weights.digest if run and run.weights else None,
         fingerprint=reference.source.fingerprint,
-        facts=facts.of_scoring(text, overlap, reference.workers, reference.command),
+        facts=facts.of_scoring(text.settings, overlap, reference.workers, reference.command),
         scored_at=time.time(),
     )
 
 
 def _with_outcome(
-    blank: Score, subject: Subject, measurements: list[Measurements], windows: slice, source: Source
+    blank: Score,
+    subject: Subject,
+    text: Text | Tasks,
+    measurements: list[Measurements],
+    batches: slice,
+    source: Source,
 ) -> Score:
-    """Fill in a score with the figures of one text's windows, or with the reason it has none.
+    """Fill in a score with the figures of one text's micro-batches, or the reason it has none.
 
     `measurements` holds those of prefill, and then any of decoding.
     """
@@ -145,16 +160,57 @@ def _with_outcome(
         if measured.failure:
             return replace(blank, error=measured.failure)
 
-    figures = [average_windows(m.windows[windows], subject.size_bytes) for m in measurements]
+    tokens = prefill.tokens[batches]
+    windows = _window_scores(text, tokens)
+    figures = [_figures(text, measured.tokens[batches], subject) for measured in measurements]
     if None in figures:
-        return replace(blank, error=_describe_overflow(subject, prefill.windows[windows], source))
-    return replace(
+        return replace(blank, error=_describe_overflow(subject, windows, source))
+    scored = replace(
         blank,
         figures=figures[0],
         decode=figures[1] if len(figures) > 1 else None,
-        windows=prefill.windows[windows],
+        windows=windows,
         drifts=prefill.drifts,
     )
+    if isinstance(text, Tasks):
+        return replace(scored, tasks=text.scores(tokens))
+    positions = np.concatenate([batch.places % batch.tokens.shape[1] for batch in text.batches])
+    return replace(scored, kl_by_position=kl_by_position(_all_kls(tokens), positions))
+
+
+def _figures(text: Text | Tasks, tokens: list[TokenScores], subject: Subject) -> Figures | None:
+    kls = _all_kls(tokens)
+    if not np.isfinite(kls).all():
+        return None
+    percentile = float(np.percentile(kls, 99))
+    return average_windows(_window_scores(text, tokens), subject.size_bytes, percentile)
+
+
+def _all_kls(tokens: list[TokenScores]) -> np.ndarray:
+    return np.concatenate([batch.kl for batch in tokens])
+
+
+def _window_scores(text: Text | Tasks, tokens: list[TokenScores]) -> list[WindowScore]:
+    """Average the tokens' scores in each window. For tasks, a micro-batch stands for a window."""
+    scores = []
+    for batch, measured in zip(text.batches, tokens, strict=True):
+        window_tokens = batch.tokens.shape[1] if isinstance(text, Text) else batch.tokens.size
+        window_of_place = batch.places // window_tokens
+        window_of_question = window_of_place[batch.asked_at]
+        columns = [
+            _means(window_of_question, measured.float_loss),
+            _means(window_of_question, measured.loss),
+            _means(window_of_place, measured.kl),
+            _means(window_of_place, measured.agreement),
+            np.bincount(window_of_place) / window_tokens,
+        ]
+        scores += [WindowScore(*figures) for figures in np.stack(columns, 1).tolist()]
+    return scores
+
+
+def _means(numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return the mean of the values that have each number, from 0 upwards."""
+    return np.bincount(numbers, values) / np.bincount(numbers)
 
 
 def _describe_overflow(subject: Subject, windows: list[WindowScore], source: Source) -> str:

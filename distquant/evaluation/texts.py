@@ -29,13 +29,18 @@ _NGRAM_STRIDE = 4  # To save memory, only every fourth n-gram of a calibration r
 Row = tuple[int, ...]
 
 
-def read_text(options: DataOptions, source: Source, trust_remote_code: bool) -> Text:
-    """Load a test text, and cut it into windows of the model's tokens."""
+def check_generates(source: Source) -> None:
+    """Refuse to score a model that predicts no tokens."""
     if not source.generates:
         raise UserError(
             f"{source.location.name} is a {source.class_name}, so it has no perplexity. Export it "
             "with `distquant quantize`, and score that on its own task."
         )
+
+
+def read_text(options: EvalText, source: Source, trust_remote_code: bool) -> Text:
+    """Load a test text, and cut it into windows of the model's tokens."""
+    check_generates(source)
     # The default length is lowered to fit the model, but a length that the user chose is not.
     if options.seq_len != EvalText.seq_len and options.seq_len > source.arch.max_positions:
         raise UserError(
@@ -45,12 +50,18 @@ def read_text(options: DataOptions, source: Source, trust_remote_code: bool) -> 
 
     tokenizer = source.tokenizer(trust_remote_code)
     fitted_options = fit_to_context_length(options, source)
-    windows = data.evaluation_windows(fitted_options, tokenizer, source.arch.vocab_size)
-    check_tokens(windows, source)
-    return Text(_text_name(options, windows), data.token_settings(options), windows)
+    windows = data.evaluation_windows(
+        fitted_options, tokenizer, source.arch.vocab_size, replies_only=not options.all_tokens
+    )
+    rows = [window.tokens for window in windows]
+    check_tokens(rows, source)
+    has_prompts = not all(all(window.is_scored) for window in windows)
+    replies = [window.is_scored for window in windows] if has_prompts else None
+    name = _text_name(options, rows, has_prompts)
+    return Text(name, data.token_settings(options), rows, replies)
 
 
-def _text_name(options: DataOptions, windows: Rows) -> str:
+def _text_name(options: DataOptions, windows: Rows, replies_only: bool) -> str:
     """Name a test text for tables, as in `held-out.jsonl (16 x 2048, seed 1)`."""
     source_names = []
     for source in data.resolved_sources(options):
@@ -61,11 +72,13 @@ def _text_name(options: DataOptions, windows: Rows) -> str:
     details = f"{len(windows)} x {len(windows[0])}"
     if options.seed is not None:
         details += f", seed {options.seed}"
+    if replies_only:
+        details += ", replies"
     return f"{' + '.join(source_names)} ({details})"
 
 
 def stored_or_read_text(
-    folder: Path, options: DataOptions, source: Source, trust_remote_code: bool
+    folder: Path, options: EvalText, source: Source, trust_remote_code: bool
 ) -> Text:
     """Return a test text, from the run's or sweep's stored copy if it is a data set on the hub.
 

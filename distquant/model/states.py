@@ -16,6 +16,8 @@ States = dict[str, Tensor]
 HIDDEN = "hidden"
 # The token ids travel too, unless the states are just one tensor of [sequences, positions, width].
 TOKENS = "tokens"
+# Sequences that hold several continuations of a context carry their numbers. See `branches.py`.
+BRANCHES = "branches"
 
 
 @dataclass(frozen=True)

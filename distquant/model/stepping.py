@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from distquant.model.architecture import Architecture
+from distquant.model.branches import branch_inputs
 from distquant.model.deferred import LazyTensors, materialize
 from distquant.model.skeleton import kept_in_float32
 from distquant.model.states import (
+    BRANCHES,
     HIDDEN,
     TOKENS,
     States,
@@ -98,13 +100,17 @@ class Stepper:
                 placed[name] = zero.expand(template.shape)
         return placed
 
-    def embed(self, outside: dict[str, Tensor], tokens: Tensor) -> States:
+    def embed(
+        self, outside: dict[str, Tensor], tokens: Tensor, branches: Tensor | None = None
+    ) -> States:
         """Return the states that enter the first block, for [sequences, positions] tokens.
 
         They include whatever later blocks take straight from the embeddings.
         """
-        calls = self._pass(outside, tokens)
+        calls = self._pass(outside, tokens, branches)
         states = {HIDDEN: hidden_states_in(calls[0])}
+        if branches is not None:
+            states[BRANCHES] = branches
         made_by_blocks = {key for flow in self.arch.flows for key in flow.gives}
         for call, flow in zip(calls, self.arch.flows, strict=True):
             for argument, key in flow.takes.items():
@@ -114,14 +120,17 @@ class Stepper:
             states[TOKENS] = tokens
         return states
 
-    def calls(self, shape: tuple[int, ...], dtype: torch.dtype) -> list[Call]:
+    def calls(
+        self, shape: tuple[int, ...], dtype: torch.dtype, branches: Tensor | None = None
+    ) -> list[Call]:
         """Return each block's arguments, but for the hidden states, for tokens of this shape.
 
         They come from a pass with zeros for weights and tokens. So they are right only where they
-        depend on the shape alone, as masks and rotary tables do.
+        depend on the shape and any `branches` alone, as masks and rotary tables do.
         """
-        if (shape, dtype) in self._recorded:
-            return self._recorded[shape, dtype]
+        key = (shape, dtype, None if branches is None else branches.cpu().numpy().tobytes())
+        if key in self._recorded:
+            return self._recorded[key]
 
         if sum(self._recorded_bytes) > _RECORDED_BYTES:
             # The shapes recur in a cycle, so the newest entry is needed last, and is the one to
@@ -129,11 +138,11 @@ class Stepper:
             self._recorded.popitem()
             self._recorded_bytes.pop()
 
-        calls = self._pass(self.place_outer({}, dtype), self._zero_tokens(shape))
+        calls = self._pass(self.place_outer({}, dtype), self._zero_tokens(shape), branches)
         for call in calls:
             del call[next(iter(call))]  # The hidden states come first.
         bytes_by_tensor = {id(tensor): tensor.nbytes for tensor in flatten_tree(calls, "").values()}
-        self._recorded[shape, dtype] = calls
+        self._recorded[key] = calls
         self._recorded_bytes.append(sum(bytes_by_tensor.values()))
         return calls
 
@@ -150,7 +159,7 @@ class Stepper:
         `cache_hook` is given the keys and values that attention would cache, and may replace them.
         """
         flow = self.arch.flows[index]
-        call = dict(self.calls(token_shape(states), dtype)[index])
+        call = dict(self.calls(token_shape(states), dtype, states.get(BRANCHES))[index])
         for argument, key in flow.takes.items():
             if argument in flow.shares:
                 # The block adds to this dict, so it gets a copy of the recorded one.
@@ -193,16 +202,22 @@ class Stepper:
     def _zero_tokens(self, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.long, device=self.device)
 
-    def _forward(self, outside: dict[str, Tensor], tokens: Tensor) -> Any:
+    def _forward(
+        self, outside: dict[str, Tensor], tokens: Tensor, branches: Tensor | None = None
+    ) -> Any:
         """Call the skeleton, with `outside` for its tensors outside the blocks."""
         self._calls_in_pass = []
         inputs = {"input_ids": tokens, "use_cache": False}
+        if branches is not None:
+            inputs |= branch_inputs(branches, outside[self.arch.outer["embedding.weight"]].dtype)
         return functional_call(self.skeleton, outside, (), inputs, tie_weights=False)
 
-    def _pass(self, outside: dict[str, Tensor], tokens: Tensor) -> list[Call]:
+    def _pass(
+        self, outside: dict[str, Tensor], tokens: Tensor, branches: Tensor | None = None
+    ) -> list[Call]:
         """Run the skeleton until it is stopped, and return the arguments of each block."""
         with suppress(_StopPass):
-            self._forward(outside, tokens)
+            self._forward(outside, tokens, branches)
         calls = self._calls_in_pass
         self._calls_in_pass = []
         return calls

@@ -1,8 +1,8 @@
 """The model card of an export for servers. It is published, so it names nothing of this machine.
 
-A card has three parts of ours: a summary (`card_summary.py`), the scores, and how to use it. It is
-the user's to edit, so the export's record doesn't list it, and `card_marks.py` tells our lines from
-theirs.
+A card has three parts of ours: a summary (`card_summary.py`), the scores (`card_scores.py`), and
+how to use it. It is the user's to edit, so the export's record doesn't list it, and `card_marks.py`
+tells our lines from theirs.
 """
 
 import shlex
@@ -15,8 +15,9 @@ from distquant.base.paths import CARD
 from distquant.config import NumberOptions, QuantizeConfig
 from distquant.config.arguments import as_command
 from distquant.pipeline.card_marks import NO_CARD, Card, mark_part, with_card, with_part
+from distquant.pipeline.card_scores import scores_part
 from distquant.pipeline.card_summary import card_metadata, summary_part
-from distquant.pipeline.card_text import code_block, describe_data, hub_id, public_data_options
+from distquant.pipeline.card_text import code_block, hub_id, public_data_options
 from distquant.quant.keep_float import auto_count
 from distquant.store.result import Result
 from distquant.store.run import Run
@@ -27,7 +28,6 @@ from distquant.writers.request import Export
 
 CARD_BYTES = 6000  # A size budget leaves this much for the card.
 _THIS_MODEL = Path("THIS_MODEL")  # The card's commands have this in place of the export's path.
-_NO_SCORES = "## Scores\n\nNone yet. `distquant eval RUN` adds them."
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ExportCard:
         support = assess_support(self.export.target, self.export.plan, self.result.source)
         parts = {
             "summary": summary_part(self.run, self.result, support, folder),
-            "scores": _NO_SCORES,
+            "scores": scores_part([]),
             "usage": self._usage_part(support),
         }
         return Card(card_metadata(self.result, support, folder), parts)
@@ -137,7 +137,7 @@ def show_scores(folder: Path, scores: Sequence[Score], max_size: int | None) -> 
     old_card = _read_card(folder)
     other_bytes = folder_bytes(folder) - card_path.stat().st_size
     for dropped in range(len(oldest_first) + 1):
-        new_card = with_part(old_card, "scores", _scores_part(oldest_first[dropped:]))
+        new_card = with_part(old_card, "scores", scores_part(oldest_first[dropped:]))
         if new_card is None:  # The user has removed the scores from the card.
             return
         content = _encode(new_card)
@@ -149,8 +149,8 @@ def show_scores(folder: Path, scores: Sequence[Score], max_size: int | None) -> 
 
 def bytes_for_first_score(score: Score) -> int:
     """Count the bytes that a first score adds to a card."""
-    before = mark_part("scores", _scores_part([]))
-    after = mark_part("scores", _scores_part([score]))
+    before = mark_part("scores", scores_part([]))
+    after = mark_part("scores", scores_part([score]))
     return len(_encode(after)) - len(_encode(before))
 
 
@@ -161,60 +161,3 @@ def _read_card(folder: Path) -> str:
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
-
-
-def _scores_part(scores: Sequence[Score]) -> str:
-    """Write the card's section of scores, as a table with a row for each."""
-    if not scores:
-        return _NO_SCORES
-    lines = [
-        "## Scores",
-        "",
-        "Against the float model, from these files, with the server's rounding simulated.",
-        "",
-        "| KL | Perplexity | Float perplexity | Top-1 agreement | Text | Gate |",
-        "|---|---|---|---|---|---|",
-    ]
-    for score in scores:
-        cells = [*_figure_cells(score), _text_cell(score), _gate_cell(score)]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def _figure_cells(score: Score) -> list[str]:
-    """Format a score's KL, both perplexities and top-1 agreement, or say that scoring failed."""
-    figures = score.figures
-    if figures is None:
-        # The error itself is not shown, since it may name a path.
-        outcome = "not finite" if "non-finite" in str(score.error) else "failed"
-        return [outcome, "", "", ""]
-
-    kl = f"{figures.kl:.4f}"
-    if figures.kl_stderr is not None:
-        kl += f" ± {figures.kl_stderr:.4f}"
-    return [
-        kl,
-        f"{figures.perplexity:.3f}",
-        f"{figures.float_perplexity:.3f}",
-        f"{figures.top1_agreement:.1%}",
-    ]
-
-
-def _text_cell(score: Score) -> str:
-    """Describe a score's test text. The start of its digest tells private texts apart."""
-    text = score.scored_text
-    assert text is not None
-    name = describe_data(text.settings).replace("|", "\\|")
-    cell = f"{text.windows} windows of {text.seq_len} tokens of {name} (`{text.tokens[:6]}`)"
-    if score.overlap:
-        cell += f". **Not held out:** {score.overlap.describe()}"
-    return cell
-
-
-def _gate_cell(score: Score) -> str:
-    """Say whether the score passed the last --max-kl that it was put through."""
-    if score.max_kl is None:
-        return "none"
-    if score.fails(score.max_kl):
-        return f"**failed** at {score.max_kl:g}"
-    return f"passed at {score.max_kl:g}"

@@ -55,7 +55,8 @@ def check_job(config: QuantizeConfig, gpus: int, opened_source: Source | None = 
     if estimates.work.tokens:
         data.check_sources(group(config, DataOptions))
     if config.eval:
-        data.check_sources(config.eval)
+        for test_text in config.eval.named_texts():
+            data.check_sources(test_text)
     if config.act_scales and not Path(config.act_scales).is_file():
         problems.append(f"There is no file {config.act_scales}. Check --act-scales.")
     try:

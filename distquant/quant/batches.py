@@ -1,6 +1,7 @@
 """Micro-batches. They depend on the data and the config alone, never on the workers."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -41,12 +42,12 @@ class TokenCounts:
     length: int = 0  # of the longest sample
 
     @classmethod
-    def of(cls, batches: list[Batch]) -> "TokenCounts":
+    def of(cls, batches: Sequence[Batch]) -> "TokenCounts":
         """Count the tokens in these micro-batches, padding included."""
         if not batches:
             return cls()
         sizes = [batch.tokens.size for batch in batches]
-        return cls(sum(sizes), max(sizes), batches[0].tokens.shape[1])
+        return cls(sum(sizes), max(sizes), max(batch.tokens.shape[1] for batch in batches))
 
     @classmethod
     def at_most(
@@ -105,7 +106,7 @@ def make_batches(
     return batches
 
 
-def digest(batches: list[Batch]) -> str:
+def digest(batches: Sequence[Batch]) -> str:
     """Return a hash of everything about the text that the statistics depend on."""
     hasher = hashlib.sha256()
     for batch in batches:

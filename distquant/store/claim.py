@@ -12,7 +12,7 @@ from distquant import data
 from distquant.base import folders
 from distquant.base.files import atomic
 from distquant.base.paths import CONFIG
-from distquant.config import ExportConfig, NumberOptions, PluginOptions, QuantizeConfig
+from distquant.config import EvalOptions, ExportConfig, NumberOptions, PluginOptions, QuantizeConfig
 from distquant.config.files import CONFIG_VERSION, read_config_file
 from distquant.config.options import parse_options
 from distquant.config.plugins import describe_plugins
@@ -250,6 +250,17 @@ def _save_config(run: Run, config: QuantizeConfig, calibration: CalibrationRecor
         **data_settings,
     )
     content = {"version": CONFIG_VERSION, **asdict(repeatable)}
-    content["eval"] = data.token_settings(config.eval) if config.eval else None
+    content["eval"] = _eval_section(config.eval) if config.eval else None
     with atomic(run.folder / CONFIG) as path:
         path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
+
+
+def _eval_section(options: EvalOptions) -> dict[str, Any]:
+    """Return the keys of a config's `eval` section, with each local path made absolute."""
+    keys = asdict(options)
+    del keys["cache_dir"]
+    if options.data:
+        keys["data"] = data.token_settings(options)["data"]
+    keys["text"] = [str(replace(text, data=data.absolute(text.data))) for text in options.text]
+    keys["tasks"] = [data.absolute(task) for task in options.tasks]
+    return {key: value for key, value in keys.items() if value not in (None, [])}

@@ -183,7 +183,7 @@ class Result:
 def _in_packets(rows: torch.Tensor, fmt: WeightFormat) -> Weight:
     """Round some rows of a table to nearest, in one of llama.cpp's types."""
     if rows.is_meta:
-        return empty_weight(*rows.shape, fmt=fmt)
+        return empty_weight(len(rows), rows.shape[1], fmt)
     if fmt.searched:
         return searched_weight(rows, fmt, costs=None, global_scale=None)
     return Weight.of(fmt, *quantize(rows, fmt))

@@ -1,10 +1,11 @@
 """The record of a score. `eval`'s output, a card's rows and a sweep's tables are views of it."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import Figures, WindowScore
+from distquant.quant.figures import Figures, TaskScore, WindowScore
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,19 @@ class ScoredText:
     settings: dict[str, Any]  # These are its data options.
     windows: int
     seq_len: int
+    replies_only: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a gate asks of a score. With no limit at all, it is false."""
+
+    max_kl: float | None = None
+    max_p99_kl: float | None = None
+    min_recovery: float | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
 
 
 @dataclass(frozen=True)
@@ -58,12 +72,18 @@ class Score:
     decode: Figures | None = None
     error: str | None = None
     windows: list[WindowScore] = field(default_factory=list)
+    kl_by_position: dict[str, float] = field(default_factory=dict)
+    # A score on tasks has these. Its figures are then those of the answers' tokens.
+    tasks: list[TaskScore] = field(default_factory=list)
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
     # For each block, this is the squared distance of a token's output from the float model's,
     # divided by the float output's squared length, and averaged over tokens.
     drifts: list[float] = field(default_factory=list)
 
-    max_kl: float | None = None  # This is the limit of the last gate that it was put through.
+    # These are the limits of the last gate that it was put through.
+    max_kl: float | None = None
+    max_p99_kl: float | None = None
+    min_recovery: float | None = None
     facts: dict[str, str] = field(default_factory=dict)  # `evaluation/facts.py` gathers these.
     scored_at: float = 0.0
 
@@ -71,11 +91,33 @@ class Score:
     def worst_kl(self) -> float:
         """The greater of the KLs of prefill and decoding, or infinity if scoring failed."""
         kls = [figures.kl for figures in (self.figures, self.decode) if figures]
-        return max(kls, default=float("inf"))
+        return max(kls, default=inf)
 
-    def fails(self, max_kl: float | None) -> bool:
-        """Tell whether a gate with this limit rejects the score. None means no gate."""
-        return max_kl is not None and self.worst_kl > max_kl
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_kl, self.max_p99_kl, self.min_recovery)
+
+    def failures(self, limits: Limits) -> list[str]:
+        """Say what the score has beyond each limit, as in `a KL of 0.1, over --max-kl 0.05`."""
+        failures = []
+        if limits.max_kl and self.worst_kl > limits.max_kl:
+            failures.append(f"a KL of {self.worst_kl:.4g}, over --max-kl {limits.max_kl:g}")
+
+        percentiles = [figures.kl_p99 for figures in (self.figures, self.decode) if figures]
+        worst_p99 = max((value for value in percentiles if value is not None), default=inf)
+        if limits.max_p99_kl and worst_p99 > limits.max_p99_kl:
+            failures.append(
+                f"a 99th percentile of KL of {worst_p99:.4g}, over --max-p99-kl "
+                f"{limits.max_p99_kl:g}"
+            )
+
+        for task in self.tasks:
+            if limits.min_recovery and task.accuracy < limits.min_recovery * task.float_accuracy:
+                failures.append(
+                    f"{task.recovery:.2%} of the float model's accuracy in {task.task}, under "
+                    f"--min-recovery {limits.min_recovery:g}"
+                )
+        return failures
 
 
 def parse_score(content: dict[str, Any]) -> dict[str, Any]:
@@ -92,6 +134,7 @@ def parse_score(content: dict[str, Any]) -> dict[str, Any]:
             parsed[name] = record_class(**content[name])
 
     parsed["windows"] = [WindowScore(**window) for window in content.get("windows", ())]
+    parsed["tasks"] = [TaskScore(**task) for task in content.get("tasks", ())]
     parsed["blocks"] = []
     for block in content["blocks"]:
         parsed["blocks"].append({site: SiteDiagnosis(**values) for site, values in block.items()})

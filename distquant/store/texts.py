@@ -9,7 +9,8 @@ from typing import Any
 from distquant.base.files import atomic, json_text, read_json
 from distquant.base.paths import TEXTS
 from distquant.errors import UserError
-from distquant.quant.batches import Batch, digest, make_batches
+from distquant.quant.batches import digest
+from distquant.quant.questions import ScoredBatch, window_batches
 from distquant.store.calibration import Rows, guard_folder
 from distquant.store.run import content_digest
 from distquant.store.scores import ScoredText
@@ -24,22 +25,26 @@ class Text:
     name: str
     settings: dict[str, Any]  # These are its data options.
     windows: Rows
+    # If the text has chats, this has 1 for each token of a window that is scored, and otherwise 0.
+    replies: Rows | None = None
 
     @cached_property
-    def batches(self) -> list[Batch]:
-        return make_batches(self.windows, self.settings["batch_size"])
+    def batches(self) -> list[ScoredBatch]:
+        return window_batches(self.windows, self.replies, self.settings["batch_size"])
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.batches)
+        of_tokens = digest(self.batches)
+        return content_digest([of_tokens, self.replies]) if self.replies else of_tokens
 
     @cached_property
     def summary(self) -> ScoredText:
         return ScoredText(
-            tokens=content_digest(self.windows),
+            tokens=content_digest([self.windows, self.replies] if self.replies else self.windows),
             settings=self.settings,
             windows=len(self.windows),
             seq_len=len(self.windows[0]),
+            replies_only=self.replies is not None,
         )
 
 

@@ -20,7 +20,8 @@ from distquant.store.run import Run, content_digest
 from distquant.store.scores import Score, parse_score
 
 # Version 1 had one file for each trial, with no windows. Version 2 never scored an export's files.
-FORMAT_VERSION = 3
+# Version 3 had no tasks, percentiles or positions.
+FORMAT_VERSION = 4
 ALWAYS_SHOWN = ("model", "data", "samples", "seed", "recipe", "smooth", "alpha", "rounding")
 _DEFAULTS = {spec.name: spec.default for spec in fields(QuantizeConfig)} | {"export": ()}
 # Trials that agree in these options have the same calibration, unless its text was edited.

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from byte_tokens import byte_tokenizer, decoded
+from byte_tokens import byte_tokenizer, decoded, evaluation_windows
 from hub_standin import made_up, parquet
 from hypothesis import given
 from hypothesis import strategies as st
 
 from distquant.config import DataOptions
-from distquant.data import calibration_rows, evaluation_windows, files, is_local, json_rows
+from distquant.data import calibration_rows, files, is_local, json_rows
 from distquant.errors import UserError
 
 TEXTS = ["Hello, café", "NA", "007", "2024-01-02", "null"]

@@ -9,14 +9,14 @@ import sys
 
 import datasets
 import pytest
-from byte_tokens import byte_tokenizer, decoded
+from byte_tokens import byte_tokenizer, decoded, evaluation_windows
 from helpers import distquant
 from hub_standin import card, made_up, named_repositories, parquet, point_at, serve, wikitext_rows
 from huggingface_hub import constants
 
 from distquant.config import DataOptions
 from distquant.config.arguments import parse_command
-from distquant.data import calibration_rows, evaluation_windows
+from distquant.data import calibration_rows
 from distquant.errors import UserError
 
 REPOSITORIES = {"cnn_dailymail": "abisee/cnn_dailymail", "pileval": "mit-han-lab/pile-val-backup"}

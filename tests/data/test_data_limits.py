@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from byte_tokens import byte_tokenizer
+from byte_tokens import byte_tokenizer, evaluation_windows
 from test_data_files import PACKERS
 
 from distquant.config import DataOptions
-from distquant.data import calibration_rows, evaluation_windows, limits
+from distquant.data import calibration_rows, limits
 from distquant.errors import UserError
 
 both_readers = pytest.mark.parametrize("reader", [calibration_rows, evaluation_windows])

@@ -8,10 +8,11 @@ import models
 import numpy as np
 import pytest
 import torch
+from byte_tokens import evaluation_windows
 from tokenizers import processors
 
 from distquant.config import DataOptions
-from distquant.data import Texts, calibration_rows, evaluation_windows
+from distquant.data import Texts, calibration_rows
 from distquant.errors import UserError
 
 TEMPLATE = (

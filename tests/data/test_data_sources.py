@@ -8,7 +8,7 @@ import datasets
 import models
 import pytest
 import yaml
-from byte_tokens import byte_tokenizer, decoded
+from byte_tokens import byte_tokenizer, decoded, evaluation_windows
 from helpers import distquant as command
 from helpers import refusal
 from hub_standin import parquet
@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import distquant
 from distquant.config import DataOptions
 from distquant.config.arguments import parse_command
-from distquant.data import calibration_rows, evaluation_windows, folders
+from distquant.data import calibration_rows, folders
 from distquant.data.tokens import apportion
 from distquant.errors import UserError
 from distquant.store.calibration import stored_calibration

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from byte_tokens import evaluation_windows
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from distquant.config import DataOptions
-from distquant.data import Texts, calibration_rows, evaluation_windows
+from distquant.data import Texts, calibration_rows
 from distquant.data.shuffling import BUFFER_ROWS
 from distquant.errors import UserError
 

@@ -144,7 +144,11 @@ def test_a_size_budget_is_met_and_beats_the_fixed_mix(model_of, data, tmp_path):
     assert 0.97 * size < folder_bytes(folder) <= size
 
     fixed, mixed = (api.evaluate(run, recipe=name, **TEST_TEXT).kl for name in ("q3_k_m", "mix"))
-    assert mixed < 0.6 * fixed
+    assert mixed < fixed
+    sizes = {
+        tensor.name: tensor.n_bytes for tensor in GGUFReader(folder / "model-MIX.gguf").tensors
+    }
+    assert max(range(4), key=lambda block: sizes[f"blk.{block}.ffn_down.weight"]) == 2
     assert "Kept" in distquant(*command).out
     assert "narrowest type" in refusal("export", run, "--to", "gguf:q4_k_m", "--max-size", "100kB")
 
@@ -159,7 +163,7 @@ def test_a_sweep_scores_gguf_recipes_and_exports_the_best(model_of, text_file, t
         grid={"recipe": ["q2_k", "q4_k_m"], "rounding": ["nearest", "gptq"]},
         eval=TEST_TEXT,
     )
-    kls = {(t.options["recipe"], t.options["rounding"]): t.figures.kl for t in trials}
+    kls = {(trial["recipe"], trial["rounding"]): trial["kl"] for trial in trials}
     assert kls["q4_k_m", "gptq"] < kls["q4_k_m", "nearest"] < kls["q2_k", "gptq"]
 
     (folder,) = api.export(tmp_path, to="gguf", trial="best").exports

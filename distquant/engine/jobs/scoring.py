@@ -24,7 +24,7 @@ from distquant.model.source import Source
 from distquant.model.this_node import source_on_this_node
 from distquant.quant.batches import Batch, TokenCounts
 from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import WindowScore
+from distquant.quant.figures import TokenScores
 
 _FLOAT_STREAM = 0  # The readers' streams are numbered from 1.
 
@@ -35,7 +35,7 @@ class Measurements:
 
     failure: str | None = None
     blocks: list[dict[str, SiteDiagnosis]] = field(default_factory=list)
-    windows: list[WindowScore] = field(default_factory=list)
+    tokens: list[TokenScores] = field(default_factory=list)  # There is one for each micro-batch.
     drifts: list[float] = field(default_factory=list)
 
     def add(self, report: StageScores, number: int) -> None:
@@ -46,8 +46,8 @@ class Measurements:
             self.blocks.append(report.sites[number])
         if number in report.drifts:
             self.drifts.append(report.drifts[number])
-        if number in report.windows and self.failure is None:
-            self.windows = report.windows[number]
+        if number in report.tokens and self.failure is None:
+            self.tokens = report.tokens[number]
 
 
 def measure(
@@ -144,7 +144,7 @@ class ScoringJob:
     """The ring's job for one pass: the float model and each reader's model, on the same text."""
 
     readers: tuple[Reader, ...]
-    batches: list[Batch]  # They hold whole windows, with no padding.
+    batches: list[Batch]  # The head needs each to be a `ScoredBatch`.
 
     def inputs(self, position: int) -> list[str]:
         """List the files of the run folder that the readers need at this stage."""

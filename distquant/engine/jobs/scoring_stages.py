@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +23,9 @@ from distquant.model.kernels import linear
 from distquant.model.states import HIDDEN, States, flatten_tree, subtree_tensors
 from distquant.quant.batches import Batch
 from distquant.quant.diagnosis import SiteDiagnosis
-from distquant.quant.figures import WindowScore
+from distquant.quant.figures import TokenScores
 from distquant.quant.head import HEAD_INPUT_SCALE
+from distquant.quant.questions import ScoredBatch
 from distquant.quant.rounding import round_input
 from distquant.quant.smoothing import Choices
 
@@ -39,7 +41,7 @@ class StageScores:
 
     failures: dict[int, str] = field(default_factory=dict)
     sites: dict[int, dict[str, SiteDiagnosis]] = field(default_factory=dict)
-    windows: dict[int, list[WindowScore]] = field(default_factory=dict)
+    tokens: dict[int, list[TokenScores]] = field(default_factory=dict)
     drifts: dict[int, float] = field(default_factory=dict)
 
 
@@ -165,67 +167,91 @@ class Heads:
         self._float_head = _Head(context, floats)
         self._heads = _build_shared(context, models, "head", _Head)
         self._input_formats = [model.reader.simulated_plan.head.input for model in models]
-        self._window_scores: list[Tensor] = []
+        # For each micro-batch, these are [models, 2, places] and [1 + models, 2, questions].
+        self._comparisons: list[Tensor] = []
+        self._answers: list[Tensor] = []
 
     def step(self, batch: Batch, states: States) -> None:
-        """Score each window of one micro-batch."""
+        """Compare the models' predictions at each of a micro-batch's places."""
+        assert isinstance(batch, ScoredBatch)
         float_states, *quantized_states = _split_streams(states, 1 + len(self._heads))
-        float_inputs = self._float_head.inputs(float_states)
-        quantized_inputs = []
+        all_inputs = [self._float_head.inputs(float_states)]
         models = zip(self._heads, self._input_formats, quantized_states, strict=True)
         for head, input_format, last_states in models:
             inputs = head.inputs(last_states)
             if input_format is not None:
                 inputs = round_input(inputs, input_format, head.input_scale)
-            quantized_inputs.append(inputs)
+            all_inputs.append(inputs)
 
-        for window, tokens in enumerate(batch.tokens_on(float_inputs.device)):
-            window_inputs = [inputs[window] for inputs in quantized_inputs]
-            scores = self._score_window(tokens, float_inputs[window], window_inputs)
-            self._window_scores.append(scores)
+        device = all_inputs[0].device
+        places = torch.tensor(batch.places).to(device, non_blocking=True)
+        questions = torch.tensor(np.stack([batch.asked_at % LOGIT_ROWS, batch.asked_tokens]))
+        questions = questions.to(device, non_blocking=True)
+        comparisons = []
+        answers = []
+        for start in range(0, len(places), LOGIT_ROWS):
+            rows = [
+                inputs.flatten(0, 1)[places[start : start + LOGIT_ROWS]] for inputs in all_inputs
+            ]
+            asked = slice(*np.searchsorted(batch.asked_at, [start, start + LOGIT_ROWS]))
+            chunk_comparisons, chunk_answers = self._score_rows(rows, *questions[:, asked])
+            comparisons.append(chunk_comparisons)
+            answers.append(chunk_answers)
+        self._comparisons.append(torch.cat(comparisons, 2))
+        self._answers.append(torch.cat(answers, 2))
 
     def finish(self) -> StageProducts:
+        # Joining the micro-batches first makes the host wait for the device only twice.
+        comparisons = _on_host(self._comparisons)
+        answers = _on_host(self._answers)
         report = StageScores()
-        scores_by_model = torch.stack(self._window_scores, dim=1).tolist()
-        for number, windows in enumerate(scores_by_model):
-            report.windows[number] = [WindowScore(*figures) for figures in windows]
+        for number in range(len(self._heads)):
+            report.tokens[number] = [
+                TokenScores(
+                    kl=compared[number, 0],
+                    agreement=compared[number, 1] > 0,
+                    float_loss=answered[0, 0],
+                    float_is_first=answered[0, 1] > 0,
+                    loss=answered[number + 1, 0],
+                    is_first=answered[number + 1, 1] > 0,
+                )
+                for compared, answered in zip(comparisons, answers, strict=True)
+            ]
         return StageProducts(report=report)
 
-    def _score_window(
-        self, tokens: Tensor, float_inputs: Tensor, quantized_inputs: list[Tensor]
-    ) -> Tensor:
-        """Return [models, 4]: each model's `WindowScore` fields, from its head's inputs."""
-        next_tokens = tokens.roll(-1)
-        chunks = []
-        for start in range(0, len(tokens), LOGIT_ROWS):
-            rows = slice(start, start + LOGIT_ROWS)
-            chunk_inputs = [inputs[rows] for inputs in quantized_inputs]
-            chunks.append(self._score_tokens(next_tokens[rows], float_inputs[rows], chunk_inputs))
-        per_token = torch.cat(chunks, dim=2).double()
+    def _score_rows(
+        self, rows: list[Tensor], asked_at: Tensor, asked_tokens: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Score some of the head's inputs, of which the float model's come first.
 
-        # The last token has no next one, so it counts for KL and agreement, but has no loss.
-        losses = per_token[:, :2, :-1].mean(2)
-        kl_and_agreement = per_token[:, 2:].mean(2)
-        return torch.cat([losses, kl_and_agreement], dim=1)
+        Return each quantized model's KL and agreement at each row. Also return each model's loss
+        for each asked token, and whether that token ranks first.
+        """
 
-    def _score_tokens(
-        self, next_tokens: Tensor, float_inputs: Tensor, quantized_inputs: list[Tensor]
-    ) -> Tensor:
-        """Return [models, 4, tokens]: the float loss, the model's loss, KL, and top-1 agreement."""
-        float_log_probs = self._float_head.log_probabilities(float_inputs)
+        def answer(log_probs: Tensor, choice: Tensor) -> Tensor:
+            is_first = (choice[asked_at] == asked_tokens).float()
+            return torch.stack([-log_probs[asked_at, asked_tokens], is_first])
+
+        float_log_probs = self._float_head.log_probabilities(rows[0])
         float_probs = float_log_probs.exp()
         float_choice = float_log_probs.argmax(-1)
-        float_loss = -float_log_probs.gather(1, next_tokens[:, None])[:, 0]
 
-        figures = []
-        for head, inputs in zip(self._heads, quantized_inputs, strict=True):
+        comparisons = []
+        answers = [answer(float_log_probs, float_choice)]
+        for head, inputs in zip(self._heads, rows[1:], strict=True):
             log_probs = head.log_probabilities(inputs)
-            loss = -log_probs.gather(1, next_tokens[:, None])[:, 0]
-            agreement = (log_probs.argmax(-1) == float_choice).float()
+            choice = log_probs.argmax(-1)
+            answers.append(answer(log_probs, choice))
             # This is sum(p * (log p - log q)), computed in place since the tensors are large.
             kl = log_probs.neg_().add_(float_log_probs).mul_(float_probs).sum(-1)
-            figures.append(torch.stack([float_loss, loss, kl, agreement]))
-        return torch.stack(figures)
+            comparisons.append(torch.stack([kl, (choice == float_choice).float()]))
+        return torch.stack(comparisons), torch.stack(answers)
+
+
+def _on_host(tensors: list[Tensor]) -> list[np.ndarray]:
+    """Copy tensors that differ only in their last axis to the host, in one transfer."""
+    lengths = [tensor.shape[-1] for tensor in tensors]
+    return [part.numpy() for part in torch.cat(tensors, -1).cpu().split(lengths, -1)]
 
 
 def _build_shared(

@@ -158,8 +158,8 @@ def _block_pieces(source: Source, block: int, arch: MODEL_ARCH) -> list[Piece]:
     matrices = {f"{module}.weight" for module, _, _ in layout.stored_modules()}
     for origin, full_name in full_names.items():
         if origin not in matrices:
-            shape = source.checkpoint[full_name].shape
-            pieces.append(Piece(_name_in_file(full_name, source, arch), block, origin, shape))
+            name = _name_in_file(full_name, source, arch)
+            pieces.append(Piece(name, block, origin, source.checkpoint[full_name].shape))
     return pieces
 
 

@@ -157,7 +157,7 @@ def _pair(merge: str | list[str]) -> list[str]:
 def _tokens(tokenizer: Any, rows: int, kind: str) -> tuple[list[str], list[int]]:
     """Return a token and its type for each row of the embedding."""
     tokens = [f"[PAD{number}]" for number in range(rows)]
-    types = [TokenType.UNUSED] * rows
+    types: list[int] = [TokenType.UNUSED] * rows
     added_tokens = tokenizer.added_tokens_decoder
     for token, number in tokenizer.get_vocab().items():
         if number >= rows:  # The model can neither read nor write this token.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from distquant.base.files import read_json
 from distquant.errors import UserError
@@ -17,7 +18,13 @@ from distquant.model.adapting import (
 )
 from distquant.model.architecture import Architecture
 from distquant.model.formats.adapter import Adapter, check_unwrapped, open_adapter
-from distquant.model.formats.checkpoint import FLOAT_TYPES, Checkpoint, equal, open_checkpoint
+from distquant.model.formats.checkpoint import (
+    ALL_ROWS,
+    FLOAT_TYPES,
+    Checkpoint,
+    equal,
+    open_checkpoint,
+)
 from distquant.model.formats.hub import (
     Location,
     fetch_weights,
@@ -36,6 +43,7 @@ from distquant.model.formats.quantized import (
     dequantized,
     quantized_error,
 )
+from distquant.model.formats.stacks import transposed_matrix
 from distquant.model.names import DiskNames, check_tensors, expected_tensors, sort_tensors
 from distquant.model.own_code import check_own_code, check_own_tensors
 from distquant.model.rotation import check_rotatable
@@ -199,6 +207,8 @@ def _list_tensors(model: _Model, download: bool, to_quantize: bool) -> _Tensors:
             location.name,
         )
     tensors = _sort_by_use(model, checkpoint)
+    if model.labels.packing:
+        _fit_packed_layers(model, tensors.checkpoint)
     check_own_tensors(model.config_json, tensors.unused_tensors, location.name)
     return tensors
 
@@ -212,7 +222,7 @@ def _check_decodable(location: Location, labels: Labels) -> None:
     if not labels.is_quantized or labels.bits is not None or has_weights(location):
         return
     if location.revision is None:
-        raise quantized_error(location.name, "its config.json says so")
+        raise quantized_error(location.name, labels.undecodable or "its config.json says so")
     for index in location.folder.glob("*.index.json"):
         check_names(read_json(index).get("weight_map", ()), location.name)
 
@@ -242,6 +252,21 @@ def _sort_by_use(model: _Model, checkpoint: Checkpoint) -> _Tensors:
     return _Tensors(
         by_use.language_model, tower_tensors=tower, unused_tensors=by_use.others, names=by_use.names
     )
+
+
+def _fit_packed_layers(model: _Model, checkpoint: Checkpoint) -> None:
+    """Give the layers that were in GPTQ's or AWQ's layout the model's own tensors, in place."""
+    # Those layouts store a `Conv1D` as they store a linear layer, which is its transpose.
+    for module_name, module in model.skeleton.named_modules():
+        name = f"{module_name}.weight"
+        if isinstance(module, Conv1D) and name in checkpoint and coded_read(checkpoint[name]):
+            checkpoint[name] = transposed_matrix(checkpoint[name])
+
+    # AutoGPTQ stores a bias of zeros for each layer that has none.
+    expected = expected_tensors(model.skeleton, model.arch, None)
+    for name in checkpoint.keys() - expected.keys():
+        if name.endswith(".bias") and not checkpoint[name].read(ALL_ROWS).any():
+            del checkpoint[name]
 
 
 def _merge_if_needed(model: _Model, adapter: Adapter, base: _Tensors) -> _Tensors:

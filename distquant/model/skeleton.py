@@ -33,6 +33,8 @@ _SIZE_LIMITS = {
     ("n_positions",): (1, 1 << 17),  # GPT-J keeps a table of this length in every block.
 }
 _LABEL_KEYS = ("quantization_config", "compression_config")
+# Early releases of AutoGPTQ and AutoAWQ kept their labels only in these files, and named no method.
+_LABEL_FILES = ("quantize_config.json", "quant_config.json")
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 _EXTRA_OUTPUT_KEYS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _TYPES_THAT_SPEAK = ("qwen2_5_omni", "qwen3_omni_moe")
@@ -64,7 +66,7 @@ def read_config(folder: Path, name: str) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def _take_labels(config: dict[str, Any], folder: Path) -> Any:
-    """Remove a config's quantization labels and return them, or else those in ModelOpt's file."""
+    """Remove a config's quantization labels and return them, or else those in a tool's file."""
     parts = [config]
     if isinstance(config.get("text_config"), dict):
         parts.append(config["text_config"])
@@ -73,7 +75,17 @@ def _take_labels(config: dict[str, Any], folder: Path) -> Any:
         candidates += [part.pop(key, None) for key in _LABEL_KEYS]
     if (folder / "hf_quant_config.json").exists():
         candidates.append(read_json(folder / "hf_quant_config.json").get("quantization"))
-    return next((labels for labels in candidates if labels), {})
+    return next((labels for labels in candidates if labels), None) or _read_label_file(folder)
+
+
+def _read_label_file(folder: Path) -> dict[str, Any]:
+    """Return the labels in AutoGPTQ's or AutoAWQ's own file, or none if the folder has neither."""
+    for name in _LABEL_FILES:
+        labels = read_json(folder / name) if (folder / name).is_file() else {}
+        if "bits" in labels or "w_bit" in labels:
+            method = "awq" if "zero_point" in labels else "gptq"
+            return {"quant_method": method} | labels
+    return {}
 
 
 def _check_causal_language_model(config: dict[str, Any], name: str) -> None:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from distquant.model.formats.checkpoint import ALL_ROWS, CodedRead
+from distquant.model.formats.checkpoint import ALL_ROWS, CodedRead, Read
 from distquant.model.formats.codes import E8M0_TYPES, Decoder
+from distquant.model.formats.gptq import GptqDecoder, as_symmetric_read
 from distquant.model.layout import Linear, Tensors, expert_names, unfuse
 from distquant.model.source import Source
 from distquant.quant.formats import WeightFormat
@@ -85,7 +86,10 @@ def published_codes(source: Source, plan: Plan, index: int) -> Tensors:
 
 def _coded_matrix(source: Source, block: int, module: str) -> _CodedMatrix | None:
     """Return a module's weight as codes, or None if the source doesn't hold it as codes."""
-    read = source.checkpoint[f"{source.arch.family.blocks}.{block}.{module}.weight"].read
+    name = f"{source.arch.family.blocks}.{block}.{module}.weight"
+    read: Read | None = source.checkpoint[name].read
+    if isinstance(read, CodedRead) and isinstance(read.function, GptqDecoder):
+        read = as_symmetric_read(read)
     if isinstance(read, CodedRead) and isinstance(read.function, Decoder):
         return _CodedMatrix(read, read.function)
     return None

@@ -64,10 +64,10 @@ def test_a_label_that_stops_scoring_leaves_the_weights_readable(stated, words):
 
 
 def test_an_unknown_tools_weights_are_not_readable():
-    labels = parse_labels({"quant_method": "gptq", "bits": 4, "group_size": 128})
+    labels = parse_labels({"quant_method": "hqq", "bits": 4, "group_size": 128})
     assert labels.is_quantized
     assert labels.bits is None
-    assert "labels for gptq" in labels.unsupported[0]
+    assert "labels for hqq" in labels.unsupported[0]
 
 
 @pytest.mark.parametrize("stated", [preset_labels("FP8"), {"quant_method": "fp8"}])

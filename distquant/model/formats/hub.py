@@ -35,6 +35,8 @@ from distquant.model.side_files import HUB_PATTERNS, module_folders
 _SMALL_FILES = (
     "config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     ADAPTER_CONFIG,
     *ADAPTER_FILES,
     "*.index.json",

@@ -3,6 +3,7 @@
 The formats are FP8, MXFP8, NVFP4, MXFP4 (also as DeepSeek V4 and gpt-oss store their experts), and
 the integers of compressed-tensors and ModelOpt. In every one, a value is its code times its scale,
 even where the scale is named `weight_scale_inv`. A scale serves the whole matrix, a row or a tile.
+GPTQ's and AWQ's own layouts are decoded in `gptq.py`.
 """
 
 import re
@@ -26,6 +27,7 @@ from distquant.model.formats.checkpoint import (
 )
 from distquant.model.formats.code_layouts import FP8_TYPES, CodeLayout, find_code_layout, find_tile
 from distquant.model.formats.codes import E8M0_TYPES, Decoder
+from distquant.model.formats.gptq import with_gptq_weights
 from distquant.model.formats.labels.records import Labels
 from distquant.model.formats.packing import unpack_row_pairs, unpack_zero_points
 
@@ -80,6 +82,8 @@ def dequantized(checkpoint: Checkpoint, labels: Labels) -> Checkpoint:
     # The largest float tensor, the embedding, shows the model's type. Decoding gives float32
     # whatever that type is, so that values are rounded only once.
     dtype = max(floats, key=lambda stored: prod(stored.shape)).dtype
+    if labels.packing:
+        return with_gptq_weights(_without_kinds(checkpoint, RUN_TIME_TENSORS), labels, dtype)
     if labels.is_modelopt:
         checkpoint = checkpoint | _unpack_modelopt_int4(checkpoint)
 
@@ -119,6 +123,9 @@ def check_float(checkpoint: Checkpoint, labels: Labels, model_name: str) -> None
 
     The tensors decide, since a merge or a fine-tune in float often keeps its base's labels.
     """
+    # Marlin's packing calls its codes `B`.
+    if labels.undecodable and any(name.endswith((".qweight", ".B")) for name in checkpoint):
+        raise quantized_error(model_name, labels.undecodable)
     quantized = [name for name, stored in checkpoint.items() if _holds_codes(name, stored)]
     if not quantized:
         quantized = [name for name in checkpoint if _QUANTIZED_NAMES.search(name)]

@@ -62,6 +62,11 @@ def join_stack(
         expert += 1
 
 
+def transposed_matrix(matrix: Stored) -> Stored:
+    """Return the transpose of a stored matrix. Reading any of its rows reads the whole matrix."""
+    return Stored(matrix.shape[::-1], matrix.dtype, DerivedRead(_read_transposed, (matrix,)))
+
+
 def _layer_rows(form: ExpertsForm, position: int, layer_count: int, height: int) -> range:
     """Return which of a fused matrix's `height` rows belong to the layer at `position` in it."""
     if form.alternating:
@@ -81,9 +86,7 @@ def _expert_tensor(stack: Stored, expert: int, transposed: bool) -> Stored:
         tensor = Stored(shape, stack.dtype, read.expert(expert))
         transposed = transposed != read.transposed
 
-    if not transposed:
-        return tensor
-    return Stored(tensor.shape[::-1], tensor.dtype, DerivedRead(_read_transposed, (tensor,)))
+    return transposed_matrix(tensor) if transposed else tensor
 
 
 def _select_rows(whole: Stored, rows: range) -> Stored:

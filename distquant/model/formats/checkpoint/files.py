@@ -17,6 +17,7 @@ from distquant.base.tensorfile import DTYPE_NAMES
 from distquant.errors import UserError, first_line
 from distquant.model.formats.checkpoint.mapping import Mapper
 from distquant.model.formats.checkpoint.stored import (
+    ALL_ROWS,
     Checkpoint,
     FileRead,
     Read,
@@ -73,7 +74,19 @@ def with_copying_reads(stored: Stored, device: torch.device | None = None) -> St
     def copying(read: Read) -> Read:
         if _is_contiguous_in_file(read):
             read = replace(read, function=_copy_rows)
-        return lambda rows: read(rows).to(device)
+        whole_words: list[Tensor] = []
+
+        def copy(rows: slice) -> Tensor:
+            # GPTQ's and AWQ's words lie across the rows, so each chunk of rows needs them all.
+            # They are kept for as long as the returned tensor is, and so are copied only once.
+            if rows == ALL_ROWS and whole_words:
+                return whole_words[0]
+            tensor = read(rows).to(device)
+            if rows == ALL_ROWS and tensor.dtype == torch.int32:
+                whole_words.append(tensor)
+            return tensor
+
+        return copy
 
     return redirect_reads(stored, copying)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from distquant.model.formats.labels import compressed_tensors, fp8, modelopt
+from distquant.model.formats.labels import compressed_tensors, fp8, gptq, modelopt
 from distquant.model.formats.labels.records import Labels
 from distquant.model.formats.labels.section import Section
 
@@ -24,6 +24,9 @@ _PARSERS: dict[str, Parser] = {
     "fp8": fp8.parse_fp8,
     "fbgemm_fp8": fp8.parse_fbgemm_fp8,
     "mxfp4": fp8.parse_mxfp4,
+    "gptq": gptq.parse_gptq,
+    "awq": gptq.parse_awq,
+    "auto-round": gptq.parse_auto_round,
 }
 
 
@@ -79,7 +82,7 @@ def _with_stated_sizes(labels: Labels, stated: dict[str, Any]) -> Labels:
     tiles = [section.take_tile("weight_block_size")]
     tiles += [arguments.block_structure for arguments in weights]
 
-    sizes = [arguments.group_size for arguments in weights]
+    sizes = [*labels.group_sizes, *(arguments.group_size for arguments in weights)]
     sizes += [part.take("group_size", int) for part in (section, *layers)]
 
     return replace(

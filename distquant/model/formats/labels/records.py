@@ -24,6 +24,7 @@ class Scheme:
     number: str | None = None  # of the weight's codes, such as `int4`
     tile: Tile | None = None
     zero_points: bool = False
+    reorders: bool = False  # GPTQ's `desc_act`: a tensor `g_idx` says which columns share a scale
     input: InputScheme | None = None  # None if the input stays in float
     drops_input_scale: bool = False  # the tool writes an input scale that servers don't use
 
@@ -47,6 +48,8 @@ class Labels:
     # These fields say how the weights are stored.
     bits: int | None = None  # of the narrowest code; None unless distquant can decode them all
     is_modelopt: bool = False  # ModelOpt has its own packing of INT4, and its own default tiles
+    packing: str | None = None  # `gptq`, `gptq_v2` or `awq`, if the codes are in a `qweight`
+    undecodable: str | None = None  # why the codes in a `qweight` can't be decoded, if they can't
     block_tiles: tuple[Tile, ...] = ()
     group_sizes: tuple[int, ...] = ()
     unreadable: str | None = None  # why even float weights wouldn't be the model, if they wouldn't
@@ -55,9 +58,15 @@ class Labels:
     schemes: dict[str, Scheme | None] = field(default_factory=dict)  # by target; None means float
     default_scheme: Scheme | None = None  # for a layer that no target selects
     ignore: tuple[str, ...] = ()  # selects the layers that stay in float
+    only: tuple[str, ...] = ()  # if there are any, only a layer with one in its name is quantized
+    # If this is False, servers run in float any layer whose tensors are float, whatever its scheme.
+    names_float_layers: bool = True
+    quantizes_head: bool = True  # False if no scheme applies to the head
     # In compressed-tensors, a target or an entry of `ignore` is a module's name, a class or a
-    # pattern after `re:`. In other tools, a target is a name, and an entry of `ignore` is a glob.
-    selects_by: Literal["pattern", "glob"] = "glob"
+    # pattern after `re:`. In GPTQ and AWQ, a target is a *rule*: a pattern, of which the first that
+    # matches wins. There an entry of `ignore` is any part of a name. In other tools, a target is a
+    # name, and an entry of `ignore` is a glob.
+    selects_by: Literal["pattern", "rule", "glob"] = "glob"
     cache: CacheScheme | None = None
     # Each entry is a noun phrase for something that a server would do and these records can't say.
     # If there is any entry, the fields above about each layer are incomplete.

@@ -77,7 +77,7 @@ class Section:
         """Note that distquant can't follow the tool that `quant_method` names."""
         self.refuse(
             f"labels for {self.stated.get('quant_method')}, and distquant follows only those of "
-            "compressed-tensors, ModelOpt, DeepSeek's FP8 and gpt-oss's MXFP4"
+            "compressed-tensors, ModelOpt, GPTQ, AWQ, AutoRound, DeepSeek's FP8 and gpt-oss's MXFP4"
         )
 
     def refuse_unread(self) -> None:

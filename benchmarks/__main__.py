@@ -5,7 +5,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import accuracy, against_peers, experts, gguf_files, larger_models, ring, writers
+from benchmarks import (
+    accuracy,
+    against_peers,
+    experts,
+    gguf_files,
+    larger_models,
+    ring,
+    tasks,
+    writers,
+)
 from benchmarks.harness import HERE, Bench
 
 _IN_ORDER = [
@@ -20,6 +29,7 @@ _IN_ORDER = [
     against_peers.memory,
     against_peers.eval_memory,
     against_peers.sweep,
+    tasks.tasks,
     experts.idle_experts,
     ring.workers,
     ring.resume,
@@ -28,7 +38,15 @@ _IN_ORDER = [
     writers.writers,
 ]
 PARTS = {part.__name__: part for part in _IN_ORDER}
-PARTS_THAT_SCORE = {"accuracy", "larger_models", "gguf", "eval_memory", "sweep", "idle_experts"}
+PARTS_THAT_SCORE = {
+    "accuracy",
+    "larger_models",
+    "gguf",
+    "eval_memory",
+    "sweep",
+    "tasks",
+    "idle_experts",
+}
 DATA_FOLDER = HERE.parent.parent / "shared/data"
 
 

@@ -39,6 +39,8 @@ class Evidence:
 PROOFS = {
     "hf": "run",
     "modelopt": "run",
+    "gguf": "run",
+    "imatrix": "run",
     "ryzen-ai": "run",
     "meta": "run",
     "mediapipe": "run",
@@ -51,6 +53,8 @@ PROOFS = {
 NEVER_RUN_ON = {
     "hf": "vLLM, SGLang or TensorRT-LLM on a GPU",
     "modelopt": "TensorRT-LLM itself, which has never loaded one; SGLang; vLLM on a GPU",
+    "gguf": "Ollama or LM Studio; llama.cpp on a GPU",
+    "imatrix": "llama.cpp on a GPU",
     "tensorrt-llm": "TensorRT-LLM, on any GPU",
     "ryzen-ai": "AMD's last step, `model_generate`, which needs Windows; a Ryzen AI NPU",
     "npz": "a Ryzen AI NPU",
@@ -65,6 +69,7 @@ _GEMMAS = ("gemma", "gemma2", "gemma3_text")
 _FALCONS = ("falcon-rw", "falcon-7b", "falcon-40b")
 
 GGUF_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_nl", "iq4_xs", "q3_k_m", "q2_k")
+_GGUF_FAMILIES = (*_LLAMAS, "qwen3_moe", "mixtral", "gemma2", "gemma3_text", "phi3")
 _MODELOPT_RECIPES = ("fp8", "fp8-block", "nvfp4", "nvfp4-weights")
 # tests/writers/test_hf_vllm.py gives these families and recipes to vLLM's ModelOpt loader.
 VLLM_MODELOPT = {"llama": _MODELOPT_RECIPES, "mixtral": _MODELOPT_RECIPES}
@@ -126,6 +131,43 @@ EVIDENCE = (
         "[experts in block FP8](targets/modelopt.md#where-it-differs-from-modelopt)",
         level="matched",
         left_out=(("qwen3_moe", "fp8-block"), ("qwen3_moe", "w4")),
+    ),
+    Evidence(
+        "gguf",
+        _GGUF_FAMILIES,
+        ("float",),
+        "test_a_float_file_gives_transformers_tokens_and_logits",
+        "llama.cpp gives transformers' tokens and logits from a float file. This test and the "
+        "next also take the traced families that [the target's page](targets/gguf.md#families) "
+        "lists",
+    ),
+    Evidence(
+        "gguf",
+        _GGUF_FAMILIES,
+        ("q4_k_m",),
+        "test_llama_cpp_gives_the_logits_that_eval_simulates",
+        "llama.cpp gives logits close to those that `eval` simulates",
+    ),
+    Evidence(
+        "gguf",
+        ("llama",),
+        GGUF_RECIPES,
+        "test_each_recipe_runs_with_its_default_rounding",
+        "the same holds for every recipe, on Llama and on Granite with experts",
+    ),
+    Evidence(
+        "imatrix",
+        ("llama", "mixtral", "phi3"),
+        ("float",),
+        "test_each_tensor_has_llama_quantizes_type",
+        "`llama-quantize` makes a model with the matrix",
+    ),
+    Evidence(
+        "imatrix",
+        ("llama",),
+        ("float",),
+        "test_our_importance_is_llama_imatrixs",
+        "the values are those that `llama-imatrix` measures on the same tokens",
     ),
     Evidence(
         "ryzen-ai",

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from distquant.base.files import read_json, write_json
@@ -21,9 +21,9 @@ from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.model.source import Source
 from distquant.quant.plan import RECIPES, Plan
+from distquant.writers import writer_for
 from distquant.writers.consumers import consumer_verdict
 from distquant.writers.request import plan_export
-from distquant.writers.servers import server_rules
 from tools.consumer_table import UNUSUAL, consumers_section, markdown, unusual_section
 from tools.support_evidence import (
     EVIDENCE,
@@ -41,6 +41,8 @@ from tools.tiny_models import NAMED, named_model
 # from the row that is named before the comma.
 VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "mistral": {"mistral": {}, "mistral, no window": {"sliding_window": None}},
+    # Every published model sets this, and llama.cpp assumes it.
+    "qwen3_moe": {"qwen3_moe": {"norm_topk_prob": True}},
     # mediapipe-bins takes only the published sizes.
     "gemma": {"gemma": {"num_hidden_layers": 28}},
     "gemma2": {"gemma2": {"num_hidden_layers": 26}},
@@ -117,7 +119,8 @@ _SURVEY_INTRODUCTION = """\
 ## Every causal architecture
 
 A family with no row above is [traced](models.md): distquant finds its layers by watching it run. \
-Only `hf` and `modelopt` take such a family.
+`hf` and `modelopt` take such a family, and so do [`gguf`](targets/gguf.md#families) and \
+[`imatrix`](targets/imatrix.md) where llama.cpp's layout for it is known.
 
 `python -m tools.survey` builds a tiny random model of each of the {total} causal architectures in \
 transformers {version}, by one rule. It is run by hand, and this table holds its saved verdicts. \
@@ -153,7 +156,7 @@ def page() -> str:
         sections = [_INTRODUCTION]
         for target in TARGETS:
             sections.append(_target_section(target, sources))
-            if server_rules(target):
+            if target in ("hf", "modelopt"):
                 sections.append(consumers_section(target, sources))
             if target == "hf":
                 sections.append(_unusual_section(scratch))
@@ -177,6 +180,7 @@ def _config_only_source(family: str, settings: dict[str, Any], folder: Path) -> 
     write_json(folder / "config.json", config | settings)
     # Some targets look at the tokenizer before they accept a model.
     backend = Tokenizer(models.BPE({"</s>": 0, "a": 1}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
     return open_source(locate(str(folder)), weights=False)
 
@@ -202,9 +206,11 @@ def _default_plan(target: str, recipe: str, source: Source) -> Plan | None:
 
 def _target_section(target: str, sources: dict[str, Source]) -> str:
     """Return a target's table of families and recipes, followed by the tests that it rests on."""
+    # A target that holds no weights writes the same file under any recipe.
+    recipes = list(RECIPES) if writer_for(target).holds_weights else ["float"]
     cells: _Cells = {}
     for row, source in sources.items():
-        cells[row] = {recipe: _target_cell(target, recipe, row, source) for recipe in RECIPES}
+        cells[row] = {recipe: _target_cell(target, recipe, row, source) for recipe in recipes}
 
     shown = {}
     for row, row_cells in cells.items():
@@ -229,7 +235,7 @@ def _target_cell(target: str, recipe: str, row: str, source: Source) -> str:
     plan = _default_plan(target, recipe, source)
     if plan is None:
         return _REFUSED_CELL
-    if plan.recipe != recipe:
+    if plan.recipe != recipe and writer_for(target).holds_weights:
         return f"as `{plan.recipe}`"
     for evidence in EVIDENCE:
         if evidence.covers(target, row, recipe):

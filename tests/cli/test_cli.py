@@ -69,7 +69,7 @@ def test_a_wrong_config_names_the_cause(extra, words, tmp_path):
 
 def test_mistakes_exit_with_2():
     assert "--out is missing" in refusal("quantize", "model")
-    assert "choose one of hf" in refusal("quantize", "m", "--out", "o", "--export", "gguf")
+    assert "choose one of hf" in refusal("quantize", "m", "--out", "o", "--export", "onnx")
     assert "Can't read the config" in refusal("quantize", "--config", "absent.yaml")
 
 

@@ -36,6 +36,18 @@ KL_LIMITS = {
 DOWN_ONLY_KL_LIMITS = {"fp8-block": 0.0105, "w4a8": 0.031}
 # transformers can't load these targets, so `eval` scores their files.
 OTHER_TARGETS_KL_LIMITS = {"npz:int8-npu": 0.66, "ryzen-ai:w4": 0.07}
+# llama.cpp's types of 256 weights fit only `down_proj` here. Other layers get their fallbacks.
+GGUF_KL_LIMITS = {
+    "q8_0": 0.001,
+    "q6_k": 0.001,
+    "q5_k_m": 0.001,
+    "q4_k_m": 0.001,
+    "q4_0": 0.001,
+    "iq4_nl": 0.001,
+    "iq4_xs": 0.001,
+    "q3_k_m": 0.001,
+    "q2_k": 0.001,
+}
 WINDOW_TOKENS = 256
 
 PAGES = [text for _, text in sorted(topics.items()) if len(text) > 3000]
@@ -85,7 +97,8 @@ def assert_within(kl, limit):
 
 def test_every_recipe_has_a_limit():
     other_targets = {export.partition(":")[2] for export in OTHER_TARGETS_KL_LIMITS}
-    assert {*KL_LIMITS, *DOWN_ONLY_KL_LIMITS, *other_targets, "float"} == BUILT_IN.keys()
+    limited = {*KL_LIMITS, *DOWN_ONLY_KL_LIMITS, *GGUF_KL_LIMITS, *other_targets}
+    assert limited == BUILT_IN.keys() - {"float"}
 
 
 @pytest.mark.parametrize("recipe", KL_LIMITS)
@@ -104,6 +117,12 @@ def test_the_kl_of_a_recipe_with_wide_groups(recipe, smol_run, kl_in_transformer
 def test_another_targets_kl(export, smol_run, windows):
     kl = kl_by_eval(smol_run, export.replace(":", "-"), windows)
     assert_within(kl, OTHER_TARGETS_KL_LIMITS[export])
+
+
+@pytest.mark.parametrize("recipe", GGUF_KL_LIMITS)
+def test_a_gguf_recipes_kl(recipe, smol_run, windows):
+    api.export(smol_run, to=f"gguf:{recipe}")
+    assert_within(kl_by_eval(smol_run, f"gguf-{recipe}", windows), GGUF_KL_LIMITS[recipe])
 
 
 @pytest.mark.parametrize("recipe", ["w4", "nvfp4"])

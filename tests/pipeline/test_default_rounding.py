@@ -46,7 +46,7 @@ def command_on_card(export):
 
 def test_a_built_in_recipe_gets_best_if_it_has_4_bits_or_fewer(source):
     with_best = {name for name in BUILT_IN if planned_rounding(source, recipe=name) == "best"}
-    assert with_best == {name for name in BUILT_IN if re.match(r"w[234]|..fp4", name)}
+    assert with_best == {name for name in BUILT_IN if re.match(r"(w|i?q)[234]|..fp4", name)}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_one_calibration_feeds_every_target(made):
     assert sum(line.endswith("values equal the run's.") for line in lines) == len(names)
 
 
-@every_target
+@pytest.mark.parametrize("target", [target for target in TARGETS if target != "imatrix"])
 def test_inspect_accounts_for_every_weight(target, export, tiny):
     folder, _ = export
     tensors = listed(folder)
@@ -131,7 +131,8 @@ def test_inspect_accounts_for_every_weight(target, export, tiny):
     assert 1 <= values / sum(tensor.numel() for tensor in source.values()) < 1.2
     assert sum(t["size"] for t in tensors) <= sum(p.stat().st_size for p in folder.rglob("*"))
     scales = [tensor["scales"] for tensor in tensors if tensor["scales"]]
-    assert bool(scales) == (TARGETS[target] != "float")
+    # A GGUF file has its scales among the codes, where `inspect` doesn't look.
+    assert bool(scales) == (TARGETS[target] != "float" and target != "gguf")
     assert all(0 < least <= greatest for least, greatest in scales)
     name = heaviest(folder)
     assert listed(folder / name) == [tensor for tensor in tensors if tensor["file"] == name]
@@ -218,7 +219,8 @@ def test_a_tensor_altered_with_its_checksum_is_caught(target, export, tmp_path):
     forgetful = read_run(shutil.copytree(run, tmp_path / "run"))
     forgetful.exports = {}
     forgetful.commit()
-    assert "weight differs from the run's" in refusal("verify", folder, "--run", forgetful.folder)
+    kind = "sums" if target == "imatrix" else "weight"
+    assert f"{kind} differs from the run's" in refusal("verify", folder, "--run", forgetful.folder)
 
 
 def test_a_dropped_tensor_is_caught(tiny, tmp_path):

@@ -38,9 +38,9 @@ def _split_texts(texts, count, start_words, ending_words):
     ]
 
 
-def endings_task(folder, texts, count, start_words=12, name="endings", **settings):
+def endings_task(folder, texts, count, start_words=12, ending_words=4, name="endings", **settings):
     """Write a task like HellaSwag: which of four endings of several words follows a start?"""
-    pairs = _split_texts(texts, count, start_words, ending_words=4)
+    pairs = _split_texts(texts, count, start_words, ending_words)
     generator = random.Random(0)
     rows = []
     for number, (start, ending) in enumerate(pairs):

@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     accuracy,
     against_peers,
+    choosing,
     experts,
     gguf_files,
     larger_models,
@@ -30,6 +31,7 @@ _IN_ORDER = [
     against_peers.eval_memory,
     against_peers.sweep,
     tasks.tasks,
+    choosing.choose,
     experts.idle_experts,
     ring.workers,
     ring.resume,
@@ -45,6 +47,7 @@ PARTS_THAT_SCORE = {
     "eval_memory",
     "sweep",
     "tasks",
+    "choose",
     "idle_experts",
 }
 DATA_FOLDER = HERE.parent.parent / "shared/data"

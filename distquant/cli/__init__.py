@@ -66,9 +66,9 @@ def _dispatch(argv: list[str]) -> int:
     """Run the command that the arguments name. `submit` and `compat` have their own parsers."""
     match argv:
         case ["submit", *arguments]:
-            from distquant import submit
+            from distquant import submission
 
-            return submit.main(arguments)
+            return submission.main(arguments)
         case ["compat", *arguments]:
             from distquant.cli import compat
 

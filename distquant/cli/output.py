@@ -17,6 +17,7 @@ from distquant.config import (
     SweepConfig,
     VerifyConfig,
 )
+from distquant.config.choosing import PrepareChooseConfig
 
 
 def render_outcome(config: Any, outcome: Outcome) -> str:
@@ -28,16 +29,20 @@ def render_outcome(config: Any, outcome: Outcome) -> str:
 
 def as_text(config: Any, outcome: Outcome) -> str:
     """Describe a command's outcome for a person to read. The config's class names the command."""
-    from distquant.cli import summary
+    from distquant.cli import choice, summary
     from distquant.cli.scores import describe_checkpoints, describe_scores
     from distquant.evaluation import checkpoints
     from distquant.evaluation.report.tables import terminal_table
 
     result = outcome.result
+    if isinstance(result, choice.FinishedChoice):
+        return choice.describe_choice(result, config.out)
     if getattr(config, "dry_run", False):
         return result
 
     match config:
+        case PrepareChooseConfig():
+            return "Prepared. `choose` can now run offline with the same arguments."
         case PrepareSweepConfig():
             return f"The sweep can now run offline. Calibrations prepared: {result}."
         case SweepConfig():
@@ -63,8 +68,12 @@ def as_text(config: Any, outcome: Outcome) -> str:
 
 def _json_value(config: Any, outcome: Outcome) -> Any:
     """Return what `--json` prints for a command, as JSON values and dataclasses."""
-    from distquant.cli import summary
+    from distquant.cli import choice, summary
 
+    if isinstance(outcome.result, choice.FinishedChoice):
+        return choice.choice_json(outcome.result)
+    if isinstance(config, PrepareChooseConfig):
+        return {"exports": []}
     if isinstance(config, InspectConfig):
         return outcome.result.to_json()
     if isinstance(config, EvalConfig) and config.reference:

@@ -24,6 +24,7 @@ from distquant.config import (
     SweepConfig,
     VerifyConfig,
 )
+from distquant.config.choosing import ChooseConfig, PrepareChooseConfig
 from distquant.errors import GateFailed, Impossible, UserError
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Outcome:
     result: Any  # Each command has its own type of result.
     scores: Sequence[Any] = ()  # Each score has a `gate`, which says why it failed --max-kl.
     problems: Sequence[str] = ()  # These are the reasons why a dry run's job can't be done.
+    shortfall: str | None = None  # This says that `choose` found nothing within its limits.
 
 
 def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
@@ -52,6 +54,8 @@ def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
     if outcome.problems:
         raise Impossible(outcome.problems[0], presented)
     failures = [score.gate for score in outcome.scores if score.gate]
+    if outcome.shortfall:
+        failures.append(outcome.shortfall)
     if failures:
         raise GateFailed("\n".join(failures), presented)
     return presented
@@ -59,9 +63,12 @@ def run(config: Any, present: Callable[[Any, Outcome], T]) -> T:
 
 def _dry_run(config: QuantizeConfig) -> Outcome:
     """Report what a job or a sweep would do, without doing it."""
-    from distquant.evaluation import sweep_dry_run
+    from distquant.evaluation import choosing, sweep_dry_run
     from distquant.pipeline import preflight
 
+    if isinstance(config, ChooseConfig):
+        planned = choosing.dry_run(config)
+        return Outcome(planned, problems=[] if planned.forecast else [planned.decision.describe()])
     if isinstance(config, SweepConfig):
         return Outcome(sweep_dry_run.describe_dry_run(config))
     make_report = preflight.dry_run_json if config.json else preflight.dry_run
@@ -146,6 +153,22 @@ def _prepare_sweep(config: PrepareSweepConfig) -> Outcome:
     return Outcome(sweeps.prepare(config))
 
 
+def _choose(config: ChooseConfig) -> Outcome:
+    from distquant.evaluation import choosing
+    from distquant.evaluation.report import check_replaceable
+
+    check_replaceable(Path(config.out))
+    finished = choosing.choose(config)
+    shortfall = None if finished.job else finished.decision.describe()
+    return Outcome(finished, finished.scores, shortfall=shortfall)
+
+
+def _prepare_choice(config: PrepareChooseConfig) -> Outcome:
+    from distquant.evaluation import choosing
+
+    return Outcome(choosing.prepare(config))
+
+
 def _report(config: ReportConfig) -> Outcome:
     from distquant.evaluation import reporting
 
@@ -177,6 +200,8 @@ _COMMANDS: dict[type, Callable[[Any], Outcome]] = {
     EvalConfig: _evaluate,
     SweepConfig: _sweep,
     PrepareSweepConfig: _prepare_sweep,
+    ChooseConfig: _choose,
+    PrepareChooseConfig: _prepare_choice,
     ReportConfig: _report,
     ConvertConfig: _convert,
     InspectConfig: _inspect,

@@ -10,6 +10,7 @@ from typing import Any
 
 from distquant import __version__, config
 from distquant.config import usage
+from distquant.config.choosing import NOT_FOR_CHOOSE, ChooseConfig, PrepareChooseConfig
 from distquant.config.files import key_name, read_config_file
 from distquant.config.options import ConfigT, parse_options, spelling
 from distquant.config.plugins import load_plugins
@@ -21,10 +22,22 @@ COMMANDS: dict[str, type] = {
     "export": config.ExportConfig,
     "eval": config.EvalConfig,
     "sweep": config.SweepConfig,
+    "choose": ChooseConfig,
     "report": config.ReportConfig,
     "convert": config.ConvertConfig,
     "inspect": config.InspectConfig,
     "verify": config.VerifyConfig,
+}
+# `prepare` takes the arguments of any of these commands.
+PREPARED: dict[str, type] = {
+    "quantize": config.PrepareConfig,
+    "sweep": config.PrepareSweepConfig,
+    "choose": PrepareChooseConfig,
+}
+# These commands inherit some options that they refuse.
+REFUSED_OPTIONS: dict[type, tuple[str, ...]] = {
+    config.SweepConfig: config.NOT_FOR_SWEEPS,
+    ChooseConfig: NOT_FOR_CHOOSE,
 }
 # These stand for, or wrap, one of the commands above. Each parses its own arguments.
 WRAPPERS = {
@@ -35,9 +48,9 @@ WRAPPERS = {
 
 def parse_command(argv: list[str]) -> tuple[str, Any]:
     """Parse the arguments of one of the `COMMANDS`, and return its name and its config."""
-    if argv[:2] == ["prepare", "sweep"]:
-        _, sweep = parse_command(argv[1:])
-        return "prepare", config.group(sweep, config.PrepareSweepConfig)
+    if prepares_another_command(argv):
+        name, prepared = parse_command(argv[1:])
+        return "prepare", config.group(prepared, PREPARED[name])
 
     flags = vars(build_parser().parse_args(argv))
     name = flags.pop("command")
@@ -46,11 +59,22 @@ def parse_command(argv: list[str]) -> tuple[str, Any]:
     if "eval" in flags:
         flags["eval"] = _merge_eval_keys(flags["eval"], file_keys.get("eval"))
 
-    kind = COMMANDS[name]
-    describes_a_sweep = "grid" in file_keys or isinstance(file_keys.get("eval"), list)
-    if name == "prepare" and describes_a_sweep:
-        kind = config.PrepareSweepConfig
+    kind = PREPARED[described_command(file_keys)] if name == "prepare" else COMMANDS[name]
     return name, parse_request(kind, file_keys, flags)
+
+
+def prepares_another_command(argv: list[str]) -> bool:
+    """Tell whether these arguments are `prepare` followed by a whole `sweep` or `choose`."""
+    return argv[:2] in (["prepare", "sweep"], ["prepare", "choose"])
+
+
+def described_command(keys: dict[str, Any]) -> str:
+    """Return the command that a config's keys are for: `quantize`, `sweep` or `choose`."""
+    if "gpu" in keys or "among" in keys:
+        return "choose"
+    if "grid" in keys or isinstance(keys.get("eval"), list):
+        return "sweep"
+    return "quantize"
 
 
 def parse_request(kind: type[ConfigT], file: dict[str, Any], flags: dict[str, Any]) -> ConfigT:
@@ -195,11 +219,10 @@ def _add_options(command: argparse.ArgumentParser, kind: type, common: tuple[str
     """Add the options of the config class `kind` to a parser, in the groups that --help shows."""
     groups = {title: command.add_argument_group(title) for title in usage.GROUP_ORDER}
     specs = {spec.name: spec for spec in fields(kind) if _has_flag(spec)}
-    if kind is config.SweepConfig:
-        for name in config.NOT_FOR_SWEEPS:
-            # The flag is hidden but still parsed, so that the refusal can say why.
-            flag = spelling(specs.pop(name))
-            command.add_argument(flag, nargs="?", const="on", help=argparse.SUPPRESS)
+    for name in REFUSED_OPTIONS.get(kind, ()):
+        # The flag is hidden but still parsed, so that the refusal can say why.
+        flag = spelling(specs.pop(name))
+        command.add_argument(flag, nargs="?", const="on", help=argparse.SUPPRESS)
 
     for name in common:
         if name == "config":

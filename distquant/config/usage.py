@@ -158,6 +158,31 @@ USAGES = {
             "dry_run",
         ),
     ),
+    "choose": Usage(
+        synopsis="MODEL --gpu NAME --out RUN",
+        examples={
+            "Export the smallest model for an H100 that is within both limits": (
+                "choose Qwen/Qwen3-32B --gpu h100 --max-size 45GB --max-kl 0.05 --out runs/h100"
+            ),
+            "Export the most accurate GGUF file that fits in 5 GB": (
+                "choose Qwen/Qwen3-8B --export gguf --max-size 5GB --out runs/laptop"
+            ),
+        },
+        common=(
+            "model",
+            "out",
+            "gpu",
+            "max_size",
+            "max_kl",
+            "export",
+            "among",
+            "data",
+            "eval",
+            "json",
+            "dry_run",
+            "config",
+        ),
+    ),
     "report": Usage(
         synopsis="RUN [FOLDER ...]",
         examples={

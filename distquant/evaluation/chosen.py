@@ -235,6 +235,17 @@ def _export_trial(
 ) -> job.FinishedJob:
     """Write a trial's export. If it has a model card, score the written files for that card."""
     card_text = text if server_rules(config.to) else None  # Only exports for servers have a card.
+    finished = write_trial(sweep_folder, trial, card_text, config)
+    if card_text is not None and (finished.written[0].folder / CARD).is_file():
+        tests = [Test(card_text, Limits())]
+        score_files(sweep_folder, finished, trial, tests, config, as_command("export", config))
+    return finished
+
+
+def write_trial(
+    sweep_folder: SweepFolder, trial: Trial, card_text: Text | None, config: ExportConfig
+) -> job.FinishedJob:
+    """Write a trial's export within --max-size, with room on its card for a score on this text."""
     limit = None
     if config.max_size:
         room_for_scores = 0
@@ -243,24 +254,42 @@ def _export_trial(
                 replace(trial, scored_text=card_text.summary)
             )
         limit = SizeLimit(config.max_size, room_for_scores)
+    return job.export_as_given(_export_config(sweep_folder, config, trial), limit)
 
-    finished = job.export_as_given(_export_config(sweep_folder, config, trial), limit)
+
+def score_files(
+    sweep_folder: SweepFolder,
+    finished: job.FinishedJob,
+    trial: Trial,
+    tests: list[Test],
+    config: ExportConfig,
+    command: str,
+) -> list[Trial]:
+    """Return the score of a trial's exported files on each test, and show them on its card.
+
+    Only the scores that the sweep lacks for these very files are computed.
+    """
     folder = finished.written[0].folder
-    if card_text is None or not (folder / CARD).is_file():
-        return finished
-
     digest = files_digest(read_record(folder))
-    is_scored = any(
-        stored.files == digest and stored.text == card_text.digest
-        for stored in stored_trials(sweep_folder.folder)
-    )
-    if not is_scored:
-        source = finished.source
-        with Supervisor(config, source.arch.blocks) as workers:
-            reference = Reference(source, finished.run, workers, as_command("export", config))
-            score_export(sweep_folder, folder, trial, [Test(card_text, Limits())], reference)
+    by_text = {
+        scored.text: scored
+        for scored in stored_trials(sweep_folder.folder)
+        if scored.files == digest and scored.figures
+    }
+
+    missing = [test for test in tests if test.text.digest not in by_text]
+    if missing:
+        with Supervisor(config, finished.source.arch.blocks) as workers:
+            reference = Reference(finished.source, finished.run, workers, command)
+            for scored in score_export(sweep_folder, folder, trial, missing, reference):
+                by_text[scored.text] = scored
+
+    scores = [
+        exports.store_score(by_text[test.text.digest], sweep_folder.folder, test.limits)
+        for test in tests
+    ]
     exports.show_on_card(folder, sweep_folder.folder, config.max_size)
-    return finished
+    return scores
 
 
 def _export_config(sweep_folder: SweepFolder, config: ExportConfig, trial: Trial) -> ExportConfig:

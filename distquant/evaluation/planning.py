@@ -1,6 +1,7 @@
 """Turning the configs of a sweep's trials into plans, by the same steps as a `quantize` job."""
 
 from distquant.config import NumberOptions, QuantizeConfig
+from distquant.engine.jobs.quantization import store_results
 from distquant.engine.pool import Supervisor
 from distquant.errors import UserError
 from distquant.model.source import Source
@@ -64,8 +65,25 @@ def plan_trials(
     If every trial is refused already, no work is done.
     """
     accepted = [request for request in requests if isinstance(request, CheckedRequest)]
-    plans = iter(make_results(job, accepted, workers, is_stored) if accepted else [])
+    plans = iter(_make_results(job, accepted, workers) if accepted else [])
     return [request if isinstance(request, UserError) else next(plans) for request in requests]
+
+
+def _make_results(
+    job: CheckedJob, requests: list[CheckedRequest], workers: Supervisor
+) -> list[Plan | UserError]:
+    """Return each request's plan or refusal, and store the blocks of those plans that need it."""
+    if not any(checked.request.choice and is_stored(checked.plan) for checked in requests):
+        return make_results(job, requests, workers, is_stored)
+
+    # Some plan takes a pass once its layers are chosen. The others wait, and share that pass.
+    plans = make_results(job, requests, workers, is_stored=lambda _: False)
+    results = {}
+    for checked, plan in zip(requests, plans, strict=True):
+        if isinstance(plan, Plan) and is_stored(plan):
+            results[job.run.add_result(plan, checked.request.target)] = plan
+    store_results(job.run, job.source, job.calibration, results, workers)
+    return plans
 
 
 def is_stored(plan: Plan) -> bool:

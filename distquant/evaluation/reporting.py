@@ -42,14 +42,16 @@ def report(config: ReportConfig) -> Path:
         check_report_folder(out)
 
     trials = []
+    decisions = []
     for name in (config.run, *config.others):
         folder = Path(name)
         if is_sweep(folder):
             trials += SweepFolder(folder).table()
+            decisions += SweepFolder(folder).decisions()
         else:
             with reading_run(folder) as run:
                 trials += _trials_of_run(run, config)
-    write_report(out, make_comparable(newest_scores(trials)))
+    write_report(out, make_comparable(newest_scores(trials)), decisions)
     return out / REPORT_PAGE
 
 

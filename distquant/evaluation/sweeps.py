@@ -5,14 +5,14 @@ one calibration. Several points may come to the same trial.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distquant import data
 from distquant.base.paths import CALIBRATIONS
-from distquant.config import DataOptions, QuantizeConfig, SweepConfig, group
+from distquant.config import DataOptions, EvalText, QuantizeConfig, SweepConfig, group
 from distquant.config.arguments import as_command
 from distquant.engine.jobs.readers import Unwritten
 from distquant.engine.pool import Supervisor
@@ -27,7 +27,9 @@ from distquant.evaluation.grid import (
 from distquant.evaluation.planning import TrialRequest, is_stored, open_trials, plan_trials
 from distquant.evaluation.report import write_report
 from distquant.evaluation.scoring import Reference, Subject, has_decode_figures, score
+from distquant.evaluation.tasks import Tasks
 from distquant.evaluation.texts import stored_or_read_text, text_key
+from distquant.model.source import Source
 from distquant.pipeline.checks import CheckedJob
 from distquant.quant.plan import Plan
 from distquant.store.calibration import calibration_for, save_inputs
@@ -41,6 +43,9 @@ from distquant.store.trials import Options, Trial, unscored_trial
 log = logging.getLogger(__name__)
 
 _ScoreKey = tuple[str, str | None]  # A score is known by its trial's name and its text's digest.
+_ToScore = tuple[Trial, Text | Tasks]
+CheckedPoint = tuple[Point, TrialRequest]
+TestText = tuple[EvalText, Text]  # A text goes with the options that gave it.
 
 
 def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
@@ -77,13 +82,23 @@ def sweep(config: SweepConfig) -> tuple[list[Trial], bool]:
                     for point in points:
                         _record_failure(sweep_folder, point, grid_number, error)
 
-        if part == 1:
-            _note_edited_texts(sweep_folder, [points[0].config for points in calibrations.values()])
-        with sweep_folder.index_lock():
-            trials = sweep_folder.table()
-            write_report(sweep_folder.folder, trials)
+        configs = [points[0].config for points in calibrations.values()]
+        trials = write_results(sweep_folder, configs if part == 1 else [])
         log.info("%s", _describe_progress(sweep_folder, score_keys))
     return trials, succeeded
+
+
+def write_results(sweep_folder: SweepFolder, configs: list[QuantizeConfig]) -> list[Trial]:
+    """Write a sweep's report, and return its trials.
+
+    `configs` has one config for each calibration whose text is to be checked for edits.
+    """
+    if configs:
+        _note_edited_texts(sweep_folder, configs)
+    with sweep_folder.index_lock():
+        trials = sweep_folder.table()
+        write_report(sweep_folder.folder, trials)
+    return trials
 
 
 def prepare(config: SweepConfig) -> int:
@@ -94,7 +109,7 @@ def prepare(config: SweepConfig) -> int:
         for key, points in points_by_calibration(config).items():
             folder = sweep_folder.folder / calibration_folder(sweep_folder, key, points[0].config)
             with writing_run(folder) as run:
-                job, requests, _ = _open_points(config, sweep_folder, run, points)
+                job, requests, _ = open_points(config, sweep_folder, run, points)
                 if all(isinstance(request, UserError) for request in requests):
                     refusals.append(requests[0])
                     continue
@@ -202,15 +217,19 @@ def _reads_same_files(run: Run, config: QuantizeConfig) -> bool:
     )
 
 
-def _open_points(
-    config: SweepConfig, sweep_folder: SweepFolder, run: Run, points: list[Point]
+def open_points(
+    config: SweepConfig,
+    sweep_folder: SweepFolder,
+    run: Run,
+    points: list[Point],
+    source: Source | None = None,
 ) -> tuple[CheckedJob, list[TrialRequest], list[Text]]:
     """Check the points that share one calibration, and keep the test texts in the sweep's folder.
 
     Return the job, each point's request or refusal, and the texts. The texts are checked first,
-    before any weights are downloaded.
+    before any weights are downloaded. `source` is the run's model, if that is open already.
     """
-    source = open_for_run(run, points[0].config)
+    source = source or open_for_run(run, points[0].config)
     Supervisor(config, source.arch.blocks)  # This checks the workers' options, and starts none.
     text_options = eval_text_options(config)
     texts = [
@@ -229,25 +248,49 @@ def _score_points(
     config: SweepConfig, sweep_folder: SweepFolder, run: Run, points: list[Point], grid_number: int
 ) -> bool:
     """Calibrate for these points, and score each on every text. Tell whether any has a score."""
-    job, requests, texts = _open_points(config, sweep_folder, run, points)
+    job, requests, texts = open_points(config, sweep_folder, run, points)
     with Supervisor(config, job.source.arch.blocks) as workers:
-        plans = plan_trials(job, requests, workers)
+        reference = Reference(job.source, run, workers, as_command("sweep", config))
+        scored = PointScorer(sweep_folder, job, reference, grid_number).score(
+            list(zip(points, requests, strict=True)),
+            list(zip(eval_text_options(config), texts, strict=True)),
+        )
+    return any(trial.figures for trials in scored for trial in trials)
+
+
+@dataclass(frozen=True)
+class PointScorer:
+    """What it takes to score the points of one grid that share a calibration."""
+
+    sweep_folder: SweepFolder
+    job: CheckedJob
+    reference: Reference
+    grid_number: int
+
+    def score(self, points: list[CheckedPoint], texts: list[TestText]) -> list[list[Trial]]:
+        """Return each point's trial on each text. A point with no plan gets one failed trial."""
+        sweep_folder = self.sweep_folder
+        plans = plan_trials(self.job, [request for _, request in points], self.reference.workers)
 
         to_score: list[tuple[Trial, Text]] = []
-        for point, plan in zip(points, plans, strict=True):
+        trials = []
+        for (point, _), plan in zip(points, plans, strict=True):
             if isinstance(plan, UserError):
-                _record_failure(sweep_folder, point, grid_number, plan)
+                trials.append(_record_failure(sweep_folder, point, self.grid_number, plan))
                 continue
             (sweep_folder.folder / _failed_trial(point).file).unlink(missing_ok=True)
-            trial = new_trial(sweep_folder, run, plan, point.options, point.settings)
-            for text_number, options in enumerate(eval_text_options(config)):
-                order = [grid_number, point.number, text_number]
-                on_this_text = replace(trial, order=order, points=[point.key(options)])
-                to_score.append((on_this_text, texts[text_number]))
+            trial = new_trial(sweep_folder, self.job.run, plan, point.options, point.settings)
+            trials.append(trial)
+            for text_number, (options, text) in enumerate(texts):
+                order = [self.grid_number, point.number, text_number]
+                to_score.append((replace(trial, order=order, points=[point.key(options)]), text))
 
-        reference = Reference(job.source, run, workers, as_command("sweep", config))
-        scored = with_scores(sweep_folder, to_score, reference)
-    return any(trial.figures for trial in scored)
+        scored = with_scores(sweep_folder, to_score, self.reference)
+        by_key = {(trial.name, trial.text): trial for trial in scored}
+        return [
+            [trial] if trial.error else [by_key[trial.name, text.digest] for _, text in texts]
+            for trial in trials
+        ]
 
 
 def _failed_trial(point: Point) -> Trial:
@@ -257,11 +300,11 @@ def _failed_trial(point: Point) -> Trial:
 
 def _record_failure(
     sweep_folder: SweepFolder, point: Point, grid_number: int, error: Exception
-) -> None:
+) -> Trial:
     log.warning("Trial %d failed: %s", point.number + 1, error)
-    sweep_folder.save(
-        replace(_failed_trial(point), error=str(error), order=[grid_number, point.number])
-    )
+    trial = replace(_failed_trial(point), error=str(error), order=[grid_number, point.number])
+    sweep_folder.save(trial)
+    return trial
 
 
 def new_trial(
@@ -280,7 +323,7 @@ def new_trial(
 
 
 def with_scores(
-    sweep_folder: SweepFolder, to_score: list[tuple[Trial, Text]], reference: Reference
+    sweep_folder: SweepFolder, to_score: Sequence[_ToScore], reference: Reference
 ) -> list[Trial]:
     """Return these trials of one run, each with its score on its text, and save them in the sweep.
 
@@ -318,7 +361,7 @@ def with_scores(
 
 
 def _merge_with_stored(
-    to_score: list[tuple[Trial, Text]], stored: dict[_ScoreKey, Trial]
+    to_score: Sequence[_ToScore], stored: dict[_ScoreKey, Trial]
 ) -> dict[_ScoreKey, Trial]:
     """Return one trial for each name and text: the stored one if it can serve, or else the new one.
 
@@ -365,7 +408,7 @@ def _with_current_names(stored: Trial, current: Trial) -> Trial:
 
 
 def _score_together(
-    trials: list[list[Trial]], texts: list[Text], reference: Reference
+    trials: list[list[Trial]], texts: list[Text | Tasks], reference: Reference
 ) -> Iterator[Trial]:
     """Score several plans on the same texts, and yield each trial as soon as it has its score.
 

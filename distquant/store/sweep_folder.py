@@ -8,7 +8,7 @@ in which the grids were run.
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from distquant.base.files import read_json, refuse_later_version, write_json
 from distquant.base.paths import CALIBRATIONS, PARTIAL, SWEEP
 from distquant.errors import UserError
 from distquant.quant.default_rounding import DEFAULT_ROUNDING
+from distquant.store.decision import Decision, parse_decision
 from distquant.store.locks import locked_folder, refuse_unless_empty, shared_lock
 from distquant.store.run import Run, is_run, read_run
 from distquant.store.trials import (
@@ -145,6 +146,18 @@ class SweepFolder:
             after = (before | replaced) - current
             if after != before:
                 write_json(self.folder / SWEEP, index | {"replaced_texts": sorted(after)})
+
+    def save_decision(self, decision: Decision) -> None:
+        """Record what `choose` has decided, in place of any earlier decision."""
+        with self.index_lock():
+            write_json(self.folder / SWEEP, self._read_index() | {"decision": asdict(decision)})
+
+    def decisions(self) -> list[Decision]:
+        """Return the last decision of `choose`, as a list that is empty if there is none intact."""
+        try:
+            return [parse_decision(self._read_index()["decision"])]
+        except (KeyError, TypeError):
+            return []
 
     @contextmanager
     def index_lock(self) -> Iterator[None]:

@@ -7,8 +7,8 @@ from dataclasses import fields
 import pytest
 from helpers import ROOT
 
-from distquant.config import NOT_FOR_SWEEPS, LayoutOptions
-from distquant.config.arguments import COMMANDS, parse_command
+from distquant.config import LayoutOptions
+from distquant.config.arguments import COMMANDS, REFUSED_OPTIONS, parse_command
 from distquant.config.options import spelling
 
 HEADINGS = [
@@ -59,7 +59,7 @@ def test_a_first_job_needs_only_the_common_options(help_of):
 def test_every_option_is_listed_with_a_whole_phrase(help_of):
     for command, kind in COMMANDS.items():
         listed = listed_options("".join(help_of(command).values()))
-        hidden = (*NOT_FOR_SWEEPS, "grid", "eval") if command == "sweep" else ()
+        hidden = REFUSED_OPTIONS.get(kind, ()) + (("grid", "eval") if command == "sweep" else ())
         for spec in fields(kind):
             if spec.name in hidden:
                 continue

@@ -9,7 +9,7 @@ from helpers import distquant, refusal
 
 import distquant as api
 from distquant.config.arguments import as_arguments, parse_command
-from distquant.submit.checks import checked_forecasts
+from distquant.submission.checks import checked_forecasts
 
 
 @pytest.fixture(autouse=True)

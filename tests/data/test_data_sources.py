@@ -23,7 +23,7 @@ from distquant.data.tokens import apportion
 from distquant.errors import UserError
 from distquant.store.calibration import stored_calibration
 from distquant.store.run import read_run
-from distquant.submit import ray_job
+from distquant.submission import ray_job
 
 SMALL = ("--samples", 4, "--seq-len", 16)
 MIX = ("--data", "a.txt,weight=3", "--data", "b, c.csv,column=said")

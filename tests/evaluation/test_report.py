@@ -19,12 +19,15 @@ import yaml
 from helpers import digests, distquant
 from markdown_it import MarkdownIt
 
+from distquant.base.figures import figure as printed
 from distquant.errors import UserError
 from distquant.evaluation.replicates import difference, rank_trials, verdict
 from distquant.evaluation.report import charts, write_report
+from distquant.evaluation.report.tables import terminal_table
 from distquant.quant.diagnosis import SiteDiagnosis
 from distquant.quant.figures import WindowScore, average_windows
 from distquant.quant.plan import RECIPES, Plan
+from distquant.store.decision import Candidate, Decision
 from distquant.store.trials import Trial, make_comparable
 
 SITES = ("attn_in", "attn_out", "mlp_in", "mlp_out")
@@ -132,7 +135,7 @@ def made_up(name, kl, recipe="int8", alpha=0.5, blocks=0, size=10**8, **options)
         text="digest",
         test="wiki",
         windows=windows,
-        figures=average_windows(windows, size),
+        figures=average_windows(windows, size, kl_p99=None),
         blocks=[{name: site() for name in SITES} for _ in range(blocks)],
     )
 
@@ -205,9 +208,10 @@ def test_a_sweep_shows_its_trials_and_report_makes_the_same_files(
     scored = [trial for trial in trials if not trial["error"]]
     failed = [trial for trial in trials if trial["error"]]
     assert len(scored) == 4 and failed, "groups of 64 don't divide this model's widths"
-    assert [row["KL"] for row in rows(page)] == sorted(
-        f"{t['kl']:.4f} ± {t['kl_stderr']:.4f}" for t in scored
-    )
+    assert [row["KL"] for row in rows(page)] == [
+        f"{printed(trial['kl'])} ± {printed(trial['kl_stderr'])}"
+        for trial in sorted(scored, key=lambda trial: trial["kl"])
+    ]
     behind_best = [row["KL minus the best trial's"] for row in rows(page)]
     assert behind_best.count("-") == 1
     (best,) = page.all("tr", "best")
@@ -263,6 +267,53 @@ def test_models_and_texts_are_ranked_apart_and_float_is_never_best():
         ("n", "wiki"): "worse.",
         ("m", "wiki (version -1)"): "elsewhere.",
     }
+
+
+def test_only_what_was_varied_is_charted(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "save", lambda *_: b"")
+
+    def charted(*trials):
+        captions = [node.text for node in page_of(list(trials), tmp_path).all("figcaption")]
+        return {caption.removeprefix("KL against ") for caption in captions}
+
+    int8 = made_up("int8", 0.01)
+    fp8 = made_up("fp8", 0.02, "fp8", alpha=None)
+    w4 = made_up("w4", 0.07, "w4", alpha="auto", size=10**7)
+    assert charted(int8) == set()
+    assert charted(int8, fp8) == {"recipe"}
+    assert charted(int8, replace(w4, plan=replace(w4.plan, rounding="best"))) == {"recipe", "size"}
+    assert charted(int8, made_up("other", 0.02, alpha=0.8)) == {"alpha"}
+    assert charted(int8, made_up("unsmoothed", 0.02, alpha=None)) == {"smooth"}
+    assert charted(int8, made_up("shuffled", 0.02, seed=1)) == set()
+
+
+def test_no_small_figure_is_printed_as_zero(tmp_path, monkeypatch):
+    monkeypatch.setattr(charts, "save", lambda *_: b"")
+    trials = [made_up(f"a{seed}", (2 + seed) * 1e-6, seed=seed, blocks=1) for seed in (0, 1)]
+    trials.append(made_up("b", 4e-6, alpha=0.8))
+    for site, diagnosis in trials[0].blocks[0].items():
+        trials[0].blocks[0][site] = replace(diagnosis, error=1e-7)
+
+    page = page_of(trials, tmp_path).all("body")[0].text
+    files = [(tmp_path / name).read_text() for name in ("table.md", "table.tex")]
+    for text in (page, *files, terminal_table(make_comparable(trials))):
+        assert "2.5e-06" in text and not re.search(r"\b0\.0+(?!\d)", text)
+
+
+def test_the_choice_is_circled_between_its_limits():
+    candidates = [
+        Candidate(name="w3", settings={}, size_bytes=10**6, screened_kl=0.9),
+        Candidate(name="w4", settings={}, size_bytes=2 * 10**6, screened_kl=0.1, kl=0.04),
+        Candidate(name="w8", settings={}, size_bytes=4 * 10**6),
+    ]
+    limits = {"max_size": 3 * 10**6, "max_kl": 0.05}
+    decision = Decision(gpu="h100", target="hf", candidates=candidates, chosen="w4", **limits)
+    figure = charts.decision_by_size(decision)
+    *dots, circle, kl_limit, size_limit = figure.axes[0].lines
+    assert [dot.get_xydata().tolist() for dot in dots] == [[[1, 0.9]], [[2, 0.04]]]
+    assert circle.get_xydata().tolist() == [[2, 0.04]]
+    assert (kl_limit.get_ydata()[0], size_limit.get_xdata()[0]) == (0.05, 3)
+    assert "chosen" in [text.get_text() for text in figure.legends[0].texts]
 
 
 def test_200_trials_are_all_plotted_under_a_short_legend():

@@ -21,7 +21,7 @@ LAYERS = [
     "pipeline",
     "evaluation",
     "commands",
-    "submit",
+    "submission",
     "cli",
     "api",
     "__init__",

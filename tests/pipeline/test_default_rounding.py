@@ -14,7 +14,7 @@ from distquant.config import ExportConfig, LayoutOptions, NumberOptions
 from distquant.model.formats.hub import locate
 from distquant.model.opening import open_source
 from distquant.quant.plan import BUILT_IN, RECIPES
-from distquant.submit.checks import checked_forecasts
+from distquant.submission.checks import checked_forecasts
 from distquant.writers.request import check_request, parse_request, plan_export
 
 W4 = ("--recipe", "w4", "--group-size", 32)

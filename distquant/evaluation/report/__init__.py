@@ -17,8 +17,9 @@ from distquant.base.files import (
 from distquant.base.paths import CHARTS, REPORT_PAGE, REPORT_RECORD, stays_inside
 from distquant.errors import UserError
 from distquant.evaluation.report.table_files import write_tables
+from distquant.store.decision import Decision
 from distquant.store.run import is_run
-from distquant.store.sweep_folder import is_sweep
+from distquant.store.sweep_folder import SweepFolder, is_sweep
 from distquant.store.trials import Trial
 
 # Every report writes these files, besides its charts.
@@ -60,14 +61,21 @@ def check_replaceable(folder: Path, names: tuple[str, ...] = _FILES) -> None:
             )
 
 
-def write_report(folder: Path, trials: list[Trial]) -> None:
-    """Replace the report in a folder. The trials must have been through `make_comparable`."""
+def write_report(
+    folder: Path, trials: list[Trial], decisions: list[Decision] | None = None
+) -> None:
+    """Replace the report in a folder. The trials must have been through `make_comparable`.
+
+    The page shows these `decisions` of `choose`, or by default the folder's own, if it is a sweep.
+    """
     # The page imports matplotlib, which is slow to load, and which most commands don't need.
     from distquant.evaluation.report.page import write_page
 
+    if decisions is None:
+        decisions = SweepFolder(folder).decisions() if is_sweep(folder) else []
     with scratch_folder(folder / "report") as building:
         write_tables(building, trials)
-        write_page(building, trials, folder)
+        write_page(building, trials, folder, decisions)
         new_files = {name: [checksum(building / name)] for name in leaf_paths(building)}
         check_replaceable(folder, tuple(new_files))
 

@@ -21,6 +21,7 @@ from distquant.base.paths import CHARTS
 from distquant.evaluation.replicates import Replicates, find_best_row
 from distquant.evaluation.report.tables import describe_options, varied_options
 from distquant.quant.diagnosis import QUANTILES, SiteDiagnosis
+from distquant.store.decision import Decision
 from distquant.store.run import content_digest
 
 Blocks = list[dict[str, SiteDiagnosis]]  # Each block has a diagnosis for each of its sites.
@@ -146,15 +147,72 @@ def _label_ticks(axes: Axes, positions: dict[Any, Any]) -> None:
 
 def against_size(rows: list[Replicates]) -> Figure:
     """Plot KL against the export's size, with a colour for each recipe."""
-    in_gigabytes = max(row.size_bytes for row in rows) >= 1e9
-    unit_bytes = 1e9 if in_gigabytes else 1e6
+    unit_bytes, label = _size_axis(max(row.size_bytes for row in rows))
     figure, axes = _kl_chart(
         rows,
         x_of=lambda row: row.size_bytes / unit_bytes,
         curve_of=lambda row: row.first.options["recipe"],
     )
-    axes.set_xlabel("size in GB" if in_gigabytes else "size in MB")
+    axes.set_xlabel(label)
     return figure
+
+
+def _size_axis(largest_bytes: float) -> tuple[float, str]:
+    """Return the unit of an axis of sizes, in bytes, and the axis's label."""
+    return (1e9, "size in GB") if largest_bytes >= 1e9 else (1e6, "size in MB")
+
+
+def decision_by_size(decision: Decision) -> Figure:
+    """Plot the KL of each candidate of `choose` against its size, with the limits and the choice.
+
+    A candidate that was dropped has only its screened KL, and is hollow.
+    """
+    unit_bytes, label = _size_axis(max(each.size_bytes for each in decision.candidates))
+    figure = Figure((1.25 * _WIDTH_INCHES, 4.2), layout="constrained")
+    axes = figure.add_subplot(xlabel=label, ylabel="KL")
+
+    handles: dict[str, Artist] = {}
+    names = []
+    for candidate in decision.candidates:
+        kl = candidate.screened_kl if candidate.kl is None else candidate.kl
+        if kl is None or candidate.refusal:
+            continue
+        point = (candidate.size_bytes / unit_bytes, max(kl, _NEGLIGIBLE_KL))
+        if candidate.kl is None:
+            (handles["only screened"],) = axes.plot(*point, "o", ms=5, mfc="white", mec=_GREY)
+        else:
+            (handles["scored"],) = axes.plot(*point, "o", ms=5, color=_COLOURS[0])
+        if candidate.name in (decision.chosen, decision.nearest):
+            role = "chosen" if decision.chosen else "nearest"
+            (handles[role],) = axes.plot(*point, "o", ms=11, mfc="none", mec="black")
+        names.append((_shorten(candidate.name.partition(" at ")[0], 24), point))
+
+    limit_look: dict[str, Any] = {"color": _COLOURS[3], "lw": 1, "ls": "--"}
+    if decision.max_kl is not None:
+        handles["limit"] = axes.axhline(decision.max_kl, **limit_look)
+    # A limit far beyond every candidate would squeeze them all into a corner.
+    if decision.max_size is not None and decision.max_size / unit_bytes < 2 * axes.get_xlim()[1]:
+        handles["limit"] = axes.axvline(decision.max_size / unit_bytes, **limit_look)
+    axes.margins(x=0.15, y=0.08)
+    _use_log_scale(axes)
+    _name_points(axes, names)
+    _add_legend(figure, handles)
+    return figure
+
+
+def _name_points(axes: Axes, names: list[tuple[str, tuple[float, float]]]) -> None:
+    """Write each name to the right of its point, or to the left if it would run into another."""
+    to_axes = axes.transData + axes.transAxes.inverted()
+    taken: list[tuple[float, float]] = []  # The names on the right begin at these places.
+    for name, point in sorted(names, key=lambda named: -named[1][0]):
+        x, y = to_axes.transform(point)
+        is_crowded = any(abs(x - left) < 0.15 and abs(y - level) < 0.04 for left, level in taken)
+        if not is_crowded:
+            taken.append((x, y))
+        offset, alignment = (-8, "right") if is_crowded else (8, "left")
+        place: dict[str, Any] = {"textcoords": "offset points", "ha": alignment, "va": "center"}
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.annotate(name, point, (offset, 0), fontsize=8, bbox=backing, **place)
 
 
 def _kl_chart(

@@ -10,20 +10,24 @@ from xml.etree.ElementTree import Element
 
 from matplotlib.figure import Figure
 
+from distquant.base.figures import figure
 from distquant.base.files import atomic
 from distquant.base.folders import address
 from distquant.base.paths import REPORT_PAGE
 from distquant.evaluation.replicates import Replicates, find_best_row, rank_trials, verdict
 from distquant.evaluation.report import charts
+from distquant.evaluation.report.decision import SCREENING_NOTE, decision_table, ruled_out
 from distquant.evaluation.report.markup import document, html_table, note, tag
 from distquant.evaluation.report.tables import (
     Table,
     cell_text,
+    charted_options,
     describe_options,
     ranking_table,
     varied_options,
 )
 from distquant.quant.diagnosis import describe_idle_experts
+from distquant.store.decision import Decision
 from distquant.store.trials import Trial
 
 _SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -44,9 +48,10 @@ _NO_SITES_NOTE = (
 )
 _WORST_SITES = 5
 _MOST_DIAGNOSES = 6
+_LEAST_CHARTED_SPREAD = 0.001  # Sizes that are closer than this differ only in their labels.
 
 
-def write_page(folder: Path, trials: list[Trial], home: Path) -> None:
+def write_page(folder: Path, trials: list[Trial], home: Path, decisions: list[Decision]) -> None:
     """Write the page and each chart into `folder`, from where they will be moved to `home`."""
     trials_by_model: dict[str, list[Trial]] = {}
     for trial in trials:
@@ -57,6 +62,9 @@ def write_page(folder: Path, trials: list[Trial], home: Path) -> None:
     if len(trials_by_model) > 1:
         body.append(_table_of_contents(list(trials_by_model)))
     with charts.style():
+        for number, decision in enumerate(decisions, 1):
+            if _is_current(decision, trials):
+                body.append(_decision_section(folder, decision, number))
         for model, model_trials in trials_by_model.items():
             body.append(_model_section(folder, home, model, model_trials))
 
@@ -94,6 +102,32 @@ def _table_of_contents(models: list[str]) -> Element:
         anchor = quote(f"model-{model}", errors="replace")
         contents.append(tag("li", tag("a", model, href=f"#{anchor}")))
     return contents
+
+
+def _is_current(decision: Decision, trials: list[Trial]) -> bool:
+    """Tell whether a decision was made from trials whose weights and text are still the same."""
+    current = {trial.name for trial in trials if not trial.outdated}
+    scored = {candidate.trial for candidate in decision.candidates if candidate.trial}
+    return bool(scored) and scored <= current
+
+
+def _decision_section(folder: Path, decision: Decision, number: int) -> Element:
+    """Build the part of the page that shows what `choose` tried and took."""
+    table = decision_table(decision)
+    names = [row[0] for row in table.rows]
+    chosen_row = names.index(decision.chosen) if decision.chosen else None
+    chart = charts.decision_by_size(decision)
+    plotted = _embed("KL against size", chart, folder, "choice", str(number))
+    reasons = {name: [reason] for name, reason in ruled_out(decision).items()}
+    return tag(
+        "section",
+        tag("h2", f"The choice for {decision.gpu or decision.target}"),
+        tag("p", decision.describe()),
+        tag("div", plotted, class_="charts wide"),
+        html_table(table, chosen_row),
+        note(SCREENING_NOTE),
+        *_titled_list("Ruled out", reasons),
+    )
 
 
 def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) -> Element:
@@ -151,12 +185,13 @@ def _results_on_text(
         explanation += f" These options are the same in every row: {shared_options}."
 
     figures = []
-    for option in varied_options(trials):
-        if len({cell_text(trial.options[option]) for trial in trials}) > 1:
-            chart = charts.against_option(rows, option)
-            figures.append(_embed(f"KL against {option}", chart, folder, model, text_name, option))
-    chart = charts.against_size(rows)
-    figures.append(_embed("KL against size", chart, folder, model, text_name, "size"))
+    for option in charted_options(trials):
+        chart = charts.against_option(rows, option)
+        figures.append(_embed(f"KL against {option}", chart, folder, model, text_name, option))
+    sizes = [row.size_bytes for row in rows]
+    if max(sizes) > (1 + _LEAST_CHARTED_SPREAD) * min(sizes):
+        chart = charts.against_size(rows)
+        figures.append(_embed("KL against size", chart, folder, model, text_name, "size"))
 
     return [
         tag("h3", f"On {text_name}"),
@@ -245,9 +280,8 @@ def _worst_sites(trial: Trial) -> Element:
         alpha = None if diagnosis.alpha is None else round(diagnosis.alpha, 3)
         widest_before = f"{diagnosis.before[-1]:,.1f}"
         widest_after = f"{diagnosis.after[-1]:,.1f}"
-        rows.append(
-            [str(index), site, f"{error:.2%}", cell_text(alpha), widest_before, widest_after]
-        )
+        percent = f"{figure(100 * error, decimals=2)}%"
+        rows.append([str(index), site, percent, cell_text(alpha), widest_before, widest_after])
 
     figure_headings = ["error", "alpha", "widest channel before smoothing", "after smoothing"]
     table = Table(["block", "site"], figure_headings, rows)

@@ -6,6 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from distquant.base.columns import align_columns
+from distquant.base.figures import figure
 from distquant.config import CALIBRATION_OPTIONS
 from distquant.evaluation.replicates import (
     Replicates,
@@ -60,7 +61,7 @@ def _figure_cells(row: Replicates, best: Replicates | None) -> dict[str, str]:
     return {
         "seeds": str(len(row.trials)),
         "KL": plus_minus(row.kl, row.kl_stderr),
-        "KL's sd over seeds": _BLANK if row.kl_sd is None else f"{row.kl_sd:.4f}",
+        "KL's sd over seeds": _BLANK if row.kl_sd is None else figure(row.kl_sd),
         "KL minus the best trial's": behind_best,
         "perplexity": plus_minus(row.perplexity, row.perplexity_stderr, digits=3),
         "top-1 agreement": f"{row.top1_agreement:.1%}",
@@ -114,6 +115,37 @@ def varied_options(trials: list[Trial]) -> list[str]:
     return varied
 
 
+def charted_options(trials: list[Trial]) -> list[str]:
+    """Return the options that get a chart: the recipe if it varies, and any that varies within one.
+
+    Smoothing, alpha and rounding differ between recipes by default, and nobody has varied those.
+    """
+    charted = []
+    for name in varied_options(trials):
+        values_by_recipe: dict[str, set[str]] = {}
+        for trial in trials:
+            if _has_effect(name, trial):
+                value = cell_text(trial.options.get(name))
+                values_by_recipe.setdefault(trial.options["recipe"], set()).add(value)
+
+        if name == "recipe":
+            is_varied = len(values_by_recipe) > 1
+        else:
+            is_varied = any(len(values) > 1 for values in values_by_recipe.values())
+        if is_varied:
+            charted.append(name)
+    return charted
+
+
+def _has_effect(option: str, trial: Trial) -> bool:
+    """Tell whether an option bears on a trial. Alpha needs smoothing, and data options a text."""
+    if option == "alpha":
+        return trial.options.get("alpha") is not None
+    if option in CALIBRATION_OPTIONS:
+        return bool(trial.options.get("data") or trial.options.get("act_scales"))
+    return True
+
+
 def cell_text(value: Any) -> str:
     """Return a value as text, with a dash for one that is not set."""
     return _BLANK if value in (None, "") else str(value)
@@ -133,5 +165,5 @@ def describe_options(trial: Trial, names: list[str]) -> str:
 def plus_minus(value: float, error: float | None, digits: int = 4) -> str:
     """Format a value with its error, as in `0.1234 ± 0.0056`, or alone if it has none."""
     if error is None:
-        return f"{value:.{digits}f}"
-    return f"{value:.{digits}f} ± {error:.{digits}f}"
+        return figure(value, digits)
+    return f"{figure(value, digits)} ± {figure(error, digits)}"

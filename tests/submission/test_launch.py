@@ -18,7 +18,8 @@ from ray_job_cluster import client_environment
 
 from distquant.cluster.capacity import most_gpus
 from distquant.config.arguments import parse_command
-from distquant.submit.ray_files import check_paths
+from distquant.errors import UserError
+from distquant.submission.ray_files import check_paths
 
 LAUNCH = ROOT / "launch"
 CLAIM, RAY_JOB = yaml.safe_load_all((LAUNCH / "rayjob.yaml").read_text())
@@ -113,6 +114,19 @@ def test_kuberay_accepts_the_ray_job():
     assert RAY_JOB["kind"] == crd["names"]["kind"]
     assert [error.message for error in validator.iter_errors(RAY_JOB)] == []
     assert not validator.is_valid(RAY_JOB | {"spec": RAY_JOB["spec"] | {"entryPoint": "typo"}})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval /run --text ./chats.jsonl,max_kl=0.1",
+        "eval /run --tasks mine.yaml",
+        "choose /model --out /run --gpu h100 --max-kl 1 --eval text=./chats.jsonl",
+    ],
+)
+def test_a_ray_job_refuses_a_test_at_a_relative_path(command):
+    with pytest.raises(UserError, match="is the relative path"):
+        check_paths(parse_command(command.split())[1])
 
 
 def test_the_ray_job_runs_a_valid_command_and_writes_to_its_volume():

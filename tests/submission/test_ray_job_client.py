@@ -17,7 +17,7 @@ from ray_job_cluster import free_port
 from distquant.cluster.session import LOOPBACK_ONLY, NO_USAGE_STATS
 from distquant.config.arguments import parse_command
 from distquant.errors import UserError
-from distquant.submit import ray_dashboard, ray_files, ray_job
+from distquant.submission import ray_dashboard, ray_files, ray_job
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def default_resources(options: argparse.Namespace, config: Any) -> dict[str, str
     has_checks = hasattr(config, "dry_run")
     if not unset and not has_checks:
         return {}
-    from distquant.submit.checks import checked_forecasts
+    from distquant.submission.checks import checked_forecasts
 
     nodes = _leading_number(options.nodes) or 1
     gpus_per_node = 0 if config.device == "cpu" else _gpus_per_node(options)

@@ -18,7 +18,7 @@ from distquant.cluster.slurm_queue import duration_seconds, run_slurm, wait_for_
 from distquant.config import SweepConfig
 from distquant.config.options import path as expanded
 from distquant.errors import UserError
-from distquant.submit.slurm_request import default_resources
+from distquant.submission.slurm_request import default_resources
 
 log = logging.getLogger(__name__)
 

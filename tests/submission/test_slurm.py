@@ -126,7 +126,7 @@ def test_eight_gpus_come_with_cpus_and_memory(tiny, monkeypatch, tmp_path):
 
 
 def test_submitting_imports_neither_torch_nor_ray():
-    check = "import json, sys, distquant.submit.slurm_job; print(json.dumps(list(sys.modules)))"
+    check = "import json, sys, distquant.submission.slurm_job; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", check]))
     assert not {"torch", "ray"} & set(modules)
 

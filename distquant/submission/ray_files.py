@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import distquant
 from distquant.base.paths import is_url
-from distquant.config.arguments import build_parser
+from distquant.config.arguments import build_parser, prepares_another_command
 from distquant.config.options import local_path, path_or_url, spelling
 from distquant.config.plugins import is_file
 from distquant.errors import UserError
@@ -75,7 +75,7 @@ def pack(command: list[str], folder: Path, plugins: tuple[str, ...] = ()) -> lis
 
 def _config_file(command: list[str]) -> str | None:
     """Return the config file that a command names, if any."""
-    if command[:2] == ["prepare", "sweep"]:  # This takes the arguments of `sweep`.
+    if prepares_another_command(command):
         command = command[1:]
     return getattr(build_parser().parse_args(command), "config", None)
 
@@ -100,6 +100,10 @@ def _path_options(config: Any, section: str = "") -> Iterator[_PathOption]:
             for test_text in _as_tuple(value):
                 yield from _path_options(test_text, section="eval")
             continue
+        if field.name in ("text", "tasks"):
+            label = f"`{field.name}` in `{section}`" if section else spelling(field)
+            yield from _test_paths(field.name, label, value)
+            continue
         if field.metadata["parse"] not in (local_path, path_or_url) and field.name != "data":
             continue
 
@@ -110,6 +114,15 @@ def _path_options(config: Any, section: str = "") -> Iterator[_PathOption]:
             name = "checkpoint"  # With --reference, `eval` takes a model in place of a run.
         for path in _paths_in_grids(grids, field.name, value):
             yield _PathOption(name, label, path)
+
+
+def _test_paths(name: str, label: str, value: tuple[Any, ...]) -> Iterator[_PathOption]:
+    """Yield the source of each of `--text`, or each of `--tasks` that names a file here."""
+    for item in value:
+        if name == "text":
+            yield _PathOption("data", label, item.data)
+        elif item.endswith((".yaml", ".yml")) or "/" in item:
+            yield _PathOption(name, label, item)
 
 
 def _paths_in_grids(grids: Any, name: str, value: Any) -> Iterator[str | None]:

@@ -1,15 +1,22 @@
 """Send a command to a cluster: `distquant submit slurm|ray [OPTIONS] -- COMMAND ...`"""
 
 import argparse
+from typing import Any
 
 from distquant.config.arguments import parse_command
 from distquant.config.usage import describe_with_examples
 from distquant.errors import UserError
-from distquant.submit import ray_job, slurm_job
+from distquant.submission import ray_job, slurm_job
 
 
 def main(argv: list[str]) -> int:
     """Submit the command that follows `--` in `argv`, and return the exit code."""
+    options, command, config = parse(argv)
+    return int(options.submit(options, command, config))
+
+
+def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str], Any]:
+    """Return the scheduler's options, the command that follows `--`, and that command's config."""
     separator = argv.index("--") if "--" in argv else len(argv)
     options = _build_parser().parse_args(argv[:separator])
 
@@ -20,7 +27,7 @@ def main(argv: list[str]) -> int:
         raise UserError("Name the command after `--`, such as `-- quantize MODEL --out RUN`.")
     # Parsing the command here shows a mistake now, and not after hours in the queue.
     _, config = parse_command(command)
-    return int(options.submit(options, command, config))
+    return options, command, config
 
 
 def _build_parser() -> argparse.ArgumentParser:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from distquant.errors import UserError, first_line
-from distquant.submit.ray_dashboard import connect, dashboard_url, split_login
-from distquant.submit.ray_files import PACKAGE, check_paths, pack
+from distquant.submission.ray_dashboard import connect, dashboard_url, split_login
+from distquant.submission.ray_files import PACKAGE, check_paths, pack
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _check_command(options: argparse.Namespace, config: Any) -> None:
     if getattr(config, "others", None) and not config.out:
         raise UserError("The report would vanish with the job's temporary folder. Give --out.")
     if not options.no_check and hasattr(config, "dry_run"):
-        from distquant.submit.checks import check_exports
+        from distquant.submission.checks import check_exports
 
         check_exports(config)
 

@@ -13,9 +13,11 @@ from distquant.config import (
     WorkerOptions,
     group,
 )
+from distquant.config.choosing import ChooseConfig
 from distquant.config.files import read_config_file
 from distquant.config.options import parse_options
 from distquant.errors import UserError
+from distquant.evaluation.choosing import full_sweep
 from distquant.evaluation.sweep_dry_run import check_trials
 from distquant.model.formats.hub import locate
 from distquant.pipeline.forecast import Forecast, forecast
@@ -34,6 +36,8 @@ def checked_forecasts(config: Any, gpus: int) -> list[Forecast]:
     Refuse a command that can't succeed. The list is empty if its jobs can't be known yet.
     """
     try:
+        if isinstance(config, ChooseConfig):
+            return _forecast_trials(full_sweep(config), gpus)
         if isinstance(config, SweepConfig):
             return _forecast_trials(config, gpus)
         if isinstance(config, QuantizeConfig):
@@ -49,20 +53,24 @@ def checked_forecasts(config: Any, gpus: int) -> list[Forecast]:
 
 
 def check_exports(config: Any) -> None:
-    """Refuse a `quantize` command whose exports are impossible, going by the model's config alone.
+    """Refuse a `quantize` or `choose` whose exports are impossible, by the model's config alone.
 
     This is for a cluster whose disks and tokens are not this machine's. If the model can't be
     reached from here, nothing is checked.
     """
-    if type(config) is not QuantizeConfig:
+    if type(config) not in (QuantizeConfig, ChooseConfig):
         return
     try:
         locate(config.model, None, config.revision)
     except UserError:
         return
     try:
-        source = open_model(replace(config, cache_dir=None), weights=False)
-        check_requests(config.export, config, source, bool(config.act_scales))
+        config = replace(config, cache_dir=None)
+        if isinstance(config, ChooseConfig):
+            full_sweep(config)
+        else:
+            source = open_model(config, weights=False)
+            check_requests(config.export, config, source, bool(config.act_scales))
     except UserError as error:
         raise UserError(f"{error} {_NO_CHECK_HINT}") from None
 

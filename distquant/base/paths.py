@@ -29,6 +29,9 @@ SWEEP = "sweep.json"
 CALIBRATIONS = "calibrations"
 TEXTS = "texts"
 
+# Beside a run, this folder holds the models that a program had loaded.
+LOADED_MODELS = "distquant-models"
+
 # An export holds these.
 RECORD = "distquant.json"
 UNFINISHED_RECORD = ".distquant.json.unfinished"  # The record has this name during an upload.

@@ -11,6 +11,7 @@ from helpers import ROOT, digests, relative_error
 from helpers import distquant as command
 
 import distquant
+from distquant.config.arguments import COMMANDS
 from distquant.model.families import FAMILIES
 from distquant.quant.plan import RECIPES
 
@@ -52,6 +53,46 @@ def test_export_evaluate_and_sweep_agree(tiny, tmp_path):
     rows = distquant.sweep(config, data=models.TEXTS, out=tmp_path / "sweep")
     assert rows[0]["kl"] == scores.kl > rows[1]["kl"] > 0
     assert rows == json.loads((tmp_path / "sweep/results.json").read_text())
+
+
+def test_every_command_has_a_function(tiny, tmp_path):
+    names = {"evaluate" if name == "eval" else name for name in (*COMMANDS, "submit")}
+    assert names <= set(distquant.__all__)
+
+    job = SMALL | {"model": tiny(), "data": models.TEXTS, "out": tmp_path / "run"}
+    assert "can now run offline" in distquant.prepare(**job)
+    as_sweep = job | {"out": tmp_path / "sweep", "eval": SCORED, "grid": {"recipe": ["w8"]}}
+    assert "The sweep can" in distquant.prepare(**as_sweep)
+    (export,) = distquant.quantize(**job).exports
+    assert distquant.inspect(export) == json.loads(command("inspect", export, "--json").out)
+    assert distquant.verify(export) == command("verify", export).out.strip()
+    assert distquant.report(tmp_path / "run").read_text().startswith("<!doctype html>")
+    converted = distquant.convert(tiny(), to="hf", out=tmp_path / "converted")
+    assert logit_error(converted, tiny()) == 0
+
+    (export / "model.safetensors").write_bytes(b"")
+    with pytest.raises(distquant.UserError, match=r"model\.safetensors"):
+        distquant.verify(export)
+
+
+def test_submit_gives_the_script_that_the_command_gives(capsys):
+    flags = ("--nodes", 2, "--setup", "a b", "--setup", "c", "--no-check", "--print")
+    script = command("submit", "slurm", *flags, "--", "verify", "/my run").out
+    options = {"nodes": 2, "setup": ["a b", "c"], "no_check": True, "wait": False, "print": True}
+    for line in ("verify '/my run'", ["verify", "/my run"]):
+        assert distquant.submit("slurm", line, **options) == 0
+        assert capsys.readouterr().out == script
+    with pytest.raises(distquant.UserError, match="unrecognized arguments: --node=2"):
+        distquant.submit("slurm", "verify /run", node=2)
+
+
+def test_a_recipes_name_may_have_underscores(tiny, tmp_path):
+    weights = distquant.WeightFormat("int8", "channel")
+    distquant.register_recipe("my_w8", weights=weights)
+    (export,) = distquant.quantize(tiny(), out=tmp_path, recipe="my_w8").exports
+    assert export.name == "hf-my_w8"
+    with pytest.raises(distquant.UserError, match="can't be told from 'fp8-dynamic'"):
+        distquant.register_recipe("fp8_dynamic", weights=weights)
 
 
 def test_mistakes_raise_user_error(tiny, tmp_path):

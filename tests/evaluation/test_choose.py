@@ -93,7 +93,7 @@ def searched(true_kls, gains, max_size=None, max_kl=None):
 
 @given(
     st.lists(st.floats(1e-4, 10), min_size=1, max_size=8),
-    st.lists(st.floats(0.5, 3.99), min_size=8, max_size=8),
+    st.lists(st.floats(0.5, 4.99), min_size=8, max_size=8),
     st.none() | st.integers(10, 90),
     st.none() | st.floats(1e-4, 10),
 )
@@ -113,7 +113,7 @@ def test_one_round_settles_a_usual_ladder_and_each_drop_has_its_reason():
     search, _, rounds = searched([2, 0.33, 0.07, 0.018, 0.005, 0.002], [2] * 6, 55, 0.05)
     assert rounds == [["r3", "m4"]]
     outcomes = {candidate.name: search.outcome(candidate) for candidate in search.candidates}
-    assert outcomes["r2"] == "dropped: even 1/4 of its screened KL is over --max-kl"
+    assert outcomes["r2"] == "dropped: even 1/5 of its screened KL is over --max-kl"
     assert outcomes["m3"] == "dropped: no better than r3, whose KL is over --max-kl"
     assert (outcomes["r3"], outcomes["m4"]) == ("over --max-kl", "chosen")
     assert (outcomes["r4"], outcomes["r6"]) == (

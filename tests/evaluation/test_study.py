@@ -10,6 +10,7 @@ import pytest
 import yaml
 from helpers import distquant, refusal
 
+from distquant.base.figures import figure
 from distquant.base.files import folder_bytes
 
 pytestmark = pytest.mark.slow
@@ -144,7 +145,7 @@ def test_the_card_of_a_sweeps_export_has_the_scores_of_its_files():
     distquant("export", "study", "--trial", "best")
     (export,) = Path("study/exports").iterdir()
     card = (export / "README.md").read_text()
-    assert f"| {results()[0]['kl']:.4f}" in card and len(results()) == 1
+    assert f"| {figure(results()[0]['kl'])}" in card and len(results()) == 1
     distquant("eval", export, "--data", "two.txt", "--samples", 3, "--seq-len", 48)
     assert (export / "README.md").read_text().count("3 windows of 48") == 2
 

@@ -11,9 +11,10 @@ from math import inf
 
 from distquant.store.decision import Candidate
 
-# `best` about halves the KL of `nearest`. The greatest gain also allows for a short text's noise.
+# `best` about halves the KL of `nearest`, and gains more if the test text is like the calibration's.
+# The greatest gain also allows for a short text's noise.
 _USUAL_GAIN = 2.0
-_GREATEST_GAIN = 4.0
+_GREATEST_GAIN = 5.0
 _MARGIN_OVER_SEEN_GAINS = 1.25
 
 

@@ -11,7 +11,7 @@ from math import inf
 
 from distquant.store.decision import Candidate
 
-# `best` about halves the KL of `nearest`, and gains more if the test text is like the calibration's.
+# `best` about halves the KL of `nearest`, and gains more on a text like the calibration's.
 # The greatest gain also allows for a short text's noise.
 _USUAL_GAIN = 2.0
 _GREATEST_GAIN = 5.0

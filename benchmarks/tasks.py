@@ -31,7 +31,7 @@ def tasks(bench: Bench) -> None:
     header("Tool", "Time, s", "Peak memory, GB", "Accuracy in `endings`: float, then each export")
     command = ("eval", *exports, "--reference", SMOL, "--out", folder / "report", "--json")
     ours = bench.distquant(*command, "--tasks", *files)
-    endings = [scores["tasks"][0] for scores in json.loads(ours.out)]
+    endings = [scores["tasks"][0] for scores in json.loads(ours.out)["folders"]]
     accuracies = [endings[0]["float_accuracy"], *(task["accuracy"] for task in endings)]
     row("distquant", ours.seconds, ours.peak_bytes / 1e9, accuracies)
 

@@ -68,7 +68,7 @@ def consumers_section(target: str, sources: dict[str, Source]) -> str:
     for row, supports in cells.items():
         loaders.append([row, *(_initials(supports.get(column)) for column in columns)])
 
-    reasons = [["Why a program gets no command", "For"]]
+    reasons = [["Why distquant prints no command for a program", "For"]]
     for reason, places in sorted(_places_by_obstacle(cells).items()):
         reasons.append([reason, _describe_places(places, cells)])
 
@@ -81,7 +81,7 @@ def unusual_section(unusual: dict[str, Source], usual: dict[str, Source]) -> str
 
     Both dictionaries are keyed by the name of the table's row.
     """
-    table = [["Model", "Why a program gets no command"]]
+    table = [["Model", "Why distquant prints no command for a program"]]
     for row, source in unusual.items():
         usual_verdicts = assess_support("hf", FLOAT_PLAN, usual[row]).verdicts
         for verdict in assess_support("hf", FLOAT_PLAN, source).verdicts:

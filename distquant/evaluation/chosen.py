@@ -30,7 +30,7 @@ from distquant.evaluation.suite import Test
 from distquant.evaluation.sweeps import with_scores
 from distquant.pipeline import card, job
 from distquant.pipeline.checks import CheckedJob
-from distquant.pipeline.default_rounding import fitted_to_text
+from distquant.pipeline.default_rounding import with_nearest_if_little_text
 from distquant.pipeline.export_folder import SizeLimit, TooLarge, files_digest, read_record
 from distquant.quant.plan import RECIPES, Plan, has_formats_of_its_recipes
 from distquant.store.result import tensor_bytes
@@ -201,7 +201,7 @@ def _request_for_target(
         (checked,) = check_requests(
             [config.to], trial_config, source, has_only_maxima, run.default_rounding
         )
-        checked = fitted_to_text(checked, checked_job.calibration, source)
+        checked = with_nearest_if_little_text(checked, checked_job.calibration, source)
     except UserError as refusal:
         return refusal
 

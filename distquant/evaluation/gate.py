@@ -197,7 +197,8 @@ def _remedies(
 def _equivalent_request(scored: Export | Plan) -> Request | None:
     """Return a request for the same target, recipe, smoothing and group size as was scored.
 
-    Return None if the recipe is a plugin's, which this command has not loaded.
+    It serves to test which remedies would be accepted. Return None if the recipe is a plugin's,
+    which this command has not loaded.
     """
     plan = scored.plan if isinstance(scored, Export) else scored
     recipe = plan.alias if plan.alias in RECIPES else plan.recipe
@@ -206,7 +207,7 @@ def _equivalent_request(scored: Export | Plan) -> Request | None:
 
     group_size = GROUP_SIZE
     for layer in plan.formats:
-        if layer.weight and layer.weight.has_any_group_size and layer.weight.group_size:
+        if layer.weight and layer.weight.follows_group_size_option and layer.weight.group_size:
             group_size = layer.weight.group_size
             break
 

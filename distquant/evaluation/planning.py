@@ -7,7 +7,7 @@ from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
 from distquant.pipeline.checks import CheckedJob
-from distquant.pipeline.default_rounding import fitted_to_text
+from distquant.pipeline.default_rounding import with_nearest_if_little_text
 from distquant.pipeline.job import make_results
 from distquant.pipeline.unused_options import check_bits_used
 from distquant.quant.plan import Plan
@@ -17,7 +17,7 @@ from distquant.store.calibration import (
     check_variety,
     stored_calibration,
 )
-from distquant.store.claim import check_claim, claim, open_model_of_run, with_weights
+from distquant.store.claim import check_run_matches, claim, open_model_of_run, with_weights
 from distquant.store.run import Run
 from distquant.writers.request import CheckedRequest, check_requests
 
@@ -45,7 +45,7 @@ def open_trials(
             requests.append(refusal)
 
     if any(isinstance(request, CheckedRequest) for request in requests):
-        check_claim(run, source, calibration, shared.overwrite)
+        check_run_matches(run, source, calibration, shared.overwrite)
         claim(run, source, calibration, shared)
     return CheckedJob(run, source, calibration, shared.overwrite, NumberOptions()), requests
 
@@ -102,7 +102,7 @@ def _check_trial(
     target = config.export[0] if config.export else None
     has_only_maxima = bool(config.act_scales)
     (checked,) = check_requests([target], config, source, has_only_maxima, run.default_rounding)
-    checked = fitted_to_text(checked, calibration, source)
+    checked = with_nearest_if_little_text(checked, calibration, source)
     if has_only_maxima and checked.needs_statistics:
         calibration_for(run, config, source, [checked.plan])  # This refuses what maxima can't give.
     check_bits_used(config, [checked])

@@ -13,7 +13,10 @@ from distquant.engine.memory import Needs, estimate_needs
 from distquant.errors import UserError
 from distquant.model.source import Source
 from distquant.pipeline.budget import check_budget
-from distquant.pipeline.default_rounding import fitted_to_text, needs_text_only_by_default
+from distquant.pipeline.default_rounding import (
+    needs_text_only_by_default,
+    with_nearest_if_little_text,
+)
 from distquant.pipeline.export_folder import (
     Destination,
     SizeLimit,
@@ -27,7 +30,7 @@ from distquant.quant.batches import TokenCounts
 from distquant.quant.layer_groups import groups_holding
 from distquant.quant.plan import Plan
 from distquant.store.calibration import Calibration, calibration_for, check_variety
-from distquant.store.claim import check_claim, with_weights
+from distquant.store.claim import check_run_matches, with_weights
 from distquant.store.result import expected_bytes, result_bytes
 from distquant.store.run import Run
 from distquant.writers.request import (
@@ -85,9 +88,9 @@ def check_quantize(
         requests = check_requests(
             config.export, config, source, has_only_maxima, run.default_rounding
         )
-    requests = [fitted_to_text(checked, calibration, source) for checked in requests]
+    requests = [with_nearest_if_little_text(checked, calibration, source) for checked in requests]
 
-    check_claim(run, source, calibration, config.overwrite)
+    check_run_matches(run, source, calibration, config.overwrite)
     job = CheckedJob(run, source, calibration, config.overwrite, group(config, NumberOptions))
     distinct: dict[Export, CheckedRequest] = {}
     for checked in requests:

@@ -28,7 +28,7 @@ def needs_text_only_by_default(checked: CheckedRequest) -> bool:
     return is_slow_by_default(checked) and not with_nearest.needs_statistics
 
 
-def fitted_to_text(
+def with_nearest_if_little_text(
     checked: CheckedRequest, calibration: Calibration | None, source: Source
 ) -> CheckedRequest:
     """Return the request, with `nearest` as its default if there is too little text for more."""

@@ -29,7 +29,7 @@ from distquant.pipeline.checks import (
     check_quantize,
     check_room,
 )
-from distquant.pipeline.default_rounding import fitted_to_text, is_slow_by_default
+from distquant.pipeline.default_rounding import is_slow_by_default, with_nearest_if_little_text
 from distquant.pipeline.export_folder import Destination, SizeLimit, export_provenance, read_record
 from distquant.pipeline.layer_choice import choose_layers
 from distquant.pipeline.preflight import check_disk
@@ -191,7 +191,7 @@ def _check_export_request(config: ExportConfig, run: Run, source: Source) -> Che
     if not is_slow_by_default(checked):
         return checked
     calibration = stored_calibration(run, source, []) if run.calibration else None
-    return fitted_to_text(checked, calibration, source)
+    return with_nearest_if_little_text(checked, calibration, source)
 
 
 def _export_from_run(

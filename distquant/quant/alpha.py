@@ -20,7 +20,7 @@ from distquant.quant.statistics import SiteStatistics
 ALPHAS = tuple(step / 20 for step in range(4, 21))
 # GPTQ already protects the large channels. The estimate can't see that, and would choose too
 # large an alpha. The few channels that first tokens drive still need the usual one.
-_ALPHA_WITH_FEEDBACK = 0.15
+_ALPHA_WITH_GPTQ = 0.15
 _FIRST_TOKEN_ALPHA = 0.4
 # The estimate rounds this many evenly spaced rows of each matrix, and this many of its largest.
 SAMPLED_WEIGHT_ROWS = 128
@@ -46,10 +46,10 @@ class SiteProblem:
     # If the channels are viewed as [KV heads, queries per KV head, head size], they must share
     # their scales along the middle axis.
     sharing: tuple[int, int, int] | None = None
-    feedback: bool = False  # The weights will be rounded by GPTQ.
+    uses_gptq: bool = False
     follows_norm: bool = False
 
-    def shared(self, ranges: Tensor) -> Tensor:
+    def max_over_shared(self, ranges: Tensor) -> Tensor:
         """Give each channel the largest range among the channels that share its scale."""
         if self.sharing is None:
             return ranges
@@ -74,8 +74,8 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
             column_squares.append(weight.float().square().sum(-2))
         total_rows += weight.numel() // problem.input_range.numel()
 
-    input_peaks = problem.shared(problem.input_range)
-    weight_peaks = problem.shared(problem.by_matrix(column_peaks).amax(0))
+    input_peaks = problem.max_over_shared(problem.input_range)
+    weight_peaks = problem.max_over_shared(problem.by_matrix(column_peaks).amax(0))
     if alpha is not None:
         alphas = input_peaks.new_full((*input_peaks.shape[:-1], 1), alpha, dtype=torch.float64)
         return smoothing_scales(input_peaks, weight_peaks, alpha), alphas
@@ -86,13 +86,11 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
     tried = [smoothing_scales(input_peaks, weight_peaks, value) for value in peak_alphas]
     if rms_alphas:
         power = nonzero_power(tokens.mean_square)
-        if problem.feedback and _has_searched_scales(problem.fmt) and not problem.fmt.input:
-            rms_alphas = (_ALPHA_WITH_FEEDBACK,)
-            later_power = input_power(problem.statistics)
-            exponent = _FIRST_TOKEN_ALPHA / _ALPHA_WITH_FEEDBACK
-            power = later_power * (power / later_power).clamp(max=1e8) ** exponent
-        input_rms = problem.shared(power).sqrt()
-        weight_rms = problem.shared(gain / total_rows).sqrt()
+        if problem.uses_gptq and _has_searched_scales(problem.fmt) and not problem.fmt.input:
+            rms_alphas = (_ALPHA_WITH_GPTQ,)
+            power = _with_first_tokens_stressed(power, problem.statistics)
+        input_rms = problem.max_over_shared(power).sqrt()
+        weight_rms = problem.max_over_shared(gain / total_rows).sqrt()
         tried += [smoothing_scales(input_rms, weight_rms, value) for value in rms_alphas]
 
     # A common factor changes no error. Dividing it out keeps 16-bit norms and inputs in range.
@@ -102,6 +100,17 @@ def choose_scales(problem: SiteProblem, alpha: float | None) -> tuple[Tensor, Te
     best = errors.argmin(0)[..., None]
     alphas = constant((nan, *peak_alphas, *rms_alphas), best.device, torch.float64)
     return torch.stack(candidates).take_along_dim(best[None], 0)[0], alphas[best]
+
+
+def _with_first_tokens_stressed(power: Tensor, statistics: SiteStatistics) -> Tensor:
+    """Raise the share of each channel's power that comes from the sequences' first tokens.
+
+    Smoothing by GPTQ's small alpha then acts on that share as `_FIRST_TOKEN_ALPHA` would.
+    """
+    power_without_first_tokens = input_power(statistics)
+    first_tokens_factor = (power / power_without_first_tokens).clamp(max=1e8)
+    exponent = _FIRST_TOKEN_ALPHA / _ALPHA_WITH_GPTQ
+    return power_without_first_tokens * first_tokens_factor**exponent
 
 
 def _has_searched_scales(fmt: LayerFormat) -> bool:
@@ -171,7 +180,7 @@ def _estimated_errors(
 
     if fmt.weight is not None:
         power = tokens.mean_square
-        if _has_integer_inputs(fmt) and not problem.feedback:
+        if _has_integer_inputs(fmt) and not problem.uses_gptq:
             power = _WEIGHT_ERROR_FACTOR * power
         # A site may feed hundreds of experts, so only a few matrices are held at a time.
         for weight, peaks in zip(map(materialize, problem.consumers), column_peaks, strict=True):

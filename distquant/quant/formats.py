@@ -112,7 +112,7 @@ class WeightFormat:
         return self.scale == "e4m3"
 
     @property
-    def has_any_group_size(self) -> bool:
+    def follows_group_size_option(self) -> bool:
         """Whether `--group-size` applies. Any other kind of scale comes with a size of its own."""
         return self.per == "group" and self.scale == "float"
 
@@ -234,7 +234,7 @@ class LayerFormat:
         """
         weight = self.with_any_scales().weight
         inputs = self.input
-        if weight and weight.has_any_group_size:
+        if weight and weight.follows_group_size_option:
             weight = replace(weight, group_size=GROUP_SIZE)
         if inputs:
             inputs = replace(inputs, headroom=1.0)

@@ -506,7 +506,7 @@ def recipe_plan(
 
     # A user's recipe states its own group size, so --group-size changes only the built-in ones.
     layer = recipe.layer
-    if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.has_any_group_size:
+    if recipe is BUILT_IN.get(name) and layer.weight and layer.weight.follows_group_size_option:
         layer = replace(layer, weight=replace(layer.weight, group_size=group_size))
 
     rounding = rounding or recipe.rounding

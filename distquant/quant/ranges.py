@@ -57,7 +57,7 @@ def input_range(
 
 
 def input_power(statistics: SiteStatistics) -> Tensor:
-    """Return each channel's mean square, raised a little so that none is zero."""
+    """Return each channel's mean square without first tokens, raised a little from zero."""
     return nonzero_power(statistics.mean_square)
 
 

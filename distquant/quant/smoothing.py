@@ -152,7 +152,7 @@ def _search_site(
             producer=None if producer is None else producer[experts],
             fmt=fmt,
             sharing=site.sharing,
-            feedback=plan.method.needs_hessians,
+            uses_gptq=plan.method.needs_hessians,
             follows_norm=site.norm is not None,
         )
         scales, alphas = choose_scales(problem, plan.alpha)

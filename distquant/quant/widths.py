@@ -50,7 +50,7 @@ def _check_group_size(plan: Plan, arch: Architecture) -> None:
 
     grouped = []
     for weight_format, width in matrices:
-        if weight_format and weight_format.has_any_group_size:
+        if weight_format and weight_format.follows_group_size_option:
             grouped.append((weight_format.group_size or 1, width))
 
     for group_size, width in grouped:

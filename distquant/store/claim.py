@@ -163,7 +163,9 @@ def calibration_changes(run: Run, calibration: Calibration | None) -> list[str]:
     return differences(stored, Provenance().with_calibration(calibration.record))
 
 
-def check_claim(run: Run, source: Source, calibration: Calibration | None, overwrite: bool) -> None:
+def check_run_matches(
+    run: Run, source: Source, calibration: Calibration | None, overwrite: bool
+) -> None:
     """Refuse a run that holds work on another model or text, unless that may be overwritten."""
     if overwrite or not run.has_work:
         return
@@ -187,7 +189,7 @@ def claim(
 ) -> None:
     """Record this job's model and config in the run, and discard the work that no longer fits.
 
-    Call this only after every check, because what `check_claim` allowed to go is deleted here.
+    Call this only after every check, because what `check_run_matches` allowed to go is deleted here.
     """
     asked_revision = config.revision
     if run.model and pinned_commit(run, config):

@@ -239,7 +239,7 @@ def _job_script(
         *(f"#SBATCH {_quote_for_sbatch(option)}" for option in sbatch_options),
         "",
         "set -e",
-        "trap '' USR1  # the early warning is for the launcher",
+        "trap '' USR1  # Slurm sends this before the time limit, and the launcher handles it",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *options.setup,
         _launcher_line(options, command, array),

@@ -104,7 +104,9 @@ def test_a_file_that_is_cut_short_is_refused(kept_bytes, quantized, model_of, te
     file = tmp_path / "cut.GGUF"
     file.write_bytes(whole.read_bytes()[:kept_bytes])
     text = ("--data", text_file, "--samples", 1, "--seq-len", 32)
-    assert "no whole GGUF file" in refusal("eval", file, "--reference", model_of("llama"), *text)
+    assert "not a complete GGUF file" in refusal(
+        "eval", file, "--reference", model_of("llama"), *text
+    )
 
 
 def test_any_shard_stands_for_a_split_model(model_of, monkeypatch, tmp_path):

@@ -114,13 +114,13 @@ class _TensorReader(GGUFReader):
 
 
 def open_file(path: Path) -> GGUFReader:
-    """Map a GGUF file, to read its tensors and its single values. Refuse a damaged one."""
+    """Map a GGUF file, to read its tensors and its scalar metadata. Refuse a damaged one."""
     try:
         return _TensorReader(path)
     except (OSError, ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         raise UserError(
-            f"{path} is no whole GGUF file, or has a type that the `gguf` package doesn't know "
-            f"({first_line(error)}). Fetch or export it again."
+            f"{path} is not a complete GGUF file, or has a type that the `gguf` package "
+            f"doesn't know ({first_line(error)}). Fetch or export it again."
         ) from None
 
 

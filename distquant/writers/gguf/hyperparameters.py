@@ -35,7 +35,7 @@ def qwen(source: Source) -> Metadata:
     config = _config(source)
     metadata = _common(source)
     if source.arch.experts:
-        _require(source, "norm_topk_prob", config.norm_topk_prob, True)
+        _require_equal(source, "norm_topk_prob", config.norm_topk_prob, True)
         if not all(layout.experts for layout in source.arch.layouts):
             raise _refusal(source, "has blocks with no experts")
         metadata[Keys.LLM.EXPERT_FEED_FORWARD_LENGTH] = config.moe_intermediate_size
@@ -48,10 +48,10 @@ def gemma(source: Source) -> Metadata:
     is_gemma2 = config.model_type == "gemma2"
     is_27b = source.arch.blocks == _GEMMA_27B_BLOCKS[config.model_type]
     query_scalar = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
-    _require(source, "query_pre_attn_scalar", config.query_pre_attn_scalar, query_scalar)
-    _require(source, "hidden_activation", config.hidden_activation, "gelu_pytorch_tanh")
+    _require_equal(source, "query_pre_attn_scalar", config.query_pre_attn_scalar, query_scalar)
+    _require_equal(source, "hidden_activation", config.hidden_activation, "gelu_pytorch_tanh")
     is_bidirectional = bool(getattr(config, "use_bidirectional_attention", False))
-    _require(source, "use_bidirectional_attention", is_bidirectional, False)
+    _require_equal(source, "use_bidirectional_attention", is_bidirectional, False)
 
     metadata = _common(source)
     metadata[Keys.Attention.SLIDING_WINDOW] = config.sliding_window
@@ -64,7 +64,7 @@ def gemma(source: Source) -> Metadata:
         metadata[Keys.LLM.ATTN_LOGIT_SOFTCAPPING] = float(config.attn_logit_softcapping)
     else:
         local_rope = config.rope_parameters["sliding_attention"]
-        _require(source, "the sliding layers' rope_type", local_rope["rope_type"], "default")
+        _require_equal(source, "the sliding layers' rope_type", local_rope["rope_type"], "default")
         metadata[Keys.Rope.FREQ_BASE_SWA] = float(local_rope["rope_theta"])
     return metadata
 
@@ -104,9 +104,9 @@ def glm4_moe(source: Source) -> Metadata:
 def deepseek_v3(source: Source) -> Metadata:
     """Return the metadata of DeepSeek-V3, whose latent attention llama.cpp runs as one KV head."""
     config = _config(source)
-    _require(source, "rope_interleave", config.rope_interleave, True)
+    _require_equal(source, "rope_interleave", config.rope_interleave, True)
     if source.arch.blocks in _DEEPSEEK_LITE_BLOCKS:
-        _require(source, "q_lora_rank", config.q_lora_rank, None)
+        _require_equal(source, "q_lora_rank", config.q_lora_rank, None)
 
     metadata = _common(source, has_mscale=True) | _sigmoid_experts(source)
     return metadata | {
@@ -125,7 +125,7 @@ def qwen3_5(source: Source) -> Metadata:
     """Return the metadata of Qwen3.5, with or without experts."""
     config = _config(source)
     head_size = config.linear_key_head_dim
-    _require(source, "linear_value_head_dim", config.linear_value_head_dim, head_size)
+    _require_equal(source, "linear_value_head_dim", config.linear_value_head_dim, head_size)
     sections = list(_rope(config).get("mrope_section", (11, 11, 10)))
     metadata = _common(source) | {
         Keys.Rope.DIMENSION_SECTIONS: [*sections, 0][:4],
@@ -169,7 +169,7 @@ def _common(source: Source, rope_types: tuple[str, ...] = (), has_mscale: bool =
     """Return the keys that every family has. `rope_types` are its further kinds of scaling."""
     config = _config(source)
     if not hasattr(config, "hidden_activation"):
-        _require(source, "hidden_act", config.hidden_act, "silu")
+        _require_equal(source, "hidden_act", config.hidden_act, "silu")
 
     rotated_share = _rope(config).get("partial_rotary_factor", 1.0)
     metadata = {
@@ -209,11 +209,11 @@ def _rope_metadata(source: Source, further_types: tuple[str, ...], has_mscale: b
 
     for key, default in _YARN_DEFAULTS.items():
         stated = rope.get(key)
-        _require(source, f"YaRN's {key}", default if stated is None else stated, default)
+        _require_equal(source, f"YaRN's {key}", default if stated is None else stated, default)
     metadata[Keys.Rope.SCALING_ORIG_CTX_LEN] = rope["original_max_position_embeddings"]
     mscale = rope.get("mscale_all_dim")
     if not has_mscale:
-        _require(source, "YaRN's mscale_all_dim", mscale, None)
+        _require_equal(source, "YaRN's mscale_all_dim", mscale, None)
     elif mscale and isclose(rope.get("mscale") or 0, mscale):
         metadata[Keys.Rope.SCALING_YARN_LOG_MUL] = 0.1 * mscale
     else:
@@ -254,7 +254,7 @@ def _rope(config: Any) -> dict[str, Any]:
     return config.rope_parameters.get("full_attention", config.rope_parameters)
 
 
-def _require(source: Source, key: str, value: object, assumed: object) -> None:
+def _require_equal(source: Source, key: str, value: object, assumed: object) -> None:
     """Refuse a model whose setting differs from the one that llama.cpp assumes."""
     if value != assumed:
         raise _refusal(source, f"sets {key} to {value}, and not to {assumed}")

@@ -123,7 +123,10 @@ def join(pieces: list[Piece], stored: list[Tensor]) -> Tensor:
 def cut_into_pieces(
     source: Source, block: int | None, arch: MODEL_ARCH, transforms: Transforms
 ) -> list[Piece]:
-    """List the pieces of one block, or of the tensors outside the blocks. No weight is read."""
+    """Describe the GGUF tensors of one block, or those outside the blocks, after `transforms`.
+
+    No weight is read.
+    """
     pieces = _outer_pieces(source, arch) if block is None else _block_pieces(source, block, arch)
     for pattern, transform in transforms.items():
         transformed = []

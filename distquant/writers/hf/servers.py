@@ -309,7 +309,7 @@ def _w4_group_sizes(plan: Plan) -> set[int | None]:
 def _group_size_obstacles(plan: Plan, w4_sizes: set[int]) -> Findings:
     """Yield an obstacle if integers have a group size that a server's kernels don't take."""
     for layer in plan.requested_formats:
-        if layer.weight is None or not layer.weight.has_any_group_size:
+        if layer.weight is None or not layer.weight.follows_group_size_option:
             continue
         size = layer.weight.group_size
         if size not in (w4_sizes if layer.scheme == W4 else _GROUP_SIZES):

@@ -61,6 +61,7 @@ def check_support(plan: Plan, source: Source, layout: LayoutOptions) -> None:
         or _keep_float_problem(scheme, plan, source, layout.tp)
         for scheme in ALGORITHMS
     }
+    # `writers/request.py` refuses a mix of recipes for this target, so all layers have one scheme.
     problem = problems[plan.attention.scheme]
     if problem:
         usable = ", ".join(SCHEME_NAMES[scheme] for scheme in ALGORITHMS if not problems[scheme])

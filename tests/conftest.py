@@ -49,6 +49,7 @@ LONGEST_FILES = (
     "test_mediapipe_bins",
     "test_histories",
     "test_counts",
+    "test_gguf_llama_cpp",
     "test_ray_job",
     "test_cluster",
     "test_ring",

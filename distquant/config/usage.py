@@ -122,6 +122,9 @@ USAGES = {
             "Score it on your own text, and fail if it is too far from float": (
                 "eval runs/qwen --data held-out.jsonl --max-kl 0.05"
             ),
+            "Fail if it keeps under 99% of the float model's accuracy on two tasks": (
+                "eval runs/qwen --tasks arc_easy hellaswag --min-recovery 0.99"
+            ),
             "Compare two checkpoints from any tool": "eval ours theirs --reference Qwen/Qwen3-8B",
         },
         common=(
@@ -131,10 +134,11 @@ USAGES = {
             "recipe",
             "data",
             "samples",
-            "seq_len",
+            "text",
+            "tasks",
             "max_kl",
+            "min_recovery",
             "json",
-            "workers",
             "config",
         ),
     ),

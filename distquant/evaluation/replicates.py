@@ -10,7 +10,7 @@ from math import hypot, sqrt
 from statistics import fmean, stdev
 
 from distquant.config import CALIBRATION_OPTIONS
-from distquant.quant.figures import Figures, WindowScore, perplexity_error, standard_error
+from distquant.quant.figures import Figures, WindowScore, error_over_windows, perplexity_error
 from distquant.store.trials import Trial
 
 _CLEAR_LEAD = 2.0  # A lead counts as real if it is over this many standard errors.
@@ -36,6 +36,21 @@ class Replicates:
     @property
     def kl(self) -> float:
         return fmean(figures.kl for figures in self.figures_by_seed)
+
+    @property
+    def kl_p99(self) -> float | None:
+        """The 99th percentile of the tokens' KLs, or None for an earlier release's scores."""
+        percentiles = [figures.kl_p99 for figures in self.figures_by_seed]
+        known = [percentile for percentile in percentiles if percentile is not None]
+        return fmean(known) if len(known) == len(percentiles) else None
+
+    @property
+    def kl_by_position(self) -> dict[str, float]:
+        """The KL in each range of positions. It is empty for an earlier release's scores."""
+        by_seed = [trial.kl_by_position for trial in self.trials]
+        if not all(by_seed):
+            return {}
+        return {span: fmean(kls[span] for kls in by_seed) for span in by_seed[0]}
 
     @property
     def perplexity(self) -> float:
@@ -77,7 +92,7 @@ class Replicates:
         """The standard error of the mean KL over the text's windows."""
         windows = self.windows
         if windows:
-            return standard_error([window.kl for window in windows])
+            return error_over_windows([window.kl for window in windows], windows)
         return self.figures_by_seed[0].kl_stderr
 
     @property
@@ -96,6 +111,7 @@ def _mean_window(scores: tuple[WindowScore, ...]) -> WindowScore:
         loss=fmean(score.loss for score in scores),
         kl=fmean(score.kl for score in scores),
         agreement=fmean(score.agreement for score in scores),
+        weight=scores[0].weight,
     )
 
 
@@ -103,10 +119,11 @@ def rank_trials(trials: list[Trial]) -> dict[tuple[str, str], list[Replicates]]:
     """Group the scored trials by (model, text), and rank each group's rows by KL, lowest first.
 
     Each KL is measured from that model's own float version, so models are never ranked together.
+    Scores on tasks have a table of their own, and aren't ranked.
     """
     tables: dict[tuple[str, str], dict[Hashable, list[Trial]]] = {}
     for trial in trials:
-        if trial.figures is None:
+        if trial.figures is None or trial.tasks:
             continue
         table = tables.setdefault((trial.options["model"], trial.test or ""), {})
         table.setdefault(_replicate_key(trial), []).append(trial)
@@ -165,7 +182,7 @@ def _window_error(row: Replicates, other: Replicates) -> float | None:
     window_pairs = zip(row.windows, other.windows, strict=False)
     differences = [window.kl - other_window.kl for window, other_window in window_pairs]
     if differences:
-        return standard_error(differences)
+        return error_over_windows(differences, row.windows)
     # Scores of format version 1 have no windows to pair, so their errors count as independent.
     if row.kl_stderr is None or other.kl_stderr is None:
         return None

@@ -189,7 +189,7 @@ def claim(
 ) -> None:
     """Record this job's model and config in the run, and discard the work that no longer fits.
 
-    Call this only after every check, because what `check_run_matches` allowed to go is deleted here.
+    Call this only after every check, since it deletes what `check_run_matches` allowed to go.
     """
     asked_revision = config.revision
     if run.model and pinned_commit(run, config):

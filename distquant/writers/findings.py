@@ -65,17 +65,23 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class Gpus:
-    """The oldest NVIDIA GPUs on which a server runs a scheme, as compute capabilities."""
+    """The NVIDIA GPUs on which a server runs a scheme, as compute capabilities."""
 
     oldest: int
     # On still older GPUs, down to this one, the server leaves the activations unquantized.
     weights_only: int | None = None
-    and_newer: bool = True  # This is False if the kernel runs on that one generation alone.
+    newest: int | None = None  # Later GPUs than this one have no kernel for the scheme.
 
     def describe(self) -> str:
         """Name the GPUs, as in `NVIDIA Ada or newer (SM 89)`."""
-        extent = "or newer" if self.and_newer else "only"
-        text = f"NVIDIA {_GENERATIONS[self.oldest]} {extent} (SM {self.oldest})"
+        generation = _GENERATIONS[self.oldest]
+        if self.newest is None:
+            text = f"NVIDIA {generation} or newer (SM {self.oldest})"
+        elif self.newest == self.oldest:
+            text = f"NVIDIA {generation} only (SM {self.oldest})"
+        else:
+            last_generation = _GENERATIONS[self.newest]
+            text = f"NVIDIA {generation} to {last_generation} (SM {self.oldest} to {self.newest})"
         if self.weights_only is None:
             return text
         fallback = f"{_GENERATIONS[self.weights_only]} (SM {self.weights_only})"

@@ -152,12 +152,12 @@ def scheme_findings(server: str, table: SchemeTable, plan: Plan, source: Source)
 
 def _gpus_for_all(needs: list[Gpus]) -> Gpus:
     """Return the GPUs that run every scheme of a mix, given those that run each scheme."""
-    for need in needs:
-        if not need.and_newer:  # The other schemes all run there too, if only with float inputs.
-            return need
     oldest = max(need.oldest for need in needs)
+    newest = min((need.newest for need in needs if need.newest), default=None)
+    if newest:  # A scheme that needs a later GPU runs on this one too, with float inputs.
+        oldest = min(oldest, newest)
     weights_only = max(need.weights_only or need.oldest for need in needs)
-    return Gpus(oldest, weights_only if weights_only < oldest else None)
+    return Gpus(oldest, weights_only if weights_only < oldest else None, newest)
 
 
 def vllm_model_findings(plan: Plan, source: Source) -> Findings:

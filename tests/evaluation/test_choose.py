@@ -164,7 +164,7 @@ def choose(model, options, tmp_path_factory):
     [
         ("--gpu a100", {"int8", "w4", "nvfp4-weights"}, {"fp8", "w4a8", "nvfp4"}),
         ("--gpu h100", {"fp8", "fp8-block", "w4a8"}, {"nvfp4", "mxfp8"}),
-        ("--gpu b200", {"fp8", "nvfp4", "mxfp8"}, {"w4a8"}),
+        ("--gpu b200", {"fp8", "nvfp4", "mxfp8"}, {"w4a8", "int8", "int8-static"}),
         ("--gpu h100 --export modelopt", {"fp8", "nvfp4-weights"}, {"nvfp4"}),
     ],
 )

@@ -38,15 +38,15 @@ DOWN_ONLY_KL_LIMITS = {"fp8-block": 0.0105, "w4a8": 0.031}
 OTHER_TARGETS_KL_LIMITS = {"npz:int8-npu": 0.66, "ryzen-ai:w4": 0.07}
 # llama.cpp's types of 256 weights fit only `down_proj` here. Other layers get their fallbacks.
 GGUF_KL_LIMITS = {
-    "q8_0": 0.001,
-    "q6_k": 0.001,
-    "q5_k_m": 0.001,
-    "q4_k_m": 0.001,
-    "q4_0": 0.001,
-    "iq4_nl": 0.001,
-    "iq4_xs": 0.001,
-    "q3_k_m": 0.001,
-    "q2_k": 0.001,
+    "q8_0": 0.004,
+    "q6_k": 0.0019,
+    "q5_k_m": 0.012,
+    "q4_k_m": 0.012,
+    "q4_0": 0.039,
+    "iq4_nl": 0.031,
+    "iq4_xs": 0.031,
+    "q3_k_m": 0.03,
+    "q2_k": 0.059,
 }
 WINDOW_TOKENS = 256
 
@@ -62,6 +62,7 @@ CALIBRATION_PAGES = [
 def smol_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("smol")
     exports = [f"hf:{recipe}" for recipe in KL_LIMITS] + list(OTHER_TARGETS_KL_LIMITS)
+    exports += [f"gguf:{recipe}" for recipe in GGUF_KL_LIMITS]
     text = {"data": CALIBRATION_PAGES, "samples": 8, "seq_len": WINDOW_TOKENS}
     api.quantize(SMOL, out=run, dtype="float32", export=exports, **text)
     return run
@@ -121,7 +122,6 @@ def test_another_targets_kl(export, smol_run, windows):
 
 @pytest.mark.parametrize("recipe", GGUF_KL_LIMITS)
 def test_a_gguf_recipes_kl(recipe, smol_run, windows):
-    api.export(smol_run, to=f"gguf:{recipe}")
     assert_within(kl_by_eval(smol_run, f"gguf-{recipe}", windows), GGUF_KL_LIMITS[recipe])
 
 

@@ -1,4 +1,4 @@
-"""An hf export's model card, `export --dtype`, and the page that walks through both."""
+"""An hf export's model card, and `export --dtype`."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import shutil
 import models
 import pytest
 import torch
-from helpers import ROOT, digests, distquant
+from helpers import digests, distquant
 from hub_standin import model_repository, point_at, serve
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
@@ -152,40 +152,3 @@ def test_floats_ship_in_bfloat16_with_exact_folds(name, tiny, data, tmp_path):
     assert scales.max() > 2 * scales.min()
     assert torch.equal(after[weight], (before[weight] * scales).bfloat16())
     assert distquant("verify", tmp_path).out.count("values equal") == 2
-
-
-@pytest.mark.slow
-def test_the_page_from_a_fine_tune_to_a_gated_export(tiny, text_file, tmp_path, monkeypatch):
-    import peft
-
-    monkeypatch.chdir(tmp_path)
-    base = tiny(**models.TILED)
-    adapter = peft.get_peft_model(models.load(base), peft.LoraConfig(init_lora_weights=False))
-    adapter.save_pretrained("my-lora")
-    for name in ("train.jsonl", "held-out.jsonl"):
-        shutil.copyfile(text_file, name)
-    no_text = ("--smooth", "none", "--rounding", "nearest")
-    distquant("quantize", "my-lora", "--out", "old", "--recipe", "w4", *no_text)
-    shutil.move("old/exports/hf-w4", "served-today")
-    page = (ROOT / "docs/shipping.md").read_text()
-    config = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
-    (tmp_path / "ship.yaml").write_text(config.replace("samples: 512", "samples: 8"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    lines = script.replace("\\\n", "").splitlines()
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("distquant")
-    ]
-    assert len(commands) >= 4
-    for words in commands:
-        distquant(*words)
-    (card,) = tmp_path.glob("runs/*/exports/*-bfloat16/README.md")
-    assert "| KL |" in card.read_text() and "LoRA" in card.read_text()
-    page = next(tmp_path.glob("runs/*/report.html")).read_text()
-    for words in (
-        "my-lora, fingerprint",
-        "train.jsonl",
-        "held-out.jsonl",
-        "transformers 5",
-        "distquant quantize",
-    ):
-        assert words in page

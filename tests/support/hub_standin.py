@@ -6,6 +6,7 @@ Use it like this:
         subprocess.run([...], env=os.environ | hub.environment(tmp_path))
 """
 
+import base64
 import hashlib
 import io
 import json
@@ -31,6 +32,7 @@ _API = re.compile(
     r"/api/(?:datasets|models)/(?P<repo>[^/]+(?:/[^/]+)?)"
     r"(?:/(?P<action>tree|paths-info|revision)/(?P<revision>\w+)/?(?P<path>.*))?"
 )
+_UPLOAD = re.compile(r"/api/models/(?P<repo>.+)/(?P<step>preupload|commit)/main")
 _FILE = re.compile(r"(?:/datasets)?/(?P<repo>.+?)/resolve/(?P<revision>\w+)/(?P<path>.+)")
 
 
@@ -203,7 +205,34 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_tree(_entries(files), route["path"], recursive)
         return self._send_json({"id": repo, "sha": self._commit})
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        """Take the steps of an upload. Any other request only reads."""
+        upload = _UPLOAD.fullmatch(self.path)
+        if upload and upload["step"] == "commit":
+            return self._store_commit(upload["repo"])
+        if upload:
+            files = json.loads(self._read_body())["files"]
+            inline = {"uploadMode": "regular", "shouldIgnore": False}
+            return self._send_json({"files": [file | inline for file in files]})
+        if self.path == "/api/repos/create":
+            request = json.loads(self._read_body())
+            repo = f"{request['organization']}/{request['name']}"
+            self.server.repositories.setdefault(repo, {})
+            return self._send_json({"url": f"{self.server.url}/{repo}"})
+        if self.path == "/api/validate-yaml":
+            self._read_body()
+            return self._send_json({})
+        return self.do_GET()
+
+    def _store_commit(self, repo):
+        for line in map(json.loads, self._read_body().splitlines()):
+            if line["key"] == "file":
+                file = line["value"]
+                self.server.repositories[repo][file["path"]] = base64.b64decode(file["content"])
+        url = f"{self.server.url}/{repo}/commit/{COMMIT}"
+        self._send_json({"commitUrl": url, "commitOid": COMMIT})
 
     def _read_body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))

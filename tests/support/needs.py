@@ -20,6 +20,7 @@ PACKAGES = {
     "git": "git",
     "hostname": "hostname",
     "ip": "iproute2",
+    "jq": "jq",
     "make": "make",
     "mount": "mount",
     "munged": "munge",
@@ -58,6 +59,7 @@ class Need:
 
 NEEDS = {
     "git": Need("git"),
+    "jq": Need("jq"),
     "vllm": Need("g++ make micromamba", instructions="avx2"),
     "strace": Need("strace", ["strace", "-o", os.devnull]),
     "mounts": Need(

@@ -145,7 +145,7 @@ def _why_not(verdict: Verdict, gpu: str | None) -> str | None:
 
     capability = compute_capability(gpu)
     needed = replace(verdict.gpus, weights_only=None)
-    if capability < needed.oldest or (capability > needed.oldest and not needed.and_newer):
+    if not needed.oldest <= capability <= (needed.newest or capability):
         return f"{verdict.consumer} needs {needed.describe()}."
     for remark in verdict.remarks:
         if capability >= BLACKWELL and remark.startswith("not on Blackwell"):

@@ -157,6 +157,22 @@ def against_size(rows: list[Replicates]) -> Figure:
     return figure
 
 
+def against_position(rows: list[Replicates]) -> Figure:
+    """Plot KL against the tokens' position, for as many of the first rows as there are colours."""
+    figure = Figure((_WIDTH_INCHES, 3.4), layout="constrained")
+    axes = figure.add_subplot(xlabel="position in the window", ylabel="KL")
+    handles: dict[str, Artist] = {}
+    for row, colour, marker in zip(rows, _COLOURS, _MARKERS, strict=False):
+        kls = list(row.kl_by_position.values())
+        (line,) = axes.plot(kls, lw=1.2, ms=4.5, color=colour, marker=marker)
+        handles[_shorten(row.first.name)] = line
+
+    _label_ticks(axes, {span: number for number, span in enumerate(rows[0].kl_by_position)})
+    axes.set_ylim(bottom=0)
+    _add_legend(figure, handles)
+    return figure
+
+
 def _size_axis(largest_bytes: float) -> tuple[float, str]:
     """Return the unit of an axis of sizes, in bytes, and the axis's label."""
     return (1e9, "size in GB") if largest_bytes >= 1e9 else (1e6, "size in MB")

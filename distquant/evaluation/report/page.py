@@ -24,6 +24,7 @@ from distquant.evaluation.report.tables import (
     charted_options,
     describe_options,
     ranking_table,
+    task_table,
     varied_options,
 )
 from distquant.quant.diagnosis import describe_idle_experts
@@ -34,7 +35,12 @@ _SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:
 _ACCURACY_NOTE = (
     "KL is the divergence from the float model's predictions, so lower is better. ± is one "
     "standard error over the scored windows. A difference in KL is taken window by window, and so "
-    "is perplexity against the float model's."
+    "is perplexity against the float model's. One token in a hundred has a KL over the 99th "
+    "percentile."
+)
+_TASKS_NOTE = (
+    "Recovery is the quantized model's accuracy divided by the float model's, ± one standard error "
+    "over the pairs of answers. A flipped answer went from right to wrong, or from wrong to right."
 )
 _SITES_NOTE = (
     "A site is an input that linear layers share. Its error is that of those layers' outputs on "
@@ -140,6 +146,11 @@ def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) ->
         section.extend(_results_on_text(folder, model, text_name, rows))
         best_first += [row.first for row in rows if row.first.quantized]
 
+    on_tasks = [trial for trial in trials if trial.tasks]
+    if on_tasks:
+        table = html_table(task_table(on_tasks))
+        section.extend([tag("h3", "On tasks"), table, note(_TASKS_NOTE)])
+
     unscored = [trial for trial in trials if not trial.figures and not trial.error]
     if unscored:
         entries = {trial.name: [describe_options(trial, varied)] for trial in unscored}
@@ -158,7 +169,7 @@ def _model_section(folder: Path, home: Path, model: str, trials: list[Trial]) ->
 
     # Third-party checkpoints have no plan, and can never be diagnosed.
     if any(trial.plan for trial in trials):
-        section.extend(_diagnoses(folder, best_first + unscored, varied))
+        section.extend(_diagnoses(folder, best_first + on_tasks + unscored, varied))
     section.extend(_facts_list(trials))
     return section
 
@@ -192,6 +203,10 @@ def _results_on_text(
     if max(sizes) > (1 + _LEAST_CHARTED_SPREAD) * min(sizes):
         chart = charts.against_size(rows)
         figures.append(_embed("KL against size", chart, folder, model, text_name, "size"))
+    with_positions = [row for row in rows if len(row.kl_by_position) > 1]
+    if with_positions:
+        chart = charts.against_position(with_positions)
+        figures.append(_embed("KL by position", chart, folder, model, text_name, "position"))
 
     return [
         tag("h3", f"On {text_name}"),

@@ -10,12 +10,13 @@ from typing import Any
 from distquant.base.files import atomic, write_json
 from distquant.base.logs import printable
 from distquant.evaluation.replicates import Replicates, difference, find_best_row, rank_trials
-from distquant.evaluation.report.tables import Table, caption, cell_text, ranking_table
+from distquant.evaluation.report.tables import Table, caption, cell_text, ranking_table, task_table
 from distquant.quant.diagnosis import QUANTILES
 from distquant.store.trials import Trial
 
 Row = dict[str, Any]
 
+_TASKS_TITLE = "Accuracy on tasks"
 _P99 = QUANTILES.index(0.99)
 _WIDEST = QUANTILES.index(1.0)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -46,6 +47,12 @@ def write_tables(folder: Path, trials: list[Trial]) -> None:
         table = ranking_table(rows)
         markdown_tables.append(_as_markdown(title, table))
         latex_tables.append(_as_latex(title, table))
+
+    on_tasks = task_table(trials)
+    if on_tasks.rows:
+        markdown_tables.append(_as_markdown(_TASKS_TITLE, on_tasks))
+        latex_tables.append(_as_latex(_TASKS_TITLE, on_tasks))
+        _write_csv(folder / "tasks.csv", list(_task_rows(trials)))
 
     trial_rows = [trial.row() for trial in trials]
     write_json(folder / "results.json", trial_rows)
@@ -83,7 +90,15 @@ def _summary_rows(rows: list[Replicates]) -> Iterator[Row]:
             "perplexity_stderr": row.perplexity_stderr,
             "kl_difference": kl_difference,
             "kl_difference_stderr": kl_difference_stderr,
+            "kl_p99": row.kl_p99,
         }
+
+
+def _task_rows(trials: list[Trial]) -> Iterator[Row]:
+    """Yield a row of tasks.csv for each task that each trial was scored on."""
+    for trial in trials:
+        for task in trial.tasks:
+            yield {"trial": trial.name, **trial.options, **asdict(task)}
 
 
 def _site_rows(trials: list[Trial]) -> Iterator[Row]:

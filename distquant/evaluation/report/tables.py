@@ -15,6 +15,7 @@ from distquant.evaluation.replicates import (
     rank_trials,
     verdict,
 )
+from distquant.pipeline.card_scores import TASK_COLUMNS, task_cells
 from distquant.store.trials import Trial
 
 _BLANK = "-"
@@ -63,10 +64,24 @@ def _figure_cells(row: Replicates, best: Replicates | None) -> dict[str, str]:
         "KL": plus_minus(row.kl, row.kl_stderr),
         "KL's sd over seeds": _BLANK if row.kl_sd is None else figure(row.kl_sd),
         "KL minus the best trial's": behind_best,
+        "99th percentile": _BLANK if row.kl_p99 is None else figure(row.kl_p99),
         "perplexity": plus_minus(row.perplexity, row.perplexity_stderr, digits=3),
         "top-1 agreement": f"{row.top1_agreement:.1%}",
         "size": decimal(round(row.size_bytes)),
     }
+
+
+def task_table(trials: list[Trial]) -> Table:
+    """Lay out a row for each trial and task. It has no rows if no trial was scored on tasks."""
+    on_tasks = [trial for trial in trials if trial.tasks]
+    varied = varied_options(on_tasks)
+    rows = []
+    for trial in on_tasks:
+        shots = trial.scored_text.settings["shots"] if trial.scored_text else None
+        labels = [trial.name, *(cell_text(trial.options[name]) for name in varied)]
+        rows += [[*labels, cell_text(shots), *task_cells(task)] for task in trial.tasks]
+    task_heading, metric_heading, *figure_headings = TASK_COLUMNS
+    return Table(["trial", *varied, "shots", task_heading, metric_heading], figure_headings, rows)
 
 
 def caption(model: str, text_name: str, rows: list[Replicates]) -> str:

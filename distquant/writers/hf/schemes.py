@@ -29,12 +29,14 @@ SCHEMES: SchemeTable = {
     formats.FP8: SchemeEntry(_FP8_SERVERS, algorithm="FP8"),
     formats.FP8_DYNAMIC: SchemeEntry(_FP8_SERVERS, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
     # TensorRT-LLM has no kernel for INT8. Given these algorithms it says so, and without them it
-    # would take the codes for FP8.
+    # would take the codes for FP8. The others' kernels fail at the first token on Blackwell.
     formats.INT8: SchemeEntry(
-        {"vLLM": Gpus(TURING), "SGLang": Gpus(AMPERE)},
+        {"vLLM": Gpus(TURING, newest=HOPPER), "SGLang": Gpus(AMPERE, newest=HOPPER)},
         algorithm="W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
     ),
-    formats.INT8_STATIC: SchemeEntry({"vLLM": Gpus(TURING)}, algorithm="W8A8_SQ_PER_CHANNEL"),
+    formats.INT8_STATIC: SchemeEntry(
+        {"vLLM": Gpus(TURING, newest=HOPPER)}, algorithm="W8A8_SQ_PER_CHANNEL"
+    ),
     formats.FP8_BLOCK: SchemeEntry(
         {"vLLM": Gpus(ADA, weights_only=TURING), "SGLang": Gpus(ADA), "TensorRT-LLM": Gpus(HOPPER)}
     ),
@@ -46,7 +48,7 @@ SCHEMES: SchemeTable = {
     formats.W4.with_zero_points(): SchemeEntry(
         {"vLLM": Gpus(TURING), "SGLang": Gpus(AMPERE)}, needs_server=True
     ),
-    formats.W4A8: SchemeEntry({"vLLM": Gpus(HOPPER, and_newer=False)}, needs_server=True),
+    formats.W4A8: SchemeEntry({"vLLM": Gpus(HOPPER, newest=HOPPER)}, needs_server=True),
     formats.W8.with_zero_points(): _IN_HUMMING,
     formats.W6: _IN_HUMMING,
     formats.W6.with_zero_points(): _IN_HUMMING,

@@ -305,6 +305,7 @@ def test_a_server_with_no_command_gets_a_sentence_with_the_remedy(config_only):
     ("recipe", "layers", "gpus"),
     [
         ("w4", (), "NVIDIA Turing or newer (SM 75)"),
+        ("int8", (), "NVIDIA Turing to Hopper (SM 75 to 90)"),
         (
             "fp8",
             (),

@@ -30,12 +30,18 @@ from distquant.store.calibration import check_tokens
 from distquant.store.run import content_digest
 from distquant.store.scores import ScoredText
 
-Answer = tuple[
-    float, bool
-]  # A request's log-likelihood, and whether it is the greedy continuation.
+# This is a request's log-likelihood, and whether it is the greedy continuation.
+Answer = tuple[float, bool]
 
 _BY_LIKELIHOOD = ("loglikelihood", "multiple_choice")
 _ACCURACIES = ("acc_norm", "acc", "exact_match")  # A task is judged by the first that it has.
+# A task's file needs one key from each of these sets, unless it includes another file.
+_KEYS_OF_A_TASK: list[tuple[str, ...]] = [
+    ("task",),
+    ("dataset_path", "custom_dataset", "class"),
+    ("test_split", "validation_split", "class"),
+    ("doc_to_text", "use_prompt", "class"),
+]
 _FEW_SHOT_SEED = 1234  # This and the next are lm-eval's defaults, so its prompts are the same.
 _PYTHON_SEED = 0
 
@@ -163,7 +169,7 @@ def _load(names: tuple[str, ...]) -> dict[str, list[Any]]:
 
     files = [name for name in names if Path(name).is_file()]
     # lm-eval finds a group and its members only by their names, so it is given the file's folder.
-    group_names = {file: _group_in(file) for file in files if _group_in(file)}
+    group_names = {file: group for file in files if (group := _group_in(file))}
     folders = [Path(file).parent for file in group_names]
     # Listing lm-eval's own tasks takes some seconds, and a task's file needs none of them.
     needs_list = len(files) < len(names) or bool(folders)
@@ -192,11 +198,28 @@ def _load(names: tuple[str, ...]) -> dict[str, list[Any]]:
 
 
 def _group_in(file: str) -> str | None:
-    """Return the name of the group that a YAML file defines, or None if it defines one task."""
-    with _explaining_failure(file):
+    """Return the name of the group that a YAML file defines, or None if it defines one task.
+
+    Refuse a file that lacks a key, since lm-eval's own error would not name it.
+    """
+    try:
         # This loader builds no object, so it takes lm-eval's `!function` for plain text.
-        settings = yaml.load(Path(file).read_text("utf-8-sig"), yaml.BaseLoader)
-        return settings["group"] if isinstance(settings["task"], list) else None
+        settings = yaml.load(Path(file).read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"The task {file} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        settings = {}
+
+    is_group = isinstance(settings.get("task"), list)
+    needed = _KEYS_OF_A_TASK
+    if is_group:
+        needed = [("group",)]
+    elif "include" in settings:
+        needed = [("task",)]
+    for alternatives in needed:
+        if settings.keys().isdisjoint(alternatives):
+            raise UserError(f"The task {file} has no `{'` or `'.join(alternatives)}`. Add one.")
+    return settings["group"] if is_group else None
 
 
 def _check_output_type(name: str, output_type: str) -> None:
@@ -204,18 +227,10 @@ def _check_output_type(name: str, output_type: str) -> None:
     if output_type == "loglikelihood_rolling":
         raise UserError(f"`{name}` has a perplexity, and no accuracy. Give its text as --text.")
     if output_type not in _BY_LIKELIHOOD:
-        command = [
-            "lm_eval",
-            "--model",
-            "vllm",
-            "--model_args",
-            "pretrained=EXPORT",
-            "--tasks",
-            name,
-        ]
+        command = f"lm_eval --model vllm --model_args pretrained=EXPORT --tasks {shlex.quote(name)}"
         raise UserError(
             f"`{name}` generates text, and distquant scores only by likelihood. Run it in a "
-            f"server, with the export's folder as EXPORT: {shlex.join(command)}"
+            f"server, with the export's folder as EXPORT: {command}"
         )
 
 

@@ -233,6 +233,21 @@ def test_what_is_refused_before_any_scoring(run, tiny, data, tmp_path):
     assert "give a share" in refusal("eval", run, "--min-recovery", 99)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no `task`"),
+        ("task: t\n", "has no `dataset_path`"),
+        ("task: t\ndataset_path: json\n", "has no `test_split`"),
+        ("task: [a, b]\n", "has no `group`"),
+        ("task: t\n```\n", "line 2"),
+    ],
+)
+def test_a_faulty_task_file_is_refused_with_its_cause(text, message, run, tmp_path):
+    (tmp_path / "task.yaml").write_text(text)
+    assert message in refusal("eval", run, "--tasks", tmp_path / "task.yaml")
+
+
 def test_lm_evals_own_tasks_are_known_by_name(run):
     """This one is refused before its data is fetched."""
     assert "`gsm8k` generates text" in refusal("eval", run, "--tasks", "gsm8k")

@@ -58,7 +58,7 @@ class Output:
     run: Path  # For a run at a URL, this is its local mirror.
     exports: list[Path]
     summary: str  # This is the text that the command prints.
-    scores: Sequence[Scores] = ()  # Each export has one, if `eval` or `max_kl` was given.
+    scores: Sequence[Scores] = ()  # Each exported model has one, if `eval` or a limit was given.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class Stopped(Exception):
 
 
 class GateFailed(Exception):
-    """The KL is over --max-kl. The command did all of its work, and `result` is its outcome."""
+    """A score is beyond a limit. The command did all of its work, and `result` is its outcome."""
 
     def __init__(self, message: str, result: object) -> None:
         super().__init__(message)

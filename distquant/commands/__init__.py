@@ -35,7 +35,7 @@ class Outcome:
     """What a command produced, and anything that makes it a failure all the same."""
 
     result: Any  # Each command has its own type of result.
-    scores: Sequence[Any] = ()  # Each score has a `gate`, which says why it failed --max-kl.
+    scores: Sequence[Any] = ()  # Each score has a `gate`, which says which limit it failed.
     problems: Sequence[str] = ()  # These are the reasons why a dry run's job can't be done.
     shortfall: str | None = None  # This says that `choose` found nothing within its limits.
 

@@ -39,7 +39,7 @@ def save_loaded_model(model: Any, tokenizer: Any, parent: Path, weights: bool = 
         return _save_model(model, tokenizer, parent, weights)
 
     _check_adapter(model)
-    base = _save_model(_sharing_tensors(model).unload(), tokenizer, parent, weights)
+    base = _save_model(_copy_sharing_tensors(model).unload(), tokenizer, parent, weights)
     return _save_adapter(model, base) if weights else base
 
 
@@ -74,7 +74,7 @@ def _check_adapter(model: Any) -> None:
         )
 
 
-def _sharing_tensors(model: Any) -> Any:
+def _copy_sharing_tensors(model: Any) -> Any:
     """Copy a model's modules and configs, but not the memory of its tensors."""
     memo: dict[int, Any] = {id(buffer): buffer for buffer in model.buffers()}
     for parameter in model.parameters():
@@ -102,7 +102,7 @@ def _save_model(model: Any, tokenizer: Any, parent: Path, weights: bool) -> Path
             model.config.architectures = [type(model).__name__]
             model.config.dtype = model.dtype
             model.config.save_pretrained(scratch)
-        return _keep(scratch, place)
+        return _move_to_digest_folder(scratch, place)
 
 
 def _save_weights(model: Any, folder: Path) -> None:
@@ -127,7 +127,7 @@ def _without_call_settings(tokenizer: Any) -> Any:
 
 def _save_adapter(model: Any, base: Path) -> Path:
     """Save a PEFT model's active adapter, which names the folder `base` as its base model."""
-    model = _sharing_tensors(model)
+    model = _copy_sharing_tensors(model)
     (name,) = model.active_adapters
     settings = model.peft_config[name]
     settings.base_model_name_or_path = str(base)
@@ -141,10 +141,10 @@ def _save_adapter(model: Any, base: Path) -> Path:
         # The base's folder has the embedding as it is now, even if it was resized.
         model.save_pretrained(str(scratch), selected_adapters=[name], save_embedding_layers=False)
         (scratch / CARD).unlink(missing_ok=True)  # PEFT writes a blank form.
-        return _keep(scratch if name == "default" else scratch / name, place)
+        return _move_to_digest_folder(scratch if name == "default" else scratch / name, place)
 
 
-def _keep(saved: Path, place: Path) -> Path:
+def _move_to_digest_folder(saved: Path, place: Path) -> Path:
     """Move saved files to the folder that is named by `place` and their content, and return it."""
     checksums = {name: checksum(saved / name) for name in sorted(leaf_paths(saved))}
     folder = place.resolve().with_name(f"{place.name}-{content_digest(checksums)[:12]}")

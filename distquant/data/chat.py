@@ -138,7 +138,8 @@ def _describe_omitted_message(messages: list[Message], text: str) -> str | None:
     """Say which message the rendered text lacks, or return None if it lacks none.
 
     Some templates silently skip a role or a kind of content that they don't know. A message counts
-    as present if its longest word is, since a template may trim or escape the rest.
+    as present if its longest word is, since a template may trim or escape the rest. Only the
+    messages of the user and of unknown roles are checked.
     """
     for number, message in enumerate(messages, 1):
         words = re.findall(r"\w+", message["content"][:_CHARACTERS_SEARCHED])

@@ -10,6 +10,7 @@ from pathlib import Path
 from distquant.config import EvalOptions, GateOptions, QuantizeConfig, group
 from distquant.config.arguments import as_command
 from distquant.engine.pool import Supervisor
+from distquant.errors import UserError
 from distquant.evaluation import exports
 from distquant.evaluation.runs import Scores, score_in_run
 from distquant.evaluation.scoring import Reference
@@ -17,6 +18,7 @@ from distquant.evaluation.suite import keep_texts, read_tests
 from distquant.pipeline import job
 from distquant.store.claim import open_for_run
 from distquant.store.run import reading_run, writing_run
+from distquant.writers import writer_for
 
 
 def quantize(config: QuantizeConfig) -> tuple[job.FinishedJob, list[Scores]]:
@@ -60,5 +62,8 @@ def _test_options(config: QuantizeConfig) -> EvalOptions | None:
     """Return the options of the texts and tasks to score on, or None if no score was asked for."""
     if not config.eval and group(config, GateOptions) == GateOptions():
         return None
+    targets = [export.partition(":")[0] for export in config.export]
+    if targets and not any(writer_for(target).holds_weights for target in targets):
+        raise UserError("An imatrix is no model, so it can't be scored. Drop --eval and any limit.")
     options = config.eval or EvalOptions()
     return replace(options, cache_dir=options.cache_dir or config.cache_dir)

@@ -123,10 +123,11 @@ class Stepper:
     def calls(
         self, shape: tuple[int, ...], dtype: torch.dtype, branches: Tensor | None = None
     ) -> list[Call]:
-        """Return each block's arguments, but for the hidden states, for tokens of this shape.
+        """Return each block's arguments, except the hidden states, for tokens of this shape.
 
         They come from a pass with zeros for weights and tokens. So they are right only where they
-        depend on the shape and any `branches` alone, as masks and rotary tables do.
+        depend on the shape and any `branches` alone, as masks and rotary tables do. `branches`
+        numbers the answers that share one prompt.
         """
         key = (shape, dtype, None if branches is None else branches.cpu().numpy().tobytes())
         if key in self._recorded:

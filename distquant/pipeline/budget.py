@@ -81,11 +81,14 @@ def _export_size(plan: Plan, request: Request, source: Source) -> int:
 
 
 def _added_bytes(group: FusedGroup, before: Plan, after: Plan, source: Source) -> float:
-    """Return about how many bytes a group's weights gain from one plan to the other."""
+    """Return about how many bytes a group's weights gain from one plan to the other.
+
+    A format's `bits` include its groups' scales and zero points, but not a scale for each row.
+    """
     narrow = group.format_in(before).weight
     wide = group.format_in(after).weight
+    assert narrow is not None  # Only quantized groups are promoted.
     float_bits = 8 * source.in_type(before.dtype).dtype.itemsize
-    bits_before = narrow.bits if narrow else 0
     bits_after = wide.bits if wide else float_bits
     weights = sum(prod(linear.shape) for linear in group.linears)
-    return weights * (bits_after - bits_before) / 8
+    return weights * (bits_after - narrow.bits) / 8

@@ -341,7 +341,7 @@ def _check_against_checksums_in_run(folder: Path, record: Record, run: Run) -> N
 
 
 def _open_record(folder: Path) -> Record:
-    """Read an export's record. Refuse it unless it makes sense and all its files are there."""
+    """Read an export's record. Refuse an unknown target or layout, and any missing file."""
     record = read_record(folder)
     remedy = "It is damaged, or from a later release of distquant."
     with _explaining_read_errors(folder / RECORD, remedy):

@@ -21,6 +21,7 @@ from distquant.model.formats.hub import locate
 from distquant.model.formats.meta.files import is_meta_folder
 from distquant.model.opening import open_source
 from distquant.model.source import Source
+from distquant.quant.plan import BUILT_IN
 from distquant.store.calibration import Calibration
 from distquant.store.provenance import Provenance, differences
 from distquant.store.run import CalibrationRecord, ModelRecord, Run
@@ -120,9 +121,11 @@ def with_settings_from_run(config: ExportConfig, run: Run) -> ExportConfig:
     if (run.folder / CONFIG).exists():
         stored = read_config_file(str(run.folder / CONFIG))
 
-    names_a_recipe = ":" in config.to
-    stored["recipe"] = None if names_a_recipe else _only_recipe(stored)
-    if names_a_recipe or config.recipe:  # A mix and a budget belong to the recipe that they had.
+    stored["recipe"] = _only_recipe(stored)
+    has_own_recipe = ":" in config.to or _takes_ggufs_default(config, stored["recipe"])
+    if has_own_recipe:
+        stored["recipe"] = None
+    if has_own_recipe or config.recipe:  # A mix and a budget belong to the recipe that they had.
         stored.update(layers=None, promote_to=None, max_size=None)
 
     unset = [
@@ -137,6 +140,18 @@ def with_settings_from_run(config: ExportConfig, run: Run) -> ExportConfig:
             message += f" The run was made with --plugin {', '.join(run.plugins)}."
         raise UserError(message) from None
     return replace(config, **{name: getattr(numbers, name) for name in unset})
+
+
+def _takes_ggufs_default(config: ExportConfig, recipe_of_run: str | None) -> bool:
+    """Tell whether this is a gguf export that can't keep the run's recipe.
+
+    gguf shares no quantized recipe with other targets, and its size budget needs none.
+    """
+    if config.to != "gguf":
+        return False
+    recipe = BUILT_IN.get(str(recipe_of_run).lower())
+    suits_gguf = recipe is not None and (recipe.layer.ggml_type or recipe.layer.weight is None)
+    return config.max_size is not None or (recipe_of_run is not None and not suits_gguf)
 
 
 def _only_recipe(stored_config: dict[str, Any]) -> str | None:

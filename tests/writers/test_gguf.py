@@ -238,6 +238,7 @@ def test_an_unknown_pre_tokenizer_is_refused(change, model_of, data, tmp_path):
         ("opt", "--export gguf", "--export imatrix writes"),
         ("opt", "--export imatrix", "knows no architecture `opt`"),
         ("llama", "--export imatrix --rotate", "Drop --rotate"),
+        ("llama", "--export imatrix --max-kl 0.1", "can't be scored"),
         ("llama", "--export gguf:w4", "Use one of q8_0"),
         ("llama", "--recipe q4_k_m", "--export gguf:q4_k_m"),
         ("llama", "--export gguf --kv-cache fp8", "no KV cache scales"),
@@ -247,6 +248,22 @@ def test_an_unknown_pre_tokenizer_is_refused(change, model_of, data, tmp_path):
 )
 def test_requests_that_are_refused(family, flags, reason, tiny, data, tmp_path):
     assert reason in refusal("quantize", tiny(family), "--out", tmp_path, *data, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("first_export", "flags", "folder"),
+    [
+        ("--recipe fp8 --layers mlp=w8", "", "gguf-q4_k_m"),
+        ("--export gguf:q4_0", "--max-size 5MB", "gguf-mix-5mb"),
+        ("--recipe q6_k --export gguf --export imatrix", "", "gguf-q6_k"),
+    ],
+)
+def test_export_keeps_the_runs_recipe_only_if_gguf_can(
+    first_export, flags, folder, model_of, data, tmp_path
+):
+    job = ("--out", tmp_path, *data, "--rounding", "nearest")
+    distquant("quantize", model_of("llama"), *job, *first_export.split())
+    assert f"exports/{folder}/" in distquant("export", tmp_path, "--to", "gguf", *flags.split()).out
 
 
 def test_a_window_that_llama_cpp_ignores_is_pointed_out(tiny, tmp_path):

@@ -156,8 +156,9 @@ class ScoringJob:
     def read(self, source: Source, position: int) -> LazyTensors:
         """Read one stage's tensors from the run's source, and from any stream's own source.
 
-        The latter are named `STREAM|NAME`. A third-party checkpoint has its own source, and so has
-        the float model if the run's source is rotated.
+        A stream is the hidden states of one model that is scored. The tensors of its own source are
+        named `STREAM|NAME`. A third-party checkpoint has such a source, and so has the float model
+        if the run's source is rotated.
         """
         tensors = read_stage(source, position, head=True)
         other_sources = dict(self._checkpoint_sources)

@@ -107,6 +107,8 @@ def _trace(
         return skeleton
 
     with _refusing_on_error(config_json), torch.no_grad():
+        # This runs a thin random copy of the model whole. `_find_layouts` then runs it block by
+        # block, which completes `proof.arch`.
         proof = Proof(build)
         # A skeleton in 16 bits shows which tensors transformers keeps in float32.
         skeleton = build(torch.bfloat16)

@@ -119,8 +119,8 @@ def _module_tensors(
     tensors = {"weight": split.fuse_rows([weight.values for weight in weights])[:, split.columns]}
 
     if first.bias is not None:
-        # In a parallel block, every rank adds its bias before the ranks' outputs are summed. So
-        # only the first rank may hold it.
+        # A parallel block runs attention and the MLP side by side, as in GPT-J. There, every rank
+        # adds its bias before the ranks' outputs are summed, so only the first rank may hold it.
         if split.is_row_parallel and split.tp_rank > 0 and has_parallel_blocks(result.source):
             tensors["bias"] = torch.zeros_like(first.bias)
         else:

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SMOL, distquant, refusal
+from helpers import SMOL, distquant, distquant_process, refusal
+from hub_standin import parquet, serve
 
 import distquant as api
 from distquant.engine.job import EMBEDDING, read_stage
@@ -251,3 +252,25 @@ def test_a_faulty_task_file_is_refused_with_its_cause(text, message, run, tmp_pa
 def test_lm_evals_own_tasks_are_known_by_name(run):
     """This one is refused before its data is fetched."""
     assert "`gsm8k` generates text" in refusal("eval", run, "--tasks", "gsm8k")
+
+
+def test_prepare_fetches_a_task_from_the_hub_for_a_job_with_no_network(tiny, tmp_path):
+    starts = [text[:40].strip() for text in models.TEXTS[:6]]
+    files = {"test.parquet": parquet(start=starts, word=["the"] * len(starts))}
+    from_hub = {"dataset_path": "org/questions", "dataset_kwargs": None}
+    task = local_tasks.write_task(
+        tmp_path, "far", [], output_type="loglikelihood", doc_to_target="word", **from_hub
+    )
+    job = (tiny("llama"), "--out", tmp_path / "run", "--recipe", "w8", "--eval", f"tasks={task}")
+    with serve({"org/questions": files}) as hub:
+        variables = hub.environment(tmp_path / "cache")
+        distquant_process("prepare", *job, **variables)
+    printed = distquant_process("quantize", *job, "--json", **variables | {"HF_HUB_OFFLINE": "1"})
+    (export,) = json.loads(printed.out)["exports"]
+    assert export["scores"]["tasks"][0]["questions"] == len(starts)
+
+
+def test_two_workers_give_the_scores_of_one(run, tiny, tasks):
+    command = ("eval", run / "exports/hf-w2", "--reference", tiny("llama"), "--tasks", *tasks)
+    one, two = (distquant_process(*command, "--json", "--workers", n).out for n in (1, 2))
+    assert json.loads(two) == json.loads(one)

@@ -129,7 +129,7 @@ def test_several_folders_give_one_table_and_one_report(run, tiny, text, tmp_path
     folders = (run / "exports/hf-w8", run / "exports/hf-nvfp4", tiny())
     lines = distquant("eval", *folders, "--reference", tiny(), *text).out.splitlines()
     assert re.search(r"FP4 W4A4 .* \+0\.\d+ ± ", lines[3])
-    assert re.search(r"float +0\.0000", lines[4])
+    assert re.search(r"float +0 ± 0 ", lines[4])
     page = (tmp_path / "distquant-eval/report.html").read_text()
     for words in (
         "hf-nvfp4",

@@ -125,11 +125,13 @@ def test_a_gguf_recipes_kl(recipe, smol_run, windows):
     assert_within(kl_by_eval(smol_run, f"gguf-{recipe}", windows), GGUF_KL_LIMITS[recipe])
 
 
-@pytest.mark.parametrize("recipe", ["w4", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["w4", "nvfp4-weights", "nvfp4"])
 def test_eval_agrees_with_transformers(recipe, smol_run, windows, kl_in_transformers):
     expected = kl_in_transformers(smol_run / f"exports/hf-{recipe}")
-    # With 4-bit inputs, a sum in another order tips some codes, and later layers follow.
-    tolerance = 0.05 if recipe == "nvfp4" else 0.01
+    # With 4-bit inputs, a sum in another order tips some codes, and later layers follow. On so few
+    # tokens, transformers' own KL then ranges from 0.113 to 0.124 as its input is nudged by 0.01%.
+    # It also decodes FP4 weights to bfloat16, which `eval` doesn't.
+    tolerance = {"w4": 0.01, "nvfp4-weights": 0.02, "nvfp4": 0.15}[recipe]
     assert kl_by_eval(smol_run, f"hf-{recipe}", windows) == pytest.approx(expected, rel=tolerance)
 
 

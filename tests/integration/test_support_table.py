@@ -47,4 +47,4 @@ def test_a_new_family_is_claimed_only_where_a_test_takes_every_family(monkeypatc
     target_tables, _, _ = support_table.page().partition("\n## Every")
     _, *sections = target_tables.split("\n## [")
     targets = [section.partition("]")[0] for section in sections if "ernie4_5" in section]
-    assert targets == ["hf", "modelopt", "imatrix", "npz"]
+    assert targets == ["hf", "modelopt", "npz", "imatrix"]

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from math import prod
 from pathlib import Path, PosixPath
 from statistics import median
 from textwrap import indent
@@ -19,6 +18,7 @@ from distquant.evaluation.runs import Scores
 from distquant.model.side_files import uncopied_entries
 from distquant.pipeline.job import FinishedExport, FinishedJob
 from distquant.quant.diagnosis import describe_idle_experts
+from distquant.quant.layer_groups import weights_by_ggml_type
 from distquant.quant.smoothing import site_smoothing, smooths
 from distquant.store.result import Result, quantized_share
 from distquant.store.run import Run
@@ -178,11 +178,11 @@ def _describe_mix(result: Result) -> list[str]:
 
 def _describe_types(result: Result) -> str:
     """Say what share of the blocks' weights has each of llama.cpp's types."""
-    weights: Counter[str] = Counter()
-    for block, linear in result.arch.linears():
-        ggml_type = result.plan.layer(block, linear).ggml_type
-        weights[ggml_type.upper() if ggml_type else "float"] += prod(linear.shape)
-    shares = [f"{count / weights.total():.1%} {name}" for name, count in weights.most_common()]
+    weights = weights_by_ggml_type(result.plan, result.arch)
+    shares = []
+    for ggml_type, count in weights.most_common():
+        name = ggml_type.upper() if ggml_type else "float"
+        shares.append(f"{count / weights.total():.1%} {name}")
     return f"The blocks' weights are {', '.join(shares)}."
 
 

@@ -1,4 +1,4 @@
-"""The gate: saying why a model fails the gate, where it loses most, and what would help."""
+"""The gate: saying why a model fails it, where it loses most, and what would help."""
 
 import logging
 import shlex

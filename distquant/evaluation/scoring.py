@@ -162,7 +162,10 @@ def _with_outcome(
 
     tokens = prefill.tokens[batches]
     windows = _window_scores(text, tokens)
-    figures = [_figures(text, measured.tokens[batches], subject) for measured in measurements]
+    figures = [_figures(windows, tokens, subject)]
+    for decoding in measurements[1:]:
+        decoded = decoding.tokens[batches]
+        figures.append(_figures(_window_scores(text, decoded), decoded, subject))
     if None in figures:
         return replace(blank, error=_describe_overflow(subject, windows, source))
     scored = replace(
@@ -178,12 +181,14 @@ def _with_outcome(
     return replace(scored, kl_by_position=kl_by_position(_all_kls(tokens), positions))
 
 
-def _figures(text: Text | Tasks, tokens: list[TokenScores], subject: Subject) -> Figures | None:
+def _figures(
+    windows: list[WindowScore], tokens: list[TokenScores], subject: Subject
+) -> Figures | None:
     kls = _all_kls(tokens)
     if not np.isfinite(kls).all():
         return None
     percentile = float(np.percentile(kls, 99))
-    return average_windows(_window_scores(text, tokens), subject.size_bytes, percentile)
+    return average_windows(windows, subject.size_bytes, percentile)
 
 
 def _all_kls(tokens: list[TokenScores]) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The groups of layers that must share a format, and the patterns by which users name layers."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from math import prod
 
 from distquant.errors import UserError
 from distquant.model.architecture import Architecture
@@ -68,6 +70,14 @@ def costed_groups(plan: Plan, arch: Architecture) -> list[FusedGroup]:
         for block, layout in enumerate(arch.layouts)
         for linears in layout.modules.values()
     ]
+
+
+def weights_by_ggml_type(plan: Plan, arch: Architecture) -> Counter[str | None]:
+    """Count the blocks' weights in each of llama.cpp's types. Float ones count under None."""
+    weights: Counter[str | None] = Counter()
+    for block, linear in arch.linears():
+        weights[plan.layer(block, linear).ggml_type] += prod(linear.shape)
+    return weights
 
 
 def quantized_groups(plan: Plan, arch: Architecture) -> list[FusedGroup]:

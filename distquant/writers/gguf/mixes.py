@@ -5,7 +5,6 @@ it deems sensitive. These are its rules when it has an importance matrix, so tha
 as large and as fast as one of theirs with the same name.
 """
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from distquant.model.source import Source
@@ -117,15 +116,6 @@ def with_types(
         head=LayerFormat(head),
         stored_head=is_calibrated,
     )
-
-
-def most_used_type(plan: Plan, source: Source) -> str | None:
-    """Return the type that most of the blocks' weights have."""
-    weights: Counter[str | None] = Counter()
-    for block, linear in source.arch.linears():
-        rows, columns = linear.shape[-2:]
-        weights[plan.layer(block, linear).ggml_type] += rows * columns * len(linear.keys)
-    return weights.most_common(1)[0][0]
 
 
 def _table_formats(

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from distquant.model.layout import fuse
 from distquant.model.source import Source
+from distquant.quant.layer_groups import weights_by_ggml_type
 from distquant.quant.plan import Plan
 from distquant.store.result import TABLES, Result
 from distquant.writers import Files
@@ -27,7 +28,6 @@ from distquant.writers.gguf import container
 from distquant.writers.gguf.container import TensorInfo
 from distquant.writers.gguf.families import family_of, model_pieces
 from distquant.writers.gguf.hyperparameters import rope_tensors
-from distquant.writers.gguf.mixes import most_used_type
 from distquant.writers.gguf.pieces import Piece
 from distquant.writers.gguf.vocabulary import add_vocabulary
 
@@ -84,7 +84,7 @@ def _shards(plan: Plan, source: Source) -> dict[str, list[_Slot]]:
 def _label(plan: Plan, source: Source) -> str:
     """Return llama.cpp's name for the export's recipe, or for the one that is most like a mix."""
     if plan.has_measured_types:
-        main_type = most_used_type(plan, source)
+        ((main_type, _),) = weights_by_ggml_type(plan, source.arch).most_common(1)
     else:
         main_type = plan.attention.ggml_type
     if main_type is None:
